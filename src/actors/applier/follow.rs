@@ -1,0 +1,209 @@
+//! One connection of a link, from the greeting to its failure.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::{Notify, Semaphore, watch};
+
+use super::Upstream;
+use crate::actors::manager::{Identified, LinkChanged, LinkSubscribed};
+use crate::actors::store::{Apply, Feed, PeerHolds};
+use crate::actors::{Core, now, stopping};
+use crate::client::{Client, Connection, Inbox, Outbox};
+use crate::config::Address;
+use crate::proto::replication::{Position, Subscribe, Subscribed, heartbeat_number};
+use crate::proto::{Error, Kind, Lsn, Row, SyncId, Timestamp, Vclock, Version};
+use crate::replication::inflow::Inflow;
+use crate::replication::links::{Failure, LinkId, LinkState, Peer};
+use crate::storage::Dialect;
+
+/// The bytes of rows that one link may have between its socket and the WAL. A larger transaction
+/// goes through alone.
+const CREDIT: usize = 4 << 20;
+
+#[derive(Clone)]
+pub struct Attempt {
+    pub core: Core,
+    pub link: LinkId,
+    pub address: Address,
+    pub upstream: watch::Sender<Upstream>,
+}
+
+impl Attempt {
+    pub async fn run(self) -> Result<Infallible, Failure> {
+        let Self { core, link, address, .. } = &self;
+        let mut client = Client::greeted(address, core.config().patience()).await?;
+        let (uuid, version) = (client.greeting.instance, client.greeting.version);
+        let peer = Peer {
+            uuid,
+            is_own: uuid == core.instance,
+            is_empty: !client.ballot().await?.is_booted,
+        };
+        let Some(replicaset) =
+            core.manager.send(Identified { link: *link, peer }).await.map_err(|_| stopping())?
+        else {
+            // The manager is closing this link.
+            return std::future::pending().await;
+        };
+        client.log_in(address).await?;
+
+        // This node's own id is never filtered out: whether it has lost rows, only the peer can tell.
+        let (instance, vclock) = (core.instance, core.position().vclock);
+        let request = Subscribe {
+            replicaset: Some(replicaset),
+            instance,
+            vclock,
+            version: Version::OURS,
+            filter: Vec::new(),
+        };
+        let Subscribed { master, replicaset: theirs, vclock: offered, .. } =
+            Subscribed::decode(&client.request(|out| request.encode(out)).await?)?;
+        if let Some(theirs) = theirs.filter(|theirs| *theirs != replicaset) {
+            return Err(Error::other_replicaset(replicaset, theirs).into());
+        }
+        core.store.do_send(PeerHolds { peer: uuid, vclock: offered.clone() });
+        core.manager.do_send(LinkSubscribed { link: *link, peer_id: master });
+        self.upstream
+            .send_replace(Upstream { offered: Some(offered.clone()), ..Upstream::default() });
+
+        let (feed, outcomes) = Feed::new();
+        let subscription = Subscription {
+            attempt: &self,
+            offered,
+            dialect: version.into(),
+            feed,
+            credits: Arc::new(Semaphore::new(CREDIT)),
+            heartbeat: Notify::new(),
+            heartbeat_number: Cell::new(None),
+            phase: Cell::new(Phase::Subscribed),
+        };
+        let Connection { inbox, outbox } = &mut client.connection;
+        let failure = tokio::select! {
+            Err(failure) = subscription.receive(inbox) => failure,
+            Err(failure) = subscription.acknowledge(outbox, outcomes.clone()) => failure,
+        };
+        // The next attempt must start from what this one has delivered, and a row that the Store
+        // refused explains more than the broken connection that may have followed.
+        _ = subscription.credits.acquire_many(CREDIT as u32).await;
+        Err(outcomes.borrow().clone().err().unwrap_or(failure))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    /// A gap is reported only after the subscription is accepted, so this is no success yet.
+    Subscribed,
+    Sync,
+    Follow,
+}
+
+struct Subscription<'a> {
+    attempt: &'a Attempt,
+    offered: Vclock,
+    dialect: Dialect,
+    feed: Feed,
+    credits: Arc<Semaphore>,
+    heartbeat: Notify,
+    heartbeat_number: Cell<Option<u64>>,
+    phase: Cell<Phase>,
+}
+
+impl Subscription<'_> {
+    async fn receive(&self, inbox: &mut Inbox) -> Result<Infallible, Failure> {
+        let Attempt { core, upstream, .. } = self.attempt;
+        let mut inflow = Inflow::default();
+        loop {
+            let mut sent_at = None;
+            // The rows that came before an error still count.
+            let decoded = self.decode(inbox, &mut inflow, &mut sent_at);
+            upstream.send_modify(|upstream| {
+                upstream.heard = Instant::now();
+                upstream.lag = sent_at.map(|sent_at| sent_at.age(now())).or(upstream.lag);
+            });
+            let transactions = inflow.take();
+            if transactions.size > 0 {
+                let credit =
+                    self.credits.clone().acquire_many_owned(transactions.size.min(CREDIT) as u32);
+                let credit = credit.await.map_err(|_| stopping())?;
+                core.store.do_send(Apply {
+                    transactions,
+                    dialect: self.dialect,
+                    feed: self.feed.clone(),
+                    credit,
+                });
+            }
+            decoded?;
+            inbox.fill(core.config().patience()).await?;
+        }
+    }
+
+    fn decode(
+        &self,
+        inbox: &mut Inbox,
+        inflow: &mut Inflow,
+        sent_at: &mut Option<Timestamp>,
+    ) -> Result<(), Failure> {
+        while let Some(row) = inbox.buffered()? {
+            *sent_at = row.header.timestamp.or(*sent_at);
+            match (row.header.kind, row.header.lsn) {
+                (Kind::OK, Lsn(0)) => self.note_heartbeat(&row)?,
+                // Tarantool 3 announces its election state, in which this node takes no part.
+                (Kind::RAFT, Lsn(0)) => {}
+                _ => inflow.push(row).map_err(Failure::Row)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn note_heartbeat(&self, row: &Row) -> Result<(), Error> {
+        self.heartbeat_number.set(heartbeat_number(row)?.or(self.heartbeat_number.get()));
+        self.heartbeat.notify_one();
+        Ok(())
+    }
+
+    /// Acknowledges what is in the WAL: after each write, after each heartbeat, and in between if
+    /// those are far apart, since the peer may be less patient than this node.
+    async fn acknowledge(
+        &self,
+        outbox: &mut Outbox,
+        mut outcomes: watch::Receiver<Result<Option<Timestamp>, Failure>>,
+    ) -> Result<Infallible, Failure> {
+        let core = &self.attempt.core;
+        loop {
+            let config = core.config();
+            let has_news = tokio::select! {
+                _ = outcomes.changed() => true,
+                () = self.heartbeat.notified() => true,
+                () = tokio::time::sleep(config.replication_timeout) => false,
+            };
+            let timestamp = outcomes.borrow_and_update().clone()?;
+            let vclock = core.position().vclock;
+            let is_recent = self
+                .attempt
+                .upstream
+                .borrow()
+                .lag
+                .is_some_and(|lag| lag <= config.replication_sync_lag);
+            if has_news {
+                self.enter(if is_recent && vclock.covers(&self.offered) {
+                    Phase::Follow
+                } else {
+                    Phase::Sync
+                });
+            }
+            Position { vclock, timestamp, vclock_sync: self.heartbeat_number.get() }
+                .encode(SyncId(0), &mut outbox.buffer);
+            outbox.flush(config.patience()).await?;
+        }
+    }
+
+    fn enter(&self, phase: Phase) {
+        if phase > self.phase.get() {
+            self.phase.set(phase);
+            let state = if phase == Phase::Follow { LinkState::Follow } else { LinkState::Sync };
+            self.attempt.core.manager.do_send(LinkChanged { link: self.attempt.link, state });
+        }
+    }
+}

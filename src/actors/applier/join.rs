@@ -1,0 +1,101 @@
+//! Joining: fetching all the data of a replica set, and an id in it.
+//!
+//! Nothing is written until it is whole, so a join that fails leaves the directory empty.
+
+use std::time::{Duration, Instant};
+
+use tracing::info;
+
+use crate::client::{Client, Inbox};
+use crate::config::Address;
+use crate::proto::replication::{Join, Position};
+use crate::proto::{Code, Error, InstanceUuid, Kind, Result, Row, Vclock};
+use crate::replication::inflow::Inflow;
+use crate::storage::{Database, Dialect, Loader, OnConflict, Visibility};
+
+/// A join has no heartbeats, and a master may pause between its stages.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Joined {
+    pub database: Database,
+    /// The replica set knew this UUID before, so its members may hold rows of this node's id.
+    pub was_member: bool,
+}
+
+pub enum JoinFailure {
+    /// The connection broke, or the master refused. Another try may do.
+    Link(Error),
+    /// This node cannot hold the data.
+    Data(Error),
+}
+
+impl From<Error> for JoinFailure {
+    fn from(error: Error) -> Self {
+        Self::Link(error)
+    }
+}
+
+pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, JoinFailure> {
+    let mut client = Client::greeted(address, PATIENCE).await?;
+    client.log_in(address).await?;
+    let start =
+        Position::decode(&client.request(|out| Join { instance, name: None }.encode(out)).await?)?
+            .vclock;
+    info!(vclock = %start, "joining {address}");
+    let (inbox, dialect) = (&mut client.connection.inbox, Dialect::from(client.greeting.version));
+
+    let mut loader = Loader::default();
+    let registered = stage(inbox, |row| loader.add_row(&row)).await?;
+    let mut database = loader.finish(instance, start).map_err(JoinFailure::Data)?;
+    let was_member = database.own_id(Visibility::Latest).is_some();
+
+    let mut inflow = Inflow::default();
+    stage(inbox, |row| {
+        inflow.push(row)?;
+        inflow.take().iter().try_for_each(|transaction| {
+            database.replicate(transaction, dialect, OnConflict::Stop)
+        })?;
+        database.settle();
+        Ok(())
+    })
+    .await?;
+    let reached = database.vclock(Visibility::Latest);
+    if !reached.covers(&registered) {
+        return Err(Error::gap(reached, &registered).into());
+    }
+    if database.own_id(Visibility::Latest).is_none() {
+        return Err(Code::PROTOCOL
+            .error("the master ended the join without registering this node")
+            .into());
+    }
+    Ok(Joined { database, was_member })
+}
+
+/// Takes rows up to the OK that ends the stage, and returns the position in it.
+async fn stage(
+    inbox: &mut Inbox,
+    mut take: impl FnMut(Row) -> Result<()>,
+) -> Result<Vclock, JoinFailure> {
+    let (mut count, mut reported) = (0u64, Instant::now());
+    loop {
+        while let Some(row) = inbox.buffered()? {
+            if row.header.kind == Kind::OK {
+                return Ok(Position::decode(&row)?.vclock);
+            }
+            take(row).map_err(|error| {
+                if error.code == Code::XLOG_GAP {
+                    JoinFailure::Link(error)
+                } else {
+                    JoinFailure::Data(error)
+                }
+            })?;
+            count += 1;
+        }
+        if reported.elapsed() >= PROGRESS_INTERVAL {
+            info!("joining: {count} rows of this stage received");
+            reported = Instant::now();
+        }
+        inbox.fill(PATIENCE).await?;
+    }
+}

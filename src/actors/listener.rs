@@ -1,0 +1,159 @@
+//! Binding addresses, and starting a Session for each connection.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use actix::Actor;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tokio::sync::watch;
+use tokio_util::either::Either;
+use tracing::{debug, warn};
+
+use super::Core;
+use super::session::Session;
+use crate::client::socket::{self, Socket};
+use crate::config::Endpoint;
+use crate::storage::files::Directory;
+
+pub const CONTROL_SOCKET: &str = "control.sock";
+
+/// The control socket is exempt, so that an operator can always get in.
+const MAX_CONNECTIONS: usize = 10_000;
+const BACKLOG: i32 = 4096;
+/// After a failed `accept`, which would fail again at once while descriptors are short.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Listener {
+    socket: Either<TcpListener, UnixListener>,
+    /// With the port that the system chose, if it was 0.
+    pub endpoint: Endpoint,
+    is_control: bool,
+    file: Option<SocketFile>,
+}
+
+/// Removes a unix socket's file when dropped.
+struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Listener {
+    pub fn bind(endpoint: &Endpoint) -> io::Result<Self> {
+        match endpoint {
+            Endpoint::Unix(path) => Self::bind_unix(path, path, false),
+            Endpoint::Tcp { host, port } => {
+                let listener = TcpListener::bind((host.as_deref().unwrap_or("0.0.0.0"), *port))?;
+                listener.set_nonblocking(true)?;
+                rustix::net::listen(&listener, BACKLOG)?;
+                let bound = listener.local_addr()?;
+                let endpoint =
+                    Endpoint::Tcp { host: Some(bound.ip().to_string()), port: bound.port() };
+                Ok(Self { socket: Either::Left(listener), endpoint, is_control: false, file: None })
+            }
+        }
+    }
+
+    /// Whoever can connect to it is `admin`, and only the node's own user can.
+    pub fn bind_control(directory: &Directory) -> io::Result<Self> {
+        let path = directory.path().join(CONTROL_SOCKET);
+        // A socket's path may have about 100 bytes, and a data directory's may have more.
+        let short = PathBuf::from(format!(
+            "/proc/self/fd/{}/{CONTROL_SOCKET}",
+            directory.handle().as_raw_fd()
+        ));
+        Self::bind_unix(
+            &path,
+            if SocketAddrUnix::new(&path).is_ok() { &path } else { &short },
+            true,
+        )
+    }
+
+    /// `alias` is a name of `path` that is short enough to bind.
+    fn bind_unix(path: &Path, alias: &Path, is_control: bool) -> io::Result<Self> {
+        let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+        // A killed node leaves its socket's file behind.
+        if is_socket
+            && UnixStream::connect(alias)
+                .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        {
+            fs::remove_file(path)?;
+        }
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        rustix::net::bind(&socket, &SocketAddrUnix::new(alias)?)?;
+        let file = Some(SocketFile(path.to_owned()));
+        // Before it listens, so that there is no moment at which others can connect.
+        if is_control {
+            fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        }
+        rustix::net::listen(&socket, BACKLOG)?;
+        Ok(Self {
+            socket: Either::Right(socket.into()),
+            endpoint: Endpoint::Unix(path.to_owned()),
+            is_control,
+            file,
+        })
+    }
+
+    /// Accepts connections until `stop` turns true. Each session holds a receiver of `stop`.
+    pub async fn serve(self, core: Core, stop: watch::Sender<bool>) -> io::Result<()> {
+        let Self { socket, endpoint, is_control, file: _file } = self;
+        let listener = match socket {
+            Either::Left(listener) => Either::Left(tokio::net::TcpListener::from_std(listener)?),
+            Either::Right(listener) => Either::Right(tokio::net::UnixListener::from_std(listener)?),
+        };
+        let (mut stopping, mut is_troubled) = (stop.subscribe(), false);
+        loop {
+            let accepted = tokio::select! {
+                _ = stopping.wait_for(|stop| *stop) => return Ok(()),
+                accepted = accept(&listener, &endpoint) => accepted,
+            };
+            let session = accepted.and_then(|(socket, peer)| {
+                match is_control || stop.receiver_count() < MAX_CONNECTIONS {
+                    true => Session::new(core.clone(), socket, peer, is_control, stop.subscribe()),
+                    false => Err(io::Error::other(format!("{MAX_CONNECTIONS} are open already"))),
+                }
+            });
+            let was_troubled = std::mem::replace(&mut is_troubled, session.is_err());
+            match session {
+                Ok(session) => _ = session.start(),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {
+                    debug!("a client left at once")
+                }
+                Err(error) => {
+                    if !was_troubled {
+                        warn!(
+                            "cannot take more connections on {endpoint}: {error}; close some, or raise the open file limit"
+                        );
+                    }
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+async fn accept(
+    listener: &Either<tokio::net::TcpListener, tokio::net::UnixListener>,
+    endpoint: &Endpoint,
+) -> io::Result<(Socket, String)> {
+    match listener {
+        Either::Left(listener) => {
+            let (stream, peer) = listener.accept().await?;
+            Ok((socket::from_tcp(stream)?, peer.to_string()))
+        }
+        Either::Right(listener) => {
+            Ok((Either::Right(listener.accept().await?.0), endpoint.to_string()))
+        }
+    }
+}

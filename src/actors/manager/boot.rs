@@ -1,0 +1,195 @@
+//! Loading a node: by recovery if it has files, otherwise by founding or joining a replica set.
+
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use tracing::{info, warn};
+
+use super::{Loading, StartReplication};
+use crate::actors::Core;
+use crate::actors::applier::join::{JoinFailure, Joined, join};
+use crate::actors::checkpointer::{StartCheckpoints, blocking, write_snapshot};
+use crate::actors::store::Open;
+use crate::actors::wal_writer::OpenLog;
+use crate::client::Client;
+use crate::config::{Address, Config, Secret};
+use crate::proto::{self, Code, ReplicasetUuid, Vclock};
+use crate::replication::bootstrap::{Answer, Choice, choose};
+use crate::replication::links::Quorum;
+use crate::storage::files::FileError;
+use crate::storage::files::recovery::{self, Loss, Recovered};
+use crate::storage::{Database, Loader, Visibility};
+
+#[derive(Debug, thiserror::Error)]
+pub enum BootError {
+    #[error(transparent)]
+    File(#[from] FileError),
+
+    #[error(
+        "a read_only node cannot found a replica set; start it writable once, or give it a member to join in 'replication'"
+    )]
+    ReadOnlyFounder,
+
+    #[error("cannot join {address}: {source}")]
+    Join { address: Address, source: proto::Error },
+
+    #[error(
+        "Replica set UUID mismatch: expected {expected}, got {found}; correct or remove the option replicaset_uuid"
+    )]
+    OtherReplicaset { expected: ReplicasetUuid, found: ReplicasetUuid },
+
+    #[error("an actor died while the node was loading")]
+    Died(#[from] actix::MailboxError),
+}
+
+struct Loaded {
+    database: Database,
+    /// What its links must meet before it writes.
+    quorum: Option<Quorum>,
+    loss: Option<Loss>,
+}
+
+/// Returns once the node serves requests. It may be dropped at any point, and leaves a directory
+/// that is either empty or recoverable.
+pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result<(), BootError> {
+    let started = Instant::now();
+    let Loaded { database, quorum, loss } =
+        if has_files { recover(core).await? } else { bootstrap(core).await? };
+    let (config, membership) = (core.config(), database.membership(Visibility::Committed).clone());
+    if let (Some(expected), Some(found)) = (config.replicaset_uuid, membership.replicaset)
+        && expected != found
+    {
+        return Err(BootError::OtherReplicaset { expected, found });
+    }
+    if !has_files {
+        report(core, "writing the first snapshot".into(), true);
+        write_snapshot(core, database.view()).await?;
+    }
+    let vclock = database.vclock(Visibility::Committed).clone();
+    let wal_io = core.wal.send(OpenLog(vclock.clone())).await??;
+    let peers = membership
+        .members
+        .values()
+        .map(|member| member.uuid)
+        .filter(|uuid| *uuid != core.instance)
+        .collect();
+    core.checkpointer.send(StartCheckpoints { peers, is_new: !has_files }).await??;
+
+    match membership.id_of(core.instance) {
+        Some(id) => {
+            info!(%id, uuid = %core.instance, %vclock, "ready in {:.2?}", started.elapsed())
+        }
+        None => {
+            warn!(uuid = %core.instance, %vclock, "ready, but read-only: this node is not in _cluster")
+        }
+    }
+    let config = core.config();
+    let quorum = quorum
+        .filter(|_| !config.replication.is_empty() && config.replication_connect_quorum != Some(0));
+    if quorum.is_some() {
+        info!("an orphan, and read-only, until it has caught up with its peers");
+    }
+    // With no await between them: the manager shares this thread, so it has its message before any
+    // that the Store sends it, and the Store has its own before any applier starts.
+    core.manager.do_send(StartReplication { membership, quorum, wal_io });
+    core.store.do_send(Open { database, is_orphan: quorum.is_some(), loss, default_memory });
+    Ok(())
+}
+
+fn report(core: &Core, activity: String, is_member: bool) {
+    core.manager.do_send(Loading { activity, is_member });
+}
+
+async fn recover(core: &Core) -> Result<Loaded, BootError> {
+    report(core, "recovering from its files".into(), true);
+    let config = core.config();
+    let options = recovery::Options {
+        force: config.force_recovery,
+        has_peers: !config.replication.is_empty(),
+    };
+    let Recovered { database, loss } =
+        blocking(core, move |core| recovery::recover(&core.directory, options, &core.cancel))
+            .await?;
+    Ok(Loaded { database, quorum: Some(Quorum::Configured), loss })
+}
+
+async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
+    report(core, "asking its peers".into(), false);
+    let (started, mut previous, mut last_reason) = (Instant::now(), None, String::new());
+    loop {
+        // Read anew each time: an operator may correct the list while the node waits.
+        let config = core.config();
+        let answers =
+            join_all(config.replication.iter().map(|address| ask(address, &config))).await;
+        let choice = choose(
+            core.instance,
+            &config,
+            &answers,
+            started.elapsed() >= config.replication_connect_timeout,
+        );
+        // The peers were not all asked at one instant, so a choice counts once it has been made twice.
+        if previous.replace(choice.clone()).is_none_or(|previous| previous != choice)
+            && !matches!(choice, Choice::Wait(_))
+        {
+            continue;
+        }
+        let reason = match choice {
+            Choice::Found => {
+                return Ok(Loaded { database: found(core, &config), quorum: None, loss: None });
+            }
+            Choice::Refuse => return Err(BootError::ReadOnlyFounder),
+            Choice::Wait(reason) => reason,
+            Choice::Join(position) => {
+                let address = &config.replication[position];
+                report(core, format!("joining {address}"), false);
+                match join(address, core.instance).await {
+                    Ok(Joined { database, was_member }) => {
+                        let quorum =
+                            Some(if was_member { Quorum::Configured } else { Quorum::AnyPeer });
+                        return Ok(Loaded { database, quorum, loss: None });
+                    }
+                    Err(JoinFailure::Data(source)) => {
+                        return Err(BootError::Join { address: address.clone(), source });
+                    }
+                    Err(JoinFailure::Link(error)) => {
+                        format!("cannot join {address} yet: {error}{}", join_remedy(&error))
+                    }
+                }
+            }
+        };
+        if reason != last_reason {
+            warn!("{reason}");
+        }
+        report(core, reason.clone(), false);
+        last_reason = reason;
+        tokio::time::sleep(config.replication_timeout).await;
+    }
+}
+
+fn join_remedy(error: &proto::Error) -> &'static str {
+    match error.code {
+        Code::READONLY => "; no reachable member can register a new one until it is writable",
+        Code::CREDS_MISMATCH | Code::ACCESS_DENIED | Code::NO_SUCH_USER => {
+            "; the address needs the user and password of someone with the role 'replication'"
+        }
+        _ => "",
+    }
+}
+
+async fn ask(address: &Address, config: &Config) -> Answer {
+    let mut client = Client::greeted(address, config.patience()).await?;
+    Ok((client.greeting.instance, client.ballot().await?))
+}
+
+fn found(core: &Core, config: &Config) -> Database {
+    let replicaset = config.replicaset_uuid.unwrap_or_else(ReplicasetUuid::random);
+    info!(%replicaset, "founding a new replica set");
+    let password = config.admin_password.as_ref().map(Secret::expose);
+    if password.is_none() {
+        warn!(
+            "LYCOSA_ADMIN_PASSWORD is not set, so admin can come in through the control socket only"
+        );
+    }
+    let loader = Loader::bootstrap(replicaset, core.instance, password);
+    loader.finish(core.instance, Vclock::default()).expect("the bootstrap schema is valid")
+}

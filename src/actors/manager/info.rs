@@ -1,0 +1,212 @@
+//! `box.info`, in the shape that Tarantool gives it.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::downstream::Follower;
+use super::{Phase, ReplicasetManager};
+use crate::actors::store::StoreStatus;
+use crate::proto::{Error, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Vclock, Version};
+use crate::replication::links::{Link, LinkState};
+
+#[derive(Serialize)]
+pub struct Info {
+    version: String,
+    package: &'static str,
+    id: Option<ReplicaId>,
+    uuid: InstanceUuid,
+    name: Option<String>,
+    pid: u32,
+    uptime: u64,
+    listen: Listen,
+    status: &'static str,
+    ro: bool,
+    ro_reason: Option<&'static str>,
+    /// Why the node is read-only or still loading, in words. Not in Tarantool.
+    ro_details: Option<String>,
+    lsn: Lsn,
+    signature: u64,
+    vclock: Vclock,
+    schema_version: u64,
+    replicaset: Replicaset,
+    /// Where clients of Tarantool 2 look for the same.
+    cluster: Replicaset,
+    replication: BTreeMap<ReplicaId, Replica>,
+    /// The links that `replication` cannot show, as their peer's id is unknown. Not in Tarantool.
+    replication_unidentified: Vec<Upstream>,
+    /// Not in Tarantool.
+    wal: Wal,
+    /// Not in Tarantool.
+    memtx: Memtx,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Listen {
+    One(String),
+    Many(Vec<String>),
+    None,
+}
+
+#[derive(Serialize, Clone)]
+struct Replicaset {
+    uuid: Option<ReplicasetUuid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Replica {
+    id: ReplicaId,
+    uuid: InstanceUuid,
+    name: Option<String>,
+    lsn: Lsn,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream: Option<Upstream>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    downstream: Option<Downstream>,
+}
+
+#[derive(Serialize)]
+struct Upstream {
+    status: &'static str,
+    peer: String,
+    /// Seconds since the peer last sent anything.
+    idle: f64,
+    /// Absent unless the link works: an old figure would look healthy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lag: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "status", rename_all = "lowercase")]
+enum Downstream {
+    Follow { vclock: Vclock, idle: f64, lag: f64 },
+    Stopped { message: String },
+}
+
+#[derive(Serialize)]
+struct Wal {
+    mode: &'static str,
+    io: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Memtx {
+    used: usize,
+    limit: usize,
+}
+
+impl ReplicasetManager {
+    pub(super) fn info(&self, store: Option<StoreStatus>) -> Info {
+        let id = self.membership.id_of(self.core.instance);
+        let vclock = store.as_ref().map(|store| store.vclock.clone()).unwrap_or_default();
+        let read_only = store.as_ref().and_then(|store| store.read_only.as_ref());
+        let (activity, wal_io) = match &self.phase {
+            Phase::Loading { activity, .. } => (Some(activity.clone()), None),
+            Phase::Running { wal_io } => (None, Some(*wal_io)),
+            Phase::Stopping => (None, None),
+        };
+        let replicaset = Replicaset {
+            uuid: self.membership.replicaset,
+            name: self.membership.replicaset_name.clone(),
+        };
+        let (replication, replication_unidentified) = self.replicas(&vclock);
+        Info {
+            version: format!("{}-lycosa-{}", Version::OURS, env!("CARGO_PKG_VERSION")),
+            package: "lycosa",
+            id,
+            uuid: self.core.instance,
+            name: id.and_then(|id| self.membership.members[&id].name.clone()),
+            pid: std::process::id(),
+            uptime: self.started.elapsed().as_secs(),
+            listen: match &self.listen[..] {
+                [] => Listen::None,
+                [only] => Listen::One(only.clone()),
+                all => Listen::Many(all.to_vec()),
+            },
+            status: store
+                .as_ref()
+                .map_or("loading", |store| if store.is_orphan { "orphan" } else { "running" }),
+            ro: store.is_none() || read_only.is_some(),
+            ro_reason: read_only.map(|reason| reason.name()),
+            ro_details: read_only.map(ToString::to_string).or(activity),
+            lsn: id.map(|id| vclock.get(id)).unwrap_or_default(),
+            signature: vclock.signature(),
+            vclock,
+            schema_version: store.as_ref().map_or(0, |store| store.schema_version),
+            cluster: Replicaset { name: None, ..replicaset },
+            replicaset,
+            replication,
+            replication_unidentified,
+            wal: Wal { mode: self.core.config().wal_mode_name(), io: wal_io },
+            memtx: store.map_or(Memtx { used: 0, limit: 0 }, |store| Memtx {
+                used: store.memory,
+                limit: store.memory_limit,
+            }),
+        }
+    }
+
+    fn replicas(&self, vclock: &Vclock) -> (BTreeMap<ReplicaId, Replica>, Vec<Upstream>) {
+        let replica = |id, uuid, name| {
+            let downstream = self.followers.get(&uuid).and_then(downstream);
+            Replica { id, uuid, name, lsn: vclock.get(id), upstream: None, downstream }
+        };
+        let members = self.membership.members.iter();
+        let mut replicas: BTreeMap<_, _> = members
+            .map(|(id, member)| (*id, replica(*id, member.uuid, member.name.clone())))
+            .collect();
+        let mut unidentified = Vec::new();
+        let mut links: Vec<_> = self
+            .links
+            .iter()
+            .filter(|link| !matches!(link.state, LinkState::Own | LinkState::Duplicate))
+            .collect();
+        // Of two addresses that have led to one peer, the one that works is shown under its id.
+        links.sort_by_key(|link| link.state.error().is_some());
+        for link in links {
+            // The row that registers a peer may be the very one that this node still lacks.
+            let known = link
+                .peer
+                .and_then(|uuid| Some((self.membership.id_of(uuid).or(link.peer_id)?, uuid)));
+            let entry = known
+                .map(|(id, uuid)| replicas.entry(id).or_insert_with(|| replica(id, uuid, None)));
+            match entry.filter(|entry| Some(entry.uuid) == link.peer && entry.upstream.is_none()) {
+                Some(entry) => entry.upstream = Some(self.upstream(link)),
+                None => unidentified.push(self.upstream(link)),
+            }
+        }
+        (replicas, unidentified)
+    }
+
+    fn upstream(&self, link: &Link) -> Upstream {
+        let progress = self
+            .leaders
+            .get(&link.id)
+            .map(|leader| leader.upstream.borrow().clone())
+            .unwrap_or_default();
+        Upstream {
+            status: link.state.name(),
+            peer: link.address.to_string(),
+            idle: progress.heard.elapsed().as_secs_f64(),
+            lag: progress.lag.filter(|_| link.state.error().is_none()).map(|lag| lag.as_secs_f64()),
+            message: link.state.error().map(Error::to_string),
+        }
+    }
+}
+
+fn downstream(follower: &Follower) -> Option<Downstream> {
+    match follower.relay.as_ref().and_then(|relay| relay.downstream.borrow().clone()) {
+        Some(ack) => Some(Downstream::Follow {
+            vclock: ack.vclock,
+            idle: ack.heard.elapsed().as_secs_f64(),
+            lag: ack.lag.as_secs_f64(),
+        }),
+        None => {
+            follower.error.as_ref().map(|error| Downstream::Stopped { message: error.to_string() })
+        }
+    }
+}

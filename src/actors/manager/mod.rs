@@ -1,0 +1,208 @@
+//! The ReplicasetManager: owns the options, the membership, the links and the relays.
+
+pub mod boot;
+mod downstream;
+mod info;
+mod messages;
+mod upstream;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use actix::prelude::*;
+use tokio::sync::{oneshot, watch};
+use tracing::{error, info};
+
+use super::checkpointer::Reschedule;
+use super::{Core, Thread, Vital};
+use crate::config::Config;
+use crate::proto::replication::Ballot;
+use crate::proto::{InstanceUuid, Vclock, msgpack};
+use crate::replication::links::{LinkId, Links, Quorum};
+use crate::storage::schema::Membership;
+use downstream::Follower;
+use upstream::{Leader, PendingCall};
+
+pub use messages::*;
+
+enum Phase {
+    Loading { activity: String, is_member: bool },
+    Running { wal_io: &'static str },
+    Stopping,
+}
+
+pub struct ReplicasetManager {
+    core: Core,
+    config: watch::Sender<Arc<Config>>,
+    /// The addresses that the node is bound to.
+    listen: Vec<String>,
+    started: Instant,
+    phase: Phase,
+    membership: Membership,
+    oldest_xlog: Vclock,
+
+    links: Links,
+    leaders: HashMap<LinkId, Leader>,
+    /// All appliers share it.
+    applier_thread: Thread,
+    /// What the links must meet before the node stops being an orphan, while it is one.
+    awaited_quorum: Option<Quorum>,
+    pending_calls: Vec<PendingCall>,
+
+    followers: BTreeMap<InstanceUuid, Follower>,
+    awaiting_relays: Option<oneshot::Sender<()>>,
+    _vital: Vital,
+}
+
+impl ReplicasetManager {
+    pub fn new(
+        core: Core,
+        config: watch::Sender<Arc<Config>>,
+        listen: Vec<String>,
+        has_files: bool,
+        applier_thread: Thread,
+    ) -> Self {
+        Self {
+            _vital: Vital::new("ReplicasetManager", &core),
+            core,
+            config,
+            listen,
+            started: Instant::now(),
+            phase: Phase::Loading { activity: "starting".into(), is_member: has_files },
+            membership: Membership::default(),
+            oldest_xlog: Vclock::default(),
+            links: Links::default(),
+            leaders: HashMap::new(),
+            applier_thread,
+            awaited_quorum: None,
+            pending_calls: Vec::new(),
+            followers: BTreeMap::new(),
+            awaiting_relays: None,
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running { .. })
+    }
+}
+
+impl Actor for ReplicasetManager {
+    type Context = Context<Self>;
+}
+
+impl Handler<Loading> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, Loading { activity, is_member }: Loading, _: &mut Context<Self>) {
+        self.phase = Phase::Loading { activity, is_member };
+    }
+}
+
+impl Handler<StartReplication> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        StartReplication { membership, quorum, wal_io }: StartReplication,
+        _: &mut Context<Self>,
+    ) {
+        (self.phase, self.membership, self.awaited_quorum) =
+            (Phase::Running { wal_io }, membership, quorum);
+        self.configure_links();
+    }
+}
+
+impl Handler<StopReplication> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, _: StopReplication, _: &mut Context<Self>) {
+        (self.phase, self.awaited_quorum) = (Phase::Stopping, None);
+        self.configure_links();
+    }
+}
+
+impl Handler<MembershipChanged> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, MembershipChanged(new): MembershipChanged, _: &mut Context<Self>) {
+        let old = &self.membership;
+        for (id, member) in
+            old.members.iter().filter(|(_, member)| new.id_of(member.uuid).is_none())
+        {
+            match member.uuid == self.core.instance {
+                true => error!(
+                    "this node was deleted from _cluster and takes no more writes; empty its data directory to join again"
+                ),
+                false => info!(%id, uuid = %member.uuid, "a member was removed"),
+            }
+        }
+        for (id, member) in
+            new.members.iter().filter(|(_, member)| old.id_of(member.uuid).is_none())
+        {
+            info!(%id, uuid = %member.uuid, "a member was registered");
+        }
+        self.membership = new;
+        self.forget_departed_followers();
+    }
+}
+
+impl Handler<OldestXlog> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, OldestXlog(vclock): OldestXlog, _: &mut Context<Self>) {
+        self.oldest_xlog = vclock;
+    }
+}
+
+impl Handler<Vote> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, Vote { status, responder }: Vote, _: &mut Context<Self>) {
+        let ballot = Ballot {
+            is_configured_read_only: self.core.config().read_only,
+            is_read_only: status.as_ref().is_none_or(|status| status.read_only.is_some()),
+            is_booted: !matches!(self.phase, Phase::Loading { is_member: false, .. }),
+            is_anonymous: false,
+            vclock: status.map(|status| status.vclock).unwrap_or_default(),
+            oldest_vclock: self.oldest_xlog.clone(),
+            members: self.membership.members.values().map(|member| member.uuid).collect(),
+        };
+        responder.respond(|reply, out| reply.with_body(out, |out| ballot.encode_body(out)));
+    }
+}
+
+impl Handler<Describe> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, Describe { status, responder }: Describe, _: &mut Context<Self>) {
+        responder.returns(Ok(Some(&msgpack::serialize(&self.info(status)))));
+    }
+}
+
+impl Handler<Reconfigure> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        Reconfigure { arguments, responder }: Reconfigure,
+        ctx: &mut Context<Self>,
+    ) {
+        let (config, names) = match self.core.config().changed_by_call(&arguments) {
+            Ok(changed) => changed,
+            Err(error) => return responder.returns(Err(&error)),
+        };
+        if !names.is_empty() {
+            info!("box.cfg set {}", names.join(", "));
+        }
+        self.config.send_replace(Arc::new(config));
+        self.core.checkpointer.do_send(Reschedule);
+        if self.is_running() && names.iter().any(|name| name == "replication") {
+            self.answer_when_linked(responder, ctx);
+            self.configure_links();
+        } else {
+            self.review_links();
+            responder.returns(Ok(None));
+        }
+    }
+}

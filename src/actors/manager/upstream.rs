@@ -1,0 +1,187 @@
+//! The manager's side of the links: starting and closing appliers as [`Links`] decides.
+//!
+//! [`Links`]: crate::replication::links::Links
+
+use std::time::Instant;
+
+use actix::prelude::*;
+use tokio::sync::watch;
+use tracing::{error, info, warn};
+
+use super::{Identified, LinkChanged, LinkSubscribed, PeerIsAhead, ReplicasetManager};
+use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, Upstream};
+use crate::actors::session::Responder;
+use crate::actors::store::{CaughtUp, PeerHolds};
+use crate::proto::{Code, ReplicasetUuid};
+use crate::replication::links::{Effect, Link, LinkState, Quorum};
+
+/// The applier of one link.
+pub struct Leader {
+    applier: Addr<Applier>,
+    pub upstream: watch::Receiver<Upstream>,
+}
+
+/// A `box.cfg` call that waits for its links.
+pub struct PendingCall {
+    responder: Responder,
+    /// Until then it also waits for them to catch up.
+    sync_deadline: Instant,
+}
+
+impl ReplicasetManager {
+    pub(super) fn configure_links(&mut self) {
+        let config = self.core.config();
+        let mut effects = Vec::new();
+        self.links
+            .configure(if self.is_running() { &config.replication } else { &[] }, &mut effects);
+        self.perform(effects);
+    }
+
+    pub(super) fn answer_when_linked(&mut self, responder: Responder, ctx: &mut Context<Self>) {
+        let timeout = self.core.config().replication_sync_timeout;
+        self.pending_calls.push(PendingCall { responder, sync_deadline: Instant::now() + timeout });
+        ctx.run_later(timeout, |manager, _| manager.review_links());
+    }
+
+    fn perform(&mut self, effects: Vec<Effect>) {
+        for effect in effects {
+            match effect {
+                Effect::Open(link, address) => {
+                    let (sender, upstream) = watch::channel(Upstream::default());
+                    let applier = self.applier_thread.start_actor(Applier::new(
+                        self.core.clone(),
+                        link,
+                        address,
+                        sender,
+                    ));
+                    self.leaders.insert(link, Leader { applier, upstream });
+                }
+                Effect::Readdress(link, address) => {
+                    info!("{address} leads to a peer that is followed already; that link is kept");
+                    self.leaders
+                        .get(&link)
+                        .into_iter()
+                        .for_each(|leader| leader.applier.do_send(Readdress(address.clone())));
+                }
+                Effect::Close(link) => self
+                    .leaders
+                    .remove(&link)
+                    .into_iter()
+                    .for_each(|leader| leader.applier.do_send(CloseLink)),
+            }
+        }
+        self.review_links();
+    }
+
+    /// Ends the waits that the links' states now allow to end.
+    pub(super) fn review_links(&mut self) {
+        let configured = self.core.config().replication_connect_quorum;
+        if self
+            .awaited_quorum
+            .take_if(|quorum| self.links.has_quorum(*quorum, configured))
+            .is_some()
+        {
+            info!("caught up with the peers; no longer an orphan");
+            self.core.store.do_send(CaughtUp);
+        }
+        if self.links.is_settled() {
+            let (is_synced, now) =
+                (self.links.has_quorum(Quorum::Configured, configured), Instant::now());
+            let done =
+                self.pending_calls.extract_if(.., |call| is_synced || call.sync_deadline <= now);
+            done.for_each(|call| call.responder.returns(Ok(None)));
+        }
+    }
+}
+
+fn log_change(Link { address, .. }: &Link, state: &LinkState) {
+    match state {
+        LinkState::Sync => info!("subscribed to {address}; catching up"),
+        LinkState::Follow => info!("following {address}"),
+        LinkState::Disconnected(error) => {
+            warn!("no connection to {address}: {error}; will keep trying")
+        }
+        LinkState::Loading(error) => {
+            let remedy = match error.code {
+                Code::XLOG_GAP => {
+                    "will keep trying until another peer supplies these rows; if none has them, empty this node's directory to join again"
+                }
+                Code::CREDS_MISMATCH | Code::ACCESS_DENIED | Code::NO_SUCH_USER => {
+                    "will keep trying; the address needs the user and password of someone with the role 'replication'"
+                }
+                _ => "will keep trying",
+            };
+            warn!("cannot follow {address} yet: {error}; {remedy}");
+        }
+        LinkState::Stopped(error) => {
+            error!(
+                "stopped following {address}: {error}; remove the cause, then set 'replication' again or restart"
+            );
+        }
+        LinkState::Connect | LinkState::Own | LinkState::Duplicate => {}
+    }
+}
+
+impl Handler<Identified> for ReplicasetManager {
+    type Result = Option<ReplicasetUuid>;
+
+    fn handle(
+        &mut self,
+        Identified { link, peer }: Identified,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let mut effects = Vec::new();
+        let may_subscribe = self.links.identified(link, peer, &mut effects);
+        if let Some(link) = self.links.get(link).filter(|link| link.state == LinkState::Duplicate) {
+            warn!(
+                "{} leads to the same instance as another address in 'replication', and is not used",
+                link.address
+            );
+        }
+        self.perform(effects);
+        // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
+        may_subscribe
+            .then(|| self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil())))
+    }
+}
+
+impl Handler<LinkSubscribed> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, LinkSubscribed { link, peer_id }: LinkSubscribed, _: &mut Context<Self>) {
+        self.links.subscribed(link, peer_id);
+    }
+}
+
+impl Handler<LinkChanged> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, LinkChanged { link, state }: LinkChanged, _: &mut Context<Self>) {
+        // A failure that repeats with every retry is logged once.
+        self.links
+            .get(link)
+            .filter(|link| link.state != state)
+            .into_iter()
+            .for_each(|link| log_change(link, &state));
+        let mut effects = Vec::new();
+        self.links.changed(link, state, &mut effects);
+        self.perform(effects);
+    }
+}
+
+impl Handler<PeerIsAhead> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, PeerIsAhead { peer, vclock }: PeerIsAhead, _: &mut Context<Self>) {
+        let Some(own) = self.membership.id_of(self.core.instance) else { return };
+        for leader in self
+            .links
+            .iter()
+            .filter(|link| link.peer == Some(peer))
+            .filter_map(|link| self.leaders.get(&link.id))
+        {
+            leader.applier.do_send(FetchOwnRows { own, lsn: vclock.get(own) });
+        }
+        self.core.store.do_send(PeerHolds { peer, vclock });
+    }
+}

@@ -1,0 +1,138 @@
+//! Threads, sockets, timers and mailboxes. The actors decide little: they carry out what
+//! `replication` and `storage` decide.
+//!
+//! Mailboxes bound nothing, since what must happen is sent with `do_send`. Each stream of messages
+//! is bounded by its sender instead, and says how.
+
+pub mod applier;
+pub mod checkpointer;
+pub mod listener;
+pub mod manager;
+pub mod relay;
+pub mod session;
+pub mod store;
+pub mod wal_writer;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
+
+use actix::dev::channel::{AddressReceiver, channel};
+use actix::{Actor, Addr, Context};
+use actix_rt::Arbiter;
+use tokio::sync::{mpsc, watch};
+
+use crate::config::Config;
+use crate::proto::{Code, Error, InstanceUuid, Timestamp};
+use crate::storage::files::{Directory, WalPosition};
+
+/// What every actor of one node is given: the addresses of the others, and what they publish.
+#[derive(Clone)]
+pub struct Core {
+    pub instance: InstanceUuid,
+    pub directory: Arc<Directory>,
+    pub store: Addr<store::Store>,
+    pub wal: Addr<wal_writer::WalWriter>,
+    pub checkpointer: Addr<checkpointer::Checkpointer>,
+    pub manager: Addr<manager::ReplicasetManager>,
+    /// Published by the ReplicasetManager.
+    pub config: watch::Receiver<Arc<Config>>,
+    /// Published by the WalWriter, which drops its end when it closes the log.
+    pub position: watch::Receiver<WalPosition>,
+    /// Tells long work on blocking threads that the node is stopping.
+    pub cancel: Arc<AtomicBool>,
+    /// Takes the name of an actor that has died.
+    pub deaths: mpsc::UnboundedSender<&'static str>,
+}
+
+impl Core {
+    pub fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    pub fn position(&self) -> WalPosition {
+        self.position.borrow().clone()
+    }
+}
+
+/// Held by an actor that the node cannot do without. A panic drops the actor and nothing else, so
+/// without this the node would run on, silently not writing or not replicating.
+pub struct Vital {
+    name: &'static str,
+    deaths: Option<mpsc::UnboundedSender<&'static str>>,
+}
+
+impl Vital {
+    pub fn new(name: &'static str, core: &Core) -> Self {
+        Self { name, deaths: Some(core.deaths.clone()) }
+    }
+
+    /// For an actor whose work is done.
+    pub fn release(&mut self) {
+        self.deaths = None;
+    }
+}
+
+impl Drop for Vital {
+    fn drop(&mut self) {
+        if let Some(deaths) = &self.deaths {
+            _ = deaths.send(self.name);
+        }
+    }
+}
+
+/// An address that works before its actor exists, for actors that need each other's.
+pub fn mailbox<A: Actor>() -> (Addr<A>, AddressReceiver<A>) {
+    // Capacity 0 is no limit, so a `send` never waits while a later `do_send` overtakes it.
+    let (sender, receiver) = channel(0);
+    (Addr::new(sender), receiver)
+}
+
+/// A thread for actors. Dropping it stops them and waits for it.
+pub struct Thread(Option<Arbiter>);
+
+impl Thread {
+    pub fn start(name: &'static str) -> io::Result<Self> {
+        Ok(Self(Some(Arbiter::builder().name(move |_, _| name.to_owned()).try_build()?)))
+    }
+
+    pub fn start_actor<A: Actor<Context = Context<A>> + Send>(&self, actor: A) -> Addr<A> {
+        let (address, mailbox) = mailbox();
+        self.run_actor(actor, mailbox);
+        address
+    }
+
+    pub fn run_actor<A: Actor<Context = Context<A>> + Send>(
+        &self,
+        actor: A,
+        mailbox: AddressReceiver<A>,
+    ) {
+        self.run(move || _ = Context::with_receiver(mailbox).run(actor));
+    }
+
+    pub fn run(&self, start: impl FnOnce() + Send + 'static) {
+        if let Some(arbiter) = &self.0 {
+            arbiter.spawn_fn(start);
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        if let Some(arbiter) = self.0.take() {
+            arbiter.stop();
+            // A panic there has been reported already, by a `Vital`.
+            _ = arbiter.join();
+        }
+    }
+}
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// The answer to whatever was still waiting for an actor when it went.
+fn stopping() -> Error {
+    Code::SYSTEM.error("The node is shutting down")
+}

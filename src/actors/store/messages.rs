@@ -1,0 +1,157 @@
+//! What the Store is sent.
+
+use std::collections::VecDeque;
+
+use actix::{Addr, Message};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+
+use crate::actors::session::{Caller, Session};
+use crate::actors::wal_writer::BatchId;
+use crate::proto::replication::Join;
+use crate::proto::{Command, InstanceUuid, Request, Result, Timestamp, Vclock};
+use crate::replication::gate::ReadOnly;
+use crate::replication::inflow::Transactions;
+use crate::replication::links::Failure;
+use crate::storage::files::recovery::Loss;
+use crate::storage::{Database, Dialect, ReadView};
+
+/// The node has loaded, and the WAL is open at the database's position.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Open {
+    pub database: Database,
+    pub is_orphan: bool,
+    pub loss: Option<Loss>,
+    pub default_memory: usize,
+}
+
+/// Requests of one connection, in order. Answered by one `Executed`, before which the session
+/// sends no more.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Execute {
+    pub session: Addr<Session>,
+    pub caller: Caller,
+    pub requests: VecDeque<Request>,
+}
+
+impl Execute {
+    fn commands(&self) -> impl Iterator<Item = &Command> {
+        self.requests.iter().filter_map(|request| request.command.as_ref().ok())
+    }
+
+    pub(super) fn has_writes(&self) -> bool {
+        self.commands().any(|command| matches!(command, Command::Write(_)))
+    }
+
+    /// A peer's VOTE must never wait: the node may be loading because it waits for that peer.
+    pub(super) fn needs_data(&self) -> bool {
+        self.commands().any(|command| match command {
+            Command::Ping | Command::Id | Command::Vote => false,
+            Command::Call { .. } => !self.caller.is_operator,
+            _ => true,
+        })
+    }
+}
+
+/// Transactions from one subscription, in order. `credit` is given back when they are written,
+/// which bounds the bytes that a link has in flight.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Apply {
+    pub transactions: Transactions,
+    pub dialect: Dialect,
+    pub feed: Feed,
+    pub credit: OwnedSemaphorePermit,
+}
+
+/// How the batches of one subscription have fared: the timestamp of the last row written, or the
+/// first failure. After a failure the Store ignores the batches that were already on their way.
+#[derive(Clone)]
+pub struct Feed(watch::Sender<Result<Option<Timestamp>, Failure>>);
+
+impl Feed {
+    pub fn new() -> (Self, watch::Receiver<Result<Option<Timestamp>, Failure>>) {
+        let (sender, receiver) = watch::channel(Ok(None));
+        (Self(sender), receiver)
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.borrow().is_err()
+    }
+
+    pub(super) fn written(&self, timestamp: Option<Timestamp>) {
+        self.report(Ok(timestamp));
+    }
+
+    pub(super) fn fail(&self, failure: Failure) {
+        self.report(Err(failure));
+    }
+
+    fn report(&self, outcome: Result<Option<Timestamp>, Failure>) {
+        if !self.has_failed() {
+            _ = self.0.send_replace(outcome);
+        }
+    }
+}
+
+/// From the WalWriter: this batch and all before it are in the log.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Written {
+    pub up_to: BatchId,
+}
+
+/// From the WalWriter: no batch after the last [`Written`] is in the log, or will be.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct WriteFailed {
+    pub cause: String,
+}
+
+/// Asks for the data as it is now. It is handed over once all of it has committed.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct TakeView {
+    /// For a snapshot, at whose position an xlog must end.
+    pub ends_xlog: bool,
+    pub reply: oneshot::Sender<Result<ReadView>>,
+}
+
+/// Gives a joining node an id. Answered once its row in `_cluster` has committed.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Register {
+    pub join: Join,
+    pub reply: oneshot::Sender<Result<()>>,
+}
+
+/// A member of this replica set is at `vclock`. If that is ahead in this node's own component, the
+/// node has lost rows, and writes no more until it has them again.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct PeerHolds {
+    pub peer: InstanceUuid,
+    pub vclock: Vclock,
+}
+
+/// The node is an orphan no longer.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct CaughtUp;
+
+/// Refuses all further work. Answered once what is pending has been written or undone.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Drain(pub oneshot::Sender<Result<()>>);
+
+/// The Store's part of a ballot or of `box.info`, taken in the request's turn.
+#[derive(Debug, Clone)]
+pub struct StoreStatus {
+    pub vclock: Vclock,
+    pub schema_version: u64,
+    pub read_only: Option<ReadOnly>,
+    pub is_orphan: bool,
+    pub memory: usize,
+    pub memory_limit: usize,
+}

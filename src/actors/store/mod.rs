@@ -1,0 +1,335 @@
+//! The Store: the owner of the data, and its single writer.
+//!
+//! It runs each batch at once, sends the rows to the WalWriter, and goes on to the next. Whoever
+//! waits for a batch is answered when its rows are written. If a write fails, every pending batch
+//! is undone, since each may build on those before it.
+
+mod commits;
+mod messages;
+mod requests;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+use tracing::{info, warn};
+
+use super::manager::MembershipChanged;
+use super::wal_writer::{Append, BatchId, RolledBack, Rotate};
+use super::{Core, Vital, now, stopping};
+use crate::proto::{Code, ReplicaId, Result, Vclock};
+use crate::replication::gate::{Gate, ReadOnly, Witness};
+use crate::replication::links::Failure;
+use crate::storage::schema::Membership;
+use crate::storage::{Database, OnConflict, Visibility};
+use commits::{Commits, Waiter};
+
+pub use messages::*;
+
+/// How long a client's requests wait for a loading node before they are refused. Most starts are
+/// shorter, and a client that connects during one need not notice.
+const LOADING_GRACE: Duration = Duration::from_secs(3);
+
+pub struct Store {
+    core: Core,
+    /// `None` while the node is loading.
+    data: Option<Data>,
+    /// Batches that wait for the data, or for room in the WAL's queue. At most one per session.
+    parked: VecDeque<(Instant, Execute)>,
+    is_draining: bool,
+    _vital: Vital,
+}
+
+struct Data {
+    core: Core,
+    database: Database,
+    gate: Gate,
+    commits: Commits,
+    /// The default of `memtx_memory`.
+    default_memory: usize,
+    /// What the ReplicasetManager was last told.
+    announced: Membership,
+    /// Whether the log says that own rows are missing.
+    has_warned_of_loss: bool,
+}
+
+impl Store {
+    pub fn new(core: Core) -> Self {
+        Self {
+            _vital: Vital::new("Store", &core),
+            core,
+            data: None,
+            parked: VecDeque::new(),
+            is_draining: false,
+        }
+    }
+
+    fn must_wait(&self, batch: &Execute) -> bool {
+        match &self.data {
+            _ if self.is_draining => false,
+            None => batch.needs_data(),
+            Some(data) => {
+                data.commits.size() >= self.core.config.borrow().wal_queue_max_size
+                    && batch.has_writes()
+            }
+        }
+    }
+
+    fn serve(&mut self, batch: Execute) {
+        let data = self.data.as_mut().filter(|_| !self.is_draining);
+        let refusal = match self.is_draining {
+            true => stopping,
+            false => || Code::LOADING.error("Instance bootstrap hasn't finished yet"),
+        };
+        requests::serve(&self.core, data.ok_or_else(refusal), batch);
+    }
+
+    fn serve_parked(&mut self, is_due: impl Fn(&Self, Instant, &Execute) -> bool) {
+        while self.parked.front().is_some_and(|(since, batch)| is_due(self, *since, batch)) {
+            self.parked.pop_front().into_iter().for_each(|(_, batch)| self.serve(batch));
+        }
+    }
+
+    fn resume(&mut self) {
+        self.serve_parked(|store, _, batch| !store.must_wait(batch));
+    }
+
+    /// The data, unless the node is loading or stopping. Dropping a message then is an answer too:
+    /// its sender sees the reply channel close.
+    fn open_data(&mut self) -> Option<&mut Data> {
+        self.data.as_mut().filter(|_| !self.is_draining)
+    }
+}
+
+impl Data {
+    /// The id under which this node may write now, or why it may not.
+    fn origin(&self) -> Result<ReplicaId, ReadOnly> {
+        let (own, vclock) =
+            (self.database.own_id(Visibility::Latest), self.database.vclock(Visibility::Latest));
+        self.gate.check(self.core.config.borrow().read_only, own, vclock)
+    }
+
+    fn hazard(&self) -> Option<ReadOnly> {
+        self.gate
+            .hazard(
+                self.database.own_id(Visibility::Latest),
+                self.database.vclock(Visibility::Latest),
+            )
+            .err()
+    }
+
+    fn status(&self) -> StoreStatus {
+        StoreStatus {
+            vclock: self.database.vclock(Visibility::Committed).clone(),
+            schema_version: self.database.schema_version(Visibility::Committed),
+            read_only: self.origin().err(),
+            is_orphan: matches!(
+                self.hazard(),
+                Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. })
+            ),
+            memory: self.database.memory(),
+            memory_limit: self.memory_limit(),
+        }
+    }
+
+    fn memory_limit(&self) -> usize {
+        self.core.config.borrow().memtx_memory.unwrap_or(self.default_memory)
+    }
+
+    /// Sends the changes made since the last call to the WAL, and answers `waiter` once they and
+    /// all before them are written.
+    fn submit(&mut self, waiter: Waiter) {
+        let (rows, mark) = (self.database.take_rows(), self.database.mark());
+        let is_settled = rows.is_empty() && self.commits.is_empty();
+        let vclock = mark.vclock.clone();
+        let batch = self.commits.push(mark, rows.len(), waiter);
+        if is_settled {
+            self.commit(batch)
+        } else {
+            self.core.wal.do_send(Append { batch, rows, vclock })
+        }
+    }
+
+    fn commit(&mut self, up_to: BatchId) {
+        while let Some((mark, waiter)) = self.commits.pop_written(up_to) {
+            self.database.commit(mark);
+            // Before the waiter hears: a replica subscribes as soon as it learns that it is registered.
+            self.announce_membership();
+            waiter.succeed();
+        }
+        if self.has_warned_of_loss
+            && !matches!(self.hazard(), Some(ReadOnly::MissingOwnRows { .. }))
+        {
+            self.has_warned_of_loss = false;
+            info!(vclock = %self.database.vclock(Visibility::Latest), "this node has all its own rows again");
+        }
+    }
+
+    fn announce_membership(&mut self) {
+        let membership = self.database.membership(Visibility::Committed);
+        if *membership != self.announced {
+            self.announced = membership.clone();
+            self.core.manager.do_send(MembershipChanged(membership.clone()));
+        }
+    }
+
+    fn witness(&mut self, vclock: &Vclock, witness: Witness) {
+        let Some(own) = self.database.own_id(Visibility::Latest) else { return };
+        if self.gate.witness(vclock.get(own), witness)
+            && let Some(reason @ ReadOnly::MissingOwnRows { .. }) = self.hazard()
+        {
+            self.has_warned_of_loss = true;
+            warn!("this node is read-only: {reason}");
+        }
+    }
+}
+
+impl Actor for Store {
+    type Context = Context<Self>;
+}
+
+impl Handler<Open> for Store {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        Open { database, is_orphan, loss, default_memory }: Open,
+        _: &mut Context<Self>,
+    ) {
+        let mut gate = Gate::default();
+        gate.is_orphan = is_orphan;
+        let announced = database.membership(Visibility::Committed).clone();
+        let (core, commits) = (self.core.clone(), Commits::default());
+        let data = self.data.insert(Data {
+            core,
+            database,
+            gate,
+            commits,
+            default_memory,
+            announced,
+            has_warned_of_loss: false,
+        });
+        if let Some(loss) = loss {
+            data.witness(&loss.reached, Witness::Marker(loss.marker));
+        }
+        self.resume();
+    }
+}
+
+impl Handler<Execute> for Store {
+    type Result = ();
+
+    fn handle(&mut self, batch: Execute, ctx: &mut Context<Self>) {
+        if !self.must_wait(&batch) {
+            return self.serve(batch);
+        }
+        self.parked.push_back((Instant::now(), batch));
+        if self.data.is_none() {
+            ctx.run_later(LOADING_GRACE, |store, _| {
+                store.serve_parked(|store, since, _| {
+                    store.data.is_none() && since.elapsed() >= LOADING_GRACE
+                });
+            });
+        }
+    }
+}
+
+impl Handler<Apply> for Store {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        Apply { transactions, dialect, feed, credit }: Apply,
+        _: &mut Context<Self>,
+    ) {
+        let Some(data) = self.open_data().filter(|_| !feed.has_failed()) else { return };
+        let skips = data.core.config.borrow().replication_skip_conflict;
+        let on_conflict = if skips { OnConflict::Skip } else { OnConflict::Stop };
+        let applied = transactions
+            .iter()
+            .try_for_each(|transaction| data.database.replicate(transaction, dialect, on_conflict));
+        if let Err(error) = applied {
+            feed.fail(Failure::Row(error));
+        }
+        let timestamp = transactions.last().and_then(|row| row.header.timestamp);
+        data.submit(Waiter::Applier { feed, timestamp, _credit: credit });
+    }
+}
+
+impl Handler<Written> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Written { up_to }: Written, _: &mut Context<Self>) {
+        if let Some(data) = &mut self.data {
+            data.commit(up_to);
+        }
+        self.resume();
+    }
+}
+
+impl Handler<WriteFailed> for Store {
+    type Result = ();
+
+    fn handle(&mut self, WriteFailed { cause }: WriteFailed, _: &mut Context<Self>) {
+        let Some(data) = &mut self.data else { return };
+        data.database.roll_back();
+        self.core.wal.do_send(RolledBack);
+        let error = Code::WAL_IO.error(format!("Failed to write to disk: {cause}"));
+        for waiter in data.commits.take_all() {
+            waiter.fail(&error, &mut data.database);
+        }
+        self.resume();
+    }
+}
+
+impl Handler<TakeView> for Store {
+    type Result = ();
+
+    fn handle(&mut self, TakeView { ends_xlog, reply }: TakeView, _: &mut Context<Self>) {
+        let Some(data) = self.open_data() else { return };
+        if ends_xlog {
+            data.core.wal.do_send(Rotate);
+        }
+        data.submit(Waiter::View { view: data.database.view(), reply });
+    }
+}
+
+impl Handler<Register> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Register { join, reply }: Register, _: &mut Context<Self>) {
+        let Some(data) = self.open_data() else { return };
+        match data.database.register(&join, &data.origin().map_err(Into::into), now()) {
+            Ok(()) => data.submit(Waiter::Done(reply)),
+            Err(error) => _ = reply.send(Err(error)),
+        }
+    }
+}
+
+impl Handler<PeerHolds> for Store {
+    type Result = ();
+
+    fn handle(&mut self, PeerHolds { peer, vclock }: PeerHolds, _: &mut Context<Self>) {
+        self.data.iter_mut().for_each(|data| data.witness(&vclock, Witness::Peer(peer)));
+    }
+}
+
+impl Handler<CaughtUp> for Store {
+    type Result = ();
+
+    fn handle(&mut self, _: CaughtUp, _: &mut Context<Self>) {
+        self.data.iter_mut().for_each(|data| data.gate.is_orphan = false);
+    }
+}
+
+impl Handler<Drain> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Drain(reply): Drain, _: &mut Context<Self>) {
+        self.is_draining = true;
+        self.resume();
+        if let Some(data) = &mut self.data {
+            data.submit(Waiter::Done(reply));
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The WalWriter: the only writer of the xlog, on a thread of its own with the ring.
+//!
+//! Group commit takes whatever is in the mailbox and never waits for more. Under load the batches
+//! that arrive during one write make up the next.
+
+use std::io;
+use std::mem;
+
+use actix::prelude::*;
+use tokio::sync::watch;
+use tracing::{error, info, warn};
+
+use super::store::{WriteFailed, Written};
+use super::{Core, Vital};
+use crate::config::WalIo;
+use crate::proto::Vclock;
+use crate::storage::disk::{Disk, Plain, Ring};
+use crate::storage::files::{FileError, Wal, WalMode, WalPosition};
+
+/// Numbers the Store's batches in the order in which it sends them.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BatchId(u64);
+
+impl BatchId {
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// Starts the log at a position. Answered with the name of the way in which it is written.
+#[derive(Message)]
+#[rtype(result = "Result<&'static str, FileError>")]
+pub struct OpenLog(pub Vclock);
+
+/// Whole transactions in commit order, or none at all. Answered by a [`Written`] or a
+/// [`WriteFailed`] that covers it. The Store keeps the unanswered ones within `wal_queue_max_size`.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Append {
+    pub batch: BatchId,
+    pub rows: Vec<u8>,
+    /// The position after these rows.
+    pub vclock: Vclock,
+}
+
+/// The Store has undone everything after a failed write. Batches that it sent before it knew of the
+/// failure build on the lost rows, so until this arrives they are dropped.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct RolledBack;
+
+/// Ends the xlog after the batches sent so far, so that no file has rows from both sides of a snapshot.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Rotate;
+
+#[derive(Message)]
+#[rtype(result = "Result<(), FileError>")]
+pub struct CloseLog;
+
+/// Sent to itself, to be handled once the mailbox is empty.
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Flush;
+
+pub struct WalWriter {
+    core: Core,
+    wal: Option<Wal>,
+    position: Option<watch::Sender<WalPosition>>,
+    group: Vec<Append>,
+    awaits_rollback: bool,
+    /// The failure last logged, so that a full disk is not logged once per request.
+    failure: Option<String>,
+    _vital: Vital,
+}
+
+impl WalWriter {
+    pub fn new(core: Core, position: watch::Sender<WalPosition>) -> Self {
+        let _vital = Vital::new("WalWriter", &core);
+        Self {
+            core,
+            wal: None,
+            position: Some(position),
+            group: Vec::new(),
+            awaits_rollback: false,
+            failure: None,
+            _vital,
+        }
+    }
+
+    fn flush(&mut self) {
+        let group = mem::take(&mut self.group);
+        let (Some(wal), Some(last)) = (&mut self.wal, group.last()) else { return };
+        if group.iter().all(|append| append.rows.is_empty()) {
+            return self.core.store.do_send(Written { up_to: last.batch });
+        }
+        match wal.append(group.iter().map(|append| &append.rows[..]), &last.vclock) {
+            Ok(()) => {
+                self.publish();
+                self.core.store.do_send(Written { up_to: last.batch });
+                if self.failure.take().is_some() {
+                    info!("the WAL takes writes again");
+                }
+            }
+            Err(failure) => {
+                let cause = failure.to_string();
+                if self.failure.replace(cause.clone()).as_ref() != Some(&cause) {
+                    error!("pending writes are undone and answered with an error: {cause}");
+                }
+                self.awaits_rollback = true;
+                self.publish();
+                self.core.store.do_send(WriteFailed { cause });
+            }
+        }
+    }
+
+    fn publish(&self) {
+        if let (Some(wal), Some(position)) = (&self.wal, &self.position) {
+            position.send_replace(wal.position().clone());
+        }
+    }
+}
+
+fn choose_disk(wal_io: WalIo) -> io::Result<Box<dyn Disk>> {
+    match (wal_io != WalIo::Plain).then(Ring::new) {
+        None => Ok(Box::new(Plain)),
+        Some(Ok(ring)) => Ok(Box::new(ring)),
+        Some(Err(error)) if wal_io == WalIo::Ring => Err(error),
+        Some(Err(error)) => {
+            warn!(
+                "the kernel refuses io_uring: {error}; falling back to plain system calls, which are as safe"
+            );
+            Ok(Box::new(Plain))
+        }
+    }
+}
+
+impl Actor for WalWriter {
+    type Context = Context<Self>;
+}
+
+impl Handler<OpenLog> for WalWriter {
+    type Result = Result<&'static str, FileError>;
+
+    fn handle(&mut self, OpenLog(vclock): OpenLog, _: &mut Context<Self>) -> Self::Result {
+        let config = self.core.config();
+        let disk = choose_disk(config.wal_io).map_err(FileError::NoRing)?;
+        let io = disk.name();
+        let (directory, max_size) = (self.core.directory.clone(), config.wal_max_size as u64);
+        self.wal = Some(Wal::open(
+            directory,
+            disk,
+            self.core.instance,
+            vclock,
+            config.wal_mode,
+            max_size,
+        )?);
+        self.publish();
+        match config.wal_mode {
+            WalMode::None => warn!(
+                "wal_mode is none: writes since the last checkpoint are lost when the node stops"
+            ),
+            _ => info!(wal_mode = %config.wal_mode_name(), wal_io = %io, "the WAL is open"),
+        }
+        Ok(io)
+    }
+}
+
+impl Handler<Append> for WalWriter {
+    type Result = ();
+
+    fn handle(&mut self, append: Append, ctx: &mut Context<Self>) {
+        if self.awaits_rollback {
+            return;
+        }
+        if self.group.is_empty() {
+            ctx.notify(Flush);
+        }
+        self.group.push(append);
+    }
+}
+
+impl Handler<Flush> for WalWriter {
+    type Result = ();
+
+    fn handle(&mut self, _: Flush, _: &mut Context<Self>) {
+        self.flush();
+    }
+}
+
+impl Handler<RolledBack> for WalWriter {
+    type Result = ();
+
+    fn handle(&mut self, _: RolledBack, _: &mut Context<Self>) {
+        self.awaits_rollback = false;
+    }
+}
+
+impl Handler<Rotate> for WalWriter {
+    type Result = ();
+
+    fn handle(&mut self, _: Rotate, _: &mut Context<Self>) {
+        self.flush();
+        // The old file is ended either way, and the next write tries again to start a new one.
+        if let Some(Err(failure)) = self.wal.as_mut().map(Wal::rotate) {
+            error!("cannot start a new xlog: {failure}");
+        }
+        self.publish();
+    }
+}
+
+impl Handler<CloseLog> for WalWriter {
+    type Result = Result<(), FileError>;
+
+    fn handle(&mut self, _: CloseLog, _: &mut Context<Self>) -> Self::Result {
+        self.flush();
+        self.position = None;
+        self.wal.take().map_or(Ok(()), |mut wal| wal.close())
+    }
+}

@@ -1,0 +1,95 @@
+//! `lycosa run`: one node, in the foreground, until it is told to stop.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use lycosa::{Config, ConfigError, Node, OptionInfo};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use crate::{Outcome, catch_stop_signals};
+
+const SOURCES: &str = "Every option can also be a LYCOSA_* variable (LYCOSA_WAL_MODE=fsync) or a top-level key in the \
+configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the file.
+
+LYCOSA_ADMIN_PASSWORD sets the password of the user admin when the node founds a replica set.";
+
+pub fn command() -> Command {
+    let config =
+        Arg::new("config").long("config").value_name("FILE").help("A TOML file of options.");
+    Command::new("run")
+        .about("Run a node until SIGTERM or SIGINT")
+        .after_help(SOURCES)
+        .args_override_self(true)
+        .arg(config.value_parser(value_parser!(PathBuf)))
+        .args(Config::OPTIONS.iter().map(flag))
+}
+
+fn flag(option: &OptionInfo) -> Arg {
+    let default = if option.default.is_empty() {
+        String::new()
+    } else {
+        format!(" [default: {}]", option.default)
+    };
+    let flag = Arg::new(option.name)
+        .long(option.name.replace('_', "-"))
+        .help(format!("{}{default}", option.help));
+    if option.is_flag {
+        flag.value_name("true|false").num_args(0..=1).default_missing_value("true")
+    } else if option.is_list {
+        flag.value_name("ADDRESS").num_args(1..).action(ArgAction::Append)
+    } else {
+        flag.value_name("VALUE").allow_negative_numbers(true)
+    }
+}
+
+/// Also returns the `LYCOSA_*` variables that are no options.
+fn configure(arguments: &ArgMatches) -> Result<(Config, Vec<String>), ConfigError> {
+    let mut config = Config::default();
+    if let Some(path) = arguments.get_one::<PathBuf>("config") {
+        config.read_file(path)?;
+    }
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let ignored = config
+        .read_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
+    for option in Config::OPTIONS {
+        match arguments.get_many::<String>(option.name) {
+            Some(values) if option.is_list => config.set_list(option.name, values)?,
+            values => {
+                values.into_iter().flatten().try_for_each(|value| config.set(option.name, value))?
+            }
+        }
+    }
+    Ok((config, ignored))
+}
+
+pub async fn run(arguments: &ArgMatches) -> Outcome {
+    let (config, ignored) = configure(arguments)?;
+    tracing_subscriber::fmt()
+        .with_max_level(config.log_level())
+        .with_target(false)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        // A log on a full disk, or in a closed pipe, must not take the node down with it.
+        .log_internal_errors(false)
+        .init();
+    ignored.iter().for_each(|name| {
+        warn!("the variable {} is not an option, and is ignored", name.escape_debug())
+    });
+
+    let stop_signal = catch_stop_signals()?;
+    // Caught, so that a file size limit fails one write instead of killing the process.
+    let _file_size = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
+    // The usual soft limit of 1024 descriptors is below the limit on connections.
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+    let node = Node::start(config)?;
+    tokio::select! {
+        name = stop_signal => info!("got {name}; shutting down"),
+        _ = node.failure() => {}
+    }
+    Ok(node.shutdown()?)
+}

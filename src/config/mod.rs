@@ -1,0 +1,182 @@
+//! The options, defined once for the file, the variables, the flags and `box.cfg`.
+
+mod address;
+mod sources;
+mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use toml::Value;
+use tracing::Level;
+
+use crate::proto::{InstanceUuid, ReplicasetUuid};
+use crate::storage::files::WalMode;
+use values::{
+    addresses, at_least, flag, log_level, optional_count, path, period, seconds, uuid, wal_io,
+    wal_mode, whole,
+};
+
+pub use address::{Address, Endpoint, Secret};
+pub use sources::ConfigError;
+
+const MIB: usize = 1 << 20;
+
+/// How the WAL reaches the kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WalIo {
+    Auto,
+    Ring,
+    Plain,
+}
+
+/// One option, for building a command line or a help page.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct OptionInfo {
+    /// As in Tarantool's `box.cfg`.
+    pub name: &'static str,
+    /// What it does, in a sentence or two.
+    pub help: &'static str,
+    /// The value when none is given. Empty if there is no fixed one.
+    pub default: &'static str,
+    /// It is true or false.
+    pub is_flag: bool,
+    /// It takes a list.
+    pub is_list: bool,
+    /// CALL `box.cfg` can change it while the node runs.
+    pub is_live: bool,
+}
+
+macro_rules! options {
+    (@is_live fixed) => { false };
+    (@is_live live) => { true };
+    ($($(#[doc = $help:literal])+ $when:ident $name:ident: $type:ty = $default:literal, $parse:expr;)*) => {
+        /// The options of a node, under the names and in the units of Tarantool's `box.cfg`.
+        #[derive(Debug, Clone)]
+        pub struct Config {
+            $(pub(crate) $name: $type,)*
+            pub(crate) admin_password: Option<Secret>,
+        }
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self {
+                    $($name: $parse(&Value::from($default)).expect("every default is valid"),)*
+                    admin_password: None,
+                }
+            }
+        }
+
+        impl Config {
+            /// Every option.
+            pub const OPTIONS: &[OptionInfo] = &[$(OptionInfo {
+                name: stringify!($name),
+                help: concat!($($help),+).trim_ascii(),
+                default: $default,
+                is_flag: matches!(stringify!($parse).as_bytes(), b"flag"),
+                is_list: matches!(stringify!($parse).as_bytes(), b"addresses"),
+                is_live: options!(@is_live $when),
+            }),*];
+
+            /// Returns whether the value changed, or `None` if there is no such option.
+            /// No value means the default.
+            fn assign(&mut self, name: &str, value: Option<&Value>) -> Option<Result<bool, String>> {
+                match name {
+                    $(stringify!($name) => {
+                        let new = $parse(value.unwrap_or(&Value::from($default)));
+                        Some(new.map(|new| std::mem::replace(&mut self.$name, new) != self.$name))
+                    })*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+options! {
+    /// Where the snapshots, the xlogs and the control socket are kept.
+    fixed data_dir: PathBuf = "lycosa-data", path;
+    /// Where clients and peers connect. A port alone means every interface.
+    fixed listen: Vec<Address> = "127.0.0.1:3301", addresses;
+    /// The peers to follow. An empty node joins one of them.
+    live replication: Vec<Address> = "", addresses;
+    /// Refuse clients' writes to replicated spaces. Rows from peers still apply.
+    live read_only: bool = "false", flag;
+    /// The UUID that a new node takes, and that an existing one must have. Random if unset.
+    fixed instance_uuid: Option<InstanceUuid> = "", uuid;
+    /// The UUID that a new replica set takes, and that an existing one must have. Random if unset.
+    fixed replicaset_uuid: Option<ReplicasetUuid> = "", uuid;
+
+    /// What an acknowledged write survives: nothing (none), a crash (write), a power cut (fsync).
+    fixed wal_mode: WalMode = "write", wal_mode;
+    /// How the WAL is written: io_uring, plain, or auto for io_uring where the kernel allows it.
+    fixed wal_io: WalIo = "auto", wal_io;
+    /// The size in bytes at which the next xlog is started.
+    fixed wal_max_size: usize = "268435456", at_least::<1>;
+    /// The bytes that may wait for the WAL before further writes wait too.
+    live wal_queue_max_size: usize = "16777216", whole::<1, { 1024 * MIB }>;
+    /// In a directory taken over from Tarantool, the seconds for which xlogs are kept for members
+    /// that have not connected.
+    fixed wal_cleanup_delay: Duration = "14400", seconds;
+    /// The seconds between checkpoints; 0 for none.
+    live checkpoint_interval: Duration = "3600", seconds;
+    /// How many snapshots to keep.
+    live checkpoint_count: usize = "2", at_least::<1>;
+    /// Start even if xlogs are damaged or missing, keeping what is readable.
+    fixed force_recovery: bool = "false", flag;
+
+    /// The seconds between heartbeats and between reconnects. A link that is silent for four
+    /// times as long is dropped.
+    live replication_timeout: Duration = "1", period;
+    /// With replication_connect_quorum set, the seconds that an empty node first waits for all its peers.
+    live replication_connect_timeout: Duration = "30", seconds;
+    /// How many addresses in replication a starting node must catch up with before it takes
+    /// writes. All if unset.
+    live replication_connect_quorum: Option<usize> = "", optional_count;
+    /// The lag in seconds below which a link counts as caught up.
+    live replication_sync_lag: Duration = "10", period;
+    /// The seconds for which box.cfg waits for a new replication list to catch up.
+    live replication_sync_timeout: Duration = "0", seconds;
+    /// Skip a peer's row whose key is taken, instead of stopping the link. The nodes then differ.
+    live replication_skip_conflict: bool = "false", flag;
+
+    /// The bytes of tuples and indexes beyond which clients' writes are refused. Half of the
+    /// memory of the machine or its cgroup if unset.
+    live memtx_memory: Option<usize> = "", optional_count;
+    /// The size in bytes of the largest tuple that a client may write.
+    live memtx_max_tuple_size: usize = "1048576", whole::<1, { 256 * MIB }>;
+    /// The bytes read from a client's socket at a time.
+    live readahead: usize = "65536", whole::<128, { 256 * MIB }>;
+    /// The requests of one connection that may be in progress.
+    live net_msg_max: usize = "4096", at_least::<1>;
+    /// The least severe messages to log: error, warn, info, verbose or debug.
+    fixed log_level: Level = "info", log_level;
+}
+
+impl Config {
+    /// Sets the password that `admin` gets if this node founds a replica set.
+    pub fn set_admin_password(&mut self, password: impl Into<String>) {
+        self.admin_password = Some(Secret::new(password));
+    }
+
+    /// The `log_level` option. The library installs no subscriber, so its host applies this.
+    pub fn log_level(&self) -> Level {
+        self.log_level
+    }
+
+    /// How long a peer may be silent before its link is dropped.
+    pub(crate) fn patience(&self) -> Duration {
+        4 * self.replication_timeout
+    }
+
+    pub(crate) fn wal_mode_name(&self) -> &'static str {
+        values::WAL_MODES
+            .iter()
+            .find(|(_, mode)| *mode == self.wal_mode)
+            .map_or("", |(name, _)| name)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,208 @@
+//! Setting options from a file, from variables, from text and from CALL `box.cfg`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use toml::{Spanned, Value};
+
+use super::{Config, MIB};
+use crate::proto::{self, Code, msgpack};
+
+const VARIABLE_PREFIX: &str = "LYCOSA_";
+const PASSWORD_VARIABLE: &str = "admin_password";
+const MAX_FILE_SIZE: u64 = MIB as u64;
+/// An unknown variable this few edits away from a known one is taken for a slip of the hand.
+const TYPO_DISTANCE: usize = 2;
+
+/// Why options could not be set. The text never holds an option's value, which may be a password.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// There is no such option.
+    #[error("unknown option '{}'; did you mean '{nearest}'?", .name.escape_debug())]
+    #[non_exhaustive]
+    Unknown {
+        /// The name that was given.
+        name: String,
+        /// The option with the most similar name.
+        nearest: &'static str,
+    },
+    /// The option does not take this value.
+    #[error("Incorrect value for option '{name}': {problem}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The option.
+        name: String,
+        /// What its value must be.
+        problem: String,
+    },
+    /// A configuration file cannot be read, or has a mistake in it.
+    #[error("{path}{}: {problem}", .line.map(|line| format!(", line {line}")).unwrap_or_default())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// Counted from 1.
+        line: Option<usize>,
+        /// What is wrong there.
+        problem: String,
+    },
+    /// An environment variable has a mistake in its name or value.
+    #[error("{name}: {problem}")]
+    #[non_exhaustive]
+    Variable {
+        /// The variable.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+}
+
+fn distance(a: &str, b: &str) -> usize {
+    strsim::damerau_levenshtein(a, b)
+}
+
+fn nearest(name: &str) -> &'static str {
+    let name: String = name.chars().take(64).collect::<String>().to_lowercase();
+    let likeness =
+        |known: &&str| (strsim::normalized_damerau_levenshtein(&name, known) * 1e6) as u32;
+    Config::OPTIONS.iter().map(|option| option.name).max_by_key(likeness).unwrap_or_default()
+}
+
+impl Config {
+    /// Sets one option from text, as a flag gives it. A list has commas between its items.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
+        self.set_value(name, Some(&value.into())).map(drop)
+    }
+
+    /// Sets a list option from its items.
+    pub fn set_list<T: AsRef<str>>(
+        &mut self,
+        name: &str,
+        items: impl IntoIterator<Item = T>,
+    ) -> Result<(), ConfigError> {
+        let items = items.into_iter().map(|item| item.as_ref().into()).collect();
+        self.set_value(name, Some(&Value::Array(items))).map(drop)
+    }
+
+    fn set_value(&mut self, name: &str, value: Option<&Value>) -> Result<bool, ConfigError> {
+        self.assign(name, value)
+            .ok_or_else(|| ConfigError::Unknown { name: name.to_owned(), nearest: nearest(name) })?
+            .map_err(|problem| ConfigError::Invalid { name: name.to_owned(), problem })
+    }
+
+    /// Sets the options that a TOML file gives as top-level keys.
+    pub fn read_file(&mut self, path: &Path) -> Result<(), ConfigError> {
+        let error = |line, problem| ConfigError::File { path: path.to_owned(), line, problem };
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))
+            .map_err(|cause| error(None, format!("cannot read the configuration file: {cause}")))?;
+        if bytes.len() as u64 > MAX_FILE_SIZE {
+            return Err(error(
+                None,
+                format!("a configuration file may have at most {MAX_FILE_SIZE} bytes"),
+            ));
+        }
+        let line_of = |offset: usize| {
+            Some(1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count())
+        };
+        let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+        let text =
+            text.ok_or_else(|| error(None, "it is not UTF-8 text; save it as UTF-8".into()))?;
+        // The parser's own display quotes the line, which may hold a password.
+        let entries: BTreeMap<String, Spanned<Value>> = toml::from_str(text).map_err(|cause| {
+            let problem = format!(
+                "{}; options are TOML lines such as wal_mode = \"fsync\"",
+                cause.message().trim_end()
+            );
+            error(cause.span().and_then(|span| line_of(span.start)), problem)
+        })?;
+        entries.iter().try_for_each(|(name, value)| {
+            let problem = match value.get_ref() {
+                Value::Table(_) => format!(
+                    "options are top-level keys; remove the section '{}'",
+                    name.escape_debug()
+                ),
+                value => match self.set_value(name, Some(value)) {
+                    Ok(_) => return Ok(()),
+                    Err(cause) => cause.to_string(),
+                },
+            };
+            Err(error(line_of(value.span().start), problem))
+        })
+    }
+
+    /// Sets the options that `LYCOSA_*` variables give, and `LYCOSA_ADMIN_PASSWORD`.
+    ///
+    /// A misspelt name is an error. Other names with the prefix are returned, not refused, since
+    /// tools such as Kubernetes set their own.
+    pub fn read_variables(
+        &mut self,
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Vec<String>, ConfigError> {
+        let mut ignored = Vec::new();
+        for (variable, value) in variables {
+            let Some(name) = variable.strip_prefix(VARIABLE_PREFIX).map(str::to_lowercase) else {
+                continue;
+            };
+            let misspelt = |known: &str| {
+                format!("unknown variable; did you mean {VARIABLE_PREFIX}{}?", known.to_uppercase())
+            };
+            let problem = match self.set(&name, &value) {
+                Ok(()) => continue,
+                _ if name == PASSWORD_VARIABLE && value.is_empty() => {
+                    "it is empty; give a password or unset it".into()
+                }
+                _ if name == PASSWORD_VARIABLE => {
+                    self.set_admin_password(value);
+                    continue;
+                }
+                Err(ConfigError::Unknown { nearest, .. }) => {
+                    match [nearest, PASSWORD_VARIABLE]
+                        .into_iter()
+                        .find(|known| distance(&name, known) <= TYPO_DISTANCE)
+                    {
+                        Some(known) => misspelt(known),
+                        None => {
+                            ignored.push(variable);
+                            continue;
+                        }
+                    }
+                }
+                Err(error) => error.to_string(),
+            };
+            return Err(ConfigError::Variable { name: variable, problem });
+        }
+        Ok(ignored)
+    }
+
+    /// The options after CALL `box.cfg` with `arguments`, and the names that the call gave.
+    pub(crate) fn changed_by_call(&self, arguments: &[u8]) -> proto::Result<(Self, Vec<String>)> {
+        let changes: BTreeMap<String, Option<Value>> = match msgpack::items(arguments).next() {
+            // Lua has no empty map: `{}` arrives as an array.
+            None | Some([0x90] | msgpack::NIL) => BTreeMap::new(),
+            Some(map) => msgpack::deserialize(map).map_err(|_| {
+                Code::ILLEGAL_PARAMS.error(
+                    "box.cfg takes one map of option names to text, numbers, booleans or lists",
+                )
+            })?,
+        };
+        let mut config = self.clone();
+        for (name, value) in &changes {
+            let has_changed = config
+                .set_value(name, value.as_ref())
+                .map_err(|error| Code::CFG.error(error.to_string()))?;
+            if has_changed
+                && Self::OPTIONS.iter().any(|option| option.name == name && !option.is_live)
+            {
+                return Err(
+                    Code::RELOAD_CFG.error(format!("Can't set option '{name}' dynamically"))
+                );
+            }
+        }
+        Ok((config, changes.into_keys().collect()))
+    }
+}

@@ -1,0 +1,173 @@
+//! Reading an option's value. Flags and variables give text, so every type also accepts text.
+//!
+//! An error is a phrase that says what the value must be.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use itertools::Itertools;
+use toml::Value;
+use tracing::Level;
+
+use super::{Address, WalIo};
+use crate::proto::ReplicaId;
+use crate::storage::files::WalMode;
+
+type Parsed<T> = Result<T, String>;
+
+/// Anything longer means "never", and adding it to a clock could overflow.
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
+const MAX_ADDRESSES: usize = ReplicaId::COUNT;
+const MAX_TEXT_LEN: usize = 16 << 10;
+
+pub fn flag(value: &Value) -> Parsed<bool> {
+    let words =
+        [("true", true), ("false", false), ("1", true), ("0", false), ("yes", true), ("no", false)];
+    one_of(value, &words).map_err(|_| "it must be true or false".into())
+}
+
+fn number(value: &Value) -> Option<f64> {
+    match value {
+        Value::Integer(number) => Some(*number as f64),
+        Value::Float(number) => Some(*number),
+        Value::String(text) => text.trim().replace('_', "").parse().ok(),
+        _ => None,
+    }
+}
+
+pub fn seconds(value: &Value) -> Parsed<Duration> {
+    let seconds = number(value)
+        .filter(|seconds| *seconds >= 0.0)
+        .ok_or("it must be a number of seconds, such as 0.5")?;
+    Ok(Duration::from_secs_f64(seconds.min(FOREVER.as_secs_f64())))
+}
+
+/// A period that drives a timer, which zero would make spin.
+pub fn period(value: &Value) -> Parsed<Duration> {
+    let period = seconds(value)?;
+    if period < Duration::from_millis(1) {
+        Err("it must be 0.001 seconds or more".into())
+    } else {
+        Ok(period)
+    }
+}
+
+pub fn whole<const MIN: usize, const MAX: usize>(value: &Value) -> Parsed<usize> {
+    let number = number(value)
+        .filter(|number| number.fract() == 0.0 && (MIN as f64..=MAX as f64).contains(number));
+    number.map(|number| number as usize).ok_or_else(|| match MAX {
+        usize::MAX => format!("it must be a whole number, {MIN} or more, with no unit"),
+        _ => format!("it must be a whole number from {MIN} to {MAX}, with no unit"),
+    })
+}
+
+pub fn at_least<const MIN: usize>(value: &Value) -> Parsed<usize> {
+    whole::<MIN, { usize::MAX }>(value)
+}
+
+fn is_unset(value: &Value) -> bool {
+    value.as_str().is_some_and(|text| text.trim().is_empty())
+}
+
+pub fn optional_count(value: &Value) -> Parsed<Option<usize>> {
+    if is_unset(value) { Ok(None) } else { at_least::<0>(value).map(Some) }
+}
+
+pub fn path(value: &Value) -> Parsed<PathBuf> {
+    value
+        .as_str()
+        .filter(|text| !text.is_empty())
+        .map(PathBuf::from)
+        .ok_or_else(|| "it must be a path".into())
+}
+
+pub fn uuid<T: FromStr>(value: &Value) -> Parsed<Option<T>> {
+    if is_unset(value) {
+        return Ok(None);
+    }
+    let text = value.as_str().map(str::trim).filter(|text| text.contains(|c| !"0-".contains(c)));
+    let uuid = text.and_then(|text| text.parse().ok());
+    uuid.map(Some).ok_or_else(|| {
+        "it must be a UUID other than nil, such as aaaaaaaa-0000-4000-8000-000000000001".into()
+    })
+}
+
+fn one_of<T: Copy>(value: &Value, choices: &[(&str, T)]) -> Parsed<T> {
+    let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
+    let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&text));
+    choice.map(|(_, choice)| *choice).ok_or_else(|| {
+        format!("it must be one of {}", choices.iter().map(|(name, _)| name).join(", "))
+    })
+}
+
+pub const WAL_MODES: &[(&str, WalMode)] =
+    &[("none", WalMode::None), ("write", WalMode::Write), ("fsync", WalMode::Fsync)];
+
+pub fn wal_mode(value: &Value) -> Parsed<WalMode> {
+    one_of(value, WAL_MODES)
+}
+
+pub fn wal_io(value: &Value) -> Parsed<WalIo> {
+    one_of(value, &[("auto", WalIo::Auto), ("io_uring", WalIo::Ring), ("plain", WalIo::Plain)])
+}
+
+/// Tarantool's names, or their positions in this list.
+pub fn log_level(value: &Value) -> Parsed<Level> {
+    let levels = [
+        ("fatal", Level::ERROR),
+        ("syserror", Level::ERROR),
+        ("error", Level::ERROR),
+        ("crit", Level::ERROR),
+        ("warn", Level::WARN),
+        ("info", Level::INFO),
+        ("verbose", Level::DEBUG),
+        ("debug", Level::TRACE),
+    ];
+    whole::<0, 7>(value).map(|position| levels[position].1).or_else(|_| one_of(value, &levels))
+}
+
+/// A list, a lone port, or text with commas between addresses.
+pub fn addresses(value: &Value) -> Parsed<Vec<Address>> {
+    let mut addresses = Vec::new();
+    collect_addresses(value, &mut addresses)
+        .map_err(|problem| format!("address {}: {problem}", addresses.len() + 1))?;
+    if addresses.len() > MAX_ADDRESSES {
+        return Err(format!("it may have at most {MAX_ADDRESSES} addresses"));
+    }
+    Ok(addresses)
+}
+
+fn collect_addresses(value: &Value, addresses: &mut Vec<Address>) -> Parsed<()> {
+    match value {
+        Value::Array(items) => {
+            items.iter().try_for_each(|item| collect_addresses(item, addresses))?
+        }
+        Value::String(text) if text.len() > MAX_TEXT_LEN => {
+            return Err(format!("it is longer than {MAX_TEXT_LEN} bytes"));
+        }
+        Value::Integer(port) => addresses.push(port.to_string().parse()?),
+        Value::String(text) => {
+            if let Ok(list @ Value::Array(_)) = text.trim().parse() {
+                return collect_addresses(&list, addresses);
+            }
+            let mut pieces = text.split(',');
+            while let Some(piece) = pieces.next() {
+                let mut address = piece.to_owned();
+                // A comma may be part of a password: `user:pass` is no address until its `@` comes.
+                while address.contains(':')
+                    && !address.contains('@')
+                    && address.parse::<Address>().is_err()
+                {
+                    let Some(more) = pieces.next() else { break };
+                    address = format!("{address},{more}");
+                }
+                if !address.trim().is_empty() {
+                    addresses.push(address.parse()?);
+                }
+            }
+        }
+        _ => return Err("it must be text, such as \"user:password@host:3301\"".into()),
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Why a node did not start, or stopped by itself.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::actors::manager::boot::BootError;
+use crate::config::Endpoint;
+use crate::proto::InstanceUuid;
+use crate::storage::files::FileError;
+
+/// Why a node did not start, or stopped by itself. Its text names the cause and the remedy.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct NodeError(Arc<Cause>);
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Cause {
+    #[error(transparent)]
+    File(#[from] FileError),
+
+    #[error(transparent)]
+    Boot(#[from] BootError),
+
+    #[error("cannot listen on {endpoint}: {source}; {}", match source.kind() {
+        io::ErrorKind::AddrInUse => "stop what uses that address, or set the option listen to another",
+        _ => "check the option listen",
+    })]
+    Listen { endpoint: Endpoint, source: io::Error },
+
+    #[error(
+        "cannot create the control socket {path}: {source}; the data directory must be writable and allow sockets"
+    )]
+    ControlSocket { path: PathBuf, source: io::Error },
+
+    #[error(
+        "Instance UUID mismatch: expected {expected}, got {found} in {path}; correct or remove the option instance_uuid"
+    )]
+    OtherInstance { expected: InstanceUuid, found: InstanceUuid, path: PathBuf },
+
+    #[error("cannot start the node's threads: {0}")]
+    Threads(#[from] io::Error),
+
+    #[error(
+        "the {0} died, which is a bug; the data on disk is intact, so restart the node and report the panic above"
+    )]
+    Died(&'static str),
+}
+
+impl NodeError {
+    pub(super) fn new(cause: impl Into<Cause>) -> Self {
+        Self(Arc::new(cause.into()))
+    }
+}

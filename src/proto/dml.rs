@@ -1,0 +1,139 @@
+//! The five requests that change data. The log stores them as they were asked, not their results.
+
+use bytes::Bytes;
+
+use super::msgpack::{self, Encode, SmallMap};
+use super::{Error, IndexId, Kind, Result, SpaceId, key};
+
+/// Tuples, keys and operation lists are well-formed MessagePack arrays.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Dml {
+    pub space: SpaceId,
+    pub write: Write,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Write {
+    Insert { tuple: Bytes },
+    Replace { tuple: Bytes },
+    Delete { index: IndexId, key: Bytes },
+    Update { index: IndexId, key: Bytes, operations: Operations },
+    Upsert { tuple: Bytes, operations: Operations },
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Operations {
+    pub list: Bytes,
+    /// The number of a tuple's first field in `list`.
+    pub index_base: u32,
+}
+
+impl Dml {
+    pub fn decode(kind: Kind, body: &Bytes) -> Result<Self> {
+        let (mut space, mut index, mut index_base) = (None, IndexId::PRIMARY, 0);
+        let (mut key, mut tuple, mut list) = (None, None, None);
+        msgpack::body_entries(body, |name, reader| {
+            match name {
+                key::SPACE_ID => space = Some(SpaceId(reader.uint()?)),
+                key::INDEX_ID => index = IndexId(reader.uint()?),
+                key::INDEX_BASE => index_base = reader.uint()?,
+                key::KEY => key = Some(reader.array_value()?),
+                key::TUPLE => tuple = Some(reader.array_value()?),
+                key::OPS => list = Some(reader.array_value()?),
+                _ => reader.skip(1)?,
+            }
+            Ok(())
+        })?;
+        let space = space.ok_or_else(|| Error::missing_field("SPACE_ID"))?;
+        let required = |part: Option<&[u8]>, name| {
+            part.map(|part| body.slice_ref(part)).ok_or_else(|| Error::missing_field(name))
+        };
+        let write = match kind {
+            Kind::INSERT => Write::Insert { tuple: required(tuple, "TUPLE")? },
+            Kind::REPLACE => Write::Replace { tuple: required(tuple, "TUPLE")? },
+            Kind::DELETE => Write::Delete { index, key: required(key, "KEY")? },
+            // An UPDATE carries its operations under the key that elsewhere means the tuple.
+            Kind::UPDATE => Write::Update {
+                index,
+                key: required(key, "KEY")?,
+                operations: Operations { list: required(tuple, "TUPLE")?, index_base },
+            },
+            Kind::UPSERT => Write::Upsert {
+                tuple: required(tuple, "TUPLE")?,
+                operations: Operations { list: required(list, "OPS")?, index_base },
+            },
+            kind => return Err(kind.unknown()),
+        };
+        Ok(Self { space, write })
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self.write {
+            Write::Insert { .. } => Kind::INSERT,
+            Write::Replace { .. } => Kind::REPLACE,
+            Write::Delete { .. } => Kind::DELETE,
+            Write::Update { .. } => Kind::UPDATE,
+            Write::Upsert { .. } => Kind::UPSERT,
+        }
+    }
+
+    pub fn encode_body(&self, out: &mut Vec<u8>) {
+        let (index, key, tuple, operations) = match &self.write {
+            Write::Insert { tuple } | Write::Replace { tuple } => {
+                return Self::encode_tuple_body(self.space, tuple, out);
+            }
+            Write::Delete { index, key } => (*index, Some(key), None, None),
+            Write::Update { index, key, operations } => {
+                (*index, Some(key), None, Some((key::TUPLE, operations)))
+            }
+            Write::Upsert { tuple, operations } => {
+                (IndexId::PRIMARY, None, Some(tuple), Some((key::OPS, operations)))
+            }
+        };
+        let mut map = SmallMap::begin(out);
+        map.key(key::SPACE_ID).uint(self.space.0);
+        if index != IndexId::PRIMARY {
+            map.key(key::INDEX_ID).uint(index.0);
+        }
+        if let Some(key) = key {
+            map.key(key::KEY).raw(key);
+        }
+        if let Some((name, operations)) = operations {
+            if operations.index_base != 0 {
+                map.key(key::INDEX_BASE).uint(operations.index_base);
+            }
+            map.key(name).raw(&operations.list);
+        }
+        if let Some(tuple) = tuple {
+            map.key(key::TUPLE).raw(tuple);
+        }
+    }
+
+    /// The body of an INSERT or a REPLACE.
+    pub fn encode_tuple_body(space: SpaceId, tuple: &[u8], out: &mut Vec<u8>) {
+        out.map(2).uint(key::SPACE_ID).uint(space.0).uint(key::TUPLE).raw(tuple);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_write_survives_encoding() {
+        let (tuple, key) = (Bytes::from_static(&[0x92, 1, 2]), Bytes::from_static(&[0x91, 1]));
+        let operations = Operations { list: Bytes::from_static(&[0x90]), index_base: 1 };
+        for write in [
+            Write::Insert { tuple: tuple.clone() },
+            Write::Replace { tuple: tuple.clone() },
+            Write::Delete { index: IndexId(2), key: key.clone() },
+            Write::Update { index: IndexId::PRIMARY, key, operations: operations.clone() },
+            Write::Upsert { tuple, operations },
+        ] {
+            let dml = Dml { space: SpaceId(512), write };
+            let mut body = Vec::new();
+            dml.encode_body(&mut body);
+            assert_eq!(Dml::decode(dml.kind(), &body.into()), Ok(dml));
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Errors as they travel over IPROTO. Codes and texts are Tarantool's, since clients match on them.
+
+use std::fmt;
+
+use super::msgpack::{self, Encode, Malformed, Reader};
+use super::{Lsn, ReplicaId, ReplicasetUuid, Vclock, key};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Code(pub u16);
+
+impl Code {
+    pub const ILLEGAL_PARAMS: Self = Self(1);
+    pub const MEMORY_ISSUE: Self = Self(2);
+    pub const TUPLE_FOUND: Self = Self(3);
+    pub const UNSUPPORTED: Self = Self(5);
+    pub const READONLY: Self = Self(7);
+    pub const CREATE_SPACE: Self = Self(9);
+    pub const DROP_SPACE: Self = Self(11);
+    pub const ALTER_SPACE: Self = Self(12);
+    pub const INDEX_TYPE: Self = Self(13);
+    pub const MODIFY_INDEX: Self = Self(14);
+    pub const LAST_DROP: Self = Self(15);
+    pub const DROP_PRIMARY_KEY: Self = Self(17);
+    pub const KEY_PART_TYPE: Self = Self(18);
+    pub const EXACT_MATCH: Self = Self(19);
+    pub const INVALID_MSGPACK: Self = Self(20);
+    pub const FIELD_TYPE: Self = Self(23);
+    pub const INDEX_PART_TYPE_MISMATCH: Self = Self(24);
+    pub const UPDATE_SPLICE: Self = Self(25);
+    pub const UPDATE_ARG_TYPE: Self = Self(26);
+    pub const FORMAT_MISMATCH_INDEX_PART: Self = Self(27);
+    pub const UNKNOWN_UPDATE_OP: Self = Self(28);
+    pub const UPDATE_FIELD: Self = Self(29);
+    pub const KEY_PART_COUNT: Self = Self(31);
+    pub const NO_SUCH_PROC: Self = Self(33);
+    pub const NO_SUCH_INDEX_ID: Self = Self(35);
+    pub const NO_SUCH_SPACE: Self = Self(36);
+    pub const NO_SUCH_FIELD_NO: Self = Self(37);
+    pub const EXACT_FIELD_COUNT: Self = Self(38);
+    pub const FIELD_MISSING: Self = Self(39);
+    pub const WAL_IO: Self = Self(40);
+    pub const MORE_THAN_ONE_TUPLE: Self = Self(41);
+    pub const ACCESS_DENIED: Self = Self(42);
+    pub const CREATE_USER: Self = Self(43);
+    pub const DROP_USER: Self = Self(44);
+    pub const NO_SUCH_USER: Self = Self(45);
+    pub const CREDS_MISMATCH: Self = Self(47);
+    pub const UNKNOWN_REQUEST_TYPE: Self = Self(48);
+    pub const USER_MAX: Self = Self(56);
+    pub const NO_SUCH_ENGINE: Self = Self(57);
+    pub const RELOAD_CFG: Self = Self(58);
+    pub const CFG: Self = Self(59);
+    pub const REPLICASET_UUID_MISMATCH: Self = Self(63);
+    pub const INVALID_UUID: Self = Self(64);
+    pub const REPLICASET_UUID_IS_RO: Self = Self(65);
+    pub const MISSING_REQUEST_FIELD: Self = Self(69);
+    pub const IDENTIFIER: Self = Self(70);
+    pub const REPLICA_MAX: Self = Self(73);
+    pub const NO_CONNECTION: Self = Self(77);
+    pub const TIMEOUT: Self = Self(78);
+    pub const CANT_UPDATE_PRIMARY_KEY: Self = Self(94);
+    pub const UPDATE_INTEGER_OVERFLOW: Self = Self(95);
+    pub const PROTOCOL: Self = Self(104);
+    pub const WRONG_INDEX_PARTS: Self = Self(107);
+    pub const WRONG_INDEX_OPTIONS: Self = Self(108);
+    pub const WRONG_SCHEMA_VERSION: Self = Self(109);
+    pub const MEMTX_MAX_TUPLE_SIZE: Self = Self(110);
+    pub const WRONG_SPACE_OPTIONS: Self = Self(111);
+    pub const UNSUPPORTED_INDEX_FEATURE: Self = Self(112);
+    pub const VIEW_IS_RO: Self = Self(113);
+    pub const SYSTEM: Self = Self(115);
+    pub const LOADING: Self = Self(116);
+    pub const CONNECTION_TO_SELF: Self = Self(117);
+    pub const LOCAL_INSTANCE_ID_IS_READ_ONLY: Self = Self(128);
+    pub const PARTIAL_KEY: Self = Self(136);
+    pub const TRUNCATE_SYSTEM_SPACE: Self = Self(137);
+    pub const WRONG_SPACE_FORMAT: Self = Self(141);
+    pub const SPACE_FIELD_IS_DUPLICATE: Self = Self(149);
+    pub const NULLABLE_PRIMARY: Self = Self(152);
+    pub const NO_SUCH_GROUP: Self = Self(155);
+    pub const NO_SUCH_FIELD_NAME: Self = Self(201);
+    pub const XLOG_GAP: Self = Self(219);
+    pub const TOO_EARLY_SUBSCRIBE: Self = Self(220);
+    pub const UNKNOWN_AUTH_METHOD: Self = Self(249);
+
+    pub fn error(self, message: impl Into<Box<str>>) -> Error {
+        Error { code: self, message: message.into() }
+    }
+
+    /// The class in the error stack. A Tarantool 3 replica retries a gap only under this name.
+    fn class(self) -> &'static str {
+        match self {
+            Self::ACCESS_DENIED => "AccessDeniedError",
+            Self::XLOG_GAP => GAP_CLASS,
+            _ => "ClientError",
+        }
+    }
+}
+
+const GAP_CLASS: &str = "XlogGapError";
+
+// The keys of one entry in an error stack.
+const CLASS: u64 = 0;
+const FILE: u64 = 1;
+const LINE: u64 = 2;
+const MESSAGE: u64 = 3;
+const ERRNO: u64 = 4;
+const CODE: u64 = 5;
+
+/// An error that a client or a peer is told, or that one of them reported.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Error {
+    pub(crate) code: Code,
+    pub(crate) message: Box<str>,
+}
+
+impl Error {
+    pub(crate) fn unsupported(what: impl fmt::Display) -> Self {
+        Code::UNSUPPORTED.error(format!("lycosa does not support {what}"))
+    }
+
+    pub(crate) fn invalid_msgpack(place: &str) -> Self {
+        Code::INVALID_MSGPACK.error(format!("Invalid MsgPack - {place}"))
+    }
+
+    pub(crate) fn missing_field(name: &str) -> Self {
+        Code::MISSING_REQUEST_FIELD.error(format!("Missing mandatory field '{name}' in request"))
+    }
+
+    pub(crate) fn other_replicaset(expected: ReplicasetUuid, got: ReplicasetUuid) -> Self {
+        Code::REPLICASET_UUID_MISMATCH
+            .error(format!("Replica set UUID mismatch: expected {expected}, got {got}"))
+    }
+
+    /// The rows after `from`, up to `to`, are in no file.
+    pub(crate) fn gap(from: &Vclock, to: &Vclock) -> Self {
+        let (first, last) = (from.signature(), to.signature());
+        Code::XLOG_GAP
+            .error(format!("Missing .xlog file between LSN {first} {from} and {last} {to}"))
+    }
+
+    /// The row `found` of `origin` turned up at position `at`, which lacks the one before it.
+    pub(crate) fn hole(at: &Vclock, origin: ReplicaId, found: Lsn) -> Self {
+        let mut needed = at.clone();
+        needed.set(origin, Lsn(found.0 - 1));
+        Self::gap(at, &needed)
+    }
+
+    pub(super) fn encode_body(&self, out: &mut Vec<u8>) {
+        out.map(2).uint(key::ERROR_TEXT).str(&*self.message);
+        out.uint(key::ERROR_STACK).map(1).uint(0u8).array(1).map(6);
+        out.uint(CLASS).str(self.code.class()).uint(FILE).str("lycosa").uint(LINE).uint(0u8);
+        out.uint(MESSAGE).str(&*self.message).uint(ERRNO).uint(0u8).uint(CODE).uint(self.code.0);
+    }
+
+    /// Reads what can be read: a reply that is marked as an error stays one, however malformed.
+    pub(super) fn decode_body(mut code: Code, body: &[u8]) -> Self {
+        let mut message = String::new();
+        let _ = msgpack::body_entries(body, |key, reader| {
+            match key {
+                key::ERROR_TEXT => message = String::from_utf8_lossy(reader.blob()?).into_owned(),
+                key::ERROR_STACK => {
+                    if top_class(reader.value()?) == Ok(GAP_CLASS) {
+                        code = Code::XLOG_GAP;
+                    }
+                }
+                _ => reader.skip(1)?,
+            }
+            Ok(())
+        });
+        code.error(message)
+    }
+}
+
+fn top_class(stack: &[u8]) -> Result<&str, Malformed> {
+    let mut reader = Reader::new(stack);
+    reader.map()?;
+    reader.skip(1)?;
+    reader.array()?;
+    let mut class = Err(Malformed);
+    reader.entries(|key, reader| {
+        if key == CLASS {
+            class = reader.clone().text();
+        }
+        reader.skip(1)
+    })?;
+    class
+}
+
+/// Control characters are escaped: the text can hold names that a user or a peer chose, and it is logged.
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.chars().try_for_each(|c| {
+            if c.is_control() { write!(f, "{}", c.escape_default()) } else { write!(f, "{c}") }
+        })
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A body that does not parse is the commonest reason to meet [`Malformed`].
+impl From<Malformed> for Error {
+    fn from(_: Malformed) -> Self {
+        Self::invalid_msgpack("packet body")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_is_recognised_by_its_class_whatever_the_code() {
+        let gap = Error::gap(&"{1: 3}".parse().unwrap(), &"{1: 4}".parse().unwrap());
+        assert_eq!(gap.to_string(), "Missing .xlog file between LSN 3 {1: 3} and 4 {1: 4}");
+        let mut body = Vec::new();
+        gap.encode_body(&mut body);
+        assert_eq!(Error::decode_body(Code(32), &body), gap);
+    }
+
+    #[test]
+    fn an_error_cannot_forge_a_log_line() {
+        assert_eq!(Code::PROTOCOL.error("a\nb\x1b").to_string(), r"a\nb\u{1b}");
+    }
+}

@@ -1,0 +1,73 @@
+//! Framing on a socket: a length, then that many bytes.
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::msgpack::Reader;
+use super::{Code, Error, Header, Result};
+
+/// Clients take exactly five bytes for a length, whatever its value.
+const PREFIX: [u8; 5] = [0xce, 0, 0, 0, 0];
+
+/// Takes the next whole frame off `input`, if it has arrived. After an error the stream cannot be
+/// read further, since the next frame's start is unknown.
+pub fn take(input: &mut BytesMut, max_len: usize) -> Result<Option<Bytes>> {
+    let Some(marker) = input.first() else { return Ok(None) };
+    if !matches!(marker, 0x00..=0x7f | 0xcc..=0xcf) {
+        return Err(Error::invalid_msgpack("packet length"));
+    }
+    let mut reader = Reader::new(input);
+    let Ok(len) = reader.uint::<u64>() else { return Ok(None) };
+    if len > max_len as u64 {
+        return Err(Code::INVALID_MSGPACK.error(format!(
+            "Invalid MsgPack - packet length {len} is over the limit of {max_len} bytes"
+        )));
+    }
+    let available = reader.rest().len();
+    if available < len as usize {
+        return Ok(None);
+    }
+    input.advance(input.len() - available);
+    Ok(Some(input.split_to(len as usize).freeze()))
+}
+
+/// Appends a frame around what `payload` writes.
+#[inline]
+pub fn put_with<T>(out: &mut Vec<u8>, payload: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    out.extend_from_slice(&PREFIX);
+    let start = out.len();
+    let result = payload(out);
+    let len = (out.len() - start) as u32;
+    out[start - 4..start].copy_from_slice(&len.to_be_bytes());
+    result
+}
+
+/// Appends a frame with `header` and the body that `body` writes.
+#[inline]
+pub fn put(out: &mut Vec<u8>, header: &Header, body: impl FnOnce(&mut Vec<u8>)) {
+    put_with(out, |out| {
+        header.encode(out);
+        body(out);
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_incomplete_frame_is_not_a_bad_one() {
+        for whole in [&[0x02, 7, 8][..], &[0xcd, 0, 2, 7, 8], &[0xce, 0, 0, 0, 2, 7, 8]] {
+            for cut in 0..whole.len() {
+                assert_eq!(take(&mut whole[..cut].into(), 2), Ok(None));
+            }
+            assert_eq!(take(&mut whole.into(), 2).unwrap().unwrap(), [7, 8][..]);
+        }
+    }
+
+    #[test]
+    fn a_bad_or_oversized_length_is_refused_before_its_bytes_arrive() {
+        for start in [&[0xa5][..], &[0xff], &[0xcf, 255, 255, 255, 255, 255, 255, 255, 255], &[3]] {
+            assert_eq!(take(&mut start.into(), 2).unwrap_err().code, Code::INVALID_MSGPACK);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Identifiers, each with a type of its own.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::msgpack::{Malformed, Reader};
+
+macro_rules! numbers {
+    ($($(#[$doc:meta])* $name:ident($inner:ty);)*) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+
+numbers! {
+    /// A row's position among the rows first written by one node. The first is 1.
+    Lsn(u64);
+    /// The id of a space.
+    SpaceId(u32);
+    /// The id of an index within its space.
+    IndexId(u32);
+    /// The id of a user or a role.
+    UserId(u32);
+}
+
+impl Lsn {
+    /// Keeps the sum of a vclock's 32 components from overflowing.
+    pub const MAX: Self = Self(u64::MAX / 64);
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        Some(Self(reader.uint()?)).filter(|lsn| *lsn <= Self::MAX).ok_or(Malformed)
+    }
+}
+
+impl IndexId {
+    pub const PRIMARY: Self = Self(0);
+}
+
+impl UserId {
+    pub const GUEST: Self = Self(0);
+    pub const ADMIN: Self = Self(1);
+}
+
+/// A member's number in its replica set, which is also its component of every vclock.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(transparent)]
+pub struct ReplicaId(u8);
+
+impl ReplicaId {
+    /// The component that counts rows which never leave their node.
+    pub const LOCAL: Self = Self(0);
+    pub const COUNT: usize = 32;
+
+    pub fn new(id: u64) -> Option<Self> {
+        (id < Self::COUNT as u64).then_some(Self(id as u8))
+    }
+
+    /// Every id that a member can have.
+    pub fn members() -> impl Iterator<Item = Self> {
+        (1..Self::COUNT as u8).map(Self)
+    }
+
+    pub fn get(self) -> u8 {
+        self.0
+    }
+
+    pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        Self::new(reader.uint()?).ok_or(Malformed)
+    }
+}
+
+impl fmt::Display for ReplicaId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+macro_rules! uuids {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub Uuid);
+
+        impl $name {
+            pub fn random() -> Self {
+                Self(Uuid::new_v4())
+            }
+
+            pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+                reader.text()?.parse()
+            }
+        }
+
+        /// Only the hyphenated form, which is all that Tarantool reads.
+        impl FromStr for $name {
+            type Err = Malformed;
+
+            fn from_str(text: &str) -> Result<Self, Malformed> {
+                let uuid = uuid::fmt::Hyphenated::from_str(text).map_err(|_| Malformed)?;
+                Ok(Self(uuid.into_uuid()))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+    )*};
+}
+
+uuids! {
+    /// Names one node for as long as its data directory lives.
+    InstanceUuid;
+    /// Names a replica set.
+    ReplicasetUuid;
+}

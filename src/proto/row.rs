@@ -1,0 +1,278 @@
+//! A header and a body: the shape of every request, reply, replicated row and row on disk.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::{Buf, Bytes};
+
+use super::msgpack::{self, Encode, Malformed, Reader, SmallMap, Token};
+use super::{Code, Dml, Error, Lsn, ReplicaId, Result, key};
+
+/// What a row is or asks for.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Kind(pub u32);
+
+impl Kind {
+    pub const OK: Self = Self(0);
+    pub const SELECT: Self = Self(1);
+    pub const INSERT: Self = Self(2);
+    pub const REPLACE: Self = Self(3);
+    pub const UPDATE: Self = Self(4);
+    pub const DELETE: Self = Self(5);
+    pub const CALL_16: Self = Self(6);
+    pub const AUTH: Self = Self(7);
+    pub const EVAL: Self = Self(8);
+    pub const UPSERT: Self = Self(9);
+    pub const CALL: Self = Self(10);
+    pub const EXECUTE: Self = Self(11);
+    pub const NOP: Self = Self(12);
+    pub const PREPARE: Self = Self(13);
+    pub const BEGIN: Self = Self(14);
+    pub const COMMIT: Self = Self(15);
+    pub const ROLLBACK: Self = Self(16);
+    pub const RAFT: Self = Self(30);
+    pub const PROMOTE: Self = Self(31);
+    pub const DEMOTE: Self = Self(32);
+    pub const SYNC_CONFIRM: Self = Self(40);
+    pub const SYNC_ROLLBACK: Self = Self(41);
+    pub const PING: Self = Self(64);
+    pub const JOIN: Self = Self(65);
+    pub const SUBSCRIBE: Self = Self(66);
+    pub const VOTE: Self = Self(68);
+    pub const FETCH_SNAPSHOT: Self = Self(69);
+    pub const REGISTER: Self = Self(70);
+    pub const JOIN_META: Self = Self(71);
+    pub const JOIN_SNAPSHOT: Self = Self(72);
+    pub const ID: Self = Self(73);
+
+    const ERROR_BIT: u32 = 0x8000;
+
+    pub(super) fn error(code: Code) -> Self {
+        Self(Self::ERROR_BIT | u32::from(code.0))
+    }
+
+    pub fn is_dml(self) -> bool {
+        matches!(self, Self::INSERT | Self::REPLACE | Self::UPDATE | Self::DELETE | Self::UPSERT)
+    }
+
+    pub fn unknown(self) -> Error {
+        Code::UNKNOWN_REQUEST_TYPE.error(format!("Unknown request type {}", self.0))
+    }
+}
+
+/// The number by which a client matches a reply to its request.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct SyncId(pub u64);
+
+/// Seconds since the Unix epoch, on the clock of the node that first wrote the row.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Timestamp(f64);
+
+impl Timestamp {
+    /// Zero if `self` is the later one, as happens when clocks disagree.
+    pub fn age(self, now: Self) -> Duration {
+        Duration::try_from_secs_f64(now.0 - self.0).unwrap_or_default()
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        Self(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64())
+    }
+}
+
+const FLAG_COMMIT: u64 = 0x01;
+/// Wait-sync and wait-ack.
+const FLAGS_SYNCHRONOUS: u64 = 0x06;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub struct Header {
+    pub kind: Kind,
+    pub sync: SyncId,
+    /// The schema that a client believes in; 0 if it does not say.
+    pub schema_version: u64,
+    /// The node that first wrote the row. Forwarding does not change it.
+    pub origin: ReplicaId,
+    pub lsn: Lsn,
+    /// The row belongs to a replica-local space.
+    pub is_local: bool,
+    pub timestamp: Option<Timestamp>,
+    /// The distance from the transaction's first LSN. `None` for a transaction of one row.
+    pub tsn_offset: Option<u64>,
+    pub flags: u64,
+}
+
+impl Header {
+    pub fn of(kind: Kind) -> Self {
+        Self { kind, ..Self::default() }
+    }
+
+    pub fn ends_transaction(&self) -> bool {
+        self.tsn_offset.is_none() || self.flags & FLAG_COMMIT != 0
+    }
+
+    pub fn is_synchronous(&self) -> bool {
+        self.flags & FLAGS_SYNCHRONOUS != 0
+    }
+
+    /// Makes this a row of the transaction that spans LSNs `first` to `last`. `closing` is the
+    /// row that ended the transaction before rows were taken out of it.
+    pub fn place_in_transaction(&mut self, first: Lsn, last: Lsn, closing: &Self) {
+        let commit = if first == last { 0 } else { FLAG_COMMIT };
+        self.tsn_offset = (first != last).then(|| self.lsn.0.wrapping_sub(first.0));
+        self.flags = if self.lsn == last { commit | closing.flags & FLAGS_SYNCHRONOUS } else { 0 };
+    }
+
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        let mut header = Self::default();
+        reader.entries(|key, reader| {
+            match key {
+                key::TYPE => header.kind = Kind(reader.uint()?),
+                key::SYNC => header.sync = SyncId(reader.uint()?),
+                key::REPLICA_ID => header.origin = ReplicaId::decode(reader)?,
+                key::LSN => header.lsn = Lsn::decode(reader)?,
+                key::TIMESTAMP => match reader.token()? {
+                    Token::F64(seconds) => header.timestamp = Some(Timestamp(seconds)),
+                    _ => return Err(Malformed),
+                },
+                key::SCHEMA_VERSION => header.schema_version = reader.uint()?,
+                key::GROUP_ID => header.is_local = reader.uint::<u64>()? != 0,
+                key::TSN => header.tsn_offset = Some(reader.uint()?),
+                key::FLAGS => header.flags = reader.uint()?,
+                _ => reader.skip(1)?,
+            }
+            Ok(())
+        })?;
+        Ok(header)
+    }
+
+    /// Leaves out the keys whose value is 0, as Tarantool does.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let mut map = SmallMap::begin(out);
+        map.key(key::TYPE).uint(self.kind.0);
+        for (key, value) in [
+            (key::SYNC, self.sync.0),
+            (key::REPLICA_ID, self.origin.get().into()),
+            (key::GROUP_ID, self.is_local.into()),
+            (key::LSN, self.lsn.0),
+        ] {
+            if value != 0 {
+                map.key(key).uint(value);
+            }
+        }
+        if let Some(Timestamp(seconds)) = self.timestamp {
+            map.key(key::TIMESTAMP).f64(seconds);
+        }
+        if let Some(offset) = self.tsn_offset {
+            map.key(key::TSN).uint(offset);
+        }
+        if self.flags != 0 {
+            map.key(key::FLAGS).uint(self.flags);
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Row {
+    pub header: Header,
+    /// One encoded map, or nothing. It keeps the buffer that it was read into alive.
+    pub body: Bytes,
+}
+
+impl Row {
+    /// Decodes the payload of one network frame. The body is not looked at.
+    pub fn from_frame(mut frame: Bytes) -> Result<Self> {
+        let mut reader = Reader::new(&frame);
+        let header =
+            Header::decode(&mut reader).map_err(|_| Error::invalid_msgpack("packet header"))?;
+        frame.advance(frame.len() - reader.rest().len());
+        Ok(Self { header, body: frame })
+    }
+
+    /// Takes the first row off a file's block, where rows have no length prefix.
+    pub fn take_from_block(block: &mut Bytes) -> Result<Self, Malformed> {
+        let mut reader = Reader::new(block);
+        let header = Header::decode(&mut reader)?;
+        let header_len = block.len() - reader.rest().len();
+        let body_len = if header.kind == Kind::NOP { 0 } else { reader.value()?.len() };
+        block.advance(header_len);
+        Ok(Self { header, body: block.split_to(body_len) })
+    }
+
+    /// The row, or the error that it reports.
+    pub fn into_result(self) -> Result<Self> {
+        match self.header.kind.0 {
+            kind if kind & Kind::ERROR_BIT == 0 => Ok(self),
+            kind => Err(Error::decode_body(Code((kind & !Kind::ERROR_BIT) as u16), &self.body)),
+        }
+    }
+
+    /// A row that takes the same LSN and changes nothing.
+    pub fn to_nop(&self) -> Self {
+        Self {
+            header: Header { kind: Kind::NOP, is_local: false, ..self.header },
+            body: Bytes::new(),
+        }
+    }
+}
+
+/// A row of the log, with what it does to the data.
+#[derive(Debug, Clone)]
+pub struct Statement {
+    pub row: Row,
+    /// `None` for a row that only takes an LSN.
+    pub dml: Option<Dml>,
+}
+
+impl Statement {
+    pub fn decode(row: Row) -> Result<Self> {
+        match row.header.kind {
+            // Applying such a row would show readers a write that its quorum may yet undo.
+            kind if kind == Kind::SYNC_ROLLBACK || row.header.is_synchronous() => {
+                Err(Error::unsupported("synchronous transactions"))
+            }
+            kind if kind.is_dml() => Ok(Self { dml: Some(Dml::decode(kind, &row.body)?), row }),
+            // A body after a NOP would be read back from the file as the next row.
+            Kind::NOP => Ok(Self { row: Row { body: Bytes::new(), ..row }, dml: None }),
+            Kind::RAFT | Kind::PROMOTE | Kind::DEMOTE | Kind::SYNC_CONFIRM => {
+                Reader::new(&row.body).map()?;
+                msgpack::body_entries(&row.body, |_, reader| reader.skip(1))?;
+                Ok(Self { row, dml: None })
+            }
+            kind => Err(kind.unknown()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nop_has_no_body_in_a_block() {
+        let origin = ReplicaId::new(1).unwrap();
+        let nop = Header { origin, lsn: Lsn(1), ..Header::of(Kind::NOP) };
+        let insert = Header { origin, lsn: Lsn(2), ..Header::of(Kind::INSERT) };
+        let mut block = Vec::new();
+        nop.encode(&mut block);
+        insert.encode(&mut block);
+        assert_eq!(block, [0x83, 0, 12, 2, 1, 3, 1, 0x83, 0, 2, 2, 1, 3, 2]);
+        block.map(0);
+
+        let mut block = Bytes::from(block);
+        assert_eq!(Row::take_from_block(&mut block), Ok(Row { header: nop, body: Bytes::new() }));
+        assert_eq!(Row::take_from_block(&mut block).unwrap().body, [0x80][..]);
+        assert!(block.is_empty());
+    }
+
+    #[test]
+    fn a_transaction_cut_to_one_row_loses_its_framing_but_not_its_synchronous_flags() {
+        let closing = Header { flags: 0x07, ..Header::default() };
+        let mut header = Header { lsn: Lsn(5), tsn_offset: Some(0), ..Header::default() };
+        header.place_in_transaction(Lsn(5), Lsn(5), &closing);
+        assert_eq!((header.tsn_offset, header.flags), (None, 0x06));
+        header.place_in_transaction(Lsn(3), Lsn(5), &closing);
+        assert_eq!((header.tsn_offset, header.flags), (Some(2), 0x07));
+        header.place_in_transaction(Lsn(5), Lsn(6), &closing);
+        assert_eq!((header.tsn_offset, header.flags), (Some(0), 0));
+    }
+}

@@ -1,0 +1,9 @@
+//! The decisions of replication, as pure state machines. The actors carry them out.
+
+pub mod admission;
+pub mod bootstrap;
+pub mod gate;
+pub mod inflow;
+pub mod links;
+pub mod outflow;
+pub mod retention;

@@ -1,0 +1,155 @@
+//! Which rows of the log a follower is sent, and noticing when some are missing.
+
+use crate::proto::replication::Subscribe;
+use crate::proto::{Error, Header, Lsn, ReplicaId, Result, Row, SyncId, Vclock, frame};
+
+pub struct Outflow {
+    /// The rows that the follower holds or has been offered.
+    vclock: Vclock,
+    /// For each origin, the last LSN that the follower is sent.
+    limits: Vclock,
+    sync: SyncId,
+}
+
+impl Outflow {
+    /// Every row after `from`.
+    pub fn after(from: &Vclock, sync: SyncId) -> Self {
+        let mut limits = Vclock::default();
+        ReplicaId::members().for_each(|id| limits.set(id, Lsn::MAX));
+        Self { vclock: from.replicated(), limits, sync }
+    }
+
+    /// For the member `follower`, which subscribes while this node is at `held`.
+    ///
+    /// It gets its own rows up to there, since it may have lost them. Any later ones come from it
+    /// by replication, and sending them back would only be an echo.
+    pub fn subscribed(
+        request: &Subscribe,
+        follower: ReplicaId,
+        held: &Vclock,
+        sync: SyncId,
+    ) -> Self {
+        let mut outflow = Self::after(&request.vclock, sync);
+        outflow.limits.set(follower, held.get(follower));
+        request.filter.iter().for_each(|id| outflow.limits.set(*id, Lsn(0)));
+        outflow
+    }
+
+    pub fn vclock(&self) -> &Vclock {
+        &self.vclock
+    }
+
+    /// Checks that nothing before `position` has been passed over.
+    pub fn arrive_at(&self, position: &Vclock) -> Result<()> {
+        if self.vclock.covers(position) {
+            Ok(())
+        } else {
+            Err(Error::gap(&self.vclock, &position.replicated()))
+        }
+    }
+
+    /// Appends a frame for each row of these whole transactions that the follower needs.
+    pub fn forward(&mut self, rows: &[Row], out: &mut Vec<u8>) -> Result<()> {
+        rows.split_inclusive(|row| row.header.ends_transaction())
+            .try_for_each(|rows| self.forward_transaction(rows, out))
+    }
+
+    fn forward_transaction(&mut self, rows: &[Row], out: &mut Vec<u8>) -> Result<()> {
+        let shared = rows.iter().filter(|row| row.header.origin != ReplicaId::LOCAL);
+        let (Some(first), Some(last), Some(closing)) =
+            (shared.clone().next(), shared.clone().next_back(), rows.last())
+        else {
+            return Ok(());
+        };
+        let (origin, first, last) = (first.header.origin, first.header.lsn, last.header.lsn);
+        if last <= self.vclock.get(origin) {
+            return Ok(());
+        }
+        if first > self.vclock.get(origin).next() {
+            return Err(Error::hole(&self.vclock, origin, first));
+        }
+        self.vclock.set(origin, last);
+        if last > self.limits.get(origin) {
+            return Ok(());
+        }
+        for row in shared {
+            // Old files count local rows in the node's own component, where they must leave no hole.
+            let nop = row.header.is_local.then(|| row.to_nop());
+            let row = nop.as_ref().unwrap_or(row);
+            let mut header = Header { sync: self.sync, ..row.header };
+            header.place_in_transaction(first, last, &closing.header);
+            frame::put(out, &header, |out| out.extend_from_slice(&row.body));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::BytesMut;
+
+    use super::*;
+    use crate::proto::{InstanceUuid, Kind, Version};
+
+    fn row(origin: u64, lsn: u64) -> Row {
+        let origin = ReplicaId::new(origin).unwrap();
+        let header = Header {
+            origin,
+            lsn: Lsn(lsn),
+            is_local: origin == ReplicaId::LOCAL,
+            ..Header::of(Kind::NOP)
+        };
+        Row { header, body: Default::default() }
+    }
+
+    /// For follower 2.
+    fn outflow(from: &str, held: &str, filter: &[u64]) -> Outflow {
+        let filter = filter.iter().filter_map(|id| ReplicaId::new(*id)).collect();
+        let (instance, vclock) = (InstanceUuid::random(), from.parse().unwrap());
+        let request =
+            Subscribe { replicaset: None, instance, vclock, version: Version::OURS, filter };
+        Outflow::subscribed(&request, ReplicaId::new(2).unwrap(), &held.parse().unwrap(), SyncId(0))
+    }
+
+    fn sent(outflow: &mut Outflow, rows: &[Row]) -> Result<Vec<Header>> {
+        let mut out = Vec::new();
+        outflow.forward(rows, &mut out)?;
+        let mut frames = BytesMut::from(&out[..]);
+        std::iter::from_fn(|| frame::take(&mut frames, usize::MAX).unwrap())
+            .map(|frame| Ok(Row::from_frame(frame)?.header))
+            .collect()
+    }
+
+    #[test]
+    fn a_follower_gets_its_own_rows_up_to_the_subscription_and_none_later() {
+        let log = [row(2, 1), row(2, 2), row(1, 1), row(2, 3), row(2, 4), row(1, 2)];
+        let headers = sent(&mut outflow("{2: 1}", "{1: 1, 2: 3}", &[]), &log).unwrap();
+        assert_eq!(headers, [&log[1], &log[2], &log[3], &log[5]].map(|row| row.header));
+    }
+
+    #[test]
+    fn filtered_origins_are_left_out_without_making_a_gap() {
+        let mut outflow = outflow("{}", "{1: 1, 2: 1}", &[2]);
+        assert_eq!(sent(&mut outflow, &[row(2, 1), row(1, 1)]), Ok(vec![row(1, 1).header]));
+        assert_eq!(outflow.arrive_at(&"{0: 7, 1: 1, 2: 1}".parse().unwrap()), Ok(()));
+    }
+
+    #[test]
+    fn a_transaction_that_ends_in_a_local_row_still_ends() {
+        let mut rows = [row(0, 9), row(1, 1), row(1, 2), row(0, 10)];
+        rows.iter_mut().for_each(|row| row.header.tsn_offset = Some(row.header.lsn.0 - 1));
+        rows[3].header.flags = 1;
+        let headers = sent(&mut outflow("{}", "{}", &[]), &rows).unwrap();
+        let framing: Vec<_> =
+            headers.iter().map(|header| (header.tsn_offset, header.ends_transaction())).collect();
+        assert_eq!(framing, [(Some(0), false), (Some(1), true)]);
+    }
+
+    #[test]
+    fn a_gap_is_reported_at_a_file_border_and_inside_a_file() {
+        let text = "Missing .xlog file between LSN 3 {1: 3} and 4 {1: 4}";
+        let mut outflow = outflow("{1: 3}", "{1: 5}", &[]);
+        assert_eq!(outflow.arrive_at(&"{1: 4}".parse().unwrap()).unwrap_err().to_string(), text);
+        assert_eq!(sent(&mut outflow, &[row(1, 5)]).unwrap_err().to_string(), text);
+    }
+}

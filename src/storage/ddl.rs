@@ -1,0 +1,189 @@
+//! What a change to a system space means for the schema.
+//!
+//! DDL is plain DML on `_space`, `_index` and their kin. Any request type can make a given change,
+//! so the rules look only at the old tuple and the new.
+
+use std::sync::Arc;
+
+use super::catalog::{Catalog, Registry};
+use super::schema::{Access, IndexDef, Privileges, Scope, SpaceDef, system};
+use super::space::Space;
+use super::tuple::Tuple;
+use crate::proto::msgpack::{self, Malformed, Token};
+use crate::proto::{Code, Error, IndexId, Result, SpaceId, UserId};
+
+/// A change that has been made to the system space `space`.
+pub struct SystemChange<'a> {
+    pub space: SpaceId,
+    pub old: Option<&'a Tuple>,
+    pub new: Option<&'a Tuple>,
+    /// `None` for a row from a log, which is held to fewer rules.
+    pub client: Option<(UserId, &'a Access)>,
+}
+
+/// A space's new form, or `None` if it is dropped.
+pub type Redefinition = (SpaceId, Option<Space>);
+
+/// The space that a tuple of `_space`, `_index` or `_truncate` is about.
+pub fn subject(tuple: &[u8]) -> Result<SpaceId> {
+    Ok(SpaceId(number(tuple, 0)?))
+}
+
+fn number(tuple: &[u8], field: u32) -> Result<u32, Malformed> {
+    match msgpack::item(tuple, field) {
+        Some(Token::Uint(value)) => value.try_into().map_err(|_| Malformed),
+        _ => Err(Malformed),
+    }
+}
+
+impl SystemChange<'_> {
+    /// Checks the change, and builds the space that it redefines, if any.
+    pub fn plan(&self, catalog: &Catalog) -> Result<Option<Redefinition>> {
+        let Some(tuple) = self.new.or(self.old).map(Tuple::bytes) else { return Ok(None) };
+        let space = match self.space {
+            system::SPACE => self.define_space(catalog.find(subject(tuple)?))?,
+            system::INDEX => Some(
+                self.define_index(catalog.space(subject(tuple)?)?, IndexId(number(tuple, 1)?))?,
+            ),
+            // The row counts truncations. It is deleted when its space is dropped.
+            system::TRUNCATE if self.new.is_some() => {
+                Some(self.truncate(catalog.space(subject(tuple)?)?)?)
+            }
+            _ => return self.check_other().map(|()| None),
+        };
+        Ok(Some((subject(tuple)?, space)))
+    }
+
+    /// The right that making, dropping or altering something takes.
+    fn needed(&self) -> Privileges {
+        match (self.old, self.new) {
+            (None, _) => Privileges::CREATE,
+            (_, None) => Privileges::DROP,
+            _ => Privileges::ALTER,
+        }
+    }
+
+    fn check_client(
+        &self,
+        needed: Privileges,
+        space: &SpaceDef,
+        refusal: Option<Error>,
+    ) -> Result<()> {
+        let Some((user, access)) = self.client else { return Ok(()) };
+        access.check_space(user, needed, space)?;
+        if system::contains(space.id) {
+            return Err(cannot_alter(
+                space,
+                "ids from 257 to 510 belong to system spaces, which are fixed",
+            ));
+        }
+        refusal.map_or(Ok(()), Err)
+    }
+
+    fn define_space(&self, old: Option<&Space>) -> Result<Option<Space>> {
+        let def = self.new.map(SpaceDef::parse).transpose()?.map(Arc::new);
+        if let Some(subject) = old.map(|old| &old.def).or(def.as_ref()) {
+            self.check_client(self.needed(), subject, def.as_ref().and_then(|def| def.refusal()))?;
+        }
+        match (old, def) {
+            (None, Some(def)) => Space::build(def, Vec::new(), &[]).map(Some),
+            (Some(old), Some(def)) => {
+                let is_temporary = |def: &SpaceDef| def.scope == Scope::Temporary;
+                if def.engine != old.def.engine {
+                    return Err(cannot_alter(&old.def, "can not change space engine"));
+                }
+                if is_temporary(&def) != is_temporary(&old.def) && old.tuples().next().is_some() {
+                    return Err(cannot_alter(
+                        &old.def,
+                        "can not change data-temporariness of a non-empty space",
+                    ));
+                }
+                if (def.scope == Scope::Local) != (old.def.scope == Scope::Local) {
+                    return Err(cannot_alter(&old.def, "replication group is immutable"));
+                }
+                old.redefined(def, old.index_defs()).map(Some)
+            }
+            (Some(old), None) if !old.indexes().is_empty() => Err(Code::DROP_SPACE
+                .error(format!("Can't drop space '{}': the space has indexes", old.def.name))),
+            (_, None) => Ok(None),
+        }
+    }
+
+    fn define_index(&self, space: &Space, id: IndexId) -> Result<Space> {
+        let name = &space.def.name;
+        let mut defs = space.index_defs();
+        defs.retain(|def| def.id != id);
+        if self.new.is_some() && id != IndexId::PRIMARY && space.primary().is_err() {
+            return Err(cannot_alter(&space.def, "can not add a secondary key before primary"));
+        }
+        if self.new.is_none() && id == IndexId::PRIMARY {
+            if system::contains(space.def.id) {
+                return Err(Code::LAST_DROP.error(format!(
+                    "Can't drop the primary key in a system space, space '{name}'"
+                )));
+            }
+            if !defs.is_empty() {
+                let text =
+                    format!("Can't drop primary key in space '{name}' while secondary keys exist");
+                return Err(Code::DROP_PRIMARY_KEY.error(text));
+            }
+        }
+        let def = self.new.map(|tuple| IndexDef::parse(tuple, &space.def)).transpose()?;
+        let needed = if self.new.is_some() { Privileges::ALTER } else { Privileges::DROP };
+        self.check_client(
+            needed,
+            &space.def,
+            def.as_ref().and_then(|def| def.refusal(&space.def)),
+        )?;
+        defs.extend(def.map(Arc::new));
+        space.redefined(space.def.clone(), defs)
+    }
+
+    fn truncate(&self, space: &Space) -> Result<Space> {
+        if system::contains(space.def.id) {
+            let text = format!("Can't truncate a system space, space '{}'", space.def.name);
+            return Err(Code::TRUNCATE_SYSTEM_SPACE.error(text));
+        }
+        self.check_client(Privileges::WRITE, &space.def, space.def.refusal())?;
+        Space::build(space.def.clone(), space.index_defs(), &[])
+    }
+
+    /// The right to write some of these spaces is given to every user, or to every replica.
+    fn check_other(&self) -> Result<()> {
+        let Some((user, access)) = self.client else { return Ok(()) };
+        match self.space {
+            system::SCHEMA | system::CLUSTER => Ok(()),
+            system::SPACE_SEQUENCE if self.new.is_some() => Err(Error::unsupported("sequences")),
+            system::USER | system::PRIV => access.check_universe(user, Privileges::EVERYTHING),
+            _ => access.check_universe(user, self.needed()),
+        }
+    }
+
+    /// Refuses a change that would cut this node off from its replica set or from its operator.
+    pub fn check_registry(&self, old: &Registry, new: &Registry) -> Result<()> {
+        let (old_set, new_set) = (old.membership.replicaset, new.membership.replicaset);
+        if old_set.is_some() && old_set != new_set && (new_set.is_some() || self.client.is_some()) {
+            return Err(Code::REPLICASET_UUID_IS_RO
+                .error("Can't reset replica set UUID: it is already assigned"));
+        }
+        if self.client.is_none() {
+            return Ok(());
+        }
+        if let Some(id) = old.own_id.filter(|id| new.own_id != Some(*id)) {
+            return Err(Code::LOCAL_INSTANCE_ID_IS_READ_ONLY
+                .error(format!("The local instance id {id} is read-only")));
+        }
+        if !new.access.has_user(UserId::GUEST)
+            || new.access.check_universe(UserId::ADMIN, Privileges::EVERYTHING).is_err()
+        {
+            return Err(
+                Code::DROP_USER.error("Can't drop 'guest' or 'admin', or take rights from 'admin'")
+            );
+        }
+        Ok(())
+    }
+}
+
+fn cannot_alter(space: &SpaceDef, reason: &str) -> Error {
+    Code::ALTER_SPACE.error(format!("Can't modify space '{}': {reason}", space.name))
+}

@@ -1,0 +1,94 @@
+//! Every operation that changes a file, behind one trait: on the ring, plain, or failing on cue.
+
+#[cfg(test)]
+pub mod faulty;
+mod ring;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+pub use ring::Ring;
+
+/// Which half of a durable write failed. After a failed sync the kernel may have dropped earlier
+/// data and forgotten the error, so unlike a failed write it must not be retried.
+#[derive(Debug)]
+pub enum WriteFailure {
+    Write(io::Error),
+    Sync(io::Error),
+}
+
+/// The provided methods make plain system calls.
+pub trait Disk: Send {
+    fn name(&self) -> &'static str;
+
+    /// May write fewer bytes than given.
+    fn write_at(&mut self, file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
+        file.write_at(bytes, offset)
+    }
+
+    fn sync(&mut self, file: &File) -> io::Result<()> {
+        file.sync_data()
+    }
+
+    /// Reserves space without changing the file's length, which readers take for the end of its data.
+    fn reserve(&mut self, file: &File, offset: u64, len: u64) -> io::Result<()> {
+        Ok(fallocate(file, FallocateFlags::KEEP_SIZE, offset, len)?)
+    }
+
+    fn truncate(&mut self, file: &File, len: u64) -> io::Result<()> {
+        file.set_len(len)
+    }
+
+    fn create(&mut self, path: &Path) -> io::Result<File> {
+        File::create(path)
+    }
+
+    /// Renames within one directory, durably.
+    fn rename(&mut self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)?;
+        to.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+    }
+
+    fn write_all(&mut self, file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match self.write_at(file, bytes, offset) {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Ok(written) => (bytes, offset) = (&bytes[written..], offset + written as u64),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn write_durably(
+        &mut self,
+        file: &File,
+        bytes: &[u8],
+        offset: u64,
+    ) -> Result<(), WriteFailure> {
+        write_then_sync(self, file, bytes, offset)
+    }
+}
+
+fn write_then_sync(
+    disk: &mut (impl Disk + ?Sized),
+    file: &File,
+    bytes: &[u8],
+    offset: u64,
+) -> Result<(), WriteFailure> {
+    disk.write_all(file, bytes, offset).map_err(WriteFailure::Write)?;
+    disk.sync(file).map_err(WriteFailure::Sync)
+}
+
+pub struct Plain;
+
+impl Disk for Plain {
+    fn name(&self) -> &'static str {
+        "plain"
+    }
+}

@@ -1,0 +1,131 @@
+//! Writes and syncs through io_uring.
+//!
+//! Each call waits for its completions. That keeps one write in flight per file, so no hole can
+//! appear, and lets the kernel borrow the caller's buffer. The Store encodes the next batch meanwhile.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use io_uring::types::{Fd, FsyncFlags};
+use io_uring::{IoUring, Probe, opcode, squeue};
+use rustix::io::Errno;
+
+use super::{Disk, WriteFailure, write_then_sync};
+
+/// A write and the sync linked to it.
+const QUEUE_DEPTH: u32 = 2;
+/// A length must fit the entry's 32 bits. The rest goes in further writes.
+const MAX_WRITE: usize = 1 << 30;
+
+pub struct Ring(IoUring);
+
+enum Operation<'a> {
+    Write { bytes: &'a [u8], offset: u64 },
+    Sync,
+}
+
+impl Ring {
+    /// Fails where the kernel is too old, or a sandbox forbids any part of io_uring.
+    pub fn new() -> io::Result<Self> {
+        let mut ring = IoUring::new(QUEUE_DEPTH)?;
+        let mut probe = Probe::new();
+        ring.submitter().register_probe(&mut probe)?;
+        if !(probe.is_supported(opcode::Write::CODE) && probe.is_supported(opcode::Fsync::CODE)) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        // SAFETY: a no-op refers to no memory and no file.
+        unsafe { ring.submission().push(&opcode::Nop::new().build()) }.map_err(io::Error::other)?;
+        ring.submit_and_wait(1)?;
+        ring.completion().for_each(drop);
+        Ok(Self(ring))
+    }
+
+    /// Runs the operations in order. One that fails or falls short cancels those after it.
+    fn run<const N: usize>(
+        &mut self,
+        file: &File,
+        operations: [Operation; N],
+    ) -> [io::Result<usize>; N] {
+        let fd = Fd(file.as_raw_fd());
+        let entries: [_; N] = std::array::from_fn(|position| {
+            let entry = match operations[position] {
+                Operation::Write { bytes, offset } => {
+                    opcode::Write::new(fd, bytes.as_ptr(), bytes.len().min(MAX_WRITE) as u32)
+                        .offset(offset)
+                        .build()
+                }
+                Operation::Sync => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
+            };
+            let link =
+                if position + 1 < N { squeue::Flags::IO_LINK } else { squeue::Flags::empty() };
+            entry.flags(link).user_data(position as u64)
+        });
+        // SAFETY: the entries point into `operations` and at `file`, which are borrowed for this
+        // whole call, and it neither returns nor unwinds until every entry has completed.
+        unsafe { self.0.submission().push_multiple(&entries) }
+            .expect("the ring is empty between calls");
+
+        let mut results = [0; N];
+        let mut completed = 0;
+        while completed < N {
+            match self
+                .0
+                .submit_and_wait(N - completed)
+                .map_err(|error| Errno::from_io_error(&error))
+            {
+                Ok(_) | Err(Some(Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM)) => {}
+                Err(errno) => {
+                    // The kernel may still hold the buffer, so there is no safe way to go on.
+                    tracing::error!(
+                        "io_uring stopped working ({errno:?}); restart with wal_io = \"plain\""
+                    );
+                    std::process::abort();
+                }
+            }
+            for completion in self.0.completion() {
+                results[completion.user_data() as usize] = completion.result();
+                completed += 1;
+            }
+        }
+        results.map(|result| {
+            usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+        })
+    }
+}
+
+impl Disk for Ring {
+    fn name(&self) -> &'static str {
+        "io_uring"
+    }
+
+    fn write_at(&mut self, file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
+        let [written] = self.run(file, [Operation::Write { bytes, offset }]);
+        written
+    }
+
+    fn sync(&mut self, file: &File) -> io::Result<()> {
+        let [synced] = self.run(file, [Operation::Sync]);
+        synced.map(drop)
+    }
+
+    fn write_durably(
+        &mut self,
+        file: &File,
+        bytes: &[u8],
+        offset: u64,
+    ) -> Result<(), WriteFailure> {
+        let [written, synced] =
+            self.run(file, [Operation::Write { bytes, offset }, Operation::Sync]);
+        let written = written.map_err(WriteFailure::Write)?;
+        match synced {
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::CANCELED) => {
+                Err(WriteFailure::Sync(error))
+            }
+            Ok(_) if written == bytes.len() => Ok(()),
+            _ => write_then_sync(self, file, &bytes[written..], offset + written as u64),
+        }
+    }
+}

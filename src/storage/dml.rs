@@ -1,0 +1,181 @@
+//! Carrying out one write request on one space.
+
+use bytes::Bytes;
+
+use super::schema::Engine;
+use super::space::{OnExisting, Space};
+use super::tuple::Tuple;
+use super::update::{Dialect, OnFailure, Program};
+use crate::proto::{Code, Error, IndexId, Operations, Result, UserId, Write};
+
+/// A client that asks for a write, and the limits that it is held to.
+#[derive(Debug, Clone, Copy)]
+pub struct Writer {
+    pub user: UserId,
+    pub quota: Quota,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Quota {
+    pub tuple_size: usize,
+    pub memory: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Source {
+    Client(Writer),
+    /// A row that some node has accepted already. Refusing it would only set the two apart.
+    Log(Dialect),
+}
+
+/// What a request did. Both tuples are `None` if it did nothing.
+#[derive(Default)]
+pub struct Effect {
+    pub old: Option<Tuple>,
+    pub new: Option<Tuple>,
+    pub record: Record,
+}
+
+/// What the log must hold so that every reader of it gets the same effect.
+#[derive(Default)]
+pub enum Record {
+    #[default]
+    Request,
+    Instead(Write),
+    Nop,
+}
+
+/// On an error the space is as it was.
+pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effect> {
+    check_writable(space, source)?;
+    match write {
+        Write::Insert { tuple } => put(space, admit(space, tuple, source)?, OnExisting::Refuse),
+        Write::Replace { tuple } => put(space, admit(space, tuple, source)?, OnExisting::Replace),
+        Write::Delete { index, key } => delete(space, *index, key),
+        Write::Update { index, key, operations } => update(space, *index, key, operations, source),
+        Write::Upsert { tuple, operations } => upsert(space, tuple, operations, source),
+    }
+}
+
+fn check_writable(space: &Space, source: Source) -> Result<()> {
+    let name = &space.def.name;
+    match space.def.engine {
+        Engine::Memtx => {}
+        Engine::View { .. } => {
+            return Err(Code::VIEW_IS_RO.error(format!("View '{name}' is read-only")));
+        }
+        Engine::Inert => return Err(Error::unsupported(format_args!("writes to '{name}'"))),
+    }
+    match source {
+        Source::Client(_) => space.unenforced_rule().map_or(Ok(()), Err),
+        // Tarantool 2.6 marks the space, not the row.
+        Source::Log(_) if space.def.is_synchronous => {
+            Err(Error::unsupported(format_args!("synchronous transactions (space '{name}')")))
+        }
+        Source::Log(_) => Ok(()),
+    }
+}
+
+fn admit(space: &Space, tuple: &[u8], source: Source) -> Result<Tuple> {
+    space.format.check(tuple)?;
+    match source {
+        Source::Client(writer) if tuple.len() > writer.quota.tuple_size => Err(Code::MEMTX_MAX_TUPLE_SIZE.error(format!(
+            "Failed to allocate {} bytes for tuple: tuple is too large. Check 'memtx_max_tuple_size' configuration option.",
+            tuple.len()
+        ))),
+        _ => Ok(Tuple::new(tuple)),
+    }
+}
+
+fn put(space: &mut Space, new: Tuple, on_existing: OnExisting) -> Result<Effect> {
+    Ok(Effect { old: space.put(&new, on_existing)?, new: Some(new), record: Record::Request })
+}
+
+fn find(space: &Space, index: IndexId, key: &[u8]) -> Result<Option<Tuple>> {
+    let index = space.index(index)?;
+    Ok(index.get(&index.order.exact(key)?).cloned())
+}
+
+/// The log names tuples by primary key, since a peer may lack the secondary index by then.
+fn primary_key(space: &Space, tuple: &Tuple) -> Result<Bytes> {
+    Ok(space.primary()?.order.extract(tuple).into())
+}
+
+fn miss(index: IndexId) -> Effect {
+    Effect {
+        record: if index == IndexId::PRIMARY { Record::Request } else { Record::Nop },
+        ..Effect::default()
+    }
+}
+
+fn delete(space: &mut Space, index: IndexId, key: &[u8]) -> Result<Effect> {
+    let Some(old) = find(space, index, key)? else { return Ok(miss(index)) };
+    let record = match index {
+        IndexId::PRIMARY => Record::Request,
+        _ => Record::Instead(Write::Delete {
+            index: IndexId::PRIMARY,
+            key: primary_key(space, &old)?,
+        }),
+    };
+    space.exchange(Some(&old), None);
+    Ok(Effect { old: Some(old), new: None, record })
+}
+
+fn update(
+    space: &mut Space,
+    index: IndexId,
+    key: &[u8],
+    operations: &Operations,
+    source: Source,
+) -> Result<Effect> {
+    let Some(old) = find(space, index, key)? else { return Ok(miss(index)) };
+    let updated = Program::parse(operations, &space.format)?.run(
+        old.bytes(),
+        &space.format,
+        OnFailure::Fail,
+    )?;
+    let new = admit(space, &updated.tuple, source)?;
+    if !space.primary()?.have_same_key(&old, &new) {
+        return Err(Code::CANT_UPDATE_PRIMARY_KEY.error(format!(
+            "Attempt to modify a tuple field which is part of primary index in space '{}'",
+            space.def.name
+        )));
+    }
+    let record = match index {
+        _ if !updated.is_portable => {
+            Record::Instead(Write::Replace { tuple: updated.tuple.into() })
+        }
+        IndexId::PRIMARY => Record::Request,
+        _ => {
+            let (key, operations) = (primary_key(space, &old)?, operations.clone());
+            Record::Instead(Write::Update { index: IndexId::PRIMARY, key, operations })
+        }
+    };
+    Ok(Effect { record, ..put(space, new, OnExisting::Replace)? })
+}
+
+fn upsert(
+    space: &mut Space,
+    tuple: &[u8],
+    operations: &Operations,
+    source: Source,
+) -> Result<Effect> {
+    let fresh = admit(space, tuple, source)?;
+    let old = space.primary()?.get_like(&fresh).cloned();
+    let program = Program::parse(operations, &space.format)?;
+    let Some(old) = old else { return put(space, fresh, OnExisting::Refuse) };
+
+    let dialect = if let Source::Log(dialect) = source { dialect } else { Dialect::Current };
+    let updated = program.run(old.bytes(), &space.format, OnFailure::Skip(dialect))?;
+    let new = admit(space, &updated.tuple, source)?;
+    // Where an UPDATE would be refused for this, an UPSERT silently does nothing.
+    if !space.primary()?.have_same_key(&old, &new) {
+        let record = if updated.is_portable { Record::Request } else { Record::Nop };
+        return Ok(Effect { record, ..Effect::default() });
+    }
+    let record = match updated.is_portable {
+        true => Record::Request,
+        false => Record::Instead(Write::Replace { tuple: updated.tuple.into() }),
+    };
+    Ok(Effect { record, ..put(space, new, OnExisting::Replace)? })
+}

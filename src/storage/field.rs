@@ -1,0 +1,294 @@
+//! Field types, and the order of the values that an index can hold.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use crate::proto::msgpack::{EXT_DATETIME, EXT_DECIMAL, EXT_INTERVAL, EXT_UUID, Token};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FieldType {
+    Any,
+    Unsigned,
+    Integer,
+    Number,
+    Double,
+    String,
+    Varbinary,
+    Boolean,
+    Scalar,
+    Decimal,
+    Uuid,
+    Datetime,
+    Interval,
+    Array,
+    Map,
+}
+
+/// Each type's own name comes before its aliases.
+const NAMES: &[(&str, FieldType)] = &[
+    ("any", FieldType::Any),
+    ("unsigned", FieldType::Unsigned),
+    ("integer", FieldType::Integer),
+    ("number", FieldType::Number),
+    ("double", FieldType::Double),
+    ("string", FieldType::String),
+    ("varbinary", FieldType::Varbinary),
+    ("boolean", FieldType::Boolean),
+    ("scalar", FieldType::Scalar),
+    ("decimal", FieldType::Decimal),
+    ("uuid", FieldType::Uuid),
+    ("datetime", FieldType::Datetime),
+    ("interval", FieldType::Interval),
+    ("array", FieldType::Array),
+    ("map", FieldType::Map),
+    ("*", FieldType::Any),
+    ("num", FieldType::Unsigned),
+    ("str", FieldType::String),
+];
+
+impl FieldType {
+    pub fn named(name: &str) -> Option<Self> {
+        NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, kind)| *kind)
+    }
+
+    #[inline]
+    pub fn accepts(self, token: &Token) -> bool {
+        let own = match *token {
+            Token::Nil => return self == Self::Any,
+            Token::Uint(_) | Token::Int(_) if self == Self::Double => return true,
+            Token::Uint(_) => Self::Unsigned,
+            Token::Int(_) => Self::Integer,
+            Token::F32(_) | Token::F64(_) => Self::Double,
+            Token::Bool(_) => Self::Boolean,
+            Token::Str(_) => Self::String,
+            Token::Bin(_) => Self::Varbinary,
+            Token::Array(_) => Self::Array,
+            Token::Map(_) => Self::Map,
+            Token::Ext(EXT_DECIMAL, _) => Self::Decimal,
+            Token::Ext(EXT_UUID, bytes) if bytes.len() == 16 => Self::Uuid,
+            Token::Ext(EXT_DATETIME, bytes) if matches!(bytes.len(), 8 | 16) => Self::Datetime,
+            Token::Ext(EXT_INTERVAL, _) => Self::Interval,
+            Token::Ext(..) => Self::Any,
+        };
+        self.contains(own)
+    }
+
+    /// Whether every value of type `other` is one of this type too.
+    #[inline]
+    pub fn contains(self, other: Self) -> bool {
+        match self {
+            _ if self == other => true,
+            Self::Any => true,
+            Self::Scalar => other.is_indexable(),
+            Self::Number => {
+                matches!(other, Self::Unsigned | Self::Integer | Self::Double | Self::Decimal)
+            }
+            Self::Integer => other == Self::Unsigned,
+            _ => false,
+        }
+    }
+
+    pub fn is_indexable(self) -> bool {
+        !matches!(self, Self::Any | Self::Interval | Self::Array | Self::Map)
+    }
+}
+
+impl fmt::Display for FieldType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(NAMES.iter().find(|(_, kind)| kind == self).map_or("", |(name, _)| name))
+    }
+}
+
+/// What Tarantool's errors call a value's encoding.
+pub fn encoding_name(token: &Token) -> &'static str {
+    match token {
+        Token::Nil => "nil",
+        Token::Bool(_) => "boolean",
+        Token::Uint(_) => "unsigned",
+        Token::Int(_) => "integer",
+        Token::F32(_) => "float",
+        Token::F64(_) => "double",
+        Token::Str(_) => "string",
+        Token::Bin(_) => "blob",
+        Token::Ext(..) => "extension",
+        Token::Array(_) => "array",
+        Token::Map(_) => "map",
+    }
+}
+
+/// One part of a key. The variants stand in the order in which `scalar` sorts them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scalar<'a> {
+    Nil,
+    Bool(bool),
+    Number(Number),
+    Str(&'a [u8]),
+    Bin(&'a [u8]),
+    Uuid(&'a [u8]),
+    Datetime { seconds: i64, nanoseconds: i32 },
+}
+
+impl<'a> Scalar<'a> {
+    /// Values that no index accepts were refused before they got here.
+    #[inline]
+    pub fn new(token: Token<'a>, kind: FieldType) -> Self {
+        let integer = |value: i128| match kind {
+            FieldType::Double => Self::Number(Number::Float(value as f64)),
+            _ => Self::Number(Number::Integer(value)),
+        };
+        match token {
+            Token::Bool(value) => Self::Bool(value),
+            Token::Uint(value) => integer(value.into()),
+            Token::Int(value) => integer(value.into()),
+            Token::F32(value) => Self::Number(Number::Float(value.into())),
+            Token::F64(value) => Self::Number(Number::Float(value)),
+            Token::Str(bytes) => Self::Str(bytes),
+            Token::Bin(bytes) => Self::Bin(bytes),
+            Token::Ext(EXT_UUID, bytes) => Self::Uuid(bytes),
+            Token::Ext(EXT_DATETIME, bytes) => Self::Datetime {
+                seconds: i64::from_le_bytes(padded(bytes)),
+                nanoseconds: i32::from_le_bytes(padded(bytes.get(8..).unwrap_or_default())),
+            },
+            Token::Nil | Token::Ext(..) | Token::Array(_) | Token::Map(_) => Self::Nil,
+        }
+    }
+
+    /// 64 bits that never contradict the order of values of type `kind`.
+    #[inline]
+    pub fn hint(self, kind: FieldType) -> u64 {
+        let signed = |value: i128| (value - i128::from(i64::MIN)).min(u64::MAX.into()) as u64;
+        let (class, bits) = match self {
+            Self::Nil => (0, 0),
+            Self::Bool(value) => (1, u64::from(value) << 63),
+            Self::Number(Number::Integer(value)) if kind == FieldType::Unsigned => {
+                (2, value as u64)
+            }
+            Self::Number(Number::Integer(value)) if kind == FieldType::Integer => {
+                (2, signed(value))
+            }
+            Self::Number(number) => (2, number.ordered_bits()),
+            Self::Str(bytes) => (3, u64::from_be_bytes(padded(bytes))),
+            Self::Bin(bytes) => (4, u64::from_be_bytes(padded(bytes))),
+            Self::Uuid(bytes) => (5, u64::from_be_bytes(padded(bytes))),
+            Self::Datetime { seconds, .. } => (6, signed(seconds.into())),
+        };
+        if kind == FieldType::Scalar { class << 61 | bits >> 3 } else { bits }
+    }
+}
+
+/// The first `N` bytes, with zeros for those that are missing.
+fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let mut prefix = [0; N];
+    let len = bytes.len().min(N);
+    prefix[..len].copy_from_slice(&bytes[..len]);
+    prefix
+}
+
+/// Numbers compare by value, exactly, whatever their encoding. NaN is below them all.
+#[derive(Debug, Clone, Copy)]
+pub enum Number {
+    Integer(i128),
+    Float(f64),
+}
+
+impl Number {
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Self::Integer(value) => value as f64,
+            Self::Float(value) => value,
+        }
+    }
+
+    /// The nearest double, as an integer of the same order.
+    fn ordered_bits(self) -> u64 {
+        // Adding zero turns -0.0 into 0.0.
+        match self.to_f64() + 0.0 {
+            value if value.is_nan() => 0,
+            value if value < 0.0 => !value.to_bits(),
+            value => value.to_bits() | 1 << 63,
+        }
+    }
+}
+
+impl Ord for Number {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let rounded = || self.ordered_bits().cmp(&other.ordered_bits());
+        // A double that equals an integer's rounding is whole, so converting it back is exact.
+        match (*self, *other) {
+            (Self::Integer(a), Self::Integer(b)) => a.cmp(&b),
+            (Self::Float(_), Self::Float(_)) => rounded(),
+            (Self::Integer(a), Self::Float(b)) => rounded().then(a.cmp(&(b as i128))),
+            (Self::Float(a), Self::Integer(b)) => rounded().then((a as i128).cmp(&b)),
+        }
+    }
+}
+
+impl PartialOrd for Number {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Number {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Number {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_sort_as_in_tarantool_and_hints_never_disagree() {
+        const BIG: u64 = 1 << 53;
+        let rising: &[&[Token]] = &[
+            &[Token::Nil],
+            &[Token::Bool(false)],
+            &[Token::Bool(true)],
+            &[Token::F64(f64::NAN)],
+            &[Token::F64(f64::NEG_INFINITY)],
+            &[Token::Int(i64::MIN)],
+            &[Token::F32(-1.5)],
+            &[Token::Uint(0), Token::F64(-0.0), Token::F32(0.0)],
+            &[Token::Uint(2), Token::Int(2), Token::F64(2.0)],
+            &[Token::Uint(BIG), Token::F64(BIG as f64)],
+            &[Token::Uint(BIG + 1)],
+            &[Token::Uint(u64::MAX - 1)],
+            &[Token::Uint(u64::MAX)],
+            &[Token::F64(u64::MAX as f64)],
+            &[Token::Str(b"")],
+            &[Token::Str(b"abcdefgh")],
+            &[Token::Str(b"abcdefgh\0")],
+            &[Token::Str(b"\xff")],
+            &[Token::Bin(b"a")],
+            &[Token::Ext(EXT_UUID, &[0; 16])],
+            &[Token::Ext(EXT_DATETIME, &[0xff; 8])],
+            &[Token::Ext(EXT_DATETIME, &[0; 8]), Token::Ext(EXT_DATETIME, &[0; 16])],
+        ];
+        let ranked = rising
+            .iter()
+            .enumerate()
+            .flat_map(|(rank, equal)| equal.iter().map(move |token| (rank, token)));
+        for kind in NAMES
+            .iter()
+            .map(|(_, kind)| *kind)
+            .filter(|kind| kind.is_indexable() && *kind != FieldType::Double)
+        {
+            let values =
+                ranked.clone().filter(|(_, token)| **token == Token::Nil || kind.accepts(token));
+            for ((rank_a, a), (rank_b, b)) in itertools::iproduct!(values.clone(), values) {
+                let (a, b) = (Scalar::new(*a, kind), Scalar::new(*b, kind));
+                assert_eq!(a.cmp(&b), rank_a.cmp(&rank_b), "{kind}: {a:?} and {b:?}");
+                assert_eq!(
+                    a.hint(kind).cmp(&b.hint(kind)).then(a.cmp(&b)),
+                    a.cmp(&b),
+                    "{kind}: {a:?} and {b:?}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What can be wrong with a data directory, each with its remedy.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::proto::{self, InstanceUuid};
+
+const SALVAGE: &str = "restore the file from a backup, empty the directory to join a peer again, \
+                       or start with force_recovery to keep what is readable";
+
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error("cannot {action} {path}: {source}")]
+    Io { action: &'static str, path: PathBuf, source: io::Error },
+
+    #[error(
+        "{path} is locked by another running node; stop that node or choose another data directory"
+    )]
+    Locked { path: PathBuf },
+
+    #[error(
+        "{path} has no valid header ({problem}); restore the file or move it out of the directory"
+    )]
+    Header { path: PathBuf, problem: &'static str },
+
+    #[error("{path} belongs to instance {found}, not to {expected}; move it out of the directory")]
+    ForeignFile { path: PathBuf, found: InstanceUuid, expected: InstanceUuid },
+
+    #[error("{path} is damaged at byte {offset}: {problem}; {SALVAGE}")]
+    Damaged { path: PathBuf, offset: u64, problem: &'static str },
+
+    #[error(
+        "{path} is damaged at byte {offset}: {problem}; restore it, or move it away to recover from the snapshot before it"
+    )]
+    DamagedSnapshot { path: PathBuf, offset: u64, problem: &'static str },
+
+    #[error("{path}: cannot load it: {source}")]
+    Unloadable { path: PathBuf, source: proto::Error },
+
+    #[error("{path}: cannot apply a row of the block at byte {offset}: {source}; {SALVAGE}")]
+    Row { path: PathBuf, offset: u64, source: proto::Error },
+
+    #[error("{source}, before {path}; {SALVAGE}")]
+    Gap { path: PathBuf, source: proto::Error },
+
+    #[error(
+        "{path} holds xlogs but no snapshot; restore the snapshot, or empty the directory to start afresh"
+    )]
+    NoSnapshot { path: PathBuf },
+
+    #[error(
+        "the WAL takes no more writes after this: {cause}; check the disk, then restart the node"
+    )]
+    Poisoned { cause: String },
+
+    #[error("the kernel refuses io_uring: {0}; set wal_io to auto or plain")]
+    NoRing(io::Error),
+
+    #[error("the node is stopping")]
+    Cancelled,
+}
+
+impl FileError {
+    /// The message without the advice to force recovery, for when that has been taken.
+    pub(super) fn cause(&self) -> String {
+        let message = self.to_string();
+        message.strip_suffix(SALVAGE).unwrap_or(&message).trim_end_matches("; ").to_owned()
+    }
+
+    pub(super) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Io { action, path: path.to_owned(), source }
+    }
+}

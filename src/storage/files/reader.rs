@@ -1,0 +1,189 @@
+//! Reading one xlog or snapshot, block by block.
+
+use std::fs::File;
+use std::mem;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use bytes::{Buf, BytesMut};
+
+use super::block::{self, BlockHeader, END_MARKER, HEADER_LEN};
+use super::meta::Meta;
+use super::{FileError, FileKind, Signature};
+use crate::proto::Row;
+
+const READ_SIZE: usize = 256 << 10;
+
+pub struct FileReader {
+    pub path: PathBuf,
+    pub meta: Meta,
+    file: File,
+    /// Where the next block starts, and `buffer` with it.
+    offset: u64,
+    /// Nothing is read from here on.
+    end: u64,
+    buffer: BytesMut,
+    /// The rows of a transaction that an earlier block began.
+    unfinished: Vec<Row>,
+}
+
+/// After anything but `Rows`, the reader stays where it was.
+#[derive(Debug)]
+pub enum Next {
+    /// Whole transactions.
+    Rows(Vec<Row>),
+    /// The end marker, with nothing after it.
+    Sealed,
+    /// The data ends between two blocks.
+    End,
+    /// The data ends inside a block.
+    Cut,
+    Damaged(&'static str),
+}
+
+/// What lies beyond a block that cannot be read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Beyond {
+    /// An intact block, at which the reader now stands.
+    Block,
+    EndMarker,
+    /// The bad block and all after it are zeros: space that a power cut left unwritten.
+    Zeros,
+    Nothing,
+}
+
+impl FileReader {
+    pub fn open(path: PathBuf, kind: FileKind, signature: Signature) -> Result<Self, FileError> {
+        let file = File::open(&path).map_err(FileError::io("open", &path))?;
+        let mut start = [0; Meta::MAX_LEN];
+        let len = file.read_at(&mut start, 0).map_err(FileError::io("read", &path))?;
+        let (meta, offset) = match Meta::decode(&start[..len], kind) {
+            Ok((meta, offset)) if Signature::from(&meta.vclock) == signature => {
+                (meta, offset as u64)
+            }
+            Ok(_) => {
+                return Err(FileError::Header {
+                    path,
+                    problem: "its vclock does not add up to the file's name",
+                });
+            }
+            Err(problem) => return Err(FileError::Header { path, problem }),
+        };
+        let mut reader = Self {
+            path,
+            meta,
+            file,
+            offset,
+            end: 0,
+            buffer: BytesMut::new(),
+            unfinished: Vec::new(),
+        };
+        reader.read_to_end()?;
+        Ok(reader)
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// Reads as far as the file is long now.
+    pub fn read_to_end(&mut self) -> Result<(), FileError> {
+        self.end = self.file.metadata().map_err(FileError::io("read", &self.path))?.len();
+        Ok(())
+    }
+
+    /// For the xlog that is being written, whose bytes past `end` may yet be taken back.
+    pub fn read_up_to(&mut self, end: u64) {
+        self.end = end;
+    }
+
+    pub fn seek(&mut self, offset: u64) {
+        self.offset = offset;
+        self.buffer.clear();
+        self.unfinished.clear();
+    }
+
+    fn remaining(&self) -> usize {
+        self.end.saturating_sub(self.offset) as usize
+    }
+
+    /// Buffers at least `len` bytes, or all that remain.
+    fn fill(&mut self, len: usize) -> Result<(), FileError> {
+        let buffered = self.buffer.len();
+        if buffered < len.min(self.remaining()) {
+            self.buffer.resize(len.max(READ_SIZE).min(self.remaining()), 0);
+            let read = self
+                .file
+                .read_exact_at(&mut self.buffer[buffered..], self.offset + buffered as u64);
+            read.inspect_err(|_| self.buffer.truncate(buffered))
+                .map_err(FileError::io("read", &self.path))?;
+        }
+        Ok(())
+    }
+
+    pub fn next(&mut self) -> Result<Next, FileError> {
+        self.fill(HEADER_LEN)?;
+        let header = match (BlockHeader::decode(&self.buffer), self.remaining()) {
+            (_, 0) => return Ok(Next::End),
+            (Some(header), _) => header,
+            (None, len) if len == END_MARKER.len() && self.buffer[..] == END_MARKER => {
+                return Ok(Next::Sealed);
+            }
+            (None, _) if self.buffer.starts_with(&END_MARKER) => {
+                return Ok(Next::Damaged("data after the end marker"));
+            }
+            (None, ..HEADER_LEN) => return Ok(Next::Cut),
+            (None, _) => return Ok(Next::Damaged("no block starts here")),
+        };
+        let len = HEADER_LEN + header.payload_len;
+        if len > self.remaining() {
+            return Ok(Next::Cut);
+        }
+        self.fill(len)?;
+        self.buffer.advance(HEADER_LEN);
+        match header.rows(self.buffer.split_to(header.payload_len).freeze()) {
+            Ok(rows) => {
+                self.offset += len as u64;
+                Ok(Next::Rows(self.whole_transactions(rows)))
+            }
+            Err(problem) => {
+                self.seek(self.offset);
+                Ok(Next::Damaged(problem))
+            }
+        }
+    }
+
+    /// Neither lycosa nor Tarantool splits a transaction between blocks, but the format allows it.
+    fn whole_transactions(&mut self, mut rows: Vec<Row>) -> Vec<Row> {
+        let Some(last) = rows.iter().rposition(|row| row.header.ends_transaction()) else {
+            self.unfinished.append(&mut rows);
+            return rows;
+        };
+        let begun = mem::replace(&mut self.unfinished, rows.split_off(last + 1));
+        rows.splice(..0, begun);
+        rows
+    }
+
+    pub fn has_unfinished_transaction(&self) -> bool {
+        !self.unfinished.is_empty()
+    }
+
+    /// Looks past the block at which [`next`](Self::next) stopped.
+    pub fn skip_bad_block(&mut self) -> Result<Beyond, FileError> {
+        self.fill(self.remaining())?;
+        if let Some(at) = self.buffer.get(1..).and_then(block::find_intact) {
+            self.seek(self.offset + 1 + at as u64);
+            return Ok(Beyond::Block);
+        }
+        Ok(match &self.buffer[..] {
+            rest if rest.ends_with(&END_MARKER) => Beyond::EndMarker,
+            rest if rest.iter().all(|byte| *byte == 0) => Beyond::Zeros,
+            _ => Beyond::Nothing,
+        })
+    }
+
+    /// Makes what is in the file survive a power cut.
+    pub fn sync(&self) -> Result<(), FileError> {
+        self.file.sync_data().map_err(FileError::io("sync", &self.path))
+    }
+}

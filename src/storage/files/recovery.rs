@@ -1,0 +1,280 @@
+//! Rebuilding the database from the newest snapshot and the xlogs after it.
+//!
+//! | Found in the xlogs | Normally | With `force_recovery` |
+//! |---|---|---|
+//! | No end marker | go on | go on |
+//! | A cut block, zeros or an unfinished transaction at a file's end | drop it | drop it |
+//! | A last file of zero length | remove it | remove it |
+//! | Missing rows, none after them, and peers to ask | wait for them | wait for them |
+//! | Missing rows otherwise | stop | skip their LSNs |
+//! | A bad block | stop | go on at the next good one |
+//! | A row that cannot be applied | stop | skip it |
+//! | A bad header, or another instance's file | stop | set the file aside |
+//!
+//! A dropped tail loses nothing unnoticed: if rows followed it, the next file's header shows a gap.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, thread};
+
+use tracing::{info, warn};
+
+use super::directory::with_suffix;
+use super::reader::{Beyond, FileReader, Next};
+use super::{Directory, FileError, FileKind, Signature};
+use crate::proto::{Error, InstanceUuid, Row, Vclock};
+use crate::storage::disk::{Disk, Plain};
+use crate::storage::{Database, Loader, Visibility};
+
+/// How many decoded blocks may wait for the thread that applies them.
+const BLOCKS_AHEAD: usize = 8;
+
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Options {
+    pub force: bool,
+    /// Rows that are missing at the end of the log may come back by replication.
+    pub has_peers: bool,
+}
+
+pub struct Recovered {
+    pub database: Database,
+    pub loss: Option<Loss>,
+}
+
+/// Proof that the log once went further than it does now.
+#[derive(Debug, Clone)]
+pub struct Loss {
+    pub reached: Vclock,
+    /// Deleting this file accepts the loss.
+    pub marker: PathBuf,
+}
+
+pub fn recover(
+    directory: &Directory,
+    options: Options,
+    cancel: &AtomicBool,
+) -> Result<Recovered, FileError> {
+    let newest = directory.list(FileKind::Snapshot)?.pop();
+    let snapshot =
+        newest.ok_or_else(|| FileError::NoSnapshot { path: directory.path().to_owned() })?;
+    let reader = directory.open(FileKind::Snapshot, snapshot)?;
+    let instance = reader.meta.instance;
+    let mut recovery =
+        Recovery { database: load_snapshot(reader, cancel)?, directory, instance, options, cancel };
+
+    let xlogs = recovery.usable_xlogs()?;
+    let first = xlogs.partition_point(|xlog| *xlog <= snapshot).saturating_sub(1);
+    recovery.replay_xlogs(&xlogs[first..])?;
+    Ok(Recovered { loss: recovery.outstanding_loss()?, database: recovery.database })
+}
+
+fn load_snapshot(mut reader: FileReader, cancel: &AtomicBool) -> Result<Database, FileError> {
+    let (path, meta) = (reader.path.clone(), reader.meta.clone());
+    info!(vclock = %meta.vclock, "loading {}", path.display());
+    let unloadable = |source| FileError::Unloadable { path: path.clone(), source };
+    let next_rows = || {
+        let problem = match reader.next()? {
+            Next::Rows(rows) => return Ok(Some(rows)),
+            Next::Sealed => return Ok(None),
+            Next::End | Next::Cut => "it has no end marker",
+            Next::Damaged(problem) => problem,
+        };
+        Err(FileError::DamagedSnapshot {
+            path: reader.path.clone(),
+            offset: reader.offset(),
+            problem,
+        })
+    };
+    let mut loader = Loader::default();
+    pipeline(next_rows, cancel, |rows| {
+        rows.iter().try_for_each(|row| loader.add_row(row)).map_err(unloadable)
+    })?;
+    loader.finish(meta.instance, meta.vclock).map_err(unloadable)
+}
+
+/// Reads, verifies and decompresses on another thread while this one applies.
+fn pipeline<T: Send>(
+    mut produce: impl FnMut() -> Result<Option<T>, FileError> + Send,
+    cancel: &AtomicBool,
+    mut consume: impl FnMut(T) -> Result<(), FileError>,
+) -> Result<(), FileError> {
+    let (sender, receiver) = crossbeam_channel::bounded(BLOCKS_AHEAD);
+    thread::scope(|scope| {
+        let produce_all = move || {
+            while let Some(item) = produce().transpose() {
+                let is_last = item.is_err();
+                if sender.send(item).is_err() || is_last {
+                    break;
+                }
+            }
+        };
+        let spawned =
+            thread::Builder::new().name("recovery".into()).spawn_scoped(scope, produce_all);
+        spawned
+            .map_err(FileError::io("start a thread to read", Path::new("the data directory")))?;
+        receiver.into_iter().try_for_each(|item| match cancel.load(Ordering::Relaxed) {
+            true => Err(FileError::Cancelled),
+            false => consume(item?),
+        })
+    })
+}
+
+struct Recovery<'a> {
+    directory: &'a Directory,
+    instance: InstanceUuid,
+    options: Options,
+    cancel: &'a AtomicBool,
+    database: Database,
+}
+
+/// Reports what `force_recovery` goes past, and fails without it.
+fn tolerate(options: Options, problem: FileError) -> Result<(), FileError> {
+    if !options.force {
+        return Err(problem);
+    }
+    warn!("force_recovery goes past this, and data may be lost: {}", problem.cause());
+    Ok(())
+}
+
+fn rename(from: &Path, to: &Path) -> Result<(), FileError> {
+    Plain.rename(from, to).map_err(FileError::io("rename", from))
+}
+
+impl Recovery<'_> {
+    fn vclock(&self) -> &Vclock {
+        self.database.vclock(Visibility::Latest)
+    }
+
+    fn usable_xlogs(&self) -> Result<Vec<Signature>, FileError> {
+        let xlogs = self.directory.list(FileKind::Xlog)?;
+        let mut usable = Vec::new();
+        for xlog in &xlogs {
+            let path = self.directory.file(FileKind::Xlog, *xlog);
+            let problem = match self.directory.meta(FileKind::Xlog, *xlog) {
+                Ok(meta) if meta.instance == self.instance => {
+                    usable.push(*xlog);
+                    continue;
+                }
+                Ok(meta) => FileError::ForeignFile {
+                    path: path.clone(),
+                    found: meta.instance,
+                    expected: self.instance,
+                },
+                Err(_)
+                    if xlogs.last() == Some(xlog)
+                        && fs::metadata(&path).is_ok_and(|file| file.len() == 0) =>
+                {
+                    warn!("removing {}, which is empty", path.display());
+                    self.directory.remove(FileKind::Xlog, *xlog)?;
+                    continue;
+                }
+                Err(problem @ FileError::Header { .. }) => problem,
+                Err(error) => return Err(error),
+            };
+            tolerate(self.options, problem)?;
+            rename(&path, &with_suffix(&path, "corrupted"))?;
+        }
+        Ok(usable)
+    }
+
+    fn replay_xlogs(&mut self, xlogs: &[Signature]) -> Result<(), FileError> {
+        for (position, xlog) in xlogs.iter().enumerate() {
+            let reader = self.directory.open(FileKind::Xlog, *xlog)?;
+            let (path, start) = (reader.path.clone(), reader.meta.vclock.clone());
+            if !self.vclock().reaches(&start) {
+                let gap = Error::gap(self.vclock(), &start);
+                let is_last = position + 1 == xlogs.len();
+                if self.options.has_peers && is_last && !self.has_blocks(*xlog)? {
+                    warn!("{gap}: the peers will be asked for these rows");
+                    return rename(&path, &self.directory.file(FileKind::LossMarker, *xlog));
+                }
+                tolerate(self.options, FileError::Gap { path: path.clone(), source: gap })?;
+                self.database.skip_to(&start);
+            }
+            let was_damaged = self.replay(reader)?;
+            // The next xlog will take this name, and must not destroy what might yet be salvaged.
+            if was_damaged && Signature::from(self.vclock()) == *xlog {
+                rename(&path, &with_suffix(&path, "corrupted"))?;
+            }
+        }
+        self.database.settle();
+        Ok(())
+    }
+
+    fn has_blocks(&self, xlog: Signature) -> Result<bool, FileError> {
+        Ok(!matches!(self.directory.open(FileKind::Xlog, xlog)?.next()?, Next::Sealed | Next::End))
+    }
+
+    /// Returns whether `force_recovery` had to pass a bad block.
+    fn replay(&mut self, mut reader: FileReader) -> Result<bool, FileError> {
+        let (path, dialect, options) =
+            (reader.path.clone(), reader.meta.writer.into(), self.options);
+        info!("replaying {}", path.display());
+        let mut was_damaged = false;
+        let database = &mut self.database;
+        pipeline(
+            || next_block(&mut reader, options, &mut was_damaged),
+            self.cancel,
+            |(offset, rows)| {
+                for row in rows {
+                    if let Err(source) = database.replay(row, dialect) {
+                        tolerate(options, FileError::Row { path: path.clone(), offset, source })?;
+                    }
+                }
+                database.settle();
+                Ok(())
+            },
+        )?;
+        Ok(was_damaged)
+    }
+
+    /// Only this node's own rows can be waited for; markers that it has passed are removed.
+    fn outstanding_loss(&self) -> Result<Option<Loss>, FileError> {
+        let own = self.database.own_id(Visibility::Latest);
+        let mut loss = None;
+        for marker in self.directory.list(FileKind::LossMarker)? {
+            let reached = self.directory.vclock_of(FileKind::LossMarker, marker)?;
+            if own.is_some_and(|own| reached.get(own) > self.vclock().get(own)) {
+                loss = Some(Loss {
+                    reached,
+                    marker: self.directory.file(FileKind::LossMarker, marker),
+                });
+            } else {
+                self.directory.remove(FileKind::LossMarker, marker)?;
+            }
+        }
+        Ok(loss)
+    }
+}
+
+/// The rows of the next block with its offset, by the table above.
+fn next_block(
+    reader: &mut FileReader,
+    options: Options,
+    was_damaged: &mut bool,
+) -> Result<Option<(u64, Vec<Row>)>, FileError> {
+    loop {
+        let (offset, path) = (reader.offset(), reader.path.clone());
+        let (problem, is_cut) = match reader.next()? {
+            Next::Rows(rows) => return Ok(Some((offset, rows))),
+            Next::Sealed | Next::End => {
+                if reader.has_unfinished_transaction() {
+                    warn!("dropping an unfinished transaction at the end of {}", path.display());
+                }
+                return Ok(None);
+            }
+            Next::Cut => ("a block's length runs past the end of the file", true),
+            Next::Damaged(problem) => (problem, false),
+        };
+        let beyond = reader.skip_bad_block()?;
+        if beyond == Beyond::Zeros || is_cut && beyond == Beyond::Nothing {
+            warn!("dropping a torn write at byte {offset}, the end of {}", path.display());
+            return Ok(None);
+        }
+        tolerate(options, FileError::Damaged { path, offset, problem })?;
+        *was_damaged = true;
+        if beyond != Beyond::Block {
+            return Ok(None);
+        }
+    }
+}

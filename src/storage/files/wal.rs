@@ -1,0 +1,217 @@
+//! Appending to the write-ahead log.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::block::{self, END_MARKER, Encoding};
+use super::directory::create_atomically;
+use super::meta::Meta;
+use super::{Directory, FileError, FileKind, Signature};
+use crate::proto::{InstanceUuid, Vclock};
+use crate::storage::disk::{Disk, WriteFailure};
+
+/// Space is reserved this far ahead, so that a file is laid out in few pieces.
+const RESERVE: u64 = 1 << 20;
+/// The encoding buffer is not kept larger than this.
+const MAX_IDLE_BUFFER: usize = 4 << 20;
+
+/// What has happened to a write by the time it is acknowledged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WalMode {
+    /// Nothing: it lasts only if a snapshot follows.
+    None,
+    /// It is with the kernel, and survives the death of the process.
+    Write,
+    /// It is on the disk, and survives a power cut.
+    Fsync,
+}
+
+/// The end of what has been written. Nothing before it will be taken back.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct WalPosition {
+    pub vclock: Vclock,
+    /// The newest xlog. Those before it no longer change.
+    pub file: Signature,
+    pub len: u64,
+}
+
+pub struct Wal {
+    directory: Arc<Directory>,
+    disk: Box<dyn Disk>,
+    instance: InstanceUuid,
+    mode: WalMode,
+    max_file_size: u64,
+    position: WalPosition,
+    /// `None` between files: with `WalMode::None`, or until a new one can be created.
+    open: Option<OpenFile>,
+    /// The vclock in the newest xlog's header.
+    newest_start: Option<Vclock>,
+    /// Set by a failure that leaves the content of the file unknown.
+    poison: Option<String>,
+    buffer: Vec<u8>,
+}
+
+struct OpenFile {
+    file: File,
+    path: PathBuf,
+    reserved: u64,
+}
+
+impl Wal {
+    /// Starts a new xlog at `vclock`. One with the same name can hold no whole block, and is replaced.
+    pub fn open(
+        directory: Arc<Directory>,
+        disk: Box<dyn Disk>,
+        instance: InstanceUuid,
+        vclock: Vclock,
+        mode: WalMode,
+        max_file_size: u64,
+    ) -> Result<Self, FileError> {
+        let signature = Signature::from(&vclock);
+        let mut newest_start = None;
+        if let Some(previous) =
+            directory.list(FileKind::Xlog)?.into_iter().rfind(|other| *other < signature)
+        {
+            let previous = directory.open(FileKind::Xlog, previous)?;
+            // Its writer may have been killed; the new file must not reach the disk before it.
+            previous.sync()?;
+            newest_start = Some(previous.meta.vclock);
+        }
+        let position = WalPosition { vclock, file: signature, len: 0 };
+        let (open, poison, buffer) = (None, None, Vec::new());
+        let mut wal = Self {
+            directory,
+            disk,
+            instance,
+            mode,
+            max_file_size,
+            position,
+            open,
+            newest_start,
+            poison,
+            buffer,
+        };
+        if mode != WalMode::None {
+            wal.open = Some(wal.create_file()?);
+        }
+        Ok(wal)
+    }
+
+    pub fn position(&self) -> &WalPosition {
+        &self.position
+    }
+
+    /// Writes whole transactions as one block, which brings the log to `vclock`. On an error the
+    /// log is as it was, unless the error says that it takes no more writes.
+    pub fn append<'a>(
+        &mut self,
+        rows: impl IntoIterator<Item = &'a [u8]>,
+        vclock: &Vclock,
+    ) -> Result<(), FileError> {
+        assert!(vclock.reaches(&self.position.vclock), "the WAL cannot move backwards");
+        if self.mode != WalMode::None {
+            if self.position.len >= self.max_file_size && self.has_rows() {
+                self.seal();
+            }
+            self.check_poison()?;
+            let mut open = self.open.take().map_or_else(|| self.create_file(), Ok)?;
+            self.buffer.clear();
+            block::put(&mut self.buffer, Encoding::Plain, rows);
+            let written = self.write_buffer(&mut open);
+            self.open = Some(open);
+            self.buffer.clear();
+            self.buffer.shrink_to(MAX_IDLE_BUFFER);
+            written?;
+        }
+        self.position.vclock = vclock.clone();
+        Ok(())
+    }
+
+    fn write_buffer(&mut self, open: &mut OpenFile) -> Result<(), FileError> {
+        let (start, len) = (self.position.len, self.buffer.len() as u64);
+        if start + len > open.reserved {
+            open.reserved = start + len + RESERVE.min(self.max_file_size);
+            // Not every file system can, and a nearly full one may still take this block.
+            _ = self.disk.reserve(&open.file, start, open.reserved - start);
+        }
+        let written = match self.mode {
+            WalMode::Fsync => self.disk.write_durably(&open.file, &self.buffer, start),
+            _ => self.disk.write_all(&open.file, &self.buffer, start).map_err(WriteFailure::Write),
+        };
+        let Err(failure) = written else {
+            self.position.len += len;
+            return Ok(());
+        };
+        open.reserved = start;
+        if let Err(error) = self.disk.truncate(&open.file, start) {
+            self.poison("truncate", open, error);
+        }
+        match failure {
+            WriteFailure::Write(error) => Err(FileError::io("write", &open.path)(error)),
+            WriteFailure::Sync(error) => {
+                self.poison("sync", open, error);
+                self.check_poison()
+            }
+        }
+    }
+
+    /// Ends the current xlog if it has rows, so that later rows go to another.
+    pub fn rotate(&mut self) -> Result<(), FileError> {
+        if self.mode != WalMode::None && self.has_rows() {
+            self.seal();
+            self.check_poison()?;
+            self.open = Some(self.create_file()?);
+        }
+        Ok(())
+    }
+
+    /// Leaves a last xlog without rows. Its name records how far the log went, so that the loss of
+    /// the file before it is noticed.
+    pub fn close(&mut self) -> Result<(), FileError> {
+        self.rotate()?;
+        self.seal();
+        self.check_poison()
+    }
+
+    fn has_rows(&self) -> bool {
+        self.position.file != Signature::from(&self.position.vclock)
+    }
+
+    fn create_file(&mut self) -> Result<OpenFile, FileError> {
+        let vclock = self.position.vclock.clone();
+        let signature = Signature::from(&vclock);
+        let path = self.directory.file(FileKind::Xlog, signature);
+        let header = Meta::new(self.instance, vclock.clone(), self.newest_start.clone())
+            .encode(FileKind::Xlog);
+        let file = create_atomically(&mut *self.disk, &path, |disk, file| {
+            disk.write_all(file, &header, 0)
+        })?;
+        (self.position.file, self.position.len) = (signature, header.len() as u64);
+        self.newest_start = Some(vclock);
+        Ok(OpenFile { file, path, reserved: 0 })
+    }
+
+    /// Syncs in every mode: a power cut must not leave a later file whole and this one short.
+    fn seal(&mut self) {
+        let Some(open) = self.open.take().filter(|_| self.poison.is_none()) else { return };
+        let end = self.position.len;
+        // Recovery does without the marker, and takes part of one for a torn tail.
+        let marker_len =
+            self.disk.write_all(&open.file, &END_MARKER, end).map_or(0, |()| END_MARKER.len());
+        // This gives back the reserved space.
+        _ = self.disk.truncate(&open.file, end + marker_len as u64);
+        if let Err(error) = self.disk.sync(&open.file) {
+            self.poison("sync", &open, error);
+        }
+    }
+
+    fn poison(&mut self, action: &'static str, open: &OpenFile, error: io::Error) {
+        self.poison.get_or_insert_with(|| FileError::io(action, &open.path)(error).to_string());
+    }
+
+    fn check_poison(&self) -> Result<(), FileError> {
+        self.poison.clone().map_or(Ok(()), |cause| Err(FileError::Poisoned { cause }))
+    }
+}

@@ -1,0 +1,81 @@
+//! Building a database from the tuples of a snapshot, a join or a bootstrap.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::catalog::Catalog;
+use super::database::Database;
+use super::ddl;
+use super::schema::{IndexDef, SpaceDef, bootstrap, system};
+use super::space::Space;
+use super::tuple::Tuple;
+use crate::proto::{
+    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, Row, SpaceId, Vclock, Write,
+};
+
+/// Collects tuples in any order, then sorts each index once and builds it from full nodes.
+#[derive(Default)]
+pub struct Loader {
+    tuples: BTreeMap<SpaceId, Vec<Tuple>>,
+}
+
+impl Loader {
+    /// The content of a new replica set whose only member is `founder`.
+    pub fn bootstrap(
+        replicaset: ReplicasetUuid,
+        founder: InstanceUuid,
+        admin_password: Option<&str>,
+    ) -> Self {
+        let mut loader = Self::default();
+        for (space, tuple) in bootstrap::Tuples::new(replicaset, founder, admin_password).0 {
+            loader.add(space, &tuple);
+        }
+        loader
+    }
+
+    pub fn add_row(&mut self, row: &Row) -> Result<()> {
+        match row.header.kind {
+            Kind::INSERT => {
+                if let Dml { space, write: Write::Insert { tuple } } =
+                    Dml::decode(Kind::INSERT, &row.body)?
+                {
+                    self.add(space, &tuple);
+                }
+                Ok(())
+            }
+            // The election state of Tarantool 3, and the markers around it in a join.
+            Kind::RAFT | Kind::PROMOTE | Kind::JOIN_META | Kind::JOIN_SNAPSHOT => Ok(()),
+            kind => Err(kind.unknown()),
+        }
+    }
+
+    fn add(&mut self, space: SpaceId, tuple: &[u8]) {
+        self.tuples.entry(space).or_default().push(Tuple::new(tuple));
+    }
+
+    /// `vclock` is the position that the tuples stand for.
+    pub fn finish(mut self, instance: InstanceUuid, vclock: Vclock) -> Result<Database> {
+        let mut index_tuples: BTreeMap<SpaceId, Vec<Tuple>> = BTreeMap::new();
+        for tuple in self.tuples.get(&system::INDEX).into_iter().flatten() {
+            index_tuples.entry(ddl::subject(tuple.bytes())?).or_default().push(tuple.clone());
+        }
+        let mut catalog = Catalog::default();
+        for tuple in self.tuples.get(&system::SPACE).cloned().unwrap_or_default() {
+            let def = Arc::new(SpaceDef::parse(&tuple)?);
+            let indexes = index_tuples.remove(&def.id).unwrap_or_default();
+            let indexes = indexes.iter().map(|tuple| IndexDef::parse(tuple, &def).map(Arc::new));
+            let tuples = self.tuples.remove(&def.id).unwrap_or_default();
+            let space = Space::build(def.clone(), indexes.collect::<Result<_>>()?, &tuples)
+                .map_err(|Error { code, message }| {
+                    code.error(format!("space '{}': {message}", def.name))
+                })?;
+            catalog.install(def.id, Some(space));
+        }
+        if let Some(id) = self.tuples.keys().next() {
+            return Err(
+                Code::NO_SUCH_SPACE.error(format!("Space '{id}' has tuples but no definition"))
+            );
+        }
+        Database::new(catalog, instance, vclock)
+    }
+}

@@ -1,0 +1,27 @@
+//! The data in memory and the files that keep it. No actors, sockets or clocks.
+
+mod catalog;
+mod database;
+mod ddl;
+pub mod disk;
+mod dml;
+mod field;
+pub mod files;
+mod format;
+mod index;
+mod journal;
+mod key;
+mod loader;
+mod pending;
+pub mod schema;
+mod select;
+mod space;
+mod tree;
+mod tuple;
+mod update;
+
+pub use catalog::ReadView;
+pub use database::{Database, Mark, OnConflict, Visibility};
+pub use dml::{Quota, Writer};
+pub use loader::Loader;
+pub use update::Dialect;

@@ -1,0 +1,183 @@
+//! Changes that are in the indexes but not yet committed: how to undo them, and how to hide them.
+//!
+//! Writers must see them, so they go into the indexes at once. A reader must not, so it scans an
+//! index together with a *shadow*: the tuples that pending changes displaced, less those that they
+//! added. Shadows are built when a reader first needs them; a load of pure writes pays nothing.
+
+use std::collections::VecDeque;
+
+use foldhash::{HashMap, HashSet};
+
+use super::catalog::Catalog;
+use super::index::Index;
+use super::key::Entry;
+use super::space::Space;
+use super::tree::Tree;
+use super::tuple::Tuple;
+use crate::proto::SpaceId;
+
+pub enum Change {
+    Tuple {
+        space: SpaceId,
+        old: Option<Tuple>,
+        new: Option<Tuple>,
+    },
+    /// A space was created, redefined, truncated or dropped.
+    Space {
+        id: SpaceId,
+        before: Option<Box<Space>>,
+    },
+}
+
+/// How many changes had been made at some moment, committed ones included.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct ChangeCount(usize);
+
+#[derive(Default)]
+pub struct Pending {
+    /// Oldest first.
+    changes: VecDeque<Change>,
+    committed: ChangeCount,
+    /// How many of `changes` are [`Change::Space`].
+    schema_changes: usize,
+    shadows: HashMap<SpaceId, Shadow>,
+    /// How many of `changes` the shadows reflect.
+    shadowed: usize,
+    /// While a schema change is pending, readers get this copy with everything undone instead.
+    settled: Option<Catalog>,
+}
+
+/// The difference between a space's indexes and its committed content.
+#[derive(Default)]
+pub struct Shadow {
+    added: HashSet<usize>,
+    /// One tree for each index, where equal keys are told apart by identity.
+    displaced: Vec<Tree<Entry>>,
+}
+
+impl Shadow {
+    pub fn is_committed(&self, tuple: &Tuple) -> bool {
+        !self.added.contains(&tuple.identity())
+    }
+
+    pub fn displaced(&self, index_position: usize) -> &Tree<Entry> {
+        &self.displaced[index_position]
+    }
+
+    fn add(&mut self, space: &Space, old: Option<&Tuple>, new: Option<&Tuple>) {
+        self.added.extend(new.map(Tuple::identity));
+        self.displaced.resize_with(space.indexes().len(), Tree::default);
+        for (index, tree) in space.indexes().iter().zip(&mut self.displaced) {
+            if let Some(old) = old.filter(|old| !index.order.excludes(old)) {
+                tree.insert(index.order.entry(old), |a, b| compare(index, a, b));
+            }
+        }
+    }
+
+    fn remove(&mut self, space: &Space, old: Option<&Tuple>, new: Option<&Tuple>) {
+        new.into_iter().for_each(|new| _ = self.added.remove(&new.identity()));
+        let Some(old) = old else { return };
+        for (index, tree) in space.indexes().iter().zip(&mut self.displaced) {
+            let sought = index.order.entry(old);
+            tree.remove(|entry| compare(index, entry, &sought));
+        }
+    }
+}
+
+fn compare(index: &Index, a: &Entry, b: &Entry) -> std::cmp::Ordering {
+    index.order.compare(a, b).then_with(|| a.tuple.identity().cmp(&b.tuple.identity()))
+}
+
+/// What a reader scans.
+pub struct Visible<'a> {
+    pub catalog: &'a Catalog,
+    shadows: Option<&'a HashMap<SpaceId, Shadow>>,
+}
+
+impl<'a> Visible<'a> {
+    pub fn all_of(catalog: &'a Catalog) -> Self {
+        Self { catalog, shadows: None }
+    }
+
+    pub fn shadow(&self, space: SpaceId) -> Option<&'a Shadow> {
+        self.shadows?.get(&space)
+    }
+}
+
+impl Pending {
+    pub fn count(&self) -> ChangeCount {
+        ChangeCount(self.committed.0 + self.changes.len())
+    }
+
+    pub fn push(&mut self, change: Change) {
+        if matches!(change, Change::Space { .. }) {
+            self.schema_changes += 1;
+            self.forget_shadows();
+        }
+        self.changes.push_back(change);
+    }
+
+    /// Makes the changes before `count` final.
+    pub fn commit(&mut self, count: ChangeCount, catalog: &Catalog) {
+        let len = count.0 - self.committed.0;
+        self.committed = count;
+        self.settled = None;
+        if len >= self.shadowed {
+            self.forget_shadows();
+        }
+        for change in self.changes.drain(..len) {
+            match change {
+                Change::Space { .. } => self.schema_changes -= 1,
+                Change::Tuple { space, old, new } if self.shadowed > 0 => {
+                    self.shadowed -= 1;
+                    if let (Some(shadow), Some(space)) =
+                        (self.shadows.get_mut(&space), catalog.find(space))
+                    {
+                        shadow.remove(space, old.as_ref(), new.as_ref());
+                    }
+                }
+                Change::Tuple { .. } => {}
+            }
+        }
+    }
+
+    /// Undoes the changes from `count` on, newest first.
+    pub fn undo(&mut self, count: ChangeCount, catalog: &mut Catalog) {
+        let kept = count.0 - self.committed.0;
+        if kept < self.shadowed {
+            self.forget_shadows();
+        }
+        for change in self.changes.drain(kept..).rev() {
+            self.schema_changes -= usize::from(matches!(change, Change::Space { .. }));
+            catalog.undo(&change);
+        }
+    }
+
+    /// The committed content of `catalog`.
+    pub fn hide<'a>(&'a mut self, catalog: &'a Catalog) -> Visible<'a> {
+        if self.changes.is_empty() {
+            return Visible::all_of(catalog);
+        }
+        if self.schema_changes > 0 {
+            return Visible::all_of(self.settled.get_or_insert_with(|| {
+                let mut settled = catalog.clone();
+                self.changes.iter().rev().for_each(|change| settled.undo(change));
+                settled
+            }));
+        }
+        for change in self.changes.range(self.shadowed..) {
+            if let Change::Tuple { space: id, old, new } = change
+                && let Some(space) = catalog.find(*id)
+            {
+                self.shadows.entry(*id).or_default().add(space, old.as_ref(), new.as_ref());
+            }
+        }
+        self.shadowed = self.changes.len();
+        Visible { catalog, shadows: Some(&self.shadows) }
+    }
+
+    fn forget_shadows(&mut self) {
+        self.shadows.clear();
+        self.shadowed = 0;
+    }
+}

@@ -1,0 +1,76 @@
+//! Who belongs to the replica set: `_cluster`, and the set's own rows in `_schema`.
+
+use std::collections::BTreeMap;
+
+use crate::proto::msgpack::{Reader, Token};
+use crate::proto::{Code, InstanceUuid, ReplicaId, ReplicasetUuid, Result};
+use crate::storage::tuple::Tuple;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Member {
+    pub uuid: InstanceUuid,
+    pub name: Option<String>,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct Membership {
+    pub replicaset: Option<ReplicasetUuid>,
+    pub replicaset_name: Option<String>,
+    pub members: BTreeMap<ReplicaId, Member>,
+}
+
+impl Membership {
+    pub(in crate::storage) fn parse<'a>(
+        schema: impl Iterator<Item = &'a Tuple>,
+        cluster: impl Iterator<Item = &'a Tuple>,
+    ) -> Result<Self> {
+        let mut membership = Self::default();
+        for tuple in schema {
+            match tuple.field(0) {
+                Token::Str(b"cluster" | b"replicaset_uuid") => {
+                    membership.replicaset = Some(uuid(tuple)?)
+                }
+                Token::Str(b"replicaset_name") => membership.replicaset_name = text(tuple, 1),
+                _ => {}
+            }
+        }
+        for tuple in cluster {
+            let mut reader = Reader::new(tuple.bytes());
+            reader.array()?;
+            let id = ReplicaId::new(reader.uint()?)
+                .filter(|id| *id != ReplicaId::LOCAL)
+                .ok_or_else(|| {
+                    Code::REPLICA_MAX
+                        .error(format!("A member's id must be from 1 to {}", ReplicaId::COUNT - 1))
+                })?;
+            membership.members.insert(id, Member { uuid: uuid(tuple)?, name: text(tuple, 2) });
+        }
+        Ok(membership)
+    }
+
+    pub fn id_of(&self, uuid: InstanceUuid) -> Option<ReplicaId> {
+        self.members.iter().find(|(_, member)| member.uuid == uuid).map(|(id, _)| *id)
+    }
+
+    pub fn lowest_free_id(&self) -> Result<ReplicaId> {
+        ReplicaId::members().find(|id| !self.members.contains_key(id)).ok_or_else(|| {
+            Code::REPLICA_MAX.error(format!(
+                "Replica count limit reached: {}; delete the members that are gone from _cluster",
+                self.members.len()
+            ))
+        })
+    }
+}
+
+fn text(tuple: &Tuple, field: u32) -> Option<String> {
+    match tuple.field(field) {
+        Token::Str(bytes) => Some(String::from_utf8_lossy(bytes).into_owned()),
+        _ => None,
+    }
+}
+
+/// Both spaces keep a UUID in their second field.
+fn uuid<T: std::str::FromStr>(tuple: &Tuple) -> Result<T> {
+    let text = text(tuple, 1).unwrap_or_default();
+    text.parse().map_err(|_| Code::INVALID_UUID.error(format!("Invalid UUID: {text}")))
+}

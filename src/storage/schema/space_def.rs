@@ -1,0 +1,161 @@
+//! A tuple of `_space`.
+
+use std::collections::HashSet;
+
+use super::{Options, identifier, system};
+use crate::proto::msgpack::{Reader, Token};
+use crate::proto::{Code, Error, Result, SpaceId, UserId};
+use crate::storage::field::FieldType;
+use crate::storage::tuple::Tuple;
+
+const MAX_ID: SpaceId = SpaceId(i32::MAX as u32 - 1);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Engine {
+    Memtx,
+    /// Shows those tuples of another space that the user may see.
+    View {
+        source: SpaceId,
+    },
+    /// Tarantool's own bookkeeping, which holds no tuples: `blackhole` and `service`.
+    Inert,
+}
+
+/// How far a change to a space goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Replicated,
+    /// Logged, but never sent to a peer.
+    Local,
+    /// Kept in memory only.
+    Temporary,
+}
+
+#[derive(Debug)]
+pub struct FieldDef {
+    pub name: String,
+    pub kind: FieldType,
+    pub is_nullable: bool,
+}
+
+#[derive(Debug)]
+pub struct SpaceDef {
+    pub id: SpaceId,
+    pub owner: UserId,
+    pub name: String,
+    pub engine: Engine,
+    pub exact_field_count: Option<u32>,
+    pub scope: Scope,
+    pub is_synchronous: bool,
+    pub fields: Vec<FieldDef>,
+    /// A rule of this space that lycosa keeps but cannot enforce.
+    unsupported: Option<&'static str>,
+}
+
+impl SpaceDef {
+    pub fn parse(tuple: &Tuple) -> Result<Self> {
+        let mut reader = Reader::new(tuple.bytes());
+        reader.array()?;
+        let (id, owner) = (SpaceId(reader.uint()?), UserId(reader.uint()?));
+        let name = identifier(&mut reader)?;
+        if id > MAX_ID {
+            return Err(Code::CREATE_SPACE
+                .error(format!("Failed to create space '{name}': space id is too big")));
+        }
+        let engine = match (reader.text()?, system::source_of_view(id)) {
+            ("memtx", _) => Engine::Memtx,
+            ("sysview", Some(source)) => Engine::View { source },
+            ("blackhole" | "service", _) if system::contains(id) => Engine::Inert,
+            ("vinyl", _) => {
+                return Err(Error::unsupported(format_args!("the vinyl engine (space '{name}')")));
+            }
+            (engine, _) => {
+                return Err(
+                    Code::NO_SUCH_ENGINE.error(format!("Space engine '{engine}' does not exist"))
+                );
+            }
+        };
+        let exact_field_count = Some(reader.uint()?).filter(|count| *count != 0);
+        let mut def = Self {
+            id,
+            owner,
+            name,
+            engine,
+            exact_field_count,
+            scope: Scope::Replicated,
+            is_synchronous: false,
+            fields: Vec::new(),
+            unsupported: None,
+        };
+        def.read_options(Options::read(&mut reader)?)?;
+        def.read_format(&mut reader)?;
+        Ok(def)
+    }
+
+    fn read_options(&mut self, options: Options) -> Result<()> {
+        let wrong =
+            |problem| Code::WRONG_SPACE_OPTIONS.error(format!("Wrong space options: {problem}"));
+        let kind = options.text("type").map_err(wrong)?;
+        let is_temporary = options.flag("temporary").map_err(wrong)? == Some(true);
+        self.scope = match options.number("group_id").map_err(wrong)?.unwrap_or(0) {
+            0 | 1 if is_temporary || kind.is_some_and(|kind| kind != "normal") => Scope::Temporary,
+            0 => Scope::Replicated,
+            1 => Scope::Local,
+            group => {
+                return Err(Code::NO_SUCH_GROUP
+                    .error(format!("Replication group '{group}' does not exist")));
+            }
+        };
+        self.is_synchronous = options.flag("is_sync").map_err(wrong)? == Some(true);
+        if self.is_synchronous {
+            self.unsupported = Some("synchronous spaces");
+        } else if kind == Some("temporary") {
+            self.unsupported = Some("spaces with a temporary definition");
+        }
+        self.note_constraints(options);
+        Ok(())
+    }
+
+    fn read_format(&mut self, reader: &mut Reader) -> Result<()> {
+        let mut names = HashSet::new();
+        for ordinal in 1..=reader.array()? {
+            let wrong = |problem: String| {
+                Code::WRONG_SPACE_FORMAT
+                    .error(format!("Wrong space format field {ordinal}: {problem}"))
+            };
+            let options = Options::read(reader).map_err(|_| wrong("expected a map".into()))?;
+            options.text("name").map_err(wrong)?;
+            let name = identifier(
+                &mut options.get("name").ok_or_else(|| wrong("field name is missing".into()))?,
+            )?;
+            let kind = FieldType::named(options.text("type").map_err(wrong)?.unwrap_or("any"));
+            let kind = kind.ok_or_else(|| wrong("unknown field type".into()))?;
+            let is_nullable = options.flag("is_nullable").map_err(wrong)? == Some(true);
+            if !names.insert(name.clone()) {
+                return Err(Code::SPACE_FIELD_IS_DUPLICATE
+                    .error(format!("Space field '{name}' is duplicate")));
+            }
+            if options.get("default").or(options.get("default_func")).is_some() {
+                self.unsupported = Some("default field values");
+            }
+            self.note_constraints(options);
+            self.fields.push(FieldDef { name, kind, is_nullable });
+        }
+        Ok(())
+    }
+
+    fn note_constraints(&mut self, options: Options) {
+        let has = |name| {
+            options.get(name).is_some_and(|value| matches!(value.peek(), Ok(Token::Map(1..))))
+        };
+        if has("constraint") || has("foreign_key") {
+            self.unsupported = Some("constraints and foreign keys");
+        }
+    }
+
+    /// Why a client can neither define such a space nor write to it, if it cannot.
+    pub fn refusal(&self) -> Option<Error> {
+        self.unsupported
+            .map(|what| Error::unsupported(format_args!("{what} (space '{}')", self.name)))
+    }
+}

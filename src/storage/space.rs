@@ -1,0 +1,186 @@
+//! A space: one set of tuples, kept in step in all of its indexes.
+
+use std::sync::Arc;
+
+use super::format::Format;
+use super::index::{Collision, Index};
+use super::schema::{IndexDef, SpaceDef, system};
+use super::tuple::Tuple;
+use crate::proto::{Code, Error, IndexId, Result};
+
+/// An entry of 16 bytes in nodes that random keys leave about two thirds full.
+const MEMORY_PER_ENTRY: usize = 24;
+
+/// Cloning is cheap, and gives a view that later changes do not reach.
+#[derive(Clone)]
+pub struct Space {
+    pub def: Arc<SpaceDef>,
+    pub format: Arc<Format>,
+    /// By rising id, so the primary index is first.
+    indexes: Vec<Index>,
+    /// Secondary indexes of a kind that lycosa cannot build. They hold nothing.
+    unbuilt: Vec<Arc<IndexDef>>,
+    tuple_memory: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnExisting {
+    Refuse,
+    Replace,
+}
+
+impl Space {
+    /// Builds a space with these definitions around `tuples`, checking each of them.
+    pub fn build(
+        def: Arc<SpaceDef>,
+        index_defs: Vec<Arc<IndexDef>>,
+        tuples: &[Tuple],
+    ) -> Result<Self> {
+        let mut space = Self::empty(def, index_defs)?;
+        if !tuples.is_empty() {
+            space.primary()?;
+        }
+        tuples.iter().try_for_each(|tuple| space.format.check(tuple.bytes()))?;
+        space.tuple_memory = tuples.iter().map(Tuple::memory).sum();
+        for index in &mut space.indexes {
+            index
+                .fill(tuples.iter())
+                .map_err(|collision| duplicate(&space.def, index, &collision))?;
+        }
+        Ok(space)
+    }
+
+    fn empty(def: Arc<SpaceDef>, mut index_defs: Vec<Arc<IndexDef>>) -> Result<Self> {
+        index_defs.sort_by_key(|index| index.id);
+        let (built, unbuilt): (Vec<_>, _) =
+            index_defs.into_iter().partition(|index| index.unsupported.is_none());
+        let format = Arc::new(Format::new(&def, built.iter().flat_map(|index| &index.parts))?);
+        let indexes =
+            built.iter().map(|index| Index::empty(index.clone(), &built[0].parts)).collect();
+        Ok(Self { def, format, indexes, unbuilt, tuple_memory: 0 })
+    }
+
+    /// The same tuples under other definitions. An index whose order is unchanged is not rebuilt.
+    pub fn redefined(&self, def: Arc<SpaceDef>, index_defs: Vec<Arc<IndexDef>>) -> Result<Self> {
+        let mut space = Self::empty(def, index_defs)?;
+        if space.indexes.is_empty() {
+            return Ok(space);
+        }
+        if space.format != self.format {
+            self.tuples().try_for_each(|tuple| space.format.check(tuple.bytes()))?;
+        }
+        space.tuple_memory = self.tuple_memory;
+        for index in &mut space.indexes {
+            match self.indexes.iter().find(|old| old.order == index.order) {
+                Some(old) => index.entries = old.entries.clone(),
+                None => index
+                    .fill(self.tuples())
+                    .map_err(|collision| duplicate(&space.def, index, &collision))?,
+            }
+        }
+        Ok(space)
+    }
+
+    pub fn index_defs(&self) -> Vec<Arc<IndexDef>> {
+        self.indexes.iter().map(|index| &index.def).chain(&self.unbuilt).cloned().collect()
+    }
+
+    pub fn indexes(&self) -> &[Index] {
+        &self.indexes
+    }
+
+    pub fn primary(&self) -> Result<&Index> {
+        self.index(IndexId::PRIMARY)
+    }
+
+    #[inline]
+    pub fn index(&self, id: IndexId) -> Result<&Index> {
+        self.position_of(id).map(|position| &self.indexes[position])
+    }
+
+    #[inline]
+    pub fn position_of(&self, id: IndexId) -> Result<usize> {
+        self.indexes.iter().position(|index| index.def.id == id).ok_or_else(|| {
+            let unbuilt = self.unbuilt.iter().find(|index| index.id == id);
+            unbuilt.and_then(|index| index.refusal(&self.def)).unwrap_or_else(|| {
+                Code::NO_SUCH_INDEX_ID
+                    .error(format!("No index #{id} is defined in space '{}'", self.def.name))
+            })
+        })
+    }
+
+    /// Why a write that starts here might be one that the peers refuse, if it might.
+    pub fn unenforced_rule(&self) -> Option<Error> {
+        let index = self
+            .unbuilt
+            .iter()
+            .filter(|index| index.is_unique)
+            .find_map(|index| index.refusal(&self.def));
+        index.or_else(|| self.def.refusal())
+    }
+
+    /// In the order of the primary key.
+    pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {
+        self.indexes.iter().take(1).flat_map(Index::tuples)
+    }
+
+    pub fn memory(&self) -> usize {
+        self.tuple_memory
+            + MEMORY_PER_ENTRY * self.indexes.iter().map(|index| index.entries.len()).sum::<usize>()
+    }
+
+    /// Adds `new`, which has passed the format, and returns the tuple that had its primary key.
+    /// On an error the space is as it was.
+    pub fn put(&mut self, new: &Tuple, on_existing: OnExisting) -> Result<Option<Tuple>> {
+        self.primary()?;
+        let mut old: Option<Tuple> = None;
+        for position in 0..self.indexes.len() {
+            let index = &mut self.indexes[position];
+            match index.insert(new) {
+                displaced if position == 0 && on_existing == OnExisting::Replace => old = displaced,
+                None => old.iter().for_each(|old| index.remove(old)),
+                Some(displaced)
+                    if old.as_ref().is_some_and(|old| old.identity() == displaced.identity()) => {}
+                Some(other) => {
+                    index.insert(&other);
+                    let error =
+                        duplicate(&self.def, index, &Collision { old: other, new: new.clone() });
+                    exchange(&mut self.indexes[..position], Some(new), old.as_ref());
+                    return Err(error);
+                }
+            }
+        }
+        self.account(old.as_ref(), Some(new));
+        Ok(old)
+    }
+
+    /// Takes `out` out and puts `back` in, unchecked: for deleting, and for undoing a change.
+    pub fn exchange(&mut self, out: Option<&Tuple>, back: Option<&Tuple>) {
+        exchange(&mut self.indexes, out, back);
+        self.account(out, back);
+    }
+
+    fn account(&mut self, removed: Option<&Tuple>, added: Option<&Tuple>) {
+        self.tuple_memory += added.map_or(0, Tuple::memory);
+        self.tuple_memory -= removed.map_or(0, Tuple::memory);
+    }
+}
+
+fn exchange(indexes: &mut [Index], out: Option<&Tuple>, back: Option<&Tuple>) {
+    for index in indexes {
+        out.into_iter().for_each(|tuple| index.remove(tuple));
+        back.into_iter().for_each(|tuple| _ = index.insert(tuple));
+    }
+}
+
+fn duplicate(space: &SpaceDef, index: &Index, Collision { old, new }: &Collision) -> Error {
+    let place = format!(
+        "Duplicate key exists in unique index \"{}\" in space \"{}\"",
+        index.def.name, space.name
+    );
+    Code::TUPLE_FOUND.error(match space.id {
+        // These tuples hold password hashes, and the text may be logged.
+        system::USER => place,
+        _ => format!("{place} with old tuple - {old:?} and new tuple - {new:?}"),
+    })
+}

@@ -1,0 +1,193 @@
+//! Reading a list of update operations, and the errors that name one.
+
+use super::number;
+use crate::proto::msgpack::{self, Reader, Token};
+use crate::proto::{Code, Error, Operations, Result};
+use crate::storage::field::Number;
+use crate::storage::format::Format;
+
+const MAX_OPERATIONS: u32 = 4000;
+
+/// A list of operations whose syntax, field names and argument types are known to be right.
+pub struct Program<'a> {
+    pub(super) operations: Vec<Operation<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Operation<'a> {
+    pub symbol: char,
+    /// From 0, or from the end if negative.
+    pub field: i64,
+    /// What the request called the field, if it gave no number.
+    pub name: Option<&'a [u8]>,
+    pub action: Action<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Action<'a> {
+    Assign(&'a [u8]),
+    Insert(&'a [u8]),
+    Delete(usize),
+    /// Subtracts if the symbol says so.
+    Add(Number),
+    Bitwise(fn(u64, u64) -> u64, u64),
+    Splice {
+        offset: i64,
+        length: i64,
+        text: &'a [u8],
+    },
+}
+
+impl<'a> Program<'a> {
+    pub fn parse(operations: &'a Operations, format: &Format) -> Result<Self> {
+        if Reader::new(&operations.list).array()? > MAX_OPERATIONS {
+            return Err(Code::ILLEGAL_PARAMS.error("too many operations for update"));
+        }
+        let parse = |(ordinal, bytes)| {
+            Operation::parse(ordinal, bytes, operations.index_base.into(), format)
+        };
+        Ok(Self {
+            operations: (1..)
+                .zip(msgpack::items(&operations.list))
+                .map(parse)
+                .collect::<Result<_>>()?,
+        })
+    }
+}
+
+impl<'a> Operation<'a> {
+    fn parse(ordinal: u32, bytes: &'a [u8], index_base: i64, format: &Format) -> Result<Self> {
+        let mut reader = Reader::new(bytes);
+        let symbol = parse_symbol(ordinal, &mut reader)?;
+        let mut operation = Self { symbol, field: 0, name: None, action: Action::Delete(0) };
+        match reader.token()? {
+            Token::Str(name) => {
+                operation.name = Some(name);
+                operation.field = match format.field_named(name) {
+                    Some(field) => field.into(),
+                    None if name.iter().any(|byte| matches!(byte, b'.' | b'[')) => {
+                        return Err(Error::unsupported("JSON paths in update operations"));
+                    }
+                    None => return Err(operation.not_found()),
+                };
+            }
+            token @ (Token::Uint(_) | Token::Int(_)) => {
+                let field = operation.small_integer(token)?;
+                operation.field =
+                    rebase(field, index_base).ok_or_else(|| field_not_found(field))?;
+            }
+            _ => return Err(Code::ILLEGAL_PARAMS.error("field id must be a number or a string")),
+        }
+        operation.action = operation.parse_action(&mut reader, index_base)?;
+        Ok(operation)
+    }
+
+    fn parse_action(&self, reader: &mut Reader<'a>, index_base: i64) -> Result<Action<'a>> {
+        let unsigned =
+            || reader.clone().uint::<u64>().map_err(|_| self.wrong_type("a positive integer"));
+        Ok(match self.symbol {
+            '#' => match unsigned()? {
+                0 => {
+                    return Err(Code::UPDATE_FIELD.error(format!(
+                        "Field {} UPDATE error: cannot delete 0 fields",
+                        self.label()
+                    )));
+                }
+                count => Action::Delete(count as usize),
+            },
+            '&' => Action::Bitwise(|a, b| a & b, unsigned()?),
+            '|' => Action::Bitwise(|a, b| a | b, unsigned()?),
+            '^' => Action::Bitwise(|a, b| a ^ b, unsigned()?),
+            '=' => Action::Assign(reader.value()?),
+            '!' => Action::Insert(reader.value()?),
+            '+' | '-' => Action::Add(number(self, reader.token()?)?),
+            _ => Action::Splice {
+                offset: rebase(self.small_integer(reader.token()?)?, index_base)
+                    .ok_or_else(|| self.out_of_bound())?,
+                length: self.small_integer(reader.token()?)?,
+                text: reader.blob().map_err(|_| self.wrong_type("a string or varbinary"))?,
+            },
+        })
+    }
+
+    fn small_integer(&self, token: Token) -> Result<i64> {
+        let value = match token {
+            Token::Uint(value) => i32::try_from(value).ok(),
+            Token::Int(value) => i32::try_from(value).ok(),
+            _ => None,
+        };
+        value.map(i64::from).ok_or_else(|| self.wrong_type("an integer"))
+    }
+
+    /// Errors count fields from 1, whatever the request did.
+    fn ordinal(&self) -> i64 {
+        if self.field < 0 { self.field } else { self.field + 1 }
+    }
+
+    fn label(&self) -> String {
+        self.name.map_or_else(
+            || self.ordinal().to_string(),
+            |name| format!("'{}'", String::from_utf8_lossy(name)),
+        )
+    }
+
+    pub fn not_found(&self) -> Error {
+        match self.name {
+            Some(_) => Code::NO_SUCH_FIELD_NAME
+                .error(format!("Field {} was not found in the tuple", self.label())),
+            None => field_not_found(self.ordinal()),
+        }
+    }
+
+    pub fn wrong_type(&self, expected: &str) -> Error {
+        Code::UPDATE_ARG_TYPE.error(format!(
+            "Argument type in operation '{}' on field {} does not match field type: expected {expected}",
+            self.symbol,
+            self.label()
+        ))
+    }
+
+    pub fn out_of_bound(&self) -> Error {
+        Code::UPDATE_SPLICE
+            .error(format!("SPLICE error on field {}: offset is out of bound", self.label()))
+    }
+
+    pub fn overflow(&self) -> Error {
+        let (symbol, label) = (self.symbol, self.label());
+        Code::UPDATE_INTEGER_OVERFLOW.error(format!(
+            "Integer overflow when performing '{symbol}' operation on field {label}"
+        ))
+    }
+}
+
+/// Reads an operation's array head and its first item, and checks its length.
+fn parse_symbol(ordinal: u32, reader: &mut Reader) -> Result<char> {
+    let illegal = |text: &str| Err(Code::ILLEGAL_PARAMS.error(text));
+    let unknown = |text: String| {
+        Err(Code::UNKNOWN_UPDATE_OP.error(format!("Unknown UPDATE operation #{ordinal}: {text}")))
+    };
+    let len = match reader.array() {
+        Ok(0) => return illegal("update operation must be an array {op,..}, got empty array"),
+        Ok(len) => len,
+        Err(_) => return illegal("update operation must be an array {op,..}"),
+    };
+    let symbol = match reader.token()? {
+        Token::Str([symbol]) if b"=!#+-&|^:".contains(symbol) => char::from(*symbol),
+        Token::Str(name) => return unknown(format!("\"{}\"", String::from_utf8_lossy(name))),
+        _ => return illegal("update operation name must be a string"),
+    };
+    let expected = if symbol == ':' { 5 } else { 3 };
+    if len != expected {
+        return unknown(format!("wrong number of arguments, expected {expected}, got {len}"));
+    }
+    Ok(symbol)
+}
+
+/// Makes a position count from 0. A negative one counts from the end under any base.
+fn rebase(position: i64, index_base: i64) -> Option<i64> {
+    if position < 0 { Some(position) } else { Some(position - index_base).filter(|at| *at >= 0) }
+}
+
+fn field_not_found(number: i64) -> Error {
+    Code::NO_SUCH_FIELD_NO.error(format!("Field {number} was not found in the tuple"))
+}
