@@ -140,7 +140,9 @@ impl Data {
     /// all before them are written.
     fn submit(&mut self, waiter: Waiter) {
         let (rows, mark) = (self.database.take_rows(), self.database.mark());
-        let is_settled = rows.is_empty() && self.commits.is_empty();
+        // A view always passes through the WalWriter, so as to come out after the rotation that it asked for.
+        let is_settled =
+            rows.is_empty() && self.commits.is_empty() && !matches!(waiter, Waiter::View { .. });
         let vclock = mark.vclock.clone();
         let batch = self.commits.push(mark, rows.len(), waiter);
         if is_settled {

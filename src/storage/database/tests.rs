@@ -1,1 +1,212 @@
+use std::collections::{BTreeMap, VecDeque};
+use std::time::UNIX_EPOCH;
 
+use serde_json::{Value as Json, json};
+
+use super::*;
+use crate::proto::reply::{Reply, data_of};
+use crate::proto::{Kind, Lsn, ReplicasetUuid, SyncId, msgpack};
+use crate::storage::{Loader, Quota};
+
+const SPACE: SpaceId = SpaceId(512);
+
+fn pack(value: &Json) -> Bytes {
+    msgpack::serialize(value).into()
+}
+
+fn write(database: &mut Database, space: SpaceId, write: Write) -> Result<Option<Tuple>> {
+    let writer =
+        Writer { user: UserId::ADMIN, quota: Quota { tuple_size: usize::MAX, memory: usize::MAX } };
+    database.write(
+        &Dml { space, write },
+        writer,
+        &Ok(ReplicaId::new(1).unwrap()),
+        UNIX_EPOCH.into(),
+    )
+}
+
+fn replace(database: &mut Database, space: SpaceId, tuple: Json) -> Result<Option<Tuple>> {
+    write(database, space, Write::Replace { tuple: pack(&tuple) })
+}
+
+/// Tuples are `[id, group, tag]`. Index 1 is on the group; index 2, unique, on the tag.
+fn database() -> Database {
+    let instance = InstanceUuid::random();
+    let mut database = Loader::bootstrap(ReplicasetUuid::random(), instance, None)
+        .finish(instance, Vclock::default())
+        .unwrap();
+    replace(&mut database, system::SPACE, json!([SPACE, 1, "s", "memtx", 0, {}, []])).unwrap();
+    for (id, is_unique) in [(0, true), (1, false), (2, true)] {
+        let index =
+            json!([SPACE, id, format!("i{id}"), "tree", {"unique": is_unique}, [[id, "unsigned"]]]);
+        replace(&mut database, system::INDEX, index).unwrap();
+    }
+    database.settle();
+    database
+}
+
+fn read(
+    database: &mut Database,
+    visibility: Visibility,
+    index: u32,
+    iterator: u64,
+    key: Json,
+) -> Vec<[u64; 3]> {
+    let request = Select {
+        space: SPACE,
+        index: IndexId(index),
+        iterator,
+        key: pack(&key),
+        offset: 0,
+        limit: u64::MAX,
+    };
+    let mut out = Vec::new();
+    Reply { sync: SyncId(0), schema_version: 0 }
+        .data(&mut out, |reply| database.select(UserId::ADMIN, &request, visibility, reply));
+    let reply = Row::from_frame(Bytes::from(out).slice(5..)).unwrap().into_result().unwrap();
+    msgpack::deserialize(data_of(&reply.body).unwrap()).unwrap()
+}
+
+type Model = BTreeMap<u64, [u64; 3]>;
+
+fn assert_shows(database: &mut Database, visibility: Visibility, model: &Model, key: u64) {
+    for index in 0..3 {
+        let mut tuples: Vec<_> = model.values().copied().collect();
+        tuples.sort_by_key(|tuple| (tuple[index], tuple[0]));
+        let such_that = |keep: fn(&u64, &u64) -> bool| {
+            tuples.iter().copied().filter(move |tuple| keep(&tuple[index], &key))
+        };
+        let mut read = |iterator| read(database, visibility, index as u32, iterator, json!([key]));
+        assert_eq!(read(0), such_that(u64::eq).collect::<Vec<_>>());
+        assert_eq!(read(6), such_that(u64::gt).collect::<Vec<_>>());
+        assert_eq!(read(4), such_that(u64::le).rev().collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_rollbacks() {
+    for seed in 0..30 {
+        let (mut database, mut random) = (database(), fastrand::Rng::with_seed(seed));
+        let empty_memory = database.memory();
+        let (mut latest, mut committed, mut marks) = (Model::new(), Model::new(), VecDeque::new());
+        for truncations in 0..400 {
+            let tuple = [random.u64(0..12), random.u64(0..4), random.u64(0..30)];
+            match random.u32(0..100) {
+                0..45 => {
+                    let is_taken =
+                        latest.values().any(|other| other[2] == tuple[2] && other[0] != tuple[0]);
+                    assert_eq!(
+                        replace(&mut database, SPACE, json!(tuple)).is_err(),
+                        is_taken,
+                        "seed {seed}"
+                    );
+                    latest.extend((!is_taken).then_some((tuple[0], tuple)));
+                }
+                45..60 => {
+                    let delete =
+                        Write::Delete { index: IndexId::PRIMARY, key: pack(&json!([tuple[0]])) };
+                    assert_eq!(
+                        write(&mut database, SPACE, delete).unwrap().is_some(),
+                        latest.remove(&tuple[0]).is_some()
+                    );
+                }
+                60..78 => marks.push_back((database.mark(), latest.clone())),
+                78..96 => marks.pop_front().into_iter().for_each(|(mark, model)| {
+                    database.commit(mark);
+                    committed = model;
+                }),
+                96..98 => {
+                    database.roll_back();
+                    (latest, marks) = (committed.clone(), VecDeque::new());
+                }
+                _ => {
+                    replace(&mut database, system::TRUNCATE, json!([SPACE, truncations])).unwrap();
+                    latest.clear();
+                }
+            }
+            // Not after every step: shadows must also be right when they lag behind.
+            if random.bool() {
+                assert_shows(&mut database, Visibility::Committed, &committed, random.u64(0..8));
+                assert_shows(&mut database, Visibility::Latest, &latest, random.u64(0..8));
+            }
+        }
+        // Each tuple here takes 32 bytes, and each of its index entries 24.
+        let counter = database.catalog.tuples(system::TRUNCATE).count() * (32 + 24);
+        assert_eq!(
+            database.memory() - empty_memory - counter,
+            latest.len() * (32 + 3 * 24),
+            "seed {seed}"
+        );
+    }
+}
+
+/// Inserts from origin 2, starting at `first_lsn`.
+fn transaction(first_lsn: u64, tuples: &[[u64; 3]]) -> Vec<Statement> {
+    let statement = |(offset, tuple)| {
+        let (mut body, lsn) = (Vec::new(), Lsn(first_lsn + offset as u64));
+        Dml::encode_tuple_body(SPACE, &msgpack::serialize(tuple), &mut body);
+        let mut header =
+            Header { origin: ReplicaId::new(2).unwrap(), lsn, ..Header::of(Kind::INSERT) };
+        header.place_in_transaction(
+            Lsn(first_lsn),
+            Lsn(first_lsn + tuples.len() as u64 - 1),
+            &Header::default(),
+        );
+        Statement::decode(Row { header, body: body.into() }).unwrap()
+    };
+    tuples.iter().enumerate().map(statement).collect()
+}
+
+fn logged(database: &mut Database) -> Vec<(Kind, u64, Option<u64>)> {
+    let mut block = Bytes::from(database.take_rows());
+    let rows = std::iter::from_fn(|| {
+        (!block.is_empty()).then(|| Row::take_from_block(&mut block).unwrap().header)
+    });
+    rows.map(|header| (header.kind, header.lsn.0, header.tsn_offset)).collect()
+}
+
+#[test]
+fn a_replicated_transaction_applies_whole_or_not_at_all() {
+    let (mut database, conflicting) = (database(), transaction(1, &[[1, 0, 1], [1, 0, 2]]));
+    let (vclock, memory) = (database.vclock(Visibility::Latest).clone(), database.memory());
+    assert_eq!(
+        database.replicate(&conflicting, Dialect::Current, OnConflict::Stop).unwrap_err().code,
+        Code::TUPLE_FOUND
+    );
+    assert_shows(&mut database, Visibility::Latest, &Model::new(), 1);
+    assert_eq!((database.vclock(Visibility::Latest), database.memory()), (&vclock, memory));
+    assert_eq!(logged(&mut database), []);
+
+    database.replicate(&conflicting, Dialect::Current, OnConflict::Skip).unwrap();
+    assert_eq!(logged(&mut database), [(Kind::INSERT, 1, Some(0)), (Kind::NOP, 2, Some(1))]);
+}
+
+#[test]
+fn known_rows_are_dropped_and_a_hole_is_refused() {
+    let mut database = database();
+    let mut replicate = |first_lsn, tuples: &[_]| {
+        database.replicate(&transaction(first_lsn, tuples), Dialect::Current, OnConflict::Stop)
+    };
+    replicate(1, &[[1, 0, 1]]).unwrap();
+    replicate(1, &[[1, 0, 1]]).unwrap();
+    replicate(1, &[[1, 0, 1], [2, 0, 2]]).unwrap();
+    assert_eq!(replicate(4, &[[4, 0, 4]]).unwrap_err().code, Code::XLOG_GAP);
+    assert_eq!(logged(&mut database), [(Kind::INSERT, 1, None), (Kind::INSERT, 2, None)]);
+}
+
+#[test]
+fn an_update_that_the_releases_disagree_on_is_logged_as_its_result() {
+    let mut database = database();
+    replace(&mut database, SPACE, json!([1, 0, 0])).unwrap();
+    for list in [json!([["+", 1, 1]]), json!([["+", 1, 1], ["+", 1, 1]]), json!([["=", 9, 1]])] {
+        let operations = Operations { list: pack(&list), index_base: 0 };
+        write(
+            &mut database,
+            SPACE,
+            Write::Update { index: IndexId::PRIMARY, key: pack(&json!([1])), operations },
+        )
+        .unwrap();
+    }
+    let kinds: Vec<_> = logged(&mut database).into_iter().map(|(kind, ..)| kind).collect();
+    assert_eq!(kinds, [Kind::REPLACE, Kind::UPDATE, Kind::REPLACE, Kind::REPLACE]);
+}

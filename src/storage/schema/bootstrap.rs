@@ -84,17 +84,6 @@ const TABLES: &[Table] = &[
         fields: "name:string value:any" },
 ];
 
-/// `_space_sequence` is left without its view, which Tarantool 2.6 could not open.
-const WITH_VIEW: [SpaceId; 7] = [
-    system::COLLATION,
-    system::SPACE,
-    system::SEQUENCE,
-    system::INDEX,
-    system::FUNC,
-    system::USER,
-    system::PRIV,
-];
-
 /// Encoded tuples, each with its space.
 #[derive(Default)]
 pub struct Tuples(pub Vec<(SpaceId, Vec<u8>)>);
@@ -125,8 +114,11 @@ impl Tuples {
                 _ => "memtx",
             };
             tuples.add_space(table, table.id, table.name, engine);
-            if WITH_VIEW.contains(&SpaceId(table.id)) {
-                let view = table.id + 1;
+            let view = system::VIEWS.into_iter().find(|(_, source)| source.0 == table.id);
+            // Tarantool 2.6 could not open the view of `_space_sequence`.
+            if let Some((SpaceId(view), _)) =
+                view.filter(|(_, source)| *source != system::SPACE_SEQUENCE)
+            {
                 tuples.add_space(table, view, &table.name.replacen('_', "_v", 1), "sysview");
                 tuples.grant(PUBLIC, "space", view, Privileges::READ);
             }

@@ -19,8 +19,18 @@ pub fn contains(id: SpaceId) -> bool {
     (257..511).contains(&id.0)
 }
 
-/// The space whose tuples a system view shows. Each view has the id after its source's.
-pub fn source_of_view(view: SpaceId) -> Option<SpaceId> {
-    let sources = [COLLATION, SPACE, SEQUENCE, INDEX, FUNC, USER, PRIV, SPACE_SEQUENCE];
-    sources.into_iter().find(|source| source.0 + 1 == view.0)
+/// Each system view, and the space whose tuples it shows.
+pub const VIEWS: [(SpaceId, SpaceId); 8] = [
+    (SpaceId(277), COLLATION),
+    (SpaceId(281), SPACE),
+    (SpaceId(286), SEQUENCE),
+    (SpaceId(289), INDEX),
+    (SpaceId(297), FUNC),
+    (SpaceId(305), USER),
+    (SpaceId(313), PRIV),
+    (SpaceId(341), SPACE_SEQUENCE),
+];
+
+pub fn source_of_view(id: SpaceId) -> Option<SpaceId> {
+    VIEWS.iter().find(|(view, _)| *view == id).map(|(_, source)| *source)
 }

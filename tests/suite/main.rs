@@ -1,0 +1,18 @@
+//! Black-box tests. They start real processes on loopback and talk to them through a client that
+//! shares no code with lycosa.
+//!
+//! Tests marked `#[ignore]` need something more than Rust; `.ci/run` shows how to run them.
+
+mod checkpoints;
+mod clients;
+mod command_line;
+mod fixtures;
+mod gaps;
+mod growing_xlog;
+mod own_rows;
+mod reconfiguration;
+mod recovery;
+mod replication;
+mod support;
+mod tarantool;
+mod wal;

@@ -1,0 +1,60 @@
+pub mod client;
+pub mod load;
+pub mod server;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use client::{Client, SPACE, ids};
+pub use serde_json::{Value as Json, json};
+pub use server::{Server, converged, mesh};
+
+/// Long enough for a loaded machine. It is reached only when a test fails.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = poll() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    wait_for(what, || is_so().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_has(text: impl AsRef<str>, expected: &str) {
+    assert!(text.as_ref().contains(expected), "expected {expected:?} in:\n{}", text.as_ref());
+}
+
+/// The recorded data beside the checkout.
+pub fn shared(path: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(path);
+    assert!(path.exists(), "{} is missing", path.display());
+    path
+}
+
+/// A Python that has the packages of `tests/python/requirements.txt`.
+pub fn python() -> std::process::Command {
+    std::process::Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()))
+}
+
+/// Defines a test for each way of writing the WAL. `auto` is io_uring wherever the kernel allows it.
+macro_rules! on_both_wal_paths {
+    ($($test:ident),* $(,)?) => {
+        mod on_io_uring {
+            $(#[test] fn $test() { super::$test("auto") })*
+        }
+        mod on_plain_calls {
+            $(#[test] fn $test() { super::$test("plain") })*
+        }
+    };
+}
+pub(crate) use on_both_wal_paths;
