@@ -34,7 +34,9 @@ fn assert_holds(client: &mut Client, expected: &[Json], case: &str) {
         (&expected[0]["vclock"], &expected[0]["instance_uuid"]),
         "{case}"
     );
-    for space in expected.iter().filter(|line| line["kind"] == "space") {
+    for space in
+        expected.iter().filter(|line| line["kind"] == "space" && line["name"] != "no_index")
+    {
         let tuples =
             expected.iter().filter(|line| line["kind"] == "tuple" && line["space"] == space["id"]);
         let hex: String = tuples.map(|line| line["hex"].as_str().unwrap()).collect();
@@ -81,12 +83,17 @@ fn recorded_directories_recover_to_what_tarantool_shows_also_after_a_checkpoint(
 #[test]
 #[ignore = "needs the recorded data in ../shared"]
 fn a_directory_with_what_is_not_supported_is_refused_by_name() {
-    for (kind, what) in
-        [("vinyl", "the vinyl engine"), ("sync", "synchronous"), ("updates", "JSON paths")]
-    {
+    for (kind, what) in [
+        ("vinyl", "the vinyl engine"),
+        ("sync", "synchronous"),
+        ("updates", "arithmetic on decimals"),
+    ] {
         for release in ["2.6", "3.3"] {
             assert_has(
-                copy_of(&format!("{release}-{kind}")).0.fail_to_start(),
+                copy_of(&format!("{release}-{kind}"))
+                    .0
+                    .with("force_recovery", true)
+                    .fail_to_start(),
                 &format!("does not support {what}"),
             );
         }

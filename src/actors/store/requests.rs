@@ -28,9 +28,11 @@ const MAX_REPLIES_PER_TURN: usize = 1 << 20;
 pub struct Held {
     session: Addr<Session>,
     replies: Vec<u8>,
-    /// A read is kept, so that a failed write costs it nothing but a second run.
-    requests: Vec<(SyncId, Option<Box<(UserId, Select)>>)>,
+    requests: Vec<(SyncId, Option<Box<HeldRead>>)>,
 }
+
+/// A read is kept, so that a failed write costs it nothing but a second run.
+type HeldRead = (UserId, Select);
 
 impl Held {
     pub fn release(self) {

@@ -34,7 +34,9 @@ pub enum FileError {
     )]
     DamagedSnapshot { path: PathBuf, offset: u64, problem: &'static str },
 
-    #[error("{path}: cannot load it: {source}")]
+    #[error(
+        "cannot load {path}: {source}; the file is unchanged, so go on using it with the program that wrote it"
+    )]
     Unloadable { path: PathBuf, source: proto::Error },
 
     #[error("{path}: cannot apply a row of the block at byte {offset}: {source}; {SALVAGE}")]

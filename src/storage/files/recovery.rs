@@ -9,6 +9,7 @@
 //! | Missing rows otherwise | stop | skip their LSNs |
 //! | A bad block | stop | go on at the next good one |
 //! | A row that cannot be applied | stop | skip it |
+//! | A row that lycosa does not support | stop | stop |
 //! | A bad header, or another instance's file | stop | set the file aside |
 //!
 //! A dropped tail loses nothing unnoticed: if rows followed it, the next file's header shows a gap.
@@ -22,7 +23,7 @@ use tracing::{info, warn};
 use super::directory::with_suffix;
 use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature};
-use crate::proto::{Error, InstanceUuid, Row, Vclock};
+use crate::proto::{Code, Error, InstanceUuid, Row, Vclock};
 use crate::storage::disk::{Disk, Plain};
 use crate::storage::{Database, Loader, Visibility};
 
@@ -217,8 +218,16 @@ impl Recovery<'_> {
             self.cancel,
             |(offset, rows)| {
                 for row in rows {
-                    if let Err(source) = database.replay(row, dialect) {
-                        tolerate(options, FileError::Row { path: path.clone(), offset, source })?;
+                    match database.replay(row, dialect) {
+                        Ok(()) => {}
+                        // Nothing is wrong with such a row, so skipping it would salvage nothing.
+                        Err(source) if source.code == Code::UNSUPPORTED => {
+                            return Err(FileError::Unloadable { path: path.clone(), source });
+                        }
+                        Err(source) => tolerate(
+                            options,
+                            FileError::Row { path: path.clone(), offset, source },
+                        )?,
                     }
                 }
                 database.settle();

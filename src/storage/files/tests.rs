@@ -74,8 +74,8 @@ fn append(wal: &mut Wal, tsn_offsets: &[Option<u64>]) -> Result<(), FileError> {
 
 /// The ring is left out only where the kernel refuses it.
 fn real_disks() -> impl Iterator<Item = fn() -> Box<dyn Disk>> {
-    let (plain, ring): (fn() -> Box<dyn Disk>, fn() -> Box<dyn Disk>) =
-        (|| Box::new(Plain), || Box::new(Ring::new().unwrap()));
+    let plain: fn() -> Box<dyn Disk> = || Box::new(Plain);
+    let ring: fn() -> Box<dyn Disk> = || Box::new(Ring::new().unwrap());
     [plain].into_iter().chain(Ring::new().is_ok().then_some(ring))
 }
 
