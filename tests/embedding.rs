@@ -18,8 +18,7 @@ fn node_threads() -> usize {
         .filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
     names
         .filter(|name| {
-            ["manager", "sessions", "store", "wal", "checkpointer", "appliers"]
-                .contains(&name.trim())
+            ["manager", "store", "wal", "checkpointer", "appliers"].contains(&name.trim())
         })
         .count()
 }
@@ -32,7 +31,7 @@ fn a_node_runs_inside_a_hosts_actix_system_and_gives_everything_back() {
         for _ in 0..2 {
             let node = Node::start(config(directory.path())).unwrap();
             node.loaded().await.unwrap();
-            assert_eq!(node_threads(), 6);
+            assert_eq!(node_threads(), 5);
             assert!(
                 Node::start(config(directory.path()))
                     .unwrap_err()

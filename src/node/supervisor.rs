@@ -95,7 +95,7 @@ fn start_actors(
     parts: Parts,
     deaths: mpsc::UnboundedSender<&'static str>,
     stop_sessions: &watch::Sender<bool>,
-) -> Result<(Core, [Thread; 4]), Cause> {
+) -> Result<(Core, [Thread; 3]), Cause> {
     let Parts { config, directory, instance, has_files, listeners, addresses } = parts;
     let ((store, store_mailbox), (wal, wal_mailbox)) = (mailbox(), mailbox());
     let ((checkpointer, checkpointer_mailbox), (manager, manager_mailbox)) = (mailbox(), mailbox());
@@ -115,13 +115,8 @@ fn start_actors(
         deaths,
     };
 
-    let threads = [
-        Thread::start("sessions")?,
-        Thread::start("store")?,
-        Thread::start("wal")?,
-        Thread::start("checkpointer")?,
-    ];
-    let [sessions, store, wal, checkpointer] = &threads;
+    let threads = [Thread::start("store")?, Thread::start("wal")?, Thread::start("checkpointer")?];
+    let [store, wal, checkpointer] = &threads;
     store.run_actor(Store::new(core.clone()), store_mailbox);
     wal.run_actor(WalWriter::new(core.clone(), publish_position), wal_mailbox);
     checkpointer.run_actor(Checkpointer::new(core.clone()), checkpointer_mailbox);
@@ -141,7 +136,8 @@ fn start_actors(
                 .await
                 .unwrap_or_else(|failure| error!("a listener failed: {failure}"))
         };
-        sessions.run(|| _ = actix_rt::spawn(serve));
+        // On the Store's thread: waking another for each batch costs more than the overlap gains.
+        store.run(|| _ = actix_rt::spawn(serve));
     }
     Ok((core, threads))
 }
