@@ -42,4 +42,5 @@ pub use node::{Node, NodeError};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::Client;
+    pub use crate::storage::export::{ExportError, export};
 }

@@ -10,21 +10,23 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use actix::Actor;
+use bytes::BytesMut;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::sync::watch;
 use tokio_util::either::Either;
-use tracing::{debug, warn};
+use tracing::warn;
 
 use super::Core;
 use super::session::Session;
+use crate::client::Connection;
 use crate::client::socket::{self, Socket};
 use crate::config::Endpoint;
+use crate::proto::reply::Reply;
+use crate::proto::{Code, Greeting, Salt, SyncId, Version};
 use crate::storage::files::Directory;
 
 pub const CONTROL_SOCKET: &str = "control.sock";
 
-/// The control socket is exempt, so that an operator can always get in.
-const MAX_CONNECTIONS: usize = 10_000;
 const BACKLOG: i32 = 4096;
 /// After a failed `accept`, which would fail again at once while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -112,35 +114,51 @@ impl Listener {
             Either::Left(listener) => Either::Left(tokio::net::TcpListener::from_std(listener)?),
             Either::Right(listener) => Either::Right(tokio::net::UnixListener::from_std(listener)?),
         };
-        let (mut stopping, mut is_troubled) = (stop.subscribe(), false);
+        let (mut stopping, mut was_troubled) = (stop.subscribe(), false);
         loop {
             let accepted = tokio::select! {
                 _ = stopping.wait_for(|stop| *stop) => return Ok(()),
                 accepted = accept(&listener, &endpoint) => accepted,
             };
-            let session = accepted.and_then(|(socket, peer)| {
-                match is_control || stop.receiver_count() < MAX_CONNECTIONS {
-                    true => Session::new(core.clone(), socket, peer, is_control, stop.subscribe()),
-                    false => Err(io::Error::other(format!("{MAX_CONNECTIONS} are open already"))),
+            // The listeners hold a receiver each, and the control socket is exempt so that an operator can always get in.
+            let config = core.config();
+            let is_full =
+                !is_control && stop.receiver_count() > config.max_connections + config.listen.len();
+            let trouble = match accepted {
+                Ok((socket, _)) if is_full => {
+                    Some(turn_away(socket, &core, config.max_connections))
                 }
-            });
-            let was_troubled = std::mem::replace(&mut is_troubled, session.is_err());
-            match session {
-                Ok(session) => _ = session.start(),
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {
-                    debug!("a client left at once")
-                }
-                Err(error) => {
-                    if !was_troubled {
-                        warn!(
-                            "cannot take more connections on {endpoint}: {error}; close some, or raise the open file limit"
-                        );
+                accepted => match accepted.and_then(|(socket, peer)| {
+                    Session::new(core.clone(), socket, peer, is_control, stop.subscribe())
+                }) {
+                    Ok(session) => {
+                        session.start();
+                        None
                     }
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
+                    Err(error) => {
+                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                        Some(format!("{error}; close some, or raise the open file limit"))
+                    }
+                },
+            };
+            if let (Some(trouble), false) = (&trouble, was_troubled) {
+                warn!("cannot take a connection on {endpoint}: {trouble}");
             }
+            was_troubled = trouble.is_some();
         }
     }
+}
+
+/// Greets, gives the reason as the reply to whatever comes first, and closes. Returns the reason.
+fn turn_away(socket: Socket, core: &Core, limit: usize) -> String {
+    let reason = format!("Too many connections: max_connections is {limit}");
+    let mut connection = Connection::new(socket, BytesMut::new());
+    connection.outbox.buffer =
+        Greeting { version: Version::OURS, instance: core.instance, salt: Salt([0; 32]) }.encode();
+    Reply { sync: SyncId(0), schema_version: 0 }
+        .error(&Code::SYSTEM.error(reason.as_str()), &mut connection.outbox.buffer);
+    actix_rt::spawn(connection.finish(ACCEPT_PAUSE));
+    reason
 }
 
 async fn accept(

@@ -40,6 +40,8 @@ pub struct Core {
     pub config: watch::Receiver<Arc<Config>>,
     /// Published by the WalWriter, which drops its end when it closes the log.
     pub position: watch::Receiver<WalPosition>,
+    /// Published by the Store.
+    pub events: watch::Receiver<store::Events>,
     /// Tells long work on blocking threads that the node is stopping.
     pub cancel: Arc<AtomicBool>,
     /// Takes the name of an actor that has died.

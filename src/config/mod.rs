@@ -150,6 +150,10 @@ options! {
     live readahead: usize = "65536", whole::<128, { 256 * MIB }>;
     /// The requests of one connection that may be in progress.
     live net_msg_max: usize = "4096", at_least::<1>;
+    /// The connections that may be open, the control socket's aside.
+    live max_connections: usize = "10000", at_least::<1>;
+    /// The seconds after which a transaction is aborted, unless its BEGIN gives another limit.
+    live txn_timeout: Duration = "3600", period;
     /// The least severe messages to log: error, warn, info, verbose or debug.
     fixed log_level: Level = "info", log_level;
 }

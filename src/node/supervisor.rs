@@ -15,14 +15,15 @@ use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
 use crate::actors::manager::boot::boot;
 use crate::actors::manager::{AwaitRelays, ReplicasetManager, StopReplication};
-use crate::actors::store::{Drain, Store};
+use crate::actors::store::{Drain, Events, Store};
 use crate::actors::wal_writer::{CloseLog, WalWriter};
 use crate::actors::{Core, Thread, mailbox};
 use crate::config::Config;
 use crate::proto::InstanceUuid;
 use crate::storage::files::{Directory, WalPosition};
 
-/// How long a stopping node waits for clients to take their last replies, and replicas their last rows.
+/// How long a stopping node waits for clients to take their last replies, and again for replicas to
+/// take their last rows.
 const FAREWELL: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Clone)]
@@ -99,6 +100,7 @@ fn start_actors(
     let Parts { config, directory, instance, has_files, listeners, addresses } = parts;
     let ((store, store_mailbox), (wal, wal_mailbox)) = (mailbox(), mailbox());
     let ((checkpointer, checkpointer_mailbox), (manager, manager_mailbox)) = (mailbox(), mailbox());
+    let (publish_events, events) = watch::channel(Events::loading(config.read_only));
     let (publish_config, config) = watch::channel(Arc::new(config));
     let (publish_position, position) = watch::channel(WalPosition::default());
     let (directory, cancel) = (Arc::new(directory), Arc::new(AtomicBool::new(false)));
@@ -111,13 +113,14 @@ fn start_actors(
         manager,
         config,
         position,
+        events,
         cancel,
         deaths,
     };
 
     let threads = [Thread::start("store")?, Thread::start("wal")?, Thread::start("checkpointer")?];
     let [store, wal, checkpointer] = &threads;
-    store.run_actor(Store::new(core.clone()), store_mailbox);
+    store.run_actor(Store::new(core.clone(), publish_events), store_mailbox);
     wal.run_actor(WalWriter::new(core.clone(), publish_position), wal_mailbox);
     checkpointer.run_actor(Checkpointer::new(core.clone()), checkpointer_mailbox);
     let manager = ReplicasetManager::new(
@@ -146,6 +149,8 @@ fn start_actors(
 async fn shut_down(core: &Core, stop_sessions: &watch::Sender<bool>) -> Result<(), Cause> {
     core.cancel.store(true, Ordering::Relaxed);
     stop_sessions.send_replace(true);
+    // Clients that watch `box.shutdown` are served until they close.
+    _ = tokio::time::timeout(FAREWELL, stop_sessions.closed()).await;
     _ = core.manager.send(StopReplication).await;
     let (reply, drained) = oneshot::channel();
     core.store.do_send(Drain(reply));
@@ -154,9 +159,6 @@ async fn shut_down(core: &Core, stop_sessions: &watch::Sender<bool>) -> Result<(
 
     let (reply, relays_ended) = oneshot::channel();
     core.manager.do_send(AwaitRelays(reply));
-    _ = tokio::time::timeout(FAREWELL, async {
-        tokio::join!(stop_sessions.closed(), relays_ended)
-    })
-    .await;
+    _ = tokio::time::timeout(FAREWELL, relays_ended).await;
     Ok(closed?)
 }

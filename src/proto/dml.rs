@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::msgpack::{self, Encode, SmallMap};
-use super::{Error, IndexId, Kind, Result, SpaceId, key};
+use super::{Error, IndexId, Kind, Names, Result, SpaceId, key};
 
 /// Tuples, keys and operation lists are well-formed MessagePack arrays.
 #[derive(Debug, Clone, PartialEq)]
@@ -30,6 +30,13 @@ pub struct Operations {
 
 impl Dml {
     pub fn decode(kind: Kind, body: &Bytes) -> Result<Self> {
+        let mut names = Names::default();
+        let dml = Self::decode_named(kind, body, &mut names)?;
+        // A log names spaces and indexes by id.
+        if names == Names::default() { Ok(dml) } else { Err(Error::missing_field("SPACE_ID")) }
+    }
+
+    pub(super) fn decode_named(kind: Kind, body: &Bytes, names: &mut Names) -> Result<Self> {
         let (mut space, mut index, mut index_base) = (None, IndexId::PRIMARY, 0);
         let (mut key, mut tuple, mut list) = (None, None, None);
         msgpack::body_entries(body, |name, reader| {
@@ -40,11 +47,11 @@ impl Dml {
                 key::KEY => key = Some(reader.array_value()?),
                 key::TUPLE => tuple = Some(reader.array_value()?),
                 key::OPS => list = Some(reader.array_value()?),
-                _ => reader.skip(1)?,
+                _ => names.read(name, reader)?,
             }
             Ok(())
         })?;
-        let space = space.ok_or_else(|| Error::missing_field("SPACE_ID"))?;
+        let space = names.space_or(space)?;
         let required = |part: Option<&[u8]>, name| {
             part.map(|part| body.slice_ref(part)).ok_or_else(|| Error::missing_field(name))
         };
@@ -65,6 +72,17 @@ impl Dml {
             kind => return Err(kind.unknown()),
         };
         Ok(Self { space, write })
+    }
+
+    /// A copy that keeps no network buffer alive, and its size.
+    pub fn detached(&self) -> (Self, usize) {
+        let mut body = Vec::new();
+        self.encode_body(&mut body);
+        let size = body.len();
+        (
+            Self::decode(self.kind(), &body.into()).expect("a request decodes as it was encoded"),
+            size,
+        )
     }
 
     pub fn kind(&self) -> Kind {

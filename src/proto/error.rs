@@ -26,6 +26,7 @@ impl Code {
     pub const KEY_PART_TYPE: Self = Self(18);
     pub const EXACT_MATCH: Self = Self(19);
     pub const INVALID_MSGPACK: Self = Self(20);
+    pub const TUPLE_NOT_ARRAY: Self = Self(22);
     pub const FIELD_TYPE: Self = Self(23);
     pub const INDEX_PART_TYPE_MISMATCH: Self = Self(24);
     pub const UPDATE_SPLICE: Self = Self(25);
@@ -48,6 +49,8 @@ impl Code {
     pub const NO_SUCH_USER: Self = Self(45);
     pub const CREDS_MISMATCH: Self = Self(47);
     pub const UNKNOWN_REQUEST_TYPE: Self = Self(48);
+    pub const UNKNOWN_SCHEMA_OBJECT: Self = Self(49);
+    pub const NO_SUCH_FUNCTION: Self = Self(51);
     pub const USER_MAX: Self = Self(56);
     pub const NO_SUCH_ENGINE: Self = Self(57);
     pub const RELOAD_CFG: Self = Self(58);
@@ -57,11 +60,18 @@ impl Code {
     pub const REPLICASET_UUID_IS_RO: Self = Self(65);
     pub const MISSING_REQUEST_FIELD: Self = Self(69);
     pub const IDENTIFIER: Self = Self(70);
+    pub const DROP_FUNCTION: Self = Self(71);
+    pub const ITERATOR_TYPE: Self = Self(72);
     pub const REPLICA_MAX: Self = Self(73);
     pub const NO_CONNECTION: Self = Self(77);
     pub const TIMEOUT: Self = Self(78);
+    pub const ACTIVE_TRANSACTION: Self = Self(79);
+    pub const NO_SUCH_ROLE: Self = Self(82);
+    pub const ROLE_LOOP: Self = Self(87);
+    pub const GRANT: Self = Self(88);
     pub const CANT_UPDATE_PRIMARY_KEY: Self = Self(94);
     pub const UPDATE_INTEGER_OVERFLOW: Self = Self(95);
+    pub const TRANSACTION_CONFLICT: Self = Self(97);
     pub const PROTOCOL: Self = Self(104);
     pub const WRONG_INDEX_PARTS: Self = Self(107);
     pub const WRONG_INDEX_OPTIONS: Self = Self(108);
@@ -77,13 +87,28 @@ impl Code {
     pub const PARTIAL_KEY: Self = Self(136);
     pub const TRUNCATE_SYSTEM_SPACE: Self = Self(137);
     pub const WRONG_SPACE_FORMAT: Self = Self(141);
+    pub const CREATE_SEQUENCE: Self = Self(142);
+    pub const DROP_SEQUENCE: Self = Self(144);
+    pub const NO_SUCH_SEQUENCE: Self = Self(145);
+    pub const SEQUENCE_OVERFLOW: Self = Self(147);
+    pub const NO_SUCH_INDEX_NAME: Self = Self(148);
     pub const SPACE_FIELD_IS_DUPLICATE: Self = Self(149);
+    pub const CANT_CREATE_COLLATION: Self = Self(150);
+    pub const WRONG_COLLATION_OPTIONS: Self = Self(151);
     pub const NULLABLE_PRIMARY: Self = Self(152);
     pub const NO_SUCH_GROUP: Self = Self(155);
+    pub const UPDATE_DECIMAL_OVERFLOW: Self = Self(160);
+    pub const DROP_COLLATION: Self = Self(173);
+    pub const MULTIKEY_INDEX_MISMATCH: Self = Self(194);
     pub const NO_SUCH_FIELD_NAME: Self = Self(201);
     pub const XLOG_GAP: Self = Self(219);
     pub const TOO_EARLY_SUBSCRIBE: Self = Self(220);
+    pub const UNABLE_TO_PROCESS_OUT_OF_STREAM: Self = Self(230);
+    pub const TRANSACTION_TIMEOUT: Self = Self(231);
+    pub const ITERATOR_POSITION: Self = Self(247);
+    pub const DEFAULT_VALUE_TYPE: Self = Self(248);
     pub const UNKNOWN_AUTH_METHOD: Self = Self(249);
+    pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
 
     pub fn error(self, message: impl Into<Box<str>>) -> Error {
         Error { code: self, message: message.into() }
@@ -119,6 +144,10 @@ pub struct Error {
 impl Error {
     pub(crate) fn unsupported(what: impl fmt::Display) -> Self {
         Code::UNSUPPORTED.error(format!("lycosa does not support {what}"))
+    }
+
+    pub(crate) fn no_such_procedure(name: &str) -> Self {
+        Code::NO_SUCH_PROC.error(format!("Procedure '{name}' is not defined"))
     }
 
     pub(crate) fn invalid_msgpack(place: &str) -> Self {

@@ -33,6 +33,8 @@ numbers! {
     IndexId(u32);
     /// The id of a user or a role.
     UserId(u32);
+    /// The id of a sequence.
+    SequenceId(u32);
 }
 
 impl Lsn {

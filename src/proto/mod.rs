@@ -1,23 +1,29 @@
 //! Tarantool's wire formats: bytes in, bytes out. No sockets, files or clocks.
 
 pub mod auth;
+mod decimal;
 mod dml;
 mod error;
 pub mod frame;
 mod greeting;
 mod ids;
+mod inspect;
 mod key;
+mod method;
 pub mod msgpack;
 pub mod replication;
 pub mod reply;
 mod request;
 mod row;
+mod select;
 mod vclock;
 
+pub use decimal::Decimal;
 pub use dml::{Dml, Operations, Write};
 pub use error::{Code, Error, Result};
 pub use greeting::{Greeting, Salt, Version};
-pub use ids::{IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, SpaceId, UserId};
-pub use request::{Command, Login, Request, Select, encode_call};
-pub use row::{Header, Kind, Row, Statement, SyncId, Timestamp};
+pub use ids::{IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, SequenceId, SpaceId, UserId};
+pub use request::{Command, Login, Names, Request, Watch, encode_call};
+pub use row::{Header, Kind, Row, Statement, StreamId, SyncId, Timestamp, Verdict};
+pub use select::{After, Select, Shape};
 pub use vclock::Vclock;

@@ -228,9 +228,9 @@ pub fn items(array: &[u8]) -> impl Iterator<Item = &[u8]> {
     (0..len).map_while(move |_| reader.value().ok())
 }
 
-/// The first token of item `position` of an array, if the array is that long.
+/// A reader at item `position` of an array, if the array is that long.
 #[inline]
-pub fn item(array: &[u8], position: u32) -> Option<Token<'_>> {
+pub fn seek(array: &[u8], position: u32) -> Option<Reader<'_>> {
     let mut reader = Reader::new(array);
     if position >= reader.array().ok()? {
         return None;
@@ -238,7 +238,18 @@ pub fn item(array: &[u8], position: u32) -> Option<Token<'_>> {
     if position > 0 {
         reader.skip(position.into()).ok()?;
     }
-    reader.token().ok()
+    Some(reader)
+}
+
+/// The first token of item `position` of an array, if the array is that long.
+#[inline]
+pub fn item(array: &[u8], position: u32) -> Option<Token<'_>> {
+    seek(array, position)?.token().ok()
+}
+
+/// The bytes that `encode` appends to an empty buffer.
+pub fn encoded(encode: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) -> bytes::Bytes {
+    std::mem::take(encode(&mut Vec::new())).into()
 }
 
 /// Appends values in their shortest encoding. Calls chain.
@@ -250,6 +261,7 @@ pub trait Encode {
     fn f64(&mut self, value: f64) -> &mut Self;
     fn str(&mut self, value: impl AsRef<[u8]>) -> &mut Self;
     fn bin(&mut self, value: &[u8]) -> &mut Self;
+    fn ext(&mut self, kind: i8, payload: &[u8]) -> &mut Self;
     fn array(&mut self, len: usize) -> &mut Self;
     fn map(&mut self, len: usize) -> &mut Self;
     /// Appends bytes that are MessagePack already.
@@ -286,6 +298,10 @@ impl Encode for Vec<u8> {
     }
     fn bin(&mut self, value: &[u8]) -> &mut Self {
         append!(self, write_bin, value)
+    }
+    fn ext(&mut self, kind: i8, payload: &[u8]) -> &mut Self {
+        _ = rmp::encode::write_ext_meta(self, payload.len() as u32, kind);
+        self.raw(payload)
     }
     #[inline]
     fn array(&mut self, len: usize) -> &mut Self {
@@ -367,7 +383,13 @@ fn preview(reader: &mut Reader, budget: &mut u32, f: &mut fmt::Formatter<'_>) ->
             let shown = String::from_utf8_lossy(&text[..text.len().min(MAX_TEXT)]);
             return write!(f, "{shown:?}{}", if text.len() > MAX_TEXT { "..." } else { "" });
         }
-        Token::Ext(kind, _) => return write!(f, "(extension {kind})"),
+        Token::Ext(kind, payload) => {
+            return match (kind, super::Decimal::decode(payload), uuid::Uuid::from_slice(payload)) {
+                (EXT_DECIMAL, Some(decimal), _) => write!(f, "{decimal}"),
+                (EXT_UUID, _, Ok(uuid)) => write!(f, "{uuid}"),
+                _ => write!(f, "(extension {kind})"),
+            };
+        }
         Token::Array(len) => (u64::from(len), ["[", "]"]),
         Token::Map(len) => (2 * u64::from(len), ["{", "}"]),
     };

@@ -3,8 +3,10 @@
 use super::msgpack::{self, Encode};
 use super::{Error, Kind, Result, SyncId, auth, frame, key};
 
-/// Version 3 has every request that lycosa serves. The optional features are listed apart.
-const PROTOCOL_VERSION: u8 = 3;
+/// The version that brought the last of [`FEATURES`].
+const PROTOCOL_VERSION: u8 = 6;
+/// Streams, transactions, the error extension, watchers, pagination, names for ids, WATCH_ONCE.
+const FEATURES: [u8; 7] = [0, 1, 2, 3, 4, 5, 6];
 
 /// What a reply's header says.
 #[derive(Debug, Clone, Copy)]
@@ -41,7 +43,8 @@ impl Reply {
     pub fn features(self, out: &mut Vec<u8>) {
         self.with_body(out, |out| {
             out.map(3).uint(key::PROTOCOL_VERSION).uint(PROTOCOL_VERSION);
-            out.uint(key::FEATURES).array(0).uint(key::AUTH_TYPE).str(auth::METHOD);
+            out.uint(key::FEATURES).array(FEATURES.len()).raw(&FEATURES);
+            out.uint(key::AUTH_TYPE).str(auth::METHOD);
         });
     }
 
@@ -58,10 +61,14 @@ impl Reply {
     pub fn data(self, out: &mut Vec<u8>, fill: impl FnOnce(&mut Data) -> Result<()>) {
         let start = out.len();
         let filled = self.frame(Kind::OK, out, |out| {
-            out.raw(&[0x81, key::DATA as u8, 0xdd, 0, 0, 0, 0]);
-            let mut data = Data { start: out.len(), count: 0, out };
+            let map = out.len();
+            out.map(1).uint(key::DATA);
+            let mut data = Data::begin(out);
             fill(&mut data)?;
-            data.out[data.start - 4..data.start].copy_from_slice(&data.count.to_be_bytes());
+            if let Some(position) = data.end() {
+                out[map] += 1;
+                out.uint(key::POSITION).str(position);
+            }
             Ok(())
         });
         if let Err(error) = filled {
@@ -76,17 +83,51 @@ pub struct Data<'a> {
     out: &'a mut Vec<u8>,
     start: usize,
     count: u32,
+    /// Where the page ends, if that was asked for.
+    pub position: Option<String>,
 }
 
-impl Data<'_> {
+impl<'a> Data<'a> {
+    #[inline]
+    fn begin(out: &'a mut Vec<u8>) -> Self {
+        out.raw(&[0xdd, 0, 0, 0, 0]);
+        Self { start: out.len(), count: 0, out, position: None }
+    }
+
+    #[inline]
+    fn end(self) -> Option<String> {
+        self.out[self.start - 4..self.start].copy_from_slice(&self.count.to_be_bytes());
+        self.position
+    }
+
     pub fn push(&mut self, value: &[u8]) {
         self.out.raw(value);
         self.count += 1;
     }
 
+    /// Pushes one array of the values that `fill` pushes, and then its position, if it has one.
+    pub fn push_list(&mut self, fill: impl FnOnce(&mut Data) -> Result<()>) -> Result<()> {
+        let mut list = Data::begin(self.out);
+        fill(&mut list)?;
+        self.count += 1;
+        if let Some(position) = list.end() {
+            self.push(Vec::new().str(position));
+        }
+        Ok(())
+    }
+
     pub fn size(&self) -> usize {
         self.out.len() - self.start
     }
+}
+
+/// Tells a watcher the value of `name`, or that it has none.
+pub fn event(sync: SyncId, name: &str, value: Option<&[u8]>, out: &mut Vec<u8>) {
+    frame::put_with(out, |out| {
+        out.map(2).uint(key::TYPE).uint(Kind::EVENT.0).uint(key::SYNC).uint(sync.0);
+        out.map(1 + value.iter().len()).uint(key::EVENT_KEY).str(name);
+        value.into_iter().for_each(|value| _ = out.uint(key::EVENT_DATA).raw(value));
+    });
 }
 
 /// The encoded array of values in a reply's body.

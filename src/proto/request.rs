@@ -1,19 +1,51 @@
 //! What a client asks for.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
-use super::msgpack::{self, Encode, Reader};
+use super::msgpack::{self, Encode, Malformed, Reader, Token};
 use super::replication::{Attach, Join, Subscribe};
-use super::{Dml, Error, Header, IndexId, Kind, Result, Row, Salt, SpaceId, SyncId};
-use super::{auth, frame, key};
+use super::{Code, Dml, Error, Header, Kind, Result, Row, Salt, Select, SpaceId, StreamId, SyncId};
+use super::{auth, frame, inspect, key, method};
 
 #[derive(Debug)]
 pub struct Request {
     pub sync: SyncId,
     /// The schema that the client believes in; 0 if it does not say.
     pub schema_version: u64,
+    pub stream: Option<StreamId>,
+    /// What the command calls by name instead of by id, if anything.
+    pub names: Option<Box<Names>>,
     /// A request that does not parse is still answered, in its turn.
     pub command: Result<Command>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Names {
+    pub space: Option<Box<str>>,
+    pub index: Option<Box<str>>,
+    /// The function that was called, if the command stands for a method of a space.
+    pub method: Option<String>,
+}
+
+impl Names {
+    /// Takes the value of a body key that its request has no other use for.
+    pub(super) fn read(&mut self, key: u64, reader: &mut Reader) -> Result<(), Malformed> {
+        let slot = match key {
+            key::SPACE_NAME => &mut self.space,
+            key::INDEX_NAME => &mut self.index,
+            _ => return reader.skip(1),
+        };
+        *slot = Some(String::from_utf8_lossy(reader.blob()?).into());
+        Ok(())
+    }
+
+    /// With a name, any id will do until the name is looked up.
+    pub(super) fn space_or(&self, id: Option<SpaceId>) -> Result<SpaceId> {
+        id.or(self.space.as_ref().map(|_| SpaceId::default()))
+            .ok_or_else(|| Error::missing_field("SPACE_ID"))
+    }
 }
 
 #[derive(Debug)]
@@ -24,43 +56,73 @@ pub enum Command {
     Login(Login),
     Select(Select),
     Write(Dml),
+    Truncate(SpaceId),
     Call {
         function: String,
         arguments: Bytes,
     },
+    /// Without a timeout, the node's own applies.
+    Begin {
+        timeout: Option<Duration>,
+    },
+    Commit,
+    Rollback,
+    Watch(Watch, String),
     /// Turns the connection into a replication stream.
     Attach(Box<Attach>),
 }
 
+/// What to do about the value of an event key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Watch {
+    /// Send it now or, if it has been sent, when it next differs. This has no reply.
+    Next,
+    /// This has no reply.
+    Stop,
+    Once,
+}
+
 impl Request {
     pub fn decode(frame: Bytes) -> Self {
-        match Row::from_frame(frame) {
-            Ok(Row { header, body }) => Self {
-                sync: header.sync,
-                schema_version: header.schema_version,
-                command: Command::decode(header.kind, &body),
-            },
-            Err(error) => Self::unreadable(error),
+        let Row { header, body } = match Row::from_frame(frame) {
+            Ok(row) => row,
+            Err(error) => return Self::unreadable(error),
+        };
+        let mut names = Names::default();
+        let command = inspect::check_values(&body)
+            .and_then(|()| Command::decode(header.kind, &body, &mut names));
+        let names = (names != Names::default()).then(|| Box::new(names));
+        Self {
+            sync: header.sync,
+            schema_version: header.schema_version,
+            stream: header.stream,
+            names,
+            command,
         }
     }
 
     /// Stands for bytes in which not even a sync could be found.
     pub fn unreadable(error: Error) -> Self {
-        Self { sync: SyncId(0), schema_version: 0, command: Err(error) }
+        Self { sync: SyncId(0), schema_version: 0, stream: None, names: None, command: Err(error) }
     }
 }
 
 impl Command {
-    fn decode(kind: Kind, body: &Bytes) -> Result<Self> {
+    fn decode(kind: Kind, body: &Bytes, names: &mut Names) -> Result<Self> {
         let unsupported = |what| Err(Error::unsupported(what));
         match kind {
-            kind if kind.is_dml() => Dml::decode(kind, body).map(Self::Write),
-            Kind::SELECT => Select::decode(body).map(Self::Select),
+            kind if kind.is_dml() => Dml::decode_named(kind, body, names).map(Self::Write),
+            Kind::SELECT => Select::decode(body, names).map(Self::Select),
             Kind::PING => Ok(Self::Ping),
             Kind::ID => Ok(Self::Id),
             Kind::VOTE => Ok(Self::Vote),
             Kind::AUTH => Login::decode(body).map(Self::Login),
-            Kind::CALL => decode_call(body),
+            Kind::CALL => decode_call(body, names),
+            Kind::BEGIN | Kind::COMMIT => decode_transaction_border(kind, body),
+            Kind::ROLLBACK => Ok(Self::Rollback),
+            Kind::WATCH => decode_watch(Watch::Next, body),
+            Kind::UNWATCH => decode_watch(Watch::Stop, body),
+            Kind::WATCH_ONCE => decode_watch(Watch::Once, body),
             Kind::JOIN => Ok(Self::Attach(Box::new(Attach::Join(Join::decode(body)?)))),
             Kind::SUBSCRIBE => {
                 Ok(Self::Attach(Box::new(Attach::Subscribe(Subscribe::decode(body)?))))
@@ -70,68 +132,43 @@ impl Command {
             Kind::CALL_16 => {
                 unsupported("the CALL of Tarantool 1.6: turn off the client's call_16")
             }
-            Kind::BEGIN | Kind::COMMIT | Kind::ROLLBACK => unsupported("interactive transactions"),
             Kind::FETCH_SNAPSHOT | Kind::REGISTER => unsupported("anonymous replicas"),
             kind => Err(kind.unknown()),
         }
     }
 }
 
-#[derive(Debug)]
-pub struct Select {
-    pub space: SpaceId,
-    pub index: IndexId,
-    /// Checked by the index, since each index type allows other iterators.
-    pub iterator: u64,
-    pub key: Bytes,
-    pub offset: u64,
-    pub limit: u64,
+fn decode_transaction_border(kind: Kind, body: &[u8]) -> Result<Command> {
+    const LINEARIZABLE: u64 = 4;
+    let (mut seconds, mut needs_quorum) = (0.0, false);
+    msgpack::body_entries(body, |key, reader| {
+        match (key, Reader::new(reader.value()?).token()?) {
+            (key::TIMEOUT, Token::F64(value)) => seconds = value,
+            (key::TIMEOUT, Token::F32(value)) => seconds = value.into(),
+            (key::TIMEOUT, Token::Uint(value)) => seconds = value as f64,
+            (key::TIMEOUT, _) => return Err(Malformed),
+            (key::ISOLATION, Token::Uint(LINEARIZABLE)) | (key::IS_SYNC, Token::Bool(true)) => {
+                needs_quorum = true
+            }
+            _ => {}
+        }
+        Ok(())
+    })?;
+    match kind {
+        _ if needs_quorum => Err(Error::unsupported("synchronous or linearizable transactions")),
+        Kind::COMMIT => Ok(Command::Commit),
+        _ if seconds < 0.0 || seconds.is_nan() => {
+            Err(Code::ILLEGAL_PARAMS.error("timeout must be a number greater than 0"))
+        }
+        _ => Ok(Command::Begin {
+            timeout: (seconds > 0.0).then(|| Duration::from_secs_f64(seconds.min(u32::MAX.into()))),
+        }),
+    }
 }
 
-impl Select {
-    /// Asks for every tuple whose primary key starts with `key`.
-    pub fn encode_by_key(space: SpaceId, key: &[u8], out: &mut Vec<u8>) {
-        frame::put(out, &Header::of(Kind::SELECT), |out| {
-            out.map(3)
-                .uint(key::SPACE_ID)
-                .uint(space.0)
-                .uint(key::LIMIT)
-                .uint(u32::MAX)
-                .uint(key::KEY)
-                .raw(key);
-        });
-    }
-
-    fn decode(body: &Bytes) -> Result<Self> {
-        let (mut space, mut key, mut limit) = (None, None, None);
-        let (mut index, mut iterator, mut offset, mut is_paged) = (0, 0, 0, false);
-        msgpack::body_entries(body, |name, reader| {
-            match name {
-                key::SPACE_ID => space = Some(SpaceId(reader.uint()?)),
-                key::INDEX_ID => index = reader.uint()?,
-                key::ITERATOR => iterator = reader.uint()?,
-                key::KEY => key = Some(reader.array_value()?),
-                key::OFFSET => offset = reader.uint()?,
-                key::LIMIT => limit = Some(reader.uint()?),
-                key::FETCH_POSITION => is_paged |= reader.bool()?,
-                key::AFTER_POSITION => is_paged |= !reader.blob()?.is_empty(),
-                key::AFTER_TUPLE => is_paged |= !reader.array_value()?.is_empty(),
-                _ => reader.skip(1)?,
-            }
-            Ok(())
-        })?;
-        if is_paged {
-            return Err(Error::unsupported("pagination: continue with a GT or LT iterator"));
-        }
-        Ok(Self {
-            space: space.ok_or_else(|| Error::missing_field("SPACE_ID"))?,
-            limit: limit.ok_or_else(|| Error::missing_field("LIMIT"))?,
-            key: body.slice_ref(key.ok_or_else(|| Error::missing_field("KEY"))?),
-            index: IndexId(index),
-            iterator,
-            offset,
-        })
-    }
+fn decode_watch(watch: Watch, body: &[u8]) -> Result<Command> {
+    let (name, _) = name_and_array(body, key::EVENT_KEY)?;
+    Ok(Command::Watch(watch, name.ok_or_else(|| Error::missing_field("EVENT_KEY"))?))
 }
 
 #[derive(Debug)]
@@ -161,12 +198,19 @@ impl Login {
     }
 }
 
-fn decode_call(body: &Bytes) -> Result<Command> {
+fn decode_call(body: &Bytes, names: &mut Names) -> Result<Command> {
     let (function, arguments) = name_and_array(body, key::FUNCTION_NAME)?;
-    Ok(Command::Call {
-        function: function.ok_or_else(|| Error::missing_field("FUNCTION_NAME"))?,
-        arguments: arguments.map(|arguments| body.slice_ref(arguments)).unwrap_or_default(),
-    })
+    let (function, arguments) = (
+        function.ok_or_else(|| Error::missing_field("FUNCTION_NAME"))?,
+        arguments.unwrap_or_default(),
+    );
+    match method::decode(&function, arguments, names) {
+        Some(command) => command.inspect(|_| names.method = Some(function)),
+        None => {
+            *names = Names::default();
+            Ok(Command::Call { function, arguments: body.slice_ref(arguments) })
+        }
+    }
 }
 
 pub fn encode_call(function: &str, arguments: &[u8], out: &mut Vec<u8>) {

@@ -1,5 +1,6 @@
 //! A header and a body: the shape of every request, reply, replicated row and row on disk.
 
+use std::num::NonZeroU64;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, Bytes};
@@ -43,6 +44,10 @@ impl Kind {
     pub const JOIN_META: Self = Self(71);
     pub const JOIN_SNAPSHOT: Self = Self(72);
     pub const ID: Self = Self(73);
+    pub const WATCH: Self = Self(74);
+    pub const UNWATCH: Self = Self(75);
+    pub const EVENT: Self = Self(76);
+    pub const WATCH_ONCE: Self = Self(77);
 
     const ERROR_BIT: u32 = 0x8000;
 
@@ -63,6 +68,10 @@ impl Kind {
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct SyncId(pub u64);
 
+/// A sequence of one connection's requests, in which a transaction can be open.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct StreamId(NonZeroU64);
+
 /// Seconds since the Unix epoch, on the clock of the node that first wrote the row.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Timestamp(f64);
@@ -81,7 +90,8 @@ impl From<SystemTime> for Timestamp {
 }
 
 const FLAG_COMMIT: u64 = 0x01;
-/// Wait-sync and wait-ack.
+const FLAG_WAIT_ACK: u64 = 0x04;
+/// That flag, and the one of an ordinary transaction that waits behind such a one.
 const FLAGS_SYNCHRONOUS: u64 = 0x06;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
@@ -90,6 +100,7 @@ pub struct Header {
     pub sync: SyncId,
     /// The schema that a client believes in; 0 if it does not say.
     pub schema_version: u64,
+    pub stream: Option<StreamId>,
     /// The node that first wrote the row. Forwarding does not change it.
     pub origin: ReplicaId,
     pub lsn: Lsn,
@@ -110,8 +121,9 @@ impl Header {
         self.tsn_offset.is_none() || self.flags & FLAG_COMMIT != 0
     }
 
-    pub fn is_synchronous(&self) -> bool {
-        self.flags & FLAGS_SYNCHRONOUS != 0
+    /// Its transaction counts only once a later row confirms it. Tarantool 2.6 does not say so.
+    pub fn needs_quorum(&self) -> bool {
+        self.flags & FLAG_WAIT_ACK != 0
     }
 
     /// Makes this a row of the transaction that spans LSNs `first` to `last`. `closing` is the
@@ -120,6 +132,16 @@ impl Header {
         let commit = if first == last { 0 } else { FLAG_COMMIT };
         self.tsn_offset = (first != last).then(|| self.lsn.0.wrapping_sub(first.0));
         self.flags = if self.lsn == last { commit | closing.flags & FLAGS_SYNCHRONOUS } else { 0 };
+    }
+
+    /// As a row of a transaction of several, which is named by the LSN `first`. A local row counts
+    /// in another component, so its offset may wrap.
+    pub fn within_transaction(self, first: Lsn, is_last: bool) -> Self {
+        Self {
+            tsn_offset: Some(self.lsn.0.wrapping_sub(first.0)),
+            flags: if is_last { FLAG_COMMIT } else { 0 },
+            ..self
+        }
     }
 
     fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
@@ -135,6 +157,7 @@ impl Header {
                     _ => return Err(Malformed),
                 },
                 key::SCHEMA_VERSION => header.schema_version = reader.uint()?,
+                key::STREAM_ID => header.stream = NonZeroU64::new(reader.uint()?).map(StreamId),
                 key::GROUP_ID => header.is_local = reader.uint::<u64>()? != 0,
                 key::TSN => header.tsn_offset = Some(reader.uint()?),
                 key::FLAGS => header.flags = reader.uint()?,
@@ -219,27 +242,56 @@ impl Row {
 #[derive(Debug, Clone)]
 pub struct Statement {
     pub row: Row,
-    /// `None` for a row that only takes an LSN.
+    /// `None` for a row that changes no tuple by itself.
     pub dml: Option<Dml>,
+}
+
+/// What a row decides about the synchronous transactions before it, each named by its last LSN.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// Those up to this one stand.
+    Confirm(Lsn),
+    /// This one and all after it are undone.
+    Rollback(Lsn),
+    /// The queue changes hands: those up to this one stand, and the rest are undone.
+    Handover(Lsn),
 }
 
 impl Statement {
     pub fn decode(row: Row) -> Result<Self> {
         match row.header.kind {
-            // Applying such a row would show readers a write that its quorum may yet undo.
-            kind if kind == Kind::SYNC_ROLLBACK || row.header.is_synchronous() => {
-                Err(Error::unsupported("synchronous transactions"))
-            }
             kind if kind.is_dml() => Ok(Self { dml: Some(Dml::decode(kind, &row.body)?), row }),
             // A body after a NOP would be read back from the file as the next row.
             Kind::NOP => Ok(Self { row: Row { body: Bytes::new(), ..row }, dml: None }),
-            Kind::RAFT | Kind::PROMOTE | Kind::DEMOTE | Kind::SYNC_CONFIRM => {
+            Kind::RAFT
+            | Kind::PROMOTE
+            | Kind::DEMOTE
+            | Kind::SYNC_CONFIRM
+            | Kind::SYNC_ROLLBACK => {
                 Reader::new(&row.body).map()?;
                 msgpack::body_entries(&row.body, |_, reader| reader.skip(1))?;
                 Ok(Self { row, dml: None })
             }
             kind => Err(kind.unknown()),
         }
+    }
+
+    pub fn verdict(&self) -> Option<Verdict> {
+        let verdict = match self.row.header.kind {
+            Kind::SYNC_CONFIRM => Verdict::Confirm,
+            Kind::SYNC_ROLLBACK => Verdict::Rollback,
+            Kind::PROMOTE | Kind::DEMOTE => Verdict::Handover,
+            _ => return None,
+        };
+        let mut lsn = Lsn(0);
+        let read = |key, reader: &mut Reader| {
+            if key == key::LSN {
+                Lsn::decode(reader).map(|read| lsn = read)
+            } else {
+                reader.skip(1)
+            }
+        };
+        msgpack::body_entries(&self.row.body, read).ok().map(|()| verdict(lsn))
     }
 }
 

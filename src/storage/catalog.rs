@@ -1,20 +1,26 @@
 //! All spaces of a node, and what is derived from its system spaces.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::pending::Change;
-use super::schema::{Access, Membership, Scope, system};
+use super::schema::{Access, Binding, Membership, Scope, Sequence, system};
 use super::space::Space;
 use super::tuple::Tuple;
-use crate::proto::{Code, Error, InstanceUuid, ReplicaId, Result, SpaceId, Vclock};
+use crate::proto::msgpack::{self, Encode, Token};
+use crate::proto::{
+    Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Vclock,
+};
 
 /// A clone costs a few reference counts for each index, and later changes do not reach it.
 #[derive(Default, Clone)]
 pub struct Catalog {
     spaces: HashMap<SpaceId, Space>,
+    /// The last value of each sequence. `_sequence_data` has only those that were set outright.
+    sequence_values: Arc<BTreeMap<SequenceId, i64>>,
     /// The sum of [`Space::memory`].
     memory: usize,
 }
@@ -64,6 +70,43 @@ impl Catalog {
                 assert!(undone.is_ok(), "changes are undone newest first, so the space is there");
             }
             Change::Space { id, before } => _ = self.install(*id, before.as_deref().cloned()),
+            Change::Sequence { id, before } => _ = self.set_sequence_value(*id, *before),
+        }
+    }
+
+    pub fn spaces(&self) -> impl Iterator<Item = &Space> {
+        self.spaces.values()
+    }
+
+    /// The tuple of a system space that has this key of one part in its index `index`.
+    fn look_up(&self, space: SpaceId, index: u32, key: &[u8]) -> Option<&Tuple> {
+        let index = self.find(space)?.index(IndexId(index)).ok()?;
+        index.get(&index.order.exact(&msgpack::encoded(|out| out.array(1).raw(key))).ok()?)
+    }
+
+    pub fn space_named(&self, name: &str) -> Result<&Space> {
+        const BY_NAME: u32 = 2;
+        match self.look_up(system::SPACE, BY_NAME, Vec::new().str(name)).map(|tuple| tuple.field(0))
+        {
+            Some(Token::Uint(id)) => self.space(SpaceId(id as u32)),
+            _ => Err(no_such_space(name)),
+        }
+    }
+
+    pub fn collation(&self, id: u32) -> Option<&Tuple> {
+        self.look_up(system::COLLATION, 0, Vec::new().uint(id))
+    }
+
+    pub fn sequence_value(&self, id: SequenceId) -> Option<i64> {
+        self.sequence_values.get(&id).copied()
+    }
+
+    /// Returns the value before.
+    pub fn set_sequence_value(&mut self, id: SequenceId, value: Option<i64>) -> Option<i64> {
+        let values = Arc::make_mut(&mut self.sequence_values);
+        match value {
+            Some(value) => values.insert(id, value),
+            None => values.remove(&id),
         }
     }
 
@@ -77,15 +120,43 @@ impl Catalog {
     }
 
     pub fn view(&self, vclock: Vclock) -> ReadView {
-        let spaces =
-            self.spaces.values().filter(|space| space.def.scope != Scope::Temporary).cloned();
+        let spaces = self
+            .spaces()
+            .filter(|space| space.def.scope != Scope::Temporary)
+            .map(|space| self.as_stored(space));
         // A reader needs the definitions before the data.
         let spaces = spaces.sorted_by_key(|space| (!system::contains(space.def.id), space.def.id));
         ReadView { vclock, spaces: spaces.collect() }
     }
+
+    /// What a snapshot holds of `space`.
+    fn as_stored(&self, space: &Space) -> Space {
+        let mut stored = space.clone();
+        let unwanted: Vec<_> = match space.def.id {
+            system::SEQUENCE_DATA => space.tuples().collect(),
+            system::SPACE | system::INDEX | system::TRUNCATE => {
+                space.tuples().filter(|tuple| self.is_about_unrecorded(tuple.bytes())).collect()
+            }
+            _ => Vec::new(),
+        };
+        unwanted.into_iter().for_each(|tuple| stored.exchange(Some(tuple), None));
+        if space.def.id == system::SEQUENCE_DATA {
+            for (id, value) in self.sequence_values.iter() {
+                stored
+                    .exchange(None, Some(&Tuple::new(Vec::new().array(2).uint(id.0).int(*value))));
+            }
+        }
+        stored
+    }
+
+    /// Whether the first field of `tuple` is the id of a space whose very definition is temporary.
+    pub fn is_about_unrecorded(&self, tuple: &[u8]) -> bool {
+        super::ddl::subject(tuple)
+            .is_ok_and(|id| self.find(id).is_some_and(|space| !space.def.is_recorded))
+    }
 }
 
-fn no_such_space(id: SpaceId) -> Error {
+fn no_such_space(id: impl std::fmt::Display) -> Error {
     Code::NO_SUCH_SPACE.error(format!("Space '{id}' does not exist"))
 }
 
@@ -95,14 +166,25 @@ pub struct Registry {
     pub membership: Membership,
     /// `None` once this node has been deleted from `_cluster`.
     pub own_id: Option<ReplicaId>,
+    sequences: BTreeMap<SequenceId, Sequence>,
+    bindings: BTreeMap<SpaceId, Binding>,
 }
 
 impl Registry {
     pub fn depends_on(space: SpaceId) -> bool {
-        matches!(
-            space,
-            system::USER | system::PRIV | system::FUNC | system::SCHEMA | system::CLUSTER
-        )
+        use system::{CLUSTER, FUNC, PRIV, SCHEMA, SEQUENCE, SPACE_SEQUENCE, USER};
+        matches!(space, USER | PRIV | FUNC | SCHEMA | CLUSTER | SEQUENCE | SPACE_SEQUENCE)
+    }
+
+    pub fn sequence(&self, id: SequenceId) -> Result<&Sequence> {
+        self.sequences
+            .get(&id)
+            .ok_or_else(|| Code::NO_SUCH_SEQUENCE.error(format!("Sequence '{id}' does not exist")))
+    }
+
+    #[inline]
+    pub fn binding(&self, space: SpaceId) -> Option<&Binding> {
+        self.bindings.get(&space)
     }
 
     pub fn read(catalog: &Catalog, instance: InstanceUuid) -> Result<Arc<Self>> {
@@ -110,7 +192,21 @@ impl Registry {
         let access =
             Access::parse(tuples(system::USER), tuples(system::PRIV), tuples(system::FUNC))?;
         let membership = Membership::parse(tuples(system::SCHEMA), tuples(system::CLUSTER))?;
-        Ok(Arc::new(Self { access, own_id: membership.id_of(instance), membership }))
+        let sequences = tuples(system::SEQUENCE)
+            .map(Sequence::parse)
+            .map_ok(|sequence| (sequence.id, sequence))
+            .try_collect()?;
+        let bindings = tuples(system::SPACE_SEQUENCE)
+            .map(Binding::parse)
+            .map_ok(|binding| (binding.space, binding))
+            .try_collect()?;
+        Ok(Arc::new(Self {
+            access,
+            own_id: membership.id_of(instance),
+            membership,
+            sequences,
+            bindings,
+        }))
     }
 }
 
@@ -124,6 +220,7 @@ pub struct ReadView {
 
 pub struct StoredTuple<'a> {
     pub space: SpaceId,
+    pub space_name: &'a str,
     pub is_local: bool,
     pub bytes: &'a [u8],
 }
@@ -135,6 +232,7 @@ impl ReadView {
             let (id, is_local) = (space.def.id, space.def.scope == Scope::Local);
             space.tuples().map(move |tuple| StoredTuple {
                 space: id,
+                space_name: &space.def.name,
                 is_local,
                 bytes: tuple.bytes(),
             })

@@ -47,32 +47,32 @@ pub enum Record {
 
 /// On an error the space is as it was.
 pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effect> {
-    check_writable(space, source)?;
+    let name = &space.def.name;
+    match (space.def.engine, source) {
+        (Engine::View { .. }, _) => {
+            return Err(Code::VIEW_IS_RO.error(format!("View '{name}' is read-only")));
+        }
+        (Engine::Inert, Source::Log(_)) => return Ok(Effect::default()),
+        (Engine::Inert, _) => return Err(Error::unsupported(format_args!("writes to '{name}'"))),
+        (_, Source::Client(_)) => space.unenforced_rule().map_or(Ok(()), Err)?,
+        (_, Source::Log(_)) => {}
+    }
     match write {
         Write::Insert { tuple } => put(space, admit(space, tuple, source)?, OnExisting::Refuse),
         Write::Replace { tuple } => put(space, admit(space, tuple, source)?, OnExisting::Replace),
         Write::Delete { index, key } => delete(space, *index, key),
         Write::Update { index, key, operations } => update(space, *index, key, operations, source),
-        Write::Upsert { tuple, operations } => upsert(space, tuple, operations, source),
-    }
-}
-
-fn check_writable(space: &Space, source: Source) -> Result<()> {
-    let name = &space.def.name;
-    match space.def.engine {
-        Engine::Memtx => {}
-        Engine::View { .. } => {
-            return Err(Code::VIEW_IS_RO.error(format!("View '{name}' is read-only")));
-        }
-        Engine::Inert => return Err(Error::unsupported(format_args!("writes to '{name}'"))),
-    }
-    match source {
-        Source::Client(_) => space.unenforced_rule().map_or(Ok(()), Err),
-        // Tarantool 2.6 marks the space, not the row.
-        Source::Log(_) if space.def.is_synchronous => {
-            Err(Error::unsupported(format_args!("synchronous transactions (space '{name}')")))
-        }
-        Source::Log(_) => Ok(()),
+        Write::Upsert { tuple, operations } => match upsert(space, tuple, operations, source) {
+            // Vinyl logs an UPSERT before it has read the old tuple, and drops it later if it fails.
+            Err(error)
+                if space.def.engine == Engine::Vinyl
+                    && matches!(source, Source::Log(_))
+                    && error.code != Code::UNSUPPORTED =>
+            {
+                Ok(Effect::default())
+            }
+            effect => effect,
+        },
     }
 }
 
@@ -91,14 +91,15 @@ fn put(space: &mut Space, new: Tuple, on_existing: OnExisting) -> Result<Effect>
     Ok(Effect { old: space.put(&new, on_existing)?, new: Some(new), record: Record::Request })
 }
 
-fn find(space: &Space, index: IndexId, key: &[u8]) -> Result<Option<Tuple>> {
+pub fn find(space: &Space, index: IndexId, key: &[u8]) -> Result<Option<Tuple>> {
     let index = space.index(index)?;
     Ok(index.get(&index.order.exact(key)?).cloned())
 }
 
 /// The log names tuples by primary key, since a peer may lack the secondary index by then.
 fn primary_key(space: &Space, tuple: &Tuple) -> Result<Bytes> {
-    Ok(space.primary()?.order.extract(tuple).into())
+    let order = &space.primary()?.order;
+    Ok(order.position_of(&order.entry(tuple)).into())
 }
 
 fn miss(index: IndexId) -> Effect {

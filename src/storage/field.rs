@@ -2,7 +2,9 @@
 
 use std::cmp::Ordering;
 use std::fmt;
+use std::ops::RangeInclusive;
 
+use crate::proto::Decimal;
 use crate::proto::msgpack::{EXT_DATETIME, EXT_DECIMAL, EXT_INTERVAL, EXT_UUID, Token};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,6 +24,15 @@ pub enum FieldType {
     Interval,
     Array,
     Map,
+    /// `int8` to `uint64`.
+    Sized {
+        bits: u8,
+        is_signed: bool,
+    },
+    /// `float32` and `float64`, which take no other encoding.
+    Float {
+        bits: u8,
+    },
 }
 
 /// Each type's own name comes before its aliases.
@@ -41,6 +52,16 @@ const NAMES: &[(&str, FieldType)] = &[
     ("interval", FieldType::Interval),
     ("array", FieldType::Array),
     ("map", FieldType::Map),
+    ("int8", FieldType::Sized { bits: 8, is_signed: true }),
+    ("uint8", FieldType::Sized { bits: 8, is_signed: false }),
+    ("int16", FieldType::Sized { bits: 16, is_signed: true }),
+    ("uint16", FieldType::Sized { bits: 16, is_signed: false }),
+    ("int32", FieldType::Sized { bits: 32, is_signed: true }),
+    ("uint32", FieldType::Sized { bits: 32, is_signed: false }),
+    ("int64", FieldType::Sized { bits: 64, is_signed: true }),
+    ("uint64", FieldType::Sized { bits: 64, is_signed: false }),
+    ("float32", FieldType::Float { bits: 32 }),
+    ("float64", FieldType::Float { bits: 64 }),
     ("*", FieldType::Any),
     ("num", FieldType::Unsigned),
     ("str", FieldType::String),
@@ -56,15 +77,28 @@ impl FieldType {
         let own = match *token {
             Token::Nil => return self == Self::Any,
             Token::Uint(_) | Token::Int(_) if self == Self::Double => return true,
+            Token::Uint(value)
+                if self.range().is_some_and(|range| range.contains(&value.into())) =>
+            {
+                return true;
+            }
+            Token::Int(value)
+                if self
+                    .range()
+                    .is_some_and(|range| *range.start() < 0 && range.contains(&value.into())) =>
+            {
+                return true;
+            }
             Token::Uint(_) => Self::Unsigned,
             Token::Int(_) => Self::Integer,
-            Token::F32(_) | Token::F64(_) => Self::Double,
+            Token::F32(_) => Self::Float { bits: 32 },
+            Token::F64(_) => Self::Float { bits: 64 },
             Token::Bool(_) => Self::Boolean,
             Token::Str(_) => Self::String,
             Token::Bin(_) => Self::Varbinary,
             Token::Array(_) => Self::Array,
             Token::Map(_) => Self::Map,
-            Token::Ext(EXT_DECIMAL, _) => Self::Decimal,
+            Token::Ext(EXT_DECIMAL, bytes) if Decimal::decode(bytes).is_some() => Self::Decimal,
             Token::Ext(EXT_UUID, bytes) if bytes.len() == 16 => Self::Uuid,
             Token::Ext(EXT_DATETIME, bytes) if matches!(bytes.len(), 8 | 16) => Self::Datetime,
             Token::Ext(EXT_INTERVAL, _) => Self::Interval,
@@ -80,11 +114,38 @@ impl FieldType {
             _ if self == other => true,
             Self::Any => true,
             Self::Scalar => other.is_indexable(),
-            Self::Number => {
-                matches!(other, Self::Unsigned | Self::Integer | Self::Double | Self::Decimal)
+            Self::Number => matches!(
+                other.unsized_form(),
+                Self::Unsigned | Self::Integer | Self::Double | Self::Decimal
+            ),
+            Self::Integer => matches!(other.unsized_form(), Self::Unsigned | Self::Integer),
+            Self::Unsigned | Self::Double => other.unsized_form() == self,
+            _ => self.range().zip(other.range()).is_some_and(|(ours, theirs)| {
+                ours.start() <= theirs.start() && theirs.end() <= ours.end()
+            }),
+        }
+    }
+
+    /// The type that has the same order and no limit on width.
+    #[inline]
+    pub fn unsized_form(self) -> Self {
+        match self {
+            Self::Sized { is_signed: true, .. } => Self::Integer,
+            Self::Sized { is_signed: false, .. } => Self::Unsigned,
+            Self::Float { .. } => Self::Double,
+            other => other,
+        }
+    }
+
+    /// The values of a sized integer type.
+    #[inline]
+    pub fn range(self) -> Option<RangeInclusive<i128>> {
+        match self {
+            Self::Sized { bits, is_signed: true } => {
+                Some(-(1 << (bits - 1))..=(1 << (bits - 1)) - 1)
             }
-            Self::Integer => other == Self::Unsigned,
-            _ => false,
+            Self::Sized { bits, is_signed: false } => Some(0..=(1 << bits) - 1),
+            _ => None,
         }
     }
 
@@ -121,7 +182,7 @@ pub fn encoding_name(token: &Token) -> &'static str {
 pub enum Scalar<'a> {
     Nil,
     Bool(bool),
-    Number(Number),
+    Number(Number<'a>),
     Str(&'a [u8]),
     Bin(&'a [u8]),
     Uuid(&'a [u8]),
@@ -144,6 +205,7 @@ impl<'a> Scalar<'a> {
             Token::F64(value) => Self::Number(Number::Float(value)),
             Token::Str(bytes) => Self::Str(bytes),
             Token::Bin(bytes) => Self::Bin(bytes),
+            Token::Ext(EXT_DECIMAL, bytes) => Self::Number(Number::Decimal(bytes)),
             Token::Ext(EXT_UUID, bytes) => Self::Uuid(bytes),
             Token::Ext(EXT_DATETIME, bytes) => Self::Datetime {
                 seconds: i64::from_le_bytes(padded(bytes)),
@@ -184,18 +246,37 @@ fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
     prefix
 }
 
-/// Numbers compare by value, exactly, whatever their encoding. NaN is below them all.
+/// Numbers compare by value, whatever their encoding. NaN is below them all.
+///
+/// Against a decimal, a float counts as the shortest decimal that rounds to it. Tarantool rounds it
+/// to 15 digits instead, which lets two different floats both equal one decimal: no order at all.
 #[derive(Debug, Clone, Copy)]
-pub enum Number {
+pub enum Number<'a> {
     Integer(i128),
     Float(f64),
+    /// The content of the extension.
+    Decimal(&'a [u8]),
 }
 
-impl Number {
+impl Number<'_> {
     pub fn to_f64(self) -> f64 {
         match self {
             Self::Integer(value) => value as f64,
             Self::Float(value) => value,
+            Self::Decimal(bytes) => Decimal::decode(bytes).map_or(0.0, Decimal::to_f64),
+        }
+    }
+
+    /// `None` for an infinity or NaN.
+    pub fn to_decimal(self) -> Option<Decimal> {
+        match self {
+            Self::Integer(value) => Some(Decimal::from_integer(value)),
+            // Where integers are, a float must count as exactly what it counts as against them.
+            Self::Float(value) if value.fract() == 0.0 && value.abs() <= u64::MAX as f64 => {
+                Some(Decimal::from_integer(value as i128))
+            }
+            Self::Float(value) => Decimal::nearest_to(value),
+            Self::Decimal(bytes) => Decimal::decode(bytes),
         }
     }
 
@@ -210,7 +291,7 @@ impl Number {
     }
 }
 
-impl Ord for Number {
+impl Ord for Number<'_> {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         let rounded = || self.ordered_bits().cmp(&other.ordered_bits());
@@ -220,23 +301,34 @@ impl Ord for Number {
             (Self::Float(_), Self::Float(_)) => rounded(),
             (Self::Integer(a), Self::Float(b)) => rounded().then(a.cmp(&(b as i128))),
             (Self::Float(a), Self::Integer(b)) => rounded().then((a as i128).cmp(&b)),
+            _ => match (self.to_decimal(), other.to_decimal()) {
+                (Some(a), Some(b)) => a.compare(&b),
+                (None, _) => {
+                    if self.to_f64() > 0.0 {
+                        Ordering::Greater
+                    } else {
+                        Ordering::Less
+                    }
+                }
+                (_, None) => other.cmp(self).reverse(),
+            },
         }
     }
 }
 
-impl PartialOrd for Number {
+impl PartialOrd for Number<'_> {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Number {
+impl PartialEq for Number<'_> {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Number {}
+impl Eq for Number<'_> {}
 
 #[cfg(test)]
 mod tests {
@@ -254,7 +346,13 @@ mod tests {
             &[Token::Int(i64::MIN)],
             &[Token::F32(-1.5)],
             &[Token::Uint(0), Token::F64(-0.0), Token::F32(0.0)],
-            &[Token::Uint(2), Token::Int(2), Token::F64(2.0)],
+            &[Token::F64(0.1), Token::Ext(EXT_DECIMAL, &[1, 0x1c])],
+            &[
+                Token::Uint(2),
+                Token::Int(2),
+                Token::F64(2.0),
+                Token::Ext(EXT_DECIMAL, &[2, 0x20, 0x0c]),
+            ],
             &[Token::Uint(BIG), Token::F64(BIG as f64)],
             &[Token::Uint(BIG + 1)],
             &[Token::Uint(u64::MAX - 1)],
@@ -273,11 +371,9 @@ mod tests {
             .iter()
             .enumerate()
             .flat_map(|(rank, equal)| equal.iter().map(move |token| (rank, token)));
-        for kind in NAMES
-            .iter()
-            .map(|(_, kind)| *kind)
-            .filter(|kind| kind.is_indexable() && *kind != FieldType::Double)
-        {
+        for kind in NAMES.iter().map(|(_, kind)| *kind).filter(|kind| {
+            kind.is_indexable() && *kind != FieldType::Double && *kind == kind.unsized_form()
+        }) {
             let values =
                 ranked.clone().filter(|(_, token)| **token == Token::Nil || kind.accepts(token));
             for ((rank_a, a), (rank_b, b)) in itertools::iproduct!(values.clone(), values) {

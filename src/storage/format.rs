@@ -1,122 +1,215 @@
 //! What a space demands of its tuples: its declared fields, and those that its indexes need.
 
-use std::collections::BTreeMap;
-
 use super::field::{FieldType, encoding_name};
-use super::key::{Part, check_comparable};
+use super::key::Part;
+use super::path::Step;
 use super::schema::SpaceDef;
-use crate::proto::msgpack::{Reader, Token};
-use crate::proto::{Code, Result};
+use crate::proto::msgpack::{self, Encode, NIL, Preview, Reader, Token};
+use crate::proto::{Code, Error, Result};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Format {
     /// By rising field number. Fields of which nothing is demanded have no rule.
-    rules: Vec<Rule>,
+    fields: Vec<(u32, Rule)>,
     exact_field_count: Option<u32>,
+    /// Encoded values, by rising field number.
+    defaults: Vec<(u32, Vec<u8>)>,
 }
 
+/// The demands on one value, and on those inside it that indexes reach.
 #[derive(Debug, PartialEq, Eq)]
-struct Rule {
-    field: u32,
+pub struct Rule {
+    /// For errors.
+    label: String,
+    /// Set for a field that the space declares.
     name: Option<String>,
-    kind: FieldType,
+    pub kind: FieldType,
     is_nullable: bool,
-    is_indexed: bool,
+    inner: Vec<(Step, Rule)>,
 }
 
 impl Rule {
-    fn label(&self) -> String {
-        let number = u64::from(self.field) + 1;
-        self.name.as_ref().map_or_else(|| number.to_string(), |name| format!("{number} ({name})"))
+    fn lax(label: String) -> Self {
+        Self { label, name: None, kind: FieldType::Any, is_nullable: true, inner: Vec::new() }
+    }
+
+    pub fn inner(&self, step: &Step) -> Option<&Self> {
+        self.inner.iter().find(|(own, _)| own == step || *own == Step::Each).map(|(_, rule)| rule)
     }
 
     /// Where the format and the indexes disagree, the stricter demand holds.
-    fn tighten(&mut self, part: &Part) -> Result<()> {
-        if self.kind.contains(part.kind) {
-            self.kind = part.kind;
-        } else if !part.kind.contains(self.kind) {
-            let (label, old, new) = (self.label(), self.kind, part.kind);
-            return Err(if self.name.is_some() {
-                Code::FORMAT_MISMATCH_INDEX_PART.error(format!(
-                    "Field {label} has type '{old}' in space format, but type '{new}' in index definition"
-                ))
-            } else {
-                Code::INDEX_PART_TYPE_MISMATCH.error(format!(
-                    "Field {label} has type '{old}' in one index, but type '{new}' in another"
-                ))
-            });
+    fn narrow(&mut self, new: FieldType, is_on_path: bool) -> Result<()> {
+        let (label, old) = (&self.label, self.kind);
+        if old.contains(new) {
+            self.kind = new;
+        } else if new.contains(old) {
+        } else if self.name.is_some() && !is_on_path {
+            let text = format!(
+                "Field {label} has type '{old}' in space format, but type '{new}' in index definition"
+            );
+            return Err(Code::FORMAT_MISMATCH_INDEX_PART.error(text));
+        } else {
+            let text =
+                format!("Field {label} has type '{old}' in one index, but type '{new}' in another");
+            return Err(Code::INDEX_PART_TYPE_MISMATCH.error(text));
         }
-        self.is_nullable &= part.is_nullable;
-        self.is_indexed = true;
         Ok(())
+    }
+
+    fn add(&mut self, part: &Part) -> Result<()> {
+        let (mut rule, mut label) = (self, Step::Index(part.field).to_string());
+        for step in &part.path {
+            rule.narrow(
+                if matches!(step, Step::Key(_)) { FieldType::Map } else { FieldType::Array },
+                true,
+            )?;
+            if rule.inner.iter().any(|(other, _)| (*other == Step::Each) != (*step == Step::Each)) {
+                let text = format!(
+                    "Field {} is used as multikey in one index and as single key in another",
+                    rule.label
+                );
+                return Err(Code::MULTIKEY_INDEX_MISMATCH.error(text));
+            }
+            label += &step.to_string();
+            let at = rule.inner.iter().position(|(other, _)| other == step).unwrap_or_else(|| {
+                rule.inner.push((step.clone(), Self::lax(label.clone())));
+                rule.inner.len() - 1
+            });
+            rule = &mut rule.inner[at].1;
+        }
+        rule.is_nullable &= part.is_nullable;
+        rule.narrow(part.kind, false)
+    }
+
+    /// A wrong type is an error at once. A missing value is only noted, since Tarantool reports
+    /// any wrong type first.
+    fn check<'a>(&'a self, value: Option<Reader>, missing: &mut Option<&'a Self>) -> Result<()> {
+        match value.as_ref().map(Reader::peek).transpose()? {
+            None if self.inner.is_empty() && !self.is_nullable => _ = missing.get_or_insert(self),
+            Some(token)
+                if !(self.kind.accepts(&token) || self.is_nullable && token == Token::Nil) =>
+            {
+                return Err(self.mismatch(&token, value.map_or(NIL, |value| value.rest())));
+            }
+            _ => {}
+        }
+        for (step, rule) in &self.inner {
+            if *step == Step::Each {
+                let mut items = msgpack::items(value.as_ref().map_or(NIL, Reader::rest));
+                items.try_for_each(|item| rule.check(Some(Reader::new(item)), missing))?;
+            } else {
+                rule.check(value.clone().and_then(|value| step.descend(value)), missing)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn mismatch(&self, token: &Token, value: &[u8]) -> Error {
+        let Self { label, kind, .. } = self;
+        match kind.range().filter(|_| kind.unsized_form().accepts(token)) {
+            Some(range) => Code::FIELD_VALUE_OUT_OF_RANGE.error(format!(
+                "The value of field {label} exceeds the supported range for type '{kind}': expected [{}..{}], got {}",
+                range.start(),
+                range.end(),
+                Preview(value)
+            )),
+            None => Code::FIELD_TYPE.error(format!(
+                "Tuple field {label} type does not match one required by operation: expected {kind}, got {}",
+                encoding_name(token)
+            )),
+        }
     }
 }
 
 impl Format {
     pub fn new<'a>(def: &SpaceDef, parts: impl Iterator<Item = &'a Part>) -> Result<Self> {
-        let mut rules = BTreeMap::new();
-        for (field, declared) in (0..).zip(&def.fields) {
-            let (name, kind, is_nullable) =
-                (Some(declared.name.clone()), declared.kind, declared.is_nullable);
-            rules.insert(field, Rule { field, name, kind, is_nullable, is_indexed: false });
+        let mut format = Self {
+            fields: Vec::new(),
+            exact_field_count: def.exact_field_count,
+            defaults: Vec::new(),
+        };
+        for (number, field) in (0..).zip(&def.fields) {
+            let (label, name) =
+                (format!("{} ({})", number + 1, field.name), Some(field.name.clone()));
+            if let Some(default) = &field.default {
+                let token = Reader::new(default).token()?;
+                if !field.kind.accepts(&token) {
+                    return Err(Code::DEFAULT_VALUE_TYPE.error(format!(
+                        "Type of the default value does not match tuple field {label} type: expected {}, got {}",
+                        field.kind,
+                        encoding_name(&token)
+                    )));
+                }
+                format.defaults.push((number, default.clone()));
+            }
+            format.fields.push((
+                number,
+                Rule { name, kind: field.kind, is_nullable: field.is_nullable, ..Rule::lax(label) },
+            ));
         }
         for part in parts {
-            let field = part.field;
-            let lax = Rule {
-                field,
-                name: None,
-                kind: FieldType::Any,
-                is_nullable: true,
-                is_indexed: false,
-            };
-            rules.entry(field).or_insert(lax).tighten(part)?;
+            let at = format
+                .fields
+                .binary_search_by_key(&part.field, |(number, _)| *number)
+                .unwrap_or_else(|at| {
+                    format.fields.insert(
+                        at,
+                        (part.field, Rule::lax((u64::from(part.field) + 1).to_string())),
+                    );
+                    at
+                });
+            format.fields[at].1.add(part)?;
         }
-        Ok(Self { rules: rules.into_values().collect(), exact_field_count: def.exact_field_count })
+        Ok(format)
     }
 
     pub fn field_named(&self, name: &[u8]) -> Option<u32> {
-        let is_named = |rule: &&Rule| rule.name.as_ref().is_some_and(|own| own.as_bytes() == name);
-        self.rules.iter().find(is_named).map(|rule| rule.field)
+        let is_named = |rule: &Rule| rule.name.as_ref().is_some_and(|own| own.as_bytes() == name);
+        self.fields.iter().find(|(_, rule)| is_named(rule)).map(|(number, _)| *number)
     }
 
-    pub fn type_of(&self, field: u32) -> FieldType {
-        let rule = self.rules.binary_search_by_key(&field, |rule| rule.field);
-        rule.map_or(FieldType::Any, |at| self.rules[at].kind)
+    pub fn rule(&self, field: u32) -> Option<&Rule> {
+        self.fields
+            .binary_search_by_key(&field, |(number, _)| *number)
+            .ok()
+            .map(|at| &self.fields[at].1)
+    }
+
+    /// `tuple` with defaults in place of its nil and absent fields, if that changes it.
+    pub fn with_defaults(&self, tuple: &[u8]) -> Option<Vec<u8>> {
+        let is_unset =
+            |number| msgpack::item(tuple, number).is_none_or(|value| value == Token::Nil);
+        let mut needed = self.defaults.iter().filter(|(number, _)| is_unset(*number)).peekable();
+        needed.peek()?;
+        let mut fields: Vec<_> = msgpack::items(tuple).collect();
+        for (number, default) in needed {
+            fields.resize(fields.len().max(*number as usize + 1), NIL);
+            fields[*number as usize] = default;
+        }
+        let mut filled = Vec::new();
+        filled.array(fields.len()).raw(&fields.concat());
+        Some(filled)
     }
 
     pub fn check(&self, tuple: &[u8]) -> Result<()> {
-        let mut fields = Reader::new(tuple);
-        let count = fields.array()?;
+        let mut reader = Reader::new(tuple);
+        let count = reader.array()?;
         if let Some(expected) = self.exact_field_count.filter(|expected| *expected != count) {
             let text =
                 format!("Tuple field count {count} does not match space field count {expected}");
             return Err(Code::EXACT_FIELD_COUNT.error(text));
         }
-        let mut position = 0;
-        for rule in &self.rules {
-            if rule.field >= count {
-                if rule.is_nullable {
-                    continue;
-                }
-                let text =
-                    format!("Tuple field {} required by space format is missing", rule.label());
-                return Err(Code::FIELD_MISSING.error(text));
+        let (mut position, mut missing) = (0, None);
+        for (number, rule) in &self.fields {
+            if *number < count {
+                reader.skip((number - position).into())?;
+                position = *number;
             }
-            fields.skip((rule.field - position).into())?;
-            position = rule.field;
-            let value = fields.peek()?;
-            if !(rule.kind.accepts(&value) || rule.is_nullable && value == Token::Nil) {
-                return Err(Code::FIELD_TYPE.error(format!(
-                    "Tuple field {} type does not match one required by operation: expected {}, got {}",
-                    rule.label(),
-                    rule.kind,
-                    encoding_name(&value)
-                )));
-            }
-            if rule.is_indexed {
-                check_comparable(&value)?;
-            }
+            rule.check((*number < count).then(|| reader.clone()), &mut missing)?;
         }
-        Ok(())
+        missing.map_or(Ok(()), |rule| {
+            Err(Code::FIELD_MISSING
+                .error(format!("Tuple field {} required by space format is missing", rule.label)))
+        })
     }
 }

@@ -17,12 +17,20 @@ pub enum Range {
     Le,
     Ge,
     Gt,
+    /// As `Gt`, and past the strings that start with the key.
+    NextPrefix,
+    /// Whatever the key.
+    All,
 }
 
 impl Range {
+    pub fn is_equality(self) -> bool {
+        matches!(self, Self::Eq | Self::ReverseEq)
+    }
+
     pub fn direction(self) -> Direction {
         match self {
-            Self::Eq | Self::Ge | Self::Gt => Direction::Forward,
+            Self::Eq | Self::Ge | Self::Gt | Self::NextPrefix | Self::All => Direction::Forward,
             Self::ReverseEq | Self::Lt | Self::Le => Direction::Backward,
         }
     }
@@ -51,9 +59,12 @@ impl Index {
     /// Replaces the content with `tuples`, in any order.
     pub fn fill<'a>(&mut self, tuples: impl Iterator<Item = &'a Tuple>) -> Result<(), Collision> {
         let order = &self.order;
-        let mut entries: Vec<_> =
-            tuples.filter(|tuple| !order.excludes(tuple)).map(|tuple| order.entry(tuple)).collect();
+        let mut entries: Vec<_> = tuples.flat_map(|tuple| order.entries(tuple)).collect();
         entries.sort_unstable_by(|a, b| order.compare(a, b));
+        // An array may hold one key twice.
+        entries.dedup_by(|a, b| {
+            a.tuple.is(&b.tuple) && order.is_multikey() && order.compare(a, b).is_eq()
+        });
         if let Some(pair) =
             entries.windows(2).find(|pair| order.compare(&pair[0], &pair[1]).is_eq())
         {
@@ -81,38 +92,81 @@ impl Index {
         self.order.compare(&self.order.entry(a), &self.order.entry(b)).is_eq()
     }
 
-    /// Returns the tuple that had the same key, which is no longer in the index.
+    /// Adds `tuple` to an index that is not multikey, and returns the tuple that it displaced.
+    #[inline]
     pub fn insert(&mut self, tuple: &Tuple) -> Option<Tuple> {
         let order = &self.order;
-        if order.excludes(tuple) {
-            return None;
+        let entry = order.entries(tuple).next()?;
+        self.entries.insert(entry, |a, b| order.compare(a, b)).map(|entry| entry.tuple)
+    }
+
+    /// Puts `new` in the place of `old`. If another tuple has one of its keys, that tuple is the
+    /// error, and the index is as it was.
+    #[inline]
+    pub fn replace(&mut self, old: Option<&Tuple>, new: &Tuple) -> Result<(), Tuple> {
+        let is_old = |tuple: &Tuple| old.is_some_and(|old| old.is(tuple));
+        if self.order.is_multikey() {
+            let mut holders = self
+                .order
+                .entries(new)
+                .filter_map(|sought| self.entries.get(|entry| self.order.compare(entry, &sought)));
+            if let Some(other) = holders.find(|entry| !is_old(&entry.tuple)) {
+                return Err(other.tuple.clone());
+            }
+            drop(holders);
+            self.exchange(old, Some(new));
+            return Ok(());
         }
-        self.entries.insert(order.entry(tuple), |a, b| order.compare(a, b)).map(|entry| entry.tuple)
+        // A collision is rare, so it is cheaper to undo one than to look first.
+        match self.insert(new) {
+            None => self.exchange(old, None),
+            Some(displaced) if is_old(&displaced) => {}
+            Some(other) => {
+                self.insert(&other);
+                return Err(other);
+            }
+        }
+        Ok(())
     }
 
-    pub fn remove(&mut self, tuple: &Tuple) {
-        let sought = self.order.entry(tuple);
-        self.entries.remove(|entry| self.order.compare(entry, &sought));
+    /// Takes `out` out and puts `back` in, unchecked.
+    pub fn exchange(&mut self, out: Option<&Tuple>, back: Option<&Tuple>) {
+        let (order, entries) = (&self.order, &mut self.entries);
+        for sought in out.into_iter().flat_map(|tuple| order.entries(tuple)) {
+            entries.remove(|entry| order.compare(entry, &sought));
+        }
+        for entry in back.into_iter().flat_map(|tuple| order.entries(tuple)) {
+            entries.insert(entry, |a, b| order.compare(a, b));
+        }
     }
 
-    /// Scans `entries`, which are this index's own or others in the same order.
+    /// Scans `entries`, which are this index's own or others in the same order. With `after`, the
+    /// scan starts past that position instead of at the key.
     pub fn scan<'a>(
         &'a self,
         entries: &'a Tree<Entry>,
         range: Range,
         key: &'a Key,
-    ) -> impl Iterator<Item = &'a Entry> {
-        let order = move |entry: &Entry| self.order.compare_with_key(entry, key);
+        after: Option<&Key>,
+    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        let (order, direction) = (&self.order, range.direction());
         // An empty key means "from the very end" to every iterator, the strict ones too.
         let starts_after_equals = match range {
-            _ if key.len == 0 => range.direction() == Direction::Backward,
-            Range::Eq | Range::Ge | Range::Lt => false,
-            Range::ReverseEq | Range::Le | Range::Gt => true,
+            _ if after.is_some() => direction == Direction::Forward,
+            _ if key.len == 0 => direction == Direction::Backward,
+            Range::Eq | Range::Ge | Range::Lt | Range::All => false,
+            Range::ReverseEq | Range::Le | Range::Gt | Range::NextPrefix => true,
         };
         let last_before = if starts_after_equals { Ordering::Equal } else { Ordering::Less };
-        let only_equals = matches!(range, Range::Eq | Range::ReverseEq);
-        entries
-            .walk(range.direction(), |entry| order(entry) <= last_before)
-            .take_while(move |entry| !only_equals || order(entry).is_eq())
+        let is_before = |entry: &Entry| match range {
+            Range::All => false,
+            Range::NextPrefix if after.is_none() && key.len > 0 && order.extends(entry, key) => {
+                true
+            }
+            _ => order.compare_with_key(entry, after.unwrap_or(key)) <= last_before,
+        };
+        entries.walk(direction, is_before).take_while(move |entry| {
+            !range.is_equality() || order.compare_with_key(entry, key).is_eq()
+        })
     }
 }

@@ -1,5 +1,7 @@
 //! Rows on their way to the WAL, and the LSNs that they take.
 
+use bytes::Bytes;
+
 use super::dml::Record;
 use crate::proto::{Dml, Header, Kind, ReplicaId, Row, SpaceId, Timestamp, Vclock};
 
@@ -27,6 +29,35 @@ impl Journal {
         self.add(Header { sync: Default::default(), ..header }, space, record, |out| {
             out.extend_from_slice(&row.body)
         });
+    }
+
+    /// Makes one transaction of the rows that were added since `rows` had the length `start`.
+    pub fn bundle_from(&mut self, start: usize) {
+        let mut block = Bytes::from(self.rows.split_off(start));
+        let mut rows: Vec<_> =
+            std::iter::from_fn(|| Row::take_from_block(&mut block).ok()).collect();
+        let first_shared = rows.iter().find(|row| !row.header.is_local).cloned();
+        // Tarantool 2.6 relays a transaction's end only if a replicated row carries it.
+        if let Some(mut nop) = first_shared
+            .as_ref()
+            .map(Row::to_nop)
+            .filter(|_| rows.last().is_some_and(|row| row.header.is_local))
+        {
+            nop.header.lsn = self.vclock.advance(nop.header.origin);
+            rows.push(nop);
+        }
+        let Some(first) = first_shared.as_ref().or(rows.first()).map(|row| row.header.lsn) else {
+            return;
+        };
+        for (position, row) in rows.iter().enumerate() {
+            let header = if rows.len() > 1 {
+                row.header.within_transaction(first, position + 1 == rows.len())
+            } else {
+                row.header
+            };
+            header.encode(&mut self.rows);
+            self.rows.extend_from_slice(&row.body);
+        }
     }
 
     fn add(

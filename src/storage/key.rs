@@ -1,16 +1,25 @@
 //! How an index orders tuples, and how a request's key is checked and compared with them.
 
 use std::cmp::Ordering;
+use std::sync::Arc;
+
+use itertools::Either;
 
 use super::field::{FieldType, Scalar};
+use super::path::{self, Step};
+use super::schema::Collation;
 use super::tuple::Tuple;
-use crate::proto::msgpack::{self, EXT_DECIMAL, Encode, NIL, Reader, Token};
-use crate::proto::{Code, Error, Result};
+use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
+use crate::proto::{Code, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Part {
     pub field: u32,
+    /// From the field on.
+    pub path: Vec<Step>,
     pub kind: FieldType,
+    /// `None` compares bytes.
+    pub collation: Option<Arc<Collation>>,
     pub is_nullable: bool,
     /// A tuple with nil here stays out of the index.
     pub excludes_null: bool,
@@ -18,25 +27,59 @@ pub struct Part {
 }
 
 impl Part {
+    /// From the tuple's root.
+    pub fn full_path(&self) -> Vec<Step> {
+        [Step::Index(self.field)].into_iter().chain(self.path.iter().cloned()).collect()
+    }
+
+    /// For a multikey part, the path to its array and the path within each item.
+    pub fn around_each(&self) -> Option<(&[Step], &[Step])> {
+        let at = self.path.iter().position(|step| *step == Step::Each)?;
+        Some((&self.path[..at], &self.path[at + 1..]))
+    }
+
     #[inline]
-    fn of<'a>(&self, tuple: &'a Tuple) -> Scalar<'a> {
-        Scalar::new(tuple.field(self.field), self.kind)
+    fn seek<'a>(&self, entry: &'a Entry) -> Option<Reader<'a>> {
+        let tuple = entry.tuple.bytes();
+        match self.around_each() {
+            Some((_, within)) => path::follow(within, Reader::new(&tuple[entry.hint as usize..])),
+            None => path::follow(&self.path, msgpack::seek(tuple, self.field)?),
+        }
+    }
+
+    #[inline]
+    fn of<'a>(&self, entry: &'a Entry) -> Scalar<'a> {
+        Scalar::new(
+            self.seek(entry).and_then(|mut value| value.token().ok()).unwrap_or(Token::Nil),
+            self.kind,
+        )
     }
 
     #[inline]
     fn compare(&self, a: Scalar, b: Scalar) -> Ordering {
-        if self.is_descending { b.cmp(&a) } else { a.cmp(&b) }
+        let order = match (&self.collation, a, b) {
+            (Some(collation), Scalar::Str(a), Scalar::Str(b)) => collation.compare(a, b),
+            _ => a.cmp(&b),
+        };
+        if self.is_descending { order.reverse() } else { order }
     }
 
     #[inline]
     fn hint(&self, value: Scalar) -> u64 {
-        if self.is_descending { !value.hint(self.kind) } else { value.hint(self.kind) }
+        let hint = match (&self.collation, value) {
+            (Some(collation), Scalar::Str(text)) => {
+                Scalar::Str(&collation.sort_key(text)).hint(self.kind)
+            }
+            _ => value.hint(self.kind),
+        };
+        if self.is_descending { !hint } else { hint }
     }
 }
 
 /// What an index stores. Most comparisons end at the hint, without a cache miss on the tuple.
 #[derive(Clone)]
 pub struct Entry {
+    /// In a multikey index, this is instead the offset of the array item that the entry is for.
     hint: u64,
     pub tuple: Tuple,
 }
@@ -50,53 +93,97 @@ pub struct Key<'a> {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct KeyDef {
-    /// At least one.
+    /// The index's own, at least one; then, if its keys may repeat, the primary key's.
     parts: Vec<Part>,
-    /// The primary key's parts, which order tuples whose own keys may repeat.
-    tie_breakers: Vec<Part>,
+    own_len: usize,
     is_unique: bool,
+    /// The position of a multikey part.
+    multikey: Option<usize>,
     /// 1 if equal hints mean equal first parts, otherwise 0.
     decided_by_hint: usize,
 }
 
 impl KeyDef {
-    pub fn new(parts: &[Part], is_unique: bool, primary: &[Part]) -> Self {
-        let may_repeat = !is_unique || parts.iter().any(|part| part.is_nullable);
+    pub fn new(own: &[Part], is_unique: bool, primary: &[Part]) -> Self {
+        let may_repeat = !is_unique || own.iter().any(|part| part.is_nullable);
+        let parts = own.iter().chain(primary.iter().filter(|_| may_repeat));
+        let parts: Vec<_> =
+            parts.map(|part| Part { kind: part.kind.unsized_form(), ..part.clone() }).collect();
+        let multikey = own.iter().position(|part| part.around_each().is_some());
+        let is_hint_exact =
+            parts[0].kind == FieldType::Unsigned && !parts[0].is_nullable && multikey.is_none();
         Self {
-            parts: parts.to_vec(),
-            tie_breakers: if may_repeat { primary.to_vec() } else { Vec::new() },
+            parts,
+            own_len: own.len(),
             is_unique,
-            decided_by_hint: usize::from(
-                parts[0].kind == FieldType::Unsigned && !parts[0].is_nullable,
-            ),
+            multikey,
+            decided_by_hint: is_hint_exact.into(),
         }
     }
 
-    pub fn excludes(&self, tuple: &Tuple) -> bool {
-        self.parts.iter().any(|part| part.excludes_null && part.of(tuple) == Scalar::Nil)
+    fn own(&self) -> &[Part] {
+        &self.parts[..self.own_len]
+    }
+
+    pub fn is_multikey(&self) -> bool {
+        self.multikey.is_some()
+    }
+
+    /// For an index that is not multikey.
+    #[inline]
+    pub fn entry(&self, tuple: &Tuple) -> Entry {
+        let mut entry = Entry { hint: 0, tuple: tuple.clone() };
+        entry.hint = self.parts[0].hint(self.parts[0].of(&entry));
+        entry
+    }
+
+    /// What the index holds for `tuple`: one entry, none, or one for each item of an array.
+    #[inline]
+    pub fn entries<'a>(&'a self, tuple: &'a Tuple) -> impl Iterator<Item = Entry> + 'a {
+        let entries = match self.multikey {
+            None => Either::Left(std::iter::once(self.entry(tuple))),
+            Some(position) => {
+                let (part, bytes) = (&self.parts[position], tuple.bytes());
+                let array = part.around_each().and_then(|(to_array, _)| {
+                    path::follow(to_array, msgpack::seek(bytes, part.field)?)
+                });
+                let items = msgpack::items(array.map_or(NIL, |array| array.rest()));
+                Either::Right(items.map(|item| Entry {
+                    hint: (item.as_ptr().addr() - bytes.as_ptr().addr()) as u64,
+                    tuple: tuple.clone(),
+                }))
+            }
+        };
+        entries.filter(|entry| {
+            !self.own().iter().any(|part| part.excludes_null && part.of(entry) == Scalar::Nil)
+        })
     }
 
     #[inline]
-    pub fn entry(&self, tuple: &Tuple) -> Entry {
-        Entry { hint: self.parts[0].hint(self.parts[0].of(tuple)), tuple: tuple.clone() }
+    fn by_hints(&self, a: u64, b: u64) -> Ordering {
+        if self.is_multikey() { Ordering::Equal } else { a.cmp(&b) }
     }
 
     /// `Equal` means that the two cannot both be in the index.
     #[inline]
     pub fn compare(&self, a: &Entry, b: &Entry) -> Ordering {
-        a.hint.cmp(&b.hint).then_with(|| self.compare_past_hints(&a.tuple, &b.tuple))
+        self.by_hints(a.hint, b.hint).then_with(|| self.compare_past_hints(a, b))
     }
 
-    fn compare_past_hints(&self, a: &Tuple, b: &Tuple) -> Ordering {
+    fn compare_past_hints(&self, a: &Entry, b: &Entry) -> Ordering {
         let by = |parts: &[Part]| {
             let mut orders = parts.iter().map(|part| part.compare(part.of(a), part.of(b)));
             orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
         };
-        by(&self.parts[self.decided_by_hint..]).then_with(|| {
+        by(&self.own()[self.decided_by_hint..]).then_with(|| {
             // Even in a unique index, keys with a nil never collide.
             let has_nil =
-                || self.parts.iter().any(|part| part.is_nullable && part.of(a) == Scalar::Nil);
-            if !self.is_unique || has_nil() { by(&self.tie_breakers) } else { Ordering::Equal }
+                || self.own().iter().any(|part| part.is_nullable && part.of(a) == Scalar::Nil);
+            if !self.is_unique || has_nil() {
+                by(&self.parts[self.own_len..])
+            } else {
+                Ordering::Equal
+            }
         })
     }
 
@@ -106,22 +193,50 @@ impl KeyDef {
         if key.len == 0 {
             return Ordering::Equal;
         }
-        entry.hint.cmp(&key.hint).then_with(|| {
-            if key.len == self.decided_by_hint {
-                return Ordering::Equal;
+        self.by_hints(entry.hint, key.hint).then_with(|| match key.len == self.decided_by_hint {
+            true => Ordering::Equal,
+            false => self.compare_values(self.parts.iter().map(|part| part.of(entry)), key),
+        })
+    }
+
+    /// How a position compares with a key, which is no longer than it.
+    pub fn compare_keys(&self, position: &Key, key: &Key) -> Ordering {
+        self.compare_values(self.values(position), key)
+    }
+
+    fn compare_values<'a>(&self, values: impl Iterator<Item = Scalar<'a>>, key: &Key) -> Ordering {
+        let mut orders = self
+            .values(key)
+            .zip(values)
+            .zip(&self.parts)
+            .map(|((theirs, ours), part)| part.compare(ours, theirs));
+        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    }
+
+    fn values<'a>(&self, key: &Key<'a>) -> impl Iterator<Item = Scalar<'a>> {
+        let mut values = key.parts.clone();
+        self.parts[..key.len]
+            .iter()
+            .map(move |part| Scalar::new(values.token().unwrap_or(Token::Nil), part.kind))
+    }
+
+    /// Whether `entry` equals `key`, but for a string in the key's last part that only starts its own.
+    pub fn extends(&self, entry: &Entry, key: &Key) -> bool {
+        self.values(key).zip(&self.parts).enumerate().all(|(position, (theirs, part))| {
+            match (part.of(entry), theirs) {
+                (Scalar::Str(ours), Scalar::Str(theirs))
+                    if position + 1 == key.len && part.kind == FieldType::String =>
+                {
+                    ours.starts_with(theirs)
+                }
+                (ours, theirs) => part.compare(ours, theirs).is_eq(),
             }
-            let mut values = key.parts.clone();
-            let mut orders = self.parts[..key.len].iter().map(|part| {
-                let value = Scalar::new(values.token().unwrap_or(Token::Nil), part.kind);
-                part.compare(part.of(&entry.tuple), value)
-            });
-            orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
         })
     }
 
     /// Checks the key of a SELECT, which may be a prefix and may hold nil.
     pub fn prefix<'a>(&self, array: &'a [u8]) -> Result<Key<'a>> {
-        let (expected, got) = (self.parts.len(), Reader::new(array).array()? as usize);
+        let (expected, got) = (self.own_len, Reader::new(array).array()? as usize);
         if got > expected {
             let text = format!("Invalid key part count (expected [0..{expected}], got {got})");
             return Err(Code::KEY_PART_COUNT.error(text));
@@ -135,7 +250,7 @@ impl KeyDef {
             return Err(Code::MORE_THAN_ONE_TUPLE
                 .error("Get() doesn't support partial keys and non-unique indexes"));
         }
-        let (expected, got) = (self.parts.len(), Reader::new(array).array()? as usize);
+        let (expected, got) = (self.own_len, Reader::new(array).array()? as usize);
         if got != expected {
             let text = format!(
                 "Invalid key part count in an exact match (expected {expected}, got {got})"
@@ -143,6 +258,14 @@ impl KeyDef {
             return Err(Code::EXACT_MATCH.error(text));
         }
         self.checked(array, false)
+    }
+
+    /// Checks what [`position_of`](Self::position_of) made.
+    pub fn position<'a>(&self, array: &'a [u8]) -> Option<Key<'a>> {
+        let mut reader = Reader::new(array);
+        let is_whole = reader.clone().array().is_ok_and(|len| len as usize == self.parts.len())
+            && reader.value() == Ok(array);
+        is_whole.then(|| self.checked(array, true).ok())?
     }
 
     fn checked<'a>(&self, array: &'a [u8], allows_nil: bool) -> Result<Key<'a>> {
@@ -158,7 +281,6 @@ impl KeyDef {
                     part.kind
                 )));
             }
-            check_comparable(&value)?;
             if position == 0 {
                 key.hint = part.hint(Scalar::new(value, part.kind));
             }
@@ -166,22 +288,13 @@ impl KeyDef {
         Ok(key)
     }
 
-    /// The key of `tuple`, as a request would give it.
-    pub fn extract(&self, tuple: &Tuple) -> Vec<u8> {
+    /// A key that tells `entry` from every other in the index. For a primary index, its key.
+    pub fn position_of(&self, entry: &Entry) -> Vec<u8> {
         let mut key = Vec::new();
         key.array(self.parts.len());
         for part in &self.parts {
-            key.raw(msgpack::items(tuple.bytes()).nth(part.field as usize).unwrap_or(NIL));
+            key.raw(part.seek(entry).and_then(|mut value| value.value().ok()).unwrap_or(NIL));
         }
         key
-    }
-}
-
-/// Refuses the values that Tarantool can index and [`Scalar`] cannot order.
-#[inline]
-pub fn check_comparable(value: &Token) -> Result<()> {
-    match value {
-        Token::Ext(EXT_DECIMAL, _) => Err(Error::unsupported("decimals in indexed fields")),
-        _ => Ok(()),
     }
 }

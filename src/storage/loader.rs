@@ -6,11 +6,13 @@ use std::sync::Arc;
 use super::catalog::Catalog;
 use super::database::Database;
 use super::ddl;
-use super::schema::{IndexDef, SpaceDef, bootstrap, system};
+use super::schema::{IndexDef, SpaceDef, bootstrap, integer, system};
 use super::space::Space;
 use super::tuple::Tuple;
+use crate::proto::msgpack::Token;
 use crate::proto::{
-    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, Row, SpaceId, Vclock, Write,
+    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, Row, SequenceId, SpaceId, Vclock,
+    Write,
 };
 
 /// Collects tuples in any order, then sorts each index once and builds it from full nodes.
@@ -53,17 +55,46 @@ impl Loader {
         self.tuples.entry(space).or_default().push(Tuple::new(tuple));
     }
 
+    /// Before 1.7.5 the system spaces did not keep to their own formats.
+    fn check_version(&self) -> Result<()> {
+        let row = self
+            .tuples
+            .get(&system::SCHEMA)
+            .into_iter()
+            .flatten()
+            .find(|tuple| tuple.field(0) == Token::Str(b"version"));
+        match row.map(|row| [1, 2, 3].map(|field| integer(row.field(field)).unwrap_or(0))) {
+            Some(version @ [major, minor, patch]) if version < [1, 7, 5] => {
+                Err(Error::unsupported(format_args!(
+                    "the schema of Tarantool {major}.{minor}.{patch}: run box.schema.upgrade() and box.snapshot() in a later Tarantool first"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// `vclock` is the position that the tuples stand for.
     pub fn finish(mut self, instance: InstanceUuid, vclock: Vclock) -> Result<Database> {
         let mut index_tuples: BTreeMap<SpaceId, Vec<Tuple>> = BTreeMap::new();
         for tuple in self.tuples.get(&system::INDEX).into_iter().flatten() {
             index_tuples.entry(ddl::subject(tuple.bytes())?).or_default().push(tuple.clone());
         }
+        self.check_version()?;
         let mut catalog = Catalog::default();
+        for tuple in self.tuples.get(&system::SEQUENCE_DATA).into_iter().flatten() {
+            catalog.set_sequence_value(
+                SequenceId(ddl::subject(tuple.bytes())?.0),
+                Some(integer(tuple.field(1))?),
+            );
+        }
+        let collations = self.tuples.get(&system::COLLATION).cloned().unwrap_or_default();
+        let collation =
+            |id: u32| collations.iter().find(|tuple| tuple.field(0) == Token::Uint(id.into()));
         for tuple in self.tuples.get(&system::SPACE).cloned().unwrap_or_default() {
             let def = Arc::new(SpaceDef::parse(&tuple)?);
             let indexes = index_tuples.remove(&def.id).unwrap_or_default();
-            let indexes = indexes.iter().map(|tuple| IndexDef::parse(tuple, &def).map(Arc::new));
+            let indexes =
+                indexes.iter().map(|tuple| IndexDef::parse(tuple, &def, collation).map(Arc::new));
             let tuples = self.tuples.remove(&def.id).unwrap_or_default();
             let space = Space::build(def.clone(), indexes.collect::<Result<_>>()?, &tuples)
                 .map_err(|Error { code, message }| {

@@ -14,7 +14,7 @@ use super::key::Entry;
 use super::space::Space;
 use super::tree::Tree;
 use super::tuple::Tuple;
-use crate::proto::SpaceId;
+use crate::proto::{SequenceId, SpaceId};
 
 pub enum Change {
     Tuple {
@@ -26,6 +26,10 @@ pub enum Change {
     Space {
         id: SpaceId,
         before: Option<Box<Space>>,
+    },
+    Sequence {
+        id: SequenceId,
+        before: Option<i64>,
     },
 }
 
@@ -60,6 +64,11 @@ impl Shadow {
         !self.added.contains(&tuple.identity())
     }
 
+    /// How many tuples have committed, if the primary index holds `len`.
+    pub fn committed_len(&self, len: usize) -> usize {
+        len + self.displaced.first().map_or(0, Tree::len) - self.added.len()
+    }
+
     pub fn displaced(&self, index_position: usize) -> &Tree<Entry> {
         &self.displaced[index_position]
     }
@@ -68,8 +77,8 @@ impl Shadow {
         self.added.extend(new.map(Tuple::identity));
         self.displaced.resize_with(space.indexes().len(), Tree::default);
         for (index, tree) in space.indexes().iter().zip(&mut self.displaced) {
-            if let Some(old) = old.filter(|old| !index.order.excludes(old)) {
-                tree.insert(index.order.entry(old), |a, b| compare(index, a, b));
+            for entry in old.into_iter().flat_map(|old| index.order.entries(old)) {
+                tree.insert(entry, |a, b| compare(index, a, b));
             }
         }
     }
@@ -78,8 +87,10 @@ impl Shadow {
         new.into_iter().for_each(|new| _ = self.added.remove(&new.identity()));
         let Some(old) = old else { return };
         for (index, tree) in space.indexes().iter().zip(&mut self.displaced) {
-            let sought = index.order.entry(old);
-            tree.remove(|entry| compare(index, entry, &sought));
+            index
+                .order
+                .entries(old)
+                .for_each(|sought| _ = tree.remove(|entry| compare(index, entry, &sought)));
         }
     }
 }
@@ -126,19 +137,25 @@ impl Pending {
             self.forget_shadows();
         }
         for change in self.changes.drain(..len) {
-            match change {
-                Change::Space { .. } => self.schema_changes -= 1,
-                Change::Tuple { space, old, new } if self.shadowed > 0 => {
-                    self.shadowed -= 1;
-                    if let (Some(shadow), Some(space)) =
-                        (self.shadows.get_mut(&space), catalog.find(space))
-                    {
-                        shadow.remove(space, old.as_ref(), new.as_ref());
-                    }
-                }
-                Change::Tuple { .. } => {}
+            self.schema_changes -= usize::from(matches!(change, Change::Space { .. }));
+            if self.shadowed == 0 {
+                continue;
+            }
+            self.shadowed -= 1;
+            if let Change::Tuple { space, old, new } = change
+                && let (Some(shadow), Some(space)) =
+                    (self.shadows.get_mut(&space), catalog.find(space))
+            {
+                shadow.remove(space, old.as_ref(), new.as_ref());
             }
         }
+    }
+
+    /// A copy of `catalog` with every pending change undone.
+    pub fn without(&self, catalog: &Catalog) -> Catalog {
+        let mut settled = catalog.clone();
+        self.changes.iter().rev().for_each(|change| settled.undo(change));
+        settled
     }
 
     /// Undoes the changes from `count` on, newest first.
@@ -159,11 +176,8 @@ impl Pending {
             return Visible::all_of(catalog);
         }
         if self.schema_changes > 0 {
-            return Visible::all_of(self.settled.get_or_insert_with(|| {
-                let mut settled = catalog.clone();
-                self.changes.iter().rev().for_each(|change| settled.undo(change));
-                settled
-            }));
+            let settled = self.settled.take().unwrap_or_else(|| self.without(catalog));
+            return Visible::all_of(self.settled.insert(settled));
         }
         for change in self.changes.range(self.shadowed..) {
             if let Change::Tuple { space: id, old, new } = change

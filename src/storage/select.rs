@@ -1,5 +1,9 @@
 //! Answering SELECT.
 
+use std::cmp::Ordering;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
 use itertools::{Either, Itertools};
 
 use super::index::{Index, Range};
@@ -8,9 +12,11 @@ use super::pending::Visible;
 use super::schema::{Access, Engine, IndexKind, Object, Privileges, SpaceDef, system};
 use super::tree::Direction;
 use super::tuple::Tuple;
-use crate::proto::msgpack::Token;
+use crate::proto::msgpack::{Encode, Token};
 use crate::proto::reply::Data;
-use crate::proto::{Code, Error, Result, Select, SpaceId, UserId};
+use crate::proto::{
+    After, Code, Error, IndexId, Result, Select, SequenceId, Shape, SpaceId, UserId,
+};
 
 /// The most tuple bytes in one reply, which is built whole in memory.
 const MAX_REPLY_SIZE: usize = 1 << 30;
@@ -33,18 +39,45 @@ pub fn select(
     };
     let position = space.position_of(request.index)?;
     let index = &space.indexes()[position];
-    let key = index.order.prefix(&request.key)?;
-    let range = range_of(request.iterator, &key, index, &asked.def)?;
+    let key = if request.shape == Shape::Unique {
+        index.order.exact(&request.key)?
+    } else {
+        index.order.prefix(&request.key)?
+    };
+    let range = range_of(request, &key, index, &asked.def)?;
+    let after = request
+        .after
+        .as_ref()
+        .map(|after| position_bytes(after, index))
+        .transpose()?
+        .filter(|bytes| !bytes.is_empty());
+    let after =
+        after.as_deref().map(|bytes| position_within(bytes, index, range, &key)).transpose()?;
 
-    let current = index.scan(&index.entries, range, &key);
-    let entries = match visible.shadow(space.def.id) {
+    let shadow = visible.shadow(space.def.id);
+    let sees_all = space.def.id == asked.def.id
+        || access.check_space(user, Privileges::READ, &space.def).is_ok();
+    if request.shape == Shape::Count
+        && request.index == IndexId::PRIMARY
+        && key.len == 0
+        && sees_all
+        && after.is_none()
+    {
+        let len = shadow
+            .map_or(index.entries.len(), |shadow| shadow.committed_len(index.entries.len()))
+            as u64;
+        reply.push(Vec::new().uint(len.saturating_sub(request.offset).min(request.limit)));
+        return Ok(());
+    }
+    let current = index.scan(&index.entries, range, &key, after.as_ref());
+    let entries = match shadow {
         None => Either::Left(current),
         Some(shadow) => {
             let goes_first = |a: &&Entry, b: &&Entry| match range.direction() {
                 Direction::Forward => index.order.compare(a, b).is_le(),
                 Direction::Backward => index.order.compare(a, b).is_ge(),
             };
-            let displaced = index.scan(shadow.displaced(position), range, &key);
+            let displaced = index.scan(shadow.displaced(position), range, &key, after.as_ref());
             Either::Right(
                 current
                     .merge_by(displaced, goes_first)
@@ -52,26 +85,77 @@ pub fn select(
             )
         }
     };
-    let sees_all = space.def.id == asked.def.id
-        || access.check_space(user, Privileges::READ, &space.def).is_ok();
-    let tuples = entries.map(|entry| &entry.tuple);
-    let tuples =
-        tuples.filter(|tuple| sees_all || concerns(user, space.def.id, tuple, visible, access));
-    for tuple in tuples.skip(request.offset as usize).take(request.limit as usize) {
-        if reply.size() + tuple.bytes().len() > MAX_REPLY_SIZE {
+    let entries = entries
+        .filter(|entry| sees_all || concerns(user, space.def.id, &entry.tuple, visible, access));
+    let entries = entries.skip(request.offset as usize).take(request.limit as usize);
+    let paged_by = request.fetches_position.then_some(index);
+    match request.shape {
+        Shape::Tuples | Shape::Unique => push_tuples(entries, paged_by, reply)?,
+        Shape::List => reply.push_list(|list| push_tuples(entries, paged_by, list))?,
+        Shape::Count => reply.push(Vec::new().uint(entries.count() as u64)),
+        Shape::Size => reply.push(
+            Vec::new().uint(entries.map(|entry| entry.tuple.bytes().len() as u64).sum::<u64>()),
+        ),
+    }
+    Ok(())
+}
+
+fn push_tuples<'a>(
+    entries: impl Iterator<Item = &'a Entry>,
+    paged_by: Option<&Index>,
+    reply: &mut Data,
+) -> Result<()> {
+    let mut last = None;
+    for entry in entries {
+        if reply.size() + entry.tuple.bytes().len() > MAX_REPLY_SIZE {
             let text = format!(
                 "The reply would be over the limit of {MAX_REPLY_SIZE} bytes; select in pages"
             );
             return Err(Code::MEMORY_ISSUE.error(text));
         }
-        reply.push(tuple.bytes());
+        reply.push(entry.tuple.bytes());
+        last = Some(entry);
     }
+    reply.position =
+        paged_by.zip(last).map(|(index, last)| BASE64.encode(index.order.position_of(last)));
     Ok(())
 }
 
-fn range_of(iterator: u64, key: &Key, index: &Index, space: &SpaceDef) -> Result<Range> {
-    let def = &index.def;
-    let is_hash = def.kind == IndexKind::Hash;
+fn invalid_position() -> Error {
+    Code::ITERATOR_POSITION.error("Iterator position is invalid")
+}
+
+/// Empty for the start.
+fn position_bytes(after: &After, index: &Index) -> Result<Vec<u8>> {
+    match after {
+        After::Position(text) => BASE64.decode(text).map_err(|_| invalid_position()),
+        After::Tuple(_) if index.order.is_multikey() => {
+            Err(Code::UNSUPPORTED.error("Multikey index does not support position by tuple"))
+        }
+        After::Tuple(tuple) => Ok(index.order.position_of(&index.order.entry(&Tuple::new(tuple)))),
+    }
+}
+
+/// A position on the wrong side of the key belongs to another query.
+fn position_within<'a>(bytes: &'a [u8], index: &Index, range: Range, key: &Key) -> Result<Key<'a>> {
+    let is_within =
+        |position: &Key| match (index.order.compare_keys(position, key), range.direction()) {
+            (Ordering::Equal, _) => true,
+            _ if range.is_equality() => false,
+            (order, direction) => order.is_gt() == (direction == Direction::Forward),
+        };
+    index.order.position(bytes).filter(is_within).ok_or_else(invalid_position)
+}
+
+fn range_of(request: &Select, key: &Key, index: &Index, space: &SpaceDef) -> Result<Range> {
+    let (def, iterator) = (&index.def, request.iterator);
+    let lacks = |feature| {
+        let (index, kind, space) = (&def.name, def.kind, &space.name);
+        Code::UNSUPPORTED_INDEX_FEATURE.error(format!(
+            "Index '{index}' ({kind}) of space '{space}' (memtx) does not support {feature}"
+        ))
+    };
+    let last_part = key.len.checked_sub(1).map(|last| &def.parts[last]);
     let range = match iterator {
         0 => Some(Range::Eq),
         1 => Some(Range::ReverseEq),
@@ -80,11 +164,19 @@ fn range_of(iterator: u64, key: &Key, index: &Index, space: &SpaceDef) -> Result
         4 => Some(Range::Le),
         6 => Some(Range::Gt),
         7..=11 => None,
-        12 | 13 => return Err(Error::unsupported("the NP and PP iterators")),
+        12 | 13 if last_part.is_some_and(|part| part.collation.is_some() || part.is_descending) => {
+            None
+        }
+        12 => Some(Range::NextPrefix),
+        // The strings that start with the key are not below it.
+        13 => Some(Range::Lt),
         _ => return Err(Code::ILLEGAL_PARAMS.error("Invalid iterator type")),
     };
+    if def.kind != IndexKind::Hash {
+        return range.ok_or_else(|| lacks("requested iterator type"));
+    }
     let is_whole_scan = key.len == 0 && (iterator == ALL || range == Some(Range::Gt));
-    if is_hash && key.len < def.parts.len() && !is_whole_scan {
+    if key.len < def.parts.len() && !is_whole_scan {
         return Err(Code::PARTIAL_KEY.error(format!(
             "HASH index  does not support selects via a partial key (expected {} parts, got {}). \
              Please Consider changing index type to TREE.",
@@ -92,14 +184,15 @@ fn range_of(iterator: u64, key: &Key, index: &Index, space: &SpaceDef) -> Result
             key.len
         )));
     }
-    range
-        .filter(|range| !is_hash || iterator == ALL || matches!(range, Range::Eq | Range::Gt))
-        .ok_or_else(|| {
-            Code::UNSUPPORTED_INDEX_FEATURE.error(format!(
-                "Index '{}' ({}) of space '{}' (memtx) does not support requested iterator type",
-                def.name, def.kind, space.name
-            ))
-        })
+    if request.fetches_position || request.after.is_some() {
+        return Err(lacks("pagination"));
+    }
+    match iterator {
+        ALL if key.len > 0 => Ok(Range::All),
+        _ => range
+            .filter(|range| iterator == ALL || matches!(range, Range::Eq | Range::Gt))
+            .ok_or_else(|| lacks("requested iterator type")),
+    }
 }
 
 /// Whether a view shows `tuple` of `source` to a user who may not read `source` itself.
@@ -112,22 +205,24 @@ fn concerns(
 ) -> bool {
     let names_user = |field| tuple.field(field) == Token::Uint(user.0.into());
     let Token::Uint(id) = tuple.field(0) else { return false };
+    let (id, changing) = (id as u32, Privileges::DROP | Privileges::ALTER);
+    let holds = |object, revealing| access.privileges(user, object).intersects(revealing);
     match source {
         system::COLLATION => true,
         system::SPACE | system::INDEX | system::SPACE_SEQUENCE => {
-            let id = SpaceId(id as u32);
-            let revealing =
-                Privileges::READ | Privileges::WRITE | Privileges::DROP | Privileges::ALTER;
-            access.privileges(user, Object::Space(Some(id))).intersects(revealing)
-                || visible.catalog.find(id).is_some_and(|space| space.def.owner == user)
+            holds(Object::Space(Some(SpaceId(id))), Privileges::READ | Privileges::WRITE | changing)
+                || visible.catalog.find(SpaceId(id)).is_some_and(|space| space.def.owner == user)
         }
         system::FUNC => {
-            names_user(1)
-                || access
-                    .privileges(user, Object::Function(Some(id as u32)))
-                    .intersects(Privileges::EXECUTE)
+            names_user(1) || holds(Object::Function(Some(id)), Privileges::EXECUTE | changing)
         }
-        system::USER | system::PRIV => names_user(0) || names_user(1),
-        _ => names_user(1),
+        system::SEQUENCE => {
+            names_user(1)
+                || holds(
+                    Object::Sequence(Some(SequenceId(id))),
+                    Privileges::READ | Privileges::WRITE | changing,
+                )
+        }
+        _ => names_user(0) || names_user(1),
     }
 }

@@ -52,9 +52,16 @@ impl Space {
 
     fn empty(def: Arc<SpaceDef>, mut index_defs: Vec<Arc<IndexDef>>) -> Result<Self> {
         index_defs.sort_by_key(|index| index.id);
-        let (built, unbuilt): (Vec<_>, _) =
+        let (built, unbuilt): (Vec<_>, Vec<_>) =
             index_defs.into_iter().partition(|index| index.unsupported.is_none());
-        let format = Arc::new(Format::new(&def, built.iter().flat_map(|index| &index.parts))?);
+        let format = Arc::new(Format::new(
+            &def,
+            built
+                .iter()
+                .chain(&unbuilt)
+                .filter(|index| !index.is_functional)
+                .flat_map(|index| &index.parts),
+        )?);
         let indexes =
             built.iter().map(|index| Index::empty(index.clone(), &built[0].parts)).collect();
         Ok(Self { def, format, indexes, unbuilt, tuple_memory: 0 })
@@ -66,19 +73,44 @@ impl Space {
         if space.indexes.is_empty() {
             return Ok(space);
         }
-        if space.format != self.format {
-            self.tuples().try_for_each(|tuple| space.format.check(tuple.bytes()))?;
-        }
+        // Tarantool meets the tuples in order, so a duplicate before the first misfit is its error.
+        let misfit = (space.format != self.format).then(|| {
+            self.tuples().enumerate().find_map(|(position, tuple)| {
+                Some((position, space.format.check(tuple.bytes()).err()?))
+            })
+        });
+        let (fitting, misfit) = misfit
+            .flatten()
+            .map_or((usize::MAX, None), |(position, error)| (position, Some(error)));
         space.tuple_memory = self.tuple_memory;
         for index in &mut space.indexes {
             match self.indexes.iter().find(|old| old.order == index.order) {
                 Some(old) => index.entries = old.entries.clone(),
                 None => index
-                    .fill(self.tuples())
+                    .fill(self.tuples().take(fitting))
                     .map_err(|collision| duplicate(&space.def, index, &collision))?,
             }
         }
-        Ok(space)
+        misfit.map_or(Ok(space), Err)
+    }
+
+    pub fn uses_collation(&self, id: u32) -> bool {
+        let mut parts = self.indexes.iter().flat_map(|index| &index.def.parts);
+        parts.any(|part| part.collation.as_ref().is_some_and(|collation| collation.id == id))
+            || self.def.fields.iter().any(|field| field.collation == Some(id))
+    }
+
+    pub fn index_named(&self, name: &str) -> Result<IndexId> {
+        let index = self
+            .indexes
+            .iter()
+            .map(|index| &index.def)
+            .chain(&self.unbuilt)
+            .find(|index| index.name == name);
+        index.map(|index| index.id).ok_or_else(|| {
+            Code::NO_SUCH_INDEX_NAME
+                .error(format!("No index '{name}' is defined in space '{}'", self.def.name))
+        })
     }
 
     pub fn index_defs(&self) -> Vec<Arc<IndexDef>> {
@@ -133,21 +165,18 @@ impl Space {
     /// On an error the space is as it was.
     pub fn put(&mut self, new: &Tuple, on_existing: OnExisting) -> Result<Option<Tuple>> {
         self.primary()?;
-        let mut old: Option<Tuple> = None;
-        for position in 0..self.indexes.len() {
-            let index = &mut self.indexes[position];
-            match index.insert(new) {
-                displaced if position == 0 && on_existing == OnExisting::Replace => old = displaced,
-                None => old.iter().for_each(|old| index.remove(old)),
-                Some(displaced)
-                    if old.as_ref().is_some_and(|old| old.identity() == displaced.identity()) => {}
-                Some(other) => {
-                    index.insert(&other);
-                    let error =
-                        duplicate(&self.def, index, &Collision { old: other, new: new.clone() });
-                    exchange(&mut self.indexes[..position], Some(new), old.as_ref());
-                    return Err(error);
-                }
+        let replaces = on_existing == OnExisting::Replace;
+        let old = if replaces { self.indexes[0].insert(new) } else { None };
+        for position in usize::from(replaces)..self.indexes.len() {
+            if let Err(other) = self.indexes[position].replace(old.as_ref(), new) {
+                self.indexes[..position]
+                    .iter_mut()
+                    .for_each(|index| index.exchange(Some(new), old.as_ref()));
+                return Err(duplicate(
+                    &self.def,
+                    &self.indexes[position],
+                    &Collision { old: other, new: new.clone() },
+                ));
             }
         }
         self.account(old.as_ref(), Some(new));
@@ -156,20 +185,13 @@ impl Space {
 
     /// Takes `out` out and puts `back` in, unchecked: for deleting, and for undoing a change.
     pub fn exchange(&mut self, out: Option<&Tuple>, back: Option<&Tuple>) {
-        exchange(&mut self.indexes, out, back);
+        self.indexes.iter_mut().for_each(|index| index.exchange(out, back));
         self.account(out, back);
     }
 
     fn account(&mut self, removed: Option<&Tuple>, added: Option<&Tuple>) {
         self.tuple_memory += added.map_or(0, Tuple::memory);
         self.tuple_memory -= removed.map_or(0, Tuple::memory);
-    }
-}
-
-fn exchange(indexes: &mut [Index], out: Option<&Tuple>, back: Option<&Tuple>) {
-    for index in indexes {
-        out.into_iter().for_each(|tuple| index.remove(tuple));
-        back.into_iter().for_each(|tuple| _ = index.insert(tuple));
     }
 }
 

@@ -34,6 +34,10 @@ impl Tuple {
         self.0.as_ptr().addr()
     }
 
+    pub fn is(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+
     pub fn memory(&self) -> usize {
         (Self::HEADER + self.bytes().len()).next_multiple_of(16)
     }

@@ -15,6 +15,7 @@ use tokio::sync::{oneshot, watch};
 use tracing::{error, info};
 
 use super::checkpointer::Reschedule;
+use super::store::OptionsChanged;
 use super::{Core, Thread, Vital};
 use crate::config::Config;
 use crate::proto::replication::Ballot;
@@ -197,6 +198,7 @@ impl Handler<Reconfigure> for ReplicasetManager {
         }
         self.config.send_replace(Arc::new(config));
         self.core.checkpointer.do_send(Reschedule);
+        self.core.store.do_send(OptionsChanged);
         if self.is_running() && names.iter().any(|name| name == "replication") {
             self.answer_when_linked(responder, ctx);
             self.configure_links();

@@ -41,7 +41,9 @@ impl Execute {
     }
 
     pub(super) fn has_writes(&self) -> bool {
-        self.commands().any(|command| matches!(command, Command::Write(_)))
+        self.commands().any(|command| {
+            matches!(command, Command::Write(_) | Command::Truncate(_) | Command::Commit)
+        })
     }
 
     /// A peer's VOTE must never wait: the node may be loading because it waits for that peer.
@@ -134,6 +136,11 @@ pub struct PeerHolds {
     pub peer: InstanceUuid,
     pub vclock: Vclock,
 }
+
+/// From the ReplicasetManager: the options have changed.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct OptionsChanged;
 
 /// The node is an orphan no longer.
 #[derive(Message)]

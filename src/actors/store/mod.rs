@@ -5,13 +5,16 @@
 //! is undone, since each may build on those before it.
 
 mod commits;
+mod events;
 mod messages;
 mod requests;
+mod streams;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
+use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::manager::MembershipChanged;
@@ -20,11 +23,13 @@ use super::{Core, Vital, now, stopping};
 use crate::proto::{Code, ReplicaId, Result, Vclock};
 use crate::replication::gate::{Gate, ReadOnly, Witness};
 use crate::replication::links::Failure;
-use crate::storage::schema::Membership;
+
 use crate::storage::{Database, OnConflict, Visibility};
 use commits::{Commits, Waiter};
 
+pub use events::Events;
 pub use messages::*;
+pub use streams::Streams;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
 /// shorter, and a client that connects during one need not notice.
@@ -37,6 +42,7 @@ pub struct Store {
     /// Batches that wait for the data, or for room in the WAL's queue. At most one per session.
     parked: VecDeque<(Instant, Execute)>,
     is_draining: bool,
+    events: watch::Sender<Events>,
     _vital: Vital,
 }
 
@@ -47,20 +53,21 @@ struct Data {
     commits: Commits,
     /// The default of `memtx_memory`.
     default_memory: usize,
-    /// What the ReplicasetManager was last told.
-    announced: Membership,
+    events: watch::Sender<Events>,
+    wal_failures: u64,
     /// Whether the log says that own rows are missing.
     has_warned_of_loss: bool,
 }
 
 impl Store {
-    pub fn new(core: Core) -> Self {
+    pub fn new(core: Core, events: watch::Sender<Events>) -> Self {
         Self {
             _vital: Vital::new("Store", &core),
             core,
             data: None,
             parked: VecDeque::new(),
             is_draining: false,
+            events,
         }
     }
 
@@ -118,15 +125,16 @@ impl Data {
             .err()
     }
 
+    fn is_orphan(&self) -> bool {
+        matches!(self.hazard(), Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. }))
+    }
+
     fn status(&self) -> StoreStatus {
         StoreStatus {
             vclock: self.database.vclock(Visibility::Committed).clone(),
             schema_version: self.database.schema_version(Visibility::Committed),
             read_only: self.origin().err(),
-            is_orphan: matches!(
-                self.hazard(),
-                Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. })
-            ),
+            is_orphan: self.is_orphan(),
             memory: self.database.memory(),
             memory_limit: self.memory_limit(),
         }
@@ -156,7 +164,7 @@ impl Data {
         while let Some((mark, waiter)) = self.commits.pop_written(up_to) {
             self.database.commit(mark);
             // Before the waiter hears: a replica subscribes as soon as it learns that it is registered.
-            self.announce_membership();
+            self.announce();
             waiter.succeed();
         }
         if self.has_warned_of_loss
@@ -167,12 +175,28 @@ impl Data {
         }
     }
 
-    fn announce_membership(&mut self) {
+    /// Tells the watchers and the ReplicasetManager what has changed, if anything.
+    fn announce(&self) {
+        let state = events::State {
+            status: if self.is_orphan() { "orphan" } else { "running" },
+            is_read_only: self.origin().is_err(),
+            is_configured_read_only: self.core.config.borrow().read_only,
+            schema_version: self.database.schema_version(Visibility::Committed),
+        };
         let membership = self.database.membership(Visibility::Committed);
-        if *membership != self.announced {
-            self.announced = membership.clone();
-            self.core.manager.do_send(MembershipChanged(membership.clone()));
-        }
+        self.events.send_if_modified(|events| {
+            let has_new_members = events.membership != *membership;
+            if has_new_members {
+                self.core.manager.do_send(MembershipChanged(membership.clone()));
+            }
+            let has_changed = has_new_members || events.state != state;
+            if has_changed {
+                let is_open_to_guest =
+                    self.database.access(Visibility::Committed).is_open_to_guest();
+                *events = Events { state, membership: membership.clone(), is_open_to_guest };
+            }
+            has_changed
+        });
     }
 
     fn witness(&mut self, vclock: &Vclock, witness: Witness) {
@@ -182,6 +206,7 @@ impl Data {
         {
             self.has_warned_of_loss = true;
             warn!("this node is read-only: {reason}");
+            self.announce();
         }
     }
 }
@@ -200,7 +225,7 @@ impl Handler<Open> for Store {
     ) {
         let mut gate = Gate::default();
         gate.is_orphan = is_orphan;
-        let announced = database.membership(Visibility::Committed).clone();
+        let (events, wal_failures) = (self.events.clone(), 0);
         let (core, commits) = (self.core.clone(), Commits::default());
         let data = self.data.insert(Data {
             core,
@@ -208,12 +233,14 @@ impl Handler<Open> for Store {
             gate,
             commits,
             default_memory,
-            announced,
+            events,
+            wal_failures,
             has_warned_of_loss: false,
         });
         if let Some(loss) = loss {
             data.witness(&loss.reached, Witness::Marker(loss.marker));
         }
+        data.announce();
         self.resume();
     }
 }
@@ -275,6 +302,7 @@ impl Handler<WriteFailed> for Store {
     fn handle(&mut self, WriteFailed { cause }: WriteFailed, _: &mut Context<Self>) {
         let Some(data) = &mut self.data else { return };
         data.database.roll_back();
+        data.wal_failures += 1;
         self.core.wal.do_send(RolledBack);
         let error = Code::WAL_IO.error(format!("Failed to write to disk: {cause}"));
         for waiter in data.commits.take_all() {
@@ -320,7 +348,19 @@ impl Handler<CaughtUp> for Store {
     type Result = ();
 
     fn handle(&mut self, _: CaughtUp, _: &mut Context<Self>) {
-        self.data.iter_mut().for_each(|data| data.gate.is_orphan = false);
+        if let Some(data) = &mut self.data {
+            data.gate.is_orphan = false;
+            data.announce();
+        }
+    }
+}
+
+impl Handler<OptionsChanged> for Store {
+    type Result = ();
+
+    fn handle(&mut self, _: OptionsChanged, _: &mut Context<Self>) {
+        self.data.iter().for_each(Data::announce);
+        self.resume();
     }
 }
 

@@ -4,6 +4,8 @@
 //! commits: the reply to a write, even a refused one, and to a read that follows a pending write of
 //! the same connection, which must see that write.
 
+use std::time::{Duration, Instant};
+
 use actix::Addr;
 
 use super::commits::Waiter;
@@ -15,7 +17,8 @@ use crate::actors::{Core, now};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Code, Command, Dml, Error, ReplicaId, Request, Result, Select, SyncId, Timestamp, UserId,
+    Code, Command, Dml, Error, IndexId, Names, ReplicaId, Request, Result, Select, SpaceId,
+    StreamId, SyncId, Timestamp, UserId, Write,
 };
 use crate::storage::schema::Privileges;
 use crate::storage::{Database, Quota, Visibility, Writer};
@@ -125,8 +128,37 @@ pub(super) fn serve(
     }
 }
 
+/// One request's envelope.
+struct Context<'a> {
+    reply: Reply,
+    stream: Option<StreamId>,
+    names: Option<&'a Names>,
+}
+
+impl Context<'_> {
+    fn stream_for(&self, request: &str) -> Result<StreamId> {
+        self.stream.ok_or_else(|| {
+            Code::UNABLE_TO_PROCESS_OUT_OF_STREAM
+                .error(format!("Unable to process {request} request out of stream"))
+        })
+    }
+}
+
+impl WriteRules {
+    fn of(data: &Data) -> Self {
+        let quota = Quota {
+            tuple_size: data.core.config().memtx_max_tuple_size,
+            memory: data.memory_limit(),
+        };
+        Self { origin: data.origin().map_err(Into::into), quota, now: now() }
+    }
+}
+
 impl Turn<'_> {
-    fn serve(&mut self, Request { sync, schema_version: expected, command }: Request) {
+    fn serve(
+        &mut self,
+        Request { sync, schema_version: expected, stream, names, command }: Request,
+    ) {
         let schema_version = self
             .data
             .as_ref()
@@ -137,7 +169,9 @@ impl Turn<'_> {
                 .error(format!(
                     "Wrong schema version, current: {schema_version}, in request: {expected}"
                 ))),
-            command => command.and_then(|command| self.run(command, reply)),
+            command => command.and_then(|command| {
+                self.run(command, Context { reply, stream, names: names.as_deref() })
+            }),
         };
         if let Err(error) = served {
             reply.error(&error, self.answer());
@@ -159,10 +193,32 @@ impl Turn<'_> {
         Responder { session: self.held.session.clone(), reply }
     }
 
-    fn run(&mut self, command: Command, reply: Reply) -> Result<()> {
+    fn run(&mut self, command: Command, context: Context) -> Result<()> {
+        let reply = context.reply;
         match command {
-            Command::Write(dml) => self.write(&dml, reply.sync)?,
-            Command::Select(select) => self.select(select, reply.sync)?,
+            Command::Write(mut dml) => {
+                let index = match &mut dml.write {
+                    Write::Update { index, .. } | Write::Delete { index, .. } => Some(index),
+                    _ => None,
+                };
+                let user = self.resolve(&context, &mut dml.space, index)?;
+                self.write(&dml, user, &context)?;
+            }
+            Command::Truncate(mut space) => {
+                let user = self.resolve(&context, &mut space, None)?;
+                self.write(&Database::truncation(space), user, &context)?;
+            }
+            Command::Select(mut select) => {
+                let user = self.resolve(&context, &mut select.space, Some(&mut select.index))?;
+                self.select(select, user, &context)?;
+            }
+            Command::Begin { timeout } => self.begin(timeout, &context)?,
+            Command::Commit => self.commit(&context)?,
+            Command::Rollback => {
+                _ = self.caller.streams.end(context.stream_for("ROLLBACK")?, 0);
+                reply.ok(self.answer());
+            }
+            Command::Watch(..) => unreachable!("a session answers these itself"),
             Command::Ping => reply.ok(self.answer()),
             Command::Id => reply.features(self.answer()),
             Command::Vote => {
@@ -185,50 +241,121 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn write(&mut self, dml: &Dml, sync: SyncId) -> Result<()> {
-        let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let WriteRules { origin, quota, now } = self.rules.get_or_insert_with(|| WriteRules {
-            origin: data.origin().map_err(Into::into),
-            quota: Quota {
-                tuple_size: data.core.config().memtx_max_tuple_size,
-                memory: data.memory_limit(),
-            },
-            now: now(),
-        });
-        let written = data.database.write(
-            dml,
-            Writer { user: self.caller.user, quota: *quota },
-            origin,
-            *now,
-        );
-        let reply =
-            Reply { sync, schema_version: data.database.schema_version(Visibility::Latest) };
-        match written {
-            Ok(tuple) => {
-                reply.value(tuple.as_ref().map(|tuple| tuple.bytes()), &mut self.held.replies)
-            }
-            Err(error) => reply.error(&error, &mut self.held.replies),
+    /// Looks up the request's names, and returns the user whose rights it runs with.
+    fn resolve(
+        &mut self,
+        context: &Context,
+        space: &mut SpaceId,
+        index: Option<&mut IndexId>,
+    ) -> Result<UserId> {
+        let user = self.caller.user;
+        let Some(names) = context.names else { return Ok(user) };
+        let data = self.data.as_deref().map_err(Error::clone)?;
+        let transaction = self.caller.streams.current(context.stream, data.wal_failures)?;
+        let database =
+            transaction.and_then(|transaction| transaction.fork()).unwrap_or(&data.database);
+        let Some(function) = &names.method else {
+            return database.resolve(names, space, index).map(|()| user);
+        };
+        let user = data.database.access(Visibility::Committed).check_call(user, function)?;
+        database
+            .resolve(names, space, index)
+            .map(|()| user)
+            .map_err(|_| Error::no_such_procedure(function))
+    }
+
+    /// A connection sees its own pending writes, and with them all others.
+    fn visibility(&self) -> Visibility {
+        let has_pending =
+            self.data.as_ref().is_ok_and(|data| data.commits.is_pending(self.caller.last_held));
+        if has_pending || !self.held.requests.is_empty() {
+            Visibility::Latest
+        } else {
+            Visibility::Committed
+        }
+    }
+
+    /// The buffer for a reply that shows data of this visibility.
+    fn answer_at(&mut self, visibility: Visibility, sync: SyncId) -> (Reply, &mut Vec<u8>) {
+        let reply = Reply {
+            sync,
+            schema_version: self
+                .data
+                .as_ref()
+                .map_or(0, |data| data.database.schema_version(visibility)),
+        };
+        if visibility == Visibility::Committed {
+            return (reply, self.answer());
         }
         self.held.requests.push((sync, None));
+        (reply, &mut self.held.replies)
+    }
+
+    fn write(&mut self, dml: &Dml, user: UserId, context: &Context) -> Result<()> {
+        let own = self.visibility();
+        let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
+        let WriteRules { origin, quota, now } =
+            self.rules.get_or_insert_with(|| WriteRules::of(data));
+        let writer = Writer { user, quota: *quota };
+        let (written, visibility) =
+            match self.caller.streams.current(context.stream, data.wal_failures)? {
+                Some(transaction) => {
+                    (transaction.write(&mut data.database, own, dml, writer, origin, *now), own)
+                }
+                None => (data.database.write(dml, writer, origin, *now), Visibility::Latest),
+            };
+        let (reply, out) = self.answer_at(visibility, context.reply.sync);
+        match written {
+            Ok(tuple) => reply.value(tuple.as_ref().map(|tuple| tuple.bytes()), out),
+            Err(error) => reply.error(&error, out),
+        }
         Ok(())
     }
 
-    fn select(&mut self, select: Select, sync: SyncId) -> Result<()> {
+    fn select(&mut self, select: Select, user: UserId, context: &Context) -> Result<()> {
+        let (visibility, sync) = (self.visibility(), context.reply.sync);
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let follows_own_write =
-            !self.held.requests.is_empty() || data.commits.is_pending(self.caller.last_held);
-        let (visibility, out) = match follows_own_write {
-            true => (Visibility::Latest, &mut self.held.replies),
-            false => (Visibility::Committed, &mut self.replies),
+        let transaction = self.caller.streams.current(context.stream, data.wal_failures)?;
+        let (database, can_run_again) = (&mut data.database, transaction.is_none());
+        let out = if visibility == Visibility::Latest {
+            &mut self.held.replies
+        } else {
+            &mut self.replies
         };
-        let (user, reply) = (
-            self.caller.user,
-            Reply { sync, schema_version: data.database.schema_version(visibility) },
-        );
-        reply.data(out, |out| data.database.select(user, &select, visibility, out));
-        match follows_own_write {
-            true => self.held.requests.push((sync, Some(Box::new((user, select))))),
-            false => self.answered += 1,
+        Reply { sync, schema_version: database.schema_version(visibility) }.data(out, |out| {
+            match transaction {
+                Some(transaction) => transaction.select(database, visibility, user, &select, out),
+                None => database.select(user, &select, visibility, out),
+            }
+        });
+        match visibility {
+            Visibility::Latest => {
+                self.held.requests.push((sync, can_run_again.then(|| Box::new((user, select)))))
+            }
+            Visibility::Committed => self.answered += 1,
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, timeout: Option<Duration>, context: &Context) -> Result<()> {
+        let deadline = Instant::now() + timeout.unwrap_or(self.core.config().txn_timeout);
+        let wal_failures = self.data()?.wal_failures;
+        self.caller.streams.begin(context.stream_for("BEGIN")?, deadline, wal_failures)?;
+        context.reply.ok(self.answer());
+        Ok(())
+    }
+
+    fn commit(&mut self, context: &Context) -> Result<()> {
+        let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
+        let transaction =
+            self.caller.streams.end(context.stream_for("COMMIT")?, data.wal_failures)?;
+        let WriteRules { origin, now, .. } = self.rules.get_or_insert_with(|| WriteRules::of(data));
+        let committed = transaction
+            .map_or(Ok(()), |transaction| transaction.commit(&mut data.database, origin, *now));
+        let (reply, out) = self.answer_at(Visibility::Latest, context.reply.sync);
+        match committed {
+            Ok(()) => reply.ok(out),
+            Err(error) => reply.error(&error, out),
         }
         Ok(())
     }
@@ -237,7 +364,9 @@ impl Turn<'_> {
         // While the node loads there are no users yet, and its operator most needs to look and to steer.
         let (user, is_operator) = (self.caller.user, self.caller.is_operator);
         match self.data() {
-            Ok(data) => data.database.access(Visibility::Committed).check_call(user, function)?,
+            Ok(data) => {
+                _ = data.database.access(Visibility::Committed).check_call(user, function)?
+            }
             Err(_) if is_operator && matches!(function, "box.info" | "box.cfg") => {}
             Err(refusal) => return Err(refusal),
         }
@@ -252,9 +381,7 @@ impl Turn<'_> {
             }
             "box.snapshot" => self.core.checkpointer.do_send(Checkpoint(responder)),
             _ => {
-                return Err(
-                    Code::NO_SUCH_PROC.error(format!("Procedure '{function}' is not defined"))
-                );
+                return Err(Error::no_such_procedure(function));
             }
         }
         Ok(())

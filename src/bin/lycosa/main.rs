@@ -1,10 +1,11 @@
 //! The `lycosa` command.
 
 mod demo;
+mod export;
 mod run;
 
 use std::error::Error;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Command;
@@ -22,21 +23,33 @@ fn main() -> ExitCode {
     let arguments = Command::new("lycosa")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .subcommands([run::command(), demo::command()])
+        .subcommands([run::command(), demo::command(), export::command()])
         .subcommand_required(true)
         .arg_required_else_help(true)
         .get_matches();
-    let outcome = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .map_err(Into::into)
-        .and_then(|runtime| match arguments.subcommand() {
-            Some(("run", arguments)) => runtime.block_on(run::run(arguments)),
-            _ => runtime.block_on(demo::run()),
-        });
+    let outcome = match arguments.subcommand() {
+        Some(("run", arguments)) => block_on(run::run(arguments)),
+        Some(("export", arguments)) => export::run(arguments),
+        _ => block_on(demo::run()),
+    };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     _ = writeln!(io::stderr(), "error: {error}");
     if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION.into() } else { ExitCode::FAILURE }
+}
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}
+
+fn log_to_stderr(level: tracing::Level) {
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_target(false)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        // A log on a full disk, or in a closed pipe, must not take the node down with it.
+        .log_internal_errors(false)
+        .init();
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future gives the name of the first that comes.

@@ -1,6 +1,5 @@
 //! `lycosa run`: one node, in the foreground, until it is told to stop.
 
-use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
@@ -9,7 +8,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use crate::{Outcome, catch_stop_signals};
+use crate::{Outcome, catch_stop_signals, log_to_stderr};
 
 const SOURCES: &str = "Every option can also be a LYCOSA_* variable (LYCOSA_WAL_MODE=fsync) or a top-level key in the \
 configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the file.
@@ -67,14 +66,7 @@ fn configure(arguments: &ArgMatches) -> Result<(Config, Vec<String>), ConfigErro
 
 pub async fn run(arguments: &ArgMatches) -> Outcome {
     let (config, ignored) = configure(arguments)?;
-    tracing_subscriber::fmt()
-        .with_max_level(config.log_level())
-        .with_target(false)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        // A log on a full disk, or in a closed pipe, must not take the node down with it.
-        .log_internal_errors(false)
-        .init();
+    log_to_stderr(config.log_level());
     ignored.iter().for_each(|name| {
         warn!("the variable {} is not an option, and is ignored", name.escape_debug())
     });

@@ -3,27 +3,32 @@
 //! A write changes the indexes and adds a row to the journal at once. Its owner takes the rows,
 //! notes a [`Mark`], and later either commits up to that mark or rolls back everything pending.
 
+mod completion;
+mod replay;
+mod transaction;
+
 use std::mem;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use super::catalog::{Catalog, ReadView, Registry};
 use super::ddl::{self, SystemChange};
-use super::dml::{self, Effect, Record, Source, Writer};
+use super::dml::{self, Effect, Source, Writer};
 use super::journal::Journal;
 use super::pending::{Change, ChangeCount, Pending, Visible};
-use super::schema::{Access, Membership, Privileges, Scope, system};
+use super::schema::{Access, Engine, Membership, Privileges, Scope, SpaceDef, system};
 use super::select::select;
 use super::tuple::Tuple;
 use super::update::Dialect;
-use crate::proto::msgpack::{Encode, Token};
+use crate::proto::msgpack::{Encode, Token, encoded};
 use crate::proto::replication::Join;
 use crate::proto::reply::Data;
 use crate::proto::{
-    Code, Dml, Error, Header, IndexId, InstanceUuid, Operations, ReplicaId, Result,
+    Code, Dml, IndexId, InstanceUuid, Names, Operations, ReplicaId, Result, Select,
 };
-use crate::proto::{Row, Select, SpaceId, Statement, Timestamp, UserId, Vclock, Write};
+use crate::proto::{SequenceId, SpaceId, Timestamp, UserId, Vclock, Write};
+
+pub use replay::Undecided;
+pub use transaction::Transaction;
 
 pub struct Database {
     instance: InstanceUuid,
@@ -68,13 +73,64 @@ impl Database {
         let version =
             (catalog.tuples(system::SPACE).count() + catalog.tuples(system::INDEX).count()) as u64;
         let schema = Schema { registry: Registry::read(&catalog, instance)?, version };
+        Ok(Self::settled(instance, catalog, schema, vclock))
+    }
+
+    fn settled(instance: InstanceUuid, catalog: Catalog, schema: Schema, vclock: Vclock) -> Self {
         let committed = Mark {
             vclock: vclock.clone(),
             changes: ChangeCount::default(),
             schema: schema.clone(),
         };
-        let journal = Journal { vclock, rows: Vec::new() };
-        Ok(Self { instance, catalog, pending: Pending::default(), journal, schema, committed })
+        Self {
+            instance,
+            catalog,
+            pending: Pending::default(),
+            journal: Journal { vclock, rows: Vec::new() },
+            schema,
+            committed,
+        }
+    }
+
+    /// A copy that costs little, and whose changes reach nobody.
+    fn fork(&self, visibility: Visibility) -> Self {
+        let catalog = if visibility == Visibility::Committed {
+            self.pending.without(&self.catalog)
+        } else {
+            self.catalog.clone()
+        };
+        Self::settled(
+            self.instance,
+            catalog,
+            self.schema(visibility).clone(),
+            self.vclock(visibility).clone(),
+        )
+    }
+
+    /// Puts ids in the place of the names that a request gave, and checks that its space exists.
+    pub fn resolve(
+        &self,
+        names: &Names,
+        space: &mut SpaceId,
+        index: Option<&mut IndexId>,
+    ) -> Result<()> {
+        let found = names
+            .space
+            .as_ref()
+            .map_or_else(|| self.catalog.space(*space), |name| self.catalog.space_named(name))?;
+        *space = found.def.id;
+        if let (Some(index), Some(name)) = (index, &names.index) {
+            *index = found.index_named(name)?;
+        }
+        Ok(())
+    }
+
+    /// The name of a vinyl space, if there is one.
+    pub fn vinyl_space(&self) -> Option<&str> {
+        self.catalog
+            .spaces()
+            .find(|space| space.def.engine == Engine::Vinyl)
+            .map(|space| space.def.name.as_str())
     }
 
     fn schema(&self, visibility: Visibility) -> &Schema {
@@ -141,14 +197,9 @@ impl Database {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<Option<Tuple>> {
-        let space = self.catalog.space(dml.space)?;
-        self.schema.registry.access.check_space(writer.user, Privileges::WRITE, &space.def)?;
-        let origin = match space.def.scope {
-            Scope::Temporary => None,
-            Scope::Local => Some(ReplicaId::LOCAL),
-            Scope::Replicated if self.truncates_unreplicated_space(dml) => Some(ReplicaId::LOCAL),
-            Scope::Replicated => Some(origin.clone()?),
-        };
+        let origin = self.admit(dml, writer.user, origin)?;
+        let completed = self.complete(dml, writer.user)?;
+        let dml = completed.as_ref().unwrap_or(dml);
         let Effect { old, new, record } = self.execute(dml, Source::Client(writer))?;
         if let Some(origin) = origin {
             self.journal.add_own(origin, dml, record, now);
@@ -163,20 +214,68 @@ impl Database {
         })
     }
 
-    fn truncates_unreplicated_space(&self, dml: &Dml) -> bool {
-        let (
-            system::TRUNCATE,
-            Write::Insert { tuple }
-            | Write::Replace { tuple }
-            | Write::Upsert { tuple, .. }
-            | Write::Update { key: tuple, .. },
-        ) = (dml.space, &dml.write)
-        else {
-            return false;
+    /// Checks that `user` may make this write now. Returns the origin to log it under, if it is logged.
+    fn admit(
+        &self,
+        dml: &Dml,
+        user: UserId,
+        origin: &Result<ReplicaId>,
+    ) -> Result<Option<ReplicaId>> {
+        let space = self.catalog.space(dml.space)?;
+        self.schema.registry.access.check_space(user, Privileges::WRITE, &space.def)?;
+        let scope = match dml.space {
+            system::SPACE | system::INDEX | system::TRUNCATE => self.scope_of_definition(dml),
+            _ => space.def.scope,
         };
-        ddl::subject(tuple)
-            .and_then(|id| self.catalog.space(id))
-            .is_ok_and(|space| space.def.scope != Scope::Replicated)
+        match scope {
+            Scope::Temporary => Ok(None),
+            Scope::Local => Ok(Some(ReplicaId::LOCAL)),
+            Scope::Replicated => origin.clone().map(Some),
+        }
+    }
+
+    /// A change to a space's definition, or a truncation, goes only as far as that space does.
+    fn scope_of_definition(&self, dml: &Dml) -> Scope {
+        let found;
+        let tuple = match &dml.write {
+            Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
+                &tuple[..]
+            }
+            Write::Update { index, key, .. } | Write::Delete { index, key } => {
+                found = self
+                    .catalog
+                    .space(dml.space)
+                    .and_then(|space| dml::find(space, *index, key))
+                    .ok()
+                    .flatten();
+                found.as_ref().map_or(&key[..], Tuple::bytes)
+            }
+        };
+        let is_new_and_unrecorded =
+            || SpaceDef::parse(&Tuple::new(tuple)).is_ok_and(|def| !def.is_recorded);
+        match ddl::subject(tuple).ok().and_then(|id| self.catalog.find(id)).map(|space| &space.def)
+        {
+            Some(def) if !def.is_recorded => Scope::Temporary,
+            // Deleting the counter is part of a drop, which every member needs.
+            Some(def)
+                if dml.space == system::TRUNCATE
+                    && def.scope != Scope::Replicated
+                    && !matches!(dml.write, Write::Delete { .. }) =>
+            {
+                Scope::Local
+            }
+            None if dml.space == system::SPACE && is_new_and_unrecorded() => Scope::Temporary,
+            _ => Scope::Replicated,
+        }
+    }
+
+    /// The request that empties `space`.
+    pub fn truncation(space: SpaceId) -> Dml {
+        let tuple = encoded(|out| out.array(2).uint(space.0).uint(1u8));
+        Dml {
+            space: system::TRUNCATE,
+            write: Write::Upsert { tuple, operations: add_to_second_field(1) },
+        }
     }
 
     /// Tarantool 2.6 takes the id of its next space from `max_id`, and fails if that one is in use.
@@ -194,11 +293,10 @@ impl Database {
             return;
         }
         let key = encoded(|out| out.array(1).str(KEY));
-        let list = encoded(|out| out.array(1).array(3).str("+").uint(1u8).uint(id - max));
         let write = Write::Update {
             index: IndexId::PRIMARY,
             key,
-            operations: Operations { list, index_base: 0 },
+            operations: add_to_second_field(id - max),
         };
         // The space exists whether or not this hint can be kept.
         _ = self.write_system(Dml { space: system::SCHEMA, write }, origin, now);
@@ -239,82 +337,15 @@ impl Database {
         Ok(())
     }
 
-    /// Applies and logs what is new in a peer's transaction: all of it or, on an error, none.
-    /// Its rows must have one origin and consecutive LSNs.
-    pub fn replicate(
-        &mut self,
-        transaction: &[Statement],
-        dialect: Dialect,
-        on_conflict: OnConflict,
-    ) -> Result<()> {
-        let Some(closing) = transaction.last().map(|statement| statement.row.header) else {
-            return Ok(());
-        };
-        let held = self.journal.vclock.get(closing.origin);
-        let fresh = &transaction
-            [transaction.partition_point(|statement| statement.row.header.lsn <= held)..];
-        let Some(first) = fresh.first().map(|statement| statement.row.header.lsn) else {
-            return Ok(());
-        };
-        if first != held.next() {
-            return Err(Error::hole(&self.journal.vclock.replicated(), closing.origin, first));
-        }
-
+    /// If `work` fails, its changes and its rows are gone.
+    fn atomically(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let (changes, schema, rows_len) =
             (self.pending.count(), self.schema.clone(), self.journal.rows.len());
-        for Statement { row, dml } in fresh {
-            let record = match dml.as_ref().map(|dml| self.execute(dml, Source::Log(dialect))) {
-                None => Record::Request,
-                Some(Ok(effect)) => effect.record,
-                Some(Err(error))
-                    if error.code == Code::TUPLE_FOUND && on_conflict == OnConflict::Skip =>
-                {
-                    tracing::warn!(origin = %row.header.origin, lsn = %row.header.lsn, "skipped a conflicting row: {error}");
-                    Record::Nop
-                }
-                Some(Err(error)) => {
-                    self.pending.undo(changes, &mut self.catalog);
-                    self.schema = schema;
-                    self.journal.rows.truncate(rows_len);
-                    return Err(error);
-                }
-            };
-            let mut header = row.header;
-            header.place_in_transaction(first, closing.lsn, &closing);
-            self.journal.add_replicated(
-                header,
-                row,
-                dml.as_ref().map_or(SpaceId(0), |dml| dml.space),
-                record,
-            );
-        }
-        self.journal.vclock.set(closing.origin, closing.lsn);
-        Ok(())
-    }
-
-    /// Applies a row of this node's own log, unless it is applied already. The row's LSN counts as
-    /// used even if it fails, so that a forced recovery can go on.
-    pub fn replay(&mut self, row: Row, dialect: Dialect) -> Result<()> {
-        let Header { origin, lsn, .. } = row.header;
-        if lsn <= self.journal.vclock.get(origin) {
-            return Ok(());
-        }
-        self.journal.vclock.set(origin, lsn);
-        match Statement::decode(row)?.dml {
-            Some(dml) => self.execute(&dml, Source::Log(dialect)).map(drop),
-            None => Ok(()),
-        }
-    }
-
-    /// Commits everything and drops its rows, which are in a file already or will be in a snapshot.
-    pub fn settle(&mut self) {
-        self.journal.rows.clear();
-        self.commit(self.mark());
-    }
-
-    /// Counts the LSNs up to `vclock` as used, though their rows are lost.
-    pub fn skip_to(&mut self, vclock: &Vclock) {
-        self.journal.vclock.merge(vclock);
+        work(self).inspect_err(|_| {
+            self.pending.undo(changes, &mut self.catalog);
+            self.schema = schema;
+            self.journal.rows.truncate(rows_len);
+        })
     }
 
     /// One statement, with the schema change that it implies. On an error nothing has changed.
@@ -322,46 +353,62 @@ impl Database {
         let (before, memory_before) = (self.pending.count(), self.catalog.memory());
         let effect =
             self.catalog.modify(dml.space, |space| dml::execute(space, &dml.write, source))?;
-        if effect.old.is_none() && effect.new.is_none() {
-            return Ok(effect);
+        if effect.old.is_some() || effect.new.is_some() {
+            self.pending.push(Change::Tuple {
+                space: dml.space,
+                old: effect.old.clone(),
+                new: effect.new.clone(),
+            });
         }
-        self.pending.push(Change::Tuple {
-            space: dml.space,
-            old: effect.old.clone(),
-            new: effect.new.clone(),
-        });
-        let checked = match source {
-            _ if system::contains(dml.space) => self.change_schema(dml.space, &effect, source),
-            Source::Client(Writer { quota, .. }) if self.catalog.memory() > quota.memory.max(memory_before) => {
-                Err(Code::MEMORY_ISSUE.error(format!(
-                    "Failed to allocate {} bytes in memtx_memory for tuple: all {} are in use; raise the option or delete data",
-                    self.catalog.memory() - memory_before,
-                    quota.memory
-                )))
-            }
-            _ => Ok(()),
+        let checked = match system::contains(dml.space) {
+            true => self.change_schema(dml, &effect, source, memory_before),
+            false => self.check_memory(source, memory_before),
         };
         checked.inspect_err(|_| self.pending.undo(before, &mut self.catalog)).map(|()| effect)
     }
 
-    fn change_schema(&mut self, space: SpaceId, effect: &Effect, source: Source) -> Result<()> {
-        let client = match source {
-            Source::Client(writer) => Some((writer.user, &self.schema.registry.access)),
-            Source::Log(_) => None,
-        };
-        let change =
-            SystemChange { space, old: effect.old.as_ref(), new: effect.new.as_ref(), client };
+    /// A client's write may not grow the data beyond the quota. One that shrinks it is always fine.
+    fn check_memory(&self, source: Source, before: usize) -> Result<()> {
+        match source {
+            Source::Client(Writer { quota, .. }) if self.catalog.memory() > quota.memory.max(before) => Err(Code::MEMORY_ISSUE.error(format!(
+                "Failed to allocate {} bytes in memtx_memory for tuple: all {} are in use; raise the option or delete data",
+                self.catalog.memory() - before,
+                quota.memory
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// The caller undoes the changes on an error, so `schema` is set only when nothing can fail.
+    fn change_schema(
+        &mut self,
+        dml: &Dml,
+        Effect { old, new, .. }: &Effect,
+        source: Source,
+        memory_before: usize,
+    ) -> Result<()> {
+        let client = if let Source::Client(writer) = source { Some(writer.user) } else { None };
+        let (space, old, new) = (dml.space, old.as_ref(), new.as_ref());
+        let change = SystemChange { space, old, new, client, registry: &self.schema.registry };
         if let Some((id, redefined)) = change.plan(&self.catalog)? {
             let before = self.catalog.install(id, redefined).map(Box::new);
             self.pending.push(Change::Space { id, before });
-            self.schema.version += 1;
-        } else if Registry::depends_on(space) {
+            // Truncating and dropping must work on a full node, though each adds a row.
+            if space == system::INDEX {
+                self.check_memory(source, memory_before)?;
+            }
+            self.schema.version += u64::from(space != system::TRUNCATE);
+        } else if Registry::depends_on(space) && old.or(new).is_some() {
             let registry = Registry::read(&self.catalog, self.instance)?;
-            change.check_registry(&self.schema.registry, &registry)?;
+            change.check_registry(&registry)?;
             self.schema.registry = registry;
             // The views show a user more or less after a grant, so clients must load them again.
             self.schema.version += u64::from(space == system::PRIV);
+            if let (system::SEQUENCE, Some(dropped), None) = (space, old, new) {
+                self.set_sequence(SequenceId(ddl::subject(dropped.bytes())?.0), None);
+            }
         }
+        self.mirror_sequence_data(dml, new);
         Ok(())
     }
 
@@ -392,8 +439,11 @@ impl Database {
     }
 }
 
-fn encoded(encode: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) -> Bytes {
-    mem::take(encode(&mut Vec::new())).into()
+fn add_to_second_field(amount: u64) -> Operations {
+    Operations {
+        list: encoded(|out| out.array(1).array(3).str("+").uint(1u8).uint(amount)),
+        index_base: 0,
+    }
 }
 
 #[cfg(test)]

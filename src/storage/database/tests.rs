@@ -1,11 +1,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::UNIX_EPOCH;
 
+use bytes::Bytes;
 use serde_json::{Value as Json, json};
 
 use super::*;
 use crate::proto::reply::{Reply, data_of};
-use crate::proto::{Kind, Lsn, ReplicasetUuid, SyncId, msgpack};
+use crate::proto::{Header, Kind, Lsn, ReplicasetUuid, Row, Shape, Statement, SyncId, msgpack};
 use crate::storage::{Loader, Quota};
 
 const SPACE: SpaceId = SpaceId(512);
@@ -59,6 +60,9 @@ fn read(
         key: pack(&key),
         offset: 0,
         limit: u64::MAX,
+        after: None,
+        fetches_position: false,
+        shape: Shape::Tuples,
     };
     let mut out = Vec::new();
     Reply { sync: SyncId(0), schema_version: 0 }

@@ -51,11 +51,12 @@ impl fmt::Display for Signature {
     }
 }
 
-/// A data directory that no other node can use for as long as this value lives.
+/// A data directory. While it is locked, no other node can use it.
 #[derive(Debug)]
 pub struct Directory {
     path: PathBuf,
     lock: File,
+    is_locked: bool,
 }
 
 impl Directory {
@@ -72,7 +73,7 @@ impl Directory {
             Errno::WOULDBLOCK => FileError::Locked { path: path.to_owned() },
             errno => FileError::io("lock", path)(errno.into()),
         })?;
-        let directory = Self { path: path.to_owned(), lock };
+        let directory = Self { path: path.to_owned(), lock, is_locked: true };
         for name in directory
             .names()?
             .iter()
@@ -81,6 +82,30 @@ impl Directory {
             remove(&path.join(name))?;
         }
         Ok(directory)
+    }
+
+    /// Opens a directory to read it, with no lock and no change. Its node may be running.
+    pub fn peek(path: &Path) -> Result<Self, FileError> {
+        Ok(Self {
+            path: path.to_owned(),
+            lock: File::open(path).map_err(FileError::io("open", path))?,
+            is_locked: false,
+        })
+    }
+
+    /// Only then may its files be changed.
+    pub(super) fn is_locked(&self) -> bool {
+        self.is_locked
+    }
+
+    /// Whether the vinyl engine's files are here, and show that it has nothing on disk.
+    pub(super) fn has_empty_vinyl(&self) -> Result<bool, FileError> {
+        let entries = |path: PathBuf| {
+            fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path())
+        };
+        let mut index_files = entries(self.path.clone()).flat_map(entries).flat_map(entries);
+        let has_runs = index_files.any(|file| file.extension().is_some_and(|end| end == "run"));
+        Ok(!has_runs && self.names()?.iter().any(|name| name.ends_with(".vylog")))
     }
 
     pub fn path(&self) -> &Path {
@@ -142,7 +167,7 @@ impl Directory {
     }
 
     pub fn remove(&self, kind: FileKind, signature: Signature) -> Result<(), FileError> {
-        remove(&self.file(kind, signature))
+        if self.is_locked { remove(&self.file(kind, signature)) } else { Ok(()) }
     }
 }
 

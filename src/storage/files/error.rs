@@ -55,6 +55,12 @@ pub enum FileError {
     )]
     Poisoned { cause: String },
 
+    #[error(
+        "the vinyl space '{space}' keeps its tuples in .run files, which lycosa does not read; instead of opening {path}, \
+             start its Tarantool and join it as a replica"
+    )]
+    Vinyl { path: PathBuf, space: String },
+
     #[error("the kernel refuses io_uring: {0}; set wal_io to auto or plain")]
     NoRing(io::Error),
 

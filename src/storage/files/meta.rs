@@ -11,6 +11,8 @@ const OLD_FORMAT: &str = "0.12";
 pub struct Meta {
     /// The release that created the file, or the one that lycosa follows.
     pub writer: Version,
+    /// The file is lycosa's, not Tarantool's.
+    pub is_ours: bool,
     pub instance: InstanceUuid,
     pub vclock: Vclock,
     /// The `vclock` of the xlog before this one. Tarantool notices a missing file by it.
@@ -26,11 +28,11 @@ impl Meta {
     pub const MAX_LEN: usize = 4096;
 
     pub fn new(instance: InstanceUuid, vclock: Vclock, previous: Option<Vclock>) -> Self {
-        Self { writer: Version::OURS, instance, vclock, previous }
+        Self { writer: Version::OURS, is_ours: true, instance, vclock, previous }
     }
 
     pub fn encode(&self, kind: FileKind) -> Vec<u8> {
-        let Self { writer, instance, vclock, previous } = self;
+        let Self { writer, instance, vclock, previous, .. } = self;
         let previous =
             previous.as_ref().map(|vclock| format!("PrevVClock: {vclock}\n")).unwrap_or_default();
         let (title, release) = (title(kind), env!("CARGO_PKG_VERSION"));
@@ -53,6 +55,7 @@ impl Meta {
         };
         let meta = Self {
             writer: value("Version").and_then(Version::parse).unwrap_or_default(),
+            is_ours: value("Version").is_some_and(|version| version.contains("lycosa")),
             instance: value("Instance")
                 .or(value("Server"))
                 .and_then(|text| text.parse().ok())

@@ -25,7 +25,7 @@ use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature};
 use crate::proto::{Code, Error, InstanceUuid, Row, Vclock};
 use crate::storage::disk::{Disk, Plain};
-use crate::storage::{Database, Loader, Visibility};
+use crate::storage::{Database, Loader, Undecided, Visibility};
 
 /// How many decoded blocks may wait for the thread that applies them.
 const BLOCKS_AHEAD: usize = 8;
@@ -59,9 +59,26 @@ pub fn recover(
     let snapshot =
         newest.ok_or_else(|| FileError::NoSnapshot { path: directory.path().to_owned() })?;
     let reader = directory.open(FileKind::Snapshot, snapshot)?;
-    let instance = reader.meta.instance;
-    let mut recovery =
-        Recovery { database: load_snapshot(reader, cancel)?, directory, instance, options, cancel };
+    let (instance, is_ours) = (reader.meta.instance, reader.meta.is_ours);
+    let database = load_snapshot(reader, cancel)?;
+    // Tarantool's snapshots leave vinyl tuples out, and its xlogs have only the newest.
+    if let Some(space) = database.vinyl_space()
+        && !is_ours
+        && !directory.has_empty_vinyl()?
+    {
+        return Err(FileError::Vinyl {
+            path: directory.path().to_owned(),
+            space: space.to_owned(),
+        });
+    }
+    let mut recovery = Recovery {
+        database,
+        undecided: Undecided::default(),
+        directory,
+        instance,
+        options,
+        cancel,
+    };
 
     let xlogs = recovery.usable_xlogs()?;
     let first = xlogs.partition_point(|xlog| *xlog <= snapshot).saturating_sub(1);
@@ -126,6 +143,7 @@ struct Recovery<'a> {
     options: Options,
     cancel: &'a AtomicBool,
     database: Database,
+    undecided: Undecided,
 }
 
 /// Reports what `force_recovery` goes past, and fails without it.
@@ -137,13 +155,17 @@ fn tolerate(options: Options, problem: FileError) -> Result<(), FileError> {
     Ok(())
 }
 
-fn rename(from: &Path, to: &Path) -> Result<(), FileError> {
-    Plain.rename(from, to).map_err(FileError::io("rename", from))
-}
-
 impl Recovery<'_> {
     fn vclock(&self) -> &Vclock {
         self.database.vclock(Visibility::Latest)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Result<(), FileError> {
+        if self.directory.is_locked() {
+            Plain.rename(from, to).map_err(FileError::io("rename", from))
+        } else {
+            Ok(())
+        }
     }
 
     fn usable_xlogs(&self) -> Result<Vec<Signature>, FileError> {
@@ -173,7 +195,7 @@ impl Recovery<'_> {
                 Err(error) => return Err(error),
             };
             tolerate(self.options, problem)?;
-            rename(&path, &with_suffix(&path, "corrupted"))?;
+            self.rename(&path, &with_suffix(&path, "corrupted"))?;
         }
         Ok(usable)
     }
@@ -187,7 +209,7 @@ impl Recovery<'_> {
                 let is_last = position + 1 == xlogs.len();
                 if self.options.has_peers && is_last && !self.has_blocks(*xlog)? {
                     warn!("{gap}: the peers will be asked for these rows");
-                    return rename(&path, &self.directory.file(FileKind::LossMarker, *xlog));
+                    return self.rename(&path, &self.directory.file(FileKind::LossMarker, *xlog));
                 }
                 tolerate(self.options, FileError::Gap { path: path.clone(), source: gap })?;
                 self.database.skip_to(&start);
@@ -195,9 +217,10 @@ impl Recovery<'_> {
             let was_damaged = self.replay(reader)?;
             // The next xlog will take this name, and must not destroy what might yet be salvaged.
             if was_damaged && Signature::from(self.vclock()) == *xlog {
-                rename(&path, &with_suffix(&path, "corrupted"))?;
+                self.rename(&path, &with_suffix(&path, "corrupted"))?;
             }
         }
+        // As in Tarantool, a synchronous transaction that the log leaves undecided stands.
         self.database.settle();
         Ok(())
     }
@@ -212,25 +235,20 @@ impl Recovery<'_> {
             (reader.path.clone(), reader.meta.writer.into(), self.options);
         info!("replaying {}", path.display());
         let mut was_damaged = false;
-        let database = &mut self.database;
+        let Self { database, undecided, .. } = self;
         pipeline(
             || next_block(&mut reader, options, &mut was_damaged),
             self.cancel,
             |(offset, rows)| {
-                for row in rows {
-                    match database.replay(row, dialect) {
-                        Ok(()) => {}
-                        // Nothing is wrong with such a row, so skipping it would salvage nothing.
-                        Err(source) if source.code == Code::UNSUPPORTED => {
-                            return Err(FileError::Unloadable { path: path.clone(), source });
-                        }
-                        Err(source) => tolerate(
-                            options,
-                            FileError::Row { path: path.clone(), offset, source },
-                        )?,
-                    }
+                let on_error = |source: Error| match source.code {
+                    // Nothing is wrong with such a row, so skipping it would salvage nothing.
+                    Code::UNSUPPORTED => Err(FileError::Unloadable { path: path.clone(), source }),
+                    _ => tolerate(options, FileError::Row { path: path.clone(), offset, source }),
+                };
+                for transaction in rows.split_inclusive(|row| row.header.ends_transaction()) {
+                    database.replay(transaction, dialect, undecided, on_error)?;
                 }
-                database.settle();
+                database.settle_before(undecided);
                 Ok(())
             },
         )?;

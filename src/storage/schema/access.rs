@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::BitOr;
 
 use foldhash::HashMap;
+use itertools::Itertools;
 
-use super::{Options, SpaceDef, identifier};
+use super::{Options, Sequence, SpaceDef, identifier};
 use crate::proto::auth::{self, PasswordHash};
 use crate::proto::msgpack::{Reader, Token};
-use crate::proto::{Code, Error, Login, Result, Salt, SpaceId, UserId};
+use crate::proto::{Code, Error, Login, Result, Salt, SequenceId, SpaceId, UserId};
 use crate::storage::tuple::Tuple;
 
 /// Users and roles together. Tarantool's limit: a replica of its kind could not apply one more.
@@ -60,7 +61,11 @@ pub enum Object {
     Universe,
     Space(Option<SpaceId>),
     Function(Option<u32>),
-    Role(UserId),
+    Sequence(Option<SequenceId>),
+    User(Option<UserId>),
+    Role(Option<UserId>),
+    /// Lua and SQL, which no request here can reach.
+    Other,
 }
 
 impl Object {
@@ -68,8 +73,75 @@ impl Object {
         match self {
             Self::Space(_) => Self::Space(None),
             Self::Function(_) => Self::Function(None),
+            Self::Sequence(_) => Self::Sequence(None),
+            Self::User(_) => Self::User(None),
+            Self::Role(_) => Self::Role(None),
             other => other,
         }
+    }
+
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Universe | Self::Other => "universe",
+            Self::Space(_) => "space",
+            Self::Function(_) => "function",
+            Self::Sequence(_) => "sequence",
+            Self::User(_) => "user",
+            Self::Role(_) => "role",
+        }
+    }
+}
+
+/// An object, with what a check of rights needs to know of it.
+#[derive(Clone, Copy)]
+pub struct Owned<'a> {
+    pub object: Object,
+    pub owner: Option<UserId>,
+    pub name: &'a str,
+}
+
+impl<'a> From<&'a Sequence> for Owned<'a> {
+    fn from(sequence: &'a Sequence) -> Self {
+        Self {
+            object: Object::Sequence(Some(sequence.id)),
+            owner: Some(sequence.owner),
+            name: &sequence.name,
+        }
+    }
+}
+
+/// A tuple of `_priv`.
+pub struct Grant {
+    pub grantor: UserId,
+    pub grantee: UserId,
+    pub object: Object,
+    pub privileges: Privileges,
+}
+
+impl Grant {
+    pub fn parse(tuple: &Tuple) -> Result<Self> {
+        let mut reader = Reader::new(tuple.bytes());
+        reader.array()?;
+        let (grantor, grantee, kind) =
+            (UserId(reader.uint()?), UserId(reader.uint()?), reader.text()?);
+        let id = Reader::new(reader.value()?).uint().ok();
+        let is_named = id.is_none() && tuple.field(3) != Token::Str(b"");
+        let object = match kind {
+            "lua_call" | "lua_eval" | "sql" => Object::Other,
+            _ if is_named => Object::Other,
+            "universe" => Object::Universe,
+            "space" => Object::Space(id.map(SpaceId)),
+            "function" => Object::Function(id),
+            "sequence" => Object::Sequence(id.map(SequenceId)),
+            "user" => Object::User(id.map(UserId)),
+            "role" => Object::Role(id.map(UserId)),
+            _ => {
+                return Err(
+                    Code::UNKNOWN_SCHEMA_OBJECT.error(format!("Unknown object type '{kind}'"))
+                );
+            }
+        };
+        Ok(Self { grantor, grantee, object, privileges: Privileges(reader.uint()?) })
     }
 }
 
@@ -87,6 +159,8 @@ struct User {
 struct Function {
     id: u32,
     owner: UserId,
+    /// It runs with its owner's rights.
+    is_setuid: bool,
 }
 
 #[derive(Default)]
@@ -109,19 +183,22 @@ impl Access {
             )));
         }
         for tuple in functions {
-            let (id, owner, name, _) = parse_owned(tuple)?;
-            access.functions.insert(name, Function { id, owner });
+            let (id, owner, name, mut rest) = parse_owned(tuple)?;
+            access.functions.insert(
+                name,
+                Function { id, owner, is_setuid: rest.uint::<u64>().is_ok_and(|flag| flag != 0) },
+            );
         }
-        let grants: Vec<_> = grants.filter_map(parse_grant).collect();
+        let grants = grants
+            .filter_map(|tuple| Grant::parse(tuple).ok())
+            .into_group_map_by(|grant| grant.grantee);
         for (id, user) in &mut access.users {
             let mut holders = vec![*id];
             while let Some(holder) = holders.pop() {
-                for (_, object, privileges) in
-                    grants.iter().filter(|(grantee, ..)| *grantee == holder)
-                {
+                for Grant { object, privileges, .. } in grants.get(&holder).into_iter().flatten() {
                     let held = user.rights.entry(*object).or_default();
                     // A role is expanded once, so a loop of roles ends.
-                    if let Object::Role(role) = object
+                    if let Object::Role(Some(role)) = object
                         && privileges.contains(Privileges::EXECUTE)
                         && !held.contains(Privileges::EXECUTE)
                     {
@@ -135,8 +212,38 @@ impl Access {
         Ok(access)
     }
 
-    pub fn has_user(&self, id: UserId) -> bool {
-        self.users.contains_key(&id)
+    fn user(&self, id: UserId) -> Result<&User> {
+        self.users
+            .get(&id)
+            .ok_or_else(|| Code::NO_SUCH_USER.error(format!("User '{id}' is not found")))
+    }
+
+    pub fn name_of(&self, id: UserId) -> Result<&str> {
+        self.user(id).map(|user| user.name.as_str())
+    }
+
+    pub fn is_role(&self, id: UserId) -> bool {
+        self.user(id).is_ok_and(|user| user.is_role)
+    }
+
+    /// Whether `holder` is `role`, or has it by any route.
+    pub fn holds_role(&self, holder: UserId, role: UserId) -> bool {
+        let on_role =
+            self.user(holder).ok().and_then(|holder| holder.rights.get(&Object::Role(Some(role))));
+        holder == role || on_role.is_some_and(|held| held.contains(Privileges::EXECUTE))
+    }
+
+    /// Whether `guest` can do more than read the views and write what every user may.
+    pub fn is_open_to_guest(&self) -> bool {
+        let Ok(guest) = self.user(UserId::GUEST) else { return false };
+        guest.rights.iter().any(|(object, held)| match object {
+            Object::Space(Some(id)) if super::system::contains(*id) => false,
+            Object::Role(_) => false,
+            _ => {
+                held.intersects(Privileges::WRITE)
+                    || *object == Object::Universe && held.intersects(Privileges::EXECUTE)
+            }
+        })
     }
 
     pub fn log_in(&self, login: &Login, salt: &Salt) -> Result<UserId> {
@@ -179,49 +286,50 @@ impl Access {
     }
 
     pub fn check_universe(&self, user: UserId, needed: Privileges) -> Result<()> {
-        self.check(user, needed, Object::Universe, None, ("universe", ""))
+        self.check(user, needed, Owned { object: Object::Universe, owner: None, name: "" })
     }
 
     #[inline]
     pub fn check_space(&self, user: UserId, needed: Privileges, space: &SpaceDef) -> Result<()> {
-        // Whoever creates a space names its owner, so owning it is no right to create it.
-        let owner = (needed != Privileges::CREATE).then_some(space.owner);
-        self.check(user, needed, Object::Space(Some(space.id)), owner, ("space", &space.name))
-    }
-
-    pub fn check_call(&self, user: UserId, name: &str) -> Result<()> {
-        let function = self.functions.get(name);
-        let object = Object::Function(function.map(|function| function.id));
         self.check(
             user,
-            Privileges::EXECUTE,
-            object,
-            function.map(|function| function.owner),
-            ("function", name),
+            needed,
+            Owned {
+                object: Object::Space(Some(space.id)),
+                owner: Some(space.owner),
+                name: &space.name,
+            },
         )
     }
 
+    /// Returns the user whose rights the function runs with.
+    pub fn check_call(&self, user: UserId, name: &str) -> Result<UserId> {
+        let function = self.functions.get(name);
+        let (object, owner) = (
+            Object::Function(function.map(|function| function.id)),
+            function.map(|function| function.owner),
+        );
+        self.check(user, Privileges::EXECUTE, Owned { object, owner, name })?;
+        Ok(function.filter(|function| function.is_setuid).map_or(user, |function| function.owner))
+    }
+
     #[inline]
-    fn check(
+    pub fn check(
         &self,
         id: UserId,
         needed: Privileges,
-        object: Object,
-        owner: Option<UserId>,
-        (kind, name): (&str, &str),
+        Owned { object, owner, name }: Owned,
     ) -> Result<()> {
-        let user = self
-            .users
-            .get(&id)
-            .ok_or_else(|| Code::NO_SUCH_USER.error(format!("User '{id}' is not found")))?;
+        let user = self.user(id)?;
         if !user.universe.contains(Privileges::USAGE) {
             return Err(denied(Privileges::USAGE, "universe", "", user));
         }
         let held = self.privileges(id, object);
-        if held.contains(needed) || owner == Some(id) {
+        // Whoever creates something names its owner, so owning it is no right to create it.
+        if held.contains(needed) || owner == Some(id) && needed != Privileges::CREATE {
             return Ok(());
         }
-        Err(denied(Privileges(needed.0 & !held.0), kind, name, user))
+        Err(denied(Privileges(needed.0 & !held.0), object.kind(), name, user))
     }
 }
 
@@ -260,21 +368,4 @@ fn parse_user(tuple: &Tuple) -> Result<(UserId, User)> {
             None => None,
         };
     Ok((UserId(id), User { name, is_role, password, ..User::default() }))
-}
-
-/// `None` for a grant on something that no request here can touch.
-fn parse_grant(tuple: &Tuple) -> Option<(UserId, Object, Privileges)> {
-    let number = |field| match tuple.field(field) {
-        Token::Uint(value) => u32::try_from(value).ok(),
-        _ => None,
-    };
-    let id = if tuple.field(3) == Token::Str(b"") { None } else { Some(number(3)?) };
-    let object = match tuple.field(2) {
-        Token::Str(b"universe") => Object::Universe,
-        Token::Str(b"space") => Object::Space(id.map(SpaceId)),
-        Token::Str(b"function") => Object::Function(id),
-        Token::Str(b"role") => Object::Role(UserId(id?)),
-        _ => return None,
-    };
-    Some((UserId(number(1)?), object, Privileges(number(4)?)))
 }

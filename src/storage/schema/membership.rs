@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::proto::msgpack::{Reader, Token};
+use itertools::Itertools;
+
+use crate::proto::msgpack::{self, Preview, Reader, Token};
 use crate::proto::{Code, InstanceUuid, ReplicaId, ReplicasetUuid, Result};
 use crate::storage::tuple::Tuple;
 
@@ -16,6 +18,9 @@ pub struct Member {
 pub struct Membership {
     pub replicaset: Option<ReplicasetUuid>,
     pub replicaset_name: Option<String>,
+    pub cluster_name: Option<String>,
+    /// The release whose system spaces the replica set has, such as `2.11.5`.
+    pub schema_label: String,
     pub members: BTreeMap<ReplicaId, Member>,
 }
 
@@ -29,6 +34,11 @@ impl Membership {
             match tuple.field(0) {
                 Token::Str(b"cluster" | b"replicaset_uuid") => {
                     membership.replicaset = Some(uuid(tuple)?)
+                }
+                Token::Str(b"cluster_name") => membership.cluster_name = text(tuple, 1),
+                Token::Str(b"version") => {
+                    membership.schema_label =
+                        msgpack::items(tuple.bytes()).skip(1).map(Preview).join(".")
                 }
                 Token::Str(b"replicaset_name") => membership.replicaset_name = text(tuple, 1),
                 _ => {}

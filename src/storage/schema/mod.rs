@@ -2,14 +2,18 @@
 
 mod access;
 pub(super) mod bootstrap;
+mod collation;
 mod index_def;
 mod membership;
+mod sequence;
 mod space_def;
 pub mod system;
 
-pub use access::{Access, Object, Privileges};
+pub use access::{Access, Grant, Object, Owned, Privileges};
+pub use collation::Collation;
 pub use index_def::{IndexDef, IndexKind};
 pub use membership::Membership;
+pub use sequence::{Binding, Sequence, integer};
 pub use space_def::{Engine, Scope, SpaceDef};
 
 use crate::proto::msgpack::{Malformed, Reader};

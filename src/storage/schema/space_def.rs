@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Options, identifier, system};
-use crate::proto::msgpack::{Reader, Token};
+use crate::proto::msgpack::{NIL, Reader, Token};
 use crate::proto::{Code, Error, Result, SpaceId, UserId};
 use crate::storage::field::FieldType;
 use crate::storage::tuple::Tuple;
@@ -13,11 +13,13 @@ const MAX_ID: SpaceId = SpaceId(i32::MAX as u32 - 1);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
     Memtx,
+    /// In Tarantool its tuples are on disk. Here they are in memory like any others.
+    Vinyl,
     /// Shows those tuples of another space that the user may see.
     View {
         source: SpaceId,
     },
-    /// Tarantool's own bookkeeping, which holds no tuples: `blackhole` and `service`.
+    /// Holds no tuples: `blackhole` and `service`.
     Inert,
 }
 
@@ -36,6 +38,9 @@ pub struct FieldDef {
     pub name: String,
     pub kind: FieldType,
     pub is_nullable: bool,
+    pub collation: Option<u32>,
+    /// Encoded.
+    pub default: Option<Vec<u8>>,
 }
 
 #[derive(Debug)]
@@ -46,6 +51,8 @@ pub struct SpaceDef {
     pub engine: Engine,
     pub exact_field_count: Option<u32>,
     pub scope: Scope,
+    /// False for a space whose definition is as temporary as its data.
+    pub is_recorded: bool,
     pub is_synchronous: bool,
     pub fields: Vec<FieldDef>,
     /// A rule of this space that lycosa keeps but cannot enforce.
@@ -65,10 +72,8 @@ impl SpaceDef {
         let engine = match (reader.text()?, system::source_of_view(id)) {
             ("memtx", _) => Engine::Memtx,
             ("sysview", Some(source)) => Engine::View { source },
-            ("blackhole" | "service", _) if system::contains(id) => Engine::Inert,
-            ("vinyl", _) => {
-                return Err(Error::unsupported(format_args!("the vinyl engine (space '{name}')")));
-            }
+            ("blackhole" | "service", _) => Engine::Inert,
+            ("vinyl", _) => Engine::Vinyl,
             (engine, _) => {
                 return Err(
                     Code::NO_SUCH_ENGINE.error(format!("Space engine '{engine}' does not exist"))
@@ -83,6 +88,7 @@ impl SpaceDef {
             engine,
             exact_field_count,
             scope: Scope::Replicated,
+            is_recorded: true,
             is_synchronous: false,
             fields: Vec::new(),
             unsupported: None,
@@ -109,9 +115,8 @@ impl SpaceDef {
         self.is_synchronous = options.flag("is_sync").map_err(wrong)? == Some(true);
         if self.is_synchronous {
             self.unsupported = Some("synchronous spaces");
-        } else if kind == Some("temporary") {
-            self.unsupported = Some("spaces with a temporary definition");
         }
+        self.is_recorded = kind != Some("temporary");
         self.note_constraints(options);
         Ok(())
     }
@@ -135,11 +140,17 @@ impl SpaceDef {
                 return Err(Code::SPACE_FIELD_IS_DUPLICATE
                     .error(format!("Space field '{name}' is duplicate")));
             }
-            if options.get("default").or(options.get("default_func")).is_some() {
-                self.unsupported = Some("default field values");
+            if options.get("default_func").is_some() {
+                self.unsupported = Some("default values from Lua functions");
             }
+            let collation = options.number("collation").map_err(wrong)?;
+            let default = options
+                .get("default")
+                .and_then(|mut value| value.value().ok())
+                .filter(|value| *value != NIL)
+                .map(<[u8]>::to_vec);
             self.note_constraints(options);
-            self.fields.push(FieldDef { name, kind, is_nullable });
+            self.fields.push(FieldDef { name, kind, is_nullable, collation, default });
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! Reading a list of update operations, and the errors that name one.
 
-use super::number;
-use crate::proto::msgpack::{self, Reader, Token};
-use crate::proto::{Code, Error, Operations, Result};
+use crate::proto::msgpack::{self, EXT_DECIMAL, Reader, Token};
+use crate::proto::{Code, Decimal, Error, Operations, Result};
 use crate::storage::field::Number;
 use crate::storage::format::Format;
+use crate::storage::path::{self, BadPath, Step};
 
 const MAX_OPERATIONS: u32 = 4000;
 
@@ -20,6 +20,8 @@ pub(super) struct Operation<'a> {
     pub field: i64,
     /// What the request called the field, if it gave no number.
     pub name: Option<&'a [u8]>,
+    /// The name again, if it is a path that goes on inside the field.
+    pub path: Option<&'a str>,
     pub action: Action<'a>,
 }
 
@@ -29,7 +31,7 @@ pub(super) enum Action<'a> {
     Insert(&'a [u8]),
     Delete(usize),
     /// Subtracts if the symbol says so.
-    Add(Number),
+    Add(Number<'a>),
     Bitwise(fn(u64, u64) -> u64, u64),
     Splice {
         offset: i64,
@@ -59,16 +61,14 @@ impl<'a> Operation<'a> {
     fn parse(ordinal: u32, bytes: &'a [u8], index_base: i64, format: &Format) -> Result<Self> {
         let mut reader = Reader::new(bytes);
         let symbol = parse_symbol(ordinal, &mut reader)?;
-        let mut operation = Self { symbol, field: 0, name: None, action: Action::Delete(0) };
+        let mut operation =
+            Self { symbol, field: 0, name: None, path: None, action: Action::Delete(0) };
         match reader.token()? {
             Token::Str(name) => {
                 operation.name = Some(name);
                 operation.field = match format.field_named(name) {
                     Some(field) => field.into(),
-                    None if name.iter().any(|byte| matches!(byte, b'.' | b'[')) => {
-                        return Err(Error::unsupported("JSON paths in update operations"));
-                    }
-                    None => return Err(operation.not_found()),
+                    None => operation.start_path(name, format)?.into(),
                 };
             }
             token @ (Token::Uint(_) | Token::Int(_)) => {
@@ -82,17 +82,49 @@ impl<'a> Operation<'a> {
         Ok(operation)
     }
 
+    /// Returns the field in which a path starts. A mistake further on fails this operation alone,
+    /// and only when it is applied.
+    fn start_path(&mut self, name: &'a [u8], format: &Format) -> Result<u32> {
+        let text = str::from_utf8(name).map_err(|_| self.not_found())?;
+        let mut steps = path::steps(text);
+        let field = match steps.next().transpose().map_err(|bad| self.bad_path(bad))? {
+            Some((Step::Index(field), _)) => Some(field),
+            Some((Step::Key(name), _)) => format.field_named(&name),
+            Some((Step::Each, _)) | None => None,
+        };
+        self.path = steps.next().map(|_| text);
+        field.ok_or_else(|| self.not_found())
+    }
+
+    /// The steps of `path` after its first.
+    pub fn steps(&self, path: &str) -> Result<Vec<Step>> {
+        let definite = |step| match step {
+            Ok((Step::Each, end)) => Err(self.bad_path(BadPath(end - 1))),
+            Ok((step, _)) => Ok(step),
+            Err(bad) => Err(self.bad_path(bad)),
+        };
+        path::steps(path).skip(1).map(definite).collect()
+    }
+
+    pub fn number<'b>(&self, value: Token<'b>) -> Result<Number<'b>> {
+        match value {
+            Token::Uint(value) => Ok(Number::Integer(value.into())),
+            Token::Int(value) => Ok(Number::Integer(value.into())),
+            Token::F32(value) => Ok(Number::Float(value.into())),
+            Token::F64(value) => Ok(Number::Float(value)),
+            Token::Ext(EXT_DECIMAL, bytes) if Decimal::decode(bytes).is_some() => {
+                Ok(Number::Decimal(bytes))
+            }
+            _ => Err(self.wrong_type("a number")),
+        }
+    }
+
     fn parse_action(&self, reader: &mut Reader<'a>, index_base: i64) -> Result<Action<'a>> {
         let unsigned =
             || reader.clone().uint::<u64>().map_err(|_| self.wrong_type("a positive integer"));
         Ok(match self.symbol {
             '#' => match unsigned()? {
-                0 => {
-                    return Err(Code::UPDATE_FIELD.error(format!(
-                        "Field {} UPDATE error: cannot delete 0 fields",
-                        self.label()
-                    )));
-                }
+                0 => return Err(self.invalid("cannot delete 0 fields")),
                 count => Action::Delete(count as usize),
             },
             '&' => Action::Bitwise(|a, b| a & b, unsigned()?),
@@ -100,7 +132,7 @@ impl<'a> Operation<'a> {
             '^' => Action::Bitwise(|a, b| a ^ b, unsigned()?),
             '=' => Action::Assign(reader.value()?),
             '!' => Action::Insert(reader.value()?),
-            '+' | '-' => Action::Add(number(self, reader.token()?)?),
+            '+' | '-' => Action::Add(self.number(reader.token()?)?),
             _ => Action::Splice {
                 offset: rebase(self.small_integer(reader.token()?)?, index_base)
                     .ok_or_else(|| self.out_of_bound())?,
@@ -137,6 +169,21 @@ impl<'a> Operation<'a> {
                 .error(format!("Field {} was not found in the tuple", self.label())),
             None => field_not_found(self.ordinal()),
         }
+    }
+
+    pub fn invalid(&self, problem: &str) -> Error {
+        Code::UPDATE_FIELD.error(format!("Field {} UPDATE error: {problem}", self.label()))
+    }
+
+    fn bad_path(&self, BadPath(ordinal): BadPath) -> Error {
+        self.invalid(&format!("invalid JSON in position {ordinal}"))
+    }
+
+    pub fn decimal_overflow(&self) -> Error {
+        let (symbol, label) = (self.symbol, self.label());
+        Code::UPDATE_DECIMAL_OVERFLOW.error(format!(
+            "Decimal overflow when performing operation '{symbol}' on field {label}"
+        ))
     }
 
     pub fn wrong_type(&self, expected: &str) -> Error {

@@ -4,13 +4,17 @@
 //! unexecuted at a time, which keeps the order and makes batches grow with the load. When a limit
 //! is reached it stops reading, and the client's own socket does the queueing.
 
+mod messages;
+mod watchers;
+
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
+use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use actix::prelude::*;
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 use tokio::sync::watch;
 use tokio_util::io::poll_read_buf;
@@ -18,74 +22,25 @@ use tracing::debug;
 
 use super::Core;
 use super::manager::Handover;
-use super::store::Execute;
+use super::store::{Execute, Streams};
 use super::wal_writer::BatchId;
 use crate::client::socket::{Detached, Socket};
+use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Command, Error, Greeting, Request, Salt, SyncId, UserId, Version, frame};
+use crate::proto::{Command, Greeting, Request, Salt, SyncId, UserId, Version, Watch, frame};
+use watchers::{SHUTDOWN, Watchers};
+
+pub use messages::*;
 
 /// No more requests are executed while this many bytes of replies are held or unsent.
 const MAX_UNSENT: usize = 4 << 20;
 /// What a request may have beyond `memtx_max_tuple_size`.
 const REQUEST_ALLOWANCE: usize = 16 << 20;
-
-/// Who is asking. It travels to the Store and back with each batch.
-pub struct Caller {
-    pub user: UserId,
-    /// The connection came through the control socket.
-    pub is_operator: bool,
-    pub salt: Salt,
-    /// The newest batch in which replies to this connection were held.
-    pub last_held: BatchId,
-}
-
-/// The Store's answer to an [`Execute`].
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Executed {
-    pub caller: Caller,
-    pub replies: Vec<u8>,
-    pub answered: usize,
-    /// The bytes of replies that follow in an [`Answered`].
-    pub held_size: usize,
-    /// Requests that were left for another turn.
-    pub rest: VecDeque<Request>,
-    /// A replication request that the user is allowed to make.
-    pub attach: Option<(SyncId, Box<Attach>)>,
-}
-
-/// Replies that were not ready in their request's turn.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Answered {
-    pub replies: Vec<u8>,
-    pub count: usize,
-    /// As announced in [`Executed`].
-    pub held_size: usize,
-}
-
-/// The duty to answer one request.
-pub struct Responder {
-    pub session: Addr<Session>,
-    pub reply: Reply,
-}
-
-impl Responder {
-    pub fn respond(self, encode: impl FnOnce(Reply, &mut Vec<u8>)) {
-        let mut replies = Vec::new();
-        encode(self.reply, &mut replies);
-        self.session.do_send(Answered { replies, count: 1, held_size: 0 });
-    }
-
-    /// Answers a CALL with one encoded value, with none, or with an error.
-    pub fn returns(self, result: Result<Option<&[u8]>, &Error>) {
-        self.respond(|reply, out| match result {
-            Ok(value) => reply.value(value, out),
-            Err(error) => reply.error(error, out),
-        });
-    }
-}
+/// The largest request before a login, unless `guest` has been given something to do.
+const MAX_REQUEST_BEFORE_LOGIN: usize = 64 << 10;
+/// How often open transactions are checked for their timeout, if no request comes to do that.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Input {
@@ -96,6 +51,16 @@ enum Input {
     Ended,
 }
 
+/// Why parsing stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Parsed {
+    Everything,
+    /// As many requests as make a batch.
+    Enough,
+    /// It can go on only after the Store has answered or the client has read.
+    Blocked,
+}
+
 pub struct Session {
     core: Core,
     /// For logs.
@@ -104,6 +69,9 @@ pub struct Session {
     socket: Option<Socket>,
     /// `None` while a batch is with the Store.
     caller: Option<Caller>,
+    has_logged_in: bool,
+    watchers: Watchers,
+    is_expiry_scheduled: bool,
     input: Input,
     unparsed: BytesMut,
     received: VecDeque<Request>,
@@ -138,7 +106,16 @@ impl Session {
             core,
             peer,
             socket: Some(socket),
-            caller: Some(Caller { user, is_operator, salt, last_held: BatchId::default() }),
+            caller: Some(Caller {
+                user,
+                is_operator,
+                salt,
+                last_held: BatchId::default(),
+                streams: Streams::default(),
+            }),
+            has_logged_in: is_operator,
+            watchers: Watchers::default(),
+            is_expiry_scheduled: false,
             input: Input::Open,
             unparsed: BytesMut::new(),
             received: VecDeque::new(),
@@ -158,8 +135,13 @@ impl Session {
         let config = self.core.config();
         loop {
             self.write(task)?;
-            let has_room =
+            let parsed =
                 self.parse(config.net_msg_max, config.memtx_max_tuple_size + REQUEST_ALLOWANCE);
+            if self.watchers.is_stale {
+                let (core, stop) = (&self.core, &self.stop);
+                self.watchers.notify(|key| event_value(core, stop, key), &mut self.output);
+            }
+            self.write(task)?;
             self.submit(ctx, config.net_msg_max);
             let is_idle = self.in_progress == 0
                 && self.received.is_empty()
@@ -172,10 +154,13 @@ impl Session {
                 }
                 // The request was refused, and this is a client's connection still.
                 Input::Paused if is_idle => self.input = Input::Open,
-                Input::Open if has_room && self.received_size < config.readahead => {
+                Input::Open
+                    if parsed == Parsed::Everything && self.received_size < config.readahead =>
+                {
                     ready!(self.read(task, config.readahead))?
                 }
-                Input::Open if self.received.is_empty() => {}
+                Input::Open if parsed == Parsed::Enough && self.received.is_empty() => {}
+                Input::Open if is_idle => {}
                 _ => return Poll::Pending,
             }
         }
@@ -203,26 +188,88 @@ impl Session {
         Poll::Ready(Ok(()))
     }
 
-    /// Returns false if it stopped before the input ran out.
-    fn parse(&mut self, max_requests: usize, max_len: usize) -> bool {
+    fn parse(&mut self, max_requests: usize, max_len: usize) -> Parsed {
+        let is_trusted = self.has_logged_in || self.core.events.borrow().is_open_to_guest;
+        let max_len = if is_trusted { max_len } else { MAX_REQUEST_BEFORE_LOGIN };
         while self.input == Input::Open && self.received.len() < max_requests {
-            let request = match frame::take(&mut self.unparsed, max_len) {
-                Ok(None) => return true,
+            if self.output.len() - self.sent >= MAX_UNSENT {
+                return Parsed::Blocked;
+            }
+            let mut len = 0;
+            let mut request = match frame::take(&mut self.unparsed, max_len) {
+                Ok(None) => return Parsed::Everything,
                 Ok(Some(frame)) => {
-                    self.received_size += frame.len();
+                    len = frame.len();
                     Request::decode(frame)
                 }
-                Err(error) => {
+                // A login may be on its way, and raise the limit.
+                Err(_)
+                    if !is_trusted
+                        && (self.caller.is_none()
+                            || !self.received.is_empty()
+                            || !self.returned.is_empty()) =>
+                {
+                    return Parsed::Blocked;
+                }
+                Err(mut error) => {
+                    if !is_trusted && error.message.contains("limit") {
+                        error.message = format!("{}; log in first", error.message).into();
+                    }
                     self.input = Input::Ended;
                     Request::unreadable(error)
                 }
             };
-            if matches!(request.command, Ok(Command::Attach(_))) {
-                self.input = Input::Paused;
+            match &mut request.command {
+                Ok(Command::Watch(watch, key)) => {
+                    self.watch(*watch, mem::take(key), request.sync);
+                    continue;
+                }
+                Ok(Command::Attach(_)) => self.input = Input::Paused,
+                _ => {}
             }
+            self.received_size += len;
             self.received.push_back(request);
         }
-        false
+        Parsed::Enough
+    }
+
+    fn watch(&mut self, watch: Watch, key: String, sync: SyncId) {
+        let reply = Reply { sync, schema_version: self.core.events.borrow().state.schema_version };
+        match watch {
+            Watch::Next => self
+                .watchers
+                .watch(key, sync)
+                .unwrap_or_else(|error| reply.error(&error, &mut self.output)),
+            Watch::Stop => self.watchers.unwatch(&key),
+            Watch::Once => {
+                reply.value(event_value(&self.core, &self.stop, &key).as_deref(), &mut self.output)
+            }
+        }
+    }
+
+    fn await_events(&mut self, ctx: &mut Context<Self>) {
+        let mut events = self.core.events.clone();
+        events.mark_unchanged();
+        ctx.spawn(async move { events.changed().await }.into_actor(self).map(
+            |changed, session, ctx| {
+                session.watchers.is_stale = true;
+                if changed.is_ok() {
+                    session.await_events(ctx);
+                }
+            },
+        ));
+    }
+
+    fn schedule_expiry(&mut self, ctx: &mut Context<Self>) {
+        if self.caller.as_ref().is_some_and(|caller| !caller.streams.is_empty())
+            && !mem::replace(&mut self.is_expiry_scheduled, true)
+        {
+            ctx.run_later(EXPIRY_INTERVAL, |session, ctx| {
+                session.caller.iter_mut().for_each(|caller| caller.streams.expire(Instant::now()));
+                session.is_expiry_scheduled = false;
+                session.schedule_expiry(ctx);
+            });
+        }
     }
 
     fn submit(&mut self, ctx: &Context<Self>, max_requests: usize) {
@@ -264,6 +311,13 @@ impl Session {
     }
 }
 
+fn event_value(core: &Core, stop: &watch::Receiver<bool>, key: &str) -> Option<Bytes> {
+    match key {
+        SHUTDOWN => stop.borrow().then(|| encoded(|out| out.bool(true))),
+        _ => core.events.borrow().value(key, core.instance),
+    }
+}
+
 /// Polled on socket events and after each run of messages, so one write carries all their replies.
 struct Pump;
 
@@ -290,7 +344,14 @@ impl Actor for Session {
     fn started(&mut self, ctx: &mut Context<Self>) {
         let mut stop = self.stop.clone();
         let stopping = async move { _ = stop.wait_for(|stop| *stop).await };
-        ctx.spawn(stopping.into_actor(self).map(|(), session, _| session.input = Input::Ended));
+        ctx.spawn(stopping.into_actor(self).map(|(), session, _| {
+            match session.watchers.watches(SHUTDOWN) {
+                // Such a client finishes its work and closes by itself.
+                true => session.watchers.is_stale = true,
+                false => session.input = Input::Ended,
+            }
+        }));
+        self.await_events(ctx);
         ctx.spawn(Pump);
     }
 }
@@ -298,11 +359,13 @@ impl Actor for Session {
 impl Handler<Executed> for Session {
     type Result = ();
 
-    fn handle(&mut self, executed: Executed, _: &mut Context<Self>) {
+    fn handle(&mut self, executed: Executed, ctx: &mut Context<Self>) {
         self.queue(executed.replies, executed.answered + executed.rest.len());
+        self.has_logged_in |= executed.caller.user != UserId::GUEST;
         self.held_size += executed.held_size;
         (self.caller, self.returned, self.attach) =
             (Some(executed.caller), executed.rest, executed.attach);
+        self.schedule_expiry(ctx);
     }
 }
 

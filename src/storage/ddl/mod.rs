@@ -3,10 +3,12 @@
 //! DDL is plain DML on `_space`, `_index` and their kin. Any request type can make a given change,
 //! so the rules look only at the old tuple and the new.
 
+mod objects;
+
 use std::sync::Arc;
 
 use super::catalog::{Catalog, Registry};
-use super::schema::{Access, IndexDef, Privileges, Scope, SpaceDef, system};
+use super::schema::{Engine, IndexDef, Object, Privileges, Scope, SpaceDef, system};
 use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, Malformed, Token};
@@ -18,7 +20,9 @@ pub struct SystemChange<'a> {
     pub old: Option<&'a Tuple>,
     pub new: Option<&'a Tuple>,
     /// `None` for a row from a log, which is held to fewer rules.
-    pub client: Option<(UserId, &'a Access)>,
+    pub client: Option<UserId>,
+    /// As it was before the change.
+    pub registry: &'a Registry,
 }
 
 /// A space's new form, or `None` if it is dropped.
@@ -39,19 +43,30 @@ fn number(tuple: &[u8], field: u32) -> Result<u32, Malformed> {
 impl SystemChange<'_> {
     /// Checks the change, and builds the space that it redefines, if any.
     pub fn plan(&self, catalog: &Catalog) -> Result<Option<Redefinition>> {
-        let Some(tuple) = self.new.or(self.old).map(Tuple::bytes) else { return Ok(None) };
-        let space = match self.space {
-            system::SPACE => self.define_space(catalog.find(subject(tuple)?))?,
-            system::INDEX => Some(
-                self.define_index(catalog.space(subject(tuple)?)?, IndexId(number(tuple, 1)?))?,
-            ),
+        let Some(tuple) = self.old.or(self.new) else { return Ok(None) };
+        let id = || subject(tuple.bytes());
+        let space = match (self.space, self.client) {
+            (system::SPACE, _) => self.define_space(catalog.find(id()?), catalog)?,
+            (system::INDEX, _) => Some(self.define_index(
+                catalog.space(id()?)?,
+                IndexId(number(tuple.bytes(), 1)?),
+                catalog,
+            )?),
             // The row counts truncations. It is deleted when its space is dropped.
-            system::TRUNCATE if self.new.is_some() => {
-                Some(self.truncate(catalog.space(subject(tuple)?)?)?)
+            (system::TRUNCATE, _) if self.new.is_some() => {
+                Some(self.truncate(catalog.space(id()?)?)?)
             }
-            _ => return self.check_other().map(|()| None),
+            (system::TRUNCATE, Some(_)) => {
+                return self
+                    .check_client(Privileges::DROP, &catalog.space(id()?)?.def, None)
+                    .map(|()| None);
+            }
+            (_, Some(user)) => {
+                return self.check_object(tuple, catalog, user, self.registry).map(|()| None);
+            }
+            (_, None) => return Ok(None),
         };
-        Ok(Some((subject(tuple)?, space)))
+        Ok(Some((id()?, space)))
     }
 
     /// The right that making, dropping or altering something takes.
@@ -69,8 +84,8 @@ impl SystemChange<'_> {
         space: &SpaceDef,
         refusal: Option<Error>,
     ) -> Result<()> {
-        let Some((user, access)) = self.client else { return Ok(()) };
-        access.check_space(user, needed, space)?;
+        let Some(user) = self.client else { return Ok(()) };
+        self.registry.access.check_space(user, needed, space)?;
         if system::contains(space.id) {
             return Err(cannot_alter(
                 space,
@@ -80,10 +95,13 @@ impl SystemChange<'_> {
         refusal.map_or(Ok(()), Err)
     }
 
-    fn define_space(&self, old: Option<&Space>) -> Result<Option<Space>> {
+    fn define_space(&self, old: Option<&Space>, catalog: &Catalog) -> Result<Option<Space>> {
         let def = self.new.map(SpaceDef::parse).transpose()?.map(Arc::new);
         if let Some(subject) = old.map(|old| &old.def).or(def.as_ref()) {
             self.check_client(self.needed(), subject, def.as_ref().and_then(|def| def.refusal()))?;
+        }
+        if self.client.is_some() {
+            check_space_request(old, def.as_deref(), catalog)?;
         }
         match (old, def) {
             (None, Some(def)) => Space::build(def, Vec::new(), &[]).map(Some),
@@ -91,6 +109,12 @@ impl SystemChange<'_> {
                 let is_temporary = |def: &SpaceDef| def.scope == Scope::Temporary;
                 if def.engine != old.def.engine {
                     return Err(cannot_alter(&old.def, "can not change space engine"));
+                }
+                if def.is_recorded != old.def.is_recorded {
+                    return Err(cannot_alter(
+                        &old.def,
+                        "can not change space type to or from 'temporary'",
+                    ));
                 }
                 if is_temporary(&def) != is_temporary(&old.def) && old.tuples().next().is_some() {
                     return Err(cannot_alter(
@@ -109,7 +133,7 @@ impl SystemChange<'_> {
         }
     }
 
-    fn define_index(&self, space: &Space, id: IndexId) -> Result<Space> {
+    fn define_index(&self, space: &Space, id: IndexId, catalog: &Catalog) -> Result<Space> {
         let name = &space.def.name;
         let mut defs = space.index_defs();
         defs.retain(|def| def.id != id);
@@ -128,13 +152,21 @@ impl SystemChange<'_> {
                 return Err(Code::DROP_PRIMARY_KEY.error(text));
             }
         }
-        let def = self.new.map(|tuple| IndexDef::parse(tuple, &space.def)).transpose()?;
-        let needed = if self.new.is_some() { Privileges::ALTER } else { Privileges::DROP };
-        self.check_client(
-            needed,
-            &space.def,
-            def.as_ref().and_then(|def| def.refusal(&space.def)),
-        )?;
+        self.check_client(self.needed(), &space.def, None)?;
+        let def = self
+            .new
+            .map(|tuple| IndexDef::parse(tuple, &space.def, |id| catalog.collation(id)))
+            .transpose()?;
+        if self.client.is_some()
+            && def.is_none()
+            && id == IndexId::PRIMARY
+            && self.registry.binding(space.def.id).is_some()
+        {
+            return Err(cannot_alter(
+                &space.def,
+                "can not drop primary key while space sequence exists",
+            ));
+        }
         defs.extend(def.map(Arc::new));
         space.redefined(space.def.clone(), defs)
     }
@@ -148,19 +180,9 @@ impl SystemChange<'_> {
         Space::build(space.def.clone(), space.index_defs(), &[])
     }
 
-    /// The right to write some of these spaces is given to every user, or to every replica.
-    fn check_other(&self) -> Result<()> {
-        let Some((user, access)) = self.client else { return Ok(()) };
-        match self.space {
-            system::SCHEMA | system::CLUSTER => Ok(()),
-            system::SPACE_SEQUENCE if self.new.is_some() => Err(Error::unsupported("sequences")),
-            system::USER | system::PRIV => access.check_universe(user, Privileges::EVERYTHING),
-            _ => access.check_universe(user, self.needed()),
-        }
-    }
-
     /// Refuses a change that would cut this node off from its replica set or from its operator.
-    pub fn check_registry(&self, old: &Registry, new: &Registry) -> Result<()> {
+    pub fn check_registry(&self, new: &Registry) -> Result<()> {
+        let old = self.registry;
         let (old_set, new_set) = (old.membership.replicaset, new.membership.replicaset);
         if old_set.is_some() && old_set != new_set && (new_set.is_some() || self.client.is_some()) {
             return Err(Code::REPLICASET_UUID_IS_RO
@@ -173,14 +195,49 @@ impl SystemChange<'_> {
             return Err(Code::LOCAL_INSTANCE_ID_IS_READ_ONLY
                 .error(format!("The local instance id {id} is read-only")));
         }
-        if !new.access.has_user(UserId::GUEST)
-            || new.access.check_universe(UserId::ADMIN, Privileges::EVERYTHING).is_err()
-        {
-            return Err(
-                Code::DROP_USER.error("Can't drop 'guest' or 'admin', or take rights from 'admin'")
-            );
+        if new.access.check_universe(UserId::ADMIN, Privileges::EVERYTHING).is_err() {
+            return Err(Code::GRANT
+                .error("Incorrect grant arguments: can't revoke universe from the admin user"));
         }
         Ok(())
+    }
+}
+
+/// What a peer of Tarantool's kind would refuse in a client's change to `_space`.
+fn check_space_request(
+    old: Option<&Space>,
+    new: Option<&SpaceDef>,
+    catalog: &Catalog,
+) -> Result<()> {
+    match (old, new) {
+        (None, Some(new)) if new.engine == Engine::Vinyl => Err(Error::unsupported(format_args!(
+            "creating a vinyl space: '{}' would be in memory, so make it memtx",
+            new.name
+        ))),
+        (_, Some(new))
+            if new
+                .fields
+                .iter()
+                .filter_map(|field| field.collation)
+                .any(|id| catalog.collation(id).is_none()) =>
+        {
+            Err(Code::WRONG_COLLATION_OPTIONS
+                .error("Wrong collation options: collation was not found by ID"))
+        }
+        (Some(old), None) if old.indexes().is_empty() => {
+            let is_counted = |tuple: &Tuple| subject(tuple.bytes()) == Ok(old.def.id);
+            let reason = match old.def.id {
+                id if objects::has_grants(catalog, Object::Space(Some(id))) => {
+                    "the space has grants"
+                }
+                _ if catalog.tuples(system::TRUNCATE).any(is_counted) => {
+                    "the space has truncate record"
+                }
+                _ => return Ok(()),
+            };
+            Err(Code::DROP_SPACE.error(format!("Can't drop space '{}': {reason}", old.def.name)))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -1,0 +1,70 @@
+//! What passes between a Session and the actors that answer its requests.
+
+use std::collections::VecDeque;
+
+use actix::{Addr, Message};
+
+use super::Session;
+use crate::actors::store::Streams;
+use crate::actors::wal_writer::BatchId;
+use crate::proto::replication::Attach;
+use crate::proto::reply::Reply;
+use crate::proto::{Error, Request, Salt, SyncId, UserId};
+
+/// Who is asking. It travels to the Store and back with each batch.
+pub struct Caller {
+    pub user: UserId,
+    /// The connection came through the control socket.
+    pub is_operator: bool,
+    pub salt: Salt,
+    /// The newest batch in which replies to this connection were held.
+    pub last_held: BatchId,
+    pub streams: Streams,
+}
+
+/// The Store's answer to an `Execute`.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Executed {
+    pub caller: Caller,
+    pub replies: Vec<u8>,
+    pub answered: usize,
+    /// The bytes of replies that follow in an [`Answered`].
+    pub held_size: usize,
+    /// Requests that were left for another turn.
+    pub rest: VecDeque<Request>,
+    /// A replication request that the user is allowed to make.
+    pub attach: Option<(SyncId, Box<Attach>)>,
+}
+
+/// Replies that were not ready in their request's turn.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Answered {
+    pub replies: Vec<u8>,
+    pub count: usize,
+    /// As announced in [`Executed`].
+    pub held_size: usize,
+}
+
+/// The duty to answer one request.
+pub struct Responder {
+    pub session: Addr<Session>,
+    pub reply: Reply,
+}
+
+impl Responder {
+    pub fn respond(self, encode: impl FnOnce(Reply, &mut Vec<u8>)) {
+        let mut replies = Vec::new();
+        encode(self.reply, &mut replies);
+        self.session.do_send(Answered { replies, count: 1, held_size: 0 });
+    }
+
+    /// Answers a CALL with one encoded value, with none, or with an error.
+    pub fn returns(self, result: Result<Option<&[u8]>, &Error>) {
+        self.respond(|reply, out| match result {
+            Ok(value) => reply.value(value, out),
+            Err(error) => reply.error(error, out),
+        });
+    }
+}

@@ -1,0 +1,81 @@
+//! The transactions that one connection has open.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use crate::proto::{Code, Error, Result, StreamId};
+use crate::storage::Transaction;
+
+const MAX_OPEN: usize = 10_000;
+
+/// They travel with the connection's batches, so they end when it does.
+#[derive(Default)]
+pub struct Streams(HashMap<StreamId, Stream>);
+
+struct Stream {
+    /// Or why it was aborted. Every statement is told that until the client ends it.
+    transaction: Result<Transaction>,
+    deadline: Instant,
+    /// How many WAL failures the Store had seen at BEGIN. A later one may undo what it has read.
+    wal_failures: u64,
+}
+
+impl Stream {
+    fn abort_if_due(&mut self, now: Instant, wal_failures: u64) {
+        if self.transaction.is_ok() && now >= self.deadline {
+            self.transaction =
+                Err(Code::TRANSACTION_TIMEOUT.error("Transaction has been aborted by timeout"));
+        } else if self.transaction.is_ok() && wal_failures != self.wal_failures {
+            self.transaction =
+                Err(Code::WAL_IO.error("Transaction has been aborted by a failed write to disk"));
+        }
+    }
+}
+
+impl Streams {
+    pub(super) fn begin(
+        &mut self,
+        id: StreamId,
+        deadline: Instant,
+        wal_failures: u64,
+    ) -> Result<()> {
+        if self.0.contains_key(&id) {
+            return Err(Code::ACTIVE_TRANSACTION
+                .error("Operation is not permitted when there is an active transaction "));
+        }
+        if self.0.len() >= MAX_OPEN {
+            return Err(Code::MEMORY_ISSUE.error(format!(
+                "This connection has {MAX_OPEN} transactions open, which is the limit"
+            )));
+        }
+        self.0
+            .insert(id, Stream { transaction: Ok(Transaction::default()), deadline, wal_failures });
+        Ok(())
+    }
+
+    /// The transaction that a request on this stream belongs to, if any.
+    pub(super) fn current(
+        &mut self,
+        id: Option<StreamId>,
+        wal_failures: u64,
+    ) -> Result<Option<&mut Transaction>> {
+        let Some(stream) = id.and_then(|id| self.0.get_mut(&id)) else { return Ok(None) };
+        stream.abort_if_due(Instant::now(), wal_failures);
+        stream.transaction.as_mut().map(Some).map_err(|error: &mut Error| error.clone())
+    }
+
+    pub(super) fn end(&mut self, id: StreamId, wal_failures: u64) -> Result<Option<Transaction>> {
+        let Some(mut stream) = self.0.remove(&id) else { return Ok(None) };
+        stream.abort_if_due(Instant::now(), wal_failures);
+        stream.transaction.map(Some)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Frees the old data that transactions past their timeout keep alive.
+    pub fn expire(&mut self, now: Instant) {
+        self.0.values_mut().for_each(|stream| stream.abort_if_due(now, stream.wal_failures));
+    }
+}

@@ -1,0 +1,43 @@
+//! `lycosa export`: the user spaces of a data directory, as JSON lines.
+
+use std::io::{self, BufWriter};
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use lycosa::internal::{ExportError, export};
+use tracing::Level;
+
+use crate::{Outcome, log_to_stderr};
+
+pub fn command() -> Command {
+    let flag = |name: &'static str, help: &'static str| {
+        Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
+    };
+    Command::new("export")
+        .about("Print the user spaces of a data directory as JSON lines, without changing it")
+        .arg(
+            Arg::new("directory")
+                .value_name("DIR")
+                .required(true)
+                .value_parser(value_parser!(PathBuf))
+                .help("A data directory of lycosa or Tarantool"),
+        )
+        .arg(flag("raw", "Print each tuple's MessagePack bytes in hex instead of its values"))
+        .arg(flag("force-recovery", "Go past damaged or missing xlogs, and print what is readable"))
+}
+
+pub fn run(arguments: &ArgMatches) -> Outcome {
+    log_to_stderr(Level::WARN);
+    let directory = arguments.get_one::<PathBuf>("directory").expect("clap requires it");
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    match export(
+        directory,
+        arguments.get_flag("raw"),
+        arguments.get_flag("force-recovery"),
+        &mut out,
+    ) {
+        // As in `lycosa export DIR | head`.
+        Err(ExportError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}

@@ -1,0 +1,130 @@
+//! Tarantool's decimal: MessagePack extension 1, a scale and then packed digits.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use dec::{Context, Rounding};
+
+use super::msgpack::{EXT_DECIMAL, Encode, Reader, Token};
+
+/// The digits that Tarantool 2.6 and 3.3 compute with, and that a client's decimal may have.
+const PRECISION: usize = 38;
+/// Room for 78 digits, which also holds the 76 of later releases.
+type Wide = dec::Decimal<26>;
+const MAX_PACKED_LEN: usize = 39;
+/// Far beyond any release's, and far within what the library allows.
+const MAX_SCALE: i64 = 100_000;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Decimal(Wide);
+
+fn arithmetic() -> Context<Wide> {
+    let mut context = Context::<Wide>::default();
+    context.set_rounding(Rounding::HalfUp);
+    context.set_precision(PRECISION).expect("the precision fits");
+    context.set_max_exponent(PRECISION as isize - 1).expect("the exponent fits");
+    context.set_min_exponent(-1).expect("the exponent fits");
+    context
+}
+
+impl Decimal {
+    /// `payload` is the content of the extension.
+    pub fn decode(payload: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(payload);
+        let scale = match reader.token().ok()? {
+            Token::Uint(scale) => i64::try_from(scale).ok()?,
+            Token::Int(scale) => scale,
+            _ => return None,
+        };
+        // The library trusts its caller with the length.
+        let is_sane = (1..=MAX_PACKED_LEN).contains(&reader.rest().len())
+            && (-MAX_SCALE..=MAX_SCALE).contains(&scale);
+        is_sane.then(|| Wide::from_packed_bcd(reader.rest(), scale as i32).ok().map(Self))?
+    }
+
+    /// Whether every supported release of Tarantool can read it.
+    pub fn is_portable(&self) -> bool {
+        let (digits, exponent) = (i64::from(self.0.digits()), i64::from(self.0.exponent()));
+        digits.max(digits + exponent).max(-exponent) <= PRECISION as i64
+    }
+
+    pub fn encode(mut self, out: &mut Vec<u8>) {
+        let (digits, scale) = self.0.to_packed_bcd().expect("a decimal is finite");
+        out.ext(EXT_DECIMAL, Vec::new().int(scale.into()).raw(&digits));
+    }
+
+    pub fn from_integer(value: i128) -> Self {
+        Self(Context::<Wide>::default().from_i128(value))
+    }
+
+    /// The shortest decimal that rounds to `value`. `None` unless it is finite.
+    pub fn nearest_to(value: f64) -> Option<Self> {
+        let text =
+            Some(value).filter(|value| value.is_finite()).map(|value| format!("{value:e}"))?;
+        Context::<Wide>::default().parse(text).ok().map(Self)
+    }
+
+    /// A float as an operand: rounded to 15 digits. `None` if it is out of range.
+    pub fn operand_from(value: f64) -> Option<Self> {
+        let rounded: f64 =
+            format!("{value:.14e}").parse().ok().filter(|value: &f64| value.is_finite())?;
+        // The notation decides the scale: 100.0 is 100, but 1e20 keeps its exponent.
+        let text = if rounded.abs() < 1e15 { format!("{rounded}") } else { format!("{rounded:e}") };
+        let mut context = arithmetic();
+        let decimal = context.parse(text).ok()?;
+        (decimal.is_finite() && !context.status().overflow()).then_some(Self(decimal))
+    }
+
+    /// `None` on overflow.
+    pub fn sum(mut self, other: Self, is_subtraction: bool) -> Option<Self> {
+        let mut context = arithmetic();
+        if is_subtraction {
+            context.sub(&mut self.0, &other.0)
+        } else {
+            context.add(&mut self.0, &other.0)
+        }
+        (self.0.is_finite() && !context.status().overflow()).then_some(self)
+    }
+
+    /// Correctly rounded, so it keeps the order.
+    pub fn to_f64(self) -> f64 {
+        self.0.to_string().parse().unwrap_or_default()
+    }
+
+    pub fn compare(&self, other: &Self) -> Ordering {
+        self.0.partial_cmp(&other.0).unwrap_or(Ordering::Equal)
+    }
+}
+
+impl fmt::Display for Decimal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decimal_keeps_its_scale_through_decoding_arithmetic_and_encoding() {
+        let bytes = [0xd6, 0x01, 0x03, 0x12, 0x34, 0x0d];
+        let decimal = Decimal::decode(&bytes[2..]).unwrap();
+        assert_eq!(decimal.to_string(), "-12.340");
+        let mut encoded = Vec::new();
+        decimal.sum(Decimal::from_integer(0), false).unwrap().encode(&mut encoded);
+        assert_eq!(encoded, bytes);
+        assert_eq!(
+            decimal.sum(Decimal::operand_from(0.1 + 0.2).unwrap(), true).unwrap().to_string(),
+            "-12.640"
+        );
+    }
+
+    #[test]
+    fn a_malformed_or_oversized_decimal_is_refused() {
+        let long = [&[0][..], &[0x11; 60], &[0x1c]].concat();
+        for payload in [&[][..], &[0], &[0, 0x12], &[0, 0xaa, 0x1c], &[0xa1, b'x', 0x1c], &long] {
+            assert!(Decimal::decode(payload).is_none(), "{payload:x?}");
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! The rules for clients' changes to users, grants, functions, sequences and collations.
+
+use super::{SystemChange, cannot_alter, number};
+use crate::proto::msgpack::{Reader, Token};
+use crate::proto::{Code, Error, Result, SequenceId, SpaceId, UserId};
+use crate::storage::catalog::{Catalog, Registry};
+use crate::storage::field::FieldType;
+use crate::storage::schema::{
+    Binding, Collation, Grant, Object, Owned, Privileges, Sequence, system,
+};
+use crate::storage::tuple::Tuple;
+
+/// The ids of `guest`, `admin`, `public`, `replication` and `super`.
+const BUILT_IN_USERS: [u32; 5] = [0, 1, 2, 3, 31];
+const PUBLIC: UserId = UserId(2);
+
+/// Whether some tuple of the system space `space` has the number `value` in `field`.
+fn is_named_in(catalog: &Catalog, space: SpaceId, field: u32, value: u32) -> bool {
+    catalog.tuples(space).any(|tuple| tuple.field(field) == Token::Uint(value.into()))
+}
+
+pub fn has_grants(catalog: &Catalog, object: Object) -> bool {
+    catalog
+        .tuples(system::PRIV)
+        .any(|tuple| Grant::parse(tuple).is_ok_and(|grant| grant.object == object))
+}
+
+/// The id, owner and name with which the tuples of several system spaces start.
+fn owned(tuple: &Tuple) -> Result<(u32, UserId, &str)> {
+    let mut reader = Reader::new(tuple.bytes());
+    reader.array()?;
+    Ok((reader.uint()?, UserId(reader.uint()?), reader.text()?))
+}
+
+impl SystemChange<'_> {
+    /// `tuple` is the old one if there is one. `registry` is as it was before the change.
+    pub(super) fn check_object(
+        &self,
+        tuple: &Tuple,
+        catalog: &Catalog,
+        user: UserId,
+        registry: &Registry,
+    ) -> Result<()> {
+        let access = &registry.access;
+        match self.space {
+            system::USER => self.check_user(tuple, catalog, user, registry),
+            system::PRIV => self.check_grant(self.new.unwrap_or(tuple), catalog, user, registry),
+            system::FUNC => {
+                let (id, owner, name) = owned(tuple)?;
+                let object = Object::Function(Some(id));
+                access.check(user, self.needed(), Owned { object, owner: Some(owner), name })?;
+                if self.new.is_none() && has_grants(catalog, object) {
+                    return Err(Code::DROP_FUNCTION
+                        .error(format!("Can't drop function {id}: function has grants")));
+                }
+                self.check_owner(user, registry)
+            }
+            system::SEQUENCE => {
+                self.check_sequence(&Sequence::parse(tuple)?, catalog, user, registry)
+            }
+            system::SEQUENCE_DATA => {
+                let sequence = registry.sequence(SequenceId(number(tuple.bytes(), 0)?))?;
+                access.check(user, Privileges::WRITE, sequence.into())
+            }
+            system::SPACE_SEQUENCE => self.check_binding(
+                &Binding::parse(self.new.unwrap_or(tuple))?,
+                catalog,
+                user,
+                registry,
+            ),
+            system::COLLATION => self.check_collation(tuple, catalog, user, registry),
+            _ => Ok(()),
+        }
+    }
+
+    /// A function may run with its owner's rights, so nobody may make one in another's name.
+    fn check_owner(&self, user: UserId, registry: &Registry) -> Result<()> {
+        match self.new.map(owned).transpose()? {
+            Some((_, owner, _)) if owner != user => {
+                registry.access.check_universe(user, Privileges::EVERYTHING)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_user(
+        &self,
+        tuple: &Tuple,
+        catalog: &Catalog,
+        user: UserId,
+        registry: &Registry,
+    ) -> Result<()> {
+        let (id, owner, name) = owned(tuple)?;
+        let object = if tuple.field(3) == Token::Str(b"role") {
+            Object::Role(Some(UserId(id)))
+        } else {
+            Object::User(Some(UserId(id)))
+        };
+        registry.access.check(user, self.needed(), Owned { object, owner: Some(owner), name })?;
+        let cannot_drop = |reason| {
+            Err(Code::DROP_USER.error(format!("Failed to drop user or role '{name}': {reason}")))
+        };
+        let places = [
+            (system::SPACE, 1),
+            (system::FUNC, 1),
+            (system::SEQUENCE, 1),
+            (system::COLLATION, 2),
+            (system::PRIV, 0),
+            (system::PRIV, 1),
+        ];
+        match self.new {
+            None if BUILT_IN_USERS.contains(&id) => cannot_drop("the user or the role is a system"),
+            None if places
+                .iter()
+                .any(|(space, field)| is_named_in(catalog, *space, *field, id))
+                || has_grants(catalog, object) =>
+            {
+                cannot_drop("the user has objects")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Only an object's owner and `admin` can give rights on it, and only a user with every right can
+    /// act in another's name.
+    fn check_grant(
+        &self,
+        tuple: &Tuple,
+        catalog: &Catalog,
+        user: UserId,
+        registry: &Registry,
+    ) -> Result<()> {
+        let (grant, access) = (Grant::parse(tuple)?, &registry.access);
+        let (grantor, grantee) = (access.name_of(grant.grantor)?, access.name_of(grant.grantee)?);
+        let find = |space, id: u32| {
+            catalog.tuples(space).filter_map(|tuple| owned(tuple).ok()).find(|(own, ..)| *own == id)
+        };
+        let (owner, name) = match grant.object {
+            Object::Space(Some(id)) => {
+                catalog.space(id).map(|space| (space.def.owner, space.def.name.as_str()))?
+            }
+            Object::Sequence(Some(id)) => {
+                registry.sequence(id).map(|sequence| (sequence.owner, sequence.name.as_str()))?
+            }
+            Object::Function(Some(id)) => {
+                let function = find(system::FUNC, id).map(|(_, owner, name)| (owner, name));
+                function.ok_or_else(|| {
+                    Code::NO_SUCH_FUNCTION.error(format!("Function '{id}' does not exist"))
+                })?
+            }
+            Object::Role(Some(id)) => {
+                let role = find(system::USER, id.0)
+                    .filter(|_| access.is_role(id))
+                    .map(|(_, owner, name)| (owner, name));
+                role.ok_or_else(|| Code::NO_SUCH_ROLE.error(format!("Role '{id}' is not found")))?
+            }
+            Object::User(Some(id)) => (
+                find(system::USER, id.0).map_or(UserId::ADMIN, |(_, owner, _)| owner),
+                access.name_of(id)?,
+            ),
+            _ => (UserId::ADMIN, ""),
+        };
+        let denied = |who: &str| {
+            let (verb, kind) =
+                (if self.new.is_some() { "Grant" } else { "Revoke" }, grant.object.kind());
+            Err(Code::ACCESS_DENIED
+                .error(format!("{verb} access to {kind} '{name}' is denied for user '{who}'")))
+        };
+        let is_almighty = access.check_universe(user, Privileges::EVERYTHING).is_ok();
+        // A REPLACE overwrites whatever another grantor had given.
+        let grantors =
+            [Some(grant.grantor), self.old.map(Grant::parse).transpose()?.map(|old| old.grantor)];
+        if !is_almighty && grantors.into_iter().flatten().any(|grantor| grantor != user) {
+            return denied(access.name_of(user)?);
+        }
+        let is_public =
+            grant.object == Object::Role(Some(PUBLIC)) && grant.privileges == Privileges::EXECUTE;
+        if ![owner, UserId::ADMIN].contains(&grant.grantor) && !is_public {
+            return denied(grantor);
+        }
+        match grant.object {
+            Object::Role(Some(role))
+                if self.new.is_some() && access.holds_role(role, grant.grantee) =>
+            {
+                Err(Code::ROLE_LOOP.error(format!(
+                    "Granting role '{name}' to role '{grantee}' would create a loop"
+                )))
+            }
+            _ if self.new.is_some() && grant.privileges == Privileges::default() => {
+                Err(Code::GRANT
+                    .error("Incorrect grant arguments: the grant tuple has no privileges"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_sequence(
+        &self,
+        sequence: &Sequence,
+        catalog: &Catalog,
+        user: UserId,
+        registry: &Registry,
+    ) -> Result<()> {
+        registry.access.check(user, self.needed(), sequence.into())?;
+        let reason = match sequence.id {
+            _ if self.new.is_some() => return Ok(()),
+            id if is_named_in(catalog, system::SEQUENCE_DATA, 0, id.0) => "the sequence has data",
+            id if is_named_in(catalog, system::SPACE_SEQUENCE, 1, id.0) => "the sequence is in use",
+            id if has_grants(catalog, Object::Sequence(Some(id))) => "the sequence has grants",
+            _ => return Ok(()),
+        };
+        Err(Code::DROP_SEQUENCE.error(format!("Can't drop sequence '{}': {reason}", sequence.name)))
+    }
+
+    fn check_binding(
+        &self,
+        binding: &Binding,
+        catalog: &Catalog,
+        user: UserId,
+        registry: &Registry,
+    ) -> Result<()> {
+        let (space, sequence) =
+            (catalog.space(binding.space)?, registry.sequence(binding.sequence)?);
+        registry.access.check(user, Privileges::READ | Privileges::WRITE, sequence.into())?;
+        registry.access.check_space(user, Privileges::ALTER, &space.def)?;
+        if self.new.is_none() {
+            return Ok(());
+        }
+        if system::contains(space.def.id) {
+            return Err(cannot_alter(&space.def, "a system space cannot have a sequence"));
+        }
+        let primary = &space.primary()?.def;
+        match primary
+            .parts
+            .iter()
+            .find(|part| binding.path.is_empty() || part.full_path() == binding.path)
+        {
+            None => Err(primary.invalid(&space.def, "sequence field must be a part of the index")),
+            Some(part) if !FieldType::Integer.contains(part.kind) => {
+                Err(primary.invalid(&space.def, "sequence cannot be used with a non-integer key"))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Every user may write `_collation`, so the right to create or drop is all that guards it.
+    fn check_collation(
+        &self,
+        tuple: &Tuple,
+        catalog: &Catalog,
+        user: UserId,
+        registry: &Registry,
+    ) -> Result<()> {
+        registry.access.check_universe(user, self.needed())?;
+        let id = number(tuple.bytes(), 0)?;
+        match (self.old, self.new) {
+            (Some(_), Some(_)) => {
+                Err(Error::unsupported("altering a collation: drop it and create another"))
+            }
+            (None, _) => Collation::parse(tuple).map(drop),
+            _ if catalog.spaces().any(|space| space.uses_collation(id)) => {
+                Err(Code::DROP_COLLATION.error(format!(
+                    "Can't drop collation '{id}': collation is referenced by a space or an index"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}

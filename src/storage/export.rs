@@ -1,0 +1,127 @@
+//! Tuples as JSON lines.
+//!
+//! What JSON has no form for is an object with one tag: `{"$dec": "1.50"}`, `{"$uuid": TEXT}`,
+//! `{"$bin": HEX}`, `{"$ext": [TYPE, HEX]}`, `{"$f64": "inf"}`, `{"$map": [[KEY, VALUE]]}`, and
+//! `{"$raw": HEX}` for a string that is not UTF-8 or a value that is nested too deep.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+
+use itertools::Itertools;
+
+use super::files::{Directory, FileError, recovery};
+use super::schema::system;
+use crate::proto::Decimal;
+use crate::proto::msgpack::{EXT_DECIMAL, EXT_UUID, NIL, Reader, Token};
+
+const MAX_DEPTH: usize = 100;
+
+/// Why an export failed.
+#[derive(Debug, thiserror::Error)]
+pub enum ExportError {
+    /// The directory cannot be recovered.
+    #[error(transparent)]
+    Recovery(#[from] FileError),
+    /// The lines cannot be written.
+    #[error("cannot write the export: {0}")]
+    Output(#[from] io::Error),
+}
+
+/// Recovers `directory` without changing it, and writes a line for each tuple of each user space.
+pub fn export(
+    directory: &Path,
+    is_raw: bool,
+    force_recovery: bool,
+    out: &mut impl Write,
+) -> Result<(), ExportError> {
+    let options = recovery::Options { force: force_recovery, has_peers: false };
+    let view = recovery::recover(&Directory::peek(directory)?, options, &AtomicBool::new(false))?
+        .database
+        .view();
+    for tuple in view.tuples().filter(|tuple| !system::contains(tuple.space)) {
+        write!(out, "{{\"space\": {}, ", tuple.space)?;
+        if is_raw {
+            write!(out, "\"hex\": \"{}\"", hex::encode(tuple.bytes))?;
+        } else {
+            write!(out, "\"name\": {}, \"tuple\": ", serde_json::Value::from(tuple.space_name))?;
+            write_value(tuple.bytes, 0, out)?;
+        }
+        out.write_all(b"}\n")?;
+    }
+    Ok(out.flush()?)
+}
+
+/// The next `count` values.
+fn values(mut reader: Reader<'_>, count: u64) -> impl Iterator<Item = &[u8]> + Clone {
+    (0..count).map(move |_| reader.value().unwrap_or(NIL))
+}
+
+fn write_value(value: &[u8], depth: usize, out: &mut dyn Write) -> io::Result<()> {
+    let mut reader = Reader::new(value);
+    let raw = |out: &mut dyn Write| write!(out, "{{\"$raw\": \"{}\"}}", hex::encode(value));
+    let float = |value: f64, out: &mut dyn Write| match value.is_finite() {
+        true => write!(out, "{value:?}"),
+        false => write!(out, "{{\"$f64\": \"{}\"}}", value.to_string().to_lowercase()),
+    };
+    match reader.token() {
+        Ok(Token::Nil) => out.write_all(b"null"),
+        Ok(Token::Bool(value)) => write!(out, "{value}"),
+        Ok(Token::Uint(value)) => write!(out, "{value}"),
+        Ok(Token::Int(value)) => write!(out, "{value}"),
+        Ok(Token::F32(value)) => float(value.into(), out),
+        Ok(Token::F64(value)) => float(value, out),
+        Ok(Token::Str(bytes)) => match str::from_utf8(bytes) {
+            Ok(text) => Ok(serde_json::to_writer(out, text)?),
+            Err(_) => raw(out),
+        },
+        Ok(Token::Bin(bytes)) => write!(out, "{{\"$bin\": \"{}\"}}", hex::encode(bytes)),
+        Ok(Token::Ext(kind, bytes)) => {
+            match (kind, Decimal::decode(bytes), uuid::Uuid::from_slice(bytes)) {
+                (EXT_DECIMAL, Some(decimal), _) => write!(out, "{{\"$dec\": \"{decimal}\"}}"),
+                (EXT_UUID, _, Ok(uuid)) => write!(out, "{{\"$uuid\": \"{uuid}\"}}"),
+                _ => write!(out, "{{\"$ext\": [{kind}, \"{}\"]}}", hex::encode(bytes)),
+            }
+        }
+        Ok(Token::Array(len)) if depth < MAX_DEPTH => {
+            write_list(["[", "]"], values(reader, len.into()), out, |item, out| {
+                write_value(item, depth + 1, out)
+            })
+        }
+        Ok(Token::Map(len)) if depth < MAX_DEPTH => {
+            let pairs = values(reader, 2 * u64::from(len)).tuples::<(_, _)>();
+            let names = pairs
+                .clone()
+                .filter_map(|(key, _)| Reader::new(key).text().ok())
+                .filter(|name| !name.starts_with('$'));
+            let is_object = names.unique().count() == len as usize;
+            let (brackets, [open, between, close]) = if is_object {
+                (["{", "}"], ["", ": ", ""])
+            } else {
+                (["{\"$map\": [", "]}"], ["[", ", ", "]"])
+            };
+            write_list(brackets, pairs, out, |(key, value), out| {
+                out.write_all(open.as_bytes())?;
+                write_value(key, depth + 1, out)?;
+                out.write_all(between.as_bytes())?;
+                write_value(value, depth + 1, out)?;
+                out.write_all(close.as_bytes())
+            })
+        }
+        _ => raw(out),
+    }
+}
+
+fn write_list<T>(
+    [open, close]: [&str; 2],
+    items: impl Iterator<Item = T>,
+    out: &mut dyn Write,
+    write_item: impl Fn(T, &mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    out.write_all(open.as_bytes())?;
+    for (position, item) in items.enumerate() {
+        out.write_all(if position > 0 { b", " } else { b"" })?;
+        write_item(item, out)?;
+    }
+    out.write_all(close.as_bytes())
+}

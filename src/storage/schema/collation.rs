@@ -1,0 +1,127 @@
+//! A tuple of `_collation`: an order of strings, from ICU.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use icu_collator::options::{AlternateHandling, CaseLevel, CollatorOptions, Strength};
+use icu_collator::preferences::{CollationCaseFirst, CollationNumericOrdering};
+use icu_collator::{Collator, CollatorBorrowed, CollatorPreferences};
+use icu_locale_core::Locale;
+
+use super::{Options, identifier};
+use crate::proto::msgpack::Reader;
+use crate::proto::{Code, Error, Result};
+use crate::storage::tuple::Tuple;
+
+pub struct Collation {
+    pub id: u32,
+    collator: CollatorBorrowed<'static>,
+}
+
+impl Collation {
+    /// `None` for a collation that compares bytes.
+    pub fn parse(tuple: &Tuple) -> Result<Option<Self>> {
+        let mut reader = Reader::new(tuple.bytes());
+        reader.array()?;
+        let (id, name) = (reader.uint()?, identifier(&mut reader)?);
+        reader.skip(1)?;
+        let cannot = |problem: &str| {
+            Code::CANT_CREATE_COLLATION.error(format!("Failed to initialize collation: {problem}."))
+        };
+        match reader.text()?.to_ascii_uppercase().as_str() {
+            "BINARY" => return Ok(None),
+            "ICU" => {}
+            _ => return Err(cannot("unknown collation type")),
+        }
+        let mut preferences = CollatorPreferences::from(locale(reader.text()?));
+        let options = Options::read(&mut reader)?;
+        let switch = [("on", true), ("off", false)];
+        if choice(options, "french_collation", &switch)? == Some(true) {
+            return Err(Error::unsupported(format_args!(
+                "french_collation (collation '{name}'): use the locale fr_CA"
+            )));
+        }
+        let case_first = [
+            ("off", CollationCaseFirst::False),
+            ("upper_first", CollationCaseFirst::Upper),
+            ("lower_first", CollationCaseFirst::Lower),
+        ];
+        let numeric =
+            [("on", CollationNumericOrdering::True), ("off", CollationNumericOrdering::False)];
+        preferences.case_first =
+            choice(options, "case_first", &case_first)?.or(preferences.case_first);
+        preferences.numeric_ordering =
+            choice(options, "numeric_collation", &numeric)?.or(preferences.numeric_ordering);
+
+        let strengths = [
+            ("primary", Strength::Primary),
+            ("secondary", Strength::Secondary),
+            ("tertiary", Strength::Tertiary),
+            ("quaternary", Strength::Quaternary),
+            ("identical", Strength::Identical),
+        ];
+        let alternates = [
+            ("non_ignorable", AlternateHandling::NonIgnorable),
+            ("shifted", AlternateHandling::Shifted),
+        ];
+        let mut settings = CollatorOptions::default();
+        settings.strength = choice(options, "strength", &strengths)?;
+        settings.alternate_handling = choice(options, "alternate_handling", &alternates)?;
+        settings.case_level =
+            choice(options, "case_level", &[("on", CaseLevel::On), ("off", CaseLevel::Off)])?;
+        let collator =
+            Collator::try_new(preferences, settings).map_err(|error| cannot(&error.to_string()))?;
+        Ok(Some(Self { id, collator }))
+    }
+
+    pub fn compare(&self, a: &[u8], b: &[u8]) -> Ordering {
+        self.collator.compare_utf8(a, b)
+    }
+
+    /// Its bytes sort as the text does. It differs between ICU versions, so it is never stored.
+    pub fn sort_key(&self, text: &[u8]) -> Vec<u8> {
+        let mut key = Vec::new();
+        let Ok(()) = self.collator.write_sort_key_utf8_to(text, &mut key);
+        key
+    }
+}
+
+/// Like ICU's C library, this takes the root order for a locale that it does not know.
+fn locale(name: &str) -> Locale {
+    let name = name.replace('_', "-").replace("@collation=", "-u-co-");
+    let name = name
+        .replace("phonebook", "phonebk")
+        .replace("traditional", "trad")
+        .replace("dictionary", "dict");
+    name.parse().unwrap_or(Locale::UNKNOWN)
+}
+
+fn choice<T: Copy>(options: Options, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+    let wrong = |problem| {
+        Code::WRONG_COLLATION_OPTIONS.error(format!("Wrong collation options: {problem}"))
+    };
+    let Some(text) =
+        options.text(name).map_err(wrong)?.filter(|text| !text.eq_ignore_ascii_case("default"))
+    else {
+        return Ok(None);
+    };
+    let found = choices.iter().find(|(known, _)| known.eq_ignore_ascii_case(text));
+    found
+        .map(|(_, choice)| Some(*choice))
+        .ok_or_else(|| wrong(format!("'{name}' cannot be '{text}'")))
+}
+
+/// A collation cannot be altered while it is in use, so its id says all.
+impl PartialEq for Collation {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Collation {}
+
+impl fmt::Debug for Collation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "collation {}", self.id)
+    }
+}
