@@ -30,6 +30,8 @@ compile_error!("lycosa runs on Linux only");
 mod actors;
 mod client;
 mod config;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod node;
 mod proto;
 mod replication;

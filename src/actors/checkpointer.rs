@@ -21,8 +21,9 @@ use crate::storage::disk::Plain;
 use crate::storage::files::{FileError, FileKind, Signature, followers, snapshot};
 
 /// The node has loaded. `peers` are the other members of its replica set.
+/// Answered with those that have followed this node.
 #[derive(Message)]
-#[rtype(result = "Result<(), FileError>")]
+#[rtype(result = "Result<Vec<InstanceUuid>, FileError>")]
 pub struct StartCheckpoints {
     pub peers: Vec<InstanceUuid>,
     /// The directory was empty, so nobody follows it, whatever an old file says.
@@ -222,7 +223,7 @@ impl Actor for Checkpointer {
 }
 
 impl Handler<StartCheckpoints> for Checkpointer {
-    type Result = Result<(), FileError>;
+    type Result = Result<Vec<InstanceUuid>, FileError>;
 
     fn handle(
         &mut self,
@@ -243,6 +244,7 @@ impl Handler<StartCheckpoints> for Checkpointer {
         if retention.keep_only(&peers) || !is_stored {
             followers::store(directory, retention.followers())?;
         }
+        let followers = retention.followers().keys().copied().collect();
         let oldest = directory
             .list(FileKind::Xlog)?
             .first()
@@ -252,7 +254,7 @@ impl Handler<StartCheckpoints> for Checkpointer {
             .do_send(OldestXlog(oldest.unwrap_or_else(|| Ok(self.core.position().vclock))?));
         self.last_started = Instant::now();
         self.schedule(ctx);
-        Ok(())
+        Ok(followers)
     }
 }
 

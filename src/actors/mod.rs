@@ -24,6 +24,7 @@ use actix_rt::Arbiter;
 use tokio::sync::{mpsc, watch};
 
 use crate::config::Config;
+use crate::proto::replication::Ballot;
 use crate::proto::{Code, Error, InstanceUuid, Timestamp};
 use crate::storage::files::{Directory, WalPosition};
 
@@ -36,8 +37,9 @@ pub struct Core {
     pub wal: Addr<wal_writer::WalWriter>,
     pub checkpointer: Addr<checkpointer::Checkpointer>,
     pub manager: Addr<manager::ReplicasetManager>,
-    /// Published by the ReplicasetManager.
+    /// Published by the ReplicasetManager, like the next.
     pub config: watch::Receiver<Arc<Config>>,
+    pub standing: watch::Receiver<manager::Standing>,
     /// Published by the WalWriter, which drops its end when it closes the log.
     pub position: watch::Receiver<WalPosition>,
     /// Published by the Store.
@@ -55,6 +57,23 @@ impl Core {
 
     pub fn position(&self) -> WalPosition {
         self.position.borrow().clone()
+    }
+
+    /// Made from published values alone, so that it is at hand while the node loads.
+    pub fn ballot(&self) -> Ballot {
+        let (standing, events) = (self.standing.borrow().clone(), self.events.borrow().clone());
+        let mut vclock = self.position().vclock;
+        vclock.merge(&standing.recovering_to);
+        Ballot {
+            is_configured_read_only: self.config().read_only,
+            is_read_only: events.state.is_read_only,
+            is_booted: standing.is_member,
+            is_anonymous: false,
+            vclock,
+            oldest_vclock: standing.oldest_xlog,
+            bootstrap_leader: standing.bootstrap_leader,
+            members: events.membership.members.values().map(|member| member.uuid).collect(),
+        }
     }
 }
 

@@ -45,7 +45,10 @@ impl Node {
         {
             return Err(Cause::OtherInstance { expected, found, path: config.data_dir });
         }
-        let instance = owner.or(config.instance_uuid).unwrap_or_else(InstanceUuid::random);
+        let instance = owner
+            .or(config.instance_uuid)
+            .or_else(|| directory.joiner())
+            .unwrap_or_else(InstanceUuid::random);
 
         let bind = |endpoint| {
             Listener::bind(endpoint)

@@ -14,7 +14,7 @@ use super::{NodeError, memory};
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
 use crate::actors::manager::boot::boot;
-use crate::actors::manager::{AwaitRelays, ReplicasetManager, StopReplication};
+use crate::actors::manager::{AwaitRelays, ReplicasetManager, Standing, StopReplication};
 use crate::actors::store::{Drain, Events, Store};
 use crate::actors::wal_writer::{CloseLog, WalWriter};
 use crate::actors::{Core, Thread, mailbox};
@@ -100,6 +100,8 @@ fn start_actors(
     let Parts { config, directory, instance, has_files, listeners, addresses } = parts;
     let ((store, store_mailbox), (wal, wal_mailbox)) = (mailbox(), mailbox());
     let ((checkpointer, checkpointer_mailbox), (manager, manager_mailbox)) = (mailbox(), mailbox());
+    let (publish_standing, standing) =
+        watch::channel(Standing { is_member: has_files, ..Standing::default() });
     let (publish_events, events) = watch::channel(Events::loading(config.read_only));
     let (publish_config, config) = watch::channel(Arc::new(config));
     let (publish_position, position) = watch::channel(WalPosition::default());
@@ -112,6 +114,7 @@ fn start_actors(
         checkpointer,
         manager,
         config,
+        standing,
         position,
         events,
         cancel,
@@ -127,7 +130,7 @@ fn start_actors(
         core.clone(),
         publish_config,
         addresses,
-        has_files,
+        publish_standing,
         Thread::start("appliers")?,
     );
     Context::with_receiver(manager_mailbox).run(manager);

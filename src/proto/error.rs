@@ -109,6 +109,7 @@ impl Code {
     pub const DEFAULT_VALUE_TYPE: Self = Self(248);
     pub const UNKNOWN_AUTH_METHOD: Self = Self(249);
     pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
+    pub const KEY_PART_VALUE_OUT_OF_RANGE: Self = Self(290);
 
     pub fn error(self, message: impl Into<Box<str>>) -> Error {
         Error { code: self, message: message.into() }

@@ -17,6 +17,9 @@ pub struct Ballot {
     pub vclock: Vclock,
     /// The oldest position from which its xlogs can serve a replica.
     pub oldest_vclock: Vclock,
+    /// Whom an empty node has chosen to found its replica set or to take it in. Tarantool 3 founds
+    /// one only when all its peers name it.
+    pub bootstrap_leader: Option<InstanceUuid>,
     /// Empty from Tarantool 2.6, which does not say.
     pub members: Vec<InstanceUuid>,
 }
@@ -28,6 +31,7 @@ impl Ballot {
     const IS_RO: u64 = 4;
     const IS_ANON: u64 = 5;
     const IS_BOOTED: u64 = 6;
+    const BOOTSTRAP_LEADER: u64 = 8;
     const MEMBERS: u64 = 9;
 
     pub fn encode_body(&self, out: &mut Vec<u8>) {
@@ -38,6 +42,9 @@ impl Ballot {
         map.key(Self::IS_BOOTED).bool(self.is_booted);
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
+        if let Some(leader) = self.bootstrap_leader {
+            map.key(Self::BOOTSTRAP_LEADER).str(leader.to_string());
+        }
         let out = map.key(Self::MEMBERS).array(self.members.len());
         self.members.iter().for_each(|member| _ = out.str(member.to_string()));
     }

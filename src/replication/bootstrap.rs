@@ -15,6 +15,8 @@ pub enum Choice {
     Found,
     /// Through the address at this position.
     Join(usize),
+    /// For the node at this position to found the replica set.
+    Defer(usize),
     /// For this reason.
     Wait(String),
     /// Nobody else will found the replica set, and this node is read-only.
@@ -60,10 +62,8 @@ pub fn choose(
     let writable_peers = peers.clone().filter(|(_, (_, ballot))| !ballot.is_configured_read_only);
     match writable_peers.min_by_key(|(_, (uuid, _))| *uuid) {
         rival if is_candidate && !config.read_only && rival.is_none_or(|(_, (uuid, _))| own < *uuid) => Choice::Found,
-        Some((position, _)) if is_candidate => {
-            Choice::Wait(format!("waiting for {} to found the replica set", config.replication[position]))
-        }
-        _ if !is_candidate => Choice::Wait(
+        Some((position, _)) if is_candidate => Choice::Defer(position),
+_ if !is_candidate => Choice::Wait(
             "no peer has a replica set yet; if all the nodes are new, give each a replication list that includes itself".into(),
         ),
         _ if peers.count() > 0 => Choice::Wait("every node is new and read_only; make one writable to found the replica set".into()),
@@ -129,8 +129,11 @@ mod tests {
     #[test]
     fn among_empty_nodes_the_writable_one_with_the_lowest_uuid_founds() {
         assert_eq!(choice(&[], &[empty(OWN), empty(6)], false), Choice::Found);
-        assert!(waits(choice(&[], &[empty(OWN), empty(4)], false)));
-        assert!(waits(choice(&[("read_only", "true")], &[empty(OWN), empty(6)], false)));
+        assert_eq!(choice(&[], &[empty(OWN), empty(4)], false), Choice::Defer(1));
+        assert_eq!(
+            choice(&[("read_only", "true")], &[empty(OWN), empty(6)], false),
+            Choice::Defer(1)
+        );
         let read_only =
             Ok((uuid(4), Ballot { is_configured_read_only: true, ..Ballot::default() }));
         assert_eq!(choice(&[], &[empty(OWN), read_only], false), Choice::Found);

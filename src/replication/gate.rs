@@ -13,6 +13,15 @@ pub enum Witness {
     Marker(PathBuf),
 }
 
+impl fmt::Display for Witness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Peer(peer) => write!(f, "instance {peer}"),
+            Self::Marker(path) => path.display().fmt(f),
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ReadOnly {
     Configured,
@@ -24,6 +33,11 @@ pub enum ReadOnly {
         wrote: Lsn,
         witness: Witness,
     },
+    /// A peer holds more of its own rows than it does, though it has written since it started.
+    Diverged {
+        since: Lsn,
+        witness: Witness,
+    },
     Removed,
 }
 
@@ -33,6 +47,7 @@ impl ReadOnly {
         match self {
             Self::Configured => "config",
             Self::Orphan | Self::MissingOwnRows { .. } => "orphan",
+            Self::Diverged { .. } => "diverged",
             Self::Removed => "removed",
         }
     }
@@ -51,7 +66,8 @@ impl fmt::Display for ReadOnly {
                 match witness {
                     Witness::Peer(peer) => write!(
                         f,
-                        "instance {peer} holds them and will send them if it is in 'replication'"
+                        "instance {peer} holds them and will send them if it is in 'replication'; \
+                         if it is gone for good, restart this node"
                     ),
                     Witness::Marker(path) => {
                         write!(
@@ -62,6 +78,11 @@ impl fmt::Display for ReadOnly {
                     }
                 }
             }
+            Self::Diverged { since, witness } => write!(
+                f,
+                "it lost rows and has used their LSNs again from {since} on, so its data differs from that of {witness}; \
+                 export both, keep one, and empty the other's directory to join again"
+            ),
             Self::Removed => {
                 f.write_str("it was deleted from _cluster; empty its data directory to join again")
             }
@@ -80,6 +101,8 @@ pub struct Gate {
     pub is_orphan: bool,
     /// The highest own LSN known to exist elsewhere.
     claim: Option<(Lsn, Witness)>,
+    /// Set for good once a claim has come too late.
+    diverged_since: Option<Lsn>,
 }
 
 impl Gate {
@@ -92,9 +115,17 @@ impl Gate {
         is_higher
     }
 
+    /// The node has been writing from `since` on, and has now learnt that it should not have.
+    pub fn diverge(&mut self, since: Lsn) {
+        self.diverged_since = Some(since);
+    }
+
     /// What keeps this node from writing even where the operator allows it.
     pub fn hazard(&self, own: Option<ReplicaId>, vclock: &Vclock) -> Result<ReplicaId, ReadOnly> {
         let own = own.ok_or(ReadOnly::Removed)?;
+        if let (Some(since), Some((_, witness))) = (self.diverged_since, &self.claim) {
+            return Err(ReadOnly::Diverged { since, witness: witness.clone() });
+        }
         match &self.claim {
             Some((wrote, witness)) if *wrote > vclock.get(own) => Err(ReadOnly::MissingOwnRows {
                 has: vclock.get(own),

@@ -137,6 +137,8 @@ fn update(
     )?;
     let new = admit(space, &updated.tuple, source)?;
     if !space.primary()?.have_same_key(&old, &new) {
+        // If the new key is taken too, that is what Tarantool reports.
+        space.check_vacant(&new)?;
         return Err(Code::CANT_UPDATE_PRIMARY_KEY.error(format!(
             "Attempt to modify a tuple field which is part of primary index in space '{}'",
             space.def.name

@@ -193,7 +193,7 @@ impl<'a> Scalar<'a> {
     /// Values that no index accepts were refused before they got here.
     #[inline]
     pub fn new(token: Token<'a>, kind: FieldType) -> Self {
-        let integer = |value: i128| match kind {
+        let integer = |value: i128| match kind.unsized_form() {
             FieldType::Double => Self::Number(Number::Float(value as f64)),
             _ => Self::Number(Number::Integer(value)),
         };
@@ -218,6 +218,7 @@ impl<'a> Scalar<'a> {
     /// 64 bits that never contradict the order of values of type `kind`.
     #[inline]
     pub fn hint(self, kind: FieldType) -> u64 {
+        let kind = kind.unsized_form();
         let signed = |value: i128| (value - i128::from(i64::MIN)).min(u64::MAX.into()) as u64;
         let (class, bits) = match self {
             Self::Nil => (0, 0),

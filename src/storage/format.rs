@@ -77,12 +77,18 @@ impl Rule {
             });
             rule = &mut rule.inner[at].1;
         }
-        rule.is_nullable &= part.is_nullable;
+        // On a path, Tarantool lets the last index have its way.
+        rule.is_nullable = part.is_nullable && (rule.is_nullable || !part.path.is_empty());
         rule.narrow(part.kind, false)
     }
 
-    /// A wrong type is an error at once. A missing value is only noted, since Tarantool reports
-    /// any wrong type first.
+    fn missing(&self) -> Error {
+        Code::FIELD_MISSING
+            .error(format!("Tuple field {} required by space format is missing", self.label))
+    }
+
+    /// A wrong type is an error at once. A missing value is only noted, since in a format with
+    /// paths Tarantool reports any wrong type first.
     fn check<'a>(&'a self, value: Option<Reader>, missing: &mut Option<&'a Self>) -> Result<()> {
         match value.as_ref().map(Reader::peek).transpose()? {
             None if self.inner.is_empty() && !self.is_nullable => _ = missing.get_or_insert(self),
@@ -95,8 +101,11 @@ impl Rule {
         }
         for (step, rule) in &self.inner {
             if *step == Step::Each {
-                let mut items = msgpack::items(value.as_ref().map_or(NIL, Reader::rest));
-                items.try_for_each(|item| rule.check(Some(Reader::new(item)), missing))?;
+                for item in msgpack::items(value.as_ref().map_or(NIL, Reader::rest)) {
+                    let mut missing = None;
+                    rule.check(Some(Reader::new(item)), &mut missing)?;
+                    missing.map_or(Ok(()), |rule| Err(rule.missing()))?;
+                }
             } else {
                 rule.check(value.clone().and_then(|value| step.descend(value)), missing)?;
             }
@@ -199,6 +208,14 @@ impl Format {
                 format!("Tuple field count {count} does not match space field count {expected}");
             return Err(Code::EXACT_FIELD_COUNT.error(text));
         }
+        let mut absent =
+            self.fields.iter().rev().take_while(|(number, _)| *number >= count).peekable();
+        if absent.peek().is_some()
+            && self.fields.iter().all(|(_, rule)| rule.inner.is_empty())
+            && let Some((_, rule)) = absent.filter(|(_, rule)| !rule.is_nullable).last()
+        {
+            return Err(rule.missing());
+        }
         let (mut position, mut missing) = (0, None);
         for (number, rule) in &self.fields {
             if *number < count {
@@ -207,9 +224,6 @@ impl Format {
             }
             rule.check((*number < count).then(|| reader.clone()), &mut missing)?;
         }
-        missing.map_or(Ok(()), |rule| {
-            Err(Code::FIELD_MISSING
-                .error(format!("Tuple field {} required by space format is missing", rule.label)))
-        })
+        missing.map_or(Ok(()), |rule| Err(rule.missing()))
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::dml::Record;
-use crate::proto::{Dml, Header, Kind, ReplicaId, Row, SpaceId, Timestamp, Vclock};
+use crate::proto::{Dml, Header, Kind, Lsn, ReplicaId, Row, SpaceId, Timestamp, Vclock};
 
 #[derive(Default)]
 pub struct Journal {
@@ -11,6 +11,8 @@ pub struct Journal {
     pub vclock: Vclock,
     /// Whole transactions, encoded as in a block.
     pub rows: Vec<u8>,
+    /// The first LSN that this node gave to a replicated row since it started.
+    pub first_own: Option<Lsn>,
 }
 
 impl Journal {
@@ -18,6 +20,9 @@ impl Journal {
     pub fn add_own(&mut self, origin: ReplicaId, dml: &Dml, record: Record, now: Timestamp) {
         let lsn = self.vclock.advance(origin);
         let is_local = origin == ReplicaId::LOCAL;
+        if !is_local {
+            self.first_own.get_or_insert(lsn);
+        }
         let header =
             Header { origin, lsn, is_local, timestamp: Some(now), ..Header::of(dml.kind()) };
         self.add(header, dml.space, record, |out| dml.encode_body(out));

@@ -106,12 +106,20 @@ pub struct KeyDef {
 impl KeyDef {
     pub fn new(own: &[Part], is_unique: bool, primary: &[Part]) -> Self {
         let may_repeat = !is_unique || own.iter().any(|part| part.is_nullable);
-        let parts = own.iter().chain(primary.iter().filter(|_| may_repeat));
-        let parts: Vec<_> =
-            parts.map(|part| Part { kind: part.kind.unsized_form(), ..part.clone() }).collect();
+        let is_own = |part: &Part| {
+            own.iter().any(|own| {
+                (own.field, &own.path, &own.collation) == (part.field, &part.path, &part.collation)
+            })
+        };
+        let parts: Vec<_> = own
+            .iter()
+            .chain(primary.iter().filter(|part| may_repeat && !is_own(part)))
+            .cloned()
+            .collect();
         let multikey = own.iter().position(|part| part.around_each().is_some());
-        let is_hint_exact =
-            parts[0].kind == FieldType::Unsigned && !parts[0].is_nullable && multikey.is_none();
+        let is_hint_exact = parts[0].kind == FieldType::Unsigned
+            && !parts[0].is_nullable
+            && parts[0].path.is_empty();
         Self {
             parts,
             own_len: own.len(),
@@ -274,12 +282,17 @@ impl KeyDef {
         let mut key = Key { hint: 0, parts: values.clone(), len };
         for (position, part) in self.parts[..len].iter().enumerate() {
             let value = values.token()?;
-            if !(part.kind.accepts(&value) || allows_nil && part.is_nullable && value == Token::Nil)
+            if !(part.kind.unsized_form().accepts(&value)
+                || allows_nil && part.is_nullable && value == Token::Nil)
             {
                 return Err(Code::KEY_PART_TYPE.error(format!(
                     "Supplied key type of part {position} does not match index part type: expected {}",
                     part.kind
                 )));
+            }
+            if part.kind.range().is_some() && value != Token::Nil && !part.kind.accepts(&value) {
+                return Err(Code::KEY_PART_VALUE_OUT_OF_RANGE
+                    .error("The value of key part exceeds the supported range for type"));
             }
             if position == 0 {
                 key.hint = part.hint(Scalar::new(value, part.kind));

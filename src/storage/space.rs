@@ -183,6 +183,14 @@ impl Space {
         Ok(old)
     }
 
+    /// Fails if some tuple has the primary key of `new`.
+    pub fn check_vacant(&self, new: &Tuple) -> Result<()> {
+        let primary = self.primary()?;
+        primary.get_like(new).map_or(Ok(()), |old| {
+            Err(duplicate(&self.def, primary, &Collision { old: old.clone(), new: new.clone() }))
+        })
+    }
+
     /// Takes `out` out and puts `back` in, unchecked: for deleting, and for undoing a change.
     pub fn exchange(&mut self, out: Option<&Tuple>, back: Option<&Tuple>) {
         self.indexes.iter_mut().for_each(|index| index.exchange(out, back));

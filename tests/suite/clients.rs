@@ -173,20 +173,16 @@ fn guest_has_no_rights_until_it_is_granted_some() {
 fn what_is_not_supported_is_refused_by_name() {
     let server = Server::lycosa().with_space();
     let mut client = server.client();
-    client.insert(SPACE, json!([1, {"a": 1}])).unwrap();
+    client.insert(288, json!([SPACE, 1, "r", "rtree", {"unique": false}, [[1, "array"]]])).unwrap();
     for (outcome, what) in [
         (client.request(EVAL, json!({"39": "return 1", "33": []})), "EVAL"),
         (client.request(11, json!({"64": "SELECT 1"})), "SQL"),
-        (client.upsert(SPACE, json!([1]), json!([["=", "[2].a", 2]])), "JSON paths"),
         (client.insert(280, json!([600, 1, "v", "vinyl", 0, {}, []])), "vinyl"),
         (
             client.insert(280, json!([600, 1, "s", "memtx", 0, {"is_sync": true}, []])),
             "synchronous",
         ),
-        (
-            client.insert(288, json!([SPACE, 1, "r", "rtree", {"unique": false}, [[1, "array"]]])),
-            "RTREE",
-        ),
+        (client.request(SELECT, select_body(SPACE, 1, 2, json!([]))), "RTREE"),
     ] {
         let (code, message) = outcome.unwrap_err();
         assert_eq!(code, 5);
@@ -306,8 +302,60 @@ fn an_address_in_use_is_named() {
 #[ignore = "needs Python with the packages of tests/python/requirements.txt"]
 fn the_python_client_logs_in_reads_and_writes() {
     let server = Server::lycosa().started();
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/client.py");
-    let output = python().args([script, &server.address, PASSWORD]).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    run_python("client.py", &[&server.address, PASSWORD]);
     assert_eq!(server.tuples(), [json!([1, "lycosa", 9]), json!([3, "hogna", 1])]);
+}
+
+#[test]
+#[ignore = "needs Python with the packages of tests/python/requirements.txt"]
+fn the_python_pool_tells_the_master_from_its_replica() {
+    let master = Server::lycosa().with_space();
+    let replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    replica.wait_until_running();
+    run_python("pool.py", &[PASSWORD, &replica.address, &master.address]);
+    assert_eq!(converged(&[&master, &replica]), [json!([1, "pooled"])]);
+}
+
+#[test]
+#[ignore = "needs Python with the packages of tests/python/requirements.txt"]
+fn asynctnt_pipelines_uses_streams_and_extension_types() {
+    let server = Server::lycosa().with_space();
+    run_python("asynchronous.py", &[&server.address, PASSWORD]);
+    assert_eq!(ids(&server.tuples()), Vec::from_iter(1..=500));
+}
+
+#[test]
+fn the_methods_of_a_space_answer_in_tarantools_shapes() {
+    let server = Server::lycosa().with_space();
+    let mut client = server.client();
+    for (method, arguments, expected) in [
+        (".s512:insert", json!([[1, 10]]), json!([[1, 10]])),
+        ("[512]:replace", json!([[2, 20]]), json!([[2, 20]])),
+        ("['s512']:upsert", json!([[2], [["+", 2, 1]]]), json!([])),
+        (".s512:update", json!([1, [["=", 2, 11]]]), json!([[1, 11]])),
+        (".s512:get", json!([2]), json!([[2, 21]])),
+        (".s512:get", json!([[9]]), json!([])),
+        (".s512:select", json!([]), json!([[[1, 11], [2, 21]]])),
+        (
+            ".s512:select",
+            json!([2, {"iterator": "le", "limit": 1, "offset": 1}]),
+            json!([[[1, 11]]]),
+        ),
+        (".s512:len", json!([]), json!([2])),
+        (".s512:bsize", json!([]), json!([6])),
+        (r#"["s512"].index["primary"]:count"#, json!([1, {"iterator": "GT"}]), json!([1])),
+        (".s512.index[0]:max", json!([]), json!([[2, 21]])),
+        (".s512.index.primary:delete", json!([2]), json!([[2, 21]])),
+        (".s512:truncate", json!([]), json!([])),
+        (".s512.index.primary:min", json!([]), json!([])),
+        (".s512:get", json!([]), json!(19)),
+        (".s512:insert", json!([5]), json!(22)),
+        (".s512:select", json!([1, {"iterator": "sideways"}]), json!(72)),
+        (".s512:drop", json!([]), json!(33)),
+        (".none:get", json!([1]), json!(33)),
+    ] {
+        let outcome =
+            client.request(CALL, json!({"34": format!("box.space{method}"), "33": arguments}));
+        assert_eq!(outcome.unwrap_or_else(|(code, _)| json!(code)), expected, "{method}");
+    }
 }

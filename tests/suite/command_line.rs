@@ -123,3 +123,18 @@ fn the_demo_shows_a_node_catching_up_and_cleans_up_after_itself() {
     }
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
+
+#[test]
+fn export_prints_the_user_spaces_of_a_running_node_as_json_lines() {
+    let server = Server::lycosa().with_space();
+    let tuple = json!([1, "a\"\n", -2.5, null, {"$bin": [0, 255]}, {"k": [true]}, {"7": 8}]);
+    server.client().insert(SPACE, tuple).unwrap();
+    let export = |directory| lycosa_command().arg("export").arg(directory).output().unwrap();
+    let line: Json = serde_json::from_slice(&export(server.data_dir()).stdout).unwrap();
+    let tuple =
+        json!([1, "a\"\n", -2.5, null, {"$bin": "00ff"}, {"k": [true]}, {"$map": [[7, 8]]}]);
+    assert_eq!(line, json!({"space": SPACE, "name": "s512", "tuple": tuple}));
+
+    let absent = server.data_dir().join("absent");
+    assert_eq!((export(absent.clone()).status.code(), absent.exists()), (Some(1), false));
+}

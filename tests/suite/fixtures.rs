@@ -1,19 +1,40 @@
 //! Data directories and requests that were recorded from Tarantool.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use crate::support::client::{SELECT, select_body};
-use crate::support::server::PASSWORD;
+use crate::support::server::{PASSWORD, lycosa_command};
 use crate::support::*;
+
+/// The directories that are refused, each with what the error says.
+const REFUSED: [(&str, &str); 3] = [
+    ("2.6-vinyl", "join it as a replica"),
+    ("3.3-vinyl", "join it as a replica"),
+    ("public-1.6.8", "does not support the schema of Tarantool 1.6.8"),
+];
+
+fn files_in(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    entries
+        .flat_map(|path| {
+            if path.is_dir() {
+                files_in(&path)
+            } else {
+                [(path.clone(), fs::read(path).unwrap())].into()
+            }
+        })
+        .collect()
+}
 
 /// A server over a copy of the recorded directory, and the lines of what it should hold.
 fn copy_of(case: &str) -> (Server, Vec<Json>) {
     let (source, server) = (shared(&format!("fixtures/data/{case}")), Server::lycosa());
-    for file in
-        fs::read_dir(&source).unwrap().map(Result::unwrap).filter(|file| file.path().is_file())
-    {
-        fs::write(server.data_dir().join(file.file_name()), fs::read(file.path()).unwrap())
-            .unwrap();
+    for (path, content) in files_in(&source) {
+        let copy = server.data_dir().join(path.strip_prefix(&source).unwrap());
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::write(copy, content).unwrap();
     }
     let expected = fs::read_to_string(source.join("expected.jsonl")).unwrap();
     (server, expected.lines().map(|line| serde_json::from_str(line).unwrap()).collect())
@@ -27,6 +48,27 @@ fn loaded(server: &mut Server) -> Client {
     client
 }
 
+/// The tuples of an index in its order, in hex.
+fn scan(client: &mut Client, space: &Json, index: &Json) -> Vec<String> {
+    let number = |value: &Json| value.as_u64().unwrap() as u32;
+    let reply =
+        client.exchange(SELECT, select_body(number(space), number(index), 2, json!([]))).unwrap();
+    assert_eq!(reply.header["0"], 0, "{}", reply.body);
+    // The tuples follow the map's head, the key DATA and the array's head.
+    let mut rest = &reply.raw_body[7..];
+    let next = || {
+        let start = rest;
+        rmpv::decode::read_value(&mut rest)
+            .ok()
+            .map(|_| hex::encode(&start[..start.len() - rest.len()]))
+    };
+    std::iter::from_fn(next).collect()
+}
+
+fn lines<'a>(expected: &'a [Json], kind: &'a str) -> impl Iterator<Item = &'a Json> {
+    expected.iter().filter(move |line| line["kind"] == kind)
+}
+
 fn assert_holds(client: &mut Client, expected: &[Json], case: &str) {
     let info = client.call("box.info", json!([])).unwrap();
     assert_eq!(
@@ -34,69 +76,86 @@ fn assert_holds(client: &mut Client, expected: &[Json], case: &str) {
         (&expected[0]["vclock"], &expected[0]["instance_uuid"]),
         "{case}"
     );
-    for space in
-        expected.iter().filter(|line| line["kind"] == "space" && line["name"] != "no_index")
+    let user_spaces = ids(&client.tuples(280)).into_iter().filter(|id| *id >= SPACE.into());
+    assert!(
+        user_spaces.eq(lines(expected, "space").map(|space| space["id"].as_u64().unwrap())),
+        "{case}"
+    );
+    for index in
+        lines(expected, "index").filter(|index| index["type"] == "TREE" || index["type"] == "HASH")
     {
-        let tuples =
-            expected.iter().filter(|line| line["kind"] == "tuple" && line["space"] == space["id"]);
-        let hex: String = tuples.map(|line| line["hex"].as_str().unwrap()).collect();
-        let reply = client
-            .exchange(SELECT, select_body(space["id"].as_u64().unwrap() as u32, 0, 2, json!([])))
-            .unwrap();
-        // The tuples follow the map's head, the key DATA and the array's head.
-        let held: String = reply.raw_body[7..].iter().map(|byte| format!("{byte:02x}")).collect();
-        assert_eq!(held, hex, "{case}: {}", space["name"]);
+        let tuples = lines(expected, "tuple").filter(|line| line["space"] == index["space"]);
+        let mut tuples: Vec<_> = tuples.map(|line| line["hex"].as_str().unwrap()).collect();
+        let mut held = scan(client, &index["space"], &index["iid"]);
+        if let Some(order) = index["order"].as_array() {
+            tuples =
+                order.iter().map(|position| tuples[position.as_u64().unwrap() as usize]).collect();
+        } else if index["type"] == "HASH" {
+            held.sort();
+            tuples.sort();
+        }
+        assert_eq!(held, tuples, "{case}: {index}");
     }
 }
 
 #[test]
 #[ignore = "needs the recorded data in ../shared"]
-fn recorded_directories_recover_to_what_tarantool_shows_also_after_a_checkpoint() {
-    let kinds = [
-        "ddl",
-        "dml",
-        "killed",
-        "local-temp",
-        "rotation",
-        "torn-tail",
-        "two-writers-1",
-        "two-writers-2",
-        "upsert-past-end",
-        "zstd",
-    ];
-    let recorded = itertools::iproduct!(["2.6", "3.3"], kinds)
-        .map(|(release, kind)| format!("{release}-{kind}"));
-    for case in recorded.chain(
-        ["1.7.5", "2.1.3", "2.10.4", "2.11.0", "2.11.0-vshard", "3.0.0"]
-            .map(|name| format!("public-{name}")),
-    ) {
-        let (mut server, expected) = copy_of(&case);
-        for _ in 0..2 {
-            let mut client = loaded(&mut server);
-            assert_holds(&mut client, &expected, &case);
-            client.call("box.snapshot", json!([])).unwrap();
-            server.stop();
-        }
+fn every_recorded_directory_recovers_to_what_tarantool_shows_also_after_a_checkpoint() {
+    let folders = fs::read_dir(shared("fixtures/data"))
+        .unwrap()
+        .map(Result::unwrap)
+        .filter(|entry| entry.path().is_dir());
+    let cases: Vec<_> = folders.map(|entry| entry.file_name().into_string().unwrap()).collect();
+    assert!(cases.len() > 30);
+    for case in cases.iter().filter(|case| REFUSED.iter().all(|(refused, _)| refused != case)) {
+        let (mut server, expected) = copy_of(case);
+        let mut client = loaded(&mut server);
+        assert_holds(&mut client, &expected, case);
+        client.call("box.snapshot", json!([])).unwrap();
+        server.stop();
+
+        let mut client = loaded(&mut server);
+        assert_holds(&mut client, &expected, case);
+        // As in Tarantool, `_sequence_data` shows every sequence's value once it is loaded from a snapshot.
+        let used = lines(&expected, "sequence").filter(|line| !line["value"].is_null());
+        assert_eq!(
+            client.tuples(285),
+            used.map(|line| json!([line["id"], line["value"]])).collect::<Vec<_>>(),
+            "{case}"
+        );
     }
 }
 
 #[test]
 #[ignore = "needs the recorded data in ../shared"]
-fn a_directory_with_what_is_not_supported_is_refused_by_name() {
-    for (kind, what) in [
-        ("vinyl", "the vinyl engine"),
-        ("sync", "synchronous"),
-        ("updates", "arithmetic on decimals"),
-    ] {
-        for release in ["2.6", "3.3"] {
-            assert_has(
-                copy_of(&format!("{release}-{kind}"))
-                    .0
-                    .with("force_recovery", true)
-                    .fail_to_start(),
-                &format!("does not support {what}"),
-            );
-        }
+fn vinyl_files_and_a_schema_from_before_1_7_5_are_refused_even_when_forced() {
+    for (case, remedy) in REFUSED {
+        assert_has(copy_of(case).0.with("force_recovery", true).fail_to_start(), remedy);
+    }
+}
+
+#[test]
+#[ignore = "needs the recorded data in ../shared"]
+fn export_prints_the_recorded_tuples_and_changes_no_file() {
+    for case in ["2.6-types", "3.3-types", "2.6-torn-tail", "3.3-sync"] {
+        let (server, expected) = copy_of(case);
+        let before = files_in(&server.data_dir());
+        let export = |flags: &[&str]| {
+            let output =
+                lycosa_command().arg("export").arg(server.data_dir()).args(flags).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            String::from_utf8(output.stdout)
+                .unwrap()
+                .lines()
+                .map(|line| serde_json::from_str(line).unwrap())
+                .collect::<Vec<Json>>()
+        };
+        let tuples: Vec<_> = lines(&expected, "tuple")
+            .map(|line| json!({"space": line["space"], "hex": line["hex"]}))
+            .collect();
+        assert_eq!(export(&["--raw"]), tuples, "{case}");
+        assert_eq!(export(&[]).len(), tuples.len());
+        assert!(before == files_in(&server.data_dir()));
     }
 }
 
@@ -113,23 +172,33 @@ fn a_new_replica_set_starts_with_the_schema_that_both_releases_open() {
     }
 }
 
-#[test]
-#[ignore = "needs the recorded data in ../shared, and Python with msgpack"]
-fn recorded_requests_on_secondary_indexes_get_tarantools_replies() {
-    let server = Server::lycosa().started();
-    let mut replay = python();
-    replay.arg(shared("tools/iproto-cases")).args([
-        "check",
+/// Runs `iproto-cases` in `mode`. Returns whether every request passed, and its output.
+pub fn run_cases(mode: &str, server: &Server, files: &[PathBuf]) -> (bool, String) {
+    let mut tool = python();
+    tool.arg(shared("tools/iproto-cases")).args([
+        mode,
         &server.address,
         "--user",
         "admin",
         "--password",
         PASSWORD,
     ]);
-    let output = replay.arg(shared("fixtures/requests/secondary.jsonl")).output().unwrap();
-    assert!(
+    let output = tool.args(files).output().unwrap();
+    (
         output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-    );
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+    )
+}
+
+#[test]
+#[ignore = "needs the recorded data in ../shared, and Python with msgpack"]
+fn every_recorded_request_gets_tarantools_reply() {
+    let mut server = Server::lycosa().started();
+    let files = files_in(&shared("fixtures/requests"))
+        .into_keys()
+        .filter(|file| file.extension().unwrap() == "jsonl");
+    let (has_passed, output) = run_cases("check", &server, &files.collect::<Vec<_>>());
+    assert!(has_passed, "{output}");
+    assert_has(output, "4234 passed, 0 failed");
+    server.restart();
 }

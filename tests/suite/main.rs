@@ -3,16 +3,20 @@
 //!
 //! Tests marked `#[ignore]` need something more than Rust; `.ci/run` shows how to run them.
 
+mod access;
 mod checkpoints;
 mod clients;
 mod command_line;
 mod fixtures;
 mod gaps;
 mod growing_xlog;
+mod limits;
 mod own_rows;
 mod reconfiguration;
 mod recovery;
 mod replication;
 mod support;
 mod tarantool;
+mod transactions;
 mod wal;
+mod watchers;

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use rustix::process::Signal;
+
 use crate::support::client::SUBSCRIBE;
 use crate::support::server::Program;
 use crate::support::*;
@@ -68,6 +70,52 @@ fn a_master_that_lost_every_xlog_gets_its_schema_and_its_members_back_too() {
     assert_rows_return_before_a_write(&mut a, &b);
     assert_eq!(a.client().tuples(600).len(), 0);
     converged(&[&a, &c]);
+}
+
+/// B is frozen while A writes, so it still has A's lost rows to apply when A returns.
+pub fn assert_a_backlog_is_waited_for(b: Program) {
+    let (mut a, b) = pair_with_shared_rows(b);
+    b.signal(Signal::STOP);
+    a.client().fill(100..30_000);
+    a.kill();
+    lose_rows(&a);
+    a.start();
+    b.signal(Signal::CONT);
+    let mut client = a.client();
+    wait_until("a write to be accepted", || client.insert(SPACE, json!([11])).is_ok());
+    client.fill(50_000..80_000);
+    assert!(converged(&[&a, &b]).len() > 30_011);
+}
+
+#[test]
+fn a_master_waits_for_the_rows_that_its_peer_has_received_but_not_yet_applied() {
+    assert_a_backlog_is_waited_for(Program::Lycosa);
+}
+
+#[test]
+fn a_master_gets_its_rows_back_even_if_a_later_xlog_survived() {
+    let (mut a, b) = pair_with_shared_rows(Program::Lycosa);
+    a.restart();
+    b.client().create_space(600, json!({}));
+    converged(&[&a, &b]);
+    a.stop();
+    lose_rows(&a);
+    assert_rows_return_before_a_write(&mut a, &b);
+    assert_eq!((a.client().tuples(600).len(), a.files("aside").len()), (0, 1));
+}
+
+#[test]
+fn a_master_that_wrote_too_early_says_that_it_has_diverged_and_fetches_nothing() {
+    let (mut a, mut b) = pair_with_shared_rows(Program::Lycosa);
+    b.stop();
+    a.kill();
+    lose_rows(&a);
+    a.set("replication_connect_quorum", 0);
+    a.start();
+    a.client().fill([11]);
+    b.start();
+    assert_has(a.wait_for_upstream(2, "stopped")["message"].to_string(), "diverged");
+    assert_eq!((&a.info()["ro_reason"], ids(&a.tuples())), (&json!("diverged"), vec![11]));
 }
 
 #[test]

@@ -56,6 +56,16 @@ fn zeros_after_the_last_block_are_dropped() {
 }
 
 #[test]
+fn a_last_block_whose_later_sectors_never_reached_the_disk_is_dropped() {
+    let mut server = killed();
+    server.start();
+    server.client().insert(SPACE, json!([4, "x".repeat(10_000)])).unwrap();
+    server.kill();
+    edit_last(&server, "xlog", |content| content[4096..].fill(0));
+    assert_recovers(&mut server, &[1, 2, 3]);
+}
+
+#[test]
 fn an_xlog_of_zero_length_does_not_block_the_next_of_the_same_name() {
     let mut server = killed();
     server.start();
@@ -159,4 +169,20 @@ fn local_spaces_survive_a_restart_and_temporary_ones_only_as_definitions() {
         (ids(&server.client().tuples(600)), server.client().tuples(601).len()),
         (vec![1, 2], 0)
     );
+}
+
+#[test]
+fn a_space_of_the_type_temporary_leaves_no_trace_even_in_a_snapshot() {
+    const TEMPORARY: u32 = 1 << 30;
+    let mut server = Server::lycosa().with_space();
+    server.configure("read_only", true);
+    let (mut client, vclock) = (server.client(), server.info()["vclock"].clone());
+    client.create_space(TEMPORARY, json!({"type": "temporary"}));
+    client.call(&format!("box.space[{TEMPORARY}]:truncate"), json!([])).unwrap();
+    client.insert(TEMPORARY, json!([1])).unwrap();
+    assert_eq!(server.info()["vclock"], vclock);
+    server.snapshot();
+    server.restart();
+    assert_eq!(server.client().select(TEMPORARY, 0, 2, json!([])).unwrap_err().0, 36);
+    assert_eq!(server.client().tuples(330).len(), 0);
 }

@@ -255,3 +255,37 @@ fn a_member_that_is_deleted_from_the_cluster_turns_read_only_and_says_so() {
         "it was deleted from _cluster",
     );
 }
+
+#[test]
+fn a_link_that_a_conflict_stopped_resumes_when_its_peer_is_rebuilt() {
+    let mut a = Server::lycosa().with_space();
+    let mut b = Server::lycosa()
+        .with("instance_uuid", "aaaaaaaa-0000-4000-8000-000000000002")
+        .following(&[&a])
+        .started();
+    mesh([&mut a, &mut b]);
+    b.configure("replication", json!([]));
+    a.client().fill([1]);
+    b.client().fill([1]);
+    a.wait_for_upstream(2, "stopped");
+    b.stop();
+    fs::remove_dir_all(b.data_dir()).unwrap();
+    b.set("replication", a.uri());
+    b.start();
+    b.wait_until_running();
+    b.client().fill([2]);
+    assert_eq!(converged(&[&a, &b]).len(), 2);
+    assert_eq!(a.wait_for_upstream(2, "follow")["message"], Json::Null);
+}
+
+#[test]
+fn starts_that_fail_after_registration_use_up_one_id_between_them() {
+    let master = Server::lycosa().with_space();
+    let mut replica = Server::lycosa()
+        .with("replicaset_uuid", "aaaaaaaa-0000-4000-8000-000000000001")
+        .following(&[&master]);
+    (0..3).for_each(|_| assert_has(replica.fail_to_start(), "Replica set UUID mismatch"));
+    replica.set("replicaset_uuid", "");
+    replica.start();
+    assert_eq!(ids(&master.client().tuples(320)), [1, 2]);
+}

@@ -6,9 +6,9 @@ use std::time::Instant;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
 use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
-use crate::support::server::Program;
+use crate::support::server::{Program, uris};
 use crate::support::*;
-use crate::{gaps, growing_xlog, own_rows, reconfiguration};
+use crate::{fixtures, gaps, growing_xlog, own_rows, reconfiguration};
 
 macro_rules! with_both_releases {
     ($($test:ident),* $(,)?) => {
@@ -38,6 +38,11 @@ with_both_releases!(
     a_gap_is_retried_in_both_directions,
     reconfiguring_keeps_a_working_link_to_tarantool,
     a_relay_reads_the_growing_xlog_of_tarantools_transactions,
+    lycosa_waits_for_tarantools_backlog_of_its_lost_rows,
+    a_fresh_mesh_forms_whichever_kind_has_the_lowest_uuid,
+    every_kind_of_index_and_engine_replicates_and_survives_a_restart,
+    sequences_and_transactions_cross_in_both_directions,
+    locale_collations_sort_as_in_tarantool,
     a_synchronous_write_stops_the_link_instead_of_being_shown_unconfirmed,
     a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical,
 );
@@ -247,14 +252,23 @@ fn mixed_transactions_pass_through_lycosa_whole_and_without_their_local_rows(tar
 fn net_box_reads_the_schema_and_the_data(tarantool: Program) {
     let (theirs, ours) = (Server::new(tarantool).started(), Server::lycosa().with_space());
     let seen = theirs.client().eval(&format!(
-        "local c = require('net.box').connect('{}')
+        "local c = require('net.box').connect('{0}')
          local s = c.space.s512
          s:insert{{1, 'a'}} s:replace{{2, 'b'}} s:upsert({{2}}, {{{{'=', 2, 'c'}}}}) s:update(1, {{{{'!', 3, true}}}})
          c:call('box.cfg', {{{{replication = {{}}}}}})
-         return {{s:select(), s.index.primary:max(), c:call('box.info').status}}",
+         local page = s:select({{}}, {{limit = 1}})
+         if c.new_stream then
+             local stream = c:new_stream()
+             stream:begin() stream.space.s512:delete(1) stream:rollback()
+             local _, position = s:select({{}}, {{limit = 1, fetch_pos = true}})
+             assert(s:select({{}}, {{after = position}})[1][1] == 2)
+             assert(c:watch_once('box.status').status == 'running')
+             assert(require('net.box').connect('{0}', {{fetch_schema = false}}).space.s512:get(2)[2] == 'c')
+         end
+         return {{s:select(), s.index.primary:max(), s.index.primary:count(), #page, c:call('box.info').status}}",
         ours.uri()
     ));
-    assert_eq!(seen, json!([[[1, "a", true], [2, "c"]], [2, "c"], "running"]));
+    assert_eq!(seen, json!([[[1, "a", true], [2, "c"]], [2, "c"], 2, 1, "running"]));
 }
 
 fn lycosa_gets_its_own_lost_rows_back_from_tarantool(tarantool: Program) {
@@ -324,6 +338,164 @@ fn a_synchronous_write_stops_the_link_instead_of_being_shown_unconfirmed(taranto
         "synchronous transactions",
     );
     assert_eq!((replica.tuples().len(), replica.client().tuples(600).len()), (1, 0));
+}
+
+fn lycosa_waits_for_tarantools_backlog_of_its_lost_rows(tarantool: Program) {
+    own_rows::assert_a_backlog_is_waited_for(tarantool);
+}
+
+fn a_fresh_mesh_forms_whichever_kind_has_the_lowest_uuid(tarantool: Program) {
+    for digits in [[1, 2, 3], [3, 2, 1]] {
+        let mut nodes = [Server::new(tarantool.clone()), Server::lycosa(), Server::lycosa()];
+        let list = uris(&nodes.each_ref());
+        for (node, digit) in nodes.iter_mut().zip(digits) {
+            node.set("instance_uuid", format!("aaaaaaaa-0000-4000-8000-00000000000{digit}"));
+            node.set("replication", list.clone());
+            node.spawn();
+        }
+        nodes.iter_mut().for_each(Server::wait_until_loaded);
+        nodes.iter().for_each(Server::wait_until_running);
+        nodes[1].client().create_space(SPACE, json!({}));
+        nodes[1].client().fill([1]);
+        assert_eq!(converged(&nodes.each_ref()).len(), 1);
+    }
+}
+
+fn every_kind_of_index_and_engine_replicates_and_survives_a_restart(tarantool: Program) {
+    let master = Server::new(tarantool).with_space();
+    let make = |suffix: &str, id: u32| {
+        master.client().eval(&format!(
+            "box.schema.func.create('first{suffix}', {{body = 'function(t) return {{t[2]:sub(1, 1)}} end', is_deterministic = true, is_sandboxed = true}})
+             local s = box.schema.space.create('kinds{suffix}', {{id = {id}}})
+             s:create_index('pk', {{type = 'hash'}})
+             s:create_index('ci', {{parts = {{{{2, 'string', collation = 'unicode_ci'}}}}}})
+             s:create_index('func', {{func = 'first{suffix}', parts = {{{{1, 'string'}}}}, unique = false}})
+             s:create_index('point', {{type = 'rtree', parts = {{3, 'array'}}, unique = false}})
+             s:create_index('bits', {{type = 'bitset', parts = {{1, 'unsigned'}}, unique = false}})
+             s:create_index('tags', {{parts = {{{{4, 'number', path = 'tags[*]'}}}}, unique = false}})
+             s:insert{{1, 'Wolf', {{1, 2}}, {{tags = {{require('decimal').new('1.5'), 2}}}}}}
+             s.index.ci:update('WOLF', {{{{'+', '[4].tags[1]', 0.25}}}})
+             local v = box.schema.space.create('vinyl{suffix}', {{id = {id} + 1, engine = 'vinyl', format = {{{{'id', 'unsigned'}}, {{'n', 'unsigned'}}}}}})
+             v:create_index('pk') v:create_index('n', {{parts = {{'n'}}, unique = false}})
+             for id = 1, 3 do v:replace{{id, id}} end
+             box.snapshot()
+             v:replace{{1, 10}} v:delete(2) v:upsert({{3, 0}}, {{{{'+', 2, 5}}}})"
+        ));
+    };
+    make("_joined", 600);
+    let mut replica = Server::lycosa().following(&[&master]).started();
+    make("_followed", 700);
+    assert_same(&master, &replica);
+    replica.restart();
+    assert_same(&master, &replica);
+    replica.snapshot();
+    replica.restart();
+    assert_same(&master, &replica);
+    for index in ["func", "point", "bits"] {
+        assert_eq!(
+            replica
+                .client()
+                .call(&format!("box.space.kinds_followed.index.{index}:select"), json!([]))
+                .unwrap_err()
+                .0,
+            5
+        );
+    }
+    assert_eq!(
+        replica.client().call("box.space.kinds_joined.index.tags:count", json!([1.75])),
+        Ok(json!(1))
+    );
+}
+
+fn sequences_and_transactions_cross_in_both_directions(tarantool: Program) {
+    let (theirs, mut ours) = pair(&tarantool, true);
+    let third = Server::lycosa().following(&[&ours]).started();
+    let (mut lua, mut client) = (theirs.client(), ours.client());
+    let space = lua.eval("local s = box.schema.space.create('auto', {id = 700}) s:create_index('pk', {sequence = true}) s:insert{box.NULL} return s.id");
+    let space = space.as_u64().unwrap() as u32;
+    assert_same(&theirs, &ours);
+    client.create_space(600, json!({"group_id": 1}));
+
+    client.stream = 1;
+    client.request(client::BEGIN, json!({})).unwrap();
+    for (space, tuple) in
+        [(600, json!([1])), (space, json!([null])), (space, json!([null])), (600, json!([2]))]
+    {
+        client.insert(space, tuple).unwrap();
+    }
+    client.request(client::COMMIT, json!({})).unwrap();
+    converged(&[&theirs, &ours, &third]);
+    assert_eq!(
+        lua.eval("return {box.space.auto:insert{box.NULL}[1], box.space.s600:len()}"),
+        json!([4, 0])
+    );
+
+    converged(&[&theirs, &ours, &third]);
+    assert_eq!(ids(&third.client().tuples(space)), [1, 2, 3, 4]);
+    ours.stop();
+    ours.program = tarantool;
+    ours.set("replication", json!([]));
+    ours.start();
+    assert_eq!(
+        ours.client().eval("return {box.space.auto:insert{box.NULL}[1], box.space.s600:len()}"),
+        json!([5, 2])
+    );
+}
+
+fn locale_collations_sort_as_in_tarantool(tarantool: Program) {
+    let master = Server::new(tarantool).with_space();
+    let mut lua = master.client();
+    let words = "a A á ä å aa ab æ b c ch č d e é ё е и й i ı I İ ll ñ n o ö ø oe ß ss š ü ue v w y z ž 10 9 _a -a 中 あ ア";
+    (0..)
+        .zip(words.split(' '))
+        .for_each(|(id, word)| _ = lua.insert(SPACE, json!([id, word])).unwrap());
+    let locales = [
+        "cs_s1",
+        "da_s3",
+        "de__phonebook_s1",
+        "es_s2",
+        "es__traditional_s1",
+        "fi_s3",
+        "be_s1",
+        "sv_s1",
+        "tr_s3",
+        "uk_s3",
+    ];
+    for locale in locales {
+        lua.eval(&format!("box.space.s512:create_index('{locale}', {{parts = {{{{2, 'string', collation = 'unicode_{locale}'}}}}, unique = false}})"));
+    }
+    let replica = Server::lycosa().following(&[&master]).started();
+    for (index, locale) in (1..).zip(locales) {
+        let [theirs, ours] = [&master, &replica]
+            .map(|server| ids(&server.client().select(SPACE, index, 2, json!([])).unwrap()));
+        assert_eq!(ours, theirs, "{locale}");
+    }
+}
+
+#[test]
+#[ignore = "needs a Tarantool 3 binary in TARANTOOL_BIN, Python with msgpack, and ../shared"]
+fn seeded_random_requests_get_the_replies_of_tarantool_3() {
+    let tarantool = || {
+        Server::new(Program::Tarantool(std::env::var_os("TARANTOOL_BIN").expect("TARANTOOL_BIN")))
+            .started()
+    };
+    let (mut theirs, ours, folder) =
+        (tarantool(), Server::lycosa().started(), tempfile::tempdir().unwrap());
+    let requests = run_python("random_requests.py", &["1", "60"]);
+    let mut recorded = Vec::new();
+    for (number, case) in requests.split("{\"case\"").skip(1).enumerate() {
+        let file = [folder.path().join(format!("{number}.jsonl"))];
+        fs::write(&file[0], format!("{{\"case\"{case}")).unwrap();
+        // Some of these cases crash Tarantool 3.3.0, and so have no replies to compare with.
+        if fixtures::run_cases("record", &theirs, &file).0 {
+            recorded.extend(file)
+        } else {
+            theirs = tarantool()
+        }
+    }
+    assert!(recorded.len() >= 50);
+    let (has_passed, output) = fixtures::run_cases("check", &ours, &recorded);
+    assert!(has_passed, "{output}");
 }
 
 /// Run with `--release` and `--nocapture`, it prints the times of `docs/performance.md`.

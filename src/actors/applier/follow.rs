@@ -3,18 +3,18 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore, watch};
 
 use super::Upstream;
-use crate::actors::manager::{Identified, LinkChanged, LinkSubscribed};
+use crate::actors::manager::{Clearance, Identified, LinkChanged, LinkSubscribed};
 use crate::actors::store::{Apply, Feed, PeerHolds};
 use crate::actors::{Core, now, stopping};
 use crate::client::{Client, Connection, Inbox, Outbox};
 use crate::config::Address;
 use crate::proto::replication::{Position, Subscribe, Subscribed, heartbeat_number};
-use crate::proto::{Error, Kind, Lsn, Row, SyncId, Timestamp, Vclock, Version};
+use crate::proto::{Code, Error, Kind, Lsn, ReplicaId, Row, SyncId, Timestamp, Vclock, Version};
 use crate::replication::inflow::Inflow;
 use crate::replication::links::{Failure, LinkId, LinkState, Peer};
 use crate::storage::Dialect;
@@ -22,6 +22,14 @@ use crate::storage::Dialect;
 /// The bytes of rows that one link may have between its socket and the WAL. A larger transaction
 /// goes through alone.
 const CREDIT: usize = 4 << 20;
+
+/// A former follower that does not subscribe again counts as having finished with this node's old
+/// rows once this many ballots in a row, at most a second apart, show no more of them.
+const QUIET_BALLOTS: usize = 4;
+
+pub fn stale_subscription() -> Failure {
+    Code::LOADING.error("subscribing again, for rows that this node has lost").into()
+}
 
 #[derive(Clone)]
 pub struct Attempt {
@@ -41,7 +49,7 @@ impl Attempt {
             is_own: uuid == core.instance,
             is_empty: !client.ballot().await?.is_booted,
         };
-        let Some(replicaset) =
+        let Some(Clearance { replicaset, unsettled }) =
             core.manager.send(Identified { link: *link, peer }).await.map_err(|_| stopping())?
         else {
             // The manager is closing this link.
@@ -76,12 +84,14 @@ impl Attempt {
             feed,
             credits: Arc::new(Semaphore::new(CREDIT)),
             heartbeat: Notify::new(),
+            is_settled: Cell::new(unsettled.is_none()),
             heartbeat_number: Cell::new(None),
             phase: Cell::new(Phase::Subscribed),
         };
         let Connection { inbox, outbox } = &mut client.connection;
         let failure = tokio::select! {
             Err(failure) = subscription.receive(inbox) => failure,
+            Err(failure) = subscription.await_settling(unsettled) => failure,
             Err(failure) = subscription.acknowledge(outbox, outcomes.clone()) => failure,
         };
         // The next attempt must start from what this one has delivered, and a row that the Store
@@ -106,6 +116,8 @@ struct Subscription<'a> {
     feed: Feed,
     credits: Arc<Semaphore>,
     heartbeat: Notify,
+    /// The peer will get no more of this node's rows from before its restart.
+    is_settled: Cell<bool>,
     heartbeat_number: Cell<Option<u64>>,
     phase: Cell<Phase>,
 }
@@ -175,7 +187,7 @@ impl Subscription<'_> {
             let config = core.config();
             let has_news = tokio::select! {
                 _ = outcomes.changed() => true,
-                () = self.heartbeat.notified() => true,
+                () = self.heartbeat.notified() => self.attempt.upstream.borrow().lag.is_some(),
                 () = tokio::time::sleep(config.replication_timeout) => false,
             };
             let timestamp = outcomes.borrow_and_update().clone()?;
@@ -187,7 +199,7 @@ impl Subscription<'_> {
                 .lag
                 .is_some_and(|lag| lag <= config.replication_sync_lag);
             if has_news {
-                self.enter(if is_recent && vclock.covers(&self.offered) {
+                self.enter(if is_recent && self.is_settled.get() && vclock.covers(&self.offered) {
                     Phase::Follow
                 } else {
                     Phase::Sync
@@ -197,6 +209,37 @@ impl Subscription<'_> {
                 .encode(SyncId(0), &mut outbox.buffer);
             outbox.flush(config.patience()).await?;
         }
+    }
+
+    /// What the peer offered may not be all: it can have a backlog of rows from this node's last run.
+    /// To write before those are back would give their LSNs to other rows.
+    async fn await_settling(
+        &self,
+        unsettled: Option<(ReplicaId, watch::Receiver<()>)>,
+    ) -> Result<(), Failure> {
+        let Some((own, mut resubscribed)) = unsettled else { return Ok(()) };
+        let Attempt { core, address, .. } = self.attempt;
+        let stays_quiet = async {
+            for _ in 0..QUIET_BALLOTS {
+                tokio::time::sleep(core.config().replication_timeout.min(Duration::from_secs(1)))
+                    .await;
+                let ballot =
+                    Client::greeted(address, core.config().patience()).await?.ballot().await?;
+                if ballot.vclock.get(own)
+                    > self.offered.get(own).max(core.position().vclock.get(own))
+                {
+                    return Err(stale_subscription());
+                }
+            }
+            Ok(())
+        };
+        tokio::select! {
+            _ = resubscribed.changed() => {}
+            quiet = stays_quiet => quiet?,
+        }
+        self.is_settled.set(true);
+        self.heartbeat.notify_one();
+        Ok(())
     }
 
     fn enter(&self, phase: Phase) {

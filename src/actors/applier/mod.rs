@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::manager::LinkChanged;
 use super::{Core, Vital};
 use crate::config::Address;
-use crate::proto::{Code, Lsn, ReplicaId, Vclock};
+use crate::proto::{Lsn, ReplicaId, Vclock};
 use crate::replication::links::{Failure, LinkId, LinkState};
 use follow::Attempt;
 
@@ -46,6 +46,13 @@ pub struct FetchOwnRows {
     pub lsn: Lsn,
 }
 
+/// Connects at once if the link is not connected, unless it has just failed.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct RetryNow {
+    pub unless_within: Duration,
+}
+
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct CloseLink;
@@ -54,6 +61,8 @@ pub struct Applier {
     attempt: Attempt,
     /// The attempt in progress, or the timer before the next.
     running: SpawnHandle,
+    /// `None` during an attempt.
+    failed_at: Option<Instant>,
     vital: Vital,
 }
 
@@ -68,11 +77,13 @@ impl Applier {
         Self {
             attempt: Attempt { core, link, address, upstream },
             running: SpawnHandle::default(),
+            failed_at: None,
             vital,
         }
     }
 
     fn connect(&mut self, ctx: &mut Context<Self>) {
+        self.failed_at = None;
         let attempt = self.attempt.clone().run().into_actor(self);
         self.running =
             ctx.spawn(attempt.map(|Err(failure), applier, ctx| applier.failed(failure, ctx)));
@@ -81,6 +92,7 @@ impl Applier {
     fn failed(&mut self, failure: Failure, ctx: &mut Context<Self>) {
         let Attempt { core, link, upstream, .. } = &self.attempt;
         upstream.send_modify(|upstream| upstream.offered = None);
+        self.failed_at = Some(Instant::now());
         let state = LinkState::from(failure);
         if !matches!(state, LinkState::Stopped(_)) {
             self.running = ctx.run_later(core.config().replication_timeout, Self::connect);
@@ -109,17 +121,28 @@ impl Handler<FetchOwnRows> for Applier {
     type Result = ();
 
     fn handle(&mut self, FetchOwnRows { own, lsn }: FetchOwnRows, ctx: &mut Context<Self>) {
-        if self
+        // An answer to SUBSCRIBE that is still on its way may be too old as well.
+        let is_enough = self
             .attempt
             .upstream
             .borrow()
             .offered
             .as_ref()
-            .is_some_and(|offered| offered.get(own) < lsn)
-        {
+            .is_some_and(|offered| offered.get(own) >= lsn);
+        if self.failed_at.is_none() && !is_enough {
             ctx.cancel_future(self.running);
-            let reason = Code::LOADING.error("subscribing again, for rows that this node has lost");
-            self.failed(Failure::Link(reason), ctx);
+            self.failed(follow::stale_subscription(), ctx);
+        }
+    }
+}
+
+impl Handler<RetryNow> for Applier {
+    type Result = ();
+
+    fn handle(&mut self, RetryNow { unless_within }: RetryNow, ctx: &mut Context<Self>) {
+        if self.failed_at.is_some_and(|failed_at| failed_at.elapsed() >= unless_within) {
+            ctx.cancel_future(self.running);
+            self.connect(ctx);
         }
     }
 }

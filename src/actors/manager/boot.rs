@@ -5,7 +5,7 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use tracing::{info, warn};
 
-use super::{Loading, StartReplication};
+use super::{Loading, Standing, StartReplication};
 use crate::actors::Core;
 use crate::actors::applier::join::{JoinFailure, Joined, join};
 use crate::actors::checkpointer::{StartCheckpoints, blocking, write_snapshot};
@@ -16,8 +16,8 @@ use crate::config::{Address, Config, Secret};
 use crate::proto::{self, Code, ReplicasetUuid, Vclock};
 use crate::replication::bootstrap::{Answer, Choice, choose};
 use crate::replication::links::Quorum;
-use crate::storage::files::FileError;
 use crate::storage::files::recovery::{self, Loss, Recovered};
+use crate::storage::files::{FileError, FileKind};
 use crate::storage::{Database, Loader, Visibility};
 
 #[derive(Debug, thiserror::Error)]
@@ -62,8 +62,13 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         return Err(BootError::OtherReplicaset { expected, found });
     }
     if !has_files {
-        report(core, "writing the first snapshot".into(), true);
+        report(
+            core,
+            "writing the first snapshot",
+            Standing { is_member: true, ..core.standing.borrow().clone() },
+        );
         write_snapshot(core, database.view()).await?;
+        core.directory.forget_joiner()?;
     }
     let vclock = database.vclock(Visibility::Committed).clone();
     let wal_io = core.wal.send(OpenLog(vclock.clone())).await??;
@@ -73,7 +78,8 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         .map(|member| member.uuid)
         .filter(|uuid| *uuid != core.instance)
         .collect();
-    core.checkpointer.send(StartCheckpoints { peers, is_new: !has_files }).await??;
+    let former_followers =
+        core.checkpointer.send(StartCheckpoints { peers, is_new: !has_files }).await??;
 
     match membership.id_of(core.instance) {
         Some(id) => {
@@ -91,17 +97,24 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
     }
     // With no await between them: the manager shares this thread, so it has its message before any
     // that the Store sends it, and the Store has its own before any applier starts.
-    core.manager.do_send(StartReplication { membership, quorum, wal_io });
+    core.manager.do_send(StartReplication { membership, quorum, former_followers, wal_io });
     core.store.do_send(Open { database, is_orphan: quorum.is_some(), loss, default_memory });
     Ok(())
 }
 
-fn report(core: &Core, activity: String, is_member: bool) {
-    core.manager.do_send(Loading { activity, is_member });
+fn report(core: &Core, activity: &str, standing: Standing) {
+    core.manager.do_send(Loading { activity: activity.to_owned(), standing });
 }
 
 async fn recover(core: &Core) -> Result<Loaded, BootError> {
-    report(core, "recovering from its files".into(), true);
+    let newest = |kind| core.directory.vclock_of(kind, core.directory.list(kind).ok()?.pop()?).ok();
+    let recovering_to =
+        newest(FileKind::Xlog).or_else(|| newest(FileKind::Snapshot)).unwrap_or_default();
+    report(
+        core,
+        "recovering from its files",
+        Standing { is_member: true, recovering_to, ..Standing::default() },
+    );
     let config = core.config();
     let options = recovery::Options {
         force: config.force_recovery,
@@ -114,7 +127,7 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
 }
 
 async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
-    report(core, "asking its peers".into(), false);
+    report(core, "asking its peers", Standing::default());
     let (started, mut previous, mut last_reason) = (Instant::now(), None, String::new());
     loop {
         // Read anew each time: an operator may correct the list while the node waits.
@@ -129,19 +142,32 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
         );
         // The peers were not all asked at one instant, so a choice counts once it has been made twice.
         if previous.replace(choice.clone()).is_none_or(|previous| previous != choice)
-            && !matches!(choice, Choice::Wait(_))
+            && !matches!(choice, Choice::Wait(_) | Choice::Defer(_))
         {
             continue;
         }
+        let bootstrap_leader = match choice {
+            Choice::Join(position) | Choice::Defer(position) => {
+                answers[position].as_ref().ok().map(|(uuid, _)| *uuid)
+            }
+            Choice::Found | Choice::Wait(_) | Choice::Refuse => None,
+        };
+        let report = |activity: &str| {
+            report(core, activity, Standing { bootstrap_leader, ..Standing::default() })
+        };
         let reason = match choice {
             Choice::Found => {
                 return Ok(Loaded { database: found(core, &config), quorum: None, loss: None });
             }
             Choice::Refuse => return Err(BootError::ReadOnlyFounder),
             Choice::Wait(reason) => reason,
+            Choice::Defer(position) => {
+                format!("waiting for {} to found the replica set", config.replication[position])
+            }
             Choice::Join(position) => {
                 let address = &config.replication[position];
-                report(core, format!("joining {address}"), false);
+                report(&format!("joining {address}"));
+                core.directory.remember_joiner(core.instance)?;
                 match join(address, core.instance).await {
                     Ok(Joined { database, was_member }) => {
                         let quorum =
@@ -160,7 +186,7 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
         if reason != last_reason {
             warn!("{reason}");
         }
-        report(core, reason.clone(), false);
+        report(&reason);
         last_reason = reason;
         tokio::time::sleep(config.replication_timeout).await;
     }

@@ -69,27 +69,27 @@ impl Handler<Handover> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, handover: Handover, _: &mut Context<Self>) {
-        let (peer, address) = (handover.request.instance(), &handover.address);
-        let thread = match self.admit(&handover.request) {
+        let (peer, address) = (handover.attached.request.instance(), &handover.address);
+        let thread = match self.admit(&handover.attached.request) {
             Ok(thread) => thread,
             Err(error) => {
                 // It will ask again and again, and its own log says why it is refused.
                 debug!(%peer, %address, "refused a replica: {error}");
-                let (Handover { socket, input, sync, request, .. }, patience) =
+                let (Handover { socket, input, attached, .. }, patience) =
                     (handover, self.core.config().patience());
                 let Ok(socket) = socket.attach() else { return };
                 actix_rt::spawn(async move {
-                    relay::refuse(Connection::new(socket, input), &request, sync, error, patience)
-                        .await
+                    relay::refuse(Connection::new(socket, input), &attached, error, patience).await
                 });
                 return;
             }
         };
+        self.note_request(&handover.attached.request, handover.attached.is_trusted);
         let follower = self.followers.entry(peer).or_default();
         let is_retrying_gap =
             follower.error.as_ref().is_some_and(|error| error.code == Code::XLOG_GAP);
         follower.error.take_if(|_| !is_retrying_gap);
-        match &handover.request {
+        match &handover.attached.request {
             Attach::Join(_) => info!(%peer, %address, "a replica is joining"),
             // It comes back every second until the gap is closed, and the gap is logged once.
             Attach::Subscribe(_) if is_retrying_gap => {}

@@ -2,22 +2,34 @@
 
 use actix::Message;
 use bytes::BytesMut;
+use tokio::sync::{oneshot, watch};
 
-use crate::actors::session::Responder;
+use crate::actors::session::{Attached, Responder};
 use crate::actors::store::StoreStatus;
 use crate::client::socket::Detached;
-use crate::proto::replication::Attach;
-use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid, Result, SyncId, Vclock};
+
+use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock};
 use crate::replication::links::{LinkId, LinkState, Peer, Quorum};
 use crate::storage::schema::Membership;
+
+/// The manager's part of the node's ballot.
+#[derive(Debug, Default, Clone)]
+pub struct Standing {
+    /// The directory has a snapshot, or is about to, so the node belongs to a replica set.
+    pub is_member: bool,
+    pub bootstrap_leader: Option<InstanceUuid>,
+    /// While it recovers, where its newest file starts. Tarantool 2.6 takes a loading peer with an
+    /// empty vclock for a new one, and may found a second replica set.
+    pub recovering_to: Vclock,
+    pub oldest_xlog: Vclock,
+}
 
 /// What a loading node is doing or waiting for.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Loading {
     pub activity: String,
-    /// The directory has a snapshot, so the node belongs to a replica set.
-    pub is_member: bool,
+    pub standing: Standing,
 }
 
 /// The node has loaded. It is an orphan until its links meet `quorum`, if there is one.
@@ -26,6 +38,8 @@ pub struct Loading {
 pub struct StartReplication {
     pub membership: Membership,
     pub quorum: Option<Quorum>,
+    /// The peers that followed this node before it started.
+    pub former_followers: Vec<InstanceUuid>,
     pub wal_io: &'static str,
 }
 
@@ -37,7 +51,7 @@ pub struct StopReplication;
 /// Answered once no relay is left. They end by themselves after sending the last of a closed log.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct AwaitRelays(pub tokio::sync::oneshot::Sender<()>);
+pub struct AwaitRelays(pub oneshot::Sender<()>);
 
 /// From the Store: `_cluster` has changed.
 #[derive(Message)]
@@ -48,14 +62,6 @@ pub struct MembershipChanged(pub Membership);
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct OldestXlog(pub Vclock);
-
-/// VOTE. The status is `None` while the node is loading.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Vote {
-    pub status: Option<StoreStatus>,
-    pub responder: Responder,
-}
 
 /// CALL `box.info`. The status is `None` while the node is loading.
 #[derive(Message)]
@@ -73,10 +79,17 @@ pub struct Reconfigure {
     pub responder: Responder,
 }
 
-/// From an Applier that has been greeted. Answered with the replica set to subscribe for, or with
-/// `None` if the link is to go no further.
+/// What a link needs in order to subscribe.
+pub struct Clearance {
+    pub replicaset: ReplicasetUuid,
+    /// Set while the peer may still be applying rows that this node sent before it restarted, and
+    /// has lost. It closes when the peer subscribes anew, which it does only after the last of them.
+    pub unsettled: Option<(ReplicaId, watch::Receiver<()>)>,
+}
+
+/// From an Applier that has been greeted. Answered with `None` if the link is to go no further.
 #[derive(Message)]
-#[rtype(result = "Option<ReplicasetUuid>")]
+#[rtype(result = "Option<Clearance>")]
 pub struct Identified {
     pub link: LinkId,
     pub peer: Peer,
@@ -105,8 +118,7 @@ pub struct Handover {
     pub input: BytesMut,
     /// For logs.
     pub address: String,
-    pub sync: SyncId,
-    pub request: Attach,
+    pub attached: Attached,
 }
 
 /// From a Relay: its follower holds rows of this node that this node lacks.

@@ -18,7 +18,7 @@ use super::checkpointer::Reschedule;
 use super::store::OptionsChanged;
 use super::{Core, Thread, Vital};
 use crate::config::Config;
-use crate::proto::replication::Ballot;
+
 use crate::proto::{InstanceUuid, Vclock, msgpack};
 use crate::replication::links::{LinkId, Links, Quorum};
 use crate::storage::schema::Membership;
@@ -28,7 +28,7 @@ use upstream::{Leader, PendingCall};
 pub use messages::*;
 
 enum Phase {
-    Loading { activity: String, is_member: bool },
+    Loading { activity: String },
     Running { wal_io: &'static str },
     Stopping,
 }
@@ -41,7 +41,7 @@ pub struct ReplicasetManager {
     started: Instant,
     phase: Phase,
     membership: Membership,
-    oldest_xlog: Vclock,
+    standing: watch::Sender<Standing>,
 
     links: Links,
     leaders: HashMap<LinkId, Leader>,
@@ -49,6 +49,8 @@ pub struct ReplicasetManager {
     applier_thread: Thread,
     /// What the links must meet before the node stops being an orphan, while it is one.
     awaited_quorum: Option<Quorum>,
+    /// See [`Clearance::unsettled`].
+    unsettled: HashMap<InstanceUuid, watch::Sender<()>>,
     pending_calls: Vec<PendingCall>,
 
     followers: BTreeMap<InstanceUuid, Follower>,
@@ -61,7 +63,7 @@ impl ReplicasetManager {
         core: Core,
         config: watch::Sender<Arc<Config>>,
         listen: Vec<String>,
-        has_files: bool,
+        standing: watch::Sender<Standing>,
         applier_thread: Thread,
     ) -> Self {
         Self {
@@ -70,13 +72,14 @@ impl ReplicasetManager {
             config,
             listen,
             started: Instant::now(),
-            phase: Phase::Loading { activity: "starting".into(), is_member: has_files },
+            phase: Phase::Loading { activity: "starting".into() },
             membership: Membership::default(),
-            oldest_xlog: Vclock::default(),
+            standing,
             links: Links::default(),
             leaders: HashMap::new(),
             applier_thread,
             awaited_quorum: None,
+            unsettled: HashMap::new(),
             pending_calls: Vec::new(),
             followers: BTreeMap::new(),
             awaiting_relays: None,
@@ -95,8 +98,9 @@ impl Actor for ReplicasetManager {
 impl Handler<Loading> for ReplicasetManager {
     type Result = ();
 
-    fn handle(&mut self, Loading { activity, is_member }: Loading, _: &mut Context<Self>) {
-        self.phase = Phase::Loading { activity, is_member };
+    fn handle(&mut self, Loading { activity, standing }: Loading, _: &mut Context<Self>) {
+        self.phase = Phase::Loading { activity };
+        self.standing.send_replace(standing);
     }
 }
 
@@ -105,11 +109,14 @@ impl Handler<StartReplication> for ReplicasetManager {
 
     fn handle(
         &mut self,
-        StartReplication { membership, quorum, wal_io }: StartReplication,
+        StartReplication { membership, quorum, former_followers, wal_io }: StartReplication,
         _: &mut Context<Self>,
     ) {
         (self.phase, self.membership, self.awaited_quorum) =
             (Phase::Running { wal_io }, membership, quorum);
+        self.unsettled =
+            former_followers.into_iter().map(|peer| (peer, watch::Sender::new(()))).collect();
+        self.standing.send_modify(|standing| standing.recovering_to = Vclock::default());
         self.configure_links();
     }
 }
@@ -152,24 +159,7 @@ impl Handler<OldestXlog> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, OldestXlog(vclock): OldestXlog, _: &mut Context<Self>) {
-        self.oldest_xlog = vclock;
-    }
-}
-
-impl Handler<Vote> for ReplicasetManager {
-    type Result = ();
-
-    fn handle(&mut self, Vote { status, responder }: Vote, _: &mut Context<Self>) {
-        let ballot = Ballot {
-            is_configured_read_only: self.core.config().read_only,
-            is_read_only: status.as_ref().is_none_or(|status| status.read_only.is_some()),
-            is_booted: !matches!(self.phase, Phase::Loading { is_member: false, .. }),
-            is_anonymous: false,
-            vclock: status.map(|status| status.vclock).unwrap_or_default(),
-            oldest_vclock: self.oldest_xlog.clone(),
-            members: self.membership.members.values().map(|member| member.uuid).collect(),
-        };
-        responder.respond(|reply, out| reply.with_body(out, |out| ballot.encode_body(out)));
+        self.standing.send_modify(|standing| standing.oldest_xlog = vclock);
     }
 }
 

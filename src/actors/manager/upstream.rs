@@ -2,17 +2,18 @@
 //!
 //! [`Links`]: crate::replication::links::Links
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
-use super::{Identified, LinkChanged, LinkSubscribed, PeerIsAhead, ReplicasetManager};
-use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, Upstream};
+use super::{Clearance, Identified, LinkChanged, LinkSubscribed, PeerIsAhead, ReplicasetManager};
+use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
 use crate::actors::store::{CaughtUp, PeerHolds};
-use crate::proto::{Code, ReplicasetUuid};
+use crate::proto::replication::Attach;
+use crate::proto::{Code, InstanceUuid, ReplicaId, ReplicasetUuid, Vclock};
 use crate::replication::links::{Effect, Link, LinkState, Quorum};
 
 /// The applier of one link.
@@ -73,6 +74,44 @@ impl ReplicasetManager {
         self.review_links();
     }
 
+    /// A peer that asks to be served is up, and has finished with any earlier subscription.
+    pub(super) fn note_request(&mut self, request: &Attach, is_trusted: bool) {
+        let peer = request.instance();
+        if let (Attach::Subscribe(subscribe), true) = (request, is_trusted) {
+            self.note_position(peer, subscribe.vclock.clone());
+        }
+        self.unsettled.remove(&peer);
+        let has_new_data = matches!(request, Attach::Join(_));
+        for link in self.links.iter().filter(|link| link.peer == Some(peer)) {
+            // A link that stopped is tried again since the peer may have been rebuilt. Two that both
+            // stop again would go on waking each other, if they did not pause.
+            let unless_within = match link.state {
+                LinkState::Stopped(_) if !has_new_data => self.core.config().replication_timeout,
+                LinkState::Stopped(_) | LinkState::Disconnected(_) => Duration::ZERO,
+                _ => continue,
+            };
+            self.leaders
+                .get(&link.id)
+                .into_iter()
+                .for_each(|leader| leader.applier.do_send(RetryNow { unless_within }));
+        }
+    }
+
+    fn note_position(&self, peer: InstanceUuid, vclock: Vclock) {
+        let is_ahead =
+            |own: &ReplicaId| vclock.get(*own) > self.core.position.borrow().vclock.get(*own);
+        let Some(own) = self.membership.id_of(self.core.instance).filter(is_ahead) else { return };
+        for leader in self
+            .links
+            .iter()
+            .filter(|link| link.peer == Some(peer))
+            .filter_map(|link| self.leaders.get(&link.id))
+        {
+            leader.applier.do_send(FetchOwnRows { own, lsn: vclock.get(own) });
+        }
+        self.core.store.do_send(PeerHolds { peer, vclock });
+    }
+
     /// Ends the waits that the links' states now allow to end.
     pub(super) fn review_links(&mut self) {
         let configured = self.core.config().replication_connect_quorum;
@@ -123,7 +162,7 @@ fn log_change(Link { address, .. }: &Link, state: &LinkState) {
 }
 
 impl Handler<Identified> for ReplicasetManager {
-    type Result = Option<ReplicasetUuid>;
+    type Result = Option<Clearance>;
 
     fn handle(
         &mut self,
@@ -140,8 +179,16 @@ impl Handler<Identified> for ReplicasetManager {
         }
         self.perform(effects);
         // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
-        may_subscribe
-            .then(|| self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil())))
+        let replicaset = self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil()));
+        let unsettled = self
+            .unsettled
+            .get(&peer.uuid)
+            .filter(|_| self.awaited_quorum.is_some())
+            .map(watch::Sender::subscribe);
+        may_subscribe.then(|| Clearance {
+            replicaset,
+            unsettled: self.membership.id_of(self.core.instance).zip(unsettled),
+        })
     }
 }
 
@@ -173,15 +220,6 @@ impl Handler<PeerIsAhead> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, PeerIsAhead { peer, vclock }: PeerIsAhead, _: &mut Context<Self>) {
-        let Some(own) = self.membership.id_of(self.core.instance) else { return };
-        for leader in self
-            .links
-            .iter()
-            .filter(|link| link.peer == Some(peer))
-            .filter_map(|link| self.leaders.get(&link.id))
-        {
-            leader.applier.do_send(FetchOwnRows { own, lsn: vclock.get(own) });
-        }
-        self.core.store.do_send(PeerHolds { peer, vclock });
+        self.note_position(peer, vclock);
     }
 }

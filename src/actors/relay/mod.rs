@@ -12,11 +12,12 @@ use actix::prelude::*;
 use tokio::sync::watch;
 
 use super::manager::{Handover, RelayEnded};
+use super::session::Attached;
 use super::{Core, Vital};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Error, Result, SyncId, Vclock};
+use crate::proto::{Error, Result, Vclock};
 use crate::replication::admission;
 use crate::replication::outflow::Outflow;
 use crate::storage::files::{Cursor, Step, WalPosition};
@@ -69,7 +70,7 @@ impl Actor for Relay {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         let Some(work) = self.work.take() else { return };
-        let peer = work.handover.request.instance();
+        let peer = work.handover.attached.request.instance();
         ctx.spawn(serve(self.core.clone(), work).into_actor(self).map(
             move |outcome, relay, ctx| {
                 relay.vital.release();
@@ -85,15 +86,22 @@ async fn serve(
     core: Core,
     Work { handover, membership, downstream }: Work,
 ) -> Result<Option<Box<Handover>>> {
-    let Handover { socket, input, address, sync, request } = handover;
+    let Handover { socket, input, address, attached } = handover;
+    let Attached { sync, is_trusted, .. } = attached;
     let mut connection = Connection::new(socket.attach()?, input);
-    let outcome = match &request {
+    let outcome = match &attached.request {
         Attach::Join(join) => join::serve(&core, &mut connection, join, sync).await,
-        Attach::Subscribe(subscribe) => {
-            subscribe::serve(&core, &mut connection, subscribe, sync, &membership, &downstream)
-                .await
-                .map(|()| None)
-        }
+        Attach::Subscribe(subscribe) => subscribe::serve(
+            &core,
+            &mut connection,
+            subscribe,
+            sync,
+            is_trusted,
+            &membership,
+            &downstream,
+        )
+        .await
+        .map(|()| None),
     };
     match outcome {
         Ok(Some((sync, subscribe))) => {
@@ -102,8 +110,7 @@ async fn serve(
                 socket,
                 input,
                 address,
-                sync,
-                request: Attach::Subscribe(subscribe),
+                attached: Attached { sync, request: Attach::Subscribe(subscribe), is_trusted },
             })))
         }
         Ok(None) => {
@@ -111,7 +118,7 @@ async fn serve(
             Ok(None)
         }
         Err(Stop::Refusal(error)) => {
-            refuse(connection, &request, sync, error.clone(), core.config().patience()).await;
+            refuse(connection, &attached, error.clone(), core.config().patience()).await;
             Err(error)
         }
         Err(Stop::Broken(error)) => Err(error),
@@ -129,12 +136,11 @@ enum Stop {
 /// Sends `error` as the last thing on the connection.
 pub async fn refuse(
     mut connection: Connection,
-    request: &Attach,
-    sync: SyncId,
+    Attached { sync, request, .. }: &Attached,
     error: Error,
     patience: Duration,
 ) {
-    Reply { sync, schema_version: 0 }
+    Reply { sync: *sync, schema_version: 0 }
         .error(&admission::phrase_for(request, error), &mut connection.outbox.buffer);
     connection.finish(patience).await;
 }

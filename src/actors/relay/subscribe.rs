@@ -34,13 +34,15 @@ pub async fn serve(
     Connection { inbox, outbox }: &mut Connection,
     request: &Subscribe,
     sync: SyncId,
+    is_trusted: bool,
     membership: &Membership,
     downstream: &watch::Sender<Option<Downstream>>,
 ) -> Result<(), Stop> {
     let id_of = |instance| membership.id_of(instance).unwrap_or(ReplicaId::LOCAL);
     let (own, peer) = (id_of(core.instance), request.instance);
     let subscription = Subscription { core, own, peer, version: request.version, sync, downstream };
-    let mut reported = Lsn(0);
+    // The manager has seen the position in the request.
+    let mut reported = if is_trusted { request.vclock.get(own) } else { Lsn::MAX };
     subscription.note(request.vclock.clone(), None, &mut reported);
     _ = core.checkpointer.send(Hold { peer, vclock: request.vclock.clone() }).await;
 

@@ -33,8 +33,16 @@ pub struct Executed {
     pub held_size: usize,
     /// Requests that were left for another turn.
     pub rest: VecDeque<Request>,
-    /// A replication request that the user is allowed to make.
-    pub attach: Option<(SyncId, Box<Attach>)>,
+    pub attach: Option<Box<Attached>>,
+}
+
+/// A replication request that the user is allowed to make.
+#[derive(Debug, Clone)]
+pub struct Attached {
+    pub sync: SyncId,
+    pub request: Attach,
+    /// What it says of the rows that it holds may make this node read-only.
+    pub is_trusted: bool,
 }
 
 /// Replies that were not ready in their request's turn.

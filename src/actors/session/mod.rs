@@ -21,15 +21,15 @@ use tokio_util::io::poll_read_buf;
 use tracing::debug;
 
 use super::Core;
-use super::manager::Handover;
-use super::store::{Execute, Streams};
+use super::manager::{Handover, Standing};
+use super::store::{Events, Execute, Streams};
 use super::wal_writer::BatchId;
 use crate::client::socket::{Detached, Socket};
 use crate::proto::msgpack::{Encode, encoded};
-use crate::proto::replication::Attach;
+
 use crate::proto::reply::Reply;
 use crate::proto::{Command, Greeting, Request, Salt, SyncId, UserId, Version, Watch, frame};
-use watchers::{SHUTDOWN, Watchers};
+use watchers::{BALLOT, SHUTDOWN, Watchers};
 
 pub use messages::*;
 
@@ -84,7 +84,7 @@ pub struct Session {
     output: Vec<u8>,
     /// How much of `output` has been written.
     sent: usize,
-    attach: Option<(SyncId, Box<Attach>)>,
+    attach: Option<Box<Attached>>,
     /// Turns true when the node stops, which then waits for every session to drop this.
     stop: watch::Receiver<bool>,
 }
@@ -137,10 +137,8 @@ impl Session {
             self.write(task)?;
             let parsed =
                 self.parse(config.net_msg_max, config.memtx_max_tuple_size + REQUEST_ALLOWANCE);
-            if self.watchers.is_stale {
-                let (core, stop) = (&self.core, &self.stop);
-                self.watchers.notify(|key| event_value(core, stop, key), &mut self.output);
-            }
+            let (core, stop) = (&self.core, &self.stop);
+            self.watchers.notify(|key| event_value(core, stop, key), &mut self.output);
             self.write(task)?;
             self.submit(ctx, config.net_msg_max);
             let is_idle = self.in_progress == 0
@@ -247,17 +245,23 @@ impl Session {
         }
     }
 
-    fn await_events(&mut self, ctx: &mut Context<Self>) {
-        let mut events = self.core.events.clone();
-        events.mark_unchanged();
-        ctx.spawn(async move { events.changed().await }.into_actor(self).map(
-            |changed, session, ctx| {
-                session.watchers.is_stale = true;
-                if changed.is_ok() {
-                    session.await_events(ctx);
-                }
-            },
-        ));
+    /// The receivers are passed on from one wait to the next, so that no change falls in between.
+    fn await_events(
+        &mut self,
+        mut sources: (watch::Receiver<Events>, watch::Receiver<Standing>),
+        ctx: &mut Context<Self>,
+    ) {
+        let changed = async move {
+            tokio::select! {
+                changed = sources.0.changed() => changed,
+                changed = sources.1.changed() => changed,
+            }
+            .map(|()| sources)
+        };
+        ctx.spawn(changed.into_actor(self).map(|sources, session, ctx| {
+            session.watchers.invalidate();
+            sources.into_iter().for_each(|sources| session.await_events(sources, ctx));
+        }));
     }
 
     fn schedule_expiry(&mut self, ctx: &mut Context<Self>) {
@@ -302,10 +306,10 @@ impl Session {
     }
 
     fn hand_over(&mut self) -> io::Result<()> {
-        if let (Some(socket), Some((sync, request))) = (self.socket.take(), self.attach.take()) {
+        if let (Some(socket), Some(attached)) = (self.socket.take(), self.attach.take()) {
             let (socket, input, address) =
                 (Detached::new(socket)?, mem::take(&mut self.unparsed), self.peer.clone());
-            self.core.manager.do_send(Handover { socket, input, address, sync, request: *request });
+            self.core.manager.do_send(Handover { socket, input, address, attached: *attached });
         }
         Ok(())
     }
@@ -314,6 +318,10 @@ impl Session {
 fn event_value(core: &Core, stop: &watch::Receiver<bool>, key: &str) -> Option<Bytes> {
     match key {
         SHUTDOWN => stop.borrow().then(|| encoded(|out| out.bool(true))),
+        BALLOT => Some(encoded(|out| {
+            core.ballot().encode_body(out);
+            out
+        })),
         _ => core.events.borrow().value(key, core.instance),
     }
 }
@@ -347,11 +355,11 @@ impl Actor for Session {
         ctx.spawn(stopping.into_actor(self).map(|(), session, _| {
             match session.watchers.watches(SHUTDOWN) {
                 // Such a client finishes its work and closes by itself.
-                true => session.watchers.is_stale = true,
+                true => session.watchers.invalidate(),
                 false => session.input = Input::Ended,
             }
         }));
-        self.await_events(ctx);
+        self.await_events((self.core.events.clone(), self.core.standing.clone()), ctx);
         ctx.spawn(Pump);
     }
 }

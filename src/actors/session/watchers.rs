@@ -11,6 +11,8 @@ use crate::proto::{Code, Result, SyncId, reply};
 
 /// Its value turns true when the node is about to stop.
 pub const SHUTDOWN: &str = "box.shutdown";
+/// Tarantool 3 watches this instead of sending VOTE.
+pub const BALLOT: &str = "internal.ballot";
 
 const MAX_KEYS: usize = 1000;
 const MAX_KEY_LEN: usize = 1000;
@@ -19,13 +21,15 @@ const MAX_KEY_LEN: usize = 1000;
 pub struct Watchers {
     keys: BTreeMap<String, Watcher>,
     /// A value or a watcher has changed since the last call of `notify`.
-    pub is_stale: bool,
+    is_stale: bool,
 }
 
 #[derive(Default)]
 struct Watcher {
     /// The WATCH that has not been answered yet.
     waiting: Option<SyncId>,
+    /// Its value has been looked at since anything last changed.
+    is_current: bool,
     /// `None` before the first event.
     sent: Option<Option<Bytes>>,
 }
@@ -50,12 +54,24 @@ impl Watchers {
         self.keys.contains_key(key)
     }
 
+    /// Some value may have changed.
+    pub fn invalidate(&mut self) {
+        self.keys.values_mut().for_each(|watcher| watcher.is_current = false);
+        self.is_stale = true;
+    }
+
     /// Appends the events that are due.
     pub fn notify(&mut self, value_of: impl Fn(&str) -> Option<Bytes>, out: &mut Vec<u8>) {
-        self.is_stale = false;
-        for (key, watcher) in self.keys.iter_mut().filter(|(_, watcher)| watcher.waiting.is_some())
+        if !std::mem::take(&mut self.is_stale) {
+            return;
+        }
+        for (key, watcher) in self
+            .keys
+            .iter_mut()
+            .filter(|(_, watcher)| watcher.waiting.is_some() && !watcher.is_current)
         {
             let value = value_of(key);
+            watcher.is_current = true;
             if let Some(sync) = watcher.waiting.take_if(|_| watcher.sent.as_ref() != Some(&value)) {
                 reply::event(sync, key, value.as_deref(), out);
                 watcher.sent = Some(value);

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::manager::MembershipChanged;
 use super::wal_writer::{Append, BatchId, RolledBack, Rotate};
@@ -201,13 +201,20 @@ impl Data {
 
     fn witness(&mut self, vclock: &Vclock, witness: Witness) {
         let Some(own) = self.database.own_id(Visibility::Latest) else { return };
-        if self.gate.witness(vclock.get(own), witness)
-            && let Some(reason @ ReadOnly::MissingOwnRows { .. }) = self.hazard()
-        {
-            self.has_warned_of_loss = true;
-            warn!("this node is read-only: {reason}");
-            self.announce();
+        let is_ahead = vclock.get(own) > self.database.vclock(Visibility::Latest).get(own);
+        if !(is_ahead && self.gate.witness(vclock.get(own), witness)) {
+            return;
         }
+        self.database.resumed_at().into_iter().for_each(|since| self.gate.diverge(since));
+        match self.hazard() {
+            Some(reason @ ReadOnly::Diverged { .. }) => error!("this node is read-only: {reason}"),
+            Some(reason) => {
+                self.has_warned_of_loss = true;
+                warn!("this node is read-only: {reason}");
+            }
+            None => {}
+        }
+        self.announce();
     }
 }
 

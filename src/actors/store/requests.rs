@@ -11,8 +11,8 @@ use actix::Addr;
 use super::commits::Waiter;
 use super::{Data, Execute};
 use crate::actors::checkpointer::Checkpoint;
-use crate::actors::manager::{Describe, Reconfigure, Vote};
-use crate::actors::session::{Answered, Caller, Executed, Responder, Session};
+use crate::actors::manager::{Describe, Reconfigure};
+use crate::actors::session::{Answered, Attached, Caller, Executed, Responder, Session};
 use crate::actors::{Core, now};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
@@ -78,7 +78,7 @@ struct Turn<'a> {
     /// How many requests are answered by `replies`, or need no answer from here.
     answered: usize,
     held: Held,
-    attach: Option<(SyncId, Box<Attach>)>,
+    attach: Option<Box<Attached>>,
     /// The same for every write of a turn; found at the first.
     rules: Option<WriteRules>,
 }
@@ -222,8 +222,8 @@ impl Turn<'_> {
             Command::Ping => reply.ok(self.answer()),
             Command::Id => reply.features(self.answer()),
             Command::Vote => {
-                let status = self.data.as_deref().map(Data::status).ok();
-                self.core.manager.do_send(Vote { status, responder: self.responder(reply) });
+                let ballot = self.core.ballot();
+                reply.with_body(self.answer(), |out| ballot.encode_body(out));
             }
             Command::Login(login) => {
                 let salt = self.caller.salt.clone();
@@ -233,8 +233,9 @@ impl Turn<'_> {
             }
             Command::Call { function, arguments } => self.call(&function, &arguments, reply)?,
             Command::Attach(request) => {
-                self.authorize(&request)?;
-                self.attach = Some((reply.sync, request));
+                let is_trusted = self.authorize(&request)?;
+                self.attach =
+                    Some(Attached { sync: reply.sync, request: *request, is_trusted }.into());
                 self.answered += 1;
             }
         }
@@ -388,7 +389,8 @@ impl Turn<'_> {
     }
 
     /// A JOIN that would end in a refusal to register is refused before any data is sent.
-    fn authorize(&mut self, request: &Attach) -> Result<()> {
+    /// Returns whether the user may register members, and so is believed when it speaks for one.
+    fn authorize(&mut self, request: &Attach) -> Result<bool> {
         let user = self.caller.user;
         let data = self.data()?;
         data.database.access(Visibility::Committed).check_universe(user, Privileges::READ)?;
@@ -398,6 +400,6 @@ impl Turn<'_> {
             membership.lowest_free_id()?;
             data.origin()?;
         }
-        Ok(())
+        Ok(data.database.check_may_register(user).is_ok())
     }
 }

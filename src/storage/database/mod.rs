@@ -23,7 +23,7 @@ use crate::proto::msgpack::{Encode, Token, encoded};
 use crate::proto::replication::Join;
 use crate::proto::reply::Data;
 use crate::proto::{
-    Code, Dml, IndexId, InstanceUuid, Names, Operations, ReplicaId, Result, Select,
+    Code, Dml, IndexId, InstanceUuid, Lsn, Names, Operations, ReplicaId, Result, Select,
 };
 use crate::proto::{SequenceId, SpaceId, Timestamp, UserId, Vclock, Write};
 
@@ -86,14 +86,14 @@ impl Database {
             instance,
             catalog,
             pending: Pending::default(),
-            journal: Journal { vclock, rows: Vec::new() },
+            journal: Journal { vclock, ..Journal::default() },
             schema,
             committed,
         }
     }
 
     /// A copy that costs little, and whose changes reach nobody.
-    fn fork(&self, visibility: Visibility) -> Self {
+    pub fn fork(&self, visibility: Visibility) -> Self {
         let catalog = if visibility == Visibility::Committed {
             self.pending.without(&self.catalog)
         } else {
@@ -164,6 +164,12 @@ impl Database {
         }
     }
 
+    /// The LSN of the first replicated row that this node has written since it started, if any.
+    pub fn resumed_at(&self) -> Option<Lsn> {
+        let own = self.own_id(Visibility::Latest)?;
+        self.journal.first_own.filter(|first| *first <= self.journal.vclock.get(own))
+    }
+
     /// An estimate of the bytes in tuples and indexes.
     pub fn memory(&self) -> usize {
         self.catalog.memory()
@@ -201,7 +207,12 @@ impl Database {
         let completed = self.complete(dml, writer.user)?;
         let dml = completed.as_ref().unwrap_or(dml);
         let Effect { old, new, record } = self.execute(dml, Source::Client(writer))?;
-        if let Some(origin) = origin {
+        // Every user may write some system spaces, and must not fill the log with requests that miss.
+        let is_idle = system::contains(dml.space)
+            && dml.space != system::SEQUENCE_DATA
+            && old.is_none()
+            && new.is_none();
+        if let Some(origin) = origin.filter(|_| !is_idle) {
             self.journal.add_own(origin, dml, record, now);
             if let (system::SPACE, None, Some(created)) = (dml.space, &old, &new) {
                 self.raise_max_id(created, origin, now);
@@ -435,7 +446,8 @@ impl Database {
     pub fn roll_back(&mut self) {
         self.pending.undo(self.committed.changes, &mut self.catalog);
         self.schema = self.committed.schema.clone();
-        self.journal = Journal { vclock: self.committed.vclock.clone(), rows: Vec::new() };
+        self.journal.rows.clear();
+        self.journal.vclock = self.committed.vclock.clone();
     }
 }
 

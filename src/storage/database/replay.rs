@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Database, Mark, OnConflict};
+use super::{Database, Mark, OnConflict, Visibility};
 use crate::proto::{
     Code, Dml, Error, Header, Kind, Lsn, Result, Row, SpaceId, Statement, Vclock, Verdict,
 };
@@ -40,6 +40,13 @@ impl Database {
         };
         if first != held.next() {
             return Err(Error::hole(&self.journal.vclock.replicated(), closing.origin, first));
+        }
+        if let Some(resumed) =
+            self.resumed_at().filter(|_| self.own_id(Visibility::Latest) == Some(closing.origin))
+        {
+            return Err(Code::PROTOCOL.error(format!(
+                "The nodes have diverged: the peer holds other rows under the LSNs that this node has used since {resumed}"
+            )));
         }
         // Applying it would show readers a write that its quorum may yet undo.
         if closing.kind == Kind::SYNC_ROLLBACK

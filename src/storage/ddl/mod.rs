@@ -195,10 +195,6 @@ impl SystemChange<'_> {
             return Err(Code::LOCAL_INSTANCE_ID_IS_READ_ONLY
                 .error(format!("The local instance id {id} is read-only")));
         }
-        if new.access.check_universe(UserId::ADMIN, Privileges::EVERYTHING).is_err() {
-            return Err(Code::GRANT
-                .error("Incorrect grant arguments: can't revoke universe from the admin user"));
-        }
         Ok(())
     }
 }

@@ -68,6 +68,10 @@ impl SystemChange<'_> {
                 user,
                 registry,
             ),
+            system::CLUSTER if self.new.is_some_and(|new| new.field(1) != tuple.field(1)) => {
+                Err(Code::UNSUPPORTED
+                    .error("Space _cluster does not support updates of instance uuid"))
+            }
             system::COLLATION => self.check_collation(tuple, catalog, user, registry),
             _ => Ok(()),
         }
@@ -185,6 +189,10 @@ impl SystemChange<'_> {
                 Err(Code::ROLE_LOOP.error(format!(
                     "Granting role '{name}' to role '{grantee}' would create a loop"
                 )))
+            }
+            Object::Universe if grant.grantee == UserId::ADMIN && self.old.is_some() => {
+                Err(Code::GRANT
+                    .error("Incorrect grant arguments: can't revoke universe from the admin user"))
             }
             _ if self.new.is_some() && grant.privileges == Privileges::default() => {
                 Err(Code::GRANT

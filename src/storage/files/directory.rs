@@ -13,15 +13,16 @@ use super::FileError;
 use super::meta::Meta;
 use super::reader::FileReader;
 use crate::proto::{InstanceUuid, Vclock};
-use crate::storage::disk::Disk;
+use crate::storage::disk::{Disk, Plain};
 
 const IN_PROGRESS: &str = "inprogress";
+const JOINER: &str = "joining.uuid";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FileKind {
     Xlog,
     Snapshot,
-    /// An xlog without rows, set aside as the proof that rows before it have gone missing.
+    /// An xlog header alone: the proof that the log once reached its position.
     LossMarker,
 }
 
@@ -164,6 +165,25 @@ impl Directory {
             None if self.list(FileKind::Xlog)?.is_empty() => Ok(None),
             None => Err(FileError::NoSnapshot { path: self.path.clone() }),
         }
+    }
+
+    /// Keeps a joining node's UUID until it has a snapshot. A master registers it before then, and
+    /// with a new UUID after each failed start it would use up the replica set's ids.
+    pub fn remember_joiner(&self, instance: InstanceUuid) -> Result<(), FileError> {
+        if self.joiner() != Some(instance) {
+            create_atomically(&mut Plain, &self.path.join(JOINER), |disk, file| {
+                disk.write_all(file, instance.to_string().as_bytes(), 0)
+            })?;
+        }
+        Ok(())
+    }
+
+    pub fn joiner(&self) -> Option<InstanceUuid> {
+        fs::read_to_string(self.path.join(JOINER)).ok()?.trim().parse().ok()
+    }
+
+    pub fn forget_joiner(&self) -> Result<(), FileError> {
+        remove(&self.path.join(JOINER))
     }
 
     pub fn remove(&self, kind: FileKind, signature: Signature) -> Result<(), FileError> {

@@ -1,6 +1,6 @@
 //! The data directory: Tarantool's `.xlog` and `.snap` files, and recovery from them.
 
-mod block;
+pub mod block;
 mod cursor;
 mod directory;
 mod error;

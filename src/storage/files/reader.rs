@@ -13,6 +13,8 @@ use super::{FileError, FileKind, Signature};
 use crate::proto::Row;
 
 const READ_SIZE: usize = 256 << 10;
+/// The least that a disk writes or loses at once.
+const SECTOR: u64 = 512;
 
 pub struct FileReader {
     pub path: PathBuf,
@@ -47,7 +49,7 @@ pub enum Beyond {
     /// An intact block, at which the reader now stands.
     Block,
     EndMarker,
-    /// The bad block and all after it are zeros: space that a power cut left unwritten.
+    /// Zeros from the bad block, or from a sector in it, to the end: what a power cut left unwritten.
     Zeros,
     Nothing,
 }
@@ -175,9 +177,11 @@ impl FileReader {
             self.seek(self.offset + 1 + at as u64);
             return Ok(Beyond::Block);
         }
+        let last_sector =
+            (self.end.saturating_sub(1) / SECTOR * SECTOR).saturating_sub(self.offset) as usize;
         Ok(match &self.buffer[..] {
             rest if rest.ends_with(&END_MARKER) => Beyond::EndMarker,
-            rest if rest.iter().all(|byte| *byte == 0) => Beyond::Zeros,
+            rest if rest[last_sector..].iter().all(|byte| *byte == 0) => Beyond::Zeros,
             _ => Beyond::Nothing,
         })
     }

@@ -6,6 +6,7 @@
 //! | A cut block, zeros or an unfinished transaction at a file's end | drop it | drop it |
 //! | A last file of zero length | remove it | remove it |
 //! | Missing rows, none after them, and peers to ask | wait for them | wait for them |
+//! | Missing rows, only replicated ones after them, and peers to ask | wait for all | skip their LSNs |
 //! | Missing rows otherwise | stop | skip their LSNs |
 //! | A bad block | stop | go on at the next good one |
 //! | A row that cannot be applied | stop | skip it |
@@ -20,7 +21,8 @@ use std::{fs, thread};
 
 use tracing::{info, warn};
 
-use super::directory::with_suffix;
+use super::directory::{create_atomically, with_suffix};
+use super::meta::Meta;
 use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature};
 use crate::proto::{Code, Error, InstanceUuid, Row, Vclock};
@@ -83,6 +85,8 @@ pub fn recover(
     let xlogs = recovery.usable_xlogs()?;
     let first = xlogs.partition_point(|xlog| *xlog <= snapshot).saturating_sub(1);
     recovery.replay_xlogs(&xlogs[first..])?;
+    // As in Tarantool, a synchronous transaction that the log leaves undecided stands.
+    recovery.database.settle();
     Ok(Recovered { loss: recovery.outstanding_loss()?, database: recovery.database })
 }
 
@@ -206,12 +210,14 @@ impl Recovery<'_> {
             let (path, start) = (reader.path.clone(), reader.meta.vclock.clone());
             if !self.vclock().reaches(&start) {
                 let gap = Error::gap(self.vclock(), &start);
-                let is_last = position + 1 == xlogs.len();
-                if self.options.has_peers && is_last && !self.has_blocks(*xlog)? {
-                    warn!("{gap}: the peers will be asked for these rows");
-                    return self.rename(&path, &self.directory.file(FileKind::LossMarker, *xlog));
+                if let Some(end) = self.refetchable_end(&start, &xlogs[position..]) {
+                    warn!("{gap}: the peers will be asked for every row after {}", self.vclock());
+                    return self.set_aside(&xlogs[position..], end);
                 }
                 tolerate(self.options, FileError::Gap { path: path.clone(), source: gap })?;
+                warn!(
+                    "the missing rows will never be fetched, so this node may differ from its peers for good"
+                );
                 self.database.skip_to(&start);
             }
             let was_damaged = self.replay(reader)?;
@@ -220,13 +226,45 @@ impl Recovery<'_> {
                 self.rename(&path, &with_suffix(&path, "corrupted"))?;
             }
         }
-        // As in Tarantool, a synchronous transaction that the log leaves undecided stands.
-        self.database.settle();
         Ok(())
     }
 
-    fn has_blocks(&self, xlog: Signature) -> Result<bool, FileError> {
-        Ok(!matches!(self.directory.open(FileKind::Xlog, xlog)?.next()?, Next::Sealed | Next::End))
+    /// Where `later`, the xlogs from `start` on, end, if peers can send all their rows again.
+    fn refetchable_end(&self, start: &Vclock, later: &[Signature]) -> Option<Vclock> {
+        let mut end = Some(start.clone()).filter(|_| self.options.has_peers)?;
+        for xlog in later {
+            let mut reader = self.directory.open(FileKind::Xlog, *xlog).ok()?;
+            end.merge(&reader.meta.vclock);
+            while let Some((_, rows)) =
+                next_block(&mut reader, Options::default(), &mut false).ok()?
+            {
+                // To force recovery is to ask for what is here, and local rows are nowhere else.
+                if self.options.force || rows.iter().any(|row| row.header.is_local) {
+                    return None;
+                }
+                rows.iter().for_each(|row| end.set(row.header.origin, row.header.lsn));
+            }
+        }
+        Some(end)
+    }
+
+    /// The marker comes first, so that a crash in between cannot hide how far the log went.
+    fn set_aside(&self, xlogs: &[Signature], end: Vclock) -> Result<(), FileError> {
+        let (marker, header) = (
+            self.directory.file(FileKind::LossMarker, Signature::from(&end)),
+            Meta::new(self.instance, end, None),
+        );
+        create_atomically(&mut Plain, &marker, |disk, file| {
+            disk.write_all(file, &header.encode(FileKind::LossMarker), 0)
+        })?;
+        for xlog in xlogs.iter().rev() {
+            let mut reader = self.directory.open(FileKind::Xlog, *xlog)?;
+            match reader.next()? {
+                Next::Rows(_) => self.rename(&reader.path, &with_suffix(&reader.path, "aside"))?,
+                _ => self.directory.remove(FileKind::Xlog, *xlog)?,
+            }
+        }
+        Ok(())
     }
 
     /// Returns whether `force_recovery` had to pass a bad block.

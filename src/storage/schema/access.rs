@@ -207,7 +207,11 @@ impl Access {
                     *held = *held | *privileges;
                 }
             }
-            user.universe = user.rights.get(&Object::Universe).copied().unwrap_or_default();
+            // Schemas from before 1.7.7 give `admin` fewer bits than there are now.
+            let innate =
+                if *id == UserId::ADMIN { Privileges::EVERYTHING } else { Privileges::default() };
+            user.universe =
+                innate | user.rights.get(&Object::Universe).copied().unwrap_or_default();
         }
         Ok(access)
     }

@@ -277,6 +277,7 @@ fn descend<'a>(
         (Node::Map(_), _) if was_open => {
             Err(operation.invalid("can not update map by non-string key"))
         }
+        (Node::Value(_, State::Computed), _) => Err(operation.not_found()),
         (_, [Step::Key(_)]) if adds => {
             Err(operation.invalid("can not access by key a non-map field"))
         }

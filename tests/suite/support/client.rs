@@ -22,9 +22,15 @@ pub const AUTH: u32 = 7;
 pub const EVAL: u32 = 8;
 pub const UPSERT: u32 = 9;
 pub const CALL: u32 = 10;
+pub const BEGIN: u32 = 14;
+pub const COMMIT: u32 = 15;
+pub const ROLLBACK: u32 = 16;
 pub const PING: u32 = 64;
 pub const SUBSCRIBE: u32 = 66;
 pub const ID: u32 = 73;
+pub const WATCH: u32 = 74;
+pub const UNWATCH: u32 = 75;
+pub const WATCH_ONCE: u32 = 77;
 
 /// A code and a message.
 pub type Refusal = (u64, String);
@@ -34,8 +40,10 @@ trait Stream: Read + Write + Send {}
 impl<T: Read + Write + Send> Stream for T {}
 
 pub struct Client {
-    stream: BufReader<Box<dyn Stream>>,
+    socket: BufReader<Box<dyn Stream>>,
     pub greeting: String,
+    /// The stream of every request; 0 for none.
+    pub stream: u64,
     unsent: Vec<u8>,
     sync: u64,
 }
@@ -134,7 +142,8 @@ impl Client {
         let (mut stream, mut greeting) = (BufReader::new(stream), [0; 128]);
         stream.read_exact(&mut greeting)?;
         Ok(Self {
-            stream,
+            socket: stream,
+            stream: 0,
             greeting: String::from_utf8(greeting.into()).unwrap(),
             unsent: Vec::new(),
             sync: 0,
@@ -158,7 +167,11 @@ impl Client {
     pub fn queue(&mut self, kind: u32, body: Json) -> u64 {
         self.sync += 1;
         let mut payload = Vec::new();
-        encode(&json!({"0": kind, "1": self.sync}), &mut payload);
+        let mut header = json!({"0": kind, "1": self.sync});
+        if self.stream != 0 {
+            header["10"] = self.stream.into();
+        }
+        encode(&header, &mut payload);
         encode(&body, &mut payload);
         self.queue_payload(&payload);
         self.sync
@@ -174,16 +187,16 @@ impl Client {
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        self.stream.get_mut().write_all(&std::mem::take(&mut self.unsent))
+        self.socket.get_mut().write_all(&std::mem::take(&mut self.unsent))
     }
 
     pub fn receive(&mut self) -> io::Result<Frame> {
         self.flush()?;
         let mut prefix = [0; 5];
-        self.stream.read_exact(&mut prefix)?;
+        self.socket.read_exact(&mut prefix)?;
         assert_eq!(prefix[0], 0xce, "clients take exactly five bytes for the length");
         let mut payload = vec![0; u32::from_be_bytes(prefix[1..].try_into().unwrap()) as usize];
-        self.stream.read_exact(&mut payload)?;
+        self.socket.read_exact(&mut payload)?;
         let mut rest = &payload[..];
         let header = decode(rmpv::decode::read_value(&mut rest).unwrap());
         let raw_body = rest.to_vec();

@@ -10,7 +10,7 @@ pub use serde_json::{Value as Json, json};
 pub use server::{Server, converged, mesh};
 
 /// Long enough for a loaded machine. It is reached only when a test fails.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(20);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
@@ -44,6 +44,18 @@ pub fn shared(path: &str) -> PathBuf {
 /// A Python that has the packages of `tests/python/requirements.txt`.
 pub fn python() -> std::process::Command {
     std::process::Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()))
+}
+
+/// Runs a script of `tests/python`, and returns what it prints.
+#[track_caller]
+pub fn run_python(script: &str, arguments: &[&str]) -> String {
+    let output = python()
+        .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/python").join(script))
+        .args(arguments)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
 }
 
 /// Defines a test for each way of writing the WAL. `auto` is io_uring wherever the kernel allows it.

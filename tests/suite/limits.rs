@@ -1,0 +1,88 @@
+//! Past each limit comes a quick refusal, and the node is unharmed.
+
+use crate::support::client::{AUTH, INSERT, PING};
+use crate::support::server::PASSWORD;
+use crate::support::*;
+
+#[test]
+fn a_large_request_needs_a_login_but_may_follow_it_at_once() {
+    let server = Server::lycosa().with_space();
+    let large = json!({"16": SPACE, "33": [1, "x".repeat(100_000)]});
+    let mut stranger = Client::connect(&server.address).unwrap();
+    stranger.queue_bytes(b"\xce\x00\x02\x00\x00");
+    assert_has(stranger.receive().unwrap().outcome().unwrap_err().1, "log in first");
+
+    let mut client = Client::connect(&server.address).unwrap();
+    let login = (AUTH, client.login_body("admin", PASSWORD));
+    assert!(client.pipeline([login, (INSERT, large.clone())]).iter().all(Result::is_ok));
+
+    client.insert(312, json!([1, 0, "space", SPACE, 2])).unwrap();
+    assert_eq!(
+        Client::connect(&server.address).unwrap().request(INSERT, large).unwrap_err().0,
+        3,
+        "it got as far as the key"
+    );
+}
+
+#[test]
+fn values_nested_too_deep_and_malformed_extensions_are_refused() {
+    let server = Server::lycosa().with_space();
+    let mut client = server.client();
+    let mut upsert = |value: &[u8]| {
+        client.queue_payload(
+            &[b"\x81\x00\x09\x83\x10\xcd\x02\x00\x28\x90\x21\x92\x01", value].concat(),
+        );
+        client.receive().unwrap().outcome().map(drop).map_err(|(code, _)| code)
+    };
+    let nested = |depth| [vec![0x91; depth], vec![0]].concat();
+    assert_eq!([upsert(&nested(990)), upsert(&nested(500_000))], [Ok(()), Err(20)]);
+    for extension in
+        [&b"\xd4\x02\x00"[..], b"\xd5\x01\x00\x12", b"\xd4\x04\x00", b"\xd5\x06\x01\x09"]
+    {
+        assert_eq!(upsert(extension), Err(20), "{extension:x?}");
+    }
+    assert_eq!(upsert(b"\xd4\x63\x00"), Ok(()), "an unknown extension is stored as it is");
+}
+
+#[test]
+fn a_connection_past_the_limit_is_told_why_and_the_operator_still_gets_in() {
+    let server = Server::lycosa().started();
+    let mut operator = server.operator();
+    operator.call("box.cfg", json!([{"max_connections": 5}])).unwrap();
+    let ping = || {
+        let mut client = Client::connect(&server.address).unwrap();
+        client.queue(PING, json!({}));
+        client.receive().unwrap().outcome().map(|_| client)
+    };
+    let (admitted, refused): (Vec<_>, Vec<_>) = (0..10).map(|_| ping()).partition(Result::is_ok);
+    assert!((1..=5).contains(&admitted.len()));
+    assert_has(refused[0].as_ref().err().unwrap().1.clone(), "max_connections is 5");
+    server.operator().request(PING, json!({})).unwrap();
+    drop(admitted);
+    wait_until("room for another", || ping().is_ok());
+}
+
+#[test]
+fn a_small_limit_on_requests_in_flight_only_slows_a_pipeline() {
+    let server = Server::lycosa()
+        .with("net_msg_max", 2)
+        .with("wal_queue_max_size", 1)
+        .with("readahead", 128)
+        .with_space();
+    server.client().fill(0..1000);
+    assert_eq!(server.tuples().len(), 1000);
+}
+
+#[test]
+fn a_full_node_builds_no_index_but_can_be_truncated() {
+    let mut server = Server::lycosa().with_space();
+    let mut client = server.client();
+    client.fill(0..1000);
+    server.configure("memtx_memory", 1000);
+    assert_eq!(
+        client.insert(288, json!([SPACE, 1, "name", "tree", {}, [[1, "string"]]])).unwrap_err().0,
+        2
+    );
+    client.call("box.space.s512:truncate", json!([])).unwrap();
+    assert_eq!(server.tuples().len(), 0);
+}
