@@ -39,20 +39,28 @@ pub fn select(
     };
     let position = space.position_of(request.index)?;
     let index = &space.indexes()[position];
-    let key = if request.shape == Shape::Unique {
-        index.order.exact(&request.key)?
-    } else {
-        index.order.prefix(&request.key)?
-    };
-    let range = range_of(request, &key, index, &asked.def)?;
+    if index.def.kind == IndexKind::Hash && (request.fetches_position || request.after.is_some()) {
+        return Err(lacks("pagination", index, &asked.def));
+    }
     let after = request
         .after
         .as_ref()
         .map(|after| position_bytes(after, index))
         .transpose()?
         .filter(|bytes| !bytes.is_empty());
-    let after =
-        after.as_deref().map(|bytes| position_within(bytes, index, range, &key)).transpose()?;
+    let after = after
+        .as_deref()
+        .map(|bytes| index.order.position(bytes).ok_or_else(invalid_position))
+        .transpose()?;
+    let key = if request.shape == Shape::Unique {
+        index.order.exact(&request.key)?
+    } else {
+        index.order.prefix(&request.key)?
+    };
+    let range = range_of(request.iterator, &key, index, &asked.def)?;
+    if after.as_ref().is_some_and(|position| !is_within(position, index, range, &key)) {
+        return Err(invalid_position());
+    }
 
     let shadow = visible.shadow(space.def.id);
     let sees_all = space.def.id == asked.def.id
@@ -137,24 +145,23 @@ fn position_bytes(after: &After, index: &Index) -> Result<Vec<u8>> {
 }
 
 /// A position on the wrong side of the key belongs to another query.
-fn position_within<'a>(bytes: &'a [u8], index: &Index, range: Range, key: &Key) -> Result<Key<'a>> {
-    let is_within =
-        |position: &Key| match (index.order.compare_keys(position, key), range.direction()) {
-            (Ordering::Equal, _) => true,
-            _ if range.is_equality() => false,
-            (order, direction) => order.is_gt() == (direction == Direction::Forward),
-        };
-    index.order.position(bytes).filter(is_within).ok_or_else(invalid_position)
+fn is_within(position: &Key, index: &Index, range: Range, key: &Key) -> bool {
+    match index.order.compare_keys(position, key) {
+        Ordering::Equal => true,
+        _ if range.is_equality() => false,
+        order => order.is_gt() == (range.direction() == Direction::Forward),
+    }
 }
 
-fn range_of(request: &Select, key: &Key, index: &Index, space: &SpaceDef) -> Result<Range> {
-    let (def, iterator) = (&index.def, request.iterator);
-    let lacks = |feature| {
-        let (index, kind, space) = (&def.name, def.kind, &space.name);
-        Code::UNSUPPORTED_INDEX_FEATURE.error(format!(
-            "Index '{index}' ({kind}) of space '{space}' (memtx) does not support {feature}"
-        ))
-    };
+fn lacks(feature: &str, index: &Index, space: &SpaceDef) -> Error {
+    let (index, kind, space) = (&index.def.name, index.def.kind, &space.name);
+    Code::UNSUPPORTED_INDEX_FEATURE.error(format!(
+        "Index '{index}' ({kind}) of space '{space}' (memtx) does not support {feature}"
+    ))
+}
+
+fn range_of(iterator: u64, key: &Key, index: &Index, space: &SpaceDef) -> Result<Range> {
+    let def = &index.def;
     let last_part = key.len.checked_sub(1).map(|last| &def.parts[last]);
     let range = match iterator {
         0 => Some(Range::Eq),
@@ -173,7 +180,7 @@ fn range_of(request: &Select, key: &Key, index: &Index, space: &SpaceDef) -> Res
         _ => return Err(Code::ILLEGAL_PARAMS.error("Invalid iterator type")),
     };
     if def.kind != IndexKind::Hash {
-        return range.ok_or_else(|| lacks("requested iterator type"));
+        return range.ok_or_else(|| lacks("requested iterator type", index, space));
     }
     let is_whole_scan = key.len == 0 && (iterator == ALL || range == Some(Range::Gt));
     if key.len < def.parts.len() && !is_whole_scan {
@@ -184,14 +191,11 @@ fn range_of(request: &Select, key: &Key, index: &Index, space: &SpaceDef) -> Res
             key.len
         )));
     }
-    if request.fetches_position || request.after.is_some() {
-        return Err(lacks("pagination"));
-    }
     match iterator {
         ALL if key.len > 0 => Ok(Range::All),
         _ => range
             .filter(|range| iterator == ALL || matches!(range, Range::Eq | Range::Gt))
-            .ok_or_else(|| lacks("requested iterator type")),
+            .ok_or_else(|| lacks("requested iterator type", index, space)),
     }
 }
 

@@ -30,7 +30,7 @@ pub enum OnExisting {
 }
 
 impl Space {
-    /// Builds a space with these definitions around `tuples`, checking each of them.
+    /// Builds a space with these definitions around `tuples`, which were checked when they were written.
     pub fn build(
         def: Arc<SpaceDef>,
         index_defs: Vec<Arc<IndexDef>>,
@@ -40,7 +40,7 @@ impl Space {
         if !tuples.is_empty() {
             space.primary()?;
         }
-        tuples.iter().try_for_each(|tuple| space.format.check(tuple.bytes()))?;
+
         space.tuple_memory = tuples.iter().map(Tuple::memory).sum();
         for index in &mut space.indexes {
             index
@@ -68,13 +68,18 @@ impl Space {
     }
 
     /// The same tuples under other definitions. An index whose order is unchanged is not rebuilt.
-    pub fn redefined(&self, def: Arc<SpaceDef>, index_defs: Vec<Arc<IndexDef>>) -> Result<Self> {
+    pub fn redefined(
+        &self,
+        def: Arc<SpaceDef>,
+        index_defs: Vec<Arc<IndexDef>>,
+        checks_tuples: bool,
+    ) -> Result<Self> {
         let mut space = Self::empty(def, index_defs)?;
         if space.indexes.is_empty() {
             return Ok(space);
         }
         // Tarantool meets the tuples in order, so a duplicate before the first misfit is its error.
-        let misfit = (space.format != self.format).then(|| {
+        let misfit = (checks_tuples && space.format != self.format).then(|| {
             self.tuples().enumerate().find_map(|(position, tuple)| {
                 Some((position, space.format.check(tuple.bytes()).err()?))
             })

@@ -21,7 +21,7 @@ async def main():
     typed = [500, Decimal("1.10"), uuid.uuid4(), moment]
     await db.insert("s512", typed)
     updated = await db.update("s512", [500], [["+", 1, Decimal("0.01")]])
-    assert list(updated[0]) == [500, Decimal("1.11"), *typed[2:]]
+    assert list(updated[0]) == [500, Decimal("1.11"), *typed[2:]], updated
 
     stream = db.stream()
     await stream.begin()

@@ -119,7 +119,7 @@ fn every_recorded_directory_recovers_to_what_tarantool_shows_also_after_a_checkp
         // As in Tarantool, `_sequence_data` shows every sequence's value once it is loaded from a snapshot.
         let used = lines(&expected, "sequence").filter(|line| !line["value"].is_null());
         assert_eq!(
-            client.tuples(285),
+            client.select(285, 0, 2, json!([])).unwrap_or_default(),
             used.map(|line| json!([line["id"], line["value"]])).collect::<Vec<_>>(),
             "{case}"
         );

@@ -436,6 +436,7 @@ fn sequences_and_transactions_cross_in_both_directions(tarantool: Program) {
     ours.program = tarantool;
     ours.set("replication", json!([]));
     ours.start();
+    wait_until("it to be writable", || ours.info()["ro"] == false);
     assert_eq!(
         ours.client().eval("return {box.space.auto:insert{box.NULL}[1], box.space.s600:len()}"),
         json!([5, 2])

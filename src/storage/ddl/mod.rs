@@ -78,6 +78,11 @@ impl SystemChange<'_> {
         }
     }
 
+    /// The author of a logged change has checked them, and an index can always be dropped.
+    fn checks_tuples(&self) -> bool {
+        self.client.is_some() && self.new.is_some()
+    }
+
     fn check_client(
         &self,
         needed: Privileges,
@@ -125,7 +130,7 @@ impl SystemChange<'_> {
                 if (def.scope == Scope::Local) != (old.def.scope == Scope::Local) {
                     return Err(cannot_alter(&old.def, "replication group is immutable"));
                 }
-                old.redefined(def, old.index_defs()).map(Some)
+                old.redefined(def, old.index_defs(), self.checks_tuples()).map(Some)
             }
             (Some(old), None) if !old.indexes().is_empty() => Err(Code::DROP_SPACE
                 .error(format!("Can't drop space '{}': the space has indexes", old.def.name))),
@@ -168,7 +173,7 @@ impl SystemChange<'_> {
             ));
         }
         defs.extend(def.map(Arc::new));
-        space.redefined(space.def.clone(), defs)
+        space.redefined(space.def.clone(), defs, self.checks_tuples())
     }
 
     fn truncate(&self, space: &Space) -> Result<Space> {
