@@ -17,7 +17,7 @@ async def main():
     assert len(await db.select("s512")) == 500
     assert [row[0] for row in await db.select("s512", [2], iterator="LT")] == [1, 0]
 
-    moment = datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)
+    moment = datetime.datetime(2020, 1, 2, 3, 4, 5)
     typed = [500, Decimal("1.10"), uuid.uuid4(), moment]
     await db.insert("s512", typed)
     updated = await db.update("s512", [500], [["+", 1, Decimal("0.01")]])

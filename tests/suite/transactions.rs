@@ -85,8 +85,7 @@ fn a_lost_update_a_write_skew_and_a_phantom_are_conflicts() {
         assert_eq!(client.select(SPACE, 0, 6, json!([100])), Ok(Vec::new()));
         client.fill([100 + own]);
     };
-    let anomalies: [&dyn Fn(&mut Client, u64); 3] = [&lost_update, &write_skew, &phantom];
-    for anomaly in anomalies {
+    for anomaly in [lost_update, write_skew, phantom] {
         let mut clients = [begun(&server), begun(&server)];
         (1..).zip(&mut clients).for_each(|(own, client)| anomaly(client, own));
         assert_eq!(commit(&mut clients[0]), Ok(()));

@@ -141,10 +141,7 @@ impl Session {
             self.watchers.notify(|key| event_value(core, stop, key), &mut self.output);
             self.write(task)?;
             self.submit(ctx, config.net_msg_max);
-            let is_idle = self.in_progress == 0
-                && self.received.is_empty()
-                && self.returned.is_empty()
-                && self.output.is_empty();
+            let is_idle = self.in_progress == 0 && self.is_caught_up() && self.output.is_empty();
             match self.input {
                 Input::Ended if is_idle => return Poll::Ready(Ok(())),
                 Input::Paused if is_idle && self.attach.is_some() => {
@@ -162,6 +159,11 @@ impl Session {
                 _ => return Poll::Pending,
             }
         }
+    }
+
+    /// The Store has executed every request that has been parsed.
+    fn is_caught_up(&self) -> bool {
+        self.caller.is_some() && self.received.is_empty() && self.returned.is_empty()
     }
 
     fn write(&mut self, task: &mut task::Context) -> io::Result<()> {
@@ -201,14 +203,7 @@ impl Session {
                     Request::decode(frame)
                 }
                 // A login may be on its way, and raise the limit.
-                Err(_)
-                    if !is_trusted
-                        && (self.caller.is_none()
-                            || !self.received.is_empty()
-                            || !self.returned.is_empty()) =>
-                {
-                    return Parsed::Blocked;
-                }
+                Err(_) if !is_trusted && !self.is_caught_up() => return Parsed::Blocked,
                 Err(mut error) => {
                     if !is_trusted && error.message.contains("limit") {
                         error.message = format!("{}; log in first", error.message).into();

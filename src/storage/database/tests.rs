@@ -1,7 +1,9 @@
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 
 use super::*;
@@ -53,8 +55,19 @@ fn read(
     iterator: u64,
     key: Json,
 ) -> Vec<[u64; 3]> {
+    read_from(database, visibility, SPACE, index, iterator, key)
+}
+
+fn read_from<T: DeserializeOwned>(
+    database: &mut Database,
+    visibility: Visibility,
+    space: SpaceId,
+    index: u32,
+    iterator: u64,
+    key: Json,
+) -> Vec<T> {
     let request = Select {
-        space: SPACE,
+        space,
         index: IndexId(index),
         iterator,
         key: pack(&key),
@@ -213,4 +226,68 @@ fn an_update_that_the_releases_disagree_on_is_logged_as_its_result() {
     }
     let kinds: Vec<_> = logged(&mut database).into_iter().map(|(kind, ..)| kind).collect();
     assert_eq!(kinds, [Kind::REPLACE, Kind::UPDATE, Kind::REPLACE, Kind::REPLACE]);
+}
+
+/// The index is modelled by a `BTreeMap` from its key, then the primary key, to the tuple.
+#[test]
+fn a_multikey_nullable_descending_index_matches_a_btreemap_under_every_iterator() {
+    type Key = (Reverse<Option<i64>>, String);
+
+    let mut database = database();
+    let space = SpaceId(513);
+    replace(&mut database, system::SPACE, json!([space, 1, "m", "memtx", 0, {}, []])).unwrap();
+    let parts = json!([
+        {"field": 1, "type": "integer", "path": "n", "is_nullable": true, "sort_order": "desc"},
+        {"field": 2, "type": "string", "path": "[*]"},
+    ]);
+    replace(&mut database, system::INDEX, json!([space, 0, "pk", "hash", {}, [[0, "unsigned"]]]))
+        .unwrap();
+    replace(&mut database, system::INDEX, json!([space, 1, "m", "tree", {"unique": false}, parts]))
+        .unwrap();
+
+    let (mut model, mut random) =
+        (BTreeMap::<(Key, u64), Json>::new(), fastrand::Rng::with_seed(3));
+    let number =
+        |random: &mut fastrand::Rng| Some(random.i64(-2..3)).filter(|_| random.u8(..) > 40);
+    let word = |random: &mut fastrand::Rng| format!("eight by{}", random.u8(0..5));
+    for _ in 0..1500 {
+        let (id, n) = (random.u64(0..60), number(&mut random));
+        let words: Vec<_> = (0..random.usize(0..4)).map(|_| word(&mut random)).collect();
+        model.retain(|(_, holder), _| *holder != id);
+        if random.u8(..) < 50 {
+            write(
+                &mut database,
+                space,
+                Write::Delete { index: IndexId::PRIMARY, key: pack(&json!([id])) },
+            )
+            .unwrap();
+        } else {
+            let tuple = json!([id, {"n": n}, words]);
+            model.extend(words.into_iter().map(|word| (((Reverse(n), word), id), tuple.clone())));
+            replace(&mut database, space, tuple).unwrap();
+        }
+
+        let (sought, len, iterator) = (
+            (Reverse(number(&mut random)), word(&mut random)),
+            random.usize(1..3),
+            random.u64(0..7),
+        );
+        let order = |key: &Key| if len == 1 { key.0.cmp(&sought.0) } else { key.cmp(&sought) };
+        let matches = model.iter().filter(|((key, _), _)| match iterator {
+            0 | 1 => order(key).is_eq(),
+            3 => order(key).is_lt(),
+            4 => order(key).is_le(),
+            6 => order(key).is_gt(),
+            _ => order(key).is_ge(),
+        });
+        let mut expected: Vec<_> = matches.map(|(_, tuple)| tuple.clone()).collect();
+        if matches!(iterator, 1 | 3 | 4) {
+            expected.reverse();
+        }
+        let key = if len == 1 { json!([sought.0.0]) } else { json!([sought.0.0, sought.1]) };
+        assert_eq!(
+            read_from::<Json>(&mut database, Visibility::Latest, space, 1, iterator, key),
+            expected
+        );
+    }
 }
