@@ -2,9 +2,8 @@
 
 use std::fs;
 
-use rustix::process::Signal;
-
 use crate::support::client::SUBSCRIBE;
+use crate::support::proxy::Proxy;
 use crate::support::server::Program;
 use crate::support::*;
 
@@ -72,19 +71,32 @@ fn a_master_that_lost_every_xlog_gets_its_schema_and_its_members_back_too() {
     converged(&[&a, &c]);
 }
 
-/// B is frozen while A writes, so it still has A's lost rows to apply when A returns.
+/// A's lost rows are still on their way to B when A returns and asks B what it has.
 pub fn assert_a_backlog_is_waited_for(b: Program) {
-    let (mut a, b) = pair_with_shared_rows(b);
-    b.signal(Signal::STOP);
-    a.client().fill(100..30_000);
-    a.kill();
+    let mut a = Server::lycosa().with("replication_timeout", 2).with_space();
+    let proxy = Proxy::to(&a.address);
+    let b = Server::new(b)
+        .with("replication_timeout", 2)
+        .with("replication", a.uri().replace(&a.address, &proxy.address))
+        .started();
+    a.configure("replication", b.uri());
+    b.wait_for_upstream(1, "follow");
+    a.snapshot();
+
+    let held = proxy.hold();
+    a.client().fill(1..=10);
+    // A clean stop sends the relay's last rows. The xlog that would prove the loss goes too.
+    a.stop();
     lose_rows(&a);
+    fs::remove_file(a.files("xlog").pop().unwrap()).unwrap();
     a.start();
-    b.signal(Signal::CONT);
-    let mut client = a.client();
-    wait_until("a write to be accepted", || client.insert(SPACE, json!([11])).is_ok());
-    client.fill(50_000..80_000);
-    assert!(converged(&[&a, &b]).len() > 30_011);
+    wait_until("the subscription", || a.link(2)["upstream"]["lag"].is_f64());
+    assert_eq!((b.tuples().len(), &a.info()["status"]), (0, &json!("orphan")));
+
+    drop(held);
+    a.wait_until_running();
+    a.client().fill([11]);
+    assert_eq!(ids(&converged(&[&a, &b])), Vec::from_iter(1..=11));
 }
 
 #[test]

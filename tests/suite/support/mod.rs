@@ -1,5 +1,6 @@
 pub mod client;
 pub mod load;
+pub mod proxy;
 pub mod server;
 
 use std::path::{Path, PathBuf};
