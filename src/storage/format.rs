@@ -102,6 +102,10 @@ impl Rule {
         for (step, rule) in &self.inner {
             if *step == Step::Each {
                 for item in msgpack::items(value.as_ref().map_or(NIL, Reader::rest)) {
+                    // Tarantool demands nothing inside an item that is nil.
+                    if item == NIL && !rule.inner.is_empty() && rule.is_nullable {
+                        continue;
+                    }
                     let mut missing = None;
                     rule.check(Some(Reader::new(item)), &mut missing)?;
                     missing.map_or(Ok(()), |rule| Err(rule.missing()))?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use itertools::Either;
 
-use super::field::{FieldType, Scalar};
+use super::field::{FieldType, Number, Scalar};
 use super::path::{self, Step};
 use super::schema::Collation;
 use super::tuple::Tuple;
@@ -24,6 +24,36 @@ pub struct Part {
     /// A tuple with nil here stays out of the index.
     pub excludes_null: bool,
     pub is_descending: bool,
+    /// It is a part of a HASH index.
+    pub is_hashed: bool,
+}
+
+/// One part's value.
+#[derive(Clone, Copy)]
+struct Value<'a> {
+    scalar: Scalar<'a>,
+    /// A float32 that its field's type does not widen.
+    is_narrow: bool,
+}
+
+impl<'a> Value<'a> {
+    #[inline]
+    fn new(token: Token<'a>, kind: FieldType) -> Self {
+        Self {
+            scalar: Scalar::new(token, kind),
+            is_narrow: matches!(token, Token::F32(_)) && kind != FieldType::Double,
+        }
+    }
+
+    /// Tarantool hashes a decimal or a fraction by its bytes. So its HASH index can hold equal numbers
+    /// in different forms, and this one must be able to as well.
+    fn hashed_form(&self) -> (bool, Option<&'a [u8]>) {
+        match self.scalar {
+            Scalar::Number(Number::Decimal(bytes)) => (false, Some(bytes)),
+            Scalar::Number(Number::Float(value)) => (self.is_narrow && value.fract() != 0.0, None),
+            _ => (false, None),
+        }
+    }
 }
 
 impl Part {
@@ -48,24 +78,27 @@ impl Part {
     }
 
     #[inline]
-    fn of<'a>(&self, entry: &'a Entry) -> Scalar<'a> {
-        Scalar::new(
+    fn of<'a>(&self, entry: &'a Entry) -> Value<'a> {
+        Value::new(
             self.seek(entry).and_then(|mut value| value.token().ok()).unwrap_or(Token::Nil),
             self.kind,
         )
     }
 
     #[inline]
-    fn compare(&self, a: Scalar, b: Scalar) -> Ordering {
-        let order = match (&self.collation, a, b) {
+    fn compare(&self, a: Value, b: Value) -> Ordering {
+        let order = match (&self.collation, a.scalar, b.scalar) {
             (Some(collation), Scalar::Str(a), Scalar::Str(b)) => collation.compare(a, b),
-            _ => a.cmp(&b),
+            _ if self.is_hashed => {
+                a.scalar.cmp(&b.scalar).then_with(|| a.hashed_form().cmp(&b.hashed_form()))
+            }
+            _ => a.scalar.cmp(&b.scalar),
         };
         if self.is_descending { order.reverse() } else { order }
     }
 
     #[inline]
-    fn hint(&self, value: Scalar) -> u64 {
+    fn hint(&self, Value { scalar: value, .. }: Value) -> u64 {
         let hint = match (&self.collation, value) {
             (Some(collation), Scalar::Str(text)) => {
                 Scalar::Str(&collation.sort_key(text)).hint(self.kind)
@@ -163,7 +196,10 @@ impl KeyDef {
             }
         };
         entries.filter(|entry| {
-            !self.own().iter().any(|part| part.excludes_null && part.of(entry) == Scalar::Nil)
+            !self
+                .own()
+                .iter()
+                .any(|part| part.excludes_null && part.of(entry).scalar == Scalar::Nil)
         })
     }
 
@@ -185,8 +221,9 @@ impl KeyDef {
         };
         by(&self.own()[self.decided_by_hint..]).then_with(|| {
             // Even in a unique index, keys with a nil never collide.
-            let has_nil =
-                || self.own().iter().any(|part| part.is_nullable && part.of(a) == Scalar::Nil);
+            let has_nil = || {
+                self.own().iter().any(|part| part.is_nullable && part.of(a).scalar == Scalar::Nil)
+            };
             if !self.is_unique || has_nil() {
                 by(&self.parts[self.own_len..])
             } else {
@@ -212,7 +249,7 @@ impl KeyDef {
         self.compare_values(self.values(position), key)
     }
 
-    fn compare_values<'a>(&self, values: impl Iterator<Item = Scalar<'a>>, key: &Key) -> Ordering {
+    fn compare_values<'a>(&self, values: impl Iterator<Item = Value<'a>>, key: &Key) -> Ordering {
         let mut orders = self
             .values(key)
             .zip(values)
@@ -221,23 +258,24 @@ impl KeyDef {
         orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
 
-    fn values<'a>(&self, key: &Key<'a>) -> impl Iterator<Item = Scalar<'a>> {
+    fn values<'a>(&self, key: &Key<'a>) -> impl Iterator<Item = Value<'a>> {
         let mut values = key.parts.clone();
         self.parts[..key.len]
             .iter()
-            .map(move |part| Scalar::new(values.token().unwrap_or(Token::Nil), part.kind))
+            .map(move |part| Value::new(values.token().unwrap_or(Token::Nil), part.kind))
     }
 
     /// Whether `entry` equals `key`, but for a string in the key's last part that only starts its own.
     pub fn extends(&self, entry: &Entry, key: &Key) -> bool {
         self.values(key).zip(&self.parts).enumerate().all(|(position, (theirs, part))| {
-            match (part.of(entry), theirs) {
+            let ours = part.of(entry);
+            match (ours.scalar, theirs.scalar) {
                 (Scalar::Str(ours), Scalar::Str(theirs))
                     if position + 1 == key.len && part.kind == FieldType::String =>
                 {
                     ours.starts_with(theirs)
                 }
-                (ours, theirs) => part.compare(ours, theirs).is_eq(),
+                _ => part.compare(ours, theirs).is_eq(),
             }
         })
     }
@@ -295,7 +333,7 @@ impl KeyDef {
                     .error("The value of key part exceeds the supported range for type"));
             }
             if position == 0 {
-                key.hint = part.hint(Scalar::new(value, part.kind));
+                key.hint = part.hint(Value::new(value, part.kind));
             }
         }
         Ok(key)

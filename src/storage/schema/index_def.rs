@@ -94,6 +94,7 @@ impl IndexDef {
                 Code::WRONG_INDEX_PARTS.error(format!("Wrong index part {ordinal}: {problem}"))
             };
             let (mut part, collation_id) = read_part(reader.value()?).map_err(wrong)?;
+            part.is_hashed = kind == IndexKind::Hash;
             if let Some(id) = collation_id {
                 part.collation = Collation::parse(
                     collation(id).ok_or_else(|| wrong("collation not found by id".into()))?,
@@ -232,7 +233,16 @@ fn read_part(bytes: &[u8]) -> Result<(Part, Option<u32>), String> {
     let is_nullable = options.flag("is_nullable")? == Some(true);
     let excludes_null = options.flag("exclude_null")? == Some(true);
     Ok((
-        Part { field, path, kind, collation: None, is_nullable, excludes_null, is_descending },
+        Part {
+            field,
+            path,
+            kind,
+            collation: None,
+            is_nullable,
+            excludes_null,
+            is_descending,
+            is_hashed: false,
+        },
         collation,
     ))
 }
