@@ -67,11 +67,14 @@ impl Code {
     pub const TIMEOUT: Self = Self(78);
     pub const ACTIVE_TRANSACTION: Self = Self(79);
     pub const NO_SUCH_ROLE: Self = Self(82);
+    pub const CREATE_ROLE: Self = Self(84);
     pub const ROLE_LOOP: Self = Self(87);
     pub const GRANT: Self = Self(88);
     pub const CANT_UPDATE_PRIMARY_KEY: Self = Self(94);
     pub const UPDATE_INTEGER_OVERFLOW: Self = Self(95);
     pub const TRANSACTION_CONFLICT: Self = Self(97);
+    pub const FUNCTION_LANGUAGE: Self = Self(100);
+    pub const RTREE_RECT: Self = Self(101);
     pub const PROTOCOL: Self = Self(104);
     pub const WRONG_INDEX_PARTS: Self = Self(107);
     pub const WRONG_INDEX_OPTIONS: Self = Self(108);

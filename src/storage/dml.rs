@@ -28,6 +28,12 @@ pub enum Source {
     Log(Dialect),
 }
 
+impl Source {
+    fn is_client(self) -> bool {
+        matches!(self, Self::Client(_))
+    }
+}
+
 /// What a request did. Both tuples are `None` if it did nothing.
 #[derive(Default)]
 pub struct Effect {
@@ -78,6 +84,9 @@ pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effec
 
 fn admit(space: &Space, tuple: &[u8], source: Source) -> Result<Tuple> {
     space.format.check(tuple)?;
+    if source.is_client() {
+        space.check_rectangles(tuple)?;
+    }
     match source {
         Source::Client(writer) if tuple.len() > writer.quota.tuple_size => Err(Code::MEMTX_MAX_TUPLE_SIZE.error(format!(
             "Failed to allocate {} bytes for tuple: tuple is too large. Check 'memtx_max_tuple_size' configuration option.",
@@ -134,6 +143,7 @@ fn update(
         old.bytes(),
         &space.format,
         OnFailure::Fail,
+        source.is_client(),
     )?;
     let new = admit(space, &updated.tuple, source)?;
     if !space.primary()?.have_same_key(&old, &new) {
@@ -169,7 +179,8 @@ fn upsert(
     let Some(old) = old else { return put(space, fresh, OnExisting::Refuse) };
 
     let dialect = if let Source::Log(dialect) = source { dialect } else { Dialect::Current };
-    let updated = program.run(old.bytes(), &space.format, OnFailure::Skip(dialect))?;
+    let updated =
+        program.run(old.bytes(), &space.format, OnFailure::Skip(dialect), source.is_client())?;
     let new = admit(space, &updated.tuple, source)?;
     // Where an UPDATE would be refused for this, an UPSERT silently does nothing.
     if !space.primary()?.have_same_key(&old, &new) {

@@ -229,7 +229,8 @@ impl<'a> Scalar<'a> {
             Self::Number(Number::Integer(value)) if kind == FieldType::Integer => {
                 (2, signed(value))
             }
-            Self::Number(number) => (2, number.ordered_bits()),
+            Self::Number(number) if kind == FieldType::Double => (2, number.ordered_bits()),
+            Self::Number(number) => (2, number.rounded().ordered_bits()),
             Self::Str(bytes) => (3, u64::from_be_bytes(padded(bytes))),
             Self::Bin(bytes) => (4, u64::from_be_bytes(padded(bytes))),
             Self::Uuid(bytes) => (5, u64::from_be_bytes(padded(bytes))),
@@ -249,8 +250,8 @@ fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
 
 /// Numbers compare by value, whatever their encoding. NaN is below them all.
 ///
-/// Against a decimal, a float counts as the shortest decimal that rounds to it. Tarantool rounds it
-/// to 15 digits instead, which lets two different floats both equal one decimal: no order at all.
+/// Against a decimal, Tarantool rounds a float to 15 digits. Two floats can then both equal one
+/// decimal, which is no order to sort by, so here the rest of the digits break the tie.
 #[derive(Debug, Clone, Copy)]
 pub enum Number<'a> {
     Integer(i128),
@@ -281,6 +282,33 @@ impl Number<'_> {
         }
     }
 
+    /// A float with a fraction as it counts against a decimal; any other number as it is.
+    fn rounded(self) -> Self {
+        match self {
+            Self::Float(value) if value.fract() != 0.0 && value.abs() < 1e15 => {
+                Self::Float(format!("{value:.14e}").parse().unwrap_or(value))
+            }
+            other => other,
+        }
+    }
+
+    /// Whether Tarantool takes a float and a decimal for equal.
+    pub fn is_like(self, other: Self) -> bool {
+        matches!(
+            (self, other),
+            (Self::Float(_), Self::Decimal(_)) | (Self::Decimal(_), Self::Float(_))
+        ) && self.rounded() == other.rounded()
+    }
+
+    fn cmp_as_decimals(self, other: Self) -> Ordering {
+        match (self.to_decimal(), other.to_decimal()) {
+            (Some(a), Some(b)) => a.compare(&b),
+            (None, _) if self.to_f64() > 0.0 => Ordering::Greater,
+            (None, _) => Ordering::Less,
+            (_, None) => other.cmp_as_decimals(self).reverse(),
+        }
+    }
+
     /// The nearest double, as an integer of the same order.
     fn ordered_bits(self) -> u64 {
         // Adding zero turns -0.0 into 0.0.
@@ -302,17 +330,10 @@ impl Ord for Number<'_> {
             (Self::Float(_), Self::Float(_)) => rounded(),
             (Self::Integer(a), Self::Float(b)) => rounded().then(a.cmp(&(b as i128))),
             (Self::Float(a), Self::Integer(b)) => rounded().then((a as i128).cmp(&b)),
-            _ => match (self.to_decimal(), other.to_decimal()) {
-                (Some(a), Some(b)) => a.compare(&b),
-                (None, _) => {
-                    if self.to_f64() > 0.0 {
-                        Ordering::Greater
-                    } else {
-                        Ordering::Less
-                    }
-                }
-                (_, None) => other.cmp(self).reverse(),
-            },
+            _ => self
+                .rounded()
+                .cmp_as_decimals(other.rounded())
+                .then_with(|| self.cmp_as_decimals(*other)),
         }
     }
 }
@@ -348,6 +369,8 @@ mod tests {
             &[Token::F32(-1.5)],
             &[Token::Uint(0), Token::F64(-0.0), Token::F32(0.0)],
             &[Token::F64(0.1), Token::Ext(EXT_DECIMAL, &[1, 0x1c])],
+            &[Token::Ext(EXT_DECIMAL, &[1, 0x3c])],
+            &[Token::F64(0.1 + 0.2)],
             &[
                 Token::Uint(2),
                 Token::Int(2),

@@ -144,17 +144,7 @@ impl Format {
         for (number, field) in (0..).zip(&def.fields) {
             let (label, name) =
                 (format!("{} ({})", number + 1, field.name), Some(field.name.clone()));
-            if let Some(default) = &field.default {
-                let token = Reader::new(default).token()?;
-                if !field.kind.accepts(&token) {
-                    return Err(Code::DEFAULT_VALUE_TYPE.error(format!(
-                        "Type of the default value does not match tuple field {label} type: expected {}, got {}",
-                        field.kind,
-                        encoding_name(&token)
-                    )));
-                }
-                format.defaults.push((number, default.clone()));
-            }
+            format.defaults.extend(field.default.clone().map(|default| (number, default)));
             format.fields.push((
                 number,
                 Rule { name, kind: field.kind, is_nullable: field.is_nullable, ..Rule::lax(label) },

@@ -60,7 +60,7 @@ impl Index {
     pub fn fill<'a>(&mut self, tuples: impl Iterator<Item = &'a Tuple>) -> Result<(), Collision> {
         let order = &self.order;
         let mut entries: Vec<_> = tuples.flat_map(|tuple| order.entries(tuple)).collect();
-        entries.sort_unstable_by(|a, b| order.compare(a, b));
+        entries.sort_unstable_by(|a, b| order.sort_order(a, b));
         // An array may hold one key twice.
         entries.dedup_by(|a, b| {
             a.tuple.is(&b.tuple) && order.is_multikey() && order.compare(a, b).is_eq()

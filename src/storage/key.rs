@@ -45,6 +45,10 @@ impl<'a> Value<'a> {
         }
     }
 
+    fn is_like(self, other: Value) -> bool {
+        matches!((self.scalar, other.scalar), (Scalar::Number(a), Scalar::Number(b)) if a.is_like(b))
+    }
+
     /// Tarantool hashes a decimal or a fraction by its bytes. So its HASH index can hold equal numbers
     /// in different forms, and this one must be able to as well.
     fn hashed_form(&self) -> (bool, Option<&'a [u8]>) {
@@ -134,6 +138,9 @@ pub struct KeyDef {
     multikey: Option<usize>,
     /// 1 if equal hints mean equal first parts, otherwise 0.
     decided_by_hint: usize,
+    /// A float collides with the decimal that it rounds to, as in Tarantool. That keeps to an order
+    /// only in a unique index of one part, where the two are never both present.
+    rounds_floats: bool,
 }
 
 impl KeyDef {
@@ -153,11 +160,16 @@ impl KeyDef {
         let is_hint_exact = parts[0].kind == FieldType::Unsigned
             && !parts[0].is_nullable
             && parts[0].path.is_empty();
+        let rounds_floats = own.len() == 1
+            && !may_repeat
+            && !own[0].is_hashed
+            && matches!(own[0].kind, FieldType::Number | FieldType::Scalar);
         Self {
             parts,
             own_len: own.len(),
             is_unique,
             multikey,
+            rounds_floats,
             decided_by_hint: is_hint_exact.into(),
         }
     }
@@ -211,6 +223,13 @@ impl KeyDef {
     /// `Equal` means that the two cannot both be in the index.
     #[inline]
     pub fn compare(&self, a: &Entry, b: &Entry) -> Ordering {
+        let are_alike = || self.rounds_floats && self.parts[0].of(a).is_like(self.parts[0].of(b));
+        self.by_hints(a.hint, b.hint)
+            .then_with(|| if are_alike() { Ordering::Equal } else { self.compare_past_hints(a, b) })
+    }
+
+    /// As [`compare`](Self::compare), but a total order even among entries that collide.
+    pub fn sort_order(&self, a: &Entry, b: &Entry) -> Ordering {
         self.by_hints(a.hint, b.hint).then_with(|| self.compare_past_hints(a, b))
     }
 
@@ -250,11 +269,14 @@ impl KeyDef {
     }
 
     fn compare_values<'a>(&self, values: impl Iterator<Item = Value<'a>>, key: &Key) -> Ordering {
-        let mut orders = self
-            .values(key)
-            .zip(values)
-            .zip(&self.parts)
-            .map(|((theirs, ours), part)| part.compare(ours, theirs));
+        let mut orders =
+            self.values(key).zip(values).zip(&self.parts).map(|((theirs, ours), part)| {
+                if self.rounds_floats && ours.is_like(theirs) {
+                    Ordering::Equal
+                } else {
+                    part.compare(ours, theirs)
+                }
+            });
         orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
 

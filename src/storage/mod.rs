@@ -23,7 +23,9 @@ mod tuple;
 mod update;
 
 pub use catalog::ReadView;
-pub use database::{Database, Mark, OnConflict, Transaction, Undecided, Visibility};
+pub use database::{
+    Database, Mark, OnConflict, Transaction, TransactionMemory, Undecided, Visibility,
+};
 pub use dml::{Quota, Writer};
 pub use loader::Loader;
 pub use update::Dialect;

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use super::format::Format;
 use super::index::{Collision, Index};
-use super::schema::{IndexDef, SpaceDef, system};
+use super::path;
+use super::schema::{IndexDef, IndexKind, SpaceDef, system};
 use super::tuple::Tuple;
+use crate::proto::msgpack::{self, NIL, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 
 /// An entry of 16 bytes in nodes that random keys leave about two thirds full.
@@ -156,6 +158,25 @@ impl Space {
         index.or_else(|| self.def.refusal())
     }
 
+    /// A peer that builds the RTREE indexes would refuse a tuple with anything but a point or a box.
+    pub fn check_rectangles(&self, tuple: &[u8]) -> Result<()> {
+        for index in self.unbuilt.iter().filter(|index| index.kind == IndexKind::Rtree) {
+            let value = path::follow(&index.parts[0].full_path(), Reader::new(tuple))
+                .map_or(NIL, |value| value.rest());
+            let is_number = |item| {
+                matches!(
+                    Reader::new(item).token(),
+                    Ok(Token::Uint(_) | Token::Int(_) | Token::F32(_) | Token::F64(_))
+                )
+            };
+            let (point, count) = (index.dimension as usize, msgpack::items(value).count());
+            if ![point, 2 * point].contains(&count) || !msgpack::items(value).all(is_number) {
+                return Err(Code::RTREE_RECT.error(format!("RTree: Field must be an array with {point} (point) or {} (rectangle/box) numeric coordinates", 2 * point)));
+            }
+        }
+        Ok(())
+    }
+
     /// In the order of the primary key.
     pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {
         self.indexes.iter().take(1).flat_map(Index::tuples)
@@ -216,6 +237,8 @@ fn duplicate(space: &SpaceDef, index: &Index, Collision { old, new }: &Collision
     Code::TUPLE_FOUND.error(match space.id {
         // These tuples hold password hashes, and the text may be logged.
         system::USER => place,
+        // Every user may try to write these, and not read them.
+        system::TRUNCATE => place,
         _ => format!("{place} with old tuple - {old:?} and new tuple - {new:?}"),
     })
 }

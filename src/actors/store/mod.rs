@@ -24,7 +24,7 @@ use crate::proto::{Code, ReplicaId, Result, Vclock};
 use crate::replication::gate::{Gate, ReadOnly, Witness};
 use crate::replication::links::Failure;
 
-use crate::storage::{Database, OnConflict, Visibility};
+use crate::storage::{Database, OnConflict, TransactionMemory, Visibility};
 use commits::{Commits, Waiter};
 
 pub use events::Events;
@@ -55,6 +55,7 @@ struct Data {
     default_memory: usize,
     events: watch::Sender<Events>,
     wal_failures: u64,
+    transaction_memory: TransactionMemory,
     /// Whether the log says that own rows are missing.
     has_warned_of_loss: bool,
 }
@@ -242,6 +243,7 @@ impl Handler<Open> for Store {
             default_memory,
             events,
             wal_failures,
+            transaction_memory: TransactionMemory::default(),
             has_warned_of_loss: false,
         });
         if let Some(loss) = loss {

@@ -21,11 +21,13 @@ use crate::proto::{
     StreamId, SyncId, Timestamp, UserId, Write,
 };
 use crate::storage::schema::Privileges;
-use crate::storage::{Database, Quota, Visibility, Writer};
+use crate::storage::{Database, Quota, Transaction, Visibility, Writer};
 
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
 /// a client that asks for much delays the others by little, and one that does not read costs little.
 const MAX_REPLIES_PER_TURN: usize = 1 << 20;
+/// Open transactions may hold this fraction of `memtx_memory` between them, on top of it.
+const TRANSACTION_SHARE: usize = 4;
 
 /// Replies that wait for a commit.
 pub struct Held {
@@ -340,8 +342,19 @@ impl Turn<'_> {
 
     fn begin(&mut self, timeout: Option<Duration>, context: &Context) -> Result<()> {
         let deadline = Instant::now() + timeout.unwrap_or(self.core.config().txn_timeout);
-        let wal_failures = self.data()?.wal_failures;
-        self.caller.streams.begin(context.stream_for("BEGIN")?, deadline, wal_failures)?;
+        let (stream, data) =
+            (context.stream_for("BEGIN")?, self.data.as_deref().map_err(Error::clone)?);
+        // An open transaction keeps old data alive, which is not for a stranger to do.
+        if self.caller.user == UserId::GUEST && !data.events.borrow().is_open_to_guest {
+            return Err(Code::ACCESS_DENIED.error(
+                "A transaction is denied for user 'guest', who may write nothing; log in first",
+            ));
+        }
+        let transaction = Transaction::new(
+            data.transaction_memory.clone(),
+            data.memory_limit() / TRANSACTION_SHARE,
+        );
+        self.caller.streams.begin(stream, transaction, deadline, data.wal_failures)?;
         context.reply.ok(self.answer());
         Ok(())
     }

@@ -36,6 +36,7 @@ impl Streams {
     pub(super) fn begin(
         &mut self,
         id: StreamId,
+        transaction: Transaction,
         deadline: Instant,
         wal_failures: u64,
     ) -> Result<()> {
@@ -48,8 +49,7 @@ impl Streams {
                 "This connection has {MAX_OPEN} transactions open, which is the limit"
             )));
         }
-        self.0
-            .insert(id, Stream { transaction: Ok(Transaction::default()), deadline, wal_failures });
+        self.0.insert(id, Stream { transaction: Ok(transaction), deadline, wal_failures });
         Ok(())
     }
 

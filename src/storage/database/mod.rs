@@ -28,7 +28,7 @@ use crate::proto::{
 use crate::proto::{SequenceId, SpaceId, Timestamp, UserId, Vclock, Write};
 
 pub use replay::Undecided;
-pub use transaction::Transaction;
+pub use transaction::{Transaction, TransactionMemory};
 
 pub struct Database {
     instance: InstanceUuid,

@@ -6,25 +6,62 @@
 //! which makes the transaction serializable. If one does not, that is a conflict.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use foldhash::quality::RandomState;
 
 use super::{Database, Visibility};
 use crate::proto::reply::{Data, Reply};
-use crate::proto::{Code, Dml, Error, ReplicaId, Result, Select, SyncId, Timestamp, UserId};
+use crate::proto::{
+    After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId, Write,
+};
+use crate::storage::ddl;
 use crate::storage::dml::Writer;
-use crate::storage::schema::system;
+use crate::storage::schema::{Privileges, system};
 use crate::storage::tuple::Tuple;
 
-/// The most bytes of requests that one transaction may hold.
-const MAX_SIZE: usize = 256 << 20;
+/// What a fork takes before it is changed, and what a write adds to it in copied tree nodes.
+const FORK_SIZE: usize = 16 << 10;
+const WRITE_SIZE: usize = 1 << 10;
 
-#[derive(Default)]
+/// The memory of all open transactions of one node.
+#[derive(Default, Clone)]
+pub struct TransactionMemory(Arc<AtomicUsize>);
+
+/// One transaction's part of it, which is given back when the transaction ends.
+struct Share {
+    pool: TransactionMemory,
+    size: usize,
+    /// For the whole pool.
+    limit: usize,
+}
+
+impl Share {
+    fn grow(&mut self, size: usize) -> Result<()> {
+        let add = |used: usize| Some(used + size).filter(|used| *used <= self.limit);
+        self.pool.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(|_| {
+            Code::MEMORY_ISSUE.error(format!(
+                "Open transactions would hold over {} bytes; commit sooner, or raise memtx_memory",
+                self.limit
+            ))
+        })?;
+        self.size += size;
+        Ok(())
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.pool.0.fetch_sub(self.size, Ordering::Relaxed);
+    }
+}
+
 pub struct Transaction {
     /// Made by the first statement.
     fork: Option<Box<Database>>,
     steps: Vec<Step>,
-    size: usize,
+    share: Share,
     /// The fork's schema is no longer the real one's.
     has_changed_schema: bool,
     hasher: RandomState,
@@ -42,26 +79,48 @@ fn is_refusal(error: &Error) -> bool {
 }
 
 impl Transaction {
-    /// Counts `size` against the limit, and makes the fork ready for a statement.
+    /// `limit` is what all transactions in `pool` may hold together.
+    pub fn new(pool: TransactionMemory, limit: usize) -> Self {
+        Self {
+            fork: None,
+            steps: Vec::new(),
+            share: Share { pool, size: 0, limit },
+            has_changed_schema: false,
+            hasher: RandomState::default(),
+        }
+    }
+
+    /// Counts `size` against the limit, and makes the fork if this is the first statement.
     fn prepare(
         &mut self,
         database: &Database,
         visibility: Visibility,
         size: usize,
     ) -> Result<&mut Database> {
-        let size = self.size + size + size_of::<Step>();
-        if size > MAX_SIZE {
-            return Err(Code::MEMORY_ISSUE.error(format!(
-                "The transaction is over the limit of {MAX_SIZE} bytes; commit it and begin another"
-            )));
+        self.share
+            .grow(size + size_of::<Step>() + if self.fork.is_none() { FORK_SIZE } else { 0 })?;
+        Ok(self.fork.get_or_insert_with(|| Box::new(database.fork(visibility))))
+    }
+
+    /// A Tarantool peer can check or index existing tuples only at the start of a transaction.
+    fn check_order(&self, dml: &Dml) -> Result<()> {
+        let (system::SPACE | system::INDEX, Some(fork)) = (dml.space, &self.fork) else {
+            return Ok(());
+        };
+        let subject = match &dml.write {
+            Write::Delete { .. } => return Ok(()),
+            Write::Insert { tuple }
+            | Write::Replace { tuple }
+            | Write::Upsert { tuple, .. }
+            | Write::Update { key: tuple, .. } => ddl::subject(tuple),
+        };
+        let has_tuples = subject.is_ok_and(|id| fork.catalog.tuples(id).next().is_some());
+        if has_tuples && self.steps.iter().any(|step| matches!(step, Step::Write { .. })) {
+            return Err(Error::unsupported(
+                "altering a space that has tuples after another write of the same transaction",
+            ));
         }
-        self.size = size;
-        let fork = self.fork.get_or_insert_with(|| Box::new(database.fork(visibility)));
-        if !self.has_changed_schema {
-            // So that a revoked right is gone at once.
-            fork.schema.registry = database.schema(visibility).registry.clone();
-        }
-        Ok(fork)
+        Ok(())
     }
 
     /// The data as this transaction sees it, once it has run a statement.
@@ -78,8 +137,17 @@ impl Transaction {
         select: &Select,
         reply: &mut Data,
     ) -> Result<()> {
+        check_current_rights(database, user, Privileges::READ, select.space)?;
         let hasher = self.hasher.clone();
-        let fork = self.prepare(database, visibility, select.key.len())?;
+        let fork = self.prepare(
+            database,
+            visibility,
+            select.key.len()
+                + select
+                    .after
+                    .as_ref()
+                    .map_or(0, |(After::Position(bytes) | After::Tuple(bytes))| bytes.len()),
+        )?;
         let seen = read_hash(fork, user, select, &hasher);
         fork.select(user, select, Visibility::Latest, reply)
             .inspect(|()| self.steps.push(Step::Read { user, select: select.detached(), seen }))
@@ -94,8 +162,10 @@ impl Transaction {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<Option<Tuple>> {
+        check_current_rights(database, writer.user, Privileges::WRITE, dml.space)?;
+        self.check_order(dml)?;
         let ((dml, size), has_changed_schema) = (dml.detached(), self.has_changed_schema);
-        let fork = self.prepare(database, visibility, size)?;
+        let fork = self.prepare(database, visibility, 2 * size + WRITE_SIZE)?;
         fork.admit(&dml, writer.user, origin)?;
         // The value comes from the real sequence, or any two transactions that use it would conflict.
         let completed = if has_changed_schema {
@@ -155,6 +225,20 @@ impl Transaction {
         }
         repeated
     }
+}
+
+/// The fork has the grants of when it was made, and a revoked right must be gone at once.
+fn check_current_rights(
+    database: &Database,
+    user: UserId,
+    needed: Privileges,
+    space: SpaceId,
+) -> Result<()> {
+    let access = database.access(Visibility::Latest);
+    database
+        .catalog
+        .find(space)
+        .map_or(Ok(()), |space| access.check_space(user, needed, &space.def))
 }
 
 fn read_hash(database: &mut Database, user: UserId, select: &Select, hasher: &RandomState) -> u64 {

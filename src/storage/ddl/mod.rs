@@ -211,6 +211,7 @@ fn check_space_request(
     catalog: &Catalog,
 ) -> Result<()> {
     match (old, new) {
+        (_, Some(SpaceDef { flaw: Some(flaw), .. })) => Err(flaw.clone()),
         (None, Some(new)) if new.engine == Engine::Vinyl => Err(Error::unsupported(format_args!(
             "creating a vinyl space: '{}' would be in memory, so make it memtx",
             new.name

@@ -8,6 +8,7 @@ use crate::storage::field::FieldType;
 use crate::storage::schema::{
     Binding, Collation, Grant, Object, Owned, Privileges, Sequence, system,
 };
+use crate::storage::space::Space;
 use crate::storage::tuple::Tuple;
 
 /// The ids of `guest`, `admin`, `public`, `replication` and `super`.
@@ -23,6 +24,14 @@ pub fn has_grants(catalog: &Catalog, object: Object) -> bool {
     catalog
         .tuples(system::PRIV)
         .any(|tuple| Grant::parse(tuple).is_ok_and(|grant| grant.object == object))
+}
+
+/// A logged row must not name a space whose definition is not logged: it would outlive the space.
+fn recorded_space<'a>(catalog: &'a Catalog, id: SpaceId, feature: &str) -> Result<&'a Space> {
+    let space = Some(catalog.space(id)?).filter(|space| space.def.is_recorded);
+    space.ok_or_else(|| {
+        Code::UNSUPPORTED.error(format!("temporary space does not support {feature}"))
+    })
 }
 
 /// The id, owner and name with which the tuples of several system spaces start.
@@ -52,6 +61,17 @@ impl SystemChange<'_> {
                 if self.new.is_none() && has_grants(catalog, object) {
                     return Err(Code::DROP_FUNCTION
                         .error(format!("Can't drop function {id}: function has grants")));
+                }
+                let is_known = |language: &[u8]| {
+                    [&b"LUA"[..], b"C", b"SQL_EXPR"]
+                        .iter()
+                        .any(|known| known.eq_ignore_ascii_case(language))
+                };
+                if self.new.is_some_and(
+                    |new| matches!(new.field(4), Token::Str(language) if !is_known(language)),
+                ) {
+                    return Err(Code::FUNCTION_LANGUAGE
+                        .error(format!("Unsupported language specified for function '{name}'")));
                 }
                 self.check_owner(user, registry)
             }
@@ -100,7 +120,23 @@ impl SystemChange<'_> {
         } else {
             Object::User(Some(UserId(id)))
         };
-        registry.access.check(user, self.needed(), Owned { object, owner: Some(owner), name })?;
+        // Every user may change their own password.
+        let is_own_row = id == user.0
+            && self
+                .new
+                .is_some_and(|new| (0..4).all(|field| new.field(field) == tuple.field(field)));
+        registry.access.check(
+            user,
+            self.needed(),
+            Owned { object, owner: Some(if is_own_row { user } else { owner }), name },
+        )?;
+        if self.new.is_some_and(|new| {
+            new.field(3) == Token::Str(b"role") && matches!(new.field(4), Token::Map(1..))
+        }) {
+            return Err(Code::CREATE_ROLE.error(format!(
+                "Failed to create role '{name}': authentication data can not be set for a role"
+            )));
+        }
         let cannot_drop = |reason| {
             Err(Code::DROP_USER.error(format!("Failed to drop user or role '{name}': {reason}")))
         };
@@ -140,9 +176,8 @@ impl SystemChange<'_> {
             catalog.tuples(space).filter_map(|tuple| owned(tuple).ok()).find(|(own, ..)| *own == id)
         };
         let (owner, name) = match grant.object {
-            Object::Space(Some(id)) => {
-                catalog.space(id).map(|space| (space.def.owner, space.def.name.as_str()))?
-            }
+            Object::Space(Some(id)) => recorded_space(catalog, id, "privileges")
+                .map(|space| (space.def.owner, space.def.name.as_str()))?,
             Object::Sequence(Some(id)) => {
                 registry.sequence(id).map(|sequence| (sequence.owner, sequence.name.as_str()))?
             }
@@ -227,8 +262,10 @@ impl SystemChange<'_> {
         user: UserId,
         registry: &Registry,
     ) -> Result<()> {
-        let (space, sequence) =
-            (catalog.space(binding.space)?, registry.sequence(binding.sequence)?);
+        let (space, sequence) = (
+            recorded_space(catalog, binding.space, "sequences")?,
+            registry.sequence(binding.sequence)?,
+        );
         registry.access.check(user, Privileges::READ | Privileges::WRITE, sequence.into())?;
         registry.access.check_space(user, Privileges::ALTER, &space.def)?;
         if self.new.is_none() {

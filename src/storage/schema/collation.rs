@@ -10,7 +10,7 @@ use icu_locale_core::Locale;
 
 use super::{Options, identifier};
 use crate::proto::msgpack::Reader;
-use crate::proto::{Code, Error, Result};
+use crate::proto::{Code, Result};
 use crate::storage::tuple::Tuple;
 
 pub struct Collation {
@@ -23,7 +23,7 @@ impl Collation {
     pub fn parse(tuple: &Tuple) -> Result<Option<Self>> {
         let mut reader = Reader::new(tuple.bytes());
         reader.array()?;
-        let (id, name) = (reader.uint()?, identifier(&mut reader)?);
+        let (id, _name) = (reader.uint()?, identifier(&mut reader)?);
         reader.skip(1)?;
         let cannot = |problem: &str| {
             Code::CANT_CREATE_COLLATION.error(format!("Failed to initialize collation: {problem}."))
@@ -33,14 +33,15 @@ impl Collation {
             "ICU" => {}
             _ => return Err(cannot("unknown collation type")),
         }
-        let mut preferences = CollatorPreferences::from(locale(reader.text()?));
-        let options = Options::read(&mut reader)?;
-        let switch = [("on", true), ("off", false)];
-        if choice(options, "french_collation", &switch)? == Some(true) {
-            return Err(Error::unsupported(format_args!(
-                "french_collation (collation '{name}'): use the locale fr_CA"
-            )));
+        let (mut locale, options) = (locale(reader.text()?), Options::read(&mut reader)?);
+        // ICU offers accents in French order only as a locale. Beside another language's rules the
+        // option is passed over, which changes some strings' order but never which are equal.
+        if choice(options, "french_collation", &[("on", true), ("off", false)])? == Some(true)
+            && matches!(locale.id.language.as_str(), "und" | "fr" | "en")
+        {
+            locale.id = icu_locale_core::langid!("fr-CA");
         }
+        let mut preferences = CollatorPreferences::from(locale);
         let case_first = [
             ("off", CollationCaseFirst::False),
             ("upper_first", CollationCaseFirst::Upper),

@@ -40,6 +40,8 @@ pub struct IndexDef {
     pub parts: Vec<Part>,
     /// Its parts are of what a Lua function returns, not of the tuple.
     pub is_functional: bool,
+    /// Of an RTREE index.
+    pub dimension: u32,
     /// What keeps lycosa from building this index. Never set for a primary one.
     pub unsupported: Option<&'static str>,
 }
@@ -72,6 +74,7 @@ impl IndexDef {
         let wrong =
             |problem| Code::WRONG_INDEX_OPTIONS.error(format!("Wrong index options: {problem}"));
         let is_unique = options.flag("unique").map_err(wrong)?.unwrap_or(true);
+        let dimension = options.number("dimension").map_err(wrong)?.unwrap_or(2);
         let mut def = Self {
             id,
             name,
@@ -79,6 +82,7 @@ impl IndexDef {
             is_unique,
             parts: Vec::new(),
             is_functional: false,
+            dimension,
             unsupported,
         };
         if options.number("func").map_err(wrong)?.is_some_and(|function| function != 0) {
@@ -169,6 +173,9 @@ impl IndexDef {
         match (self.kind, &self.parts[..]) {
             (IndexKind::Tree | IndexKind::Hash, _) => Ok(()),
             _ if self.is_unique => Err("BITSET and RTREE indexes can not be unique"),
+            (_, [Part { is_nullable: true, .. }]) => {
+                Err("BITSET and RTREE indexes do not support nullable parts")
+            }
             (IndexKind::Rtree, [Part { kind: FieldType::Array, .. }]) => Ok(()),
             (IndexKind::Rtree, _) => Err("RTREE index must have one part, of type ARRAY"),
             (

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use super::{Options, identifier, system};
-use crate::proto::msgpack::{NIL, Reader, Token};
+use crate::proto::msgpack::{Reader, Token};
 use crate::proto::{Code, Error, Result, SpaceId, UserId};
-use crate::storage::field::FieldType;
+use crate::storage::field::{FieldType, encoding_name};
 use crate::storage::tuple::Tuple;
 
 const MAX_ID: SpaceId = SpaceId(i32::MAX as u32 - 1);
@@ -57,6 +57,8 @@ pub struct SpaceDef {
     pub fields: Vec<FieldDef>,
     /// A rule of this space that lycosa keeps but cannot enforce.
     unsupported: Option<&'static str>,
+    /// Why Tarantool 3 would not create such a space. In a log it may be all the same: the releases differ.
+    pub flaw: Option<Error>,
 }
 
 impl SpaceDef {
@@ -92,9 +94,15 @@ impl SpaceDef {
             is_synchronous: false,
             fields: Vec::new(),
             unsupported: None,
+            flaw: None,
         };
         def.read_options(Options::read(&mut reader)?)?;
         def.read_format(&mut reader)?;
+        if exact_field_count.is_some_and(|count: u32| (count as usize) < def.fields.len()) {
+            def.flaw = Some(
+                def.cannot_create("exact_field_count must be either 0 or >= formatted field count"),
+            );
+        }
         Ok(def)
     }
 
@@ -115,6 +123,9 @@ impl SpaceDef {
         self.is_synchronous = options.flag("is_sync").map_err(wrong)? == Some(true);
         if self.is_synchronous {
             self.unsupported = Some("synchronous spaces");
+        }
+        if options.flag("view").map_err(wrong)? == Some(true) {
+            self.flaw = Some(Error::unsupported("SQL views"));
         }
         self.is_recorded = kind != Some("temporary");
         self.note_constraints(options);
@@ -144,15 +155,51 @@ impl SpaceDef {
                 self.unsupported = Some("default values from Lua functions");
             }
             let collation = options.number("collation").map_err(wrong)?;
-            let default = options
-                .get("default")
-                .and_then(|mut value| value.value().ok())
-                .filter(|value| *value != NIL)
-                .map(<[u8]>::to_vec);
+            if collation.is_some()
+                && !matches!(kind, FieldType::String | FieldType::Scalar | FieldType::Any)
+            {
+                self.flaw = Some(wrong(
+                    "collation is reasonable only for 'string', 'scalar', and 'any' fields".into(),
+                ));
+            }
+            let action = options.text("nullable_action").map_err(wrong)?;
+            if action.is_some_and(|action| action.eq_ignore_ascii_case("none") != is_nullable) {
+                self.flaw =
+                    Some(wrong("conflicting nullability and nullable action properties".into()));
+            }
+            let default =
+                self.read_default(options, action.is_some(), kind, &format!("{ordinal} ({name})"));
             self.note_constraints(options);
             self.fields.push(FieldDef { name, kind, is_nullable, collation, default });
         }
         Ok(())
+    }
+
+    /// In a table that the SQL of Tarantool 2 has made, the same key holds an expression's text.
+    fn read_default(
+        &mut self,
+        options: Options,
+        is_from_sql: bool,
+        kind: FieldType,
+        label: &str,
+    ) -> Option<Vec<u8>> {
+        let mut value = options.get("default")?;
+        match value.peek().ok()? {
+            Token::Nil => None,
+            Token::Str(_) if is_from_sql => None,
+            token if kind.accepts(&token) => value.value().ok().map(<[u8]>::to_vec),
+            token => {
+                self.flaw = Some(Code::DEFAULT_VALUE_TYPE.error(format!(
+                    "Type of the default value does not match tuple field {label} type: expected {kind}, got {}",
+                    encoding_name(&token)
+                )));
+                None
+            }
+        }
+    }
+
+    fn cannot_create(&self, problem: &str) -> Error {
+        Code::CREATE_SPACE.error(format!("Failed to create space '{}': {problem}", self.name))
     }
 
     fn note_constraints(&mut self, options: Options) {

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use itertools::Itertools;
+
 use super::Updated;
 use super::compute::compute;
 use super::parse::{Action, Operation};
@@ -18,12 +20,23 @@ pub struct Draft<'a> {
     fields: Vec<Node<'a>>,
     dialect: Leeway,
     padding: usize,
+    /// The operations with a path that have been applied.
+    trails: Vec<Trail>,
 }
 
-/// Keeps track of the operations that only the current dialect allows.
+struct Trail {
+    field: usize,
+    steps: Vec<Step>,
+    /// It may have added or removed a value.
+    reshapes: bool,
+}
+
+/// Keeps track of the operations that only the current dialect allows, and of their cost.
 struct Leeway {
     is_given: bool,
     was_needed: bool,
+    /// How many items have been moved or searched.
+    work: usize,
 }
 
 impl Leeway {
@@ -192,8 +205,13 @@ impl<'a> Map<'a> {
 
 impl<'a> Draft<'a> {
     pub fn new(tuple: &'a [u8], allows_extensions: bool) -> Self {
-        let dialect = Leeway { is_given: allows_extensions, was_needed: false };
-        Self { fields: msgpack::items(tuple).map(Node::untouched).collect(), dialect, padding: 0 }
+        let dialect = Leeway { is_given: allows_extensions, was_needed: false, work: 0 };
+        Self {
+            fields: msgpack::items(tuple).map(Node::untouched).collect(),
+            dialect,
+            padding: 0,
+            trails: Vec::new(),
+        }
     }
 
     pub fn finish(self, format: &Format, size_hint: usize) -> Updated {
@@ -203,6 +221,32 @@ impl<'a> Draft<'a> {
             .zip(&self.fields)
             .for_each(|(number, field)| field.encode(format.rule(number), &mut tuple));
         Updated { tuple, is_portable: !self.dialect.was_needed }
+    }
+
+    pub fn work(&self) -> usize {
+        self.dialect.work
+    }
+
+    /// Tarantool 2.6 refuses a path that repeats the only other one into its container, and has
+    /// results of its own wherever one operation depends on another.
+    fn apply_inside(&mut self, at: usize, operation: &Operation<'a>, path: &str) -> Result<()> {
+        let field = self.fields.get_mut(at).ok_or_else(|| operation.not_found())?;
+        let steps = operation.steps(path)?;
+        let earlier = self.trails.iter().filter(|trail| trail.field == at);
+        let is_nested =
+            |trail: &Trail| trail.steps.starts_with(&steps) || steps.starts_with(&trail.steps);
+        self.dialect.was_needed |=
+            earlier.clone().any(|trail| trail.reshapes || operation.reshapes() || is_nested(trail));
+        let neighbours = earlier.filter(|trail| trail.steps.starts_with(&steps[..steps.len() - 1]));
+        if neighbours.exactly_one().is_ok_and(|trail| trail.steps == steps) && !self.dialect.ask() {
+            return Ok(());
+        }
+        // A first operation that fails has not touched the field, as far as the order of keys goes.
+        let unopened = matches!(field, Node::Value(..)).then(|| field.clone());
+        descend(field, &steps, operation, &mut self.dialect)
+            .inspect_err(|_| unopened.into_iter().for_each(|unopened| *field = unopened))?;
+        self.trails.push(Trail { field: at, steps, reshapes: operation.reshapes() });
+        Ok(())
     }
 
     pub fn apply(&mut self, operation: &Operation<'a>) -> Result<()> {
@@ -217,9 +261,13 @@ impl<'a> Draft<'a> {
         };
         let operation = &Operation { field: at as i64, ..*operation };
         if let Some(path) = operation.path {
-            let field = self.fields.get_mut(at).ok_or_else(|| operation.not_found())?;
-            return descend(field, &operation.steps(path)?, operation, &mut self.dialect);
+            return self.apply_inside(at, operation, path);
         }
+        // It renumbers the fields, or overwrites one that a path has entered.
+        self.dialect.was_needed |= self
+            .trails
+            .iter()
+            .any(|trail| trail.field == at || trail.field > at && operation.reshapes());
         match operation.action {
             Action::Assign(_) | Action::Insert(_) if at > len => {
                 if !self.dialect.ask() {
@@ -239,6 +287,7 @@ impl<'a> Draft<'a> {
             }
             _ => {}
         }
+        self.dialect.work += if operation.reshapes() { len } else { 0 };
         change_item(&mut self.fields, at, operation, &mut self.dialect)
     }
 }
@@ -255,8 +304,27 @@ fn descend<'a>(
     }
     let was_open = !matches!(node, Node::Value(..));
     node.open()?;
+    dialect.work += match node {
+        Node::Array(items)
+            if !was_open
+                || path.len() == 1
+                    && matches!(operation.action, Action::Insert(_) | Action::Delete(_)) =>
+        {
+            items.len()
+        }
+        Node::Map(map) => map.pairs.len(),
+        _ => 0,
+    };
     let adds = matches!(operation.action, Action::Assign(_) | Action::Insert(_));
     match (node, path) {
+        // Alone, this would be an error. A log can hold it, so it must mean here what it means there.
+        (Node::Array(items), [Step::Index(at)])
+            if was_open
+                && *at as usize >= items.len()
+                && matches!(operation.action, Action::Delete(_)) =>
+        {
+            Ok(())
+        }
         (Node::Array(items), [Step::Index(at)]) => {
             change_item(items, *at as usize, operation, dialect)
         }
@@ -319,7 +387,7 @@ fn change_pair<'a>(
             return Err(operation.invalid("can delete only 1 field from a map in a row"));
         }
         (Action::Delete(_), Some(at)) => map.remove(at),
-        // Alone, this would be an error. A log can hold it, so it must mean here what it means there.
+        // As past the end of an array that another operation has entered.
         (Action::Delete(_), None) if map.is_shared() => {}
         (_, None) => return Err(operation.not_found()),
         (_, Some(at)) => change_value(&mut map.pairs[at].value, operation, dialect)?,

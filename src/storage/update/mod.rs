@@ -10,6 +10,9 @@ use draft::Draft;
 
 pub use parse::Program;
 
+/// The items of arrays and maps that the operations of one request may move or search between them.
+const MAX_WORK: usize = 1 << 24;
+
 /// Whose rules a request is run by. The log holds requests, so the same row can give two results.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
@@ -39,7 +42,14 @@ pub struct Updated {
 }
 
 impl Program<'_> {
-    pub fn run(&self, tuple: &[u8], format: &Format, on_failure: OnFailure) -> Result<Updated> {
+    /// `is_bounded` holds a client to a limit on work, from which a logged request is exempt.
+    pub fn run(
+        &self,
+        tuple: &[u8],
+        format: &Format,
+        on_failure: OnFailure,
+        is_bounded: bool,
+    ) -> Result<Updated> {
         let mut draft = Draft::new(tuple, on_failure != OnFailure::Skip(Dialect::Strict));
         for operation in &self.operations {
             match draft.apply(operation) {
@@ -48,6 +58,11 @@ impl Program<'_> {
                     return Err(error);
                 }
                 _ => {}
+            }
+            if is_bounded && draft.work() > MAX_WORK {
+                return Err(Code::ILLEGAL_PARAMS.error(
+                    "too many operations for so long an array or map; replace the tuple instead",
+                ));
             }
         }
         Ok(draft.finish(format, tuple.len()))

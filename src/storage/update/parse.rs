@@ -96,6 +96,15 @@ impl<'a> Operation<'a> {
         field.ok_or_else(|| self.not_found())
     }
 
+    /// Whether it may add or remove a value. In a map, an assignment may add a key.
+    pub fn reshapes(&self) -> bool {
+        match self.action {
+            Action::Insert(_) | Action::Delete(_) => true,
+            Action::Assign(_) => self.path.is_some(),
+            _ => false,
+        }
+    }
+
     /// The steps of `path` after its first.
     pub fn steps(&self, path: &str) -> Result<Vec<Step>> {
         let definite = |step| match step {
