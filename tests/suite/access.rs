@@ -155,3 +155,28 @@ fn a_user_who_may_only_read_cannot_make_the_master_read_only() {
     bob.request(SUBSCRIBE, json!({"36": uuid, "38": {"1": 1_000_000}})).unwrap();
     master.client().fill([1]);
 }
+
+#[test]
+fn a_right_revoked_during_a_transaction_is_gone_from_it() {
+    let server = Server::lycosa().with_space();
+    let mut bob = user(&server, 32);
+    grant(&server, 32, "space", json!(SPACE), READ | WRITE);
+    bob.stream = 1;
+    bob.request(client::BEGIN, json!({})).unwrap();
+    bob.fill([1]);
+    server.client().delete(312, json!([32, "space", SPACE])).unwrap();
+    assert_eq!(code(bob.select(SPACE, 0, 0, json!([1]))), 42);
+    assert!(!bob.tuples(281).is_empty(), "the views stay open");
+    assert_eq!(code(bob.request(client::COMMIT, json!({}))), 42);
+}
+
+#[test]
+fn a_user_who_may_write_users_changes_their_own_password_only() {
+    let server = Server::lycosa().started();
+    let (mut bob, _) = (user(&server, 32), user(&server, 33));
+    grant(&server, 32, "space", json!(304), READ | WRITE);
+    let change = json!([["=", 4, {"chap-sha1": password_hash("new")}]]);
+    assert_eq!(code(bob.update(304, json!([33]), change.clone())), 42);
+    bob.update(304, json!([32]), change).unwrap();
+    bob.log_in("u32", "new").unwrap();
+}

@@ -1,6 +1,6 @@
 //! Past each limit comes a quick refusal, and the node is unharmed.
 
-use crate::support::client::{AUTH, INSERT, PING};
+use crate::support::client::{AUTH, BEGIN, INSERT, PING, ROLLBACK};
 use crate::support::server::PASSWORD;
 use crate::support::*;
 
@@ -85,4 +85,34 @@ fn a_full_node_builds_no_index_but_can_be_truncated() {
     );
     client.call("box.space.s512:truncate", json!([])).unwrap();
     assert_eq!(server.tuples().len(), 0);
+}
+
+#[test]
+fn open_transactions_share_one_limit_and_a_stranger_opens_none() {
+    let server = Server::lycosa().with("memtx_memory", 4 << 20).with_space();
+    let mut stranger = Client::connect(&server.address).unwrap();
+    stranger.stream = 1;
+    assert_eq!(stranger.request(BEGIN, json!({})).unwrap_err().0, 42);
+
+    let [mut first, mut second] = [server.client(), server.client()];
+    let tuple = json!([1, "x".repeat(300_000)]);
+    for client in [&mut first, &mut second] {
+        client.stream = 1;
+        client.request(BEGIN, json!({})).unwrap();
+    }
+    first.insert(SPACE, tuple.clone()).unwrap();
+    assert_has(second.insert(SPACE, tuple.clone()).unwrap_err().1, "raise memtx_memory");
+    first.request(ROLLBACK, json!({})).unwrap();
+    second.insert(SPACE, tuple).unwrap();
+}
+
+#[test]
+fn an_update_that_would_hold_up_the_node_is_refused() {
+    let server = Server::lycosa().with_space();
+    let mut client = server.client();
+    client.insert(SPACE, json!([1, vec![0; 100_000]])).unwrap();
+    let mut insert =
+        |count| client.update(SPACE, json!([1]), json!(vec![json!(["!", "[2][1]", 0]); count]));
+    assert_has(insert(1000).unwrap_err().1, "replace the tuple instead");
+    assert_eq!(insert(10).unwrap()[0][1].as_array().unwrap().len(), 100_010);
 }

@@ -12,6 +12,7 @@ mod gaps;
 mod growing_xlog;
 mod limits;
 mod own_rows;
+mod peer_rules;
 mod reconfiguration;
 mod recovery;
 mod replication;

@@ -43,6 +43,8 @@ with_both_releases!(
     every_kind_of_index_and_engine_replicates_and_survives_a_restart,
     sequences_and_transactions_cross_in_both_directions,
     locale_collations_sort_as_in_tarantool,
+    updates_that_depend_on_each_other_reach_tarantool_as_their_result,
+    an_sql_default_is_not_taken_for_a_value,
     a_synchronous_write_stops_the_link_instead_of_being_shown_unconfirmed,
     a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical,
 );
@@ -226,6 +228,36 @@ fn random_requests_on_either_master_leave_both_with_the_same_bytes(tarantool: Pr
     }
     ours.restart();
     assert_same(&theirs, &ours);
+}
+
+fn updates_that_depend_on_each_other_reach_tarantool_as_their_result(tarantool: Program) {
+    let (theirs, ours) = pair(&tarantool, true);
+    let mut client = ours.client();
+    let programs = [
+        json!([["=", "[2][1]", 7], ["=", "[2][1]", 8]]),
+        json!([["#", "[2][3]", 1], ["#", "[2][3]", 1]]),
+        json!([["=", "[3].b", 1], ["#", "[3].b", 1]]),
+        json!([["!", "[2][1]", 0], ["+", "[2][2]", 5], ["!", 1, "first"]]),
+    ];
+    for (id, operations) in programs.into_iter().enumerate() {
+        client.insert(SPACE, json!([id, [1, 2, 3], {"a": 1}])).unwrap();
+        client.update(SPACE, json!([id]), operations).unwrap();
+    }
+    assert_same(&theirs, &ours);
+}
+
+/// Tarantool 2 keeps the text of an SQL expression where Tarantool 3 keeps a default value.
+fn an_sql_default_is_not_taken_for_a_value(tarantool: Program) {
+    let (theirs, ours) = pair(&tarantool, true);
+    let table = theirs.client().eval(
+        "box.space._schema:update('max_id', {{'=', 2, 600}})
+         assert(box.execute('CREATE TABLE T (ID INT PRIMARY KEY, N INT DEFAULT 5)'))
+         assert(box.execute('INSERT INTO T (ID) VALUES (1)'))
+         box.space.T:insert{2, box.NULL}
+         return box.space.T.id",
+    );
+    assert_same(&theirs, &ours);
+    assert_eq!(ours.client().tuples(table.as_u64().unwrap() as u32)[0], json!([1, 5]));
 }
 
 fn mixed_transactions_pass_through_lycosa_whole_and_without_their_local_rows(tarantool: Program) {

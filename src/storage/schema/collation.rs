@@ -23,7 +23,8 @@ impl Collation {
     pub fn parse(tuple: &Tuple) -> Result<Option<Self>> {
         let mut reader = Reader::new(tuple.bytes());
         reader.array()?;
-        let (id, _name) = (reader.uint()?, identifier(&mut reader)?);
+        let id = reader.uint()?;
+        identifier(&mut reader)?;
         reader.skip(1)?;
         let cannot = |problem: &str| {
             Code::CANT_CREATE_COLLATION.error(format!("Failed to initialize collation: {problem}."))

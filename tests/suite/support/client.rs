@@ -82,6 +82,10 @@ pub fn encode(value: &Json, out: &mut Vec<u8>) {
             Json::Object(map) if map.contains_key("$bin") => {
                 Value::Binary(serde_json::from_value(map["$bin"].clone()).unwrap())
             }
+            Json::Object(map) if map.contains_key("$ext") => {
+                let (kind, bytes) = serde_json::from_value(map["$ext"].clone()).unwrap();
+                Value::Ext(kind, bytes)
+            }
             Json::Object(map) => {
                 let key = |key: &str| key.parse::<u64>().map_or(key.into(), Value::from);
                 Value::Map(map.iter().map(|(name, value)| (key(name), convert(value))).collect())
