@@ -147,6 +147,7 @@ fn guest_cannot_make_the_log_grow() {
 fn a_user_who_may_only_read_cannot_make_the_master_read_only() {
     let master = Server::lycosa().with_space();
     let mut replica = Server::lycosa().following(&[&master]).started();
+    replica.wait_for_upstream(1, "follow");
     let uuid = replica.info()["uuid"].clone();
     replica.stop();
     let mut bob = user(&master, 32);

@@ -50,7 +50,8 @@ fn reconfiguring_closes_removed_peers_and_opens_new_ones() {
     let a = Server::lycosa().with_space();
     let b = Server::lycosa().following(&[&a]).started();
     let mut c = Server::lycosa().following(&[&a]).started();
-    converged(&[&a, &b, &c]);
+    c.wait_for_upstream(1, "follow");
+    wait_until("the relay", || a.link(3)["downstream"]["status"] == "follow");
 
     c.configure("replication", uris(&[&b]));
     assert_eq!(c.link(1)["upstream"], Json::Null);
