@@ -116,6 +116,11 @@ impl<'a> Data<'a> {
         Ok(())
     }
 
+    /// What has been pushed so far, encoded.
+    pub fn values(&self) -> &[u8] {
+        &self.out[self.start..]
+    }
+
     pub fn size(&self) -> usize {
         self.out.len() - self.start
     }

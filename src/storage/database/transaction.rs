@@ -138,7 +138,7 @@ impl Transaction {
         reply: &mut Data,
     ) -> Result<()> {
         check_current_rights(database, user, Privileges::READ, select.space)?;
-        let hasher = self.hasher.clone();
+
         let fork = self.prepare(
             database,
             visibility,
@@ -148,9 +148,10 @@ impl Transaction {
                     .as_ref()
                     .map_or(0, |(After::Position(bytes) | After::Tuple(bytes))| bytes.len()),
         )?;
-        let seen = read_hash(fork, user, select, &hasher);
-        fork.select(user, select, Visibility::Latest, reply)
-            .inspect(|()| self.steps.push(Step::Read { user, select: select.detached(), seen }))
+        fork.select(user, select, Visibility::Latest, reply)?;
+        let seen = read_hash(reply, &self.hasher);
+        self.steps.push(Step::Read { user, select: select.detached(), seen });
+        Ok(())
     }
 
     pub fn write(
@@ -202,7 +203,7 @@ impl Transaction {
             steps.iter().try_for_each(|step| {
                 let is_same = match step {
                     Step::Read { user, select, seen } => {
-                        read_hash(database, *user, select, &hasher) == *seen
+                        read_again(database, *user, select, &hasher) == Some(*seen)
                     }
                     Step::Write { writer, dml, seen } => {
                         match database.write(dml, *writer, origin, now) {
@@ -241,11 +242,24 @@ fn check_current_rights(
         .map_or(Ok(()), |space| access.check_space(user, needed, &space.def))
 }
 
-fn read_hash(database: &mut Database, user: UserId, select: &Select, hasher: &RandomState) -> u64 {
-    let mut reply = Vec::new();
-    Reply { sync: SyncId(0), schema_version: 0 }
-        .data(&mut reply, |data| database.select(user, select, Visibility::Latest, data));
-    hasher.hash_one(reply)
+/// The hash of what `select` gives now, or `None` if it fails.
+fn read_again(
+    database: &mut Database,
+    user: UserId,
+    select: &Select,
+    hasher: &RandomState,
+) -> Option<u64> {
+    let mut hash = None;
+    Reply { sync: SyncId(0), schema_version: 0 }.data(&mut Vec::new(), |reply| {
+        database.select(user, select, Visibility::Latest, reply)?;
+        hash = Some(read_hash(reply, hasher));
+        Ok(())
+    });
+    hash
+}
+
+fn read_hash(reply: &Data, hasher: &RandomState) -> u64 {
+    hasher.hash_one((reply.values(), &reply.position))
 }
 
 fn write_hash(written: &Result<Option<Tuple>>, hasher: &RandomState) -> u64 {
