@@ -62,7 +62,7 @@ impl SystemChange<'_> {
                     .map(|()| None);
             }
             (_, Some(user)) => {
-                return self.check_object(tuple, catalog, user, self.registry).map(|()| None);
+                return self.check_object(tuple, catalog, user).map(|()| None);
             }
             (_, None) => return Ok(None),
         };

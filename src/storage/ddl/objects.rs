@@ -3,7 +3,7 @@
 use super::{SystemChange, cannot_alter, number};
 use crate::proto::msgpack::{Reader, Token};
 use crate::proto::{Code, Error, Result, SequenceId, SpaceId, UserId};
-use crate::storage::catalog::{Catalog, Registry};
+use crate::storage::catalog::Catalog;
 use crate::storage::field::FieldType;
 use crate::storage::schema::{
     Binding, Collation, Grant, Object, Owned, Privileges, Sequence, system,
@@ -42,18 +42,17 @@ fn owned(tuple: &Tuple) -> Result<(u32, UserId, &str)> {
 }
 
 impl SystemChange<'_> {
-    /// `tuple` is the old one if there is one. `registry` is as it was before the change.
+    /// `tuple` is the old one if there is one.
     pub(super) fn check_object(
         &self,
         tuple: &Tuple,
         catalog: &Catalog,
         user: UserId,
-        registry: &Registry,
     ) -> Result<()> {
-        let access = &registry.access;
+        let access = &self.registry.access;
         match self.space {
-            system::USER => self.check_user(tuple, catalog, user, registry),
-            system::PRIV => self.check_grant(self.new.unwrap_or(tuple), catalog, user, registry),
+            system::USER => self.check_user(tuple, catalog, user),
+            system::PRIV => self.check_grant(self.new.unwrap_or(tuple), catalog, user),
             system::FUNC => {
                 let (id, owner, name) = owned(tuple)?;
                 let object = Object::Function(Some(id));
@@ -73,47 +72,36 @@ impl SystemChange<'_> {
                     return Err(Code::FUNCTION_LANGUAGE
                         .error(format!("Unsupported language specified for function '{name}'")));
                 }
-                self.check_owner(user, registry)
+                self.check_owner(user)
             }
-            system::SEQUENCE => {
-                self.check_sequence(&Sequence::parse(tuple)?, catalog, user, registry)
-            }
+            system::SEQUENCE => self.check_sequence(&Sequence::parse(tuple)?, catalog, user),
             system::SEQUENCE_DATA => {
-                let sequence = registry.sequence(SequenceId(number(tuple.bytes(), 0)?))?;
+                let sequence = self.registry.sequence(SequenceId(number(tuple.bytes(), 0)?))?;
                 access.check(user, Privileges::WRITE, sequence.into())
             }
-            system::SPACE_SEQUENCE => self.check_binding(
-                &Binding::parse(self.new.unwrap_or(tuple))?,
-                catalog,
-                user,
-                registry,
-            ),
+            system::SPACE_SEQUENCE => {
+                self.check_binding(&Binding::parse(self.new.unwrap_or(tuple))?, catalog, user)
+            }
             system::CLUSTER if self.new.is_some_and(|new| new.field(1) != tuple.field(1)) => {
                 Err(Code::UNSUPPORTED
                     .error("Space _cluster does not support updates of instance uuid"))
             }
-            system::COLLATION => self.check_collation(tuple, catalog, user, registry),
+            system::COLLATION => self.check_collation(tuple, catalog, user),
             _ => Ok(()),
         }
     }
 
     /// A function may run with its owner's rights, so nobody may make one in another's name.
-    fn check_owner(&self, user: UserId, registry: &Registry) -> Result<()> {
+    fn check_owner(&self, user: UserId) -> Result<()> {
         match self.new.map(owned).transpose()? {
             Some((_, owner, _)) if owner != user => {
-                registry.access.check_universe(user, Privileges::EVERYTHING)
+                self.registry.access.check_universe(user, Privileges::EVERYTHING)
             }
             _ => Ok(()),
         }
     }
 
-    fn check_user(
-        &self,
-        tuple: &Tuple,
-        catalog: &Catalog,
-        user: UserId,
-        registry: &Registry,
-    ) -> Result<()> {
+    fn check_user(&self, tuple: &Tuple, catalog: &Catalog, user: UserId) -> Result<()> {
         let (id, owner, name) = owned(tuple)?;
         let object = if tuple.field(3) == Token::Str(b"role") {
             Object::Role(Some(UserId(id)))
@@ -125,7 +113,7 @@ impl SystemChange<'_> {
             && self
                 .new
                 .is_some_and(|new| (0..4).all(|field| new.field(field) == tuple.field(field)));
-        registry.access.check(
+        self.registry.access.check(
             user,
             self.needed(),
             Owned { object, owner: Some(if is_own_row { user } else { owner }), name },
@@ -163,14 +151,8 @@ impl SystemChange<'_> {
 
     /// Only an object's owner and `admin` can give rights on it, and only a user with every right can
     /// act in another's name.
-    fn check_grant(
-        &self,
-        tuple: &Tuple,
-        catalog: &Catalog,
-        user: UserId,
-        registry: &Registry,
-    ) -> Result<()> {
-        let (grant, access) = (Grant::parse(tuple)?, &registry.access);
+    fn check_grant(&self, tuple: &Tuple, catalog: &Catalog, user: UserId) -> Result<()> {
+        let (grant, access) = (Grant::parse(tuple)?, &self.registry.access);
         let (grantor, grantee) = (access.name_of(grant.grantor)?, access.name_of(grant.grantee)?);
         let find = |space, id: u32| {
             catalog.tuples(space).filter_map(|tuple| owned(tuple).ok()).find(|(own, ..)| *own == id)
@@ -178,9 +160,10 @@ impl SystemChange<'_> {
         let (owner, name) = match grant.object {
             Object::Space(Some(id)) => recorded_space(catalog, id, "privileges")
                 .map(|space| (space.def.owner, space.def.name.as_str()))?,
-            Object::Sequence(Some(id)) => {
-                registry.sequence(id).map(|sequence| (sequence.owner, sequence.name.as_str()))?
-            }
+            Object::Sequence(Some(id)) => self
+                .registry
+                .sequence(id)
+                .map(|sequence| (sequence.owner, sequence.name.as_str()))?,
             Object::Function(Some(id)) => {
                 let function = find(system::FUNC, id).map(|(_, owner, name)| (owner, name));
                 function.ok_or_else(|| {
@@ -237,14 +220,8 @@ impl SystemChange<'_> {
         }
     }
 
-    fn check_sequence(
-        &self,
-        sequence: &Sequence,
-        catalog: &Catalog,
-        user: UserId,
-        registry: &Registry,
-    ) -> Result<()> {
-        registry.access.check(user, self.needed(), sequence.into())?;
+    fn check_sequence(&self, sequence: &Sequence, catalog: &Catalog, user: UserId) -> Result<()> {
+        self.registry.access.check(user, self.needed(), sequence.into())?;
         let reason = match sequence.id {
             _ if self.new.is_some() => return Ok(()),
             id if is_named_in(catalog, system::SEQUENCE_DATA, 0, id.0) => "the sequence has data",
@@ -255,19 +232,13 @@ impl SystemChange<'_> {
         Err(Code::DROP_SEQUENCE.error(format!("Can't drop sequence '{}': {reason}", sequence.name)))
     }
 
-    fn check_binding(
-        &self,
-        binding: &Binding,
-        catalog: &Catalog,
-        user: UserId,
-        registry: &Registry,
-    ) -> Result<()> {
+    fn check_binding(&self, binding: &Binding, catalog: &Catalog, user: UserId) -> Result<()> {
         let (space, sequence) = (
             recorded_space(catalog, binding.space, "sequences")?,
-            registry.sequence(binding.sequence)?,
+            self.registry.sequence(binding.sequence)?,
         );
-        registry.access.check(user, Privileges::READ | Privileges::WRITE, sequence.into())?;
-        registry.access.check_space(user, Privileges::ALTER, &space.def)?;
+        self.registry.access.check(user, Privileges::READ | Privileges::WRITE, sequence.into())?;
+        self.registry.access.check_space(user, Privileges::ALTER, &space.def)?;
         if self.new.is_none() {
             return Ok(());
         }
@@ -289,14 +260,8 @@ impl SystemChange<'_> {
     }
 
     /// Every user may write `_collation`, so the right to create or drop is all that guards it.
-    fn check_collation(
-        &self,
-        tuple: &Tuple,
-        catalog: &Catalog,
-        user: UserId,
-        registry: &Registry,
-    ) -> Result<()> {
-        registry.access.check_universe(user, self.needed())?;
+    fn check_collation(&self, tuple: &Tuple, catalog: &Catalog, user: UserId) -> Result<()> {
+        self.registry.access.check_universe(user, self.needed())?;
         let id = number(tuple.bytes(), 0)?;
         match (self.old, self.new) {
             (Some(_), Some(_)) => {
