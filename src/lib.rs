@@ -32,6 +32,8 @@ mod client;
 mod config;
 #[cfg(fuzzing)]
 pub mod fuzz;
+#[cfg(feature = "cli")]
+mod load;
 mod node;
 mod proto;
 mod replication;
@@ -45,4 +47,10 @@ pub use node::{Node, NodeError};
 pub mod internal {
     pub use crate::client::Client;
     pub use crate::storage::export::{ExportError, export};
+
+    /// The load generator behind `lycosa bench`.
+    #[cfg(feature = "cli")]
+    pub mod load {
+        pub use crate::load::*;
+    }
 }

@@ -11,7 +11,7 @@ use crate::proto::{Code, Error, Result, Row, frame};
 
 const READ_SIZE: usize = 256 << 10;
 /// The largest frame that a server can send: a reply at its limit, or a row.
-const MAX_FRAME: usize = (1 << 30) + (1 << 20);
+pub const MAX_FRAME: usize = (1 << 30) + (1 << 20);
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {

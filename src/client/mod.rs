@@ -13,9 +13,11 @@ use tokio::io::AsyncReadExt;
 
 use crate::config::Address;
 use crate::proto::replication::Ballot;
-use crate::proto::{self, Code, Dml, Greeting, Header, Kind, Login, Result, Row, Select, SpaceId};
-use crate::proto::{frame, msgpack, reply};
+use crate::proto::{self, Code, Dml, Greeting, Header, Kind, Login, Query, Result, Row, SpaceId};
+use crate::proto::{IndexId, frame, msgpack, reply};
 
+#[cfg(feature = "cli")]
+pub use connection::MAX_FRAME;
 pub use connection::{Connection, Inbox, Outbox, within};
 
 /// How many requests are sent before their replies are read. Few enough that neither side's
@@ -43,8 +45,12 @@ impl Client {
     pub async fn connect(address: &str, patience: Duration) -> Result<Self> {
         let address =
             address.parse().map_err(|problem: String| Code::ILLEGAL_PARAMS.error(problem))?;
-        let mut client = Self::greeted(&address, patience).await?;
-        client.log_in(&address).await?;
+        Self::logged_in(&address, patience).await
+    }
+
+    pub(crate) async fn logged_in(address: &Address, patience: Duration) -> Result<Self> {
+        let mut client = Self::greeted(address, patience).await?;
+        client.log_in(address).await?;
         Ok(client)
     }
 
@@ -61,9 +67,7 @@ impl Client {
     }
 
     pub(crate) async fn ballot(&mut self) -> Result<Ballot> {
-        Ballot::decode(
-            &self.request(|out| frame::put(out, &Header::of(Kind::VOTE), |_| {})).await?.body,
-        )
+        Ballot::decode(&self.ask(Kind::VOTE, |_| {}).await?.body)
     }
 
     /// Calls a function. The arguments and the result are sequences.
@@ -85,13 +89,16 @@ impl Client {
         space: u32,
         key: impl Serialize,
     ) -> Result<Vec<T>> {
-        data(
-            &self
-                .request(|out| {
-                    Select::encode_by_key(SpaceId(space), &msgpack::serialize(&key), out)
-                })
-                .await?,
-        )
+        let key = msgpack::serialize(&key);
+        self.query(Query::by_key(SpaceId(space), IndexId::PRIMARY, &key)).await
+    }
+
+    pub(crate) async fn query<T: DeserializeOwned>(&mut self, query: Query<'_>) -> Result<Vec<T>> {
+        data(&self.ask(Kind::SELECT, |out| query.encode_body(out)).await?)
+    }
+
+    pub(crate) async fn ask(&mut self, kind: Kind, body: impl FnOnce(&mut Vec<u8>)) -> Result<Row> {
+        self.request(|out| frame::put(out, &Header::of(kind), body)).await
     }
 
     /// Stores the tuples, many at a time. After an error the connection must not be used again.

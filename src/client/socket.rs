@@ -1,6 +1,7 @@
 //! A TCP or unix socket, and moving one between threads.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net;
 
 use tokio::net::{TcpStream, UnixStream};
@@ -49,6 +50,16 @@ impl Detached {
         match self.0 {
             Either::Left(stream) => TcpStream::from_std(stream).map(Either::Left),
             Either::Right(stream) => UnixStream::from_std(stream).map(Either::Right),
+        }
+    }
+}
+
+/// It does not block.
+impl AsFd for Detached {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match &self.0 {
+            Either::Left(stream) => stream.as_fd(),
+            Either::Right(stream) => stream.as_fd(),
         }
     }
 }

@@ -10,7 +10,8 @@ const PREFIX: [u8; 5] = [0xce, 0, 0, 0, 0];
 
 /// Takes the next whole frame off `input`, if it has arrived. After an error the stream cannot be
 /// read further, since the next frame's start is unknown.
-pub fn take(input: &mut BytesMut, max_len: usize) -> Result<Option<Bytes>> {
+#[inline]
+pub fn next<'a>(input: &mut &'a [u8], max_len: usize) -> Result<Option<&'a [u8]>> {
     let Some(marker) = input.first() else { return Ok(None) };
     if !matches!(marker, 0x00..=0x7f | 0xcc..=0xcf) {
         return Err(Error::invalid_msgpack("packet length"));
@@ -22,12 +23,17 @@ pub fn take(input: &mut BytesMut, max_len: usize) -> Result<Option<Bytes>> {
             "Invalid MsgPack - packet length {len} is over the limit of {max_len} bytes"
         )));
     }
-    let available = reader.rest().len();
-    if available < len as usize {
-        return Ok(None);
-    }
-    input.advance(input.len() - available);
-    Ok(Some(input.split_to(len as usize).freeze()))
+    let Some((frame, rest)) = reader.rest().split_at_checked(len as usize) else { return Ok(None) };
+    *input = rest;
+    Ok(Some(frame))
+}
+
+/// As [`next`], for a frame that outlives the next read.
+pub fn take(input: &mut BytesMut, max_len: usize) -> Result<Option<Bytes>> {
+    let mut rest = &input[..];
+    let Some(len) = next(&mut rest, max_len)?.map(<[u8]>::len) else { return Ok(None) };
+    input.advance(input.len() - rest.len() - len);
+    Ok(Some(input.split_to(len).freeze()))
 }
 
 /// Appends a frame around what `payload` writes.

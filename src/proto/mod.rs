@@ -25,5 +25,5 @@ pub use greeting::{Greeting, Salt, Version};
 pub use ids::{IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, SequenceId, SpaceId, UserId};
 pub use request::{Command, Login, Names, Request, Watch, encode_call};
 pub use row::{Header, Kind, Row, Statement, StreamId, SyncId, Timestamp, Verdict};
-pub use select::{After, Select, Shape};
+pub use select::{After, Query, Select, Shape};
 pub use vclock::Vclock;

@@ -260,6 +260,8 @@ pub trait Encode {
     fn f32(&mut self, value: f32) -> &mut Self;
     fn f64(&mut self, value: f64) -> &mut Self;
     fn str(&mut self, value: impl AsRef<[u8]>) -> &mut Self;
+    /// The head of a string, whose bytes must follow.
+    fn str_len(&mut self, len: usize) -> &mut Self;
     fn bin(&mut self, value: &[u8]) -> &mut Self;
     fn ext(&mut self, kind: i8, payload: &[u8]) -> &mut Self;
     fn array(&mut self, len: usize) -> &mut Self;
@@ -294,7 +296,10 @@ impl Encode for Vec<u8> {
         append!(self, write_f64, value)
     }
     fn str(&mut self, value: impl AsRef<[u8]>) -> &mut Self {
-        append!(self, write_str_len, value.as_ref().len() as u32).raw(value.as_ref())
+        self.str_len(value.as_ref().len()).raw(value.as_ref())
+    }
+    fn str_len(&mut self, len: usize) -> &mut Self {
+        append!(self, write_str_len, len as u32)
     }
     fn bin(&mut self, value: &[u8]) -> &mut Self {
         append!(self, write_bin, value)

@@ -144,6 +144,25 @@ impl Header {
         }
     }
 
+    /// Splits the payload of one network frame into its header and its body.
+    #[inline]
+    pub fn of_frame(frame: &[u8]) -> Result<(Self, &[u8])> {
+        let mut reader = Reader::new(frame);
+        let header =
+            Self::decode(&mut reader).map_err(|_| Error::invalid_msgpack("packet header"))?;
+        Ok((header, reader.rest()))
+    }
+
+    /// Fails with the error that a reply with this header and `body` reports, if it does.
+    #[inline]
+    pub fn check(&self, body: &[u8]) -> Result<()> {
+        match self.kind.0 {
+            kind if kind & Kind::ERROR_BIT == 0 => Ok(()),
+            kind => Err(Error::decode_body(Code((kind & !Kind::ERROR_BIT) as u16), body)),
+        }
+    }
+
+    #[inline]
     fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
         let mut header = Self::default();
         reader.entries(|key, reader| {
@@ -204,10 +223,8 @@ pub struct Row {
 impl Row {
     /// Decodes the payload of one network frame. The body is not looked at.
     pub fn from_frame(mut frame: Bytes) -> Result<Self> {
-        let mut reader = Reader::new(&frame);
-        let header =
-            Header::decode(&mut reader).map_err(|_| Error::invalid_msgpack("packet header"))?;
-        frame.advance(frame.len() - reader.rest().len());
+        let (header, body) = Header::of_frame(&frame)?;
+        frame.advance(frame.len() - body.len());
         Ok(Self { header, body: frame })
     }
 
@@ -223,10 +240,7 @@ impl Row {
 
     /// The row, or the error that it reports.
     pub fn into_result(self) -> Result<Self> {
-        match self.header.kind.0 {
-            kind if kind & Kind::ERROR_BIT == 0 => Ok(self),
-            kind => Err(Error::decode_body(Code((kind & !Kind::ERROR_BIT) as u16), &self.body)),
-        }
+        self.header.check(&self.body).map(|()| self)
     }
 
     /// A row that takes the same LSN and changes nothing.

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::msgpack::{self, Encode};
-use super::{Error, Header, IndexId, Kind, Result, SpaceId, frame, key};
+use super::{Error, IndexId, Result, SpaceId, key};
 
 #[derive(Debug, Clone)]
 pub struct Select {
@@ -41,6 +41,30 @@ pub enum Shape {
     Size,
 }
 
+/// A SELECT as a client sends it.
+pub struct Query<'a> {
+    pub space: SpaceId,
+    pub index: IndexId,
+    pub iterator: u8,
+    pub limit: u32,
+    pub key: &'a [u8],
+}
+
+impl<'a> Query<'a> {
+    pub const EQ: u8 = 0;
+
+    /// For every tuple whose key starts with `key`.
+    pub fn by_key(space: SpaceId, index: IndexId, key: &'a [u8]) -> Self {
+        Self { space, index, iterator: Self::EQ, limit: u32::MAX, key }
+    }
+
+    pub fn encode_body(&self, out: &mut Vec<u8>) {
+        out.map(5).uint(key::SPACE_ID).uint(self.space.0).uint(key::INDEX_ID).uint(self.index.0);
+        out.uint(key::ITERATOR).uint(self.iterator).uint(key::LIMIT).uint(self.limit);
+        out.uint(key::KEY).raw(self.key);
+    }
+}
+
 impl Select {
     /// Every tuple with this key.
     pub(super) fn by_key(space: SpaceId, index: IndexId, key: Bytes) -> Self {
@@ -55,19 +79,6 @@ impl Select {
             fetches_position: false,
             shape: Shape::Tuples,
         }
-    }
-
-    /// Asks for every tuple whose primary key starts with `key`.
-    pub fn encode_by_key(space: SpaceId, key: &[u8], out: &mut Vec<u8>) {
-        frame::put(out, &Header::of(Kind::SELECT), |out| {
-            out.map(3)
-                .uint(key::SPACE_ID)
-                .uint(space.0)
-                .uint(key::LIMIT)
-                .uint(u32::MAX)
-                .uint(key::KEY)
-                .raw(key);
-        });
     }
 
     pub(super) fn decode(body: &Bytes, names: &mut super::Names) -> Result<Self> {

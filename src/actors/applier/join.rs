@@ -37,8 +37,7 @@ impl From<Error> for JoinFailure {
 }
 
 pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, JoinFailure> {
-    let mut client = Client::greeted(address, PATIENCE).await?;
-    client.log_in(address).await?;
+    let mut client = Client::logged_in(address, PATIENCE).await?;
     let start =
         Position::decode(&client.request(|out| Join { instance, name: None }.encode(out)).await?)?
             .vclock;

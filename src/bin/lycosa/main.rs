@@ -1,5 +1,6 @@
 //! The `lycosa` command.
 
+mod bench;
 mod demo;
 mod export;
 mod run;
@@ -9,6 +10,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Command;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[global_allocator]
@@ -23,13 +25,14 @@ fn main() -> ExitCode {
     let arguments = Command::new("lycosa")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .subcommands([run::command(), demo::command(), export::command()])
+        .subcommands([run::command(), demo::command(), export::command(), bench::command()])
         .subcommand_required(true)
         .arg_required_else_help(true)
         .get_matches();
     let outcome = match arguments.subcommand() {
         Some(("run", arguments)) => block_on(run::run(arguments)),
         Some(("export", arguments)) => export::run(arguments),
+        Some(("bench", arguments)) => block_on(bench::run(arguments)),
         _ => block_on(demo::run()),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -50,6 +53,12 @@ fn log_to_stderr(level: tracing::Level) {
         // A log on a full disk, or in a closed pipe, must not take the node down with it.
         .log_internal_errors(false)
         .init();
+}
+
+/// The usual soft limit of 1024 descriptors is below the limit on connections.
+fn raise_file_limit() {
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future gives the name of the first that comes.

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use lycosa::{Config, ConfigError, Node, OptionInfo};
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use crate::{Outcome, catch_stop_signals, log_to_stderr};
+use crate::{Outcome, catch_stop_signals, log_to_stderr, raise_file_limit};
 
 const SOURCES: &str = "Every option can also be a LYCOSA_* variable (LYCOSA_WAL_MODE=fsync) or a top-level key in the \
 configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the file.
@@ -74,9 +74,7 @@ pub async fn run(arguments: &ArgMatches) -> Outcome {
     let stop_signal = catch_stop_signals()?;
     // Caught, so that a file size limit fails one write instead of killing the process.
     let _file_size = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
-    // The usual soft limit of 1024 descriptors is below the limit on connections.
-    let files = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    raise_file_limit();
 
     let node = Node::start(config)?;
     tokio::select! {

@@ -1,0 +1,233 @@
+//! The work. Each stage starts its own servers, and is the same code for every contender.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, Target, Workload};
+
+use crate::Contender;
+use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
+use crate::support::{PATIENCE, Server, json, wait_until};
+use crate::table::Figure;
+
+const TUPLE_SIZE: usize = 93;
+/// A rate that every contender keeps up, so that latencies can be compared.
+const FIXED_RATE: f64 = 50_000.0;
+const MB: f64 = 1e6;
+const CLUSTER: u32 = 320;
+
+type Stage = fn(&mut Trial);
+
+pub(crate) const STAGES: [(&str, Stage); 5] = [
+    ("requests", requests),
+    ("files", files),
+    ("fsync", fsync),
+    ("strings", strings),
+    ("replicas", replicas),
+];
+
+/// One contender's turn at one stage.
+pub(crate) struct Trial<'a> {
+    pub contender: &'a Contender,
+    pub rows: u32,
+    pub duration: Duration,
+    pub record: &'a mut dyn FnMut(Figure, f64),
+}
+
+impl Trial<'_> {
+    fn record(&mut self, figure: Figure, value: f64) {
+        (self.record)(figure, value);
+    }
+
+    fn server(&self) -> Server {
+        let server = Server::new(self.contender.program.clone())
+            .with("readahead", 1 << 20)
+            .with("net_msg_max", 8192)
+            .with("memtx_memory", (1 << 30) + 512 * u64::from(self.rows))
+            .with("replication_timeout", 1);
+        self.contender.wal_io.into_iter().fold(server, |server, io| server.with("wal_io", io))
+    }
+
+    fn target(&self, server: &Server, layout: Layout) -> Target {
+        let rows = Rows::new(layout, self.rows, TUPLE_SIZE).unwrap();
+        block_on(Target::open(&server.uri(), "bench", rows, PATIENCE)).unwrap()
+    }
+
+    fn workload(&self, operation: Operation) -> Workload {
+        Workload {
+            mix: operation.into(),
+            length: Length::Time(self.duration),
+            skew: 0.0,
+            scan_length: 100,
+            connections: 4,
+            depth: 256,
+            rate: None,
+            threads: 1,
+            seed: 1,
+        }
+    }
+
+    fn writes(&self) -> Workload {
+        self.workload(Operation::Replace)
+    }
+
+    fn throughput(&mut self, figure: Figure, target: &Target, workload: &Workload) -> Report {
+        let report = run(target, workload);
+        self.record(figure, report.per_second / 1000.0);
+        report
+    }
+
+    /// Records a throughput, and the server's CPU time for each request.
+    fn cost(
+        &mut self,
+        figures: [Figure; 2],
+        server: &Server,
+        target: &Target,
+        workload: &Workload,
+    ) {
+        let before = cpu_time(server);
+        let count = self.throughput(figures[0], target, workload).latency.count;
+        self.record(figures[1], 1e6 * (cpu_time(server) - before).as_secs_f64() / count as f64);
+    }
+
+    fn one_at_a_time(&mut self, figure: Figure, target: &Target) {
+        let workload = Workload { connections: 1, depth: 1, ..self.writes() };
+        self.record(figure, run(target, &workload).latency.p50_us);
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+}
+
+/// Writes back the page cache, so that no step pays for the one before it.
+fn settle() {
+    rustix::fs::sync();
+}
+
+fn run(target: &Target, workload: &Workload) -> Report {
+    settle();
+    block_on(target.run(workload, &Arc::default())).unwrap()
+}
+
+fn seconds(work: impl FnOnce()) -> f64 {
+    settle();
+    let started = Instant::now();
+    work();
+    started.elapsed().as_secs_f64()
+}
+
+fn requests(trial: &mut Trial) {
+    let server = trial.server().started();
+    let (target, empty) = (trial.target(&server, Layout::Integer), resident_bytes(&server));
+    trial.cost([Figure::Fill, Figure::FillCpu], &server, &target, &trial.writes().filling());
+    trial.record(Figure::Memory, (resident_bytes(&server) - empty) / f64::from(trial.rows));
+    trial.throughput(Figure::Select, &target, &trial.workload(Operation::Select));
+    trial.throughput(
+        Figure::Scan,
+        &target,
+        &Workload { depth: 16, ..trial.workload(Operation::Scan) },
+    );
+    trial.cost([Figure::Replace, Figure::ReplaceCpu], &server, &target, &trial.writes());
+    let mixed = Workload { mix: "select,replace".parse().unwrap(), skew: 0.99, ..trial.writes() };
+    trial.throughput(Figure::Mixed, &target, &mixed);
+    trial.one_at_a_time(Figure::Single, &target);
+
+    // The load lasts as long as the checkpoint, so a faster one dilutes nothing with quiet time.
+    let steady =
+        Workload { rate: Some(FIXED_RATE), length: Length::Time(PATIENCE), ..trial.writes() };
+    let progress = Arc::new(Progress::default());
+    settle();
+    let report = thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until("the load to start", || progress.answered() > 0);
+            server.snapshot();
+            progress.stop();
+        });
+        block_on(target.run(&steady, &progress)).unwrap()
+    });
+    trial.record(Figure::CheckpointLatency, report.latency.p99_us / 1000.0);
+}
+
+fn files(trial: &mut Trial) {
+    let (mut master, rows) = (trial.server().started(), f64::from(trial.rows));
+    let target = trial.target(&master, Layout::Integer);
+    let mut behind = trial.server().following(&[&master]).started();
+    behind.stop();
+    run(&target, &trial.writes().filling());
+    let end = master.vclock();
+
+    let elapsed = seconds(|| {
+        behind.start();
+        wait_until("the replica to catch up", || behind.vclock() == end);
+    });
+    trial.record(Figure::CatchUp, rows / elapsed / 1000.0);
+    drop(behind);
+
+    master.kill();
+    trial.record(Figure::StartFromWal, seconds(|| master.start()));
+    let before = reset_peak(&master);
+    trial.record(Figure::Checkpoint, seconds(|| master.snapshot()));
+    trial.record(Figure::CheckpointMemory, (peak_bytes(&master) - before) / MB);
+    let snapshot = master.files("snap").pop().unwrap();
+    trial.record(Figure::SnapshotSize, fs::metadata(snapshot).unwrap().len() as f64 / MB);
+    // This write starts a new xlog, which spares Tarantool a pass over the old one. And Tarantool 3
+    // takes no new replica while a member is missing.
+    master.client().delete(CLUSTER, json!([2])).unwrap();
+    master.kill();
+    trial.record(Figure::StartFromSnapshot, seconds(|| master.start()));
+
+    let (before, mut joiner) = (reset_peak(&master), trial.server().following(&[&master]));
+    let elapsed = seconds(|| {
+        joiner.start();
+        joiner.wait_until_running();
+    });
+    trial.record(Figure::Join, elapsed);
+    trial.record(Figure::JoinMemory, (peak_bytes(&master) - before) / MB);
+    trial.record(Figure::JoinerMemory, peak_bytes(&joiner) / rows);
+
+    // It has come by way of the WAL, a snapshot and a join, and must have every row.
+    let each_row = Workload { length: Length::EachRow, ..trial.workload(Operation::Select) };
+    run(&trial.target(&joiner, Layout::Integer), &each_row);
+}
+
+fn fsync(trial: &mut Trial) {
+    let server = trial.server().with("wal_mode", "fsync").started();
+    let target = trial.target(&server, Layout::Integer);
+    run(&target, &Workload { depth: 1024, ..trial.writes().filling() });
+    trial.throughput(Figure::Fsync, &target, &Workload { depth: 64, ..trial.writes() });
+    let shallow = Workload { connections: 1, depth: 64, ..trial.writes() };
+    trial.throughput(Figure::FsyncShallow, &target, &shallow);
+    trial.one_at_a_time(Figure::FsyncSingle, &target);
+}
+
+fn strings(trial: &mut Trial) {
+    let server = trial.server().started();
+    let target = trial.target(&server, Layout::String);
+    trial.throughput(Figure::StringFill, &target, &trial.writes().filling());
+    trial.throughput(Figure::StringUpdate, &target, &trial.workload(Operation::Update));
+}
+
+fn replicas(trial: &mut Trial) {
+    let master = trial.server().started();
+    let mut target = trial.target(&master, Layout::Integer);
+    let first = trial.server().following(&[&master]).started();
+    // Tarantool 3 joins only if it is given every member.
+    let mut second = trial.server().following(&[&master, &first]).started();
+    second.configure("replication", master.uri());
+    let replicas = [first, second];
+    replicas.iter().for_each(|replica| target.watch_replica(&replica.uri()).unwrap());
+
+    let report = run(&target, &trial.writes().filling());
+    let behind = report.replicas.iter().map(|lag| lag.catch_up_seconds).fold(0.0, f64::max);
+    trial.record(Figure::Replicated, f64::from(trial.rows) / (report.seconds + behind) / 1000.0);
+    let report = run(&target, &Workload { rate: Some(FIXED_RATE), ..trial.writes() });
+    let lag = report.replicas.iter().map(|lag| lag.delay.p99_us).fold(0.0, f64::max);
+    trial.record(Figure::ReplicaLag, lag / 1000.0);
+
+    let used = || replicas.iter().chain([&master]).map(cpu_time).sum::<Duration>();
+    let before = used();
+    thread::sleep(trial.duration);
+    trial.record(Figure::IdleCpu, 1000.0 * (used() - before).div_duration_f64(trial.duration));
+}

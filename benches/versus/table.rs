@@ -1,0 +1,110 @@
+//! The figures, and their medians as a Markdown table.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Better {
+    Higher,
+    Lower,
+}
+
+macro_rules! figures {
+    ($($name:ident: $title:literal, $better:ident, $goal:expr;)*) => {
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Figure { $($name),* }
+
+        impl Figure {
+            /// Its title, which way is better, and how many times better lycosa is to be.
+            fn describe(self) -> (&'static str, Better, Option<f64>) {
+                match self { $(Self::$name => ($title, Better::$better, $goal)),* }
+            }
+        }
+    };
+}
+
+figures! {
+    Fill: "REPLACE of new rows, thousands/s", Higher, Some(2.0);
+    FillCpu: "Server CPU for each, µs", Lower, Some(2.0);
+    Replace: "REPLACE of existing rows, thousands/s", Higher, Some(2.0);
+    ReplaceCpu: "Server CPU for each, µs", Lower, Some(2.0);
+    Select: "SELECT by key, thousands/s", Higher, Some(2.0);
+    Fsync: "REPLACE with `fsync`, 4 × 64 in flight, thousands/s", Higher, Some(1.5);
+    FsyncShallow: "REPLACE with `fsync`, 1 × 64 in flight, thousands/s", Higher, Some(1.5);
+    Single: "One REPLACE at a time, median µs", Lower, Some(1.2);
+    FsyncSingle: "One REPLACE at a time with `fsync`, median µs", Lower, None;
+    CatchUp: "Replica catch-up from the WAL, thousand rows/s", Higher, Some(3.0);
+    Join: "Join of an empty replica, s", Lower, Some(3.0);
+    StartFromWal: "Start from the WAL, s", Lower, Some(3.0);
+    StartFromSnapshot: "Start from a snapshot, s", Lower, Some(3.0);
+    Checkpoint: "Checkpoint, s", Lower, Some(2.0);
+    SnapshotSize: "Snapshot, MB", Lower, Some(1.0 / 1.15);
+    Memory: "Resident bytes a row", Lower, Some(1.1);
+    StringFill: "String keys, three indexes: REPLACE of new rows, thousands/s", Higher, Some(1.0);
+    StringUpdate: "String keys, three indexes: UPDATE, thousands/s", Higher, Some(1.0);
+    Scan: "Scans of 100 rows, thousands/s", Higher, Some(1.0);
+    Mixed: "Half SELECT, half REPLACE, skewed keys, thousands/s", Higher, None;
+    Replicated: "REPLACE that has reached two live replicas, thousands/s", Higher, Some(1.0);
+    ReplicaLag: "Their lag at 50,000 REPLACE/s, p99 ms", Lower, None;
+    CheckpointLatency: "REPLACE at 50,000/s during a checkpoint, p99 ms", Lower, Some(1.0);
+    CheckpointMemory: "Extra memory during a checkpoint, MB", Lower, None;
+    JoinMemory: "Extra memory of the master during a join, MB", Lower, None;
+    JoinerMemory: "Peak memory of the joining replica, bytes a row", Lower, None;
+    IdleCpu: "CPU of an idle master and two replicas, ms a second", Lower, None;
+}
+
+pub struct Table {
+    /// lycosa is the first.
+    columns: Vec<String>,
+    runs: BTreeMap<Figure, Vec<Vec<f64>>>,
+}
+
+impl Table {
+    pub fn new(columns: Vec<String>) -> Self {
+        Self { columns, runs: BTreeMap::new() }
+    }
+
+    pub fn record(&mut self, figure: Figure, column: usize, value: f64) {
+        eprintln!("    {}: {}", figure.describe().0, rounded(value));
+        let runs = self.runs.entry(figure).or_insert_with(|| vec![Vec::new(); self.columns.len()]);
+        runs[column].push(value);
+        runs[column].sort_by(f64::total_cmp);
+    }
+}
+
+fn median(sorted: &[f64]) -> f64 {
+    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
+}
+
+/// To three significant digits, or to a whole number.
+fn rounded(value: f64) -> String {
+    let decimals = if value == 0.0 { 0.0 } else { (2.0 - value.log10().floor()).clamp(0.0, 3.0) };
+    format!("{value:.*}", decimals as usize)
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let has_peers = self.columns.len() > 1;
+        let mut columns = self.columns.clone();
+        columns
+            .extend(["Times better", "Goal"].map(String::from).into_iter().filter(|_| has_peers));
+        write!(f, "| Figure | {} |\n|---|{}", columns.join(" | "), "--:|".repeat(columns.len()))?;
+        for (figure, runs) in &self.runs {
+            let (title, better, goal) = figure.describe();
+            let medians: Vec<_> = runs.iter().map(|runs| median(runs)).collect();
+            let mut cells: Vec<_> = medians.iter().copied().map(rounded).collect();
+            let ratio = |peer: &f64| match better {
+                Better::Higher => medians[0] / peer,
+                Better::Lower => peer / medians[0],
+            };
+            if let Some(times) = medians[1..].iter().map(ratio).min_by(f64::total_cmp) {
+                let verdict =
+                    |goal| format!("{goal:.2}{}", if times < goal { ", missed" } else { "" });
+                cells.push(if times.is_finite() { format!("{times:.2}") } else { String::new() });
+                cells.push(goal.map(verdict).unwrap_or_default());
+            }
+            write!(f, "\n| {title} | {} |", cells.join(" | "))?;
+        }
+        Ok(())
+    }
+}
