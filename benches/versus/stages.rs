@@ -49,6 +49,10 @@ impl Trial<'_> {
         self.contender.wal_io.into_iter().fold(server, |server, io| server.with("wal_io", io))
     }
 
+    fn replica_of(&self, members: &[&Server]) -> Server {
+        self.server().with("read_only", true).following(members)
+    }
+
     fn target(&self, server: &Server, layout: Layout) -> Target {
         let rows = Rows::new(layout, self.rows, TUPLE_SIZE).unwrap();
         block_on(Target::open(&server.uri(), "bench", rows, PATIENCE)).unwrap()
@@ -153,7 +157,7 @@ fn requests(trial: &mut Trial) {
 fn files(trial: &mut Trial) {
     let (mut master, rows) = (trial.server().started(), f64::from(trial.rows));
     let target = trial.target(&master, Layout::Integer);
-    let mut behind = trial.server().following(&[&master]).started();
+    let mut behind = trial.replica_of(&[&master]).started();
     behind.stop();
     run(&target, &trial.writes().filling());
     let end = master.vclock();
@@ -178,7 +182,7 @@ fn files(trial: &mut Trial) {
     master.kill();
     trial.record(Figure::StartFromSnapshot, seconds(|| master.start()));
 
-    let (before, mut joiner) = (reset_peak(&master), trial.server().following(&[&master]));
+    let (before, mut joiner) = (reset_peak(&master), trial.replica_of(&[&master]));
     let elapsed = seconds(|| {
         joiner.start();
         joiner.wait_until_running();
@@ -212,9 +216,9 @@ fn strings(trial: &mut Trial) {
 fn replicas(trial: &mut Trial) {
     let master = trial.server().started();
     let mut target = trial.target(&master, Layout::Integer);
-    let first = trial.server().following(&[&master]).started();
+    let first = trial.replica_of(&[&master]).started();
     // Tarantool 3 joins only if it is given every member.
-    let mut second = trial.server().following(&[&master, &first]).started();
+    let mut second = trial.replica_of(&[&master, &first]).started();
     second.configure("replication", master.uri());
     let replicas = [first, second];
     replicas.iter().for_each(|replica| target.watch_replica(&replica.uri()).unwrap());
