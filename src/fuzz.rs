@@ -5,14 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::UNIX_EPOCH;
 
-use bytes::{Bytes, BytesMut};
-
-use crate::proto::msgpack::{Encode, Reader, encoded};
+use crate::proto::msgpack::{Encode, Encoded, Reader, encoded};
 use crate::proto::reply::Reply;
 use crate::proto::{
     Command, Dml, IndexId, InstanceUuid, Operations, ReplicaId, ReplicasetUuid, Request, Result,
 };
-use crate::proto::{Row, SpaceId, UserId, Vclock, Write};
+use crate::proto::{Header, Rows, SpaceId, UserId, Vclock, Write};
 use crate::storage::disk::Plain;
 use crate::storage::files::{
     Directory, FileKind, Signature, Wal, WalMode, block, recovery, snapshot,
@@ -62,21 +60,19 @@ fn content(database: &Database) -> Vec<(SpaceId, Vec<u8>)> {
 
 /// What has been logged gives the same data again, and what has been done can be undone.
 fn check_log_and_undo(mut changed: Database) {
-    let (mut block, mut replayed) = (Bytes::from(changed.take_rows()), database());
-    while !block.is_empty() {
-        let row = Row::take_from_block(&mut block).unwrap();
-        replayed.replay(&[row], Dialect::Current, &mut Undecided::default(), Err).unwrap();
-    }
+    let (rows, mut replayed) = (Rows::of_block(changed.take_rows()).unwrap(), database());
+    replayed.replay(&rows, Dialect::Current, &mut Undecided::default(), Err).unwrap();
     assert!(content(&replayed) == content(&changed));
     changed.roll_back();
     assert!(content(&changed) == content(&database()));
 }
 
 /// A client's bytes: framed, decoded and carried out.
-pub fn frame(input: &[u8]) {
-    let (mut input, mut database) = (BytesMut::from(input), database());
-    while let Ok(Some(frame)) = crate::proto::frame::take(&mut input, 1 << 16) {
-        let Request { sync, command, .. } = Request::decode(frame);
+pub fn frame(mut input: &[u8]) {
+    let mut database = database();
+    while let Ok(Some(frame)) = crate::proto::frame::next(&mut input, 1 << 16) {
+        let Ok((Header { kind, sync, .. }, body)) = Header::of_frame(frame) else { continue };
+        let (command, _) = Request::decode_body(kind, body);
         let (reply, mut out) = (Reply { sync, schema_version: 0 }, Vec::new());
         match command {
             Ok(Command::Write(dml)) => _ = write(&mut database, &dml),
@@ -93,10 +89,10 @@ pub fn frame(input: &[u8]) {
 /// A list of operations, and then perhaps a tuple to run them on.
 pub fn update(input: &[u8]) {
     let mut reader = Reader::new(input);
-    let Ok(list) = reader.array_value().map(Bytes::copy_from_slice) else { return };
-    let (operations, key) =
+    let Ok(list) = reader.array_value().map(Encoded::Borrowed) else { return };
+    let (operations, key): (_, Encoded) =
         (Operations { list, index_base: 0 }, encoded(|out| out.array(1).uint(1u8)));
-    let tuple = reader.array_value().map_or(key.clone(), Bytes::copy_from_slice);
+    let tuple = reader.array_value().map_or(key.clone(), Encoded::Borrowed);
     let mut database = database();
     for change in [
         Write::Upsert { tuple: tuple.clone(), operations: operations.clone() },

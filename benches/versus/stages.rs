@@ -45,7 +45,8 @@ impl Trial<'_> {
             .with("readahead", 1 << 20)
             .with("net_msg_max", 8192)
             .with("memtx_memory", (1 << 30) + 512 * u64::from(self.rows))
-            .with("replication_timeout", 1);
+            // With less, Tarantool 2.6 drops a replica that it is busy feeding.
+            .with("replication_timeout", 10);
         self.contender.wal_io.into_iter().fold(server, |server, io| server.with("wal_io", io))
     }
 
@@ -55,7 +56,7 @@ impl Trial<'_> {
 
     fn target(&self, server: &Server, layout: Layout) -> Target {
         let rows = Rows::new(layout, self.rows, TUPLE_SIZE).unwrap();
-        block_on(Target::open(&server.uri(), "bench", rows, PATIENCE)).unwrap()
+        block_on(Target::open(&server.uri(), "bench", rows, true, PATIENCE)).unwrap()
     }
 
     fn workload(&self, operation: Operation) -> Workload {
@@ -214,13 +215,13 @@ fn strings(trial: &mut Trial) {
 }
 
 fn replicas(trial: &mut Trial) {
-    let master = trial.server().started();
+    let mut master = trial.server().started();
     let mut target = trial.target(&master, Layout::Integer);
     let first = trial.replica_of(&[&master]).started();
     // Tarantool 3 joins only if it is given every member.
     let mut second = trial.replica_of(&[&master, &first]).started();
     second.configure("replication", master.uri());
-    let replicas = [first, second];
+    let mut replicas = [first, second];
     replicas.iter().for_each(|replica| target.watch_replica(&replica.uri()).unwrap());
 
     let report = run(&target, &trial.writes().filling());
@@ -230,6 +231,10 @@ fn replicas(trial: &mut Trial) {
     let lag = report.replicas.iter().map(|lag| lag.delay.p99_us).fold(0.0, f64::max);
     trial.record(Figure::ReplicaLag, lag / 1000.0);
 
+    replicas
+        .iter_mut()
+        .chain([&mut master])
+        .for_each(|node| node.configure("replication_timeout", 1));
     let used = || replicas.iter().chain([&master]).map(cpu_time).sum::<Duration>();
     let before = used();
     thread::sleep(trial.duration);

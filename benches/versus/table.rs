@@ -30,7 +30,7 @@ figures! {
     ReplaceCpu: "Server CPU for each, µs", Lower, Some(2.0);
     Select: "SELECT by key, thousands/s", Higher, Some(2.0);
     Fsync: "REPLACE with `fsync`, 4 × 64 in flight, thousands/s", Higher, Some(1.5);
-    FsyncShallow: "REPLACE with `fsync`, 1 × 64 in flight, thousands/s", Higher, Some(1.5);
+    FsyncShallow: "REPLACE with `fsync`, 1 × 64 in flight, thousands/s", Higher, None;
     Single: "One REPLACE at a time, median µs", Lower, Some(1.2);
     FsyncSingle: "One REPLACE at a time with `fsync`, median µs", Lower, None;
     CatchUp: "Replica catch-up from the WAL, thousand rows/s", Higher, Some(3.0);

@@ -14,7 +14,7 @@ use super::store::{WriteFailed, Written};
 use super::{Core, Vital};
 use crate::config::WalIo;
 use crate::proto::Vclock;
-use crate::storage::disk::{Disk, Plain, Ring};
+use crate::storage::disk::{Disk, Mixed, Plain, Ring};
 use crate::storage::files::{FileError, Wal, WalMode, WalPosition};
 
 /// Numbers the Store's batches in the order in which it sends them.
@@ -124,7 +124,8 @@ impl WalWriter {
 fn choose_disk(wal_io: WalIo) -> io::Result<Box<dyn Disk>> {
     match (wal_io != WalIo::Plain).then(Ring::new) {
         None => Ok(Box::new(Plain)),
-        Some(Ok(ring)) => Ok(Box::new(ring)),
+        Some(Ok(ring)) if wal_io == WalIo::Ring => Ok(Box::new(ring)),
+        Some(Ok(ring)) => Ok(Box::new(Mixed(ring))),
         Some(Err(error)) if wal_io == WalIo::Ring => Err(error),
         Some(Err(error)) => {
             warn!(

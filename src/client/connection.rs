@@ -1,13 +1,14 @@
 //! A framed connection whose two directions can be used at the same time.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use super::socket::{Detached, Socket};
-use crate::proto::{Code, Error, Result, Row, frame};
+use crate::proto::{Code, Error, Header, Result, Row, RowRef, frame};
 
 const READ_SIZE: usize = 256 << 10;
 /// The largest frame that a server can send: a reply at its limit, or a row.
@@ -83,6 +84,28 @@ impl Inbox {
         frame::take(&mut self.buffer, MAX_FRAME)?
             .map(|frame| Row::from_frame(frame)?.into_result())
             .transpose()
+    }
+
+    /// Shows `visit` each row that has arrived, until it breaks. Unlike [`buffered`](Self::buffered),
+    /// this touches no reference count.
+    pub fn visit_buffered<T, E: From<Error>>(
+        &mut self,
+        mut visit: impl FnMut(RowRef) -> Result<ControlFlow<T>, E>,
+    ) -> Result<ControlFlow<T>, E> {
+        let mut rest = &self.buffer[..];
+        let mut visit_all = || {
+            while let Some(frame) = frame::next(&mut rest, MAX_FRAME)? {
+                let (header, body) = Header::of_frame(frame)?;
+                header.check(body)?;
+                if let flow @ ControlFlow::Break(_) = visit(RowRef { header: &header, body })? {
+                    return Ok(flow);
+                }
+            }
+            Ok(ControlFlow::Continue(()))
+        };
+        let flow = visit_all();
+        self.buffer.advance(self.buffer.len() - rest.len());
+        flow
     }
 
     /// Waits for more bytes.

@@ -132,9 +132,15 @@ pub struct Target {
 
 impl Target {
     /// Finds or creates the space `name`. One that holds anything but such rows is refused.
-    pub async fn open(address: &str, name: &str, rows: Rows, patience: Duration) -> Result<Self> {
+    pub async fn open(
+        address: &str,
+        name: &str,
+        rows: Rows,
+        may_create: bool,
+        patience: Duration,
+    ) -> Result<Self> {
         let server = Server::new(address, patience)?;
-        let (space, is_new) = space::find_or_create(&server, name, rows.layout).await?;
+        let (space, is_new) = space::find_or_create(&server, name, rows.layout, may_create).await?;
         Ok(Self { server, replicas: Vec::new(), space, rows, is_new })
     }
 

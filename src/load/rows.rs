@@ -93,7 +93,7 @@ impl Rows {
             out.str_len(8 + EMAIL_SUFFIX.len()).raw(&hex(key.0.reverse_bits())).raw(EMAIL_SUFFIX);
         }
         let end = out.str_len(self.text_len).len() + self.text_len;
-        out.extend(words(key, 0..self.text_len.div_ceil(8) as u64).flatten());
+        words(key, 0..self.text_len.div_ceil(8) as u64).for_each(|word| _ = out.raw(&word));
         out.truncate(end);
     }
 

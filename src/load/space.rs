@@ -1,12 +1,12 @@
 //! Finding, creating and dropping the space of a load, through the system spaces alone.
 
-use bytes::Bytes;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Layout, LoadError, Result, Server};
 use crate::client::Client;
+use crate::proto::msgpack::Encoded;
 use crate::proto::{self, Dml, IndexId, Query, SpaceId, UserId, Write, msgpack};
 use crate::storage::schema::system;
 
@@ -63,11 +63,11 @@ impl Layout {
     }
 }
 
-fn array(values: impl Serialize) -> Bytes {
+fn array(values: impl Serialize) -> Encoded<'static> {
     msgpack::serialize(&values).into()
 }
 
-async fn write(client: &mut Client, space: SpaceId, write: Write) -> proto::Result<()> {
+async fn write(client: &mut Client, space: SpaceId, write: Write<'_>) -> proto::Result<()> {
     let dml = Dml { space, write };
     client.ask(dml.kind(), |out| dml.encode_body(out)).await.map(drop)
 }
@@ -92,11 +92,17 @@ pub async fn find_or_create(
     server: &Server,
     name: &str,
     layout: Layout,
+    may_create: bool,
 ) -> Result<(SpaceId, bool)> {
     let mut client = server.connect().await?;
     let found =
         ids(&mut client, BY_NAME, [name]).await.map_err(server.cannot("read the schema"))?;
     let Some(&id) = found.first() else {
+        if !may_create {
+            return Err(LoadError::Request(format!(
+                "this user sees no space {name:?}; fill it first, with --keep in place of --no-fill"
+            )));
+        }
         let created = create(server, &mut client, name, layout).await;
         return Ok((created.map_err(server.cannot("create the space"))?, true));
     };

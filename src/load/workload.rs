@@ -225,7 +225,7 @@ impl Requests {
             let list = msgpack::encoded(|out| {
                 version.encode(out.array(1).array(3).str("=").uint(Version::FIELD))
             });
-            let (key, operations) = (key.to_vec().into(), Operations { list, index_base: 0 });
+            let (key, operations) = (key.into(), Operations { list, index_base: 0 });
             let dml =
                 Dml { space, write: Write::Update { index: IndexId::PRIMARY, key, operations } };
             return frame::put(out, &header(Kind::UPDATE), |out| dml.encode_body(out));

@@ -1,42 +1,42 @@
 //! The five requests that change data. The log stores them as they were asked, not their results.
 
-use bytes::Bytes;
-
-use super::msgpack::{self, Encode, SmallMap};
+use super::msgpack::{self, Encode, Encoded, SmallMap};
 use super::{Error, IndexId, Kind, Names, Result, SpaceId, key};
 
 /// Tuples, keys and operation lists are well-formed MessagePack arrays.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Dml {
+pub struct Dml<'a> {
     pub space: SpaceId,
-    pub write: Write,
+    pub write: Write<'a>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Write {
-    Insert { tuple: Bytes },
-    Replace { tuple: Bytes },
-    Delete { index: IndexId, key: Bytes },
-    Update { index: IndexId, key: Bytes, operations: Operations },
-    Upsert { tuple: Bytes, operations: Operations },
+pub enum Write<'a> {
+    Insert { tuple: Encoded<'a> },
+    Replace { tuple: Encoded<'a> },
+    Delete { index: IndexId, key: Encoded<'a> },
+    Update { index: IndexId, key: Encoded<'a>, operations: Operations<'a> },
+    Upsert { tuple: Encoded<'a>, operations: Operations<'a> },
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Operations {
-    pub list: Bytes,
+pub struct Operations<'a> {
+    pub list: Encoded<'a>,
     /// The number of a tuple's first field in `list`.
     pub index_base: u32,
 }
 
-impl Dml {
-    pub fn decode(kind: Kind, body: &Bytes) -> Result<Self> {
+impl<'a> Dml<'a> {
+    #[inline]
+    pub fn decode(kind: Kind, body: &'a [u8]) -> Result<Self> {
         let mut names = Names::default();
         let dml = Self::decode_named(kind, body, &mut names)?;
         // A log names spaces and indexes by id.
-        if names == Names::default() { Ok(dml) } else { Err(Error::missing_field("SPACE_ID")) }
+        if names.is_empty() { Ok(dml) } else { Err(Error::missing_field("SPACE_ID")) }
     }
 
-    pub(super) fn decode_named(kind: Kind, body: &Bytes, names: &mut Names) -> Result<Self> {
+    #[inline(always)]
+    pub(super) fn decode_named(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
         let (mut space, mut index, mut index_base) = (None, IndexId::PRIMARY, 0);
         let (mut key, mut tuple, mut list) = (None, None, None);
         msgpack::body_entries(body, |name, reader| {
@@ -52,8 +52,8 @@ impl Dml {
             Ok(())
         })?;
         let space = names.space_or(space)?;
-        let required = |part: Option<&[u8]>, name| {
-            part.map(|part| body.slice_ref(part)).ok_or_else(|| Error::missing_field(name))
+        let required = |part: Option<&'a [u8]>, name| {
+            part.map(Encoded::Borrowed).ok_or_else(|| Error::missing_field(name))
         };
         let write = match kind {
             Kind::INSERT => Write::Insert { tuple: required(tuple, "TUPLE")? },
@@ -74,15 +74,27 @@ impl Dml {
         Ok(Self { space, write })
     }
 
-    /// A copy that keeps no network buffer alive, and its size.
-    pub fn detached(&self) -> (Self, usize) {
-        let mut body = Vec::new();
-        self.encode_body(&mut body);
-        let size = body.len();
-        (
-            Self::decode(self.kind(), &body.into()).expect("a request decodes as it was encoded"),
-            size,
-        )
+    /// A copy that borrows nothing, and the bytes in it.
+    pub fn detached(&self) -> (Dml<'static>, usize) {
+        let mut size = 0;
+        let mut copy = |part: &[u8]| {
+            size += part.len();
+            Encoded::Owned(part.to_vec())
+        };
+        let write = match &self.write {
+            Write::Insert { tuple } => Write::Insert { tuple: copy(tuple) },
+            Write::Replace { tuple } => Write::Replace { tuple: copy(tuple) },
+            Write::Delete { index, key } => Write::Delete { index: *index, key: copy(key) },
+            Write::Update { index, key, operations: Operations { list, index_base } } => {
+                let operations = Operations { list: copy(list), index_base: *index_base };
+                Write::Update { index: *index, key: copy(key), operations }
+            }
+            Write::Upsert { tuple, operations: Operations { list, index_base } } => {
+                let operations = Operations { list: copy(list), index_base: *index_base };
+                Write::Upsert { tuple: copy(tuple), operations }
+            }
+        };
+        (Dml { space: self.space, write }, size)
     }
 
     pub fn kind(&self) -> Kind {
@@ -128,6 +140,7 @@ impl Dml {
     }
 
     /// The body of an INSERT or a REPLACE.
+    #[inline]
     pub fn encode_tuple_body(space: SpaceId, tuple: &[u8], out: &mut Vec<u8>) {
         out.map(2).uint(key::SPACE_ID).uint(space.0).uint(key::TUPLE).raw(tuple);
     }
@@ -139,8 +152,8 @@ mod tests {
 
     #[test]
     fn every_write_survives_encoding() {
-        let (tuple, key) = (Bytes::from_static(&[0x92, 1, 2]), Bytes::from_static(&[0x91, 1]));
-        let operations = Operations { list: Bytes::from_static(&[0x90]), index_base: 1 };
+        let (tuple, key) = (Encoded::Borrowed(&[0x92, 1, 2]), Encoded::Borrowed(&[0x91, 1]));
+        let operations = Operations { list: Encoded::Borrowed(&[0x90]), index_base: 1 };
         for write in [
             Write::Insert { tuple: tuple.clone() },
             Write::Replace { tuple: tuple.clone() },
@@ -151,7 +164,7 @@ mod tests {
             let dml = Dml { space: SpaceId(512), write };
             let mut body = Vec::new();
             dml.encode_body(&mut body);
-            assert_eq!(Dml::decode(dml.kind(), &body.into()), Ok(dml));
+            assert_eq!(Dml::decode(dml.kind(), &body), Ok(dml));
         }
     }
 }

@@ -6,6 +6,15 @@ use super::{Code, Decimal, Result};
 /// How deep arrays and maps may nest in a request.
 pub const MAX_DEPTH: usize = 1000;
 
+/// Whether a well-formed `body` is sure to pass [`check_values`]: it is too short to nest deeply, and
+/// none of its bytes could start an extension. This takes a few vector instructions instead of a parse.
+#[inline]
+pub fn is_plain(body: &[u8]) -> bool {
+    let may_start_extension = |byte: &u8| matches!(byte, 0xc7..=0xc9 | 0xd4..=0xd8);
+    body.len() <= MAX_DEPTH
+        && !body.iter().fold(false, |seen, byte| seen | may_start_extension(byte))
+}
+
 /// Checks the nesting of `body`, and the content of every extension that Tarantool knows. A peer
 /// of that kind would refuse a row with a malformed one.
 pub fn check_values(body: &[u8]) -> Result<()> {

@@ -1,8 +1,6 @@
 //! CALL `box.space.NAME:method`, turned into the data request that it stands for.
 
-use bytes::Bytes;
-
-use super::msgpack::{self, Encode, NIL, Reader, Token};
+use super::msgpack::{self, Encode, Encoded, NIL, Reader, Token};
 use super::{
     After, Code, Command, Dml, Error, IndexId, Names, Operations, Result, Select, Shape, SpaceId,
     Write,
@@ -24,7 +22,11 @@ const GE: u64 = 5;
 const EMPTY_ARRAY: &[u8] = &[0x90];
 
 /// `None` if `function` is no such method.
-pub fn decode(function: &str, arguments: &[u8], names: &mut Names) -> Option<Result<Command>> {
+pub fn decode<'a>(
+    function: &str,
+    arguments: &'a [u8],
+    names: &mut Names,
+) -> Option<Result<Command<'a>>> {
     let (target, method) = function.strip_prefix("box.space")?.rsplit_once(':')?;
     let (space, rest) = subscript(target)?;
     let index = match rest {
@@ -104,27 +106,27 @@ struct Call<'a> {
     arguments: &'a [u8],
 }
 
-impl Call<'_> {
-    fn argument(&self, position: usize) -> &[u8] {
+impl<'a> Call<'a> {
+    fn argument(&self, position: usize) -> &'a [u8] {
         msgpack::items(self.arguments).nth(position).unwrap_or(NIL)
     }
 
-    fn array(&self, position: usize) -> Result<Bytes> {
+    fn array(&self, position: usize) -> Result<Encoded<'a>> {
         let array = Reader::new(self.argument(position)).array_value();
         array
-            .map(Bytes::copy_from_slice)
+            .map(Encoded::Borrowed)
             .map_err(|_| Code::TUPLE_NOT_ARRAY.error("Tuple/Key must be MsgPack array"))
     }
 
     /// A lone value is a key of one part, and nil the empty key.
-    fn key(&self) -> Bytes {
+    fn key(&self) -> Encoded<'a> {
         self.array(0).unwrap_or_else(|_| match self.argument(0) {
             NIL => EMPTY_ARRAY.into(),
             part => msgpack::encoded(|out| out.array(1).raw(part)),
         })
     }
 
-    fn write(&self, method: &str) -> Result<Write> {
+    fn write(&self, method: &str) -> Result<Write<'a>> {
         // These are the methods of Lua, which counts fields from 1.
         let operations = || Ok::<_, Error>(Operations { list: self.array(1)?, index_base: 1 });
         Ok(match method {
@@ -139,7 +141,7 @@ impl Call<'_> {
     }
 
     /// The second argument is an iterator, or a map of options.
-    fn select(&self, shape: Shape) -> Result<Select> {
+    fn select(&self, shape: Shape) -> Result<Select<'a>> {
         let mut select = Select { shape, ..Select::by_key(self.space, self.index, self.key()) };
         if select.key == EMPTY_ARRAY && shape != Shape::Unique {
             select.iterator = 2;
@@ -164,12 +166,12 @@ impl Call<'_> {
                             select.fetches_position = value.bool().map_err(wrong)?
                         }
                         ("after", Token::Str(position)) => {
-                            select.after = Some(After::Position(Bytes::copy_from_slice(position)))
+                            select.after = Some(After::Position(Vec::from(position)).into())
                         }
                         ("after", _) => {
-                            select.after = Some(After::Tuple(Bytes::copy_from_slice(
-                                value.array_value().map_err(wrong)?,
-                            )))
+                            select.after = Some(
+                                After::Tuple(Vec::from(value.array_value().map_err(wrong)?)).into(),
+                            )
                         }
                         _ => {}
                     }

@@ -1,6 +1,7 @@
 //! Tarantool's wire formats: bytes in, bytes out. No sockets, files or clocks.
 
 pub mod auth;
+mod batch;
 mod decimal;
 mod dml;
 mod error;
@@ -15,15 +16,18 @@ pub mod replication;
 pub mod reply;
 mod request;
 mod row;
+mod rows;
 mod select;
 mod vclock;
 
+pub use batch::Batch;
 pub use decimal::Decimal;
 pub use dml::{Dml, Operations, Write};
 pub use error::{Code, Error, Result};
 pub use greeting::{Greeting, Salt, Version};
 pub use ids::{IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, SequenceId, SpaceId, UserId};
 pub use request::{Command, Login, Names, Request, Watch, encode_call};
-pub use row::{Header, Kind, Row, Statement, StreamId, SyncId, Timestamp, Verdict};
+pub use row::{Header, Kind, Row, StreamId, SyncId, Timestamp};
+pub use rows::{RowRef, Rows, Statement, Verdict};
 pub use select::{After, Query, Select, Shape};
 pub use vclock::Vclock;

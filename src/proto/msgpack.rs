@@ -34,6 +34,9 @@ pub const EXT_UUID: i8 = 2;
 pub const EXT_DATETIME: i8 = 4;
 pub const EXT_INTERVAL: i8 = 6;
 
+/// MessagePack that is usually part of a request or a row.
+pub type Encoded<'a> = std::borrow::Cow<'a, [u8]>;
+
 pub const NIL: &[u8] = &[0xc0];
 
 #[derive(Debug, Clone)]
@@ -63,7 +66,7 @@ impl<'a> Reader<'a> {
     }
 
     /// A big-endian unsigned integer of `1 << width` bytes.
-    #[inline]
+    #[inline(always)]
     fn sized(&mut self, width: u8) -> Result<u64> {
         Ok(match width {
             0 => u8::from_be_bytes(self.fixed()?).into(),
@@ -121,19 +124,32 @@ impl<'a> Reader<'a> {
     }
 
     /// Steps over `count` whole values, checking that they are well formed.
+    #[inline]
     pub fn skip(&mut self, mut count: u64) -> Result<()> {
+        // A copy, so that it stays in registers.
+        let mut reader = self.clone();
         while count > 0 {
             count -= 1;
-            match self.token()? {
-                Token::Array(len) => count += u64::from(len),
-                Token::Map(len) => count += 2 * u64::from(len),
-                _ => continue,
-            }
+            let inner = match *reader.rest {
+                [0x00..=0x7f, ..] => reader.take(1).map(|_| 0)?,
+                [marker @ 0x90..=0x9f, ..] => reader.take(1).map(|_| u64::from(marker & 0x0f))?,
+                [marker @ 0xa0..=0xbf, ..] => {
+                    reader.take(1 + usize::from(marker & 0x1f)).map(|_| 0)?
+                }
+                [marker @ 0xcc..=0xd3, ..] => reader.take(1 + (1 << (marker & 3))).map(|_| 0)?,
+                _ => match reader.token()? {
+                    Token::Array(len) => u64::from(len),
+                    Token::Map(len) => 2 * u64::from(len),
+                    _ => 0,
+                },
+            };
+            count += inner;
             // Each value takes at least a byte. This also keeps `count` from overflowing.
-            if count > self.rest.len() as u64 {
+            if count > reader.rest.len() as u64 {
                 return Err(Malformed);
             }
         }
+        *self = reader;
         Ok(())
     }
 
@@ -152,12 +168,14 @@ impl<'a> Reader<'a> {
         self.value()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn uint<T: TryFrom<u64>>(&mut self) -> Result<T> {
-        match self.token()? {
-            Token::Uint(value) => T::try_from(value).map_err(|_| Malformed),
-            _ => Err(Malformed),
-        }
+        let value = match self.fixed()? {
+            [small @ 0x00..=0x7f] => small.into(),
+            [marker @ 0xcc..=0xcf] => self.sized(marker - 0xcc)?,
+            _ => return Err(Malformed),
+        };
+        T::try_from(value).map_err(|_| Malformed)
     }
 
     pub fn bool(&mut self) -> Result<bool> {
@@ -182,24 +200,26 @@ impl<'a> Reader<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn array(&mut self) -> Result<u32> {
-        match self.token()? {
-            Token::Array(len) => Ok(len),
+        match self.fixed()? {
+            [marker @ 0x90..=0x9f] => Ok((marker & 0x0f).into()),
+            [marker @ (0xdc | 0xdd)] => Ok(self.sized(marker - 0xdb)? as u32),
             _ => Err(Malformed),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn map(&mut self) -> Result<u32> {
-        match self.token()? {
-            Token::Map(len) => Ok(len),
+        match self.fixed()? {
+            [marker @ 0x80..=0x8f] => Ok((marker & 0x0f).into()),
+            [marker @ (0xde | 0xdf)] => Ok(self.sized(marker - 0xdd)? as u32),
             _ => Err(Malformed),
         }
     }
 
     /// Walks a map with integer keys. `visit` must consume each value.
-    #[inline]
+    #[inline(always)]
     pub fn entries(&mut self, mut visit: impl FnMut(u64, &mut Self) -> Result<()>) -> Result<()> {
         for _ in 0..self.map()? {
             visit(self.uint()?, self)?;
@@ -209,7 +229,7 @@ impl<'a> Reader<'a> {
 }
 
 /// Walks a packet's body, which is absent or exactly one map with integer keys.
-#[inline]
+#[inline(always)]
 pub fn body_entries<'a>(
     body: &'a [u8],
     visit: impl FnMut(u64, &mut Reader<'a>) -> Result<()>,
@@ -248,7 +268,7 @@ pub fn item(array: &[u8], position: u32) -> Option<Token<'_>> {
 }
 
 /// The bytes that `encode` appends to an empty buffer.
-pub fn encoded(encode: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) -> bytes::Bytes {
+pub fn encoded<T: From<Vec<u8>>>(encode: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) -> T {
     std::mem::take(encode(&mut Vec::new())).into()
 }
 
@@ -279,9 +299,18 @@ macro_rules! append {
 }
 
 impl Encode for Vec<u8> {
-    #[inline]
+    /// By hand, since `rmp` makes a call and two checks of capacity for each of a row's many small numbers.
+    #[inline(always)]
     fn uint(&mut self, value: impl Into<u64>) -> &mut Self {
-        append!(self, write_uint, value.into())
+        let value = value.into();
+        let [a, b, c, d, e, f, g, h] = value.to_be_bytes();
+        match value {
+            0..0x80 => self.raw(&[h]),
+            0x80..0x100 => self.raw(&[0xcc, h]),
+            0x100..0x1_0000 => self.raw(&[0xcd, g, h]),
+            0x1_0000..0x1_0000_0000 => self.raw(&[0xce, e, f, g, h]),
+            _ => self.raw(&[0xcf, a, b, c, d, e, f, g, h]),
+        }
     }
     fn int(&mut self, value: i64) -> &mut Self {
         append!(self, write_sint, value)
@@ -292,8 +321,9 @@ impl Encode for Vec<u8> {
     fn f32(&mut self, value: f32) -> &mut Self {
         append!(self, write_f32, value)
     }
+    #[inline]
     fn f64(&mut self, value: f64) -> &mut Self {
-        append!(self, write_f64, value)
+        self.raw(&[0xcb]).raw(&value.to_be_bytes())
     }
     fn str(&mut self, value: impl AsRef<[u8]>) -> &mut Self {
         self.str_len(value.as_ref().len()).raw(value.as_ref())
@@ -310,13 +340,21 @@ impl Encode for Vec<u8> {
     }
     #[inline]
     fn array(&mut self, len: usize) -> &mut Self {
-        append!(self, write_array_len, len as u32)
+        if len < 16 {
+            self.raw(&[0x90 | len as u8])
+        } else {
+            append!(self, write_array_len, len as u32)
+        }
     }
     #[inline]
     fn map(&mut self, len: usize) -> &mut Self {
-        append!(self, write_map_len, len as u32)
+        if len < 16 {
+            self.raw(&[0x80 | len as u8])
+        } else {
+            append!(self, write_map_len, len as u32)
+        }
     }
-    #[inline]
+    #[inline(always)]
     fn raw(&mut self, encoded: &[u8]) -> &mut Self {
         self.extend_from_slice(encoded);
         self
@@ -337,11 +375,18 @@ impl<'a> SmallMap<'a> {
     }
 
     /// Writes a key, and returns the buffer for its value.
-    #[inline]
+    #[inline(always)]
     pub fn key(&mut self, key: u64) -> &mut Vec<u8> {
         debug_assert!(self.out[self.marker] < 0x8f);
         self.out[self.marker] += 1;
         self.out.uint(key)
+    }
+
+    #[inline(always)]
+    pub fn uint_unless_zero(&mut self, key: u64, value: u64) {
+        if value != 0 {
+            self.key(key).uint(value);
+        }
     }
 }
 

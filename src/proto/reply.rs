@@ -19,12 +19,14 @@ pub struct Reply {
 impl Reply {
     #[inline]
     fn frame<T>(self, kind: Kind, out: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-        frame::put_with(out, |out| {
-            out.raw(&[0x83, key::TYPE as u8, 0xce]).raw(&kind.0.to_be_bytes());
-            out.raw(&[key::SYNC as u8, 0xcf]).raw(&self.sync.0.to_be_bytes());
-            out.raw(&[key::SCHEMA_VERSION as u8, 0xcf]).raw(&self.schema_version.to_be_bytes());
-            body(out)
-        })
+        let mut header = [0; 27];
+        header[..3].copy_from_slice(&[0x83, key::TYPE as u8, 0xce]);
+        header[3..7].copy_from_slice(&kind.0.to_be_bytes());
+        header[7..9].copy_from_slice(&[key::SYNC as u8, 0xcf]);
+        header[9..17].copy_from_slice(&self.sync.0.to_be_bytes());
+        header[17..19].copy_from_slice(&[key::SCHEMA_VERSION as u8, 0xcf]);
+        header[19..].copy_from_slice(&self.schema_version.to_be_bytes());
+        frame::put_with(out, |out| body(out.raw(&header)))
     }
 
     pub fn ok(self, out: &mut Vec<u8>) {
@@ -100,6 +102,7 @@ impl<'a> Data<'a> {
         self.position
     }
 
+    #[inline]
     pub fn push(&mut self, value: &[u8]) {
         self.out.raw(value);
         self.count += 1;

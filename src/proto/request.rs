@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::msgpack::{self, Encode, Malformed, Reader, Token};
 use super::replication::{Attach, Join, Subscribe};
-use super::{Code, Dml, Error, Header, Kind, Result, Row, Salt, Select, SpaceId, StreamId, SyncId};
+use super::{Code, Dml, Error, Header, Kind, Result, Salt, Select, SpaceId, StreamId, SyncId};
 use super::{auth, frame, inspect, key, method};
 
 #[derive(Debug)]
-pub struct Request {
+pub struct Request<'a> {
     pub sync: SyncId,
     /// The schema that the client believes in; 0 if it does not say.
     pub schema_version: u64,
@@ -18,7 +16,7 @@ pub struct Request {
     /// What the command calls by name instead of by id, if anything.
     pub names: Option<Box<Names>>,
     /// A request that does not parse is still answered, in its turn.
-    pub command: Result<Command>,
+    pub command: Result<Command<'a>>,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -30,6 +28,11 @@ pub struct Names {
 }
 
 impl Names {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        matches!(self, Self { space: None, index: None, method: None })
+    }
+
     /// Takes the value of a body key that its request has no other use for.
     pub(super) fn read(&mut self, key: u64, reader: &mut Reader) -> Result<(), Malformed> {
         let slot = match key {
@@ -49,17 +52,17 @@ impl Names {
 }
 
 #[derive(Debug)]
-pub enum Command {
+pub enum Command<'a> {
     Ping,
     Id,
     Vote,
     Login(Login),
-    Select(Select),
-    Write(Dml),
+    Select(Select<'a>),
+    Write(Dml<'a>),
     Truncate(SpaceId),
     Call {
         function: String,
-        arguments: Bytes,
+        arguments: &'a [u8],
     },
     /// Without a timeout, the node's own applies.
     Begin {
@@ -82,33 +85,26 @@ pub enum Watch {
     Once,
 }
 
-impl Request {
-    pub fn decode(frame: Bytes) -> Self {
-        let Row { header, body } = match Row::from_frame(frame) {
-            Ok(row) => row,
-            Err(error) => return Self::unreadable(error),
-        };
+impl<'a> Request<'a> {
+    #[inline(always)]
+    pub fn decode_body(kind: Kind, body: &'a [u8]) -> (Result<Command<'a>>, Option<Box<Names>>) {
         let mut names = Names::default();
-        let command = inspect::check_values(&body)
-            .and_then(|()| Command::decode(header.kind, &body, &mut names));
-        let names = (names != Names::default()).then(|| Box::new(names));
-        Self {
-            sync: header.sync,
-            schema_version: header.schema_version,
-            stream: header.stream,
-            names,
-            command,
-        }
-    }
-
-    /// Stands for bytes in which not even a sync could be found.
-    pub fn unreadable(error: Error) -> Self {
-        Self { sync: SyncId(0), schema_version: 0, stream: None, names: None, command: Err(error) }
+        let command = match kind {
+            // Decoding these goes through the whole body, and so finds what is malformed in it.
+            Kind::SELECT if inspect::is_plain(body) => {
+                Select::decode(body, &mut names).map(Command::Select)
+            }
+            _ if kind.is_dml() && inspect::is_plain(body) => {
+                Dml::decode_named(kind, body, &mut names).map(Command::Write)
+            }
+            _ => inspect::check_values(body).and_then(|()| Command::decode(kind, body, &mut names)),
+        };
+        (command, (!names.is_empty()).then(|| Box::new(names)))
     }
 }
 
-impl Command {
-    fn decode(kind: Kind, body: &Bytes, names: &mut Names) -> Result<Self> {
+impl<'a> Command<'a> {
+    fn decode(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
         let unsupported = |what| Err(Error::unsupported(what));
         match kind {
             kind if kind.is_dml() => Dml::decode_named(kind, body, names).map(Self::Write),
@@ -138,7 +134,7 @@ impl Command {
     }
 }
 
-fn decode_transaction_border(kind: Kind, body: &[u8]) -> Result<Command> {
+fn decode_transaction_border(kind: Kind, body: &[u8]) -> Result<Command<'static>> {
     const LINEARIZABLE: u64 = 4;
     let (mut seconds, mut needs_quorum) = (0.0, false);
     msgpack::body_entries(body, |key, reader| {
@@ -166,7 +162,7 @@ fn decode_transaction_border(kind: Kind, body: &[u8]) -> Result<Command> {
     }
 }
 
-fn decode_watch(watch: Watch, body: &[u8]) -> Result<Command> {
+fn decode_watch(watch: Watch, body: &[u8]) -> Result<Command<'static>> {
     let (name, _) = name_and_array(body, key::EVENT_KEY)?;
     Ok(Command::Watch(watch, name.ok_or_else(|| Error::missing_field("EVENT_KEY"))?))
 }
@@ -198,7 +194,7 @@ impl Login {
     }
 }
 
-fn decode_call(body: &Bytes, names: &mut Names) -> Result<Command> {
+fn decode_call<'a>(body: &'a [u8], names: &mut Names) -> Result<Command<'a>> {
     let (function, arguments) = name_and_array(body, key::FUNCTION_NAME)?;
     let (function, arguments) = (
         function.ok_or_else(|| Error::missing_field("FUNCTION_NAME"))?,
@@ -208,7 +204,7 @@ fn decode_call(body: &Bytes, names: &mut Names) -> Result<Command> {
         Some(command) => command.inspect(|_| names.method = Some(function)),
         None => {
             *names = Names::default();
-            Ok(Command::Call { function, arguments: body.slice_ref(arguments) })
+            Ok(Command::Call { function, arguments })
         }
     }
 }

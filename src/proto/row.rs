@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, Bytes};
 
-use super::msgpack::{self, Encode, Malformed, Reader, SmallMap, Token};
-use super::{Code, Dml, Error, Lsn, ReplicaId, Result, key};
+use super::msgpack::{Encode, Malformed, Reader, SmallMap, Token};
+use super::{Code, Error, Lsn, ReplicaId, Result, key};
 
 /// What a row is or asks for.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -145,7 +145,7 @@ impl Header {
     }
 
     /// Splits the payload of one network frame into its header and its body.
-    #[inline]
+    #[inline(always)]
     pub fn of_frame(frame: &[u8]) -> Result<(Self, &[u8])> {
         let mut reader = Reader::new(frame);
         let header =
@@ -162,11 +162,16 @@ impl Header {
         }
     }
 
-    #[inline]
-    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+    /// For a row without a body that takes the same LSN and changes nothing.
+    pub fn to_nop(self) -> Self {
+        Self { kind: Kind::NOP, is_local: false, ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
         let mut header = Self::default();
-        reader.entries(|key, reader| {
-            match key {
+        for _ in 0..reader.map()? {
+            match reader.uint()? {
                 key::TYPE => header.kind = Kind(reader.uint()?),
                 key::SYNC => header.sync = SyncId(reader.uint()?),
                 key::REPLICA_ID => header.origin = ReplicaId::decode(reader)?,
@@ -182,34 +187,26 @@ impl Header {
                 key::FLAGS => header.flags = reader.uint()?,
                 _ => reader.skip(1)?,
             }
-            Ok(())
-        })?;
+        }
         Ok(header)
     }
 
     /// Leaves out the keys whose value is 0, as Tarantool does.
+    #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut map = SmallMap::begin(out);
         map.key(key::TYPE).uint(self.kind.0);
-        for (key, value) in [
-            (key::SYNC, self.sync.0),
-            (key::REPLICA_ID, self.origin.get().into()),
-            (key::GROUP_ID, self.is_local.into()),
-            (key::LSN, self.lsn.0),
-        ] {
-            if value != 0 {
-                map.key(key).uint(value);
-            }
-        }
+        map.uint_unless_zero(key::SYNC, self.sync.0);
+        map.uint_unless_zero(key::REPLICA_ID, self.origin.get().into());
+        map.uint_unless_zero(key::GROUP_ID, self.is_local.into());
+        map.uint_unless_zero(key::LSN, self.lsn.0);
         if let Some(Timestamp(seconds)) = self.timestamp {
             map.key(key::TIMESTAMP).f64(seconds);
         }
         if let Some(offset) = self.tsn_offset {
             map.key(key::TSN).uint(offset);
         }
-        if self.flags != 0 {
-            map.key(key::FLAGS).uint(self.flags);
-        }
+        map.uint_unless_zero(key::FLAGS, self.flags);
     }
 }
 
@@ -228,107 +225,15 @@ impl Row {
         Ok(Self { header, body: frame })
     }
 
-    /// Takes the first row off a file's block, where rows have no length prefix.
-    pub fn take_from_block(block: &mut Bytes) -> Result<Self, Malformed> {
-        let mut reader = Reader::new(block);
-        let header = Header::decode(&mut reader)?;
-        let header_len = block.len() - reader.rest().len();
-        let body_len = if header.kind == Kind::NOP { 0 } else { reader.value()?.len() };
-        block.advance(header_len);
-        Ok(Self { header, body: block.split_to(body_len) })
-    }
-
     /// The row, or the error that it reports.
     pub fn into_result(self) -> Result<Self> {
         self.header.check(&self.body).map(|()| self)
-    }
-
-    /// A row that takes the same LSN and changes nothing.
-    pub fn to_nop(&self) -> Self {
-        Self {
-            header: Header { kind: Kind::NOP, is_local: false, ..self.header },
-            body: Bytes::new(),
-        }
-    }
-}
-
-/// A row of the log, with what it does to the data.
-#[derive(Debug, Clone)]
-pub struct Statement {
-    pub row: Row,
-    /// `None` for a row that changes no tuple by itself.
-    pub dml: Option<Dml>,
-}
-
-/// What a row decides about the synchronous transactions before it, each named by its last LSN.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
-    /// Those up to this one stand.
-    Confirm(Lsn),
-    /// This one and all after it are undone.
-    Rollback(Lsn),
-    /// The queue changes hands: those up to this one stand, and the rest are undone.
-    Handover(Lsn),
-}
-
-impl Statement {
-    pub fn decode(row: Row) -> Result<Self> {
-        match row.header.kind {
-            kind if kind.is_dml() => Ok(Self { dml: Some(Dml::decode(kind, &row.body)?), row }),
-            // A body after a NOP would be read back from the file as the next row.
-            Kind::NOP => Ok(Self { row: Row { body: Bytes::new(), ..row }, dml: None }),
-            Kind::RAFT
-            | Kind::PROMOTE
-            | Kind::DEMOTE
-            | Kind::SYNC_CONFIRM
-            | Kind::SYNC_ROLLBACK => {
-                Reader::new(&row.body).map()?;
-                msgpack::body_entries(&row.body, |_, reader| reader.skip(1))?;
-                Ok(Self { row, dml: None })
-            }
-            kind => Err(kind.unknown()),
-        }
-    }
-
-    pub fn verdict(&self) -> Option<Verdict> {
-        let verdict = match self.row.header.kind {
-            Kind::SYNC_CONFIRM => Verdict::Confirm,
-            Kind::SYNC_ROLLBACK => Verdict::Rollback,
-            Kind::PROMOTE | Kind::DEMOTE => Verdict::Handover,
-            _ => return None,
-        };
-        let mut lsn = Lsn(0);
-        let read = |key, reader: &mut Reader| {
-            if key == key::LSN {
-                Lsn::decode(reader).map(|read| lsn = read)
-            } else {
-                reader.skip(1)
-            }
-        };
-        msgpack::body_entries(&self.row.body, read).ok().map(|()| verdict(lsn))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_nop_has_no_body_in_a_block() {
-        let origin = ReplicaId::new(1).unwrap();
-        let nop = Header { origin, lsn: Lsn(1), ..Header::of(Kind::NOP) };
-        let insert = Header { origin, lsn: Lsn(2), ..Header::of(Kind::INSERT) };
-        let mut block = Vec::new();
-        nop.encode(&mut block);
-        insert.encode(&mut block);
-        assert_eq!(block, [0x83, 0, 12, 2, 1, 3, 1, 0x83, 0, 2, 2, 1, 3, 2]);
-        block.map(0);
-
-        let mut block = Bytes::from(block);
-        assert_eq!(Row::take_from_block(&mut block), Ok(Row { header: nop, body: Bytes::new() }));
-        assert_eq!(Row::take_from_block(&mut block).unwrap().body, [0x80][..]);
-        assert!(block.is_empty());
-    }
 
     #[test]
     fn a_transaction_cut_to_one_row_loses_its_framing_but_not_its_synchronous_flags() {

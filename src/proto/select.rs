@@ -1,21 +1,19 @@
 //! A request to read tuples.
 
-use bytes::Bytes;
-
-use super::msgpack::{self, Encode};
+use super::msgpack::{self, Encode, Encoded};
 use super::{Error, IndexId, Result, SpaceId, key};
 
 #[derive(Debug, Clone)]
-pub struct Select {
+pub struct Select<'a> {
     pub space: SpaceId,
     pub index: IndexId,
     /// Checked by the index, since each index type allows other iterators.
     pub iterator: u64,
-    pub key: Bytes,
+    pub key: Encoded<'a>,
     pub offset: u64,
     pub limit: u64,
     /// Where the previous page ended.
-    pub after: Option<After>,
+    pub after: Option<Box<After>>,
     /// The reply is to say where this page ends.
     pub fetches_position: bool,
     pub shape: Shape,
@@ -24,8 +22,8 @@ pub struct Select {
 #[derive(Debug, Clone)]
 pub enum After {
     /// As an earlier reply gave it.
-    Position(Bytes),
-    Tuple(Bytes),
+    Position(Vec<u8>),
+    Tuple(Vec<u8>),
 }
 
 /// What is made of the tuples found. All but the first are for the methods of CALL.
@@ -65,9 +63,9 @@ impl<'a> Query<'a> {
     }
 }
 
-impl Select {
+impl<'a> Select<'a> {
     /// Every tuple with this key.
-    pub(super) fn by_key(space: SpaceId, index: IndexId, key: Bytes) -> Self {
+    pub(super) fn by_key(space: SpaceId, index: IndexId, key: Encoded<'a>) -> Self {
         Self {
             space,
             index,
@@ -81,23 +79,24 @@ impl Select {
         }
     }
 
-    pub(super) fn decode(body: &Bytes, names: &mut super::Names) -> Result<Self> {
-        let mut select = Self::by_key(SpaceId::default(), IndexId::PRIMARY, Bytes::new());
+    #[inline(always)]
+    pub(super) fn decode(body: &'a [u8], names: &mut super::Names) -> Result<Self> {
+        let mut select = Self::by_key(SpaceId::default(), IndexId::PRIMARY, Encoded::Borrowed(&[]));
         let (mut space, mut limit) = (None, None);
         msgpack::body_entries(body, |name, reader| {
             match name {
                 key::SPACE_ID => space = Some(SpaceId(reader.uint()?)),
                 key::INDEX_ID => select.index = IndexId(reader.uint()?),
                 key::ITERATOR => select.iterator = reader.uint()?,
-                key::KEY => select.key = body.slice_ref(reader.array_value()?),
+                key::KEY => select.key = reader.array_value()?.into(),
                 key::OFFSET => select.offset = reader.uint()?,
                 key::LIMIT => limit = Some(reader.uint()?),
                 key::FETCH_POSITION => select.fetches_position = reader.bool()?,
                 key::AFTER_POSITION => {
-                    select.after = Some(After::Position(body.slice_ref(reader.blob()?)))
+                    select.after = Some(After::Position(reader.blob()?.into()).into())
                 }
                 key::AFTER_TUPLE => {
-                    select.after = Some(After::Tuple(body.slice_ref(reader.array_value()?)))
+                    select.after = Some(After::Tuple(reader.array_value()?.into()).into())
                 }
                 _ => names.read(name, reader)?,
             }
@@ -108,13 +107,10 @@ impl Select {
         if select.key.is_empty() { Err(Error::missing_field("KEY")) } else { Ok(select) }
     }
 
-    /// A copy that keeps no network buffer alive.
-    pub fn detached(&self) -> Self {
-        let copy = |bytes: &Bytes| Bytes::copy_from_slice(bytes);
-        let after = self.after.as_ref().map(|after| match after {
-            After::Position(position) => After::Position(copy(position)),
-            After::Tuple(tuple) => After::Tuple(copy(tuple)),
-        });
-        Self { key: copy(&self.key), after, ..*self }
+    /// A copy that borrows nothing.
+    pub fn detached(&self) -> Select<'static> {
+        let Self { space, index, iterator, offset, limit, fetches_position, shape, .. } = *self;
+        let (key, after) = (self.key.to_vec().into(), self.after.clone());
+        Select { space, index, iterator, key, offset, limit, after, fetches_position, shape }
     }
 }

@@ -2,38 +2,24 @@
 
 use std::mem;
 
-use crate::proto::{Code, Lsn, ReplicaId, Result, Row, Statement};
+use crate::proto::{Code, Lsn, ReplicaId, Result, RowRef, Rows};
 
 /// A transaction is held in memory whole before any of it is applied.
 const MAX_TRANSACTION_SIZE: usize = 1 << 30;
-
-/// Whole transactions, each with one origin and consecutive LSNs.
-#[derive(Debug, Default)]
-pub struct Transactions {
-    statements: Vec<Statement>,
-    /// Roughly the memory that they take.
-    pub size: usize,
-}
-
-impl Transactions {
-    pub fn iter(&self) -> impl Iterator<Item = &[Statement]> {
-        self.statements.split_inclusive(|statement| statement.row.header.ends_transaction())
-    }
-
-    pub fn last(&self) -> Option<&Row> {
-        self.statements.last().map(|statement| &statement.row)
-    }
-}
+/// After a larger batch, no room is prepared for another like it.
+const MAX_PREPARED: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct Inflow {
-    whole: Transactions,
-    open: Transactions,
+    rows: Rows,
+    /// The size of the whole transactions at the front of `rows`.
+    whole_size: usize,
 }
 
 impl Inflow {
     /// Takes a row that has an LSN.
-    pub fn push(&mut self, row: Row) -> Result<()> {
+    #[inline]
+    pub fn push(&mut self, row: RowRef) -> Result<()> {
         let header = row.header;
         let violation = |what: &str| {
             Err(Code::PROTOCOL
@@ -42,7 +28,7 @@ impl Inflow {
         if header.origin == ReplicaId::LOCAL || header.is_local || header.lsn == Lsn(0) {
             return violation("The peer sent a row that should not have left it");
         }
-        match self.open.last().map(|row| row.header) {
+        match self.rows.last_header().filter(|last| !last.ends_transaction()) {
             None if header.tsn_offset.is_some_and(|offset| offset != 0) => {
                 return violation("A transaction starts in its middle");
             }
@@ -54,21 +40,26 @@ impl Inflow {
             }
             _ => {}
         }
-        let size = row.body.len() + mem::size_of::<Statement>();
-        if self.open.size + size > MAX_TRANSACTION_SIZE {
+        if self.rows.size() - self.whole_size + row.body.len() > MAX_TRANSACTION_SIZE {
             return violation("A transaction is over the limit of 1 GiB");
         }
-        self.open.statements.push(Statement::decode(row)?);
-        self.open.size += size;
+        self.rows.push(row);
         if header.ends_transaction() {
-            self.whole.statements.append(&mut self.open.statements);
-            self.whole.size += mem::take(&mut self.open.size);
+            self.whole_size = self.rows.size();
         }
         Ok(())
     }
 
-    pub fn take(&mut self) -> Transactions {
-        mem::take(&mut self.whole)
+    /// Whole transactions, each with one origin and consecutive LSNs.
+    pub fn take(&mut self) -> Rows {
+        if mem::take(&mut self.whole_size) == 0 {
+            return Rows::default();
+        }
+        let whole = self.rows.take_transactions();
+        if self.rows.is_empty() && whole.size() <= MAX_PREPARED {
+            self.rows = whole.empty_like();
+        }
+        whole
     }
 }
 
@@ -77,25 +68,24 @@ mod tests {
     use super::*;
     use crate::proto::{Header, Kind};
 
-    fn row(origin: u64, lsn: u64, tsn_offset: Option<u64>, flags: u64) -> Row {
+    fn row(origin: u64, lsn: u64, tsn_offset: Option<u64>, flags: u64) -> RowRef<'static> {
         let origin = ReplicaId::new(origin).unwrap();
-        Row {
-            header: Header { origin, lsn: Lsn(lsn), tsn_offset, flags, ..Header::of(Kind::NOP) },
-            body: Default::default(),
-        }
+        let header = Header { origin, lsn: Lsn(lsn), tsn_offset, flags, ..Header::of(Kind::NOP) };
+        RowRef { header: Box::leak(header.into()), body: &[] }
     }
 
     #[test]
     fn a_transaction_is_released_only_with_its_last_row() {
         let mut inflow = Inflow::default();
-        let lengths =
-            |inflow: &mut Inflow| inflow.take().iter().map(<[_]>::len).collect::<Vec<_>>();
+        let lsns = |inflow: &mut Inflow| {
+            inflow.take().iter().map(|row| row.header.lsn.0).collect::<Vec<_>>()
+        };
         inflow.push(row(1, 1, None, 0)).unwrap();
         inflow.push(row(2, 5, Some(0), 0)).unwrap();
-        assert_eq!(lengths(&mut inflow), [1]);
+        assert_eq!(lsns(&mut inflow), [1]);
         inflow.push(row(2, 6, Some(1), 1)).unwrap();
         inflow.push(row(1, 2, None, 0)).unwrap();
-        assert_eq!(lengths(&mut inflow), [2, 1]);
+        assert_eq!(lsns(&mut inflow), [5, 6, 2]);
     }
 
     #[test]
@@ -104,7 +94,7 @@ mod tests {
             let mut inflow = Inflow::default();
             inflow.push(row(1, 1, Some(0), 0)).unwrap();
             assert_eq!(inflow.push(intruder).unwrap_err().code, Code::PROTOCOL);
-            assert!(inflow.take().last().is_none());
+            assert!(inflow.take().is_empty());
         }
         assert!(Inflow::default().push(row(1, 2, Some(1), 1)).is_err());
         assert!(Inflow::default().push(row(0, 1, None, 0)).is_err());

@@ -1,7 +1,7 @@
 //! Which rows of the log a follower is sent, and noticing when some are missing.
 
 use crate::proto::replication::Subscribe;
-use crate::proto::{Error, Header, Lsn, ReplicaId, Result, Row, SyncId, Vclock, frame};
+use crate::proto::{Error, Header, Lsn, ReplicaId, Result, RowRef, Rows, SyncId, Vclock, frame};
 
 pub struct Outflow {
     /// The rows that the follower holds or has been offered.
@@ -49,12 +49,13 @@ impl Outflow {
     }
 
     /// Appends a frame for each row of these whole transactions that the follower needs.
-    pub fn forward(&mut self, rows: &[Row], out: &mut Vec<u8>) -> Result<()> {
+    pub fn forward(&mut self, rows: &Rows, out: &mut Vec<u8>) -> Result<()> {
+        let rows: Vec<_> = rows.iter().collect();
         rows.split_inclusive(|row| row.header.ends_transaction())
             .try_for_each(|rows| self.forward_transaction(rows, out))
     }
 
-    fn forward_transaction(&mut self, rows: &[Row], out: &mut Vec<u8>) -> Result<()> {
+    fn forward_transaction(&mut self, rows: &[RowRef], out: &mut Vec<u8>) -> Result<()> {
         let shared = rows.iter().filter(|row| row.header.origin != ReplicaId::LOCAL);
         let (Some(first), Some(last), Some(closing)) =
             (shared.clone().next(), shared.clone().next_back(), rows.last())
@@ -74,11 +75,13 @@ impl Outflow {
         }
         for row in shared {
             // Old files count local rows in the node's own component, where they must leave no hole.
-            let nop = row.header.is_local.then(|| row.to_nop());
-            let row = nop.as_ref().unwrap_or(row);
-            let mut header = Header { sync: self.sync, ..row.header };
-            header.place_in_transaction(first, last, &closing.header);
-            frame::put(out, &header, |out| out.extend_from_slice(&row.body));
+            let (header, body) = match row.header.is_local {
+                true => (row.header.to_nop(), &[][..]),
+                false => (*row.header, row.body),
+            };
+            let mut header = Header { sync: self.sync, ..header };
+            header.place_in_transaction(first, last, closing.header);
+            frame::put(out, &header, |out| out.extend_from_slice(body));
         }
         Ok(())
     }
@@ -89,17 +92,16 @@ mod tests {
     use bytes::BytesMut;
 
     use super::*;
-    use crate::proto::{InstanceUuid, Kind, Version};
+    use crate::proto::{InstanceUuid, Kind, Row, Version};
 
-    fn row(origin: u64, lsn: u64) -> Row {
+    fn row(origin: u64, lsn: u64) -> Header {
         let origin = ReplicaId::new(origin).unwrap();
-        let header = Header {
+        Header {
             origin,
             lsn: Lsn(lsn),
             is_local: origin == ReplicaId::LOCAL,
             ..Header::of(Kind::NOP)
-        };
-        Row { header, body: Default::default() }
+        }
     }
 
     /// For follower 2.
@@ -111,9 +113,10 @@ mod tests {
         Outflow::subscribed(&request, ReplicaId::new(2).unwrap(), &held.parse().unwrap(), SyncId(0))
     }
 
-    fn sent(outflow: &mut Outflow, rows: &[Row]) -> Result<Vec<Header>> {
-        let mut out = Vec::new();
-        outflow.forward(rows, &mut out)?;
+    fn sent(outflow: &mut Outflow, headers: &[Header]) -> Result<Vec<Header>> {
+        let (mut rows, mut out) = (Rows::default(), Vec::new());
+        headers.iter().for_each(|header| rows.push(RowRef { header, body: &[] }));
+        outflow.forward(&rows, &mut out)?;
         let mut frames = BytesMut::from(&out[..]);
         std::iter::from_fn(|| frame::take(&mut frames, usize::MAX).unwrap())
             .map(|frame| Ok(Row::from_frame(frame)?.header))
@@ -124,21 +127,21 @@ mod tests {
     fn a_follower_gets_its_own_rows_up_to_the_subscription_and_none_later() {
         let log = [row(2, 1), row(2, 2), row(1, 1), row(2, 3), row(2, 4), row(1, 2)];
         let headers = sent(&mut outflow("{2: 1}", "{1: 1, 2: 3}", &[]), &log).unwrap();
-        assert_eq!(headers, [&log[1], &log[2], &log[3], &log[5]].map(|row| row.header));
+        assert_eq!(headers, [log[1], log[2], log[3], log[5]]);
     }
 
     #[test]
     fn filtered_origins_are_left_out_without_making_a_gap() {
         let mut outflow = outflow("{}", "{1: 1, 2: 1}", &[2]);
-        assert_eq!(sent(&mut outflow, &[row(2, 1), row(1, 1)]), Ok(vec![row(1, 1).header]));
+        assert_eq!(sent(&mut outflow, &[row(2, 1), row(1, 1)]), Ok(vec![row(1, 1)]));
         assert_eq!(outflow.arrive_at(&"{0: 7, 1: 1, 2: 1}".parse().unwrap()), Ok(()));
     }
 
     #[test]
     fn a_transaction_that_ends_in_a_local_row_still_ends() {
         let mut rows = [row(0, 9), row(1, 1), row(1, 2), row(0, 10)];
-        rows.iter_mut().for_each(|row| row.header.tsn_offset = Some(row.header.lsn.0 - 1));
-        rows[3].header.flags = 1;
+        rows.iter_mut().for_each(|row| row.tsn_offset = Some(row.lsn.0 - 1));
+        rows[3].flags = 1;
         let headers = sent(&mut outflow("{}", "{}", &[]), &rows).unwrap();
         let framing: Vec<_> =
             headers.iter().map(|header| (header.tsn_offset, header.ends_transaction())).collect();

@@ -10,7 +10,7 @@ use super::pending::Change;
 use super::schema::{Access, Binding, Membership, Scope, Sequence, system};
 use super::space::Space;
 use super::tuple::Tuple;
-use crate::proto::msgpack::{self, Encode, Token};
+use crate::proto::msgpack::{Encode, Token};
 use crate::proto::{
     Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Vclock,
 };
@@ -81,7 +81,7 @@ impl Catalog {
     /// The tuple of a system space that has this key of one part in its index `index`.
     fn look_up(&self, space: SpaceId, index: u32, key: &[u8]) -> Option<&Tuple> {
         let index = self.find(space)?.index(IndexId(index)).ok()?;
-        index.get(&index.order.exact(&msgpack::encoded(|out| out.array(1).raw(key))).ok()?)
+        index.get(&index.order.exact(Vec::new().array(1).raw(key)).ok()?)
     }
 
     pub fn space_named(&self, name: &str) -> Result<&Space> {

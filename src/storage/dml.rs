@@ -1,11 +1,10 @@
 //! Carrying out one write request on one space.
 
-use bytes::Bytes;
-
 use super::schema::Engine;
 use super::space::{OnExisting, Space};
 use super::tuple::Tuple;
 use super::update::{Dialect, OnFailure, Program};
+use crate::proto::msgpack::Encoded;
 use crate::proto::{Code, Error, IndexId, Operations, Result, UserId, Write};
 
 /// A client that asks for a write, and the limits that it is held to.
@@ -47,11 +46,18 @@ pub struct Effect {
 pub enum Record {
     #[default]
     Request,
-    Instead(Write),
+    Instead(Box<Write<'static>>),
     Nop,
 }
 
+impl Record {
+    fn instead(write: Write<'static>) -> Self {
+        Self::Instead(write.into())
+    }
+}
+
 /// On an error the space is as it was.
+#[inline]
 pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effect> {
     let name = &space.def.name;
     match (space.def.engine, source) {
@@ -82,6 +88,7 @@ pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effec
     }
 }
 
+#[inline]
 fn admit(space: &Space, tuple: &[u8], source: Source) -> Result<Tuple> {
     space.format.check(tuple)?;
     if source.is_client() {
@@ -96,8 +103,9 @@ fn admit(space: &Space, tuple: &[u8], source: Source) -> Result<Tuple> {
     }
 }
 
-fn put(space: &mut Space, new: Tuple, on_existing: OnExisting) -> Result<Effect> {
-    Ok(Effect { old: space.put(&new, on_existing)?, new: Some(new), record: Record::Request })
+#[inline]
+fn put(space: &mut Space, mut new: Tuple, on_existing: OnExisting) -> Result<Effect> {
+    Ok(Effect { old: space.put(&mut new, on_existing)?, new: Some(new), record: Record::Request })
 }
 
 pub fn find(space: &Space, index: IndexId, key: &[u8]) -> Result<Option<Tuple>> {
@@ -106,9 +114,9 @@ pub fn find(space: &Space, index: IndexId, key: &[u8]) -> Result<Option<Tuple>> 
 }
 
 /// The log names tuples by primary key, since a peer may lack the secondary index by then.
-fn primary_key(space: &Space, tuple: &Tuple) -> Result<Bytes> {
+fn primary_key(space: &Space, tuple: &Tuple) -> Result<Encoded<'static>> {
     let order = &space.primary()?.order;
-    Ok(order.position_of(&order.entry(tuple)).into())
+    Ok(order.position_of(order.entry(tuple)).into())
 }
 
 fn miss(index: IndexId) -> Effect {
@@ -122,7 +130,7 @@ fn delete(space: &mut Space, index: IndexId, key: &[u8]) -> Result<Effect> {
     let Some(old) = find(space, index, key)? else { return Ok(miss(index)) };
     let record = match index {
         IndexId::PRIMARY => Record::Request,
-        _ => Record::Instead(Write::Delete {
+        _ => Record::instead(Write::Delete {
             index: IndexId::PRIMARY,
             key: primary_key(space, &old)?,
         }),
@@ -156,12 +164,14 @@ fn update(
     }
     let record = match index {
         _ if !updated.is_portable => {
-            Record::Instead(Write::Replace { tuple: updated.tuple.into() })
+            Record::instead(Write::Replace { tuple: updated.tuple.into() })
         }
         IndexId::PRIMARY => Record::Request,
         _ => {
-            let (key, operations) = (primary_key(space, &old)?, operations.clone());
-            Record::Instead(Write::Update { index: IndexId::PRIMARY, key, operations })
+            let key = primary_key(space, &old)?;
+            let Operations { list, index_base } = operations;
+            let operations = Operations { list: list.to_vec().into(), index_base: *index_base };
+            Record::instead(Write::Update { index: IndexId::PRIMARY, key, operations })
         }
     };
     Ok(Effect { record, ..put(space, new, OnExisting::Replace)? })
@@ -189,7 +199,7 @@ fn upsert(
     }
     let record = match updated.is_portable {
         true => Record::Request,
-        false => Record::Instead(Write::Replace { tuple: updated.tuple.into() }),
+        false => Record::instead(Write::Replace { tuple: updated.tuple.into() }),
     };
     Ok(Effect { record, ..put(space, new, OnExisting::Replace)? })
 }

@@ -3,9 +3,9 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use super::key::{Entry, Key, KeyDef, Part};
+use super::key::{Entry, Key, KeyDef, Like, Part};
 use super::schema::IndexDef;
-use super::tree::{Direction, Tree};
+use super::tree::{Builder, Direction, Item, LANES, Tree};
 use super::tuple::Tuple;
 
 /// Which tuples a scan yields, relative to its key, and in which direction.
@@ -41,7 +41,7 @@ impl Range {
 pub struct Index {
     pub def: Arc<IndexDef>,
     pub order: Arc<KeyDef>,
-    pub entries: Tree<Entry>,
+    pub entries: Tree<Tuple>,
 }
 
 /// Two tuples with the same key in a unique index.
@@ -58,46 +58,50 @@ impl Index {
 
     /// Replaces the content with `tuples`, in any order.
     pub fn fill<'a>(&mut self, tuples: impl Iterator<Item = &'a Tuple>) -> Result<(), Collision> {
-        let order = &self.order;
+        let order = &*self.order;
         let mut entries: Vec<_> = tuples.flat_map(|tuple| order.entries(tuple)).collect();
-        entries.sort_unstable_by(|a, b| order.sort_order(a, b));
-        // An array may hold one key twice.
-        entries.dedup_by(|a, b| {
-            a.tuple.is(&b.tuple) && order.is_multikey() && order.compare(a, b).is_eq()
-        });
-        if let Some(pair) =
-            entries.windows(2).find(|pair| order.compare(&pair[0], &pair[1]).is_eq())
-        {
-            return Err(Collision { old: pair[0].tuple.clone(), new: pair[1].tuple.clone() });
+        entries.sort_unstable_by(|a, b| order.sort_order(*a, *b));
+        let mut tree = Builder::default();
+        for (position, entry) in entries.iter().copied().enumerate() {
+            // Cloning it waits for its count.
+            entries.get(position + LANES).into_iter().for_each(|later| later.tuple.prefetch());
+            match tree.last().map(Entry::from).filter(|last| order.compare(*last, entry).is_eq()) {
+                None => tree.push(entry.hint, entry.tuple.clone()),
+                // An array may hold one key twice.
+                Some(last) if last.tuple.is(entry.tuple) => {}
+                Some(last) => {
+                    return Err(Collision { old: last.tuple.clone(), new: entry.tuple.clone() });
+                }
+            }
         }
-        self.entries = Tree::from_sorted(entries);
+        self.entries = tree.finish();
         Ok(())
     }
 
     pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {
-        self.entries.iter().map(|entry| &entry.tuple)
+        self.entries.iter().map(|(_, tuple)| tuple)
     }
 
+    /// `key` has every part.
+    #[inline]
     pub fn get(&self, key: &Key) -> Option<&Tuple> {
-        self.entries.get(|entry| self.order.compare_with_key(entry, key)).map(|entry| &entry.tuple)
+        self.entries.get(&Like(&self.order, key))
     }
 
     /// The tuple that has the same key as `tuple`.
     pub fn get_like(&self, tuple: &Tuple) -> Option<&Tuple> {
-        let sought = self.order.entry(tuple);
-        self.entries.get(|entry| self.order.compare(entry, &sought)).map(|entry| &entry.tuple)
+        self.entries.get(&Like(&self.order, self.order.entry(tuple)))
     }
 
     pub fn have_same_key(&self, a: &Tuple, b: &Tuple) -> bool {
-        self.order.compare(&self.order.entry(a), &self.order.entry(b)).is_eq()
+        self.order.compare(self.order.entry(a), self.order.entry(b)).is_eq()
     }
 
-    /// Adds `tuple` to an index that is not multikey, and returns the tuple that it displaced.
+    /// Adds `owned`, a clone of `tuple`, to an index that is not multikey. Returns what it displaced.
     #[inline]
-    pub fn insert(&mut self, tuple: &Tuple) -> Option<Tuple> {
-        let order = &self.order;
-        let entry = order.entries(tuple).next()?;
-        self.entries.insert(entry, |a, b| order.compare(a, b)).map(|entry| entry.tuple)
+    pub fn insert(&mut self, tuple: &Tuple, owned: Tuple) -> Option<Tuple> {
+        let entry = Some(self.order.entry(tuple)).filter(|entry| self.order.admits(*entry))?;
+        self.entries.insert(entry.hint, owned, &Like(&self.order, entry))
     }
 
     /// Puts `new` in the place of `old`. If another tuple has one of its keys, that tuple is the
@@ -106,23 +110,21 @@ impl Index {
     pub fn replace(&mut self, old: Option<&Tuple>, new: &Tuple) -> Result<(), Tuple> {
         let is_old = |tuple: &Tuple| old.is_some_and(|old| old.is(tuple));
         if self.order.is_multikey() {
-            let mut holders = self
-                .order
-                .entries(new)
-                .filter_map(|sought| self.entries.get(|entry| self.order.compare(entry, &sought)));
-            if let Some(other) = holders.find(|entry| !is_old(&entry.tuple)) {
-                return Err(other.tuple.clone());
+            let mut holders = (self.order.entries(new))
+                .filter_map(|sought| self.entries.get(&Like(&self.order, sought)));
+            if let Some(other) = holders.find(|holder| !is_old(holder)) {
+                return Err(other.clone());
             }
             drop(holders);
             self.exchange(old, Some(new));
             return Ok(());
         }
         // A collision is rare, so it is cheaper to undo one than to look first.
-        match self.insert(new) {
+        match self.insert(new, new.clone()) {
             None => self.exchange(old, None),
             Some(displaced) if is_old(&displaced) => {}
             Some(other) => {
-                self.insert(&other);
+                self.insert(&other, other.clone());
                 return Err(other);
             }
         }
@@ -133,10 +135,10 @@ impl Index {
     pub fn exchange(&mut self, out: Option<&Tuple>, back: Option<&Tuple>) {
         let (order, entries) = (&self.order, &mut self.entries);
         for sought in out.into_iter().flat_map(|tuple| order.entries(tuple)) {
-            entries.remove(|entry| order.compare(entry, &sought));
+            entries.remove(&Like(order, sought));
         }
         for entry in back.into_iter().flat_map(|tuple| order.entries(tuple)) {
-            entries.insert(entry, |a, b| order.compare(a, b));
+            entries.insert(entry.hint, entry.tuple.clone(), &Like(order, entry));
         }
     }
 
@@ -144,11 +146,11 @@ impl Index {
     /// scan starts past that position instead of at the key.
     pub fn scan<'a>(
         &'a self,
-        entries: &'a Tree<Entry>,
+        entries: &'a Tree<Tuple>,
         range: Range,
         key: &'a Key,
         after: Option<&Key>,
-    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
+    ) -> impl Iterator<Item = Entry<'a>> + use<'a> {
         let (order, direction) = (&self.order, range.direction());
         // An empty key means "from the very end" to every iterator, the strict ones too.
         let starts_after_equals = match range {
@@ -158,15 +160,18 @@ impl Index {
             Range::ReverseEq | Range::Le | Range::Gt | Range::NextPrefix => true,
         };
         let last_before = if starts_after_equals { Ordering::Equal } else { Ordering::Less };
-        let is_before = |entry: &Entry| match range {
+        let is_before = |entry: Entry| match range {
             Range::All => false,
             Range::NextPrefix if after.is_none() && key.len > 0 && order.extends(entry, key) => {
                 true
             }
             _ => order.compare_with_key(entry, after.unwrap_or(key)) <= last_before,
         };
-        entries.walk(direction, is_before).take_while(move |entry| {
-            !range.is_equality() || order.compare_with_key(entry, key).is_eq()
+        let hint = (order.hint_of_key(after.unwrap_or(key)))
+            .filter(|_| !matches!(range, Range::All | Range::NextPrefix));
+        let walk = entries.walk(direction, hint, |hint, tuple| is_before(Entry { hint, tuple }));
+        walk.map(Entry::from).take_while(move |entry| {
+            !range.is_equality() || order.compare_with_key(*entry, key).is_eq()
         })
     }
 }

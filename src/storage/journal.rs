@@ -1,9 +1,7 @@
 //! Rows on their way to the WAL, and the LSNs that they take.
 
-use bytes::Bytes;
-
 use super::dml::Record;
-use crate::proto::{Dml, Header, Kind, Lsn, ReplicaId, Row, SpaceId, Timestamp, Vclock};
+use crate::proto::{Dml, Header, Kind, Lsn, ReplicaId, RowRef, Rows, SpaceId, Timestamp, Vclock};
 
 #[derive(Default)]
 pub struct Journal {
@@ -17,6 +15,7 @@ pub struct Journal {
 
 impl Journal {
     /// Adds a transaction of one row that starts on this node.
+    #[inline]
     pub fn add_own(&mut self, origin: ReplicaId, dml: &Dml, record: Record, now: Timestamp) {
         let lsn = self.vclock.advance(origin);
         let is_local = origin == ReplicaId::LOCAL;
@@ -30,41 +29,40 @@ impl Journal {
 
     /// Adds a row from a peer, under its own origin, LSN and timestamp. The caller moves the vclock
     /// once the whole transaction is in.
-    pub fn add_replicated(&mut self, header: Header, row: &Row, space: SpaceId, record: Record) {
+    pub fn add_replicated(&mut self, header: Header, body: &[u8], space: SpaceId, record: Record) {
         self.add(Header { sync: Default::default(), ..header }, space, record, |out| {
-            out.extend_from_slice(&row.body)
+            out.extend_from_slice(body)
         });
     }
 
     /// Makes one transaction of the rows that were added since `rows` had the length `start`.
     pub fn bundle_from(&mut self, start: usize) {
-        let mut block = Bytes::from(self.rows.split_off(start));
-        let mut rows: Vec<_> =
-            std::iter::from_fn(|| Row::take_from_block(&mut block).ok()).collect();
-        let first_shared = rows.iter().find(|row| !row.header.is_local).cloned();
+        let mut rows = Rows::of_block(self.rows.split_off(start)).expect("they were encoded here");
+        let first_shared = rows.iter().map(|row| *row.header).find(|header| !header.is_local);
         // Tarantool 2.6 relays a transaction's end only if a replicated row carries it.
-        if let Some(mut nop) = first_shared
-            .as_ref()
-            .map(Row::to_nop)
-            .filter(|_| rows.last().is_some_and(|row| row.header.is_local))
+        if let Some(shared) =
+            first_shared.filter(|_| rows.last_header().is_some_and(|last| last.is_local))
         {
-            nop.header.lsn = self.vclock.advance(nop.header.origin);
-            rows.push(nop);
+            let header = Header { lsn: self.vclock.advance(shared.origin), ..shared.to_nop() };
+            rows.push(RowRef { header: &header, body: &[] });
         }
-        let Some(first) = first_shared.as_ref().or(rows.first()).map(|row| row.header.lsn) else {
+        let Some(Header { lsn: first, .. }) =
+            first_shared.or(rows.iter().next().map(|row| *row.header))
+        else {
             return;
         };
         for (position, row) in rows.iter().enumerate() {
             let header = if rows.len() > 1 {
                 row.header.within_transaction(first, position + 1 == rows.len())
             } else {
-                row.header
+                *row.header
             };
             header.encode(&mut self.rows);
-            self.rows.extend_from_slice(&row.body);
+            self.rows.extend_from_slice(row.body);
         }
     }
 
+    #[inline]
     fn add(
         &mut self,
         header: Header,
@@ -78,7 +76,7 @@ impl Journal {
                 request(&mut self.rows);
             }
             Record::Instead(write) => {
-                let dml = Dml { space, write };
+                let dml = Dml { space, write: *write };
                 Header { kind: dml.kind(), ..header }.encode(&mut self.rows);
                 dml.encode_body(&mut self.rows);
             }

@@ -11,8 +11,8 @@ use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::Token;
 use crate::proto::{
-    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, Row, SequenceId, SpaceId, Vclock,
-    Write,
+    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, RowRef, SequenceId, SpaceId,
+    Vclock, Write,
 };
 
 /// Collects tuples in any order, then sorts each index once and builds it from full nodes.
@@ -35,11 +35,11 @@ impl Loader {
         loader
     }
 
-    pub fn add_row(&mut self, row: &Row) -> Result<()> {
+    pub fn add_row(&mut self, row: RowRef) -> Result<()> {
         match row.header.kind {
             Kind::INSERT => {
                 if let Dml { space, write: Write::Insert { tuple } } =
-                    Dml::decode(Kind::INSERT, &row.body)?
+                    Dml::decode(Kind::INSERT, row.body)?
                 {
                     self.add(space, &tuple);
                 }
@@ -48,6 +48,13 @@ impl Loader {
             // The election state of Tarantool 3, and the markers around it in a join.
             Kind::RAFT | Kind::PROMOTE | Kind::JOIN_META | Kind::JOIN_SNAPSHOT => Ok(()),
             kind => Err(kind.unknown()),
+        }
+    }
+
+    /// Takes over what another loader has collected.
+    pub fn append(&mut self, part: Self) {
+        for (space, tuples) in part.tuples {
+            self.tuples.entry(space).or_default().extend(tuples);
         }
     }
 

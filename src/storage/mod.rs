@@ -15,12 +15,15 @@ mod key;
 mod loader;
 mod path;
 mod pending;
+mod prefetch;
 pub mod schema;
 mod select;
 mod space;
 mod tree;
 mod tuple;
 mod update;
+mod warm;
+mod workers;
 
 pub use catalog::ReadView;
 pub use database::{
@@ -29,3 +32,4 @@ pub use database::{
 pub use dml::{Quota, Writer};
 pub use loader::Loader;
 pub use update::Dialect;
+pub use warm::WARM_BATCH;

@@ -4,15 +4,15 @@
 //! index together with a *shadow*: the tuples that pending changes displaced, less those that they
 //! added. Shadows are built when a reader first needs them; a load of pure writes pays nothing.
 
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 
 use foldhash::{HashMap, HashSet};
 
 use super::catalog::Catalog;
-use super::index::Index;
-use super::key::Entry;
+use super::key::{Entry, Like};
 use super::space::Space;
-use super::tree::Tree;
+use super::tree::{Sought, Tree};
 use super::tuple::Tuple;
 use crate::proto::{SequenceId, SpaceId};
 
@@ -56,7 +56,7 @@ pub struct Pending {
 pub struct Shadow {
     added: HashSet<usize>,
     /// One tree for each index, where equal keys are told apart by identity.
-    displaced: Vec<Tree<Entry>>,
+    displaced: Vec<Tree<Tuple>>,
 }
 
 impl Shadow {
@@ -69,7 +69,7 @@ impl Shadow {
         len + self.displaced.first().map_or(0, Tree::len) - self.added.len()
     }
 
-    pub fn displaced(&self, index_position: usize) -> &Tree<Entry> {
+    pub fn displaced(&self, index_position: usize) -> &Tree<Tuple> {
         &self.displaced[index_position]
     }
 
@@ -78,7 +78,7 @@ impl Shadow {
         self.displaced.resize_with(space.indexes().len(), Tree::default);
         for (index, tree) in space.indexes().iter().zip(&mut self.displaced) {
             for entry in old.into_iter().flat_map(|old| index.order.entries(old)) {
-                tree.insert(entry, |a, b| compare(index, a, b));
+                tree.insert(entry.hint, entry.tuple.clone(), &Same(Like(&index.order, entry)));
             }
         }
     }
@@ -90,13 +90,23 @@ impl Shadow {
             index
                 .order
                 .entries(old)
-                .for_each(|sought| _ = tree.remove(|entry| compare(index, entry, &sought)));
+                .for_each(|sought| _ = tree.remove(&Same(Like(&index.order, sought))));
         }
     }
 }
 
-fn compare(index: &Index, a: &Entry, b: &Entry) -> std::cmp::Ordering {
-    index.order.compare(a, b).then_with(|| a.tuple.identity().cmp(&b.tuple.identity()))
+/// The place of one very tuple, among others with its key.
+struct Same<'a>(Like<'a, Entry<'a>>);
+
+impl Sought<Tuple> for Same<'_> {
+    fn hint(&self) -> Option<u64> {
+        self.0.hint()
+    }
+
+    fn break_tie(&self, hint: u64, tuple: &Tuple) -> Ordering {
+        let Self(like @ Like(_, entry)) = self;
+        like.break_tie(hint, tuple).then_with(|| tuple.identity().cmp(&entry.tuple.identity()))
+    }
 }
 
 /// What a reader scans.
@@ -120,6 +130,16 @@ impl Pending {
         ChangeCount(self.committed.0 + self.changes.len())
     }
 
+    /// The old and the new tuple of the change that was made at `count`, which is still pending.
+    #[inline]
+    pub fn tuples_at(&self, count: ChangeCount) -> (Option<&Tuple>, Option<&Tuple>) {
+        match &self.changes[count.0 - self.committed.0] {
+            Change::Tuple { old, new, .. } => (old.as_ref(), new.as_ref()),
+            _ => (None, None),
+        }
+    }
+
+    #[inline]
     pub fn push(&mut self, change: Change) {
         if matches!(change, Change::Space { .. }) {
             self.schema_changes += 1;

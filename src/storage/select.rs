@@ -65,6 +65,19 @@ pub fn select(
     let shadow = visible.shadow(space.def.id);
     let sees_all = space.def.id == asked.def.id
         || access.check_space(user, Privileges::READ, &space.def).is_ok();
+    let is_plain = matches!(request.shape, Shape::Tuples | Shape::Unique)
+        && request.offset == 0
+        && request.limit > 0
+        && !request.fetches_position
+        && after.is_none();
+    // Most requests: one tuple by its key, which no pending change has touched.
+    if is_plain && sees_all && range.is_equality() && index.order.names_one(&key) {
+        let found = index.get(&key);
+        if shadow.is_none_or(|shadow| found.is_some_and(|tuple| shadow.is_committed(tuple))) {
+            found.into_iter().for_each(|tuple| reply.push(tuple.bytes()));
+            return Ok(());
+        }
+    }
     if request.shape == Shape::Count
         && request.index == IndexId::PRIMARY
         && key.len == 0
@@ -81,20 +94,20 @@ pub fn select(
     let entries = match shadow {
         None => Either::Left(current),
         Some(shadow) => {
-            let goes_first = |a: &&Entry, b: &&Entry| match range.direction() {
-                Direction::Forward => index.order.compare(a, b).is_le(),
-                Direction::Backward => index.order.compare(a, b).is_ge(),
+            let goes_first = |a: &Entry, b: &Entry| match range.direction() {
+                Direction::Forward => index.order.compare(*a, *b).is_le(),
+                Direction::Backward => index.order.compare(*a, *b).is_ge(),
             };
             let displaced = index.scan(shadow.displaced(position), range, &key, after.as_ref());
             Either::Right(
                 current
                     .merge_by(displaced, goes_first)
-                    .filter(|entry| shadow.is_committed(&entry.tuple)),
+                    .filter(|entry| shadow.is_committed(entry.tuple)),
             )
         }
     };
     let entries = entries
-        .filter(|entry| sees_all || concerns(user, space.def.id, &entry.tuple, visible, access));
+        .filter(|entry| sees_all || concerns(user, space.def.id, entry.tuple, visible, access));
     let entries = entries.skip(request.offset as usize).take(request.limit as usize);
     let paged_by = request.fetches_position.then_some(index);
     match request.shape {
@@ -109,7 +122,7 @@ pub fn select(
 }
 
 fn push_tuples<'a>(
-    entries: impl Iterator<Item = &'a Entry>,
+    entries: impl Iterator<Item = Entry<'a>>,
     paged_by: Option<&Index>,
     reply: &mut Data,
 ) -> Result<()> {
@@ -140,7 +153,7 @@ fn position_bytes(after: &After, index: &Index) -> Result<Vec<u8>> {
         After::Tuple(_) if index.order.is_multikey() => {
             Err(Code::UNSUPPORTED.error("Multikey index does not support position by tuple"))
         }
-        After::Tuple(tuple) => Ok(index.order.position_of(&index.order.entry(&Tuple::new(tuple)))),
+        After::Tuple(tuple) => Ok(index.order.position_of(index.order.entry(&Tuple::new(tuple)))),
     }
 }
 

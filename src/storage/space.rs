@@ -7,11 +7,14 @@ use super::index::{Collision, Index};
 use super::path;
 use super::schema::{IndexDef, IndexKind, SpaceDef, system};
 use super::tuple::Tuple;
+use super::workers::map_in_order;
 use crate::proto::msgpack::{self, NIL, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 
-/// An entry of 16 bytes in nodes that random keys leave about two thirds full.
-const MEMORY_PER_ENTRY: usize = 24;
+/// An entry of 16 bytes in nodes that random keys leave about four fifths full.
+const MEMORY_PER_ENTRY: usize = 22;
+/// From this many tuples on, a space's indexes are built side by side.
+const MIN_TUPLES_FOR_THREADS: usize = 10_000;
 
 /// Cloning is cheap, and gives a view that later changes do not reach.
 #[derive(Clone)]
@@ -44,10 +47,16 @@ impl Space {
         }
 
         space.tuple_memory = tuples.iter().map(Tuple::memory).sum();
-        for index in &mut space.indexes {
-            index
-                .fill(tuples.iter())
-                .map_err(|collision| duplicate(&space.def, index, &collision))?;
+        let def = &space.def;
+        let fill = |index: &mut Index| {
+            index.fill(tuples.iter()).map_err(|collision| duplicate(def, index, &collision))
+        };
+        if tuples.len() < MIN_TUPLES_FOR_THREADS {
+            space.indexes.iter_mut().try_for_each(fill)?;
+        } else {
+            let filled = map_in_order("index", space.indexes.iter_mut(), || fill, |filled| filled);
+            filled
+                .map_err(|error| Code::SYSTEM.error(format!("cannot start a thread: {error}")))??;
         }
         Ok(space)
     }
@@ -149,6 +158,7 @@ impl Space {
     }
 
     /// Why a write that starts here might be one that the peers refuse, if it might.
+    #[inline]
     pub fn unenforced_rule(&self) -> Option<Error> {
         let index = self
             .unbuilt
@@ -159,6 +169,7 @@ impl Space {
     }
 
     /// A peer that builds the RTREE indexes would refuse a tuple with anything but a point or a box.
+    #[inline]
     pub fn check_rectangles(&self, tuple: &[u8]) -> Result<()> {
         for index in self.unbuilt.iter().filter(|index| index.kind == IndexKind::Rtree) {
             let value = path::follow(&index.parts[0].full_path(), Reader::new(tuple))
@@ -182,6 +193,7 @@ impl Space {
         self.indexes.iter().take(1).flat_map(Index::tuples)
     }
 
+    #[inline]
     pub fn memory(&self) -> usize {
         self.tuple_memory
             + MEMORY_PER_ENTRY * self.indexes.iter().map(|index| index.entries.len()).sum::<usize>()
@@ -189,11 +201,16 @@ impl Space {
 
     /// Adds `new`, which has passed the format, and returns the tuple that had its primary key.
     /// On an error the space is as it was.
-    pub fn put(&mut self, new: &Tuple, on_existing: OnExisting) -> Result<Option<Tuple>> {
+    pub fn put(&mut self, new: &mut Tuple, on_existing: OnExisting) -> Result<Option<Tuple>> {
         self.primary()?;
-        let replaces = on_existing == OnExisting::Replace;
-        let old = if replaces { self.indexes[0].insert(new) } else { None };
-        for position in usize::from(replaces)..self.indexes.len() {
+        let (shared, new) = (new.share(), &*new);
+        let old = self.indexes[0].insert(new, shared);
+        if let Some(old) = old.as_ref().filter(|_| on_existing == OnExisting::Refuse) {
+            self.indexes[0].insert(old, old.clone());
+            let collision = Collision { old: old.clone(), new: new.clone() };
+            return Err(duplicate(&self.def, &self.indexes[0], &collision));
+        }
+        for position in 1..self.indexes.len() {
             if let Err(other) = self.indexes[position].replace(old.as_ref(), new) {
                 self.indexes[..position]
                     .iter_mut()

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::convert::Infallible;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -135,9 +136,9 @@ impl Subscription<'_> {
                 upstream.lag = sent_at.map(|sent_at| sent_at.age(now())).or(upstream.lag);
             });
             let transactions = inflow.take();
-            if transactions.size > 0 {
+            if !transactions.is_empty() {
                 let credit =
-                    self.credits.clone().acquire_many_owned(transactions.size.min(CREDIT) as u32);
+                    self.credits.clone().acquire_many_owned(transactions.size().min(CREDIT) as u32);
                 let credit = credit.await.map_err(|_| stopping())?;
                 core.store.do_send(Apply {
                     transactions,
@@ -157,16 +158,17 @@ impl Subscription<'_> {
         inflow: &mut Inflow,
         sent_at: &mut Option<Timestamp>,
     ) -> Result<(), Failure> {
-        while let Some(row) = inbox.buffered()? {
+        let visited = inbox.visit_buffered(|row| {
             *sent_at = row.header.timestamp.or(*sent_at);
             match (row.header.kind, row.header.lsn) {
-                (Kind::OK, Lsn(0)) => self.note_heartbeat(&row)?,
+                (Kind::OK, Lsn(0)) => self.note_heartbeat(&row.into())?,
                 // Tarantool 3 announces its election state, in which this node takes no part.
                 (Kind::RAFT, Lsn(0)) => {}
                 _ => inflow.push(row).map_err(Failure::Row)?,
             }
-        }
-        Ok(())
+            Ok(ControlFlow::<()>::Continue(()))
+        });
+        visited.map(drop)
     }
 
     fn note_heartbeat(&self, row: &Row) -> Result<(), Error> {

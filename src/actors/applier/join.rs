@@ -2,6 +2,7 @@
 //!
 //! Nothing is written until it is whole, so a join that fails leaves the directory empty.
 
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use tracing::info;
@@ -9,7 +10,7 @@ use tracing::info;
 use crate::client::{Client, Inbox};
 use crate::config::Address;
 use crate::proto::replication::{Join, Position};
-use crate::proto::{Code, Error, InstanceUuid, Kind, Result, Row, Vclock};
+use crate::proto::{Code, Error, InstanceUuid, Kind, Result, RowRef, Vclock};
 use crate::replication::inflow::Inflow;
 use crate::storage::{Database, Dialect, Loader, OnConflict, Visibility};
 
@@ -45,16 +46,14 @@ pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, J
     let (inbox, dialect) = (&mut client.connection.inbox, Dialect::from(client.greeting.version));
 
     let mut loader = Loader::default();
-    let registered = stage(inbox, |row| loader.add_row(&row)).await?;
+    let registered = stage(inbox, |row| loader.add_row(row)).await?;
     let mut database = loader.finish(instance, start).map_err(JoinFailure::Data)?;
     let was_member = database.own_id(Visibility::Latest).is_some();
 
     let mut inflow = Inflow::default();
     stage(inbox, |row| {
         inflow.push(row)?;
-        inflow.take().iter().try_for_each(|transaction| {
-            database.replicate(transaction, dialect, OnConflict::Stop)
-        })?;
+        database.replicate(&inflow.take(), dialect, OnConflict::Stop)?;
         database.settle();
         Ok(())
     })
@@ -74,22 +73,23 @@ pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, J
 /// Takes rows up to the OK that ends the stage, and returns the position in it.
 async fn stage(
     inbox: &mut Inbox,
-    mut take: impl FnMut(Row) -> Result<()>,
+    mut take: impl FnMut(RowRef) -> Result<()>,
 ) -> Result<Vclock, JoinFailure> {
     let (mut count, mut reported) = (0u64, Instant::now());
     loop {
-        while let Some(row) = inbox.buffered()? {
+        let visited = inbox.visit_buffered(|row| {
             if row.header.kind == Kind::OK {
-                return Ok(Position::decode(&row)?.vclock);
+                return Ok(ControlFlow::Break(Position::decode(&row.into())?.vclock));
             }
-            take(row).map_err(|error| {
-                if error.code == Code::XLOG_GAP {
-                    JoinFailure::Link(error)
-                } else {
-                    JoinFailure::Data(error)
-                }
-            })?;
             count += 1;
+            match take(row) {
+                Ok(()) => Ok(ControlFlow::Continue(())),
+                Err(error) if error.code == Code::XLOG_GAP => Err(JoinFailure::Link(error)),
+                Err(error) => Err(JoinFailure::Data(error)),
+            }
+        });
+        if let ControlFlow::Break(position) = visited? {
+            return Ok(position);
         }
         if reported.elapsed() >= PROGRESS_INTERVAL {
             info!("joining: {count} rows of this stage received");

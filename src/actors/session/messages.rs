@@ -1,7 +1,5 @@
 //! What passes between a Session and the actors that answer its requests.
 
-use std::collections::VecDeque;
-
 use actix::{Addr, Message};
 
 use super::Session;
@@ -9,7 +7,7 @@ use crate::actors::store::Streams;
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Error, Request, Salt, SyncId, UserId};
+use crate::proto::{Batch, Error, Salt, SyncId, UserId};
 
 /// Who is asking. It travels to the Store and back with each batch.
 pub struct Caller {
@@ -32,7 +30,7 @@ pub struct Executed {
     /// The bytes of replies that follow in an [`Answered`].
     pub held_size: usize,
     /// Requests that were left for another turn.
-    pub rest: VecDeque<Request>,
+    pub rest: Batch,
     pub attach: Option<Box<Attached>>,
 }
 

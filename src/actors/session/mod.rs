@@ -1,20 +1,19 @@
 //! A Session: one client connection.
 //!
-//! It decodes what each read brings and sends that to the Store as one batch. Only one batch is
+//! It frames what each read brings and sends that to the Store as one batch. Only one batch is
 //! unexecuted at a time, which keeps the order and makes batches grow with the load. When a limit
 //! is reached it stops reading, and the client's own socket does the queueing.
 
 mod messages;
 mod watchers;
 
-use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use actix::prelude::*;
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 use tokio::sync::watch;
 use tokio_util::io::poll_read_buf;
@@ -28,7 +27,9 @@ use crate::client::socket::{Detached, Socket};
 use crate::proto::msgpack::{Encode, encoded};
 
 use crate::proto::reply::Reply;
-use crate::proto::{Command, Greeting, Request, Salt, SyncId, UserId, Version, Watch, frame};
+use crate::proto::{
+    Batch, Command, Greeting, Header, Kind, Request, Salt, SyncId, UserId, Version, Watch, frame,
+};
 use watchers::{BALLOT, SHUTDOWN, Watchers};
 
 pub use messages::*;
@@ -74,10 +75,9 @@ pub struct Session {
     is_expiry_scheduled: bool,
     input: Input,
     unparsed: BytesMut,
-    received: VecDeque<Request>,
-    received_size: usize,
+    received: Batch,
     /// Left over from the last batch, so ahead of `received`.
-    returned: VecDeque<Request>,
+    returned: Batch,
     /// Sent to the Store and not answered.
     in_progress: usize,
     held_size: usize,
@@ -118,9 +118,8 @@ impl Session {
             is_expiry_scheduled: false,
             input: Input::Open,
             unparsed: BytesMut::new(),
-            received: VecDeque::new(),
-            received_size: 0,
-            returned: VecDeque::new(),
+            received: Batch::default(),
+            returned: Batch::default(),
             in_progress: 0,
             held_size: 0,
             output: greeting.encode(),
@@ -150,7 +149,7 @@ impl Session {
                 // The request was refused, and this is a client's connection still.
                 Input::Paused if is_idle => self.input = Input::Open,
                 Input::Open
-                    if parsed == Parsed::Everything && self.received_size < config.readahead =>
+                    if parsed == Parsed::Everything && self.received.size() < config.readahead =>
                 {
                     ready!(self.read(task, config.readahead))?
                 }
@@ -179,6 +178,8 @@ impl Session {
 
     fn read(&mut self, task: &mut task::Context, readahead: usize) -> Poll<io::Result<()>> {
         let Some(socket) = &mut self.socket else { return Poll::Pending };
+        // Going back to the buffer's start keeps it in the cache.
+        _ = self.unparsed.try_reclaim(readahead.saturating_sub(self.unparsed.len()));
         if self.unparsed.capacity() - self.unparsed.len() < readahead / 4 {
             self.unparsed.reserve(readahead);
         }
@@ -189,19 +190,27 @@ impl Session {
     }
 
     fn parse(&mut self, max_requests: usize, max_len: usize) -> Parsed {
+        let mut unparsed = mem::take(&mut self.unparsed);
+        let mut rest = &unparsed[..];
+        let parsed = self.parse_from(&mut rest, max_requests, max_len);
+        unparsed.advance(unparsed.len() - rest.len());
+        self.unparsed = unparsed;
+        parsed
+    }
+
+    fn parse_from(&mut self, input: &mut &[u8], max_requests: usize, max_len: usize) -> Parsed {
         let is_trusted = self.has_logged_in || self.core.events.borrow().is_open_to_guest;
         let max_len = if is_trusted { max_len } else { MAX_REQUEST_BEFORE_LOGIN };
         while self.input == Input::Open && self.received.len() < max_requests {
             if self.output.len() - self.sent >= MAX_UNSENT {
                 return Parsed::Blocked;
             }
-            let mut len = 0;
-            let mut request = match frame::take(&mut self.unparsed, max_len) {
+            match frame::next(input, max_len) {
                 Ok(None) => return Parsed::Everything,
-                Ok(Some(frame)) => {
-                    len = frame.len();
-                    Request::decode(frame)
-                }
+                Ok(Some(frame)) => match Header::of_frame(frame) {
+                    Ok((header, body)) => self.accept(&header, body),
+                    Err(error) => self.received.push_unreadable(error),
+                },
                 // A login may be on its way, and raise the limit.
                 Err(_) if !is_trusted && !self.is_caught_up() => return Parsed::Blocked,
                 Err(mut error) => {
@@ -209,21 +218,27 @@ impl Session {
                         error.message = format!("{}; log in first", error.message).into();
                     }
                     self.input = Input::Ended;
-                    Request::unreadable(error)
+                    self.received.push_unreadable(error);
                 }
-            };
-            match &mut request.command {
-                Ok(Command::Watch(watch, key)) => {
-                    self.watch(*watch, mem::take(key), request.sync);
-                    continue;
-                }
-                Ok(Command::Attach(_)) => self.input = Input::Paused,
-                _ => {}
             }
-            self.received_size += len;
-            self.received.push_back(request);
         }
         Parsed::Enough
+    }
+
+    #[inline]
+    fn accept(&mut self, header: &Header, body: &[u8]) {
+        match header.kind {
+            // One that is malformed goes to the Store, to be refused in its turn.
+            Kind::WATCH | Kind::UNWATCH | Kind::WATCH_ONCE => {
+                if let (Ok(Command::Watch(watch, key)), _) = Request::decode_body(header.kind, body)
+                {
+                    return self.watch(watch, key, header.sync);
+                }
+            }
+            Kind::JOIN | Kind::SUBSCRIBE => self.input = Input::Paused,
+            _ => {}
+        }
+        self.received.push(header, body);
     }
 
     fn watch(&mut self, watch: Watch, key: String, sync: SyncId) {
@@ -279,8 +294,7 @@ impl Session {
         }
         let Some(caller) = self.caller.take() else { return };
         let requests = if self.returned.is_empty() {
-            self.received_size = 0;
-            mem::take(&mut self.received)
+            self.received.take()
         } else {
             mem::take(&mut self.returned)
         };

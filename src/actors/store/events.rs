@@ -40,7 +40,7 @@ impl Events {
         let Self { state, membership, .. } = self;
         let id = membership.id_of(instance);
         let text =
-            |text: Option<&String>| text.map_or(NIL.into(), |text| encoded(|out| out.str(text)));
+            |text: Option<&String>| text.map_or(NIL.to_vec(), |text| encoded(|out| out.str(text)));
         Some(match key {
             "box.schema" => encoded(|out| out.map(1).str("version").uint(state.schema_version)),
             "box.status" => encoded(|out| {

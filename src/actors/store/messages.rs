@@ -1,16 +1,13 @@
 //! What the Store is sent.
 
-use std::collections::VecDeque;
-
 use actix::{Addr, Message};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 
 use crate::actors::session::{Caller, Session};
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Join;
-use crate::proto::{Command, InstanceUuid, Request, Result, Timestamp, Vclock};
+use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Timestamp, Vclock};
 use crate::replication::gate::ReadOnly;
-use crate::replication::inflow::Transactions;
 use crate::replication::links::Failure;
 use crate::storage::files::recovery::Loss;
 use crate::storage::{Database, Dialect, ReadView};
@@ -32,12 +29,12 @@ pub struct Open {
 pub struct Execute {
     pub session: Addr<Session>,
     pub caller: Caller,
-    pub requests: VecDeque<Request>,
+    pub requests: Batch,
 }
 
 impl Execute {
-    fn commands(&self) -> impl Iterator<Item = &Command> {
-        self.requests.iter().filter_map(|request| request.command.as_ref().ok())
+    fn commands(&self) -> impl Iterator<Item = Command<'_>> {
+        self.requests.iter().filter_map(|request| request.command.ok())
     }
 
     pub(super) fn has_writes(&self) -> bool {
@@ -61,7 +58,7 @@ impl Execute {
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Apply {
-    pub transactions: Transactions,
+    pub transactions: Rows,
     pub dialect: Dialect,
     pub feed: Feed,
     pub credit: OwnedSemaphorePermit,

@@ -283,13 +283,10 @@ impl Handler<Apply> for Store {
         let Some(data) = self.open_data().filter(|_| !feed.has_failed()) else { return };
         let skips = data.core.config.borrow().replication_skip_conflict;
         let on_conflict = if skips { OnConflict::Skip } else { OnConflict::Stop };
-        let applied = transactions
-            .iter()
-            .try_for_each(|transaction| data.database.replicate(transaction, dialect, on_conflict));
-        if let Err(error) = applied {
+        if let Err(error) = data.database.replicate(&transactions, dialect, on_conflict) {
             feed.fail(Failure::Row(error));
         }
-        let timestamp = transactions.last().and_then(|row| row.header.timestamp);
+        let timestamp = transactions.last_header().and_then(|header| header.timestamp);
         data.submit(Waiter::Applier { feed, timestamp, _credit: credit });
     }
 }

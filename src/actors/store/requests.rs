@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use actix::Addr;
+use arrayvec::ArrayVec;
 
 use super::commits::Waiter;
 use super::{Data, Execute};
@@ -17,15 +18,17 @@ use crate::actors::{Core, now};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Code, Command, Dml, Error, IndexId, Names, ReplicaId, Request, Result, Select, SpaceId,
+    Batch, Code, Command, Dml, Error, IndexId, Names, ReplicaId, Request, Result, Select, SpaceId,
     StreamId, SyncId, Timestamp, UserId, Write,
 };
 use crate::storage::schema::Privileges;
-use crate::storage::{Database, Quota, Transaction, Visibility, Writer};
+use crate::storage::{Database, Quota, Transaction, Visibility, WARM_BATCH, Writer};
 
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
 /// a client that asks for much delays the others by little, and one that does not read costs little.
 const MAX_REPLIES_PER_TURN: usize = 1 << 20;
+/// Room for a batch's replies is made at once, which spares them being copied as they grow.
+const TYPICAL_REPLY_SIZE: usize = 160;
 /// Open transactions may hold this fraction of `memtx_memory` between them, on top of it.
 const TRANSACTION_SHARE: usize = 4;
 
@@ -37,7 +40,7 @@ pub struct Held {
 }
 
 /// A read is kept, so that a failed write costs it nothing but a second run.
-type HeldRead = (UserId, Select);
+type HeldRead = (UserId, Select<'static>);
 
 impl Held {
     pub fn release(self) {
@@ -94,24 +97,22 @@ struct WriteRules {
 pub(super) fn serve(
     core: &Core,
     data: Result<&mut Data>,
-    Execute { session, caller, mut requests }: Execute,
+    Execute { session, caller, requests }: Execute,
 ) {
-    let held = Held { session, replies: Vec::new(), requests: Vec::new() };
+    let buffer = || Vec::with_capacity(requests.len() * TYPICAL_REPLY_SIZE);
+    let held = Held { session, replies: buffer(), requests: Vec::with_capacity(requests.len()) };
     let mut turn = Turn {
         core,
         data,
         caller,
-        replies: Vec::new(),
+        replies: buffer(),
         answered: 0,
         held,
         attach: None,
         rules: None,
     };
-    while turn.replies.len() + turn.held.replies.len() < MAX_REPLIES_PER_TURN
-        && let Some(request) = requests.pop_front()
-    {
-        turn.serve(request);
-    }
+    let served = turn.serve_all(&requests);
+    let rest = requests.after(served);
     let Turn { data, mut caller, replies, answered, held, attach, .. } = turn;
     let data = data.ok().filter(|_| !held.requests.is_empty());
     if let Some(data) = &data {
@@ -122,7 +123,7 @@ pub(super) fn serve(
         replies,
         answered,
         held_size: held.replies.len(),
-        rest: requests,
+        rest,
         attach,
     });
     if let Some(data) = data {
@@ -157,23 +158,52 @@ impl WriteRules {
 }
 
 impl Turn<'_> {
-    fn serve(
-        &mut self,
-        Request { sync, schema_version: expected, stream, names, command }: Request,
-    ) {
+    /// Returns how many of `requests` it has served.
+    fn serve_all(&mut self, requests: &Batch) -> usize {
+        let (mut requests, mut served) = (requests.iter(), 0);
+        let mut run = ArrayVec::<_, WARM_BATCH>::new();
+        while requests.len() > 0 {
+            run.clear();
+            run.extend(requests.by_ref().take(WARM_BATCH));
+            self.warm(&run);
+            for request in &mut run {
+                if self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN {
+                    return served;
+                }
+                self.serve(request);
+                served += 1;
+            }
+        }
+        served
+    }
+
+    fn warm(&self, requests: &[Request]) {
+        let touches = requests.iter().filter_map(|request| match &request.command {
+            Ok(Command::Select(select)) => Some(select.into()),
+            Ok(Command::Write(dml)) => Some(dml.into()),
+            _ => None,
+        });
+        if let Ok(data) = &self.data {
+            data.database.warm(Some(self.caller.user), touches);
+        }
+    }
+
+    fn serve(&mut self, request: &mut Request) {
+        let Request { sync, schema_version: expected, stream, .. } = *request;
         let schema_version = self
             .data
             .as_ref()
             .map_or(0, |data| data.database.schema_version(Visibility::Committed));
         let reply = Reply { sync, schema_version };
-        let served = match command {
+        let served = match &mut request.command {
             Ok(_) if expected != 0 && expected != schema_version => Err(Code::WRONG_SCHEMA_VERSION
                 .error(format!(
                     "Wrong schema version, current: {schema_version}, in request: {expected}"
                 ))),
-            command => command.and_then(|command| {
-                self.run(command, Context { reply, stream, names: names.as_deref() })
-            }),
+            Ok(command) => {
+                self.run(command, Context { reply, stream, names: request.names.as_deref() })
+            }
+            Err(error) => Err(error.clone()),
         };
         if let Err(error) = served {
             reply.error(&error, self.answer());
@@ -195,26 +225,26 @@ impl Turn<'_> {
         Responder { session: self.held.session.clone(), reply }
     }
 
-    fn run(&mut self, command: Command, context: Context) -> Result<()> {
+    fn run(&mut self, command: &mut Command, context: Context) -> Result<()> {
         let reply = context.reply;
         match command {
-            Command::Write(mut dml) => {
+            Command::Write(dml) => {
                 let index = match &mut dml.write {
                     Write::Update { index, .. } | Write::Delete { index, .. } => Some(index),
                     _ => None,
                 };
                 let user = self.resolve(&context, &mut dml.space, index)?;
-                self.write(&dml, user, &context)?;
+                self.write(dml, user, &context)?;
             }
-            Command::Truncate(mut space) => {
-                let user = self.resolve(&context, &mut space, None)?;
-                self.write(&Database::truncation(space), user, &context)?;
+            Command::Truncate(space) => {
+                let user = self.resolve(&context, space, None)?;
+                self.write(&Database::truncation(*space), user, &context)?;
             }
-            Command::Select(mut select) => {
+            Command::Select(select) => {
                 let user = self.resolve(&context, &mut select.space, Some(&mut select.index))?;
                 self.select(select, user, &context)?;
             }
-            Command::Begin { timeout } => self.begin(timeout, &context)?,
+            Command::Begin { timeout } => self.begin(*timeout, &context)?,
             Command::Commit => self.commit(&context)?,
             Command::Rollback => {
                 _ = self.caller.streams.end(context.stream_for("ROLLBACK")?, 0);
@@ -230,14 +260,16 @@ impl Turn<'_> {
             Command::Login(login) => {
                 let salt = self.caller.salt.clone();
                 self.caller.user =
-                    self.data()?.database.access(Visibility::Committed).log_in(&login, &salt)?;
+                    self.data()?.database.access(Visibility::Committed).log_in(login, &salt)?;
                 reply.ok(self.answer());
             }
-            Command::Call { function, arguments } => self.call(&function, &arguments, reply)?,
+            Command::Call { function, arguments } => self.call(function, arguments, reply)?,
             Command::Attach(request) => {
-                let is_trusted = self.authorize(&request)?;
-                self.attach =
-                    Some(Attached { sync: reply.sync, request: *request, is_trusted }.into());
+                let is_trusted = self.authorize(request)?;
+                self.attach = Some(
+                    Attached { sync: reply.sync, request: Attach::clone(request), is_trusted }
+                        .into(),
+                );
                 self.answered += 1;
             }
         }
@@ -278,44 +310,45 @@ impl Turn<'_> {
         }
     }
 
-    /// The buffer for a reply that shows data of this visibility.
-    fn answer_at(&mut self, visibility: Visibility, sync: SyncId) -> (Reply, &mut Vec<u8>) {
-        let reply = Reply {
-            sync,
-            schema_version: self
-                .data
-                .as_ref()
-                .map_or(0, |data| data.database.schema_version(visibility)),
-        };
-        if visibility == Visibility::Committed {
-            return (reply, self.answer());
-        }
-        self.held.requests.push((sync, None));
-        (reply, &mut self.held.replies)
-    }
-
     fn write(&mut self, dml: &Dml, user: UserId, context: &Context) -> Result<()> {
         let own = self.visibility();
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let WriteRules { origin, quota, now } =
             self.rules.get_or_insert_with(|| WriteRules::of(data));
         let writer = Writer { user, quota: *quota };
-        let (written, visibility) =
-            match self.caller.streams.current(context.stream, data.wal_failures)? {
-                Some(transaction) => {
-                    (transaction.write(&mut data.database, own, dml, writer, origin, *now), own)
-                }
-                None => (data.database.write(dml, writer, origin, *now), Visibility::Latest),
-            };
-        let (reply, out) = self.answer_at(visibility, context.reply.sync);
+        let transaction = self.caller.streams.current(context.stream, data.wal_failures)?;
+        let (visibility, sync) =
+            (if transaction.is_some() { own } else { Visibility::Latest }, context.reply.sync);
+        let in_transaction;
+        let (written, schema_version) = match transaction {
+            Some(transaction) => {
+                in_transaction =
+                    transaction.write(&mut data.database, own, dml, writer, origin, *now);
+                let written = in_transaction.as_ref().map(Option::as_ref).map_err(Error::clone);
+                (written, data.database.schema_version(visibility))
+            }
+            None => {
+                let written = data.database.write(dml, writer, origin, *now);
+                let database = &data.database;
+                (written.map(|answer| database.tuple(answer)), database.schema_version(visibility))
+            }
+        };
+        let out = if visibility == Visibility::Committed {
+            self.answered += 1;
+            &mut self.replies
+        } else {
+            self.held.requests.push((sync, None));
+            &mut self.held.replies
+        };
+        let reply = Reply { sync, schema_version };
         match written {
-            Ok(tuple) => reply.value(tuple.as_ref().map(|tuple| tuple.bytes()), out),
+            Ok(tuple) => reply.value(tuple.map(|tuple| tuple.bytes()), out),
             Err(error) => reply.error(&error, out),
         }
         Ok(())
     }
 
-    fn select(&mut self, select: Select, user: UserId, context: &Context) -> Result<()> {
+    fn select(&mut self, select: &Select, user: UserId, context: &Context) -> Result<()> {
         let (visibility, sync) = (self.visibility(), context.reply.sync);
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let transaction = self.caller.streams.current(context.stream, data.wal_failures)?;
@@ -327,14 +360,15 @@ impl Turn<'_> {
         };
         Reply { sync, schema_version: database.schema_version(visibility) }.data(out, |out| {
             match transaction {
-                Some(transaction) => transaction.select(database, visibility, user, &select, out),
-                None => database.select(user, &select, visibility, out),
+                Some(transaction) => transaction.select(database, visibility, user, select, out),
+                None => database.select(user, select, visibility, out),
             }
         });
         match visibility {
-            Visibility::Latest => {
-                self.held.requests.push((sync, can_run_again.then(|| Box::new((user, select)))))
-            }
+            Visibility::Latest => self
+                .held
+                .requests
+                .push((sync, can_run_again.then(|| Box::new((user, select.detached()))))),
             Visibility::Committed => self.answered += 1,
         }
         Ok(())
@@ -366,7 +400,9 @@ impl Turn<'_> {
         let WriteRules { origin, now, .. } = self.rules.get_or_insert_with(|| WriteRules::of(data));
         let committed = transaction
             .map_or(Ok(()), |transaction| transaction.commit(&mut data.database, origin, *now));
-        let (reply, out) = self.answer_at(Visibility::Latest, context.reply.sync);
+        let schema_version = data.database.schema_version(Visibility::Latest);
+        let (reply, out) = (Reply { schema_version, ..context.reply }, &mut self.held.replies);
+        self.held.requests.push((reply.sync, None));
         match committed {
             Ok(()) => reply.ok(out),
             Err(error) => reply.error(&error, out),

@@ -3,10 +3,8 @@
 //! The log holds the filled tuple. A sequence takes no row of its own for a value that it hands
 //! out: it moves on wherever such a tuple is applied.
 
-use bytes::Bytes;
-
 use super::Database;
-use crate::proto::msgpack::{self, Encode, Reader, Token};
+use crate::proto::msgpack::{self, Encode, Encoded, Reader, Token};
 use crate::proto::{Dml, Result, SequenceId, UserId, Write};
 use crate::storage::path::{self, Step};
 use crate::storage::pending::Change;
@@ -16,7 +14,7 @@ use crate::storage::tuple::Tuple;
 impl Database {
     /// A client's request with its tuple filled in, if anything was missing. A value that is taken
     /// from a sequence is spent even if the write then fails.
-    pub(super) fn complete(&mut self, dml: &Dml, user: UserId) -> Result<Option<Dml>> {
+    pub(super) fn complete<'a>(&mut self, dml: &Dml<'a>, user: UserId) -> Result<Option<Dml<'a>>> {
         let (Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. }) =
             &dml.write
         else {
@@ -25,7 +23,7 @@ impl Database {
         let with_defaults = self.catalog.space(dml.space)?.format.with_defaults(tuple);
         let tuple = with_defaults.as_deref().unwrap_or(tuple);
         let Some(tuple) =
-            self.run_sequence(dml, tuple, Some(user))?.or(with_defaults).map(Bytes::from)
+            self.run_sequence(dml, tuple, Some(user))?.or(with_defaults).map(Encoded::Owned)
         else {
             return Ok(None);
         };
@@ -77,10 +75,9 @@ impl Database {
         if field.peek()? == Token::Nil && user.is_some() {
             let (value, at) = (sequence.next(last)?, tuple.len() - field.rest().len());
             self.set_sequence(id, Some(value));
-            return Ok(Some(
-                msgpack::encoded(|out| out.raw(&tuple[..at]).int(value).raw(&tuple[at + 1..]))
-                    .into(),
-            ));
+            return Ok(Some(msgpack::encoded(|out| {
+                out.raw(&tuple[..at]).int(value).raw(&tuple[at + 1..])
+            })));
         }
         if let Some(value) =
             integer(field.peek()?).ok().filter(|value| sequence.is_ahead(*value, last))

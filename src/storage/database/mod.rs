@@ -12,13 +12,14 @@ use std::sync::Arc;
 
 use super::catalog::{Catalog, ReadView, Registry};
 use super::ddl::{self, SystemChange};
-use super::dml::{self, Effect, Source, Writer};
+use super::dml::{self, Effect, Record, Source, Writer};
 use super::journal::Journal;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::schema::{Access, Engine, Membership, Privileges, Scope, SpaceDef, system};
 use super::select::select;
 use super::tuple::Tuple;
 use super::update::Dialect;
+use super::warm::{Touch, warm};
 use crate::proto::msgpack::{Encode, Token, encoded};
 use crate::proto::replication::Join;
 use crate::proto::reply::Data;
@@ -44,6 +45,20 @@ struct Schema {
     registry: Arc<Registry>,
     version: u64,
 }
+
+impl Schema {
+    /// As `clone_from`, but it touches no reference count unless the schema has changed.
+    #[inline]
+    fn follow(&mut self, current: &Self) {
+        if self.version != current.version || !Arc::ptr_eq(&self.registry, &current.registry) {
+            *self = current.clone();
+        }
+    }
+}
+
+/// Stands for the tuple that a write is answered with; see [`Database::tuple`].
+#[derive(Debug, Clone, Copy)]
+pub struct Answer(Option<ChangeCount>);
 
 /// A moment in the order of changes.
 #[derive(Clone)]
@@ -189,40 +204,54 @@ impl Database {
         select(&visible, &schema.registry.access, user, request, reply)
     }
 
+    /// Brings into the cache what the first [`WARM_BATCH`](super::WARM_BATCH) of these requests will
+    /// touch. `user` is `None` for rows from a log.
+    pub fn warm<'a>(&'a self, user: Option<UserId>, touches: impl Iterator<Item = Touch<'a>>) {
+        warm(&self.catalog, touches, |space, touch| {
+            let needed = if touch.is_write { Privileges::WRITE } else { Privileges::READ };
+            let access = &self.schema.registry.access;
+            user.is_none_or(|user| access.check_space(user, needed, &space.def).is_ok())
+        });
+    }
+
     /// Includes pending changes, so it may be used only once they have committed.
     pub fn view(&self) -> ReadView {
         self.catalog.view(self.journal.vclock.clone())
     }
 
-    /// Carries out a client's write, and returns the tuple to answer with. `origin` is the id under
-    /// which this node may write replicated rows now, or the reason why it may not.
+    /// Carries out a client's write. `origin` is the id under which this node may write replicated
+    /// rows now, or the reason why it may not.
     pub fn write(
         &mut self,
         dml: &Dml,
         writer: Writer,
         origin: &Result<ReplicaId>,
         now: Timestamp,
-    ) -> Result<Option<Tuple>> {
+    ) -> Result<Answer> {
         let origin = self.admit(dml, writer.user, origin)?;
         let completed = self.complete(dml, writer.user)?;
         let dml = completed.as_ref().unwrap_or(dml);
-        let Effect { old, new, record } = self.execute(dml, Source::Client(writer))?;
+        let (change, record) = self.execute(dml, Source::Client(writer))?;
         // Every user may write some system spaces, and must not fill the log with requests that miss.
-        let is_idle = system::contains(dml.space)
-            && dml.space != system::SEQUENCE_DATA
-            && old.is_none()
-            && new.is_none();
+        let is_idle =
+            system::contains(dml.space) && dml.space != system::SEQUENCE_DATA && change.is_none();
         if let Some(origin) = origin.filter(|_| !is_idle) {
             self.journal.add_own(origin, dml, record, now);
-            if let (system::SPACE, None, Some(created)) = (dml.space, &old, &new) {
-                self.raise_max_id(created, origin, now);
+            if dml.space == system::SPACE
+                && let Some((None, Some(created))) = change.map(|at| self.pending.tuples_at(at))
+            {
+                self.raise_max_id(&created.clone(), origin, now);
             }
         }
-        Ok(match dml.write {
-            Write::Upsert { .. } => None,
-            Write::Delete { .. } => old,
-            _ => new,
-        })
+        Ok(Answer(change.filter(|_| !matches!(dml.write, Write::Upsert { .. }))))
+    }
+
+    /// The tuple that a write is answered with: the new one, or the one that it deleted. The write
+    /// must still be pending.
+    #[inline]
+    pub fn tuple(&self, Answer(change): Answer) -> Option<&Tuple> {
+        let (old, new) = self.pending.tuples_at(change?);
+        new.or(old)
     }
 
     /// Checks that `user` may make this write now. Returns the origin to log it under, if it is logged.
@@ -281,7 +310,7 @@ impl Database {
     }
 
     /// The request that empties `space`.
-    pub fn truncation(space: SpaceId) -> Dml {
+    pub fn truncation(space: SpaceId) -> Dml<'static> {
         let tuple = encoded(|out| out.array(2).uint(space.0).uint(1u8));
         Dml {
             space: system::TRUNCATE,
@@ -343,42 +372,50 @@ impl Database {
     }
 
     fn write_system(&mut self, dml: Dml, origin: ReplicaId, now: Timestamp) -> Result<()> {
-        let effect = self.execute(&dml, Source::Log(Dialect::Current))?;
-        self.journal.add_own(origin, &dml, effect.record, now);
+        let (_, record) = self.execute(&dml, Source::Log(Dialect::Current))?;
+        self.journal.add_own(origin, &dml, record, now);
         Ok(())
     }
 
-    /// If `work` fails, its changes and its rows are gone.
-    fn atomically(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (changes, schema, rows_len) =
-            (self.pending.count(), self.schema.clone(), self.journal.rows.len());
+    /// If `work` fails, its changes and its rows are gone. `schema` is the one before it.
+    #[inline]
+    fn atomically(
+        &mut self,
+        schema: &Schema,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let (changes, rows_len) = (self.pending.count(), self.journal.rows.len());
         work(self).inspect_err(|_| {
             self.pending.undo(changes, &mut self.catalog);
-            self.schema = schema;
+            self.schema = schema.clone();
             self.journal.rows.truncate(rows_len);
         })
     }
 
     /// One statement, with the schema change that it implies. On an error nothing has changed.
-    fn execute(&mut self, dml: &Dml, source: Source) -> Result<Effect> {
+    /// Returns where its change of a tuple stands among the pending ones, if it made one.
+    #[inline]
+    fn execute(&mut self, dml: &Dml, source: Source) -> Result<(Option<ChangeCount>, Record)> {
         let (before, memory_before) = (self.pending.count(), self.catalog.memory());
-        let effect =
+        let Effect { old, new, record } =
             self.catalog.modify(dml.space, |space| dml::execute(space, &dml.write, source))?;
-        if effect.old.is_some() || effect.new.is_some() {
-            self.pending.push(Change::Tuple {
-                space: dml.space,
-                old: effect.old.clone(),
-                new: effect.new.clone(),
-            });
-        }
-        let checked = match system::contains(dml.space) {
-            true => self.change_schema(dml, &effect, source, memory_before),
-            false => self.check_memory(source, memory_before),
+        let system_tuples = system::contains(dml.space).then(|| (old.clone(), new.clone()));
+        let change = (old.is_some() || new.is_some()).then(|| {
+            self.pending.push(Change::Tuple { space: dml.space, old, new });
+            before
+        });
+        let checked = match system_tuples {
+            Some((old, new)) => {
+                self.change_schema(dml, old.as_ref(), new.as_ref(), source, memory_before)
+            }
+            None => self.check_memory(source, memory_before),
         };
-        checked.inspect_err(|_| self.pending.undo(before, &mut self.catalog)).map(|()| effect)
+        checked.inspect_err(|_| self.pending.undo(before, &mut self.catalog))?;
+        Ok((change, record))
     }
 
     /// A client's write may not grow the data beyond the quota. One that shrinks it is always fine.
+    #[inline]
     fn check_memory(&self, source: Source, before: usize) -> Result<()> {
         match source {
             Source::Client(Writer { quota, .. }) if self.catalog.memory() > quota.memory.max(before) => Err(Code::MEMORY_ISSUE.error(format!(
@@ -394,12 +431,13 @@ impl Database {
     fn change_schema(
         &mut self,
         dml: &Dml,
-        Effect { old, new, .. }: &Effect,
+        old: Option<&Tuple>,
+        new: Option<&Tuple>,
         source: Source,
         memory_before: usize,
     ) -> Result<()> {
         let client = if let Source::Client(writer) = source { Some(writer.user) } else { None };
-        let (space, old, new) = (dml.space, old.as_ref(), new.as_ref());
+        let space = dml.space;
         let change = SystemChange { space, old, new, client, registry: &self.schema.registry };
         if let Some((id, redefined)) = change.plan(&self.catalog)? {
             let before = self.catalog.install(id, redefined).map(Box::new);
@@ -425,7 +463,9 @@ impl Database {
 
     /// The rows logged since the last call: whole transactions, in order.
     pub fn take_rows(&mut self) -> Vec<u8> {
-        mem::take(&mut self.journal.rows)
+        // The next batch is likely to be as large, and then is not copied as it grows.
+        let room = Vec::with_capacity(self.journal.rows.len().min(1 << 20));
+        mem::replace(&mut self.journal.rows, room)
     }
 
     pub fn mark(&self) -> Mark {
@@ -451,7 +491,7 @@ impl Database {
     }
 }
 
-fn add_to_second_field(amount: u64) -> Operations {
+fn add_to_second_field(amount: u64) -> Operations<'static> {
     Operations {
         list: encoded(|out| out.array(1).array(3).str("+").uint(1u8).uint(amount)),
         index_base: 0,

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::{Database, Mark, OnConflict, Visibility};
+use super::{Database, Mark, OnConflict, Schema, Visibility};
 use crate::proto::{
-    Code, Dml, Error, Header, Kind, Lsn, Result, Row, SpaceId, Statement, Vclock, Verdict,
+    Code, Error, Header, Kind, Lsn, Result, Rows, SpaceId, Statement, Vclock, Verdict,
 };
+use crate::storage::WARM_BATCH;
 use crate::storage::dml::{Record, Source};
 use crate::storage::update::Dialect;
 
@@ -20,12 +21,57 @@ struct Queued {
     before: Mark,
 }
 
+/// Statements that are applied in order, with the cache warmed a little ahead of them.
+struct Lookahead<'a> {
+    cold: &'a [Statement<'a>],
+    /// How many have been warmed and not yet applied.
+    warm: usize,
+}
+
+impl Lookahead<'_> {
+    /// Moves past one statement, which is about to be applied.
+    #[inline]
+    fn step(&mut self, database: &Database) {
+        if self.warm == 0 {
+            let run;
+            (run, self.cold) = self.cold.split_at(WARM_BATCH.min(self.cold.len()));
+            let is_new =
+                |Header { origin, lsn, .. }: &Header| *lsn > database.journal.vclock.get(*origin);
+            let fresh = run.iter().filter(|statement| is_new(statement.row.header));
+            database.warm(None, fresh.filter_map(Statement::write).map(Into::into));
+            self.warm = WARM_BATCH;
+        }
+        self.warm -= 1;
+    }
+}
+
+fn transactions<'a>(statements: &'a [Statement<'a>]) -> impl Iterator<Item = &'a [Statement<'a>]> {
+    statements.split_inclusive(|statement| statement.row.header.ends_transaction())
+}
+
 impl Database {
-    /// Applies and logs what is new in a peer's transaction: all of it or, on an error, none.
-    /// Its rows must have one origin and consecutive LSNs.
+    /// Applies and logs what is new in a peer's transactions, up to the first that fails: of that
+    /// one, nothing. The rows of each must have one origin and consecutive LSNs.
     pub fn replicate(
         &mut self,
+        rows: &Rows,
+        dialect: Dialect,
+        on_conflict: OnConflict,
+    ) -> Result<()> {
+        let (statements, mut schema) = (rows.statements(), self.schema.clone());
+        let mut lookahead = Lookahead { cold: &statements, warm: 0 };
+        transactions(&statements).try_for_each(|transaction| {
+            schema.follow(&self.schema);
+            self.replicate_one(transaction, &schema, &mut lookahead, dialect, on_conflict)
+        })
+    }
+
+    #[inline]
+    fn replicate_one(
+        &mut self,
         transaction: &[Statement],
+        schema: &Schema,
+        lookahead: &mut Lookahead,
         dialect: Dialect,
         on_conflict: OnConflict,
     ) -> Result<()> {
@@ -33,8 +79,9 @@ impl Database {
             return Ok(());
         };
         let held = self.journal.vclock.get(closing.origin);
-        let fresh = &transaction
-            [transaction.partition_point(|statement| statement.row.header.lsn <= held)..];
+        let (known, fresh) = transaction
+            .split_at(transaction.partition_point(|statement| statement.row.header.lsn <= held));
+        known.iter().for_each(|_| lookahead.step(self));
         let Some(first) = fresh.first().map(|statement| statement.row.header.lsn) else {
             return Ok(());
         };
@@ -50,25 +97,24 @@ impl Database {
         }
         // Applying it would show readers a write that its quorum may yet undo.
         if closing.kind == Kind::SYNC_ROLLBACK
-            || fresh
-                .iter()
-                .any(|statement| self.needs_quorum(&statement.row.header, statement.dml.as_ref()))
+            || fresh.iter().any(|statement| self.needs_quorum(statement))
         {
             return Err(Error::unsupported("synchronous transactions"));
         }
-        self.atomically(|database| {
-            for Statement { row, dml } in fresh {
-                let record = match dml.as_ref().map(|dml| database.execute_logged(dml, dialect)) {
-                    None => Record::Request,
-                    Some(Err(error)) if error.code == Code::TUPLE_FOUND && on_conflict == OnConflict::Skip => {
-                        tracing::warn!(origin = %row.header.origin, lsn = %row.header.lsn, "skipped a conflicting row: {error}");
+        self.atomically(schema, |database| {
+            for statement in fresh {
+                lookahead.step(database);
+                let mut header = *statement.row.header;
+                let record = match database.execute_logged(statement, dialect) {
+                    Err(error) if error.code == Code::TUPLE_FOUND && on_conflict == OnConflict::Skip => {
+                        tracing::warn!(origin = %header.origin, lsn = %header.lsn, "skipped a conflicting row: {error}");
                         Record::Nop
                     }
-                    Some(record) => record?,
+                    record => record?,
                 };
-                let mut header = row.header;
-                header.place_in_transaction(first, closing.lsn, &closing);
-                database.journal.add_replicated(header, row, dml.as_ref().map_or(SpaceId(0), |dml| dml.space), record);
+                header.place_in_transaction(first, closing.lsn, closing);
+                let space = statement.write().map_or(SpaceId(0), |dml| dml.space);
+                database.journal.add_replicated(header, statement.row.body, space, record);
             }
             Ok(())
         })?;
@@ -76,51 +122,55 @@ impl Database {
         Ok(())
     }
 
-    fn execute_logged(&mut self, dml: &Dml, dialect: Dialect) -> Result<Record> {
+    #[inline]
+    fn execute_logged(&mut self, statement: &Statement, dialect: Dialect) -> Result<Record> {
+        let Some(dml) = statement.dml.as_ref().map_err(Error::clone)? else {
+            return Ok(Record::Request);
+        };
         self.follow_sequence(dml)?;
-        self.execute(dml, Source::Log(dialect)).map(|effect| effect.record)
+        self.execute(dml, Source::Log(dialect)).map(|(_, record)| record)
     }
 
     /// Tarantool 2.6 marks the space, and Tarantool 3 the row.
-    fn needs_quorum(&self, header: &Header, dml: Option<&Dml>) -> bool {
-        header.needs_quorum()
-            || dml
-                .and_then(|dml| self.catalog.find(dml.space))
+    #[inline]
+    fn needs_quorum(&self, statement: &Statement) -> bool {
+        statement.row.header.needs_quorum()
+            || (statement.write().and_then(|dml| self.catalog.find(dml.space)))
                 .is_some_and(|space| space.def.is_synchronous)
     }
 
-    /// Applies a transaction of this node's own log, less the rows that are applied already.
+    /// Applies transactions of this node's own log, less the rows that are applied already.
     /// `on_error` decides whether a row that fails ends the replay; its LSN counts as used either way.
     pub fn replay<E>(
         &mut self,
-        transaction: &[Row],
+        rows: &Rows,
         dialect: Dialect,
         undecided: &mut Undecided,
         mut on_error: impl FnMut(Error) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (changes, schema) = (self.pending.count(), self.schema.clone());
-        let (mut has_writes, mut needs_quorum, mut last_lsn) = (false, false, Lsn(0));
-        for row in transaction {
-            let Header { origin, lsn, is_local, .. } = row.header;
-            if lsn <= self.journal.vclock.get(origin) {
-                continue;
-            }
-            self.journal.vclock.set(origin, lsn);
-            last_lsn = if is_local { last_lsn } else { lsn };
-            let applied = Statement::decode(row.clone()).and_then(|statement| {
-                has_writes |= statement.dml.is_some();
-                needs_quorum |= self.needs_quorum(&row.header, statement.dml.as_ref());
+        let (statements, mut schema) = (rows.statements(), self.schema.clone());
+        let mut lookahead = Lookahead { cold: &statements, warm: 0 };
+        for transaction in transactions(&statements) {
+            let changes = self.pending.count();
+            schema.follow(&self.schema);
+            let (mut has_writes, mut needs_quorum, mut last_lsn) = (false, false, Lsn(0));
+            for statement in transaction {
+                lookahead.step(self);
+                let Header { origin, lsn, is_local, .. } = *statement.row.header;
+                if lsn <= self.journal.vclock.get(origin) {
+                    continue;
+                }
+                self.journal.vclock.set(origin, lsn);
+                last_lsn = if is_local { last_lsn } else { lsn };
+                has_writes |= statement.write().is_some();
+                needs_quorum |= self.needs_quorum(statement);
                 statement.verdict().into_iter().for_each(|verdict| self.decide(verdict, undecided));
-                statement.dml.map_or(Ok(()), |dml| self.execute_logged(&dml, dialect).map(drop))
-            });
-            applied.or_else(&mut on_error)?;
-        }
-        if has_writes && (needs_quorum || !undecided.0.is_empty()) {
-            undecided.0.push_back(Queued {
-                last_lsn,
-                needs_quorum,
-                before: Mark { vclock: Vclock::default(), changes, schema },
-            });
+                self.execute_logged(statement, dialect).map(drop).or_else(&mut on_error)?;
+            }
+            if has_writes && (needs_quorum || !undecided.0.is_empty()) {
+                let before = Mark { vclock: Vclock::default(), changes, schema: schema.clone() };
+                undecided.0.push_back(Queued { last_lsn, needs_quorum, before });
+            }
         }
         Ok(())
     }

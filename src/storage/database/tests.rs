@@ -7,25 +7,23 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 
 use super::*;
+use crate::proto::msgpack::Encoded;
 use crate::proto::reply::{Reply, data_of};
-use crate::proto::{Header, Kind, Lsn, ReplicasetUuid, Row, Shape, Statement, SyncId, msgpack};
+use crate::proto::{Header, Kind, Lsn, ReplicasetUuid, Row, RowRef, Rows, Shape, SyncId, msgpack};
 use crate::storage::{Loader, Quota};
 
 const SPACE: SpaceId = SpaceId(512);
 
-fn pack(value: &Json) -> Bytes {
+fn pack(value: &Json) -> Encoded<'static> {
     msgpack::serialize(value).into()
 }
 
 fn write(database: &mut Database, space: SpaceId, write: Write) -> Result<Option<Tuple>> {
     let writer =
         Writer { user: UserId::ADMIN, quota: Quota { tuple_size: usize::MAX, memory: usize::MAX } };
-    database.write(
-        &Dml { space, write },
-        writer,
-        &Ok(ReplicaId::new(1).unwrap()),
-        UNIX_EPOCH.into(),
-    )
+    database
+        .write(&Dml { space, write }, writer, &Ok(ReplicaId::new(1).unwrap()), UNIX_EPOCH.into())
+        .map(|answer| database.tuple(answer).cloned())
 }
 
 fn replace(database: &mut Database, space: SpaceId, tuple: Json) -> Result<Option<Tuple>> {
@@ -147,19 +145,20 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
                 assert_shows(&mut database, Visibility::Latest, &latest, random.u64(0..8));
             }
         }
-        // Each tuple here takes 32 bytes, and each of its index entries 24.
-        let counter = database.catalog.tuples(system::TRUNCATE).count() * (32 + 24);
+        // Each tuple here takes 16 bytes, and each of its index entries 22.
+        let counter = database.catalog.tuples(system::TRUNCATE).count() * (16 + 22);
         assert_eq!(
             database.memory() - empty_memory - counter,
-            latest.len() * (32 + 3 * 24),
+            latest.len() * (16 + 3 * 22),
             "seed {seed}"
         );
     }
 }
 
 /// Inserts from origin 2, starting at `first_lsn`.
-fn transaction(first_lsn: u64, tuples: &[[u64; 3]]) -> Vec<Statement> {
-    let statement = |(offset, tuple)| {
+fn transaction(first_lsn: u64, tuples: &[[u64; 3]]) -> Rows {
+    let mut rows = Rows::default();
+    for (offset, tuple) in tuples.iter().enumerate() {
         let (mut body, lsn) = (Vec::new(), Lsn(first_lsn + offset as u64));
         Dml::encode_tuple_body(SPACE, &msgpack::serialize(tuple), &mut body);
         let mut header =
@@ -169,17 +168,16 @@ fn transaction(first_lsn: u64, tuples: &[[u64; 3]]) -> Vec<Statement> {
             Lsn(first_lsn + tuples.len() as u64 - 1),
             &Header::default(),
         );
-        Statement::decode(Row { header, body: body.into() }).unwrap()
-    };
-    tuples.iter().enumerate().map(statement).collect()
+        rows.push(RowRef { header: &header, body: &body });
+    }
+    rows
 }
 
 fn logged(database: &mut Database) -> Vec<(Kind, u64, Option<u64>)> {
-    let mut block = Bytes::from(database.take_rows());
-    let rows = std::iter::from_fn(|| {
-        (!block.is_empty()).then(|| Row::take_from_block(&mut block).unwrap().header)
-    });
-    rows.map(|header| (header.kind, header.lsn.0, header.tsn_offset)).collect()
+    let rows = Rows::of_block(database.take_rows()).unwrap();
+    rows.iter()
+        .map(|RowRef { header, .. }| (header.kind, header.lsn.0, header.tsn_offset))
+        .collect()
 }
 
 #[test]

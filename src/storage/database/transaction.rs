@@ -69,8 +69,8 @@ pub struct Transaction {
 
 /// A statement, and the hash of what it showed the client.
 enum Step {
-    Read { user: UserId, select: Select, seen: u64 },
-    Write { writer: Writer, dml: Dml, seen: u64 },
+    Read { user: UserId, select: Select<'static>, seen: u64 },
+    Write { writer: Writer, dml: Dml<'static>, seen: u64 },
 }
 
 /// A refusal that depends on rights and limits, not on the data, and so shows nothing of it.
@@ -145,7 +145,7 @@ impl Transaction {
             select.key.len()
                 + select
                     .after
-                    .as_ref()
+                    .as_deref()
                     .map_or(0, |(After::Position(bytes) | After::Tuple(bytes))| bytes.len()),
         )?;
         fork.select(user, select, Visibility::Latest, reply)?;
@@ -175,7 +175,8 @@ impl Transaction {
             database.complete(&dml, writer.user)?
         };
         let dml = completed.unwrap_or(dml);
-        let written = fork.write(&dml, writer, origin, now);
+        let written =
+            fork.write(&dml, writer, origin, now).map(|answer| fork.tuple(answer).cloned());
         fork.settle();
         if !written.as_ref().is_err_and(is_refusal) {
             self.has_changed_schema |= system::contains(dml.space);
@@ -199,14 +200,17 @@ impl Transaction {
             return Ok(());
         }
         let (vclock, start) = (database.journal.vclock.clone(), database.journal.rows.len());
-        let repeated = database.atomically(|database| {
+        let repeated = database.atomically(&database.schema.clone(), |database| {
             steps.iter().try_for_each(|step| {
                 let is_same = match step {
                     Step::Read { user, select, seen } => {
                         read_again(database, *user, select, &hasher) == Some(*seen)
                     }
                     Step::Write { writer, dml, seen } => {
-                        match database.write(dml, *writer, origin, now) {
+                        match database
+                            .write(dml, *writer, origin, now)
+                            .map(|answer| database.tuple(answer).cloned())
+                        {
                             Err(error) if is_refusal(&error) => return Err(error),
                             written => write_hash(&written, &hasher) == *seen,
                         }

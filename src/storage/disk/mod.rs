@@ -85,6 +85,37 @@ fn write_then_sync(
     disk.sync(file).map_err(WriteFailure::Sync)
 }
 
+/// The ring, but for small writes without a sync. On ext4 the ring hands every buffered write to a
+/// kernel thread, and for these the two wake-ups take longer than the write.
+pub struct Mixed(pub Ring);
+
+impl Disk for Mixed {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn write_at(&mut self, file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
+        const MIN_FOR_RING: usize = 1 << 20;
+        match bytes.len() {
+            ..MIN_FOR_RING => Plain.write_at(file, bytes, offset),
+            _ => self.0.write_at(file, bytes, offset),
+        }
+    }
+
+    fn sync(&mut self, file: &File) -> io::Result<()> {
+        self.0.sync(file)
+    }
+
+    fn write_durably(
+        &mut self,
+        file: &File,
+        bytes: &[u8],
+        offset: u64,
+    ) -> Result<(), WriteFailure> {
+        self.0.write_durably(file, bytes, offset)
+    }
+}
+
 pub struct Plain;
 
 impl Disk for Plain {

@@ -2,9 +2,9 @@
 
 use std::io::Read;
 
-use bytes::Bytes;
+use zstd::zstd_safe::DCtx;
 
-use crate::proto::Row;
+use crate::proto::Rows;
 use crate::proto::msgpack::{Encode, Reader};
 
 pub const HEADER_LEN: usize = 19;
@@ -14,6 +14,9 @@ const ZSTD_MARKER: [u8; 4] = [0xd5, 0xba, 0x0b, 0xba];
 
 /// A compressed block does not state its size, so this is all that stops a bad one.
 const MAX_DECOMPRESSED: u64 = 1 << 31;
+
+/// Tarantool and lycosa end a block soon after 128 KiB.
+const TYPICAL_DECOMPRESSED: usize = 160 << 10;
 
 /// CRC-32C without the usual inversion at the start and the end.
 fn checksum(payload: &[u8]) -> u32 {
@@ -65,26 +68,42 @@ impl BlockHeader {
     pub fn matches(&self, payload: &[u8]) -> bool {
         checksum(payload) == self.checksum
     }
+}
 
+/// A block as it is in the file, not yet checked.
+#[derive(Debug)]
+pub struct Packed {
+    pub header: BlockHeader,
+    pub payload: Vec<u8>,
+}
+
+/// Keeps zstd's tables and window from one block to the next.
+#[derive(Default)]
+pub struct Unpacker(Option<DCtx<'static>>);
+
+impl Unpacker {
     /// The error says what is wrong with the block.
-    pub fn rows(&self, mut payload: Bytes) -> Result<Vec<Row>, &'static str> {
-        if !self.matches(&payload) {
+    pub fn unpack(&mut self, Packed { header, mut payload }: Packed) -> Result<Rows, &'static str> {
+        if !header.matches(&payload) {
             return Err("checksum mismatch");
         }
-        if self.encoding == Encoding::Zstd {
-            let mut plain = Vec::with_capacity(4 * payload.len());
-            zstd::Decoder::with_buffer(&payload[..])
-                .and_then(|decoder| decoder.take(MAX_DECOMPRESSED).read_to_end(&mut plain))
-                .ok()
-                .filter(|len| (*len as u64) < MAX_DECOMPRESSED)
-                .ok_or("a block does not decompress")?;
-            payload = plain.into();
+        if header.encoding == Encoding::Zstd {
+            payload = self.decompress(&payload).ok_or("a block does not decompress")?;
         }
-        let mut rows = Vec::new();
-        while !payload.is_empty() {
-            rows.push(Row::take_from_block(&mut payload).map_err(|_| "a row does not parse")?);
+        Rows::of_block(payload).map_err(|_| "a row does not parse")
+    }
+
+    fn decompress(&mut self, payload: &[u8]) -> Option<Vec<u8>> {
+        let context = self.0.get_or_insert_default();
+        // In one call, zstd writes straight to the buffer. That must be large enough, or it fails.
+        let mut plain = Vec::with_capacity(TYPICAL_DECOMPRESSED.min(64 * payload.len()));
+        if context.decompress(&mut plain, payload).is_ok() {
+            return Some(plain);
         }
-        Ok(rows)
+        plain.clear();
+        let decoder = zstd::Decoder::with_buffer(payload).ok()?;
+        let len = decoder.take(MAX_DECOMPRESSED).read_to_end(&mut plain).ok()?;
+        ((len as u64) < MAX_DECOMPRESSED).then_some(plain)
     }
 }
 

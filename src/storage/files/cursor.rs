@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::reader::{FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, WalPosition};
-use crate::proto::{Row, Vclock};
+use crate::proto::{Rows, Vclock};
 
 /// A cursor hides nothing and judges nothing. Where files are missing or damaged it goes on with
 /// the next one, and its owner sees the gap by comparing vclocks.
@@ -22,7 +22,7 @@ pub enum Step {
     /// The rows that follow are those after this position.
     Start(Vclock),
     /// Whole transactions.
-    Rows(Vec<Row>),
+    Rows(Rows),
     /// Nothing more can be read up to the given end.
     End,
 }
@@ -76,7 +76,7 @@ impl Cursor {
                 reader.read_to_end()?
             }
             match reader.next()? {
-                Next::Rows(rows) => return Ok(Step::Rows(rows)),
+                Next::Block(rows) => return Ok(Step::Rows(rows)),
                 Next::Damaged(problem) => {
                     tracing::warn!(
                         "{} is damaged at byte {}: {problem}",

@@ -1,16 +1,15 @@
 //! Reading one xlog or snapshot, block by block.
 
 use std::fs::File;
-use std::mem;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use bytes::{Buf, BytesMut};
 
-use super::block::{self, BlockHeader, END_MARKER, HEADER_LEN};
+use super::block::{self, BlockHeader, END_MARKER, HEADER_LEN, Packed, Unpacker};
 use super::meta::Meta;
 use super::{FileError, FileKind, Signature};
-use crate::proto::Row;
+use crate::proto::Rows;
 
 const READ_SIZE: usize = 256 << 10;
 /// The least that a disk writes or loses at once.
@@ -26,14 +25,14 @@ pub struct FileReader {
     end: u64,
     buffer: BytesMut,
     /// The rows of a transaction that an earlier block began.
-    unfinished: Vec<Row>,
+    unfinished: Rows,
+    unpacker: Unpacker,
 }
 
-/// After anything but `Rows`, the reader stays where it was.
+/// After anything but `Block`, the reader stays where it was.
 #[derive(Debug)]
-pub enum Next {
-    /// Whole transactions.
-    Rows(Vec<Row>),
+pub enum Next<T> {
+    Block(T),
     /// The end marker, with nothing after it.
     Sealed,
     /// The data ends between two blocks.
@@ -78,7 +77,8 @@ impl FileReader {
             offset,
             end: 0,
             buffer: BytesMut::new(),
-            unfinished: Vec::new(),
+            unfinished: Rows::default(),
+            unpacker: Unpacker::default(),
         };
         reader.read_to_end()?;
         Ok(reader)
@@ -102,7 +102,7 @@ impl FileReader {
     pub fn seek(&mut self, offset: u64) {
         self.offset = offset;
         self.buffer.clear();
-        self.unfinished.clear();
+        self.unfinished = Rows::default();
     }
 
     fn remaining(&self) -> usize {
@@ -123,7 +123,25 @@ impl FileReader {
         Ok(())
     }
 
-    pub fn next(&mut self) -> Result<Next, FileError> {
+    /// The whole transactions that the next block ends.
+    pub fn next(&mut self) -> Result<Next<Rows>, FileError> {
+        let offset = self.offset;
+        Ok(match self.next_packed()? {
+            Next::Block(block) => match self.unpacker.unpack(block) {
+                Ok(rows) => Next::Block(self.whole_transactions(rows)),
+                Err(problem) => {
+                    self.seek(offset);
+                    Next::Damaged(problem)
+                }
+            },
+            Next::Sealed => Next::Sealed,
+            Next::End => Next::End,
+            Next::Cut => Next::Cut,
+            Next::Damaged(problem) => Next::Damaged(problem),
+        })
+    }
+
+    pub fn next_packed(&mut self) -> Result<Next<Packed>, FileError> {
         self.fill(HEADER_LEN)?;
         let header = match (BlockHeader::decode(&self.buffer), self.remaining()) {
             (_, 0) => return Ok(Next::End),
@@ -142,28 +160,20 @@ impl FileReader {
             return Ok(Next::Cut);
         }
         self.fill(len)?;
-        self.buffer.advance(HEADER_LEN);
-        match header.rows(self.buffer.split_to(header.payload_len).freeze()) {
-            Ok(rows) => {
-                self.offset += len as u64;
-                Ok(Next::Rows(self.whole_transactions(rows)))
-            }
-            Err(problem) => {
-                self.seek(self.offset);
-                Ok(Next::Damaged(problem))
-            }
-        }
+        let payload = self.buffer[HEADER_LEN..len].to_vec();
+        self.buffer.advance(len);
+        self.offset += len as u64;
+        Ok(Next::Block(Packed { header, payload }))
     }
 
     /// Neither lycosa nor Tarantool splits a transaction between blocks, but the format allows it.
-    fn whole_transactions(&mut self, mut rows: Vec<Row>) -> Vec<Row> {
-        let Some(last) = rows.iter().rposition(|row| row.header.ends_transaction()) else {
-            self.unfinished.append(&mut rows);
-            return rows;
-        };
-        let begun = mem::replace(&mut self.unfinished, rows.split_off(last + 1));
-        rows.splice(..0, begun);
-        rows
+    fn whole_transactions(&mut self, rows: Rows) -> Rows {
+        if self.unfinished.is_empty() {
+            self.unfinished = rows;
+        } else {
+            rows.iter().for_each(|row| self.unfinished.push(row));
+        }
+        self.unfinished.take_transactions()
     }
 
     pub fn has_unfinished_transaction(&self) -> bool {

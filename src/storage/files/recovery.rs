@@ -17,20 +17,19 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs, thread};
+use std::{fs, iter};
 
+use itertools::Itertools;
 use tracing::{info, warn};
 
 use super::directory::{create_atomically, with_suffix};
 use super::meta::Meta;
 use super::reader::{Beyond, FileReader, Next};
-use super::{Directory, FileError, FileKind, Signature};
-use crate::proto::{Code, Error, InstanceUuid, Row, Vclock};
+use super::{Directory, FileError, FileKind, Signature, snapshot};
+use crate::proto::{Code, Error, InstanceUuid, Rows, Vclock};
 use crate::storage::disk::{Disk, Plain};
-use crate::storage::{Database, Loader, Undecided, Visibility};
-
-/// How many decoded blocks may wait for the thread that applies them.
-const BLOCKS_AHEAD: usize = 8;
+use crate::storage::workers::read_ahead;
+use crate::storage::{Database, Undecided, Visibility};
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Options {
@@ -62,7 +61,8 @@ pub fn recover(
         newest.ok_or_else(|| FileError::NoSnapshot { path: directory.path().to_owned() })?;
     let reader = directory.open(FileKind::Snapshot, snapshot)?;
     let (instance, is_ours) = (reader.meta.instance, reader.meta.is_ours);
-    let database = load_snapshot(reader, cancel)?;
+    info!(vclock = %reader.meta.vclock, "loading {}", reader.path.display());
+    let database = snapshot::load(reader, cancel)?;
     // Tarantool's snapshots leave vinyl tuples out, and its xlogs have only the newest.
     if let Some(space) = database.vinyl_space()
         && !is_ours
@@ -88,57 +88,6 @@ pub fn recover(
     // As in Tarantool, a synchronous transaction that the log leaves undecided stands.
     recovery.database.settle();
     Ok(Recovered { loss: recovery.outstanding_loss()?, database: recovery.database })
-}
-
-fn load_snapshot(mut reader: FileReader, cancel: &AtomicBool) -> Result<Database, FileError> {
-    let (path, meta) = (reader.path.clone(), reader.meta.clone());
-    info!(vclock = %meta.vclock, "loading {}", path.display());
-    let unloadable = |source| FileError::Unloadable { path: path.clone(), source };
-    let next_rows = || {
-        let problem = match reader.next()? {
-            Next::Rows(rows) => return Ok(Some(rows)),
-            Next::Sealed => return Ok(None),
-            Next::End | Next::Cut => "it has no end marker",
-            Next::Damaged(problem) => problem,
-        };
-        Err(FileError::DamagedSnapshot {
-            path: reader.path.clone(),
-            offset: reader.offset(),
-            problem,
-        })
-    };
-    let mut loader = Loader::default();
-    pipeline(next_rows, cancel, |rows| {
-        rows.iter().try_for_each(|row| loader.add_row(row)).map_err(unloadable)
-    })?;
-    loader.finish(meta.instance, meta.vclock).map_err(unloadable)
-}
-
-/// Reads, verifies and decompresses on another thread while this one applies.
-fn pipeline<T: Send>(
-    mut produce: impl FnMut() -> Result<Option<T>, FileError> + Send,
-    cancel: &AtomicBool,
-    mut consume: impl FnMut(T) -> Result<(), FileError>,
-) -> Result<(), FileError> {
-    let (sender, receiver) = crossbeam_channel::bounded(BLOCKS_AHEAD);
-    thread::scope(|scope| {
-        let produce_all = move || {
-            while let Some(item) = produce().transpose() {
-                let is_last = item.is_err();
-                if sender.send(item).is_err() || is_last {
-                    break;
-                }
-            }
-        };
-        let spawned =
-            thread::Builder::new().name("recovery".into()).spawn_scoped(scope, produce_all);
-        spawned
-            .map_err(FileError::io("start a thread to read", Path::new("the data directory")))?;
-        receiver.into_iter().try_for_each(|item| match cancel.load(Ordering::Relaxed) {
-            true => Err(FileError::Cancelled),
-            false => consume(item?),
-        })
-    })
 }
 
 struct Recovery<'a> {
@@ -260,7 +209,7 @@ impl Recovery<'_> {
         for xlog in xlogs.iter().rev() {
             let mut reader = self.directory.open(FileKind::Xlog, *xlog)?;
             match reader.next()? {
-                Next::Rows(_) => self.rename(&reader.path, &with_suffix(&reader.path, "aside"))?,
+                Next::Block(_) => self.rename(&reader.path, &with_suffix(&reader.path, "aside"))?,
                 _ => self.directory.remove(FileKind::Xlog, *xlog)?,
             }
         }
@@ -273,23 +222,24 @@ impl Recovery<'_> {
             (reader.path.clone(), reader.meta.writer.into(), self.options);
         info!("replaying {}", path.display());
         let mut was_damaged = false;
-        let Self { database, undecided, .. } = self;
-        pipeline(
-            || next_block(&mut reader, options, &mut was_damaged),
-            self.cancel,
-            |(offset, rows)| {
-                let on_error = |source: Error| match source.code {
-                    // Nothing is wrong with such a row, so skipping it would salvage nothing.
-                    Code::UNSUPPORTED => Err(FileError::Unloadable { path: path.clone(), source }),
-                    _ => tolerate(options, FileError::Row { path: path.clone(), offset, source }),
-                };
-                for transaction in rows.split_inclusive(|row| row.header.ends_transaction()) {
-                    database.replay(transaction, dialect, undecided, on_error)?;
-                }
-                database.settle_before(undecided);
-                Ok(())
-            },
-        )?;
+        let Self { database, undecided, cancel, .. } = self;
+        let blocks =
+            iter::from_fn(|| next_block(&mut reader, options, &mut was_damaged).transpose());
+        let blocks = blocks.take_while_inclusive(Result::is_ok);
+        let replayed = read_ahead("recovery", blocks, |block| {
+            let (offset, rows) = block?;
+            if cancel.load(Ordering::Relaxed) {
+                return Err(FileError::Cancelled);
+            }
+            database.replay(&rows, dialect, undecided, |source| match source.code {
+                // Nothing is wrong with such a row, so skipping it would salvage nothing.
+                Code::UNSUPPORTED => Err(FileError::Unloadable { path: path.clone(), source }),
+                _ => tolerate(options, FileError::Row { path: path.clone(), offset, source }),
+            })?;
+            database.settle_before(undecided);
+            Ok(())
+        });
+        replayed.map_err(FileError::io("start a thread to read", &path))??;
         Ok(was_damaged)
     }
 
@@ -317,14 +267,17 @@ fn next_block(
     reader: &mut FileReader,
     options: Options,
     was_damaged: &mut bool,
-) -> Result<Option<(u64, Vec<Row>)>, FileError> {
+) -> Result<Option<(u64, Rows)>, FileError> {
     loop {
-        let (offset, path) = (reader.offset(), reader.path.clone());
+        let offset = reader.offset();
         let (problem, is_cut) = match reader.next()? {
-            Next::Rows(rows) => return Ok(Some((offset, rows))),
+            Next::Block(rows) => return Ok(Some((offset, rows))),
             Next::Sealed | Next::End => {
                 if reader.has_unfinished_transaction() {
-                    warn!("dropping an unfinished transaction at the end of {}", path.display());
+                    warn!(
+                        "dropping an unfinished transaction at the end of {}",
+                        reader.path.display()
+                    );
                 }
                 return Ok(None);
             }
@@ -333,10 +286,10 @@ fn next_block(
         };
         let beyond = reader.skip_bad_block()?;
         if beyond == Beyond::Zeros || is_cut && beyond == Beyond::Nothing {
-            warn!("dropping a torn write at byte {offset}, the end of {}", path.display());
+            warn!("dropping a torn write at byte {offset}, the end of {}", reader.path.display());
             return Ok(None);
         }
-        tolerate(options, FileError::Damaged { path, offset, problem })?;
+        tolerate(options, FileError::Damaged { path: reader.path.clone(), offset, problem })?;
         *was_damaged = true;
         if beyond != Beyond::Block {
             return Ok(None);

@@ -3,43 +3,54 @@
 //! A clone costs one reference count and may move to another thread. Nodes are copied only while a
 //! clone shares them, so a tree without open views is changed in place. The ordered maps on
 //! crates.io either cannot be cloned this way, need `Ord` keys, or take twice the memory.
+//!
+//! Each item has a *hint*: 64 bits of its key, kept in the node, at which most comparisons end.
 
+mod build;
 mod iter;
+mod slots;
+mod warm;
 
-use std::cmp::Ordering;
-use std::mem;
-
-use arrayvec::ArrayVec;
 use triomphe::Arc;
 
-pub use iter::Direction;
+use slots::Slots;
 
-/// `N` is the number of items in a full leaf and of children in a full branch; at least 4.
+pub use build::Builder;
+pub use iter::Direction;
+pub use slots::Sought;
+pub use warm::{LANES, warm};
+
+/// With items of 8 bytes a leaf then takes 512 bytes and a branch 1,024, which allocators do not round up.
+const FANOUT: usize = 31;
+
+/// What a tree holds.
+pub trait Item: Clone {
+    /// Starts to fetch what it points to.
+    fn prefetch(&self);
+}
+
+/// `N` is the number of items in a full leaf and of children in a full branch: 7, 11, 15 and so on.
 #[derive(Clone)]
-pub struct Tree<T, const N: usize = 32> {
+pub struct Tree<T, const N: usize = FANOUT> {
     root: Node<T, N>,
     len: usize,
 }
 
 #[derive(Clone)]
 enum Node<T, const N: usize> {
-    Leaf(Arc<ArrayVec<T, N>>),
+    Leaf(Arc<Slots<T, N>>),
+    /// At least two children, all of one height.
     Branch(Arc<Branch<T, N>>),
 }
 
-#[derive(Clone)]
-struct Branch<T, const N: usize> {
-    /// `separators[i]` is above all of `children[i]`, and not above any of `children[i + 1]`.
-    separators: ArrayVec<T, N>,
-    /// At least two, all of one height.
-    children: ArrayVec<Node<T, N>, N>,
-}
+type Branch<T, const N: usize> = Slots<Child<T, N>, N>;
 
-enum Inserted<T, const N: usize> {
-    Added,
-    Replaced(T),
-    /// Added, and the node overflowed into a new right neighbour with this separator.
-    Split(T, Node<T, N>),
+#[derive(Clone)]
+struct Child<T, const N: usize> {
+    /// Above all that is left of `node`, and not above anything in it. On the tree's left edge it is
+    /// `None`, with the hint 0.
+    bound: Option<T>,
+    node: Node<T, N>,
 }
 
 impl<T, const N: usize> Default for Tree<T, N> {
@@ -48,205 +59,216 @@ impl<T, const N: usize> Default for Tree<T, N> {
     }
 }
 
-impl<T: Clone, const N: usize> Tree<T, N> {
-    /// Builds full nodes from items in strictly rising order.
-    pub fn from_sorted(items: Vec<T>) -> Self {
-        let len = items.len();
-        let mut level = regroup(items, N, Node::leaf_of);
-        while level.len() > 1 {
-            level = regroup(level, N, Node::branch_of);
-        }
-        level.pop().map_or_else(Self::default, |(_, root)| Self { root, len })
-    }
-
+impl<T: Item, const N: usize> Tree<T, N> {
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// `order` says how an item compares with the one sought.
-    pub fn get(&self, order: impl Fn(&T) -> Ordering) -> Option<&T> {
+    #[inline]
+    pub fn get(&self, sought: &impl Sought<T>) -> Option<&T> {
         let mut node = &self.root;
         loop {
             match node {
-                Node::Branch(branch) => node = &branch.children[branch.route(&order)],
-                Node::Leaf(leaf) => return leaf.binary_search_by(order).ok().map(|at| &leaf[at]),
+                Node::Branch(branch) => node = &branch.items()[branch.route(sought)].node,
+                Node::Leaf(leaf) => return leaf.find(sought).ok().map(|at| &leaf.items()[at]),
             }
         }
     }
 
-    /// Returns the equal item that was displaced, if any.
-    pub fn insert(&mut self, item: T, compare: impl Fn(&T, &T) -> Ordering) -> Option<T> {
-        match self.root.insert(item, &compare, true) {
-            Inserted::Replaced(old) => return Some(old),
-            Inserted::Added => {}
-            Inserted::Split(separator, right) => {
-                let left = mem::replace(&mut self.root, Node::Leaf(Arc::default()));
-                self.root = Node::Branch(Arc::new(Branch {
-                    separators: [separator].into_iter().collect(),
-                    children: [left, right].into_iter().collect(),
-                }));
+    /// Puts `item` where `place` leads. Returns the equal item that was displaced, if any.
+    #[inline]
+    pub fn insert(&mut self, hint: u64, item: T, place: &impl Sought<T>) -> Option<T> {
+        // Most insertions change one leaf, and need no way back up.
+        let mut node = &mut self.root;
+        let leaf = loop {
+            match node {
+                Node::Branch(branch) => {
+                    let at = branch.route(place);
+                    node = &mut exclusive(branch).items_mut()[at].node;
+                }
+                Node::Leaf(leaf) => break exclusive(leaf),
             }
+        };
+        match leaf.find(place) {
+            Ok(at) => return Some(leaf.replace(at, hint, item)),
+            Err(at) if leaf.room() > 0 => leaf.insert(at, hint, item),
+            Err(_) => self.grow(hint, item, place),
         }
         self.len += 1;
         None
     }
 
-    pub fn remove(&mut self, order: impl Fn(&T) -> Ordering) -> Option<T> {
-        let removed = self.root.remove(&order)?;
+    #[inline(never)]
+    fn grow(&mut self, hint: u64, item: T, place: &impl Sought<T>) {
+        if let Some(right) = self.root.add(hint, item, place, true) {
+            let left = Child { bound: None, node: self.root.clone() };
+            self.root =
+                Node::Branch(Arc::new([(0, left), right.into_child()].into_iter().collect()));
+        }
+    }
+
+    pub fn remove(&mut self, sought: &impl Sought<T>) -> Option<T> {
+        let removed = self.root.remove(sought)?;
         self.len -= 1;
         if let Node::Branch(branch) = &self.root
-            && let [only] = branch.children.as_slice()
+            && let [only] = branch.items()
         {
-            self.root = only.clone();
+            self.root = only.node.clone();
         }
         Some(removed)
     }
 }
 
-/// Cuts `items` into the fewest groups of at most `max`, as even in size as they can be.
-fn regroup<T, G>(
-    items: Vec<T>,
-    max: usize,
-    group: impl Fn(&mut dyn Iterator<Item = T>) -> G,
-) -> Vec<G> {
-    let count = items.len().div_ceil(max);
-    let mut items = items.into_iter();
-    let next = |groups_left| {
-        let size = items.len().div_ceil(groups_left);
-        group(&mut items.by_ref().take(size))
-    };
-    (1..=count).rev().map(next).collect()
+/// As `Arc::make_mut`, with the copying out of line.
+#[inline(always)]
+fn exclusive<T: Item, const N: usize>(node: &mut Arc<Slots<T, N>>) -> &mut Slots<T, N> {
+    #[cold]
+    fn copy<T: Item, const N: usize>(node: &mut Arc<Slots<T, N>>) {
+        // Each clone waits for a count, and holds up the loads behind it.
+        node.items().iter().for_each(T::prefetch);
+        *node = Arc::new(Slots::clone(node));
+    }
+    if !node.is_unique() {
+        copy(node);
+    }
+    Arc::get_mut(node).expect("it is not shared")
 }
 
-impl<T: Clone, const N: usize> Node<T, N> {
-    /// Makes a leaf of one item or more, and returns it with its lower bound.
-    fn leaf_of(items: &mut dyn Iterator<Item = T>) -> (T, Self) {
-        let leaf: ArrayVec<T, N> = items.collect();
-        (leaf[0].clone(), Self::Leaf(Arc::new(leaf)))
+impl<T: Item, const N: usize> Item for Child<T, N> {
+    #[inline]
+    fn prefetch(&self) {
+        self.bound.iter().for_each(T::prefetch);
+    }
+}
+
+impl<T: Item, const N: usize> Node<T, N> {
+    #[inline]
+    fn len(&self) -> usize {
+        match self {
+            Self::Leaf(leaf) => leaf.len(),
+            Self::Branch(branch) => branch.len(),
+        }
     }
 
-    /// Makes a branch of nodes that each come with their lower bound, and returns it with its own.
-    fn branch_of(nodes: &mut dyn Iterator<Item = (T, Self)>) -> (T, Self) {
-        let (mut separators, children): (ArrayVec<T, N>, _) = nodes.unzip();
-        (separators.remove(0), Self::Branch(Arc::new(Branch { separators, children })))
+    /// The bound of a node that is not empty, with its hint.
+    fn bound(&self) -> (u64, Option<T>) {
+        match self {
+            Self::Leaf(leaf) => (leaf.get(0).0, Some(leaf.get(0).1.clone())),
+            Self::Branch(branch) => (branch.get(0).0, branch.get(0).1.bound.clone()),
+        }
     }
 
-    /// On the tree's right edge a full node is left nearly full, so that rising keys waste nothing.
-    fn insert(
-        &mut self,
-        item: T,
-        compare: &impl Fn(&T, &T) -> Ordering,
-        is_edge: bool,
-    ) -> Inserted<T, N> {
+    fn into_child(self) -> (u64, Child<T, N>) {
+        let (hint, bound) = self.bound();
+        (hint, Child { bound, node: self })
+    }
+
+    /// Adds an item that has no equal, and returns a new right neighbour if the node overflows. On
+    /// the tree's right edge a full node is left nearly full, so that rising keys waste nothing.
+    fn add(&mut self, hint: u64, item: T, place: &impl Sought<T>, is_edge: bool) -> Option<Self> {
         match self {
             Self::Leaf(leaf) => {
-                let leaf = Arc::make_mut(leaf);
-                let at = match leaf.binary_search_by(|other| compare(other, &item)) {
-                    Ok(at) => return Inserted::Replaced(mem::replace(&mut leaf[at], item)),
-                    Err(at) => at,
-                };
+                let (Ok(at) | Err(at)) = leaf.find(place);
                 let cut = if is_edge && at == N { N } else { N / 2 };
-                match insert_or_split(leaf, at, item, cut) {
-                    None => Inserted::Added,
-                    Some(right) => Inserted::Split(right[0].clone(), Self::Leaf(Arc::new(right))),
-                }
+                exclusive(leaf).insert_or_split(at, hint, item, cut).map(Arc::new).map(Self::Leaf)
             }
             Self::Branch(branch) => {
-                let branch = Arc::make_mut(branch);
-                let at = branch.route(&|other| compare(other, &item));
-                let is_edge = is_edge && at + 1 == branch.children.len();
-                let (separator, child) = match branch.children[at].insert(item, compare, is_edge) {
-                    Inserted::Split(separator, child) => (separator, child),
-                    done => return done,
-                };
-                branch.separators.insert(at, separator);
+                let branch = exclusive(branch);
+                let mut at = branch.route(place);
+                if !(is_edge && at + 1 == branch.len()) && branch.relieve(at) {
+                    at = branch.route(place);
+                }
+                let is_edge = is_edge && at + 1 == branch.len();
+                let (hint, child) =
+                    branch.items_mut()[at].node.add(hint, item, place, is_edge)?.into_child();
                 let cut = if is_edge { N - 1 } else { N / 2 };
-                let Some(children) = insert_or_split(&mut branch.children, at + 1, child, cut)
-                else {
-                    return Inserted::Added;
-                };
-                let separators = branch.separators.drain(branch.children.len()..).collect();
-                let middle = branch.separators.remove(branch.children.len() - 1);
-                Inserted::Split(middle, Self::Branch(Arc::new(Branch { separators, children })))
+                branch.insert_or_split(at + 1, hint, child, cut).map(Arc::new).map(Self::Branch)
             }
         }
     }
 
-    fn remove(&mut self, order: &impl Fn(&T) -> Ordering) -> Option<T> {
+    fn remove(&mut self, sought: &impl Sought<T>) -> Option<T> {
         match self {
             Self::Leaf(leaf) => {
-                let at = leaf.binary_search_by(order).ok()?;
-                Some(Arc::make_mut(leaf).remove(at))
+                let at = leaf.find(sought).ok()?;
+                Some(exclusive(leaf).remove(at))
             }
             Self::Branch(branch) => {
-                let branch = Arc::make_mut(branch);
-                let at = branch.route(order);
-                let removed = branch.children[at].remove(order)?;
-                if branch.children[at].is_sparse() {
-                    branch.rebalance(at.saturating_sub(1));
+                let branch = exclusive(branch);
+                let at = branch.route(sought);
+                let child = &mut branch.items_mut()[at].node;
+                let removed = child.remove(sought)?;
+                if child.len() < (N / 4).max(2) {
+                    branch.merge_or_share(at.saturating_sub(1));
                 }
                 Some(removed)
             }
         }
     }
+}
 
-    fn is_sparse(&self) -> bool {
-        match self {
-            Self::Leaf(leaf) => leaf.len() < N / 4,
-            Self::Branch(branch) => branch.children.len() < (N / 4).max(2),
+impl<T: Item, const N: usize> Branch<T, N> {
+    /// The child in which `sought` belongs.
+    #[inline(always)]
+    fn route(&self, sought: &impl Sought<T>) -> usize {
+        self.route_by(sought.hint(), |hint, bound| sought.break_tie(hint, bound).is_le())
+    }
+
+    #[inline(always)]
+    fn route_by(&self, hint: Option<u64>, is_before: impl Fn(u64, &T) -> bool) -> usize {
+        let is_before = |hint, child: &Child<T, N>| {
+            child.bound.as_ref().is_none_or(|bound| is_before(hint, bound))
+        };
+        self.rank(hint, is_before).saturating_sub(1)
+    }
+
+    /// If child `at` is a full leaf, moves items from it to a neighbour that has room to spare. Random
+    /// keys then leave the leaves four fifths full, where splitting alone leaves them two thirds full.
+    fn relieve(&mut self, at: usize) -> bool {
+        let room = |at: usize| match &self.items().get(at)?.node {
+            Node::Leaf(leaf) => Some((leaf.room(), at)),
+            Node::Branch(_) => None,
+        };
+        if room(at) != Some((0, at)) {
+            return false;
         }
-    }
-}
-
-/// Inserts into `left`. If it is full, what lies from `cut` on is moved out first and returned.
-fn insert_or_split<T, const N: usize>(
-    left: &mut ArrayVec<T, N>,
-    at: usize,
-    item: T,
-    cut: usize,
-) -> Option<ArrayVec<T, N>> {
-    if !left.is_full() {
-        left.insert(at, item);
-        return None;
-    }
-    let mut right: ArrayVec<T, N> = left.drain(cut..).collect();
-    match at.checked_sub(cut) {
-        Some(at) => right.insert(at, item),
-        None => left.insert(at, item),
-    }
-    Some(right)
-}
-
-impl<T: Clone, const N: usize> Branch<T, N> {
-    #[inline]
-    fn route(&self, order: &impl Fn(&T) -> Ordering) -> usize {
-        self.separators.partition_point(|separator| order(separator).is_le())
+        match room(at.wrapping_sub(1)).max(room(at + 1)) {
+            Some((room, other)) if room >= (N / 5).max(2) => {
+                let len = if other < at { N - room + room / 2 } else { N - room / 2 };
+                self.share(at.min(other), len)
+            }
+            _ => return false,
+        }
+        true
     }
 
     /// Merges children `at` and `at + 1`, or shares their content evenly if it does not fit in one.
-    fn rebalance(&mut self, at: usize) {
-        let separator = self.separators.remove(at);
-        let nodes = match (self.children.remove(at), self.children.remove(at)) {
+    fn merge_or_share(&mut self, at: usize) {
+        let total = self.items()[at].node.len() + self.items()[at + 1].node.len();
+        self.share(at, if total <= N { total } else { total / 2 });
+    }
+
+    /// Moves the border between children `at` and `at + 1`, so that the first has `len` items. The
+    /// second goes if that leaves it none.
+    fn share(&mut self, at: usize, len: usize) {
+        let [left, right] = &mut self.items_mut()[at..=at + 1] else {
+            unreachable!("these are two")
+        };
+        match (&mut left.node, &mut right.node) {
             (Node::Leaf(left), Node::Leaf(right)) => {
-                let items = [left, right].into_iter().flat_map(Arc::unwrap_or_clone).collect();
-                regroup(items, N, Node::leaf_of)
+                exclusive(left).shift_border(exclusive(right), len)
             }
             (Node::Branch(left), Node::Branch(right)) => {
-                // The left branch's lower bound is dropped below, so any value can stand in for it.
-                let bounded = |(bound, branch): (T, Arc<Self>)| {
-                    let Self { separators, children } = Arc::unwrap_or_clone(branch);
-                    [bound].into_iter().chain(separators).zip(children)
-                };
-                let halves = [(separator.clone(), left), (separator, right)];
-                regroup(halves.into_iter().flat_map(bounded).collect(), N, Node::branch_of)
+                exclusive(left).shift_border(exclusive(right), len)
             }
             _ => unreachable!("siblings have the same height"),
-        };
-        for (offset, (bound, node)) in nodes.into_iter().enumerate() {
-            self.children.insert(at + offset, node);
-            if offset > 0 {
-                self.separators.insert(at, bound);
-            }
+        }
+        if right.node.len() == 0 {
+            self.remove(at + 1);
+        } else {
+            let hint;
+            (hint, right.bound) = right.node.bound();
+            self.set_hint(at + 1, hint);
         }
     }
 }

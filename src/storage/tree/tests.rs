@@ -1,3 +1,4 @@
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
@@ -6,39 +7,83 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 /// A key, and a value that tells one insertion from another.
-type Item = (u16, usize);
+type Pair = (u32, usize);
+
+impl Item for Pair {
+    fn prefetch(&self) {}
+}
+
+/// How much of a key its hint holds.
+#[derive(Debug, Clone, Copy)]
+enum Hints {
+    Exact,
+    /// Runs of keys share one, the lowest and the highest possible among them.
+    Coarse,
+    Unordered,
+}
+
+struct Place(Hints, u32);
+
+impl Place {
+    fn stored_hint(&self) -> u64 {
+        match self.0 {
+            Hints::Exact => self.1.into(),
+            Hints::Coarse => u64::from(self.1 / 40).saturating_mul(u64::MAX / 5 + 1),
+            Hints::Unordered => self.1.reverse_bits().into(),
+        }
+    }
+}
+
+impl Sought<Pair> for Place {
+    fn hint(&self) -> Option<u64> {
+        (!matches!(self.0, Hints::Unordered)).then(|| self.stored_hint())
+    }
+
+    fn break_tie(&self, hint: u64, item: &Pair) -> Ordering {
+        assert_eq!(hint, Self(self.0, item.0).stored_hint(), "a hint has left its item");
+        item.0.cmp(&self.1)
+    }
+}
 
 #[derive(Debug, Clone)]
 enum Step {
-    Insert(u16),
+    Insert(u32),
     Append,
-    Remove(u16),
+    Remove(u32),
     OpenView,
 }
 
 fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
-        8 => (0..300u16).prop_map(Step::Insert),
+        8 => (0..500u32).prop_map(Step::Insert),
         4 => Just(Step::Append),
-        12 => (0..300u16).prop_map(Step::Remove),
+        12 => (0..500u32).prop_map(Step::Remove),
         1 => Just(Step::OpenView),
     ]
 }
 
-fn assert_same<const N: usize>(tree: &Tree<Item, N>, model: &BTreeMap<u16, usize>, from: u16) {
-    let pairs = |(key, value): (&u16, &usize)| (*key, *value);
-    assert_eq!(tree.len(), model.len());
-    assert!(tree.iter().copied().eq(model.iter().map(pairs)));
-    let walk = |direction| tree.walk(direction, |item| item.0 < from).copied();
-    assert!(walk(Direction::Forward).eq(model.range(from..).map(pairs)));
-    assert!(walk(Direction::Backward).eq(model.range(..from).rev().map(pairs)));
-    assert_eq!(tree.get(|item| item.0.cmp(&from)).map(|item| &item.1), model.get(&from));
+fn insert<const N: usize>(tree: &mut Tree<Pair, N>, hints: Hints, pair: Pair) -> Option<Pair> {
+    let place = Place(hints, pair.0);
+    tree.insert(place.stored_hint(), pair, &place)
 }
 
-fn run<const N: usize>(initial: u16, steps: &[Step]) {
-    let mut model: BTreeMap<u16, usize> = (0..initial).map(|key| (key, 0)).collect();
-    let mut tree = Tree::<Item, N>::from_sorted(model.clone().into_iter().collect());
-    let mut views = Vec::new();
+fn assert_same<const N: usize>(tree: &Tree<Pair, N>, model: &BTreeMap<u32, usize>, place: Place) {
+    let (pairs, from) = (|(key, value): (&u32, &usize)| (*key, *value), place.1);
+    assert_eq!(tree.len(), model.len());
+    assert!(tree.iter().map(|(_, pair)| *pair).eq(model.iter().map(pairs)));
+    let walk = |direction| {
+        tree.walk(direction, place.hint(), |_, pair| pair.0 < from).map(|(_, pair)| *pair)
+    };
+    assert!(walk(Direction::Forward).eq(model.range(from..).map(pairs)));
+    assert!(walk(Direction::Backward).eq(model.range(..from).rev().map(pairs)));
+    assert_eq!(tree.get(&place).map(|pair| &pair.1), model.get(&from));
+}
+
+fn run<const N: usize>(hints: Hints, initial: u32, steps: &[Step]) {
+    let mut model: BTreeMap<u32, usize> = (0..initial).map(|key| (key, 0)).collect();
+    let mut builder = Builder::<Pair, N>::default();
+    model.keys().for_each(|key| builder.push(Place(hints, *key).stored_hint(), (*key, 0)));
+    let (mut tree, mut views) = (builder.finish(), Vec::new());
     for (value, step) in steps.iter().enumerate() {
         let key = match *step {
             Step::Insert(key) | Step::Remove(key) => key,
@@ -46,27 +91,26 @@ fn run<const N: usize>(initial: u16, steps: &[Step]) {
         };
         match step {
             Step::Insert(_) | Step::Append => {
-                let old = tree.insert((key, value), |a, b| a.0.cmp(&b.0));
-                assert_eq!(old.map(|item| item.1), model.insert(key, value));
+                let old = insert(&mut tree, hints, (key, value));
+                assert_eq!(old.map(|pair| pair.1), model.insert(key, value));
             }
             Step::Remove(_) => {
-                let old = tree.remove(|item| item.0.cmp(&key));
-                assert_eq!(old.map(|item| item.1), model.remove(&key));
+                assert_eq!(tree.remove(&Place(hints, key)).map(|pair| pair.1), model.remove(&key));
             }
             Step::OpenView => views.push((tree.clone(), model.clone())),
         }
-        assert_same(&tree, &model, key);
+        assert_same(&tree, &model, Place(hints, key));
     }
     while let Some((key, _)) = model.pop_first() {
-        assert!(tree.remove(|item| item.0.cmp(&key)).is_some());
+        assert!(tree.remove(&Place(hints, key)).is_some());
     }
-    assert!(matches!(&tree.root, Node::Leaf(leaf) if leaf.is_empty()));
-    views.iter().for_each(|(view, model)| assert_same(view, model, 150));
+    assert!(matches!(&tree.root, Node::Leaf(leaf) if leaf.len() == 0));
+    views.iter().for_each(|(view, model)| assert_same(view, model, Place(hints, 150)));
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 48,
+        cases: 64,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -74,23 +118,56 @@ proptest! {
 
     #[test]
     fn a_tree_and_its_old_views_match_a_btreemap(
-        initial in 0..300u16,
+        hints in prop::sample::select(&[Hints::Exact, Hints::Coarse, Hints::Unordered]),
+        initial in 0..500u32,
         steps in prop::collection::vec(step(), 0..1000),
     ) {
-        run::<4>(initial, &steps);
-        run::<9>(initial, &steps);
+        run::<7>(hints, initial, &steps);
+        run::<FANOUT>(hints, initial, &steps);
+    }
+}
+
+fn filled(hints: Hints, keys: impl IntoIterator<Item = u32>) -> Tree<Pair> {
+    let mut tree = Tree::default();
+    keys.into_iter().for_each(|key| _ = insert(&mut tree, hints, (key, 0)));
+    tree
+}
+
+#[test]
+fn rising_keys_fill_the_leaves_and_random_keys_three_quarters_of_them() {
+    fn leaves(node: &Node<Pair, FANOUT>) -> usize {
+        match node {
+            Node::Leaf(_) => 1,
+            Node::Branch(branch) => branch.items().iter().map(|child| leaves(&child.node)).sum(),
+        }
+    }
+    let mut keys: Vec<_> = (0..1000 * FANOUT as u32).collect();
+    assert_eq!(leaves(&filled(Hints::Exact, keys.clone()).root), 1000);
+    fastrand::Rng::with_seed(1).shuffle(&mut keys);
+    let count = leaves(&filled(Hints::Exact, keys).root);
+    assert!(count < 1000 * 4 / 3, "{count}");
+}
+
+#[test]
+fn interleaved_descents_into_trees_of_any_height_find_what_lookups_find() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for hints in [Hints::Exact, Hints::Coarse, Hints::Unordered] {
+        let trees = [0, 10, 200, 5000].map(|len| filled(hints, (0..len).map(|key| 2 * key)));
+        for _ in 0..200 {
+            let mut descent = |_| {
+                let tree = &trees[random.usize(..trees.len())];
+                (tree, Place(hints, random.u32(..=2 * tree.len() as u32)))
+            };
+            let descents: Vec<_> = (0..LANES).map(&mut descent).collect();
+            let expected = descents.iter().map(|(tree, place)| tree.get(place));
+            assert!(warm(&descents).into_iter().eq(expected));
+        }
     }
 }
 
 #[test]
-fn rising_keys_fill_the_leaves() {
-    fn leaves(node: &Node<u32, 32>) -> usize {
-        match node {
-            Node::Leaf(_) => 1,
-            Node::Branch(branch) => branch.children.iter().map(leaves).sum(),
-        }
-    }
-    let mut tree = Tree::default();
-    (0..3200).for_each(|key| _ = tree.insert(key, u32::cmp));
-    assert_eq!(leaves(&tree.root), 100);
+fn nodes_have_the_sizes_that_allocators_do_not_round_up() {
+    let with_count = |size: usize| size + size_of::<usize>();
+    assert_eq!(with_count(size_of::<Slots<Box<u8>, FANOUT>>()), 512);
+    assert!(with_count(size_of::<Branch<Box<u8>, FANOUT>>()) <= 1024);
 }

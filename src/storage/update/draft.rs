@@ -379,7 +379,7 @@ fn change_pair<'a>(
 ) -> Result<()> {
     match (operation.action, map.visit(key, false)) {
         (Action::Insert(value) | Action::Assign(value), None) => {
-            let key = msgpack::encoded(|out| out.str(key)).to_vec().into();
+            let key = msgpack::encoded(|out| out.str(key));
             map.pairs.insert(0, Pair { key, value: Node::untouched(value), leads_run: true });
         }
         (Action::Insert(_), Some(_)) => return Err(operation.invalid("the key exists already")),

@@ -19,9 +19,14 @@ pub use options::command;
 pub async fn run(arguments: &ArgMatches) -> Outcome {
     let options = Options::read(arguments)?;
     raise_file_limit();
-    let mut target =
-        Target::open(&options.address, &options.space, options.rows.clone(), options.patience)
-            .await?;
+    let mut target = Target::open(
+        &options.address,
+        &options.space,
+        options.rows.clone(),
+        options.fills,
+        options.patience,
+    )
+    .await?;
     let measured = measure(&mut target, &options).await;
     // A space that was there before was kept on purpose.
     let keeps = options.keeps_space || !target.is_new;
@@ -31,9 +36,6 @@ pub async fn run(arguments: &ArgMatches) -> Outcome {
 }
 
 async fn measure(target: &mut Target, options: &Options) -> Outcome {
-    if target.is_new && !options.fills {
-        return Err("there is no such space yet: run once with --keep in place of --no-fill".into());
-    }
     options.replicas.iter().try_for_each(|replica| target.watch_replica(replica))?;
     let mut stop = pin!(catch_stop_signals()?);
     let mut fill = None;

@@ -1,5 +1,7 @@
 //! How an index orders tuples, and how a request's key is checked and compared with them.
 
+mod sought;
+
 use std::cmp::Ordering;
 use std::sync::Arc;
 
@@ -11,6 +13,8 @@ use super::schema::Collation;
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
 use crate::proto::{Code, Result};
+
+pub use sought::{Like, Probe};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Part {
@@ -73,23 +77,38 @@ impl Part {
     }
 
     #[inline]
-    fn seek<'a>(&self, entry: &'a Entry) -> Option<Reader<'a>> {
-        let tuple = entry.tuple.bytes();
+    fn seek<'a>(&self, place: impl Into<Place<'a>>) -> Option<Reader<'a>> {
+        let Place { tuple, item } = place.into();
+        if self.path.is_empty() {
+            return msgpack::seek(tuple, self.field);
+        }
         match self.around_each() {
-            Some((_, within)) => path::follow(within, Reader::new(&tuple[entry.hint as usize..])),
+            Some((_, within)) => path::follow(within, Reader::new(&tuple[item..])),
             None => path::follow(&self.path, msgpack::seek(tuple, self.field)?),
         }
     }
 
-    #[inline]
-    fn of<'a>(&self, entry: &'a Entry) -> Value<'a> {
-        Value::new(
-            self.seek(entry).and_then(|mut value| value.token().ok()).unwrap_or(Token::Nil),
-            self.kind,
-        )
+    #[inline(always)]
+    fn token<'a>(&self, place: impl Into<Place<'a>>) -> Token<'a> {
+        self.seek(place).and_then(|mut value| value.token().ok()).unwrap_or(Token::Nil)
     }
 
     #[inline]
+    fn of<'a>(&self, place: impl Into<Place<'a>>) -> Value<'a> {
+        Value::new(self.token(place), self.kind)
+    }
+
+    /// As [`compare`](Self::compare), with a short cut for the commonest types.
+    #[inline(always)]
+    fn compare_tokens(&self, a: Token, b: Token) -> Ordering {
+        let order = match (a, b) {
+            (Token::Uint(a), Token::Uint(b)) if self.kind == FieldType::Unsigned => a.cmp(&b),
+            (Token::Str(a), Token::Str(b)) if self.collation.is_none() => a.cmp(b),
+            _ => return self.compare(Value::new(a, self.kind), Value::new(b, self.kind)),
+        };
+        if self.is_descending { order.reverse() } else { order }
+    }
+
     fn compare(&self, a: Value, b: Value) -> Ordering {
         let order = match (&self.collation, a.scalar, b.scalar) {
             (Some(collation), Scalar::Str(a), Scalar::Str(b)) => collation.compare(a, b),
@@ -101,24 +120,47 @@ impl Part {
         if self.is_descending { order.reverse() } else { order }
     }
 
-    #[inline]
-    fn hint(&self, Value { scalar: value, .. }: Value) -> u64 {
-        let hint = match (&self.collation, value) {
-            (Some(collation), Scalar::Str(text)) => {
+    #[inline(always)]
+    fn hint(&self, token: Token) -> u64 {
+        let hint = match (&self.collation, token) {
+            (_, Token::Uint(value)) if self.kind == FieldType::Unsigned => value,
+            (Some(collation), Token::Str(text)) => {
                 Scalar::Str(&collation.sort_key(text)).hint(self.kind)
             }
-            _ => value.hint(self.kind),
+            _ => Scalar::new(token, self.kind).hint(self.kind),
         };
         if self.is_descending { !hint } else { hint }
     }
 }
 
 /// What an index stores. Most comparisons end at the hint, without a cache miss on the tuple.
-#[derive(Clone)]
-pub struct Entry {
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
     /// In a multikey index, this is instead the offset of the array item that the entry is for.
-    hint: u64,
-    pub tuple: Tuple,
+    pub hint: u64,
+    pub tuple: &'a Tuple,
+}
+
+impl<'a> From<(u64, &'a Tuple)> for Entry<'a> {
+    #[inline]
+    fn from((hint, tuple): (u64, &'a Tuple)) -> Self {
+        Self { hint, tuple }
+    }
+}
+
+/// Where the parts of a key are read from.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    tuple: &'a [u8],
+    /// For a multikey part, the offset of the array item.
+    item: usize,
+}
+
+impl<'a> From<Entry<'a>> for Place<'a> {
+    #[inline]
+    fn from(entry: Entry<'a>) -> Self {
+        Self { tuple: entry.tuple.bytes(), item: entry.hint as usize }
+    }
 }
 
 /// A checked key, or a prefix of one.
@@ -134,10 +176,14 @@ pub struct KeyDef {
     parts: Vec<Part>,
     own_len: usize,
     is_unique: bool,
+    /// It is not unique, or has a nullable part.
+    may_repeat: bool,
     /// The position of a multikey part.
     multikey: Option<usize>,
     /// 1 if equal hints mean equal first parts, otherwise 0.
     decided_by_hint: usize,
+    /// Equal hints mean equal keys.
+    is_decided_by_hint: bool,
     /// A float collides with the decimal that it rounds to, as in Tarantool. That keeps to an order
     /// only in a unique index of one part, where the two are never both present.
     rounds_floats: bool,
@@ -165,9 +211,11 @@ impl KeyDef {
             && !own[0].is_hashed
             && matches!(own[0].kind, FieldType::Number | FieldType::Scalar);
         Self {
+            is_decided_by_hint: is_hint_exact && parts.len() == 1,
             parts,
             own_len: own.len(),
             is_unique,
+            may_repeat,
             multikey,
             rounds_floats,
             decided_by_hint: is_hint_exact.into(),
@@ -184,15 +232,18 @@ impl KeyDef {
 
     /// For an index that is not multikey.
     #[inline]
-    pub fn entry(&self, tuple: &Tuple) -> Entry {
-        let mut entry = Entry { hint: 0, tuple: tuple.clone() };
-        entry.hint = self.parts[0].hint(self.parts[0].of(&entry));
-        entry
+    pub fn entry<'a>(&self, tuple: &'a Tuple) -> Entry<'a> {
+        Entry { hint: self.hint_of(tuple.bytes()), tuple }
+    }
+
+    #[inline]
+    fn hint_of(&self, tuple: &[u8]) -> u64 {
+        self.parts[0].hint(self.parts[0].token(Place { tuple, item: 0 }))
     }
 
     /// What the index holds for `tuple`: one entry, none, or one for each item of an array.
     #[inline]
-    pub fn entries<'a>(&'a self, tuple: &'a Tuple) -> impl Iterator<Item = Entry> + 'a {
+    pub fn entries<'a>(&'a self, tuple: &'a Tuple) -> impl Iterator<Item = Entry<'a>> + 'a {
         let entries = match self.multikey {
             None => Either::Left(std::iter::once(self.entry(tuple))),
             Some(position) => {
@@ -201,18 +252,29 @@ impl KeyDef {
                     path::follow(to_array, msgpack::seek(bytes, part.field)?)
                 });
                 let items = msgpack::items(array.map_or(NIL, |array| array.rest()));
-                Either::Right(items.map(|item| Entry {
+                Either::Right(items.map(move |item| Entry {
                     hint: (item.as_ptr().addr() - bytes.as_ptr().addr()) as u64,
-                    tuple: tuple.clone(),
+                    tuple,
                 }))
             }
         };
-        entries.filter(|entry| {
-            !self
-                .own()
-                .iter()
-                .any(|part| part.excludes_null && part.of(entry).scalar == Scalar::Nil)
-        })
+        entries.filter(|entry| self.admits(*entry))
+    }
+
+    #[inline]
+    pub fn admits(&self, entry: Entry) -> bool {
+        !self.own().iter().any(|part| part.excludes_null && part.of(entry).scalar == Scalar::Nil)
+    }
+
+    /// `hint`, if this index is in the order of its hints.
+    #[inline]
+    fn ordered(&self, hint: u64) -> Option<u64> {
+        (!self.is_multikey()).then_some(hint)
+    }
+
+    #[inline]
+    pub fn hint_of_key(&self, key: &Key) -> Option<u64> {
+        self.ordered(key.hint).filter(|_| key.len > 0)
     }
 
     #[inline]
@@ -222,20 +284,31 @@ impl KeyDef {
 
     /// `Equal` means that the two cannot both be in the index.
     #[inline]
-    pub fn compare(&self, a: &Entry, b: &Entry) -> Ordering {
-        let are_alike = || self.rounds_floats && self.parts[0].of(a).is_like(self.parts[0].of(b));
-        self.by_hints(a.hint, b.hint)
-            .then_with(|| if are_alike() { Ordering::Equal } else { self.compare_past_hints(a, b) })
+    pub fn compare(&self, a: Entry, b: Entry) -> Ordering {
+        match self.by_hints(a.hint, b.hint) {
+            Ordering::Equal if !self.is_decided_by_hint => self.break_tie(a, b),
+            order => order,
+        }
+    }
+
+    #[inline(never)]
+    fn break_tie(&self, a: Entry, b: Entry) -> Ordering {
+        match self.rounds_floats && self.parts[0].of(a).is_like(self.parts[0].of(b)) {
+            true => Ordering::Equal,
+            false => self.compare_past_hints(a.into(), b.into()),
+        }
     }
 
     /// As [`compare`](Self::compare), but a total order even among entries that collide.
-    pub fn sort_order(&self, a: &Entry, b: &Entry) -> Ordering {
-        self.by_hints(a.hint, b.hint).then_with(|| self.compare_past_hints(a, b))
+    #[inline]
+    pub fn sort_order(&self, a: Entry, b: Entry) -> Ordering {
+        self.by_hints(a.hint, b.hint).then_with(|| self.compare_past_hints(a.into(), b.into()))
     }
 
-    fn compare_past_hints(&self, a: &Entry, b: &Entry) -> Ordering {
+    fn compare_past_hints(&self, a: Place, b: Place) -> Ordering {
         let by = |parts: &[Part]| {
-            let mut orders = parts.iter().map(|part| part.compare(part.of(a), part.of(b)));
+            let mut orders =
+                parts.iter().map(|part| part.compare_tokens(part.token(a), part.token(b)));
             orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
         };
         by(&self.own()[self.decided_by_hint..]).then_with(|| {
@@ -253,14 +326,34 @@ impl KeyDef {
 
     /// An entry equals every prefix of its own key.
     #[inline]
-    pub fn compare_with_key(&self, entry: &Entry, key: &Key) -> Ordering {
+    pub fn compare_with_key(&self, entry: Entry, key: &Key) -> Ordering {
         if key.len == 0 {
             return Ordering::Equal;
         }
-        self.by_hints(entry.hint, key.hint).then_with(|| match key.len == self.decided_by_hint {
-            true => Ordering::Equal,
-            false => self.compare_values(self.parts.iter().map(|part| part.of(entry)), key),
-        })
+        match self.by_hints(entry.hint, key.hint) {
+            Ordering::Equal if key.len > self.decided_by_hint => {
+                self.break_tie_with_key(entry, key)
+            }
+            order => order,
+        }
+    }
+
+    #[inline(never)]
+    fn break_tie_with_key(&self, entry: Entry, key: &Key) -> Ordering {
+        if self.rounds_floats {
+            return self.compare_values(self.parts.iter().map(|part| part.of(entry)), key);
+        }
+        let mut theirs = key.parts.clone();
+        let mut orders = self.parts[..key.len].iter().map(|part| {
+            part.compare_tokens(part.token(entry), theirs.token().unwrap_or(Token::Nil))
+        });
+        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    }
+
+    /// Whether at most one entry equals `key`.
+    #[inline]
+    pub fn names_one(&self, key: &Key) -> bool {
+        !self.may_repeat && key.len == self.own_len
     }
 
     /// How a position compares with a key, which is no longer than it.
@@ -288,7 +381,7 @@ impl KeyDef {
     }
 
     /// Whether `entry` equals `key`, but for a string in the key's last part that only starts its own.
-    pub fn extends(&self, entry: &Entry, key: &Key) -> bool {
+    pub fn extends(&self, entry: Entry, key: &Key) -> bool {
         self.values(key).zip(&self.parts).enumerate().all(|(position, (theirs, part))| {
             let ours = part.of(entry);
             match (ours.scalar, theirs.scalar) {
@@ -355,14 +448,14 @@ impl KeyDef {
                     .error("The value of key part exceeds the supported range for type"));
             }
             if position == 0 {
-                key.hint = part.hint(Value::new(value, part.kind));
+                key.hint = part.hint(value);
             }
         }
         Ok(key)
     }
 
     /// A key that tells `entry` from every other in the index. For a primary index, its key.
-    pub fn position_of(&self, entry: &Entry) -> Vec<u8> {
+    pub fn position_of(&self, entry: Entry) -> Vec<u8> {
         let mut key = Vec::new();
         key.array(self.parts.len());
         for part in &self.parts {

@@ -1,0 +1,60 @@
+//! Building a tree of full nodes from items that come in order.
+
+use std::mem;
+
+use triomphe::Arc;
+
+use super::{Child, FANOUT, Item, Node, Slots, Tree};
+
+pub struct Builder<T, const N: usize = FANOUT> {
+    leaves: Vec<Node<T, N>>,
+    /// Empty only before the first item.
+    open: Slots<T, N>,
+    len: usize,
+}
+
+impl<T, const N: usize> Default for Builder<T, N> {
+    fn default() -> Self {
+        Self { leaves: Vec::new(), open: Slots::default(), len: 0 }
+    }
+}
+
+impl<T: Item, const N: usize> Builder<T, N> {
+    #[inline]
+    pub fn last(&self) -> Option<(u64, &T)> {
+        self.open.len().checked_sub(1).map(|at| self.open.get(at))
+    }
+
+    /// `item` is above all before it.
+    #[inline]
+    pub fn push(&mut self, hint: u64, item: T) {
+        if self.open.room() == 0 {
+            self.leaves.push(Node::Leaf(Arc::new(mem::take(&mut self.open))));
+        }
+        self.open.insert(self.open.len(), hint, item);
+        self.len += 1;
+    }
+
+    pub fn finish(mut self) -> Tree<T, N> {
+        let last = Node::Leaf(Arc::new(self.open));
+        if self.leaves.is_empty() {
+            return Tree { root: last, len: self.len };
+        }
+        self.leaves.push(last);
+        let mut level = self.leaves;
+        while level.len() > 1 {
+            let (mut left, count) = (level.len(), level.len().div_ceil(N));
+            let mut nodes = level.into_iter();
+            let first = nodes.next().map(|node| (0, Child { bound: None, node }));
+            let mut children = first.into_iter().chain(nodes.map(Node::into_child));
+            // As even in size as they can be, so that none has a single child.
+            let branch = |branches_left| {
+                let size = left.div_ceil(branches_left);
+                left -= size;
+                Node::Branch(Arc::new(children.by_ref().take(size).collect()))
+            };
+            level = (1..=count).rev().map(branch).collect();
+        }
+        Tree { root: level.remove(0), len: self.len }
+    }
+}

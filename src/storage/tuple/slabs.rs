@@ -1,0 +1,118 @@
+//! Which slots are free. Each slab is cut into slots of one size, and goes back once all are free.
+//!
+//! The books are kept outside the slabs, so freeing touches no cold memory and a full slab costs nothing.
+
+use std::collections::BTreeMap;
+use std::ptr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::pages::{self, SLAB_SIZE, Slab};
+
+/// Sizes rise in the first step up to the first limit, and in the second up to the second.
+const FINE: (usize, usize) = (8, 1024);
+const COARSE: (usize, usize) = (64, 4096);
+const FINE_COUNT: usize = FINE.1 / FINE.0;
+
+/// A size of slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Class(usize);
+
+/// The address of a slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slot(usize);
+
+impl Class {
+    pub const COUNT: usize = FINE_COUNT + (COARSE.1 - FINE.1) / COARSE.0;
+
+    /// The smallest that holds `size` bytes, at least one. Larger things are not kept in slabs.
+    #[inline]
+    pub fn of(size: usize) -> Option<Self> {
+        match size {
+            _ if size <= FINE.1 => Some(Self((size - 1) / FINE.0)),
+            _ if size <= COARSE.1 => Some(Self(FINE_COUNT + (size - FINE.1 - 1) / COARSE.0)),
+            _ => None,
+        }
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::COUNT).map(Self)
+    }
+
+    #[inline]
+    pub fn position(self) -> usize {
+        self.0
+    }
+
+    #[inline]
+    pub fn size(self) -> usize {
+        match self.0.checked_sub(FINE_COUNT) {
+            None => (self.0 + 1) * FINE.0,
+            Some(coarse) => FINE.1 + (coarse + 1) * COARSE.0,
+        }
+    }
+
+    fn slots_per_slab(self) -> usize {
+        SLAB_SIZE / self.size()
+    }
+
+    fn books(self) -> MutexGuard<'static, Books> {
+        static BOOKS: [Mutex<Books>; Class::COUNT] = [const { Mutex::new(Books::new()) }; _];
+        BOOKS[self.0].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds from one to `most` free slots to `slots`. The lowest slabs are filled first, which lets
+    /// the others empty.
+    pub fn take(self, most: usize, slots: &mut Vec<Slot>) {
+        let mut books = self.books();
+        let (slab, mut free) = books.pop_first().unwrap_or_else(|| {
+            let offsets = (0..self.slots_per_slab()).rev().map(|slot| (slot * self.size()) as u16);
+            (pages::take(), offsets.collect())
+        });
+        let taken = free.drain(free.len().saturating_sub(most)..);
+        slots.extend(taken.map(|offset| Slot(slab.0 + usize::from(offset))));
+        if !free.is_empty() {
+            books.insert(slab, free);
+        }
+    }
+
+    /// Each of `slots` came from [`take`](Self::take), and is no longer in use.
+    pub fn give_back(self, slots: impl IntoIterator<Item = Slot>) {
+        let mut books = self.books();
+        for Slot(address) in slots {
+            let slab = Slab(address - address % SLAB_SIZE);
+            let free = books.entry(slab).or_default();
+            free.push((address % SLAB_SIZE) as u16);
+            if free.len() == self.slots_per_slab() {
+                books.remove(&slab);
+                pages::give_back(slab);
+            }
+        }
+    }
+}
+
+/// The offsets of the free slots, for each slab of one class that has any.
+type Books = BTreeMap<Slab, Vec<u16>>;
+
+impl Slot {
+    #[inline]
+    pub fn at(start: *mut u8) -> Self {
+        Self(start.addr())
+    }
+
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_size_gets_the_smallest_class_that_holds_it() {
+        for size in 1..=COARSE.1 + 1 {
+            assert_eq!(Class::of(size), Class::all().find(|class| class.size() >= size), "{size}");
+        }
+    }
+}
