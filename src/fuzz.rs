@@ -61,7 +61,7 @@ fn content(database: &Database) -> Vec<(SpaceId, Vec<u8>)> {
 /// What has been logged gives the same data again, and what has been done can be undone.
 fn check_log_and_undo(mut changed: Database) {
     let (rows, mut replayed) = (Rows::of_block(changed.take_rows()).unwrap(), database());
-    replayed.replay(&rows, Dialect::Current, &mut Undecided::default(), Err).unwrap();
+    replayed.replay(&rows.statements(), Dialect::Current, &mut Undecided::default(), Err).unwrap();
     assert!(content(&replayed) == content(&changed));
     changed.roll_back();
     assert!(content(&changed) == content(&database()));

@@ -90,10 +90,12 @@ impl Trial<'_> {
         server: &Server,
         target: &Target,
         workload: &Workload,
-    ) {
+    ) -> Report {
         let before = cpu_time(server);
-        let count = self.throughput(figures[0], target, workload).latency.count;
-        self.record(figures[1], 1e6 * (cpu_time(server) - before).as_secs_f64() / count as f64);
+        let report = self.throughput(figures[0], target, workload);
+        let used = cpu_time(server) - before;
+        self.record(figures[1], 1e6 * used.as_secs_f64() / report.latency.count as f64);
+        report
     }
 
     fn one_at_a_time(&mut self, figure: Figure, target: &Target) {
@@ -134,7 +136,9 @@ fn requests(trial: &mut Trial) {
         &target,
         &Workload { depth: 16, ..trial.workload(Operation::Scan) },
     );
-    trial.cost([Figure::Replace, Figure::ReplaceCpu], &server, &target, &trial.writes());
+    let report =
+        trial.cost([Figure::Replace, Figure::ReplaceCpu], &server, &target, &trial.writes());
+    trial.record(Figure::ReplaceTail, report.latency.p999_us / 1000.0);
     let mixed = Workload { mix: "select,replace".parse().unwrap(), skew: 0.99, ..trial.writes() };
     trial.throughput(Figure::Mixed, &target, &mixed);
     trial.one_at_a_time(Figure::Single, &target);

@@ -28,6 +28,7 @@ figures! {
     FillCpu: "Server CPU for each, µs", Lower, Some(2.0);
     Replace: "REPLACE of existing rows, thousands/s", Higher, Some(2.0);
     ReplaceCpu: "Server CPU for each, µs", Lower, Some(2.0);
+    ReplaceTail: "Their latency, p99.9 ms", Lower, None;
     Select: "SELECT by key, thousands/s", Higher, Some(2.0);
     Fsync: "REPLACE with `fsync`, 4 × 64 in flight, thousands/s", Higher, Some(1.5);
     FsyncShallow: "REPLACE with `fsync`, 1 × 64 in flight, thousands/s", Higher, None;

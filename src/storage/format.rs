@@ -117,6 +117,19 @@ impl Rule {
         Ok(())
     }
 
+    /// A reader past the value, if it is plain to see that it fits.
+    #[inline(always)]
+    fn past_common_value<'a>(&self, mut value: Reader<'a>) -> Option<Reader<'a>> {
+        let fits = match self.kind {
+            FieldType::Unsigned | FieldType::Integer | FieldType::Number => {
+                value.uint::<u64>().is_ok()
+            }
+            FieldType::String => matches!(value.token(), Ok(Token::Str(_))),
+            _ => false,
+        };
+        fits.then_some(value)
+    }
+
     fn mismatch(&self, token: &Token, value: &[u8]) -> Error {
         let Self { label, kind, .. } = self;
         match kind.range().filter(|_| kind.unsized_form().accepts(token)) {
@@ -215,6 +228,10 @@ impl Format {
             if *number < count {
                 reader.skip((number - position).into())?;
                 position = *number;
+                if let Some(next) = rule.past_common_value(reader.clone()) {
+                    (reader, position) = (next, number + 1);
+                    continue;
+                }
             }
             rule.check((*number < count).then(|| reader.clone()), &mut missing)?;
         }

@@ -103,7 +103,7 @@ impl Loader {
             let indexes =
                 indexes.iter().map(|tuple| IndexDef::parse(tuple, &def, collation).map(Arc::new));
             let tuples = self.tuples.remove(&def.id).unwrap_or_default();
-            let space = Space::build(def.clone(), indexes.collect::<Result<_>>()?, &tuples)
+            let space = Space::build(def.clone(), indexes.collect::<Result<_>>()?, tuples)
                 .map_err(|Error { code, message }| {
                     code.error(format!("space '{}': {message}", def.name))
                 })?;

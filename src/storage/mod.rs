@@ -27,7 +27,7 @@ mod workers;
 
 pub use catalog::ReadView;
 pub use database::{
-    Database, Mark, OnConflict, Transaction, TransactionMemory, Undecided, Visibility,
+    Backlog, Database, Mark, OnConflict, Transaction, TransactionMemory, Undecided, Visibility,
 };
 pub use dml::{Quota, Writer};
 pub use loader::Loader;

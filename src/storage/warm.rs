@@ -5,7 +5,6 @@
 
 use arrayvec::ArrayVec;
 
-use super::catalog::Catalog;
 use super::index::Index;
 use super::key::Probe;
 use super::space::Space;
@@ -21,7 +20,7 @@ const MIN_ENTRIES: usize = 4096;
 /// What one request will look for.
 #[derive(Clone, Copy)]
 pub struct Touch<'a> {
-    space: SpaceId,
+    pub space: SpaceId,
     index: IndexId,
     place: Place<'a>,
     pub is_write: bool,
@@ -65,12 +64,17 @@ fn descent<'a>(index: &'a Index, place: Place<'a>) -> Option<Descent<'a>> {
     Some((&index.entries, probe?))
 }
 
-/// Takes the first [`WARM_BATCH`] of `touches`. Those that `is_allowed` refuses are left out, so that
-/// not even the time taken tells a user about data that is closed to them.
+/// For tuples that are about to be put into `space`.
+pub fn warm_tuples<'a>(space: &'a Space, tuples: impl Iterator<Item = &'a [u8]>) {
+    let (id, index) = (space.def.id, IndexId::PRIMARY);
+    let touch = |tuple| Touch { space: id, index, place: Place::Tuple(tuple), is_write: true };
+    warm(tuples.map(touch), |_| Some(space));
+}
+
+/// Takes the first [`WARM_BATCH`] of `touches`, but for those that are given no space.
 pub fn warm<'a>(
-    catalog: &'a Catalog,
     touches: impl Iterator<Item = Touch<'a>>,
-    mut is_allowed: impl FnMut(&Space, Touch) -> bool,
+    space_of: impl Fn(Touch) -> Option<&'a Space>,
 ) {
     let mut descents = ArrayVec::<_, LANES>::new();
     let mut writes = ArrayVec::<_, LANES>::new();
@@ -79,8 +83,7 @@ pub fn warm<'a>(
         let target = |touch: Touch| (touch.space, touch.index, touch.is_write);
         last.take_if(|(last, _)| target(*last) != target(touch));
         let (_, found) = last.get_or_insert_with(|| {
-            let space = catalog.find(touch.space).filter(|space| is_allowed(space, touch));
-            (touch, space.and_then(|space| Some((space, space.index(touch.index).ok()?))))
+            (touch, space_of(touch).and_then(|space| Some((space, space.index(touch.index).ok()?))))
         });
         if let Some((space, index)) = *found
             && let Some(descent) = descent(index, touch.place)

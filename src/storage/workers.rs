@@ -1,5 +1,6 @@
 //! Spreading work over threads, without changing its order.
 
+use std::cmp::Ordering;
 use std::num::NonZeroUsize;
 use std::{io, thread};
 
@@ -9,8 +10,42 @@ use crossbeam_channel::bounded;
 const MAX_WORKERS: usize = 4;
 /// The items that each worker may have waiting or finished.
 const QUEUE_LEN: usize = 4;
+const MIN_ITEMS_FOR_THREADS: usize = 20_000;
 /// How many items may wait for the thread that consumes them.
-const ITEMS_AHEAD: usize = 8;
+const ITEMS_AHEAD: usize = 4;
+
+fn worker_count() -> usize {
+    thread::available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_WORKERS)
+}
+
+/// As `sort_unstable_by`, on several threads if there is enough to sort.
+pub fn sort<T: Send>(items: &mut [T], compare: impl Fn(&T, &T) -> Ordering + Sync) {
+    if items.len() < MIN_ITEMS_FOR_THREADS {
+        items.sort_unstable_by(compare);
+    } else if !items.is_sorted_by(|a, b| compare(a, b).is_le()) {
+        sort_on(worker_count(), items, &compare);
+    }
+}
+
+fn sort_on<T: Send>(
+    threads: usize,
+    items: &mut [T],
+    compare: &(impl Fn(&T, &T) -> Ordering + Sync),
+) {
+    if threads < 2 {
+        return items.sort_unstable_by(compare);
+    }
+    let (low, _, high) = items.select_nth_unstable_by(items.len() / 2, compare);
+    let has_helper = thread::scope(|scope| {
+        let helper = thread::Builder::new().name("sort".into());
+        let started = helper.spawn_scoped(scope, || sort_on(threads / 2, low, compare));
+        sort_on(threads - threads / 2, high, compare);
+        started.is_ok()
+    });
+    if !has_helper {
+        low.sort_unstable_by(compare);
+    }
+}
 
 /// Takes `items` and gives `consume` their results, in order and on this thread. In between, each
 /// goes through one of the functions that `worker` makes, one for each of several threads.
@@ -22,7 +57,7 @@ pub fn map_in_order<I: Send, O: Send, W: FnMut(I) -> O, E>(
     worker: impl Fn() -> W + Sync,
     mut consume: impl FnMut(O) -> Result<(), E>,
 ) -> io::Result<Result<(), E>> {
-    let count = thread::available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_WORKERS);
+    let count = worker_count();
     thread::scope(|scope| {
         let mut lines = Vec::new();
         for _ in 0..count {
@@ -73,6 +108,17 @@ pub fn read_ahead<T: Send, E>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn any_number_of_threads_sorts_alike() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for threads in 1..=MAX_WORKERS {
+            let mut items: Vec<_> = (0..1001).map(|_| random.u8(..)).collect();
+            let expected: Vec<_> = itertools::sorted(items.clone()).collect();
+            sort_on(threads, &mut items, &u8::cmp);
+            assert_eq!(items, expected);
+        }
+    }
 
     #[test]
     fn results_keep_their_order_and_an_error_ends_even_endless_work() {

@@ -3,6 +3,7 @@
 //! A write changes the indexes and adds a row to the journal at once. Its owner takes the rows,
 //! notes a [`Mark`], and later either commits up to that mark or rolls back everything pending.
 
+mod backlog;
 mod completion;
 mod replay;
 mod transaction;
@@ -28,6 +29,7 @@ use crate::proto::{
 };
 use crate::proto::{SequenceId, SpaceId, Timestamp, UserId, Vclock, Write};
 
+pub use backlog::Backlog;
 pub use replay::Undecided;
 pub use transaction::{Transaction, TransactionMemory};
 
@@ -207,10 +209,13 @@ impl Database {
     /// Brings into the cache what the first [`WARM_BATCH`](super::WARM_BATCH) of these requests will
     /// touch. `user` is `None` for rows from a log.
     pub fn warm<'a>(&'a self, user: Option<UserId>, touches: impl Iterator<Item = Touch<'a>>) {
-        warm(&self.catalog, touches, |space, touch| {
+        warm(touches, |touch| {
             let needed = if touch.is_write { Privileges::WRITE } else { Privileges::READ };
             let access = &self.schema.registry.access;
-            user.is_none_or(|user| access.check_space(user, needed, &space.def).is_ok())
+            // Not even the time taken may tell a user about data that is closed to them.
+            self.catalog.find(touch.space).filter(|space| {
+                user.is_none_or(|user| access.check_space(user, needed, &space.def).is_ok())
+            })
         });
     }
 

@@ -15,6 +15,12 @@ use crate::storage::update::Dialect;
 #[derive(Default)]
 pub struct Undecided(VecDeque<Queued>);
 
+impl Undecided {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 struct Queued {
     last_lsn: Lsn,
     needs_quorum: bool,
@@ -143,14 +149,14 @@ impl Database {
     /// `on_error` decides whether a row that fails ends the replay; its LSN counts as used either way.
     pub fn replay<E>(
         &mut self,
-        rows: &Rows,
+        statements: &[Statement],
         dialect: Dialect,
         undecided: &mut Undecided,
         mut on_error: impl FnMut(Error) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (statements, mut schema) = (rows.statements(), self.schema.clone());
-        let mut lookahead = Lookahead { cold: &statements, warm: 0 };
-        for transaction in transactions(&statements) {
+        let (mut lookahead, mut schema) =
+            (Lookahead { cold: statements, warm: 0 }, self.schema.clone());
+        for transaction in transactions(statements) {
             let changes = self.pending.count();
             schema.follow(&self.schema);
             let (mut has_writes, mut needs_quorum, mut last_lsn) = (false, false, Lsn(0));

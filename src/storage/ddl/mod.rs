@@ -109,7 +109,7 @@ impl SystemChange<'_> {
             check_space_request(old, def.as_deref(), catalog)?;
         }
         match (old, def) {
-            (None, Some(def)) => Space::build(def, Vec::new(), &[]).map(Some),
+            (None, Some(def)) => Space::build(def, Vec::new(), Vec::new()).map(Some),
             (Some(old), Some(def)) => {
                 let is_temporary = |def: &SpaceDef| def.scope == Scope::Temporary;
                 if def.engine != old.def.engine {
@@ -182,7 +182,7 @@ impl SystemChange<'_> {
             return Err(Code::TRUNCATE_SYSTEM_SPACE.error(text));
         }
         self.check_client(Privileges::WRITE, &space.def, space.def.refusal())?;
-        Space::build(space.def.clone(), space.index_defs(), &[])
+        Space::build(space.def.clone(), space.index_defs(), Vec::new())
     }
 
     /// Refuses a change that would cut this node off from its replica set or from its operator.

@@ -6,10 +6,12 @@ mod ring;
 
 use std::fs::{self, File};
 use std::io;
+use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 
 pub use ring::Ring;
 
@@ -37,6 +39,13 @@ pub trait Disk: Send {
     /// Reserves space without changing the file's length, which readers take for the end of its data.
     fn reserve(&mut self, file: &File, offset: u64, len: u64) -> io::Result<()> {
         Ok(fallocate(file, FallocateFlags::KEEP_SIZE, offset, len)?)
+    }
+
+    /// Has the disk begin on bytes that were just written, so that a later sync is short. It promises
+    /// nothing, and a failure shows in that sync.
+    fn start_writeback(&mut self, file: &File, range: Range<u64>) {
+        // For dirty pages, this advice starts their writing and no more.
+        _ = fadvise(file, range.start, NonZeroU64::new(range.end - range.start), Advice::DontNeed);
     }
 
     fn truncate(&mut self, file: &File, len: u64) -> io::Result<()> {
@@ -85,8 +94,8 @@ fn write_then_sync(
     disk.sync(file).map_err(WriteFailure::Sync)
 }
 
-/// The ring, but for small writes without a sync. On ext4 the ring hands every buffered write to a
-/// kernel thread, and for these the two wake-ups take longer than the write.
+/// The ring for what nobody waits for, and plain calls for the rest. On ext4 the ring hands every
+/// buffered write and every sync to a kernel thread, which adds two wake-ups to each commit.
 pub struct Mixed(pub Ring);
 
 impl Disk for Mixed {
@@ -94,25 +103,8 @@ impl Disk for Mixed {
         self.0.name()
     }
 
-    fn write_at(&mut self, file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        const MIN_FOR_RING: usize = 1 << 20;
-        match bytes.len() {
-            ..MIN_FOR_RING => Plain.write_at(file, bytes, offset),
-            _ => self.0.write_at(file, bytes, offset),
-        }
-    }
-
-    fn sync(&mut self, file: &File) -> io::Result<()> {
-        self.0.sync(file)
-    }
-
-    fn write_durably(
-        &mut self,
-        file: &File,
-        bytes: &[u8],
-        offset: u64,
-    ) -> Result<(), WriteFailure> {
-        self.0.write_durably(file, bytes, offset)
+    fn start_writeback(&mut self, file: &File, range: Range<u64>) {
+        self.0.start_writeback(file, range);
     }
 }
 

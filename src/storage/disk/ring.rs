@@ -1,12 +1,13 @@
 //! Writes and syncs through io_uring.
 //!
-//! Each call waits for its completions. That keeps one write in flight per file, so no hole can
+//! Each write and sync waits for its completion. That keeps one write in flight per file, so no hole can
 //! appear, and lets the kernel borrow the caller's buffer. The Store encodes the next batch meanwhile.
 
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use io_uring::types::{Fd, FsyncFlags};
@@ -15,8 +16,10 @@ use rustix::io::Errno;
 
 use super::{Disk, WriteFailure, write_then_sync};
 
-/// A write and the sync linked to it.
-const QUEUE_DEPTH: u32 = 2;
+/// A write, the sync linked to it, and a writeback that the kernel has not taken yet.
+const QUEUE_DEPTH: u32 = 4;
+/// Marks an entry whose completion nobody waits for.
+const UNAWAITED: u64 = u64::MAX;
 /// A length must fit the entry's 32 bits. The rest goes in further writes.
 const MAX_WRITE: usize = 1 << 30;
 
@@ -66,7 +69,7 @@ impl Ring {
         // SAFETY: the entries point into `operations` and at `file`, which are borrowed for this
         // whole call, and it neither returns nor unwinds until every entry has completed.
         unsafe { self.0.submission().push_multiple(&entries) }
-            .expect("the ring is empty between calls");
+            .expect("at most a writeback is left between calls");
 
         let mut results = [0; N];
         let mut completed = 0;
@@ -85,7 +88,7 @@ impl Ring {
                     std::process::abort();
                 }
             }
-            for completion in self.0.completion() {
+            for completion in self.0.completion().filter(|done| done.user_data() != UNAWAITED) {
                 results[completion.user_data() as usize] = completion.result();
                 completed += 1;
             }
@@ -109,6 +112,22 @@ impl Disk for Ring {
     fn sync(&mut self, file: &File) -> io::Result<()> {
         let [synced] = self.run(file, [Operation::Sync]);
         synced.map(drop)
+    }
+
+    /// Unlike the plain call, this returns before the pages have been queued.
+    fn start_writeback(&mut self, file: &File, range: Range<u64>) {
+        const SYNC_FILE_RANGE_WRITE: u32 = 2;
+        let len = u32::try_from(range.end - range.start).unwrap_or(u32::MAX);
+        let entry = opcode::SyncFileRange::new(Fd(file.as_raw_fd()), len);
+        let entry =
+            entry.offset(range.start).flags(SYNC_FILE_RANGE_WRITE).build().user_data(UNAWAITED);
+        self.0.completion().for_each(drop);
+        if self.0.submission().is_empty() {
+            // SAFETY: it refers to no memory. Should the descriptor have been closed or reused by the
+            // time the kernel looks, it fails or starts another file's writeback, and changes no data.
+            _ = unsafe { self.0.submission().push(&entry) };
+        }
+        _ = self.0.submit();
     }
 
     fn write_durably(

@@ -29,7 +29,10 @@ use super::{Directory, FileError, FileKind, Signature, snapshot};
 use crate::proto::{Code, Error, InstanceUuid, Rows, Vclock};
 use crate::storage::disk::{Disk, Plain};
 use crate::storage::workers::read_ahead;
-use crate::storage::{Database, Undecided, Visibility};
+use crate::storage::{Backlog, Database, Undecided, Visibility};
+
+/// Blocks pass between threads in groups of this many bytes, since each hand-over may cost a wake-up.
+const GROUP_SIZE: usize = 1 << 20;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Options {
@@ -221,25 +224,47 @@ impl Recovery<'_> {
         let (path, dialect, options) =
             (reader.path.clone(), reader.meta.writer.into(), self.options);
         info!("replaying {}", path.display());
-        let mut was_damaged = false;
+        let (mut was_damaged, mut backlog) = (false, Backlog::default());
         let Self { database, undecided, cancel, .. } = self;
+        let bad_row = |(offset, source)| FileError::Row { path: path.clone(), offset, source };
+        let mut apply = |offset, rows: Rows| {
+            let statements = rows.statements();
+            // A row that fails in a backlog can no longer be skipped, nor one that is there be undone.
+            let is_deferred = !options.force
+                && undecided.is_empty()
+                && database.defer(&statements, offset, &mut backlog);
+            if !is_deferred || backlog.is_full() {
+                database.flush(&mut backlog).map_err(bad_row)?;
+            }
+            if !is_deferred {
+                database.replay(&statements, dialect, undecided, |source| match source.code {
+                    // Nothing is wrong with such a row, so skipping it would salvage nothing.
+                    Code::UNSUPPORTED => Err(FileError::Unloadable { path: path.clone(), source }),
+                    _ => tolerate(options, bad_row((offset, source))),
+                })?;
+                database.settle_before(undecided);
+            }
+            Ok(())
+        };
         let blocks =
             iter::from_fn(|| next_block(&mut reader, options, &mut was_damaged).transpose());
-        let blocks = blocks.take_while_inclusive(Result::is_ok);
-        let replayed = read_ahead("recovery", blocks, |block| {
-            let (offset, rows) = block?;
-            if cancel.load(Ordering::Relaxed) {
-                return Err(FileError::Cancelled);
-            }
-            database.replay(&rows, dialect, undecided, |source| match source.code {
-                // Nothing is wrong with such a row, so skipping it would salvage nothing.
-                Code::UNSUPPORTED => Err(FileError::Unloadable { path: path.clone(), source }),
-                _ => tolerate(options, FileError::Row { path: path.clone(), offset, source }),
-            })?;
-            database.settle_before(undecided);
-            Ok(())
+        let groups = blocks.take_while_inclusive(Result::is_ok).batching(|blocks| {
+            let mut size = 0;
+            let group = blocks.take_while_inclusive(|block| {
+                size += block.as_ref().map_or(0, |(_, rows)| rows.size().max(1));
+                size < GROUP_SIZE
+            });
+            Some(group.collect_vec()).filter(|group| !group.is_empty())
         });
+        let replayed =
+            read_ahead("recovery", groups, |group| match cancel.load(Ordering::Relaxed) {
+                true => Err(FileError::Cancelled),
+                false => group
+                    .into_iter()
+                    .try_for_each(|block| block.and_then(|(offset, rows)| apply(offset, rows))),
+            });
         replayed.map_err(FileError::io("start a thread to read", &path))??;
+        database.flush(&mut backlog).map_err(bad_row)?;
         Ok(was_damaged)
     }
 

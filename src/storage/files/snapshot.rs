@@ -1,11 +1,9 @@
 //! Writing a snapshot, and loading one. Blocks are independent, so several threads work on them.
 
-use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, iter};
 
-use rustix::fs::{Advice, fadvise};
 use zstd::bulk::Compressor;
 
 use super::block::{self, END_MARKER, Encoding, Unpacker};
@@ -48,9 +46,8 @@ pub fn write(
             disk.write_all(file, &block, len)?;
             len += block.len() as u64;
             if len >= written_back + WRITEBACK_STEP {
-                // For dirty pages, this advice starts their writing and no more.
-                _ = fadvise(file, written_back, NonZeroU64::new(WRITEBACK_STEP), Advice::DontNeed);
-                written_back += WRITEBACK_STEP;
+                disk.start_writeback(file, written_back..len);
+                written_back = len;
             }
             Ok::<_, io::Error>(())
         })??;

@@ -14,6 +14,9 @@ use crate::storage::disk::{Disk, WriteFailure};
 
 /// Space is reserved this far ahead, so that a file is laid out in few pieces.
 const RESERVE: u64 = 1 << 20;
+/// The disk is given this much at a time. Writes wait for the sync that ends a file, and that would
+/// otherwise have all of the file left to do.
+const WRITEBACK_STEP: u64 = 8 << 20;
 /// The encoding buffer is not kept larger than this.
 const MAX_IDLE_BUFFER: usize = 4 << 20;
 
@@ -57,6 +60,7 @@ struct OpenFile {
     file: File,
     path: PathBuf,
     reserved: u64,
+    written_back: u64,
 }
 
 impl Wal {
@@ -142,6 +146,12 @@ impl Wal {
         };
         let Err(failure) = written else {
             self.position.len += len;
+            if self.mode == WalMode::Write
+                && self.position.len >= open.written_back + WRITEBACK_STEP
+            {
+                self.disk.start_writeback(&open.file, open.written_back..self.position.len);
+                open.written_back = self.position.len;
+            }
             return Ok(());
         };
         open.reserved = start;
@@ -190,7 +200,7 @@ impl Wal {
         })?;
         (self.position.file, self.position.len) = (signature, header.len() as u64);
         self.newest_start = Some(vclock);
-        Ok(OpenFile { file, path, reserved: 0 })
+        Ok(OpenFile { file, path, reserved: 0, written_back: 0 })
     }
 
     /// Syncs in every mode: a power cut must not leave a later file whole and this one short.

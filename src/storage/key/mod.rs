@@ -226,6 +226,12 @@ impl KeyDef {
         &self.parts[..self.own_len]
     }
 
+    /// Whether two keys that collide with a third also collide with each other.
+    pub fn is_transitive(&self) -> bool {
+        !self.rounds_floats
+    }
+
+    #[inline]
     pub fn is_multikey(&self) -> bool {
         self.multikey.is_some()
     }

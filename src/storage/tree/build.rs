@@ -1,6 +1,6 @@
-//! Building a tree of full nodes from items that come in order.
+//! Building a tree of full nodes from items that come in order, and taking one apart.
 
-use std::mem;
+use std::{iter, mem};
 
 use triomphe::Arc;
 
@@ -11,6 +11,27 @@ pub struct Builder<T, const N: usize = FANOUT> {
     /// Empty only before the first item.
     open: Slots<T, N>,
     len: usize,
+}
+
+impl<T: Item, const N: usize> Tree<T, N> {
+    /// Takes the tree apart, in order. Each leaf is freed as it is reached.
+    pub fn into_items(self) -> impl Iterator<Item = (u64, T)> {
+        let mut unvisited = vec![self.root];
+        let leaves = iter::from_fn(move || {
+            loop {
+                match unvisited.pop()? {
+                    Node::Leaf(leaf) => return Some(Arc::unwrap_or_clone(leaf)),
+                    Node::Branch(branch) => unvisited.extend(
+                        Arc::unwrap_or_clone(branch)
+                            .into_pairs()
+                            .rev()
+                            .map(|(_, child)| child.node),
+                    ),
+                }
+            }
+        });
+        leaves.flat_map(Slots::into_pairs)
+    }
 }
 
 impl<T, const N: usize> Default for Builder<T, N> {
@@ -31,8 +52,13 @@ impl<T: Item, const N: usize> Builder<T, N> {
         if self.open.room() == 0 {
             self.leaves.push(Node::Leaf(Arc::new(mem::take(&mut self.open))));
         }
-        self.open.insert(self.open.len(), hint, item);
+        self.open.push(hint, item);
         self.len += 1;
+    }
+
+    /// `item` equals the last one, which is returned.
+    pub fn replace_last(&mut self, hint: u64, item: T) -> T {
+        self.open.replace(self.open.len() - 1, hint, item)
     }
 
     pub fn finish(mut self) -> Tree<T, N> {

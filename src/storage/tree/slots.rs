@@ -37,10 +37,7 @@ impl<T, const N: usize> Default for Slots<T, N> {
 impl<T, const N: usize> FromIterator<(u64, T)> for Slots<T, N> {
     fn from_iter<I: IntoIterator<Item = (u64, T)>>(pairs: I) -> Self {
         let mut slots = Self::default();
-        for (hint, item) in pairs {
-            slots.hints[slots.items.len()] = hint;
-            slots.items.push(item);
-        }
+        pairs.into_iter().for_each(|(hint, item)| slots.push(hint, item));
         slots
     }
 }
@@ -78,6 +75,16 @@ impl<T, const N: usize> Slots<T, N> {
     pub fn replace(&mut self, at: usize, hint: u64, item: T) -> T {
         self.hints[at] = hint;
         mem::replace(&mut self.items[at], item)
+    }
+
+    #[inline]
+    pub fn push(&mut self, hint: u64, item: T) {
+        self.hints[self.items.len()] = hint;
+        self.items.push(item);
+    }
+
+    pub fn into_pairs(self) -> impl DoubleEndedIterator<Item = (u64, T)> {
+        self.hints.into_iter().zip(self.items)
     }
 
     #[inline]

@@ -101,6 +101,7 @@ fn run<const N: usize>(hints: Hints, initial: u32, steps: &[Step]) {
         }
         assert_same(&tree, &model, Place(hints, key));
     }
+    assert!(tree.clone().into_items().map(|(_, pair)| pair).eq(model.clone()));
     while let Some((key, _)) = model.pop_first() {
         assert!(tree.remove(&Place(hints, key)).is_some());
     }

@@ -1,12 +1,16 @@
 //! One index of a space: its tuples in the order of one key.
 
+mod bulk;
+
 use std::cmp::Ordering;
 use std::sync::Arc;
 
 use super::key::{Entry, Key, KeyDef, Like, Part};
 use super::schema::IndexDef;
-use super::tree::{Builder, Direction, Item, LANES, Tree};
+use super::tree::{Direction, Tree};
 use super::tuple::Tuple;
+
+pub use bulk::Arrival;
 
 /// Which tuples a scan yields, relative to its key, and in which direction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,28 +58,6 @@ impl Index {
     pub fn empty(def: Arc<IndexDef>, primary: &[Part]) -> Self {
         let order = Arc::new(KeyDef::new(&def.parts, def.is_unique, primary));
         Self { def, order, entries: Tree::default() }
-    }
-
-    /// Replaces the content with `tuples`, in any order.
-    pub fn fill<'a>(&mut self, tuples: impl Iterator<Item = &'a Tuple>) -> Result<(), Collision> {
-        let order = &*self.order;
-        let mut entries: Vec<_> = tuples.flat_map(|tuple| order.entries(tuple)).collect();
-        entries.sort_unstable_by(|a, b| order.sort_order(*a, *b));
-        let mut tree = Builder::default();
-        for (position, entry) in entries.iter().copied().enumerate() {
-            // Cloning it waits for its count.
-            entries.get(position + LANES).into_iter().for_each(|later| later.tuple.prefetch());
-            match tree.last().map(Entry::from).filter(|last| order.compare(*last, entry).is_eq()) {
-                None => tree.push(entry.hint, entry.tuple.clone()),
-                // An array may hold one key twice.
-                Some(last) if last.tuple.is(entry.tuple) => {}
-                Some(last) => {
-                    return Err(Collision { old: last.tuple.clone(), new: entry.tuple.clone() });
-                }
-            }
-        }
-        self.entries = tree.finish();
-        Ok(())
     }
 
     pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {

@@ -1,5 +1,7 @@
 //! A space: one set of tuples, kept in step in all of its indexes.
 
+mod bulk;
+
 use std::sync::Arc;
 
 use super::format::Format;
@@ -7,14 +9,11 @@ use super::index::{Collision, Index};
 use super::path;
 use super::schema::{IndexDef, IndexKind, SpaceDef, system};
 use super::tuple::Tuple;
-use super::workers::map_in_order;
 use crate::proto::msgpack::{self, NIL, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 
 /// An entry of 16 bytes in nodes that random keys leave about four fifths full.
 const MEMORY_PER_ENTRY: usize = 22;
-/// From this many tuples on, a space's indexes are built side by side.
-const MIN_TUPLES_FOR_THREADS: usize = 10_000;
 
 /// Cloning is cheap, and gives a view that later changes do not reach.
 #[derive(Clone)]
@@ -35,32 +34,6 @@ pub enum OnExisting {
 }
 
 impl Space {
-    /// Builds a space with these definitions around `tuples`, which were checked when they were written.
-    pub fn build(
-        def: Arc<SpaceDef>,
-        index_defs: Vec<Arc<IndexDef>>,
-        tuples: &[Tuple],
-    ) -> Result<Self> {
-        let mut space = Self::empty(def, index_defs)?;
-        if !tuples.is_empty() {
-            space.primary()?;
-        }
-
-        space.tuple_memory = tuples.iter().map(Tuple::memory).sum();
-        let def = &space.def;
-        let fill = |index: &mut Index| {
-            index.fill(tuples.iter()).map_err(|collision| duplicate(def, index, &collision))
-        };
-        if tuples.len() < MIN_TUPLES_FOR_THREADS {
-            space.indexes.iter_mut().try_for_each(fill)?;
-        } else {
-            let filled = map_in_order("index", space.indexes.iter_mut(), || fill, |filled| filled);
-            filled
-                .map_err(|error| Code::SYSTEM.error(format!("cannot start a thread: {error}")))??;
-        }
-        Ok(space)
-    }
-
     fn empty(def: Arc<SpaceDef>, mut index_defs: Vec<Arc<IndexDef>>) -> Result<Self> {
         index_defs.sort_by_key(|index| index.id);
         let (built, unbuilt): (Vec<_>, Vec<_>) =

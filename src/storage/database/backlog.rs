@@ -1,0 +1,108 @@
+//! Recovery's short cut for long runs of INSERT and REPLACE: collect the tuples, sort them once, and
+//! merge them into full leaves. That takes under half the time of a descent for each.
+
+use foldhash::HashMap;
+
+use super::Database;
+use crate::proto::{Dml, Error, Header, SpaceId, Statement, Write};
+use crate::storage::index::Arrival;
+use crate::storage::schema::{Engine, system};
+use crate::storage::space::{OnExisting, Space};
+use crate::storage::tuple::Tuple;
+
+/// A tuple that a later one replaces is freed only at the merge, so this is the most that the short
+/// cut adds to the memory of the data.
+const MAX_SIZE: usize = 256 << 20;
+
+/// Rows that count as applied, but that are in no index yet. Nothing else may touch the data until
+/// it is flushed.
+#[derive(Default)]
+pub struct Backlog {
+    /// With the memory of their tuples.
+    spaces: HashMap<SpaceId, (Vec<Arrival>, usize)>,
+    /// Where each block came from.
+    offsets: Vec<u64>,
+    size: usize,
+}
+
+impl Backlog {
+    pub fn is_full(&self) -> bool {
+        self.size >= MAX_SIZE
+    }
+}
+
+#[inline]
+fn whole_tuple<'a>(statement: &'a Statement) -> Option<(SpaceId, &'a [u8], OnExisting)> {
+    match statement.write()? {
+        Dml { space, write: Write::Insert { tuple } } => Some((*space, tuple, OnExisting::Refuse)),
+        Dml { space, write: Write::Replace { tuple } } => {
+            Some((*space, tuple, OnExisting::Replace))
+        }
+        _ => None,
+    }
+}
+
+impl Database {
+    /// `id`, if a tuple that is put there has no effect beyond its indexes, and stands for good.
+    fn plain_space(&self, id: SpaceId) -> Option<&Space> {
+        self.catalog.find(id).filter(|space| {
+            !system::contains(id)
+                && space.def.engine == Engine::Memtx
+                && !space.def.is_synchronous
+                && self.schema.registry.binding(id).is_none()
+                && space.primary().is_ok_and(|primary| primary.order.is_transitive())
+        })
+    }
+
+    /// Adds the block from `offset` to `backlog`, if all its statements qualify; otherwise none of
+    /// them. No change may be pending.
+    pub fn defer(&mut self, block: &[Statement], offset: u64, backlog: &mut Backlog) -> bool {
+        let runs =
+            block.chunk_by(|a, b| a.write().map(|dml| dml.space) == b.write().map(|dml| dml.space));
+        let space_of = |run: &[Statement]| self.plain_space(run[0].write()?.space);
+        let mut vclock = self.journal.vclock.clone();
+        let mut qualifies = |space: &Space, statement: &Statement| {
+            let header @ Header { origin, lsn, .. } = statement.row.header;
+            let is_new = *lsn > vclock.get(*origin);
+            vclock.set(*origin, *lsn);
+            is_new
+                && !header.needs_quorum()
+                && whole_tuple(statement)
+                    .is_some_and(|(_, tuple, _)| space.format.check(tuple).is_ok())
+        };
+        let is_plain = |run: &[Statement]| {
+            space_of(run)
+                .is_some_and(|space| run.iter().all(|statement| qualifies(space, statement)))
+        };
+        if !runs.clone().all(is_plain) {
+            return false;
+        }
+
+        let source = backlog.offsets.len() as u32;
+        backlog.offsets.push(offset);
+        for (space, run) in runs.filter_map(|run| Some((space_of(run)?, run))) {
+            let (arrivals, memory) = backlog.spaces.entry(space.def.id).or_default();
+            for (_, tuple, on_existing) in run.iter().filter_map(whole_tuple) {
+                let tuple = Tuple::new(tuple);
+                *memory += tuple.memory();
+                backlog.size += tuple.memory() + size_of::<Arrival>();
+                arrivals.push(space.arrival(tuple, on_existing, arrivals.len(), source));
+            }
+        }
+        self.journal.vclock = vclock;
+        true
+    }
+
+    /// Empties `backlog` into the indexes. An error comes with the offset of the block that caused
+    /// it, or where that cannot be told, of the last. The data is then of no further use.
+    pub fn flush(&mut self, backlog: &mut Backlog) -> Result<(), (u64, Error)> {
+        let mut source = backlog.offsets.len().saturating_sub(1) as u32;
+        for (id, (arrivals, memory)) in backlog.spaces.drain() {
+            let absorbed =
+                self.catalog.modify(id, |space| space.absorb(arrivals, memory, &mut source));
+            absorbed.map_err(|error| (backlog.offsets[source as usize], error))?;
+        }
+        (backlog.size, backlog.offsets) = (0, Vec::new());
+        Ok(())
+    }
+}
