@@ -100,7 +100,10 @@ fn main() -> ExitCode {
     // The usual place may be in memory, where a sync costs nothing.
     tempfile::env::override_temp_dir(env!("CARGO_TARGET_TMPDIR").as_ref()).unwrap();
 
-    let mut table = Table::new(contenders.iter().map(|contender| contender.name.clone()).collect());
+    let has_peers =
+        contenders.iter().any(|contender| matches!(contender.program, Program::Tarantool(_)));
+    let mut table =
+        Table::new(contenders.iter().map(|contender| contender.name.clone()).collect(), has_peers);
     for (run, (name, stage)) in itertools::iproduct!(1..=number("runs"), &stages) {
         for (column, contender) in contenders.iter().enumerate() {
             eprintln!("run {run} of {}, {name}: {}", number("runs"), contender.name);

@@ -57,12 +57,14 @@ figures! {
 pub struct Table {
     /// lycosa is the first.
     columns: Vec<String>,
+    /// The others are Tarantool, and so are compared with it.
+    has_peers: bool,
     runs: BTreeMap<Figure, Vec<Vec<f64>>>,
 }
 
 impl Table {
-    pub fn new(columns: Vec<String>) -> Self {
-        Self { columns, runs: BTreeMap::new() }
+    pub fn new(columns: Vec<String>, has_peers: bool) -> Self {
+        Self { columns, has_peers, runs: BTreeMap::new() }
     }
 
     pub fn record(&mut self, figure: Figure, column: usize, value: f64) {
@@ -85,7 +87,7 @@ fn rounded(value: f64) -> String {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let has_peers = self.columns.len() > 1;
+        let has_peers = self.has_peers;
         let mut columns = self.columns.clone();
         columns
             .extend(["Times better", "Goal"].map(String::from).into_iter().filter(|_| has_peers));
@@ -98,7 +100,9 @@ impl fmt::Display for Table {
                 Better::Higher => medians[0] / peer,
                 Better::Lower => peer / medians[0],
             };
-            if let Some(times) = medians[1..].iter().map(ratio).min_by(f64::total_cmp) {
+            if let Some(times) =
+                medians[1..].iter().map(ratio).min_by(f64::total_cmp).filter(|_| has_peers)
+            {
                 let verdict =
                     |goal| format!("{goal:.2}{}", if times < goal { ", missed" } else { "" });
                 cells.push(if times.is_finite() { format!("{times:.2}") } else { String::new() });

@@ -1,8 +1,6 @@
 //! The tuples of a load. All of a tuple but its version follows from its key, so any reply can be
 //! checked without remembering what was written.
 
-use std::ops::Range;
-
 use super::{LoadError, Result};
 use crate::proto::msgpack::{Encode, Reader, Token};
 
@@ -92,9 +90,15 @@ impl Rows {
         if has_email {
             out.str_len(8 + EMAIL_SUFFIX.len()).raw(&hex(key.0.reverse_bits())).raw(EMAIL_SUFFIX);
         }
-        let end = out.str_len(self.text_len).len() + self.text_len;
-        words(key, 0..self.text_len.div_ceil(8) as u64).for_each(|word| _ = out.raw(&word));
-        out.truncate(end);
+        let start = out.str_len(self.text_len).len();
+        out.resize(start + self.text_len.next_multiple_of(8), 0);
+        out[start..]
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(words(key))
+            .for_each(|(place, word)| *place = word);
+        out.truncate(start + self.text_len);
     }
 
     /// The key and the version of `tuple`, if it is a row of this load. `scratch` is overwritten.
@@ -120,9 +124,9 @@ fn hex(number: u32) -> [u8; 8] {
 }
 
 /// Text of 16 letters in no pattern, so that it compresses to about half, as tokens and hashes do.
-fn words(key: Key, positions: Range<u64>) -> impl Iterator<Item = [u8; 8]> {
+fn words(key: Key) -> impl Iterator<Item = [u8; 8]> {
     const EACH_BYTE: u64 = u64::MAX / 255;
-    positions.map(move |position| {
+    (0u64..).map(move |position| {
         let seed = (u64::from(key.0) << 32 | position).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let product = u128::from(seed) * u128::from(seed ^ 0xe703_7ed1_a0b4_28db);
         let bits = product as u64 ^ (product >> 64) as u64;

@@ -1,6 +1,6 @@
 //! The five requests that change data. The log stores them as they were asked, not their results.
 
-use super::msgpack::{self, Encode, Encoded, SmallMap};
+use super::msgpack::{self, Encode, Encoded, Malformed, Reader, SmallMap};
 use super::{Error, IndexId, Kind, Names, Result, SpaceId, key};
 
 /// Tuples, keys and operation lists are well-formed MessagePack arrays.
@@ -30,24 +30,31 @@ impl<'a> Dml<'a> {
     #[inline]
     pub fn decode(kind: Kind, body: &'a [u8]) -> Result<Self> {
         let mut names = Names::default();
-        let dml = Self::decode_named(kind, body, &mut names)?;
+        let dml = Self::decode_named(kind, body, &mut names, Reader::value)?;
         // A log names spaces and indexes by id.
         if names.is_empty() { Ok(dml) } else { Err(Error::missing_field("SPACE_ID")) }
     }
 
+    /// `value` steps over one value, as strictly as the caller needs.
     #[inline(always)]
-    pub(super) fn decode_named(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
+    pub(super) fn decode_named(
+        kind: Kind,
+        body: &'a [u8],
+        names: &mut Names,
+        value: impl Fn(&mut Reader<'a>) -> Result<&'a [u8], Malformed>,
+    ) -> Result<Self> {
         let (mut space, mut index, mut index_base) = (None, IndexId::PRIMARY, 0);
         let (mut key, mut tuple, mut list) = (None, None, None);
+        let array = |reader: &mut Reader<'a>| reader.clone().array().and_then(|_| value(reader));
         msgpack::body_entries(body, |name, reader| {
             match name {
                 key::SPACE_ID => space = Some(SpaceId(reader.uint()?)),
                 key::INDEX_ID => index = IndexId(reader.uint()?),
                 key::INDEX_BASE => index_base = reader.uint()?,
-                key::KEY => key = Some(reader.array_value()?),
-                key::TUPLE => tuple = Some(reader.array_value()?),
-                key::OPS => list = Some(reader.array_value()?),
-                _ => names.read(name, reader)?,
+                key::KEY => key = Some(array(reader)?),
+                key::TUPLE => tuple = Some(array(reader)?),
+                key::OPS => list = Some(array(reader)?),
+                _ => names.read(name, value(reader)?)?,
             }
             Ok(())
         })?;

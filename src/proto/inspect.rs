@@ -6,13 +6,11 @@ use super::{Code, Decimal, Result};
 /// How deep arrays and maps may nest in a request.
 pub const MAX_DEPTH: usize = 1000;
 
-/// Whether a well-formed `body` is sure to pass [`check_values`]: it is too short to nest deeply, and
-/// none of its bytes could start an extension. This takes a few vector instructions instead of a parse.
-#[inline]
-pub fn is_plain(body: &[u8]) -> bool {
-    let may_start_extension = |byte: &u8| matches!(byte, 0xc7..=0xc9 | 0xd4..=0xd8);
-    body.len() <= MAX_DEPTH
-        && !body.iter().fold(false, |seen, byte| seen | may_start_extension(byte))
+/// The bytes of the next value, if it and the extensions in it are well formed. For a body that is too
+/// short to nest deeply, reading each value so spares it a pass through [`check_values`].
+#[inline(always)]
+pub fn checked_value<'a>(reader: &mut Reader<'a>) -> Result<&'a [u8], Malformed> {
+    reader.value_with(is_well_formed)
 }
 
 /// Checks the nesting of `body`, and the content of every extension that Tarantool knows. A peer
@@ -21,8 +19,6 @@ pub fn check_values(body: &[u8]) -> Result<()> {
     let mut reader = Reader::new(body);
     // How many values each enclosing container still has, but for the innermost.
     let (mut outer, mut left) = (Vec::new(), u64::from(!body.is_empty()));
-    // Shallow nesting, which is nearly all of it, cannot pass the limit and needs no stack.
-    let is_short = body.len() <= MAX_DEPTH;
     loop {
         while left == 0 {
             let Some(rest) = outer.pop() else { return Ok(()) };
@@ -37,9 +33,7 @@ pub fn check_values(body: &[u8]) -> Result<()> {
             }
             _ => continue,
         };
-        if is_short {
-            left += inner;
-        } else if outer.len() < MAX_DEPTH {
+        if outer.len() < MAX_DEPTH {
             outer.push(std::mem::replace(&mut left, inner));
         } else {
             return Err(Code::INVALID_MSGPACK.error(format!(

@@ -125,7 +125,12 @@ impl<'a> Reader<'a> {
 
     /// Steps over `count` whole values, checking that they are well formed.
     #[inline]
-    pub fn skip(&mut self, mut count: u64) -> Result<()> {
+    pub fn skip(&mut self, count: u64) -> Result<()> {
+        self.skip_with(count, |_, _| true)
+    }
+
+    #[inline]
+    fn skip_with(&mut self, mut count: u64, is_valid: impl Fn(i8, &[u8]) -> bool) -> Result<()> {
         // A copy, so that it stays in registers.
         let mut reader = self.clone();
         while count > 0 {
@@ -137,9 +142,11 @@ impl<'a> Reader<'a> {
                     reader.take(1 + usize::from(marker & 0x1f)).map(|_| 0)?
                 }
                 [marker @ 0xcc..=0xd3, ..] => reader.take(1 + (1 << (marker & 3))).map(|_| 0)?,
+                [0xd9, len, ..] => reader.take(2 + usize::from(len)).map(|_| 0)?,
                 _ => match reader.token()? {
                     Token::Array(len) => u64::from(len),
                     Token::Map(len) => 2 * u64::from(len),
+                    Token::Ext(kind, payload) if !is_valid(kind, payload) => return Err(Malformed),
                     _ => 0,
                 },
             };
@@ -156,8 +163,14 @@ impl<'a> Reader<'a> {
     /// The bytes of the next whole value.
     #[inline]
     pub fn value(&mut self) -> Result<&'a [u8]> {
+        self.value_with(|_, _| true)
+    }
+
+    /// As [`value`](Self::value), and each extension in it must pass `is_valid`.
+    #[inline]
+    pub fn value_with(&mut self, is_valid: impl Fn(i8, &[u8]) -> bool) -> Result<&'a [u8]> {
         let start = self.rest;
-        self.skip(1)?;
+        self.skip_with(1, is_valid)?;
         Ok(&start[..start.len() - self.rest.len()])
     }
 
@@ -249,7 +262,7 @@ pub fn items(array: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// A reader at item `position` of an array, if the array is that long.
-#[inline]
+#[inline(always)]
 pub fn seek(array: &[u8], position: u32) -> Option<Reader<'_>> {
     let mut reader = Reader::new(array);
     if position >= reader.array().ok()? {
@@ -328,6 +341,7 @@ impl Encode for Vec<u8> {
     fn str(&mut self, value: impl AsRef<[u8]>) -> &mut Self {
         self.str_len(value.as_ref().len()).raw(value.as_ref())
     }
+    #[inline]
     fn str_len(&mut self, len: usize) -> &mut Self {
         append!(self, write_str_len, len as u32)
     }

@@ -34,13 +34,13 @@ impl Names {
     }
 
     /// Takes the value of a body key that its request has no other use for.
-    pub(super) fn read(&mut self, key: u64, reader: &mut Reader) -> Result<(), Malformed> {
+    pub(super) fn read(&mut self, key: u64, value: &[u8]) -> Result<(), Malformed> {
         let slot = match key {
             key::SPACE_NAME => &mut self.space,
             key::INDEX_NAME => &mut self.index,
-            _ => return reader.skip(1),
+            _ => return Ok(()),
         };
-        *slot = Some(String::from_utf8_lossy(reader.blob()?).into());
+        *slot = Some(String::from_utf8_lossy(Reader::new(value).blob()?).into());
         Ok(())
     }
 
@@ -89,26 +89,26 @@ impl<'a> Request<'a> {
     #[inline(always)]
     pub fn decode_body(kind: Kind, body: &'a [u8]) -> (Result<Command<'a>>, Option<Box<Names>>) {
         let mut names = Names::default();
+        // These check their values as they decode them, which leaves only the depth of a long body.
+        let is_checked =
+            (kind == Kind::SELECT || kind.is_dml()) && body.len() <= inspect::MAX_DEPTH;
+        if !is_checked && let Err(error) = inspect::check_values(body) {
+            return (Err(error), None);
+        }
         let command = match kind {
-            // Decoding these goes through the whole body, and so finds what is malformed in it.
-            Kind::SELECT if inspect::is_plain(body) => {
-                Select::decode(body, &mut names).map(Command::Select)
-            }
-            _ if kind.is_dml() && inspect::is_plain(body) => {
-                Dml::decode_named(kind, body, &mut names).map(Command::Write)
-            }
-            _ => inspect::check_values(body).and_then(|()| Command::decode(kind, body, &mut names)),
+            Kind::SELECT => Select::decode(body, &mut names).map(Command::Select),
+            _ if kind.is_dml() => Dml::decode_named(kind, body, &mut names, inspect::checked_value)
+                .map(Command::Write),
+            _ => Command::decode_rare(kind, body, &mut names),
         };
         (command, (!names.is_empty()).then(|| Box::new(names)))
     }
 }
 
 impl<'a> Command<'a> {
-    fn decode(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
+    fn decode_rare(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
         let unsupported = |what| Err(Error::unsupported(what));
         match kind {
-            kind if kind.is_dml() => Dml::decode_named(kind, body, names).map(Self::Write),
-            Kind::SELECT => Select::decode(body, names).map(Self::Select),
             Kind::PING => Ok(Self::Ping),
             Kind::ID => Ok(Self::Id),
             Kind::VOTE => Ok(Self::Vote),

@@ -1,6 +1,7 @@
 //! A request to read tuples.
 
-use super::msgpack::{self, Encode, Encoded};
+use super::inspect::checked_value;
+use super::msgpack::{self, Encode, Encoded, Reader};
 use super::{Error, IndexId, Result, SpaceId, key};
 
 #[derive(Debug, Clone)]
@@ -83,22 +84,22 @@ impl<'a> Select<'a> {
     pub(super) fn decode(body: &'a [u8], names: &mut super::Names) -> Result<Self> {
         let mut select = Self::by_key(SpaceId::default(), IndexId::PRIMARY, Encoded::Borrowed(&[]));
         let (mut space, mut limit) = (None, None);
+        let array =
+            |reader: &mut Reader<'a>| reader.clone().array().and_then(|_| checked_value(reader));
         msgpack::body_entries(body, |name, reader| {
             match name {
                 key::SPACE_ID => space = Some(SpaceId(reader.uint()?)),
                 key::INDEX_ID => select.index = IndexId(reader.uint()?),
                 key::ITERATOR => select.iterator = reader.uint()?,
-                key::KEY => select.key = reader.array_value()?.into(),
+                key::KEY => select.key = array(reader)?.into(),
                 key::OFFSET => select.offset = reader.uint()?,
                 key::LIMIT => limit = Some(reader.uint()?),
                 key::FETCH_POSITION => select.fetches_position = reader.bool()?,
                 key::AFTER_POSITION => {
                     select.after = Some(After::Position(reader.blob()?.into()).into())
                 }
-                key::AFTER_TUPLE => {
-                    select.after = Some(After::Tuple(reader.array_value()?.into()).into())
-                }
-                _ => names.read(name, reader)?,
+                key::AFTER_TUPLE => select.after = Some(After::Tuple(array(reader)?.into()).into()),
+                _ => names.read(name, checked_value(reader)?)?,
             }
             Ok(())
         })?;

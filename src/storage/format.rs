@@ -192,7 +192,12 @@ impl Format {
     }
 
     /// `tuple` with defaults in place of its nil and absent fields, if that changes it.
+    #[inline]
     pub fn with_defaults(&self, tuple: &[u8]) -> Option<Vec<u8>> {
+        if self.defaults.is_empty() { None } else { self.fill_in(tuple) }
+    }
+
+    fn fill_in(&self, tuple: &[u8]) -> Option<Vec<u8>> {
         let is_unset =
             |number| msgpack::item(tuple, number).is_none_or(|value| value == Token::Nil);
         let mut needed = self.defaults.iter().filter(|(number, _)| is_unset(*number)).peekable();

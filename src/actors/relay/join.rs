@@ -13,6 +13,7 @@ use crate::client::{Connection, Outbox};
 use crate::proto::replication::{Join, Position, Subscribe};
 use crate::proto::{Dml, Header, Kind, Result, SyncId, Vclock, frame};
 use crate::replication::outflow::Outflow;
+use crate::storage::files::Cursor;
 
 /// A join has no heartbeats, and the replica stops reading while it builds indexes or writes its snapshot.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -26,13 +27,16 @@ pub async fn serve(
 ) -> Result<Option<(SyncId, Subscribe)>, Stop> {
     let (peer, outbox) = (join.instance, &mut connection.outbox);
     // Before the view is taken, so that no checkpoint can remove the rows that follow it.
-    _ = core.checkpointer.send(Hold { peer, vclock: core.position().vclock }).await;
+    let held = core.position();
+    _ = core.checkpointer.send(Hold { peer, vclock: held.vclock.clone() }).await;
     let start = send_tuples(core, outbox, sync).await?;
 
     ask(|reply| core.store.do_send(Register { join: join.clone(), reply })).await?;
     let end = core.position();
     Position::at(end.vclock.clone()).encode(sync, &mut outbox.buffer);
-    let mut stream = Stream::open(core, Outflow::after(&start, sync), &end)?;
+    let cursor =
+        Cursor::at(core.directory.clone(), &held).map_err(|error| Stop::Refusal(error.into()))?;
+    let mut stream = Stream { cursor, outflow: Outflow::after(&start, sync) };
     while !stream.read(&end, &mut outbox.buffer)? {
         flush(outbox).await?;
     }

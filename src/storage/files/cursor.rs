@@ -56,6 +56,14 @@ impl Cursor {
         Ok(cursor)
     }
 
+    /// Starts at a position that the log once had, without a search through its file.
+    pub fn at(directory: Arc<Directory>, position: &WalPosition) -> Result<Self, FileError> {
+        let mut cursor = Self { directory, reader: None, file: position.file };
+        cursor.reader = cursor.open_file(position.file)?;
+        cursor.reader.iter_mut().for_each(|reader| reader.seek(position.len));
+        Ok(cursor)
+    }
+
     /// `None` if the file has been removed since it was listed.
     fn open_file(&self, signature: Signature) -> Result<Option<FileReader>, FileError> {
         match self.directory.open(FileKind::Xlog, signature) {

@@ -120,6 +120,11 @@ impl Part {
         if self.is_descending { order.reverse() } else { order }
     }
 
+    #[inline(never)]
+    fn hint_in(&self, tuple: &[u8]) -> u64 {
+        self.hint(self.token(Place { tuple, item: 0 }))
+    }
+
     #[inline(always)]
     fn hint(&self, token: Token) -> u64 {
         let hint = match (&self.collation, token) {
@@ -242,9 +247,14 @@ impl KeyDef {
         Entry { hint: self.hint_of(tuple.bytes()), tuple }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hint_of(&self, tuple: &[u8]) -> u64 {
-        self.parts[0].hint(self.parts[0].token(Place { tuple, item: 0 }))
+        let first = &self.parts[0];
+        let unsigned = || msgpack::seek(tuple, first.field)?.uint().ok();
+        match (self.decided_by_hint > 0 && !first.is_descending).then(unsigned).flatten() {
+            Some(value) => value,
+            None => first.hint_in(tuple),
+        }
     }
 
     /// What the index holds for `tuple`: one entry, none, or one for each item of an array.

@@ -328,6 +328,9 @@ impl Access {
         if !user.universe.contains(Privileges::USAGE) {
             return Err(denied(Privileges::USAGE, "universe", "", user));
         }
+        if user.universe.contains(needed) {
+            return Ok(());
+        }
         let held = self.privileges(id, object);
         // Whoever creates something names its owner, so owning it is no right to create it.
         if held.contains(needed) || owner == Some(id) && needed != Privileges::CREATE {

@@ -34,6 +34,8 @@ struct Lane<'a, 's, T, S> {
     /// Where in the node the first item above the sought may be.
     window: Range<usize>,
     found: Option<&'a T>,
+    /// The node with its neighbours.
+    siblings: &'a [Child<T, FANOUT>],
 }
 
 /// Brings the path to each of at most [`LANES`] sought items into the cache, with what an equal item
@@ -42,7 +44,13 @@ pub fn warm<'a, T: Item, S: Sought<T>>(
     descents: &[(&'a Tree<T>, S)],
 ) -> ArrayVec<Option<&'a T>, LANES> {
     let mut lanes: ArrayVec<_, LANES> = (descents.iter())
-        .map(|(tree, sought)| Lane { sought, node: &tree.root, window: 0..0, found: None })
+        .map(|(tree, sought)| Lane {
+            sought,
+            node: &tree.root,
+            window: 0..0,
+            found: None,
+            siblings: &[],
+        })
         .collect();
     // Every lane takes the step, so none of this may stop at the first `true`.
     macro_rules! any {
@@ -56,12 +64,21 @@ pub fn warm<'a, T: Item, S: Sought<T>>(
             has_ties = any!(narrow);
         }
         if !any!(descend) {
-            return lanes.iter().map(|lane| lane.found).collect();
+            return lanes.iter().map(Lane::finish).collect();
         }
     }
 }
 
-impl<T: Item, S: Sought<T>> Lane<'_, '_, T, S> {
+impl<'a, T: Item, S: Sought<T>> Lane<'a, '_, T, S> {
+    /// What is missing may be about to be inserted, and a full leaf then turns to its neighbours.
+    #[inline(always)]
+    fn finish(&self) -> Option<&'a T> {
+        if self.found.is_none() && self.node.len() == FANOUT {
+            self.siblings.iter().for_each(|sibling| sibling.node.prefetch_for_search());
+        }
+        self.found
+    }
+
     /// Finds the items that have the same hint. Returns whether there are any.
     #[inline(always)]
     fn search(&mut self) -> bool {
@@ -101,11 +118,20 @@ impl<T: Item, S: Sought<T>> Lane<'_, '_, T, S> {
     #[inline(always)]
     fn descend(&mut self) -> bool {
         let Node::Branch(branch) = self.node else { return false };
-        self.node = &branch.items()[self.window.start.saturating_sub(1)].node;
-        match self.node {
-            Node::Branch(branch) => branch.prefetch_hints(),
-            Node::Leaf(leaf) => prefetch::value(&**leaf),
-        }
+        let at = self.window.start.saturating_sub(1);
+        self.node = &branch.items()[at].node;
+        self.siblings = &branch.items()[at.saturating_sub(1)..branch.len().min(at + 2)];
+        self.node.prefetch_for_search();
         true
+    }
+}
+
+impl<T> Node<T, FANOUT> {
+    #[inline(always)]
+    fn prefetch_for_search(&self) {
+        match self {
+            Self::Branch(branch) => branch.prefetch_hints(),
+            Self::Leaf(leaf) => prefetch::value(&**leaf),
+        }
     }
 }
