@@ -178,7 +178,7 @@ fn files(trial: &mut Trial) {
     trial.record(Figure::StartFromWal, seconds(|| master.start()));
     let before = reset_peak(&master);
     trial.record(Figure::Checkpoint, seconds(|| master.snapshot()));
-    trial.record(Figure::CheckpointMemory, (peak_bytes(&master) - before) / MB);
+    trial.record(Figure::CheckpointMemory, (peak_bytes(&master) - before).max(0.0) / MB);
     let snapshot = master.files("snap").pop().unwrap();
     trial.record(Figure::SnapshotSize, fs::metadata(snapshot).unwrap().len() as f64 / MB);
     // This write starts a new xlog, which spares Tarantool a pass over the old one. And Tarantool 3
@@ -193,7 +193,7 @@ fn files(trial: &mut Trial) {
         joiner.wait_until_running();
     });
     trial.record(Figure::Join, elapsed);
-    trial.record(Figure::JoinMemory, (peak_bytes(&master) - before) / MB);
+    trial.record(Figure::JoinMemory, (peak_bytes(&master) - before).max(0.0) / MB);
     trial.record(Figure::JoinerMemory, peak_bytes(&joiner) / rows);
 
     // It has come by way of the WAL, a snapshot and a join, and must have every row.

@@ -105,7 +105,11 @@ impl fmt::Display for Table {
             {
                 let verdict =
                     |goal| format!("{goal:.2}{}", if times < goal { ", missed" } else { "" });
-                cells.push(if times.is_finite() { format!("{times:.2}") } else { String::new() });
+                cells.push(if goal.is_some() || medians.iter().all(|median| *median > 0.0) {
+                    format!("{times:.2}")
+                } else {
+                    String::new()
+                });
                 cells.push(goal.map(verdict).unwrap_or_default());
             }
             write!(f, "\n| {title} | {} |", cells.join(" | "))?;

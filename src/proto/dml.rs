@@ -81,6 +81,16 @@ impl<'a> Dml<'a> {
         Ok(Self { space, write })
     }
 
+    /// The space and the tuple of an INSERT whose body is known to be one well-formed value, if it has
+    /// the usual layout. The tuple then ends where the body does, and need not be walked again.
+    #[inline]
+    pub fn split_checked_insert(body: &'a [u8]) -> Option<(SpaceId, &'a [u8])> {
+        let mut reader = Reader::new(body.strip_prefix(&[0x82, key::SPACE_ID as u8])?);
+        let space = SpaceId(reader.uint().ok()?);
+        let tuple = reader.rest().strip_prefix(&[key::TUPLE as u8])?;
+        Reader::new(tuple).array().ok().map(|_| (space, tuple))
+    }
+
     /// A copy that borrows nothing, and the bytes in it.
     pub fn detached(&self) -> (Dml<'static>, usize) {
         let mut size = 0;

@@ -142,6 +142,9 @@ impl<'a> Reader<'a> {
                     reader.take(1 + usize::from(marker & 0x1f)).map(|_| 0)?
                 }
                 [marker @ 0xcc..=0xd3, ..] => reader.take(1 + (1 << (marker & 3))).map(|_| 0)?,
+                [marker @ 0x80..=0x8f, ..] => {
+                    reader.take(1).map(|_| 2 * u64::from(marker & 0x0f))?
+                }
                 [0xd9, len, ..] => reader.take(2 + usize::from(len)).map(|_| 0)?,
                 _ => match reader.token()? {
                     Token::Array(len) => u64::from(len),

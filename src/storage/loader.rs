@@ -11,8 +11,8 @@ use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::Token;
 use crate::proto::{
-    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, RowRef, SequenceId, SpaceId,
-    Vclock, Write,
+    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, RowRef, Rows, SequenceId,
+    SpaceId, Vclock, Write,
 };
 
 /// Collects tuples in any order, then sorts each index once and builds it from full nodes.
@@ -33,6 +33,18 @@ impl Loader {
             loader.add(space, &tuple);
         }
         loader
+    }
+
+    /// For rows that were parsed from a file's block.
+    pub fn of_block(rows: &Rows) -> Result<Self> {
+        let mut loader = Self::default();
+        for row in rows.iter() {
+            match Dml::split_checked_insert(row.body).filter(|_| row.header.kind == Kind::INSERT) {
+                Some((space, tuple)) => loader.add(space, tuple),
+                None => loader.add_row(row)?,
+            }
+        }
+        Ok(loader)
     }
 
     pub fn add_row(&mut self, row: RowRef) -> Result<()> {
@@ -58,6 +70,7 @@ impl Loader {
         }
     }
 
+    #[inline]
     fn add(&mut self, space: SpaceId, tuple: &[u8]) {
         self.tuples.entry(space).or_default().push(Tuple::new(tuple));
     }

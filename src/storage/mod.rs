@@ -32,4 +32,4 @@ pub use database::{
 pub use dml::{Quota, Writer};
 pub use loader::Loader;
 pub use update::Dialect;
-pub use warm::WARM_BATCH;
+pub use warm::{Touch, WARM_BATCH};

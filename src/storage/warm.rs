@@ -10,7 +10,7 @@ use super::key::Probe;
 use super::space::Space;
 use super::tree::{self, LANES, Tree};
 use super::tuple::Tuple;
-use crate::proto::{Dml, IndexId, Select, SpaceId, Write};
+use crate::proto::{Command, Dml, IndexId, Select, SpaceId, Write};
 
 /// How many requests to warm at a time.
 pub const WARM_BATCH: usize = LANES;
@@ -32,9 +32,16 @@ enum Place<'a> {
     Tuple(&'a [u8]),
 }
 
-impl<'a> From<&'a Select<'_>> for Touch<'a> {
-    fn from(Select { space, index, key, .. }: &'a Select) -> Self {
-        Self { space: *space, index: *index, place: Place::Key(key), is_write: false }
+impl<'a> Touch<'a> {
+    #[inline]
+    pub fn of(command: &'a Command) -> Option<Self> {
+        match command {
+            Command::Select(Select { space, index, key, .. }) => {
+                Some(Self { space: *space, index: *index, place: Place::Key(key), is_write: false })
+            }
+            Command::Write(dml) => Some(dml.into()),
+            _ => None,
+        }
     }
 }
 

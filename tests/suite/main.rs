@@ -4,6 +4,7 @@
 //! Tests marked `#[ignore]` need something more than Rust; `.ci/run` shows how to run them.
 
 mod access;
+mod bench;
 mod checkpoints;
 mod clients;
 mod command_line;

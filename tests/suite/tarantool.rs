@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Instant;
 
+use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
 use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
@@ -26,6 +27,7 @@ macro_rules! with_both_releases {
 }
 
 with_both_releases!(
+    every_operation_is_counted_and_the_lag_is_reported,
     lycosa_joins_and_follows_tarantool_under_load,
     tarantool_joins_and_follows_lycosa_under_load,
     two_masters_exchange_rows_and_ddl_whichever_founded_the_set,

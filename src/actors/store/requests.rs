@@ -22,7 +22,7 @@ use crate::proto::{
     StreamId, SyncId, Timestamp, UserId, Write,
 };
 use crate::storage::schema::Privileges;
-use crate::storage::{Database, Quota, Transaction, Visibility, WARM_BATCH, Writer};
+use crate::storage::{Database, Quota, Touch, Transaction, Visibility, WARM_BATCH, Writer};
 
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
 /// a client that asks for much delays the others by little, and one that does not read costs little.
@@ -178,11 +178,8 @@ impl Turn<'_> {
     }
 
     fn warm(&self, requests: &[Request]) {
-        let touches = requests.iter().filter_map(|request| match &request.command {
-            Ok(Command::Select(select)) => Some(select.into()),
-            Ok(Command::Write(dml)) => Some(dml.into()),
-            _ => None,
-        });
+        let touches =
+            requests.iter().filter_map(|request| Touch::of(request.command.as_ref().ok()?));
         if let Ok(data) = &self.data {
             data.database.warm(Some(self.caller.user), touches);
         }

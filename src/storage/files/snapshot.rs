@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{io, iter};
+use std::{io, iter, thread};
 
 use zstd::bulk::Compressor;
 
@@ -49,6 +49,7 @@ pub fn write(
                 disk.start_writeback(file, written_back..len);
                 written_back = len;
             }
+            thread::yield_now();
             Ok::<_, io::Error>(())
         })??;
         disk.write_all(file, &END_MARKER, len)
@@ -86,6 +87,8 @@ fn packer() -> impl FnMut(Vec<u8>) -> io::Result<Vec<u8>> {
         };
         let mut block = Vec::new();
         block::put(&mut block, Encoding::Zstd, [&compressor.compress(&rows)?[..]]);
+        // The scheduler would let it finish a slice of some milliseconds before a client's request runs.
+        thread::yield_now();
         Ok(block)
     }
 }
@@ -110,9 +113,7 @@ pub(super) fn load(mut reader: FileReader, cancel: &AtomicBool) -> Result<Databa
         move |block: Result<_, FileError>| {
             let (offset, block) = block?;
             let rows = unpacker.unpack(block).map_err(|problem| damaged(offset, problem))?;
-            let mut part = Loader::default();
-            rows.iter().try_for_each(|row| part.add_row(row)).map_err(unloadable)?;
-            Ok(part)
+            Loader::of_block(&rows).map_err(unloadable)
         }
     };
     let mut loader = Loader::default();

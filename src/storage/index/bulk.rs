@@ -1,6 +1,6 @@
 //! Filling an index by sorting, which leaves its nodes full.
 
-use std::mem;
+use std::{mem, vec};
 
 use super::{Collision, Index};
 use crate::storage::key::Entry;
@@ -45,6 +45,24 @@ impl Index {
         Arrival { hint: self.order.entry(&tuple).hint, tuple, rank, source }
     }
 
+    /// Replaces the content of a primary index with the first `tuples`, as far as their keys rise.
+    /// Returns their memory.
+    pub fn fill_while_rising(&mut self, tuples: &mut vec::IntoIter<Tuple>) -> usize {
+        let (mut tree, mut memory) = (Builder::default(), 0);
+        while let [tuple, later @ ..] = tuples.as_slice() {
+            later.get(LANES).into_iter().for_each(Tuple::prefetch);
+            let entry = self.order.entry(tuple);
+            if tree.last().is_some_and(|last| self.order.compare(last.into(), entry).is_ge()) {
+                break;
+            }
+            let hint = entry.hint;
+            memory += tuple.memory();
+            tuples.next().into_iter().for_each(|tuple| tree.push(hint, tuple));
+        }
+        self.entries = tree.finish();
+        memory
+    }
+
     /// Has the effect on a primary index of adding `arrivals` in their turns. Shows `displaced` each
     /// tuple that goes. A collision comes with the source of its arrival, and leaves the index empty.
     pub fn merge(
@@ -52,6 +70,9 @@ impl Index {
         mut arrivals: Vec<Arrival>,
         mut displaced: impl FnMut(Tuple),
     ) -> Result<(), (u32, Collision)> {
+        if arrivals.is_empty() {
+            return Ok(());
+        }
         let order = &*self.order;
         sort(&mut arrivals, |a, b| {
             order.sort_order(a.entry(), b.entry()).then(a.rank.cmp(&b.rank))

@@ -22,11 +22,12 @@ impl Space {
         let mut space = Self::empty(def, index_defs)?;
         if !tuples.is_empty() {
             space.primary()?;
-            let mut memory = 0;
-            let tuples = tuples.into_iter().inspect(|tuple| memory += tuple.memory());
-            let arrivals =
-                tuples.map(|tuple| space.arrival(tuple, OnExisting::Refuse, 0, 0)).collect();
-            space.merge(arrivals, memory, &mut 0)?;
+            // A snapshot is in the order of a primary TREE index, so usually none is left to sort.
+            let mut tuples = tuples.into_iter();
+            space.tuple_memory = space.indexes[0].fill_while_rising(&mut tuples);
+            let memory = tuples.as_slice().iter().map(Tuple::memory).sum();
+            let arrivals = tuples.map(|tuple| space.arrival(tuple, OnExisting::Refuse, 0, 0));
+            space.merge(arrivals.collect(), memory, &mut 0)?;
         }
         Ok(space)
     }

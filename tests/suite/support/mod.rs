@@ -59,11 +59,16 @@ pub fn run_python(script: &str, arguments: &[&str]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Defines a test for each way of writing the WAL. `auto` is io_uring wherever the kernel allows it.
+/// The `wal_io` that sends every write through the ring, wherever the kernel allows that.
+pub fn ring_or_auto() -> &'static str {
+    if io_uring::IoUring::new(2).is_ok() { "io_uring" } else { "auto" }
+}
+
+/// Defines a test for each way of writing the WAL.
 macro_rules! on_both_wal_paths {
     ($($test:ident),* $(,)?) => {
         mod on_io_uring {
-            $(#[test] fn $test() { super::$test("auto") })*
+            $(#[test] fn $test() { super::$test(crate::support::ring_or_auto()) })*
         }
         mod on_plain_calls {
             $(#[test] fn $test() { super::$test("plain") })*
