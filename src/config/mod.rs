@@ -110,7 +110,7 @@ options! {
 
     /// What an acknowledged write survives: nothing (none), a crash (write), a power cut (fsync).
     fixed wal_mode: WalMode = "write", wal_mode;
-    /// How the WAL is written: io_uring, plain, or auto for io_uring where the kernel allows it.
+    /// How the WAL is written: io_uring, plain, or auto for the faster of them at each task.
     fixed wal_io: WalIo = "auto", wal_io;
     /// The size in bytes at which the next xlog is started.
     fixed wal_max_size: usize = "268435456", at_least::<1>;

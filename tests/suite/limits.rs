@@ -1,6 +1,8 @@
 //! Past each limit comes a quick refusal, and the node is unharmed.
 
-use crate::support::client::{AUTH, BEGIN, INSERT, PING, ROLLBACK};
+use crate::support::client::{
+    AUTH, BEGIN, DELETE, INSERT, PING, REPLACE, ROLLBACK, SELECT, UPDATE, UPSERT, select_body,
+};
 use crate::support::server::PASSWORD;
 use crate::support::*;
 
@@ -42,6 +44,50 @@ fn values_nested_too_deep_and_malformed_extensions_are_refused() {
         assert_eq!(upsert(extension), Err(20), "{extension:x?}");
     }
     assert_eq!(upsert(b"\xd4\x63\x00"), Ok(()), "an unknown extension is stored as it is");
+}
+
+#[test]
+fn a_malformed_extension_is_refused_wherever_it_stands_in_a_short_or_long_request() {
+    let server = Server::lycosa().with_space();
+    let (mut client, bad) = (server.client(), json!({"$ext": [2, [0]]}));
+    client.fill([1]);
+    for padding in [String::new(), "x".repeat(5000)] {
+        let outcomes = client.pipeline([
+            (INSERT, json!({"16": SPACE, "33": [2, [{"a": bad}], padding]})),
+            (UPDATE, json!({"16": SPACE, "32": [1], "33": [["=", 1, [bad, padding]]]})),
+            (UPSERT, json!({"16": SPACE, "33": [1], "40": [["=", 1, [bad, padding]]]})),
+            (DELETE, json!({"16": SPACE, "32": [bad, padding]})),
+            (SELECT, select_body(SPACE, 0, 0, json!([bad, padding]))),
+        ]);
+        let codes: Vec<_> = outcomes.into_iter().map(|outcome| outcome.unwrap_err().0).collect();
+        assert_eq!(codes, [20; 5]);
+    }
+    assert_eq!(server.tuples(), [json!([1, "row 1"])]);
+}
+
+/// A batch's keys are looked up ahead of their checks, once an index is large enough.
+#[test]
+fn bad_keys_and_tuples_in_a_batch_get_the_same_answers_from_a_large_space_as_from_a_small() {
+    let values = json!([[], [null], ["a"], [-1], [1.5], [[1]], [{}], [1, 2, 3], [1], [1, null],
+        [{"$bin": [1]}], [{"$ext": [99, [1]]}], [1, {"$ext": [1, [0, 28]]}], [true, "a"]]);
+    let [small, large] = [10, 10_000].map(|rows| {
+        let server = Server::lycosa().with_space();
+        let mut client = server.client();
+        client.insert(288, json!([SPACE, 1, "text", "tree", {}, [[1, "string"]]])).unwrap();
+        client.fill(0..rows);
+        let requests = values.as_array().unwrap().iter().flat_map(|value| {
+            let by_key = (0..3).flat_map(move |index| {
+                let mut body = select_body(SPACE, index, 0, value.clone());
+                (body["18"], body["33"]) = (json!(1), json!([]));
+                [SELECT, UPDATE, DELETE].map(|kind| (kind, body.clone()))
+            });
+            let whole = json!({"16": SPACE, "33": value, "40": []});
+            [INSERT, REPLACE, UPSERT].map(|kind| (kind, whole.clone())).into_iter().chain(by_key)
+        });
+        client.pipeline(requests)
+    });
+    assert!(small.iter().any(Result::is_ok) && small.iter().any(Result::is_err));
+    assert_eq!(small, large);
 }
 
 #[test]

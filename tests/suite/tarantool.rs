@@ -1,7 +1,6 @@
 //! lycosa beside a real Tarantool: Debian's 2.6 in CI, and the 3.x that `TARANTOOL_BIN` names.
 
 use std::fs;
-use std::time::Instant;
 
 use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
@@ -533,7 +532,6 @@ fn seeded_random_requests_get_the_replies_of_tarantool_3() {
     assert!(has_passed, "{output}");
 }
 
-/// Run with `--release` and `--nocapture`, it prints the times of `docs/performance.md`.
 fn a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical(tarantool: Program) {
     let master = Server::new(tarantool)
         .with("memtx_memory", 1 << 30)
@@ -556,11 +554,6 @@ fn a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical(tarant
                 >= Some(rows)
         });
     };
-    let timed = |what: &str, step: &mut dyn FnMut()| {
-        let started = Instant::now();
-        step();
-        println!("{what}: {:.2?}", started.elapsed());
-    };
     lua.eval("write(1, 500000)");
     wait_for_master(&mut lua, 500_000);
 
@@ -569,22 +562,17 @@ fn a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical(tarant
         .with("replication_timeout", 1)
         .following(&[&master]);
     lua.eval("write(500001, 600000)");
-    timed("join at 500,000 rows, with 100,000 more being written", &mut || replica.start());
+    replica.start();
     wait_for_master(&mut lua, 600_000);
-    timed("follow while the master takes 200,000 rows", &mut || {
-        lua.eval("write(600001, 800000)");
-        wait_for_master(&mut lua, 800_000);
-        wait_until("the replica", || replica.vclock() == master.vclock());
-    });
+    lua.eval("write(600001, 800000)");
+    wait_for_master(&mut lua, 800_000);
+    wait_until("the replica", || replica.vclock() == master.vclock());
     lua.eval("write(800001, 1000000)");
     wait_for_master(&mut lua, 820_000);
     replica.kill();
     wait_for_master(&mut lua, 1_000_000);
-    timed("recovery after kill -9", &mut || replica.start());
-    let behind = master.vclock()["1"] - replica.vclock()["1"];
-    timed(&format!("catch-up of {behind} rows"), &mut || {
-        wait_until("the replica", || replica.vclock() == master.vclock())
-    });
+    replica.start();
+    wait_until("the replica", || replica.vclock() == master.vclock());
 
     let (mut clients, mut after, mut rows) = ([master.client(), replica.client()], json!([]), 0);
     loop {

@@ -289,3 +289,84 @@ fn a_multikey_nullable_descending_index_matches_a_btreemap_under_every_iterator(
         );
     }
 }
+
+const WORDS: SpaceId = SpaceId(513);
+
+/// Also has a space whose only key is a string, so long that hints decide nothing.
+fn database_with_words() -> Database {
+    let mut database = database();
+    replace(&mut database, system::SPACE, json!([WORDS, 1, "w", "memtx", 0, {}, []])).unwrap();
+    replace(&mut database, system::INDEX, json!([WORDS, 0, "pk", "tree", {}, [[0, "string"]]]))
+        .unwrap();
+    database.settle();
+    database
+}
+
+#[test]
+fn a_log_gives_the_same_data_whether_its_rows_are_applied_in_turn_or_sorted() {
+    for seed in 0..12 {
+        let (mut written, mut recovered) = (database_with_words(), database_with_words());
+        let (mut random, mut backlog) = (fastrand::Rng::with_seed(seed), Backlog::default());
+        // The rarer the DELETEs, the longer the backlogs: the short ones are put, the long merged.
+        let (deletes_in, mut deferred) = (20 << seed, 0);
+        for offset in 0..300 {
+            for _ in 0..random.u32(1..30) {
+                let [id, group, tag] = [2000, 9, 9000].map(|limit| random.u64(0..limit));
+                let (space, key, tuple) = match random.bool() {
+                    true => (SPACE, json!([id]), pack(&json!([id, group, tag]))),
+                    false => {
+                        let word = format!("a long common prefix {id}");
+                        (WORDS, json!([word]), pack(&json!([word, "x".repeat(tag as usize / 100)])))
+                    }
+                };
+                let request = match random.u32(0..deletes_in) {
+                    0 => Write::Delete { index: IndexId::PRIMARY, key: pack(&key) },
+                    _ if random.bool() => Write::Insert { tuple },
+                    _ => Write::Replace { tuple },
+                };
+                // One that meets a taken key is not logged.
+                _ = write(&mut written, space, request);
+            }
+            let rows = Rows::of_block(written.take_rows()).unwrap();
+            if recovered.defer(&rows.statements(), offset, &mut backlog) {
+                deferred += 1;
+                continue;
+            }
+            recovered.flush(&mut backlog).unwrap();
+            let undecided = &mut Undecided::default();
+            recovered.replay(&rows.statements(), Dialect::Current, undecided, Err).unwrap();
+            recovered.settle();
+        }
+        recovered.flush(&mut backlog).unwrap();
+        assert!(deferred > 100, "seed {seed}");
+
+        let [written, recovered] = [written, recovered].map(|mut database| {
+            database.settle();
+            let content = [(SPACE, 0), (SPACE, 1), (SPACE, 2), (WORDS, 0)].map(|(space, index)| {
+                read_from::<Json>(&mut database, Visibility::Committed, space, index, 2, json!([]))
+            });
+            (database.vclock(Visibility::Committed).clone(), database.memory(), content)
+        });
+        assert!(written == recovered, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_sorted_row_whose_key_is_taken_is_traced_to_its_block() {
+    // With no residents the backlog is merged, and with many it is put row by row.
+    for residents in [0, 100] {
+        for (third, blamed) in [([2, 0, 9], 20), ([3, 0, 2], if residents == 0 { 30 } else { 20 })]
+        {
+            let (mut database, mut backlog) = (database(), Backlog::default());
+            (100..100 + residents)
+                .for_each(|id| _ = replace(&mut database, SPACE, json!([id, 0, id])).unwrap());
+            database.settle();
+            for (lsn, tuple) in (1..).zip([[2, 0, 2], third, [4, 0, 4]]) {
+                let rows = transaction(lsn, &[tuple]);
+                assert!(database.defer(&rows.statements(), 10 * lsn, &mut backlog));
+            }
+            let (offset, error) = database.flush(&mut backlog).unwrap_err();
+            assert_eq!((offset, error.code), (blamed, Code::TUPLE_FOUND), "{residents} {third:?}");
+        }
+    }
+}

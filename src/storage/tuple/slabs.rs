@@ -63,7 +63,10 @@ impl Class {
     /// Adds from one to `most` free slots to `slots`. The lowest slabs are filled first, which lets
     /// the others empty.
     pub fn take(self, most: usize, slots: &mut Vec<Slot>) {
-        let mut books = self.books();
+        self.take_from(&mut self.books(), most, slots);
+    }
+
+    fn take_from(self, books: &mut Books, most: usize, slots: &mut Vec<Slot>) {
         let (slab, mut free) = books.pop_first().unwrap_or_else(|| {
             let offsets = (0..self.slots_per_slab()).rev().map(|slot| (slot * self.size()) as u16);
             (pages::take(), offsets.collect())
@@ -77,7 +80,10 @@ impl Class {
 
     /// Each of `slots` came from [`take`](Self::take), and is no longer in use.
     pub fn give_back(self, slots: impl IntoIterator<Item = Slot>) {
-        let mut books = self.books();
+        self.give_back_to(&mut self.books(), slots);
+    }
+
+    fn give_back_to(self, books: &mut Books, slots: impl IntoIterator<Item = Slot>) {
         for Slot(address) in slots {
             let slab = Slab(address - address % SLAB_SIZE);
             let free = books.entry(slab).or_default();
@@ -114,5 +120,24 @@ mod tests {
         for size in 1..=COARSE.1 + 1 {
             assert_eq!(Class::of(size), Class::all().find(|class| class.size() >= size), "{size}");
         }
+    }
+
+    #[test]
+    fn no_slot_is_given_twice_and_a_slab_leaves_the_books_with_its_last() {
+        // The books are the process's, and other tests make tuples of every size.
+        let (class, mut books, mut slots) = (Class::of(100).unwrap(), Books::new(), Vec::new());
+        while slots.len() < 3 * class.slots_per_slab() {
+            class.take_from(&mut books, 50, &mut slots);
+        }
+        slots.sort_by_key(|slot| slot.0);
+        assert!(slots.windows(2).all(|pair| pair[1].0 - pair[0].0 >= class.size()));
+        assert!(slots.iter().all(|slot| slot.0 % SLAB_SIZE + class.size() <= SLAB_SIZE));
+
+        fastrand::Rng::with_seed(1).shuffle(&mut slots);
+        let last = slots.pop();
+        class.give_back_to(&mut books, slots);
+        assert_eq!(books.len(), 1);
+        class.give_back_to(&mut books, last);
+        assert!(books.is_empty());
     }
 }
