@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, Target, Workload};
 
@@ -55,8 +55,12 @@ impl Trial<'_> {
     }
 
     fn target(&self, server: &Server, layout: Layout) -> Target {
+        self.open(server, layout, true)
+    }
+
+    fn open(&self, server: &Server, layout: Layout, is_fresh: bool) -> Target {
         let rows = Rows::new(layout, self.rows, TUPLE_SIZE).unwrap();
-        block_on(Target::open(&server.uri(), "bench", rows, true, PATIENCE)).unwrap()
+        block_on(Target::open(&server.uri(), "bench", rows, is_fresh, PATIENCE)).unwrap()
     }
 
     fn workload(&self, operation: Operation) -> Workload {
@@ -125,6 +129,37 @@ fn seconds(work: impl FnOnce()) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
+/// With its files in the page cache, from which Tarantool evicts those that it writes.
+fn seconds_to_start(server: &mut Server) -> f64 {
+    for file in ["snap", "xlog"].into_iter().flat_map(|extension| server.files(extension)) {
+        io::copy(&mut io::BufReader::new(fs::File::open(file).unwrap()), &mut io::sink()).unwrap();
+    }
+    seconds(|| server.start())
+}
+
+/// Writes at the fixed rate for just as long as `work` takes, so that a faster server dilutes nothing
+/// with quiet time. Also returns the megabytes by which the server grew at most.
+fn during(
+    trial: &Trial,
+    server: &Server,
+    target: &Target,
+    work: impl FnOnce() + Send,
+) -> (Report, f64) {
+    let steady =
+        Workload { rate: Some(FIXED_RATE), length: Length::Time(PATIENCE), ..trial.writes() };
+    let (progress, before) = (Arc::new(Progress::default()), reset_peak(server));
+    settle();
+    let report = thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until("the load to start", || progress.answered() > 0);
+            work();
+            progress.stop();
+        });
+        block_on(target.run(&steady, &progress)).unwrap()
+    });
+    (report, (peak_bytes(server) - before).max(0.0) / MB)
+}
+
 fn requests(trial: &mut Trial) {
     let server = trial.server().started();
     let (target, empty) = (trial.target(&server, Layout::Integer), resident_bytes(&server));
@@ -143,20 +178,12 @@ fn requests(trial: &mut Trial) {
     trial.throughput(Figure::Mixed, &target, &mixed);
     trial.one_at_a_time(Figure::Single, &target);
 
-    // The load lasts as long as the checkpoint, so a faster one dilutes nothing with quiet time.
-    let steady =
-        Workload { rate: Some(FIXED_RATE), length: Length::Time(PATIENCE), ..trial.writes() };
-    let progress = Arc::new(Progress::default());
-    settle();
-    let report = thread::scope(|scope| {
-        scope.spawn(|| {
-            wait_until("the load to start", || progress.answered() > 0);
-            server.snapshot();
-            progress.stop();
-        });
-        block_on(target.run(&steady, &progress)).unwrap()
-    });
+    let (report, growth) = during(trial, &server, &target, || server.snapshot());
     trial.record(Figure::CheckpointLatency, report.latency.p99_us / 1000.0);
+    trial.record(Figure::CheckpointMemory, growth);
+    let mut joiner = trial.replica_of(&[&server]);
+    let (_, growth) = during(trial, &server, &target, || joiner.start());
+    trial.record(Figure::JoinMemory, growth);
 }
 
 fn files(trial: &mut Trial) {
@@ -175,30 +202,27 @@ fn files(trial: &mut Trial) {
     drop(behind);
 
     master.kill();
-    trial.record(Figure::StartFromWal, seconds(|| master.start()));
-    let before = reset_peak(&master);
+    trial.record(Figure::StartFromWal, seconds_to_start(&mut master));
     trial.record(Figure::Checkpoint, seconds(|| master.snapshot()));
-    trial.record(Figure::CheckpointMemory, (peak_bytes(&master) - before).max(0.0) / MB);
     let snapshot = master.files("snap").pop().unwrap();
     trial.record(Figure::SnapshotSize, fs::metadata(snapshot).unwrap().len() as f64 / MB);
     // This write starts a new xlog, which spares Tarantool a pass over the old one. And Tarantool 3
     // takes no new replica while a member is missing.
     master.client().delete(CLUSTER, json!([2])).unwrap();
     master.kill();
-    trial.record(Figure::StartFromSnapshot, seconds(|| master.start()));
+    trial.record(Figure::StartFromSnapshot, seconds_to_start(&mut master));
 
-    let (before, mut joiner) = (reset_peak(&master), trial.replica_of(&[&master]));
+    let mut joiner = trial.replica_of(&[&master]);
     let elapsed = seconds(|| {
         joiner.start();
         joiner.wait_until_running();
     });
     trial.record(Figure::Join, elapsed);
-    trial.record(Figure::JoinMemory, (peak_bytes(&master) - before).max(0.0) / MB);
     trial.record(Figure::JoinerMemory, peak_bytes(&joiner) / rows);
 
     // It has come by way of the WAL, a snapshot and a join, and must have every row.
     let each_row = Workload { length: Length::EachRow, ..trial.workload(Operation::Select) };
-    run(&trial.target(&joiner, Layout::Integer), &each_row);
+    run(&trial.open(&joiner, Layout::Integer, false), &each_row);
 }
 
 fn fsync(trial: &mut Trial) {

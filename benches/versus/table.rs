@@ -48,8 +48,8 @@ figures! {
     Replicated: "REPLACE that has reached two live replicas, thousands/s", Higher, Some(1.0);
     ReplicaLag: "Their lag at 50,000 REPLACE/s, p99 ms", Lower, None;
     CheckpointLatency: "REPLACE at 50,000/s during a checkpoint, p99 ms", Lower, Some(1.0);
-    CheckpointMemory: "Extra memory during a checkpoint, MB", Lower, None;
-    JoinMemory: "Extra memory of the master during a join, MB", Lower, None;
+    CheckpointMemory: "Extra memory during that checkpoint, MB", Lower, None;
+    JoinMemory: "Extra memory of the master during a join at that rate, MB", Lower, None;
     JoinerMemory: "Peak memory of the joining replica, bytes a row", Lower, None;
     IdleCpu: "CPU of an idle master and two replicas, ms a second", Lower, None;
 }

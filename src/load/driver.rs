@@ -25,13 +25,19 @@ const MAX_UNSENT: usize = 4 << 20;
 /// How soon a waiting driver notices that it has been stopped.
 const MAX_WAIT: Duration = Duration::from_millis(100);
 
+/// At a fixed rate, requests that were due before the end are still sent after it, or a stall would go
+/// uncounted for having come last. That may take this long, from when the server answers again.
+const MAX_OVERTIME: Duration = Duration::from_secs(2);
+
 pub struct Driver {
     server: Server,
     requests: Requests,
     connections: Vec<Connection>,
     share: Share,
     rate: Option<f64>,
-    duration: Option<Duration>,
+    /// How long after the start the load ends, as far as is known.
+    end: Duration,
+    overtime_since: Option<Instant>,
     sent: u64,
     tally: Tally,
 }
@@ -110,7 +116,8 @@ impl Driver {
             connections,
             share,
             rate: workload.rate,
-            duration: if let Length::Time(time) = workload.length { Some(time) } else { None },
+            end: if let Length::Time(time) = workload.length { time } else { Duration::MAX },
+            overtime_since: None,
             sent: 0,
             tally: Tally::default(),
         })
@@ -120,9 +127,10 @@ impl Driver {
     pub fn run(mut self, started: Instant, progress: &Progress) -> Result<Tally> {
         loop {
             let elapsed = started.elapsed();
-            let is_over = progress.is_stopped()
-                || self.duration.is_some_and(|duration| elapsed >= duration)
-                || self.requests.quota() == Some(self.sent);
+            if progress.is_stopped() {
+                self.end = self.end.min(elapsed);
+            }
+            let is_over = self.is_over(elapsed);
             if is_over && self.connections.iter().all(Connection::is_idle) {
                 return Ok(self.tally);
             }
@@ -135,13 +143,22 @@ impl Driver {
             let may_issue = !is_over
                 && self.requests.quota() != Some(self.sent)
                 && self.connections.iter().any(Connection::has_room);
-            let next = self.due().unwrap_or_default().min(self.duration.unwrap_or(Duration::MAX));
+            let next = self.due().unwrap_or_default().min(self.end);
             let wait = if may_issue { next.saturating_sub(started.elapsed()) } else { MAX_WAIT };
             for position in self.readable(wait.min(MAX_WAIT))? {
                 progress.answered.fetch_add(self.receive(position)?, Ordering::Relaxed);
             }
             self.check_patience()?;
         }
+    }
+
+    fn is_over(&mut self, elapsed: Duration) -> bool {
+        if elapsed >= self.end && self.connections.iter().any(Connection::has_room) {
+            self.overtime_since.get_or_insert_with(Instant::now);
+        }
+        let owes = self.due().is_some_and(|due| due < self.end)
+            && self.overtime_since.is_none_or(|since| since.elapsed() < MAX_OVERTIME);
+        elapsed >= self.end && !owes || self.requests.quota() == Some(self.sent)
     }
 
     /// At a fixed rate, how long after the start the next request is to go.
@@ -161,7 +178,7 @@ impl Driver {
             open.retain(|position| {
                 let due = self.due().unwrap_or(elapsed);
                 let connection = &mut self.connections[*position];
-                if due > elapsed || self.requests.quota() == Some(self.sent) {
+                if due > elapsed.min(self.end) || self.requests.quota() == Some(self.sent) {
                     return false;
                 }
                 if connection.is_idle() {

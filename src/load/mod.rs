@@ -109,7 +109,7 @@ impl Progress {
         self.answered.load(Ordering::Relaxed)
     }
 
-    /// No more requests are sent. Those in flight still count.
+    /// No more requests fall due. Those that have still count.
     pub fn stop(&self) {
         self.is_stopped.store(true, Ordering::Relaxed);
     }
@@ -126,22 +126,20 @@ pub struct Target {
     replicas: Vec<Server>,
     space: SpaceId,
     rows: Rows,
-    /// The space was not there before.
-    pub is_new: bool,
 }
 
 impl Target {
-    /// Finds or creates the space `name`. One that holds anything but such rows is refused.
+    /// Finds the space `name`, or if `is_fresh` creates it anew. One that no such load made is refused.
     pub async fn open(
         address: &str,
         name: &str,
         rows: Rows,
-        may_create: bool,
+        is_fresh: bool,
         patience: Duration,
     ) -> Result<Self> {
         let server = Server::new(address, patience)?;
-        let (space, is_new) = space::find_or_create(&server, name, rows.layout, may_create).await?;
-        Ok(Self { server, replicas: Vec::new(), space, rows, is_new })
+        let space = space::find_or_create(&server, name, rows.layout, is_fresh).await?;
+        Ok(Self { server, replicas: Vec::new(), space, rows })
     }
 
     /// Reports this replica's lag from now on. Without a login, it gets the server's.
@@ -161,9 +159,10 @@ impl Target {
     pub async fn run(&self, workload: &Workload, progress: &Arc<Progress>) -> Result<Report> {
         let replicas = self.replicas.iter().map(|replica| Replica::open(self, replica));
         let mut replicas = try_join_all(replicas).await?;
-        let mut drivers = Vec::new();
+        let (mut drivers, keys) = (Vec::new(), workload.keys_to_check(&self.rows));
         for share in workload.shares() {
-            let requests = Requests::new(workload, share, self.space, self.rows.clone());
+            let requests =
+                Requests::new(workload, share, self.space, self.rows.clone(), keys.clone());
             drivers.push(Driver::connect(&self.server, workload, share, requests).await?);
         }
 

@@ -73,10 +73,6 @@ impl Rows {
         })
     }
 
-    pub(super) fn highest_key(&self) -> Option<Key> {
-        (0..self.count).map(Key::of_row).max()
-    }
-
     pub(super) fn put_key<'a>(&self, key: Key, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
         match self.layout {
             Layout::Integer => out.uint(key.0),

@@ -87,32 +87,36 @@ pub async fn exists(server: &Server, id: SpaceId) -> Result<bool> {
     Ok(!found.map_err(server.cannot("read the schema"))?.is_empty())
 }
 
-/// Returns the id of the space, and whether it is new.
 pub async fn find_or_create(
     server: &Server,
     name: &str,
     layout: Layout,
-    may_create: bool,
-) -> Result<(SpaceId, bool)> {
+    is_fresh: bool,
+) -> Result<SpaceId> {
     let mut client = server.connect().await?;
     let found =
         ids(&mut client, BY_NAME, [name]).await.map_err(server.cannot("read the schema"))?;
-    let Some(&id) = found.first() else {
-        if !may_create {
+    match found.first().copied() {
+        None if is_fresh => {}
+        None => {
             return Err(LoadError::Request(format!(
                 "this user sees no space {name:?}; fill it first, with --keep in place of --no-fill"
             )));
         }
-        let created = create(server, &mut client, name, layout).await;
-        return Ok((created.map_err(server.cannot("create the space"))?, true));
-    };
-    let spaces = client.select::<SpaceTuple<Vec<Field>>>(VISIBLE_SPACES.0, [id]).await;
-    if spaces.is_ok_and(|spaces| spaces.iter().any(|space| space.6 == layout.format())) {
-        return Ok((id, false));
+        Some(id) => {
+            let spaces = client.select::<SpaceTuple<Vec<Field>>>(VISIBLE_SPACES.0, [id]).await;
+            if !spaces.is_ok_and(|spaces| spaces.iter().any(|space| space.6 == layout.format())) {
+                return Err(LoadError::Request(format!(
+                    "the space {name:?} exists, but not for this load's --keys, and is left alone; name another with --space"
+                )));
+            }
+            if !is_fresh {
+                return Ok(id);
+            }
+            remove(server, id, layout).await?;
+        }
     }
-    Err(LoadError::Request(format!(
-        "the space {name:?} exists, but not for this load's --keys, and is left alone; name another with --space"
-    )))
+    create(server, &mut client, name, layout).await.map_err(server.cannot("create the space"))
 }
 
 async fn create(

@@ -1,7 +1,9 @@
 //! What a load asks for, and what each reply must be.
 
 use std::fmt;
+use std::slice;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rand::rngs::SmallRng;
@@ -45,6 +47,18 @@ pub struct Mix([u16; Operation::ALL.len()]);
 impl From<Operation> for Mix {
     fn from(only: Operation) -> Self {
         Self(Operation::ALL.map(|operation| (operation == only).into()))
+    }
+}
+
+impl fmt::Display for Mix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let weights = Operation::ALL.into_iter().zip(self.0).filter(|(_, weight)| *weight > 0);
+        f.write_str(
+            &weights
+                .map(|(operation, weight)| format!("{operation}={weight}"))
+                .collect::<Vec<_>>()
+                .join(","),
+        )
     }
 }
 
@@ -141,6 +155,13 @@ impl Workload {
         Self { mix: Operation::Replace.into(), length: Length::EachRow, rate: None, ..*self }
     }
 
+    pub(super) fn keys_to_check(&self, rows: &Rows) -> Arc<[Key]> {
+        let count = if self.mix.0[Operation::Scan as usize] > 0 { rows.count } else { 0 };
+        let mut keys: Vec<_> = (0..count).map(Key::of_row).collect();
+        keys.sort_unstable();
+        keys.into()
+    }
+
     pub(super) fn shares(&self) -> impl Iterator<Item = Share> {
         let among = self.threads.min(self.connections);
         (0..among).map(move |position| Share { position, among })
@@ -160,8 +181,8 @@ pub(super) struct Requests {
     share: Share,
     space: SpaceId,
     rows: Rows,
-    /// Only a scan that reaches it may come short. Unknown if there are no scans.
-    highest_key: Option<Key>,
+    /// Every key in order, if there are scans to check.
+    keys: Arc<[Key]>,
     random: SmallRng,
     ranks: Option<Zipf<f64>>,
     drawn: u64,
@@ -169,13 +190,18 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    pub fn new(workload: &Workload, share: Share, space: SpaceId, rows: Rows) -> Self {
-        let has_scans = workload.mix.0[Operation::Scan as usize] > 0;
+    pub fn new(
+        workload: &Workload,
+        share: Share,
+        space: SpaceId,
+        rows: Rows,
+        keys: Arc<[Key]>,
+    ) -> Self {
         Self {
             workload: workload.clone(),
             share,
             space,
-            highest_key: has_scans.then(|| rows.highest_key()).flatten(),
+            keys,
             random: SmallRng::seed_from_u64(workload.seed ^ (share.position as u64) << 32),
             ranks: Zipf::new(rows.count.into(), workload.skew).ok().filter(|_| workload.skew > 0.0),
             rows,
@@ -243,16 +269,18 @@ impl Requests {
     pub fn check(&mut self, request: Request, tuples: &[u8]) -> Result<(), String> {
         let Request { operation, key: asked, version: written } = request;
         let is_write = matches!(operation, Operation::Replace | Operation::Update);
-        let limit = if operation == Operation::Scan { self.workload.scan_length } else { 1 };
-        let (mut count, mut last) = (0, None);
-        let is_right = msgpack::items(tuples).all(|tuple| {
-            count += 1;
-            self.rows.recognize(tuple, &mut self.scratch).is_some_and(|(key, version)| {
-                last.replace(key).map_or(key == asked, |previous| previous < key)
-                    && (version == written || !is_write)
-            })
+        let expected = match operation {
+            Operation::Scan => {
+                let rest = &self.keys[self.keys.partition_point(|key| *key < asked)..];
+                &rest[..rest.len().min(self.workload.scan_length as usize)]
+            }
+            _ => slice::from_ref(&asked),
+        };
+        let found = msgpack::items(tuples).map(|tuple| {
+            let (key, version) = self.rows.recognize(tuple, &mut self.scratch)?;
+            (version == written || !is_write).then_some(key)
         });
-        if is_right && (count == limit || (1..limit).contains(&count) && last >= self.highest_key) {
+        if found.eq(expected.iter().copied().map(Some)) {
             return Ok(());
         }
         let mut key = Vec::new();
@@ -285,7 +313,8 @@ mod tests {
             seed: 1,
         };
         let rows = Rows::new(Layout::Integer, ROWS, 93).unwrap();
-        Requests::new(&workload, Share { position: 0, among: 1 }, SpaceId(512), rows)
+        let keys = workload.keys_to_check(&rows);
+        Requests::new(&workload, Share { position: 0, among: 1 }, SpaceId(512), rows, keys)
     }
 
     #[test]
@@ -317,6 +346,7 @@ mod tests {
             (Scan, 5, &[5, 6, 7], 2, true),
             (Scan, 5, &[5, 7, 6], 2, false),
             (Scan, 5, &[5, 6], 2, false),
+            (Scan, 5, &[5, 6, 8], 2, false),
             (Scan, 5, &[5, 6, 7, 8], 2, false),
             (Scan, 998, &[998, 999], 2, true),
         ] {

@@ -31,5 +31,6 @@ pub use database::{
 };
 pub use dml::{Quota, Writer};
 pub use loader::Loader;
+pub use tuple::slab_memory;
 pub use update::Dialect;
 pub use warm::{Touch, WARM_BATCH};

@@ -87,7 +87,12 @@ fn a_fixed_rate_is_never_exceeded_and_one_out_of_reach_is_named() {
         &server.uri(),
         "--rows 100 --rate 1e9 --requests 5000 --depth 1 --connections 1",
     );
-    assert!(report["latency"]["p50_us"].as_f64() > report["fill"]["latency"]["p50_us"].as_f64());
+    let [longest, seconds] =
+        [&report["latency"]["max_us"], &report["seconds"]].map(|n| n.as_f64().unwrap());
+    assert!(longest > 0.5e6 * seconds && report["rate_reached"] == false, "{report}");
+    // What was due before the end is sent after it, though not without limit.
+    let options = "--rows 100 --rate 1e6 --duration 0.001 --depth 1 --connections 1";
+    assert!(self::report(&server.uri(), options)["latency"]["count"].as_u64() > Some(100));
 }
 
 #[test]
@@ -106,7 +111,8 @@ fn a_wrong_or_missing_tuple_ends_the_run() {
     );
     client.delete(BENCH_SPACE, key).unwrap();
     assert_has(complaint(&uri, read), "gave []");
-    assert!(has_space(&server), "it drops only a space that it has made");
+    printed(&uri, "--rows 2 --tuple-size 50 --requests 100 --mix scan");
+    assert!(!has_space(&server), "a run that fills starts afresh, and leaves nothing");
 }
 
 #[test]
@@ -156,6 +162,15 @@ fn an_interrupted_run_reports_and_a_stalled_or_dead_server_ends_one() {
     server.signal(Signal::STOP);
     assert_has(lines.last().unwrap(), "none has come for 2s; raise --timeout");
     assert_eq!(child.wait().unwrap().code(), Some(1));
+    server.signal(Signal::CONT);
+
+    let (mut child, lines) = running(&server, "1000");
+    server.signal(Signal::STOP);
+    wait_until("a second signal to end it", || {
+        kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+        child.try_wait().unwrap().is_some()
+    });
+    assert_has(lines.last().unwrap(), "may be left");
     server.signal(Signal::CONT);
 
     let (mut child, lines) = running(&server, "100");

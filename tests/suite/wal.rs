@@ -212,9 +212,13 @@ fn where_the_kernel_refuses_io_uring_the_node_falls_back_and_says_so() {
 
 #[test]
 #[ignore = "needs a kernel that allows io_uring; shows that the tests above ran on it"]
-fn by_default_the_wal_is_written_through_io_uring() {
+fn the_wal_has_a_ring_by_default_and_when_asked() {
+    assert_eq!(
+        Server::lycosa().with("wal_io", ring_or_auto()).started().info()["wal"]["io"],
+        "io_uring"
+    );
     let server = Server::lycosa().with_space();
-    assert_eq!(server.info()["wal"]["io"], "io_uring");
+    assert_eq!(server.info()["wal"]["io"], "io_uring+plain");
     let descriptors = fs::read_dir(format!("/proc/{}/fd", server.pid().as_raw_pid())).unwrap();
     let mut targets = descriptors.filter_map(|entry| fs::read_link(entry.unwrap().path()).ok());
     assert!(targets.any(|target| target.to_string_lossy().contains("[io_uring]")));

@@ -9,6 +9,7 @@ use super::{Phase, ReplicasetManager};
 use crate::actors::store::StoreStatus;
 use crate::proto::{Error, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Vclock, Version};
 use crate::replication::links::{Link, LinkState};
+use crate::storage::slab_memory;
 
 #[derive(Serialize)]
 pub struct Info {
@@ -98,6 +99,7 @@ struct Wal {
 struct Memtx {
     used: usize,
     limit: usize,
+    slabs: usize,
 }
 
 impl ReplicasetManager {
@@ -143,10 +145,11 @@ impl ReplicasetManager {
             replication,
             replication_unidentified,
             wal: Wal { mode: self.core.config().wal_mode_name(), io: wal_io },
-            memtx: store.map_or(Memtx { used: 0, limit: 0 }, |store| Memtx {
-                used: store.memory,
-                limit: store.memory_limit,
-            }),
+            memtx: Memtx {
+                used: store.as_ref().map_or(0, |store| store.memory),
+                limit: store.map_or(0, |store| store.memory_limit),
+                slabs: slab_memory(),
+            },
         }
     }
 

@@ -41,7 +41,11 @@ fn main() -> ExitCode {
 }
 
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A blocking task may be waiting for a server that the command has given up on.
+    runtime.shutdown_background();
+    outcome
 }
 
 fn log_to_stderr(level: tracing::Level) {

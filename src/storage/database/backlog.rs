@@ -1,6 +1,8 @@
 //! Recovery's short cut for long runs of INSERT and REPLACE: collect the tuples, sort them once, and
 //! merge them into full leaves. That takes under half the time of a descent for each.
 
+use std::ops::RangeInclusive;
+
 use foldhash::HashMap;
 
 use super::Database;
@@ -10,9 +12,9 @@ use crate::storage::schema::{Engine, system};
 use crate::storage::space::{OnExisting, Space};
 use crate::storage::tuple::Tuple;
 
-/// A tuple that a later one replaces is freed only at the merge, so this is the most that the short
-/// cut adds to the memory of the data.
-const MAX_SIZE: usize = 256 << 20;
+/// A tuple that a later one replaces is freed only at the merge, and its slab may stay for good. So
+/// within these sizes a backlog is kept in proportion to the data, unless its rows have proved new.
+const SIZES: RangeInclusive<usize> = 4 << 20..=256 << 20;
 
 /// Rows that count as applied, but that are in no index yet. Nothing else may touch the data until
 /// it is flushed.
@@ -23,11 +25,12 @@ pub struct Backlog {
     /// Where each block came from.
     offsets: Vec<u64>,
     size: usize,
+    limit: usize,
 }
 
 impl Backlog {
     pub fn is_full(&self) -> bool {
-        self.size >= MAX_SIZE
+        self.size >= self.limit.clamp(*SIZES.start(), *SIZES.end())
     }
 }
 
@@ -96,13 +99,14 @@ impl Database {
     /// Empties `backlog` into the indexes. An error comes with the offset of the block that caused
     /// it, or where that cannot be told, of the last. The data is then of no further use.
     pub fn flush(&mut self, backlog: &mut Backlog) -> Result<(), (u64, Error)> {
-        let mut source = backlog.offsets.len().saturating_sub(1) as u32;
+        let (before, mut source) = (self.memory(), backlog.offsets.len().saturating_sub(1) as u32);
         for (id, (arrivals, memory)) in backlog.spaces.drain() {
             let absorbed =
                 self.catalog.modify(id, |space| space.absorb(arrivals, memory, &mut source));
             absorbed.map_err(|error| (backlog.offsets[source as usize], error))?;
         }
         (backlog.size, backlog.offsets) = (0, Vec::new());
+        backlog.limit = (self.memory() / 4).max(2 * self.memory().saturating_sub(before));
         Ok(())
     }
 }

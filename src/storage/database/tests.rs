@@ -370,3 +370,25 @@ fn a_sorted_row_whose_key_is_taken_is_traced_to_its_block() {
         }
     }
 }
+
+#[test]
+fn a_backlog_grows_while_its_rows_are_new_and_stays_small_while_they_overwrite() {
+    let lengths = |distinct_keys: usize| {
+        let (mut written, mut recovered) = (database_with_words(), database_with_words());
+        let (mut backlog, mut lengths) = (Backlog::default(), vec![0]);
+        for row in 0..300 {
+            let tuple = json!([(row % distinct_keys).to_string(), "x".repeat(100_000)]);
+            replace(&mut written, WORDS, tuple).unwrap();
+            let rows = Rows::of_block(written.take_rows()).unwrap();
+            assert!(recovered.defer(&rows.statements(), 0, &mut backlog));
+            *lengths.last_mut().unwrap() += 1;
+            if backlog.is_full() {
+                recovered.flush(&mut backlog).unwrap();
+                lengths.push(0);
+            }
+        }
+        lengths
+    };
+    assert_eq!(lengths(300), [42, 84, 168, 6]);
+    assert_eq!(lengths(10), [42, 42, 42, 42, 42, 42, 42, 6]);
+}

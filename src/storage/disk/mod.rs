@@ -100,7 +100,7 @@ pub struct Mixed(pub Ring);
 
 impl Disk for Mixed {
     fn name(&self) -> &'static str {
-        self.0.name()
+        "io_uring+plain"
     }
 
     fn start_writeback(&mut self, file: &File, range: Range<u64>) {

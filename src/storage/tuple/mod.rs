@@ -11,6 +11,8 @@ use super::tree::Item;
 use crate::proto::msgpack::{self, Preview, Token};
 use shared::SharedBytes;
 
+pub use pages::slab_memory;
+
 /// An immutable, shared MessagePack array: the very bytes that the client sent.
 #[derive(Clone)]
 pub struct Tuple(SharedBytes);
@@ -99,6 +101,6 @@ mod tests {
     #[test]
     fn a_tuple_takes_its_bytes_and_a_header_in_small_steps() {
         let memory = |len| Tuple::new(&vec![0; len]).memory();
-        assert_eq!([16, 93, 250, 1000, 5000].map(memory), [24, 104, 264, 1008, 5008]);
+        assert_eq!([16, 93, 250, 1000, 5000].map(memory), [24, 104, 272, 1024, 5008]);
     }
 }

@@ -22,9 +22,17 @@ pub struct Slab(pub usize);
 struct Spares {
     resident: Vec<Slab>,
     unbacked: Vec<Slab>,
+    mapped: usize,
 }
 
-static SPARES: Mutex<Spares> = Mutex::new(Spares { resident: Vec::new(), unbacked: Vec::new() });
+static SPARES: Mutex<Spares> =
+    Mutex::new(Spares { resident: Vec::new(), unbacked: Vec::new(), mapped: 0 });
+
+/// The bytes in the slabs of the whole process, free slots included.
+pub fn slab_memory() -> usize {
+    let spares = SPARES.lock().unwrap_or_else(PoisonError::into_inner);
+    spares.mapped - spares.unbacked.len() * SLAB_SIZE
+}
 
 pub fn take() -> Slab {
     let mut spares = SPARES.lock().unwrap_or_else(PoisonError::into_inner);
@@ -34,7 +42,10 @@ pub fn take() -> Slab {
     let slab = loop {
         match spares.unbacked.pop() {
             Some(slab) => break slab,
-            None => spares.unbacked.extend(map_region().rev()),
+            None => {
+                spares.unbacked.extend(map_region().rev());
+                spares.mapped += REGION_SIZE;
+            }
         }
     };
     drop(spares);

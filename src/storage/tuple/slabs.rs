@@ -8,10 +8,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::pages::{self, SLAB_SIZE, Slab};
 
-/// Sizes rise in the first step up to the first limit, and in the second up to the second.
-const FINE: (usize, usize) = (8, 1024);
-const COARSE: (usize, usize) = (64, 4096);
-const FINE_COUNT: usize = FINE.1 / FINE.0;
+/// Sizes rise in this step at first, and then in sixteen steps for each doubling. Finer ones would
+/// round less, but strand more memory in the slabs of sizes that a growing tuple has left behind.
+const MIN_STEP: usize = 8;
+const STEPS: usize = 16;
+const MAX_SIZE: usize = 4096;
 
 /// A size of slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,16 +23,19 @@ pub struct Class(usize);
 pub struct Slot(usize);
 
 impl Class {
-    pub const COUNT: usize = FINE_COUNT + (COARSE.1 - FINE.1) / COARSE.0;
+    pub const COUNT: usize = Self::holding(MAX_SIZE).0 + 1;
 
     /// The smallest that holds `size` bytes, at least one. Larger things are not kept in slabs.
     #[inline]
     pub fn of(size: usize) -> Option<Self> {
-        match size {
-            _ if size <= FINE.1 => Some(Self((size - 1) / FINE.0)),
-            _ if size <= COARSE.1 => Some(Self(FINE_COUNT + (size - FINE.1 - 1) / COARSE.0)),
-            _ => None,
-        }
+        (size <= MAX_SIZE).then(|| Self::holding(size))
+    }
+
+    #[inline]
+    const fn holding(size: usize) -> Self {
+        let steps = (size - 1) / MIN_STEP;
+        let doublings = ((steps / STEPS) | 1).ilog2() as usize;
+        Self(doublings * STEPS + (steps >> doublings))
     }
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -45,10 +49,8 @@ impl Class {
 
     #[inline]
     pub fn size(self) -> usize {
-        match self.0.checked_sub(FINE_COUNT) {
-            None => (self.0 + 1) * FINE.0,
-            Some(coarse) => FINE.1 + (coarse + 1) * COARSE.0,
-        }
+        let doublings = (self.0 / STEPS).saturating_sub(1);
+        ((self.0 - doublings * STEPS + 1) * MIN_STEP) << doublings
     }
 
     fn slots_per_slab(self) -> usize {
@@ -117,7 +119,7 @@ mod tests {
 
     #[test]
     fn each_size_gets_the_smallest_class_that_holds_it() {
-        for size in 1..=COARSE.1 + 1 {
+        for size in 1..=MAX_SIZE + 1 {
             assert_eq!(Class::of(size), Class::all().find(|class| class.size() >= size), "{size}");
         }
     }

@@ -19,25 +19,43 @@ pub use options::command;
 pub async fn run(arguments: &ArgMatches) -> Outcome {
     let options = Options::read(arguments)?;
     raise_file_limit();
-    let mut target = Target::open(
-        &options.address,
-        &options.space,
-        options.rows.clone(),
-        options.fills,
-        options.patience,
-    )
-    .await?;
-    let measured = measure(&mut target, &options).await;
-    // A space that was there before was kept on purpose.
-    let keeps = options.keeps_space || !target.is_new;
-    let dropped = if keeps { Ok(()) } else { target.drop_space().await };
-    measured?;
-    Ok(dropped?)
+    let (first, second) = (pin!(catch_stop_signals()?), catch_stop_signals()?);
+    // Ending in order takes the server's help, which may never come.
+    let impatience = async {
+        second.await;
+        catch_stop_signals()?.await;
+        Err(format!("stopped at once; {}", left_behind(&options)).into())
+    };
+    tokio::select! {
+        outcome = bench(&options, first) => outcome,
+        outcome = impatience => outcome,
+    }
 }
 
-async fn measure(target: &mut Target, options: &Options) -> Outcome {
+fn left_behind(options: &Options) -> String {
+    format!("the space {:?} may be left, until a run without --keep drops it", options.space)
+}
+
+async fn bench(options: &Options, stop: Pin<&mut impl Future<Output = &'static str>>) -> Outcome {
+    let Options { address, space, rows, fills, patience, .. } = options;
+    let mut target = Target::open(address, space, rows.clone(), *fills, *patience).await?;
+    let measured = measure(&mut target, options, stop).await;
+    if options.keeps_space || !fills {
+        return measured;
+    }
+    match (measured, target.drop_space().await) {
+        (measured, Ok(())) => measured,
+        (Err(error), Err(_)) => Err(format!("{error}; {}", left_behind(options)).into()),
+        (Ok(()), Err(error)) => Err(format!("{error}; {}", left_behind(options)).into()),
+    }
+}
+
+async fn measure(
+    target: &mut Target,
+    options: &Options,
+    mut stop: Pin<&mut impl Future<Output = &'static str>>,
+) -> Outcome {
     options.replicas.iter().try_for_each(|replica| target.watch_replica(replica))?;
-    let mut stop = pin!(catch_stop_signals()?);
     let mut fill = None;
     if options.fills {
         let filling = options.workload.filling();

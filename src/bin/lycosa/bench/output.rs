@@ -70,6 +70,11 @@ fn line(name: &str, first: &str, second: &str, rest: [String; 5]) -> String {
     format!("{name:<22}{first:>14}{second:>14}{}", rest.map(|cell| format!("{cell:>11}")).concat())
 }
 
+/// One request more or less decides nothing, however short the run.
+fn has_reached(rate: f64, report: &Report) -> bool {
+    (report.latency.count + 1) as f64 / report.seconds >= RATE_TOLERANCE * rate
+}
+
 pub fn table(options: &Options, fill: Option<&Report>, report: &Report) -> String {
     let heading = |name, first, second| {
         line(
@@ -109,12 +114,9 @@ pub fn table(options: &Options, fill: Option<&Report>, report: &Report) -> Strin
             (whole(lag.max_rows as f64), format!("{:.3} s", lag.catch_up_seconds));
         lines.push(line(&lag.address, &rows, &seconds, percentiles(&lag.delay)));
     }
-    // One request more or less decides nothing, however short the run.
-    let missed =
-        |rate: &f64| (report.latency.count + 1) as f64 / report.seconds < RATE_TOLERANCE * rate;
-    if let Some(rate) = workload.rate.filter(missed) {
+    if let Some(rate) = workload.rate.filter(|rate| !has_reached(*rate, report)) {
         lines.push(format!(
-            "\nThe rate of {} a second was not reached, so the latencies are mostly time spent queueing.",
+            "\nThe rate of {} a second was not reached, so the latencies include time spent queueing.",
             whole(rate)
         ));
     }
@@ -125,16 +127,19 @@ pub fn json(options: &Options, fill: Option<&Report>, report: &Report) -> String
     let Options { workload, .. } = options;
     let mut object = json!(report);
     object["fill"] = json!(fill);
+    object["rate_reached"] = json!(workload.rate.map(|rate| has_reached(rate, report)));
     object["options"] = json!({
-        "rows": options.row_count,
-        "tuple_size": options.tuple_size,
-        "keys": options.layout,
-        "skew": workload.skew,
-        "connections": workload.connections,
-        "depth": workload.depth,
-        "rate": workload.rate,
-        "threads": workload.threads,
-        "seed": workload.seed,
-    });
+           "rows": options.row_count,
+           "tuple_size": options.tuple_size,
+           "keys": options.layout,
+           "skew": workload.skew,
+           "connections": workload.connections,
+           "depth": workload.depth,
+           "rate": workload.rate,
+           "threads": workload.threads.min(workload.connections),
+    "mix": workload.mix.to_string(),
+    "scan_length": workload.scan_length,
+           "seed": workload.seed,
+       });
     object.to_string()
 }
