@@ -1,51 +1,102 @@
 //! A replicated in-memory store with a write-ahead log. It speaks Tarantool's protocol and file
 //! formats, so Tarantool's clients work unchanged and a node can join a live Tarantool replica set.
 //!
-//! A [`Node`] runs on threads of its own, and is used over its sockets:
+//! As a library it puts a node inside your process: a replica that is read without any message hop, and
+//! that tells of every change.
 //!
 //! ```
-//! use lycosa::{Config, Node};
+//! use lycosa::schema::{Schema, SpaceSchema, Type};
+//! use lycosa::{ChangeEvent, Node, Space, Subscription};
+//! use serde::{Deserialize, Serialize};
 //!
-//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! # let directory = tempfile::tempdir()?;
-//! # let data_dir = directory.path().to_str().unwrap();
-//! let mut config = Config::default();
-//! config.set("data_dir", data_dir)?;
-//! config.set("listen", "127.0.0.1:0")?;
-//! config.set_admin_password("secret");
+//! #[derive(Debug, PartialEq, Serialize, Deserialize)]
+//! struct Spider {
+//!     id: u64,
+//!     name: String,
+//! }
 //!
-//! let node = Node::start(config)?;
-//! tokio::runtime::Builder::new_current_thread().build()?.block_on(node.loaded())?;
-//! println!("any Tarantool client can connect to {}", node.addresses()[0]);
-//! node.shutdown()?;
-//! # Ok(())
-//! # }
+//! const SPIDERS: Space<Spider> = Space::new("spiders");
+//!
+//! #[tokio::main(flavor = "current_thread")]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! #   let directory = tempfile::tempdir()?;
+//!     // A master. It could as well be another process, or Tarantool.
+//!     let master = Node::builder().data_dir(directory.path()).listen("127.0.0.1:0").admin_password("secret").start()?;
+//!     let spiders = SpaceSchema::new(SPIDERS).field("id", Type::Unsigned).field("name", Type::String).primary_key(["id"]);
+//!     master.handle().declare(&Schema::new().space(spiders)).await?;
+//!
+//!     // A replica with no disk, and no id in the replica set.
+//!     let address = format!("admin:secret@{}", master.addresses()[0]);
+//!     let node = Node::builder().replication([address]).anonymous().in_memory().start()?;
+//!     let replica = node.handle();
+//!     replica.caught_up().await?;
+//!     let mut changes = replica.changes(Subscription::from_now().space(SPIDERS))?;
+//!
+//!     // Write there, and read it here.
+//!     let spider = Spider { id: 1, name: "Lycosa tarantula".into() };
+//!     let written = master.handle().insert(SPIDERS, &spider).await?;
+//!     replica.wait_for(written.position()).await?;
+//!     assert_eq!(replica.get(SPIDERS, 1)?.as_ref(), Some(&spider));
+//!
+//!     loop {
+//!         if let ChangeEvent::Commit(commit) = changes.recv().await? {
+//!             assert_eq!(commit.changes[0].new_row()?, Some(spider));
+//!             break;
+//!         }
+//!     }
+//!     node.stop().await?;
+//!     Ok(master.stop().await?)
+//! }
 //! ```
 //!
-//! The library installs no signal handler, allocator or log subscriber. It logs through `tracing`.
+//! | To | See |
+//! |---|---|
+//! | Start and stop a node, and register procedures | [`Builder`], [`Node`] |
+//! | Declare spaces, indexes and users, and migrate | [`schema`], [`Handle::declare`], [`Handle::once`] |
+//! | Read and write | [`Space`], [`Handle`], [`View`], [`Transaction`] |
+//! | Follow changes | [`Handle::changes`], [`Subscription`], [`Change`] |
+//! | Use it from actors | [`Gateway`], [`Handle::send_changes`], [`Handle::send_events`] |
+//! | Use a server in another process | [`Client`] |
+//!
+//! A node runs on threads of its own, so the host may use actix, tokio or neither, and may run several
+//! nodes. The library installs no signal handler, allocator or log subscriber; it logs through `tracing`.
+//! Depend on it with `default-features = false` to leave out the crates that only the `lycosa` binary needs.
+
+#![warn(missing_debug_implementations)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("lycosa runs on Linux only");
 
 mod actors;
+mod changes;
 mod client;
 mod config;
 #[cfg(fuzzing)]
 pub mod fuzz;
 #[cfg(feature = "cli")]
+#[allow(missing_debug_implementations, reason = "it is not part of the API")]
 mod load;
 mod node;
 mod proto;
 mod replication;
 mod storage;
+mod typed;
 
+pub use changes::{Change, ChangeEvent, Changes, Commit, Operation, Subscription};
+pub use client::{Client, ClientTransaction, OnServer};
 pub use config::{Config, ConfigError, OptionInfo};
-pub use node::{Node, NodeError};
+pub use node::{
+    Builder, Changed, Gateway, Handle, Link, LinkState, Member, Node, NodeError, NodeEvent, Role,
+    Status, Subscribe, Transact, WaitFor,
+};
+pub use typed::{
+    Error, ErrorKind, Field, Index, Position, Query, Result, Space, Transaction, Tuple, Update,
+    View, Write, Written, schema, values,
+};
 
 /// For this crate's own binary and benches. Not part of the API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::client::Client;
     pub use crate::storage::export::{ExportError, export};
 
     /// The load generator behind `lycosa bench`.

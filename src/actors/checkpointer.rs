@@ -41,9 +41,16 @@ pub struct Checkpoint(pub Responder);
 pub struct Hold {
     pub peer: InstanceUuid,
     pub vclock: Vclock,
+    /// Then a restart forgets it.
+    pub is_anonymous: bool,
 }
 
-/// Nothing is held for any but these peers.
+/// An anonymous replica has disconnected. Its files are held for `replication_anon_ttl`.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct SeeOff(pub InstanceUuid);
+
+/// Of the peers that are not anonymous, nothing is held for any but these.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct HoldOnlyFor(pub Vec<InstanceUuid>);
@@ -96,10 +103,10 @@ pub async fn blocking<T: Send + 'static>(
 /// Does nothing if the newest snapshot is at the view's position already.
 pub async fn write_snapshot(core: &Core, view: ReadView) -> Result<(), FileError> {
     blocking(core, move |core| {
-        if core.directory.list(FileKind::Snapshot)?.last() != Some(&Signature::from(&view.vclock)) {
+        let directory = core.directory()?;
+        if directory.list(FileKind::Snapshot)?.last() != Some(&Signature::from(&view.vclock)) {
             let started = Instant::now();
-            let path =
-                snapshot::write(&core.directory, &mut Plain, core.instance, &view, &core.cancel)?;
+            let path = snapshot::write(directory, &mut Plain, core.instance, &view, &core.cancel)?;
             info!(vclock = %view.vclock, "wrote {} in {:.2?}", path.display(), started.elapsed());
         }
         Ok(())
@@ -171,7 +178,7 @@ impl Checkpointer {
 
     /// Oldest first, so that a crash in between leaves no gap.
     fn remove_unneeded_files(&mut self) -> Result<(), FileError> {
-        let (Some(retention), directory) = (&self.retention, &self.core.directory) else {
+        let (Some(retention), Some(directory)) = (&self.retention, &self.core.directory) else {
             return Ok(());
         };
         let remove = |kind, signature| {
@@ -200,10 +207,8 @@ impl Checkpointer {
     }
 
     fn store_followers(&self) {
-        if let Some(Err(failure)) = self
-            .retention
-            .as_ref()
-            .map(|retention| followers::store(&self.core.directory, retention.followers()))
+        if let (Some(retention), Some(directory)) = (&self.retention, &self.core.directory)
+            && let Err(failure) = followers::store(directory, retention.followers())
         {
             error!("after a restart, xlogs may be removed that a replica needs: {failure}");
         }
@@ -230,7 +235,7 @@ impl Handler<StartCheckpoints> for Checkpointer {
         StartCheckpoints { peers, is_new }: StartCheckpoints,
         ctx: &mut Context<Self>,
     ) -> Self::Result {
-        let directory = &self.core.directory;
+        let Some(directory) = &self.core.directory else { return Ok(Vec::new()) };
         let known = if is_new { None } else { followers::load(directory) };
         let is_stored = known.is_some();
         let retention = self.retention.insert(match known {
@@ -270,10 +275,23 @@ impl Handler<Checkpoint> for Checkpointer {
 impl Handler<Hold> for Checkpointer {
     type Result = ();
 
-    fn handle(&mut self, Hold { peer, vclock }: Hold, _: &mut Context<Self>) {
-        if self.retention.as_mut().is_some_and(|retention| retention.place(peer, &vclock)) {
+    fn handle(&mut self, Hold { peer, vclock, is_anonymous }: Hold, _: &mut Context<Self>) {
+        let Some(retention) = &mut self.retention else { return };
+        if is_anonymous {
+            retention.place_guest(peer, &vclock);
+        } else if retention.place(peer, &vclock) {
             self.store_followers();
         }
+        self.collect_if_released();
+    }
+}
+
+impl Handler<SeeOff> for Checkpointer {
+    type Result = ();
+
+    fn handle(&mut self, SeeOff(peer): SeeOff, _: &mut Context<Self>) {
+        let until = unix_time() + self.core.config().replication_anon_ttl.as_secs();
+        self.retention.iter_mut().for_each(|retention| retention.see_off(peer, until));
         self.collect_if_released();
     }
 }

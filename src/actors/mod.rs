@@ -11,8 +11,10 @@ pub mod manager;
 pub mod relay;
 pub mod session;
 pub mod store;
+pub mod streamer;
 pub mod wal_writer;
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -26,13 +28,17 @@ use tokio::sync::{mpsc, watch};
 use crate::config::Config;
 use crate::proto::replication::Ballot;
 use crate::proto::{Code, Error, InstanceUuid, Timestamp};
-use crate::storage::files::{Directory, WalPosition};
+use crate::replication::gate::ReadOnly;
+use crate::storage::files::{Directory, FileError, WalPosition};
+use crate::typed::Procedure;
 
 /// What every actor of one node is given: the addresses of the others, and what they publish.
 #[derive(Clone)]
 pub struct Core {
     pub instance: InstanceUuid,
-    pub directory: Arc<Directory>,
+    /// `None` with `in_memory`.
+    pub directory: Option<Arc<Directory>>,
+    pub procedures: Arc<HashMap<String, Procedure>>,
     pub store: Addr<store::Store>,
     pub wal: Addr<wal_writer::WalWriter>,
     pub checkpointer: Addr<checkpointer::Checkpointer>,
@@ -55,6 +61,10 @@ impl Core {
         self.config.borrow().clone()
     }
 
+    pub fn directory(&self) -> Result<&Arc<Directory>, FileError> {
+        self.directory.as_ref().ok_or(FileError::NoDisk)
+    }
+
     pub fn position(&self) -> WalPosition {
         self.position.borrow().clone()
     }
@@ -64,11 +74,13 @@ impl Core {
         let (standing, events) = (self.standing.borrow().clone(), self.events.borrow().clone());
         let mut vclock = self.position().vclock;
         vclock.merge(&standing.recovering_to);
+        let is_anonymous = self.config().replication_anon
+            || events.state.read_only == Some(ReadOnly::Anonymous.name());
         Ballot {
-            is_configured_read_only: self.config().read_only,
-            is_read_only: events.state.is_read_only,
+            is_configured_read_only: self.config().read_only || is_anonymous,
+            is_read_only: events.state.read_only.is_some(),
             is_booted: standing.is_member,
-            is_anonymous: false,
+            is_anonymous,
             vclock,
             oldest_vclock: standing.oldest_xlog,
             bootstrap_leader: standing.bootstrap_leader,

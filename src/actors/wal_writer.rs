@@ -90,7 +90,12 @@ impl WalWriter {
 
     fn flush(&mut self) {
         let group = mem::take(&mut self.group);
-        let (Some(wal), Some(last)) = (&mut self.wal, group.last()) else { return };
+        let Some(last) = group.last() else { return };
+        if self.core.directory.is_none() {
+            self.pass_over(&last.vclock);
+            return self.core.store.do_send(Written { up_to: last.batch });
+        }
+        let Some(wal) = &mut self.wal else { return };
         if group.iter().all(|append| append.rows.is_empty()) {
             return self.core.store.do_send(Written { up_to: last.batch });
         }
@@ -112,6 +117,13 @@ impl WalWriter {
                 self.core.store.do_send(WriteFailed { cause });
             }
         }
+    }
+
+    /// Without a disk, there is nothing to a write but the new position.
+    fn pass_over(&self, vclock: &Vclock) {
+        self.position
+            .iter()
+            .for_each(|position| position.send_modify(|position| position.vclock = vclock.clone()));
     }
 
     fn publish(&self) {
@@ -145,9 +157,13 @@ impl Handler<OpenLog> for WalWriter {
 
     fn handle(&mut self, OpenLog(vclock): OpenLog, _: &mut Context<Self>) -> Self::Result {
         let config = self.core.config();
+        let Some(directory) = self.core.directory.clone() else {
+            self.pass_over(&vclock);
+            return Ok("none");
+        };
         let disk = choose_disk(config.wal_io).map_err(FileError::NoRing)?;
         let io = disk.name();
-        let (directory, max_size) = (self.core.directory.clone(), config.wal_max_size as u64);
+        let max_size = config.wal_max_size as u64;
         self.wal = Some(Wal::open(
             directory,
             disk,

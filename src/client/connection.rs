@@ -81,9 +81,12 @@ impl Connection {
 impl Inbox {
     /// The next row if it has arrived, or the error that the peer sent in its place.
     pub fn buffered(&mut self) -> Result<Option<Row>> {
-        frame::take(&mut self.buffer, MAX_FRAME)?
-            .map(|frame| Row::from_frame(frame)?.into_result())
-            .transpose()
+        self.buffered_reply()?.map(Row::into_result).transpose()
+    }
+
+    /// As [`buffered`](Self::buffered), but a row that reports an error is a row like any other.
+    pub fn buffered_reply(&mut self) -> Result<Option<Row>> {
+        frame::take(&mut self.buffer, MAX_FRAME)?.map(Row::from_frame).transpose()
     }
 
     /// Shows `visit` each row that has arrived, until it breaks. Unlike [`buffered`](Self::buffered),

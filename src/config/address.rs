@@ -44,6 +44,12 @@ pub struct Address {
     pub login: Option<(String, Secret)>,
 }
 
+impl Address {
+    pub fn user(&self) -> &str {
+        self.login.as_ref().map_or("guest", |(user, _)| user)
+    }
+}
+
 /// An error never quotes the text: in a mistyped address any part may be the password.
 impl FromStr for Address {
     type Err = String;

@@ -13,8 +13,8 @@ use tracing::Level;
 use crate::proto::{InstanceUuid, ReplicasetUuid};
 use crate::storage::files::WalMode;
 use values::{
-    addresses, at_least, flag, log_level, optional_count, path, period, seconds, uuid, wal_io,
-    wal_mode, whole,
+    addresses, at_least, flag, log_level, names, optional_count, path, period, seconds, uuid,
+    wal_io, wal_mode, whole,
 };
 
 pub use address::{Address, Endpoint, Secret};
@@ -75,7 +75,7 @@ macro_rules! options {
                 help: concat!($($help),+).trim_ascii(),
                 default: $default,
                 is_flag: matches!(stringify!($parse).as_bytes(), b"flag"),
-                is_list: matches!(stringify!($parse).as_bytes(), b"addresses"),
+                is_list: matches!(stringify!($parse).as_bytes(), b"addresses" | b"names"),
                 is_live: options!(@is_live $when),
             }),*];
 
@@ -97,6 +97,8 @@ macro_rules! options {
 options! {
     /// Where the snapshots, the xlogs and the control socket are kept.
     fixed data_dir: PathBuf = "lycosa-data", path;
+    /// Keep no files at all, and lose the data at every stop. With replication, it needs replication_anon.
+    fixed in_memory: bool = "false", flag;
     /// Where clients and peers connect. A port alone means every interface.
     fixed listen: Vec<Address> = "127.0.0.1:3301", addresses;
     /// The peers to follow. An empty node joins one of them.
@@ -140,6 +142,12 @@ options! {
     live replication_sync_timeout: Duration = "0", seconds;
     /// Skip a peer's row whose key is taken, instead of stopping the link. The nodes then differ.
     live replication_skip_conflict: bool = "false", flag;
+    /// Follow without an id, and so read-only. Turning it off registers the node as a member.
+    live replication_anon: bool = "false", flag;
+    /// The seconds for which xlogs are kept for an anonymous replica that has disconnected.
+    live replication_anon_ttl: Duration = "3600", seconds;
+    /// The only spaces whose tuples an anonymous replica holds. All if unset.
+    fixed replication_spaces: Vec<String> = "", names;
 
     /// The bytes of tuples and indexes beyond which clients' writes are refused. Half of the
     /// memory of the machine or its cgroup if unset.
@@ -154,6 +162,8 @@ options! {
     live max_connections: usize = "10000", at_least::<1>;
     /// The seconds after which a transaction is aborted, unless its BEGIN gives another limit.
     live txn_timeout: Duration = "3600", period;
+    /// The bytes of recent changes that an embedded node keeps for its change streams.
+    live change_buffer_size: usize = "16777216", at_least::<0>;
     /// The least severe messages to log: error, warn, info, verbose or debug.
     fixed log_level: Level = "info", log_level;
 }
@@ -167,6 +177,23 @@ impl Config {
     /// The `log_level` option. The library installs no subscriber, so its host applies this.
     pub fn log_level(&self) -> Level {
         self.log_level
+    }
+
+    /// Checks the options that depend on each other.
+    pub fn check(&self) -> Result<(), ConfigError> {
+        let (name, problem) = match () {
+            () if self.replication_anon => return Ok(()),
+            () if !self.replication_spaces.is_empty() => (
+                "replication_spaces",
+                "it needs replication_anon, since a member must hold every space",
+            ),
+            () if self.in_memory && !self.replication.is_empty() => (
+                "in_memory",
+                "with replication it needs replication_anon, or each start would use up one of the 31 ids",
+            ),
+            () => return Ok(()),
+        };
+        Err(ConfigError::Invalid { name: name.into(), problem: problem.into() })
     }
 
     /// How long a peer may be silent before its link is dropped.

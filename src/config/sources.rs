@@ -203,6 +203,10 @@ impl Config {
                 );
             }
         }
+        if config.replication_anon && !self.replication_anon {
+            return Err(Code::CFG.error("Incorrect value for option 'replication_anon': cannot be turned on after bootstrap"));
+        }
+        config.check().map_err(|error| Code::CFG.error(error.to_string()))?;
         Ok((config, changes.into_keys().collect()))
     }
 }

@@ -127,6 +127,21 @@ pub fn log_level(value: &Value) -> Parsed<Level> {
     whole::<0, 7>(value).map(|position| levels[position].1).or_else(|_| one_of(value, &levels))
 }
 
+/// A list, or text with commas between names.
+pub fn names(value: &Value) -> Parsed<Vec<String>> {
+    let names = match value {
+        Value::Array(items) => items.iter().map(names).flatten_ok().try_collect()?,
+        Value::String(text) => text
+            .split(',')
+            .map(str::trim)
+            .filter(|name| !name.is_empty())
+            .map(str::to_owned)
+            .collect(),
+        _ => return Err("it must be a list of names, such as [\"users\", \"orders\"]".into()),
+    };
+    Ok(Vec::into_iter(names).sorted().dedup().collect())
+}
+
 /// A list, a lone port, or text with commas between addresses.
 pub fn addresses(value: &Value) -> Parsed<Vec<Address>> {
     let mut addresses = Vec::new();

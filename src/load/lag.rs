@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::report::{Durations, Lag};
 use super::{LoadError, Result, Server, Target, space};
-use crate::client::Client;
+use crate::client::Remote;
 use crate::proto::{ReplicaId, Vclock};
 
 /// How often the server's position is noted. A slow replica does not make that rarer.
@@ -27,7 +27,7 @@ pub struct Replica<'a> {
 }
 
 /// A connection to the server, and one to the replica.
-struct Probe(Client, Client);
+struct Probe(Remote, Remote);
 
 impl<'a> Replica<'a> {
     /// Waits until `replica` has caught up, and checks that it follows the server at all.

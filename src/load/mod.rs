@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 
-use crate::client::Client;
+use crate::client::Remote;
 use crate::config::Address;
 use crate::proto::{self, Code, SpaceId};
 use driver::Driver;
@@ -79,8 +79,8 @@ impl Server {
         Ok(Self { address: address.parse().map_err(invalid)?, patience })
     }
 
-    async fn connect(&self) -> Result<Client> {
-        Client::logged_in(&self.address, self.patience).await.map_err(self.cannot("connect"))
+    async fn connect(&self) -> Result<Remote> {
+        Remote::logged_in(&self.address, self.patience).await.map_err(self.cannot("connect"))
     }
 
     fn cannot<E: Into<proto::Error>>(&self, action: &'static str) -> impl Fn(E) -> LoadError {

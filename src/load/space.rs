@@ -1,13 +1,13 @@
 //! Finding, creating and dropping the space of a load, through the system spaces alone.
 
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Layout, LoadError, Result, Server};
-use crate::client::Client;
+use crate::client::Remote;
 use crate::proto::msgpack::Encoded;
-use crate::proto::{self, Dml, IndexId, Query, SpaceId, UserId, Write, msgpack};
+use crate::proto::{self, Code, Dml, IndexId, Kind, Query, SpaceId, UserId, Write, msgpack, reply};
 use crate::storage::schema::system;
 
 const VISIBLE_SPACES: SpaceId = SpaceId(281);
@@ -67,18 +67,31 @@ fn array(values: impl Serialize) -> Encoded<'static> {
     msgpack::serialize(&values).into()
 }
 
-async fn write(client: &mut Client, space: SpaceId, write: Write<'_>) -> proto::Result<()> {
+async fn write(client: &mut Remote, space: SpaceId, write: Write<'_>) -> proto::Result<()> {
     let dml = Dml { space, write };
     client.ask(dml.kind(), |out| dml.encode_body(out)).await.map(drop)
 }
 
+async fn query<T: DeserializeOwned>(
+    client: &mut Remote,
+    space: SpaceId,
+    index: IndexId,
+    key: impl Serialize,
+) -> proto::Result<Vec<T>> {
+    let key = array(key);
+    let reply =
+        client.ask(Kind::SELECT, |out| Query::by_key(space, index, &key).encode_body(out)).await?;
+    msgpack::deserialize(reply::data_of(&reply.body)?).map_err(|error| {
+        Code::INVALID_MSGPACK.error(format!("the reply has another shape than expected: {error}"))
+    })
+}
+
 async fn ids(
-    client: &mut Client,
+    client: &mut Remote,
     index: IndexId,
     key: impl Serialize,
 ) -> proto::Result<Vec<SpaceId>> {
-    let spaces: Vec<SpaceTuple<IgnoredAny>> =
-        client.query(Query::by_key(VISIBLE_SPACES, index, &array(key))).await?;
+    let spaces: Vec<SpaceTuple<IgnoredAny>> = query(client, VISIBLE_SPACES, index, key).await?;
     Ok(spaces.into_iter().map(|space| space.0).collect())
 }
 
@@ -104,7 +117,13 @@ pub async fn find_or_create(
             )));
         }
         Some(id) => {
-            let spaces = client.select::<SpaceTuple<Vec<Field>>>(VISIBLE_SPACES.0, [id]).await;
+            let spaces = query::<SpaceTuple<Vec<Field>>>(
+                &mut client,
+                VISIBLE_SPACES,
+                IndexId::PRIMARY,
+                [id],
+            )
+            .await;
             if !spaces.is_ok_and(|spaces| spaces.iter().any(|space| space.6 == layout.format())) {
                 return Err(LoadError::Request(format!(
                     "the space {name:?} exists, but not for this load's --keys, and is left alone; name another with --space"
@@ -121,15 +140,14 @@ pub async fn find_or_create(
 
 async fn create(
     server: &Server,
-    client: &mut Client,
+    client: &mut Remote,
     name: &str,
     layout: Layout,
 ) -> proto::Result<SpaceId> {
     let taken = ids(client, IndexId::PRIMARY, [(); 0]).await?;
     let id = (FIRST_ID..).map(SpaceId).find(|id| !taken.contains(id)).unwrap_or_default();
-    let user = array([server.address.login.as_ref().map_or("guest", |(user, _)| user)]);
-    let users: Vec<Vec<serde_json::Value>> =
-        client.query(Query::by_key(VISIBLE_USERS, BY_NAME, &user)).await?;
+    let user = [server.address.user()];
+    let users: Vec<Vec<serde_json::Value>> = query(client, VISIBLE_USERS, BY_NAME, user).await?;
     let owner =
         users.first().and_then(|user| user.first()?.as_u64()).unwrap_or(UserId::GUEST.0.into());
     let tuple = array((id, owner, name, "memtx", 0, json!({}), layout.format()));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::actors::manager::boot::BootError;
-use crate::config::Endpoint;
+use crate::config::{ConfigError, Endpoint};
 use crate::proto::InstanceUuid;
 use crate::storage::files::FileError;
 
@@ -18,6 +18,12 @@ pub struct NodeError(Arc<Cause>);
 pub(super) enum Cause {
     #[error(transparent)]
     File(#[from] FileError),
+
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+
+    #[error("the procedure name {0:?} is taken twice, or starts with 'box.', which is reserved")]
+    ProcedureName(String),
 
     #[error(transparent)]
     Boot(#[from] BootError),

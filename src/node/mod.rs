@@ -1,45 +1,79 @@
 //! Starting and stopping a node.
 
+mod builder;
 mod error;
+mod gateway;
+mod handle;
 mod memory;
+mod setup;
+mod status;
+mod subscriptions;
 mod supervisor;
+mod wiring;
 
-use std::path::PathBuf;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
 use tokio::sync::{oneshot, watch};
+use tracing::field::display;
 use tracing::info;
 
 use crate::actors::listener::{CONTROL_SOCKET, Listener};
 use crate::config::Config;
 use crate::proto::InstanceUuid;
-use crate::storage::files::Directory;
+use crate::storage::files::{Directory, WalMode};
+use crate::typed::Procedure;
 use error::Cause;
-use supervisor::{Parts, State};
+use supervisor::State;
+use wiring::Site;
 
+pub use builder::Builder;
 pub use error::NodeError;
+pub use gateway::{Gateway, Subscribe, Transact, WaitFor};
+pub use handle::Handle;
+pub use status::{Link, LinkState, Member, NodeEvent, Role, Status};
+pub use subscriptions::Changed;
 
 /// A running node. It has threads of its own, and needs no runtime from its host.
 ///
-/// Dropping it shuts it down, as [`shutdown`](Self::shutdown) does.
+/// It is used through its [`handle`](Self::handle), and over any sockets that it listens on. Dropping it
+/// shuts it down, as [`shutdown`](Self::shutdown) does.
 #[derive(Debug)]
 pub struct Node {
     addresses: Vec<String>,
-    control_socket: PathBuf,
+    control_socket: Option<PathBuf>,
+    handle: Handle,
     state: watch::Receiver<State>,
     /// Dropping the sender asks the node to stop.
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Node {
-    /// Locks the data directory, binds the addresses, and returns while the node loads.
-    pub fn start(config: Config) -> Result<Self, NodeError> {
-        Self::try_start(config).map_err(NodeError::new)
+    /// A builder for a node that listens nowhere, with all other options at their defaults.
+    pub fn builder() -> Builder {
+        let mut config = Config::default();
+        config.listen.clear();
+        config.into()
     }
 
-    fn try_start(config: Config) -> Result<Self, Cause> {
-        let directory = Directory::lock(&config.data_dir)?;
-        let owner = directory.owner()?;
+    /// Short for [`Builder::start`] with these options.
+    pub fn start(config: Config) -> Result<Self, NodeError> {
+        Builder::from(config).start()
+    }
+
+    fn launch(
+        mut config: Config,
+        procedures: HashMap<String, Procedure>,
+        has_views: bool,
+    ) -> Result<Self, Cause> {
+        config.check()?;
+        if config.in_memory {
+            config.wal_mode = WalMode::None;
+        }
+        let directory =
+            (!config.in_memory).then(|| Directory::lock(&config.data_dir)).transpose()?;
+        let owner = directory.as_ref().map(Directory::owner).transpose()?.flatten();
         if let (Some(expected), Some(found)) = (config.instance_uuid, owner)
             && expected != found
         {
@@ -47,7 +81,7 @@ impl Node {
         }
         let instance = owner
             .or(config.instance_uuid)
-            .or_else(|| directory.joiner())
+            .or_else(|| directory.as_ref()?.joiner())
             .unwrap_or_else(InstanceUuid::random);
 
         let bind = |endpoint| {
@@ -62,29 +96,37 @@ impl Node {
             .collect::<Result<Vec<_>, _>>()?;
         let addresses: Vec<_> =
             listeners.iter().map(|listener| listener.endpoint.to_string()).collect();
-        let control_socket = config.data_dir.join(CONTROL_SOCKET);
-        let control = Listener::bind_control(&directory);
-        listeners.push(
-            control
-                .map_err(|source| Cause::ControlSocket { path: control_socket.clone(), source })?,
-        );
-        info!(data_dir = %config.data_dir.display(), "lycosa {} is starting", env!("CARGO_PKG_VERSION"));
+        let control_socket =
+            directory.as_ref().map(|directory| directory.path().join(CONTROL_SOCKET));
+        if let (Some(directory), Some(path)) = (&directory, control_socket.clone()) {
+            listeners.push(
+                Listener::bind_control(directory)
+                    .map_err(|source| Cause::ControlSocket { path, source })?,
+            );
+        }
+        let data_dir = directory.as_ref().map(|directory| display(directory.path().display()));
+        info!(data_dir, "lycosa {} is starting", env!("CARGO_PKG_VERSION"));
         addresses.iter().for_each(|address| info!("listening on {address}"));
 
         let ((publish, state), (stop, stop_requested)) =
             (watch::channel(State::Loading), oneshot::channel());
-        let parts = Parts {
-            config,
+        let site = Site {
             directory,
             instance,
             has_files: owner.is_some(),
             listeners,
             addresses: addresses.clone(),
         };
+        let (parts, handle) = wiring::wire(config, site, procedures, has_views, state.clone());
         let thread = thread::Builder::new()
             .name("manager".into())
             .spawn(move || supervisor::run(parts, stop_requested, &publish))?;
-        Ok(Self { addresses, control_socket, state, running: Some((stop, thread)) })
+        Ok(Self { addresses, control_socket, handle, state, running: Some((stop, thread)) })
+    }
+
+    /// What the application reads, writes and subscribes through.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
     }
 
     /// The addresses of the `listen` option as they were bound, with real ports in place of 0.
@@ -92,15 +134,15 @@ impl Node {
         &self.addresses
     }
 
-    /// The unix socket on which a client is `admin` without a password.
-    pub fn control_socket(&self) -> &std::path::Path {
-        &self.control_socket
+    /// The unix socket on which a client is `admin` without a password. A node without a disk has none.
+    pub fn control_socket(&self) -> Option<&Path> {
+        self.control_socket.as_deref()
     }
 
     /// Waits until the node has recovered, founded or joined, and serves requests.
     /// It may still be read-only then.
     pub async fn loaded(&self) -> Result<(), NodeError> {
-        self.wait_for(|state| !matches!(state, State::Loading)).await.outcome()
+        self.wait_for(|state| matches!(state, State::Serving | State::Stopped(_))).await.outcome()
     }
 
     /// Waits until the node stops by itself, which it does only on a failure.
@@ -118,10 +160,21 @@ impl Node {
     /// Answers the requests in progress, closes the log, ends every thread and unlocks the
     /// directory. Blocks until that is done.
     pub fn shutdown(mut self) -> Result<(), NodeError> {
-        self.stop()
+        self.join()
     }
 
-    fn stop(&mut self) -> Result<(), NodeError> {
+    /// As [`shutdown`](Self::shutdown), without blocking the caller's runtime meanwhile.
+    pub async fn stop(mut self) -> Result<(), NodeError> {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            // Should this wait be cancelled, dropping the node still waits for the thread.
+            self.running = Some((oneshot::channel().0, thread));
+        }
+        self.wait_for(|state| matches!(state, State::Stopped(_))).await;
+        self.join()
+    }
+
+    fn join(&mut self) -> Result<(), NodeError> {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
             thread.join().map_err(|_| supervisor_died())?;
@@ -136,6 +189,6 @@ fn supervisor_died() -> NodeError {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        _ = self.stop();
+        _ = self.join();
     }
 }

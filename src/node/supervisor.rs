@@ -1,26 +1,20 @@
-//! The life of a node's actors: wiring them up, watching them, and stopping them in order.
+//! The life of a node's actors: watching them, and stopping them in order.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use actix::Context;
 use actix_rt::System;
-use tokio::sync::{mpsc, oneshot, watch};
-use tracing::{error, info};
+use tokio::sync::{oneshot, watch};
+use tracing::info;
 
 use super::error::Cause;
+use super::wiring::Parts;
 use super::{NodeError, memory};
-use crate::actors::checkpointer::Checkpointer;
-use crate::actors::listener::Listener;
+use crate::actors::Core;
 use crate::actors::manager::boot::boot;
-use crate::actors::manager::{AwaitRelays, ReplicasetManager, Standing, StopReplication};
-use crate::actors::store::{Drain, Events, Store};
-use crate::actors::wal_writer::{CloseLog, WalWriter};
-use crate::actors::{Core, Thread, mailbox};
-use crate::config::Config;
-use crate::proto::InstanceUuid;
-use crate::storage::files::{Directory, WalPosition};
+use crate::actors::manager::{AwaitRelays, StopReplication};
+use crate::actors::store::Drain;
+use crate::actors::wal_writer::CloseLog;
 
 /// How long a stopping node waits for clients to take their last replies, and again for replicas to
 /// take their last rows.
@@ -30,23 +24,25 @@ const FAREWELL: Duration = Duration::from_secs(3);
 pub enum State {
     Loading,
     Serving,
+    /// It does no more work, and its threads are ending.
+    Stopping(Result<(), NodeError>),
     /// Every thread has ended, and the directory is unlocked.
     Stopped(Result<(), NodeError>),
 }
 
 impl State {
-    pub fn outcome(self) -> Result<(), NodeError> {
-        if let Self::Stopped(outcome) = self { outcome } else { Ok(()) }
+    /// `None` until it stops.
+    pub fn ending(&self) -> Option<&Result<(), NodeError>> {
+        if let Self::Stopping(outcome) | Self::Stopped(outcome) = self {
+            Some(outcome)
+        } else {
+            None
+        }
     }
-}
 
-pub struct Parts {
-    pub config: Config,
-    pub directory: Directory,
-    pub instance: InstanceUuid,
-    pub has_files: bool,
-    pub listeners: Vec<Listener>,
-    pub addresses: Vec<String>,
+    pub fn outcome(self) -> Result<(), NodeError> {
+        self.ending().cloned().unwrap_or(Ok(()))
+    }
 }
 
 /// Runs a node on this thread, in an actix `System` of its own, until it is asked to stop or fails.
@@ -58,18 +54,17 @@ pub fn run(parts: Parts, stop_requested: oneshot::Receiver<()>, state: &watch::S
     if outcome.is_ok() {
         info!("stopped");
     }
-    state.send_replace(State::Stopped(outcome.map_err(NodeError::new)));
+    state.send_replace(State::Stopped(outcome));
 }
 
 async fn supervise(
     parts: Parts,
     stop_requested: oneshot::Receiver<()>,
     state: &watch::Sender<State>,
-) -> Result<(), Cause> {
-    let has_files = parts.has_files;
-    let (deaths, mut death) = mpsc::unbounded_channel();
+) -> Result<(), NodeError> {
+    let (core, has_files) = (parts.core.clone(), parts.has_files);
     let stop_sessions = watch::Sender::new(false);
-    let (core, _threads) = start_actors(parts, deaths, &stop_sessions)?;
+    let (_threads, mut death) = parts.start(&stop_sessions).map_err(NodeError::new)?;
 
     let serve = async {
         boot(&core, has_files, memory::default_quota()).await?;
@@ -89,63 +84,9 @@ async fn supervise(
         Some(name) = death.recv() => Err(Cause::Died(name)),
     };
     core.cancel.store(true, Ordering::Relaxed);
+    let outcome = outcome.map_err(NodeError::new);
+    state.send_replace(State::Stopping(outcome.clone()));
     outcome
-}
-
-fn start_actors(
-    parts: Parts,
-    deaths: mpsc::UnboundedSender<&'static str>,
-    stop_sessions: &watch::Sender<bool>,
-) -> Result<(Core, [Thread; 3]), Cause> {
-    let Parts { config, directory, instance, has_files, listeners, addresses } = parts;
-    let ((store, store_mailbox), (wal, wal_mailbox)) = (mailbox(), mailbox());
-    let ((checkpointer, checkpointer_mailbox), (manager, manager_mailbox)) = (mailbox(), mailbox());
-    let (publish_standing, standing) =
-        watch::channel(Standing { is_member: has_files, ..Standing::default() });
-    let (publish_events, events) = watch::channel(Events::loading(config.read_only));
-    let (publish_config, config) = watch::channel(Arc::new(config));
-    let (publish_position, position) = watch::channel(WalPosition::default());
-    let (directory, cancel) = (Arc::new(directory), Arc::new(AtomicBool::new(false)));
-    let core = Core {
-        instance,
-        directory,
-        store,
-        wal,
-        checkpointer,
-        manager,
-        config,
-        standing,
-        position,
-        events,
-        cancel,
-        deaths,
-    };
-
-    let threads = [Thread::start("store")?, Thread::start("wal")?, Thread::start("checkpointer")?];
-    let [store, wal, checkpointer] = &threads;
-    store.run_actor(Store::new(core.clone(), publish_events), store_mailbox);
-    wal.run_actor(WalWriter::new(core.clone(), publish_position), wal_mailbox);
-    checkpointer.run_actor(Checkpointer::new(core.clone()), checkpointer_mailbox);
-    let manager = ReplicasetManager::new(
-        core.clone(),
-        publish_config,
-        addresses,
-        publish_standing,
-        Thread::start("appliers")?,
-    );
-    Context::with_receiver(manager_mailbox).run(manager);
-    for listener in listeners {
-        let (core, stop) = (core.clone(), stop_sessions.clone());
-        let serve = async move {
-            listener
-                .serve(core, stop)
-                .await
-                .unwrap_or_else(|failure| error!("a listener failed: {failure}"))
-        };
-        // On the Store's thread: waking another for each batch costs more than the overlap gains.
-        store.run(|| _ = actix_rt::spawn(serve));
-    }
-    Ok((core, threads))
 }
 
 /// Stops the sources of writes, then the log, then its readers.

@@ -42,6 +42,13 @@ impl Decimal {
         is_sane.then(|| Wide::from_packed_bcd(reader.rest(), scale as i32).ok().map(Self))?
     }
 
+    /// `None` unless `text` is a finite number that needs no rounding.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut context = Context::<Wide>::default();
+        let decimal = context.parse(text).ok()?;
+        (decimal.is_finite() && !context.status().inexact()).then_some(Self(decimal))
+    }
+
     /// Whether every supported release of Tarantool can read it.
     pub fn is_portable(&self) -> bool {
         let (digits, exponent) = (i64::from(self.0.digits()), i64::from(self.0.exponent()));

@@ -27,6 +27,11 @@ pub struct Operations<'a> {
 }
 
 impl<'a> Dml<'a> {
+    /// By primary key.
+    pub fn delete(space: SpaceId, key: Encoded<'a>) -> Self {
+        Self { space, write: Write::Delete { index: IndexId::PRIMARY, key } }
+    }
+
     #[inline]
     pub fn decode(kind: Kind, body: &'a [u8]) -> Result<Self> {
         let mut names = Names::default();

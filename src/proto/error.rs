@@ -35,6 +35,7 @@ impl Code {
     pub const UNKNOWN_UPDATE_OP: Self = Self(28);
     pub const UPDATE_FIELD: Self = Self(29);
     pub const KEY_PART_COUNT: Self = Self(31);
+    pub const PROC_LUA: Self = Self(32);
     pub const NO_SUCH_PROC: Self = Self(33);
     pub const NO_SUCH_INDEX_ID: Self = Self(35);
     pub const NO_SUCH_SPACE: Self = Self(36);
@@ -75,6 +76,7 @@ impl Code {
     pub const TRANSACTION_CONFLICT: Self = Self(97);
     pub const FUNCTION_LANGUAGE: Self = Self(100);
     pub const RTREE_RECT: Self = Self(101);
+    pub const PROC_C: Self = Self(102);
     pub const PROTOCOL: Self = Self(104);
     pub const WRONG_INDEX_PARTS: Self = Self(107);
     pub const WRONG_INDEX_OPTIONS: Self = Self(108);
@@ -104,6 +106,7 @@ impl Code {
     pub const DROP_COLLATION: Self = Self(173);
     pub const MULTIKEY_INDEX_MISMATCH: Self = Self(194);
     pub const NO_SUCH_FIELD_NAME: Self = Self(201);
+    pub const REPLICA_NOT_ANON: Self = Self(207);
     pub const XLOG_GAP: Self = Self(219);
     pub const TOO_EARLY_SUBSCRIBE: Self = Self(220);
     pub const UNABLE_TO_PROCESS_OUT_OF_STREAM: Self = Self(230);

@@ -1,6 +1,6 @@
 //! CALL `box.space.NAME:method`, turned into the data request that it stands for.
 
-use super::msgpack::{self, Encode, Encoded, NIL, Reader, Token};
+use super::msgpack::{self, EMPTY_ARRAY, Encode, Encoded, NIL, Reader, Token};
 use super::{
     After, Code, Command, Dml, Error, IndexId, Names, Operations, Result, Select, Shape, SpaceId,
     Write,
@@ -19,7 +19,6 @@ const ITERATORS: [(&str, u64); 9] = [
 ];
 const LE: u64 = 4;
 const GE: u64 = 5;
-const EMPTY_ARRAY: &[u8] = &[0x90];
 
 /// `None` if `function` is no such method.
 pub fn decode<'a>(

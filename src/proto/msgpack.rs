@@ -5,6 +5,8 @@
 
 use std::fmt;
 
+use rmp_serde::decode::ReadRefReader;
+
 /// The input ended early, held a reserved byte, or held another type than the one asked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Malformed;
@@ -38,6 +40,7 @@ pub const EXT_INTERVAL: i8 = 6;
 pub type Encoded<'a> = std::borrow::Cow<'a, [u8]>;
 
 pub const NIL: &[u8] = &[0xc0];
+pub const EMPTY_ARRAY: &[u8] = &[0x90];
 
 #[derive(Debug, Clone)]
 pub struct Reader<'a> {
@@ -407,14 +410,19 @@ impl<'a> SmallMap<'a> {
     }
 }
 
-/// Decodes a cold record with serde, refusing nesting that would endanger the stack.
-pub fn deserialize<'a, T: serde::Deserialize<'a>>(
-    bytes: &'a [u8],
-) -> std::result::Result<T, rmp_serde::decode::Error> {
+/// For serde. It refuses nesting that would endanger the stack.
+#[inline]
+pub fn deserializer(bytes: &[u8]) -> rmp_serde::Deserializer<ReadRefReader<'_, [u8]>> {
     const MAX_DEPTH: usize = 64;
     let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
     deserializer.set_max_depth(MAX_DEPTH);
-    T::deserialize(&mut deserializer)
+    deserializer
+}
+
+pub fn deserialize<'a, T: serde::Deserialize<'a>>(
+    bytes: &'a [u8],
+) -> std::result::Result<T, rmp_serde::decode::Error> {
+    T::deserialize(&mut deserializer(bytes))
 }
 
 /// Encodes a cold record with serde: structs as maps with string keys.

@@ -124,15 +124,55 @@ fn required<T>(field: Option<T>, name: &str) -> Result<T> {
 #[derive(Debug, Clone)]
 pub enum Attach {
     Join(Join),
+    /// An anonymous replica asks for all the data.
+    Fetch(InstanceUuid),
+    /// An anonymous replica at this position asks for an id.
+    Register(Join, Vclock),
     Subscribe(Subscribe),
 }
 
 impl Attach {
+    pub(super) fn decode(kind: Kind, body: &[u8]) -> Result<Self> {
+        Ok(match kind {
+            Kind::JOIN => Self::Join(Join::decode(body)?),
+            // Tarantool 2.6 does not say who it is.
+            Kind::FETCH_SNAPSHOT => {
+                Self::Fetch(Fields::decode(body)?.instance.unwrap_or_else(InstanceUuid::random))
+            }
+            Kind::REGISTER => Self::Register(
+                Join::decode(body)?,
+                required(Fields::decode(body)?.vclock, "VCLOCK")?,
+            ),
+            _ => Self::Subscribe(Subscribe::decode(body)?),
+        })
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let (kind, vclock) = match self {
+            Self::Join(_) => (Kind::JOIN, None),
+            Self::Fetch(_) => (Kind::FETCH_SNAPSHOT, None),
+            Self::Register(_, vclock) => (Kind::REGISTER, Some(vclock)),
+            Self::Subscribe(subscribe) => return subscribe.encode(out),
+        };
+        frame::put(out, &Header::of(kind), |out| {
+            let mut map = SmallMap::begin(out);
+            map.key(key::INSTANCE_UUID).str(self.instance().to_string());
+            map.key(key::SERVER_VERSION).uint(Version::OURS.0);
+            vclock.into_iter().for_each(|vclock| vclock.encode(map.key(key::VCLOCK)));
+        });
+    }
+
     pub fn instance(&self) -> InstanceUuid {
         match self {
-            Self::Join(join) => join.instance,
+            Self::Join(join) | Self::Register(join, _) => join.instance,
+            Self::Fetch(instance) => *instance,
             Self::Subscribe(subscribe) => subscribe.instance,
         }
+    }
+
+    /// Whether it comes from a replica that neither has an id nor wants one.
+    pub fn is_anonymous(&self) -> bool {
+        matches!(self, Self::Fetch(_) | Self::Subscribe(Subscribe { is_anonymous: true, .. }))
     }
 }
 
@@ -144,13 +184,6 @@ pub struct Join {
 }
 
 impl Join {
-    pub fn encode(&self, out: &mut Vec<u8>) {
-        frame::put(out, &Header::of(Kind::JOIN), |out| {
-            out.map(2).uint(key::INSTANCE_UUID).str(self.instance.to_string());
-            out.uint(key::SERVER_VERSION).uint(Version::OURS.0);
-        });
-    }
-
     pub fn decode(body: &[u8]) -> Result<Self> {
         let fields = Fields::decode(body)?;
         Ok(Self {
@@ -160,7 +193,7 @@ impl Join {
     }
 }
 
-/// A member asks for every row after its vclock, now and in future.
+/// A replica asks for every row after its vclock, now and in future.
 #[derive(Debug, Clone)]
 pub struct Subscribe {
     pub replicaset: Option<ReplicasetUuid>,
@@ -169,6 +202,7 @@ pub struct Subscribe {
     pub version: Version,
     /// Origins whose rows it does not want.
     pub filter: Vec<ReplicaId>,
+    pub is_anonymous: bool,
 }
 
 impl Subscribe {
@@ -181,6 +215,7 @@ impl Subscribe {
             map.key(key::INSTANCE_UUID).str(self.instance.to_string());
             self.vclock.encode(map.key(key::VCLOCK));
             map.key(key::SERVER_VERSION).uint(self.version.0);
+            map.key(key::REPLICA_ANON).bool(self.is_anonymous);
             let out = map.key(key::ID_FILTER).array(self.filter.len());
             self.filter.iter().for_each(|id| _ = out.uint(id.get()));
         });
@@ -188,15 +223,13 @@ impl Subscribe {
 
     pub fn decode(body: &[u8]) -> Result<Self> {
         let fields = Fields::decode(body)?;
-        if fields.is_anonymous {
-            return Err(Error::unsupported("anonymous replicas"));
-        }
         Ok(Self {
             replicaset: fields.replicaset,
             instance: required(fields.instance, "INSTANCE_UUID")?,
             vclock: required(fields.vclock, "VCLOCK")?,
             version: fields.version,
             filter: fields.filter,
+            is_anonymous: fields.is_anonymous,
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, Token};
-use super::replication::{Attach, Join, Subscribe};
+use super::replication::Attach;
 use super::{Code, Dml, Error, Header, Kind, Result, Salt, Select, SpaceId, StreamId, SyncId};
 use super::{auth, frame, inspect, key, method};
 
@@ -119,16 +119,12 @@ impl<'a> Command<'a> {
             Kind::WATCH => decode_watch(Watch::Next, body),
             Kind::UNWATCH => decode_watch(Watch::Stop, body),
             Kind::WATCH_ONCE => decode_watch(Watch::Once, body),
-            Kind::JOIN => Ok(Self::Attach(Box::new(Attach::Join(Join::decode(body)?)))),
-            Kind::SUBSCRIBE => {
-                Ok(Self::Attach(Box::new(Attach::Subscribe(Subscribe::decode(body)?))))
-            }
+            _ if kind.attaches() => Ok(Self::Attach(Box::new(Attach::decode(kind, body)?))),
             Kind::EVAL => unsupported("EVAL: it has no Lua; use CALL or the data requests"),
             Kind::EXECUTE | Kind::PREPARE => unsupported("SQL: use the data requests"),
             Kind::CALL_16 => {
                 unsupported("the CALL of Tarantool 1.6: turn off the client's call_16")
             }
-            Kind::FETCH_SNAPSHOT | Kind::REGISTER => unsupported("anonymous replicas"),
             kind => Err(kind.unknown()),
         }
     }
@@ -198,7 +194,7 @@ fn decode_call<'a>(body: &'a [u8], names: &mut Names) -> Result<Command<'a>> {
     let (function, arguments) = name_and_array(body, key::FUNCTION_NAME)?;
     let (function, arguments) = (
         function.ok_or_else(|| Error::missing_field("FUNCTION_NAME"))?,
-        arguments.unwrap_or_default(),
+        arguments.unwrap_or(msgpack::EMPTY_ARRAY),
     );
     match method::decode(&function, arguments, names) {
         Some(command) => command.inspect(|_| names.method = Some(function)),
@@ -210,9 +206,7 @@ fn decode_call<'a>(body: &'a [u8], names: &mut Names) -> Result<Command<'a>> {
 }
 
 pub fn encode_call(function: &str, arguments: &[u8], out: &mut Vec<u8>) {
-    frame::put(out, &Header::of(Kind::CALL), |out| {
-        out.map(2).uint(key::FUNCTION_NAME).str(function).uint(key::TUPLE).raw(arguments);
-    });
+    out.map(2).uint(key::FUNCTION_NAME).str(function).uint(key::TUPLE).raw(arguments);
 }
 
 /// The shape that AUTH and CALL share.

@@ -59,6 +59,11 @@ impl Kind {
         matches!(self, Self::INSERT | Self::REPLACE | Self::UPDATE | Self::DELETE | Self::UPSERT)
     }
 
+    /// Whether it turns a connection into a replication stream.
+    pub fn attaches(self) -> bool {
+        matches!(self, Self::JOIN | Self::FETCH_SNAPSHOT | Self::REGISTER | Self::SUBSCRIBE)
+    }
+
     pub fn unknown(self) -> Error {
         Code::UNKNOWN_REQUEST_TYPE.error(format!("Unknown request type {}", self.0))
     }
@@ -70,7 +75,7 @@ pub struct SyncId(pub u64);
 
 /// A sequence of one connection's requests, in which a transaction can be open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct StreamId(NonZeroU64);
+pub struct StreamId(pub NonZeroU64);
 
 /// Seconds since the Unix epoch, on the clock of the node that first wrote the row.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -80,6 +85,15 @@ impl Timestamp {
     /// Zero if `self` is the later one, as happens when clocks disagree.
     pub fn age(self, now: Self) -> Duration {
         Duration::try_from_secs_f64(now.0 - self.0).unwrap_or_default()
+    }
+}
+
+impl From<Timestamp> for SystemTime {
+    fn from(Timestamp(seconds): Timestamp) -> Self {
+        Duration::try_from_secs_f64(seconds)
+            .ok()
+            .and_then(|age| UNIX_EPOCH.checked_add(age))
+            .unwrap_or(UNIX_EPOCH)
     }
 }
 
@@ -189,6 +203,15 @@ impl Header {
             }
         }
         Ok(header)
+    }
+
+    /// For a client's request, which has other keys than a row.
+    pub fn encode_request(&self, out: &mut Vec<u8>) {
+        let mut map = SmallMap::begin(out);
+        map.key(key::TYPE).uint(self.kind.0);
+        map.key(key::SYNC).uint(self.sync.0);
+        map.uint_unless_zero(key::SCHEMA_VERSION, self.schema_version);
+        map.uint_unless_zero(key::STREAM_ID, self.stream.map_or(0, |stream| stream.0.get()));
     }
 
     /// Leaves out the keys whose value is 0, as Tarantool does.

@@ -8,6 +8,9 @@ use std::ops::Range;
 use super::msgpack::{self, Malformed, Reader};
 use super::{Dml, Header, Kind, Lsn, Result, Row, key};
 
+/// A transaction from a peer is held in memory whole before any of it is used.
+pub const MAX_TRANSACTION_SIZE: usize = 1 << 30;
+
 #[derive(Debug, Default)]
 pub struct Rows {
     bytes: Vec<u8>,

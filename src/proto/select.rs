@@ -51,6 +51,12 @@ pub struct Query<'a> {
 
 impl<'a> Query<'a> {
     pub const EQ: u8 = 0;
+    pub const REQ: u8 = 1;
+    pub const ALL: u8 = 2;
+    pub const LT: u8 = 3;
+    pub const LE: u8 = 4;
+    pub const GE: u8 = 5;
+    pub const GT: u8 = 6;
 
     /// For every tuple whose key starts with `key`.
     pub fn by_key(space: SpaceId, index: IndexId, key: &'a [u8]) -> Self {

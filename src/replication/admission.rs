@@ -1,4 +1,4 @@
-//! Whether a peer's JOIN or SUBSCRIBE is served.
+//! Whether a peer's request to replicate is served.
 
 use crate::proto::replication::Attach;
 use crate::proto::{Code, Error, InstanceUuid, Result, Version};
@@ -7,13 +7,19 @@ use crate::storage::schema::Membership;
 
 /// Each relay is a thread. There are at most 31 members; the rest is for nodes that are joining.
 const MAX_RELAYS: usize = 64;
+/// Counted apart, so that they never keep a member out.
+const MAX_ANONYMOUS_RELAYS: usize = 1024;
 
 pub struct Master<'a> {
     pub instance: InstanceUuid,
     pub membership: &'a Membership,
     pub wal_mode: WalMode,
-    /// The peers that have a relay now.
+    pub is_anonymous: bool,
+    /// It leaves some spaces out.
+    pub is_partial: bool,
+    /// The peers that have a relay now, and how many of them are anonymous.
     pub served: &'a [InstanceUuid],
+    pub anonymous_count: usize,
 }
 
 pub fn admit(master: &Master, request: &Attach) -> Result<()> {
@@ -29,6 +35,21 @@ pub fn admit(master: &Master, request: &Attach) -> Result<()> {
     if master.wal_mode == WalMode::None {
         return Err(Code::UNSUPPORTED.error("Replication does not support wal_mode = 'none'"));
     }
+    if master.is_partial {
+        return Err(
+            Code::UNSUPPORTED.error("A replica with replication_spaces does not support followers")
+        );
+    }
+    if master.is_anonymous && !request.is_anonymous() {
+        return Err(
+            Code::UNSUPPORTED.error("Anonymous replica does not support non-anonymous followers")
+        );
+    }
+    if request.is_anonymous() && master.membership.id_of(peer).is_some() {
+        return Err(
+            Code::PROTOCOL.error("Can't subscribe an anonymous replica having an ID assigned")
+        );
+    }
     if let Attach::Subscribe(subscribe) = request {
         if let (Some(ours), Some(theirs)) = (master.membership.replicaset, subscribe.replicaset)
             && ours != theirs
@@ -36,7 +57,7 @@ pub fn admit(master: &Master, request: &Attach) -> Result<()> {
             return Err(Error::other_replicaset(ours, theirs));
         }
         // Its registration may be on its way here from another member, so this is no final no.
-        if master.membership.id_of(peer).is_none() {
+        if master.membership.id_of(peer).is_none() && !subscribe.is_anonymous {
             let text = format!("Can't subscribe non-anonymous replica {peer} until join is done");
             return Err(Code::TOO_EARLY_SUBSCRIBE.error(text));
         }
@@ -44,9 +65,18 @@ pub fn admit(master: &Master, request: &Attach) -> Result<()> {
     if master.served.contains(&peer) {
         return Err(Code::CFG.error("Incorrect value for option 'replication': duplicate connection with the same replica UUID"));
     }
-    if master.served.len() >= MAX_RELAYS {
-        return Err(Code::LOADING
-            .error(format!("This node already serves {MAX_RELAYS} replicas; try again later")));
+    let (count, limit, kind) = match request.is_anonymous() {
+        true => (
+            master.anonymous_count,
+            MAX_ANONYMOUS_RELAYS,
+            "anonymous replicas; follow one of them, or",
+        ),
+        false => (master.served.len() - master.anonymous_count, MAX_RELAYS, "replicas;"),
+    };
+    if count >= limit {
+        return Err(
+            Code::LOADING.error(format!("This node already serves {limit} {kind} try again later"))
+        );
     }
     Ok(())
 }

@@ -34,6 +34,25 @@ pub fn choose(
         .iter()
         .enumerate()
         .filter_map(|(position, answer)| Some((position, answer.as_ref().ok()?)));
+    if config.replication_anon {
+        let sources = reached.filter(|(_, (uuid, ballot))| *uuid != own && ballot.is_booted);
+        let problems = answers.iter().zip(&config.replication);
+        let mut problems = problems
+            .filter_map(|(answer, address)| Some(format!("{address}: {}", answer.as_ref().err()?)));
+        // Then by a different order on each replica, which spreads them over the members.
+        return match sources.min_by_key(|(_, (uuid, ballot))| {
+            (ballot.is_anonymous, uuid.0.as_u128() ^ own.0.as_u128())
+        }) {
+            Some((position, _)) => Choice::Join(position),
+            None => Choice::Wait(format!(
+                "waiting for {}",
+                problems.next().unwrap_or(
+                    "a member in 'replication', since an anonymous replica founds no replica set"
+                        .into()
+                )
+            )),
+        };
+    }
     let peers = reached.clone().filter(|(_, (uuid, ballot))| *uuid != own && !ballot.is_anonymous);
 
     // Everyone picks the same member if they can, since two members could hand out the same id.
@@ -137,6 +156,16 @@ mod tests {
         let read_only =
             Ok((uuid(4), Ballot { is_configured_read_only: true, ..Ballot::default() }));
         assert_eq!(choice(&[], &[empty(OWN), read_only], false), Choice::Found);
+    }
+
+    #[test]
+    fn an_anonymous_node_fetches_from_any_member_and_never_founds() {
+        let anonymous = [("replication_anon", "true")];
+        assert_eq!(choice(&anonymous, &[down(), member(9, true)], false), Choice::Join(1));
+        assert!(
+            waits(choice(&anonymous, &[], true))
+                && waits(choice(&anonymous, &[empty(OWN), empty(6)], true))
+        );
     }
 
     #[test]

@@ -39,6 +39,8 @@ pub enum ReadOnly {
         witness: Witness,
     },
     Removed,
+    /// It has no id, and never had one.
+    Anonymous,
 }
 
 impl ReadOnly {
@@ -49,6 +51,7 @@ impl ReadOnly {
             Self::Orphan | Self::MissingOwnRows { .. } => "orphan",
             Self::Diverged { .. } => "diverged",
             Self::Removed => "removed",
+            Self::Anonymous => "anonymous",
         }
     }
 }
@@ -83,6 +86,7 @@ impl fmt::Display for ReadOnly {
                 "it lost rows and has used their LSNs again from {since} on, so its data differs from that of {witness}; \
                  export both, keep one, and empty the other's directory to join again"
             ),
+            Self::Anonymous => f.write_str("it is an anonymous replica; write to a member, or turn replication_anon off and let it register"),
             Self::Removed => {
                 f.write_str("it was deleted from _cluster; empty its data directory to join again")
             }
@@ -99,6 +103,7 @@ impl From<ReadOnly> for Error {
 #[derive(Debug, Default)]
 pub struct Gate {
     pub is_orphan: bool,
+    pub is_anonymous: bool,
     /// The highest own LSN known to exist elsewhere.
     claim: Option<(Lsn, Witness)>,
     /// Set for good once a claim has come too late.
@@ -122,7 +127,8 @@ impl Gate {
 
     /// What keeps this node from writing even where the operator allows it.
     pub fn hazard(&self, own: Option<ReplicaId>, vclock: &Vclock) -> Result<ReplicaId, ReadOnly> {
-        let own = own.ok_or(ReadOnly::Removed)?;
+        let own =
+            own.ok_or(if self.is_anonymous { ReadOnly::Anonymous } else { ReadOnly::Removed })?;
         if let (Some(since), Some((_, witness))) = (self.diverged_since, &self.claim) {
             return Err(ReadOnly::Diverged { since, witness: witness.clone() });
         }

@@ -2,10 +2,8 @@
 
 use std::mem;
 
-use crate::proto::{Code, Lsn, ReplicaId, Result, RowRef, Rows};
+use crate::proto::{Code, Lsn, MAX_TRANSACTION_SIZE, ReplicaId, Result, RowRef, Rows};
 
-/// A transaction is held in memory whole before any of it is applied.
-const MAX_TRANSACTION_SIZE: usize = 1 << 30;
 /// After a larger batch, no room is prepared for another like it.
 const MAX_PREPARED: usize = 1 << 20;
 

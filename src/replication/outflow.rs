@@ -108,8 +108,14 @@ mod tests {
     fn outflow(from: &str, held: &str, filter: &[u64]) -> Outflow {
         let filter = filter.iter().filter_map(|id| ReplicaId::new(*id)).collect();
         let (instance, vclock) = (InstanceUuid::random(), from.parse().unwrap());
-        let request =
-            Subscribe { replicaset: None, instance, vclock, version: Version::OURS, filter };
+        let request = Subscribe {
+            replicaset: None,
+            instance,
+            vclock,
+            version: Version::OURS,
+            filter,
+            is_anonymous: false,
+        };
         Outflow::subscribed(&request, ReplicaId::new(2).unwrap(), &held.parse().unwrap(), SyncId(0))
     }
 

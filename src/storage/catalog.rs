@@ -7,18 +7,57 @@ use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::pending::Change;
-use super::schema::{Access, Binding, Membership, Scope, Sequence, system};
+use super::schema::{Access, Binding, Engine, Membership, Scope, Sequence, SpaceDef, system};
 use super::space::Space;
 use super::tuple::Tuple;
-use crate::proto::msgpack::{Encode, Token};
+use crate::proto::msgpack::Encode;
 use crate::proto::{
     Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Vclock,
 };
+
+/// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
+#[derive(Debug, Default, Clone)]
+pub struct Selection(Option<Arc<[String]>>);
+
+impl Selection {
+    /// No names stand for all.
+    pub fn of(names: &[String]) -> Self {
+        Self((!names.is_empty()).then(|| names.into()))
+    }
+
+    #[inline]
+    pub fn is_partial(&self) -> bool {
+        self.0.is_some()
+    }
+
+    #[inline]
+    pub fn has(&self, space: &SpaceDef) -> bool {
+        self.0.as_ref().is_none_or(|names| {
+            system::contains(space.id)
+                || space.scope != Scope::Replicated
+                || names.contains(&space.name)
+        })
+    }
+
+    /// Such a space must not pass for an empty one.
+    #[inline]
+    pub fn check(&self, space: &SpaceDef) -> Result<()> {
+        if self.has(space) {
+            return Ok(());
+        }
+        Err(Code::NO_SUCH_SPACE.error(format!(
+            "Space '{}' is not held by this replica: it is not in replication_spaces",
+            space.name
+        )))
+    }
+}
 
 /// A clone costs a few reference counts for each index, and later changes do not reach it.
 #[derive(Default, Clone)]
 pub struct Catalog {
     spaces: HashMap<SpaceId, Space>,
+    ids: Arc<HashMap<String, SpaceId>>,
+    pub selection: Selection,
     /// The last value of each sequence. `_sequence_data` has only those that were set outright.
     sequence_values: Arc<BTreeMap<SequenceId, i64>>,
     /// The sum of [`Space::memory`].
@@ -51,10 +90,12 @@ impl Catalog {
     /// Adds, replaces or removes a space, and returns the one that had the id.
     pub fn install(&mut self, id: SpaceId, space: Option<Space>) -> Option<Space> {
         self.memory += space.as_ref().map_or(0, Space::memory);
-        let old = match space {
-            Some(space) => self.spaces.insert(id, space),
-            None => self.spaces.remove(&id),
-        };
+        let ids = Arc::make_mut(&mut self.ids);
+        let old = self.spaces.remove(&id).inspect(|old| _ = ids.remove(&old.def.name));
+        if let Some(space) = space {
+            ids.insert(space.def.name.clone(), id);
+            self.spaces.insert(id, space);
+        }
         self.memory -= old.as_ref().map_or(0, Space::memory);
         old
     }
@@ -69,7 +110,8 @@ impl Catalog {
                 });
                 assert!(undone.is_ok(), "changes are undone newest first, so the space is there");
             }
-            Change::Space { id, before } => _ = self.install(*id, before.as_deref().cloned()),
+            Change::End { .. } => {}
+            Change::Space { id, before, .. } => _ = self.install(*id, before.as_deref().cloned()),
             Change::Sequence { id, before } => _ = self.set_sequence_value(*id, *before),
         }
     }
@@ -84,13 +126,17 @@ impl Catalog {
         index.get(&index.order.exact(Vec::new().array(1).raw(key)).ok()?)
     }
 
+    #[inline]
     pub fn space_named(&self, name: &str) -> Result<&Space> {
-        const BY_NAME: u32 = 2;
-        match self.look_up(system::SPACE, BY_NAME, Vec::new().str(name)).map(|tuple| tuple.field(0))
-        {
-            Some(Token::Uint(id)) => self.space(SpaceId(id as u32)),
-            _ => Err(no_such_space(name)),
-        }
+        self.ids.get(name).and_then(|id| self.find(*id)).ok_or_else(|| no_such_space(name))
+    }
+
+    /// The space that holds the tuples of the one with this name, which may be a system view.
+    #[inline]
+    pub fn source_named(&self, name: &str) -> Result<&Space> {
+        let space = self.space_named(name)?;
+        self.selection.check(&space.def)?;
+        if let Engine::View { source } = space.def.engine { self.space(source) } else { Ok(space) }
     }
 
     pub fn collation(&self, id: u32) -> Option<&Tuple> {

@@ -45,11 +45,16 @@ pub fn export(
             write!(out, "\"hex\": \"{}\"", hex::encode(tuple.bytes))?;
         } else {
             write!(out, "\"name\": {}, \"tuple\": ", serde_json::Value::from(tuple.space_name))?;
-            write_value(tuple.bytes, 0, out)?;
+            write_json(tuple.bytes, out)?;
         }
         out.write_all(b"}\n")?;
     }
     Ok(out.flush()?)
+}
+
+/// Writes one MessagePack value.
+pub fn write_json(value: &[u8], out: &mut dyn Write) -> io::Result<()> {
+    write_value(value, 0, out)
 }
 
 /// The next `count` values.

@@ -1,9 +1,9 @@
 //! Building a database from the tuples of a snapshot, a join or a bootstrap.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::catalog::Catalog;
+use super::catalog::{Catalog, Selection};
 use super::database::Database;
 use super::ddl;
 use super::schema::{IndexDef, SpaceDef, bootstrap, integer, system};
@@ -19,6 +19,9 @@ use crate::proto::{
 #[derive(Default)]
 pub struct Loader {
     tuples: BTreeMap<SpaceId, Vec<Tuple>>,
+    selection: Selection,
+    /// The spaces that have turned out to be outside it.
+    left_out: BTreeSet<SpaceId>,
 }
 
 impl Loader {
@@ -33,6 +36,11 @@ impl Loader {
             loader.add(space, &tuple);
         }
         loader
+    }
+
+    /// For rows in which each space's definition comes before its tuples.
+    pub fn selecting(selection: Selection) -> Self {
+        Self { selection, ..Self::default() }
     }
 
     /// For rows that were parsed from a file's block.
@@ -72,6 +80,15 @@ impl Loader {
 
     #[inline]
     fn add(&mut self, space: SpaceId, tuple: &[u8]) {
+        if self.selection.is_partial() {
+            if self.left_out.contains(&space) {
+                return;
+            }
+            let def = (space == system::SPACE)
+                .then(|| SpaceDef::parse(&Tuple::new(tuple)).ok())
+                .flatten();
+            self.left_out.extend(def.filter(|def| !self.selection.has(def)).map(|def| def.id));
+        }
         self.tuples.entry(space).or_default().push(Tuple::new(tuple));
     }
 
@@ -127,6 +144,7 @@ impl Loader {
                 Code::NO_SUCH_SPACE.error(format!("Space '{id}' has tuples but no definition"))
             );
         }
+        catalog.selection = self.selection;
         Database::new(catalog, instance, vclock)
     }
 }

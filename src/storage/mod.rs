@@ -13,11 +13,13 @@ mod index;
 mod journal;
 mod key;
 mod loader;
+mod mirror;
 mod path;
 mod pending;
 mod prefetch;
 pub mod schema;
 mod select;
+mod shape;
 mod space;
 mod tree;
 mod tuple;
@@ -25,12 +27,20 @@ mod update;
 mod warm;
 mod workers;
 
-pub use catalog::ReadView;
+pub use catalog::{ReadView, Selection};
 pub use database::{
-    Backlog, Database, Mark, OnConflict, Transaction, TransactionMemory, Undecided, Visibility,
+    Atomic, Backlog, Database, Mark, OnConflict, Transaction, TransactionMemory, Undecided,
+    Visibility,
 };
 pub use dml::{Quota, Writer};
+pub use field::FieldType;
+pub use index::{Index, Span};
 pub use loader::Loader;
-pub use tuple::slab_memory;
+pub use mirror::{Committed, Mirror};
+pub use pending::Change;
+pub use shape::{Shape, Shapes};
+pub use space::Space;
+pub use tree::Direction;
+pub use tuple::{Tuple, slab_memory};
 pub use update::Dialect;
 pub use warm::{Touch, WARM_BATCH};

@@ -14,7 +14,7 @@ use super::key::{Entry, Like};
 use super::space::Space;
 use super::tree::{Sought, Tree};
 use super::tuple::Tuple;
-use crate::proto::{SequenceId, SpaceId};
+use crate::proto::{Lsn, ReplicaId, SequenceId, SpaceId, Timestamp};
 
 pub enum Change {
     Tuple {
@@ -26,10 +26,17 @@ pub enum Change {
     Space {
         id: SpaceId,
         before: Option<Box<Space>>,
+        after: Option<Box<Space>>,
     },
     Sequence {
         id: SequenceId,
         before: Option<i64>,
+    },
+    /// A transaction ends here, with this row. Noted only while commits are being recorded.
+    End {
+        origin: ReplicaId,
+        lsn: Lsn,
+        time: Timestamp,
     },
 }
 
@@ -49,6 +56,8 @@ pub struct Pending {
     shadowed: usize,
     /// While a schema change is pending, readers get this copy with everything undone instead.
     settled: Option<Catalog>,
+    /// The changes that have committed since they were last taken, if they are wanted.
+    pub recorded: Option<Vec<Change>>,
 }
 
 /// The difference between a space's indexes and its committed content.
@@ -158,15 +167,17 @@ impl Pending {
         }
         for change in self.changes.drain(..len) {
             self.schema_changes -= usize::from(matches!(change, Change::Space { .. }));
-            if self.shadowed == 0 {
-                continue;
+            if self.shadowed > 0 {
+                self.shadowed -= 1;
+                if let Change::Tuple { space, old, new } = &change
+                    && let (Some(shadow), Some(space)) =
+                        (self.shadows.get_mut(space), catalog.find(*space))
+                {
+                    shadow.remove(space, old.as_ref(), new.as_ref());
+                }
             }
-            self.shadowed -= 1;
-            if let Change::Tuple { space, old, new } = change
-                && let (Some(shadow), Some(space)) =
-                    (self.shadows.get_mut(&space), catalog.find(space))
-            {
-                shadow.remove(space, old.as_ref(), new.as_ref());
+            if let Some(recorded) = &mut self.recorded {
+                recorded.push(change);
             }
         }
     }

@@ -33,6 +33,7 @@ pub fn select(
 ) -> Result<()> {
     let asked = visible.catalog.space(request.space)?;
     access.check_space(user, Privileges::READ, &asked.def)?;
+    visible.catalog.selection.check(&asked.def)?;
     let space = match asked.def.engine {
         Engine::View { source } => asked.index(request.index).and(visible.catalog.space(source))?,
         _ => asked,

@@ -33,6 +33,12 @@ enum Place<'a> {
 }
 
 impl<'a> Touch<'a> {
+    /// A write of `tuple`, or of another with its key.
+    #[inline]
+    pub fn writing(space: SpaceId, tuple: &'a [u8]) -> Self {
+        Self { space, index: IndexId::PRIMARY, place: Place::Tuple(tuple), is_write: true }
+    }
+
     #[inline]
     pub fn of(command: &'a Command) -> Option<Self> {
         match command {
@@ -73,9 +79,7 @@ fn descent<'a>(index: &'a Index, place: Place<'a>) -> Option<Descent<'a>> {
 
 /// For tuples that are about to be put into `space`.
 pub fn warm_tuples<'a>(space: &'a Space, tuples: impl Iterator<Item = &'a [u8]>) {
-    let (id, index) = (space.def.id, IndexId::PRIMARY);
-    let touch = |tuple| Touch { space: id, index, place: Place::Tuple(tuple), is_write: true };
-    warm(tuples.map(touch), |_| Some(space));
+    warm(tuples.map(|tuple| Touch::writing(space.def.id, tuple)), |_| Some(space));
 }
 
 /// Takes the first [`WARM_BATCH`] of `touches`, but for those that are given no space.

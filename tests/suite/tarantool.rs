@@ -3,12 +3,19 @@
 use std::fs;
 
 use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
+use crate::examples::two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
+use crate::library::client::{
+    the_client_pipelines_the_same_reads_and_writes_as_an_embedded_node,
+    the_clients_stream_keeps_a_copy_through_a_restart_of_its_server,
+};
+use crate::library::schema::a_declared_schema_works_and_declaring_it_again_writes_nothing;
 use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
 use crate::support::server::{Program, uris};
 use crate::support::*;
-use crate::{fixtures, gaps, growing_xlog, own_rows, reconfiguration};
+use crate::tail::tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone;
+use crate::{anonymous, fixtures, gaps, growing_xlog, own_rows, reconfiguration};
 
 macro_rules! with_both_releases {
     ($($test:ident),* $(,)?) => {
@@ -48,7 +55,22 @@ with_both_releases!(
     an_sql_default_is_not_taken_for_a_value,
     a_synchronous_write_stops_the_link_instead_of_being_shown_unconfirmed,
     a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical,
+    lycosa_follows_tarantool_without_an_id_and_later_registers,
+    tarantool_follows_lycosa_without_an_id_and_later_registers,
+    a_declared_schema_works_and_declaring_it_again_writes_nothing,
+    the_client_pipelines_the_same_reads_and_writes_as_an_embedded_node,
+    the_clients_stream_keeps_a_copy_through_a_restart_of_its_server,
+    tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone,
+    two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change,
 );
+
+fn lycosa_follows_tarantool_without_an_id_and_later_registers(tarantool: Program) {
+    anonymous::follows_without_an_id_and_later_registers(tarantool, Program::Lycosa);
+}
+
+fn tarantool_follows_lycosa_without_an_id_and_later_registers(tarantool: Program) {
+    anonymous::follows_without_an_id_and_later_registers(Program::Lycosa, tarantool);
+}
 
 fn join_under_load(master: Program, replica: Program) {
     let master = Server::new(master).with_space();

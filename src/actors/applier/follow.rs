@@ -8,14 +8,17 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore, watch};
 
-use super::Upstream;
-use crate::actors::manager::{Clearance, Identified, LinkChanged, LinkSubscribed};
+use super::{Upstream, join};
+use crate::actors::manager::{
+    Clearance, Identified, LinkChanged, LinkSubscribed, RegisterAnswered,
+};
 use crate::actors::store::{Apply, Feed, PeerHolds};
 use crate::actors::{Core, now, stopping};
-use crate::client::{Client, Connection, Inbox, Outbox};
+use crate::client::{Connection, Inbox, Outbox, Remote};
 use crate::config::Address;
 use crate::proto::replication::{Position, Subscribe, Subscribed, heartbeat_number};
 use crate::proto::{Code, Error, Kind, Lsn, ReplicaId, Row, SyncId, Timestamp, Vclock, Version};
+use crate::replication::enrolment::{Approach, Registrar};
 use crate::replication::inflow::Inflow;
 use crate::replication::links::{Failure, LinkId, LinkState, Peer};
 use crate::storage::Dialect;
@@ -43,20 +46,36 @@ pub struct Attempt {
 impl Attempt {
     pub async fn run(self) -> Result<Infallible, Failure> {
         let Self { core, link, address, .. } = &self;
-        let mut client = Client::greeted(address, core.config().patience()).await?;
+        let mut client = Remote::greeted(address, core.config().patience()).await?;
         let (uuid, version) = (client.greeting.instance, client.greeting.version);
-        let peer = Peer {
+        let ballot = client.ballot().await?;
+        let peer = Peer { uuid, is_own: uuid == core.instance, is_empty: !ballot.is_booted };
+        let is_writable = !ballot.is_read_only && !ballot.is_configured_read_only;
+        let registrar = Registrar {
             uuid,
-            is_own: uuid == core.instance,
-            is_empty: !client.ballot().await?.is_booted,
+            is_writable,
+            lists_this_node: ballot.members.contains(&core.instance),
         };
-        let Some(Clearance { replicaset, unsettled }) =
-            core.manager.send(Identified { link: *link, peer }).await.map_err(|_| stopping())?
+        let Some(Clearance { replicaset, approach, unsettled }) = core
+            .manager
+            .send(Identified { link: *link, peer, registrar })
+            .await
+            .map_err(|_| stopping())?
         else {
             // The manager is closing this link.
             return std::future::pending().await;
         };
         client.log_in(address).await?;
+        match approach {
+            Approach::Register => self.register(&mut client).await?,
+            Approach::Wait => {
+                return Err(Code::LOADING
+                    .error("waiting for a writable member to register this node")
+                    .into());
+            }
+            Approach::Member | Approach::Anonymous => {}
+        }
+        let is_anonymous = approach == Approach::Anonymous;
 
         // This node's own id is never filtered out: whether it has lost rows, only the peer can tell.
         let (instance, vclock) = (core.instance, core.position().vclock);
@@ -66,11 +85,25 @@ impl Attempt {
             vclock,
             version: Version::OURS,
             filter: Vec::new(),
+            is_anonymous,
         };
         let Subscribed { master, replicaset: theirs, vclock: offered, .. } =
             Subscribed::decode(&client.request(|out| request.encode(out)).await?)?;
         if let Some(theirs) = theirs.filter(|theirs| *theirs != replicaset) {
             return Err(Error::other_replicaset(replicaset, theirs).into());
+        }
+        // A member's position turns its master read-only. Nobody heeds an anonymous replica's.
+        if is_anonymous
+            && master != ReplicaId::LOCAL
+            && request.vclock.get(master) > offered.get(master)
+        {
+            let error = Code::PROTOCOL.error(format!(
+                "The nodes have diverged: this replica has the master's rows up to LSN {}, and the master only to {}; \
+                 unless the master gets them back before it writes, start this replica afresh",
+                request.vclock.get(master),
+                offered.get(master)
+            ));
+            return Err(if is_writable { Failure::Row(error) } else { Failure::Link(error) });
         }
         core.store.do_send(PeerHolds { peer: uuid, vclock: offered.clone() });
         core.manager.do_send(LinkSubscribed { link: *link, peer_id: master });
@@ -99,6 +132,20 @@ impl Attempt {
         // refused explains more than the broken connection that may have followed.
         _ = subscription.credits.acquire_many(CREDIT as u32).await;
         Err(outcomes.borrow().clone().err().unwrap_or(failure))
+    }
+
+    async fn register(&self, remote: &mut Remote) -> Result<(), Error> {
+        let core = &self.core;
+        let outcome = join::register(remote, core.instance, core.position().vclock).await;
+        let has_id = match outcome.as_ref().map_err(|error| error.code) {
+            Ok(()) | Err(Code::REPLICA_NOT_ANON) => true,
+            Err(Code::READONLY | Code::ACCESS_DENIED | Code::REPLICA_MAX | Code::UNSUPPORTED) => {
+                false
+            }
+            Err(_) => return outcome,
+        };
+        core.manager.do_send(RegisterAnswered { has_id });
+        outcome
     }
 }
 
@@ -226,7 +273,7 @@ impl Subscription<'_> {
                 tokio::time::sleep(core.config().replication_timeout.min(Duration::from_secs(1)))
                     .await;
                 let ballot =
-                    Client::greeted(address, core.config().patience()).await?.ballot().await?;
+                    Remote::greeted(address, core.config().patience()).await?.ballot().await?;
                 if ballot.vclock.get(own)
                     > self.offered.get(own).max(core.position().vclock.get(own))
                 {

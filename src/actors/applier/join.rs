@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use tracing::info;
 
-use crate::client::{Client, Inbox};
+use crate::client::{Connection, Inbox, Remote};
 use crate::config::Address;
-use crate::proto::replication::{Join, Position};
+use crate::proto::replication::{Attach, Join, Position};
 use crate::proto::{Code, Error, InstanceUuid, Kind, Result, RowRef, Vclock};
 use crate::replication::inflow::Inflow;
-use crate::storage::{Database, Dialect, Loader, OnConflict, Visibility};
+use crate::storage::{Database, Dialect, Loader, OnConflict, Selection, Visibility};
 
 /// A join has no heartbeats, and a master may pause between its stages.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -37,17 +37,46 @@ impl From<Error> for JoinFailure {
     }
 }
 
-pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, JoinFailure> {
-    let mut client = Client::logged_in(address, PATIENCE).await?;
-    let start =
-        Position::decode(&client.request(|out| Join { instance, name: None }.encode(out)).await?)?
-            .vclock;
+/// The first stage of a join, which is all of an anonymous replica's. Also returns the position in its last row.
+async fn load(
+    address: &Address,
+    request: Attach,
+    selection: Selection,
+) -> Result<(Remote, Database, Vclock), JoinFailure> {
+    let mut remote = Remote::logged_in(address, PATIENCE).await?;
+    let start = Position::decode(&remote.request(|out| request.encode(out)).await?)?.vclock;
     info!(vclock = %start, "joining {address}");
-    let (inbox, dialect) = (&mut client.connection.inbox, Dialect::from(client.greeting.version));
+    let mut loader = Loader::selecting(selection);
+    let end = stage(&mut remote.connection.inbox, |row| loader.add_row(row)).await?;
+    Ok((remote, loader.finish(request.instance(), start).map_err(JoinFailure::Data)?, end))
+}
 
-    let mut loader = Loader::default();
-    let registered = stage(inbox, |row| loader.add_row(row)).await?;
-    let mut database = loader.finish(instance, start).map_err(JoinFailure::Data)?;
+pub async fn fetch(
+    address: &Address,
+    instance: InstanceUuid,
+    selection: Selection,
+) -> Result<Joined, JoinFailure> {
+    let (_, database, _) = load(address, Attach::Fetch(instance), selection).await?;
+    Ok(Joined { database, was_member: false })
+}
+
+/// Asks for an id. The rows that come with it are dropped, and fetched by the subscription that
+/// follows: Tarantool 2.6 would leave out those that this node has not had yet.
+pub async fn register(remote: &mut Remote, instance: InstanceUuid, vclock: Vclock) -> Result<()> {
+    let Connection { inbox, outbox } = &mut remote.connection;
+    Attach::Register(Join { instance, name: None }, vclock).encode(&mut outbox.buffer);
+    outbox.flush(PATIENCE).await?;
+    stage(inbox, |_| Ok(()))
+        .await
+        .map(drop)
+        .map_err(|(JoinFailure::Link(error) | JoinFailure::Data(error))| error)
+}
+
+pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, JoinFailure> {
+    let request = Attach::Join(Join { instance, name: None });
+    let (mut remote, mut database, registered) =
+        load(address, request, Selection::default()).await?;
+    let (inbox, dialect) = (&mut remote.connection.inbox, Dialect::from(remote.greeting.version));
     let was_member = database.own_id(Visibility::Latest).is_some();
 
     let mut inflow = Inflow::default();

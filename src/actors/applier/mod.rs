@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::manager::LinkChanged;
 use super::{Core, Vital};
 use crate::config::Address;
-use crate::proto::{Lsn, ReplicaId, Vclock};
+use crate::proto::{Code, Lsn, ReplicaId, Vclock};
 use crate::replication::links::{Failure, LinkId, LinkState};
 use follow::Attempt;
 
@@ -52,6 +52,11 @@ pub struct FetchOwnRows {
 pub struct RetryNow {
     pub unless_within: Duration,
 }
+
+/// The node wants an id now, which an anonymous subscription cannot get it.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Reconnect;
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -133,6 +138,15 @@ impl Handler<FetchOwnRows> for Applier {
             ctx.cancel_future(self.running);
             self.failed(follow::stale_subscription(), ctx);
         }
+    }
+}
+
+impl Handler<Reconnect> for Applier {
+    type Result = ();
+
+    fn handle(&mut self, _: Reconnect, ctx: &mut Context<Self>) {
+        ctx.cancel_future(self.running);
+        self.failed(Code::LOADING.error("subscribing again, to be registered").into(), ctx);
     }
 }
 

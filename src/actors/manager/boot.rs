@@ -7,18 +7,19 @@ use tracing::{info, warn};
 
 use super::{Loading, Standing, StartReplication};
 use crate::actors::Core;
-use crate::actors::applier::join::{JoinFailure, Joined, join};
+use crate::actors::applier::join::{JoinFailure, Joined, fetch, join};
 use crate::actors::checkpointer::{StartCheckpoints, blocking, write_snapshot};
 use crate::actors::store::Open;
 use crate::actors::wal_writer::OpenLog;
-use crate::client::Client;
+use crate::client::Remote;
 use crate::config::{Address, Config, Secret};
-use crate::proto::{self, Code, ReplicasetUuid, Vclock};
+use crate::proto::{self, Code, ReplicaId, ReplicasetUuid, Vclock};
 use crate::replication::bootstrap::{Answer, Choice, choose};
 use crate::replication::links::Quorum;
+use crate::storage::files::anonymous::{self, Mark};
 use crate::storage::files::recovery::{self, Loss, Recovered};
 use crate::storage::files::{FileError, FileKind};
-use crate::storage::{Database, Loader, Visibility};
+use crate::storage::{Database, Loader, Selection, Visibility};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BootError {
@@ -38,8 +39,23 @@ pub enum BootError {
     )]
     OtherReplicaset { expected: ReplicasetUuid, found: ReplicasetUuid },
 
+    #[error(
+        "this node is member {0} of its replica set, and cannot turn anonymous; remove replication_anon, or empty its data directory"
+    )]
+    Registered(ReplicaId),
+
+    #[error(
+        "the data directory holds {}, but replication_spaces asks for {}; set the option as it was, or empty the directory to fetch the data again",
+        describe(.held), describe(.asked)
+    )]
+    OtherSelection { held: Mark, asked: Mark },
+
     #[error("an actor died while the node was loading")]
     Died(#[from] actix::MailboxError),
+}
+
+fn describe(Mark { spaces }: &Mark) -> String {
+    if spaces.is_empty() { "every space".into() } else { format!("only {spaces:?}") }
 }
 
 struct Loaded {
@@ -53,7 +69,7 @@ struct Loaded {
 /// that is either empty or recoverable.
 pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result<(), BootError> {
     let started = Instant::now();
-    let Loaded { database, quorum, loss } =
+    let Loaded { mut database, quorum, loss } =
         if has_files { recover(core).await? } else { bootstrap(core).await? };
     let (config, membership) = (core.config(), database.membership(Visibility::Committed).clone());
     if let (Some(expected), Some(found)) = (config.replicaset_uuid, membership.replicaset)
@@ -61,14 +77,14 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
     {
         return Err(BootError::OtherReplicaset { expected, found });
     }
+    let is_anonymous = check_anonymity(core, &mut database, has_files)?;
     if !has_files {
-        report(
-            core,
-            "writing the first snapshot",
-            Standing { is_member: true, ..core.standing.borrow().clone() },
-        );
-        write_snapshot(core, database.view()).await?;
-        core.directory.forget_joiner()?;
+        let standing = Standing { is_member: true, ..core.standing.borrow().clone() };
+        report(core, "writing the first snapshot", standing);
+        if let Some(directory) = &core.directory {
+            write_snapshot(core, database.view()).await?;
+            directory.forget_joiner()?;
+        }
     }
     let vclock = database.vclock(Visibility::Committed).clone();
     let wal_io = core.wal.send(OpenLog(vclock.clone())).await??;
@@ -85,6 +101,9 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         Some(id) => {
             info!(%id, uuid = %core.instance, %vclock, "ready in {:.2?}", started.elapsed())
         }
+        None if is_anonymous => {
+            info!(uuid = %core.instance, %vclock, "ready in {:.2?}, as an anonymous replica", started.elapsed())
+        }
         None => {
             warn!(uuid = %core.instance, %vclock, "ready, but read-only: this node is not in _cluster")
         }
@@ -97,9 +116,46 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
     }
     // With no await between them: the manager shares this thread, so it has its message before any
     // that the Store sends it, and the Store has its own before any applier starts.
-    core.manager.do_send(StartReplication { membership, quorum, former_followers, wal_io });
-    core.store.do_send(Open { database, is_orphan: quorum.is_some(), loss, default_memory });
-    Ok(())
+    core.manager.do_send(StartReplication {
+        membership,
+        quorum,
+        former_followers,
+        wal_io,
+        is_anonymous,
+    });
+    Ok(core
+        .store
+        .send(Open { database, is_orphan: quorum.is_some(), is_anonymous, loss, default_memory })
+        .await?)
+}
+
+/// Compares the options with what the directory is, and records that. Returns whether the node is an
+/// anonymous replica, which it stays until it has an id.
+fn check_anonymity(
+    core: &Core,
+    database: &mut Database,
+    has_files: bool,
+) -> Result<bool, BootError> {
+    let (config, own) = (core.config(), database.own_id(Visibility::Committed));
+    let asked = Mark { spaces: config.replication_spaces.iter().cloned().collect() };
+    let found =
+        core.directory.as_deref().filter(|_| has_files).map(anonymous::load).transpose()?.flatten();
+    let held = found.clone().unwrap_or(Mark { spaces: Default::default() });
+    if has_files && held != asked {
+        return Err(BootError::OtherSelection { held, asked });
+    }
+    if let Some(id) = own.filter(|_| config.replication_anon) {
+        return Err(BootError::Registered(id));
+    }
+    database.hold_only(Selection::of(&config.replication_spaces));
+    for name in asked.spaces.iter().filter(|name| !database.has_space(name)) {
+        warn!("replication_spaces names {name:?}, which does not exist yet");
+    }
+    let mark = (own.is_none() && (config.replication_anon || found.is_some())).then_some(asked);
+    if let Some(directory) = core.directory.as_ref().filter(|_| !has_files || mark != found) {
+        anonymous::store(directory, mark.as_ref())?;
+    }
+    Ok(mark.is_some())
 }
 
 fn report(core: &Core, activity: &str, standing: Standing) {
@@ -107,7 +163,8 @@ fn report(core: &Core, activity: &str, standing: Standing) {
 }
 
 async fn recover(core: &Core) -> Result<Loaded, BootError> {
-    let newest = |kind| core.directory.vclock_of(kind, core.directory.list(kind).ok()?.pop()?).ok();
+    let directory = core.directory()?;
+    let newest = |kind| directory.vclock_of(kind, directory.list(kind).ok()?.pop()?).ok();
     let recovering_to =
         newest(FileKind::Xlog).or_else(|| newest(FileKind::Snapshot)).unwrap_or_default();
     report(
@@ -121,9 +178,11 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
         has_peers: !config.replication.is_empty(),
     };
     let Recovered { database, loss } =
-        blocking(core, move |core| recovery::recover(&core.directory, options, &core.cancel))
+        blocking(core, move |core| recovery::recover(core.directory()?, options, &core.cancel))
             .await?;
-    Ok(Loaded { database, quorum: Some(Quorum::Configured), loss })
+    // An anonymous replica has no rows of its own that a particular peer might hold.
+    let quorum = Some(if config.replication_anon { Quorum::AnyPeer } else { Quorum::Configured });
+    Ok(Loaded { database, quorum, loss })
 }
 
 async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
@@ -167,8 +226,17 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
             Choice::Join(position) => {
                 let address = &config.replication[position];
                 report(&format!("joining {address}"));
-                core.directory.remember_joiner(core.instance)?;
-                match join(address, core.instance).await {
+                core.directory
+                    .iter()
+                    .try_for_each(|directory| directory.remember_joiner(core.instance))?;
+                let joined = match config.replication_anon {
+                    true => {
+                        fetch(address, core.instance, Selection::of(&config.replication_spaces))
+                            .await
+                    }
+                    false => join(address, core.instance).await,
+                };
+                match joined {
                     Ok(Joined { database, was_member }) => {
                         let quorum =
                             Some(if was_member { Quorum::Configured } else { Quorum::AnyPeer });
@@ -203,7 +271,7 @@ fn join_remedy(error: &proto::Error) -> &'static str {
 }
 
 async fn ask(address: &Address, config: &Config) -> Answer {
-    let mut client = Client::greeted(address, config.patience()).await?;
+    let mut client = Remote::greeted(address, config.patience()).await?;
     Ok((client.greeting.instance, client.ballot().await?))
 }
 
@@ -211,7 +279,7 @@ fn found(core: &Core, config: &Config) -> Database {
     let replicaset = config.replicaset_uuid.unwrap_or_else(ReplicasetUuid::random);
     info!(%replicaset, "founding a new replica set");
     let password = config.admin_password.as_ref().map(Secret::expose);
-    if password.is_none() {
+    if password.is_none() && !config.listen.is_empty() {
         warn!(
             "LYCOSA_ADMIN_PASSWORD is not set, so admin can come in through the control socket only"
         );

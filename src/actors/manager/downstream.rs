@@ -5,13 +5,14 @@ use tokio::sync::watch;
 use tracing::{debug, info, warn};
 
 use super::{AwaitRelays, Handover, RelayEnded, ReplicasetManager};
-use crate::actors::checkpointer::HoldOnlyFor;
+use crate::actors::checkpointer::{HoldOnlyFor, SeeOff};
 use crate::actors::relay::{self, Downstream, Relay};
 use crate::actors::{Thread, stopping};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
 use crate::proto::{Code, Error, InstanceUuid, Result};
 use crate::replication::admission::{self, Master};
+use crate::replication::enrolment::Enrolment;
 
 /// A peer that has joined or subscribed since this node started.
 #[derive(Default)]
@@ -24,6 +25,7 @@ pub struct Follower {
 pub struct RelayHandle {
     /// `None` while it joins.
     pub downstream: watch::Receiver<Option<Downstream>>,
+    pub is_anonymous: bool,
     _thread: Thread,
 }
 
@@ -36,16 +38,27 @@ impl ReplicasetManager {
             .collect()
     }
 
+    pub(super) fn anonymous_followers(&self) -> impl Iterator<Item = (&InstanceUuid, &Follower)> {
+        self.followers
+            .iter()
+            .filter(|(_, follower)| follower.relay.as_ref().is_some_and(|relay| relay.is_anonymous))
+    }
+
     fn admit(&self, request: &Attach) -> Result<Thread> {
         if !self.is_running() {
             return Err(stopping());
         }
-        let (instance, wal_mode, served) =
-            (self.core.instance, self.core.config().wal_mode, self.served());
-        admission::admit(
-            &Master { instance, membership: &self.membership, wal_mode, served: &served },
-            request,
-        )?;
+        let config = self.core.config();
+        let master = Master {
+            instance: self.core.instance,
+            membership: &self.membership,
+            wal_mode: config.wal_mode,
+            is_anonymous: self.enrolment != Enrolment::Member,
+            is_partial: !config.replication_spaces.is_empty(),
+            served: &self.served(),
+            anonymous_count: self.anonymous_followers().count(),
+        };
+        admission::admit(&master, request)?;
         Ok(Thread::start("relay")?)
     }
 
@@ -84,27 +97,34 @@ impl Handler<Handover> for ReplicasetManager {
                 return;
             }
         };
-        self.note_request(&handover.attached.request, handover.attached.is_trusted);
+        self.note_request(&handover.attached.request, handover.attached.is_believed());
         let follower = self.followers.entry(peer).or_default();
         let is_retrying_gap =
             follower.error.as_ref().is_some_and(|error| error.code == Code::XLOG_GAP);
         follower.error.take_if(|_| !is_retrying_gap);
         match &handover.attached.request {
             Attach::Join(_) => info!(%peer, %address, "a replica is joining"),
+            Attach::Fetch(_) => info!(%peer, %address, "an anonymous replica is fetching the data"),
+            Attach::Register(..) => {}
+            // They may be many, and nothing is remembered of them by which to log a failure only once.
+            Attach::Subscribe(request) if request.is_anonymous => {
+                debug!(%peer, %address, "an anonymous replica subscribed")
+            }
             // It comes back every second until the gap is closed, and the gap is logged once.
             Attach::Subscribe(_) if is_retrying_gap => {}
             Attach::Subscribe(request) => {
                 info!(%peer, %address, vclock = %request.vclock, "a replica subscribed")
             }
         }
-        let (sender, downstream) = watch::channel(None);
+        let (is_anonymous, (sender, downstream)) =
+            (handover.attached.request.is_anonymous(), watch::channel(None));
         thread.start_actor(Relay::new(
             self.core.clone(),
             handover,
             self.membership.clone(),
             sender,
         ));
-        follower.relay = Some(RelayHandle { downstream, _thread: thread });
+        follower.relay = Some(RelayHandle { downstream, is_anonymous, _thread: thread });
     }
 }
 
@@ -113,10 +133,16 @@ impl Handler<RelayEnded> for ReplicasetManager {
 
     fn handle(&mut self, RelayEnded { peer, outcome }: RelayEnded, ctx: &mut Context<Self>) {
         let follower = self.followers.entry(peer).or_default();
-        follower.relay = None;
+        let was_anonymous = follower.relay.take().is_some_and(|relay| relay.is_anonymous);
+        if was_anonymous {
+            self.core.checkpointer.do_send(SeeOff(peer));
+        }
         let previous = std::mem::replace(&mut follower.error, outcome.as_ref().err().cloned());
         match outcome {
             Ok(Some(handover)) => self.handle(*handover, ctx),
+            Err(error) if was_anonymous => {
+                debug!(%peer, "an anonymous replica's relay ended: {error}")
+            }
             Err(error) if previous.as_ref() != Some(&error) => {
                 warn!(%peer, "a relay ended: {error}")
             }

@@ -8,6 +8,7 @@ use super::downstream::Follower;
 use super::{Phase, ReplicasetManager};
 use crate::actors::store::StoreStatus;
 use crate::proto::{Error, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Vclock, Version};
+use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{Link, LinkState};
 use crate::storage::slab_memory;
 
@@ -36,6 +37,7 @@ pub struct Info {
     replication: BTreeMap<ReplicaId, Replica>,
     /// The links that `replication` cannot show, as their peer's id is unknown. Not in Tarantool.
     replication_unidentified: Vec<Upstream>,
+    replication_anon: Anonymous,
     /// Not in Tarantool.
     wal: Wal,
     /// Not in Tarantool.
@@ -90,6 +92,13 @@ enum Downstream {
 }
 
 #[derive(Serialize)]
+struct Anonymous {
+    count: usize,
+    /// In Tarantool, these take a call of their own.
+    replicas: BTreeMap<InstanceUuid, Option<Downstream>>,
+}
+
+#[derive(Serialize)]
 struct Wal {
     mode: &'static str,
     io: Option<&'static str>,
@@ -117,10 +126,14 @@ impl ReplicasetManager {
             name: self.membership.replicaset_name.clone(),
         };
         let (replication, replication_unidentified) = self.replicas(&vclock);
+        let anonymous: BTreeMap<_, _> = self
+            .anonymous_followers()
+            .map(|(uuid, follower)| (*uuid, downstream(follower)))
+            .collect();
         Info {
             version: format!("{}-lycosa-{}", Version::OURS, env!("CARGO_PKG_VERSION")),
             package: "lycosa",
-            id,
+            id: id.or((self.enrolment != Enrolment::Member).then_some(ReplicaId::LOCAL)),
             uuid: self.core.instance,
             name: id.and_then(|id| self.membership.members[&id].name.clone()),
             pid: std::process::id(),
@@ -144,6 +157,7 @@ impl ReplicasetManager {
             replicaset,
             replication,
             replication_unidentified,
+            replication_anon: Anonymous { count: anonymous.len(), replicas: anonymous },
             wal: Wal { mode: self.core.config().wal_mode_name(), io: wal_io },
             memtx: Memtx {
                 used: store.as_ref().map_or(0, |store| store.memory),
@@ -174,7 +188,8 @@ impl ReplicasetManager {
             // The row that registers a peer may be the very one that this node still lacks.
             let known = link
                 .peer
-                .and_then(|uuid| Some((self.membership.id_of(uuid).or(link.peer_id)?, uuid)));
+                .and_then(|uuid| Some((self.membership.id_of(uuid).or(link.peer_id)?, uuid)))
+                .filter(|(id, _)| *id != ReplicaId::LOCAL);
             let entry = known
                 .map(|(id, uuid)| replicas.entry(id).or_insert_with(|| replica(id, uuid, None)));
             match entry.filter(|entry| Some(entry.uuid) == link.peer && entry.upstream.is_none()) {

@@ -9,6 +9,7 @@ use crate::actors::store::StoreStatus;
 use crate::client::socket::Detached;
 
 use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock};
+use crate::replication::enrolment::{Approach, Registrar};
 use crate::replication::links::{LinkId, LinkState, Peer, Quorum};
 use crate::storage::schema::Membership;
 
@@ -41,6 +42,7 @@ pub struct StartReplication {
     /// The peers that followed this node before it started.
     pub former_followers: Vec<InstanceUuid>,
     pub wal_io: &'static str,
+    pub is_anonymous: bool,
 }
 
 /// Closes every link, and admits no more followers.
@@ -82,6 +84,7 @@ pub struct Reconfigure {
 /// What a link needs in order to subscribe.
 pub struct Clearance {
     pub replicaset: ReplicasetUuid,
+    pub approach: Approach,
     /// Set while the peer may still be applying rows that this node sent before it restarted, and
     /// has lost. It closes when the peer subscribes anew, which it does only after the last of them.
     pub unsettled: Option<(ReplicaId, watch::Receiver<()>)>,
@@ -93,6 +96,26 @@ pub struct Clearance {
 pub struct Identified {
     pub link: LinkId,
     pub peer: Peer,
+    pub registrar: Registrar,
+}
+
+/// From an Applier: its peer has answered REGISTER.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct RegisterAnswered {
+    pub has_id: bool,
+}
+
+/// The links, for the host.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct LinkReports(pub Vec<LinkReport>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LinkReport {
+    /// Without its password.
+    pub address: String,
+    pub peer: Option<InstanceUuid>,
+    pub state: LinkState,
 }
 
 #[derive(Message)]
@@ -109,7 +132,7 @@ pub struct LinkChanged {
     pub state: LinkState,
 }
 
-/// A connection on which an authorised user has sent JOIN or SUBSCRIBE.
+/// A connection on which an authorised user has asked to replicate.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Handover {

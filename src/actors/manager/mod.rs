@@ -2,6 +2,7 @@
 
 pub mod boot;
 mod downstream;
+mod enrolment;
 mod info;
 mod messages;
 mod upstream;
@@ -15,11 +16,13 @@ use tokio::sync::{oneshot, watch};
 use tracing::{error, info};
 
 use super::checkpointer::Reschedule;
+use super::session::Responder;
 use super::store::OptionsChanged;
 use super::{Core, Thread, Vital};
 use crate::config::Config;
 
 use crate::proto::{InstanceUuid, Vclock, msgpack};
+use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{LinkId, Links, Quorum};
 use crate::storage::schema::Membership;
 use downstream::Follower;
@@ -52,6 +55,10 @@ pub struct ReplicasetManager {
     /// See [`Clearance::unsettled`].
     unsettled: HashMap<InstanceUuid, watch::Sender<()>>,
     pending_calls: Vec<PendingCall>,
+    reports: watch::Sender<LinkReports>,
+    enrolment: Enrolment,
+    /// The `box.cfg` call that waits for this node to get an id.
+    awaiting_id: Option<Responder>,
 
     followers: BTreeMap<InstanceUuid, Follower>,
     awaiting_relays: Option<oneshot::Sender<()>>,
@@ -64,6 +71,7 @@ impl ReplicasetManager {
         config: watch::Sender<Arc<Config>>,
         listen: Vec<String>,
         standing: watch::Sender<Standing>,
+        reports: watch::Sender<LinkReports>,
         applier_thread: Thread,
     ) -> Self {
         Self {
@@ -81,6 +89,9 @@ impl ReplicasetManager {
             awaited_quorum: None,
             unsettled: HashMap::new(),
             pending_calls: Vec::new(),
+            reports,
+            enrolment: Enrolment::Member,
+            awaiting_id: None,
             followers: BTreeMap::new(),
             awaiting_relays: None,
         }
@@ -109,11 +120,14 @@ impl Handler<StartReplication> for ReplicasetManager {
 
     fn handle(
         &mut self,
-        StartReplication { membership, quorum, former_followers, wal_io }: StartReplication,
+        StartReplication { membership, quorum, former_followers, wal_io, is_anonymous }: StartReplication,
         _: &mut Context<Self>,
     ) {
         (self.phase, self.membership, self.awaited_quorum) =
             (Phase::Running { wal_io }, membership, quorum);
+        if is_anonymous {
+            self.enrolment = Enrolment::Anonymous;
+        }
         self.unsettled =
             former_followers.into_iter().map(|peer| (peer, watch::Sender::new(()))).collect();
         self.standing.send_modify(|standing| standing.recovering_to = Vclock::default());
@@ -151,6 +165,7 @@ impl Handler<MembershipChanged> for ReplicasetManager {
             info!(%id, uuid = %member.uuid, "a member was registered");
         }
         self.membership = new;
+        self.note_own_id();
         self.forget_departed_followers();
     }
 }
@@ -186,10 +201,16 @@ impl Handler<Reconfigure> for ReplicasetManager {
         if !names.is_empty() {
             info!("box.cfg set {}", names.join(", "));
         }
-        self.config.send_replace(Arc::new(config));
+        let wants_id = !config.replication_anon;
+        let starts_registering =
+            self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
         self.core.checkpointer.do_send(Reschedule);
         self.core.store.do_send(OptionsChanged);
-        if self.is_running() && names.iter().any(|name| name == "replication") {
+        if self.is_running() && starts_registering {
+            self.configure_links();
+            self.register(responder, ctx);
+        } else if self.is_running() && names.iter().any(|name| name == "replication") {
+            self.enrolment.answered(false);
             self.answer_when_linked(responder, ctx);
             self.configure_links();
         } else {

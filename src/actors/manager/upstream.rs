@@ -8,7 +8,10 @@ use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
-use super::{Clearance, Identified, LinkChanged, LinkSubscribed, PeerIsAhead, ReplicasetManager};
+use super::{
+    Clearance, Identified, LinkChanged, LinkReport, LinkReports, LinkSubscribed, PeerIsAhead,
+    ReplicasetManager,
+};
 use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
 use crate::actors::store::{CaughtUp, PeerHolds};
@@ -18,7 +21,7 @@ use crate::replication::links::{Effect, Link, LinkState, Quorum};
 
 /// The applier of one link.
 pub struct Leader {
-    applier: Addr<Applier>,
+    pub applier: Addr<Applier>,
     pub upstream: watch::Receiver<Upstream>,
 }
 
@@ -75,13 +78,13 @@ impl ReplicasetManager {
     }
 
     /// A peer that asks to be served is up, and has finished with any earlier subscription.
-    pub(super) fn note_request(&mut self, request: &Attach, is_trusted: bool) {
+    pub(super) fn note_request(&mut self, request: &Attach, is_believed: bool) {
         let peer = request.instance();
-        if let (Attach::Subscribe(subscribe), true) = (request, is_trusted) {
+        if let (Attach::Subscribe(subscribe), true) = (request, is_believed) {
             self.note_position(peer, subscribe.vclock.clone());
         }
         self.unsettled.remove(&peer);
-        let has_new_data = matches!(request, Attach::Join(_));
+        let has_new_data = matches!(request, Attach::Join(_) | Attach::Fetch(_));
         for link in self.links.iter().filter(|link| link.peer == Some(peer)) {
             // A link that stopped is tried again since the peer may have been rebuilt. Two that both
             // stop again would go on waking each other, if they did not pause.
@@ -114,6 +117,17 @@ impl ReplicasetManager {
 
     /// Ends the waits that the links' states now allow to end.
     pub(super) fn review_links(&mut self) {
+        let links = self
+            .links
+            .iter()
+            .filter(|link| !matches!(link.state, LinkState::Own | LinkState::Duplicate));
+        let report = |link: &Link| LinkReport {
+            address: link.address.to_string(),
+            peer: link.peer,
+            state: link.state.clone(),
+        };
+        let reports = LinkReports(links.map(report).collect());
+        self.reports.send_if_modified(|old| std::mem::replace(old, reports) != *old);
         let configured = self.core.config().replication_connect_quorum;
         if self
             .awaited_quorum
@@ -166,7 +180,7 @@ impl Handler<Identified> for ReplicasetManager {
 
     fn handle(
         &mut self,
-        Identified { link, peer }: Identified,
+        Identified { link, peer, registrar }: Identified,
         _: &mut Context<Self>,
     ) -> Self::Result {
         let mut effects = Vec::new();
@@ -187,6 +201,7 @@ impl Handler<Identified> for ReplicasetManager {
             .map(watch::Sender::subscribe);
         may_subscribe.then(|| Clearance {
             replicaset,
+            approach: self.enrolment.approach(!self.core.config().replication_anon, registrar),
             unsettled: self.membership.id_of(self.core.instance).zip(unsettled),
         })
     }

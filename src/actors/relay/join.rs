@@ -1,4 +1,5 @@
 //! Serving JOIN: every tuple of a read view, then the rows from that view up to the registration.
+//! FETCH_SNAPSHOT and REGISTER are its two halves.
 
 use std::time::Duration;
 
@@ -9,46 +10,88 @@ use super::{CHUNK_SIZE, Stop, Stream};
 use crate::actors::checkpointer::Hold;
 use crate::actors::store::{Register, TakeView};
 use crate::actors::{Core, stopping};
-use crate::client::{Connection, Outbox};
+use crate::client::{Inbox, Outbox};
 use crate::proto::replication::{Join, Position, Subscribe};
-use crate::proto::{Dml, Header, Kind, Result, SyncId, Vclock, frame};
+use crate::proto::{Dml, Header, InstanceUuid, Kind, Result, SyncId, Vclock, frame};
 use crate::replication::outflow::Outflow;
-use crate::storage::files::Cursor;
+use crate::storage::files::{Cursor, WalPosition};
 
 /// A join has no heartbeats, and the replica stops reading while it builds indexes or writes its snapshot.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-/// Returns the SUBSCRIBE that follows, if the replica sends it on this connection.
-pub async fn serve(
-    core: &Core,
-    connection: &mut Connection,
-    join: &Join,
-    sync: SyncId,
-) -> Result<Option<(SyncId, Subscribe)>, Stop> {
-    let (peer, outbox) = (join.instance, &mut connection.outbox);
-    // Before the view is taken, so that no checkpoint can remove the rows that follow it.
+pub async fn join(core: &Core, outbox: &mut Outbox, join: &Join, sync: SyncId) -> Result<(), Stop> {
     let held = core.position();
-    _ = core.checkpointer.send(Hold { peer, vclock: held.vclock.clone() }).await;
+    // Before the view is taken, so that no checkpoint can remove the rows that follow it.
+    hold(core, join.instance, &held.vclock, false).await;
     let start = send_tuples(core, outbox, sync).await?;
-
-    ask(|reply| core.store.do_send(Register { join: join.clone(), reply })).await?;
-    let end = core.position();
+    let end = enrol(core, join).await?;
     Position::at(end.vclock.clone()).encode(sync, &mut outbox.buffer);
-    let cursor =
-        Cursor::at(core.directory.clone(), &held).map_err(|error| Stop::Refusal(error.into()))?;
-    let mut stream = Stream { cursor, outflow: Outflow::after(&start, sync) };
-    while !stream.read(&end, &mut outbox.buffer)? {
-        flush(outbox).await?;
-    }
-    Position::at(end.vclock.clone()).encode(sync, &mut outbox.buffer);
-    flush(outbox).await?;
-    info!(%peer, vclock = %end.vclock.replicated(), "a replica has joined");
+    let cursor = core.directory().and_then(|directory| Cursor::at(directory.clone(), &held));
+    let stream = Stream {
+        cursor: cursor.map_err(|error| Stop::Refusal(error.into()))?,
+        outflow: Outflow::after(&start, sync),
+    };
+    send_rows(stream, &end, outbox, sync).await?;
+    info!(peer = %join.instance, vclock = %end.vclock.replicated(), "a replica has joined");
+    Ok(())
+}
 
-    let next =
-        connection.inbox.next(PATIENCE).await.ok().filter(|row| row.header.kind == Kind::SUBSCRIBE);
+pub async fn fetch(
+    core: &Core,
+    outbox: &mut Outbox,
+    peer: InstanceUuid,
+    sync: SyncId,
+) -> Result<(), Stop> {
+    hold(core, peer, &core.position().vclock, true).await;
+    let start = send_tuples(core, outbox, sync).await?;
+    // Tarantool 2.6 subscribes from this position, and Tarantool 3 from the first.
+    Position::at(start).encode(sync, &mut outbox.buffer);
+    flush(outbox).await
+}
+
+pub async fn register(
+    core: &Core,
+    outbox: &mut Outbox,
+    join: &Join,
+    from: &Vclock,
+    sync: SyncId,
+) -> Result<(), Stop> {
+    hold(core, join.instance, from, false).await;
+    let end = enrol(core, join).await?;
+    send_rows(Stream::open(core, Outflow::after(from, sync), &end)?, &end, outbox, sync).await?;
+    info!(peer = %join.instance, "an anonymous replica has registered");
+    Ok(())
+}
+
+/// The SUBSCRIBE that follows any of these, if the replica sends it on the same connection.
+pub async fn sequel(inbox: &mut Inbox) -> Result<Option<(SyncId, Subscribe)>, Stop> {
+    let next = inbox.next(PATIENCE).await.ok().filter(|row| row.header.kind == Kind::SUBSCRIBE);
     next.map(|row| Ok((row.header.sync, Subscribe::decode(&row.body)?)))
         .transpose()
         .map_err(Stop::Refusal)
+}
+
+async fn hold(core: &Core, peer: InstanceUuid, vclock: &Vclock, is_anonymous: bool) {
+    _ = core.checkpointer.send(Hold { peer, vclock: vclock.clone(), is_anonymous }).await;
+}
+
+/// Returns a position at which the replica is a member.
+async fn enrol(core: &Core, join: &Join) -> Result<WalPosition, Stop> {
+    ask(|reply| core.store.do_send(Register { join: join.clone(), reply })).await?;
+    Ok(core.position())
+}
+
+async fn send_rows(
+    mut stream: Stream,
+    end: &WalPosition,
+    outbox: &mut Outbox,
+    sync: SyncId,
+) -> Result<(), Stop> {
+    while !stream.read(end, &mut outbox.buffer)? {
+        flush(outbox).await?;
+    }
+    Position::at(end.vclock.clone()).encode(sync, &mut outbox.buffer);
+    flush(outbox).await
 }
 
 /// Returns the position that the tuples stand for.

@@ -1,4 +1,4 @@
-//! A Relay: serves one JOIN or SUBSCRIBE, on a thread of its own.
+//! A Relay: serves one request to replicate, on a thread of its own.
 //!
 //! It reads rows from the xlog files, never from the Store, so a slow follower costs no memory and
 //! holds nobody up.
@@ -89,20 +89,30 @@ async fn serve(
     let Handover { socket, input, address, attached } = handover;
     let Attached { sync, is_trusted, .. } = attached;
     let mut connection = Connection::new(socket.attach()?, input);
-    let outcome = match &attached.request {
-        Attach::Join(join) => join::serve(&core, &mut connection, join, sync).await,
-        Attach::Subscribe(subscribe) => subscribe::serve(
-            &core,
-            &mut connection,
-            subscribe,
-            sync,
-            is_trusted,
-            &membership,
-            &downstream,
-        )
-        .await
-        .map(|()| None),
-    };
+    let outcome = async {
+        let outbox = &mut connection.outbox;
+        match &attached.request {
+            Attach::Join(join) => join::join(&core, outbox, join, sync).await?,
+            Attach::Fetch(peer) => join::fetch(&core, outbox, *peer, sync).await?,
+            Attach::Register(join, from) => join::register(&core, outbox, join, from, sync).await?,
+            Attach::Subscribe(request) => {
+                let is_believed = attached.is_believed();
+                subscribe::serve(
+                    &core,
+                    &mut connection,
+                    request,
+                    sync,
+                    is_believed,
+                    &membership,
+                    &downstream,
+                )
+                .await?;
+                return Ok(None);
+            }
+        }
+        join::sequel(&mut connection.inbox).await
+    }
+    .await;
     match outcome {
         Ok(Some((sync, subscribe))) => {
             let (socket, input) = connection.detach()?;
@@ -153,7 +163,9 @@ struct Stream {
 
 impl Stream {
     fn open(core: &Core, outflow: Outflow, end: &WalPosition) -> Result<Self, Stop> {
-        let cursor = Cursor::open(core.directory.clone(), outflow.vclock(), end);
+        let cursor = core
+            .directory()
+            .and_then(|directory| Cursor::open(directory.clone(), outflow.vclock(), end));
         Ok(Self { cursor: cursor.map_err(|error| Stop::Refusal(error.into()))?, outflow })
     }
 

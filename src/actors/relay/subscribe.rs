@@ -23,6 +23,7 @@ struct Subscription<'a> {
     core: &'a Core,
     own: ReplicaId,
     peer: InstanceUuid,
+    is_anonymous: bool,
     version: Version,
     sync: SyncId,
     downstream: &'a watch::Sender<Option<Downstream>>,
@@ -34,17 +35,25 @@ pub async fn serve(
     Connection { inbox, outbox }: &mut Connection,
     request: &Subscribe,
     sync: SyncId,
-    is_trusted: bool,
+    is_believed: bool,
     membership: &Membership,
     downstream: &watch::Sender<Option<Downstream>>,
 ) -> Result<(), Stop> {
     let id_of = |instance| membership.id_of(instance).unwrap_or(ReplicaId::LOCAL);
     let (own, peer) = (id_of(core.instance), request.instance);
-    let subscription = Subscription { core, own, peer, version: request.version, sync, downstream };
+    let subscription = Subscription {
+        core,
+        own,
+        peer,
+        is_anonymous: request.is_anonymous,
+        version: request.version,
+        sync,
+        downstream,
+    };
     // The manager has seen the position in the request.
-    let mut reported = if is_trusted { request.vclock.get(own) } else { Lsn::MAX };
+    let mut reported = if is_believed { request.vclock.get(own) } else { Lsn::MAX };
     subscription.note(request.vclock.clone(), None, &mut reported);
-    _ = core.checkpointer.send(Hold { peer, vclock: request.vclock.clone() }).await;
+    _ = core.checkpointer.send(subscription.hold(request.vclock.clone())).await;
 
     // A gap is reported after this reply, as Tarantool does, so the follower learns who has it.
     let start = core.position();
@@ -63,6 +72,10 @@ pub async fn serve(
 }
 
 impl Subscription<'_> {
+    fn hold(&self, vclock: Vclock) -> Hold {
+        Hold { peer: self.peer, vclock, is_anonymous: self.is_anonymous }
+    }
+
     async fn send(&self, mut stream: Stream, outbox: &mut Outbox) -> Result<(), Stop> {
         let (mut position, mut config) = (self.core.position.clone(), self.core.config.clone());
         let (mut last_heartbeat, mut has_caught_up) = (Instant::now(), false);
@@ -129,7 +142,7 @@ impl Subscription<'_> {
             let acked =
                 acks.borrow_and_update().as_ref().map(|downstream| downstream.vclock.clone());
             if let Some(vclock) = acked.filter(|acked| held.as_ref() != Some(acked)) {
-                self.core.checkpointer.do_send(Hold { peer: self.peer, vclock: vclock.clone() });
+                self.core.checkpointer.do_send(self.hold(vclock.clone()));
                 held = Some(vclock);
                 sleep(HOLD_INTERVAL).await;
             }

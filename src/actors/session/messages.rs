@@ -1,6 +1,7 @@
 //! What passes between a Session and the actors that answer its requests.
 
 use actix::{Addr, Message};
+use tokio::sync::oneshot;
 
 use super::Session;
 use crate::actors::store::Streams;
@@ -39,8 +40,16 @@ pub struct Executed {
 pub struct Attached {
     pub sync: SyncId,
     pub request: Attach,
-    /// What it says of the rows that it holds may make this node read-only.
+    /// Its user may register members.
     pub is_trusted: bool,
+}
+
+impl Attached {
+    /// Whether what it says of the rows that it holds may make this node read-only. An anonymous
+    /// replica's position may be anybody's mistake, and its rows could not be fetched back.
+    pub fn is_believed(&self) -> bool {
+        self.is_trusted && !self.request.is_anonymous()
+    }
 }
 
 /// Replies that were not ready in their request's turn.
@@ -54,23 +63,24 @@ pub struct Answered {
 }
 
 /// The duty to answer one request.
-pub struct Responder {
-    pub session: Addr<Session>,
-    pub reply: Reply,
+pub enum Responder {
+    Client { session: Addr<Session>, reply: Reply },
+    Host(oneshot::Sender<Result<(), Error>>),
 }
 
 impl Responder {
-    pub fn respond(self, encode: impl FnOnce(Reply, &mut Vec<u8>)) {
-        let mut replies = Vec::new();
-        encode(self.reply, &mut replies);
-        self.session.do_send(Answered { replies, count: 1, held_size: 0 });
-    }
-
     /// Answers a CALL with one encoded value, with none, or with an error.
     pub fn returns(self, result: Result<Option<&[u8]>, &Error>) {
-        self.respond(|reply, out| match result {
-            Ok(value) => reply.value(value, out),
-            Err(error) => reply.error(error, out),
-        });
+        match self {
+            Self::Client { session, reply } => {
+                let mut replies = Vec::new();
+                match result {
+                    Ok(value) => reply.value(value, &mut replies),
+                    Err(error) => reply.error(error, &mut replies),
+                }
+                session.do_send(Answered { replies, count: 1, held_size: 0 });
+            }
+            Self::Host(reply) => _ = reply.send(result.map(drop).map_err(Error::clone)),
+        }
     }
 }

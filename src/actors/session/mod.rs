@@ -235,7 +235,7 @@ impl Session {
                     return self.watch(watch, key, header.sync);
                 }
             }
-            Kind::JOIN | Kind::SUBSCRIBE => self.input = Input::Paused,
+            kind if kind.attaches() => self.input = Input::Paused,
             _ => {}
         }
         self.received.push(header, body);

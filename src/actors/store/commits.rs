@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::Feed;
+use super::host::Finished;
 use super::requests::Held;
 use crate::actors::wal_writer::BatchId;
 use crate::proto::{Error, Result, Timestamp};
@@ -13,14 +14,16 @@ use crate::storage::{Database, Mark, ReadView};
 
 pub enum Waiter {
     Session(Held),
+    Host(Finished),
     Applier { feed: Feed, timestamp: Option<Timestamp>, _credit: OwnedSemaphorePermit },
     View { view: ReadView, reply: oneshot::Sender<Result<ReadView>> },
     Done(oneshot::Sender<Result<()>>),
 }
 
 impl Waiter {
-    pub fn succeed(self) {
+    pub fn succeed(self, database: &Database) {
         match self {
+            Self::Host(finished) => finished.release(database),
             Self::Session(held) => held.release(),
             Self::Applier { feed, timestamp, .. } => feed.written(timestamp),
             Self::View { view, reply } => _ = reply.send(Ok(view)),
@@ -32,6 +35,7 @@ impl Waiter {
     pub fn fail(self, error: &Error, database: &mut Database) {
         match self {
             Self::Session(held) => held.fail(error, database),
+            Self::Host(finished) => finished.fail(error),
             Self::Applier { feed, .. } => feed.fail(Failure::Row(error.clone())),
             Self::View { reply, .. } => _ = reply.send(Err(error.clone())),
             Self::Done(reply) => _ = reply.send(Err(error.clone())),

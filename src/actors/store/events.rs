@@ -10,6 +10,8 @@ use crate::storage::schema::Membership;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Events {
     pub state: State,
+    /// Why it is read-only, in words.
+    pub reason: Option<String>,
     pub membership: Membership,
     /// Then a connection need not log in to send large requests.
     pub is_open_to_guest: bool,
@@ -19,7 +21,8 @@ pub struct Events {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct State {
     pub status: &'static str,
-    pub is_read_only: bool,
+    /// The name of the reason, if it is read-only.
+    pub read_only: Option<&'static str>,
     pub is_configured_read_only: bool,
     pub schema_version: u64,
 }
@@ -28,11 +31,11 @@ impl Events {
     pub fn loading(is_configured_read_only: bool) -> Self {
         let state = State {
             status: "loading",
-            is_read_only: true,
+            read_only: Some("loading"),
             is_configured_read_only,
             schema_version: 0,
         };
-        Self { state, membership: Membership::default(), is_open_to_guest: false }
+        Self { state, reason: None, membership: Membership::default(), is_open_to_guest: false }
     }
 
     /// In the shapes that Tarantool gives them.
@@ -46,7 +49,7 @@ impl Events {
             "box.status" => encoded(|out| {
                 out.map(4)
                     .str("is_ro")
-                    .bool(state.is_read_only)
+                    .bool(state.read_only.is_some())
                     .str("is_ro_cfg")
                     .bool(state.is_configured_read_only);
                 out.str("status").str(state.status).str("dd_version").str(&membership.schema_label)
@@ -58,7 +61,7 @@ impl Events {
                     .str("role")
                     .str("follower")
                     .str("is_ro")
-                    .bool(state.is_read_only)
+                    .bool(state.read_only.is_some())
                     .str("leader")
                     .uint(0u8)
             }),

@@ -18,6 +18,7 @@ use crate::storage::{Database, Dialect, ReadView};
 pub struct Open {
     pub database: Database,
     pub is_orphan: bool,
+    pub is_anonymous: bool,
     pub loss: Option<Loss>,
     pub default_memory: usize,
 }
@@ -38,8 +39,10 @@ impl Execute {
     }
 
     pub(super) fn has_writes(&self) -> bool {
-        self.commands().any(|command| {
-            matches!(command, Command::Write(_) | Command::Truncate(_) | Command::Commit)
+        self.commands().any(|command| match command {
+            Command::Write(_) | Command::Truncate(_) | Command::Commit => true,
+            Command::Call { function, .. } => !function.starts_with("box."),
+            _ => false,
         })
     }
 

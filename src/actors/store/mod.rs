@@ -6,7 +6,9 @@
 
 mod commits;
 mod events;
+mod host;
 mod messages;
+mod publisher;
 mod requests;
 mod streams;
 
@@ -20,15 +22,18 @@ use tracing::{error, info, warn};
 use super::manager::MembershipChanged;
 use super::wal_writer::{Append, BatchId, RolledBack, Rotate};
 use super::{Core, Vital, now, stopping};
-use crate::proto::{Code, ReplicaId, Result, Vclock};
+use crate::proto::{Code, ReplicaId, Result, Timestamp, Vclock};
 use crate::replication::gate::{Gate, ReadOnly, Witness};
 use crate::replication::links::Failure;
 
-use crate::storage::{Database, OnConflict, TransactionMemory, Visibility};
+use crate::storage::{Database, OnConflict, Quota, TransactionMemory, Visibility};
 use commits::{Commits, Waiter};
+use publisher::Publisher;
 
 pub use events::Events;
+pub use host::{Outcome, Transact};
 pub use messages::*;
+pub use publisher::Outlets;
 pub use streams::Streams;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
@@ -41,8 +46,12 @@ pub struct Store {
     data: Option<Data>,
     /// Batches that wait for the data, or for room in the WAL's queue. At most one per session.
     parked: VecDeque<(Instant, Execute)>,
+    /// The host's transactions that wait for room there. Its handle bounds them.
+    parked_for_host: VecDeque<Transact>,
     is_draining: bool,
     events: watch::Sender<Events>,
+    /// Until there is data to publish.
+    outlets: Option<Outlets>,
     _vital: Vital,
 }
 
@@ -51,6 +60,8 @@ struct Data {
     database: Database,
     gate: Gate,
     commits: Commits,
+    /// `None` if the node is used over its sockets only.
+    publisher: Option<Publisher>,
     /// The default of `memtx_memory`.
     default_memory: usize,
     events: watch::Sender<Events>,
@@ -60,15 +71,34 @@ struct Data {
     has_warned_of_loss: bool,
 }
 
+/// What a write is held to now.
+struct WriteRules {
+    origin: Result<ReplicaId>,
+    quota: Quota,
+    now: Timestamp,
+}
+
+impl WriteRules {
+    fn of(data: &Data) -> Self {
+        let quota = Quota {
+            tuple_size: data.core.config().memtx_max_tuple_size,
+            memory: data.memory_limit(),
+        };
+        Self { origin: data.origin().map_err(Into::into), quota, now: now() }
+    }
+}
+
 impl Store {
-    pub fn new(core: Core, events: watch::Sender<Events>) -> Self {
+    pub fn new(core: Core, events: watch::Sender<Events>, outlets: Option<Outlets>) -> Self {
         Self {
             _vital: Vital::new("Store", &core),
             core,
             data: None,
             parked: VecDeque::new(),
+            parked_for_host: VecDeque::new(),
             is_draining: false,
             events,
+            outlets,
         }
     }
 
@@ -76,10 +106,7 @@ impl Store {
         match &self.data {
             _ if self.is_draining => false,
             None => batch.needs_data(),
-            Some(data) => {
-                data.commits.size() >= self.core.config.borrow().wal_queue_max_size
-                    && batch.has_writes()
-            }
+            Some(data) => data.is_congested() && batch.has_writes(),
         }
     }
 
@@ -99,7 +126,10 @@ impl Store {
     }
 
     fn resume(&mut self) {
+        // One of the host's goes first, or busy clients could keep it out for good.
+        self.serve_host_once();
         self.serve_parked(|store, _, batch| !store.must_wait(batch));
+        self.serve_host();
     }
 
     /// The data, unless the node is loading or stopping. Dropping a message then is an answer too:
@@ -114,7 +144,12 @@ impl Data {
     fn origin(&self) -> Result<ReplicaId, ReadOnly> {
         let (own, vclock) =
             (self.database.own_id(Visibility::Latest), self.database.vclock(Visibility::Latest));
-        self.gate.check(self.core.config.borrow().read_only, own, vclock)
+        let config = self.core.config.borrow();
+        self.gate.check(config.read_only, own.filter(|_| !config.replication_anon), vclock)
+    }
+
+    fn is_congested(&self) -> bool {
+        self.commits.size() >= self.core.config.borrow().wal_queue_max_size
     }
 
     fn hazard(&self) -> Option<ReadOnly> {
@@ -127,7 +162,11 @@ impl Data {
     }
 
     fn is_orphan(&self) -> bool {
-        matches!(self.hazard(), Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. }))
+        match self.hazard() {
+            Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. }) => true,
+            Some(ReadOnly::Anonymous) => self.gate.is_orphan,
+            _ => false,
+        }
     }
 
     fn status(&self) -> StoreStatus {
@@ -162,12 +201,21 @@ impl Data {
     }
 
     fn commit(&mut self, up_to: BatchId) {
+        let mut waiters = Vec::new();
         while let Some((mark, waiter)) = self.commits.pop_written(up_to) {
             self.database.commit(mark);
-            // Before the waiter hears: a replica subscribes as soon as it learns that it is registered.
-            self.announce();
-            waiter.succeed();
+            waiters.push(waiter);
         }
+        if self.gate.is_anonymous && !self.core.config.borrow().replication_anon {
+            self.gate.is_anonymous = self.database.own_id(Visibility::Committed).is_none();
+        }
+        // Before the waiters hear: a writer expects to read its write, and a replica subscribes as
+        // soon as it learns that it is registered.
+        if let Some(publisher) = &mut self.publisher {
+            publisher.publish(&mut self.database, self.core.config.borrow().change_buffer_size);
+        }
+        self.announce();
+        waiters.into_iter().for_each(|waiter| waiter.succeed(&self.database));
         if self.has_warned_of_loss
             && !matches!(self.hazard(), Some(ReadOnly::MissingOwnRows { .. }))
         {
@@ -180,7 +228,7 @@ impl Data {
     fn announce(&self) {
         let state = events::State {
             status: if self.is_orphan() { "orphan" } else { "running" },
-            is_read_only: self.origin().is_err(),
+            read_only: self.origin().err().map(|reason| reason.name()),
             is_configured_read_only: self.core.config.borrow().read_only,
             schema_version: self.database.schema_version(Visibility::Committed),
         };
@@ -194,7 +242,9 @@ impl Data {
             if has_changed {
                 let is_open_to_guest =
                     self.database.access(Visibility::Committed).is_open_to_guest();
-                *events = Events { state, membership: membership.clone(), is_open_to_guest };
+                let reason = self.origin().err().map(|reason| reason.to_string());
+                *events =
+                    Events { state, reason, membership: membership.clone(), is_open_to_guest };
             }
             has_changed
         });
@@ -228,11 +278,12 @@ impl Handler<Open> for Store {
 
     fn handle(
         &mut self,
-        Open { database, is_orphan, loss, default_memory }: Open,
+        Open { mut database, is_orphan, is_anonymous, loss, default_memory }: Open,
         _: &mut Context<Self>,
     ) {
         let mut gate = Gate::default();
-        gate.is_orphan = is_orphan;
+        (gate.is_orphan, gate.is_anonymous) = (is_orphan, is_anonymous);
+        let publisher = self.outlets.take().map(|outlets| Publisher::new(outlets, &mut database));
         let (events, wal_failures) = (self.events.clone(), 0);
         let (core, commits) = (self.core.clone(), Commits::default());
         let data = self.data.insert(Data {
@@ -240,6 +291,7 @@ impl Handler<Open> for Store {
             database,
             gate,
             commits,
+            publisher,
             default_memory,
             events,
             wal_failures,

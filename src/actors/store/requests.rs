@@ -10,19 +10,20 @@ use actix::Addr;
 use arrayvec::ArrayVec;
 
 use super::commits::Waiter;
-use super::{Data, Execute};
+use super::{Data, Execute, WriteRules};
+use crate::actors::Core;
 use crate::actors::checkpointer::Checkpoint;
 use crate::actors::manager::{Describe, Reconfigure};
 use crate::actors::session::{Answered, Attached, Caller, Executed, Responder, Session};
-use crate::actors::{Core, now};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Batch, Code, Command, Dml, Error, IndexId, Names, ReplicaId, Request, Result, Select, SpaceId,
-    StreamId, SyncId, Timestamp, UserId, Write,
+    Batch, Code, Command, Dml, Error, IndexId, Names, Request, Result, Select, SpaceId, StreamId,
+    SyncId, UserId, Write,
 };
 use crate::storage::schema::Privileges;
-use crate::storage::{Database, Quota, Touch, Transaction, Visibility, WARM_BATCH, Writer};
+use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer};
+use crate::typed::Procedure;
 
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
 /// a client that asks for much delays the others by little, and one that does not read costs little.
@@ -88,12 +89,6 @@ struct Turn<'a> {
     rules: Option<WriteRules>,
 }
 
-struct WriteRules {
-    origin: Result<ReplicaId>,
-    quota: Quota,
-    now: Timestamp,
-}
-
 pub(super) fn serve(
     core: &Core,
     data: Result<&mut Data>,
@@ -144,16 +139,6 @@ impl Context<'_> {
             Code::UNABLE_TO_PROCESS_OUT_OF_STREAM
                 .error(format!("Unable to process {request} request out of stream"))
         })
-    }
-}
-
-impl WriteRules {
-    fn of(data: &Data) -> Self {
-        let quota = Quota {
-            tuple_size: data.core.config().memtx_max_tuple_size,
-            memory: data.memory_limit(),
-        };
-        Self { origin: data.origin().map_err(Into::into), quota, now: now() }
     }
 }
 
@@ -219,7 +204,7 @@ impl Turn<'_> {
 
     /// For a reply that another actor gives.
     fn responder(&self, reply: Reply) -> Responder {
-        Responder { session: self.held.session.clone(), reply }
+        Responder::Client { session: self.held.session.clone(), reply }
     }
 
     fn run(&mut self, command: &mut Command, context: Context) -> Result<()> {
@@ -260,7 +245,10 @@ impl Turn<'_> {
                     self.data()?.database.access(Visibility::Committed).log_in(login, &salt)?;
                 reply.ok(self.answer());
             }
-            Command::Call { function, arguments } => self.call(function, arguments, reply)?,
+            Command::Call { function, arguments } => match self.core.procedures.get(function) {
+                Some(procedure) => self.run_procedure(function, procedure, arguments, &context)?,
+                None => self.call(function, arguments, reply)?,
+            },
             Command::Attach(request) => {
                 let is_trusted = self.authorize(request)?;
                 self.attach = Some(
@@ -407,6 +395,37 @@ impl Turn<'_> {
         Ok(())
     }
 
+    /// Its reply is held even if it only reads, since it sees pending writes.
+    fn run_procedure(
+        &mut self,
+        name: &str,
+        procedure: &Procedure,
+        arguments: &[u8],
+        context: &Context,
+    ) -> Result<()> {
+        let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
+        let user =
+            data.database.access(Visibility::Committed).check_call(self.caller.user, name)?;
+        if self.caller.streams.current(context.stream, data.wal_failures)?.is_some() {
+            return Err(Error::unsupported(
+                "calling a procedure within a transaction: it is one itself",
+            ));
+        }
+        let result = data.transact(user, format_args!("the procedure '{name}'"), |transaction| {
+            procedure(transaction, arguments)
+        });
+        let reply = Reply {
+            schema_version: data.database.schema_version(Visibility::Latest),
+            ..context.reply
+        };
+        self.held.requests.push((reply.sync, None));
+        match result {
+            Ok(value) => reply.value(Some(&value), &mut self.held.replies),
+            Err(error) => reply.error(&error.into_wire(), &mut self.held.replies),
+        }
+        Ok(())
+    }
+
     fn call(&mut self, function: &str, arguments: &[u8], reply: Reply) -> Result<()> {
         // While the node loads there are no users yet, and its operator most needs to look and to steer.
         let (user, is_operator) = (self.caller.user, self.caller.is_operator);
@@ -441,7 +460,9 @@ impl Turn<'_> {
         let data = self.data()?;
         data.database.access(Visibility::Committed).check_universe(user, Privileges::READ)?;
         let membership = data.database.membership(Visibility::Committed);
-        if matches!(request, Attach::Join(_)) && membership.id_of(request.instance()).is_none() {
+        if matches!(request, Attach::Join(_) | Attach::Register(..))
+            && membership.id_of(request.instance()).is_none()
+        {
             data.database.check_may_register(user)?;
             membership.lowest_free_id()?;
             data.origin()?;

@@ -7,16 +7,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use clap::Command;
-use lycosa::internal::Client;
-use lycosa::{Config, Node};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use lycosa::schema::{Schema, SpaceSchema, Type};
+use lycosa::{Client, Node, Space};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use crate::{Outcome, catch_stop_signals};
 
-const SPACES: u32 = 280;
-const INDEXES: u32 = 288;
-const SPIDERS: u32 = 512;
+const SPIDERS: Space<(u64, String)> = Space::new("spiders");
 const FIRST_ROWS: Range<u64> = 0..20_000;
 const MISSED_ROWS: Range<u64> = 20_000..320_000;
 
@@ -47,39 +45,33 @@ async fn story(folder: &Path) -> Outcome {
     let start = |name, listen, peers| Member::start(name, folder, &password, listen, peers);
 
     say!("Starting three nodes in {}: a founds a replica set, b and c join it.", folder.display());
-    let mut a = start("a", "127.0.0.1:0", &[]).await?;
+    let a = start("a", "127.0.0.1:0", &[]).await?;
     let founder = [a.login.clone()];
-    let mut b = start("b", "127.0.0.1:0", &founder).await?;
-    let mut c = start("c", "127.0.0.1:0", &founder).await?;
+    let b = start("b", "127.0.0.1:0", &founder).await?;
+    let c = start("c", "127.0.0.1:0", &founder).await?;
     let mesh = [&a, &b, &c].map(|member| member.login.clone());
-    for member in [&mut a, &mut b, &mut c] {
-        member
-            .client
-            .call::<IgnoredAny>("box.cfg", [BTreeMap::from([("replication", &mesh)])])
-            .await?;
+    for member in [&a, &b, &c] {
+        member.node.handle().configure("replication", mesh.join(",")).await?;
     }
 
     say!("\nEach follows the other two. Writing {} rows on a.", FIRST_ROWS.count());
-    let (no_options, no_format) = (BTreeMap::<(), ()>::new(), [(); 0]);
-    a.client.replace(SPACES, [(SPIDERS, 1, "spiders", "memtx", 0, &no_options, no_format)]).await?;
-    a.client
-        .replace(INDEXES, [(SPIDERS, 0, "primary", "tree", &no_options, [(0, "unsigned")])])
-        .await?;
+    let spiders = SpaceSchema::new(SPIDERS).field("id", Type::Unsigned).field("name", Type::String);
+    a.client.declare(&Schema::new().space(spiders.primary_key(["id"]))).await?;
     a.write(FIRST_ROWS).await?;
-    show_when_level(&mut [&mut a, &mut b, &mut c], 2).await?;
+    show_when_level(&[&a, &b, &c], 2).await?;
 
     say!("\nStopping c, and writing {} more rows on a and b without it.", MISSED_ROWS.count());
     let address = c.address.clone();
     c.node.shutdown()?;
     let middle = MISSED_ROWS.start.midpoint(MISSED_ROWS.end);
     tokio::try_join!(a.write(MISSED_ROWS.start..middle), b.write(middle..MISSED_ROWS.end))?;
-    show_when_level(&mut [&mut a, &mut b], 1).await?;
+    show_when_level(&[&a, &b], 1).await?;
 
     say!(
         "\nStarting c again. It recovers from its own files, and is read-only until it has caught up."
     );
     let (goal, started) = (a.info().await?.rows(), Instant::now());
-    let mut c = start("c", &address, &mesh).await?;
+    let c = start("c", &address, &mesh).await?;
     while let info = c.info().await?
         && info.status != "running"
     {
@@ -87,11 +79,11 @@ async fn story(folder: &Path) -> Outcome {
         pause(started, PROGRESS_INTERVAL).await?;
     }
     say!("  c caught up {:.2?} after it was started", started.elapsed());
-    show_when_level(&mut [&mut a, &mut b, &mut c], 2).await?;
+    show_when_level(&[&a, &b, &c], 2).await?;
 
     let expected: Vec<_> = (FIRST_ROWS.start..MISSED_ROWS.end).map(spider).collect();
-    for mut member in [a, b, c] {
-        if member.client.select::<(u64, String)>(SPIDERS, [(); 0]).await? != expected {
+    for member in [a, b, c] {
+        if member.node.handle().select(SPIDERS)? != expected {
             return Err(
                 format!("node {} does not hold the rows that were written", member.name).into()
             );
@@ -119,11 +111,11 @@ async fn pause(since: Instant, interval: Duration) -> Outcome {
 }
 
 /// Waits until the members are at one position and each follows `peers` others, then lists them.
-async fn show_when_level(members: &mut [&mut Member], peers: usize) -> Outcome {
+async fn show_when_level(members: &[&Member], peers: usize) -> Outcome {
     let started = Instant::now();
     loop {
         let mut infos = Vec::new();
-        for member in members.iter_mut() {
+        for member in members {
             infos.push(member.info().await?);
         }
         let following =
@@ -163,27 +155,30 @@ impl Member {
         listen: &str,
         peers: &[String],
     ) -> Outcome<Self> {
-        let mut config = Config::default();
-        config.set("data_dir", &folder.join(name).to_string_lossy())?;
-        config.set("listen", listen)?;
-        config.set_list("replication", peers)?;
-        config.set_admin_password(password);
-        let node = Node::start(config)?;
+        let builder = Node::builder().data_dir(folder.join(name)).listen(listen).replication(peers);
+        let node = builder.admin_password(password).start()?;
         tokio::time::timeout(PATIENCE, node.loaded())
             .await
             .map_err(|_| format!("node {name} did not start"))??;
         let address = node.addresses()[0].clone();
         let login = format!("admin:{password}@{address}");
-        Ok(Self { name, client: Client::connect(&login, PATIENCE).await?, address, login, node })
+        Ok(Self {
+            name,
+            client: Client::new([&login])?.with_timeout(PATIENCE),
+            address,
+            login,
+            node,
+        })
     }
 
-    async fn write(&mut self, ids: Range<u64>) -> Outcome {
-        Ok(self.client.replace(SPIDERS, ids.map(spider)).await?)
+    async fn write(&self, ids: Range<u64>) -> Outcome {
+        const IN_FLIGHT: usize = 512;
+        let replace = |id| async move { self.client.replace(SPIDERS, &spider(id)).await.map(drop) };
+        Ok(stream::iter(ids).map(replace).buffer_unordered(IN_FLIGHT).try_collect().await?)
     }
 
-    async fn info(&mut self) -> Outcome<Info> {
-        let (info,) = self.client.call("box.info", [(); 0]).await?;
-        Ok(info)
+    async fn info(&self) -> Outcome<Info> {
+        Ok(self.client.call_any("box.info", ()).await?)
     }
 }
 

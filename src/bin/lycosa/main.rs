@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod export;
 mod run;
+mod tail;
 
 use std::error::Error;
 use std::io::{self, IsTerminal, Write};
@@ -25,13 +26,20 @@ fn main() -> ExitCode {
     let arguments = Command::new("lycosa")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .subcommands([run::command(), demo::command(), export::command(), bench::command()])
+        .subcommands([
+            run::command(),
+            demo::command(),
+            export::command(),
+            tail::command(),
+            bench::command(),
+        ])
         .subcommand_required(true)
         .arg_required_else_help(true)
         .get_matches();
     let outcome = match arguments.subcommand() {
         Some(("run", arguments)) => block_on(run::run(arguments)),
         Some(("export", arguments)) => export::run(arguments),
+        Some(("tail", arguments)) => block_on(tail::run(arguments)),
         Some(("bench", arguments)) => block_on(bench::run(arguments)),
         _ => block_on(demo::run()),
     };

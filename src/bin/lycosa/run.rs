@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use lycosa::{Config, ConfigError, Node, OptionInfo};
+use lycosa::{Builder, Config, ConfigError, OptionInfo};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
@@ -38,7 +38,9 @@ fn flag(option: &OptionInfo) -> Arg {
     if option.is_flag {
         flag.value_name("true|false").num_args(0..=1).default_missing_value("true")
     } else if option.is_list {
-        flag.value_name("ADDRESS").num_args(1..).action(ArgAction::Append)
+        flag.value_name(if option.name.ends_with("spaces") { "NAME" } else { "ADDRESS" })
+            .num_args(1..)
+            .action(ArgAction::Append)
     } else {
         flag.value_name("VALUE").allow_negative_numbers(true)
     }
@@ -61,6 +63,7 @@ fn configure(arguments: &ArgMatches) -> Result<(Config, Vec<String>), ConfigErro
             }
         }
     }
+    config.check()?;
     Ok((config, ignored))
 }
 
@@ -76,7 +79,7 @@ pub async fn run(arguments: &ArgMatches) -> Outcome {
     let _file_size = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
     raise_file_limit();
 
-    let node = Node::start(config)?;
+    let node = Builder::from(config).without_views().start()?;
     tokio::select! {
         name = stop_signal => info!("got {name}; shutting down"),
         _ = node.failure() => {}

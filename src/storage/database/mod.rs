@@ -3,6 +3,7 @@
 //! A write changes the indexes and adds a row to the journal at once. Its owner takes the rows,
 //! notes a [`Mark`], and later either commits up to that mark or rolls back everything pending.
 
+mod atomic;
 mod backlog;
 mod completion;
 mod replay;
@@ -11,13 +12,15 @@ mod transaction;
 use std::mem;
 use std::sync::Arc;
 
-use super::catalog::{Catalog, ReadView, Registry};
+use super::catalog::{Catalog, ReadView, Registry, Selection};
 use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source, Writer};
 use super::journal::Journal;
+use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::schema::{Access, Engine, Membership, Privileges, Scope, SpaceDef, system};
 use super::select::select;
+use super::space::Space;
 use super::tuple::Tuple;
 use super::update::Dialect;
 use super::warm::{Touch, warm};
@@ -29,6 +32,7 @@ use crate::proto::{
 };
 use crate::proto::{SequenceId, SpaceId, Timestamp, UserId, Vclock, Write};
 
+pub use atomic::Atomic;
 pub use backlog::Backlog;
 pub use replay::Undecided;
 pub use transaction::{Transaction, TransactionMemory};
@@ -227,6 +231,31 @@ impl Database {
     /// Carries out a client's write. `origin` is the id under which this node may write replicated
     /// rows now, or the reason why it may not.
     pub fn write(
+        &mut self,
+        dml: &Dml,
+        writer: Writer,
+        origin: &Result<ReplicaId>,
+        now: Timestamp,
+    ) -> Result<Answer> {
+        self.write_within(dml, writer, origin, now)
+            .inspect(|_| self.end_own_transaction(origin, now))
+    }
+
+    #[inline]
+    fn end_own_transaction(&mut self, origin: &Result<ReplicaId>, time: Timestamp) {
+        origin.iter().for_each(|origin| self.end_transaction(*origin, time));
+    }
+
+    #[inline]
+    fn end_transaction(&mut self, origin: ReplicaId, time: Timestamp) {
+        if self.pending.recorded.is_some() {
+            self.pending.push(Change::End { origin, lsn: self.journal.vclock.get(origin), time });
+        }
+    }
+
+    /// As [`write`](Self::write), for one statement of a transaction.
+    #[inline]
+    fn write_within(
         &mut self,
         dml: &Dml,
         writer: Writer,
@@ -445,8 +474,10 @@ impl Database {
         let space = dml.space;
         let change = SystemChange { space, old, new, client, registry: &self.schema.registry };
         if let Some((id, redefined)) = change.plan(&self.catalog)? {
+            self.check_selection(self.catalog.find(id), redefined.as_ref())?;
+            let after = redefined.clone().map(Box::new);
             let before = self.catalog.install(id, redefined).map(Box::new);
-            self.pending.push(Change::Space { id, before });
+            self.pending.push(Change::Space { id, before, after });
             // Truncating and dropping must work on a full node, though each adds a row.
             if space == system::INDEX {
                 self.check_memory(source, memory_before)?;
@@ -464,6 +495,41 @@ impl Database {
         }
         self.mirror_sequence_data(dml, new);
         Ok(())
+    }
+
+    fn check_selection(&self, old: Option<&Space>, new: Option<&Space>) -> Result<()> {
+        let selection = &self.catalog.selection;
+        match old.zip(new).filter(|(old, new)| !selection.has(&old.def) && selection.has(&new.def)) {
+            Some((old, new)) => Err(Code::ALTER_SPACE.error(format!(
+                "Space '{}' is renamed to '{}', but its tuples were left out by replication_spaces; start this replica afresh",
+                old.def.name, new.def.name
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// From now on, rows of other spaces are logged as NOPs, and reading those spaces is an error.
+    pub fn hold_only(&mut self, selection: Selection) {
+        self.catalog.selection = selection;
+    }
+
+    pub fn has_space(&self, name: &str) -> bool {
+        self.catalog.space_named(name).is_ok()
+    }
+
+    /// Starts to keep what commits, for a mirror of the data as it is now. No change may be pending.
+    pub fn mirror(&mut self) -> Mirror {
+        self.pending.recorded = Some(Vec::new());
+        Mirror::new(
+            &self.catalog,
+            &self.committed.vclock,
+            self.membership(Visibility::Committed).replicaset,
+        )
+    }
+
+    /// The changes that have committed since the last call.
+    pub fn take_committed(&mut self) -> Vec<Change> {
+        self.pending.recorded.as_mut().map(mem::take).unwrap_or_default()
     }
 
     /// The rows logged since the last call: whole transactions, in order.

@@ -1,6 +1,7 @@
 //! Applying rows that some node has logged already: a peer's, or this node's own at recovery.
 
 use std::collections::VecDeque;
+use std::time::UNIX_EPOCH;
 
 use super::{Database, Mark, OnConflict, Schema, Visibility};
 use crate::proto::{
@@ -125,6 +126,7 @@ impl Database {
             Ok(())
         })?;
         self.journal.vclock.set(closing.origin, closing.lsn);
+        self.end_transaction(closing.origin, closing.timestamp.unwrap_or(UNIX_EPOCH.into()));
         Ok(())
     }
 
@@ -133,6 +135,12 @@ impl Database {
         let Some(dml) = statement.dml.as_ref().map_err(Error::clone)? else {
             return Ok(Record::Request);
         };
+        let selection = &self.catalog.selection;
+        if selection.is_partial()
+            && self.catalog.find(dml.space).is_some_and(|space| !selection.has(&space.def))
+        {
+            return Ok(Record::Nop);
+        }
         self.follow_sequence(dml)?;
         self.execute(dml, Source::Log(dialect)).map(|(_, record)| record)
     }

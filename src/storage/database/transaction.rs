@@ -14,9 +14,8 @@ use foldhash::quality::RandomState;
 use super::{Database, Visibility};
 use crate::proto::reply::{Data, Reply};
 use crate::proto::{
-    After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId, Write,
+    After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId,
 };
-use crate::storage::ddl;
 use crate::storage::dml::Writer;
 use crate::storage::schema::{Privileges, system};
 use crate::storage::tuple::Tuple;
@@ -102,27 +101,6 @@ impl Transaction {
         Ok(self.fork.get_or_insert_with(|| Box::new(database.fork(visibility))))
     }
 
-    /// A Tarantool peer can check or index existing tuples only at the start of a transaction.
-    fn check_order(&self, dml: &Dml) -> Result<()> {
-        let (system::SPACE | system::INDEX, Some(fork)) = (dml.space, &self.fork) else {
-            return Ok(());
-        };
-        let subject = match &dml.write {
-            Write::Delete { .. } => return Ok(()),
-            Write::Insert { tuple }
-            | Write::Replace { tuple }
-            | Write::Upsert { tuple, .. }
-            | Write::Update { key: tuple, .. } => ddl::subject(tuple),
-        };
-        let has_tuples = subject.is_ok_and(|id| fork.catalog.tuples(id).next().is_some());
-        if has_tuples && self.steps.iter().any(|step| matches!(step, Step::Write { .. })) {
-            return Err(Error::unsupported(
-                "altering a space that has tuples after another write of the same transaction",
-            ));
-        }
-        Ok(())
-    }
-
     /// The data as this transaction sees it, once it has run a statement.
     pub fn fork(&self) -> Option<&Database> {
         self.fork.as_deref()
@@ -164,7 +142,11 @@ impl Transaction {
         now: Timestamp,
     ) -> Result<Option<Tuple>> {
         check_current_rights(database, writer.user, Privileges::WRITE, dml.space)?;
-        self.check_order(dml)?;
+        if let Some(fork) = &self.fork {
+            fork.check_order(dml, || {
+                self.steps.iter().any(|step| matches!(step, Step::Write { .. }))
+            })?;
+        }
         let ((dml, size), has_changed_schema) = (dml.detached(), self.has_changed_schema);
         let fork = self.prepare(database, visibility, 2 * size + WRITE_SIZE)?;
         fork.admit(&dml, writer.user, origin)?;
@@ -208,7 +190,7 @@ impl Transaction {
                     }
                     Step::Write { writer, dml, seen } => {
                         match database
-                            .write(dml, *writer, origin, now)
+                            .write_within(dml, *writer, origin, now)
                             .map(|answer| database.tuple(answer).cloned())
                         {
                             Err(error) if is_refusal(&error) => return Err(error),
@@ -225,7 +207,7 @@ impl Transaction {
             })
         });
         match repeated {
-            Ok(()) => database.journal.bundle_from(start),
+            Ok(()) => database.bundle_from(start, origin, now),
             Err(_) => database.journal.vclock = vclock,
         }
         repeated

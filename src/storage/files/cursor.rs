@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::reader::{FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, WalPosition};
 use crate::proto::{Rows, Vclock};
+use crate::storage::Dialect;
 
 /// A cursor hides nothing and judges nothing. Where files are missing or damaged it goes on with
 /// the next one, and its owner sees the gap by comparing vclocks.
@@ -62,6 +63,11 @@ impl Cursor {
         cursor.reader = cursor.open_file(position.file)?;
         cursor.reader.iter_mut().for_each(|reader| reader.seek(position.len));
         Ok(cursor)
+    }
+
+    /// The rules of the file that the last rows came from.
+    pub fn dialect(&self) -> Dialect {
+        self.reader.as_ref().map_or(Dialect::Current, |reader| reader.meta.writer.into())
     }
 
     /// `None` if the file has been removed since it was listed.

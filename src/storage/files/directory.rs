@@ -186,12 +186,19 @@ impl Directory {
         remove(&self.path.join(JOINER))
     }
 
+    /// A file without a name, which goes when it is closed.
+    pub fn scratch_file(&self) -> Result<File, FileError> {
+        let path = self.path.join(format!("{}.{IN_PROGRESS}", uuid::Uuid::new_v4()));
+        let file = File::create_new(&path).map_err(FileError::io("create", &path))?;
+        remove(&path).map(|()| file)
+    }
+
     pub fn remove(&self, kind: FileKind, signature: Signature) -> Result<(), FileError> {
         if self.is_locked { remove(&self.file(kind, signature)) } else { Ok(()) }
     }
 }
 
-fn remove(path: &Path) -> Result<(), FileError> {
+pub(super) fn remove(path: &Path) -> Result<(), FileError> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             Err(FileError::io("remove", path)(error))

@@ -64,6 +64,9 @@ pub enum FileError {
     #[error("the kernel refuses io_uring: {0}; set wal_io to auto or plain")]
     NoRing(io::Error),
 
+    #[error("this node has no files, since it runs with in_memory")]
+    NoDisk,
+
     #[error("the node is stopping")]
     Cancelled,
 }

@@ -1,5 +1,6 @@
 //! The data directory: Tarantool's `.xlog` and `.snap` files, and recovery from them.
 
+pub mod anonymous;
 pub mod block;
 mod cursor;
 mod directory;

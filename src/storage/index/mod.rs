@@ -1,6 +1,7 @@
 //! One index of a space: its tuples in the order of one key.
 
 mod bulk;
+mod span;
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use super::tree::{Direction, Tree};
 use super::tuple::Tuple;
 
 pub use bulk::Arrival;
+pub use span::Span;
 
 /// Which tuples a scan yields, relative to its key, and in which direction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

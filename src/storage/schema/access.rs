@@ -32,6 +32,10 @@ impl Privileges {
     pub const EVERYTHING: Self = Self(255);
     pub(super) const ALL_BITS: Self = Self(u32::MAX);
 
+    pub fn bits(self) -> u32 {
+        self.0
+    }
+
     fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }

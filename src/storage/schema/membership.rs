@@ -25,7 +25,7 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub(in crate::storage) fn parse<'a>(
+    pub fn parse<'a>(
         schema: impl Iterator<Item = &'a Tuple>,
         cluster: impl Iterator<Item = &'a Tuple>,
     ) -> Result<Self> {

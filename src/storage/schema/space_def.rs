@@ -45,6 +45,8 @@ pub struct FieldDef {
 
 #[derive(Debug)]
 pub struct SpaceDef {
+    /// What it was parsed from.
+    pub tuple: Tuple,
     pub id: SpaceId,
     pub owner: UserId,
     pub name: String,
@@ -84,6 +86,7 @@ impl SpaceDef {
         };
         let exact_field_count = Some(reader.uint()?).filter(|count| *count != 0);
         let mut def = Self {
+            tuple: tuple.clone(),
             id,
             owner,
             name,

@@ -31,6 +31,10 @@ pub const VIEWS: [(SpaceId, SpaceId); 8] = [
     (SpaceId(341), SPACE_SEQUENCE),
 ];
 
+pub fn view_of(id: SpaceId) -> Option<SpaceId> {
+    VIEWS.iter().find(|(_, source)| *source == id).map(|(view, _)| *view)
+}
+
 pub fn source_of_view(id: SpaceId) -> Option<SpaceId> {
     VIEWS.iter().find(|(view, _)| *view == id).map(|(_, source)| *source)
 }

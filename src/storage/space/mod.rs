@@ -102,6 +102,12 @@ impl Space {
         })
     }
 
+    /// Without a name, the primary index.
+    #[inline]
+    pub fn index_called(&self, name: Option<&str>) -> Result<&Index> {
+        self.index(name.map_or(Ok(IndexId::PRIMARY), |name| self.index_named(name))?)
+    }
+
     pub fn index_defs(&self) -> Vec<Arc<IndexDef>> {
         self.indexes.iter().map(|index| &index.def).chain(&self.unbuilt).cloned().collect()
     }
@@ -211,6 +217,17 @@ impl Space {
     pub fn exchange(&mut self, out: Option<&Tuple>, back: Option<&Tuple>) {
         self.indexes.iter_mut().for_each(|index| index.exchange(out, back));
         self.account(out, back);
+    }
+
+    /// Makes a change that has been made to a copy of this space.
+    pub fn repeat(&mut self, old: Option<&Tuple>, new: Option<&Tuple>) {
+        for index in &mut self.indexes {
+            // One descent, where the key stays the same.
+            if new.is_none_or(|new| index.replace(old, new).is_err()) {
+                index.exchange(old, new);
+            }
+        }
+        self.account(old, new);
     }
 
     fn account(&mut self, removed: Option<&Tuple>, added: Option<&Tuple>) {

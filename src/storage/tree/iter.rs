@@ -20,6 +20,10 @@ pub enum Direction {
 }
 
 impl Direction {
+    pub fn opposite(self) -> Self {
+        if self == Self::Forward { Self::Backward } else { Self::Forward }
+    }
+
     /// What a walk visits of `len` things, given the ranges on the two sides of its starting point.
     fn side(self, len: usize, before: usize, from: usize) -> Range<usize> {
         match self {

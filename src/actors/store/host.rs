@@ -1,0 +1,94 @@
+//! Running the host's code: its own transactions, and the procedures that clients call.
+
+use std::any::Any;
+use std::fmt::Display;
+
+use actix::{Context, Handler, Message};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tracing::error;
+
+use super::commits::Waiter;
+use super::{Data, Store, WriteRules};
+use crate::proto::{self, UserId};
+use crate::storage::{Database, Visibility, Writer};
+use crate::typed::{Error, Position, Result, Transaction, Work};
+
+type Value = Box<dyn Any + Send>;
+pub type Outcome = oneshot::Receiver<Result<(Value, Position)>>;
+
+/// A transaction as `admin`. Answered once all that it has seen and written has committed, even if it
+/// failed. `credit` bounds how many are under way.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Transact {
+    pub work: Work<Value>,
+    pub reply: oneshot::Sender<Result<(Value, Position)>>,
+    pub credit: OwnedSemaphorePermit,
+}
+
+/// One that has run, and waits for the WAL.
+pub struct Finished {
+    outcome: Result<Value>,
+    reply: oneshot::Sender<Result<(Value, Position)>>,
+    _credit: OwnedSemaphorePermit,
+}
+
+impl Finished {
+    pub fn release(self, database: &Database) {
+        let replicaset = database.membership(Visibility::Committed).replicaset;
+        let position = Position::new(replicaset, database.vclock(Visibility::Committed));
+        _ = self.reply.send(self.outcome.map(|value| (value, position)));
+    }
+
+    pub fn fail(self, error: &proto::Error) {
+        _ = self.reply.send(Err(error.clone().into()));
+    }
+}
+
+impl Data {
+    pub(super) fn transact<T>(
+        &mut self,
+        user: UserId,
+        name: impl Display,
+        work: impl FnOnce(&mut Transaction) -> Result<T>,
+    ) -> Result<T> {
+        let WriteRules { origin, quota, now } = WriteRules::of(self);
+        let outcome = self.database.transact(Writer { user, quota }, &origin, now, |atomic| {
+            work(&mut Transaction(atomic))
+        });
+        outcome.unwrap_or_else(|panic| {
+            Err(Error::panicked(name, &*panic)).inspect_err(|error| error!("{error}"))
+        })
+    }
+}
+
+impl Store {
+    pub(super) fn serve_host(&mut self) {
+        while self.serve_host_once() {}
+    }
+
+    /// Returns whether one was waiting and could be served.
+    pub(super) fn serve_host_once(&mut self) -> bool {
+        if self.is_draining {
+            self.parked_for_host.clear();
+        }
+        let Some(data) = self.data.as_mut().filter(|data| !data.is_congested()) else {
+            return false;
+        };
+        let Some(Transact { work, reply, credit }) = self.parked_for_host.pop_front() else {
+            return false;
+        };
+        let outcome = data.transact(UserId::ADMIN, "the transaction", work);
+        data.submit(Waiter::Host(Finished { outcome, reply, _credit: credit }));
+        true
+    }
+}
+
+impl Handler<Transact> for Store {
+    type Result = ();
+
+    fn handle(&mut self, transaction: Transact, _: &mut Context<Self>) {
+        self.parked_for_host.push_back(transaction);
+        self.serve_host();
+    }
+}

@@ -1,0 +1,233 @@
+//! The Streamer: feeds an embedded node's change streams, on a thread of its own.
+//!
+//! Each stream is a task with a position. It reads the shared history while that reaches back far
+//! enough, and the xlogs otherwise. So a slow consumer is only a position further back.
+
+mod spool;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use actix::prelude::*;
+use futures_util::future::BoxFuture;
+use tokio::sync::{OwnedSemaphorePermit, watch};
+
+use super::checkpointer::blocking;
+use super::{Core, Vital};
+use crate::changes::{CHUNK_SIZE, Change, ChangeEvent, Chunks, Content, History, Reader, Recent};
+use crate::proto::Vclock;
+use crate::storage::files::{Cursor, FileError, Step, WalMode, WalPosition};
+use crate::storage::{Shape, Tuple};
+use crate::typed::{Error, ErrorKind, Result};
+use spool::Spool;
+
+/// Starts a stream. `seat` is given back when it ends.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct OpenStream {
+    pub reader: Reader,
+    pub content: Option<Content>,
+    pub out: Chunks,
+    pub seat: OwnedSemaphorePermit,
+}
+
+/// Runs a task that passes events to one of the host's actors. It is dropped when the node stops.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Forward(pub BoxFuture<'static, ()>);
+
+pub struct Streamer {
+    core: Core,
+    history: watch::Receiver<History>,
+    _vital: Vital,
+}
+
+impl Streamer {
+    pub fn new(core: Core, history: watch::Receiver<History>) -> Self {
+        Self { _vital: Vital::new("Streamer", &core), core, history }
+    }
+}
+
+impl Actor for Streamer {
+    type Context = Context<Self>;
+}
+
+impl Handler<OpenStream> for Streamer {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        OpenStream { reader, content, out, seat }: OpenStream,
+        _: &mut Context<Self>,
+    ) {
+        let feed =
+            Feed { core: self.core.clone(), history: self.history.clone(), out: out.clone() };
+        // Not in the actor's context, which would poll every stream whenever one wakes.
+        actix_rt::spawn(async move {
+            let _seat = seat;
+            tokio::select! {
+                Err(failure) = feed.run(reader, content) => drop(out.send(Err(failure)).await),
+                () = out.closed() => {}
+            }
+        });
+    }
+}
+
+impl Handler<Forward> for Streamer {
+    type Result = ();
+
+    fn handle(&mut self, Forward(task): Forward, _: &mut Context<Self>) {
+        actix_rt::spawn(task);
+    }
+}
+
+impl From<FileError> for Error {
+    fn from(error: FileError) -> Self {
+        match error {
+            FileError::Cancelled => Self::stopped(),
+            error => Self::new(ErrorKind::Disk, error.to_string()),
+        }
+    }
+}
+
+struct Feed {
+    core: Core,
+    history: watch::Receiver<History>,
+    out: Chunks,
+}
+
+impl Feed {
+    async fn run(
+        mut self,
+        mut reader: Reader,
+        content: Option<Content>,
+    ) -> Result<std::convert::Infallible> {
+        if let Some(content) = content {
+            self.send_content(content, &reader).await?;
+        }
+        let (mut cursor, mut outcome) = (None, Ok(()));
+        loop {
+            // What was read before a failure still counts.
+            let events = reader.take(Instant::now());
+            if !events.is_empty() {
+                self.send(events).await?;
+            }
+            outcome?;
+            // Nothing more is read while the consumer has a chunk waiting.
+            drop(self.out.reserve().await);
+            let recent = self.history.borrow_and_update().after(&reader.position.vclock);
+            outcome = match recent {
+                Recent::Batches(batches) if batches.is_empty() => {
+                    self.await_news(reader.announcement_due()).await
+                }
+                Recent::Batches(batches) => {
+                    cursor = None;
+                    batches.iter().try_for_each(|batch| reader.read_batch(batch))
+                }
+                Recent::Before(start) => {
+                    let outcome;
+                    (reader, outcome) = self.read_log(reader, cursor.take(), *start).await?;
+                    outcome.map(|rest| cursor = Some(rest))
+                }
+            };
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    async fn send(&self, events: Vec<ChangeEvent>) -> Result<()> {
+        self.out.send(Ok(events)).await.map_err(|_| Error::stopped())
+    }
+
+    async fn await_news(&mut self, at_most_until: Option<Instant>) -> Result<()> {
+        let changed = self.history.changed();
+        let changed = match at_most_until {
+            Some(deadline) => {
+                tokio::time::timeout_at(deadline.into(), changed).await.unwrap_or(Ok(()))
+            }
+            None => changed.await,
+        };
+        changed.map_err(|_| Error::stopped())
+    }
+
+    fn check_has_log(&self, reader: &Reader) -> Result<()> {
+        match self.core.config().wal_mode {
+            WalMode::None => {
+                Err(reader.gone("this node has no log, and keeps only change_buffer_size of them"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The content keeps alive every row that is replaced meanwhile. Once that is more than the history
+    /// holds, the rest of it moves to a file.
+    async fn send_content(&mut self, mut content: Content, reader: &Reader) -> Result<()> {
+        let event = |(shape, tuples): (Arc<Shape>, Vec<Tuple>)| {
+            let insert = |tuple| Change::of_effect(shape.clone(), None, Some(tuple));
+            vec![ChangeEvent::Content(tuples.into_iter().map(insert).collect())]
+        };
+        loop {
+            let permit = tokio::select! {
+                biased;
+                _ = self.history.wait_for(|history| !history.has_all_after(&reader.position.vclock)) => break,
+                permit = self.out.reserve() => permit.map_err(|_| Error::stopped())?,
+            };
+            let Some(chunk) = content.next() else { return Ok(()) };
+            permit.send(Ok(event(chunk)));
+        }
+        self.check_has_log(reader)?;
+        let mut spool = blocking(&self.core, move |core| {
+            Spool::write(core.directory()?, content, &core.cancel)
+        })
+        .await?;
+        loop {
+            let chunk;
+            (chunk, spool) = blocking(&self.core, move |_| Ok((spool.read()?, spool))).await?;
+            let Some(chunk) = chunk else { return Ok(()) };
+            self.send(event(chunk)).await?;
+        }
+    }
+
+    /// Reads a chunk of the log, or up to `goal`, from where the history can take over.
+    async fn read_log(
+        &mut self,
+        mut reader: Reader,
+        cursor: Option<Cursor>,
+        goal: Vclock,
+    ) -> Result<(Reader, Result<Cursor>)> {
+        self.check_has_log(&reader)?;
+        let end = self.core.position();
+        // A row is in the file a moment before it has committed.
+        let committed = self.history.wait_for(|history| history.end().covers(&end.vclock));
+        committed.await.map(drop).map_err(|_| Error::stopped())?;
+        let read = move |core: &Core| {
+            let cursor = match cursor {
+                Some(cursor) => cursor,
+                None => Cursor::open(core.directory()?.clone(), &reader.position.vclock, &end)?,
+            };
+            let outcome = read_chunk(&mut reader, cursor, &end, &goal);
+            Ok((reader, outcome))
+        };
+        Ok(blocking(&self.core, read).await?)
+    }
+}
+
+fn read_chunk(
+    reader: &mut Reader,
+    mut cursor: Cursor,
+    end: &WalPosition,
+    goal: &Vclock,
+) -> Result<Cursor> {
+    let mut size = 0;
+    while size < CHUNK_SIZE && !reader.position.vclock.covers(goal) {
+        match cursor.step(end)? {
+            Step::Start(position) => reader.arrive_at(&position)?,
+            Step::Rows(rows) => {
+                size += rows.size();
+                reader.read_rows(&rows, cursor.dialect())?;
+            }
+            // `goal` is no further than `end`, so some rows are missing.
+            Step::End => reader.arrive_at(goal)?,
+        }
+    }
+    Ok(cursor)
+}

@@ -1,0 +1,180 @@
+//! `lycosa tail`: the change stream of any master, as JSON lines.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use itertools::Itertools;
+use lycosa::{ChangeEvent, Changes, Client, Commit, Position, Subscription};
+use tracing::Level;
+
+use crate::{Outcome, catch_stop_signals, log_to_stderr};
+
+/// The position file is written at most this often, since each time costs two syncs.
+const SAVE_INTERVAL: Duration = Duration::from_millis(200);
+
+const NOTES: &str = "Each line is one transaction, with its position and its changes. It follows as an anonymous \
+replica, so the user needs the role 'replication', and it reconnects by itself.
+
+The position file never runs ahead of what has been printed. After SIGTERM or SIGINT it is exact; after a crash, \
+the last lines may come again.
+
+Examples:
+  lycosa tail replicator:secret@3301 --space users
+  lycosa tail replicator:secret@3301 --content --position-file users.position >> users.jsonl";
+
+pub fn command() -> Command {
+    Command::new("tail")
+        .about("Print the changes of a lycosa or Tarantool server as JSON lines")
+        .after_help(NOTES)
+        .args([
+            Arg::new("address").value_name("ADDRESS").required(true).num_args(1..).help(
+                "The server, as user:password@host:port; further members are tried if it fails",
+            ),
+            Arg::new("space")
+                .long("space")
+                .value_name("NAME")
+                .action(ArgAction::Append)
+                .help("Print only this space; may be repeated"),
+            Arg::new("position-file")
+                .long("position-file")
+                .value_name("FILE")
+                .value_parser(value_parser!(PathBuf))
+                .help("Keep the position here, and if the file exists, go on from it"),
+            Arg::new("content")
+                .long("content")
+                .action(ArgAction::SetTrue)
+                .help("Start with the rows that exist now"),
+            Arg::new("after")
+                .long("after")
+                .value_name("POSITION")
+                .conflicts_with("content")
+                .value_parser(value_parser!(Position))
+                .help("Start after this position, such as 1:500,2:7 [default: now]"),
+        ])
+}
+
+pub async fn run(arguments: &ArgMatches) -> Outcome {
+    log_to_stderr(Level::INFO);
+    let file = arguments.get_one::<PathBuf>("position-file").map(PathBuf::as_path);
+    let subscription =
+        match file.map(load).transpose()?.flatten().or(arguments.get_one("after").cloned()) {
+            Some(position) => Subscription::after(position),
+            None if arguments.get_flag("content") => Subscription::with_content(),
+            None => Subscription::from_now(),
+        };
+    let spaces = arguments.get_many::<String>("space").into_iter().flatten();
+    let client = Client::new(arguments.get_many::<String>("address").into_iter().flatten())?;
+    let changes = client.changes(spaces.fold(subscription, Subscription::space)).await?;
+
+    let mut output = Output {
+        lines: BufWriter::with_capacity(1 << 16, io::stdout().lock()),
+        file,
+        unsaved: None,
+        saved_at: None,
+    };
+    let outcome = print(changes, &mut output).await.and(Ok(()));
+    let saved = output.save();
+    match outcome.and(saved) {
+        // As in `lycosa tail ADDRESS | head`.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+async fn print(mut changes: Changes, output: &mut Output<'_>) -> Outcome {
+    let mut stop = pin!(catch_stop_signals()?);
+    loop {
+        let due = output.saved_at.map_or_else(Instant::now, |saved_at| saved_at + SAVE_INTERVAL);
+        if output.unsaved.is_some() && due <= Instant::now() {
+            output.save()?;
+        }
+        tokio::select! {
+            biased;
+            _ = &mut stop => return Ok(()),
+            event = changes.recv() => output.print(&event?)?,
+            () = tokio::time::sleep_until(due.into()), if output.unsaved.is_some() => {}
+        }
+        while changes.has_next() {
+            output.print(&changes.recv().await?)?;
+        }
+        output.lines.flush()?;
+    }
+}
+
+struct Output<'a> {
+    lines: BufWriter<io::StdoutLock<'static>>,
+    file: Option<&'a Path>,
+    /// Of the last event that went into `lines`.
+    unsaved: Option<Position>,
+    saved_at: Option<Instant>,
+}
+
+impl Output<'_> {
+    fn print(&mut self, event: &ChangeEvent) -> io::Result<()> {
+        match event {
+            ChangeEvent::Content(rows) => rows.iter().try_for_each(|row| {
+                writeln!(self.lines, r#"{{"content": true, "changes": [{row}]}}"#)
+            })?,
+            ChangeEvent::Commit(Commit { changes, position, origin, time, .. }) => {
+                let (time, changes) = (
+                    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+                    changes.iter().format(", "),
+                );
+                writeln!(
+                    self.lines,
+                    r#"{{"position": "{position}", "origin": {origin}, "time": {time:.6}, "changes": [{changes}]}}"#
+                )?
+            }
+            _ => {}
+        }
+        self.unsaved = event.position().filter(|_| self.file.is_some()).cloned();
+        Ok(())
+    }
+
+    fn save(&mut self) -> Outcome {
+        self.lines.flush()?;
+        if let (Some(path), Some(position)) = (self.file, self.unsaved.take()) {
+            // Where the lines go to a file, they must be on its disk before the position is. A pipe refuses.
+            _ = rustix::fs::fdatasync(self.lines.get_ref());
+            store(path, &position)
+                .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+            self.saved_at = Some(Instant::now());
+        }
+        Ok(())
+    }
+}
+
+fn load(path: &Path) -> Outcome<Option<Position>> {
+    let unusable = |problem: &dyn std::fmt::Display| {
+        format!(
+            "cannot go on from {}: {problem}; correct the file, or remove it to start afresh",
+            path.display()
+        )
+    };
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(unusable(&error).into()),
+        Ok(text) => {
+            Ok(Some(text.trim_start_matches('\u{feff}').parse().map_err(|error| unusable(&error))?))
+        }
+    }
+}
+
+/// The file has the old position or the new, whenever the machine stops.
+fn store(path: &Path, position: &Position) -> io::Result<()> {
+    let draft = path.with_added_extension("inprogress");
+    let mut file = File::create(&draft)?;
+    file.write_all(format!("{position}\n").as_bytes())?;
+    file.sync_data()?;
+    fs::rename(draft, path)
+}

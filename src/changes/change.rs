@@ -1,0 +1,251 @@
+//! One change to one space.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use crate::proto::{self, Operations};
+use crate::storage::{self, Dialect, Shape};
+use crate::typed::{Result, Tuple};
+
+/// One change to one space. It displays as a JSON object.
+///
+/// Recent changes come from memory, as their effects. A consumer that is further behind than
+/// `change_buffer_size`, or that reads through a [`Client`](crate::Client), gets them from a log, which
+/// holds requests and no old rows:
+///
+/// | Operation | From memory | From a log |
+/// |---|---|---|
+/// | `Insert` | New row | New row |
+/// | `Replace` | Old and new row | New row; there may have been no old one |
+/// | `Delete` | Old row | Key; there may have been no such row |
+/// | `Update` | Comes as `Replace` | Key and operations; there may have been no such row |
+/// | `Upsert` | Comes as `Insert` or `Replace` | The row to insert, and operations |
+///
+/// [`key`](Self::key) and [`apply`](Self::apply) work for all of them, and are all that it takes to keep a copy.
+#[derive(Clone)]
+pub struct Change {
+    pub(super) shape: Arc<Shape>,
+    pub(super) operation: Operation,
+    pub(super) old: Option<Tuple>,
+    pub(super) new: Option<Tuple>,
+    request: Option<Box<Request>>,
+}
+
+/// The parts of a logged request that are no whole row.
+#[derive(Clone)]
+enum Request {
+    Delete { key: Tuple },
+    Update { key: Tuple, operations: Operations<'static> },
+    Upsert { tuple: Tuple, operations: Operations<'static>, dialect: Dialect },
+}
+
+/// What a [`Change`] does. It displays in lower case.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// Adds a row.
+    Insert,
+    /// Puts a row in the place of the one with its key.
+    Replace,
+    /// Removes a row.
+    Delete,
+    /// Changes a row by operations. Only from a log.
+    Update,
+    /// Adds a row, or changes one by operations. Only from a log.
+    Upsert,
+    /// Removes every row.
+    Truncate,
+    /// The space exists from here on, and is empty. Any earlier one of its name is gone.
+    Create,
+    /// Its name or format changes, and its rows stay.
+    Alter,
+    /// It is gone.
+    Drop,
+}
+
+impl Operation {
+    /// Whether the space has no rows after it.
+    pub fn empties_space(self) -> bool {
+        matches!(self, Self::Truncate | Self::Create | Self::Drop)
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Change {
+    pub(super) fn of_space(shape: Arc<Shape>, operation: Operation) -> Self {
+        Self { shape, operation, old: None, new: None, request: None }
+    }
+
+    pub(crate) fn of_effect(
+        shape: Arc<Shape>,
+        old: Option<storage::Tuple>,
+        new: Option<storage::Tuple>,
+    ) -> Self {
+        let operation = match (&old, &new) {
+            (None, _) => Operation::Insert,
+            (_, None) => Operation::Delete,
+            _ => Operation::Replace,
+        };
+        Self { old: old.map(Tuple), new: new.map(Tuple), ..Self::of_space(shape, operation) }
+    }
+
+    pub(super) fn of_request(shape: Arc<Shape>, write: &proto::Write, dialect: Dialect) -> Self {
+        let own = |Operations { list, index_base }: &Operations| Operations {
+            list: list.to_vec().into(),
+            index_base: *index_base,
+        };
+        let (operation, new, request) = match write {
+            proto::Write::Insert { tuple } => (Operation::Insert, Some(Tuple::of(tuple)), None),
+            proto::Write::Replace { tuple } => (Operation::Replace, Some(Tuple::of(tuple)), None),
+            proto::Write::Delete { key, .. } => {
+                (Operation::Delete, None, Some(Request::Delete { key: Tuple::of(key) }))
+            }
+            proto::Write::Update { key, operations, .. } => (
+                Operation::Update,
+                None,
+                Some(Request::Update { key: Tuple::of(key), operations: own(operations) }),
+            ),
+            proto::Write::Upsert { tuple, operations } => (
+                Operation::Upsert,
+                None,
+                Some(Request::Upsert {
+                    tuple: Tuple::of(tuple),
+                    operations: own(operations),
+                    dialect,
+                }),
+            ),
+        };
+        Self { new, request: request.map(Box::new), ..Self::of_space(shape, operation) }
+    }
+
+    /// The space's name. From a log it is the newest that is known, and empty for a space that has
+    /// been dropped since.
+    pub fn space(&self) -> &str {
+        self.shape.name()
+    }
+
+    /// The space's id.
+    pub fn space_id(&self) -> u32 {
+        self.shape.id.0
+    }
+
+    /// What it does.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The row before it, if there was one and it is known.
+    pub fn old_row<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        self.old.as_ref().map(Tuple::decode).transpose()
+    }
+
+    /// The row after it, if there is one and it is known.
+    pub fn new_row<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        self.new.as_ref().map(Tuple::decode).transpose()
+    }
+
+    /// As [`old_row`](Self::old_row), as it is stored.
+    pub fn old_tuple(&self) -> Option<&Tuple> {
+        self.old.as_ref()
+    }
+
+    /// As [`new_row`](Self::new_row), as it is stored.
+    pub fn new_tuple(&self) -> Option<&Tuple> {
+        self.new.as_ref()
+    }
+
+    /// The parts of the row's primary key. `None` for a change to a whole space, and for a row from a
+    /// log whose space has been dropped since.
+    pub fn key(&self) -> Option<Tuple> {
+        match self.request.as_deref() {
+            Some(Request::Delete { key } | Request::Update { key, .. }) => Some(key.clone()),
+            _ => self.shape.key_of(&self.subject()?.0).map(|key| Tuple::of(&key)),
+        }
+    }
+
+    /// The row that this change's key has after it, if it had `previous` before.
+    pub fn apply(&self, previous: Option<&Tuple>) -> Result<Option<Tuple>> {
+        let (operations, upsert) = match (self.request.as_deref(), previous) {
+            (Some(Request::Update { operations, .. }), _) => (operations, None),
+            (Some(Request::Upsert { operations, dialect, .. }), Some(_)) => {
+                (operations, Some(*dialect))
+            }
+            (Some(Request::Upsert { tuple, .. }), None) => return Ok(Some(tuple.clone())),
+            _ if self.operation == Operation::Alter => return Ok(previous.cloned()),
+            _ => return Ok(self.new.clone()),
+        };
+        previous
+            .map(|previous| Ok(Tuple(self.shape.updated(&previous.0, operations, upsert)?)))
+            .transpose()
+    }
+
+    /// A tuple or a key that starts as the changed row does.
+    pub(super) fn subject(&self) -> Option<&Tuple> {
+        match self.request.as_deref() {
+            Some(
+                Request::Delete { key: tuple }
+                | Request::Update { key: tuple, .. }
+                | Request::Upsert { tuple, .. },
+            ) => Some(tuple),
+            None => self.new.as_ref().or(self.old.as_ref()),
+        }
+    }
+
+    fn operations(&self) -> Option<&Operations<'static>> {
+        match self.request.as_deref()? {
+            Request::Update { operations, .. } | Request::Upsert { operations, .. } => {
+                Some(operations)
+            }
+            Request::Delete { .. } => None,
+        }
+    }
+
+    /// Whether it is a logged UPDATE of the field with this position and name.
+    pub(super) fn updates_field(&self, position: u32, name: &str) -> bool {
+        use proto::msgpack::{Token, item, items};
+        self.operations().is_some_and(|Operations { list, index_base }| {
+            let names = [
+                Token::Uint(u64::from(position) + u64::from(*index_base)),
+                Token::Str(name.as_bytes()),
+            ];
+            items(list)
+                .filter_map(|operation| item(operation, 1))
+                .any(|field| names.contains(&field))
+        })
+    }
+}
+
+/// `space`, `space_id` and `operation`, then whichever it has of `key`, `old`, `new`, `tuple`, and
+/// `operations` with the `index_base` from which they count fields.
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, id) = (serde_json::Value::from(self.space()), self.space_id());
+        write!(f, r#"{{"space": {name}, "space_id": {id}, "operation": "{}""#, self.operation)?;
+        let offered = self.subject().filter(|_| self.operation == Operation::Upsert);
+        for (name, tuple) in [
+            ("key", self.key().as_ref()),
+            ("old", self.old.as_ref()),
+            ("new", self.new.as_ref()),
+            ("tuple", offered),
+        ] {
+            tuple.iter().try_for_each(|tuple| write!(f, r#", "{name}": {tuple}"#))?;
+        }
+        if let Some(Operations { list, index_base }) = self.operations() {
+            write!(f, r#", "operations": {}, "index_base": {index_base}"#, Tuple::of(list))?;
+        }
+        f.write_str("}")
+    }
+}
+
+impl fmt::Debug for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

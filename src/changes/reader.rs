@@ -1,0 +1,254 @@
+//! Turning committed changes, or a log's rows, into one stream's events.
+
+use std::mem;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use super::history::Batch;
+use super::{Change, ChangeEvent, Commit, Operation};
+use crate::proto::msgpack::{Token, item};
+use crate::proto::{self, Kind, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock};
+use crate::storage::schema::system;
+use crate::storage::{self, Dialect, Shape, Shapes};
+use crate::typed::{Error, ErrorKind, Position, Result, Tuple};
+
+/// How often a position that has moved without any event is announced.
+const ANNOUNCE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Reader {
+    /// Everything up to here is in `events`, or has been taken.
+    pub position: Position,
+    /// Empty for all.
+    wanted: Vec<String>,
+    /// They follow the definitions that pass by.
+    shapes: Shapes,
+    events: Vec<ChangeEvent>,
+    /// The last position in an event that has been taken, and when.
+    announced: Option<(Vclock, Instant)>,
+}
+
+impl Reader {
+    pub fn new(position: Position, wanted: Vec<String>, shapes: Shapes) -> Result<Self> {
+        let reader = Self { position, wanted, shapes, events: Vec::new(), announced: None };
+        for name in &reader.wanted {
+            let missing =
+                || Error::new(ErrorKind::NoSuchSpace, format!("Space '{name}' does not exist"));
+            if !reader.wants(reader.shapes.named(name).ok_or_else(missing)?) {
+                let problem = format!(
+                    "'{name}' is a system, local or temporary space, whose changes are not streamed"
+                );
+                return Err(Error::new(ErrorKind::Invalid, problem));
+            }
+        }
+        Ok(reader)
+    }
+
+    pub fn wants(&self, shape: &Shape) -> bool {
+        !system::contains(shape.id)
+            && shape.is_replicated()
+            && (self.wanted.is_empty() || self.wanted.iter().any(|name| name == shape.name()))
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    /// When [`take`](Self::take) will give the position, if nothing else happens.
+    pub fn announcement_due(&self) -> Option<Instant> {
+        let stale = self.announced.as_ref().filter(|(vclock, _)| *vclock != self.position.vclock);
+        stale.map(|(_, since)| *since + ANNOUNCE_INTERVAL)
+    }
+
+    /// The events so far. The first call gives the position at which the stream starts.
+    pub fn take(&mut self, now: Instant) -> Vec<ChangeEvent> {
+        if !self.has_events()
+            && (self.announced.is_none() || self.announcement_due().is_some_and(|due| due <= now))
+        {
+            self.events.push(ChangeEvent::Reached(self.position.clone()));
+        }
+        if let Some(position) = self.events.last().and_then(ChangeEvent::position) {
+            self.announced = Some((position.vclock.clone(), now));
+        }
+        mem::take(&mut self.events)
+    }
+
+    /// One tuple of a snapshot, in which the definitions come first.
+    pub fn read_content(&mut self, space: SpaceId, tuple: &[u8]) -> Result<Option<Change>> {
+        let shape = self.shapes.get(space);
+        if !system::contains(space) && !self.wants(&shape) {
+            return Ok(None);
+        }
+        let change = Change::of_effect(shape, None, Some(storage::Tuple::new(tuple)));
+        Ok(self.interpret(change, false)?.filter(|change| change.operation == Operation::Insert))
+    }
+
+    pub fn read_batch(&mut self, batch: &Batch) -> Result<()> {
+        self.shapes = batch.shapes.clone();
+        for transaction in
+            batch.changes.split_inclusive(|change| matches!(change, storage::Change::End { .. }))
+        {
+            let Some(&storage::Change::End { origin, lsn, time }) = transaction.last() else {
+                break;
+            };
+            let (is_new, mut changes) = (lsn > self.position.vclock.get(origin), Vec::new());
+            for change in transaction {
+                let storage::Change::Tuple { space, old, new } = change else { continue };
+                let shape = self.shapes.get(*space);
+                // What has been given already still tells what the spaces are.
+                if system::contains(*space) || is_new && self.wants(&shape) {
+                    changes.extend(
+                        self.interpret(Change::of_effect(shape, old.clone(), new.clone()), is_new)?,
+                    );
+                }
+            }
+            if is_new {
+                self.commit(changes, (origin, lsn), time, false);
+            }
+        }
+        self.position.vclock.merge(&batch.end.replicated());
+        Ok(())
+    }
+
+    /// Checks that nothing before `position` of a log has been passed over.
+    pub fn arrive_at(&self, position: &Vclock) -> Result<()> {
+        if self.position.vclock.covers(position) {
+            return Ok(());
+        }
+        Err(self.gone(proto::Error::gap(&self.position.vclock, &position.replicated())))
+    }
+
+    pub fn gone(&self, reason: impl std::fmt::Display) -> Error {
+        let problem = format!(
+            "the changes after {} are gone ({reason}); start again from the content",
+            self.position
+        );
+        Error::new(ErrorKind::PositionGone, problem)
+    }
+
+    /// `rows` are whole transactions.
+    pub fn read_rows(&mut self, rows: &Rows, dialect: Dialect) -> Result<()> {
+        let statements = rows.statements();
+        let mut transactions =
+            statements.split_inclusive(|statement| statement.row.header.ends_transaction());
+        transactions.try_for_each(|transaction| self.read_logged(transaction, dialect))
+    }
+
+    fn read_logged(&mut self, transaction: &[Statement], dialect: Dialect) -> Result<()> {
+        let mut shared =
+            transaction.iter().filter(|statement| statement.row.header.origin != ReplicaId::LOCAL);
+        let (Some(first), Some(last)) = (shared.clone().next(), shared.clone().next_back()) else {
+            return Ok(());
+        };
+        let (first, last) = (first.row.header, last.row.header);
+        let held = self.position.vclock.get(last.origin);
+        if last.lsn <= held {
+            return Ok(());
+        }
+        if first.lsn > held.next() {
+            return Err(self.gone(proto::Error::hole(
+                &self.position.vclock,
+                first.origin,
+                first.lsn,
+            )));
+        }
+        if last.kind == Kind::SYNC_ROLLBACK
+            || transaction.iter().any(|statement| statement.row.header.needs_quorum())
+        {
+            return Err(synchronous());
+        }
+        let mut changes = Vec::new();
+        shared.try_for_each(|statement| {
+            let dml = statement.dml.as_ref().map_err(Clone::clone)?.as_ref();
+            let Some(dml) = dml.filter(|_| !statement.row.header.is_local) else { return Ok(()) };
+            let shape = self.shapes.get(dml.space);
+            // Tarantool 2.6 marks the space, and not the row.
+            if shape.def().is_some_and(|def| def.is_synchronous) {
+                return Err(synchronous());
+            }
+            if system::contains(dml.space) || self.wants(&shape) {
+                changes
+                    .extend(self.interpret(Change::of_request(shape, &dml.write, dialect), true)?);
+            }
+            Ok(())
+        })?;
+        self.commit(
+            changes,
+            (last.origin, last.lsn),
+            last.timestamp.unwrap_or(UNIX_EPOCH.into()),
+            true,
+        );
+        Ok(())
+    }
+
+    fn commit(
+        &mut self,
+        changes: Vec<Change>,
+        (origin, lsn): (ReplicaId, Lsn),
+        time: Timestamp,
+        is_from_log: bool,
+    ) {
+        self.position.vclock.set(origin, lsn);
+        if !changes.is_empty() {
+            let (position, origin, time) =
+                (self.position.clone(), origin.get().into(), time.into());
+            self.events.push(ChangeEvent::Commit(Commit {
+                changes,
+                position,
+                origin,
+                time,
+                is_from_log,
+            }));
+        }
+    }
+
+    /// For a change to a system space, notes what it means for the space that it is about, and returns
+    /// that if it is wanted. Any other is returned as it is.
+    fn interpret(&mut self, change: Change, is_given: bool) -> Result<Option<Change>> {
+        if !system::contains(change.shape.id) {
+            return Ok(Some(change));
+        }
+        let number = |field| match item(change.subject()?.as_bytes(), field)? {
+            Token::Uint(number) => u32::try_from(number).ok(),
+            _ => None,
+        };
+        let Some(id) = number(0).map(SpaceId) else { return Ok(None) };
+        let before = self.shapes.get(id);
+        let operation = match (change.shape.id, change.operation) {
+            (system::SPACE, Operation::Delete) => {
+                self.shapes.set(id, None);
+                return Ok(self.wants(&before).then(|| Change::of_space(before, Operation::Drop)));
+            }
+            (system::SPACE, operation) => {
+                let old = before.def().map(|def| Tuple(def.tuple.clone()));
+                // A space that is known only as it became later may not fit an older request.
+                let Ok(Some(Tuple(new))) = change.apply(old.as_ref()) else { return Ok(None) };
+                self.shapes
+                    .set(id, Some(before.defined_by(&new).unwrap_or_else(|_| Shape::unknown(id))));
+                if operation == Operation::Insert { Operation::Create } else { Operation::Alter }
+            }
+            (system::INDEX, Operation::Delete) if number(1) == Some(0) => Operation::Truncate,
+            (system::INDEX, _) if number(1) == Some(0) => {
+                change
+                    .new
+                    .iter()
+                    .for_each(|new| self.shapes.set(id, Some(before.keyed_by(&new.0))));
+                return Ok(None);
+            }
+            (system::TRUNCATE, operation) if operation != Operation::Delete => Operation::Truncate,
+            _ => return Ok(None),
+        };
+        let after = self.shapes.get(id);
+        let is_renamed = operation == Operation::Alter
+            && (before.name() != after.name() || change.updates_field(2, "name"));
+        let concerns = self.wants(&after) || operation == Operation::Alter && self.wants(&before);
+        // Rows would come under the name, or leave it, without a change for any of them.
+        if is_given && is_renamed && concerns && !self.wanted.is_empty() {
+            return Err(self.gone(format_args!("space {id} was renamed to '{}'", after.name())));
+        }
+        Ok(concerns.then(|| Change::of_space(after, operation)))
+    }
+}
+
+/// Giving it would show a write that its quorum may yet undo.
+fn synchronous() -> Error {
+    proto::Error::unsupported("synchronous transactions in a change stream").into()
+}

@@ -1,0 +1,253 @@
+//! Finding a server for each request, and trying again where that is safe.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use itertools::Itertools;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::Remote;
+use super::link::{Broken, Link};
+use crate::config::Address;
+use crate::proto::{self, Code, Header, Row};
+use crate::typed::{Error, ErrorKind, Result};
+
+/// Between two rounds of the addresses, and before a refused request is sent again.
+pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// Once some server has answered, how long a better one is waited for.
+const GRACE: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// Any server, and the writable one if it is at hand.
+    Any,
+    Writable,
+}
+
+pub struct Pool {
+    pub addresses: Vec<Address>,
+    slots: [Slot; 2],
+}
+
+#[derive(Default)]
+struct Slot {
+    link: ArcSwapOption<Link>,
+    searching: tokio::sync::Mutex<()>,
+    /// Why the last round found nothing.
+    problem: Mutex<Option<Error>>,
+}
+
+impl Slot {
+    fn open_link(&self) -> Option<Arc<Link>> {
+        self.link.load_full().filter(|link| link.is_open())
+    }
+}
+
+/// How one try at a request has failed.
+pub enum Setback {
+    /// Nothing has happened, and another try may do.
+    Retry(Error),
+    Final(Error),
+}
+
+impl<E: Into<Error>> From<E> for Setback {
+    fn from(error: E) -> Self {
+        Self::Final(error.into())
+    }
+}
+
+/// One try at a request, on one connection.
+#[derive(Clone)]
+pub struct Attempt {
+    pub link: Arc<Link>,
+    /// Something is on its way that must not be sent twice.
+    is_committed: Arc<AtomicBool>,
+}
+
+impl Attempt {
+    /// For a request that changes nothing.
+    pub async fn read(&self, header: Header, body: Vec<u8>) -> Result<Row, Setback> {
+        self.outcome(self.link.exchange(header, body, || {}).await)
+    }
+
+    pub async fn write(&self, header: Header, body: Vec<u8>) -> Result<Row, Setback> {
+        let reply = self
+            .link
+            .exchange(header, body, || self.is_committed.store(true, Ordering::Relaxed))
+            .await;
+        self.is_committed.store(false, Ordering::Relaxed);
+        match reply {
+            Err(Broken::Unanswered(cause)) => {
+                Err(unknown(format_args!("{}: {cause}", self.link.address)).into())
+            }
+            reply => self.outcome(reply),
+        }
+    }
+
+    fn outcome(&self, reply: Result<Row, Broken>) -> Result<Row, Setback> {
+        let lost = |cause: &dyn std::fmt::Display| {
+            Setback::Retry(Error::new(
+                ErrorKind::Unavailable,
+                format!("lost the connection to {}: {cause}", self.link.address),
+            ))
+        };
+        match reply {
+            Ok(row) => Ok(row.into_result()?),
+            Err(Broken::NotSent) => Err(lost(&"it had closed")),
+            Err(Broken::Unanswered(cause)) => Err(lost(&cause)),
+        }
+    }
+}
+
+fn unknown(cause: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::OutcomeUnknown,
+        format!("the request was sent, and may or may not have been carried out: {cause}"),
+    )
+}
+
+impl Pool {
+    pub fn new(addresses: Vec<Address>) -> Self {
+        Self { addresses, slots: Default::default() }
+    }
+
+    /// Tries `request` until it has an outcome or `patience` is over; with `pinned`, on that link alone.
+    pub async fn run<T, F: Future<Output = Result<T, Setback>>>(
+        &self,
+        need: Need,
+        pinned: Option<&Arc<Link>>,
+        patience: Duration,
+        request: impl Fn(Attempt) -> F,
+    ) -> Result<T> {
+        let (is_committed, mut last) = (Arc::new(AtomicBool::new(false)), None);
+        let attempts = async {
+            loop {
+                let link = match pinned {
+                    Some(link) => link.clone(),
+                    None => self.link(need, patience).await?,
+                };
+                match request(Attempt { link: link.clone(), is_committed: is_committed.clone() })
+                    .await
+                {
+                    Ok(done) => return Ok(done),
+                    Err(Setback::Retry(error)) if pinned.is_none() => last = Some(error),
+                    Err(Setback::Retry(error) | Setback::Final(error)) => return Err(error),
+                }
+                if link.is_open() {
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        };
+        let Ok(outcome) = timeout(patience, attempts).await else {
+            let late = format!("no answer within {patience:?}");
+            let problem = self.slots[need as usize]
+                .problem
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .clone();
+            return Err(match problem.or(last) {
+                _ if is_committed.load(Ordering::Relaxed) => unknown(late),
+                Some(problem) => problem.within(late),
+                None => Error::new(ErrorKind::Unavailable, late),
+            });
+        };
+        outcome
+    }
+
+    /// `link` has turned out not to be good for `need`. Requests that are under way on it go on.
+    pub fn demote(&self, link: &Arc<Link>, need: Need) {
+        for slot in &self.slots[need as usize..] {
+            slot.link.compare_and_swap(&Some(link.clone()), None);
+        }
+    }
+
+    async fn link(&self, need: Need, patience: Duration) -> Result<Arc<Link>> {
+        let at_hand = || self.slots[need as usize..].iter().rev().find_map(Slot::open_link);
+        if let Some(link) = at_hand() {
+            return Ok(link);
+        }
+        let slot = &self.slots[need as usize];
+        let _turn = slot.searching.lock().await;
+        loop {
+            let found = match at_hand() {
+                Some(link) => Ok(link),
+                None => self.search(need, patience).await,
+            };
+            *slot.problem.lock().unwrap_or_else(PoisonError::into_inner) =
+                found.as_ref().err().cloned();
+            match found {
+                Err(error) if error.kind() != ErrorKind::AccessDenied => sleep(RETRY_PAUSE).await,
+                found => return found,
+            }
+        }
+    }
+
+    /// Asks all addresses at once.
+    async fn search(&self, need: Need, patience: Duration) -> Result<Arc<Link>> {
+        let mut probes: FuturesUnordered<_> =
+            self.addresses.iter().map(|address| probe(address, patience)).collect();
+        let (mut fallback, mut problems, mut deadline) =
+            (None, Vec::new(), Instant::now() + patience / 4);
+        while let Ok(Some((address, outcome))) = timeout_at(deadline, probes.next()).await {
+            match outcome {
+                Ok((remote, true)) => {
+                    return Ok(self.adopt(Need::Writable, address, remote, patience));
+                }
+                Ok((remote, false)) => {
+                    if need == Need::Any && fallback.is_none() {
+                        (fallback, deadline) = (Some((address, remote)), Instant::now() + GRACE);
+                    }
+                    problems.push((address, Code::READONLY.error("it is read-only")));
+                }
+                Err(error) => problems.push((address, error)),
+            }
+        }
+        if let Some((address, remote)) = fallback {
+            return Ok(self.adopt(Need::Any, address, remote, patience));
+        }
+        let kinds: Vec<_> =
+            problems.iter().map(|(_, error)| Error::from(error.clone()).kind()).collect();
+        let kind = match () {
+            () if kinds.contains(&ErrorKind::ReadOnly) => ErrorKind::ReadOnly,
+            () if kinds == vec![ErrorKind::AccessDenied; self.addresses.len()] => {
+                ErrorKind::AccessDenied
+            }
+            () => ErrorKind::Unavailable,
+        };
+        let describe =
+            |address: &Address| match problems.iter().find(|(known, _)| *known == address) {
+                Some((_, error)) => format!("{address}: {error}"),
+                None => format!("{address}: it does not answer"),
+            };
+        Err(Error::new(kind, self.addresses.iter().map(describe).join("; ")))
+    }
+
+    fn adopt(
+        &self,
+        role: Need,
+        address: &Address,
+        remote: Remote,
+        patience: Duration,
+    ) -> Arc<Link> {
+        let link = Arc::new(Link::start(address.clone(), remote, patience));
+        self.slots[role as usize].link.store(Some(link.clone()));
+        link
+    }
+}
+
+/// Logs in, and says whether the server is writable.
+async fn probe(address: &Address, patience: Duration) -> (&Address, proto::Result<(Remote, bool)>) {
+    let outcome = async {
+        let mut remote = Remote::logged_in(address, patience).await?;
+        let ballot = remote.ballot().await?;
+        match ballot.is_booted || ballot.is_configured_read_only {
+            true => Ok((remote, !ballot.is_read_only && !ballot.is_configured_read_only)),
+            false => Err(Code::LOADING.error("it is still loading")),
+        }
+    };
+    (address, outcome.await)
+}

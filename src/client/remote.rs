@@ -1,0 +1,56 @@
+//! A connection that carries one request at a time: how one node reaches another.
+
+use std::time::Duration;
+
+use bytes::BytesMut;
+use tokio::io::AsyncReadExt;
+
+use super::connection::{Connection, within};
+use super::socket;
+use crate::config::Address;
+use crate::proto::replication::Ballot;
+use crate::proto::{Greeting, Header, Kind, Login, Result, Row, frame};
+
+/// A connection to a server, from its greeting on.
+pub struct Remote {
+    pub connection: Connection,
+    pub greeting: Greeting,
+    patience: Duration,
+}
+
+impl Remote {
+    /// Connects as `guest`. No step, now or later, waits longer than `patience` for the server.
+    pub async fn greeted(address: &Address, patience: Duration) -> Result<Self> {
+        let mut socket = within(patience, "connecting", socket::connect(&address.endpoint)).await?;
+        let mut greeting = [0; Greeting::LEN];
+        within(patience, "waiting for the greeting", socket.read_exact(&mut greeting)).await?;
+        let greeting = Greeting::decode(&greeting)?;
+        Ok(Self { connection: Connection::new(socket, BytesMut::new()), greeting, patience })
+    }
+
+    pub async fn logged_in(address: &Address, patience: Duration) -> Result<Self> {
+        let mut client = Self::greeted(address, patience).await?;
+        client.log_in(address).await?;
+        Ok(client)
+    }
+
+    pub async fn request(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> Result<Row> {
+        encode(&mut self.connection.outbox.buffer);
+        self.connection.outbox.flush(self.patience).await?;
+        self.connection.inbox.next(self.patience).await
+    }
+
+    pub async fn log_in(&mut self, address: &Address) -> Result<()> {
+        let Some((user, password)) = &address.login else { return Ok(()) };
+        let salt = self.greeting.salt.clone();
+        self.request(|out| Login::encode(user, password.expose(), &salt, out)).await.map(drop)
+    }
+
+    pub async fn ballot(&mut self) -> Result<Ballot> {
+        Ballot::decode(&self.ask(Kind::VOTE, |_| {}).await?.body)
+    }
+
+    pub async fn ask(&mut self, kind: Kind, body: impl FnOnce(&mut Vec<u8>)) -> Result<Row> {
+        self.request(|out| frame::put(out, &Header::of(kind), body)).await
+    }
+}

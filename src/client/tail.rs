@@ -1,0 +1,279 @@
+//! A change stream from a server's log, as an anonymous replica that holds no data.
+
+use std::convert::Infallible;
+use std::mem;
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::definitions::{Definitions, query_all, tuples_of};
+use super::pool::RETRY_PAUSE;
+use super::{Inbox, Outbox, Remote};
+use crate::changes::{CHUNK_SIZE, ChangeEvent, Changes, Chunks, Reader, Start, Subscription};
+use crate::config::Address;
+use crate::proto::replication::{self, Attach, Subscribe, Subscribed, heartbeat_number};
+use crate::proto::{
+    self, Code, Dml, InstanceUuid, Kind, Lsn, ReplicaId, Rows, SyncId, Version, Write,
+};
+use crate::storage::Dialect;
+use crate::storage::schema::{Membership, system};
+use crate::typed::{Error, ErrorKind, Position, Result};
+
+/// While the consumer is slow no heartbeat is read, and the server must still hear from us.
+const ACK_INTERVAL: Duration = Duration::from_millis(100);
+
+struct Tail {
+    addresses: Vec<Address>,
+    instance: InstanceUuid,
+    patience: Duration,
+    reader: Reader,
+    out: Chunks,
+}
+
+/// Returns once the starting point is fixed.
+pub async fn open(
+    mut addresses: Vec<Address>,
+    Subscription { start, spaces }: Subscription,
+    patience: Duration,
+) -> Result<Changes> {
+    let (instance, mut failure) = (InstanceUuid::random(), Error::stopped());
+    for _ in 0..addresses.len() {
+        let begin = async {
+            let mut remote = Remote::logged_in(&addresses[0], patience).await?;
+            let mut replies = Vec::new();
+            for space in Definitions::SOURCES {
+                replies.push(remote.ask(Kind::SELECT, |out| out.extend(query_all(space))).await?);
+            }
+            let shapes =
+                Definitions::parse(&replies.try_into().expect("there is one for each source"))?
+                    .shapes();
+            let position = match &start {
+                Start::After(position) => Position::clone(position),
+                Start::Now => Position::new(None, &remote.ballot().await?.vclock),
+                Start::Content => {
+                    let reply = remote.request(|out| Attach::Fetch(instance).encode(out)).await?;
+                    Position::new(None, &replication::Position::decode(&reply)?.vclock)
+                }
+            };
+            Ok((Reader::new(position, spaces.clone(), shapes)?, remote))
+        };
+        match begin.await {
+            Ok((reader, remote)) => {
+                let (out, changes) = Changes::channel();
+                let tail = Tail { addresses, instance, patience, reader, out: out.clone() };
+                let fetching = matches!(start, Start::Content).then_some(remote);
+                tokio::spawn(async move {
+                    tokio::select! {
+                        Err(failure) = tail.run(fetching) => drop(out.send(Err(failure)).await),
+                        () = out.closed() => {}
+                    }
+                });
+                return Ok(changes);
+            }
+            Err(error) => failure = explain(error, &addresses[0]),
+        }
+        addresses.rotate_left(1);
+    }
+    Err(failure)
+}
+
+fn explain(error: Error, address: &Address) -> Error {
+    match error.kind() {
+        ErrorKind::AccessDenied => Error::new(
+            ErrorKind::AccessDenied,
+            format!(
+                "{address}: {error}; give the user and password of someone with the role 'replication'"
+            ),
+        ),
+        _ if passes(&error) => Error::new(ErrorKind::Unavailable, format!("{address}: {error}")),
+        _ => error.within(address),
+    }
+}
+
+/// A server that has not noticed the last connection's end takes a new one for a duplicate.
+fn passes(error: &Error) -> bool {
+    error.kind() == ErrorKind::Unavailable
+        || error.kind() == ErrorKind::Other && error.is(Code::SYSTEM)
+        || error.is(Code::CFG)
+}
+
+impl Tail {
+    async fn run(mut self, fetching: Option<Remote>) -> Result<Infallible> {
+        if let Some(mut remote) = fetching {
+            let fetched = self.fetch(&mut remote.connection.inbox).await;
+            fetched.map_err(|error| {
+                explain(error, &self.addresses[0]).within("the content was cut short")
+            })?;
+        }
+        let (mut refusals, mut is_troubled) = (0, false);
+        loop {
+            let before = self.reader.position.clone();
+            let Err(failure) = self.follow(&mut is_troubled).await;
+            let is_passing = passes(&failure);
+            let failure = explain(failure, &self.addresses[0]);
+            // What one server no longer has, another may.
+            refusals = if is_passing {
+                0
+            } else if self.reader.position == before {
+                refusals + 1
+            } else {
+                1
+            };
+            if refusals == self.addresses.len() {
+                return Err(failure);
+            }
+            if !mem::replace(&mut is_troubled, true) {
+                warn!("a change stream is interrupted, and will go on where it was: {failure}");
+            }
+            self.addresses.rotate_left(1);
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn send(&self, events: Vec<ChangeEvent>) -> Result<()> {
+        if !events.is_empty() {
+            self.out.send(Ok(events)).await.map_err(|_| Error::stopped())?;
+        }
+        Ok(())
+    }
+
+    async fn fetch(&mut self, inbox: &mut Inbox) -> Result<()> {
+        let (mut rows, mut size) = (Vec::new(), 0);
+        loop {
+            let flow = inbox.visit_buffered(|row| {
+                match row.header.kind {
+                    Kind::OK => return Ok(ControlFlow::Break(())),
+                    Kind::INSERT => {
+                        if let Dml { space, write: Write::Insert { tuple } } =
+                            Dml::decode(Kind::INSERT, row.body)?
+                        {
+                            rows.extend(
+                                self.reader
+                                    .read_content(space, &tuple)?
+                                    .inspect(|_| size += tuple.len()),
+                            );
+                        }
+                    }
+                    _ => {}
+                }
+                Ok::<_, Error>(ControlFlow::Continue(()))
+            })?;
+            if !rows.is_empty() && (flow.is_break() || size >= CHUNK_SIZE) {
+                self.send(vec![ChangeEvent::Content(mem::take(&mut rows))]).await?;
+                size = 0;
+            }
+            if flow.is_break() {
+                return Ok(());
+            }
+            inbox.fill(self.patience).await?;
+        }
+    }
+
+    async fn follow(&mut self, is_troubled: &mut bool) -> Result<Infallible> {
+        let mut remote = Remote::logged_in(&self.addresses[0], self.patience).await?;
+        let (position, ballot) = (&mut self.reader.position, remote.ballot().await?);
+        // Tarantool 3 serves only those who can name its replica set.
+        let schema = tuples_of(
+            &remote.ask(Kind::SELECT, |out| out.extend(query_all(system::SCHEMA))).await?,
+        )?;
+        let replicaset = Membership::parse(schema.iter(), [].into_iter())?.replicaset;
+        position.check_belongs_to(replicaset)?;
+        position.replicaset = replicaset;
+        let request = Subscribe {
+            replicaset,
+            instance: self.instance,
+            vclock: position.vclock.clone(),
+            version: Version::OURS,
+            filter: Vec::new(),
+            is_anonymous: true,
+        };
+        let Subscribed { master, vclock, .. } =
+            Subscribed::decode(&remote.request(|out| request.encode(out)).await?)?;
+        if master != ReplicaId::LOCAL {
+            // One that is read-only may be fetching its own rows back.
+            position.check_not_ahead_of(master, &vclock).map_err(|error| {
+                match ballot.is_read_only {
+                    true => Error::new(ErrorKind::Unavailable, error.to_string()),
+                    false => error,
+                }
+            })?;
+        }
+        if mem::take(is_troubled) {
+            info!("a change stream goes on from {position}");
+        }
+        let (acks, news) = watch::channel(replication::Position::at(position.vclock.clone()));
+        let (connection, patience) = (&mut remote.connection, self.patience);
+        tokio::select! {
+            // Rows that have arrived count, even if the connection is known to be broken.
+            biased;
+            failed = self.receive(&mut connection.inbox, remote.greeting.version.into(), acks) => failed,
+            never = acknowledge(&mut connection.outbox, news, patience) => match never {},
+        }
+    }
+
+    async fn receive(
+        &mut self,
+        inbox: &mut Inbox,
+        dialect: Dialect,
+        acks: watch::Sender<replication::Position>,
+    ) -> Result<Infallible> {
+        let mut rows = Rows::default();
+        loop {
+            let visited = inbox.visit_buffered(|row| {
+                match (row.header.kind, row.header.lsn) {
+                    (Kind::OK, Lsn(0)) => {
+                        let number = heartbeat_number(&row.into())?;
+                        acks.send_modify(|ack| ack.vclock_sync = number.or(ack.vclock_sync));
+                    }
+                    (_, Lsn(0)) => {}
+                    _ => rows.push(row),
+                }
+                Ok::<_, proto::Error>(ControlFlow::<()>::Continue(()))
+            });
+            // What was read before a failure still counts.
+            let events = self.reader.take(Instant::now());
+            self.send(events).await?;
+            let read = self.reader.read_rows(&rows.take_transactions(), dialect);
+            let events = self.reader.take(Instant::now());
+            self.send(events).await?;
+            read?;
+            visited
+                .map_err(|error| {
+                    if error.code == Code::XLOG_GAP {
+                        self.reader.gone(error)
+                    } else {
+                        error.into()
+                    }
+                })
+                .map(drop)?;
+            if rows.size() > proto::MAX_TRANSACTION_SIZE {
+                return Err(Error::new(
+                    ErrorKind::Limit,
+                    "a transaction is over the limit of 1 GiB",
+                ));
+            }
+            acks.send_if_modified(|ack| {
+                ack.vclock = self.reader.position.vclock.clone();
+                false
+            });
+            inbox.fill(self.patience).await?;
+        }
+    }
+}
+
+/// A failure shows on the receiving side too, after the rows that came before it.
+async fn acknowledge(
+    outbox: &mut Outbox,
+    mut acks: watch::Receiver<replication::Position>,
+    patience: Duration,
+) -> Infallible {
+    loop {
+        _ = tokio::time::timeout(ACK_INTERVAL, acks.changed()).await;
+        acks.borrow_and_update().encode(SyncId(0), &mut outbox.buffer);
+        if outbox.flush(patience).await.is_err() {
+            return std::future::pending().await;
+        }
+    }
+}

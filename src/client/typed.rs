@@ -1,0 +1,446 @@
+//! The public client.
+
+use std::num::NonZeroU64;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+use std::{fmt, mem};
+
+use futures_util::future::try_join_all;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::definitions::{Definitions, query_all, start_of, tuples_of};
+use super::link::Link;
+use super::pool::{Attempt, Need, Pool, Setback};
+use super::tail;
+use crate::changes::{Changes, Subscription};
+use crate::config::Address;
+use crate::proto::msgpack::{self, NIL};
+use crate::proto::replication::Ballot;
+use crate::proto::{self, Code, Dml, Header, InstanceUuid, Kind, Row, SpaceId, StreamId, reply};
+use crate::storage;
+use crate::typed::schema::{Existing, Schema};
+use crate::typed::{
+    Error, ErrorKind, Index, Position, Query, Result, Space, Tuple, Update, Write, Written, codec,
+    write_methods,
+};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Adding more to a clock could overflow.
+const MAX_TIMEOUT: Duration = Duration::from_secs(1 << 30);
+/// The rows first asked for of a range whose end the server cannot be told.
+const FIRST_GUESS: u32 = 128;
+
+/// A client of a lycosa or Tarantool replica set, with the typed reads and writes of an embedded node.
+///
+/// It needs a tokio runtime, such as actix's. Clones share their connections. Requests that are awaited
+/// together are pipelined, up to 4,096 at a time, and may run in any order.
+///
+/// Writes go to whichever address is writable. Reads go there too, or while there is none to any other.
+/// A request that meets a dead or read-only server is sent again elsewhere, until its
+/// [timeout](Self::with_timeout). The exception is a write whose answer is lost: it fails with
+/// [`OutcomeUnknown`](ErrorKind::OutcomeUnknown), and is never repeated.
+///
+/// ```no_run
+/// use lycosa::{Client, Space};
+///
+/// const SPIDERS: Space<(u64, String)> = Space::new("spiders");
+///
+/// # async fn example() -> lycosa::Result<()> {
+/// let client = Client::connect(["app:secret@db1:3301", "app:secret@db2:3301"]).await?;
+/// client.replace(SPIDERS, &(1, "Lycosa tarantula".into())).await?;
+/// let first_ten = client.select(SPIDERS.range(1..).limit(10)).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    pool: Arc<Pool>,
+    timeout: Duration,
+    /// Within a transaction.
+    stream: Option<(Arc<Link>, StreamId)>,
+}
+
+/// The server that carried out a [`Client`]'s write, which can be asked for its position.
+#[derive(Debug)]
+pub struct OnServer {
+    client: Client,
+    instance: InstanceUuid,
+}
+
+impl<T> Written<T, OnServer> {
+    /// A position that includes this write, for any node of the replica set to
+    /// [wait for](crate::Handle::wait_for). A server's reply has none, so this takes another request.
+    /// Within a transaction, ask [`Client::position`] after the commit instead.
+    pub async fn position(&self) -> Result<Position> {
+        let OnServer { client, instance } = &self.at;
+        if client.stream.is_some() {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "a write in a transaction has no position; ask the client after the commit",
+            ));
+        }
+        match client.ballot().await? {
+            (answering, position) if answering == *instance => Ok(position),
+            _ => Err(Error::new(
+                ErrorKind::Unavailable,
+                "the write is done, but its server is no longer the one in use",
+            )),
+        }
+    }
+}
+
+impl Client {
+    /// Takes addresses such as `user:password@host:3301`, and returns once one of them has answered.
+    pub async fn connect(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let client = Self::new(addresses)?;
+        client.run(Need::Any, async |_| Ok(())).await.map(|()| client)
+    }
+
+    /// As [`connect`](Self::connect), but leaves connecting to the first request.
+    pub fn new(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let invalid =
+            |problem| Error::new(ErrorKind::Invalid, format!("an address is invalid: {problem}"));
+        let addresses: Result<Vec<Address>> =
+            addresses.into_iter().map(|text| text.as_ref().parse().map_err(invalid)).collect();
+        let addresses = Some(addresses?)
+            .filter(|all| !all.is_empty())
+            .ok_or_else(|| invalid("none is given".into()))?;
+        Ok(Self { pool: Pool::new(addresses).into(), timeout: DEFAULT_TIMEOUT, stream: None })
+    }
+
+    /// A clone whose requests take at most this long, finding a server included. The default is 10
+    /// seconds. A connection that it opens counts as dead once it has been silent for most of that.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(MAX_TIMEOUT), ..self.clone() }
+    }
+
+    /// As [`View::get`](crate::View::get).
+    pub async fn get<'a, T: DeserializeOwned>(
+        &self,
+        index: impl Into<Index<'a, T>>,
+        key: impl Serialize,
+    ) -> Result<Option<T>> {
+        let (index, key) = (index.into(), &codec::encode_key(&key)?);
+        let found = self.run_on(
+            Need::Any,
+            (index.space.name, index.name),
+            |attempt, header, space, index| async move {
+                index.order.exact(key)?;
+                let mut body = Vec::new();
+                proto::Query::by_key(space, index.def.id, key).encode_body(&mut body);
+                attempt.read(Header { kind: Kind::SELECT, ..header }, body).await
+            },
+        );
+        msgpack::items(reply::data_of(&found.await?.body)?)
+            .next()
+            .map(codec::decode_row)
+            .transpose()
+    }
+
+    /// As [`View::select`](crate::View::select). The rows are those of one moment.
+    pub async fn select<'a, T: DeserializeOwned>(
+        &self,
+        query: impl Into<Query<'a, T>>,
+    ) -> Result<Vec<T>> {
+        self.tuples(query).await?.iter().map(Tuple::decode).collect()
+    }
+
+    /// As [`select`](Self::select), with the rows as they are stored.
+    pub async fn tuples<'a, T>(&self, query: impl Into<Query<'a, T>>) -> Result<Vec<Tuple>> {
+        let Query { index, span, limit } = query.into();
+        let (span, limit) = (&span?, u32::try_from(limit).unwrap_or(u32::MAX));
+        let tuples = self.run_on(
+            Need::Any,
+            (index.space.name, index.name),
+            |attempt, header, space, index| async move {
+                let ([_, end], (iterator, key, is_exact)) =
+                    (index.cuts(span)?, start_of(span, &index)?);
+                // Asking anew for more, and not for the next page, keeps the rows those of one moment.
+                let mut asked = if is_exact { limit } else { limit.min(FIRST_GUESS) };
+                loop {
+                    let mut body = Vec::new();
+                    proto::Query { space, index: index.def.id, iterator, limit: asked, key }
+                        .encode_body(&mut body);
+                    let mut tuples = tuples_of(
+                        &attempt.read(Header { kind: Kind::SELECT, ..header }, body).await?,
+                    )?;
+                    tuples.truncate(tuples.partition_point(|tuple| {
+                        is_exact || end.is_ahead_of(index.order.entry(tuple))
+                    }));
+                    if tuples.len() < asked as usize || asked == limit {
+                        return Ok(tuples);
+                    }
+                    asked = asked.saturating_mul(4).min(limit);
+                }
+            },
+        );
+        Ok(tuples.await?.into_iter().map(Tuple).collect())
+    }
+
+    write_methods!(self: &Self, OnServer, async, await);
+
+    /// Carries out any write.
+    pub async fn write<T>(&self, Write { request, .. }: Write<T>) -> Result<Written<T, OnServer>> {
+        let request = &request;
+        let names = (request.space.as_str(), request.index.as_deref());
+        let (reply, instance) = self
+            .run_on(Need::Writable, names, |attempt, header, space, index| async move {
+                Ok((
+                    self.send(&attempt, header, &request.resolved(space, index.def.id)?).await?,
+                    attempt.link.instance,
+                ))
+            })
+            .await?;
+        let tuple = msgpack::items(reply::data_of(&reply.body)?).next().map(Tuple::of);
+        Ok(Written::new(tuple, OnServer { client: self.clone(), instance }))
+    }
+
+    /// Calls a procedure on the writable server, and gives its first result. `arguments` is a Rust tuple,
+    /// or `()`.
+    pub async fn call<R: DeserializeOwned>(
+        &self,
+        procedure: &str,
+        arguments: impl Serialize,
+    ) -> Result<R> {
+        self.call_on(Need::Writable, procedure, &codec::encode_row(&arguments)?).await
+    }
+
+    /// As [`call`](Self::call), on the server that reads go to.
+    pub async fn call_any<R: DeserializeOwned>(
+        &self,
+        procedure: &str,
+        arguments: impl Serialize,
+    ) -> Result<R> {
+        self.call_on(Need::Any, procedure, &codec::encode_row(&arguments)?).await
+    }
+
+    /// As [`Handle::declare`](crate::Handle::declare). The user needs the rights to make what is missing.
+    pub async fn declare(&self, schema: &Schema) -> Result<()> {
+        if schema.plan(&self.existing(Need::Any).await?)?.is_empty() {
+            return Ok(());
+        }
+        let write = |dml: Dml<'static>| async move {
+            let dml = &dml;
+            self.run(Need::Writable, |attempt| async move {
+                self.send(&attempt, self.header(0), dml).await.map(drop)
+            })
+            .await
+        };
+        schema.carry_out(|| self.existing(Need::Writable), write).await
+    }
+
+    /// Starts a transaction on the writable server. Tarantool needs release 2.10 and its MVCC engine for that.
+    pub async fn begin(&self) -> Result<ClientTransaction> {
+        static LAST_STREAM: AtomicU64 = AtomicU64::new(0);
+        let begun = self.run(Need::Writable, |attempt| async move {
+            let stream = StreamId(
+                NonZeroU64::MIN.saturating_add(LAST_STREAM.fetch_add(1, Ordering::Relaxed)),
+            );
+            let transaction = ClientTransaction(Self {
+                stream: Some((attempt.link.clone(), stream)),
+                ..self.clone()
+            });
+            attempt.read(Header { kind: Kind::BEGIN, ..transaction.header(0) }, Vec::new()).await?;
+            Ok(transaction)
+        });
+        begun.await
+    }
+
+    /// A position that includes all that the server has written so far.
+    pub async fn position(&self) -> Result<Position> {
+        Ok(self.ballot().await?.1)
+    }
+
+    /// A change stream straight from a server's log, on a connection of its own, which it opens again
+    /// at any of the addresses if it breaks. The user needs the role `replication`.
+    pub async fn changes(&self, subscription: Subscription) -> Result<Changes> {
+        tail::open(self.pool.addresses.clone(), subscription, self.timeout).await
+    }
+
+    fn header(&self, schema_version: u64) -> Header {
+        Header {
+            schema_version,
+            stream: self.stream.as_ref().map(|(_, stream)| *stream),
+            ..Header::default()
+        }
+    }
+
+    async fn run<T, F: Future<Output = Result<T, Setback>>>(
+        &self,
+        need: Need,
+        request: impl Fn(Attempt) -> F,
+    ) -> Result<T> {
+        let request = &request;
+        let checked = |attempt: Attempt| async move {
+            let link = attempt.link.clone();
+            match request(attempt).await {
+                Err(Setback::Final(error)) if error.is(Code::LOADING) => {
+                    self.pool.demote(&link, Need::Any);
+                    Err(Setback::Retry(error))
+                }
+                outcome => outcome,
+            }
+        };
+        self.pool.run(need, self.stream.as_ref().map(|(link, _)| link), self.timeout, checked).await
+    }
+
+    /// Looks the names up, in newer definitions if the server's have changed.
+    async fn run_on<T, F: Future<Output = Result<T, Setback>>>(
+        &self,
+        need: Need,
+        (space, index): (&str, Option<&str>),
+        request: impl Fn(Attempt, Header, SpaceId, storage::Index) -> F,
+    ) -> Result<T> {
+        let request = &request;
+        self.run(need, |attempt| async move {
+            let mut definitions = attempt.link.definitions.load_full();
+            loop {
+                if definitions.as_ref().is_none_or(|known| known.find(space, index).is_err()) {
+                    definitions = Some(attempt.definitions_after(definitions).await?);
+                }
+                let known = definitions.expect("they have just been fetched");
+                let (space, index) = known.find(space, index)?;
+                match request(attempt.clone(), self.header(known.version), space, index.clone())
+                    .await
+                {
+                    Err(Setback::Final(error)) if error.is(Code::WRONG_SCHEMA_VERSION) => {}
+                    outcome => return outcome,
+                }
+                definitions = Some(attempt.definitions_after(Some(known)).await?);
+            }
+        })
+        .await
+    }
+
+    async fn send(&self, attempt: &Attempt, header: Header, dml: &Dml<'_>) -> Result<Row, Setback> {
+        let (header, mut body) = (Header { kind: dml.kind(), ..header }, Vec::new());
+        dml.encode_body(&mut body);
+        // What is lost within a transaction is undone with it.
+        let reply = if self.stream.is_some() {
+            attempt.read(header, body).await
+        } else {
+            attempt.write(header, body).await
+        };
+        match reply {
+            Err(Setback::Final(error)) if error.kind() == ErrorKind::ReadOnly => {
+                self.pool.demote(&attempt.link, Need::Writable);
+                Err(Setback::Retry(error))
+            }
+            reply => reply,
+        }
+    }
+
+    async fn call_on<R: DeserializeOwned>(
+        &self,
+        need: Need,
+        procedure: &str,
+        arguments: &[u8],
+    ) -> Result<R> {
+        let reply = self.run(need, |attempt| async move {
+            let mut body = Vec::new();
+            proto::encode_call(procedure, arguments, &mut body);
+            let reply = attempt.write(Header { kind: Kind::CALL, ..self.header(0) }, body).await;
+            // It is not sent again: a Lua function may have done some of its work before it was refused.
+            if matches!(&reply, Err(Setback::Final(error)) if error.kind() == ErrorKind::ReadOnly) {
+                self.pool.demote(&attempt.link, Need::Writable);
+            }
+            reply
+        });
+        codec::decode_value(
+            msgpack::items(reply::data_of(&reply.await?.body)?).next().unwrap_or(NIL),
+        )
+    }
+
+    async fn ballot(&self) -> Result<(InstanceUuid, Position)> {
+        self.run(Need::Any, |attempt| async move {
+            let ballot =
+                Ballot::decode(&attempt.read(Header::of(Kind::VOTE), Vec::new()).await?.body)?;
+            Ok((attempt.link.instance, Position::new(None, &ballot.vclock)))
+        })
+        .await
+    }
+
+    async fn existing(&self, need: Need) -> Result<Existing> {
+        self.run(need, |attempt| async move {
+            let attempt = &attempt;
+            let tuples = Existing::SPACES.map(|space| async move {
+                match attempt.read(Header::of(Kind::SELECT), query_all(space)).await {
+                    Err(Setback::Final(error)) if error.kind() == ErrorKind::AccessDenied => {
+                        Ok(Vec::new())
+                    }
+                    reply => Ok::<_, Setback>(tuples_of(&reply?)?),
+                }
+            });
+            let tuples =
+                try_join_all(tuples).await?.try_into().expect("there is one for each space");
+            Ok(Existing::new(attempt.link.address.user(), tuples)?)
+        })
+        .await
+    }
+}
+
+impl Attempt {
+    /// Newer ones than `stale`.
+    async fn definitions_after(
+        &self,
+        stale: Option<Arc<Definitions>>,
+    ) -> Result<Arc<Definitions>, Setback> {
+        let _turn = self.link.fetching.lock().await;
+        let is_newer =
+            |known: &Arc<_>| stale.as_ref().is_none_or(|stale| !Arc::ptr_eq(stale, known));
+        if let Some(known) = self.link.definitions.load_full().filter(is_newer) {
+            return Ok(known);
+        }
+        let replies =
+            Definitions::SOURCES.map(|space| self.read(Header::of(Kind::SELECT), query_all(space)));
+        let replies =
+            try_join_all(replies).await?.try_into().expect("there is one for each source");
+        let definitions = Arc::new(Definitions::parse(&replies)?);
+        self.link.definitions.store(Some(definitions.clone()));
+        Ok(definitions)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("addresses", &self.pool.addresses).finish_non_exhaustive()
+    }
+}
+
+/// A transaction on a server, with the reads and writes of its [`Client`]. Dropping it undoes it.
+#[derive(Debug)]
+#[must_use]
+pub struct ClientTransaction(Client);
+
+impl ClientTransaction {
+    /// Fails with [`Conflict`](ErrorKind::Conflict) if another write has changed what it read.
+    pub async fn commit(mut self) -> Result<()> {
+        let client = Client { stream: mem::take(&mut self.0.stream), ..self.0.clone() };
+        let header = Header { kind: Kind::COMMIT, ..client.header(0) };
+        client
+            .run(Need::Writable, |attempt| async move {
+                attempt.write(header, Vec::new()).await.map(drop)
+            })
+            .await
+    }
+}
+
+impl Deref for ClientTransaction {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.0
+    }
+}
+
+impl Drop for ClientTransaction {
+    fn drop(&mut self) {
+        if let Some((link, _)) = &self.0.stream {
+            link.tell(Header { kind: Kind::ROLLBACK, ..self.0.header(0) });
+        }
+    }
+}

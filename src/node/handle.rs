@@ -1,0 +1,316 @@
+//! Reading, writing and waiting, from the host's own threads.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use actix::Addr;
+use arc_swap::ArcSwapOption;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{Semaphore, oneshot, watch};
+
+use super::gateway::Gateway;
+use super::supervisor::State;
+use crate::actors::checkpointer::{Checkpoint, Checkpointer};
+use crate::actors::manager::{LinkReport, LinkReports, Reconfigure, ReplicasetManager};
+use crate::actors::session::Responder;
+use crate::actors::store::{self, Events, Store};
+use crate::actors::streamer::Streamer;
+use crate::changes::History;
+use crate::config::Config;
+use crate::proto::{InstanceUuid, msgpack};
+use crate::replication::links::LinkState;
+use crate::storage::Committed;
+use crate::storage::files::WalPosition;
+use crate::typed::{
+    Error, ErrorKind, Index, Position, Query, Result, Space, Transaction, Update, View, Write,
+    Written, write_methods,
+};
+
+/// Further writes and transactions wait for one of these to end.
+pub const MAX_WRITES_IN_FLIGHT: usize = 4096;
+/// Change streams and subscriptions to events, together.
+pub const MAX_SUBSCRIPTIONS: usize = 10_000;
+
+/// The application's way to its [`Node`](crate::Node). It is cheap to clone, and works on any thread and
+/// under any executor. It acts as `admin`.
+///
+/// Reads are plain calls. Writes return once they are in the log, and every read that starts after that
+/// sees them. Those that are awaited together share a write to the log, and may run in any order. A write that has been polled once
+/// may happen even if its future is then dropped.
+///
+/// It does not keep the node running: once that has stopped, everything fails with
+/// [`Stopped`](ErrorKind::Stopped).
+#[derive(Clone)]
+pub struct Handle(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub instance: InstanceUuid,
+    pub has_views: bool,
+    pub view: Arc<ArcSwapOption<Committed>>,
+    pub history: watch::Receiver<History>,
+    pub state: watch::Receiver<State>,
+    pub links: watch::Receiver<LinkReports>,
+    pub events: watch::Receiver<Events>,
+    pub config: watch::Receiver<Arc<Config>>,
+    pub position: watch::Receiver<WalPosition>,
+    pub store: Addr<Store>,
+    pub manager: Addr<ReplicasetManager>,
+    pub checkpointer: Addr<Checkpointer>,
+    pub streamer: Addr<Streamer>,
+    pub gateway: Addr<Gateway>,
+    pub credits: Arc<Semaphore>,
+    pub seats: Arc<Semaphore>,
+}
+
+/// Reading.
+impl Handle {
+    /// The committed data as it is now, for several reads that must agree with each other.
+    ///
+    /// Like every read, it fails with [`Unavailable`](ErrorKind::Unavailable) until the node is
+    /// [`ready`](Self::ready).
+    #[inline]
+    pub fn view(&self) -> Result<View> {
+        self.0.view.load_full().map(View).ok_or_else(|| self.absence())
+    }
+
+    /// As [`View::get`], on the data as it is now. Threads that do this share no counter.
+    #[inline]
+    pub fn get<'a, T: DeserializeOwned>(
+        &self,
+        index: impl Into<Index<'a, T>>,
+        key: impl Serialize,
+    ) -> Result<Option<T>> {
+        let (index, view) = (index.into(), self.0.view.load());
+        index.get_in(view.as_ref().ok_or_else(|| self.absence())?.space(index.space.name)?, &key)
+    }
+
+    /// As [`View::select`], on the data as it is now.
+    pub fn select<'a, T: DeserializeOwned>(
+        &self,
+        query: impl Into<Query<'a, T>>,
+    ) -> Result<Vec<T>> {
+        self.view()?.select(query)
+    }
+
+    /// As [`View::count`], on the data as it is now.
+    pub fn count<'a, T>(&self, query: impl Into<Query<'a, T>>) -> Result<usize> {
+        self.view()?.count(query)
+    }
+
+    /// How far the data has come.
+    pub fn position(&self) -> Result<Position> {
+        Ok(self.view()?.position())
+    }
+
+    #[cold]
+    fn absence(&self) -> Error {
+        match *self.0.state.borrow() {
+            _ if !self.0.has_views => {
+                Error::new(ErrorKind::Unsupported, "this node was started without_views")
+            }
+            State::Loading => Error::new(
+                ErrorKind::Unavailable,
+                "the node is still loading; wait until it is ready",
+            ),
+            _ => self.stopped(),
+        }
+    }
+}
+
+/// Writing. While the node is loading, each of these waits for it.
+impl Handle {
+    write_methods!(self: &Self, Position, async, await);
+
+    /// Carries out any write.
+    pub async fn write<T>(&self, write: Write<T>) -> Result<Written<T>> {
+        let (tuple, position) = self.transaction(write.into_work()).await?;
+        Ok(Written::new(tuple, position))
+    }
+
+    /// Runs `work` as one [`Transaction`]. Gives its result, and a position that includes it.
+    ///
+    /// ```
+    /// # use lycosa::{Error, Handle, Space};
+    /// # const STOCK: Space<(u64, u32)> = Space::new("stock");
+    /// # async fn example(db: Handle, item: u64) -> lycosa::Result<()> {
+    /// let (left, position) = db
+    ///     .transaction(move |transaction| {
+    ///         let (_, count) = transaction.get(STOCK, item)?.unwrap_or_default();
+    ///         let left = count.checked_sub(1).ok_or_else(|| Error::abort("sold out"))?;
+    ///         transaction.replace(STOCK, &(item, left))?;
+    ///         Ok(left)
+    ///     })
+    ///     .await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn transaction<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
+    ) -> Result<(R, Position)> {
+        let (send, outcome) = self.prepare(work);
+        self.while_running(send).await?;
+        self.await_outcome(outcome).await
+    }
+
+    /// Sending waits for room. With that done in order, transactions run in order.
+    pub(super) fn prepare<
+        R: Send + 'static,
+        F: FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
+    >(
+        &self,
+        work: F,
+    ) -> (impl Future<Output = Option<()>> + use<R, F>, store::Outcome) {
+        let (shared, (reply, outcome)) = (self.0.clone(), oneshot::channel());
+        let work = Box::new(|transaction: &mut Transaction| Ok(Box::new(work(transaction)?) as _));
+        let send = async move {
+            let credit = shared.credits.clone().acquire_owned().await.ok()?;
+            shared.store.do_send(store::Transact { work, reply, credit });
+            Some(())
+        };
+        (send, outcome)
+    }
+
+    pub(super) async fn await_outcome<R: 'static>(
+        &self,
+        outcome: store::Outcome,
+    ) -> Result<(R, Position)> {
+        let (value, position) = self.while_running(async { outcome.await.ok() }).await??;
+        Ok((*value.downcast().expect("it is what the closure returned"), position))
+    }
+}
+
+/// Waiting. None of these has a time limit of its own. Each fails if the node stops.
+impl Handle {
+    /// Waits until the node has recovered, founded or joined, and so can be read. It may be read-only
+    /// and behind its peers still.
+    pub async fn ready(&self) -> Result<()> {
+        let mut state = self.0.state.clone();
+        let is_serving = matches!(
+            state.wait_for(|state| !matches!(state, State::Loading)).await.as_deref(),
+            Ok(State::Serving)
+        );
+        if is_serving { Ok(()) } else { Err(self.stopped()) }
+    }
+
+    /// Waits until the node takes writes.
+    pub async fn writable(&self) -> Result<()> {
+        self.ready().await?;
+        let mut events = self.0.events.clone();
+        self.while_running(async {
+            events.wait_for(|events| events.state.read_only.is_none()).await.ok().map(drop)
+        })
+        .await
+    }
+
+    /// Waits until the node follows every peer that it can reach, and at least one, and has all that each
+    /// had when their link was made. Fails if every link has stopped. Without peers, it is as [`ready`](Self::ready).
+    pub async fn caught_up(&self) -> Result<()> {
+        self.ready().await?;
+        let verdict = |LinkReports(links): &LinkReports| {
+            let any = |is_so: fn(&LinkState) -> bool| links.iter().any(|link| is_so(&link.state));
+            match links.first() {
+                Some(LinkReport { address, state: LinkState::Stopped(error), .. })
+                    if !any(|state| !matches!(state, LinkState::Stopped(_))) =>
+                {
+                    Some(Err(Error::from(error.clone())
+                        .within(format_args!("the link to {address} has stopped"))))
+                }
+                Some(_) if !any(|state| *state == LinkState::Follow) => None,
+                _ => (!any(|state| matches!(state, LinkState::Connect | LinkState::Sync)))
+                    .then_some(Ok(())),
+            }
+        };
+        let mut links = self.0.links.clone();
+        self.while_running(async {
+            verdict(&*links.wait_for(|links| verdict(links).is_some()).await.ok()?)
+        })
+        .await??;
+        // A link reports what is in the log, a moment before it can be read.
+        let logged = Position::new(None, &self.0.position.borrow().vclock);
+        self.wait_for(&logged).await
+    }
+
+    /// Waits until reads on this node show everything up to `position`, which any node of the replica
+    /// set may have given.
+    pub async fn wait_for(&self, position: &Position) -> Result<()> {
+        self.ready().await?;
+        position.check_belongs_to(self.0.events.borrow().membership.replicaset)?;
+        if self.0.has_views {
+            let mut history = self.0.history.clone();
+            return self
+                .while_running(async {
+                    history
+                        .wait_for(|history| history.end().covers(&position.vclock))
+                        .await
+                        .ok()
+                        .map(drop)
+                })
+                .await;
+        }
+        let mut logged = self.0.position.clone();
+        self.while_running(async {
+            logged.wait_for(|logged| logged.vclock.covers(&position.vclock)).await.ok().map(drop)
+        })
+        .await?;
+        self.transaction(|_| Ok(())).await.map(drop)
+    }
+
+    /// `work` gives `None` if what it waits on has gone.
+    pub(super) async fn while_running<T>(
+        &self,
+        work: impl Future<Output = Option<T>>,
+    ) -> Result<T> {
+        let mut state = self.0.state.clone();
+        tokio::select! {
+            biased;
+            Some(done) = work => Ok(done),
+            // Not before the state tells why.
+            () = async { _ = state.wait_for(|state| state.ending().is_some()).await } => Err(self.stopped()),
+        }
+    }
+
+    pub(super) fn stopped(&self) -> Error {
+        match self.0.state.borrow().ending() {
+            Some(Err(failure)) => {
+                Error::new(ErrorKind::Stopped, format!("the node has stopped: {failure}"))
+            }
+            _ => Error::stopped(),
+        }
+    }
+}
+
+/// Operating.
+impl Handle {
+    /// Changes a [live option](crate::OptionInfo::is_live), as CALL `box.cfg` does. A list has commas
+    /// between its items.
+    pub async fn configure(&self, name: &str, value: impl fmt::Display) -> Result<()> {
+        let arguments = msgpack::serialize(&[BTreeMap::from([(name, value.to_string())])]);
+        self.ask(|responder| self.0.manager.do_send(Reconfigure { arguments, responder })).await
+    }
+
+    /// Writes a snapshot, as CALL `box.snapshot` does.
+    pub async fn checkpoint(&self) -> Result<()> {
+        self.ready().await?;
+        self.ask(|responder| self.0.checkpointer.do_send(Checkpoint(responder))).await
+    }
+
+    /// The node's UUID.
+    pub fn instance_uuid(&self) -> uuid::Uuid {
+        self.0.instance.0
+    }
+
+    async fn ask(&self, send: impl FnOnce(Responder)) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        send(Responder::Host(reply));
+        Ok(self.while_running(async { answer.await.ok() }).await??)
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").field("instance", &self.0.instance.0).finish_non_exhaustive()
+    }
+}

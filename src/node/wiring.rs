@@ -1,0 +1,164 @@
+//! Giving a node's actors each other's addresses, and their threads.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use actix::Context;
+use actix::dev::channel::AddressReceiver;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tracing::error;
+
+use super::gateway::Gateway;
+use super::handle::{Handle, MAX_SUBSCRIPTIONS, MAX_WRITES_IN_FLIGHT, Shared};
+use super::supervisor::State;
+use crate::actors::checkpointer::Checkpointer;
+use crate::actors::listener::Listener;
+use crate::actors::manager::{LinkReports, ReplicasetManager, Standing};
+use crate::actors::store::{Events, Outlets, Store};
+use crate::actors::streamer::Streamer;
+use crate::actors::wal_writer::WalWriter;
+use crate::actors::{Core, Thread, mailbox};
+use crate::changes::History;
+use crate::config::Config;
+use crate::proto::InstanceUuid;
+use crate::storage::files::{Directory, WalPosition};
+use crate::typed::Procedure;
+
+/// What a node has taken hold of before it has threads.
+pub struct Site {
+    pub directory: Option<Directory>,
+    pub instance: InstanceUuid,
+    pub has_files: bool,
+    pub listeners: Vec<Listener>,
+    pub addresses: Vec<String>,
+}
+
+/// The actors, before they run.
+pub struct Parts {
+    pub core: Core,
+    pub has_files: bool,
+    listeners: Vec<Listener>,
+    deaths: mpsc::UnboundedReceiver<&'static str>,
+    store: (Store, AddressReceiver<Store>),
+    wal: (WalWriter, AddressReceiver<WalWriter>),
+    checkpointer: (Checkpointer, AddressReceiver<Checkpointer>),
+    streamer: (Streamer, AddressReceiver<Streamer>),
+    gateway: (Gateway, AddressReceiver<Gateway>),
+    /// It needs the appliers' thread, which only the node's own can start.
+    manager:
+        (Box<dyn FnOnce(Thread) -> ReplicasetManager + Send>, AddressReceiver<ReplicasetManager>),
+}
+
+pub fn wire(
+    config: Config,
+    Site { directory, instance, has_files, listeners, addresses }: Site,
+    procedures: HashMap<String, Procedure>,
+    has_views: bool,
+    state: watch::Receiver<State>,
+) -> (Parts, Handle) {
+    let ((store, store_mailbox), (wal, wal_mailbox)) = (mailbox(), mailbox());
+    let ((checkpointer, checkpointer_mailbox), (manager, manager_mailbox)) = (mailbox(), mailbox());
+    let ((streamer, streamer_mailbox), (gateway, gateway_mailbox)) = (mailbox(), mailbox());
+    let (publish_standing, standing) =
+        watch::channel(Standing { is_member: has_files, ..Standing::default() });
+    let (publish_events, events) = watch::channel(Events::loading(config.read_only));
+    let (publish_config, config) = watch::channel(Arc::new(config));
+    let (publish_position, position) = watch::channel(WalPosition::default());
+    let (publish_links, links) = watch::channel(LinkReports::default());
+    let (publish_history, history) = watch::channel(History::default());
+    let (report_death, deaths) = mpsc::unbounded_channel();
+    let core = Core {
+        instance,
+        directory: directory.map(Arc::new),
+        procedures: procedures.into(),
+        store,
+        wal,
+        checkpointer,
+        manager,
+        config,
+        standing,
+        position,
+        events,
+        cancel: Arc::default(),
+        deaths: report_death,
+    };
+    let outlets = Outlets { view: Arc::default(), history: publish_history };
+    // Not `core` itself, which would keep the directory locked for as long as any handle lives.
+    let handle = Handle(Arc::new(Shared {
+        instance,
+        has_views,
+        view: outlets.view.clone(),
+        history: history.clone(),
+        state,
+        links,
+        events: core.events.clone(),
+        config: core.config.clone(),
+        position: core.position.clone(),
+        store: core.store.clone(),
+        manager: core.manager.clone(),
+        checkpointer: core.checkpointer.clone(),
+        streamer,
+        gateway,
+        credits: Semaphore::new(MAX_WRITES_IN_FLIGHT).into(),
+        seats: Semaphore::new(MAX_SUBSCRIPTIONS).into(),
+    }));
+    let managed = core.clone();
+    let manager = move |appliers| {
+        ReplicasetManager::new(
+            managed,
+            publish_config,
+            addresses,
+            publish_standing,
+            publish_links,
+            appliers,
+        )
+    };
+    let parts = Parts {
+        store: (
+            Store::new(core.clone(), publish_events, has_views.then_some(outlets)),
+            store_mailbox,
+        ),
+        wal: (WalWriter::new(core.clone(), publish_position), wal_mailbox),
+        checkpointer: (Checkpointer::new(core.clone()), checkpointer_mailbox),
+        streamer: (Streamer::new(core.clone(), history), streamer_mailbox),
+        gateway: (Gateway(handle.clone()), gateway_mailbox),
+        manager: (Box::new(manager), manager_mailbox),
+        core,
+        has_files,
+        listeners,
+        deaths,
+    };
+    (parts, handle)
+}
+
+impl Parts {
+    /// On the node's own thread. Also returns where the name of an actor that dies will arrive.
+    pub fn start(
+        self,
+        stop_sessions: &watch::Sender<bool>,
+    ) -> io::Result<([Thread; 4], mpsc::UnboundedReceiver<&'static str>)> {
+        let threads = [
+            Thread::start("streams")?,
+            Thread::start("store")?,
+            Thread::start("wal")?,
+            Thread::start("checkpointer")?,
+        ];
+        let [streams, store, wal, checkpointer] = &threads;
+        streams.run_actor(self.streamer.0, self.streamer.1);
+        streams.run_actor(self.gateway.0, self.gateway.1);
+        store.run_actor(self.store.0, self.store.1);
+        wal.run_actor(self.wal.0, self.wal.1);
+        checkpointer.run_actor(self.checkpointer.0, self.checkpointer.1);
+        Context::with_receiver(self.manager.1).run(self.manager.0(Thread::start("appliers")?));
+        for listener in self.listeners {
+            let serve = listener.serve(self.core.clone(), stop_sessions.clone());
+            let serve = async {
+                serve.await.unwrap_or_else(|failure| error!("a listener failed: {failure}"))
+            };
+            // On the Store's thread: waking another for each batch costs more than the overlap gains.
+            store.run(|| _ = actix_rt::spawn(serve));
+        }
+        Ok((threads, self.deaths))
+    }
+}

@@ -1,0 +1,132 @@
+//! Rust values as tuples, keys and field values.
+//!
+//! `rmp-serde` does the values. The outermost level differs from what it offers: a row is an array
+//! though the structs within it are maps, and it may have more or fewer fields than its Rust type.
+
+mod read;
+mod write;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Error, ErrorKind, Result};
+use crate::proto::check_values;
+use crate::proto::msgpack::{self, Preview, Reader};
+
+fn unencodable(problem: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Encoding, format!("cannot encode a value: {problem}"))
+}
+
+/// A host's values are held to the rules for a client's, since a peer would refuse others.
+pub fn checked(bytes: Vec<u8>) -> Result<Vec<u8>> {
+    match Reader::new(&bytes).value() {
+        Ok(value) if value.len() == bytes.len() => check_values(&bytes)?,
+        _ => return Err(unencodable("it has another number of items than it announced")),
+    }
+    Ok(bytes)
+}
+
+pub fn encode_value(value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
+    checked(rmp_serde::to_vec_named(value).map_err(unencodable)?)
+}
+
+pub fn encode_row(row: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
+    checked(row.serialize(write::Row::default()).map_err(unencodable)?)
+}
+
+/// A Rust tuple or a sequence gives the parts. Any other value is the only part.
+#[inline]
+pub fn encode_key(key: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
+    const ARRAY_OF_ONE: u8 = 0x91;
+    let mut bytes = Vec::with_capacity(64);
+    bytes.push(ARRAY_OF_ONE);
+    rmp_serde::encode::write_named(&mut bytes, key).map_err(unencodable)?;
+    if Reader::new(&bytes[1..]).array().is_ok() {
+        bytes.remove(0);
+    }
+    Ok(bytes)
+}
+
+#[inline]
+pub fn decode_row<'a, T: Deserialize<'a>>(tuple: &'a [u8]) -> Result<T> {
+    T::deserialize(read::Row(tuple)).map_err(|problem| undecodable::<T>(tuple, problem))
+}
+
+pub fn decode_value<'a, T: Deserialize<'a>>(value: &'a [u8]) -> Result<T> {
+    msgpack::deserialize(value).map_err(|problem| undecodable::<T>(value, problem))
+}
+
+#[cold]
+fn undecodable<T>(value: &[u8], problem: rmp_serde::decode::Error) -> Error {
+    let (value, name) = (Preview(value), std::any::type_name::<T>());
+    Error::new(ErrorKind::Encoding, format!("cannot read {value} as {name}: {problem}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use serde_json::{Value as Json, json};
+
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Inner {
+        depth: u8,
+    }
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Outer {
+        id: i64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        note: Option<String>,
+        inner: Option<Inner>,
+        #[serde(default)]
+        count: u32,
+    }
+
+    fn read<T: serde::de::DeserializeOwned>(tuple: Json) -> Result<T> {
+        decode_row(&msgpack::serialize(&tuple))
+    }
+
+    #[test]
+    fn a_row_is_an_array_whose_fields_keep_their_places_and_whose_structs_are_maps() {
+        let row = Outer { id: 1, note: None, inner: Some(Inner { depth: 2 }), count: 3 };
+        let tuple = json!([1, null, {"depth": 2}, 3]);
+        assert_eq!(encode_row(&row).unwrap(), msgpack::serialize(&tuple));
+        assert_eq!(read::<Outer>(tuple.clone()).unwrap(), row);
+        assert_eq!(encode_row(&tuple).unwrap(), msgpack::serialize(&tuple));
+        assert_eq!(read::<Json>(tuple.clone()).unwrap(), tuple);
+    }
+
+    #[test]
+    fn further_fields_are_ignored_and_absent_ones_are_none_or_default() {
+        assert_eq!(
+            read::<Outer>(json!([1])).unwrap(),
+            Outer { id: 1, note: None, inner: None, count: 0 }
+        );
+        assert_eq!(read::<Inner>(json!([1, "new", [2]])).unwrap(), Inner { depth: 1 });
+        assert_eq!(read::<(u8, Option<u8>)>(json!([1, 2, 3])).unwrap(), (1, Some(2)));
+        assert_eq!(read::<(u8, Option<u8>)>(json!([1])).unwrap(), (1, None));
+    }
+
+    #[test]
+    fn a_misfit_names_its_field() {
+        let problem = |tuple| read::<Outer>(tuple).unwrap_err().to_string();
+        assert!(problem(json!([1, 5])).contains("field 2"), "{}", problem(json!([1, 5])));
+        assert!(problem(json!([])).contains("missing field `id`"));
+    }
+
+    #[test]
+    fn what_has_no_order_of_fields_is_no_row() {
+        for row in [encode_row(&BTreeMap::from([("id", 1)])), encode_row(&5), encode_row("text")] {
+            assert_eq!(row.unwrap_err().kind(), ErrorKind::Encoding);
+        }
+    }
+
+    #[test]
+    fn a_lone_value_is_a_key_of_one_part() {
+        assert_eq!(encode_key(&7).unwrap(), [0x91, 7]);
+        assert_eq!(encode_key(&(7,)).unwrap(), [0x91, 7]);
+        assert_eq!(encode_key(&(7, "a")).unwrap(), [0x92, 7, 0xa1, b'a']);
+    }
+}

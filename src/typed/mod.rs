@@ -1,0 +1,22 @@
+//! The vocabulary of the public API, which an embedded node and the client share: spaces of Rust
+//! values, queries, writes, positions and errors. No threads, sockets or files.
+
+pub mod codec;
+mod error;
+mod position;
+mod query;
+pub mod schema;
+mod transaction;
+mod tuple;
+pub mod values;
+mod view;
+mod write;
+
+pub use error::{Error, ErrorKind, Result};
+pub use position::Position;
+pub use query::{Index, Query, Space};
+pub use transaction::{Procedure, Transaction, Work, procedure};
+pub use tuple::Tuple;
+pub use view::View;
+pub(crate) use write::write_methods;
+pub use write::{Field, Update, Write, Written};

@@ -1,0 +1,141 @@
+//! A point in a replica set's history.
+
+use std::fmt;
+use std::str::FromStr;
+
+use itertools::Itertools;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::{Error, ErrorKind, Result};
+use crate::proto::{ReplicaId, ReplicasetUuid, Vclock};
+
+/// A point in a replica set's history: how many rows of each member lie before it.
+///
+/// It means the same on every node of the set, and after any restart. Its text, which serde uses too,
+/// is `1:500,2:7@REPLICASET-UUID`, and is safe in a URL or an HTTP header. A position from a
+/// [`Client`](crate::Client)'s write has no UUID, and so is taken on trust.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Position {
+    pub(crate) replicaset: Option<ReplicasetUuid>,
+    /// Without the local component.
+    pub(crate) vclock: Vclock,
+}
+
+impl Position {
+    pub(crate) fn new(replicaset: Option<ReplicasetUuid>, vclock: &Vclock) -> Self {
+        Self { replicaset, vclock: vclock.replicated() }
+    }
+
+    /// Whether every row before `other` is before this one too.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.check_belongs_to(self.replicaset).is_ok() && self.vclock.covers(&other.vclock)
+    }
+
+    /// The id of each member that has written, with the LSN of its last row.
+    pub fn lsns(&self) -> impl Iterator<Item = (u32, u64)> {
+        let lsns = ReplicaId::members().map(|id| (id.get().into(), self.vclock.get(id).0));
+        lsns.filter(|(_, lsn)| *lsn > 0)
+    }
+
+    pub(crate) fn check_belongs_to(&self, replicaset: Option<ReplicasetUuid>) -> Result<()> {
+        match self.replicaset.zip(replicaset) {
+            Some((theirs, ours)) if theirs != ours => Err(Error::new(
+                ErrorKind::ForeignPosition,
+                format!(
+                    "the position is of replica set {theirs}, and this is {ours}; start again from the content"
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// `author` has written as far as `written`. What it writes next would pass for rows before this.
+    pub(crate) fn check_not_ahead_of(&self, author: ReplicaId, written: &Vclock) -> Result<()> {
+        let (claimed, last) = (self.vclock.get(author), written.get(author));
+        if claimed <= last {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::ForeignPosition,
+            format!(
+                "the position has rows of member {author} up to LSN {claimed}, but that member has only {last}: \
+                 it has lost rows, or was restored; start again from the content"
+            ),
+        ))
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.vclock.is_empty() {
+            true => f.write_str("1:0")?,
+            false => self
+                .lsns()
+                .format_with(",", |(id, lsn), f| f(&format_args!("{id}:{lsn}")))
+                .fmt(f)?,
+        }
+        self.replicaset.iter().try_for_each(|uuid| write!(f, "@{uuid}"))
+    }
+}
+
+impl fmt::Debug for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Position {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        let (lsns, uuid) =
+            text.split_once('@').map_or((text, None), |(lsns, uuid)| (lsns, Some(uuid)));
+        // Text that was cut short must not pass for an earlier position.
+        let is_whole = lsns.split(',').all(|pair| pair.contains(':'));
+        match (format!("{{{lsns}}}").parse(), uuid.map(str::parse).transpose()) {
+            (Ok(vclock), Ok(replicaset)) if is_whole => Ok(Self::new(replicaset, &vclock)),
+            _ => Err(Error::new(
+                ErrorKind::Invalid,
+                "a position is written as 1:500,2:7, optionally followed by @ and the replica set's UUID",
+            )),
+        }
+    }
+}
+
+impl Serialize for Position {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Position {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SET: &str = "aaaaaaaa-0000-4000-8000-000000000001";
+
+    #[test]
+    fn the_text_round_trips_and_damaged_text_is_refused() {
+        for text in ["1:0", "1:5", &format!("1:500,31:7@{SET}"), &format!("1:0@{SET}")] {
+            assert_eq!(format!(" {text}\r\n").parse::<Position>().unwrap().to_string(), text);
+        }
+        for text in ["", "1", "1:", "1:5,", "32:1", "1:-1", "1:5@", "1:5@aaaaaaaa-0000", "{1: 5}"] {
+            assert_eq!(text.parse::<Position>().unwrap_err().kind(), ErrorKind::Invalid, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_position_covers_none_of_another_replica_set() {
+        let at = |text: String| text.parse::<Position>().unwrap();
+        assert!(at(format!("1:5,2:1@{SET}")).covers(&at("1:5".into())));
+        assert!(!at("1:9".into()).covers(&at("1:5,2:1".into())));
+        assert!(!at(format!("1:9@{SET}")).covers(&at(format!("1:5@{}", SET.replace('a', "b")))));
+    }
+}

@@ -1,0 +1,305 @@
+//! Declaring spaces, indexes, users and grants.
+//!
+//! A [`Schema`] says what must exist. Declaring it creates what is missing and leaves the rest alone, so
+//! an application can do that at every start, on any member.
+//!
+//! ```
+//! use lycosa::schema::{Grant, Part, Schema, SpaceSchema, Type, User};
+//!
+//! let spiders = SpaceSchema::new("spiders")
+//!     .field("id", Type::Unsigned)
+//!     .field("name", Type::String)
+//!     .field("habitats", Type::Array)
+//!     .optional("venom", Type::String)
+//!     .primary_key(["id"])
+//!     .auto_increment()
+//!     .unique_index("name", [Part::new("name").case_insensitive()])
+//!     .index("habitat", [Part::path("habitats", "[*]", Type::String)]);
+//! let guide = User::new("guide").password("secret").grant(Grant::read("spiders"));
+//! let schema = Schema::new().space(spiders).user(guide);
+//! ```
+//!
+//! | Found | Done |
+//! |---|---|
+//! | A space, index, user or grant is missing | It is created |
+//! | A space has the first of the declared fields | The others are added; its rows must fit them |
+//! | A space has more fields or indexes, or a user more rights, than declared | Nothing |
+//! | A user has another password | It is changed |
+//! | A field, an index or a space's kind differs | [`ErrorKind::SchemaMismatch`](crate::ErrorKind::SchemaMismatch), before anything is written |
+//!
+//! To change or remove something, use [`Handle::once`](crate::Handle::once).
+
+mod existing;
+mod plan;
+
+use crate::config::Secret;
+use crate::storage::schema::{Privileges, Scope};
+
+pub(crate) use existing::Existing;
+
+/// The spaces and users that must exist.
+#[derive(Debug, Default, Clone)]
+#[must_use]
+pub struct Schema {
+    spaces: Vec<SpaceSchema>,
+    users: Vec<User>,
+}
+
+impl Schema {
+    /// With nothing in it.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a space.
+    pub fn space(mut self, space: SpaceSchema) -> Self {
+        self.spaces.push(space);
+        self
+    }
+
+    /// Adds a user. Its grants may name the spaces of this schema.
+    pub fn user(mut self, user: User) -> Self {
+        self.users.push(user);
+        self
+    }
+}
+
+/// The type of a field.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Type {
+    /// Any value. It cannot be indexed.
+    Any,
+    /// An integer that is not negative.
+    Unsigned,
+    /// Any integer.
+    Integer,
+    /// An integer, a float or a decimal.
+    Number,
+    /// An `f64`.
+    Double,
+    /// Text.
+    String,
+    /// Bytes, as `serde_bytes` writes them.
+    Varbinary,
+    /// A `bool`.
+    Boolean,
+    /// Any value but an array or a map.
+    Scalar,
+    /// A [`Decimal`](crate::values::Decimal).
+    Decimal,
+    /// A [`Uuid`](crate::values::Uuid).
+    Uuid,
+    /// A [`Datetime`](crate::values::Datetime). Tarantool 2.6 does not know it.
+    Datetime,
+    /// A sequence or a Rust tuple.
+    Array,
+    /// A map or a struct.
+    Map,
+}
+
+impl Type {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+#[derive(Debug, Clone)]
+struct Field {
+    name: String,
+    kind: Type,
+    is_nullable: bool,
+}
+
+#[derive(Debug, Clone)]
+struct IndexSchema {
+    name: String,
+    is_unique: bool,
+    parts: Vec<Part>,
+}
+
+/// A space, with its fields in the order of its rows' type, and its indexes.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct SpaceSchema {
+    name: String,
+    scope: Scope,
+    fields: Vec<Field>,
+    primary: Option<IndexSchema>,
+    secondaries: Vec<IndexSchema>,
+    has_sequence: bool,
+}
+
+impl SpaceSchema {
+    /// Takes a name or a [`Space`](crate::Space). It needs a [`primary_key`](Self::primary_key).
+    pub fn new(space: impl AsRef<str>) -> Self {
+        Self {
+            name: space.as_ref().to_owned(),
+            scope: Scope::Replicated,
+            fields: Vec::new(),
+            primary: None,
+            secondaries: Vec::new(),
+            has_sequence: false,
+        }
+    }
+
+    /// Adds a field that every row has.
+    pub fn field(mut self, name: &str, kind: Type) -> Self {
+        self.fields.push(Field { name: name.to_owned(), kind, is_nullable: false });
+        self
+    }
+
+    /// Adds a field that may be `None`, or at the end of a row absent.
+    pub fn optional(mut self, name: &str, kind: Type) -> Self {
+        self.fields.push(Field { name: name.to_owned(), kind, is_nullable: true });
+        self
+    }
+
+    /// The fields that tell one row from another.
+    pub fn primary_key(self, parts: impl IntoIterator<Item = impl Into<Part>>) -> Self {
+        Self { primary: Some(IndexSchema::new("primary", true, parts)), ..self }
+    }
+
+    /// Adds an index in which keys may repeat.
+    pub fn index(mut self, name: &str, parts: impl IntoIterator<Item = impl Into<Part>>) -> Self {
+        self.secondaries.push(IndexSchema::new(name, false, parts));
+        self
+    }
+
+    /// Adds an index in which no two rows have the same key, unless a part of it is `None`.
+    pub fn unique_index(
+        mut self,
+        name: &str,
+        parts: impl IntoIterator<Item = impl Into<Part>>,
+    ) -> Self {
+        self.secondaries.push(IndexSchema::new(name, true, parts));
+        self
+    }
+
+    /// A row that is written with `None` in the first part of its primary key gets the next number from 1 on.
+    pub fn auto_increment(self) -> Self {
+        Self { has_sequence: true, ..self }
+    }
+
+    /// Each node has rows of its own here, which it logs but does not replicate, and may write even
+    /// while it is read-only.
+    pub fn local(self) -> Self {
+        Self { scope: Scope::Local, ..self }
+    }
+
+    /// As [`local`](Self::local), but the rows are not logged, and go when their node stops.
+    pub fn temporary(self) -> Self {
+        Self { scope: Scope::Temporary, ..self }
+    }
+}
+
+impl IndexSchema {
+    fn new(name: &str, is_unique: bool, parts: impl IntoIterator<Item = impl Into<Part>>) -> Self {
+        Self {
+            name: name.to_owned(),
+            is_unique,
+            parts: parts.into_iter().map(Into::into).collect(),
+        }
+    }
+}
+
+/// One part of an index's key. A field's name converts to one.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Part {
+    field: String,
+    path: Option<(String, Type)>,
+    collation: Option<String>,
+}
+
+impl Part {
+    /// A whole field.
+    pub fn new(field: &str) -> Self {
+        Self { field: field.to_owned(), path: None, collation: None }
+    }
+
+    /// A value within a field: `"address.city"`, or `"[*]"` for an entry for each item of an array.
+    pub fn path(field: &str, path: &str, kind: Type) -> Self {
+        Self { path: Some((path.to_owned(), kind)), ..Self::new(field) }
+    }
+
+    /// Orders text by a collation of `_collation`, not by its bytes.
+    pub fn collation(self, name: &str) -> Self {
+        Self { collation: Some(name.to_owned()), ..self }
+    }
+
+    /// With the collation `unicode_ci`, which ignores case and accents.
+    pub fn case_insensitive(self) -> Self {
+        self.collation("unicode_ci")
+    }
+}
+
+impl From<&str> for Part {
+    fn from(field: &str) -> Self {
+        Self::new(field)
+    }
+}
+
+/// A user who can log in over a socket. `guest` and `admin` exist already, and can be named too.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct User {
+    name: String,
+    password: Option<Secret>,
+    grants: Vec<Grant>,
+}
+
+impl User {
+    /// With no rights, and until it has a password unable to log in.
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), password: None, grants: Vec::new() }
+    }
+
+    /// Only its hash is stored.
+    pub fn password(self, password: impl Into<String>) -> Self {
+        Self { password: Some(Secret::new(password)), ..self }
+    }
+
+    /// Adds a right.
+    pub fn grant(mut self, grant: Grant) -> Self {
+        self.grants.push(grant);
+        self
+    }
+}
+
+/// A right of a [`User`].
+#[derive(Debug, Clone)]
+pub struct Grant {
+    subject: Subject,
+    privileges: Privileges,
+}
+
+#[derive(Debug, Clone)]
+enum Subject {
+    Space(String),
+    Function(String),
+    Role(String),
+}
+
+impl Grant {
+    /// To read a space.
+    pub fn read(space: impl AsRef<str>) -> Self {
+        Self { subject: Subject::Space(space.as_ref().to_owned()), privileges: Privileges::READ }
+    }
+
+    /// To read and write a space.
+    pub fn read_write(space: impl AsRef<str>) -> Self {
+        Self { privileges: Privileges::READ | Privileges::WRITE, ..Self::read(space) }
+    }
+
+    /// To call a [procedure](crate::Builder::procedure), or a function such as `box.info`. It runs with
+    /// the caller's own rights.
+    pub fn call(procedure: &str) -> Self {
+        Self { subject: Subject::Function(procedure.to_owned()), privileges: Privileges::EXECUTE }
+    }
+
+    /// The rights of a role: `replication` for replicas and change streams, or `super` for all.
+    pub fn role(name: &str) -> Self {
+        Self { subject: Subject::Role(name.to_owned()), privileges: Privileges::EXECUTE }
+    }
+}

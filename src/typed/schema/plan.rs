@@ -1,0 +1,400 @@
+//! From a declaration and what exists to the writes that are missing.
+
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+
+use super::existing::{Existing, number};
+use super::{Field, Grant, IndexSchema, Part, Schema, SpaceSchema, Subject, User};
+use crate::proto::auth::{self, PasswordHash};
+use crate::proto::msgpack::{self, Encode, Token, encoded};
+use crate::proto::{Dml, IndexId, Operations, SpaceId, Write};
+use crate::storage::schema::{IndexDef, Privileges, Scope, SpaceDef, system};
+use crate::storage::{FieldType, Tuple};
+use crate::typed::{Error, ErrorKind, Result};
+
+const FIRST_SPACE_ID: u32 = 512;
+/// Tarantool gives the ids from here on to spaces whose very definition is temporary.
+const FIRST_UNRECORDED_ID: u32 = 1 << 30;
+const PUBLIC_ROLE: u32 = 2;
+const FORMAT_FIELD: usize = 6;
+const AUTH_FIELD: usize = 4;
+
+struct Plan {
+    /// With the effect of `writes`.
+    existing: Existing,
+    writes: Vec<Dml<'static>>,
+}
+
+impl Schema {
+    /// None if all of it exists. After any number of them, planning again gives the rest.
+    pub(crate) fn plan(&self, existing: &Existing) -> Result<Vec<Dml<'static>>> {
+        let mut plan = Plan { existing: existing.clone(), writes: Vec::new() };
+        for space in &self.spaces {
+            plan.space(space)
+                .map_err(|error| error.within(format_args!("space '{}'", space.name)))?;
+        }
+        for user in &self.users {
+            plan.user(user).map_err(|error| error.within(format_args!("user '{}'", user.name)))?;
+        }
+        Ok(plan.writes)
+    }
+
+    /// Plans and writes, and again if another process has made some of the same meanwhile.
+    pub(crate) async fn carry_out<
+        E: Future<Output = Result<Existing>>,
+        W: Future<Output = Result<()>>,
+    >(
+        &self,
+        existing: impl Fn() -> E,
+        write: impl Fn(Dml<'static>) -> W,
+    ) -> Result<()> {
+        let mut refused = Vec::new();
+        'round: loop {
+            for dml in self.plan(&existing().await?)? {
+                match write(dml.clone()).await {
+                    // The same again is no race, but rows that do not fit a new unique index.
+                    Err(error)
+                        if error.kind() == ErrorKind::DuplicateKey && !refused.contains(&dml) =>
+                    {
+                        refused.push(dml);
+                        continue 'round;
+                    }
+                    written => written?,
+                }
+            }
+            return Ok(());
+        }
+    }
+}
+
+fn invalid(problem: impl Into<Box<str>>) -> Error {
+    Error::new(ErrorKind::Invalid, problem)
+}
+
+fn mismatch(problem: String) -> Error {
+    Error::new(
+        ErrorKind::SchemaMismatch,
+        format!("{problem}; correct the declaration, or migrate what exists"),
+    )
+}
+
+impl Plan {
+    /// Later releases have more fields in some system spaces, and all may be empty.
+    fn padded(&self, space: SpaceId, fields: impl Serialize) -> Result<Tuple> {
+        let fields = msgpack::serialize(&fields);
+        let def =
+            self.existing.about(system::SPACE, space.0).next().map(SpaceDef::parse).transpose()?;
+        let count = msgpack::items(&fields).count();
+        let more: Vec<_> =
+            def.iter().flat_map(|def| &def.fields).skip(count).map(|field| field.kind).collect();
+        let mut tuple = Vec::new();
+        tuple.array(count + more.len());
+        msgpack::items(&fields).for_each(|field| _ = tuple.raw(field));
+        for kind in more {
+            match kind {
+                FieldType::Array => tuple.array(0),
+                FieldType::Map => tuple.map(0),
+                FieldType::String => tuple.str(""),
+                _ => tuple.uint(0u8),
+            };
+        }
+        Ok(Tuple::new(&tuple))
+    }
+
+    fn insert(&mut self, space: SpaceId, fields: impl Serialize) -> Result<Tuple> {
+        let tuple = self.padded(space, fields)?;
+        self.writes
+            .push(Dml { space, write: Write::Insert { tuple: tuple.bytes().to_vec().into() } });
+        self.existing.put(space, None, tuple.clone());
+        Ok(tuple)
+    }
+
+    /// Changes one field of a tuple whose key is its first.
+    fn update(
+        &mut self,
+        space: SpaceId,
+        old: &Tuple,
+        field: usize,
+        operation: (&str, &[u8]),
+        result: &[u8],
+    ) -> Tuple {
+        let fields: Vec<_> = msgpack::items(old.bytes()).collect();
+        let list = encoded(|out| {
+            out.array(1).array(3).str(operation.0).uint(field as u64).raw(operation.1)
+        });
+        let (key, operations) =
+            (encoded(|out| out.array(1).raw(fields[0])), Operations { list, index_base: 0 });
+        self.writes
+            .push(Dml { space, write: Write::Update { index: IndexId::PRIMARY, key, operations } });
+        let mut new = Vec::new();
+        new.array(fields.len());
+        fields
+            .iter()
+            .enumerate()
+            .for_each(|(at, value)| _ = new.raw(if at == field { result } else { value }));
+        let new = Tuple::new(&new);
+        self.existing.put(space, Some(old), new.clone());
+        new
+    }
+
+    fn next_id(&self, space: SpaceId, first: u32) -> u32 {
+        let ids = self.existing.of(space).filter_map(|tuple| number(tuple, 0));
+        ids.filter(|id| *id < FIRST_UNRECORDED_ID).map(|id| id + 1).fold(first, u32::max)
+    }
+
+    fn space(&mut self, space: &SpaceSchema) -> Result<()> {
+        let primary = space.primary.as_ref().ok_or_else(|| invalid("it needs a primary_key"))?;
+        let tuple = match self.existing.named(system::SPACE, &space.name).cloned() {
+            Some(tuple) => self.extend_format(space, tuple)?,
+            None => self.create_space(space)?,
+        };
+        let def = SpaceDef::parse(&tuple)?;
+        if def.scope != space.scope {
+            return Err(mismatch(
+                format!("it is {:?}, not {:?}", def.scope, space.scope).to_lowercase(),
+            ));
+        }
+        self.index(space, &def, primary, true)?;
+        space.secondaries.iter().try_for_each(|index| self.index(space, &def, index, false))?;
+        if space.has_sequence
+            && self.existing.about(system::SPACE_SEQUENCE, def.id.0).next().is_none()
+        {
+            let (name, owner) = (format!("{}_seq", space.name), self.existing.user);
+            let id = self.id_or_insert(system::SEQUENCE, &name, 1, |id| {
+                json!([id, owner, name, 1, 1, i64::MAX, 1, 0, false])
+            })?;
+            let path = primary.parts[0].path.as_ref().map_or("", |(path, _)| path);
+            self.insert(
+                system::SPACE_SEQUENCE,
+                (def.id, id, true, space.field_of(&primary.parts[0])?.0, path),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn id_or_insert(
+        &mut self,
+        space: SpaceId,
+        name: &str,
+        first: u32,
+        tuple: impl FnOnce(u32) -> Json,
+    ) -> Result<u32> {
+        if let Some(id) = self.existing.id_named(space, name) {
+            return Ok(id);
+        }
+        let id = self.next_id(space, first);
+        self.insert(space, tuple(id)).map(|_| id)
+    }
+
+    fn create_space(&mut self, space: &SpaceSchema) -> Result<Tuple> {
+        // Tarantool 2.6 takes its next id from this counter, and fails if that one is in use.
+        let counter = self.existing.named(system::SCHEMA, "max_id").cloned();
+        let last = counter
+            .as_ref()
+            .and_then(|counter| number(counter, 1))
+            .filter(|last| *last < FIRST_UNRECORDED_ID);
+        let id = self.next_id(system::SPACE, last.map_or(0, |last| last + 1).max(FIRST_SPACE_ID));
+        if let Some((counter, last)) = counter.zip(last) {
+            self.update(
+                system::SCHEMA,
+                &counter,
+                1,
+                ("+", Vec::new().uint(id - last)),
+                Vec::new().uint(id),
+            );
+        }
+        let options = match space.scope {
+            Scope::Replicated => json!({}),
+            Scope::Local => json!({"group_id": 1}),
+            Scope::Temporary => json!({"temporary": true}),
+        };
+        let format: Vec<_> = space.fields.iter().map(Field::describe).collect();
+        self.insert(
+            system::SPACE,
+            (id, self.existing.user, &space.name, "memtx", 0, options, format),
+        )
+    }
+
+    fn extend_format(&mut self, space: &SpaceSchema, tuple: Tuple) -> Result<Tuple> {
+        let found = SpaceDef::parse(&tuple)?.fields;
+        for (number, (found, declared)) in (1..).zip(found.iter().zip(&space.fields)) {
+            let describe = |name: &str, kind: String, is_nullable| {
+                format!("'{name}' of type {kind}{}", if is_nullable { ", optional" } else { "" })
+            };
+            let found = describe(&found.name, found.kind.to_string(), found.is_nullable);
+            let declared = describe(&declared.name, declared.kind.name(), declared.is_nullable);
+            if found != declared {
+                return Err(mismatch(format!("field {number} is {found}, not {declared}")));
+            }
+        }
+        let Some(added @ [_, ..]) = space.fields.get(found.len()..) else { return Ok(tuple) };
+        let mut format = Vec::new();
+        format.array(space.fields.len());
+        let kept =
+            msgpack::items(tuple.bytes()).nth(FORMAT_FIELD).into_iter().flat_map(msgpack::items);
+        kept.for_each(|field| _ = format.raw(field));
+        added.iter().for_each(|field| _ = format.raw(&msgpack::serialize(&field.describe())));
+        Ok(self.update(system::SPACE, &tuple, FORMAT_FIELD, ("=", &format), &format))
+    }
+
+    fn index(
+        &mut self,
+        space: &SpaceSchema,
+        def: &SpaceDef,
+        index: &IndexSchema,
+        is_primary: bool,
+    ) -> Result<()> {
+        let others = || self.existing.about(system::INDEX, def.id.0);
+        let found = others().find(|tuple| match is_primary {
+            true => number(tuple, 1) == Some(0),
+            false => tuple.field(2) == Token::Str(index.name.as_bytes()),
+        });
+        let id = match found {
+            Some(found) => number(found, 1).unwrap_or_default(),
+            None => others().filter_map(|tuple| number(tuple, 1)).max().map_or(0, |last| last + 1),
+        };
+        let parts = index
+            .parts
+            .iter()
+            .map(|part| self.describe(space, part))
+            .collect::<Result<Vec<_>>>()?;
+        let fields = (def.id, id, &index.name, "tree", json!({"unique": index.is_unique}), parts);
+        let declared = self.existing.index_def(&Tuple::new(&msgpack::serialize(&fields)), def)?;
+        let Some(found) = found else { return self.insert(system::INDEX, fields).map(drop) };
+        let essence = |index: IndexDef| {
+            let parts = index.parts.into_iter();
+            let parts = parts
+                .map(|part| (part.field, part.path, part.kind, part.is_nullable, part.collation));
+            (index.is_unique, parts.collect::<Vec<_>>())
+        };
+        match essence(self.existing.index_def(found, def)?) == essence(declared) {
+            true => Ok(()),
+            false => Err(mismatch(format!("index '{}' is {found:?}", index.name))),
+        }
+    }
+
+    fn describe(&self, space: &SpaceSchema, part: &Part) -> Result<Json> {
+        let (number, field) = space.field_of(part)?;
+        let kind = part.path.as_ref().map_or(field.kind, |(_, kind)| *kind);
+        let mut described =
+            json!({"field": number, "type": kind.name(), "is_nullable": field.is_nullable});
+        if let Some((path, _)) = &part.path {
+            described["path"] = json!(path);
+        }
+        if let Some(name) = &part.collation {
+            let id = self.existing.id_named(system::COLLATION, name);
+            described["collation"] =
+                json!(id.ok_or_else(|| invalid(format!("there is no collation '{name}'")))?);
+        }
+        Ok(described)
+    }
+
+    fn user(&mut self, user: &User) -> Result<()> {
+        const FIRST_USER_ID: u32 = 32;
+        let hash =
+            user.password.as_ref().map(|password| PasswordHash::of(password.expose()).to_base64());
+        let auth = hash.as_ref().map_or(json!({}), |hash| json!({auth::METHOD: hash}));
+        if let Some(found) = self.existing.named(system::USER, &user.name).cloned() {
+            let auth = msgpack::serialize(&auth);
+            if found.field(3) != Token::Str(b"user") {
+                return Err(mismatch("it is a role".into()));
+            }
+            let stored =
+                msgpack::items(found.bytes()).nth(AUTH_FIELD).map(msgpack::deserialize::<Json>);
+            if hash.is_some()
+                && stored
+                    .and_then(Result::ok)
+                    .is_none_or(|stored| stored[auth::METHOD] != json!(hash))
+            {
+                self.update(system::USER, &found, AUTH_FIELD, ("=", &auth), &auth);
+            }
+        }
+        let owner = self.existing.user;
+        let id = self.id_or_insert(system::USER, &user.name, FIRST_USER_ID, |id| {
+            json!([id, owner, user.name, "user", auth])
+        })?;
+        if id >= FIRST_USER_ID {
+            self.allow(id, "role", PUBLIC_ROLE, Privileges::EXECUTE)?;
+            self.allow(id, "user", id, Privileges::ALTER)?;
+            self.allow(id, "universe", 0, Privileges::SESSION | Privileges::USAGE)?;
+        }
+        user.grants.iter().try_for_each(|grant| self.grant(id, grant))
+    }
+
+    fn grant(&mut self, user: u32, Grant { subject, privileges }: &Grant) -> Result<()> {
+        let missing = |kind, name| invalid(format!("there is no {kind} '{name}' to grant"));
+        let (kind, id) = match subject {
+            Subject::Space(name) => (
+                "space",
+                self.existing
+                    .id_named(system::SPACE, name)
+                    .ok_or_else(|| missing("space", name))?,
+            ),
+            Subject::Role(name) => (
+                "role",
+                self.existing.id_named(system::USER, name).ok_or_else(|| missing("role", name))?,
+            ),
+            Subject::Function(name) => {
+                let owner = self.existing.user;
+                // A function without a body, as Tarantool records one that its application defines.
+                let tuple = |id| {
+                    json!([
+                        id,
+                        owner,
+                        name,
+                        0,
+                        "LUA",
+                        "",
+                        "function",
+                        [],
+                        "any",
+                        "none",
+                        "none",
+                        false,
+                        false,
+                        true,
+                        ["LUA"]
+                    ])
+                };
+                ("function", self.id_or_insert(system::FUNC, name, 1, tuple)?)
+            }
+        };
+        self.allow(user, kind, id, *privileges)
+    }
+
+    fn allow(&mut self, user: u32, kind: &str, object: u32, privileges: Privileges) -> Result<()> {
+        let is_it = |grant: &&Tuple| {
+            (number(grant, 1), grant.field(2), number(grant, 3))
+                == (Some(user), Token::Str(kind.as_bytes()), Some(object))
+        };
+        let old = self.existing.of(system::PRIV).find(is_it).cloned();
+        let held = old.as_ref().and_then(|old| number(old, 4)).unwrap_or(0);
+        if held | privileges.bits() != held {
+            let new = self.padded(
+                system::PRIV,
+                (self.existing.user, user, kind, object, held | privileges.bits()),
+            )?;
+            self.writes.push(Dml {
+                space: system::PRIV,
+                write: Write::Replace { tuple: new.bytes().to_vec().into() },
+            });
+            self.existing.put(system::PRIV, old.as_ref(), new);
+        }
+        Ok(())
+    }
+}
+
+impl Field {
+    fn describe(&self) -> Json {
+        json!({"name": self.name, "type": self.kind.name(), "is_nullable": self.is_nullable})
+    }
+}
+
+impl SpaceSchema {
+    fn field_of(&self, part: &Part) -> Result<(usize, &Field)> {
+        let found = self.fields.iter().enumerate().find(|(_, field)| field.name == part.field);
+        found.ok_or_else(|| {
+            invalid(format!("an index names the field '{}', which is not declared", part.field))
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! What a view shows, and reading one's writes on another node.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures_util::future::join_all;
+use lycosa::Update;
+
+use super::*;
+
+#[test]
+fn views_on_other_threads_see_whole_transactions_and_never_go_back() {
+    let (db, is_done) = (run(Embedded::master(|node| node)), AtomicBool::new(false));
+    run(fill(&db, 0..5000));
+    let first = db.view().unwrap();
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| {
+            let mut last = first.position();
+            while !is_done.load(Ordering::Relaxed) {
+                let view = db.view().unwrap();
+                for index in [SPIDERS.into(), BY_GENUS, BY_NAME] {
+                    assert_eq!(
+                        view.iter(index).unwrap().map(|row| row.unwrap().legs).sum::<i64>(),
+                        40_000
+                    );
+                }
+                assert!(view.position().covers(&last));
+                last = view.position();
+            }
+        });
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in (0..60).take_while(|_| !reader.is_finished()) {
+            run(join_all((0..50).map(|_| {
+                let (from, to) = (random.u64(0..5000), random.u64(0..5000));
+                db.transaction(move |transaction| {
+                    transaction.update(
+                        SPIDERS,
+                        from,
+                        Update::new().subtract("legs", 1).set("genus", to.to_string()),
+                    )?;
+                    transaction.update(SPIDERS, to, Update::new().add("legs", 1)).map(drop)
+                })
+            })));
+        }
+        is_done.store(true, Ordering::Relaxed);
+    });
+    assert_eq!(first.select(SPIDERS).unwrap(), Vec::from_iter((0..5000).map(spider)));
+    assert_ne!(db.select(SPIDERS).unwrap(), first.select(SPIDERS).unwrap());
+}
+
+#[test]
+fn a_view_equals_the_data_through_any_mix_of_writes_and_schema_changes() {
+    run(async {
+        let (db, mut random) =
+            (Embedded::master(|node| node.in_memory()).await, fastrand::Rng::with_seed(2));
+        let mut kept = Vec::new();
+        for _ in 0..300 {
+            let turn = (0..random.u8(1..8))
+                .map(|_| (random.u8(0..40), random_write(&mut random), random_write(&mut random)));
+            let turn = turn.map(|(choice, before, after)| {
+                db.transaction(move |transaction| {
+                    _ = transaction.write(before);
+                    match choice {
+                        0 => transaction.truncate(SPIDERS)?,
+                        1 => transaction
+                            .drop_space(SPIDERS)
+                            .and_then(|()| transaction.declare(&schema()))?,
+                        2 => transaction.drop_index(BY_GENUS)?,
+                        3 => return Err(lycosa::Error::abort("undone")),
+                        _ => {}
+                    }
+                    _ = transaction.write(after);
+                    Ok(())
+                })
+            });
+            join_all(turn).await;
+            db.declare(&schema()).await.unwrap();
+            let read = |transaction: &mut lycosa::Transaction| {
+                Ok([transaction.select(SPIDERS)?, transaction.select(BY_GENUS)?])
+            };
+            let (expected, view) = (db.transaction(read).await.unwrap().0, db.view().unwrap());
+            kept.push((view, expected));
+            for (view, expected) in &kept {
+                assert_eq!(
+                    [view.select(SPIDERS).unwrap(), view.select(BY_GENUS).unwrap()],
+                    *expected
+                );
+            }
+            // With none kept, the indexes are changed in place.
+            kept.retain(|_| random.u8(..) < 60);
+        }
+    });
+}
+
+#[test]
+fn any_node_can_wait_for_a_write_but_not_for_one_of_another_replica_set() {
+    run(async {
+        let master = Embedded::master(|node| node).await;
+        let member = Embedded::start(|node| node.replication([master.uri()]));
+        let blind =
+            Embedded::start(|node| node.replication([master.uri()]).anonymous().without_views());
+        member.writable().await.unwrap();
+        master.configure("replication", member.uri()).await.unwrap();
+        for id in 0..100 {
+            let (writer, reader) =
+                if id % 2 == 0 { (&master, &member) } else { (&member, &master) };
+            let text = writer.insert(SPIDERS, &spider(id)).await.unwrap().position().to_string();
+            reader.wait_for(&text.parse().unwrap()).await.unwrap();
+            assert_eq!(reader.get(SPIDERS, id).unwrap(), Some(spider(id)));
+        }
+        blind.wait_for(&master.position().unwrap()).await.unwrap();
+        assert_eq!(
+            blind.transaction(|transaction| transaction.count(SPIDERS)).await.unwrap().0,
+            100
+        );
+        assert_eq!(kind(blind.view()), ErrorKind::Unsupported);
+
+        let stranger = Embedded::master(|node| node.in_memory()).await;
+        assert_eq!(
+            kind(master.wait_for(&stranger.position().unwrap()).await),
+            ErrorKind::ForeignPosition
+        );
+    });
+}
+
+#[test]
+fn a_node_that_cannot_load_says_so_and_ends_every_wait_when_it_is_stopped() {
+    run(async {
+        let db =
+            Embedded::start(|node| node.replication([crate::support::server::unused_address()]));
+        let handle = db.node.handle();
+        assert_eq!(
+            (kind(handle.view()), handle.status().role),
+            (ErrorKind::Unavailable, lycosa::Role::Loading)
+        );
+        let (ready, deleted, stopped) =
+            tokio::join!(handle.caught_up(), handle.delete(SPIDERS, 1), db.node.stop());
+        assert_eq!([kind(ready), kind(deleted)], [ErrorKind::Stopped; 2]);
+        stopped.unwrap();
+    });
+}

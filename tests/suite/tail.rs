@@ -1,0 +1,121 @@
+//! `lycosa tail`.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Lines};
+use std::process::{Child, ChildStdout, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::server::{PASSWORD, Program, lycosa_command, unused_address};
+use crate::support::*;
+
+struct Tail(Child, Lines<BufReader<ChildStdout>>);
+
+impl Tail {
+    fn start(arguments: &[&str]) -> Self {
+        let mut child =
+            lycosa_command().arg("tail").args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        Self(child, lines)
+    }
+
+    fn line(&mut self) -> Json {
+        self.1.next().expect("it has ended").unwrap().parse().unwrap()
+    }
+
+    fn stop(mut self) {
+        kill_process(Pid::from_child(&self.0), Signal::TERM).unwrap();
+        assert!(self.0.wait().unwrap().success() && self.1.next().is_none());
+    }
+}
+
+impl Drop for Tail {
+    fn drop(&mut self) {
+        _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+#[track_caller]
+fn complaint(arguments: &[&str]) -> String {
+    let output = lycosa_command().arg("tail").args(arguments).output().unwrap();
+    let text = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        !output.status.success() && output.stdout.is_empty() && !text.contains(PASSWORD),
+        "{text}"
+    );
+    text
+}
+
+pub fn tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone(
+    program: Program,
+) {
+    let mut master = Server::new(program).with("checkpoint_count", 1).with_space();
+    let (uri, folder, mut client) = (master.uri(), tempfile::tempdir().unwrap(), master.client());
+    let file = folder.path().join("position");
+    let arguments =
+        [&uri, "--content", "--space", "s512", "--position-file", file.to_str().unwrap()];
+    client.create_space(513, json!({}));
+    client.fill([1]);
+    let mut tail = Tail::start(&arguments);
+    let row = json!({"space": "s512", "space_id": 512, "operation": "insert", "key": [1], "new": [1, "row 1"]});
+    assert_eq!(tail.line(), json!({"content": true, "changes": [row]}));
+    client.insert(513, json!([1])).unwrap();
+    client.update(SPACE, json!([1]), json!([["=", 1, "new\n"]])).unwrap();
+    let line = tail.line();
+    assert_eq!(
+        (&line["origin"], &line["changes"][0]["operations"]),
+        (&json!(1), &json!([["=", 1, "new\n"]]))
+    );
+    tail.stop();
+    assert_eq!(fs::read_to_string(&file).unwrap().trim(), line["position"]);
+
+    client.delete(SPACE, json!([1])).unwrap();
+    let mut tail = Tail::start(&arguments);
+    assert_eq!(
+        tail.line()["changes"],
+        json!([{"space": "s512", "space_id": 512, "operation": "delete", "key": [1]}])
+    );
+    master.restart();
+    master.client().call("box.space.s512:truncate", json!([])).unwrap();
+    assert_eq!(tail.line()["changes"][0]["operation"], "truncate");
+    tail.stop();
+    assert_eq!(master.client().tuples(320).len(), 1);
+
+    let mut forgetful =
+        Server::new(master.program.clone()).with("checkpoint_count", 1).with_space();
+    assert_has(
+        complaint(&[&forgetful.uri(), "--position-file", arguments[5]]),
+        "is of replica set",
+    );
+    assert_has(complaint(&[&uri, "--after", "1:999999"]), "has lost rows");
+    for id in 0..3 {
+        forgetful.client().fill([id]);
+        forgetful.restart();
+        forgetful.snapshot();
+    }
+    wait_until("old xlogs to go", || forgetful.files("xlog").len() <= 2);
+    assert_has(complaint(&[&forgetful.uri(), "--after", "1:1"]), "are gone");
+}
+
+#[test]
+fn on_lycosa_tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone() {
+    tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone(
+        Program::Lycosa,
+    );
+}
+
+#[test]
+fn what_keeps_tail_from_starting_is_named_with_its_remedy() {
+    let (master, file) = (Server::lycosa().with_space(), tempfile::NamedTempFile::new().unwrap());
+    assert_has(complaint(&[&master.address]), "the role 'replication'");
+    assert_has(complaint(&[&master.uri(), "--space", "s9"]), "Space 's9' does not exist");
+    assert_has(complaint(&[&format!("admin:{PASSWORD}@{}", unused_address())]), "refused");
+    assert_has(
+        complaint(&[&master.uri(), "--position-file", file.path().to_str().unwrap()]),
+        "remove it to start afresh",
+    );
+    assert_has(
+        complaint(&[&master.uri(), "--position-file", "/nonexistent/position"]),
+        "cannot write /nonexistent/position",
+    );
+}
