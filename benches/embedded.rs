@@ -66,7 +66,7 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// The mean time of one read, on each of `threads` that read at once. No key comes twice.
+/// The mean time of one read, on each of `threads` that read at once.
 fn nanoseconds_per_read(replica: &Handle, keys: &[u32], threads: usize) -> f64 {
     let started = Instant::now();
     thread::scope(|scope| {
@@ -83,7 +83,7 @@ fn nanoseconds_per_read(replica: &Handle, keys: &[u32], threads: usize) -> f64 {
 
 async fn reads() {
     println!(
-        "| Master | One SELECT to it, median µs | One embedded read, ns | On two threads | Times faster |\n|---|--:|--:|--:|--:|"
+        "| Master | One SELECT to it, median µs | One embedded read, ns | On two threads | Of 1,000 keys | Times faster |\n|---|--:|--:|--:|--:|--:|"
     );
     for binary in [Some("tarantool".into()), env::var_os("TARANTOOL_BIN")].into_iter().flatten() {
         let master = Server::new(Program::Tarantool(binary))
@@ -102,18 +102,20 @@ async fn reads() {
         replica.caught_up().await.unwrap();
         let mut keys: Vec<_> =
             replica.view().unwrap().iter(SPACE).unwrap().map(|row| row.unwrap().key).collect();
-        let mut figures = [(); 3].map(|()| Vec::new());
+        let mut figures = [(); 4].map(|()| Vec::new());
         for _ in 0..RUNS {
             fastrand::shuffle(&mut keys);
             figures[0].push(run(&target, workload(Operation::Select, 1, 1)).await.latency.p50_us);
             (1..=2).for_each(|threads| {
                 figures[threads].push(nanoseconds_per_read(&replica, &keys, threads))
             });
+            figures[3].push(nanoseconds_per_read(&replica, &keys[..1000].repeat(1000), 1));
         }
-        let ([select, one, two], version) = (figures.map(median), master.info()["version"].take());
+        let ([select, one, two, hot], version) =
+            (figures.map(median), master.info()["version"].take());
         let version = version.as_str().and_then(|version| version.split('-').next()).unwrap();
         println!(
-            "| Tarantool {version} | {select:.1} | {one:.0} | {two:.0} | {:.0} |",
+            "| Tarantool {version} | {select:.1} | {one:.0} | {two:.0} | {hot:.0} | {:.0} |",
             1000.0 * select / one
         );
     }

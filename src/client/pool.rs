@@ -21,6 +21,9 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Once some server has answered, how long a better one is waited for.
 const GRACE: Duration = Duration::from_millis(250);
 
+/// A connection is shared, so one hasty request must not make it give up on a server that pauses.
+const MIN_PATIENCE: Duration = Duration::from_secs(4);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Need {
     /// Any server, and the writable one if it is at hand.
@@ -191,7 +194,7 @@ impl Pool {
         let mut probes: FuturesUnordered<_> =
             self.addresses.iter().map(|address| probe(address, patience)).collect();
         let (mut fallback, mut problems, mut deadline) =
-            (None, Vec::new(), Instant::now() + patience / 4);
+            (None, Vec::new(), Instant::now() + patience.max(MIN_PATIENCE) / 4);
         while let Ok(Some((address, outcome))) = timeout_at(deadline, probes.next()).await {
             match outcome {
                 Ok((remote, true)) => {
@@ -233,7 +236,7 @@ impl Pool {
         remote: Remote,
         patience: Duration,
     ) -> Arc<Link> {
-        let link = Arc::new(Link::start(address.clone(), remote, patience));
+        let link = Arc::new(Link::start(address.clone(), remote, patience.max(MIN_PATIENCE)));
         self.slots[role as usize].link.store(Some(link.clone()));
         link
     }

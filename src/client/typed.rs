@@ -112,7 +112,8 @@ impl Client {
     }
 
     /// A clone whose requests take at most this long, finding a server included. The default is 10
-    /// seconds. A connection that it opens counts as dead once it has been silent for most of that.
+    /// seconds. A connection that it opens counts as dead once it has been silent for three quarters
+    /// of that, and at least 3 seconds.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(MAX_TIMEOUT), ..self.clone() }

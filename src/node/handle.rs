@@ -106,15 +106,16 @@ impl Handle {
 
     #[cold]
     fn absence(&self) -> Error {
-        match *self.0.state.borrow() {
-            _ if !self.0.has_views => {
+        let is_loading = matches!(*self.0.state.borrow(), State::Loading);
+        match () {
+            () if !self.0.has_views => {
                 Error::new(ErrorKind::Unsupported, "this node was started without_views")
             }
-            State::Loading => Error::new(
+            () if is_loading => Error::new(
                 ErrorKind::Unavailable,
                 "the node is still loading; wait until it is ready",
             ),
-            _ => self.stopped(),
+            () => self.stopped(),
         }
     }
 }
@@ -177,7 +178,15 @@ impl Handle {
         &self,
         outcome: store::Outcome,
     ) -> Result<(R, Position)> {
-        let (value, position) = self.while_running(async { outcome.await.ok() }).await??;
+        let mut state = self.0.state.clone();
+        // As long as the Store exists, it may have something truer to say than that the node has stopped.
+        let is_gone =
+            async { _ = state.wait_for(|state| matches!(state, State::Stopped(_))).await };
+        let (value, position) = tokio::select! {
+            biased;
+            Ok(outcome) = outcome => outcome?,
+            () = is_gone => return Err(self.stopped()),
+        };
         Ok((*value.downcast().expect("it is what the closure returned"), position))
     }
 }

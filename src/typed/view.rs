@@ -83,7 +83,7 @@ impl<T> Index<'_, T> {
     {
         let (index, key) = (space.index_called(self.name)?, codec::encode_key(key)?);
         index
-            .get(&index.order.exact(&key)?)
+            .get_cold(&index.order.exact(&key)?)
             .map(|tuple| codec::decode_row(tuple.bytes()))
             .transpose()
     }

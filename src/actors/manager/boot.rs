@@ -116,17 +116,21 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
     }
     // With no await between them: the manager shares this thread, so it has its message before any
     // that the Store sends it, and the Store has its own before any applier starts.
-    core.manager.do_send(StartReplication {
+    let started = core.manager.send(StartReplication {
         membership,
         quorum,
         former_followers,
         wal_io,
         is_anonymous,
     });
-    Ok(core
-        .store
-        .send(Open { database, is_orphan: quorum.is_some(), is_anonymous, loss, default_memory })
-        .await?)
+    let opened = core.store.send(Open {
+        database,
+        is_orphan: quorum.is_some(),
+        is_anonymous,
+        loss,
+        default_memory,
+    });
+    Ok(started.await.and(opened.await)?)
 }
 
 /// Compares the options with what the directory is, and records that. Returns whether the node is an

@@ -11,7 +11,7 @@ use super::commits::Waiter;
 use super::{Data, Store, WriteRules};
 use crate::proto::{self, UserId};
 use crate::storage::{Database, Visibility, Writer};
-use crate::typed::{Error, Position, Result, Transaction, Work};
+use crate::typed::{Error, ErrorKind, Position, Result, Transaction, Work};
 
 type Value = Box<dyn Any + Send>;
 pub type Outcome = oneshot::Receiver<Result<(Value, Position)>>;
@@ -29,19 +29,41 @@ pub struct Transact {
 /// One that has run, and waits for the WAL.
 pub struct Finished {
     outcome: Result<Value>,
-    reply: oneshot::Sender<Result<(Value, Position)>>,
+    reply: Promise,
     _credit: OwnedSemaphorePermit,
 }
 
+/// An answer that is owed even if the node fails.
+struct Promise(Option<oneshot::Sender<Result<(Value, Position)>>>);
+
+impl Promise {
+    fn send(&mut self, outcome: Result<(Value, Position)>) {
+        if let Some(reply) = self.0.take() {
+            _ = reply.send(outcome);
+        }
+    }
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            self.send(Err(Error::new(
+                ErrorKind::OutcomeUnknown,
+                "the node failed while this was on its way to the log",
+            )));
+        }
+    }
+}
+
 impl Finished {
-    pub fn release(self, database: &Database) {
+    pub fn release(mut self, database: &Database) {
         let replicaset = database.membership(Visibility::Committed).replicaset;
         let position = Position::new(replicaset, database.vclock(Visibility::Committed));
-        _ = self.reply.send(self.outcome.map(|value| (value, position)));
+        self.reply.send(self.outcome.map(|value| (value, position)));
     }
 
-    pub fn fail(self, error: &proto::Error) {
-        _ = self.reply.send(Err(error.clone().into()));
+    pub fn fail(mut self, error: &proto::Error) {
+        self.reply.send(Err(error.clone().into()));
     }
 }
 
@@ -79,7 +101,11 @@ impl Store {
             return false;
         };
         let outcome = data.transact(UserId::ADMIN, "the transaction", work);
-        data.submit(Waiter::Host(Finished { outcome, reply, _credit: credit }));
+        data.submit(Waiter::Host(Finished {
+            outcome,
+            reply: Promise(Some(reply)),
+            _credit: credit,
+        }));
         true
     }
 }

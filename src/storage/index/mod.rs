@@ -72,6 +72,12 @@ impl Index {
         self.entries.get(&Like(&self.order, key))
     }
 
+    /// As [`get`](Self::get), outside a batch.
+    #[inline]
+    pub fn get_cold(&self, key: &Key) -> Option<&Tuple> {
+        self.entries.get_cold(&Like(&self.order, key))
+    }
+
     /// The tuple that has the same key as `tuple`.
     pub fn get_like(&self, tuple: &Tuple) -> Option<&Tuple> {
         self.entries.get(&Like(&self.order, self.order.entry(tuple)))

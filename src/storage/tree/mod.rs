@@ -13,6 +13,7 @@ mod warm;
 
 use triomphe::Arc;
 
+use super::prefetch;
 use slots::Slots;
 
 pub use build::Builder;
@@ -71,6 +72,29 @@ impl<T: Item, const N: usize> Tree<T, N> {
             match node {
                 Node::Branch(branch) => node = &branch.items()[branch.route(sought)].node,
                 Node::Leaf(leaf) => return leaf.find(sought).ok().map(|at| &leaf.items()[at]),
+            }
+        }
+    }
+
+    /// As [`get`](Self::get), for a path that nothing has warmed. Each node is asked for whole, so that
+    /// its items do not make a second wait after its hints.
+    #[inline]
+    pub fn get_cold(&self, sought: &impl Sought<T>) -> Option<&T> {
+        let mut node = &self.root;
+        loop {
+            match node {
+                Node::Branch(branch) => {
+                    prefetch::value(&**branch);
+                    node = &branch.items()[branch.route(sought)].node;
+                }
+                Node::Leaf(leaf) => {
+                    prefetch::value(&**leaf);
+                    return leaf
+                        .find(sought)
+                        .ok()
+                        .map(|at| &leaf.items()[at])
+                        .inspect(|item| item.prefetch());
+                }
             }
         }
     }

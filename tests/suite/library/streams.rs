@@ -228,3 +228,41 @@ fn a_space_that_is_dropped_and_made_again_is_followed_and_one_renamed_into_its_p
         );
     });
 }
+
+#[test]
+fn a_stream_of_two_masters_rows_moves_between_them_though_their_orders_differ() {
+    run(async {
+        let (first, mut random) =
+            (Embedded::master(|node| node).await, fastrand::Rng::with_seed(7));
+        let second = Embedded::start(|node| {
+            node.replication([first.uri()]).option("change_buffer_size", 5000)
+        });
+        second.writable().await.unwrap();
+        first.configure("replication", second.uri()).await.unwrap();
+        let mut copy = Copy::default();
+        copy.follow(
+            &mut first.changes(Subscription::with_content()).unwrap(),
+            &first.position().unwrap(),
+        )
+        .await;
+        for (round, node) in (0..20).zip([&first, &second].into_iter().cycle()) {
+            let notes = Vec::from_iter((0..30).map(|id| (id, format!("round {round}"))));
+            let (spiders, _) = tokio::join!(
+                churn(&first, &mut random, 30),
+                join_all(notes.iter().map(|note| second.replace(NOTES, note)))
+            );
+            let mut changes =
+                node.changes(Subscription::after(copy.position.clone().unwrap())).unwrap();
+            // It stops half way, at a position that the other node never had.
+            copy.follow(&mut changes, &spiders).await;
+        }
+        first.wait_for(&second.position().unwrap()).await.unwrap();
+        let mut changes =
+            second.changes(Subscription::after(copy.position.clone().unwrap())).unwrap();
+        copy.follow(&mut changes, &first.position().unwrap()).await;
+        assert_eq!(
+            (copy.rows(SPIDERS), copy.rows(NOTES)),
+            (first.select(SPIDERS).unwrap(), first.select(NOTES).unwrap())
+        );
+    });
+}

@@ -138,3 +138,36 @@ fn a_node_that_cannot_load_says_so_and_ends_every_wait_when_it_is_stopped() {
         stopped.unwrap();
     });
 }
+
+#[test]
+fn a_write_that_the_log_refuses_is_in_no_view_and_no_stream() {
+    run(async {
+        let db = Embedded::master(|node| node.option("wal_max_size", 1)).await;
+        let before = fill(&db, 0..3).await;
+        let mut changes = db.changes(lycosa::Subscription::with_content()).unwrap();
+        // Each write starts a new file, and this is in the way of the next.
+        let obstacle = db
+            .folder
+            .path()
+            .join(format!("{:020}.xlog.inprogress", before.lsns().next().unwrap().1));
+        std::fs::create_dir(&obstacle).unwrap();
+        let (deleted, dropped) = tokio::join!(
+            db.delete(SPIDERS, 1),
+            db.transaction(|transaction| transaction.drop_space(NOTES))
+        );
+        assert_eq!([kind(deleted), kind(dropped)], [ErrorKind::Disk; 2]);
+        assert_eq!(
+            (db.position().unwrap(), db.count(SPIDERS).unwrap(), db.count(NOTES).unwrap()),
+            (before, 3, 0)
+        );
+
+        std::fs::remove_dir(obstacle).unwrap();
+        let mut copy = Copy::default();
+        copy.follow(&mut changes, &fill(&db, 3..4).await).await;
+        assert_eq!(
+            (copy.rows(SPIDERS), copy.sources),
+            (Vec::from_iter((0..4).map(spider)), [1, 0])
+        );
+        assert_eq!(db.select(SPIDERS).unwrap(), copy.rows(SPIDERS));
+    });
+}
