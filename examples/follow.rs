@@ -5,6 +5,7 @@
 //! cargo run --example follow -- replicator:secret@127.0.0.1:3301 spiders
 //! ```
 
+use futures_util::StreamExt;
 use lycosa::{ChangeEvent, Node, Subscription};
 
 #[tokio::main(flavor = "current_thread")]
@@ -16,6 +17,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let node =
         Node::builder().replication([master]).anonymous().in_memory().only([&space]).start()?;
     let replica = node.handle();
+    tokio::spawn(replica.events().for_each(async |event| eprintln!("{event:?}")));
     replica.caught_up().await?;
 
     let mut changes = replica.changes(Subscription::with_content().space(space))?;

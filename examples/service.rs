@@ -58,6 +58,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     client.declare(&schema()).await?;
     replica.wait_for(&client.position().await?).await?;
 
+    let watched = replica.clone();
     let (replica, client) = (Data::new(replica), Data::new(client));
     let server = HttpServer::new(move || {
         App::new()
@@ -69,7 +70,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("serving http://{}", server.addrs()[0]);
     tokio::select! {
         served = server.run() => served?,
-        failure = node.failure() => return Err(failure.into()),
+        // Better to be restarted than to serve stale data for good.
+        failure = watched.stranded() => return Err(failure.into()),
     }
     Ok(node.stop().await?)
 }

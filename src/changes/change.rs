@@ -23,7 +23,7 @@ use crate::typed::{Result, Tuple};
 /// | `Update` | Comes as `Replace` | Key and operations; there may have been no such row |
 /// | `Upsert` | Comes as `Insert` or `Replace` | The row to insert, and operations |
 ///
-/// [`key`](Self::key) and [`apply`](Self::apply) work for all of them, and are all that it takes to keep a copy.
+/// [`key`](Self::key) and [`apply`](Self::apply) work for all of them, and so serve to keep a copy.
 #[derive(Clone)]
 pub struct Change {
     pub(super) shape: Arc<Shape>,
@@ -163,6 +163,9 @@ impl Change {
 
     /// The parts of the row's primary key. `None` for a change to a whole space, and for a row from a
     /// log whose space has been dropped since.
+    ///
+    /// A logged update or delete has the key as its writer spelt it. So decode it before comparing, and
+    /// where the index ignores case, do so too.
     pub fn key(&self) -> Option<Tuple> {
         match self.request.as_deref() {
             Some(Request::Delete { key } | Request::Update { key, .. }) => Some(key.clone()),
@@ -187,7 +190,7 @@ impl Change {
     }
 
     /// A tuple or a key that starts as the changed row does.
-    pub(super) fn subject(&self) -> Option<&Tuple> {
+    fn subject(&self) -> Option<&Tuple> {
         match self.request.as_deref() {
             Some(
                 Request::Delete { key: tuple }
@@ -195,6 +198,14 @@ impl Change {
                 | Request::Upsert { tuple, .. },
             ) => Some(tuple),
             None => self.new.as_ref().or(self.old.as_ref()),
+        }
+    }
+
+    /// One of the ids with which a system space's key starts.
+    pub(super) fn number(&self, field: u32) -> Option<u32> {
+        match self.subject()?.0.field(field) {
+            proto::msgpack::Token::Uint(number) => number.try_into().ok(),
+            _ => None,
         }
     }
 

@@ -22,6 +22,11 @@ impl Content {
             spaces.filter(|(shape, _)| reader.wants(shape)).sorted_by_key(|(shape, _)| shape.id);
         Self { spaces: spaces.map(|(shape, space)| (shape, space.clone())).collect(), last: None }
     }
+
+    /// At most the bytes of the tuples that are left.
+    pub fn size(&self) -> usize {
+        self.spaces.iter().map(|(_, space)| space.memory()).sum()
+    }
 }
 
 impl Iterator for Content {

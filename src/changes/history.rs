@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::CHUNK_SIZE;
+use super::{CHUNK_SIZE, EVENT_SIZE};
 use crate::proto::Vclock;
 use crate::storage::{Change, Shapes, Tuple};
 
@@ -78,8 +78,9 @@ impl History {
         let fresh =
             self.batches.range(self.batches.partition_point(|batch| position.covers(&batch.end))..);
         let fits = |batch: &&Arc<Batch>| {
-            size += batch.size;
-            size - batch.size < CHUNK_SIZE
+            let has_room = size < CHUNK_SIZE;
+            size += batch.size + batch.changes.len() * EVENT_SIZE;
+            has_room
         };
         Recent::Batches(fresh.take_while(fits).cloned().collect())
     }

@@ -3,6 +3,7 @@
 
 mod change;
 mod content;
+mod hindsight;
 mod history;
 mod reader;
 mod stream;
@@ -15,7 +16,7 @@ pub use change::{Change, Operation};
 pub use content::Content;
 pub use history::{History, Recent};
 pub use reader::Reader;
-pub use stream::{CHUNK_SIZE, Changes, Chunks};
+pub use stream::{CHUNK_SIZE, Changes, Chunks, EVENT_SIZE};
 
 /// Where a change stream starts, and which spaces it is about.
 #[derive(Debug, Clone)]

@@ -3,12 +3,13 @@
 use std::mem;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use super::hindsight::{Hindsight, Redefinition};
 use super::history::Batch;
 use super::{Change, ChangeEvent, Commit, Operation};
-use crate::proto::msgpack::{Token, item};
+use crate::proto::msgpack::Token;
 use crate::proto::{self, Kind, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock};
 use crate::storage::schema::system;
-use crate::storage::{self, Dialect, Shape, Shapes};
+use crate::storage::{self, Dialect, Selection, Shape, Shapes};
 use crate::typed::{Error, ErrorKind, Position, Result, Tuple};
 
 /// How often a position that has moved without any event is announced.
@@ -21,14 +22,35 @@ pub struct Reader {
     wanted: Vec<String>,
     /// They follow the definitions that pass by.
     shapes: Shapes,
+    hindsight: Hindsight,
+    /// What the node holds.
+    selection: Selection,
+    /// Set once the spaces are not what the consumer takes them for. No other source can mend that.
+    doubt: Option<Error>,
     events: Vec<ChangeEvent>,
     /// The last position in an event that has been taken, and when.
     announced: Option<(Vclock, Instant)>,
 }
 
 impl Reader {
-    pub fn new(position: Position, wanted: Vec<String>, shapes: Shapes) -> Result<Self> {
-        let reader = Self { position, wanted, shapes, events: Vec::new(), announced: None };
+    /// `shapes` are of a moment that is no later than `known_at`.
+    pub fn new(
+        position: Position,
+        wanted: Vec<String>,
+        (shapes, known_at): (Shapes, Vclock),
+        selection: Selection,
+    ) -> Result<Self> {
+        let hindsight = Hindsight::new(known_at);
+        let reader = Self {
+            position,
+            wanted,
+            shapes,
+            hindsight,
+            selection,
+            doubt: None,
+            events: Vec::new(),
+            announced: None,
+        };
         for name in &reader.wanted {
             let missing =
                 || Error::new(ErrorKind::NoSuchSpace, format!("Space '{name}' does not exist"));
@@ -45,6 +67,7 @@ impl Reader {
     pub fn wants(&self, shape: &Shape) -> bool {
         !system::contains(shape.id)
             && shape.is_replicated()
+            && shape.def().map_or(!self.selection.is_partial(), |def| self.selection.has(def))
             && (self.wanted.is_empty() || self.wanted.iter().any(|name| name == shape.name()))
     }
 
@@ -82,7 +105,7 @@ impl Reader {
     }
 
     pub fn read_batch(&mut self, batch: &Batch) -> Result<()> {
-        self.shapes = batch.shapes.clone();
+        (self.shapes, self.hindsight.known_at) = (batch.shapes.clone(), Vclock::default());
         for transaction in
             batch.changes.split_inclusive(|change| matches!(change, storage::Change::End { .. }))
         {
@@ -126,6 +149,7 @@ impl Reader {
 
     /// `rows` are whole transactions.
     pub fn read_rows(&mut self, rows: &Rows, dialect: Dialect) -> Result<()> {
+        self.doubt.clone().map_or(Ok(()), Err)?;
         let statements = rows.statements();
         let mut transactions =
             statements.split_inclusive(|statement| statement.row.header.ends_transaction());
@@ -165,8 +189,11 @@ impl Reader {
                 return Err(synchronous());
             }
             if system::contains(dml.space) || self.wants(&shape) {
-                changes
-                    .extend(self.interpret(Change::of_request(shape, &dml.write, dialect), true)?);
+                let change = Change::of_request(shape, &dml.write, dialect);
+                if dml.space == system::SPACE && self.hindsight.applies_to(statement.row.header) {
+                    self.check_in_hindsight(&change)?;
+                }
+                changes.extend(self.interpret(change, true)?);
             }
             Ok(())
         })?;
@@ -200,17 +227,42 @@ impl Reader {
         }
     }
 
+    /// For a change to `_space` that is older than the definitions.
+    fn check_in_hindsight(&mut self, change: &Change) -> Result<()> {
+        let Some(id) = change.number(0).map(SpaceId) else { return Ok(()) };
+        let (before, is_filtered) = (self.shapes.get(id), !self.wanted.is_empty());
+        let is_chosen = |name: &String| {
+            change.new.as_ref().is_some_and(|new| new.0.field(2) == Token::Str(name.as_bytes()))
+        };
+        let is_drop = change.operation == Operation::Delete;
+        let redefinition = Redefinition {
+            id,
+            is_creation: change.operation == Operation::Insert,
+            may_end_name: is_drop
+                || change.operation == Operation::Replace
+                || change.updates_field(2, "name"),
+            // With all spaces given, only an id that has gone to another space misleads.
+            was_taken: before.def().is_some() && self.wants(&before) && (is_filtered || is_drop),
+            is_chosen: self.wanted.iter().any(is_chosen),
+        };
+        match self.hindsight.casts_doubt(redefinition) {
+            true => Err(self.give_up(format_args!("space {id} or one of its name was dropped or redefined since, and the log does not say which rows were whose"))),
+            false => Ok(()),
+        }
+    }
+
+    fn give_up(&mut self, reason: impl std::fmt::Display) -> Error {
+        let error = self.gone(reason);
+        self.doubt.insert(error).clone()
+    }
+
     /// For a change to a system space, notes what it means for the space that it is about, and returns
     /// that if it is wanted. Any other is returned as it is.
     fn interpret(&mut self, change: Change, is_given: bool) -> Result<Option<Change>> {
         if !system::contains(change.shape.id) {
             return Ok(Some(change));
         }
-        let number = |field| match item(change.subject()?.as_bytes(), field)? {
-            Token::Uint(number) => u32::try_from(number).ok(),
-            _ => None,
-        };
-        let Some(id) = number(0).map(SpaceId) else { return Ok(None) };
+        let Some(id) = change.number(0).map(SpaceId) else { return Ok(None) };
         let before = self.shapes.get(id);
         let operation = match (change.shape.id, change.operation) {
             (system::SPACE, Operation::Delete) => {
@@ -225,8 +277,10 @@ impl Reader {
                     .set(id, Some(before.defined_by(&new).unwrap_or_else(|_| Shape::unknown(id))));
                 if operation == Operation::Insert { Operation::Create } else { Operation::Alter }
             }
-            (system::INDEX, Operation::Delete) if number(1) == Some(0) => Operation::Truncate,
-            (system::INDEX, _) if number(1) == Some(0) => {
+            (system::INDEX, Operation::Delete) if change.number(1) == Some(0) => {
+                Operation::Truncate
+            }
+            (system::INDEX, _) if change.number(1) == Some(0) => {
                 change
                     .new
                     .iter()
@@ -242,7 +296,7 @@ impl Reader {
         let concerns = self.wants(&after) || operation == Operation::Alter && self.wants(&before);
         // Rows would come under the name, or leave it, without a change for any of them.
         if is_given && is_renamed && concerns && !self.wanted.is_empty() {
-            return Err(self.gone(format_args!("space {id} was renamed to '{}'", after.name())));
+            return Err(self.give_up(format_args!("space {id} was renamed to '{}'", after.name())));
         }
         Ok(concerns.then(|| Change::of_space(after, operation)))
     }

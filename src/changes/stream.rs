@@ -9,10 +9,13 @@ use futures_util::stream::FusedStream;
 use tokio::sync::mpsc;
 
 use super::ChangeEvent;
-use crate::typed::{Error, Result};
+use crate::typed::{Error, ErrorKind, Result};
 
 /// Roughly the bytes of events that are handed over at a time. One such chunk can wait for the consumer.
 pub const CHUNK_SIZE: usize = 256 << 10;
+
+/// What one change may add to a chunk beside its tuples.
+pub const EVENT_SIZE: usize = size_of::<ChangeEvent>() + 4 * size_of::<super::Change>();
 
 /// The producer's end. An error is the last thing sent.
 pub type Chunks = mpsc::Sender<Result<Vec<ChangeEvent>>>;
@@ -26,12 +29,23 @@ pub struct Changes {
     chunks: mpsc::Receiver<Result<Vec<ChangeEvent>>>,
     current: vec::IntoIter<ChangeEvent>,
     failure: Option<Error>,
+    why_stopped: Box<dyn Fn() -> Error + Send + Sync>,
 }
 
 impl Changes {
-    pub(crate) fn channel() -> (Chunks, Self) {
+    pub(crate) fn channel(
+        why_stopped: impl Fn() -> Error + Send + Sync + 'static,
+    ) -> (Chunks, Self) {
         let (sender, chunks) = mpsc::channel(1);
-        (sender, Self { chunks, current: Default::default(), failure: None })
+        (
+            sender,
+            Self {
+                chunks,
+                current: Default::default(),
+                failure: None,
+                why_stopped: Box::new(why_stopped),
+            },
+        )
     }
 
     /// Waits for the next event. After an error, it gives that error again. If the wait is cancelled,
@@ -54,6 +68,9 @@ impl Changes {
             }
             match ready!(self.chunks.poll_recv(task)).unwrap_or_else(|| Err(Error::stopped())) {
                 Ok(events) => self.current = events.into_iter(),
+                Err(failure) if failure.kind() == ErrorKind::Stopped => {
+                    self.failure = Some((self.why_stopped)())
+                }
                 Err(failure) => self.failure = Some(failure),
             }
         }

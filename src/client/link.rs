@@ -156,6 +156,9 @@ impl InFlight {
                 filled => filled?,
             }
             while let Some(row) = inbox.buffered_reply()? {
+                if row.header.kind == Kind::CHUNK {
+                    continue;
+                }
                 let waiter = self.waiters().remove(&row.header.sync.0);
                 match waiter {
                     Some(waiter) => _ = waiter.reply.send(Ok(row)),

@@ -17,8 +17,8 @@ use crate::proto::replication::{self, Attach, Subscribe, Subscribed, heartbeat_n
 use crate::proto::{
     self, Code, Dml, InstanceUuid, Kind, Lsn, ReplicaId, Rows, SyncId, Version, Write,
 };
-use crate::storage::Dialect;
 use crate::storage::schema::{Membership, system};
+use crate::storage::{Dialect, Selection};
 use crate::typed::{Error, ErrorKind, Position, Result};
 
 /// While the consumer is slow no heartbeat is read, and the server must still hear from us.
@@ -42,26 +42,32 @@ pub async fn open(
     for _ in 0..addresses.len() {
         let begin = async {
             let mut remote = Remote::logged_in(&addresses[0], patience).await?;
-            let mut replies = Vec::new();
+            let (before, mut replies) = (remote.ballot().await?.vclock, Vec::new());
             for space in Definitions::SOURCES {
                 replies.push(remote.ask(Kind::SELECT, |out| out.extend(query_all(space))).await?);
             }
             let shapes =
                 Definitions::parse(&replies.try_into().expect("there is one for each source"))?
                     .shapes();
+            let known_at = remote.ballot().await?.vclock;
             let position = match &start {
                 Start::After(position) => Position::clone(position),
-                Start::Now => Position::new(None, &remote.ballot().await?.vclock),
+                Start::Now => Position::new(None, &before),
                 Start::Content => {
                     let reply = remote.request(|out| Attach::Fetch(instance).encode(out)).await?;
                     Position::new(None, &replication::Position::decode(&reply)?.vclock)
                 }
             };
-            Ok((Reader::new(position, spaces.clone(), shapes)?, remote))
+            Ok((
+                Reader::new(position, spaces.clone(), (shapes, known_at), Selection::default())?,
+                remote,
+            ))
         };
         match begin.await {
             Ok((reader, remote)) => {
-                let (out, changes) = Changes::channel();
+                let (out, changes) = Changes::channel(|| {
+                    Error::new(ErrorKind::Stopped, "the client's runtime has stopped")
+                });
                 let tail = Tail { addresses, instance, patience, reader, out: out.clone() };
                 let fetching = matches!(start, Start::Content).then_some(remote);
                 tokio::spawn(async move {
@@ -107,22 +113,27 @@ impl Tail {
                 explain(error, &self.addresses[0]).within("the content was cut short")
             })?;
         }
-        let (mut refusals, mut is_troubled) = (0, false);
+        // The addresses that have refused to go on from the current position, and the first refusal.
+        let (mut refusers, mut refusal, mut is_troubled) = (Vec::new(), None, false);
         loop {
             let before = self.reader.position.clone();
             let Err(failure) = self.follow(&mut is_troubled).await;
             let is_passing = passes(&failure);
             let failure = explain(failure, &self.addresses[0]);
-            // What one server no longer has, another may.
-            refusals = if is_passing {
-                0
-            } else if self.reader.position == before {
-                refusals + 1
-            } else {
-                1
-            };
-            if refusals == self.addresses.len() {
-                return Err(failure);
+            let was_served = is_passing && !is_troubled;
+            if was_served || self.reader.position != before {
+                (refusers, refusal) = (Vec::new(), None);
+            }
+            if !is_passing && !refusers.contains(&self.addresses[0]) {
+                refusers.push(self.addresses[0].clone());
+                refusal.get_or_insert((failure.clone(), Instant::now()));
+            }
+            // What one server no longer has, another may, but one that is down is not awaited for ever.
+            let is_hopeless = self.addresses.iter().all(|address| refusers.contains(address));
+            if let Some((refusal, _)) =
+                refusal.take_if(|(_, since)| is_hopeless || since.elapsed() > self.patience)
+            {
+                return Err(refusal);
             }
             if !mem::replace(&mut is_troubled, true) {
                 warn!("a change stream is interrupted, and will go on where it was: {failure}");

@@ -1,11 +1,11 @@
 //! The public client.
 
+use std::fmt;
 use std::num::NonZeroU64;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
-use std::{fmt, mem};
 
 use futures_util::future::try_join_all;
 use serde::Serialize;
@@ -60,7 +60,14 @@ pub struct Client {
     pool: Arc<Pool>,
     timeout: Duration,
     /// Within a transaction.
-    stream: Option<(Arc<Link>, StreamId)>,
+    stream: Option<Arc<Stream>>,
+}
+
+struct Stream {
+    link: Arc<Link>,
+    id: StreamId,
+    /// A clone of the transaction's client may outlive it.
+    is_over: AtomicBool,
 }
 
 /// The server that carried out a [`Client`]'s write, which can be asked for its position.
@@ -242,7 +249,9 @@ impl Client {
                 NonZeroU64::MIN.saturating_add(LAST_STREAM.fetch_add(1, Ordering::Relaxed)),
             );
             let transaction = ClientTransaction(Self {
-                stream: Some((attempt.link.clone(), stream)),
+                stream: Some(
+                    Stream { link: attempt.link.clone(), id: stream, is_over: false.into() }.into(),
+                ),
                 ..self.clone()
             });
             attempt.read(Header { kind: Kind::BEGIN, ..transaction.header(0) }, Vec::new()).await?;
@@ -257,7 +266,8 @@ impl Client {
     }
 
     /// A change stream straight from a server's log, on a connection of its own, which it opens again
-    /// at any of the addresses if it breaks. The user needs the role `replication`.
+    /// at any of the addresses if it breaks. To open it, each address is tried once.
+    /// The user needs the role `replication`.
     pub async fn changes(&self, subscription: Subscription) -> Result<Changes> {
         tail::open(self.pool.addresses.clone(), subscription, self.timeout).await
     }
@@ -265,7 +275,7 @@ impl Client {
     fn header(&self, schema_version: u64) -> Header {
         Header {
             schema_version,
-            stream: self.stream.as_ref().map(|(_, stream)| *stream),
+            stream: self.stream.as_ref().map(|stream| stream.id),
             ..Header::default()
         }
     }
@@ -286,7 +296,15 @@ impl Client {
                 outcome => outcome,
             }
         };
-        self.pool.run(need, self.stream.as_ref().map(|(link, _)| link), self.timeout, checked).await
+        if self.stream.as_ref().is_some_and(|stream| stream.is_over.load(Ordering::Relaxed)) {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "this client is a clone of a transaction that has ended",
+            ));
+        }
+        self.pool
+            .run(need, self.stream.as_ref().map(|stream| &stream.link), self.timeout, checked)
+            .await
     }
 
     /// Looks the names up, in newer definitions if the server's have changed.
@@ -346,10 +364,21 @@ impl Client {
             proto::encode_call(procedure, arguments, &mut body);
             let reply = attempt.write(Header { kind: Kind::CALL, ..self.header(0) }, body).await;
             // It is not sent again: a Lua function may have done some of its work before it was refused.
-            if matches!(&reply, Err(Setback::Final(error)) if error.kind() == ErrorKind::ReadOnly) {
-                self.pool.demote(&attempt.link, Need::Writable);
+            match reply {
+                Err(Setback::Final(error)) if error.is(Code::LOADING) => {
+                    self.pool.demote(&attempt.link, Need::Any);
+                    Err(Error::new(
+                        ErrorKind::OutcomeUnknown,
+                        format!("the call met a node that is loading: {error}"),
+                    )
+                    .into())
+                }
+                Err(Setback::Final(error)) if error.kind() == ErrorKind::ReadOnly => {
+                    self.pool.demote(&attempt.link, Need::Writable);
+                    Err(error.into())
+                }
+                reply => reply,
             }
-            reply
         });
         codec::decode_value(
             msgpack::items(reply::data_of(&reply.await?.body)?).next().unwrap_or(NIL),
@@ -419,14 +448,19 @@ pub struct ClientTransaction(Client);
 
 impl ClientTransaction {
     /// Fails with [`Conflict`](ErrorKind::Conflict) if another write has changed what it read.
-    pub async fn commit(mut self) -> Result<()> {
-        let client = Client { stream: mem::take(&mut self.0.stream), ..self.0.clone() };
-        let header = Header { kind: Kind::COMMIT, ..client.header(0) };
-        client
-            .run(Need::Writable, |attempt| async move {
-                attempt.write(header, Vec::new()).await.map(drop)
-            })
-            .await
+    pub async fn commit(self) -> Result<()> {
+        let (Client { pool, timeout, .. }, header) =
+            (&self.0, Header { kind: Kind::COMMIT, ..self.header(0) });
+        let commit =
+            |attempt: Attempt| async move { attempt.write(header, Vec::new()).await.map(drop) };
+        pool.run(Need::Writable, self.end(), *timeout, commit).await
+    }
+
+    /// Gives its connection, unless it has ended before.
+    fn end(&self) -> Option<&Arc<Link>> {
+        let stream =
+            self.0.stream.as_ref().filter(|stream| !stream.is_over.swap(true, Ordering::Relaxed));
+        stream.map(|stream| &stream.link)
     }
 }
 
@@ -440,7 +474,7 @@ impl Deref for ClientTransaction {
 
 impl Drop for ClientTransaction {
     fn drop(&mut self) {
-        if let Some((link, _)) = &self.0.stream {
+        if let Some(link) = self.end() {
             link.tell(Header { kind: Kind::ROLLBACK, ..self.0.header(0) });
         }
     }

@@ -13,13 +13,13 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use super::gateway::Gateway;
 use super::supervisor::State;
 use crate::actors::checkpointer::{Checkpoint, Checkpointer};
-use crate::actors::manager::{LinkReport, LinkReports, Reconfigure, ReplicasetManager};
+use crate::actors::manager::{LinkReport, Reconfigure, ReplicasetManager, Report};
 use crate::actors::session::Responder;
 use crate::actors::store::{self, Events, Store};
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
 use crate::config::Config;
-use crate::proto::{InstanceUuid, msgpack};
+use crate::proto::{Code, InstanceUuid, msgpack};
 use crate::replication::links::LinkState;
 use crate::storage::Committed;
 use crate::storage::files::WalPosition;
@@ -51,7 +51,7 @@ pub(super) struct Shared {
     pub view: Arc<ArcSwapOption<Committed>>,
     pub history: watch::Receiver<History>,
     pub state: watch::Receiver<State>,
-    pub links: watch::Receiver<LinkReports>,
+    pub links: watch::Receiver<Report>,
     pub events: watch::Receiver<Events>,
     pub config: watch::Receiver<Arc<Config>>,
     pub position: watch::Receiver<WalPosition>,
@@ -194,7 +194,7 @@ impl Handle {
 /// Waiting. None of these has a time limit of its own. Each fails if the node stops.
 impl Handle {
     /// Waits until the node has recovered, founded or joined, and so can be read. It may be read-only
-    /// and behind its peers still.
+    /// and behind its peers still. Until then, [`status`](Self::status) says what it is waiting for.
     pub async fn ready(&self) -> Result<()> {
         let mut state = self.0.state.clone();
         let is_serving = matches!(
@@ -215,31 +215,44 @@ impl Handle {
     }
 
     /// Waits until the node follows every peer that it can reach, and at least one, and has all that each
-    /// had when their link was made. Fails if every link has stopped. Without peers, it is as [`ready`](Self::ready).
+    /// had when their link was made. Fails if it is [`stranded`](Self::stranded). Without peers, it is as [`ready`](Self::ready).
     pub async fn caught_up(&self) -> Result<()> {
         self.ready().await?;
-        let verdict = |LinkReports(links): &LinkReports| {
+        let mut report = self.0.links.clone();
+        let is_due = |Report { links, .. }: &Report| {
             let any = |is_so: fn(&LinkState) -> bool| links.iter().any(|link| is_so(&link.state));
-            match links.first() {
-                Some(LinkReport { address, state: LinkState::Stopped(error), .. })
-                    if !any(|state| !matches!(state, LinkState::Stopped(_))) =>
-                {
-                    Some(Err(Error::from(error.clone())
-                        .within(format_args!("the link to {address} has stopped"))))
-                }
-                Some(_) if !any(|state| *state == LinkState::Follow) => None,
-                _ => (!any(|state| matches!(state, LinkState::Connect | LinkState::Sync)))
-                    .then_some(Ok(())),
-            }
+            links.is_empty()
+                || any(|state| *state == LinkState::Follow)
+                    && !any(|state| matches!(state, LinkState::Connect | LinkState::Sync))
         };
-        let mut links = self.0.links.clone();
-        self.while_running(async {
-            verdict(&*links.wait_for(|links| verdict(links).is_some()).await.ok()?)
-        })
-        .await??;
+        tokio::select! {
+            biased;
+            Ok(()) = async { report.wait_for(is_due).await.map(drop) } => {}
+            failure = self.stranded() => return Err(failure),
+        }
         // A link reports what is in the log, a moment before it can be read.
         let logged = Position::new(None, &self.0.position.borrow().vclock);
         self.wait_for(&logged).await
+    }
+
+    /// Waits until the node has peers but can follow none of them, and trying again will not help: each
+    /// link has stopped, or its peer no longer has the rows that come next. Reads still work then, but grow
+    /// stale, and streams are silent. Also returns if the node stops.
+    pub async fn stranded(&self) -> Error {
+        let hopeless = |LinkReport { address, state, .. }: &LinkReport| {
+            let error = state.error().filter(|error| {
+                matches!(state, LinkState::Stopped(_)) || error.code == Code::XLOG_GAP
+            })?;
+            Some(Error::from(error.clone()).within(format_args!(
+                "cannot follow {address}; mend that, or start this replica afresh"
+            )))
+        };
+        let verdict =
+            |report: &Report| report.links.iter().map(hopeless).collect::<Option<Vec<_>>>()?.pop();
+        let mut report = self.0.links.clone();
+        let stranded =
+            async { verdict(&*report.wait_for(|report| verdict(report).is_some()).await.ok()?) };
+        self.while_running(stranded).await.unwrap_or_else(|stopped| stopped)
     }
 
     /// Waits until reads on this node show everything up to `position`, which any node of the replica

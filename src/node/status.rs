@@ -4,7 +4,7 @@ use actix::Message;
 use uuid::Uuid;
 
 use super::{Handle, NodeError};
-use crate::actors::manager::LinkReport;
+use crate::actors::manager::{LinkReport, Report};
 use crate::replication::links;
 
 /// A node's role, its links and its replica set, at one moment.
@@ -13,7 +13,7 @@ use crate::replication::links;
 pub struct Status {
     /// Whether it takes writes.
     pub role: Role,
-    /// One for each peer in its `replication` option.
+    /// One for each peer in its `replication` option, once it has loaded.
     pub links: Vec<Link>,
     /// Those that have an id, by id.
     pub members: Vec<Member>,
@@ -24,7 +24,11 @@ pub struct Status {
 #[non_exhaustive]
 pub enum Role {
     /// It is recovering or joining, and cannot be read yet.
-    Loading,
+    #[non_exhaustive]
+    Loading {
+        /// What it is doing, or what keeps it from joining.
+        activity: String,
+    },
     /// It takes writes.
     Writable,
     /// It can be read.
@@ -121,11 +125,12 @@ impl Handle {
     /// The node's role, links and members as they are now.
     pub fn status(&self) -> Status {
         let events = self.0.events.borrow().clone();
+        let Report { activity, links } = self.0.links.borrow().clone();
         let role = match (events.state.read_only, events.reason) {
             _ if self.0.state.borrow().ending().is_some() => Role::Stopped,
             (None, _) => Role::Writable,
             (_, Some(reason)) => Role::ReadOnly { reason },
-            (_, None) => Role::Loading,
+            (_, None) => Role::Loading { activity },
         };
         let members = events.membership.members.into_iter();
         let members = members.map(|(id, member)| Member {
@@ -133,11 +138,7 @@ impl Handle {
             uuid: member.uuid.0,
             name: member.name,
         });
-        Status {
-            role,
-            links: self.0.links.borrow().0.iter().map(Link::from).collect(),
-            members: members.collect(),
-        }
+        Status { role, links: links.iter().map(Link::from).collect(), members: members.collect() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Telling the host of changes and events: as streams, or as messages to its actors.
 
 use std::pin::pin;
+use std::time::Duration;
 
 use actix::{Message, Recipient};
 use futures_util::{FutureExt, Stream, StreamExt, stream};
@@ -14,6 +15,8 @@ use crate::typed::{Error, ErrorKind, Result};
 
 /// At most this many messages are in a subscriber's mailbox.
 const MAX_UNHANDLED: usize = 256;
+/// An actor that has stopped gives up its subscription within this time, even if there is nothing to tell it.
+const LIVENESS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// An item of a change stream, for an actor. An error is the last.
 #[derive(Debug, Clone, Message)]
@@ -24,7 +27,7 @@ pub struct Changed(pub Result<ChangeEvent>);
 impl Handle {
     /// Starts a change stream.
     ///
-    /// A slow consumer holds nothing up, and costs no more memory than a quick one. It gets its changes
+    /// A slow consumer holds nothing up, and its memory does not grow with its lag. It gets its changes
     /// [from the log](crate::Change) instead, and fails with [`PositionGone`](ErrorKind::PositionGone) once a
     /// checkpoint has removed those files, or at once on a node without a log.
     ///
@@ -58,9 +61,15 @@ impl Handle {
             }
             position.vclock = asked.vclock.clone();
         }
-        let reader = Reader::new(position, spaces, view.0.shapes.clone())?;
+        let reader = Reader::new(
+            position,
+            spaces,
+            (view.0.shapes.clone(), view.0.vclock.clone()),
+            view.0.selection(),
+        )?;
         let content = matches!(start, Start::Content).then(|| Content::new(&view.0, &reader));
-        let (out, changes) = Changes::channel();
+        let handle = self.clone();
+        let (out, changes) = Changes::channel(move || handle.stopped());
         self.0.streamer.do_send(OpenStream { reader, content, out, seat: self.take_seat()? });
         Ok(changes)
     }
@@ -130,7 +139,12 @@ impl Handle {
         let mut subscriber = Subscriber { actor, farewell: Some(Box::new(farewell)), _seat: seat };
         let forward = async move {
             let mut batches = pin!(messages.ready_chunks(MAX_UNHANDLED));
-            while let Some(mut batch) = batches.next().await {
+            while subscriber.actor.connected() {
+                let Ok(batch) = tokio::time::timeout(LIVENESS_INTERVAL, batches.next()).await
+                else {
+                    continue;
+                };
+                let Some(mut batch) = batch else { return };
                 let Some(last) = batch.pop() else { continue };
                 subscriber.farewell.take_if(|_| last.is_last());
                 // Waiting for the last of a batch alone spares the others a hop each.

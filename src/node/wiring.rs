@@ -14,7 +14,7 @@ use super::handle::{Handle, MAX_SUBSCRIPTIONS, MAX_WRITES_IN_FLIGHT, Shared};
 use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
-use crate::actors::manager::{LinkReports, ReplicasetManager, Standing};
+use crate::actors::manager::{ReplicasetManager, Report, Standing};
 use crate::actors::store::{Events, Outlets, Store};
 use crate::actors::streamer::Streamer;
 use crate::actors::wal_writer::WalWriter;
@@ -65,7 +65,7 @@ pub fn wire(
     let (publish_events, events) = watch::channel(Events::loading(config.read_only));
     let (publish_config, config) = watch::channel(Arc::new(config));
     let (publish_position, position) = watch::channel(WalPosition::default());
-    let (publish_links, links) = watch::channel(LinkReports::default());
+    let (publish_links, links) = watch::channel(Report::default());
     let (publish_history, history) = watch::channel(History::default());
     let (report_death, deaths) = mpsc::unbounded_channel();
     let core = Core {

@@ -48,6 +48,8 @@ impl Kind {
     pub const UNWATCH: Self = Self(75);
     pub const EVENT: Self = Self(76);
     pub const WATCH_ONCE: Self = Self(77);
+    /// Pushed to the caller ahead of a CALL's reply.
+    pub const CHUNK: Self = Self(128);
 
     const ERROR_BIT: u32 = 0x8000;
 

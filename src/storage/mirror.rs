@@ -8,7 +8,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::catalog::Catalog;
+use super::catalog::{Catalog, Selection};
 use super::pending::Change;
 use super::shape::Shapes;
 use super::space::Space;
@@ -30,9 +30,12 @@ impl Committed {
         self.catalog.source_named(name)
     }
 
-    /// Those whose tuples this node holds.
     pub fn spaces(&self) -> impl Iterator<Item = &Space> {
-        self.catalog.spaces().filter(|space| self.catalog.selection.has(&space.def))
+        self.catalog.spaces()
+    }
+
+    pub fn selection(&self) -> Selection {
+        self.catalog.selection.clone()
     }
 
     fn apply(&mut self, changes: &[Change]) {

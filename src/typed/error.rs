@@ -204,4 +204,9 @@ impl fmt::Display for Error {
     }
 }
 
-impl StdError for Error {}
+/// An abort has its cause's text, and so its cause's source.
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.cause.as_deref()?.source()
+    }
+}

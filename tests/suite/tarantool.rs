@@ -6,6 +6,7 @@ use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
 use crate::examples::two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
 use crate::library::client::{
+    a_lua_function_runs_once_and_what_it_pushes_is_not_its_result,
     the_client_pipelines_the_same_reads_and_writes_as_an_embedded_node,
     the_clients_stream_keeps_a_copy_through_a_restart_of_its_server,
 };
@@ -62,6 +63,7 @@ with_both_releases!(
     the_clients_stream_keeps_a_copy_through_a_restart_of_its_server,
     tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone,
     two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change,
+    a_lua_function_runs_once_and_what_it_pushes_is_not_its_result,
 );
 
 fn lycosa_follows_tarantool_without_an_id_and_later_registers(tarantool: Program) {

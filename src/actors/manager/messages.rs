@@ -106,9 +106,13 @@ pub struct RegisterAnswered {
     pub has_id: bool,
 }
 
-/// The links, for the host.
+/// For the host.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct LinkReports(pub Vec<LinkReport>);
+pub struct Report {
+    /// What the node last did or waited for while it was loading.
+    pub activity: String,
+    pub links: Vec<LinkReport>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct LinkReport {

@@ -55,7 +55,7 @@ pub struct ReplicasetManager {
     /// See [`Clearance::unsettled`].
     unsettled: HashMap<InstanceUuid, watch::Sender<()>>,
     pending_calls: Vec<PendingCall>,
-    reports: watch::Sender<LinkReports>,
+    reports: watch::Sender<Report>,
     enrolment: Enrolment,
     /// The `box.cfg` call that waits for this node to get an id.
     awaiting_id: Option<Responder>,
@@ -71,7 +71,7 @@ impl ReplicasetManager {
         config: watch::Sender<Arc<Config>>,
         listen: Vec<String>,
         standing: watch::Sender<Standing>,
-        reports: watch::Sender<LinkReports>,
+        reports: watch::Sender<Report>,
         applier_thread: Thread,
     ) -> Self {
         Self {
@@ -110,6 +110,9 @@ impl Handler<Loading> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, Loading { activity, standing }: Loading, _: &mut Context<Self>) {
+        self.reports.send_if_modified(|report| {
+            std::mem::replace(&mut report.activity, activity.clone()) != activity
+        });
         self.phase = Phase::Loading { activity };
         self.standing.send_replace(standing);
     }

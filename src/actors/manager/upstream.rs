@@ -9,8 +9,7 @@ use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::{
-    Clearance, Identified, LinkChanged, LinkReport, LinkReports, LinkSubscribed, PeerIsAhead,
-    ReplicasetManager,
+    Clearance, Identified, LinkChanged, LinkReport, LinkSubscribed, PeerIsAhead, ReplicasetManager,
 };
 use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
@@ -126,8 +125,9 @@ impl ReplicasetManager {
             peer: link.peer,
             state: link.state.clone(),
         };
-        let reports = LinkReports(links.map(report).collect());
-        self.reports.send_if_modified(|old| std::mem::replace(old, reports) != *old);
+        let reports = links.map(report).collect();
+        self.reports
+            .send_if_modified(|old| std::mem::replace(&mut old.links, reports) != old.links);
         let configured = self.core.config().replication_connect_quorum;
         if self
             .awaited_quorum

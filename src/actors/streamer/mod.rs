@@ -10,16 +10,21 @@ use std::time::Instant;
 
 use actix::prelude::*;
 use futures_util::future::BoxFuture;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::checkpointer::blocking;
 use super::{Core, Vital};
-use crate::changes::{CHUNK_SIZE, Change, ChangeEvent, Chunks, Content, History, Reader, Recent};
+use crate::changes::{
+    CHUNK_SIZE, Change, ChangeEvent, Chunks, Content, EVENT_SIZE, History, Reader, Recent,
+};
 use crate::proto::Vclock;
 use crate::storage::files::{Cursor, FileError, Step, WalMode, WalPosition};
 use crate::storage::{Shape, Tuple};
 use crate::typed::{Error, ErrorKind, Result};
 use spool::Spool;
+
+/// The bytes that all spools may take of the log's disk. A larger one goes through alone.
+const SPOOL_ROOM: usize = 1 << 30;
 
 /// Starts a stream. `seat` is given back when it ends.
 #[derive(Message)]
@@ -39,12 +44,18 @@ pub struct Forward(pub BoxFuture<'static, ()>);
 pub struct Streamer {
     core: Core,
     history: watch::Receiver<History>,
+    spool_room: Arc<Semaphore>,
     _vital: Vital,
 }
 
 impl Streamer {
     pub fn new(core: Core, history: watch::Receiver<History>) -> Self {
-        Self { _vital: Vital::new("Streamer", &core), core, history }
+        Self {
+            _vital: Vital::new("Streamer", &core),
+            core,
+            history,
+            spool_room: Semaphore::new(SPOOL_ROOM).into(),
+        }
     }
 }
 
@@ -60,8 +71,12 @@ impl Handler<OpenStream> for Streamer {
         OpenStream { reader, content, out, seat }: OpenStream,
         _: &mut Context<Self>,
     ) {
-        let feed =
-            Feed { core: self.core.clone(), history: self.history.clone(), out: out.clone() };
+        let feed = Feed {
+            core: self.core.clone(),
+            history: self.history.clone(),
+            spool_room: self.spool_room.clone(),
+            out: out.clone(),
+        };
         // Not in the actor's context, which would poll every stream whenever one wakes.
         actix_rt::spawn(async move {
             let _seat = seat;
@@ -93,6 +108,7 @@ impl From<FileError> for Error {
 struct Feed {
     core: Core,
     history: watch::Receiver<History>,
+    spool_room: Arc<Semaphore>,
     out: Chunks,
 }
 
@@ -175,6 +191,9 @@ impl Feed {
             permit.send(Ok(event(chunk)));
         }
         self.check_has_log(reader)?;
+        let room = self.spool_room.try_acquire_many(content.size().min(SPOOL_ROOM) as u32);
+        let _room =
+            room.map_err(|_| reader.gone("too many consumers are slow to read the content"))?;
         let mut spool = blocking(&self.core, move |core| {
             Spool::write(core.directory()?, content, &core.cancel)
         })
@@ -222,7 +241,7 @@ fn read_chunk(
         match cursor.step(end)? {
             Step::Start(position) => reader.arrive_at(&position)?,
             Step::Rows(rows) => {
-                size += rows.size();
+                size += rows.size() + rows.len() * EVENT_SIZE;
                 reader.read_rows(&rows, cursor.dialect())?;
             }
             // `goal` is no further than `end`, so some rows are missing.

@@ -313,10 +313,12 @@ impl Plan {
         let id = self.id_or_insert(system::USER, &user.name, FIRST_USER_ID, |id| {
             json!([id, owner, user.name, "user", auth])
         })?;
-        if id >= FIRST_USER_ID {
+        // Only for a new user, or one whose creation was cut short: an operator may have disabled it since.
+        let is_set_up = self.held(id, "role", PUBLIC_ROLE).or(self.held(id, "user", id)).is_some();
+        if id >= FIRST_USER_ID && !is_set_up {
+            self.allow(id, "universe", 0, Privileges::SESSION | Privileges::USAGE)?;
             self.allow(id, "role", PUBLIC_ROLE, Privileges::EXECUTE)?;
             self.allow(id, "user", id, Privileges::ALTER)?;
-            self.allow(id, "universe", 0, Privileges::SESSION | Privileges::USAGE)?;
         }
         user.grants.iter().try_for_each(|grant| self.grant(id, grant))
     }
@@ -362,12 +364,16 @@ impl Plan {
         self.allow(user, kind, id, *privileges)
     }
 
-    fn allow(&mut self, user: u32, kind: &str, object: u32, privileges: Privileges) -> Result<()> {
+    fn held(&self, user: u32, kind: &str, object: u32) -> Option<&Tuple> {
         let is_it = |grant: &&Tuple| {
             (number(grant, 1), grant.field(2), number(grant, 3))
                 == (Some(user), Token::Str(kind.as_bytes()), Some(object))
         };
-        let old = self.existing.of(system::PRIV).find(is_it).cloned();
+        self.existing.of(system::PRIV).find(is_it)
+    }
+
+    fn allow(&mut self, user: u32, kind: &str, object: u32, privileges: Privileges) -> Result<()> {
+        let old = self.held(user, kind, object).cloned();
         let held = old.as_ref().and_then(|old| number(old, 4)).unwrap_or(0);
         if held | privileges.bits() != held {
             let new = self.padded(

@@ -180,9 +180,37 @@ fn a_clients_transaction_commits_whole_or_conflicts_and_is_undone_when_dropped()
         drop(copy_to(1).await);
         let (early, late) = (copy_to(2).await, copy_to(3).await);
         assert_eq!(client.select(SPIDERS).await.unwrap().len(), 1);
+        let stray = Client::clone(&early);
         early.commit().await.unwrap();
+        assert_eq!(kind(stray.delete(SPIDERS, 2).await), ErrorKind::Invalid);
         db.delete(SPIDERS, 0).await.unwrap();
         assert_eq!(kind(late.commit().await), ErrorKind::Conflict);
         assert_eq!(db.select(SPIDERS).unwrap(), [spider(2)]);
+    });
+}
+
+#[test]
+fn a_clients_stream_reports_a_refusal_though_another_address_is_down() {
+    run(async {
+        let db = Embedded::master(|node| node).await;
+        let client =
+            Client::new([db.uri(), unused_address()]).unwrap().with_timeout(Duration::from_secs(2));
+        let mut changes =
+            client.changes(Subscription::after("1:999".parse().unwrap())).await.unwrap();
+        assert_eq!(kind(changes.recv().await), ErrorKind::ForeignPosition);
+    });
+}
+
+pub fn a_lua_function_runs_once_and_what_it_pushes_is_not_its_result(program: Program) {
+    let server = Server::new(program).started();
+    server.client().eval(
+        "rawset(_G, 'calls', 0)
+         rawset(_G, 'refuse', function() calls = calls + 1 box.error(box.error.LOADING) end)
+         rawset(_G, 'count', function() box.session.push(-1) return calls end)",
+    );
+    run(async {
+        let client = Client::connect([server.uri()]).await.unwrap();
+        assert_eq!(kind(client.call::<()>("refuse", ()).await), ErrorKind::OutcomeUnknown);
+        assert_eq!(client.call::<i64>("count", ()).await.unwrap(), 1);
     });
 }

@@ -129,6 +129,23 @@ fn a_declaration_adds_what_is_missing_and_refuses_what_differs_before_it_writes(
 }
 
 #[test]
+fn declaring_again_does_not_enable_a_user_that_an_operator_has_disabled() {
+    run(async {
+        let (db, users) = (
+            Embedded::start(|node| node),
+            Schema::new().user(User::new("guide").password("first")),
+        );
+        db.declare(&users).await.unwrap();
+        db.delete(Space::<()>::new("_priv"), (32, "universe", 0)).await.unwrap().tuple().unwrap();
+        db.declare(&users).await.unwrap();
+        assert_eq!(
+            kind(Client::connect([format!("guide:first@{}", db.node.addresses()[0])]).await),
+            ErrorKind::AccessDenied
+        );
+    });
+}
+
+#[test]
 fn a_migration_runs_once_in_the_replica_set_and_a_failed_one_may_run_again() {
     run(async {
         let master = Embedded::start(|node| node);

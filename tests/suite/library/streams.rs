@@ -186,47 +186,82 @@ fn without_a_log_a_consumer_that_falls_behind_is_told_so_in_the_content_and_in_t
 }
 
 #[test]
-fn a_space_that_is_dropped_and_made_again_is_followed_and_one_renamed_into_its_place_is_not_missed()
-{
+fn a_space_that_is_dropped_and_made_again_is_followed_and_one_that_is_renamed_ends_the_stream() {
     run(async {
-        let db = Embedded::master(|node| node).await;
-        let start = fill(&db, 0..5).await;
-        let live = db.changes(Subscription::with_content().space(SPIDERS)).unwrap();
+        let (db, mut copy) = (Embedded::master(|node| node).await, Copy::default());
+        fill(&db, 0..5).await;
+        let mut changes = db.changes(Subscription::with_content().space(SPIDERS)).unwrap();
         db.transaction(|transaction| transaction.drop_space(SPIDERS)).await.unwrap();
         db.declare(&schema()).await.unwrap();
-        let goal = fill(&db, 7..9).await;
-        let check = async |mut copy: Copy, mut changes: Changes| {
-            copy.follow(&mut changes, &goal).await;
-            assert_eq!(copy.rows(SPIDERS), [spider(7), spider(8)]);
-            (copy, changes)
-        };
-        drop(check(Copy::default(), live).await);
-
-        let db = db.restart(|node| node).await;
-        db.ready().await.unwrap();
-        let (_, mut changes) =
-            check(Copy::default(), db.changes(Subscription::after(start).space(SPIDERS)).unwrap())
-                .await;
-        let renamed = db.transaction(|transaction| {
-            transaction
-                .update(
-                    Space::<()>::new("_space").index("name"),
-                    "spiders",
-                    Update::new().set(2, "old spiders"),
-                )
-                .map(drop)
-        });
-        renamed.await.unwrap();
-        assert_has(changes.recv().await.unwrap_err().to_string(), "was renamed to 'old spiders'");
-
-        let db = db.restart(|node| node).await;
-        db.ready().await.unwrap();
-        let from_log = db.changes(Subscription::after(goal).space("old spiders")).unwrap();
-        assert_eq!(
-            kind(from_log.collect::<Vec<_>>().await.pop().unwrap()),
-            ErrorKind::PositionGone
+        copy.follow(&mut changes, &fill(&db, 7..9).await).await;
+        assert_eq!(copy.rows(SPIDERS), [spider(7), spider(8)]);
+        db.update(DEFINITIONS, 513, Update::new().set(2, "old notes")).await.unwrap();
+        db.update(DEFINITIONS.index("name"), "spiders", Update::new().set(2, "old spiders"))
+            .await
+            .unwrap();
+        assert_has(
+            changes.collect::<Vec<_>>().await.pop().unwrap().unwrap_err().to_string(),
+            "was renamed to 'old spiders'",
         );
     });
+}
+
+const DEFINITIONS: Space<serde_json::Value> = Space::new("_space");
+
+/// A log has ids, and the definitions at hand are newer than its rows.
+#[test]
+fn a_stream_from_a_log_ends_with_an_error_if_it_cannot_tell_whose_rows_it_has_passed() {
+    fn define(transaction: &mut lycosa::Transaction, id: u32, name: &str) -> lycosa::Result<()> {
+        transaction.replace(DEFINITIONS, &json!([id, 1, name, "memtx", 0, {}, []])).map(drop)
+    }
+    fn create(transaction: &mut lycosa::Transaction, id: u32, name: &str) -> lycosa::Result<()> {
+        transaction.insert(DEFINITIONS, &json!([id, 1, name, "memtx", 0, {}, []])).map(drop)
+    }
+    type Step = fn(&mut lycosa::Transaction) -> lycosa::Result<()>;
+    let cases: [(Option<&str>, bool, &[Step]); 8] = [
+        (Some("notes"), false, &[|t| t.drop_space(NOTES), |t| create(t, 600, "notes")]),
+        (Some("other"), false, &[|t| t.drop_space(NOTES), |t| create(t, 513, "other")]),
+        (None, false, &[|t| t.drop_space(NOTES), |t| create(t, 513, "other")]),
+        (Some("other"), false, &[|t| define(t, 513, "other")]),
+        (
+            Some("other"),
+            false,
+            &[|t| t.update(DEFINITIONS, 513, Update::new().set("name", "other")).map(drop)],
+        ),
+        (None, true, &[|t| t.drop_space(NOTES), |t| create(t, 600, "notes")]),
+        (Some("spiders"), true, &[|t| t.drop_space(NOTES), |t| create(t, 513, "other")]),
+        (Some("new"), true, &[|t| create(t, 600, "new"), |t| define(t, 600, "new")]),
+    ];
+    for (number, (space, is_sure, steps)) in cases.into_iter().enumerate() {
+        run(async {
+            let db = Embedded::master(|node| node).await;
+            let start = Subscription::after(db.position().unwrap());
+            let start = space.into_iter().fold(start, Subscription::space);
+            db.insert(NOTES, &(1, "whose?".into())).await.unwrap();
+            for step in steps {
+                db.transaction(*step).await.unwrap();
+            }
+            let goal = fill(&db, 0..1).await;
+            let db = db.restart(|node| node).await;
+            let client = lycosa::Client::connect([db.uri()]).await.unwrap();
+            db.ready().await.unwrap();
+            for mut changes in
+                [db.changes(start.clone()).unwrap(), client.changes(start).await.unwrap()]
+            {
+                let outcome = loop {
+                    match changes.recv().await {
+                        Ok(event) if !event.position().is_some_and(|at| at.covers(&goal)) => {}
+                        outcome => break outcome.map(drop).map_err(|error| error.kind()),
+                    }
+                };
+                assert_eq!(
+                    outcome,
+                    if is_sure { Ok(()) } else { Err(ErrorKind::PositionGone) },
+                    "case {number}"
+                );
+            }
+        });
+    }
 }
 
 #[test]

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
-use lycosa::Update;
+use lycosa::{NodeEvent, Role, Update};
 
 use super::*;
 
@@ -125,13 +126,13 @@ fn any_node_can_wait_for_a_write_but_not_for_one_of_another_replica_set() {
 #[test]
 fn a_node_that_cannot_load_says_so_and_ends_every_wait_when_it_is_stopped() {
     run(async {
+        let master = Embedded::master(|node| node).await;
         let db =
-            Embedded::start(|node| node.replication([crate::support::server::unused_address()]));
-        let handle = db.node.handle();
-        assert_eq!(
-            (kind(handle.view()), handle.status().role),
-            (ErrorKind::Unavailable, lycosa::Role::Loading)
-        );
+            Embedded::start(|node| node.replication([master.uri().replace(PASSWORD, "wrong")]));
+        let (handle, mut events) = (db.node.handle(), db.events());
+        let names_cause = |event| matches!(event, NodeEvent::Role(Role::Loading { activity, .. }) if activity.contains("credentials are invalid"));
+        while !names_cause(events.next().await.unwrap()) {}
+        assert_eq!(kind(handle.view()), ErrorKind::Unavailable);
         let (ready, deleted, stopped) =
             tokio::join!(handle.caught_up(), handle.delete(SPIDERS, 1), db.node.stop());
         assert_eq!([kind(ready), kind(deleted)], [ErrorKind::Stopped; 2]);
@@ -169,5 +170,42 @@ fn a_write_that_the_log_refuses_is_in_no_view_and_no_stream() {
             (Vec::from_iter((0..4).map(spider)), [1, 0])
         );
         assert_eq!(db.select(SPIDERS).unwrap(), copy.rows(SPIDERS));
+    });
+}
+
+#[test]
+fn a_node_stops_while_other_threads_read_it() {
+    for _ in 0..30 {
+        let Embedded { node, handle, .. } = run(Embedded::master(|node| node.in_memory()));
+        let is_done = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let read = || {
+                while !is_done.load(Ordering::Relaxed) {
+                    _ = handle.get(SPIDERS, 1)
+                }
+            };
+            let _readers = [scope.spawn(read), scope.spawn(read)];
+            node.shutdown().unwrap();
+            is_done.store(true, Ordering::Relaxed);
+        });
+        assert_eq!(kind(handle.get(SPIDERS, 1)), ErrorKind::Stopped);
+    }
+}
+
+#[test]
+fn a_replica_that_has_fallen_behind_its_masters_files_says_so() {
+    run(async {
+        let master = Embedded::master(|node| node.option("checkpoint_count", 1)).await;
+        let replica = Embedded::start(|node| node.replication([master.uri()]).anonymous());
+        replica.caught_up().await.unwrap();
+        let master = master.restart(|node| node.option("checkpoint_count", 1).listen("")).await;
+        fill(&master, 0..3).await;
+        master.checkpoint().await.unwrap();
+        let master = master.restart(|node| node).await;
+        replica.configure("replication", master.uri()).await.unwrap();
+        assert_eq!(
+            (replica.stranded().await.kind(), kind(replica.caught_up().await)),
+            (ErrorKind::PositionGone, ErrorKind::PositionGone)
+        );
     });
 }
