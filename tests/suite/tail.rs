@@ -46,6 +46,12 @@ fn complaint(arguments: &[&str]) -> String {
     text
 }
 
+/// Tarantool 2.6 answers a moment before it takes writes.
+fn restart(server: &mut Server) {
+    server.restart();
+    wait_until("a writable server", || server.info()["ro"] == false);
+}
+
 pub fn tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone(
     program: Program,
 ) {
@@ -75,7 +81,7 @@ pub fn tail_prints_the_content_and_each_change_once_and_says_when_its_position_i
         tail.line()["changes"],
         json!([{"space": "s512", "space_id": 512, "operation": "delete", "key": [1]}])
     );
-    master.restart();
+    restart(&mut master);
     master.client().call("box.space.s512:truncate", json!([])).unwrap();
     assert_eq!(tail.line()["changes"][0]["operation"], "truncate");
     tail.stop();
@@ -90,7 +96,7 @@ pub fn tail_prints_the_content_and_each_change_once_and_says_when_its_position_i
     assert_has(complaint(&[&uri, "--after", "1:999999"]), "has lost rows");
     for id in 0..3 {
         forgetful.client().fill([id]);
-        forgetful.restart();
+        restart(&mut forgetful);
         forgetful.snapshot();
     }
     wait_until("old xlogs to go", || forgetful.files("xlog").len() <= 2);

@@ -198,6 +198,13 @@ impl Directory {
     }
 }
 
+/// Closing is not enough: a child that the host is just starting has a copy of the descriptor.
+impl Drop for Directory {
+    fn drop(&mut self) {
+        _ = flock(&self.lock, FlockOperation::Unlock);
+    }
+}
+
 pub(super) fn remove(path: &Path) -> Result<(), FileError> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {

@@ -158,3 +158,12 @@ fn a_cursor_follows_rotations_and_never_reads_past_the_published_position() {
     }
     assert!(site.directory.list(FileKind::Xlog).unwrap().len() > 5);
 }
+
+#[test]
+fn a_directory_is_free_at_once_even_if_its_descriptor_has_been_copied() {
+    let folder = tempfile::tempdir().unwrap();
+    let _copy = Directory::lock(folder.path()).unwrap().handle().try_clone().unwrap();
+    let _locked = Directory::lock(folder.path()).unwrap();
+    drop(Directory::peek(folder.path()).unwrap());
+    assert!(matches!(Directory::lock(folder.path()), Err(FileError::Locked { .. })));
+}
