@@ -137,7 +137,7 @@ fn data(criterion: &mut Criterion) {
 
     let (_folder, directory) = scratch_directory();
     let (view, cancel) = (database.view(), AtomicBool::new(false));
-    let save = || snapshot::write(&directory, &mut Plain, INSTANCE, &view, &cancel).unwrap();
+    let save = || snapshot::write(&directory, INSTANCE, &view, &cancel).unwrap();
     save();
     let mut group = criterion.benchmark_group("snapshot");
     group.throughput(Throughput::Elements(ROWS.into())).sample_size(10);
@@ -192,11 +192,13 @@ fn disk(criterion: &mut Criterion) {
         let open = || {
             let (folder, directory) = scratch_directory();
             (
-                Wal::open(directory, disk(), INSTANCE, Vclock::default(), mode, u64::MAX).unwrap(),
+                Wal::open(directory, disk(), INSTANCE, Default::default(), mode, u64::MAX).unwrap(),
                 folder,
             )
         };
-        let append = |(wal, _): &mut (Wal, _)| time(|| wal.append([&rows[..]], &vclock).unwrap());
+        let append = |(wal, _): &mut (Wal, _)| {
+            time(|| wal.append([&rows[..]], &vclock, &Default::default()).unwrap())
+        };
         group.bench_function(format!("append/{mode:?}/{size}/{}", disk().name()), |bencher| {
             bencher.iter_custom(|count| timed(count, size, open, append));
         });

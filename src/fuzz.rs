@@ -61,7 +61,11 @@ fn content(database: &Database) -> Vec<(SpaceId, Vec<u8>)> {
 /// What has been logged gives the same data again, and what has been done can be undone.
 fn check_log_and_undo(mut changed: Database) {
     let (rows, mut replayed) = (Rows::of_block(changed.take_rows()).unwrap(), database());
-    replayed.replay(&rows.statements(), Dialect::Current, &mut Undecided::default(), Err).unwrap();
+    replayed
+        .replay(&rows.statements(), Dialect::Current, &mut Undecided::default(), |_, error| {
+            Err(error)
+        })
+        .unwrap();
     assert!(content(&replayed) == content(&changed));
     changed.roll_back();
     assert!(content(&changed) == content(&database()));
@@ -110,8 +114,8 @@ pub fn xlog(input: &[u8]) {
     thread_local!(static SITE: (Arc<Directory>, Vec<u8>) = {
         let path = std::env::temp_dir().join(format!("lycosa-fuzz-{}", InstanceUuid::random()));
         let (directory, view) = (Arc::new(Directory::lock(&path).unwrap()), database().view());
-        snapshot::write(&directory, &mut Plain, INSTANCE, &view, &AtomicBool::new(false)).unwrap();
-        Wal::open(directory.clone(), Box::new(Plain), INSTANCE, view.vclock.clone(), WalMode::Write, u64::MAX).unwrap();
+        snapshot::write(&directory, INSTANCE, &view, &AtomicBool::new(false)).unwrap();
+        Wal::open(directory.clone(), Box::new(Plain), INSTANCE, (view.vclock.clone(), view.stamps.clone()), WalMode::Write, u64::MAX).unwrap();
         let header = fs::read(directory.file(FileKind::Xlog, Signature::from(&view.vclock))).unwrap();
         (directory, header)
     });

@@ -71,6 +71,7 @@ mod actors;
 mod changes;
 mod client;
 mod config;
+mod diff;
 #[cfg(fuzzing)]
 pub mod fuzz;
 #[cfg(feature = "cli")]
@@ -90,13 +91,14 @@ pub use node::{
     Status, Subscribe, Transact, WaitFor,
 };
 pub use typed::{
-    Error, ErrorKind, Field, Index, Position, Query, Result, Space, Transaction, Tuple, Update,
-    View, Write, Written, schema, values,
+    Conflict, Error, ErrorKind, Field, Index, Position, Query, Resolution, Result, Space,
+    Transaction, Tuple, Update, View, Write, Written, schema, values,
 };
 
 /// For this crate's own binary and benches. Not part of the API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::diff::{Comparison, Difference, SpacePair};
     pub use crate::storage::export::{ExportError, export};
 
     /// The load generator behind `lycosa bench`.

@@ -10,27 +10,27 @@ pub mod listener;
 pub mod manager;
 pub mod relay;
 pub mod session;
+mod slot;
 pub mod store;
 pub mod streamer;
 pub mod wal_writer;
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, Addr, Context};
 use actix_rt::Arbiter;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::config::Config;
 use crate::proto::replication::Ballot;
-use crate::proto::{Code, Error, InstanceUuid, Timestamp};
+use crate::proto::{Code, Error, InstanceUuid, Lsn, Timestamp};
 use crate::replication::gate::ReadOnly;
 use crate::storage::files::{Directory, FileError, WalPosition};
-use crate::typed::Procedure;
+use crate::typed::Hooks;
 
 /// What every actor of one node is given: the addresses of the others, and what they publish.
 #[derive(Clone)]
@@ -38,7 +38,7 @@ pub struct Core {
     pub instance: InstanceUuid,
     /// `None` with `in_memory`.
     pub directory: Option<Arc<Directory>>,
-    pub procedures: Arc<HashMap<String, Procedure>>,
+    pub hooks: Arc<Hooks>,
     pub store: Addr<store::Store>,
     pub wal: Addr<wal_writer::WalWriter>,
     pub checkpointer: Addr<checkpointer::Checkpointer>,
@@ -52,8 +52,34 @@ pub struct Core {
     pub events: watch::Receiver<store::Events>,
     /// Tells long work on blocking threads that the node is stopping.
     pub cancel: Arc<AtomicBool>,
-    /// Takes the name of an actor that has died.
-    pub deaths: mpsc::UnboundedSender<&'static str>,
+    pub shipped: Shipped,
+    pub deaths: mpsc::UnboundedSender<Death>,
+}
+
+/// What stops the whole node at once.
+pub enum Death {
+    /// Of the actor with this name.
+    Actor(&'static str),
+    /// The old files are being set aside, and the new ones are not in use yet.
+    Rejoin(FileError),
+}
+
+/// The highest own LSN that has left this node since it started. Each relay raises it before it sends.
+#[derive(Clone, Default)]
+pub struct Shipped(Arc<AtomicU64>);
+
+impl Shipped {
+    fn get(&self) -> Lsn {
+        Lsn(self.0.load(Ordering::SeqCst))
+    }
+
+    fn raise(&self, lsn: Lsn) {
+        self.0.fetch_max(lsn.0, Ordering::SeqCst);
+    }
+
+    fn reset(&self) {
+        self.0.store(0, Ordering::SeqCst);
+    }
 }
 
 impl Core {
@@ -81,6 +107,7 @@ impl Core {
             is_read_only: events.state.read_only.is_some(),
             is_booted: standing.is_member,
             is_anonymous,
+            is_lycosa: true,
             vclock,
             oldest_vclock: standing.oldest_xlog,
             bootstrap_leader: standing.bootstrap_leader,
@@ -93,7 +120,7 @@ impl Core {
 /// without this the node would run on, silently not writing or not replicating.
 pub struct Vital {
     name: &'static str,
-    deaths: Option<mpsc::UnboundedSender<&'static str>>,
+    deaths: Option<mpsc::UnboundedSender<Death>>,
 }
 
 impl Vital {
@@ -110,7 +137,7 @@ impl Vital {
 impl Drop for Vital {
     fn drop(&mut self) {
         if let Some(deaths) = &self.deaths {
-            _ = deaths.send(self.name);
+            _ = deaths.send(Death::Actor(self.name));
         }
     }
 }
@@ -168,4 +195,11 @@ fn now() -> Timestamp {
 /// The answer to whatever was still waiting for an actor when it went.
 fn stopping() -> Error {
     Code::SYSTEM.error("The node is shutting down")
+}
+
+/// Sends a message that carries its own reply channel, and waits for the reply.
+async fn ask<T>(send: impl FnOnce(oneshot::Sender<Result<T, Error>>)) -> Result<T, Error> {
+    let (reply, answer) = oneshot::channel();
+    send(reply);
+    answer.await.unwrap_or_else(|_| Err(stopping()))
 }

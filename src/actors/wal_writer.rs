@@ -10,12 +10,13 @@ use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
+use super::checkpointer::{Collect, LogIsLarge};
 use super::store::{WriteFailed, Written};
 use super::{Core, Vital};
 use crate::config::WalIo;
-use crate::proto::Vclock;
+use crate::proto::{Stamps, Vclock};
 use crate::storage::disk::{Disk, Mixed, Plain, Ring};
-use crate::storage::files::{FileError, Wal, WalMode, WalPosition};
+use crate::storage::files::{FileError, Wal, WalMode, WalPosition, collection, conflicts};
 
 /// Numbers the Store's batches in the order in which it sends them.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +31,12 @@ impl BatchId {
 /// Starts the log at a position. Answered with the name of the way in which it is written.
 #[derive(Message)]
 #[rtype(result = "Result<&'static str, FileError>")]
-pub struct OpenLog(pub Vclock);
+pub struct OpenLog(pub Vclock, pub Stamps);
+
+/// Ends the log, for its files to be set aside. An [`OpenLog`] follows.
+#[derive(Message)]
+#[rtype(result = "Result<(), FileError>")]
+pub struct SealLog;
 
 /// Whole transactions in commit order, or none at all. Answered by a [`Written`] or a
 /// [`WriteFailed`] that covers it. The Store keeps the unanswered ones within `wal_queue_max_size`.
@@ -41,6 +47,9 @@ pub struct Append {
     pub rows: Vec<u8>,
     /// The position after these rows.
     pub vclock: Vclock,
+    pub stamps: Stamps,
+    /// Lines for the journal of conflicts. They are on the disk before the rows are.
+    pub conflicts: Vec<u8>,
 }
 
 /// The Store has undone everything after a failed write. Batches that it sent before it knew of the
@@ -69,6 +78,8 @@ pub struct WalWriter {
     position: Option<watch::Sender<WalPosition>>,
     group: Vec<Append>,
     awaits_rollback: bool,
+    /// Since the last rotation.
+    has_asked_for_checkpoint: bool,
     /// The failure last logged, so that a full disk is not logged once per request.
     failure: Option<String>,
     _vital: Vital,
@@ -83,6 +94,7 @@ impl WalWriter {
             position: Some(position),
             group: Vec::new(),
             awaits_rollback: false,
+            has_asked_for_checkpoint: false,
             failure: None,
             _vital,
         }
@@ -91,18 +103,27 @@ impl WalWriter {
     fn flush(&mut self) {
         let group = mem::take(&mut self.group);
         let Some(last) = group.last() else { return };
-        if self.core.directory.is_none() {
-            self.pass_over(&last.vclock);
+        let Some(directory) = &self.core.directory else {
+            self.pass_over(&last.vclock, &last.stamps);
             return self.core.store.do_send(Written { up_to: last.batch });
-        }
+        };
         let Some(wal) = &mut self.wal else { return };
-        if group.iter().all(|append| append.rows.is_empty()) {
-            return self.core.store.do_send(Written { up_to: last.batch });
+        let lines: Vec<u8> = group.iter().flat_map(|append| &append.conflicts).copied().collect();
+        let has_rows = group.iter().any(|append| !append.rows.is_empty());
+        let mut written = Ok(());
+        if !lines.is_empty() {
+            written = collection::with_room(directory, || conflicts::append(directory, &lines));
         }
-        match wal.append(group.iter().map(|append| &append.rows[..]), &last.vclock) {
+        if has_rows && written.is_ok() {
+            written =
+                wal.append(group.iter().map(|append| &append.rows[..]), &last.vclock, &last.stamps);
+        }
+        match written {
+            Ok(()) if !has_rows => self.core.store.do_send(Written { up_to: last.batch }),
             Ok(()) => {
                 self.publish();
                 self.core.store.do_send(Written { up_to: last.batch });
+                self.check_size();
                 if self.failure.take().is_some() {
                     info!("the WAL takes writes again");
                 }
@@ -120,15 +141,25 @@ impl WalWriter {
     }
 
     /// Without a disk, there is nothing to a write but the new position.
-    fn pass_over(&self, vclock: &Vclock) {
-        self.position
-            .iter()
-            .for_each(|position| position.send_modify(|position| position.vclock = vclock.clone()));
+    fn pass_over(&self, vclock: &Vclock, stamps: &Stamps) {
+        if let Some(position) = &self.position {
+            position.send_modify(|at| (at.vclock, at.stamps) = (vclock.clone(), stamps.clone()));
+        }
     }
 
-    fn publish(&self) {
-        if let (Some(wal), Some(position)) = (&self.wal, &self.position) {
-            position.send_replace(wal.position().clone());
+    fn publish(&mut self) {
+        let (Some(wal), Some(position)) = (&mut self.wal, &self.position) else { return };
+        position.send_replace(wal.position().clone());
+        if wal.take_has_shed() {
+            self.core.checkpointer.do_send(Collect);
+        }
+    }
+
+    fn check_size(&mut self) {
+        let threshold = self.core.config.borrow().checkpoint_wal_threshold as u64;
+        let is_large = self.wal.as_ref().is_some_and(|wal| wal.unsnapshotted_size() >= threshold);
+        if is_large && !mem::replace(&mut self.has_asked_for_checkpoint, true) {
+            self.core.checkpointer.do_send(LogIsLarge);
         }
     }
 }
@@ -155,10 +186,10 @@ impl Actor for WalWriter {
 impl Handler<OpenLog> for WalWriter {
     type Result = Result<&'static str, FileError>;
 
-    fn handle(&mut self, OpenLog(vclock): OpenLog, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, OpenLog(vclock, stamps): OpenLog, _: &mut Context<Self>) -> Self::Result {
         let config = self.core.config();
         let Some(directory) = self.core.directory.clone() else {
-            self.pass_over(&vclock);
+            self.pass_over(&vclock, &stamps);
             return Ok("none");
         };
         let disk = choose_disk(config.wal_io).map_err(FileError::NoRing)?;
@@ -168,7 +199,7 @@ impl Handler<OpenLog> for WalWriter {
             directory,
             disk,
             self.core.instance,
-            vclock,
+            (vclock, stamps),
             config.wal_mode,
             max_size,
         )?);
@@ -218,6 +249,7 @@ impl Handler<Rotate> for WalWriter {
 
     fn handle(&mut self, _: Rotate, _: &mut Context<Self>) {
         self.flush();
+        self.has_asked_for_checkpoint = false;
         // The old file is ended either way, and the next write tries again to start a new one.
         if let Some(Err(failure)) = self.wal.as_mut().map(Wal::rotate) {
             error!("cannot start a new xlog: {failure}");
@@ -226,12 +258,22 @@ impl Handler<Rotate> for WalWriter {
     }
 }
 
+impl Handler<SealLog> for WalWriter {
+    type Result = Result<(), FileError>;
+
+    fn handle(&mut self, _: SealLog, _: &mut Context<Self>) -> Self::Result {
+        self.flush();
+        self.has_asked_for_checkpoint = false;
+        self.wal.take().map_or(Ok(()), |mut wal| wal.close())
+    }
+}
+
 impl Handler<CloseLog> for WalWriter {
     type Result = Result<(), FileError>;
 
-    fn handle(&mut self, _: CloseLog, _: &mut Context<Self>) -> Self::Result {
-        self.flush();
+    fn handle(&mut self, _: CloseLog, ctx: &mut Context<Self>) -> Self::Result {
+        let sealed = self.handle(SealLog, ctx);
         self.position = None;
-        self.wal.take().map_or(Ok(()), |mut wal| wal.close())
+        sealed
     }
 }

@@ -23,6 +23,8 @@ pub struct History {
     start: Vclock,
     batches: VecDeque<Arc<Batch>>,
     size: usize,
+    /// How many times the data has been replaced as a whole. No stream goes on across that.
+    pub breaks: u64,
 }
 
 pub enum Recent {
@@ -35,6 +37,14 @@ pub enum Recent {
 impl History {
     pub fn starting_at(start: &Vclock) -> Self {
         Self { start: start.clone(), ..Self::default() }
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self { breaks: self.breaks, ..Self::starting_at(self.end()) };
+    }
+
+    pub fn break_off(&mut self, start: &Vclock) {
+        *self = Self { breaks: self.breaks + 1, ..Self::starting_at(start) };
     }
 
     pub fn end(&self) -> &Vclock {

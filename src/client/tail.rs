@@ -13,7 +13,7 @@ use super::pool::RETRY_PAUSE;
 use super::{Inbox, Outbox, Remote};
 use crate::changes::{CHUNK_SIZE, ChangeEvent, Changes, Chunks, Reader, Start, Subscription};
 use crate::config::Address;
-use crate::proto::replication::{self, Attach, Subscribe, Subscribed, heartbeat_number};
+use crate::proto::replication::{self, Attach, Join, Subscribe, Subscribed, heartbeat_number};
 use crate::proto::{
     self, Code, Dml, InstanceUuid, Kind, Lsn, ReplicaId, Rows, SyncId, Version, Write,
 };
@@ -54,7 +54,8 @@ pub async fn open(
                 Start::After(position) => Position::clone(position),
                 Start::Now => Position::new(None, &before),
                 Start::Content => {
-                    let reply = remote.request(|out| Attach::Fetch(instance).encode(out)).await?;
+                    let request = Attach::Fetch(Join::by(instance, None));
+                    let reply = remote.request(|out| request.encode(out)).await?;
                     Position::new(None, &replication::Position::decode(&reply)?.vclock)
                 }
             };
@@ -199,6 +200,7 @@ impl Tail {
             version: Version::OURS,
             filter: Vec::new(),
             is_anonymous: true,
+            extras: None,
         };
         let Subscribed { master, vclock, .. } =
             Subscribed::decode(&remote.request(|out| request.encode(out)).await?)?;

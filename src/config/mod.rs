@@ -13,8 +13,8 @@ use tracing::Level;
 use crate::proto::{InstanceUuid, ReplicasetUuid};
 use crate::storage::files::WalMode;
 use values::{
-    addresses, at_least, flag, log_level, names, optional_count, path, period, seconds, uuid,
-    wal_io, wal_mode, whole,
+    addresses, at_least, flag, instance_name, log_level, names, optional_count, path, period,
+    seconds, uuid, wal_io, wal_mode, whole,
 };
 
 pub use address::{Address, Endpoint, Secret};
@@ -107,6 +107,8 @@ options! {
     live read_only: bool = "false", flag;
     /// The UUID that a new node takes, and that an existing one must have. Random if unset.
     fixed instance_uuid: Option<InstanceUuid> = "", uuid;
+    /// The node's name in its replica set. A new node with the name of a dead member replaces that member.
+    fixed instance_name: Option<String> = "", instance_name;
     /// The UUID that a new replica set takes, and that an existing one must have. Random if unset.
     fixed replicaset_uuid: Option<ReplicasetUuid> = "", uuid;
 
@@ -123,10 +125,14 @@ options! {
     fixed wal_cleanup_delay: Duration = "14400", seconds;
     /// The seconds between checkpoints; 0 for none.
     live checkpoint_interval: Duration = "3600", seconds;
+    /// The bytes of xlogs since the last checkpoint at which the next one starts.
+    live checkpoint_wal_threshold: usize = "4294967296", at_least::<1>;
     /// How many snapshots to keep.
     live checkpoint_count: usize = "2", at_least::<1>;
     /// Start even if xlogs are damaged or missing, keeping what is readable.
     fixed force_recovery: bool = "false", flag;
+    /// If another node has the data directory, follow its files, and take over when it dies.
+    fixed hot_standby: bool = "false", flag;
 
     /// The seconds between heartbeats and between reconnects. A link that is silent for four
     /// times as long is dropped.
@@ -142,6 +148,12 @@ options! {
     live replication_sync_timeout: Duration = "0", seconds;
     /// Skip a peer's row whose key is taken, instead of stopping the link. The nodes then differ.
     live replication_skip_conflict: bool = "false", flag;
+    /// The bytes of xlogs that may be kept for replicas alone. Past that the oldest go.
+    live replication_retention_size: usize = "10737418240", at_least::<0>;
+    /// The seconds for which an xlog may be kept for replicas alone.
+    live replication_retention_age: Duration = "604800", seconds;
+    /// The seconds for which a node that is behind every peer's WAL waits before it joins again.
+    live replication_rejoin_delay: Duration = "5", seconds;
     /// Follow without an id, and so read-only. Turning it off registers the node as a member.
     live replication_anon: bool = "false", flag;
     /// The seconds for which xlogs are kept for an anonymous replica that has disconnected.
@@ -182,6 +194,9 @@ impl Config {
     /// Checks the options that depend on each other.
     pub fn check(&self) -> Result<(), ConfigError> {
         let (name, problem) = match () {
+            () if self.hot_standby && self.in_memory => {
+                ("hot_standby", "it follows files, so it does not go with in_memory")
+            }
             () if self.replication_anon => return Ok(()),
             () if !self.replication_spaces.is_empty() => (
                 "replication_spaces",

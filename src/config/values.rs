@@ -13,6 +13,7 @@ use tracing::Level;
 use super::{Address, WalIo};
 use crate::proto::ReplicaId;
 use crate::storage::files::WalMode;
+use crate::storage::schema::is_instance_name;
 
 type Parsed<T> = Result<T, String>;
 
@@ -90,6 +91,17 @@ pub fn uuid<T: FromStr>(value: &Value) -> Parsed<Option<T>> {
     let uuid = text.and_then(|text| text.parse().ok());
     uuid.map(Some).ok_or_else(|| {
         "it must be a UUID other than nil, such as aaaaaaaa-0000-4000-8000-000000000001".into()
+    })
+}
+
+/// Tarantool lowers the case too.
+pub fn instance_name(value: &Value) -> Parsed<Option<String>> {
+    if is_unset(value) {
+        return Ok(None);
+    }
+    let name = value.as_str().map(|text| text.trim().to_ascii_lowercase());
+    name.filter(|name| is_instance_name(name)).map(Some).ok_or_else(|| {
+        "it must be up to 63 letters, digits, '-' and '_', and start with a letter".into()
     })
 }
 

@@ -1,6 +1,5 @@
 //! Putting a node's options and procedures together.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -10,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::error::Cause;
 use super::{Node, NodeError};
 use crate::config::{Config, ConfigError};
-use crate::typed::{self, Procedure, Transaction};
+use crate::typed::{self, Conflict, Hooks, Resolution, Transaction};
 
 /// The options and procedures of a node that is yet to start. A mistake in them is reported by
 /// [`start`](Self::start).
@@ -19,7 +18,7 @@ use crate::typed::{self, Procedure, Transaction};
 #[must_use]
 pub struct Builder {
     config: Config,
-    procedures: HashMap<String, Procedure>,
+    hooks: Hooks,
     has_views: bool,
     /// The first.
     mistake: Option<Cause>,
@@ -27,7 +26,7 @@ pub struct Builder {
 
 impl From<Config> for Builder {
     fn from(config: Config) -> Self {
-        Self { config, procedures: HashMap::new(), has_views: true, mistake: None }
+        Self { config, hooks: Hooks::default(), has_views: true, mistake: None }
     }
 }
 
@@ -102,10 +101,33 @@ impl Builder {
         body: impl Fn(&mut Transaction, A) -> typed::Result<R> + Send + Sync + 'static,
     ) -> Self {
         if name.starts_with("box.")
-            || self.procedures.insert(name.to_owned(), typed::procedure(body)).is_some()
+            || self.hooks.procedures.insert(name.to_owned(), typed::procedure(body)).is_some()
         {
             self.mistake.get_or_insert(Cause::ProcedureName(name.to_owned()));
         }
+        self
+    }
+
+    /// Lets `decide` settle each row from another master whose key is taken here, in place of
+    /// `replication_skip_conflict`. If it fails or panics, the link stops. Conflicts in system spaces do not come to it.
+    ///
+    /// Each master meets the other's row, and the outcome is not sent back. So they end equal only if `decide`
+    /// picks the same row whichever of the two is `local`. It runs on the thread that does all the writes.
+    ///
+    /// ```
+    /// use lycosa::{Node, Resolution};
+    ///
+    /// let builder = Node::builder().on_conflict(|conflict| {
+    ///     // The higher version wins, and then the greater text.
+    ///     let (local, remote): ((u64, u64, String), _) = (conflict.local.decode()?, conflict.remote.decode()?);
+    ///     Ok(if local < remote { Resolution::TakeRemote } else { Resolution::KeepLocal })
+    /// });
+    /// ```
+    pub fn on_conflict(
+        mut self,
+        decide: impl Fn(&Conflict) -> typed::Result<Resolution> + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.resolver = Some(typed::resolver(decide));
         self
     }
 
@@ -118,10 +140,8 @@ impl Builder {
     /// Locks the data directory, binds the addresses, and returns while the node loads on threads of
     /// its own. It needs no runtime.
     pub fn start(self) -> Result<Node, NodeError> {
-        let Self { config, procedures, has_views, mistake } = self;
-        mistake
-            .map_or_else(|| Node::launch(config, procedures, has_views), Err)
-            .map_err(NodeError::new)
+        let Self { config, hooks, has_views, mistake } = self;
+        mistake.map_or_else(|| Node::launch(config, hooks, has_views), Err).map_err(NodeError::new)
     }
 
     fn with(mut self, change: impl FnOnce(&mut Config) -> Result<(), ConfigError>) -> Self {

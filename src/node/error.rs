@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::actors::Death;
 use crate::actors::manager::boot::BootError;
 use crate::config::{ConfigError, Endpoint};
 use crate::proto::InstanceUuid;
@@ -51,6 +52,25 @@ pub(super) enum Cause {
         "the {0} died, which is a bug; the data on disk is intact, so restart the node and report the panic above"
     )]
     Died(&'static str),
+
+    #[error(
+        "cannot finish a rejoin: {0}; nothing is lost, so mend that and restart the node, which finishes it"
+    )]
+    Rejoin(FileError),
+
+    #[error(
+        "{0} is locked by a process that has written no data there; start the standby once its owner has loaded"
+    )]
+    NoOwner(PathBuf),
+}
+
+impl From<Death> for Cause {
+    fn from(death: Death) -> Self {
+        match death {
+            Death::Actor(name) => Self::Died(name),
+            Death::Rejoin(failure) => Self::Rejoin(failure),
+        }
+    }
 }
 
 impl NodeError {

@@ -13,7 +13,9 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use super::gateway::Gateway;
 use super::supervisor::State;
 use crate::actors::checkpointer::{Checkpoint, Checkpointer};
-use crate::actors::manager::{LinkReport, Reconfigure, ReplicasetManager, Report};
+use crate::actors::manager::{
+    LinkReport, Reconfigure, ReplicasetManager, Report, Resume, StartRejoin,
+};
 use crate::actors::session::Responder;
 use crate::actors::store::{self, Events, Store};
 use crate::actors::streamer::Streamer;
@@ -236,19 +238,27 @@ impl Handle {
     }
 
     /// Waits until the node has peers but can follow none of them, and trying again will not help: each
-    /// link has stopped, or its peer no longer has the rows that come next. Reads still work then, but grow
+    /// link has stopped or diverged, or lacks rows that no rejoin is going to make up for. Reads still work then, but grow
     /// stale, and streams are silent. Also returns if the node stops.
     pub async fn stranded(&self) -> Error {
         let hopeless = |LinkReport { address, state, .. }: &LinkReport| {
             let error = state.error().filter(|error| {
-                matches!(state, LinkState::Stopped(_)) || error.code == Code::XLOG_GAP
+                matches!(state, LinkState::Stopped(_) | LinkState::Diverged(_))
+                    || error.code == Code::XLOG_GAP
             })?;
             Some(Error::from(error.clone()).within(format_args!(
                 "cannot follow {address}; mend that, or start this replica afresh"
             )))
         };
-        let verdict =
-            |report: &Report| report.links.iter().map(hopeless).collect::<Option<Vec<_>>>()?.pop();
+        let verdict = |report: &Report| {
+            report
+                .links
+                .iter()
+                .map(hopeless)
+                .collect::<Option<Vec<_>>>()?
+                .pop()
+                .filter(|_| !report.will_rejoin)
+        };
         let mut report = self.0.links.clone();
         let stranded =
             async { verdict(&*report.wait_for(|report| verdict(report).is_some()).await.ok()?) };
@@ -317,6 +327,34 @@ impl Handle {
     pub async fn checkpoint(&self) -> Result<()> {
         self.ready().await?;
         self.ask(|responder| self.0.checkpointer.do_send(Checkpoint(responder))).await
+    }
+
+    /// Tries each link that has stopped again, as CALL `box.ctl.resume` does.
+    pub async fn resume(&self) -> Result<()> {
+        self.ready().await?;
+        self.ask(|responder| {
+            self.0.manager.do_send(Resume { accepts_divergence: false, responder })
+        })
+        .await
+    }
+
+    /// As [`resume`](Self::resume), and the rows that the peers hold so far are compared no more. For
+    /// nodes whose differences have been mended by hand. Call it on each.
+    pub async fn accept_divergence(&self) -> Result<()> {
+        self.ready().await?;
+        self.ask(|responder| self.0.manager.do_send(Resume { accepts_divergence: true, responder }))
+            .await
+    }
+
+    /// Replaces the node's data with a peer's, as CALL `box.ctl.rejoin` does. `source` is the address, UUID
+    /// or name of a peer in `replication`; without it, one that the node cannot follow is preferred.
+    ///
+    /// Rows that the peer lacks stay only in the old files, which are set aside. Local spaces are kept.
+    /// Change streams end with [`PositionGone`](ErrorKind::PositionGone).
+    pub async fn rejoin(&self, source: Option<&str>) -> Result<()> {
+        self.ready().await?;
+        let source = source.map(str::to_owned);
+        self.ask(|responder| self.0.manager.do_send(StartRejoin { source, responder })).await
     }
 
     /// The node's UUID.

@@ -6,27 +6,24 @@ mod gateway;
 mod handle;
 mod memory;
 mod setup;
+mod site;
 mod status;
 mod subscriptions;
 mod supervisor;
 mod wiring;
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
 use tokio::sync::{oneshot, watch};
-use tracing::field::display;
-use tracing::info;
 
-use crate::actors::listener::{CONTROL_SOCKET, Listener};
+use crate::actors::listener::CONTROL_SOCKET;
 use crate::config::Config;
-use crate::proto::InstanceUuid;
-use crate::storage::files::{Directory, WalMode};
-use crate::typed::Procedure;
+use crate::storage::files::WalMode;
+use crate::typed::Hooks;
 use error::Cause;
+use site::Site;
 use supervisor::State;
-use wiring::Site;
 
 pub use builder::Builder;
 pub use error::NodeError;
@@ -62,62 +59,18 @@ impl Node {
         Builder::from(config).start()
     }
 
-    fn launch(
-        mut config: Config,
-        procedures: HashMap<String, Procedure>,
-        has_views: bool,
-    ) -> Result<Self, Cause> {
+    fn launch(mut config: Config, hooks: Hooks, has_views: bool) -> Result<Self, Cause> {
         config.check()?;
         if config.in_memory {
             config.wal_mode = WalMode::None;
         }
-        let directory =
-            (!config.in_memory).then(|| Directory::lock(&config.data_dir)).transpose()?;
-        let owner = directory.as_ref().map(Directory::owner).transpose()?.flatten();
-        if let (Some(expected), Some(found)) = (config.instance_uuid, owner)
-            && expected != found
-        {
-            return Err(Cause::OtherInstance { expected, found, path: config.data_dir });
-        }
-        let instance = owner
-            .or(config.instance_uuid)
-            .or_else(|| directory.as_ref()?.joiner())
-            .unwrap_or_else(InstanceUuid::random);
-
-        let bind = |endpoint| {
-            Listener::bind(endpoint)
-                .map_err(|source| Cause::Listen { endpoint: endpoint.clone(), source })
-        };
-        let mut listeners = config
-            .listen
-            .iter()
-            .map(|address| &address.endpoint)
-            .map(bind)
-            .collect::<Result<Vec<_>, _>>()?;
-        let addresses: Vec<_> =
-            listeners.iter().map(|listener| listener.endpoint.to_string()).collect();
+        let site = Site::claim(&config)?;
+        let addresses = site.addresses.clone();
         let control_socket =
-            directory.as_ref().map(|directory| directory.path().join(CONTROL_SOCKET));
-        if let (Some(directory), Some(path)) = (&directory, control_socket.clone()) {
-            listeners.push(
-                Listener::bind_control(directory)
-                    .map_err(|source| Cause::ControlSocket { path, source })?,
-            );
-        }
-        let data_dir = directory.as_ref().map(|directory| display(directory.path().display()));
-        info!(data_dir, "lycosa {} is starting", env!("CARGO_PKG_VERSION"));
-        addresses.iter().for_each(|address| info!("listening on {address}"));
-
+            site.directory.as_ref().map(|directory| directory.path().join(CONTROL_SOCKET));
         let ((publish, state), (stop, stop_requested)) =
             (watch::channel(State::Loading), oneshot::channel());
-        let site = Site {
-            directory,
-            instance,
-            has_files: owner.is_some(),
-            listeners,
-            addresses: addresses.clone(),
-        };
-        let (parts, handle) = wiring::wire(config, site, procedures, has_views, state.clone());
+        let (parts, handle) = wiring::wire(config, site, hooks, has_views, state.clone());
         let thread = thread::Builder::new()
             .name("manager".into())
             .spawn(move || supervisor::run(parts, stop_requested, &publish))?;

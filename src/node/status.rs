@@ -71,6 +71,8 @@ pub enum LinkState {
     Loading,
     /// It cannot go on until an operator acts.
     Stopped,
+    /// The peer holds other rows under the same LSNs. See [`Handle::rejoin`].
+    Diverged,
 }
 
 /// A node that has an id in the replica set.
@@ -113,6 +115,7 @@ impl From<&LinkReport> for Link {
             links::LinkState::Follow => LinkState::Follow,
             links::LinkState::Disconnected(_) => LinkState::Disconnected,
             links::LinkState::Loading(_) => LinkState::Loading,
+            links::LinkState::Diverged(_) => LinkState::Diverged,
             links::LinkState::Stopped(_) | links::LinkState::Own | links::LinkState::Duplicate => {
                 LinkState::Stopped
             }
@@ -125,7 +128,7 @@ impl Handle {
     /// The node's role, links and members as they are now.
     pub fn status(&self) -> Status {
         let events = self.0.events.borrow().clone();
-        let Report { activity, links } = self.0.links.borrow().clone();
+        let Report { activity, links, .. } = self.0.links.borrow().clone();
         let role = match (events.state.read_only, events.reason) {
             _ if self.0.state.borrow().ending().is_some() => Role::Stopped,
             (None, _) => Role::Writable,

@@ -47,6 +47,7 @@ impl Handle {
     /// # }
     /// ```
     pub fn changes(&self, Subscription { start, spaces }: Subscription) -> Result<Changes> {
+        let breaks = self.0.history.borrow().breaks;
         let view = self.view()?;
         spaces.iter().try_for_each(|name| view.0.space(name).map(drop))?;
         let mut position = view.position();
@@ -70,7 +71,13 @@ impl Handle {
         let content = matches!(start, Start::Content).then(|| Content::new(&view.0, &reader));
         let handle = self.clone();
         let (out, changes) = Changes::channel(move || handle.stopped());
-        self.0.streamer.do_send(OpenStream { reader, content, out, seat: self.take_seat()? });
+        self.0.streamer.do_send(OpenStream {
+            reader,
+            content,
+            out,
+            seat: self.take_seat()?,
+            breaks,
+        });
         Ok(changes)
     }
 

@@ -9,8 +9,9 @@ use tracing::info;
 
 use super::error::Cause;
 use super::wiring::Parts;
-use super::{NodeError, memory};
+use super::{NodeError, memory, site};
 use crate::actors::Core;
+use crate::actors::checkpointer::PauseCheckpoints;
 use crate::actors::manager::boot::boot;
 use crate::actors::manager::{AwaitRelays, StopReplication};
 use crate::actors::store::Drain;
@@ -58,16 +59,25 @@ pub fn run(parts: Parts, stop_requested: oneshot::Receiver<()>, state: &watch::S
 }
 
 async fn supervise(
-    parts: Parts,
+    mut parts: Parts,
     stop_requested: oneshot::Receiver<()>,
     state: &watch::Sender<State>,
 ) -> Result<(), NodeError> {
-    let (core, has_files) = (parts.core.clone(), parts.has_files);
-    let stop_sessions = watch::Sender::new(false);
-    let (_threads, mut death) = parts.start(&stop_sessions).map_err(NodeError::new)?;
+    let (core, has_files, listeners) =
+        (parts.core.clone(), parts.has_files, parts.listeners.take());
+    let (stop_sessions, is_standby) = (watch::Sender::new(false), listeners.is_none());
+    let (threads, mut death) = parts.start().map_err(NodeError::new)?;
+    threads.serve(listeners.unwrap_or_default(), &core, &stop_sessions);
 
     let serve = async {
         boot(&core, has_files, memory::default_quota()).await?;
+        if is_standby {
+            threads.serve(
+                site::listen(&core.config(), core.directory.as_deref())?,
+                &core,
+                &stop_sessions,
+            );
+        }
         state.send_replace(State::Serving);
         std::future::pending().await
     };
@@ -81,7 +91,7 @@ async fn supervise(
     // The others may be waiting for the dead one, so nothing is stopped in order then.
     let outcome = tokio::select! {
         outcome = life => outcome,
-        Some(name) = death.recv() => Err(Cause::Died(name)),
+        Some(death) = death.recv() => Err(death.into()),
     };
     core.cancel.store(true, Ordering::Relaxed);
     let outcome = outcome.map_err(NodeError::new);
@@ -100,6 +110,10 @@ async fn shut_down(core: &Core, stop_sessions: &watch::Sender<bool>) -> Result<(
     core.store.do_send(Drain(reply));
     _ = drained.await;
     let closed = core.wal.send(CloseLog).await.map_err(|_| Cause::Died("WalWriter"))?;
+
+    let (reply, paused) = oneshot::channel();
+    core.checkpointer.do_send(PauseCheckpoints(reply));
+    _ = paused.await;
 
     let (reply, relays_ended) = oneshot::channel();
     core.manager.do_send(AwaitRelays(reply));

@@ -1,6 +1,5 @@
 //! Giving a node's actors each other's addresses, and their threads.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use tracing::error;
 
 use super::gateway::Gateway;
 use super::handle::{Handle, MAX_SUBSCRIPTIONS, MAX_WRITES_IN_FLIGHT, Shared};
+use super::site::Site;
 use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
@@ -18,28 +18,18 @@ use crate::actors::manager::{ReplicasetManager, Report, Standing};
 use crate::actors::store::{Events, Outlets, Store};
 use crate::actors::streamer::Streamer;
 use crate::actors::wal_writer::WalWriter;
-use crate::actors::{Core, Thread, mailbox};
+use crate::actors::{Core, Death, Shipped, Thread, mailbox};
 use crate::changes::History;
 use crate::config::Config;
-use crate::proto::InstanceUuid;
-use crate::storage::files::{Directory, WalPosition};
-use crate::typed::Procedure;
-
-/// What a node has taken hold of before it has threads.
-pub struct Site {
-    pub directory: Option<Directory>,
-    pub instance: InstanceUuid,
-    pub has_files: bool,
-    pub listeners: Vec<Listener>,
-    pub addresses: Vec<String>,
-}
+use crate::storage::files::WalPosition;
+use crate::typed::Hooks;
 
 /// The actors, before they run.
 pub struct Parts {
     pub core: Core,
     pub has_files: bool,
-    listeners: Vec<Listener>,
-    deaths: mpsc::UnboundedReceiver<&'static str>,
+    pub listeners: Option<Vec<Listener>>,
+    deaths: mpsc::UnboundedReceiver<Death>,
     store: (Store, AddressReceiver<Store>),
     wal: (WalWriter, AddressReceiver<WalWriter>),
     checkpointer: (Checkpointer, AddressReceiver<Checkpointer>),
@@ -53,7 +43,7 @@ pub struct Parts {
 pub fn wire(
     config: Config,
     Site { directory, instance, has_files, listeners, addresses }: Site,
-    procedures: HashMap<String, Procedure>,
+    hooks: Hooks,
     has_views: bool,
     state: watch::Receiver<State>,
 ) -> (Parts, Handle) {
@@ -71,7 +61,7 @@ pub fn wire(
     let core = Core {
         instance,
         directory: directory.map(Arc::new),
-        procedures: procedures.into(),
+        hooks: hooks.into(),
         store,
         wal,
         checkpointer,
@@ -81,6 +71,7 @@ pub fn wire(
         position,
         events,
         cancel: Arc::default(),
+        shipped: Shipped::default(),
         deaths: report_death,
     };
     let outlets = Outlets { view: Arc::default(), history: publish_history };
@@ -133,11 +124,8 @@ pub fn wire(
 }
 
 impl Parts {
-    /// On the node's own thread. Also returns where the name of an actor that dies will arrive.
-    pub fn start(
-        self,
-        stop_sessions: &watch::Sender<bool>,
-    ) -> io::Result<([Thread; 4], mpsc::UnboundedReceiver<&'static str>)> {
+    /// On the node's own thread. Also returns where the news of a death will arrive.
+    pub fn start(self) -> io::Result<(Threads, mpsc::UnboundedReceiver<Death>)> {
         let threads = [
             Thread::start("streams")?,
             Thread::start("store")?,
@@ -151,14 +139,27 @@ impl Parts {
         wal.run_actor(self.wal.0, self.wal.1);
         checkpointer.run_actor(self.checkpointer.0, self.checkpointer.1);
         Context::with_receiver(self.manager.1).run(self.manager.0(Thread::start("appliers")?));
-        for listener in self.listeners {
-            let serve = listener.serve(self.core.clone(), stop_sessions.clone());
+        Ok((Threads(threads), self.deaths))
+    }
+}
+
+pub struct Threads([Thread; 4]);
+
+impl Threads {
+    pub fn serve(
+        &self,
+        listeners: Vec<Listener>,
+        core: &Core,
+        stop_sessions: &watch::Sender<bool>,
+    ) {
+        let [_, store, ..] = &self.0;
+        for listener in listeners {
+            let serve = listener.serve(core.clone(), stop_sessions.clone());
             let serve = async {
                 serve.await.unwrap_or_else(|failure| error!("a listener failed: {failure}"))
             };
             // On the Store's thread: waking another for each batch costs more than the overlap gains.
             store.run(|| _ = actix_rt::spawn(serve));
         }
-        Ok((threads, self.deaths))
     }
 }

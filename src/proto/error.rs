@@ -56,6 +56,7 @@ impl Code {
     pub const NO_SUCH_ENGINE: Self = Self(57);
     pub const RELOAD_CFG: Self = Self(58);
     pub const CFG: Self = Self(59);
+    pub const UNKNOWN_REPLICA: Self = Self(62);
     pub const REPLICASET_UUID_MISMATCH: Self = Self(63);
     pub const INVALID_UUID: Self = Self(64);
     pub const REPLICASET_UUID_IS_RO: Self = Self(65);
@@ -111,9 +112,11 @@ impl Code {
     pub const TOO_EARLY_SUBSCRIBE: Self = Self(220);
     pub const UNABLE_TO_PROCESS_OUT_OF_STREAM: Self = Self(230);
     pub const TRANSACTION_TIMEOUT: Self = Self(231);
+    pub const SPLIT_BRAIN: Self = Self(244);
     pub const ITERATOR_POSITION: Self = Self(247);
     pub const DEFAULT_VALUE_TYPE: Self = Self(248);
     pub const UNKNOWN_AUTH_METHOD: Self = Self(249);
+    pub const INSTANCE_NAME_DUPLICATE: Self = Self(269);
     pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
     pub const KEY_PART_VALUE_OUT_OF_RANGE: Self = Self(290);
 

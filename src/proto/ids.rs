@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use uuid::Uuid;
 
 use super::msgpack::{Malformed, Reader};
@@ -87,6 +87,12 @@ impl ReplicaId {
     }
 }
 
+impl<'a> Deserialize<'a> for ReplicaId {
+    fn deserialize<D: Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
+        Self::new(u64::deserialize(input)?).ok_or_else(|| de::Error::custom("not a member's id"))
+    }
+}
+
 impl fmt::Display for ReplicaId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
@@ -128,6 +134,12 @@ macro_rules! uuids {
         impl Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
+            }
+        }
+
+        impl<'a> Deserialize<'a> for $name {
+            fn deserialize<D: Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
+                String::deserialize(input)?.parse().map_err(|_| de::Error::custom("not a UUID"))
             }
         }
     )*};

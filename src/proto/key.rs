@@ -49,3 +49,7 @@ pub const INSTANCE_NAME: u64 = 0x5d;
 pub const SPACE_NAME: u64 = 0x5e;
 pub const INDEX_NAME: u64 = 0x5f;
 pub const IS_SYNC: u64 = 0x61;
+
+// lycosa's own, which Tarantool passes over.
+pub const STAMPS: u64 = 0xe0;
+pub const HEARTBEAT_PERIOD: u64 = 0xe1;

@@ -18,6 +18,7 @@ mod request;
 mod row;
 mod rows;
 mod select;
+mod stamp;
 mod vclock;
 
 pub use batch::Batch;
@@ -31,4 +32,5 @@ pub use request::{Command, Login, Names, Request, Watch, encode_call};
 pub use row::{Header, Kind, Row, StreamId, SyncId, Timestamp};
 pub use rows::{MAX_TRANSACTION_SIZE, RowRef, Rows, Statement, Verdict};
 pub use select::{After, Query, Select, Shape};
+pub use stamp::{Fork, Stamp, Stamps};
 pub use vclock::Vclock;

@@ -1,8 +1,10 @@
 //! The messages that nodes exchange around the rows themselves.
 
+use std::time::Duration;
+
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
 use super::{Error, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
-use super::{SyncId, Timestamp, Vclock, Version, frame, key};
+use super::{Stamps, SyncId, Timestamp, Vclock, Version, frame, key};
 
 /// What a node says of itself to anyone who sends VOTE, even while it is loading.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -22,6 +24,8 @@ pub struct Ballot {
     pub bootstrap_leader: Option<InstanceUuid>,
     /// Empty from Tarantool 2.6, which does not say.
     pub members: Vec<InstanceUuid>,
+    /// It takes the [`Extras`] of a subscription.
+    pub is_lycosa: bool,
 }
 
 impl Ballot {
@@ -33,6 +37,11 @@ impl Ballot {
     const IS_BOOTED: u64 = 6;
     const BOOTSTRAP_LEADER: u64 = 8;
     const MEMBERS: u64 = 9;
+    const IS_LYCOSA: u64 = 0xe0;
+
+    pub fn is_writable(&self) -> bool {
+        !self.is_read_only && !self.is_configured_read_only
+    }
 
     pub fn encode_body(&self, out: &mut Vec<u8>) {
         let mut map = SmallMap::begin(out.map(1).uint(key::BALLOT));
@@ -40,6 +49,7 @@ impl Ballot {
         map.key(Self::IS_RO).bool(self.is_read_only);
         map.key(Self::IS_ANON).bool(self.is_anonymous);
         map.key(Self::IS_BOOTED).bool(self.is_booted);
+        map.key(Self::IS_LYCOSA).bool(self.is_lycosa);
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -57,6 +67,7 @@ impl Ballot {
                 Self::IS_RO => ballot.is_read_only = reader.bool()?,
                 Self::IS_ANON => ballot.is_anonymous = reader.bool()?,
                 Self::IS_BOOTED => is_booted = Some(reader.bool()?),
+                Self::IS_LYCOSA => ballot.is_lycosa = reader.bool()?,
                 Self::VCLOCK => ballot.vclock = Vclock::decode(reader)?,
                 Self::GC_VCLOCK => ballot.oldest_vclock = Vclock::decode(reader)?,
                 Self::MEMBERS => ballot.members = list(reader, InstanceUuid::decode)?,
@@ -93,6 +104,8 @@ struct Fields {
     is_anonymous: bool,
     filter: Vec<ReplicaId>,
     vclock_sync: Option<u64>,
+    stamps: Option<Stamps>,
+    heartbeat_period: Option<Duration>,
 }
 
 impl Fields {
@@ -108,6 +121,10 @@ impl Fields {
                 key::REPLICA_ANON => fields.is_anonymous = reader.bool()?,
                 key::ID_FILTER => fields.filter = list(reader, ReplicaId::decode)?,
                 key::VCLOCK_SYNC => fields.vclock_sync = Some(reader.uint()?),
+                key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
+                key::HEARTBEAT_PERIOD => {
+                    fields.heartbeat_period = Some(Duration::from_micros(reader.uint()?))
+                }
                 _ => reader.skip(1)?,
             }
             Ok(())
@@ -125,7 +142,7 @@ fn required<T>(field: Option<T>, name: &str) -> Result<T> {
 pub enum Attach {
     Join(Join),
     /// An anonymous replica asks for all the data.
-    Fetch(InstanceUuid),
+    Fetch(Join),
     /// An anonymous replica at this position asks for an id.
     Register(Join, Vclock),
     Subscribe(Subscribe),
@@ -137,7 +154,9 @@ impl Attach {
             Kind::JOIN => Self::Join(Join::decode(body)?),
             // Tarantool 2.6 does not say who it is.
             Kind::FETCH_SNAPSHOT => {
-                Self::Fetch(Fields::decode(body)?.instance.unwrap_or_else(InstanceUuid::random))
+                let Fields { instance, stamps, .. } = Fields::decode(body)?;
+                let instance = instance.unwrap_or_else(InstanceUuid::random);
+                Self::Fetch(Join { instance, name: None, is_lycosa: stamps.is_some() })
             }
             Kind::REGISTER => Self::Register(
                 Join::decode(body)?,
@@ -148,24 +167,27 @@ impl Attach {
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let (kind, vclock) = match self {
-            Self::Join(_) => (Kind::JOIN, None),
-            Self::Fetch(_) => (Kind::FETCH_SNAPSHOT, None),
-            Self::Register(_, vclock) => (Kind::REGISTER, Some(vclock)),
+        let (kind, join, vclock) = match self {
+            Self::Join(join) => (Kind::JOIN, join, None),
+            Self::Fetch(join) => (Kind::FETCH_SNAPSHOT, join, None),
+            Self::Register(join, vclock) => (Kind::REGISTER, join, Some(vclock)),
             Self::Subscribe(subscribe) => return subscribe.encode(out),
         };
         frame::put(out, &Header::of(kind), |out| {
             let mut map = SmallMap::begin(out);
-            map.key(key::INSTANCE_UUID).str(self.instance().to_string());
+            map.key(key::INSTANCE_UUID).str(join.instance.to_string());
             map.key(key::SERVER_VERSION).uint(Version::OURS.0);
+            join.name.iter().for_each(|name| _ = map.key(key::INSTANCE_NAME).str(name));
             vclock.into_iter().for_each(|vclock| vclock.encode(map.key(key::VCLOCK)));
+            if join.is_lycosa {
+                map.key(key::STAMPS).str("");
+            }
         });
     }
 
     pub fn instance(&self) -> InstanceUuid {
         match self {
-            Self::Join(join) | Self::Register(join, _) => join.instance,
-            Self::Fetch(instance) => *instance,
+            Self::Join(join) | Self::Fetch(join) | Self::Register(join, _) => join.instance,
             Self::Subscribe(subscribe) => subscribe.instance,
         }
     }
@@ -181,14 +203,21 @@ impl Attach {
 pub struct Join {
     pub instance: InstanceUuid,
     pub name: Option<String>,
+    /// It wants the stamps of the position that it is given.
+    pub is_lycosa: bool,
 }
 
 impl Join {
+    pub fn by(instance: InstanceUuid, name: Option<String>) -> Self {
+        Self { instance, name, is_lycosa: true }
+    }
+
     pub fn decode(body: &[u8]) -> Result<Self> {
         let fields = Fields::decode(body)?;
         Ok(Self {
             instance: required(fields.instance, "INSTANCE_UUID")?,
-            name: fields.instance_name,
+            name: fields.instance_name.filter(|name| !name.is_empty()),
+            is_lycosa: fields.stamps.is_some(),
         })
     }
 }
@@ -203,6 +232,16 @@ pub struct Subscribe {
     /// Origins whose rows it does not want.
     pub filter: Vec<ReplicaId>,
     pub is_anonymous: bool,
+    pub extras: Option<Extras>,
+}
+
+/// What a lycosa replica adds to its SUBSCRIBE.
+#[derive(Debug, Clone)]
+pub struct Extras {
+    /// Of its last rows, for the master to compare with its own.
+    pub stamps: Stamps,
+    /// Its `replication_timeout`.
+    pub heartbeat_period: Duration,
 }
 
 impl Subscribe {
@@ -216,6 +255,11 @@ impl Subscribe {
             self.vclock.encode(map.key(key::VCLOCK));
             map.key(key::SERVER_VERSION).uint(self.version.0);
             map.key(key::REPLICA_ANON).bool(self.is_anonymous);
+            if let Some(Extras { stamps, heartbeat_period }) = &self.extras {
+                let micros = u64::try_from(heartbeat_period.as_micros()).unwrap_or(u64::MAX);
+                map.key(key::STAMPS).str(stamps.to_string());
+                map.key(key::HEARTBEAT_PERIOD).uint(micros);
+            }
             let out = map.key(key::ID_FILTER).array(self.filter.len());
             self.filter.iter().for_each(|id| _ = out.uint(id.get()));
         });
@@ -230,6 +274,8 @@ impl Subscribe {
             version: fields.version,
             filter: fields.filter,
             is_anonymous: fields.is_anonymous,
+            extras: (fields.stamps.zip(fields.heartbeat_period))
+                .map(|(stamps, heartbeat_period)| Extras { stamps, heartbeat_period }),
         })
     }
 }
@@ -241,6 +287,8 @@ pub struct Subscribed {
     pub replicaset: Option<ReplicasetUuid>,
     pub replicaset_name: Option<String>,
     pub vclock: Vclock,
+    /// At `vclock`, from one lycosa node to another.
+    pub stamps: Option<Stamps>,
 }
 
 impl Subscribed {
@@ -253,6 +301,7 @@ impl Subscribed {
             if let Some(name) = &self.replicaset_name {
                 map.key(key::REPLICASET_NAME).str(name);
             }
+            self.stamps.iter().for_each(|stamps| _ = map.key(key::STAMPS).str(stamps.to_string()));
             self.vclock.encode(map.key(key::VCLOCK));
         });
     }
@@ -265,6 +314,7 @@ impl Subscribed {
             replicaset: fields.replicaset,
             replicaset_name: None,
             vclock,
+            stamps: fields.stamps,
         })
     }
 }
@@ -277,11 +327,13 @@ pub struct Position {
     pub timestamp: Option<Timestamp>,
     /// In an acknowledgement, the number in the last heartbeat of a Tarantool 3 master.
     pub vclock_sync: Option<u64>,
+    /// At the start of a join, from one lycosa node to another.
+    pub stamps: Option<Stamps>,
 }
 
 impl Position {
     pub fn at(vclock: Vclock) -> Self {
-        Self { vclock, timestamp: None, vclock_sync: None }
+        Self { vclock, timestamp: None, vclock_sync: None, stamps: None }
     }
 
     pub fn encode(&self, sync: SyncId, out: &mut Vec<u8>) {
@@ -294,16 +346,20 @@ impl Position {
                 if let Some(number) = self.vclock_sync {
                     map.key(key::VCLOCK_SYNC).uint(number);
                 }
+                if let Some(stamps) = &self.stamps {
+                    map.key(key::STAMPS).str(stamps.to_string());
+                }
             },
         );
     }
 
     pub fn decode(row: &Row) -> Result<Self> {
-        let Fields { vclock, vclock_sync, .. } = Fields::decode(&row.body)?;
+        let Fields { vclock, vclock_sync, stamps, .. } = Fields::decode(&row.body)?;
         Ok(Self {
             vclock: required(vclock, "VCLOCK")?,
             timestamp: row.header.timestamp,
             vclock_sync,
+            stamps,
         })
     }
 }

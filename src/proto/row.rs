@@ -79,7 +79,7 @@ pub struct SyncId(pub u64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct StreamId(pub NonZeroU64);
 
-/// Seconds since the Unix epoch, on the clock of the node that first wrote the row.
+/// Seconds since the Unix epoch, on the clock of the row's author or of the last Tarantool that logged it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Timestamp(f64);
 
@@ -87,6 +87,10 @@ impl Timestamp {
     /// Zero if `self` is the later one, as happens when clocks disagree.
     pub fn age(self, now: Self) -> Duration {
         Duration::try_from_secs_f64(now.0 - self.0).unwrap_or_default()
+    }
+
+    pub(super) fn to_bits(self) -> u64 {
+        self.0.to_bits()
     }
 }
 
@@ -110,11 +114,15 @@ const FLAG_WAIT_ACK: u64 = 0x04;
 /// That flag, and the one of an ordinary transaction that waits behind such a one.
 const FLAGS_SYNCHRONOUS: u64 = 0x06;
 
+const MARK_AUTHORS_TIME: u64 = 0x01;
+const MARK_REWRITTEN: u64 = 0x02;
+
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub struct Header {
     pub kind: Kind,
     pub sync: SyncId,
-    /// The schema that a client believes in; 0 if it does not say.
+    /// The schema that a client believes in; 0 if it does not say. A log's row has lycosa's marks here,
+    /// since Tarantool reads this key and never passes it on.
     pub schema_version: u64,
     pub stream: Option<StreamId>,
     /// The node that first wrote the row. Forwarding does not change it.
@@ -140,6 +148,28 @@ impl Header {
     /// Its transaction counts only once a later row confirms it. Tarantool 2.6 does not say so.
     pub fn needs_quorum(&self) -> bool {
         self.flags & FLAG_WAIT_ACK != 0
+    }
+
+    /// Marks the timestamp as the author's own. The mark lasts for as long as that is so.
+    pub fn by_author(self) -> Self {
+        Self { schema_version: self.schema_version | MARK_AUTHORS_TIME, ..self }
+    }
+
+    /// Marks the body as not the author's.
+    pub fn rewritten(self) -> Self {
+        Self { schema_version: self.schema_version | MARK_REWRITTEN, ..self }
+    }
+
+    pub fn unmarked(self) -> Self {
+        Self { schema_version: 0, ..self }
+    }
+
+    pub(super) fn has_authors_time(&self) -> bool {
+        self.schema_version & MARK_AUTHORS_TIME != 0
+    }
+
+    pub(super) fn is_rewritten(&self) -> bool {
+        self.schema_version & MARK_REWRITTEN != 0
     }
 
     /// Makes this a row of the transaction that spans LSNs `first` to `last`. `closing` is the
@@ -232,6 +262,7 @@ impl Header {
             map.key(key::TSN).uint(offset);
         }
         map.uint_unless_zero(key::FLAGS, self.flags);
+        map.uint_unless_zero(key::SCHEMA_VERSION, self.schema_version);
     }
 }
 

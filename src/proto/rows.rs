@@ -45,6 +45,18 @@ impl Rows {
         Ok(Self { bytes, rows })
     }
 
+    /// Applies `look` to the rows of a block's `bytes`, up to the first for which it gives something.
+    pub fn find_in<T>(bytes: &[u8], mut look: impl FnMut(RowRef) -> Option<T>) -> Option<T> {
+        let mut reader = Reader::new(bytes);
+        loop {
+            let header = Header::decode(&mut reader).ok()?;
+            let body = if header.kind == Kind::NOP { &[] } else { reader.value().ok()? };
+            if let found @ Some(_) = look(RowRef { header: &header, body }) {
+                return found;
+            }
+        }
+    }
+
     /// With as much room as `self` fills.
     pub fn empty_like(&self) -> Self {
         Self { bytes: Vec::with_capacity(self.bytes.len()), rows: Vec::with_capacity(self.len()) }

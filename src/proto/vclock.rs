@@ -58,7 +58,7 @@ impl Vclock {
         self.signature() == 0
     }
 
-    fn components(&self) -> impl Iterator<Item = (ReplicaId, Lsn)> {
+    pub fn components(&self) -> impl Iterator<Item = (ReplicaId, Lsn)> {
         let ids = std::iter::once(ReplicaId::LOCAL).chain(ReplicaId::members());
         ids.zip(self.0).filter(|(_, lsn)| lsn.0 > 0)
     }

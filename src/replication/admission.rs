@@ -20,8 +20,11 @@ pub struct Master<'a> {
     /// The peers that have a relay now, and how many of them are anonymous.
     pub served: &'a [InstanceUuid],
     pub anonymous_count: usize,
+    /// The peers that this node follows now.
+    pub followed: &'a [InstanceUuid],
 }
 
+/// A peer that has a relay already is admitted, to take that one's place if it is dead.
 pub fn admit(master: &Master, request: &Attach) -> Result<()> {
     let peer = request.instance();
     if peer == master.instance {
@@ -62,8 +65,14 @@ pub fn admit(master: &Master, request: &Attach) -> Result<()> {
             return Err(Code::TOO_EARLY_SUBSCRIBE.error(text));
         }
     }
-    if master.served.contains(&peer) {
-        return Err(Code::CFG.error("Incorrect value for option 'replication': duplicate connection with the same replica UUID"));
+    // Only a dead member gives up its place.
+    if let Attach::Join(join) | Attach::Register(join, _) = request
+        && let Some((_, holder)) =
+            join.name.as_deref().and_then(|name| master.membership.named(name))
+        && holder.uuid != peer
+        && [&[master.instance], master.served, master.followed].concat().contains(&holder.uuid)
+    {
+        return Err(holder.refuse_namesake());
     }
     let (count, limit, kind) = match request.is_anonymous() {
         true => (
@@ -73,12 +82,18 @@ pub fn admit(master: &Master, request: &Attach) -> Result<()> {
         ),
         false => (master.served.len() - master.anonymous_count, MAX_RELAYS, "replicas;"),
     };
-    if count >= limit {
+    if count >= limit && !master.served.contains(&peer) {
         return Err(
             Code::LOADING.error(format!("This node already serves {limit} {kind} try again later"))
         );
     }
     Ok(())
+}
+
+pub fn duplicate() -> Error {
+    Code::CFG.error(
+        "Incorrect value for option 'replication': duplicate connection with the same replica UUID",
+    )
 }
 
 /// Tarantool 2.6 stops for good at errors that pass by themselves, unless they come as "loading".

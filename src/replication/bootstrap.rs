@@ -64,6 +64,13 @@ pub fn choose(
         return Choice::Join(position);
     }
 
+    // Tarantool 3 may elect itself without the peers that are down, and then waits for the others to agree.
+    if let Some((position, _)) =
+        peers.clone().find(|(_, (uuid, ballot))| ballot.bootstrap_leader == Some(*uuid))
+    {
+        return Choice::Defer(position);
+    }
+
     let quorum = config.replication_connect_quorum.filter(|_| is_past_connect_timeout);
     let silent = answers
         .iter()
@@ -156,6 +163,14 @@ mod tests {
         let read_only =
             Ok((uuid(4), Ballot { is_configured_read_only: true, ..Ballot::default() }));
         assert_eq!(choice(&[], &[empty(OWN), read_only], false), Choice::Found);
+    }
+
+    #[test]
+    fn a_peer_that_has_elected_itself_has_no_rival() {
+        let elect =
+            || Ok((uuid(6), Ballot { bootstrap_leader: Some(uuid(6)), ..Ballot::default() }));
+        assert_eq!(choice(&[], &[empty(OWN), elect(), down()], false), Choice::Defer(1));
+        assert_eq!(choice(&[], &[empty(OWN), elect()], false), Choice::Defer(1));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::proto::{Code, Error, InstanceUuid, Lsn, ReplicaId, Vclock};
+use crate::proto::{Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, Vclock};
 
 /// What shows that this node once wrote rows that it no longer has.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,6 +39,8 @@ pub enum ReadOnly {
         witness: Witness,
     },
     Removed,
+    /// It is fetching all its data anew.
+    Rejoining,
     /// It has no id, and never had one.
     Anonymous,
 }
@@ -51,6 +53,7 @@ impl ReadOnly {
             Self::Orphan | Self::MissingOwnRows { .. } => "orphan",
             Self::Diverged { .. } => "diverged",
             Self::Removed => "removed",
+            Self::Rejoining => "rejoining",
             Self::Anonymous => "anonymous",
         }
     }
@@ -83,12 +86,13 @@ impl fmt::Display for ReadOnly {
             }
             Self::Diverged { since, witness } => write!(
                 f,
-                "it lost rows and has used their LSNs again from {since} on, so its data differs from that of {witness}; \
-                 export both, keep one, and empty the other's directory to join again"
+                "it lost rows and has used their LSNs again from {since} on, so its data differs from that of {witness}; {}",
+                Fork::REMEDY
             ),
+            Self::Rejoining => f.write_str("it is joining its replica set again, and takes writes once that is done"),
             Self::Anonymous => f.write_str("it is an anonymous replica; write to a member, or turn replication_anon off and let it register"),
             Self::Removed => {
-                f.write_str("it was deleted from _cluster; empty its data directory to join again")
+                f.write_str("it was deleted from _cluster; to join again, CALL box.ctl.rejoin or empty its data directory")
             }
         }
     }
@@ -100,57 +104,78 @@ impl From<ReadOnly> for Error {
     }
 }
 
+/// This node as a writer.
+#[derive(Debug, Clone, Copy)]
+pub struct Author<'a> {
+    pub id: Option<ReplicaId>,
+    pub vclock: &'a Vclock,
+    /// The first LSN that it has given since it started.
+    pub resumed_at: Option<Lsn>,
+}
+
+impl Author<'_> {
+    /// Fails if a peer at `vclock` holds own LSNs that were given since the start, and are past `shipped`,
+    /// the last that has left this node. It must then hold rows from before the start under them.
+    pub fn check_peer(&self, vclock: &Vclock, shipped: Lsn) -> Result<(), Fork> {
+        match self.id.zip(self.resumed_at) {
+            Some((origin, lsn)) if vclock.get(origin) >= lsn && vclock.get(origin) > shipped => {
+                Err(Fork { origin, lsn })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Gate {
     pub is_orphan: bool,
     pub is_anonymous: bool,
-    /// The highest own LSN known to exist elsewhere.
-    claim: Option<(Lsn, Witness)>,
-    /// Set for good once a claim has come too late.
-    diverged_since: Option<Lsn>,
+    pub is_rejoining: bool,
+    /// Its peers no longer count it as a member, though the row that says so has not come here.
+    pub is_disowned: bool,
+    /// The own LSNs that exist elsewhere, and were ahead when that became known.
+    claims: Vec<(Lsn, Witness)>,
 }
 
 impl Gate {
-    /// Notes that `witness` has seen this node's rows up to `lsn`. Returns whether that is news.
-    pub fn witness(&mut self, lsn: Lsn, witness: Witness) -> bool {
-        let is_higher = self.claim.as_ref().is_none_or(|(known, _)| lsn > *known);
-        if is_higher {
-            self.claim = Some((lsn, witness));
+    /// Notes that `witness` has seen this node's rows up to `lsn`.
+    pub fn witness(&mut self, lsn: Lsn, witness: Witness) {
+        match self.claims.iter_mut().find(|(_, known)| *known == witness) {
+            Some((known, _)) => *known = lsn.max(*known),
+            None => self.claims.push((lsn, witness)),
         }
-        is_higher
     }
 
-    /// The node has been writing from `since` on, and has now learnt that it should not have.
-    pub fn diverge(&mut self, since: Lsn) {
-        self.diverged_since = Some(since);
+    pub fn retract(&mut self, is_due: impl Fn(&Witness) -> bool) {
+        self.claims.retain(|(_, witness)| !is_due(witness));
     }
 
     /// What keeps this node from writing even where the operator allows it.
-    pub fn hazard(&self, own: Option<ReplicaId>, vclock: &Vclock) -> Result<ReplicaId, ReadOnly> {
-        let own =
-            own.ok_or(if self.is_anonymous { ReadOnly::Anonymous } else { ReadOnly::Removed })?;
-        if let (Some(since), Some((_, witness))) = (self.diverged_since, &self.claim) {
-            return Err(ReadOnly::Diverged { since, witness: witness.clone() });
-        }
-        match &self.claim {
-            Some((wrote, witness)) if *wrote > vclock.get(own) => Err(ReadOnly::MissingOwnRows {
-                has: vclock.get(own),
-                wrote: *wrote,
-                witness: witness.clone(),
-            }),
-            _ if self.is_orphan => Err(ReadOnly::Orphan),
-            _ => Ok(own),
+    pub fn hazard(&self, author: Author) -> Result<ReplicaId, ReadOnly> {
+        let own = match author.id {
+            _ if self.is_rejoining => return Err(ReadOnly::Rejoining),
+            None if self.is_anonymous => return Err(ReadOnly::Anonymous),
+            id => id.filter(|_| !self.is_disowned).ok_or(ReadOnly::Removed)?,
+        };
+        let has = author.vclock.get(own);
+        let highest = self.claims.iter().filter(|(lsn, _)| *lsn > has).max_by_key(|(lsn, _)| *lsn);
+        match (highest.cloned(), author.resumed_at) {
+            (Some((_, witness)), Some(since)) => Err(ReadOnly::Diverged { since, witness }),
+            (Some((wrote, witness)), None) => Err(ReadOnly::MissingOwnRows { has, wrote, witness }),
+            (None, _) if self.is_orphan => Err(ReadOnly::Orphan),
+            (None, _) => Ok(own),
         }
     }
 
-    /// The id to write under.
-    pub fn check(
-        &self,
-        read_only: bool,
-        own: Option<ReplicaId>,
-        vclock: &Vclock,
-    ) -> Result<ReplicaId, ReadOnly> {
-        if read_only { Err(ReadOnly::Configured) } else { self.hazard(own, vclock) }
+    /// The id to write under. The option does not hide a reason that is an alarm.
+    pub fn check(&self, read_only: bool, author: Author) -> Result<ReplicaId, ReadOnly> {
+        match self.hazard(author) {
+            alarm @ Err(ReadOnly::Diverged { .. } | ReadOnly::Removed | ReadOnly::Rejoining) => {
+                alarm
+            }
+            _ if read_only => Err(ReadOnly::Configured),
+            outcome => outcome,
+        }
     }
 }
 
@@ -158,17 +183,43 @@ impl Gate {
 mod tests {
     use super::*;
 
+    fn author(vclock: &str, resumed_at: Option<u64>) -> Author<'static> {
+        let vclock = Box::leak(Box::new(vclock.parse().unwrap()));
+        Author { id: ReplicaId::new(1), vclock, resumed_at: resumed_at.map(Lsn) }
+    }
+
     #[test]
     fn writes_are_refused_until_the_highest_witnessed_own_row_is_back() {
-        let (own, peer) = (ReplicaId::new(1), Witness::Peer(InstanceUuid::random()));
-        let mut gate = Gate::default();
-        assert!(gate.witness(Lsn(8), peer.clone()));
-        assert!(!gate.witness(Lsn(6), Witness::Peer(InstanceUuid::random())));
-        let check = |vclock: &str| gate.check(false, own, &vclock.parse().unwrap());
+        let (peer, mut gate) = (Witness::Peer(InstanceUuid::random()), Gate::default());
+        gate.witness(Lsn(8), peer.clone());
+        gate.witness(Lsn(5), peer.clone());
+        gate.witness(Lsn(6), Witness::Peer(InstanceUuid::random()));
         assert_eq!(
-            check("{1: 7, 2: 99}"),
+            gate.check(false, author("{1: 7, 2: 99}", None)),
             Err(ReadOnly::MissingOwnRows { has: Lsn(7), wrote: Lsn(8), witness: peer })
         );
-        assert_eq!(check("{1: 8}").ok(), own);
+        assert_eq!(gate.check(false, author("{1: 8}", None)).ok(), ReplicaId::new(1));
+    }
+
+    #[test]
+    fn a_claim_that_comes_after_a_write_is_a_divergence_for_as_long_as_it_stands() {
+        let (peer, mut gate) = (Witness::Peer(InstanceUuid::random()), Gate::default());
+        gate.witness(Lsn(8), peer.clone());
+        assert_eq!(
+            gate.check(true, author("{1: 7}", Some(6))),
+            Err(ReadOnly::Diverged { since: Lsn(6), witness: peer.clone() })
+        );
+        gate.retract(|witness| *witness == peer);
+        assert!(gate.check(false, author("{1: 7}", Some(6))).is_ok());
+    }
+
+    #[test]
+    fn a_peer_cannot_hold_a_new_row_that_was_never_shipped() {
+        let check = |peer: &str, shipped| {
+            author("{1: 9}", Some(6)).check_peer(&peer.parse().unwrap(), Lsn(shipped))
+        };
+        assert_eq!((check("{1: 5}", 0), check("{1: 7}", 7)), (Ok(()), Ok(())));
+        assert_eq!(check("{1: 6}", 0).unwrap_err().lsn, Lsn(6));
+        assert_eq!(check("{1: 9}", 8).unwrap_err().lsn, Lsn(6));
     }
 }

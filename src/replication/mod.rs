@@ -7,4 +7,7 @@ pub mod gate;
 pub mod inflow;
 pub mod links;
 pub mod outflow;
+pub mod pace;
+pub mod probes;
+pub mod rejoin;
 pub mod retention;

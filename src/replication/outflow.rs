@@ -1,35 +1,47 @@
-//! Which rows of the log a follower is sent, and noticing when some are missing.
+//! Which rows of the log a follower is sent, and noticing when some are missing or differ from its own.
 
 use crate::proto::replication::Subscribe;
-use crate::proto::{Error, Header, Lsn, ReplicaId, Result, RowRef, Rows, SyncId, Vclock, frame};
+use crate::proto::{
+    Error, Header, Lsn, ReplicaId, Result, RowRef, Rows, Stamp, Stamps, SyncId, Vclock, frame,
+};
 
 pub struct Outflow {
     /// The rows that the follower holds or has been offered.
     vclock: Vclock,
     /// For each origin, the last LSN that the follower is sent.
     limits: Vclock,
+    /// For each origin, the last LSN that it has been sent.
+    sent: Vclock,
+    /// Of the follower's last rows. No later row is sent unless the one here matches.
+    expected: Stamps,
+    is_for_lycosa: bool,
     sync: SyncId,
 }
 
 impl Outflow {
     /// Every row after `from`.
-    pub fn after(from: &Vclock, sync: SyncId) -> Self {
+    pub fn after(from: &Vclock, is_for_lycosa: bool, sync: SyncId) -> Self {
         let mut limits = Vclock::default();
         ReplicaId::members().for_each(|id| limits.set(id, Lsn::MAX));
-        Self { vclock: from.replicated(), limits, sync }
+        let (sent, expected) = Default::default();
+        Self { vclock: from.replicated(), limits, sent, expected, is_for_lycosa, sync }
     }
 
     /// For the member `follower`, which subscribes while this node is at `held`.
     ///
     /// It gets its own rows up to there, since it may have lost them. Any later ones come from it
-    /// by replication, and sending them back would only be an echo.
+    /// by replication, and sending them back would only be an echo. Rows up to `accepted` may differ.
     pub fn subscribed(
         request: &Subscribe,
         follower: ReplicaId,
         held: &Vclock,
+        accepted: &Vclock,
         sync: SyncId,
     ) -> Self {
-        let mut outflow = Self::after(&request.vclock, sync);
+        let mut outflow = Self::after(&request.vclock, request.extras.is_some(), sync);
+        if let Some(extras) = &request.extras {
+            outflow.expected = extras.stamps.ending(&request.vclock).after(accepted);
+        }
         outflow.limits.set(follower, held.get(follower));
         request.filter.iter().for_each(|id| outflow.limits.set(*id, Lsn(0)));
         outflow
@@ -37,6 +49,15 @@ impl Outflow {
 
     pub fn vclock(&self) -> &Vclock {
         &self.vclock
+    }
+
+    pub fn sent(&self) -> &Vclock {
+        &self.sent
+    }
+
+    /// Compares the follower's last rows with those of `stamps` that have the same LSNs.
+    pub fn compare(&self, stamps: &Stamps) -> Result<()> {
+        Ok(self.expected.check_all(stamps)?)
     }
 
     /// Checks that nothing before `position` has been passed over.
@@ -63,22 +84,29 @@ impl Outflow {
             return Ok(());
         };
         let (origin, first, last) = (first.header.origin, first.header.lsn, last.header.lsn);
-        if last <= self.vclock.get(origin) {
+        let held = self.vclock.get(origin);
+        if first <= held {
+            let mut met = shared.clone().filter(|row| row.header.lsn == held);
+            met.try_for_each(|row| self.expected.check(&Stamp::of(*row)))?;
+        }
+        if last <= held {
             return Ok(());
         }
-        if first > self.vclock.get(origin).next() {
+        if first > held.next() {
             return Err(Error::hole(&self.vclock, origin, first));
         }
         self.vclock.set(origin, last);
         if last > self.limits.get(origin) {
             return Ok(());
         }
+        self.sent.set(origin, last);
         for row in shared {
             // Old files count local rows in the node's own component, where they must leave no hole.
             let (header, body) = match row.header.is_local {
                 true => (row.header.to_nop(), &[][..]),
                 false => (*row.header, row.body),
             };
+            let header = if self.is_for_lycosa { header } else { header.unmarked() };
             let mut header = Header { sync: self.sync, ..header };
             header.place_in_transaction(first, last, closing.header);
             frame::put(out, &header, |out| out.extend_from_slice(body));
@@ -115,8 +143,15 @@ mod tests {
             version: Version::OURS,
             filter,
             is_anonymous: false,
+            extras: None,
         };
-        Outflow::subscribed(&request, ReplicaId::new(2).unwrap(), &held.parse().unwrap(), SyncId(0))
+        Outflow::subscribed(
+            &request,
+            ReplicaId::new(2).unwrap(),
+            &held.parse().unwrap(),
+            &Vclock::default(),
+            SyncId(0),
+        )
     }
 
     fn sent(outflow: &mut Outflow, headers: &[Header]) -> Result<Vec<Header>> {
@@ -152,6 +187,21 @@ mod tests {
         let framing: Vec<_> =
             headers.iter().map(|header| (header.tsn_offset, header.ends_transaction())).collect();
         assert_eq!(framing, [(Some(0), false), (Some(1), true)]);
+    }
+
+    #[test]
+    fn nothing_follows_a_row_that_differs_from_the_followers() {
+        let at = |second| {
+            let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(second);
+            Header { timestamp: Some(time.into()), ..row(1, 3) }.by_author()
+        };
+        let outcome = |ours| {
+            let mut outflow = outflow("{1: 3}", "{1: 4}", &[]);
+            outflow.expected = Stamps::from_iter([Stamp::of(RowRef { header: &at(1), body: &[] })]);
+            sent(&mut outflow, &[row(1, 2), ours, row(1, 4)]).map_err(|error| error.code)
+        };
+        assert_eq!(outcome(at(1)), Ok(vec![row(1, 4)]));
+        assert_eq!(outcome(at(2)), Err(crate::proto::Code::SPLIT_BRAIN));
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
 use crate::proto::{
-    Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Vclock,
+    Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Stamps, Vclock,
 };
 
 /// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
@@ -165,14 +165,14 @@ impl Catalog {
         self.find(id).into_iter().flat_map(Space::tuples)
     }
 
-    pub fn view(&self, vclock: Vclock) -> ReadView {
+    pub fn view(&self, vclock: Vclock, stamps: Stamps) -> ReadView {
         let spaces = self
             .spaces()
             .filter(|space| space.def.scope != Scope::Temporary)
             .map(|space| self.as_stored(space));
         // A reader needs the definitions before the data.
         let spaces = spaces.sorted_by_key(|space| (!system::contains(space.def.id), space.def.id));
-        ReadView { vclock, spaces: spaces.collect() }
+        ReadView { vclock, stamps, spaces: spaces.collect() }
     }
 
     /// What a snapshot holds of `space`.
@@ -261,6 +261,7 @@ impl Registry {
 #[derive(Clone)]
 pub struct ReadView {
     pub vclock: Vclock,
+    pub stamps: Stamps,
     spaces: Vec<Space>,
 }
 

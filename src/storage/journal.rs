@@ -1,19 +1,55 @@
 //! Rows on their way to the WAL, and the LSNs that they take.
 
 use super::dml::Record;
-use crate::proto::{Dml, Header, Kind, Lsn, ReplicaId, RowRef, Rows, SpaceId, Timestamp, Vclock};
+use crate::proto::{
+    Dml, Header, Kind, Lsn, ReplicaId, RowRef, Rows, SpaceId, Stamp, Stamps, Timestamp, Vclock,
+};
 
 #[derive(Default)]
 pub struct Journal {
     /// Covers every row added so far, whether or not it has been written.
     pub vclock: Vclock,
     /// Whole transactions, encoded as in a block.
-    pub rows: Vec<u8>,
+    rows: Vec<u8>,
+    /// As of the last time that the rows were taken.
+    pub stamps: Stamps,
+    /// For each origin in `rows`, the start of its last row or of some row before that.
+    tails: Vec<(ReplicaId, usize)>,
     /// The first LSN that this node gave to a replicated row since it started.
     pub first_own: Option<Lsn>,
 }
 
 impl Journal {
+    pub fn at(vclock: Vclock) -> Self {
+        Self { vclock, ..Self::default() }
+    }
+
+    /// The bytes of the rows that have not been taken.
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Drops the rows that were added since it had this length.
+    pub fn truncate(&mut self, len: usize) {
+        self.rows.truncate(len);
+        self.tails.iter_mut().filter(|(_, at)| *at >= len).for_each(|(_, at)| *at = 0);
+    }
+
+    /// The rows, for the WAL. Only the last of each origin is stamped, so a row costs nothing for it.
+    pub fn take(&mut self) -> Vec<u8> {
+        for (origin, at) in self.tails.drain(..).filter(|(origin, _)| *origin != ReplicaId::LOCAL) {
+            let last = (origin, self.vclock.get(origin));
+            let stamp =
+                |row: RowRef| ((row.header.origin, row.header.lsn) == last).then(|| Stamp::of(row));
+            Rows::find_in(&self.rows[at..], stamp)
+                .into_iter()
+                .for_each(|stamp| self.stamps.set(stamp));
+        }
+        // The next batch is likely to be as large, and then is not copied as it grows.
+        let room = Vec::with_capacity(self.rows.len().min(1 << 20));
+        std::mem::replace(&mut self.rows, room)
+    }
+
     /// Adds a transaction of one row that starts on this node.
     #[inline]
     pub fn add_own(&mut self, origin: ReplicaId, dml: &Dml, record: Record, now: Timestamp) {
@@ -24,12 +60,13 @@ impl Journal {
         }
         let header =
             Header { origin, lsn, is_local, timestamp: Some(now), ..Header::of(dml.kind()) };
-        self.add(header, dml.space, record, |out| dml.encode_body(out));
+        self.add(header.by_author(), dml.space, record, |out| dml.encode_body(out));
     }
 
     /// Adds a row from a peer, under its own origin, LSN and timestamp. The caller moves the vclock
     /// once the whole transaction is in.
     pub fn add_replicated(&mut self, header: Header, body: &[u8], space: SpaceId, record: Record) {
+        let header = if matches!(record, Record::Instead(_)) { header.rewritten() } else { header };
         self.add(Header { sync: Default::default(), ..header }, space, record, |out| {
             out.extend_from_slice(body)
         });
@@ -38,6 +75,7 @@ impl Journal {
     /// Makes one transaction of the rows that were added since `rows` had the length `start`.
     pub fn bundle_from(&mut self, start: usize) {
         let mut rows = Rows::of_block(self.rows.split_off(start)).expect("they were encoded here");
+        self.tails.iter_mut().for_each(|(_, at)| *at = start.min(*at));
         let first_shared = rows.iter().map(|row| *row.header).find(|header| !header.is_local);
         // Tarantool 2.6 relays a transaction's end only if a replicated row carries it.
         if let Some(shared) =
@@ -70,6 +108,10 @@ impl Journal {
         record: Record,
         request: impl FnOnce(&mut Vec<u8>),
     ) {
+        match self.tails.iter_mut().find(|(origin, _)| *origin == header.origin) {
+            Some((_, at)) => *at = self.rows.len(),
+            None => self.tails.push((header.origin, self.rows.len())),
+        }
         match record {
             Record::Request => {
                 header.encode(&mut self.rows);

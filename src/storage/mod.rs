@@ -29,8 +29,8 @@ mod workers;
 
 pub use catalog::{ReadView, Selection};
 pub use database::{
-    Atomic, Backlog, Database, Mark, OnConflict, Transaction, TransactionMemory, Undecided,
-    Visibility,
+    Atomic, Backlog, Conflict, Database, Mark, OnConflict, Resolution, Resolver, Transaction,
+    TransactionMemory, Undecided, Visibility,
 };
 pub use dml::{Quota, Writer};
 pub use field::FieldType;

@@ -2,6 +2,7 @@
 //! values, queries, writes, positions and errors. No threads, sockets or files.
 
 pub mod codec;
+mod conflict;
 mod error;
 mod position;
 mod query;
@@ -12,6 +13,7 @@ pub mod values;
 mod view;
 mod write;
 
+pub use conflict::{Conflict, Resolution, resolver};
 pub use error::{Error, ErrorKind, Result};
 pub use position::Position;
 pub use query::{Index, Query, Space};
@@ -20,3 +22,10 @@ pub use tuple::Tuple;
 pub use view::View;
 pub(crate) use write::write_methods;
 pub use write::{Field, Update, Write, Written};
+
+/// The host's code that a node runs.
+#[derive(Default)]
+pub struct Hooks {
+    pub procedures: std::collections::HashMap<String, Procedure>,
+    pub resolver: Option<crate::storage::Resolver>,
+}

@@ -137,7 +137,8 @@ fn a_replica_of_chosen_spaces_never_passes_for_a_whole_one() {
 #[test]
 fn files_are_kept_for_a_while_for_a_replica_that_has_gone_and_a_gap_is_never_skipped() {
     let mut master = Server::lycosa().with("checkpoint_count", 1).with_space();
-    let mut replica = anonymous(Program::Lycosa, &master).started();
+    let mut replica =
+        anonymous(Program::Lycosa, &master).with("replication_rejoin_delay", 3600).started();
     for (id, is_kept) in [(1, true), (2, false)] {
         replica.wait_for_upstream(1, "follow");
         master.configure("replication_anon_ttl", if is_kept { 3600 } else { 0 });
@@ -168,6 +169,6 @@ fn a_replica_that_is_ahead_of_its_master_stops_and_leaves_the_master_writable() 
     fs::remove_file(master.files("xlog").pop().unwrap()).unwrap();
     master.start();
     replica.start();
-    assert_has(replica.wait_for_upstream(1, "stopped").to_string(), "diverged");
+    assert_has(replica.wait_for_upstream(1, "diverged").to_string(), "has lost the row");
     assert_eq!(master.info()["ro"], false);
 }

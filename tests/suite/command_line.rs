@@ -105,12 +105,15 @@ fn sigterm_and_sigint_close_the_log_and_exit_cleanly() {
 }
 
 #[test]
-fn a_node_that_waits_to_join_stops_on_a_signal_and_leaves_no_files() {
+fn a_node_that_waits_to_join_stops_on_a_signal_and_leaves_only_its_uuid() {
     let mut server = Server::lycosa().following(&[&Server::lycosa()]);
     server.spawn();
     wait_until("it to wait", || server.logged("waiting for") > 0);
     server.stop();
-    assert_eq!(fs::read_dir(server.data_dir()).unwrap().count(), 0);
+    assert_eq!(
+        (fs::read_dir(server.data_dir()).unwrap().count(), server.files("uuid").len()),
+        (1, 1)
+    );
 }
 
 #[test]

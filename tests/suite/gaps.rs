@@ -47,7 +47,7 @@ pub fn master_without_an_xlog(
 #[test]
 fn a_gap_in_a_newer_peers_wal_is_retried_until_another_peer_fills_it() {
     let a = Server::lycosa().with_space();
-    let mut b = Server::lycosa().following(&[&a]).started();
+    let mut b = Server::lycosa().with("replication_rejoin_delay", 3600).following(&[&a]).started();
     converged(&[&a, &b]);
     b.configure("replication", json!([]));
     let c = Server::lycosa().following(&[&a]).started();

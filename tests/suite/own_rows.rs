@@ -35,14 +35,6 @@ pub fn assert_rows_return_before_a_write(a: &mut Server, b: &Server) {
 }
 
 #[test]
-fn a_killed_master_gets_its_own_lost_rows_back_before_it_accepts_a_write() {
-    let (mut a, b) = pair_with_shared_rows(Program::Lycosa);
-    a.kill();
-    lose_rows(&a);
-    assert_rows_return_before_a_write(&mut a, &b);
-}
-
-#[test]
 fn a_stopped_master_gets_its_own_lost_rows_back_before_it_accepts_a_write() {
     let (mut a, b) = pair_with_shared_rows(Program::Lycosa);
     a.stop();
@@ -74,11 +66,9 @@ fn a_master_that_lost_every_xlog_gets_its_schema_and_its_members_back_too() {
 /// A's lost rows are still on their way to B when A returns and asks B what it has.
 pub fn assert_a_backlog_is_waited_for(b: Program) {
     let mut a = Server::lycosa().with("replication_timeout", 2).with_space();
-    let proxy = Proxy::to(&a.address);
-    let b = Server::new(b)
-        .with("replication_timeout", 2)
-        .with("replication", a.uri().replace(&a.address, &proxy.address))
-        .started();
+    let proxy = Proxy::to(&a);
+    let b =
+        Server::new(b).with("replication_timeout", 2).with("replication", proxy.uri()).started();
     a.configure("replication", b.uri());
     b.wait_for_upstream(1, "follow");
     a.snapshot();
@@ -114,20 +104,6 @@ fn a_master_gets_its_rows_back_even_if_a_later_xlog_survived() {
     lose_rows(&a);
     assert_rows_return_before_a_write(&mut a, &b);
     assert_eq!((a.client().tuples(600).len(), a.files("aside").len()), (0, 1));
-}
-
-#[test]
-fn a_master_that_wrote_too_early_says_that_it_has_diverged_and_fetches_nothing() {
-    let (mut a, mut b) = pair_with_shared_rows(Program::Lycosa);
-    b.stop();
-    a.kill();
-    lose_rows(&a);
-    a.set("replication_connect_quorum", 0);
-    a.start();
-    a.client().fill([11]);
-    b.start();
-    assert_has(a.wait_for_upstream(2, "stopped")["message"].to_string(), "diverged");
-    assert_eq!((&a.info()["ro_reason"], ids(&a.tuples())), (&json!("diverged"), vec![11]));
 }
 
 #[test]

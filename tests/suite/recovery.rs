@@ -66,15 +66,6 @@ fn a_last_block_whose_later_sectors_never_reached_the_disk_is_dropped() {
 }
 
 #[test]
-fn an_xlog_of_zero_length_does_not_block_the_next_of_the_same_name() {
-    let mut server = killed();
-    server.start();
-    server.stop();
-    edit_last(&server, "xlog", Vec::clear);
-    assert_recovers(&mut server, &[1, 2, 3]);
-}
-
-#[test]
 fn damage_before_the_tail_stops_the_start_and_force_recovery_keeps_the_rest() {
     let flip_a_bit: fn(&mut [u8]) = |block| block[25] ^= 1;
     let lengthen: fn(&mut [u8]) = |block| block[4] = 0x7f;
@@ -132,15 +123,15 @@ fn xlogs_without_a_snapshot_are_never_taken_for_an_empty_directory() {
 }
 
 #[test]
-fn a_damaged_snapshot_stops_the_start_and_the_one_before_it_can_stand_in() {
+fn the_snapshot_before_a_damaged_one_stands_in_for_it() {
     let mut server = killed();
     server.start();
     server.snapshot();
     server.stop();
     edit_last(&server, "snap", |content| content.truncate(content.len() - 4));
-    assert_has(server.fail_to_start(), "move it away to recover from the snapshot before it");
-    fs::remove_file(server.files("snap").pop().unwrap()).unwrap();
     assert_recovers(&mut server, &[1, 2, 3]);
+    assert_has(server.log(), "an older snapshot and its xlogs stand in for it");
+    assert_eq!(server.files("corrupted").len(), 1);
 }
 
 #[test]

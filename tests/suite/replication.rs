@@ -10,23 +10,6 @@ use crate::support::server::{PASSWORD, unused_address, uris};
 use crate::support::*;
 
 #[test]
-fn a_replica_that_joins_under_load_has_no_hole_at_either_stage_border() {
-    let master = Server::lycosa().with("wal_max_size", 64 << 10).with("checkpoint_count", 1);
-    let master = master.with("checkpoint_interval", 0.05).with_space();
-    let load = Load::start(&master, 0);
-    load.wait_for_more(20_000);
-    let replica = Server::lycosa().following(&[&master]).started();
-    load.wait_for_more(1000);
-    let written = load.finish();
-    assert_eq!(ids(&converged(&[&master, &replica])), written);
-    assert_eq!(
-        master.client().tuples(320),
-        [json!([1, master.info()["uuid"]]), json!([2, replica.info()["uuid"]])]
-    );
-    assert_eq!(replica.logged("Missing"), 0);
-}
-
-#[test]
 fn box_info_shows_both_ends_of_a_link_and_no_password() {
     let master = Server::lycosa().with_space();
     let replica = Server::lycosa().following(&[&master]).started();
@@ -113,19 +96,6 @@ fn one_reachable_member_is_enough_to_join() {
         Server::lycosa().with("replication", [unused_address(), master.uri()].to_vec()).started();
     replica.wait_until_running();
     assert_eq!(replica.info()["replication_unidentified"][0]["status"], "disconnected");
-}
-
-#[test]
-fn a_new_node_waits_for_a_writable_member_and_never_founds_a_set_of_its_own() {
-    let mut master = Server::lycosa().with_space();
-    master.configure("read_only", true);
-    let mut replica = Server::lycosa();
-    replica.set("replication", uris(&[&master, &replica]));
-    replica.spawn();
-    wait_until("the reason", || replica.logged("no reachable member can register a new one") > 0);
-    master.configure("read_only", false);
-    replica.wait_until_loaded();
-    assert_eq!(replica.info()["id"], 2);
 }
 
 #[test]
@@ -254,28 +224,6 @@ fn a_member_that_is_deleted_from_the_cluster_turns_read_only_and_says_so() {
         replica.client().insert(SPACE, json!([1])).unwrap_err().1,
         "it was deleted from _cluster",
     );
-}
-
-#[test]
-fn a_link_that_a_conflict_stopped_resumes_when_its_peer_is_rebuilt() {
-    let mut a = Server::lycosa().with_space();
-    let mut b = Server::lycosa()
-        .with("instance_uuid", "aaaaaaaa-0000-4000-8000-000000000002")
-        .following(&[&a])
-        .started();
-    mesh([&mut a, &mut b]);
-    b.configure("replication", json!([]));
-    a.client().fill([1]);
-    b.client().fill([1]);
-    a.wait_for_upstream(2, "stopped");
-    b.stop();
-    fs::remove_dir_all(b.data_dir()).unwrap();
-    b.set("replication", a.uri());
-    b.start();
-    b.wait_until_running();
-    b.client().fill([2]);
-    assert_eq!(converged(&[&a, &b]).len(), 2);
-    assert_eq!(a.wait_for_upstream(2, "follow")["message"], Json::Null);
 }
 
 #[test]

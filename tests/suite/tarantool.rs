@@ -3,6 +3,12 @@
 use std::fs;
 
 use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
+use crate::diff::diff_lists_the_keys_that_differ_and_never_a_write_in_flight;
+use crate::divergence::{
+    a_forked_master_refuses_a_replica_that_it_does_not_follow,
+    comparing_rows_with_tarantool_raises_no_false_alarm,
+    lycosa_finds_that_it_has_forked_from_tarantool, lycosa_finds_that_tarantool_has_forked,
+};
 use crate::examples::two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
 use crate::library::client::{
@@ -11,6 +17,15 @@ use crate::library::client::{
     the_clients_stream_keeps_a_copy_through_a_restart_of_its_server,
 };
 use crate::library::schema::a_declared_schema_works_and_declaring_it_again_writes_nothing;
+use crate::links::{
+    a_lost_connection_to_a_live_tarantool_is_made_anew, a_new_link_replaces_a_dead_duplicate,
+    unequal_timeouts_cause_no_endless_reconnects_with_tarantool,
+};
+use crate::membership::{
+    a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_again,
+    nodes_that_start_far_apart_form_one_replica_set,
+};
+use crate::rejoin::a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing;
 use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
 use crate::support::server::{Program, uris};
@@ -64,6 +79,17 @@ with_both_releases!(
     tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone,
     two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change,
     a_lua_function_runs_once_and_what_it_pushes_is_not_its_result,
+    diff_lists_the_keys_that_differ_and_never_a_write_in_flight,
+    a_forked_master_refuses_a_replica_that_it_does_not_follow,
+    comparing_rows_with_tarantool_raises_no_false_alarm,
+    lycosa_finds_that_it_has_forked_from_tarantool,
+    lycosa_finds_that_tarantool_has_forked,
+    a_lost_connection_to_a_live_tarantool_is_made_anew,
+    a_new_link_replaces_a_dead_duplicate,
+    unequal_timeouts_cause_no_endless_reconnects_with_tarantool,
+    a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_again,
+    nodes_that_start_far_apart_form_one_replica_set,
+    a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing,
 );
 
 fn lycosa_follows_tarantool_without_an_id_and_later_registers(tarantool: Program) {

@@ -1,6 +1,7 @@
-//! One connection of a link, from the greeting to its failure.
+//! A subscription that has been accepted: taking its rows, comparing those that are held already,
+//! and acknowledging.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -8,20 +9,21 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore, watch};
 
-use super::{Upstream, join};
-use crate::actors::manager::{
-    Clearance, Identified, LinkChanged, LinkSubscribed, RegisterAnswered,
-};
-use crate::actors::store::{Apply, Feed, PeerHolds};
-use crate::actors::{Core, now, stopping};
+use super::attempt::Attempt;
+use crate::actors::checkpointer::blocking;
+use crate::actors::manager::LinkChanged;
+use crate::actors::store::{Apply, Feed};
+use crate::actors::{now, stopping};
 use crate::client::{Connection, Inbox, Outbox, Remote};
-use crate::config::Address;
-use crate::proto::replication::{Position, Subscribe, Subscribed, heartbeat_number};
-use crate::proto::{Code, Error, Kind, Lsn, ReplicaId, Row, SyncId, Timestamp, Vclock, Version};
-use crate::replication::enrolment::{Approach, Registrar};
+use crate::proto::replication::{Ballot, Position, heartbeat_number};
+use crate::proto::{
+    Code, Error, Kind, Lsn, ReplicaId, Row, RowRef, Stamp, SyncId, Timestamp, Vclock,
+};
 use crate::replication::inflow::Inflow;
-use crate::replication::links::{Failure, LinkId, LinkState, Peer};
+use crate::replication::links::{Failure, LinkState};
+use crate::replication::probes::{Probes, Sifted};
 use crate::storage::Dialect;
+use crate::storage::files::{Cursor, WalPosition};
 
 /// The bytes of rows that one link may have between its socket and the WAL. A larger transaction
 /// goes through alone.
@@ -35,118 +37,62 @@ pub fn stale_subscription() -> Failure {
     Code::LOADING.error("subscribing again, for rows that this node has lost").into()
 }
 
-#[derive(Clone)]
-pub struct Attempt {
-    pub core: Core,
-    pub link: LinkId,
-    pub address: Address,
-    pub upstream: watch::Sender<Upstream>,
+/// A row that was asked for again may be in no log. The link counts as caught up without it after this
+/// many heartbeats, and still compares it should it come.
+const HEARTBEATS_FOR_PROBES: u32 = 3;
+
+/// Where a subscription starts.
+pub struct Footing {
+    pub held: WalPosition,
+    pub own: Option<ReplicaId>,
+    pub offered: Vclock,
+    pub probes: Probes,
+    /// Of the master's rows, to be looked up in this node's log.
+    pub unchecked: Vec<Stamp>,
+    /// See [`Clearance::unsettled`](crate::actors::manager::Clearance::unsettled).
+    pub unsettled: Option<watch::Receiver<()>>,
+    pub dialect: Dialect,
+    pub is_lycosa: bool,
 }
 
-impl Attempt {
-    pub async fn run(self) -> Result<Infallible, Failure> {
-        let Self { core, link, address, .. } = &self;
-        let mut client = Remote::greeted(address, core.config().patience()).await?;
-        let (uuid, version) = (client.greeting.instance, client.greeting.version);
-        let ballot = client.ballot().await?;
-        let peer = Peer { uuid, is_own: uuid == core.instance, is_empty: !ballot.is_booted };
-        let is_writable = !ballot.is_read_only && !ballot.is_configured_read_only;
-        let registrar = Registrar {
-            uuid,
-            is_writable,
-            lists_this_node: ballot.members.contains(&core.instance),
-        };
-        let Some(Clearance { replicaset, approach, unsettled }) = core
-            .manager
-            .send(Identified { link: *link, peer, registrar })
-            .await
-            .map_err(|_| stopping())?
-        else {
-            // The manager is closing this link.
-            return std::future::pending().await;
-        };
-        client.log_in(address).await?;
-        match approach {
-            Approach::Register => self.register(&mut client).await?,
-            Approach::Wait => {
-                return Err(Code::LOADING
-                    .error("waiting for a writable member to register this node")
-                    .into());
-            }
-            Approach::Member | Approach::Anonymous => {}
-        }
-        let is_anonymous = approach == Approach::Anonymous;
-
-        // This node's own id is never filtered out: whether it has lost rows, only the peer can tell.
-        let (instance, vclock) = (core.instance, core.position().vclock);
-        let request = Subscribe {
-            replicaset: Some(replicaset),
-            instance,
-            vclock,
-            version: Version::OURS,
-            filter: Vec::new(),
-            is_anonymous,
-        };
-        let Subscribed { master, replicaset: theirs, vclock: offered, .. } =
-            Subscribed::decode(&client.request(|out| request.encode(out)).await?)?;
-        if let Some(theirs) = theirs.filter(|theirs| *theirs != replicaset) {
-            return Err(Error::other_replicaset(replicaset, theirs).into());
-        }
-        // A member's position turns its master read-only. Nobody heeds an anonymous replica's.
-        if is_anonymous
-            && master != ReplicaId::LOCAL
-            && request.vclock.get(master) > offered.get(master)
-        {
-            let error = Code::PROTOCOL.error(format!(
-                "The nodes have diverged: this replica has the master's rows up to LSN {}, and the master only to {}; \
-                 unless the master gets them back before it writes, start this replica afresh",
-                request.vclock.get(master),
-                offered.get(master)
-            ));
-            return Err(if is_writable { Failure::Row(error) } else { Failure::Link(error) });
-        }
-        core.store.do_send(PeerHolds { peer: uuid, vclock: offered.clone() });
-        core.manager.do_send(LinkSubscribed { link: *link, peer_id: master });
-        self.upstream
-            .send_replace(Upstream { offered: Some(offered.clone()), ..Upstream::default() });
-
-        let (feed, outcomes) = Feed::new();
-        let subscription = Subscription {
-            attempt: &self,
-            offered,
-            dialect: version.into(),
-            feed,
-            credits: Arc::new(Semaphore::new(CREDIT)),
-            heartbeat: Notify::new(),
-            is_settled: Cell::new(unsettled.is_none()),
-            heartbeat_number: Cell::new(None),
-            phase: Cell::new(Phase::Subscribed),
-        };
-        let Connection { inbox, outbox } = &mut client.connection;
-        let failure = tokio::select! {
-            Err(failure) = subscription.receive(inbox) => failure,
-            Err(failure) = subscription.await_settling(unsettled) => failure,
-            Err(failure) = subscription.acknowledge(outbox, outcomes.clone()) => failure,
-        };
-        // The next attempt must start from what this one has delivered, and a row that the Store
-        // refused explains more than the broken connection that may have followed.
-        _ = subscription.credits.acquire_many(CREDIT as u32).await;
-        Err(outcomes.borrow().clone().err().unwrap_or(failure))
-    }
-
-    async fn register(&self, remote: &mut Remote) -> Result<(), Error> {
-        let core = &self.core;
-        let outcome = join::register(remote, core.instance, core.position().vclock).await;
-        let has_id = match outcome.as_ref().map_err(|error| error.code) {
-            Ok(()) | Err(Code::REPLICA_NOT_ANON) => true,
-            Err(Code::READONLY | Code::ACCESS_DENIED | Code::REPLICA_MAX | Code::UNSUPPORTED) => {
-                false
-            }
-            Err(_) => return outcome,
-        };
-        core.manager.do_send(RegisterAnswered { has_id });
-        outcome
-    }
+pub async fn follow(
+    attempt: &Attempt,
+    footing: Footing,
+    Connection { inbox, outbox }: &mut Connection,
+) -> Result<Infallible, Failure> {
+    let Footing { held, own, offered, probes, unchecked, unsettled, dialect, is_lycosa } = footing;
+    let (feed, outcomes) = Feed::new();
+    let subscription = Subscription {
+        attempt,
+        held,
+        own,
+        offered,
+        dialect,
+        is_lycosa,
+        feed,
+        credits: Arc::new(Semaphore::new(CREDIT)),
+        probes: RefCell::new(probes),
+        unchecked: RefCell::new(unchecked),
+        has_unchecked: Notify::new(),
+        heartbeat: Notify::new(),
+        heartbeats: Cell::new(0),
+        is_settled: Cell::new(unsettled.is_none()),
+        heartbeat_number: Cell::new(None),
+        phase: Cell::new(Phase::Subscribed),
+    };
+    let failure = tokio::select! {
+        Err(failure) = subscription.receive(inbox) => failure,
+        Err(failure) = subscription.look_up() => failure,
+        Err(failure) = subscription.await_settling(own.zip(unsettled)) => failure,
+        Err(failure) = subscription.acknowledge(outbox, outcomes.clone()) => failure,
+    };
+    // The next attempt must start from what this one has delivered, and a row that the Store
+    // refused explains more than the broken connection that may have followed.
+    _ = subscription.credits.acquire_many(CREDIT as u32).await;
+    let failure = outcomes.borrow().clone().err().unwrap_or(failure);
+    // A fork explains more still, and the next attempt may no longer be able to see it.
+    subscription.check_unchecked().await?;
+    Err(failure)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -159,11 +105,19 @@ enum Phase {
 
 struct Subscription<'a> {
     attempt: &'a Attempt,
+    held: WalPosition,
+    own: Option<ReplicaId>,
     offered: Vclock,
     dialect: Dialect,
+    is_lycosa: bool,
     feed: Feed,
     credits: Arc<Semaphore>,
+    probes: RefCell<Probes>,
+    /// At most two for each origin. One leaves only after its check.
+    unchecked: RefCell<Vec<Stamp>>,
+    has_unchecked: Notify,
     heartbeat: Notify,
+    heartbeats: Cell<u32>,
     /// The peer will get no more of this node's rows from before its restart.
     is_settled: Cell<bool>,
     heartbeat_number: Cell<Option<u64>>,
@@ -195,8 +149,34 @@ impl Subscription<'_> {
                 });
             }
             decoded?;
-            inbox.fill(core.config().patience()).await?;
+            self.fill(inbox).await?;
         }
+    }
+
+    /// Tarantool cannot be told how often to send heartbeats, and 2.6 sends none while it searches its
+    /// log. So when it is silent it is asked on the side, and a link that withholds nothing is kept.
+    async fn fill(&self, inbox: &mut Inbox) -> Result<(), Error> {
+        let Attempt { core, lessons, .. } = self.attempt;
+        let mut excuses = lessons.excuses();
+        loop {
+            let silence = match inbox.fill(core.config().patience()).await {
+                Err(silence) if silence.code == Code::TIMEOUT && !self.is_lycosa => silence,
+                filled => return filled,
+            };
+            let mut held = core.position().vclock;
+            self.own.into_iter().for_each(|own| held.set(own, Lsn::MAX));
+            match self.ballot().await {
+                Ok(ballot) if held.covers(&ballot.vclock) && self.phase.get() == Phase::Follow => {}
+                Ok(_) if excuses > 0 => excuses -= 1,
+                // Its rows may have come during the asking.
+                _ => return inbox.fill(core.config().replication_timeout).await.or(Err(silence)),
+            }
+        }
+    }
+
+    async fn ballot(&self) -> Result<Ballot, Error> {
+        let Attempt { core, address, .. } = self.attempt;
+        Remote::greeted(address, core.config().patience()).await?.ballot().await
     }
 
     fn decode(
@@ -205,21 +185,79 @@ impl Subscription<'_> {
         inflow: &mut Inflow,
         sent_at: &mut Option<Timestamp>,
     ) -> Result<(), Failure> {
+        let mut probes = self.probes.borrow_mut();
         let visited = inbox.visit_buffered(|row| {
-            *sent_at = row.header.timestamp.or(*sent_at);
-            match (row.header.kind, row.header.lsn) {
-                (Kind::OK, Lsn(0)) => self.note_heartbeat(&row.into())?,
-                // Tarantool 3 announces its election state, in which this node takes no part.
-                (Kind::RAFT, Lsn(0)) => {}
-                _ => inflow.push(row).map_err(Failure::Row)?,
+            match probes.sift(row) {
+                Sifted::Fresh => {
+                    *sent_at = row.header.timestamp.or(*sent_at);
+                    self.take(row, inflow)?
+                }
+                Sifted::Probe(theirs) => self.compare(theirs)?,
+                Sifted::Sample(theirs) if self.unchecked.borrow().is_empty() => {
+                    self.compare(theirs)?
+                }
+                Sifted::Sample(_) | Sifted::Repeat => {}
             }
             Ok(ControlFlow::<()>::Continue(()))
         });
         visited.map(drop)
     }
 
+    #[inline]
+    fn take(&self, row: RowRef, inflow: &mut Inflow) -> Result<(), Failure> {
+        match (row.header.kind, row.header.lsn) {
+            (Kind::OK, Lsn(0)) => Ok(self.note_heartbeat(&row.into())?),
+            // Tarantool 3 announces its election state, in which this node takes no part.
+            (Kind::RAFT, Lsn(0)) => Ok(()),
+            _ => inflow.push(row).map_err(Failure::Row),
+        }
+    }
+
+    /// A row that later ones could follow is this node's last, and so is compared at once.
+    fn compare(&self, theirs: Stamp) -> Result<(), Error> {
+        match self.held.stamps.at(theirs.origin, theirs.lsn) {
+            Some(ours) => ours.check(&theirs)?,
+            None => self.unchecked.borrow_mut().push(theirs),
+        }
+        self.has_unchecked.notify_one();
+        Ok(())
+    }
+
+    /// Beside the stream, since a search of the log may outlast the master's patience.
+    async fn look_up(&self) -> Result<Infallible, Failure> {
+        loop {
+            self.check_unchecked().await?;
+            self.heartbeat.notify_one();
+            self.has_unchecked.notified().await;
+        }
+    }
+
+    async fn check_unchecked(&self) -> Result<(), Error> {
+        let first = || self.unchecked.borrow().first().copied();
+        while let Some(theirs) = first() {
+            let ours = blocking(&self.attempt.core, move |core| match &core.directory {
+                Some(directory) => Cursor::stamp_of(
+                    directory.clone(),
+                    (theirs.origin, theirs.lsn),
+                    &core.position(),
+                ),
+                None => Ok(None),
+            });
+            ours.await?.iter().try_for_each(|ours| ours.check(&theirs))?;
+            self.unchecked.borrow_mut().remove(0);
+        }
+        Ok(())
+    }
+
+    fn is_compared(&self) -> bool {
+        let is_awaiting =
+            self.probes.borrow().is_awaiting() && self.heartbeats.get() < HEARTBEATS_FOR_PROBES;
+        !is_awaiting && self.unchecked.borrow().is_empty()
+    }
+
     fn note_heartbeat(&self, row: &Row) -> Result<(), Error> {
         self.heartbeat_number.set(heartbeat_number(row)?.or(self.heartbeat_number.get()));
+        self.heartbeats.set(self.heartbeats.get().saturating_add(1));
         self.heartbeat.notify_one();
         Ok(())
     }
@@ -247,15 +285,17 @@ impl Subscription<'_> {
                 .borrow()
                 .lag
                 .is_some_and(|lag| lag <= config.replication_sync_lag);
-            if has_news {
-                self.enter(if is_recent && self.is_settled.get() && vclock.covers(&self.offered) {
-                    Phase::Follow
-                } else {
-                    Phase::Sync
-                });
+            // A link that is about to be found diverged must not seem to work first.
+            if has_news && self.is_compared() {
+                let is_level = is_recent && self.is_settled.get() && vclock.covers(&self.offered);
+                self.enter(if is_level { Phase::Follow } else { Phase::Sync });
             }
-            Position { vclock, timestamp, vclock_sync: self.heartbeat_number.get() }
-                .encode(SyncId(0), &mut outbox.buffer);
+            Position {
+                timestamp,
+                vclock_sync: self.heartbeat_number.get(),
+                ..Position::at(vclock)
+            }
+            .encode(SyncId(0), &mut outbox.buffer);
             outbox.flush(config.patience()).await?;
         }
     }
@@ -267,13 +307,12 @@ impl Subscription<'_> {
         unsettled: Option<(ReplicaId, watch::Receiver<()>)>,
     ) -> Result<(), Failure> {
         let Some((own, mut resubscribed)) = unsettled else { return Ok(()) };
-        let Attempt { core, address, .. } = self.attempt;
+        let core = &self.attempt.core;
         let stays_quiet = async {
             for _ in 0..QUIET_BALLOTS {
                 tokio::time::sleep(core.config().replication_timeout.min(Duration::from_secs(1)))
                     .await;
-                let ballot =
-                    Remote::greeted(address, core.config().patience()).await?.ballot().await?;
+                let ballot = self.ballot().await?;
                 if ballot.vclock.get(own)
                     > self.offered.get(own).max(core.position().vclock.get(own))
                 {
@@ -294,6 +333,7 @@ impl Subscription<'_> {
     fn enter(&self, phase: Phase) {
         if phase > self.phase.get() {
             self.phase.set(phase);
+            self.attempt.upstream.send_modify(|upstream| upstream.is_compared = true);
             let state = if phase == Phase::Follow { LinkState::Follow } else { LinkState::Sync };
             self.attempt.core.manager.do_send(LinkChanged { link: self.attempt.link, state });
         }

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use tracing::info;
 
+use crate::actors::Core;
 use crate::client::{Connection, Inbox, Remote};
 use crate::config::Address;
 use crate::proto::replication::{Attach, Join, Position};
-use crate::proto::{Code, Error, InstanceUuid, Kind, Result, RowRef, Vclock};
+use crate::proto::{Code, Error, Kind, Result, RowRef, Stamps, Vclock};
 use crate::replication::inflow::Inflow;
 use crate::storage::{Database, Dialect, Loader, OnConflict, Selection, Visibility};
 
@@ -22,6 +23,8 @@ pub struct Joined {
     pub database: Database,
     /// The replica set knew this UUID before, so its members may hold rows of this node's id.
     pub was_member: bool,
+    /// The master's, when the join began.
+    pub stamps: Stamps,
 }
 
 pub enum JoinFailure {
@@ -37,52 +40,67 @@ impl From<Error> for JoinFailure {
     }
 }
 
+impl JoinFailure {
+    pub fn into_error(self) -> Error {
+        let (Self::Link(error) | Self::Data(error)) = self;
+        error
+    }
+}
+
+/// Fetches all the data from `address`, and unless `is_anonymous` an id.
+pub async fn join(
+    core: &Core,
+    address: &Address,
+    is_anonymous: bool,
+) -> Result<Joined, JoinFailure> {
+    let config = core.config();
+    if !is_anonymous {
+        return join_as_member(address, Join::by(core.instance, config.instance_name.clone()))
+            .await;
+    }
+    let request = Attach::Fetch(Join::by(core.instance, None));
+    let (_, database, _) =
+        load(address, request, Selection::of(&config.replication_spaces)).await?;
+    Ok(Joined { stamps: database.stamps().clone(), database, was_member: false })
+}
+
 /// The first stage of a join, which is all of an anonymous replica's. Also returns the position in its last row.
-async fn load(
+pub async fn load(
     address: &Address,
     request: Attach,
     selection: Selection,
 ) -> Result<(Remote, Database, Vclock), JoinFailure> {
     let mut remote = Remote::logged_in(address, PATIENCE).await?;
-    let start = Position::decode(&remote.request(|out| request.encode(out)).await?)?.vclock;
+    let Position { vclock: start, stamps, .. } =
+        Position::decode(&remote.request(|out| request.encode(out)).await?)?;
     info!(vclock = %start, "joining {address}");
     let mut loader = Loader::selecting(selection);
     let end = stage(&mut remote.connection.inbox, |row| loader.add_row(row)).await?;
-    Ok((remote, loader.finish(request.instance(), start).map_err(JoinFailure::Data)?, end))
+    let mut database = loader.finish(request.instance(), start).map_err(JoinFailure::Data)?;
+    database.set_stamps(&stamps.unwrap_or_default());
+    Ok((remote, database, end))
 }
 
-pub async fn fetch(
-    address: &Address,
-    instance: InstanceUuid,
-    selection: Selection,
-) -> Result<Joined, JoinFailure> {
-    let (_, database, _) = load(address, Attach::Fetch(instance), selection).await?;
-    Ok(Joined { database, was_member: false })
-}
-
-/// Asks for an id. The rows that come with it are dropped, and fetched by the subscription that
+/// Asks for an id or a name. The rows that come with it are dropped, and fetched by the subscription that
 /// follows: Tarantool 2.6 would leave out those that this node has not had yet.
-pub async fn register(remote: &mut Remote, instance: InstanceUuid, vclock: Vclock) -> Result<()> {
+pub async fn register(remote: &mut Remote, join: Join, vclock: Vclock) -> Result<()> {
     let Connection { inbox, outbox } = &mut remote.connection;
-    Attach::Register(Join { instance, name: None }, vclock).encode(&mut outbox.buffer);
+    Attach::Register(join, vclock).encode(&mut outbox.buffer);
     outbox.flush(PATIENCE).await?;
-    stage(inbox, |_| Ok(()))
-        .await
-        .map(drop)
-        .map_err(|(JoinFailure::Link(error) | JoinFailure::Data(error))| error)
+    stage(inbox, |_| Ok(())).await.map(drop).map_err(JoinFailure::into_error)
 }
 
-pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, JoinFailure> {
-    let request = Attach::Join(Join { instance, name: None });
+async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFailure> {
     let (mut remote, mut database, registered) =
-        load(address, request, Selection::default()).await?;
+        load(address, Attach::Join(join), Selection::default()).await?;
+    let stamps = database.stamps().clone();
     let (inbox, dialect) = (&mut remote.connection.inbox, Dialect::from(remote.greeting.version));
     let was_member = database.own_id(Visibility::Latest).is_some();
 
     let mut inflow = Inflow::default();
     stage(inbox, |row| {
         inflow.push(row)?;
-        database.replicate(&inflow.take(), dialect, OnConflict::Stop)?;
+        database.replicate(&inflow.take(), dialect, OnConflict::default())?;
         database.settle();
         Ok(())
     })
@@ -96,7 +114,7 @@ pub async fn join(address: &Address, instance: InstanceUuid) -> Result<Joined, J
             .error("the master ended the join without registering this node")
             .into());
     }
-    Ok(Joined { database, was_member })
+    Ok(Joined { database, was_member, stamps })
 }
 
 /// Takes rows up to the OK that ends the stage, and returns the position in it.

@@ -1,8 +1,10 @@
 //! An Applier: one upstream link. It connects, subscribes, decodes whole transactions into batches
 //! for the Store, and after a failure tries again.
 
+mod attempt;
 mod follow;
 pub mod join;
+pub mod rejoin;
 
 use std::time::{Duration, Instant};
 
@@ -10,11 +12,15 @@ use actix::prelude::*;
 use tokio::sync::watch;
 
 use super::manager::LinkChanged;
+use super::slot::Slot;
 use super::{Core, Vital};
 use crate::config::Address;
 use crate::proto::{Code, Lsn, ReplicaId, Vclock};
 use crate::replication::links::{Failure, LinkId, LinkState};
-use follow::Attempt;
+use attempt::{Attempt, Lessons};
+
+/// A diverged link is tried this many times less often: each try may cost the peer a search of its log.
+const DIVERGED_PAUSES: u32 = 5;
 
 /// What changes with every batch. It is published, not sent, as it matters only when asked for.
 #[derive(Debug, Clone)]
@@ -24,11 +30,13 @@ pub struct Upstream {
     pub lag: Option<Duration>,
     /// The peer's position when the current subscription began.
     pub offered: Option<Vclock>,
+    /// Its rows have been compared with this node's.
+    is_compared: bool,
 }
 
 impl Default for Upstream {
     fn default() -> Self {
-        Self { heard: Instant::now(), lag: None, offered: None }
+        Self { heard: Instant::now(), lag: None, offered: None, is_compared: false }
     }
 }
 
@@ -65,7 +73,7 @@ pub struct CloseLink;
 pub struct Applier {
     attempt: Attempt,
     /// The attempt in progress, or the timer before the next.
-    running: SpawnHandle,
+    running: Slot,
     /// `None` during an attempt.
     failed_at: Option<Instant>,
     vital: Vital,
@@ -80,8 +88,8 @@ impl Applier {
     ) -> Self {
         let vital = Vital::new("Applier", &core);
         Self {
-            attempt: Attempt { core, link, address, upstream },
-            running: SpawnHandle::default(),
+            attempt: Attempt { core, link, address, upstream, lessons: Lessons::default() },
+            running: Slot::default(),
             failed_at: None,
             vital,
         }
@@ -89,18 +97,23 @@ impl Applier {
 
     fn connect(&mut self, ctx: &mut Context<Self>) {
         self.failed_at = None;
-        let attempt = self.attempt.clone().run().into_actor(self);
-        self.running =
-            ctx.spawn(attempt.map(|Err(failure), applier, ctx| applier.failed(failure, ctx)));
+        self.running.run(ctx, self.attempt.clone().run(), |applier, Err(failure), ctx| {
+            applier.failed(failure, ctx)
+        });
     }
 
     fn failed(&mut self, failure: Failure, ctx: &mut Context<Self>) {
-        let Attempt { core, link, upstream, .. } = &self.attempt;
+        let Attempt { core, link, upstream, lessons, .. } = &mut self.attempt;
         upstream.send_modify(|upstream| upstream.offered = None);
         self.failed_at = Some(Instant::now());
-        let state = LinkState::from(failure);
-        if !matches!(state, LinkState::Stopped(_)) {
-            self.running = ctx.run_later(core.config().replication_timeout, Self::connect);
+        let (state, pause) = (LinkState::from(failure), core.config().replication_timeout);
+        lessons.learn(&state, upstream.borrow().is_compared);
+        match state {
+            LinkState::Stopped(_) => self.running.cancel(),
+            LinkState::Diverged(_) => {
+                self.running.after(ctx, pause * DIVERGED_PAUSES, Self::connect)
+            }
+            _ => self.running.after(ctx, pause, Self::connect),
         }
         core.manager.do_send(LinkChanged { link: *link, state });
     }
@@ -135,7 +148,6 @@ impl Handler<FetchOwnRows> for Applier {
             .as_ref()
             .is_some_and(|offered| offered.get(own) >= lsn);
         if self.failed_at.is_none() && !is_enough {
-            ctx.cancel_future(self.running);
             self.failed(follow::stale_subscription(), ctx);
         }
     }
@@ -145,7 +157,6 @@ impl Handler<Reconnect> for Applier {
     type Result = ();
 
     fn handle(&mut self, _: Reconnect, ctx: &mut Context<Self>) {
-        ctx.cancel_future(self.running);
         self.failed(Code::LOADING.error("subscribing again, to be registered").into(), ctx);
     }
 }
@@ -155,7 +166,6 @@ impl Handler<RetryNow> for Applier {
 
     fn handle(&mut self, RetryNow { unless_within }: RetryNow, ctx: &mut Context<Self>) {
         if self.failed_at.is_some_and(|failed_at| failed_at.elapsed() >= unless_within) {
-            ctx.cancel_future(self.running);
             self.connect(ctx);
         }
     }

@@ -6,17 +6,19 @@ use futures_util::future::join_all;
 use tracing::{info, warn};
 
 use super::{Loading, Standing, StartReplication};
-use crate::actors::Core;
-use crate::actors::applier::join::{JoinFailure, Joined, fetch, join};
+use crate::actors::applier::join::{JoinFailure, Joined, join};
 use crate::actors::checkpointer::{StartCheckpoints, blocking, write_snapshot};
 use crate::actors::store::Open;
 use crate::actors::wal_writer::OpenLog;
+use crate::actors::{Core, now};
 use crate::client::Remote;
 use crate::config::{Address, Config, Secret};
-use crate::proto::{self, Code, ReplicaId, ReplicasetUuid, Vclock};
+use crate::proto::replication::Join;
+use crate::proto::{self, Code, InstanceUuid, ReplicaId, ReplicasetUuid, Vclock};
 use crate::replication::bootstrap::{Answer, Choice, choose};
 use crate::replication::links::Quorum;
 use crate::storage::files::anonymous::{self, Mark};
+use crate::storage::files::divergences::Divergences;
 use crate::storage::files::recovery::{self, Loss, Recovered};
 use crate::storage::files::{FileError, FileKind};
 use crate::storage::{Database, Loader, Selection, Visibility};
@@ -50,6 +52,16 @@ pub enum BootError {
     )]
     OtherSelection { held: Mark, asked: Mark },
 
+    #[error(
+        "Instance name mismatch: expected {expected}, got {found}; correct or remove the option instance_name"
+    )]
+    OtherName { expected: String, found: String },
+
+    #[error(
+        "the data directory has passed to instance {0} while this node stood by; start it again"
+    )]
+    OtherOwner(InstanceUuid),
+
     #[error("an actor died while the node was loading")]
     Died(#[from] actix::MailboxError),
 }
@@ -77,25 +89,35 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
     {
         return Err(BootError::OtherReplicaset { expected, found });
     }
+    if let (Some(expected), Some(found)) =
+        (&config.instance_name, membership.name_of(core.instance))
+        && expected != found
+    {
+        return Err(BootError::OtherName { expected: expected.clone(), found: found.to_owned() });
+    }
     let is_anonymous = check_anonymity(core, &mut database, has_files)?;
     if !has_files {
         let standing = Standing { is_member: true, ..core.standing.borrow().clone() };
         report(core, "writing the first snapshot", standing);
         if let Some(directory) = &core.directory {
+            // One may be left of data that has been deleted.
+            Divergences::default().store(directory)?;
             write_snapshot(core, database.view()).await?;
             directory.forget_joiner()?;
         }
     }
     let vclock = database.vclock(Visibility::Committed).clone();
-    let wal_io = core.wal.send(OpenLog(vclock.clone())).await??;
-    let peers = membership
-        .members
-        .values()
-        .map(|member| member.uuid)
-        .filter(|uuid| *uuid != core.instance)
-        .collect();
+    let divergences = core
+        .directory
+        .as_deref()
+        .filter(|_| has_files)
+        .map(Divergences::load)
+        .transpose()?
+        .unwrap_or_default();
+    let wal_io = core.wal.send(OpenLog(vclock.clone(), database.stamps().clone())).await??;
+    let peers = membership.others(core.instance);
     let former_followers =
-        core.checkpointer.send(StartCheckpoints { peers, is_new: !has_files }).await??;
+        core.checkpointer.send(StartCheckpoints { peers, is_new: !has_files }).await?;
 
     match membership.id_of(core.instance) {
         Some(id) => {
@@ -120,6 +142,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         membership,
         quorum,
         former_followers,
+        divergences,
         wal_io,
         is_anonymous,
     });
@@ -171,19 +194,23 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
     let newest = |kind| directory.vclock_of(kind, directory.list(kind).ok()?.pop()?).ok();
     let recovering_to =
         newest(FileKind::Xlog).or_else(|| newest(FileKind::Snapshot)).unwrap_or_default();
-    report(
-        core,
-        "recovering from its files",
-        Standing { is_member: true, recovering_to, ..Standing::default() },
-    );
+    let activity = if directory.is_locked() {
+        "recovering from its files"
+    } else {
+        "standing by, until the directory's owner dies"
+    };
+    report(core, activity, Standing { is_member: true, recovering_to, ..Standing::default() });
     let config = core.config();
     let options = recovery::Options {
         force: config.force_recovery,
         has_peers: !config.replication.is_empty(),
     };
-    let Recovered { database, loss } =
-        blocking(core, move |core| recovery::recover(core.directory()?, options, &core.cancel))
-            .await?;
+    let load = if directory.is_locked() { recovery::recover } else { recovery::stand_by };
+    let Recovered { instance, database, loss } =
+        blocking(core, move |core| load(core.directory()?, options, &core.cancel)).await?;
+    if instance != core.instance {
+        return Err(BootError::OtherOwner(instance));
+    }
     // An anonymous replica has no rows of its own that a particular peer might hold.
     let quorum = Some(if config.replication_anon { Quorum::AnyPeer } else { Quorum::Configured });
     Ok(Loaded { database, quorum, loss })
@@ -191,6 +218,7 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
 
 async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
     report(core, "asking its peers", Standing::default());
+    core.directory.iter().try_for_each(|directory| directory.remember_joiner(core.instance))?;
     let (started, mut previous, mut last_reason) = (Instant::now(), None, String::new());
     loop {
         // Read anew each time: an operator may correct the list while the node waits.
@@ -230,18 +258,8 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
             Choice::Join(position) => {
                 let address = &config.replication[position];
                 report(&format!("joining {address}"));
-                core.directory
-                    .iter()
-                    .try_for_each(|directory| directory.remember_joiner(core.instance))?;
-                let joined = match config.replication_anon {
-                    true => {
-                        fetch(address, core.instance, Selection::of(&config.replication_spaces))
-                            .await
-                    }
-                    false => join(address, core.instance).await,
-                };
-                match joined {
-                    Ok(Joined { database, was_member }) => {
+                match join(core, address, config.replication_anon).await {
+                    Ok(Joined { database, was_member, .. }) => {
                         let quorum =
                             Some(if was_member { Quorum::Configured } else { Quorum::AnyPeer });
                         return Ok(Loaded { database, quorum, loss: None });
@@ -267,6 +285,9 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
 fn join_remedy(error: &proto::Error) -> &'static str {
     match error.code {
         Code::READONLY => "; no reachable member can register a new one until it is writable",
+        Code::INSTANCE_NAME_DUPLICATE => {
+            "; that member is alive, so stop it to replace it, or choose another instance_name"
+        }
         Code::CREDS_MISMATCH | Code::ACCESS_DENIED | Code::NO_SUCH_USER => {
             "; the address needs the user and password of someone with the role 'replication'"
         }
@@ -289,5 +310,12 @@ fn found(core: &Core, config: &Config) -> Database {
         );
     }
     let loader = Loader::bootstrap(replicaset, core.instance, password);
-    loader.finish(core.instance, Vclock::default()).expect("the bootstrap schema is valid")
+    let mut database =
+        loader.finish(core.instance, Vclock::default()).expect("the bootstrap schema is valid");
+    let own = database.own_id(Visibility::Latest).expect("a founder is a member");
+    let named =
+        database.register(&Join::by(core.instance, config.instance_name.clone()), &Ok(own), now());
+    named.expect("the name is valid, and nobody else has one");
+    database.settle();
+    database
 }

@@ -1,18 +1,28 @@
 //! The manager's side of the followers: admitting them, and keeping a relay for each.
 
+use std::time::{Duration, Instant};
+
 use actix::prelude::*;
 use tokio::sync::watch;
-use tracing::{debug, info, warn};
+use tracing::{debug, error, info, warn};
 
 use super::{AwaitRelays, Handover, RelayEnded, ReplicasetManager};
-use crate::actors::checkpointer::{HoldOnlyFor, SeeOff};
-use crate::actors::relay::{self, Downstream, Relay};
+use crate::actors::checkpointer::{Collect, HoldOnlyFor, SeeOff};
+use crate::actors::relay::{self, Challenge, Dismiss, Downstream, Relay, Terms};
 use crate::actors::{Thread, stopping};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
-use crate::proto::{Code, Error, InstanceUuid, Result};
+use crate::proto::{Code, Error, InstanceUuid, Result, Vclock};
 use crate::replication::admission::{self, Master};
 use crate::replication::enrolment::Enrolment;
+use crate::replication::pace::{Parting, followers_period};
+
+/// When a peer connects a second time, its first connection has this long to show that it is alive.
+const CHALLENGE_TIME: Duration = Duration::from_secs(1);
+
+/// An anonymous Tarantool replica that hangs up is remembered for this long, if they are no more than this many.
+const PARTING_MEMORY: Duration = Duration::from_secs(60);
+const MAX_PARTINGS: usize = 1024;
 
 /// A peer that has joined or subscribed since this node started.
 #[derive(Default)]
@@ -20,13 +30,32 @@ pub struct Follower {
     pub relay: Option<RelayHandle>,
     /// Why its last relay ended.
     pub error: Option<Error>,
+    pub subscribed_at: Vclock,
+    is_tarantool: bool,
+    /// When it last hung up, and after how long a silence.
+    parting: Option<(Instant, Duration)>,
+    /// A second connection, which takes over if the relay ends.
+    rival: Option<Handover>,
 }
 
 pub struct RelayHandle {
+    address: Addr<Relay>,
     /// `None` while it joins.
     pub downstream: watch::Receiver<Option<Downstream>>,
     pub is_anonymous: bool,
+    is_joining: bool,
+    started: Instant,
     _thread: Thread,
+}
+
+impl RelayHandle {
+    fn last_heard(&self) -> Instant {
+        self.downstream.borrow().as_ref().map_or(self.started, |downstream| downstream.heard)
+    }
+}
+
+fn replaced() -> Error {
+    Code::TIMEOUT.error("the peer has connected anew, and this connection was silent")
 }
 
 impl ReplicasetManager {
@@ -44,11 +73,13 @@ impl ReplicasetManager {
             .filter(|(_, follower)| follower.relay.as_ref().is_some_and(|relay| relay.is_anonymous))
     }
 
-    fn admit(&self, request: &Attach) -> Result<Thread> {
+    fn admit(&mut self, request: &Attach) -> Result<()> {
         if !self.is_running() {
             return Err(stopping());
         }
+        self.healing.check_serves(matches!(request, Attach::Subscribe(_)))?;
         let config = self.core.config();
+        let followed = self.links.iter().filter(|link| link.state.is_working());
         let master = Master {
             instance: self.core.instance,
             membership: &self.membership,
@@ -57,15 +88,79 @@ impl ReplicasetManager {
             is_partial: !config.replication_spaces.is_empty(),
             served: &self.served(),
             anonymous_count: self.anonymous_followers().count(),
+            followed: &followed.filter_map(|link| link.peer).collect::<Vec<_>>(),
         };
         admission::admit(&master, request)?;
-        Ok(Thread::start("relay")?)
+        let Attach::Subscribe(request) = request else { return Ok(()) };
+        let Some(known) = self.divergences.from(request.instance, &request.vclock) else {
+            return Ok(());
+        };
+        let follower = self.followers.entry(request.instance).or_default();
+        follower.subscribed_at = request.vclock.clone();
+        Err(follower.error.insert(known.into()).clone())
+    }
+
+    fn refuse(&self, Handover { socket, input, address, attached }: Handover, error: Error) {
+        // It will ask again and again, and its own log says why it is refused.
+        debug!(peer = %attached.request.instance(), %address, "refused a replica: {error}");
+        let (Ok(socket), patience) = (socket.attach(), self.core.config().patience()) else {
+            return;
+        };
+        actix_rt::spawn(async move {
+            relay::refuse(Connection::new(socket, input), &attached, error, patience).await
+        });
+    }
+
+    pub(super) fn dismiss(&self, peer: InstanceUuid, reason: Error) {
+        if let Some(relay) = self.followers.get(&peer).and_then(|follower| follower.relay.as_ref())
+        {
+            relay.address.do_send(Dismiss(reason));
+        }
+    }
+
+    /// For a peer that has a relay. A join cannot be challenged, so it always gives way.
+    fn contest(&mut self, handover: Handover, ctx: &mut Context<Self>) {
+        let peer = handover.attached.request.instance();
+        let Some(Follower { relay: Some(relay), rival, .. }) = self.followers.get_mut(&peer) else {
+            return;
+        };
+        match rival.replace(handover) {
+            Some(earlier) => self.refuse(earlier, admission::duplicate()),
+            None if relay.is_joining => relay.address.do_send(Dismiss(replaced())),
+            None => {
+                relay.address.do_send(Challenge);
+                let challenged = Instant::now();
+                ctx.run_later(CHALLENGE_TIME, move |manager, _| {
+                    manager.settle_contest(peer, challenged)
+                });
+            }
+        }
+    }
+
+    fn settle_contest(&mut self, peer: InstanceUuid, challenged: Instant) {
+        let Some(Follower { relay: Some(relay), rival, .. }) = self.followers.get_mut(&peer) else {
+            return;
+        };
+        if relay.started > challenged {
+            return;
+        }
+        match rival.take_if(|_| relay.last_heard() > challenged) {
+            Some(duplicate) => self.refuse(duplicate, admission::duplicate()),
+            None => relay.address.do_send(Dismiss(replaced())),
+        }
     }
 
     /// A peer counts for as long as it is a member or is being served.
     pub(super) fn forget_departed_followers(&mut self) {
-        self.followers.retain(|peer, follower| {
+        let is_present = |peer: &InstanceUuid, follower: &Follower| {
             follower.relay.is_some() || self.membership.id_of(*peer).is_some()
+        };
+        let mut partings = 0;
+        self.followers.retain(|peer, follower| {
+            let is_expected = follower.is_tarantool
+                && follower.parting.is_some_and(|(at, _)| at.elapsed() < PARTING_MEMORY);
+            partings += usize::from(is_expected);
+            is_present(peer, follower) || is_expected && partings <= MAX_PARTINGS
         });
         let members = self.membership.members.values().map(|member| member.uuid);
         self.core.checkpointer.do_send(HoldOnlyFor(members.chain(self.served()).collect()));
@@ -73,7 +168,7 @@ impl ReplicasetManager {
 
     fn report_if_relays_ended(&mut self) {
         if self.served().is_empty() {
-            self.awaiting_relays.take().into_iter().for_each(|reply| _ = reply.send(()));
+            self.awaiting_relays.take().into_iter().for_each(|reply| _ = reply.send(Ok(())));
         }
     }
 }
@@ -81,28 +176,26 @@ impl ReplicasetManager {
 impl Handler<Handover> for ReplicasetManager {
     type Result = ();
 
-    fn handle(&mut self, handover: Handover, _: &mut Context<Self>) {
-        let (peer, address) = (handover.attached.request.instance(), &handover.address);
-        let thread = match self.admit(&handover.attached.request) {
+    fn handle(&mut self, handover: Handover, ctx: &mut Context<Self>) {
+        let (request, address) = (&handover.attached.request, &handover.address);
+        let peer = request.instance();
+        if let Err(error) = self.admit(request) {
+            return self.refuse(handover, error);
+        }
+        if self.followers.get(&peer).is_some_and(|follower| follower.relay.is_some()) {
+            return self.contest(handover, ctx);
+        }
+        let thread = match Thread::start("relay") {
             Ok(thread) => thread,
-            Err(error) => {
-                // It will ask again and again, and its own log says why it is refused.
-                debug!(%peer, %address, "refused a replica: {error}");
-                let (Handover { socket, input, attached, .. }, patience) =
-                    (handover, self.core.config().patience());
-                let Ok(socket) = socket.attach() else { return };
-                actix_rt::spawn(async move {
-                    relay::refuse(Connection::new(socket, input), &attached, error, patience).await
-                });
-                return;
-            }
+            Err(error) => return self.refuse(handover, error.into()),
         };
-        self.note_request(&handover.attached.request, handover.attached.is_believed());
+        self.note_request(request, handover.attached.is_believed());
         let follower = self.followers.entry(peer).or_default();
-        let is_retrying_gap =
-            follower.error.as_ref().is_some_and(|error| error.code == Code::XLOG_GAP);
-        follower.error.take_if(|_| !is_retrying_gap);
-        match &handover.attached.request {
+        let is_lasting = |error: &Error| matches!(error.code, Code::XLOG_GAP | Code::SPLIT_BRAIN);
+        let is_retrying = matches!(request, Attach::Subscribe(_))
+            && follower.error.as_ref().is_some_and(is_lasting);
+        follower.error.take_if(|_| !is_retrying);
+        match request {
             Attach::Join(_) => info!(%peer, %address, "a replica is joining"),
             Attach::Fetch(_) => info!(%peer, %address, "an anonymous replica is fetching the data"),
             Attach::Register(..) => {}
@@ -110,21 +203,35 @@ impl Handler<Handover> for ReplicasetManager {
             Attach::Subscribe(request) if request.is_anonymous => {
                 debug!(%peer, %address, "an anonymous replica subscribed")
             }
-            // It comes back every second until the gap is closed, and the gap is logged once.
-            Attach::Subscribe(_) if is_retrying_gap => {}
+            // It comes back every second until the cause is gone, and that is logged once.
+            Attach::Subscribe(_) if is_retrying => {}
             Attach::Subscribe(request) => {
                 info!(%peer, %address, vclock = %request.vclock, "a replica subscribed")
             }
         }
-        let (is_anonymous, (sender, downstream)) =
-            (handover.attached.request.is_anonymous(), watch::channel(None));
-        thread.start_actor(Relay::new(
-            self.core.clone(),
-            handover,
-            self.membership.clone(),
-            sender,
-        ));
-        follower.relay = Some(RelayHandle { downstream, is_anonymous, _thread: thread });
+        let (is_anonymous, mut is_joining, mut period) =
+            (request.is_anonymous(), true, Duration::MAX);
+        if let Attach::Subscribe(request) = request {
+            let parting = follower
+                .parting
+                .take()
+                .map(|(at, silence)| Parting { silence, pause: at.elapsed() });
+            (is_joining, period) = (false, followers_period(request, parting));
+            (follower.is_tarantool, follower.subscribed_at) =
+                (request.extras.is_none(), request.vclock.clone());
+        }
+        let ((sender, downstream), started) = (watch::channel(None), Instant::now());
+        let (membership, accepted) = (self.membership.clone(), self.divergences.accepted().clone());
+        let terms = Terms { membership, accepted, period, downstream: sender };
+        let address = thread.start_actor(Relay::new(self.core.clone(), handover, terms));
+        follower.relay = Some(RelayHandle {
+            address,
+            downstream,
+            is_anonymous,
+            is_joining,
+            started,
+            _thread: thread,
+        });
     }
 }
 
@@ -132,22 +239,37 @@ impl Handler<RelayEnded> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, RelayEnded { peer, outcome }: RelayEnded, ctx: &mut Context<Self>) {
-        let follower = self.followers.entry(peer).or_default();
-        let was_anonymous = follower.relay.take().is_some_and(|relay| relay.is_anonymous);
-        if was_anonymous {
+        let Some(follower) = self.followers.get_mut(&peer) else { return };
+        let Some(relay) = follower.relay.take() else { return };
+        let (error, rival) = (outcome.as_ref().err().cloned(), follower.rival.take());
+        let is_news = std::mem::replace(&mut follower.error, error.clone()) != error;
+        let has_hung_up = |error: &Error| matches!(error.code, Code::NO_CONNECTION | Code::SYSTEM);
+        if error.as_ref().is_some_and(has_hung_up) && !relay.is_joining {
+            follower.parting = Some((Instant::now(), relay.last_heard().elapsed()));
+        }
+        if let Some(error) = error.as_ref().filter(|_| follower.is_tarantool) {
+            self.note_fork_with_tarantool(peer, error);
+        }
+        if relay.is_anonymous {
             self.core.checkpointer.do_send(SeeOff(peer));
         }
-        let previous = std::mem::replace(&mut follower.error, outcome.as_ref().err().cloned());
-        match outcome {
-            Ok(Some(handover)) => self.handle(*handover, ctx),
-            Err(error) if was_anonymous => {
+        // The ballot may promise xlogs that have been deleted by hand.
+        if error.as_ref().is_some_and(|error| error.code == Code::XLOG_GAP) {
+            self.core.checkpointer.do_send(Collect);
+        }
+        match error {
+            Some(error) if relay.is_anonymous => {
                 debug!(%peer, "an anonymous replica's relay ended: {error}")
             }
-            Err(error) if previous.as_ref() != Some(&error) => {
-                warn!(%peer, "a relay ended: {error}")
+            Some(error) if is_news && error.code == Code::SPLIT_BRAIN => {
+                error!(%peer, "not serving a replica: {error}")
             }
+            Some(error) if is_news => warn!(%peer, "a relay ended: {error}"),
             _ => {}
         }
+        drop(relay);
+        let sequel = outcome.ok().flatten().map(|handover| *handover);
+        sequel.into_iter().chain(rival).for_each(|handover| self.handle(handover, ctx));
         self.forget_departed_followers();
         self.report_if_relays_ended();
     }

@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::downstream::Follower;
-use super::{Phase, ReplicasetManager};
+use super::{Phase, ReplicasetManager, Retained};
 use crate::actors::store::StoreStatus;
-use crate::proto::{Error, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Vclock, Version};
+use crate::proto::{
+    Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Vclock, Version,
+};
 use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{Link, LinkState};
+use crate::storage::files::conflicts;
 use crate::storage::slab_memory;
 
 #[derive(Serialize)]
@@ -38,9 +41,10 @@ pub struct Info {
     /// The links that `replication` cannot show, as their peer's id is unknown. Not in Tarantool.
     replication_unidentified: Vec<Upstream>,
     replication_anon: Anonymous,
-    /// Not in Tarantool.
+    /// This and the rest are not in Tarantool, or not in this shape.
+    gc: Retained,
+    conflicts: Conflicts,
     wal: Wal,
-    /// Not in Tarantool.
     memtx: Memtx,
 }
 
@@ -80,15 +84,40 @@ struct Upstream {
     /// Absent unless the link works: an old figure would look healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     lag: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    message: Option<String>,
+    #[serde(flatten)]
+    trouble: Option<Trouble>,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "status", rename_all = "lowercase")]
 enum Downstream {
     Follow { vclock: Vclock, idle: f64, lag: f64 },
-    Stopped { message: String },
+    Stopped(Trouble),
+    Diverged(Trouble),
+}
+
+#[derive(Serialize)]
+struct Trouble {
+    message: String,
+    /// Of a divergence.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    position: Option<Fork>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remedy: Option<&'static str>,
+}
+
+impl From<&Error> for Trouble {
+    fn from(error: &Error) -> Self {
+        let position = Fork::named_by(error);
+        Self { message: error.to_string(), position, remedy: position.map(|_| Fork::REMEDY) }
+    }
+}
+
+#[derive(Serialize)]
+struct Conflicts {
+    /// Since the start.
+    count: u64,
+    journal: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -113,7 +142,7 @@ struct Memtx {
 
 impl ReplicasetManager {
     pub(super) fn info(&self, store: Option<StoreStatus>) -> Info {
-        let id = self.membership.id_of(self.core.instance);
+        let id = self.own_id();
         let vclock = store.as_ref().map(|store| store.vclock.clone()).unwrap_or_default();
         let read_only = store.as_ref().and_then(|store| store.read_only.as_ref());
         let (activity, wal_io) = match &self.phase {
@@ -158,6 +187,15 @@ impl ReplicasetManager {
             replication,
             replication_unidentified,
             replication_anon: Anonymous { count: anonymous.len(), replicas: anonymous },
+            gc: self.retained.clone(),
+            conflicts: Conflicts {
+                count: store.as_ref().map_or(0, |store| store.conflicts),
+                journal: self
+                    .core
+                    .directory
+                    .as_ref()
+                    .map(|directory| directory.path().join(conflicts::NAME).display().to_string()),
+            },
             wal: Wal { mode: self.core.config().wal_mode_name(), io: wal_io },
             memtx: Memtx {
                 used: store.as_ref().map_or(0, |store| store.memory),
@@ -211,7 +249,16 @@ impl ReplicasetManager {
             peer: link.address.to_string(),
             idle: progress.heard.elapsed().as_secs_f64(),
             lag: progress.lag.filter(|_| link.state.error().is_none()).map(|lag| lag.as_secs_f64()),
-            message: link.state.error().map(Error::to_string),
+            trouble: link.state.error().map(|error| match link.state {
+                LinkState::Stopped(_) => Trouble {
+                    remedy: Some("remove the cause, then CALL box.ctl.resume"),
+                    ..error.into()
+                },
+                _ if error.code == Code::XLOG_GAP => {
+                    Trouble { remedy: self.healing.remedy(), ..error.into() }
+                }
+                _ => error.into(),
+            }),
         }
     }
 }
@@ -223,8 +270,9 @@ fn downstream(follower: &Follower) -> Option<Downstream> {
             idle: ack.heard.elapsed().as_secs_f64(),
             lag: ack.lag.as_secs_f64(),
         }),
-        None => {
-            follower.error.as_ref().map(|error| Downstream::Stopped { message: error.to_string() })
-        }
+        None => follower.error.as_ref().map(|error| match error.code {
+            Code::SPLIT_BRAIN => Downstream::Diverged(error.into()),
+            _ => Downstream::Stopped(error.into()),
+        }),
     }
 }

@@ -2,15 +2,18 @@
 
 use actix::Message;
 use bytes::BytesMut;
+use serde::Serialize;
 use tokio::sync::{oneshot, watch};
 
 use crate::actors::session::{Attached, Responder};
 use crate::actors::store::StoreStatus;
 use crate::client::socket::Detached;
-
-use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock};
-use crate::replication::enrolment::{Approach, Registrar};
-use crate::replication::links::{LinkId, LinkState, Peer, Quorum};
+use crate::proto::replication::Ballot;
+use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
+use crate::replication::enrolment::Approach;
+use crate::replication::links::{LinkId, LinkState, Quorum};
+use crate::replication::probes::Scope;
+use crate::storage::files::divergences::Divergences;
 use crate::storage::schema::Membership;
 
 /// The manager's part of the node's ballot.
@@ -41,6 +44,7 @@ pub struct StartReplication {
     pub quorum: Option<Quorum>,
     /// The peers that followed this node before it started.
     pub former_followers: Vec<InstanceUuid>,
+    pub divergences: Divergences,
     pub wal_io: &'static str,
     pub is_anonymous: bool,
 }
@@ -53,17 +57,28 @@ pub struct StopReplication;
 /// Answered once no relay is left. They end by themselves after sending the last of a closed log.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct AwaitRelays(pub oneshot::Sender<()>);
+pub struct AwaitRelays(pub oneshot::Sender<Result<()>>);
+
+/// From a rejoin: ends every relay, and admits none until the rejoin is over. Answered once none is left.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct DismissRelays(pub oneshot::Sender<Result<()>>);
 
 /// From the Store: `_cluster` has changed.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct MembershipChanged(pub Membership);
 
-/// From the Checkpointer: the oldest position that the xlogs can serve.
-#[derive(Message)]
+/// From the Checkpointer: which xlogs there are. It is `box.info.gc` too.
+#[derive(Message, Default, Clone, Serialize)]
 #[rtype(result = "()")]
-pub struct OldestXlog(pub Vclock);
+pub struct Retained {
+    /// The oldest position that they can serve.
+    pub vclock: Vclock,
+    /// The bytes of those that only replicas need, and those replicas.
+    pub held_size: u64,
+    pub held_for: Vec<InstanceUuid>,
+}
 
 /// CALL `box.info`. The status is `None` while the node is loading.
 #[derive(Message)]
@@ -87,16 +102,20 @@ pub struct Clearance {
     pub approach: Approach,
     /// Set while the peer may still be applying rows that this node sent before it restarted, and
     /// has lost. It closes when the peer subscribes anew, which it does only after the last of them.
-    pub unsettled: Option<(ReplicaId, watch::Receiver<()>)>,
+    pub unsettled: Option<watch::Receiver<()>>,
+    pub scope: Scope,
+    /// Rows up to here may differ from the peer's.
+    pub accepted: Vclock,
 }
 
 /// From an Applier that has been greeted. Answered with `None` if the link is to go no further.
 #[derive(Message)]
-#[rtype(result = "Option<Clearance>")]
+#[rtype(result = "Option<Result<Clearance>>")]
 pub struct Identified {
     pub link: LinkId,
-    pub peer: Peer,
-    pub registrar: Registrar,
+    pub peer: InstanceUuid,
+    pub version: Version,
+    pub ballot: Ballot,
 }
 
 /// From an Applier: its peer has answered REGISTER.
@@ -112,6 +131,8 @@ pub struct Report {
     /// What the node last did or waited for while it was loading.
     pub activity: String,
     pub links: Vec<LinkReport>,
+    /// Or is doing so.
+    pub will_rejoin: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -155,6 +176,11 @@ pub struct PeerIsAhead {
     pub peer: InstanceUuid,
     pub vclock: Vclock,
 }
+
+/// From a Relay: this member has been sent all of this node's data.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct PeerJoined(pub InstanceUuid);
 
 /// From a Relay, as its last act. After a join the connection may come back with a SUBSCRIBE.
 #[derive(Message)]

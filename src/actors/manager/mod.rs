@@ -1,10 +1,12 @@
 //! The ReplicasetManager: owns the options, the membership, the links and the relays.
 
 pub mod boot;
+mod divergence;
 mod downstream;
 mod enrolment;
 mod info;
 mod messages;
+mod rejoin;
 mod upstream;
 
 use std::collections::{BTreeMap, HashMap};
@@ -13,22 +15,25 @@ use std::time::Instant;
 
 use actix::prelude::*;
 use tokio::sync::{oneshot, watch};
-use tracing::{error, info};
+use tracing::info;
 
 use super::checkpointer::Reschedule;
 use super::session::Responder;
-use super::store::OptionsChanged;
+use super::store::{OptionsChanged, Retract};
 use super::{Core, Thread, Vital};
 use crate::config::Config;
-
-use crate::proto::{InstanceUuid, Vclock, msgpack};
+use crate::proto::{InstanceUuid, Lsn, ReplicaId, Result, Vclock, msgpack};
 use crate::replication::enrolment::Enrolment;
-use crate::replication::links::{LinkId, Links, Quorum};
+use crate::replication::links::{LinkId, LinkState, Links, Quorum};
+use crate::storage::files::divergences::Divergences;
 use crate::storage::schema::Membership;
 use downstream::Follower;
+use rejoin::Healing;
 use upstream::{Leader, PendingCall};
 
+pub use divergence::Resume;
 pub use messages::*;
+pub use rejoin::StartRejoin;
 
 enum Phase {
     Loading { activity: String },
@@ -59,9 +64,19 @@ pub struct ReplicasetManager {
     enrolment: Enrolment,
     /// The `box.cfg` call that waits for this node to get an id.
     awaiting_id: Option<Responder>,
+    /// A position at which this node was a member. A peer that has come as far must know it.
+    enrolled_by: Vclock,
+    is_disowned: bool,
+    has_asked_for_name: bool,
+
+    divergences: Divergences,
+    /// See [`Scope::first_heard`](crate::replication::probes::Scope::first_heard). `None` once it is compared.
+    first_heard: HashMap<InstanceUuid, Option<Lsn>>,
+    healing: Healing,
+    retained: Retained,
 
     followers: BTreeMap<InstanceUuid, Follower>,
-    awaiting_relays: Option<oneshot::Sender<()>>,
+    awaiting_relays: Option<oneshot::Sender<Result<()>>>,
     _vital: Vital,
 }
 
@@ -92,6 +107,13 @@ impl ReplicasetManager {
             reports,
             enrolment: Enrolment::Member,
             awaiting_id: None,
+            enrolled_by: Vclock::default(),
+            is_disowned: false,
+            has_asked_for_name: false,
+            divergences: Divergences::default(),
+            first_heard: HashMap::new(),
+            healing: Healing::default(),
+            retained: Retained::default(),
             followers: BTreeMap::new(),
             awaiting_relays: None,
         }
@@ -99,6 +121,14 @@ impl ReplicasetManager {
 
     fn is_running(&self) -> bool {
         matches!(self.phase, Phase::Running { .. })
+    }
+
+    fn has_links(&self) -> bool {
+        self.is_running() && !self.healing.is_under_way()
+    }
+
+    fn own_id(&self) -> Option<ReplicaId> {
+        self.membership.id_of(self.core.instance)
     }
 }
 
@@ -123,11 +153,19 @@ impl Handler<StartReplication> for ReplicasetManager {
 
     fn handle(
         &mut self,
-        StartReplication { membership, quorum, former_followers, wal_io, is_anonymous }: StartReplication,
+        StartReplication {
+            membership,
+            quorum,
+            former_followers,
+            divergences,
+            wal_io,
+            is_anonymous,
+        }: StartReplication,
         _: &mut Context<Self>,
     ) {
         (self.phase, self.membership, self.awaited_quorum) =
             (Phase::Running { wal_io }, membership, quorum);
+        (self.divergences, self.enrolled_by) = (divergences, self.core.position().vclock);
         if is_anonymous {
             self.enrolment = Enrolment::Anonymous;
         }
@@ -143,6 +181,7 @@ impl Handler<StopReplication> for ReplicasetManager {
 
     fn handle(&mut self, _: StopReplication, _: &mut Context<Self>) {
         (self.phase, self.awaited_quorum) = (Phase::Stopping, None);
+        self.healing = Healing::default();
         self.configure_links();
     }
 }
@@ -155,29 +194,31 @@ impl Handler<MembershipChanged> for ReplicasetManager {
         for (id, member) in
             old.members.iter().filter(|(_, member)| new.id_of(member.uuid).is_none())
         {
-            match member.uuid == self.core.instance {
-                true => error!(
-                    "this node was deleted from _cluster and takes no more writes; empty its data directory to join again"
-                ),
-                false => info!(%id, uuid = %member.uuid, "a member was removed"),
-            }
+            info!(%id, uuid = %member.uuid, "a member was removed");
+            self.core.store.do_send(Retract(member.uuid));
         }
         for (id, member) in
             new.members.iter().filter(|(_, member)| old.id_of(member.uuid).is_none())
         {
             info!(%id, uuid = %member.uuid, "a member was registered");
         }
+        if old.id_of(self.core.instance) != new.id_of(self.core.instance) {
+            self.enrolled_by = self.core.position().vclock;
+        }
+        self.change_divergences(|known| known.forget(|peer| new.id_of(peer).is_none()));
+        self.first_heard.retain(|peer, _| new.id_of(*peer).is_some());
         self.membership = new;
         self.note_own_id();
         self.forget_departed_followers();
     }
 }
 
-impl Handler<OldestXlog> for ReplicasetManager {
+impl Handler<Retained> for ReplicasetManager {
     type Result = ();
 
-    fn handle(&mut self, OldestXlog(vclock): OldestXlog, _: &mut Context<Self>) {
-        self.standing.send_modify(|standing| standing.oldest_xlog = vclock);
+    fn handle(&mut self, retained: Retained, _: &mut Context<Self>) {
+        self.standing.send_modify(|standing| standing.oldest_xlog = retained.vclock.clone());
+        self.retained = retained;
     }
 }
 
@@ -209,10 +250,13 @@ impl Handler<Reconfigure> for ReplicasetManager {
             self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
         self.core.checkpointer.do_send(Reschedule);
         self.core.store.do_send(OptionsChanged);
+        if names.iter().any(|name| name == "replication_skip_conflict") {
+            self.retry_links(|link| matches!(link.state, LinkState::Stopped(_)));
+        }
         if self.is_running() && starts_registering {
             self.configure_links();
             self.register(responder, ctx);
-        } else if self.is_running() && names.iter().any(|name| name == "replication") {
+        } else if self.has_links() && names.iter().any(|name| name == "replication") {
             self.enrolment.answered(false);
             self.answer_when_linked(responder, ctx);
             self.configure_links();

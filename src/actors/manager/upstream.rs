@@ -10,18 +10,25 @@ use tracing::{error, info, warn};
 
 use super::{
     Clearance, Identified, LinkChanged, LinkReport, LinkSubscribed, PeerIsAhead, ReplicasetManager,
+    Report,
 };
 use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
-use crate::actors::store::{CaughtUp, PeerHolds};
-use crate::proto::replication::Attach;
-use crate::proto::{Code, InstanceUuid, ReplicaId, ReplicasetUuid, Vclock};
-use crate::replication::links::{Effect, Link, LinkState, Quorum};
+use crate::actors::store::{CaughtUp, Disowned, PeerHolds, Retract, Testimony};
+use crate::proto::replication::{Attach, Ballot};
+use crate::proto::{Code, InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
+use crate::replication::enrolment::{Approach, Registrar};
+use crate::replication::links::{Effect, Link, LinkId, LinkState, Peer, Quorum};
+use crate::replication::probes::Scope;
 
 /// The applier of one link.
 pub struct Leader {
     pub applier: Addr<Applier>,
     pub upstream: watch::Receiver<Upstream>,
+    /// From its last attempt that got one.
+    pub ballot: Option<Ballot>,
+    /// In a row, by a peer that must know this node, and does not. The first may only be early.
+    denials: u32,
 }
 
 /// A `box.cfg` call that waits for its links.
@@ -36,7 +43,7 @@ impl ReplicasetManager {
         let config = self.core.config();
         let mut effects = Vec::new();
         self.links
-            .configure(if self.is_running() { &config.replication } else { &[] }, &mut effects);
+            .configure(if self.has_links() { &config.replication } else { &[] }, &mut effects);
         self.perform(effects);
     }
 
@@ -57,7 +64,8 @@ impl ReplicasetManager {
                         address,
                         sender,
                     ));
-                    self.leaders.insert(link, Leader { applier, upstream });
+                    self.leaders
+                        .insert(link, Leader { applier, upstream, ballot: None, denials: 0 });
                 }
                 Effect::Readdress(link, address) => {
                     info!("{address} leads to a peer that is followed already; that link is kept");
@@ -80,7 +88,10 @@ impl ReplicasetManager {
     pub(super) fn note_request(&mut self, request: &Attach, is_believed: bool) {
         let peer = request.instance();
         if let (Attach::Subscribe(subscribe), true) = (request, is_believed) {
-            self.note_position(peer, subscribe.vclock.clone());
+            self.fetch_own_rows(peer, &subscribe.vclock);
+            if let Some(own) = self.own_id() {
+                self.first_heard.entry(peer).or_insert(Some(subscribe.vclock.get(own)));
+            }
         }
         self.unsettled.remove(&peer);
         let has_new_data = matches!(request, Attach::Join(_) | Attach::Fetch(_));
@@ -88,8 +99,12 @@ impl ReplicasetManager {
             // A link that stopped is tried again since the peer may have been rebuilt. Two that both
             // stop again would go on waking each other, if they did not pause.
             let unless_within = match link.state {
-                LinkState::Stopped(_) if !has_new_data => self.core.config().replication_timeout,
-                LinkState::Stopped(_) | LinkState::Disconnected(_) => Duration::ZERO,
+                LinkState::Stopped(_) | LinkState::Diverged(_) if !has_new_data => {
+                    self.core.config().replication_timeout
+                }
+                LinkState::Stopped(_) | LinkState::Diverged(_) | LinkState::Disconnected(_) => {
+                    Duration::ZERO
+                }
                 _ => continue,
             };
             self.leaders
@@ -99,10 +114,20 @@ impl ReplicasetManager {
         }
     }
 
-    fn note_position(&self, peer: InstanceUuid, vclock: Vclock) {
+    pub(super) fn retry_links(&self, is_due: impl Fn(&Link) -> bool) {
+        let leaders = self
+            .links
+            .iter()
+            .filter(|link| is_due(link))
+            .filter_map(|link| self.leaders.get(&link.id));
+        leaders
+            .for_each(|leader| leader.applier.do_send(RetryNow { unless_within: Duration::ZERO }));
+    }
+
+    fn fetch_own_rows(&self, peer: InstanceUuid, vclock: &Vclock) {
         let is_ahead =
             |own: &ReplicaId| vclock.get(*own) > self.core.position.borrow().vclock.get(*own);
-        let Some(own) = self.membership.id_of(self.core.instance).filter(is_ahead) else { return };
+        let Some(own) = self.own_id().filter(is_ahead) else { return };
         for leader in self
             .links
             .iter()
@@ -111,11 +136,18 @@ impl ReplicasetManager {
         {
             leader.applier.do_send(FetchOwnRows { own, lsn: vclock.get(own) });
         }
-        self.core.store.do_send(PeerHolds { peer, vclock });
     }
 
     /// Ends the waits that the links' states now allow to end.
     pub(super) fn review_links(&mut self) {
+        if self.healing.is_under_way() {
+            return;
+        }
+        let is_disowned = self.leaders.values().any(|leader| leader.denials > 1);
+        if std::mem::replace(&mut self.is_disowned, is_disowned) != is_disowned {
+            self.core.store.do_send(Disowned(is_disowned));
+        }
+        let will_rejoin = self.review_rejoin();
         let links = self
             .links
             .iter()
@@ -126,8 +158,13 @@ impl ReplicasetManager {
             state: link.state.clone(),
         };
         let reports = links.map(report).collect();
-        self.reports
-            .send_if_modified(|old| std::mem::replace(&mut old.links, reports) != old.links);
+        self.reports.send_if_modified(|old| {
+            let new = Report { activity: old.activity.clone(), links: reports, will_rejoin };
+            std::mem::replace(old, new) != *old
+        });
+        if self.healing.is_under_way() {
+            return;
+        }
         let configured = self.core.config().replication_connect_quorum;
         if self
             .awaited_quorum
@@ -157,7 +194,7 @@ fn log_change(Link { address, .. }: &Link, state: &LinkState) {
         LinkState::Loading(error) => {
             let remedy = match error.code {
                 Code::XLOG_GAP => {
-                    "will keep trying until another peer supplies these rows; if none has them, empty this node's directory to join again"
+                    "will keep trying until a peer supplies these rows, or this node joins again"
                 }
                 Code::CREDS_MISMATCH | Code::ACCESS_DENIED | Code::NO_SUCH_USER => {
                     "will keep trying; the address needs the user and password of someone with the role 'replication'"
@@ -168,23 +205,117 @@ fn log_change(Link { address, .. }: &Link, state: &LinkState) {
         }
         LinkState::Stopped(error) => {
             error!(
-                "stopped following {address}: {error}; remove the cause, then set 'replication' again or restart"
+                "stopped following {address}: {error}; remove the cause, then CALL box.ctl.resume"
             );
         }
+        LinkState::Diverged(error) => error!("not following {address}: {error}"),
         LinkState::Connect | LinkState::Own | LinkState::Duplicate => {}
     }
 }
 
+impl ReplicasetManager {
+    /// A ballot needs no login and names no replica set, so it counts only from a known member.
+    fn heed_ballot(&self, peer: InstanceUuid, ballot: &Ballot) {
+        let is_mutual = match &ballot.members[..] {
+            [] => self.membership.id_of(peer).is_some(),
+            members => members.contains(&self.core.instance),
+        };
+        if is_mutual && !ballot.is_anonymous && peer != self.core.instance {
+            let (vclock, testimony) = (ballot.vclock.clone(), Testimony::AtLeast);
+            self.core.store.do_send(PeerHolds { peer, vclock, testimony });
+        }
+    }
+
+    fn clear(
+        &mut self,
+        peer: InstanceUuid,
+        version: Version,
+        ballot: &Ballot,
+    ) -> Result<Clearance> {
+        self.divergences.from(peer, &ballot.vclock).map_or(Ok(()), Err)?;
+        let (config, lists_this_node) =
+            (self.core.config(), ballot.members.contains(&self.core.instance));
+        let registrar =
+            Registrar { uuid: peer, is_writable: ballot.is_writable(), lists_this_node };
+        let mut approach = self.enrolment.approach(!config.replication_anon, registrar);
+        // A member that cannot write its name asks a peer to, once.
+        let lacks_name =
+            config.instance_name.is_some() && self.membership.name_of(self.core.instance).is_none();
+        let can_name = registrar.is_writable && lists_this_node && version >= Version::new(3, 0, 0);
+        if approach == Approach::Member
+            && lacks_name
+            && config.read_only
+            && can_name
+            && !self.has_asked_for_name
+        {
+            (approach, self.has_asked_for_name) = (Approach::Register, true);
+        }
+        let unsettled = self
+            .unsettled
+            .get(&peer)
+            .filter(|_| self.awaited_quorum.is_some() && self.own_id().is_some());
+        Ok(Clearance {
+            // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
+            replicaset: self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil())),
+            approach,
+            unsettled: unsettled.map(watch::Sender::subscribe),
+            scope: Scope {
+                own: self.own_id(),
+                master: self.membership.id_of(peer),
+                first_heard: self.first_heard.get(&peer).copied().flatten(),
+                has_others: true,
+            },
+            accepted: self.divergences.accepted().clone(),
+        })
+    }
+
+    fn note_outcome(&mut self, link: LinkId, state: &LinkState) {
+        let (Some(peer), is_member) =
+            (self.links.get(link).and_then(|link| link.peer), self.own_id().is_some())
+        else {
+            return;
+        };
+        let Some(Leader { ballot: Some(ballot), denials, .. }) = self.leaders.get_mut(&link) else {
+            return;
+        };
+        match state.error() {
+            Some(error)
+                if matches!(error.code, Code::TOO_EARLY_SUBSCRIBE | Code::UNKNOWN_REPLICA) =>
+            {
+                let own = self.membership.id_of(self.core.instance);
+                // Whoever registered this node, it was not the node itself.
+                let has_seen =
+                    |id| Some(id) == own || ballot.vclock.get(id) >= self.enrolled_by.get(id);
+                *denials =
+                    if is_member && ReplicaId::members().all(has_seen) { *denials + 1 } else { 0 };
+            }
+            Some(error) if error.code == Code::REPLICASET_UUID_MISMATCH => {
+                self.core.store.do_send(Retract(peer))
+            }
+            Some(error) if !ballot.is_lycosa => self.note_fork_with_tarantool(peer, error),
+            Some(_) => {}
+            None => {
+                *denials = 0;
+                self.first_heard.insert(peer, None);
+            }
+        }
+    }
+}
+
 impl Handler<Identified> for ReplicasetManager {
-    type Result = Option<Clearance>;
+    type Result = Option<Result<Clearance>>;
 
     fn handle(
         &mut self,
-        Identified { link, peer, registrar }: Identified,
+        Identified { link, peer, version, ballot }: Identified,
         _: &mut Context<Self>,
     ) -> Self::Result {
+        self.heed_ballot(peer, &ballot);
+        self.leaders.get_mut(&link)?.ballot = Some(ballot.clone());
         let mut effects = Vec::new();
-        let may_subscribe = self.links.identified(link, peer, &mut effects);
+        let found =
+            Peer { uuid: peer, is_own: peer == self.core.instance, is_empty: !ballot.is_booted };
+        let may_subscribe = self.links.identified(link, found, &mut effects);
         if let Some(link) = self.links.get(link).filter(|link| link.state == LinkState::Duplicate) {
             warn!(
                 "{} leads to the same instance as another address in 'replication', and is not used",
@@ -192,18 +323,7 @@ impl Handler<Identified> for ReplicasetManager {
             );
         }
         self.perform(effects);
-        // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
-        let replicaset = self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil()));
-        let unsettled = self
-            .unsettled
-            .get(&peer.uuid)
-            .filter(|_| self.awaited_quorum.is_some())
-            .map(watch::Sender::subscribe);
-        may_subscribe.then(|| Clearance {
-            replicaset,
-            approach: self.enrolment.approach(!self.core.config().replication_anon, registrar),
-            unsettled: self.membership.id_of(self.core.instance).zip(unsettled),
-        })
+        may_subscribe.then(|| self.clear(peer, version, &ballot))
     }
 }
 
@@ -225,6 +345,7 @@ impl Handler<LinkChanged> for ReplicasetManager {
             .filter(|link| link.state != state)
             .into_iter()
             .for_each(|link| log_change(link, &state));
+        self.note_outcome(link, &state);
         let mut effects = Vec::new();
         self.links.changed(link, state, &mut effects);
         self.perform(effects);
@@ -235,6 +356,7 @@ impl Handler<PeerIsAhead> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, PeerIsAhead { peer, vclock }: PeerIsAhead, _: &mut Context<Self>) {
-        self.note_position(peer, vclock);
+        self.fetch_own_rows(peer, &vclock);
+        self.core.store.do_send(PeerHolds { peer, vclock, testimony: Testimony::AtLeast });
     }
 }

@@ -3,64 +3,108 @@
 
 use std::time::Duration;
 
-use tokio::sync::oneshot;
 use tracing::info;
 
-use super::{CHUNK_SIZE, Stop, Stream};
+use super::{CHUNK_SIZE, Duty, Stop, Stream};
+use crate::actors::ask;
 use crate::actors::checkpointer::Hold;
+use crate::actors::manager::PeerJoined;
 use crate::actors::store::{Register, TakeView};
-use crate::actors::{Core, stopping};
 use crate::client::{Inbox, Outbox};
 use crate::proto::replication::{Join, Position, Subscribe};
-use crate::proto::{Dml, Header, InstanceUuid, Kind, Result, SyncId, Vclock, frame};
+use crate::proto::{Dml, Header, Kind, Result, SyncId, Vclock, frame};
 use crate::replication::outflow::Outflow;
 use crate::storage::files::{Cursor, WalPosition};
 
 /// A join has no heartbeats, and the replica stops reading while it builds indexes or writes its snapshot.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-pub async fn join(core: &Core, outbox: &mut Outbox, join: &Join, sync: SyncId) -> Result<(), Stop> {
-    let held = core.position();
-    // Before the view is taken, so that no checkpoint can remove the rows that follow it.
-    hold(core, join.instance, &held.vclock, false).await;
-    let start = send_tuples(core, outbox, sync).await?;
-    let end = enrol(core, join).await?;
-    Position::at(end.vclock.clone()).encode(sync, &mut outbox.buffer);
-    let cursor = core.directory().and_then(|directory| Cursor::at(directory.clone(), &held));
-    let stream = Stream {
-        cursor: cursor.map_err(|error| Stop::Refusal(error.into()))?,
-        outflow: Outflow::after(&start, sync),
-    };
-    send_rows(stream, &end, outbox, sync).await?;
-    info!(peer = %join.instance, vclock = %end.vclock.replicated(), "a replica has joined");
-    Ok(())
-}
+impl Duty<'_> {
+    pub async fn join(&self, outbox: &mut Outbox, join: &Join) -> Result<(), Stop> {
+        let held = self.core.position();
+        // Before the view is taken, so that no checkpoint can remove the rows that follow it.
+        self.hold(join, &held.vclock, false).await;
+        let start = self.send_tuples(outbox, join).await?;
+        let end = self.enrol(join).await?;
+        Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);
+        let outflow = Outflow::after(&start, join.is_lycosa, self.sync);
+        let stream = self.stream(outflow, |directory, _| Cursor::at(directory, &held))?;
+        self.send_rows(stream, &end, outbox).await?;
+        info!(peer = %join.instance, vclock = %end.vclock.replicated(), "a replica has joined");
+        self.core.manager.do_send(PeerJoined(join.instance));
+        Ok(())
+    }
 
-pub async fn fetch(
-    core: &Core,
-    outbox: &mut Outbox,
-    peer: InstanceUuid,
-    sync: SyncId,
-) -> Result<(), Stop> {
-    hold(core, peer, &core.position().vclock, true).await;
-    let start = send_tuples(core, outbox, sync).await?;
-    // Tarantool 2.6 subscribes from this position, and Tarantool 3 from the first.
-    Position::at(start).encode(sync, &mut outbox.buffer);
-    flush(outbox).await
-}
+    pub async fn fetch(&self, outbox: &mut Outbox, join: &Join) -> Result<(), Stop> {
+        self.hold(join, &self.core.position().vclock, true).await;
+        let start = self.send_tuples(outbox, join).await?;
+        // Tarantool 2.6 subscribes from this position, and Tarantool 3 from the first.
+        Position::at(start).encode(self.sync, &mut outbox.buffer);
+        flush(outbox).await
+    }
 
-pub async fn register(
-    core: &Core,
-    outbox: &mut Outbox,
-    join: &Join,
-    from: &Vclock,
-    sync: SyncId,
-) -> Result<(), Stop> {
-    hold(core, join.instance, from, false).await;
-    let end = enrol(core, join).await?;
-    send_rows(Stream::open(core, Outflow::after(from, sync), &end)?, &end, outbox, sync).await?;
-    info!(peer = %join.instance, "an anonymous replica has registered");
-    Ok(())
+    pub async fn register(
+        &self,
+        outbox: &mut Outbox,
+        join: &Join,
+        from: &Vclock,
+    ) -> Result<(), Stop> {
+        self.hold(join, from, false).await;
+        let end = self.enrol(join).await?;
+        let outflow = Outflow::after(from, join.is_lycosa, self.sync);
+        let stream = self.stream(outflow, |directory, from| Cursor::open(directory, from, &end))?;
+        self.send_rows(stream, &end, outbox).await?;
+        info!(peer = %join.instance, "a replica has registered");
+        Ok(())
+    }
+
+    async fn hold(&self, join: &Join, vclock: &Vclock, is_anonymous: bool) {
+        let hold = Hold { peer: join.instance, vclock: vclock.clone(), is_anonymous };
+        _ = self.core.checkpointer.send(hold).await;
+    }
+
+    /// Returns a position at which the replica is a member.
+    async fn enrol(&self, join: &Join) -> Result<WalPosition, Stop> {
+        let registered =
+            ask(|reply| self.core.store.do_send(Register { join: join.clone(), reply }));
+        registered.await.map_err(Stop::Refusal)?;
+        Ok(self.core.position())
+    }
+
+    async fn send_rows(
+        &self,
+        mut stream: Stream,
+        end: &WalPosition,
+        outbox: &mut Outbox,
+    ) -> Result<(), Stop> {
+        while !stream.read(end, &mut outbox.buffer)? {
+            flush(outbox).await?;
+        }
+        Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);
+        flush(outbox).await
+    }
+
+    /// Returns the position that the tuples stand for.
+    async fn send_tuples(&self, outbox: &mut Outbox, join: &Join) -> Result<Vclock, Stop> {
+        let view = ask(|reply| self.core.store.do_send(TakeView { ends_xlog: false, reply }));
+        let view = view.await.map_err(Stop::Refusal)?;
+        self.core.shipped.raise(view.vclock.replicated().get(self.own));
+        let stamps = join.is_lycosa.then(|| view.stamps.clone());
+        Position { stamps, ..Position::at(view.vclock.clone()) }
+            .encode(self.sync, &mut outbox.buffer);
+        let header = Header { sync: self.sync, ..Header::of(Kind::INSERT) };
+        for tuple in view.tuples().filter(|tuple| !tuple.is_local) {
+            frame::put(&mut outbox.buffer, &header, |out| {
+                Dml::encode_tuple_body(tuple.space, tuple.bytes, out)
+            });
+            if outbox.buffer.len() >= CHUNK_SIZE {
+                flush(outbox).await?;
+            }
+        }
+        // A replica that has gone must not be registered.
+        flush(outbox).await?;
+        Ok(view.vclock.clone())
+    }
 }
 
 /// The SUBSCRIBE that follows any of these, if the replica sends it on the same connection.
@@ -71,53 +115,6 @@ pub async fn sequel(inbox: &mut Inbox) -> Result<Option<(SyncId, Subscribe)>, St
         .map_err(Stop::Refusal)
 }
 
-async fn hold(core: &Core, peer: InstanceUuid, vclock: &Vclock, is_anonymous: bool) {
-    _ = core.checkpointer.send(Hold { peer, vclock: vclock.clone(), is_anonymous }).await;
-}
-
-/// Returns a position at which the replica is a member.
-async fn enrol(core: &Core, join: &Join) -> Result<WalPosition, Stop> {
-    ask(|reply| core.store.do_send(Register { join: join.clone(), reply })).await?;
-    Ok(core.position())
-}
-
-async fn send_rows(
-    mut stream: Stream,
-    end: &WalPosition,
-    outbox: &mut Outbox,
-    sync: SyncId,
-) -> Result<(), Stop> {
-    while !stream.read(end, &mut outbox.buffer)? {
-        flush(outbox).await?;
-    }
-    Position::at(end.vclock.clone()).encode(sync, &mut outbox.buffer);
-    flush(outbox).await
-}
-
-/// Returns the position that the tuples stand for.
-async fn send_tuples(core: &Core, outbox: &mut Outbox, sync: SyncId) -> Result<Vclock, Stop> {
-    let view = ask(|reply| core.store.do_send(TakeView { ends_xlog: false, reply })).await?;
-    Position::at(view.vclock.clone()).encode(sync, &mut outbox.buffer);
-    let header = Header { sync, ..Header::of(Kind::INSERT) };
-    for tuple in view.tuples().filter(|tuple| !tuple.is_local) {
-        frame::put(&mut outbox.buffer, &header, |out| {
-            Dml::encode_tuple_body(tuple.space, tuple.bytes, out)
-        });
-        if outbox.buffer.len() >= CHUNK_SIZE {
-            flush(outbox).await?;
-        }
-    }
-    // A replica that has gone must not be registered.
-    flush(outbox).await?;
-    Ok(view.vclock.clone())
-}
-
 async fn flush(outbox: &mut Outbox) -> Result<(), Stop> {
     outbox.flush(PATIENCE).await.map_err(Stop::Broken)
-}
-
-async fn ask<T>(send: impl FnOnce(oneshot::Sender<Result<T>>)) -> Result<T, Stop> {
-    let (reply, answer) = oneshot::channel();
-    send(reply);
-    answer.await.unwrap_or_else(|_| Err(stopping())).map_err(Stop::Refusal)
 }

@@ -6,21 +6,22 @@
 mod join;
 mod subscribe;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::manager::{Handover, RelayEnded};
 use super::session::Attached;
-use super::{Core, Vital};
+use super::{Core, Shipped, Vital};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Error, Result, Vclock};
+use crate::proto::{Error, InstanceUuid, ReplicaId, Result, SyncId, Vclock};
 use crate::replication::admission;
 use crate::replication::outflow::Outflow;
-use crate::storage::files::{Cursor, Step, WalPosition};
+use crate::storage::files::{Cursor, Directory, FileError, Step, WalPosition};
 use crate::storage::schema::Membership;
 
 /// The bytes of frames that are gathered for one write to the socket.
@@ -36,32 +37,45 @@ pub struct Downstream {
     pub lag: Duration,
 }
 
+/// Sends a heartbeat now, which a live follower answers.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Challenge;
+
+/// Ends the relay at once, for this reason.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Dismiss(pub Error);
+
+/// What the manager knew when it admitted the request.
+pub struct Terms {
+    pub membership: Membership,
+    /// Rows up to here may differ from the follower's.
+    pub accepted: Vclock,
+    /// The longest that the follower is thought to wait for a heartbeat.
+    pub period: Duration,
+    pub downstream: watch::Sender<Option<Downstream>>,
+}
+
 pub struct Relay {
+    peer: InstanceUuid,
     core: Core,
     /// Taken when the actor starts.
-    work: Option<Work>,
+    work: Option<(Handover, Terms)>,
+    challenge: Arc<Notify>,
     vital: Vital,
 }
 
-struct Work {
-    handover: Handover,
-    membership: Membership,
-    downstream: watch::Sender<Option<Downstream>>,
-}
-
 impl Relay {
-    /// For a request that has been admitted against `membership`.
-    pub fn new(
-        core: Core,
-        handover: Handover,
-        membership: Membership,
-        downstream: watch::Sender<Option<Downstream>>,
-    ) -> Self {
-        Self {
-            vital: Vital::new("Relay", &core),
-            core,
-            work: Some(Work { handover, membership, downstream }),
-        }
+    pub fn new(core: Core, handover: Handover, terms: Terms) -> Self {
+        let (peer, vital) = (handover.attached.request.instance(), Vital::new("Relay", &core));
+        Self { peer, core, work: Some((handover, terms)), challenge: Arc::default(), vital }
+    }
+
+    fn end(&mut self, outcome: Result<Option<Box<Handover>>>, ctx: &mut Context<Self>) {
+        self.vital.release();
+        self.core.manager.do_send(RelayEnded { peer: self.peer, outcome });
+        ctx.terminate();
     }
 }
 
@@ -69,45 +83,59 @@ impl Actor for Relay {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        let Some(work) = self.work.take() else { return };
-        let peer = work.handover.attached.request.instance();
-        ctx.spawn(serve(self.core.clone(), work).into_actor(self).map(
-            move |outcome, relay, ctx| {
-                relay.vital.release();
-                relay.core.manager.do_send(RelayEnded { peer, outcome });
-                ctx.stop();
-            },
-        ));
+        let Some((handover, terms)) = self.work.take() else { return };
+        let serve = serve(self.core.clone(), handover, terms, self.challenge.clone());
+        ctx.spawn(serve.into_actor(self).map(|outcome, relay, ctx| relay.end(outcome, ctx)));
+    }
+}
+
+impl Handler<Challenge> for Relay {
+    type Result = ();
+
+    fn handle(&mut self, _: Challenge, _: &mut Context<Self>) {
+        self.challenge.notify_one();
+    }
+}
+
+impl Handler<Dismiss> for Relay {
+    type Result = ();
+
+    fn handle(&mut self, Dismiss(reason): Dismiss, ctx: &mut Context<Self>) {
+        self.end(Err(reason), ctx);
     }
 }
 
 /// Returns the connection if a SUBSCRIBE follows a join on it.
 async fn serve(
     core: Core,
-    Work { handover, membership, downstream }: Work,
+    handover: Handover,
+    terms: Terms,
+    challenge: Arc<Notify>,
 ) -> Result<Option<Box<Handover>>> {
     let Handover { socket, input, address, attached } = handover;
     let Attached { sync, is_trusted, .. } = attached;
     let mut connection = Connection::new(socket.attach()?, input);
     let outcome = async {
         let outbox = &mut connection.outbox;
+        let duty = Duty {
+            core: &core,
+            own: terms.membership.id_of(core.instance).unwrap_or(ReplicaId::LOCAL),
+            sync,
+        };
         match &attached.request {
-            Attach::Join(join) => join::join(&core, outbox, join, sync).await?,
-            Attach::Fetch(peer) => join::fetch(&core, outbox, *peer, sync).await?,
-            Attach::Register(join, from) => join::register(&core, outbox, join, from, sync).await?,
+            Attach::Join(join) => duty.join(outbox, join).await?,
+            Attach::Fetch(join) => duty.fetch(outbox, join).await?,
+            Attach::Register(join, from) => duty.register(outbox, join, from).await?,
             Attach::Subscribe(request) => {
                 let is_believed = attached.is_believed();
-                subscribe::serve(
-                    &core,
-                    &mut connection,
+                let subscription = subscribe::Subscription {
+                    duty,
                     request,
-                    sync,
                     is_believed,
-                    &membership,
-                    &downstream,
-                )
-                .await?;
-                return Ok(None);
+                    terms: &terms,
+                    challenge: &challenge,
+                };
+                return subscription.serve(&mut connection).await.map(|()| None);
             }
         }
         join::sequel(&mut connection.inbox).await
@@ -155,26 +183,47 @@ pub async fn refuse(
     connection.finish(patience).await;
 }
 
+/// What serving any request takes.
+#[derive(Clone, Copy)]
+struct Duty<'a> {
+    core: &'a Core,
+    /// 0 on an anonymous replica.
+    own: ReplicaId,
+    sync: SyncId,
+}
+
+impl Duty<'_> {
+    fn stream(
+        &self,
+        outflow: Outflow,
+        open: impl FnOnce(Arc<Directory>, &Vclock) -> Result<Cursor, FileError>,
+    ) -> Result<Stream, Stop> {
+        let cursor =
+            self.core.directory().and_then(|directory| open(directory.clone(), outflow.vclock()));
+        let cursor = cursor.map_err(|error| Stop::Refusal(error.into()))?;
+        outflow.compare(&cursor.stamps_before_file()).map_err(Stop::Refusal)?;
+        Ok(Stream { cursor, outflow, own: self.own, shipped: self.core.shipped.clone() })
+    }
+}
+
 /// The log as one follower is to see it.
 struct Stream {
     cursor: Cursor,
     outflow: Outflow,
+    own: ReplicaId,
+    shipped: Shipped,
 }
 
 impl Stream {
-    fn open(core: &Core, outflow: Outflow, end: &WalPosition) -> Result<Self, Stop> {
-        let cursor = core
-            .directory()
-            .and_then(|directory| Cursor::open(directory.clone(), outflow.vclock(), end));
-        Ok(Self { cursor: cursor.map_err(|error| Stop::Refusal(error.into()))?, outflow })
-    }
-
     /// Appends one turn's frames. Returns whether they reach `end`.
     fn read(&mut self, end: &WalPosition, out: &mut Vec<u8>) -> Result<bool, Stop> {
         let mut read = || {
             for _ in 0..BLOCKS_PER_TURN {
                 match self.cursor.step(end)? {
-                    Step::Start(position) => self.outflow.arrive_at(&position)?,
+                    Step::Start(position) => {
+                        self.outflow.compare(&self.cursor.stamps_before_file())?;
+                        self.outflow.arrive_at(&position)?;
+                    }
                     Step::Rows(rows) => self.outflow.forward(&rows, out)?,
                     Step::End => return self.outflow.arrive_at(&end.vclock).map(|()| true),
                 }
@@ -184,6 +233,8 @@ impl Stream {
             }
             Ok(false)
         };
-        read().map_err(Stop::Refusal)
+        let outcome = read();
+        self.shipped.raise(self.outflow.sent().get(self.own));
+        outcome.map_err(Stop::Refusal)
     }
 }

@@ -1,93 +1,105 @@
 //! Serving SUBSCRIBE: rows and heartbeats one way, acknowledgements the other.
 
 use std::convert::Infallible;
+use std::mem;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Downstream, Stop, Stream};
+use super::{Downstream, Duty, Stop, Stream, Terms};
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerIsAhead;
-use crate::actors::{Core, now};
+use crate::actors::now;
+use crate::actors::store::{PeerHolds, Testimony};
 use crate::client::{Connection, Inbox, Outbox};
 use crate::proto::replication::{Position, Subscribe, Subscribed, encode_heartbeat};
-use crate::proto::{InstanceUuid, Lsn, ReplicaId, Result, SyncId, Vclock, Version};
+use crate::proto::{Lsn, ReplicaId, Result, Vclock, Version};
 use crate::replication::outflow::Outflow;
-use crate::storage::schema::Membership;
+use crate::storage::files::Cursor;
 
 /// Acknowledgements come with every write. The Checkpointer hears of them at most this often.
 const HOLD_INTERVAL: Duration = Duration::from_millis(100);
 
-struct Subscription<'a> {
-    core: &'a Core,
-    own: ReplicaId,
-    peer: InstanceUuid,
-    is_anonymous: bool,
-    version: Version,
-    sync: SyncId,
-    downstream: &'a watch::Sender<Option<Downstream>>,
-}
-
-/// Returns without an error once the log has been closed and all of it is sent.
-pub async fn serve(
-    core: &Core,
-    Connection { inbox, outbox }: &mut Connection,
-    request: &Subscribe,
-    sync: SyncId,
-    is_believed: bool,
-    membership: &Membership,
-    downstream: &watch::Sender<Option<Downstream>>,
-) -> Result<(), Stop> {
-    let id_of = |instance| membership.id_of(instance).unwrap_or(ReplicaId::LOCAL);
-    let (own, peer) = (id_of(core.instance), request.instance);
-    let subscription = Subscription {
-        core,
-        own,
-        peer,
-        is_anonymous: request.is_anonymous,
-        version: request.version,
-        sync,
-        downstream,
-    };
-    // The manager has seen the position in the request.
-    let mut reported = if is_believed { request.vclock.get(own) } else { Lsn::MAX };
-    subscription.note(request.vclock.clone(), None, &mut reported);
-    _ = core.checkpointer.send(subscription.hold(request.vclock.clone())).await;
-
-    // A gap is reported after this reply, as Tarantool does, so the follower learns who has it.
-    let start = core.position();
-    let (replicaset, replicaset_name) = (membership.replicaset, membership.replicaset_name.clone());
-    Subscribed { master: own, replicaset, replicaset_name, vclock: start.vclock.clone() }
-        .encode(sync, &mut outbox.buffer);
-    let stream =
-        Stream::open(core, Outflow::subscribed(request, id_of(peer), &start.vclock, sync), &start)?;
-
-    // Acknowledgements are read even while the socket is too full to take rows.
-    tokio::select! {
-        sent = subscription.send(stream, outbox) => sent,
-        Err(error) = subscription.receive(inbox, reported) => Err(Stop::Broken(error)),
-        never = subscription.release_files() => match never {},
-    }
+pub struct Subscription<'a> {
+    pub duty: Duty<'a>,
+    pub request: &'a Subscribe,
+    pub is_believed: bool,
+    pub terms: &'a Terms,
+    pub challenge: &'a Notify,
 }
 
 impl Subscription<'_> {
+    /// Returns without an error once the log has been closed and all of it is sent.
+    pub async fn serve(&self, Connection { inbox, outbox }: &mut Connection) -> Result<(), Stop> {
+        let Self {
+            duty: Duty { core, own, sync },
+            request,
+            terms: Terms { membership, accepted, .. },
+            ..
+        } = *self;
+        let (peer, vclock) = (request.instance, request.vclock.clone());
+        let testimony = if self.is_believed { Testimony::Exact } else { Testimony::Unheeded };
+        let standing = core.store.send(PeerHolds { peer, vclock, testimony }).await;
+        _ = core.checkpointer.send(self.hold(request.vclock.clone())).await;
+
+        // A gap or a fork is reported after this reply, as Tarantool does, so the follower learns who has it.
+        let start = core.position();
+        let (replicaset, replicaset_name) =
+            (membership.replicaset, membership.replicaset_name.clone());
+        let stamps = request.extras.as_ref().map(|_| start.stamps.after(accepted));
+        Subscribed {
+            master: own,
+            replicaset,
+            replicaset_name,
+            vclock: start.vclock.clone(),
+            stamps,
+        }
+        .encode(sync, &mut outbox.buffer);
+        if let Ok(Err(fork)) = standing {
+            return Err(Stop::Refusal(fork.into()));
+        }
+        let follower = membership.id_of(peer).unwrap_or(ReplicaId::LOCAL);
+        let outflow = Outflow::subscribed(request, follower, &start.vclock, accepted, sync);
+        outflow.compare(&start.stamps).map_err(Stop::Refusal)?;
+        let stream =
+            self.duty.stream(outflow, |directory, from| Cursor::open(directory, from, &start))?;
+
+        let reported = if self.is_believed { request.vclock.get(own) } else { Lsn::MAX };
+        // Acknowledgements are read even while the socket is too full to take rows.
+        tokio::select! {
+            sent = self.send(stream, outbox) => sent,
+            Err(error) = self.receive(inbox, reported) => Err(Stop::Broken(error)),
+            never = self.release_files() => match never {},
+        }
+    }
+
     fn hold(&self, vclock: Vclock) -> Hold {
-        Hold { peer: self.peer, vclock, is_anonymous: self.is_anonymous }
+        Hold { peer: self.request.instance, vclock, is_anonymous: self.request.is_anonymous }
     }
 
     async fn send(&self, mut stream: Stream, outbox: &mut Outbox) -> Result<(), Stop> {
-        let (mut position, mut config) = (self.core.position.clone(), self.core.config.clone());
+        let Duty { core, own, sync } = self.duty;
+        let (mut position, mut config) = (core.position.clone(), core.config.clone());
         let (mut last_heartbeat, mut has_caught_up) = (Instant::now(), false);
+        let (mut is_challenged, mut is_shown) = (false, false);
         loop {
             let end = position.borrow_and_update().clone();
             let is_at_end = stream.read(&end, &mut outbox.buffer)?;
-            let period = config.borrow_and_update().replication_timeout;
+            // Not before the first turn, so that a follower that is refused at once never seems to follow.
+            if !mem::replace(&mut is_shown, true) {
+                self.show(self.request.vclock.clone(), None);
+            }
+            let period = config.borrow_and_update().replication_timeout.min(self.terms.period);
             // The follower leaves `sync` on a small lag, which old rows alone would never show it.
-            if last_heartbeat.elapsed() >= period || is_at_end && !has_caught_up {
+            if mem::take(&mut is_challenged)
+                || last_heartbeat.elapsed() >= period
+                || is_at_end && !has_caught_up
+            {
                 // Tarantool 2.6 takes a heartbeat without a time for one sent in 1970.
-                let timestamp = (is_at_end || self.version < Version::new(2, 11, 0)).then(now);
-                encode_heartbeat(self.own, timestamp, self.sync, &mut outbox.buffer);
+                let timestamp =
+                    (is_at_end || self.request.version < Version::new(2, 11, 0)).then(now);
+                encode_heartbeat(own, timestamp, sync, &mut outbox.buffer);
                 (last_heartbeat, has_caught_up) = (Instant::now(), has_caught_up || is_at_end);
             }
             // A follower that is slow but alive goes on acknowledging; `receive` notices a dead one.
@@ -99,34 +111,33 @@ impl Subscription<'_> {
             tokio::select! {
                 changed = position.changed() => if changed.is_err() { return Ok(()) },
                 Ok(()) = config.changed() => {}
+                () = self.challenge.notified() => is_challenged = true,
                 () = sleep_until(last_heartbeat + period) => {}
             }
         }
     }
 
+    /// `reported` is the highest own LSN that the follower has been reported to hold.
     async fn receive(&self, inbox: &mut Inbox, mut reported: Lsn) -> Result<Infallible> {
+        let Duty { core, own, .. } = self.duty;
         loop {
-            let mut newest = inbox.next(self.core.config().patience()).await?;
+            let mut newest = inbox.next(core.config().patience()).await?;
             while let Some(row) = inbox.buffered()? {
                 newest = row;
             }
-            let ack = Position::decode(&newest)?;
-            self.note(
-                ack.vclock,
-                ack.timestamp.map(|timestamp| timestamp.age(now())),
-                &mut reported,
-            );
+            let Position { vclock, timestamp, .. } = Position::decode(&newest)?;
+            // It can have got no row from this node that was not published first.
+            if vclock.get(own) > core.position.borrow().vclock.get(own).max(reported) {
+                reported = vclock.get(own);
+                core.manager
+                    .do_send(PeerIsAhead { peer: self.request.instance, vclock: vclock.clone() });
+            }
+            self.show(vclock, timestamp.map(|timestamp| timestamp.age(now())));
         }
     }
 
-    /// `reported` is the highest own LSN that the follower has been reported to hold.
-    fn note(&self, vclock: Vclock, lag: Option<Duration>, reported: &mut Lsn) {
-        // It can have got no row from this node that was not published first.
-        if vclock.get(self.own) > self.core.position.borrow().vclock.get(self.own).max(*reported) {
-            *reported = vclock.get(self.own);
-            self.core.manager.do_send(PeerIsAhead { peer: self.peer, vclock: vclock.clone() });
-        }
-        self.downstream.send_modify(|downstream| {
+    fn show(&self, vclock: Vclock, lag: Option<Duration>) {
+        self.terms.downstream.send_modify(|downstream| {
             // The answer to a heartbeat repeats the time of the last row, which then says nothing new.
             let unchanged =
                 downstream.as_ref().filter(|old| old.vclock == vclock).map(|old| old.lag);
@@ -136,13 +147,13 @@ impl Subscription<'_> {
     }
 
     async fn release_files(&self) -> Infallible {
-        let (mut acks, mut held) = (self.downstream.subscribe(), None);
+        let (mut acks, mut held) = (self.terms.downstream.subscribe(), None);
         loop {
             _ = acks.changed().await;
             let acked =
                 acks.borrow_and_update().as_ref().map(|downstream| downstream.vclock.clone());
             if let Some(vclock) = acked.filter(|acked| held.as_ref() != Some(acked)) {
-                self.core.checkpointer.do_send(self.hold(vclock.clone()));
+                self.duty.core.checkpointer.do_send(self.hold(vclock.clone()));
                 held = Some(vclock);
                 sleep(HOLD_INTERVAL).await;
             }

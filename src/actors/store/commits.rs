@@ -10,13 +10,14 @@ use super::requests::Held;
 use crate::actors::wal_writer::BatchId;
 use crate::proto::{Error, Result, Timestamp};
 use crate::replication::links::Failure;
-use crate::storage::{Database, Mark, ReadView};
+use crate::storage::{Database, Mark, ReadView, Visibility};
 
 pub enum Waiter {
     Session(Held),
     Host(Finished),
     Applier { feed: Feed, timestamp: Option<Timestamp>, _credit: OwnedSemaphorePermit },
     View { view: ReadView, reply: oneshot::Sender<Result<ReadView>> },
+    Fork(oneshot::Sender<Result<Box<Database>>>),
     Done(oneshot::Sender<Result<()>>),
 }
 
@@ -27,6 +28,7 @@ impl Waiter {
             Self::Session(held) => held.release(),
             Self::Applier { feed, timestamp, .. } => feed.written(timestamp),
             Self::View { view, reply } => _ = reply.send(Ok(view)),
+            Self::Fork(reply) => _ = reply.send(Ok(database.fork(Visibility::Committed).into())),
             Self::Done(reply) => _ = reply.send(Ok(())),
         }
     }
@@ -38,6 +40,7 @@ impl Waiter {
             Self::Host(finished) => finished.fail(error),
             Self::Applier { feed, .. } => feed.fail(Failure::Row(error.clone())),
             Self::View { reply, .. } => _ = reply.send(Err(error.clone())),
+            Self::Fork(reply) => _ = reply.send(Err(error.clone())),
             Self::Done(reply) => _ = reply.send(Err(error.clone())),
         }
     }

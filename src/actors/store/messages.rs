@@ -6,7 +6,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 use crate::actors::session::{Caller, Session};
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Join;
-use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Timestamp, Vclock};
+use crate::proto::{Batch, Command, Result, Rows, Timestamp, Vclock};
 use crate::replication::gate::ReadOnly;
 use crate::replication::links::Failure;
 use crate::storage::files::recovery::Loss;
@@ -128,15 +128,6 @@ pub struct Register {
     pub reply: oneshot::Sender<Result<()>>,
 }
 
-/// A member of this replica set is at `vclock`. If that is ahead in this node's own component, the
-/// node has lost rows, and writes no more until it has them again.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct PeerHolds {
-    pub peer: InstanceUuid,
-    pub vclock: Vclock,
-}
-
 /// From the ReplicasetManager: the options have changed.
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -161,4 +152,6 @@ pub struct StoreStatus {
     pub is_orphan: bool,
     pub memory: usize,
     pub memory_limit: usize,
+    /// Since the start.
+    pub conflicts: u64,
 }

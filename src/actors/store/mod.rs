@@ -4,11 +4,14 @@
 //! waits for a batch is answered when its rows are written. If a write fails, every pending batch
 //! is undone, since each may build on those before it.
 
+mod claims;
 mod commits;
+mod conflicts;
 mod events;
 mod host;
 mod messages;
 mod publisher;
+mod rejoin;
 mod requests;
 mod streams;
 
@@ -16,24 +19,27 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use tokio::sync::watch;
-use tracing::{error, info, warn};
+use tokio::sync::{oneshot, watch};
+use tracing::warn;
 
 use super::manager::MembershipChanged;
 use super::wal_writer::{Append, BatchId, RolledBack, Rotate};
 use super::{Core, Vital, now, stopping};
-use crate::proto::{Code, ReplicaId, Result, Timestamp, Vclock};
-use crate::replication::gate::{Gate, ReadOnly, Witness};
+use crate::proto::replication::Join;
+use crate::proto::{Code, ReplicaId, Result, Timestamp};
+use crate::replication::gate::{Author, Gate, ReadOnly, Witness};
 use crate::replication::links::Failure;
-
 use crate::storage::{Database, OnConflict, Quota, TransactionMemory, Visibility};
 use commits::{Commits, Waiter};
+use conflicts::Conflicts;
 use publisher::Publisher;
 
+pub use claims::{AcceptDivergence, Disowned, PeerHolds, Retract, Testimony};
 pub use events::Events;
 pub use host::{Outcome, Transact};
 pub use messages::*;
 pub use publisher::Outlets;
+pub use rejoin::{Freeze, Replacement, Suspend, Thaw};
 pub use streams::Streams;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
@@ -65,10 +71,14 @@ struct Data {
     /// The default of `memtx_memory`.
     default_memory: usize,
     events: watch::Sender<Events>,
+    /// A rejoin counts as one, since it too takes away what an open transaction has read.
     wal_failures: u64,
     transaction_memory: TransactionMemory,
-    /// Whether the log says that own rows are missing.
-    has_warned_of_loss: bool,
+    conflicts: Conflicts,
+    /// The data is about to be replaced, so every write waits, local ones too.
+    is_suspended: bool,
+    /// The alarm that the log last told of.
+    alarm: Option<&'static str>,
 }
 
 /// What a write is held to now.
@@ -142,28 +152,31 @@ impl Store {
 impl Data {
     /// The id under which this node may write now, or why it may not.
     fn origin(&self) -> Result<ReplicaId, ReadOnly> {
-        let (own, vclock) =
-            (self.database.own_id(Visibility::Latest), self.database.vclock(Visibility::Latest));
-        let config = self.core.config.borrow();
-        self.gate.check(config.read_only, own.filter(|_| !config.replication_anon), vclock)
+        let (config, author) = (self.core.config.borrow(), self.author());
+        self.gate.check(
+            config.read_only,
+            Author { id: author.id.filter(|_| !config.replication_anon), ..author },
+        )
+    }
+
+    fn author(&self) -> Author<'_> {
+        let database = &self.database;
+        let (id, vclock) =
+            (database.own_id(Visibility::Latest), database.vclock(Visibility::Latest));
+        Author { id, vclock, resumed_at: database.resumed_at() }
     }
 
     fn is_congested(&self) -> bool {
-        self.commits.size() >= self.core.config.borrow().wal_queue_max_size
+        self.is_suspended || self.commits.size() >= self.core.config.borrow().wal_queue_max_size
     }
 
     fn hazard(&self) -> Option<ReadOnly> {
-        self.gate
-            .hazard(
-                self.database.own_id(Visibility::Latest),
-                self.database.vclock(Visibility::Latest),
-            )
-            .err()
+        self.gate.hazard(self.author()).err()
     }
 
     fn is_orphan(&self) -> bool {
         match self.hazard() {
-            Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. }) => true,
+            Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. } | ReadOnly::Rejoining) => true,
             Some(ReadOnly::Anonymous) => self.gate.is_orphan,
             _ => false,
         }
@@ -177,6 +190,7 @@ impl Data {
             is_orphan: self.is_orphan(),
             memory: self.database.memory(),
             memory_limit: self.memory_limit(),
+            conflicts: self.conflicts.count,
         }
     }
 
@@ -189,14 +203,17 @@ impl Data {
     fn submit(&mut self, waiter: Waiter) {
         let (rows, mark) = (self.database.take_rows(), self.database.mark());
         // A view always passes through the WalWriter, so as to come out after the rotation that it asked for.
-        let is_settled =
-            rows.is_empty() && self.commits.is_empty() && !matches!(waiter, Waiter::View { .. });
-        let vclock = mark.vclock.clone();
+        let conflicts = self.conflicts.take_lines();
+        let is_settled = rows.is_empty()
+            && conflicts.is_empty()
+            && self.commits.is_empty()
+            && !matches!(waiter, Waiter::View { .. });
+        let (vclock, stamps) = (mark.vclock.clone(), mark.stamps.clone());
         let batch = self.commits.push(mark, rows.len(), waiter);
         if is_settled {
             self.commit(batch)
         } else {
-            self.core.wal.do_send(Append { batch, rows, vclock })
+            self.core.wal.do_send(Append { batch, rows, vclock, stamps, conflicts })
         }
     }
 
@@ -216,16 +233,11 @@ impl Data {
         }
         self.announce();
         waiters.into_iter().for_each(|waiter| waiter.succeed(&self.database));
-        if self.has_warned_of_loss
-            && !matches!(self.hazard(), Some(ReadOnly::MissingOwnRows { .. }))
-        {
-            self.has_warned_of_loss = false;
-            info!(vclock = %self.database.vclock(Visibility::Latest), "this node has all its own rows again");
-        }
     }
 
     /// Tells the watchers and the ReplicasetManager what has changed, if anything.
-    fn announce(&self) {
+    fn announce(&mut self) {
+        self.log_alarm();
         let state = events::State {
             status: if self.is_orphan() { "orphan" } else { "running" },
             read_only: self.origin().err().map(|reason| reason.name()),
@@ -250,22 +262,21 @@ impl Data {
         });
     }
 
-    fn witness(&mut self, vclock: &Vclock, witness: Witness) {
-        let Some(own) = self.database.own_id(Visibility::Latest) else { return };
-        let is_ahead = vclock.get(own) > self.database.vclock(Visibility::Latest).get(own);
-        if !(is_ahead && self.gate.witness(vclock.get(own), witness)) {
+    /// A member that has no name takes its `instance_name` as soon as it can write.
+    fn name_itself(&mut self) {
+        let (Some(name), Ok(own)) = (self.core.config().instance_name.clone(), self.origin())
+        else {
             return;
-        }
-        self.database.resumed_at().into_iter().for_each(|since| self.gate.diverge(since));
-        match self.hazard() {
-            Some(reason @ ReadOnly::Diverged { .. }) => error!("this node is read-only: {reason}"),
-            Some(reason) => {
-                self.has_warned_of_loss = true;
-                warn!("this node is read-only: {reason}");
+        };
+        if self.database.membership(Visibility::Latest).members[&own].name.is_none() {
+            match self.database.register(&Join::by(self.core.instance, Some(name)), &Ok(own), now())
+            {
+                Ok(()) => self.submit(Waiter::Done(oneshot::channel().0)),
+                Err(refusal) => {
+                    warn!("this node stays without a name: {refusal}; correct instance_name")
+                }
             }
-            None => {}
         }
-        self.announce();
     }
 }
 
@@ -296,11 +307,14 @@ impl Handler<Open> for Store {
             events,
             wal_failures,
             transaction_memory: TransactionMemory::default(),
-            has_warned_of_loss: false,
+            conflicts: Conflicts::default(),
+            is_suspended: false,
+            alarm: None,
         });
         if let Some(loss) = loss {
             data.witness(&loss.reached, Witness::Marker(loss.marker));
         }
+        data.name_itself();
         data.announce();
         self.resume();
     }
@@ -333,11 +347,15 @@ impl Handler<Apply> for Store {
         _: &mut Context<Self>,
     ) {
         let Some(data) = self.open_data().filter(|_| !feed.has_failed()) else { return };
+        if data.gate.is_rejoining {
+            return feed.fail(Failure::Link(Code::LOADING.error("this node is joining again")));
+        }
         let skips = data.core.config.borrow().replication_skip_conflict;
-        let on_conflict = if skips { OnConflict::Skip } else { OnConflict::Stop };
+        let on_conflict = OnConflict { skips, resolver: data.core.hooks.resolver.as_ref() };
         if let Err(error) = data.database.replicate(&transactions, dialect, on_conflict) {
             feed.fail(Failure::Row(error));
         }
+        data.conflicts.note(data.database.take_conflicts());
         let timestamp = transactions.last_header().and_then(|header| header.timestamp);
         data.submit(Waiter::Applier { feed, timestamp, _credit: credit });
     }
@@ -361,6 +379,7 @@ impl Handler<WriteFailed> for Store {
         let Some(data) = &mut self.data else { return };
         data.database.roll_back();
         data.wal_failures += 1;
+        data.conflicts.forget_stops();
         self.core.wal.do_send(RolledBack);
         let error = Code::WAL_IO.error(format!("Failed to write to disk: {cause}"));
         for waiter in data.commits.take_all() {
@@ -394,20 +413,13 @@ impl Handler<Register> for Store {
     }
 }
 
-impl Handler<PeerHolds> for Store {
-    type Result = ();
-
-    fn handle(&mut self, PeerHolds { peer, vclock }: PeerHolds, _: &mut Context<Self>) {
-        self.data.iter_mut().for_each(|data| data.witness(&vclock, Witness::Peer(peer)));
-    }
-}
-
 impl Handler<CaughtUp> for Store {
     type Result = ();
 
     fn handle(&mut self, _: CaughtUp, _: &mut Context<Self>) {
         if let Some(data) = &mut self.data {
             data.gate.is_orphan = false;
+            data.name_itself();
             data.announce();
         }
     }
@@ -417,7 +429,10 @@ impl Handler<OptionsChanged> for Store {
     type Result = ();
 
     fn handle(&mut self, _: OptionsChanged, _: &mut Context<Self>) {
-        self.data.iter().for_each(Data::announce);
+        if let Some(data) = self.open_data() {
+            data.name_itself();
+            data.announce();
+        }
         self.resume();
     }
 }

@@ -29,6 +29,13 @@ impl Publisher {
         Self { outlets, mirror }
     }
 
+    /// For other data altogether. The view is first, so that no stream of the new history starts from the old.
+    pub fn restart(&mut self, database: &mut Database) {
+        self.mirror = database.mirror();
+        self.outlets.view.store(Some(self.mirror.shown().clone()));
+        self.outlets.history.send_modify(|history| history.break_off(&self.mirror.shown().vclock));
+    }
+
     pub fn publish(&mut self, database: &mut Database, history_limit: usize) {
         let (changes, vclock) = (database.take_committed(), database.vclock(Visibility::Committed));
         let before = self.mirror.shown();
@@ -51,6 +58,6 @@ impl Publisher {
 impl Drop for Publisher {
     fn drop(&mut self) {
         self.outlets.view.store(None);
-        self.outlets.history.send_modify(|history| *history = History::starting_at(history.end()));
+        self.outlets.history.send_modify(|history| history.clear());
     }
 }

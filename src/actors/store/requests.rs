@@ -13,7 +13,7 @@ use super::commits::Waiter;
 use super::{Data, Execute, WriteRules};
 use crate::actors::Core;
 use crate::actors::checkpointer::Checkpoint;
-use crate::actors::manager::{Describe, Reconfigure};
+use crate::actors::manager::{Describe, Reconfigure, Resume, StartRejoin};
 use crate::actors::session::{Answered, Attached, Caller, Executed, Responder, Session};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
@@ -245,16 +245,19 @@ impl Turn<'_> {
                     self.data()?.database.access(Visibility::Committed).log_in(login, &salt)?;
                 reply.ok(self.answer());
             }
-            Command::Call { function, arguments } => match self.core.procedures.get(function) {
+            Command::Call { function, arguments } => match self.core.hooks.procedures.get(function)
+            {
                 Some(procedure) => self.run_procedure(function, procedure, arguments, &context)?,
                 None => self.call(function, arguments, reply)?,
             },
             Command::Attach(request) => {
                 let is_trusted = self.authorize(request)?;
-                self.attach = Some(
-                    Attached { sync: reply.sync, request: Attach::clone(request), is_trusted }
-                        .into(),
-                );
+                let mut request = Attach::clone(request);
+                if let Attach::Join(join) | Attach::Register(join, _) = &mut request {
+                    // Naming a member is a write to `_cluster`.
+                    join.name.take_if(|_| !is_trusted);
+                }
+                self.attach = Some(Attached { sync: reply.sync, request, is_trusted }.into());
                 self.answered += 1;
             }
         }
@@ -445,6 +448,10 @@ impl Turn<'_> {
             "box.cfg" => {
                 self.core.manager.do_send(Reconfigure { arguments: arguments.to_vec(), responder })
             }
+            "box.ctl.resume" => self.core.manager.do_send(Resume::of_call(arguments, responder)?),
+            "box.ctl.rejoin" => {
+                self.core.manager.do_send(StartRejoin::of_call(arguments, responder)?)
+            }
             "box.snapshot" => self.core.checkpointer.do_send(Checkpoint(responder)),
             _ => {
                 return Err(Error::no_such_procedure(function));
@@ -460,11 +467,11 @@ impl Turn<'_> {
         let data = self.data()?;
         data.database.access(Visibility::Committed).check_universe(user, Privileges::READ)?;
         let membership = data.database.membership(Visibility::Committed);
-        if matches!(request, Attach::Join(_) | Attach::Register(..))
+        if let Attach::Join(join) | Attach::Register(join, _) = request
             && membership.id_of(request.instance()).is_none()
         {
             data.database.check_may_register(user)?;
-            membership.lowest_free_id()?;
+            membership.id_for(join)?;
             data.origin()?;
         }
         Ok(data.database.check_may_register(user).is_ok())

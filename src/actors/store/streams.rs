@@ -26,8 +26,8 @@ impl Stream {
             self.transaction =
                 Err(Code::TRANSACTION_TIMEOUT.error("Transaction has been aborted by timeout"));
         } else if self.transaction.is_ok() && wal_failures != self.wal_failures {
-            self.transaction =
-                Err(Code::WAL_IO.error("Transaction has been aborted by a failed write to disk"));
+            self.transaction = Err(Code::WAL_IO
+                .error("Transaction has been aborted by a failed write to disk, or by a rejoin"));
         }
     }
 }

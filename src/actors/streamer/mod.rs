@@ -34,6 +34,8 @@ pub struct OpenStream {
     pub content: Option<Content>,
     pub out: Chunks,
     pub seat: OwnedSemaphorePermit,
+    /// Of the history that the stream is to follow.
+    pub breaks: u64,
 }
 
 /// Runs a task that passes events to one of the host's actors. It is dropped when the node stops.
@@ -68,7 +70,7 @@ impl Handler<OpenStream> for Streamer {
 
     fn handle(
         &mut self,
-        OpenStream { reader, content, out, seat }: OpenStream,
+        OpenStream { reader, content, out, seat, breaks }: OpenStream,
         _: &mut Context<Self>,
     ) {
         let feed = Feed {
@@ -76,6 +78,7 @@ impl Handler<OpenStream> for Streamer {
             history: self.history.clone(),
             spool_room: self.spool_room.clone(),
             out: out.clone(),
+            breaks,
         };
         // Not in the actor's context, which would poll every stream whenever one wakes.
         actix_rt::spawn(async move {
@@ -110,6 +113,7 @@ struct Feed {
     history: watch::Receiver<History>,
     spool_room: Arc<Semaphore>,
     out: Chunks,
+    breaks: u64,
 }
 
 impl Feed {
@@ -131,7 +135,10 @@ impl Feed {
             outcome?;
             // Nothing more is read while the consumer has a chunk waiting.
             drop(self.out.reserve().await);
-            let recent = self.history.borrow_and_update().after(&reader.position.vclock);
+            let recent = match &*self.history.borrow_and_update() {
+                history if history.breaks == self.breaks => history.after(&reader.position.vclock),
+                _ => return Err(reader.gone("this node has joined its replica set again")),
+            };
             outcome = match recent {
                 Recent::Batches(batches) if batches.is_empty() => {
                     self.await_news(reader.announcement_due()).await
@@ -216,7 +223,9 @@ impl Feed {
         self.check_has_log(&reader)?;
         let end = self.core.position();
         // A row is in the file a moment before it has committed.
-        let committed = self.history.wait_for(|history| history.end().covers(&end.vclock));
+        let committed = self
+            .history
+            .wait_for(|history| history.breaks != self.breaks || history.end().covers(&end.vclock));
         committed.await.map(drop).map_err(|_| Error::stopped())?;
         let read = move |core: &Core| {
             let cursor = match cursor {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod diff;
 mod export;
 mod run;
 mod tail;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
             demo::command(),
             export::command(),
             tail::command(),
+            diff::command(),
             bench::command(),
         ])
         .subcommand_required(true)
@@ -40,15 +42,27 @@ fn main() -> ExitCode {
         Some(("run", arguments)) => block_on(run::run(arguments)),
         Some(("export", arguments)) => export::run(arguments),
         Some(("tail", arguments)) => block_on(tail::run(arguments)),
+        Some(("diff", arguments)) => {
+            return block_on(diff::run(arguments))
+                .unwrap_or_else(|error| fail(&*error, diff::TROUBLE));
+        }
         Some(("bench", arguments)) => block_on(bench::run(arguments)),
         _ => block_on(demo::run()),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    _ = writeln!(io::stderr(), "error: {error}");
-    if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION.into() } else { ExitCode::FAILURE }
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            fail(&*error, if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 })
+        }
+    }
 }
 
-fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+fn fail(error: &dyn Error, status: u8) -> ExitCode {
+    _ = writeln!(io::stderr(), "error: {error}");
+    status.into()
+}
+
+fn block_on<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(command);
     // A blocking task may be waiting for a server that the command has given up on.

@@ -7,7 +7,7 @@
 use crate::config::Address;
 use crate::proto::{Code, Error, InstanceUuid, ReplicaId};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct LinkId(u64);
 
 /// A failed state lasts through the retries, until one of them gets rows or a heartbeat.
@@ -23,6 +23,8 @@ pub enum LinkState {
     Loading(Error),
     /// Trying again would fail again, until an operator acts.
     Stopped(Error),
+    /// The two hold different rows under one LSN. Retried, since either may be rebuilt.
+    Diverged(Error),
     /// The address is this node's own.
     Own,
     /// Another link has the same peer.
@@ -47,6 +49,9 @@ impl From<Error> for Failure {
 impl From<Failure> for LinkState {
     fn from(failure: Failure) -> Self {
         match failure {
+            Failure::Link(error) | Failure::Row(error) if error.code == Code::SPLIT_BRAIN => {
+                Self::Diverged(error)
+            }
             Failure::Link(error) => match error.code {
                 Code::SYSTEM | Code::TIMEOUT | Code::NO_CONNECTION => Self::Disconnected(error),
                 Code::REPLICASET_UUID_MISMATCH => Self::Stopped(error),
@@ -70,18 +75,22 @@ impl LinkState {
             Self::Disconnected(_) => "disconnected",
             Self::Loading(_) => "loading",
             Self::Stopped(_) => "stopped",
+            Self::Diverged(_) => "diverged",
             Self::Own | Self::Duplicate => "off",
         }
     }
 
     pub fn error(&self) -> Option<&Error> {
         match self {
-            Self::Disconnected(error) | Self::Loading(error) | Self::Stopped(error) => Some(error),
+            Self::Disconnected(error)
+            | Self::Loading(error)
+            | Self::Stopped(error)
+            | Self::Diverged(error) => Some(error),
             _ => None,
         }
     }
 
-    fn is_working(&self) -> bool {
+    pub fn is_working(&self) -> bool {
         matches!(self, Self::Sync | Self::Follow)
     }
 }
@@ -101,6 +110,8 @@ pub struct Link {
     has_caught_up: bool,
     /// The peer has no data, and so none of this node's.
     is_peer_empty: bool,
+    /// Found since the link last worked. A gap that hides the row later does not undo it.
+    divergence: Option<Error>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -114,7 +125,8 @@ pub enum Effect {
 /// How many links a starting node must catch up on before it takes writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Quorum {
-    /// It has just joined under a new id, so no peer can hold rows that it lost.
+    /// It has just joined, so it has lost no rows. The others are only asked once whether they hold any
+    /// of an earlier owner of its id.
     AnyPeer,
     /// All of them, or as many as `replication_connect_quorum` says.
     Configured,
@@ -160,6 +172,7 @@ impl Links {
                     is_retiring: false,
                     has_caught_up: false,
                     is_peer_empty: false,
+                    divergence: None,
                 });
             }
         }
@@ -175,7 +188,7 @@ impl Links {
             .position(|link| link.id != id && link.is_attached && link.peer == Some(peer.uuid));
         let link = &mut self.links[position];
         if link.peer.replace(peer.uuid) != Some(peer.uuid) {
-            (link.peer_id, link.has_caught_up) = (None, false);
+            (link.peer_id, link.has_caught_up, link.divergence) = (None, false, None);
         }
         link.is_peer_empty = peer.is_empty;
         let address = link.address.clone();
@@ -209,9 +222,22 @@ impl Links {
         let Some(link) = self.links.iter_mut().find(|link| link.id == id) else { return };
         link.has_caught_up |= state == LinkState::Follow;
         link.is_attached = state.is_working();
-        link.state = state;
+        link.divergence.take_if(|_| state.is_working());
+        link.state = match (state, &link.divergence) {
+            (LinkState::Diverged(error), _) => {
+                LinkState::Diverged(link.divergence.insert(error).clone())
+            }
+            (LinkState::Loading(gap), Some(error)) if gap.code == Code::XLOG_GAP => {
+                LinkState::Diverged(error.clone())
+            }
+            (state, _) => state,
+        };
         self.close(effects, |link| link.is_retiring && !link.state.is_working());
         self.close_retiring(effects);
+    }
+
+    pub fn forget_divergences(&mut self) {
+        self.links.iter_mut().for_each(|link| link.divergence = None);
     }
 
     /// Every address has been tried at least once.
@@ -224,7 +250,9 @@ impl Links {
         let done = distinct.clone().filter(|link| {
             link.has_caught_up || link.is_peer_empty || link.state == LinkState::Own
         });
-        let is_one_enough = quorum == Quorum::AnyPeer && self.iter().any(|link| link.has_caught_up);
+        let is_one_enough = quorum == Quorum::AnyPeer
+            && self.is_settled()
+            && self.iter().any(|link| link.has_caught_up);
         is_one_enough || done.count() >= distinct.count().min(configured.unwrap_or(usize::MAX))
     }
 

@@ -124,3 +124,16 @@ fn a_gap_is_retried_whichever_side_finds_it_and_a_conflict_is_not() {
     assert_eq!(LinkState::from(Failure::Row(gap)).name(), "loading");
     assert_eq!(LinkState::from(Failure::Row(Code::TUPLE_FOUND.error(""))).name(), "stopped");
 }
+
+#[test]
+fn a_divergence_is_not_forgotten_when_its_row_leaves_the_peers_log() {
+    let mut story = Story::following();
+    let mut after = |state| {
+        story.change(1, state);
+        story.links.get(LinkId(1)).unwrap().state.name()
+    };
+    let failure = |code: Code| LinkState::from(Failure::Link(code.error("")));
+    let states = [failure(Code::SPLIT_BRAIN), down(), failure(Code::XLOG_GAP), LinkState::Sync];
+    assert_eq!(states.map(&mut after), ["diverged", "disconnected", "diverged", "sync"]);
+    assert_eq!(after(failure(Code::XLOG_GAP)), "loading");
+}

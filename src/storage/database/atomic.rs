@@ -35,7 +35,7 @@ impl Database {
         now: Timestamp,
         work: impl FnOnce(Atomic) -> Result<T, E>,
     ) -> thread::Result<Result<T, E>> {
-        let (before, start, is_writing) = (self.mark(), self.journal.rows.len(), &Cell::new(false));
+        let (before, start, is_writing) = (self.mark(), self.journal.len(), &Cell::new(false));
         let atomic = Atomic { database: self, writer, origin, now, start, is_writing };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(atomic)));
         // Only a panic between two writes leaves the indexes in order.
@@ -44,7 +44,7 @@ impl Database {
             self.bundle_from(start, origin, now);
         } else {
             self.pending.undo(before.changes, &mut self.catalog);
-            self.journal.rows.truncate(start);
+            self.journal.truncate(start);
             (self.schema, self.journal.vclock) = (before.schema, before.vclock);
         }
         outcome
@@ -52,7 +52,7 @@ impl Database {
 
     /// Ends a transaction whose rows start at `start` in the journal.
     pub(super) fn bundle_from(&mut self, start: usize, origin: &Result<ReplicaId>, now: Timestamp) {
-        if self.journal.rows.len() > start {
+        if self.journal.len() > start {
             self.journal.bundle_from(start);
             self.end_own_transaction(origin, now);
         }
@@ -110,7 +110,7 @@ impl Atomic<'_> {
 
     /// Returns the tuple that a client would be answered with.
     pub fn write(&mut self, dml: &Dml) -> Result<Option<Tuple>> {
-        let size = self.database.journal.rows.len() - self.start;
+        let size = self.database.journal.len() - self.start;
         if size > MAX_SIZE {
             return Err(Code::MEMORY_ISSUE
                 .error(format!("A transaction may log {MAX_SIZE} bytes; split it into several")));

@@ -6,6 +6,9 @@
 mod atomic;
 mod backlog;
 mod completion;
+mod conflict;
+mod local;
+mod members;
 mod replay;
 mod transaction;
 
@@ -25,15 +28,15 @@ use super::tuple::Tuple;
 use super::update::Dialect;
 use super::warm::{Touch, warm};
 use crate::proto::msgpack::{Encode, Token, encoded};
-use crate::proto::replication::Join;
 use crate::proto::reply::Data;
 use crate::proto::{
     Code, Dml, IndexId, InstanceUuid, Lsn, Names, Operations, ReplicaId, Result, Select,
 };
-use crate::proto::{SequenceId, SpaceId, Timestamp, UserId, Vclock, Write};
+use crate::proto::{SequenceId, SpaceId, Stamps, Timestamp, UserId, Vclock, Write};
 
 pub use atomic::Atomic;
 pub use backlog::Backlog;
+pub use conflict::{Conflict, OnConflict, Resolution, Resolver};
 pub use replay::Undecided;
 pub use transaction::{Transaction, TransactionMemory};
 
@@ -44,6 +47,8 @@ pub struct Database {
     journal: Journal,
     schema: Schema,
     committed: Mark,
+    /// Met since they were last taken, each with what came of it.
+    conflicts: Vec<(Conflict, Resolution)>,
 }
 
 #[derive(Clone)]
@@ -70,6 +75,8 @@ pub struct Answer(Option<ChangeCount>);
 #[derive(Clone)]
 pub struct Mark {
     pub vclock: Vclock,
+    /// Exact only if the rows before it had been taken.
+    pub stamps: Stamps,
     changes: ChangeCount,
     schema: Schema,
 }
@@ -79,13 +86,6 @@ pub enum Visibility {
     Committed,
     /// Pending changes too. What is read so must be held back until they commit.
     Latest,
-}
-
-/// What a replicated row does when its key is taken.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum OnConflict {
-    Stop,
-    Skip,
 }
 
 impl Database {
@@ -100,6 +100,7 @@ impl Database {
     fn settled(instance: InstanceUuid, catalog: Catalog, schema: Schema, vclock: Vclock) -> Self {
         let committed = Mark {
             vclock: vclock.clone(),
+            stamps: Stamps::default(),
             changes: ChangeCount::default(),
             schema: schema.clone(),
         };
@@ -107,9 +108,10 @@ impl Database {
             instance,
             catalog,
             pending: Pending::default(),
-            journal: Journal { vclock, ..Journal::default() },
+            journal: Journal::at(vclock),
             schema,
             committed,
+            conflicts: Vec::new(),
         }
     }
 
@@ -191,6 +193,22 @@ impl Database {
         self.journal.first_own.filter(|first| *first <= self.journal.vclock.get(own))
     }
 
+    /// The operator has accepted that peers hold other rows under those LSNs.
+    pub fn forget_resumption(&mut self) {
+        self.journal.first_own = None;
+    }
+
+    /// Of the last rows that have been taken or loaded.
+    pub fn stamps(&self) -> &Stamps {
+        &self.journal.stamps
+    }
+
+    /// For rows that came from a snapshot or a log. No change may be pending.
+    pub fn set_stamps(&mut self, stamps: &Stamps) {
+        self.journal.stamps = stamps.ending(&self.journal.vclock);
+        self.committed.stamps = self.journal.stamps.clone();
+    }
+
     /// An estimate of the bytes in tuples and indexes.
     pub fn memory(&self) -> usize {
         self.catalog.memory()
@@ -225,7 +243,7 @@ impl Database {
 
     /// Includes pending changes, so it may be used only once they have committed.
     pub fn view(&self) -> ReadView {
-        self.catalog.view(self.journal.vclock.clone())
+        self.catalog.view(self.journal.vclock.clone(), self.journal.stamps.clone())
     }
 
     /// Carries out a client's write. `origin` is the id under which this node may write replicated
@@ -376,35 +394,6 @@ impl Database {
         _ = self.write_system(Dml { space: system::SCHEMA, write }, origin, now);
     }
 
-    /// Gives a joining node an id, unless it has one.
-    pub fn register(
-        &mut self,
-        join: &Join,
-        origin: &Result<ReplicaId>,
-        now: Timestamp,
-    ) -> Result<()> {
-        let membership = &self.schema.registry.membership;
-        if membership.id_of(join.instance).is_some() {
-            return Ok(());
-        }
-        let id = membership.lowest_free_id()?;
-        let tuple = encoded(|out| {
-            out.array(2 + join.name.iter().len()).uint(id.get()).str(join.instance.to_string());
-            join.name.iter().fold(out, |out, name| out.str(name))
-        });
-        self.write_system(
-            Dml { space: system::CLUSTER, write: Write::Insert { tuple } },
-            origin.clone()?,
-            now,
-        )
-    }
-
-    /// Whether `user` may make this node register a new member.
-    pub fn check_may_register(&self, user: UserId) -> Result<()> {
-        let cluster = self.catalog.space(system::CLUSTER)?;
-        self.access(Visibility::Committed).check_space(user, Privileges::WRITE, &cluster.def)
-    }
-
     fn write_system(&mut self, dml: Dml, origin: ReplicaId, now: Timestamp) -> Result<()> {
         let (_, record) = self.execute(&dml, Source::Log(Dialect::Current))?;
         self.journal.add_own(origin, &dml, record, now);
@@ -418,11 +407,11 @@ impl Database {
         schema: &Schema,
         work: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let (changes, rows_len) = (self.pending.count(), self.journal.rows.len());
+        let (changes, rows_len) = (self.pending.count(), self.journal.len());
         work(self).inspect_err(|_| {
             self.pending.undo(changes, &mut self.catalog);
             self.schema = schema.clone();
-            self.journal.rows.truncate(rows_len);
+            self.journal.truncate(rows_len);
         })
     }
 
@@ -513,6 +502,11 @@ impl Database {
         self.catalog.selection = selection;
     }
 
+    /// The spaces whose tuples are the same on every member.
+    pub fn replicated_spaces(&self) -> impl Iterator<Item = &Space> {
+        self.catalog.spaces().filter(|space| space.def.scope == Scope::Replicated)
+    }
+
     pub fn has_space(&self, name: &str) -> bool {
         self.catalog.space_named(name).is_ok()
     }
@@ -534,14 +528,13 @@ impl Database {
 
     /// The rows logged since the last call: whole transactions, in order.
     pub fn take_rows(&mut self) -> Vec<u8> {
-        // The next batch is likely to be as large, and then is not copied as it grows.
-        let room = Vec::with_capacity(self.journal.rows.len().min(1 << 20));
-        mem::replace(&mut self.journal.rows, room)
+        self.journal.take()
     }
 
     pub fn mark(&self) -> Mark {
         Mark {
             vclock: self.journal.vclock.clone(),
+            stamps: self.journal.stamps.clone(),
             changes: self.pending.count(),
             schema: self.schema.clone(),
         }
@@ -557,8 +550,10 @@ impl Database {
     pub fn roll_back(&mut self) {
         self.pending.undo(self.committed.changes, &mut self.catalog);
         self.schema = self.committed.schema.clone();
-        self.journal.rows.clear();
+        self.journal.truncate(0);
         self.journal.vclock = self.committed.vclock.clone();
+        self.journal.stamps = self.committed.stamps.clone();
+        self.journal.first_own = self.resumed_at();
     }
 }
 

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::UNIX_EPOCH;
 
-use super::{Database, Mark, OnConflict, Schema, Visibility};
+use super::{Database, Mark, OnConflict, Resolution, Schema, Visibility};
 use crate::proto::{
-    Code, Error, Header, Kind, Lsn, Result, Rows, SpaceId, Statement, Vclock, Verdict,
+    Code, Error, Fork, Header, Kind, Lsn, Result, Rows, SpaceId, Stamp, Stamps, Statement, Vclock,
+    Verdict,
 };
 use crate::storage::WARM_BATCH;
 use crate::storage::dml::{Record, Source};
@@ -89,6 +90,10 @@ impl Database {
         let (known, fresh) = transaction
             .split_at(transaction.partition_point(|statement| statement.row.header.lsn <= held));
         known.iter().for_each(|_| lookahead.step(self));
+        // Another link has brought these. This one's next row must not follow a different last one.
+        if let Some(last) = known.last().filter(|last| last.row.header.lsn == held) {
+            self.journal.stamps.check(&Stamp::of(last.row))?;
+        }
         let Some(first) = fresh.first().map(|statement| statement.row.header.lsn) else {
             return Ok(());
         };
@@ -98,9 +103,7 @@ impl Database {
         if let Some(resumed) =
             self.resumed_at().filter(|_| self.own_id(Visibility::Latest) == Some(closing.origin))
         {
-            return Err(Code::PROTOCOL.error(format!(
-                "The nodes have diverged: the peer holds other rows under the LSNs that this node has used since {resumed}"
-            )));
+            return Err(Fork { origin: closing.origin, lsn: resumed }.into());
         }
         // Applying it would show readers a write that its quorum may yet undo.
         if closing.kind == Kind::SYNC_ROLLBACK
@@ -108,22 +111,28 @@ impl Database {
         {
             return Err(Error::unsupported("synchronous transactions"));
         }
+        let met = self.conflicts.len();
         self.atomically(schema, |database| {
             for statement in fresh {
                 lookahead.step(database);
                 let mut header = *statement.row.header;
-                let record = match database.execute_logged(statement, dialect) {
-                    Err(error) if error.code == Code::TUPLE_FOUND && on_conflict == OnConflict::Skip => {
-                        tracing::warn!(origin = %header.origin, lsn = %header.lsn, "skipped a conflicting row: {error}");
-                        Record::Nop
+                let record = match (database.execute_logged(statement, dialect), statement.write())
+                {
+                    (Err(error), Some(dml)) if error.code == Code::TUPLE_FOUND => {
+                        header = header.rewritten();
+                        database.settle_conflict(&header, dml, dialect, on_conflict, error)?
                     }
-                    record => record?,
+                    (record, _) => record?,
                 };
                 header.place_in_transaction(first, closing.lsn, closing);
                 let space = statement.write().map_or(SpaceId(0), |dml| dml.space);
                 database.journal.add_replicated(header, statement.row.body, space, record);
             }
             Ok(())
+        })
+        .inspect_err(|_| {
+            let is_undone = |(_, resolution): &mut _| !matches!(resolution, Resolution::Stop);
+            self.conflicts.extract_if(met.., is_undone).for_each(drop);
         })?;
         self.journal.vclock.set(closing.origin, closing.lsn);
         self.end_transaction(closing.origin, closing.timestamp.unwrap_or(UNIX_EPOCH.into()));
@@ -160,7 +169,7 @@ impl Database {
         statements: &[Statement],
         dialect: Dialect,
         undecided: &mut Undecided,
-        mut on_error: impl FnMut(Error) -> Result<(), E>,
+        mut on_error: impl FnMut(&Header, Error) -> Result<(), E>,
     ) -> Result<(), E> {
         let (mut lookahead, mut schema) =
             (Lookahead { cold: statements, warm: 0 }, self.schema.clone());
@@ -179,10 +188,13 @@ impl Database {
                 has_writes |= statement.write().is_some();
                 needs_quorum |= self.needs_quorum(statement);
                 statement.verdict().into_iter().for_each(|verdict| self.decide(verdict, undecided));
-                self.execute_logged(statement, dialect).map(drop).or_else(&mut on_error)?;
+                self.execute_logged(statement, dialect)
+                    .map(drop)
+                    .or_else(|error| on_error(statement.row.header, error))?;
             }
             if has_writes && (needs_quorum || !undecided.0.is_empty()) {
-                let before = Mark { vclock: Vclock::default(), changes, schema: schema.clone() };
+                let (vclock, stamps) = (Vclock::default(), Stamps::default());
+                let before = Mark { vclock, stamps, changes, schema: schema.clone() };
                 undecided.0.push_back(Queued { last_lsn, needs_quorum, before });
             }
         }
@@ -221,7 +233,9 @@ impl Database {
 
     /// Commits everything and drops its rows, which are in a file already or will be in a snapshot.
     pub fn settle(&mut self) {
-        self.journal.rows.clear();
+        if self.journal.len() > 0 {
+            self.journal.take();
+        }
         self.commit(self.mark());
     }
 

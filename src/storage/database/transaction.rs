@@ -181,7 +181,7 @@ impl Transaction {
         if steps.iter().all(|step| matches!(step, Step::Read { .. })) {
             return Ok(());
         }
-        let (vclock, start) = (database.journal.vclock.clone(), database.journal.rows.len());
+        let (vclock, start) = (database.journal.vclock.clone(), database.journal.len());
         let repeated = database.atomically(&database.schema.clone(), |database| {
             steps.iter().try_for_each(|step| {
                 let is_same = match step {

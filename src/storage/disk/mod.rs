@@ -1,8 +1,8 @@
-//! Every operation that changes a file, behind one trait: on the ring, plain, or failing on cue.
+//! Every operation that changes a file, behind one trait: on the ring, plain, or simulated.
 
-#[cfg(test)]
-pub mod faulty;
 mod ring;
+#[cfg(test)]
+pub mod simulated;
 
 use std::fs::{self, File};
 use std::io;
@@ -56,10 +56,27 @@ pub trait Disk: Send {
         File::create(path)
     }
 
-    /// Renames within one directory, durably.
+    fn create_directory(&mut self, path: &Path) -> io::Result<()> {
+        fs::create_dir(path)
+    }
+
     fn rename(&mut self, from: &Path, to: &Path) -> io::Result<()> {
-        fs::rename(from, to)?;
-        to.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+        fs::rename(from, to)
+    }
+
+    fn remove(&mut self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    /// Until then, a power cut may undo any change to the names in it.
+    fn sync_directory(&mut self, path: &Path) -> io::Result<()> {
+        File::open(path)?.sync_all()
+    }
+
+    /// Within one directory.
+    fn rename_durably(&mut self, from: &Path, to: &Path) -> io::Result<()> {
+        self.rename(from, to)?;
+        to.parent().map_or(Ok(()), |directory| self.sync_directory(directory))
     }
 
     fn write_all(&mut self, file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {

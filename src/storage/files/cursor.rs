@@ -1,11 +1,10 @@
 //! Following the log from file to file while it is being written.
 
-use std::io;
 use std::sync::Arc;
 
 use super::reader::{FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, WalPosition};
-use crate::proto::{Rows, Vclock};
+use crate::proto::{Lsn, ReplicaId, Rows, Stamp, Stamps, Vclock};
 use crate::storage::Dialect;
 
 /// A cursor hides nothing and judges nothing. Where files are missing or damaged it goes on with
@@ -70,12 +69,41 @@ impl Cursor {
         self.reader.as_ref().map_or(Dialect::Current, |reader| reader.meta.writer.into())
     }
 
+    /// Of the last rows before the file that it is in.
+    pub fn stamps_before_file(&self) -> Stamps {
+        self.reader.as_ref().map(|reader| reader.meta.stamps.clone()).unwrap_or_default()
+    }
+
+    /// Of the row `lsn` of `origin`, if the log up to `end` still tells it. That may take a read of one file.
+    pub fn stamp_of(
+        directory: Arc<Directory>,
+        (origin, lsn): (ReplicaId, Lsn),
+        end: &WalPosition,
+    ) -> Result<Option<Stamp>, FileError> {
+        let mut from = end.vclock.clone();
+        from.set(origin, lsn);
+        let mut cursor = Self::open(directory, &from, end)?;
+        let Some(start) = cursor.reader.as_ref().map(|reader| reader.meta.vclock.get(origin))
+        else {
+            return Ok(None);
+        };
+        if start == lsn {
+            return Ok(cursor.stamps_before_file().at(origin, lsn).copied());
+        }
+        while let Step::Rows(rows) = cursor.step(end)? {
+            if let Some(row) =
+                rows.iter().find(|row| (row.header.origin, row.header.lsn) == (origin, lsn))
+            {
+                return Ok(Some(Stamp::of(row)));
+            }
+        }
+        Ok(None)
+    }
+
     /// `None` if the file has been removed since it was listed.
     fn open_file(&self, signature: Signature) -> Result<Option<FileReader>, FileError> {
         match self.directory.open(FileKind::Xlog, signature) {
-            Err(FileError::Io { source, .. }) if source.kind() == io::ErrorKind::NotFound => {
-                Ok(None)
-            }
+            Err(error) if error.is_not_found() => Ok(None),
             opened => opened.map(Some),
         }
     }

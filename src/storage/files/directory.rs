@@ -5,13 +5,14 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
-use super::FileError;
 use super::meta::Meta;
 use super::reader::FileReader;
+use super::{FileError, rejoin};
 use crate::proto::{InstanceUuid, Vclock};
 use crate::storage::disk::{Disk, Plain};
 
@@ -53,15 +54,15 @@ impl fmt::Display for Signature {
 }
 
 /// A data directory. While it is locked, no other node can use it.
-#[derive(Debug)]
 pub struct Directory {
     path: PathBuf,
     lock: File,
-    is_locked: bool,
+    is_locked: AtomicBool,
+    disks: Box<dyn Fn() -> Box<dyn Disk> + Send + Sync>,
 }
 
 impl Directory {
-    /// Creates the directory if need be, locks it as Tarantool does, and removes unfinished files.
+    /// Creates the directory if need be, and locks it.
     pub fn lock(path: &Path) -> Result<Self, FileError> {
         // Private, since the files hold every tuple and password hash.
         fs::DirBuilder::new()
@@ -69,34 +70,57 @@ impl Directory {
             .mode(0o700)
             .create(path)
             .map_err(FileError::io("create the directory", path))?;
-        let lock = File::open(path).map_err(FileError::io("open", path))?;
-        flock(&lock, FlockOperation::NonBlockingLockExclusive).map_err(|errno| match errno {
-            Errno::WOULDBLOCK => FileError::Locked { path: path.to_owned() },
-            errno => FileError::io("lock", path)(errno.into()),
-        })?;
-        let directory = Self { path: path.to_owned(), lock, is_locked: true };
-        for name in directory
-            .names()?
-            .iter()
-            .filter(|name| Path::new(name).extension().is_some_and(|end| end == IN_PROGRESS))
-        {
-            remove(&path.join(name))?;
-        }
-        Ok(directory)
+        let directory = Self::peek(path)?;
+        directory.take_lock().map(|()| directory)
     }
 
     /// Opens a directory to read it, with no lock and no change. Its node may be running.
     pub fn peek(path: &Path) -> Result<Self, FileError> {
+        Self::peek_on(path, || Box::new(Plain))
+    }
+
+    /// Every change goes through one of `disks`, but for the WAL's, which brings its own.
+    pub(super) fn peek_on(
+        path: &Path,
+        disks: impl Fn() -> Box<dyn Disk> + Send + Sync + 'static,
+    ) -> Result<Self, FileError> {
         Ok(Self {
             path: path.to_owned(),
             lock: File::open(path).map_err(FileError::io("open", path))?,
-            is_locked: false,
+            is_locked: AtomicBool::new(false),
+            disks: Box::new(disks),
         })
     }
 
+    /// Locks it as Tarantool does, and clears up after whatever its last owner left unfinished.
+    pub(super) fn take_lock(&self) -> Result<(), FileError> {
+        flock(&self.lock, FlockOperation::NonBlockingLockExclusive).map_err(
+            |errno| match errno {
+                Errno::WOULDBLOCK => FileError::Locked { path: self.path.clone() },
+                errno => FileError::io("lock", &self.path)(errno.into()),
+            },
+        )?;
+        self.is_locked.store(true, Ordering::Relaxed);
+        self.remove_drafts(&self.path)?;
+        rejoin::finish(self)
+    }
+
+    pub(super) fn remove_drafts(&self, folder: &Path) -> Result<(), FileError> {
+        let is_draft =
+            |name: &&String| Path::new(name).extension().is_some_and(|end| end == IN_PROGRESS);
+        names_in(folder)?
+            .iter()
+            .filter(is_draft)
+            .try_for_each(|name| self.unlink(&folder.join(name)))
+    }
+
     /// Only then may its files be changed.
-    pub(super) fn is_locked(&self) -> bool {
-        self.is_locked
+    pub fn is_locked(&self) -> bool {
+        self.is_locked.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn disk(&self) -> Box<dyn Disk> {
+        (self.disks)()
     }
 
     /// Whether the vinyl engine's files are here, and show that it has nothing on disk.
@@ -122,12 +146,8 @@ impl Directory {
         self.path.join(format!("{signature}{}", kind.suffix()))
     }
 
-    fn names(&self) -> Result<Vec<String>, FileError> {
-        let name =
-            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-        fs::read_dir(&self.path)
-            .and_then(|entries| entries.map(name).collect())
-            .map_err(FileError::io("list", &self.path))
+    pub(super) fn names(&self) -> Result<Vec<String>, FileError> {
+        names_in(&self.path)
     }
 
     /// Oldest first.
@@ -160,41 +180,84 @@ impl Directory {
 
     /// The node whose data this is. `None` if there is no data yet.
     pub fn owner(&self) -> Result<Option<InstanceUuid>, FileError> {
-        match self.list(FileKind::Snapshot)?.last() {
-            Some(newest) => Ok(Some(self.meta(FileKind::Snapshot, *newest)?.instance)),
+        let snapshots = self.list(FileKind::Snapshot)?;
+        let owners = snapshots
+            .iter()
+            .rev()
+            .map(|snapshot| Ok(self.meta(FileKind::Snapshot, *snapshot)?.instance));
+        match owners.reduce(|newer, older| newer.or_else(|damage| older.or(Err(damage)))) {
+            Some(owner) => owner.map(Some),
             None if self.list(FileKind::Xlog)?.is_empty() => Ok(None),
             None => Err(FileError::NoSnapshot { path: self.path.clone() }),
         }
     }
 
-    /// Keeps a joining node's UUID until it has a snapshot. A master registers it before then, and
-    /// with a new UUID after each failed start it would use up the replica set's ids.
+    /// Keeps a new node's UUID until it has a snapshot. Its peers choose a founder by it, and a master
+    /// registers it, so that with a new one after each failed start it would use up the replica set's ids.
     pub fn remember_joiner(&self, instance: InstanceUuid) -> Result<(), FileError> {
-        if self.joiner() != Some(instance) {
-            create_atomically(&mut Plain, &self.path.join(JOINER), |disk, file| {
-                disk.write_all(file, instance.to_string().as_bytes(), 0)
-            })?;
+        if self.joiner() == Some(instance) {
+            return Ok(());
         }
-        Ok(())
+        self.store_text(JOINER, Some(&instance.to_string()))
     }
 
     pub fn joiner(&self) -> Option<InstanceUuid> {
-        fs::read_to_string(self.path.join(JOINER)).ok()?.trim().parse().ok()
+        self.load_text(JOINER).ok()??.trim().parse().ok()
     }
 
     pub fn forget_joiner(&self) -> Result<(), FileError> {
-        remove(&self.path.join(JOINER))
+        self.store_text(JOINER, None)
+    }
+
+    /// `None` if there is no such file.
+    pub(super) fn load_text(&self, name: &str) -> Result<Option<String>, FileError> {
+        let path = self.path.join(name);
+        match fs::read(&path) {
+            Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(FileError::io("read", &path)(error)),
+        }
+    }
+
+    /// Replaces a small file, durably, or without `text` removes it.
+    pub(super) fn store_text(&self, name: &str, text: Option<&str>) -> Result<(), FileError> {
+        let path = self.path.join(name);
+        let Some(text) = text else { return self.unlink(&path) };
+        let fill = |disk: &mut dyn Disk, file: &File| disk.write_all(file, text.as_bytes(), 0);
+        create_atomically(&mut *self.disk(), &path, fill).map(drop)
     }
 
     /// A file without a name, which goes when it is closed.
     pub fn scratch_file(&self) -> Result<File, FileError> {
         let path = self.path.join(format!("{}.{IN_PROGRESS}", uuid::Uuid::new_v4()));
         let file = File::create_new(&path).map_err(FileError::io("create", &path))?;
-        remove(&path).map(|()| file)
+        self.unlink(&path).map(|()| file)
     }
 
     pub fn remove(&self, kind: FileKind, signature: Signature) -> Result<(), FileError> {
-        if self.is_locked { remove(&self.file(kind, signature)) } else { Ok(()) }
+        self.unlink(&self.file(kind, signature))
+    }
+
+    fn unlink(&self, path: &Path) -> Result<(), FileError> {
+        match self.is_locked().then(|| self.disk().remove(path)) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
+                Err(FileError::io("remove", path)(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes a file out of use by adding `suffix` to its name, and a number if that is taken.
+    pub(super) fn shelve(&self, path: &Path, suffix: &str) -> Result<(), FileError> {
+        if !self.is_locked() {
+            return Ok(());
+        }
+        let shelved = self.disk().rename_durably(path, &unused_name(path, suffix));
+        shelved.map_err(FileError::io("rename", path))
+    }
+
+    pub(super) fn sync(&self) -> Result<(), FileError> {
+        self.disk().sync_directory(&self.path).map_err(FileError::io("sync", &self.path))
     }
 }
 
@@ -205,16 +268,21 @@ impl Drop for Directory {
     }
 }
 
-pub(super) fn remove(path: &Path) -> Result<(), FileError> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            Err(FileError::io("remove", path)(error))
-        }
-        _ => Ok(()),
-    }
+pub(super) fn names_in(folder: &Path) -> Result<Vec<String>, FileError> {
+    let name =
+        |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+    fs::read_dir(folder)
+        .and_then(|entries| entries.map(name).collect())
+        .map_err(FileError::io("list", folder))
 }
 
-pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+pub(super) fn unused_name(path: &Path, suffix: &str) -> PathBuf {
+    let numbered = (2u64..).map(|number| with_suffix(path, &format!("{number}.{suffix}")));
+    let mut names = [with_suffix(path, suffix)].into_iter().chain(numbered);
+    names.find(|name| !name.exists()).expect("a directory has only so many files")
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.extend([".".as_ref(), std::ffi::OsStr::new(suffix)]);
     name.into()
@@ -224,15 +292,15 @@ pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 pub(super) fn create_atomically(
     disk: &mut dyn Disk,
     path: &Path,
-    fill: impl FnOnce(&mut dyn Disk, &File) -> io::Result<()>,
+    mut fill: impl FnMut(&mut dyn Disk, &File) -> io::Result<()>,
 ) -> Result<File, FileError> {
     let draft = with_suffix(path, IN_PROGRESS);
-    let create = || {
+    let mut create = || {
         let file = disk.create(&draft)?;
         fill(disk, &file)?;
         disk.sync(&file)?;
-        disk.rename(&draft, path)?;
+        disk.rename_durably(&draft, path)?;
         Ok(file)
     };
-    create().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(FileError::io("write", path))
+    create().inspect_err(|_| _ = disk.remove(&draft)).map_err(FileError::io("write", path))
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::proto::{self, InstanceUuid};
+use crate::proto::{self, InstanceUuid, Lsn, ReplicaId};
 
 const SALVAGE: &str = "restore the file from a backup, empty the directory to join a peer again, \
                        or start with force_recovery to keep what is readable";
@@ -14,7 +14,7 @@ pub enum FileError {
     Io { action: &'static str, path: PathBuf, source: io::Error },
 
     #[error(
-        "{path} is locked by another running node; stop that node or choose another data directory"
+        "{path} is locked by another running node; stop that node, choose another data directory, or wait for it with hot_standby"
     )]
     Locked { path: PathBuf },
 
@@ -30,7 +30,7 @@ pub enum FileError {
     Damaged { path: PathBuf, offset: u64, problem: &'static str },
 
     #[error(
-        "{path} is damaged at byte {offset}: {problem}; restore it, or move it away to recover from the snapshot before it"
+        "{path} is damaged at byte {offset}: {problem}; no older snapshot with its xlogs can stand in, so {SALVAGE}"
     )]
     DamagedSnapshot { path: PathBuf, offset: u64, problem: &'static str },
 
@@ -44,6 +44,14 @@ pub enum FileError {
 
     #[error("{source}, before {path}; {SALVAGE}")]
     Gap { path: PathBuf, source: proto::Error },
+
+    #[error(
+        "{path} lacks the rows {first} to {last} of member {origin}, before byte {offset}; {SALVAGE}"
+    )]
+    Hole { path: PathBuf, offset: u64, origin: ReplicaId, first: Lsn, last: Lsn },
+
+    #[error("{path} no longer continues the rows that have been read")]
+    Replaced { path: PathBuf },
 
     #[error(
         "{path} holds xlogs but no snapshot; restore the snapshot, or empty the directory to start afresh"
@@ -72,10 +80,25 @@ pub enum FileError {
 }
 
 impl FileError {
-    /// The message without the advice to force recovery, for when that has been taken.
+    /// The message without its advice, for when recovery goes on.
     pub(super) fn cause(&self) -> String {
         let message = self.to_string();
-        message.strip_suffix(SALVAGE).unwrap_or(&message).trim_end_matches("; ").to_owned()
+        let end = ["; no older snapshot", "; restore the", "; move it"]
+            .iter()
+            .find_map(|advice| message.find(advice));
+        message[..end.unwrap_or(message.len())].to_owned()
+    }
+
+    fn io_kind(&self) -> Option<io::ErrorKind> {
+        if let Self::Io { source, .. } = self { Some(source.kind()) } else { None }
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        matches!(self.io_kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+    }
+
+    pub(super) fn is_not_found(&self) -> bool {
+        self.io_kind() == Some(io::ErrorKind::NotFound)
     }
 
     pub(super) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {

@@ -1,11 +1,13 @@
 //! The text header of an xlog or a snapshot.
 
 use super::FileKind;
-use crate::proto::{InstanceUuid, Vclock, Version};
+use crate::proto::{InstanceUuid, Stamps, Vclock, Version};
 
 const FORMAT: &str = "0.13";
 /// Tarantool 1.6, with the same blocks.
 const OLD_FORMAT: &str = "0.12";
+/// The stamps follow this in the version, which is free text. Tarantool warns of a line that it does not know.
+const STAMPS_LABEL: &str = " after ";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Meta {
@@ -15,6 +17,8 @@ pub struct Meta {
     pub is_ours: bool,
     pub instance: InstanceUuid,
     pub vclock: Vclock,
+    /// Of the last rows before `vclock`.
+    pub stamps: Stamps,
     /// The `vclock` of the xlog before this one. Tarantool notices a missing file by it.
     pub previous: Option<Vclock>,
 }
@@ -24,19 +28,21 @@ fn title(kind: FileKind) -> &'static str {
 }
 
 impl Meta {
-    /// Two vclocks of 32 components take under 2 KiB.
+    /// Two vclocks of 32 components take under 2 KiB, and so do the stamps.
     pub const MAX_LEN: usize = 4096;
 
-    pub fn new(instance: InstanceUuid, vclock: Vclock, previous: Option<Vclock>) -> Self {
-        Self { writer: Version::OURS, is_ours: true, instance, vclock, previous }
+    pub fn new(instance: InstanceUuid, vclock: Vclock, stamps: Stamps) -> Self {
+        Self { writer: Version::OURS, is_ours: true, instance, vclock, stamps, previous: None }
     }
 
     pub fn encode(&self, kind: FileKind) -> Vec<u8> {
-        let Self { writer, instance, vclock, previous, .. } = self;
+        let Self { writer, instance, vclock, stamps, previous, .. } = self;
+        let stamps =
+            stamps.iter().next().map(|_| format!("{STAMPS_LABEL}{stamps}")).unwrap_or_default();
         let previous =
             previous.as_ref().map(|vclock| format!("PrevVClock: {vclock}\n")).unwrap_or_default();
         let (title, release) = (title(kind), env!("CARGO_PKG_VERSION"));
-        format!("{title}\n{FORMAT}\nVersion: {writer}-lycosa-{release}\nInstance: {instance}\nVClock: {vclock}\n{previous}\n")
+        format!("{title}\n{FORMAT}\nVersion: {writer}-lycosa-{release}{stamps}\nInstance: {instance}\nVClock: {vclock}\n{previous}\n")
             .into_bytes()
     }
 
@@ -61,6 +67,9 @@ impl Meta {
                 .and_then(|text| text.parse().ok())
                 .ok_or("it has no instance UUID")?,
             vclock: value("VClock").and_then(|text| text.parse().ok()).ok_or("it has no vclock")?,
+            stamps: value("Version")
+                .and_then(|text| text.split_once(STAMPS_LABEL)?.1.parse().ok())
+                .unwrap_or_default(),
             previous: value("PrevVClock").and_then(|text| text.parse().ok()),
         };
         Ok((meta, len + 2))

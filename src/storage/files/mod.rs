@@ -2,13 +2,18 @@
 
 pub mod anonymous;
 pub mod block;
+pub mod collection;
+pub mod conflicts;
 mod cursor;
 mod directory;
+pub mod divergences;
 mod error;
 pub mod followers;
 mod meta;
 mod reader;
+mod records;
 pub mod recovery;
+pub mod rejoin;
 pub mod snapshot;
 mod wal;
 

@@ -1,7 +1,7 @@
 //! Reading one xlog or snapshot, block by block.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
 use bytes::{Buf, BytesMut};
@@ -10,10 +10,13 @@ use super::block::{self, BlockHeader, END_MARKER, HEADER_LEN, Packed, Unpacker};
 use super::meta::Meta;
 use super::{FileError, FileKind, Signature};
 use crate::proto::Rows;
+use crate::storage::disk::Disk;
 
 const READ_SIZE: usize = 256 << 10;
 /// The least that a disk writes or loses at once.
 const SECTOR: u64 = 512;
+/// Fewer zeros at the end of a block are likelier to be a row's own than a sign of a torn write.
+const MIN_ZEROS: usize = 4;
 
 pub struct FileReader {
     pub path: PathBuf,
@@ -48,7 +51,7 @@ pub enum Beyond {
     /// An intact block, at which the reader now stands.
     Block,
     EndMarker,
-    /// Zeros from the bad block, or from a sector in it, to the end: what a power cut left unwritten.
+    /// Nothing, and the bad block has zeros for its end or for one of its sectors: what a power cut left unwritten.
     Zeros,
     Nothing,
 }
@@ -187,17 +190,33 @@ impl FileReader {
             self.seek(self.offset + 1 + at as u64);
             return Ok(Beyond::Block);
         }
-        let last_sector =
-            (self.end.saturating_sub(1) / SECTOR * SECTOR).saturating_sub(self.offset) as usize;
-        Ok(match &self.buffer[..] {
-            rest if rest.ends_with(&END_MARKER) => Beyond::EndMarker,
-            rest if rest[last_sector..].iter().all(|byte| *byte == 0) => Beyond::Zeros,
-            _ => Beyond::Nothing,
+        let (head, later) =
+            self.buffer.split_at(self.buffer.len().min((SECTOR - self.offset % SECTOR) as usize));
+        let tail = &self.buffer[self.buffer.len().saturating_sub(MIN_ZEROS)..];
+        let mut parts = later.chunks(SECTOR as usize).chain([head, tail]);
+        Ok(match () {
+            () if self.buffer.ends_with(&END_MARKER) => Beyond::EndMarker,
+            () if parts.any(|part| part.iter().all(|byte| *byte == 0)) => Beyond::Zeros,
+            () => Beyond::Nothing,
         })
     }
 
+    /// Looks again at a file that another process writes, and may cut back. Returns whether it has
+    /// grown, or `None` if what has been read is no longer there.
+    pub fn refresh(&mut self) -> Result<Option<bool>, FileError> {
+        self.buffer.clear();
+        self.read_to_end()?;
+        Ok((self.end >= self.offset).then(|| self.remaining() > END_MARKER.len()))
+    }
+
+    /// Whether its path still leads to it.
+    pub fn is_in_place(&self) -> bool {
+        let files = self.file.metadata().ok().zip(self.path.metadata().ok());
+        files.is_some_and(|(open, named)| open.ino() == named.ino())
+    }
+
     /// Makes what is in the file survive a power cut.
-    pub fn sync(&self) -> Result<(), FileError> {
-        self.file.sync_data().map_err(FileError::io("sync", &self.path))
+    pub fn sync(&self, disk: &mut dyn Disk) -> Result<(), FileError> {
+        disk.sync(&self.file).map_err(FileError::io("sync", &self.path))
     }
 }

@@ -1,6 +1,7 @@
 //! Writing a snapshot, and loading one. Blocks are independent, so several threads work on them.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, iter, thread};
 
@@ -9,8 +10,8 @@ use zstd::bulk::Compressor;
 use super::block::{self, END_MARKER, Encoding, Unpacker};
 use super::directory::create_atomically;
 use super::meta::Meta;
-use super::reader::{FileReader, Next};
-use super::{Directory, FileError, FileKind, Signature};
+use super::reader::{Beyond, FileReader, Next};
+use super::{Directory, FileError, FileKind, Signature, collection};
 use crate::proto::{Dml, Header, InstanceUuid, Kind};
 use crate::storage::disk::Disk;
 use crate::storage::workers::map_in_order;
@@ -28,14 +29,24 @@ const NICENESS: i32 = 10;
 /// The file appears whole and synced, or not at all. Setting `cancel` stops the work within a block.
 pub fn write(
     directory: &Directory,
-    disk: &mut dyn Disk,
     instance: InstanceUuid,
     view: &ReadView,
     cancel: &AtomicBool,
 ) -> Result<PathBuf, FileError> {
     let path = directory.file(FileKind::Snapshot, Signature::from(&view.vclock));
-    let written = create_atomically(disk, &path, |disk, file| {
-        let header = Meta::new(instance, view.vclock.clone(), None).encode(FileKind::Snapshot);
+    write_to(directory, &path, instance, view, cancel).map(|()| path)
+}
+
+pub(super) fn write_to(
+    directory: &Directory,
+    path: &Path,
+    instance: InstanceUuid,
+    view: &ReadView,
+    cancel: &AtomicBool,
+) -> Result<(), FileError> {
+    let header =
+        Meta::new(instance, view.vclock.clone(), view.stamps.clone()).encode(FileKind::Snapshot);
+    let fill = |disk: &mut dyn Disk, file: &File| {
         disk.write_all(file, &header, 0)?;
         let (mut len, mut written_back) = (header.len() as u64, 0);
         map_in_order("checkpoint", blocks(view), packer, |block: io::Result<Vec<u8>>| {
@@ -53,9 +64,10 @@ pub fn write(
             Ok::<_, io::Error>(())
         })??;
         disk.write_all(file, &END_MARKER, len)
-    });
-    match written {
-        Ok(_) => Ok(path),
+    };
+    match collection::with_room(directory, || create_atomically(&mut *directory.disk(), path, fill))
+    {
+        Ok(_) => Ok(()),
         Err(_) if cancel.load(Ordering::Relaxed) => Err(FileError::Cancelled),
         Err(error) => Err(error),
     }
@@ -93,20 +105,31 @@ fn packer() -> impl FnMut(Vec<u8>) -> io::Result<Vec<u8>> {
     }
 }
 
-pub(super) fn load(mut reader: FileReader, cancel: &AtomicBool) -> Result<Database, FileError> {
+/// With `salvage`, a damaged block is put there and passed over instead of being an error.
+pub(super) fn load(
+    mut reader: FileReader,
+    mut salvage: Option<&mut Vec<FileError>>,
+    cancel: &AtomicBool,
+) -> Result<Database, FileError> {
     let (path, meta) = (reader.path.clone(), reader.meta.clone());
     let unloadable = |source| FileError::Unloadable { path: path.clone(), source };
     let damaged =
         |offset, problem| FileError::DamagedSnapshot { path: path.clone(), offset, problem };
+    let (goes_on, mut is_stuck) = (salvage.is_some(), false);
     let blocks = iter::from_fn(|| {
+        if is_stuck && !(goes_on && reader.skip_bad_block().ok()? == Beyond::Block) {
+            return None;
+        }
         let offset = reader.offset();
-        Some(match reader.next_packed() {
+        let block = match reader.next_packed() {
             Ok(Next::Block(block)) => Ok((offset, block)),
             Ok(Next::Sealed) => return None,
             Ok(Next::End | Next::Cut) => Err(damaged(offset, "it has no end marker")),
             Ok(Next::Damaged(problem)) => Err(damaged(offset, problem)),
             Err(error) => Err(error),
-        })
+        };
+        is_stuck = block.is_err();
+        Some(block)
     });
     let worker = || {
         let mut unpacker = Unpacker::default();
@@ -117,11 +140,17 @@ pub(super) fn load(mut reader: FileReader, cancel: &AtomicBool) -> Result<Databa
         }
     };
     let mut loader = Loader::default();
-    let consume = |part: Result<Loader, FileError>| match cancel.load(Ordering::Relaxed) {
-        true => Err(FileError::Cancelled),
-        false => part.map(|part| loader.append(part)),
+    let consume = |part: Result<Loader, FileError>| match (part, &mut salvage) {
+        _ if cancel.load(Ordering::Relaxed) => Err(FileError::Cancelled),
+        (Err(damage @ FileError::DamagedSnapshot { .. }), Some(salvage)) => {
+            salvage.push(damage);
+            Ok(())
+        }
+        (part, _) => part.map(|part| loader.append(part)),
     };
     map_in_order("recovery", blocks, worker, consume)
         .map_err(FileError::io("start a thread to read", &path))??;
-    loader.finish(meta.instance, meta.vclock).map_err(unloadable)
+    let mut database = loader.finish(meta.instance, meta.vclock).map_err(unloadable)?;
+    database.set_stamps(&meta.stamps);
+    Ok(database)
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use super::block::{self, END_MARKER, Encoding};
 use super::directory::create_atomically;
 use super::meta::Meta;
-use super::{Directory, FileError, FileKind, Signature};
-use crate::proto::{InstanceUuid, Vclock};
+use super::{Directory, FileError, FileKind, Signature, collection};
+use crate::proto::{InstanceUuid, Stamps, Vclock};
 use crate::storage::disk::{Disk, WriteFailure};
 
 /// Space is reserved this far ahead, so that a file is laid out in few pieces.
@@ -35,6 +35,7 @@ pub enum WalMode {
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct WalPosition {
     pub vclock: Vclock,
+    pub stamps: Stamps,
     /// The newest xlog. Those before it no longer change.
     pub file: Signature,
     pub len: u64,
@@ -54,6 +55,10 @@ pub struct Wal {
     /// Set by a failure that leaves the content of the file unknown.
     poison: Option<String>,
     buffer: Vec<u8>,
+    /// The bytes since the last checkpoint began, those from before a restart included.
+    unsnapshotted: u64,
+    /// Spare xlogs have been given up for room.
+    has_shed: bool,
 }
 
 struct OpenFile {
@@ -65,11 +70,12 @@ struct OpenFile {
 
 impl Wal {
     /// Starts a new xlog at `vclock`. One with the same name can hold no whole block, and is replaced.
+    /// On a full disk the first write starts it instead.
     pub fn open(
         directory: Arc<Directory>,
-        disk: Box<dyn Disk>,
+        mut disk: Box<dyn Disk>,
         instance: InstanceUuid,
-        vclock: Vclock,
+        (vclock, stamps): (Vclock, Stamps),
         mode: WalMode,
         max_file_size: u64,
     ) -> Result<Self, FileError> {
@@ -80,12 +86,14 @@ impl Wal {
         {
             let previous = directory.open(FileKind::Xlog, previous)?;
             // Its writer may have been killed; the new file must not reach the disk before it.
-            previous.sync()?;
+            previous.sync(&mut *disk)?;
             newest_start = Some(previous.meta.vclock);
         }
-        let position = WalPosition { vclock, file: signature, len: 0 };
+        let position = WalPosition { vclock, stamps, file: signature, len: 0 };
         let (open, poison, buffer) = (None, None, Vec::new());
         let mut wal = Self {
+            unsnapshotted: collection::unsnapshotted_size(&directory)?,
+            has_shed: false,
             directory,
             disk,
             instance,
@@ -98,7 +106,12 @@ impl Wal {
             buffer,
         };
         if mode != WalMode::None {
-            wal.open = Some(wal.create_file()?);
+            match wal.with_room(Self::start_file) {
+                Err(failure) if failure.is_disk_full() => {
+                    tracing::error!("{failure}; writes fail until there is room")
+                }
+                started => started?,
+            }
         }
         Ok(wal)
     }
@@ -107,30 +120,61 @@ impl Wal {
         &self.position
     }
 
+    pub fn unsnapshotted_size(&self) -> u64 {
+        self.unsnapshotted
+    }
+
+    /// Whether spare xlogs have been given up since the last call.
+    pub fn take_has_shed(&mut self) -> bool {
+        std::mem::take(&mut self.has_shed)
+    }
+
     /// Writes whole transactions as one block, which brings the log to `vclock`. On an error the
     /// log is as it was, unless the error says that it takes no more writes.
     pub fn append<'a>(
         &mut self,
         rows: impl IntoIterator<Item = &'a [u8]>,
         vclock: &Vclock,
+        stamps: &Stamps,
     ) -> Result<(), FileError> {
         assert!(vclock.reaches(&self.position.vclock), "the WAL cannot move backwards");
         if self.mode != WalMode::None {
             if self.position.len >= self.max_file_size && self.has_rows() {
                 self.seal();
             }
-            self.check_poison()?;
-            let mut open = self.open.take().map_or_else(|| self.create_file(), Ok)?;
-            self.buffer.clear();
             block::put(&mut self.buffer, Encoding::Plain, rows);
-            let written = self.write_buffer(&mut open);
-            self.open = Some(open);
+            let written = self.with_room(Self::write_block);
             self.buffer.clear();
             self.buffer.shrink_to(MAX_IDLE_BUFFER);
             written?;
         }
-        self.position.vclock = vclock.clone();
+        (self.position.vclock, self.position.stamps) = (vclock.clone(), stamps.clone());
         Ok(())
+    }
+
+    #[inline]
+    fn with_room(
+        &mut self,
+        write: fn(&mut Self) -> Result<(), FileError>,
+    ) -> Result<(), FileError> {
+        let mut is_retry = false;
+        collection::with_room(&self.directory.clone(), || {
+            self.has_shed |= std::mem::replace(&mut is_retry, true);
+            write(self)
+        })
+    }
+
+    fn start_file(&mut self) -> Result<(), FileError> {
+        self.open = Some(self.create_file()?);
+        Ok(())
+    }
+
+    fn write_block(&mut self) -> Result<(), FileError> {
+        self.check_poison()?;
+        let mut open = self.open.take().map_or_else(|| self.create_file(), Ok)?;
+        let written = self.write_buffer(&mut open);
+        self.open = Some(open);
+        written
     }
 
     fn write_buffer(&mut self, open: &mut OpenFile) -> Result<(), FileError> {
@@ -146,6 +190,7 @@ impl Wal {
         };
         let Err(failure) = written else {
             self.position.len += len;
+            self.unsnapshotted += len;
             if self.mode == WalMode::Write
                 && self.position.len >= open.written_back + WRITEBACK_STEP
             {
@@ -167,12 +212,13 @@ impl Wal {
         }
     }
 
-    /// Ends the current xlog if it has rows, so that later rows go to another.
+    /// For a checkpoint: ends the current xlog if it has rows, so that later rows go to another.
     pub fn rotate(&mut self) -> Result<(), FileError> {
+        self.unsnapshotted = 0;
         if self.mode != WalMode::None && self.has_rows() {
             self.seal();
             self.check_poison()?;
-            self.open = Some(self.create_file()?);
+            self.with_room(Self::start_file)?;
         }
         Ok(())
     }
@@ -180,7 +226,9 @@ impl Wal {
     /// Leaves a last xlog without rows. Its name records how far the log went, so that the loss of
     /// the file before it is noticed.
     pub fn close(&mut self) -> Result<(), FileError> {
-        self.rotate()?;
+        // The last xlog is a courtesy, for which a full disk may have no room.
+        self.rotate()
+            .or_else(|failure| if failure.is_disk_full() { Ok(()) } else { Err(failure) })?;
         self.seal();
         self.check_poison()
     }
@@ -193,8 +241,8 @@ impl Wal {
         let vclock = self.position.vclock.clone();
         let signature = Signature::from(&vclock);
         let path = self.directory.file(FileKind::Xlog, signature);
-        let header = Meta::new(self.instance, vclock.clone(), self.newest_start.clone())
-            .encode(FileKind::Xlog);
+        let meta = Meta::new(self.instance, vclock.clone(), self.position.stamps.clone());
+        let header = Meta { previous: self.newest_start.clone(), ..meta }.encode(FileKind::Xlog);
         let file = create_atomically(&mut *self.disk, &path, |disk, file| {
             disk.write_all(file, &header, 0)
         })?;

@@ -5,13 +5,30 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::proto::msgpack::{self, Preview, Reader, Token};
-use crate::proto::{Code, InstanceUuid, ReplicaId, ReplicasetUuid, Result};
+use crate::proto::replication::Join;
+use crate::proto::{Code, Error, InstanceUuid, ReplicaId, ReplicasetUuid, Result};
 use crate::storage::tuple::Tuple;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Member {
     pub uuid: InstanceUuid,
     pub name: Option<String>,
+}
+
+impl Member {
+    pub fn refuse_namesake(&self) -> Error {
+        let Self { uuid, name } = self;
+        let name = name.as_deref().unwrap_or_default();
+        Code::INSTANCE_NAME_DUPLICATE
+            .error(format!("Duplicate replica name {name}, already occupied by {uuid}"))
+    }
+}
+
+/// Tarantool 3 takes no other into `_cluster`.
+pub fn is_instance_name(name: &str) -> bool {
+    name.len() <= 63
+        && name.starts_with(|first: char| first.is_ascii_lowercase())
+        && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -62,7 +79,32 @@ impl Membership {
         self.members.iter().find(|(_, member)| member.uuid == uuid).map(|(id, _)| *id)
     }
 
-    pub fn lowest_free_id(&self) -> Result<ReplicaId> {
+    pub fn others(&self, own: InstanceUuid) -> Vec<InstanceUuid> {
+        self.members.values().map(|member| member.uuid).filter(|uuid| *uuid != own).collect()
+    }
+
+    pub fn name_of(&self, uuid: InstanceUuid) -> Option<&str> {
+        self.members.values().find(|member| member.uuid == uuid)?.name.as_deref()
+    }
+
+    pub fn named(&self, name: &str) -> Option<(ReplicaId, &Member)> {
+        let mut members = self.members.iter().map(|(id, member)| (*id, member));
+        members.find(|(_, member)| member.name.as_deref() == Some(name))
+    }
+
+    /// A new node with a member's name takes that member's place.
+    pub fn id_for(&self, Join { instance, name, .. }: &Join) -> Result<ReplicaId> {
+        if let Some(name) = name.as_deref().filter(|name| !is_instance_name(name)) {
+            return Err(Code::ILLEGAL_PARAMS.error(format!("Invalid instance name {name:.80?}")));
+        }
+        match (self.id_of(*instance), name.as_deref().and_then(|name| self.named(name))) {
+            (Some(own), Some((id, holder))) if id != own => Err(holder.refuse_namesake()),
+            (Some(id), _) | (None, Some((id, _))) => Ok(id),
+            (None, None) => self.lowest_free_id(),
+        }
+    }
+
+    fn lowest_free_id(&self) -> Result<ReplicaId> {
         ReplicaId::members().find(|id| !self.members.contains_key(id)).ok_or_else(|| {
             Code::REPLICA_MAX.error(format!(
                 "Replica count limit reached: {}; delete the members that are gone from _cluster",

@@ -153,7 +153,7 @@ fn writes_find_the_writable_member_and_reads_go_on_while_there_is_none() {
 #[test]
 fn a_write_whose_answer_is_lost_is_reported_as_unknown_and_not_sent_again() {
     let db = run(Embedded::master(|node| node));
-    let (runtime, proxy) = (actix::System::new(), Proxy::to(&db.node.addresses()[0]));
+    let (runtime, proxy) = (actix::System::new(), Proxy::to_address(&db.node.addresses()[0]));
     let client = Client::new([format!("admin:{PASSWORD}@{}", proxy.address)]).unwrap();
     runtime.block_on(client.insert(SPIDERS, &spider(1))).unwrap();
     let (held, hasty) = (proxy.hold(), client.with_timeout(Duration::from_millis(300)));

@@ -2,6 +2,7 @@
 
 mod actors;
 pub mod client;
+mod healing;
 mod procedures;
 pub mod schema;
 pub mod streams;

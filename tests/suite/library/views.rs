@@ -193,19 +193,21 @@ fn a_node_stops_while_other_threads_read_it() {
 }
 
 #[test]
-fn a_replica_that_has_fallen_behind_its_masters_files_says_so() {
+fn a_replica_that_has_fallen_behind_its_masters_files_catches_up_by_fetching_the_data_again() {
     run(async {
-        let master = Embedded::master(|node| node.option("checkpoint_count", 1)).await;
-        let replica = Embedded::start(|node| node.replication([master.uri()]).anonymous());
+        let forgetful =
+            |node: Builder| node.option("checkpoint_count", 1).option("replication_anon_ttl", 0);
+        let master = Embedded::master(forgetful).await;
+        let replica = Embedded::start(|node| {
+            node.replication([master.uri()]).anonymous().option("replication_rejoin_delay", 0)
+        });
         replica.caught_up().await.unwrap();
-        let master = master.restart(|node| node.option("checkpoint_count", 1).listen("")).await;
+        let master = master.restart(|node| forgetful(node).listen("")).await;
         fill(&master, 0..3).await;
         master.checkpoint().await.unwrap();
         let master = master.restart(|node| node).await;
         replica.configure("replication", master.uri()).await.unwrap();
-        assert_eq!(
-            (replica.stranded().await.kind(), kind(replica.caught_up().await)),
-            (ErrorKind::PositionGone, ErrorKind::PositionGone)
-        );
+        replica.caught_up().await.unwrap();
+        assert_eq!(replica.count(SPIDERS).unwrap(), 3);
     });
 }

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, SPACE, ids};
 pub use serde_json::{Value as Json, json};
-pub use server::{Server, converged, mesh};
+pub use server::{Server, converged, diff, mesh};
 
 /// Long enough for a loaded machine. It is reached only when a test fails.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(25);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {

@@ -1,53 +1,102 @@
-//! A proxy that can hold back what a server sends, as a slow network or a busy reader would.
+//! A proxy that can hold back what a server sends, lose its connections, or cut them.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::{Arc, RwLock, RwLockWriteGuard};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, RwLock, RwLockWriteGuard, Weak};
 use std::thread;
 
-/// More than a test's replica makes. It ends the proxy's thread in any case.
-const MAX_CONNECTIONS: usize = 1000;
+use super::Server;
+use super::server::PASSWORD;
 
 pub struct Proxy {
     pub address: String,
-    gate: Arc<RwLock<()>>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    gate: RwLock<()>,
+    is_cut: AtomicBool,
+    pairs: Mutex<Vec<Weak<Pair>>>,
+}
+
+struct Pair {
+    client: TcpStream,
+    server: TcpStream,
+    is_lost: AtomicBool,
 }
 
 impl Proxy {
-    pub fn to(server: &str) -> Self {
+    pub fn to(server: &Server) -> Self {
+        Self::to_address(&server.address)
+    }
+
+    pub fn to_address(server: &str) -> Self {
         let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
         let proxy =
-            Self { address: listener.local_addr().unwrap().to_string(), gate: Arc::default() };
-        let gate = proxy.gate.clone();
+            Self { address: listener.local_addr().unwrap().to_string(), shared: Arc::default() };
+        let shared = Arc::downgrade(&proxy.shared);
         thread::spawn(move || {
-            for client in listener.incoming().take(MAX_CONNECTIONS).flatten() {
-                let Ok(server) = TcpStream::connect(&server) else { continue };
-                let (mut requests, mut to_server) =
-                    (client.try_clone().unwrap(), server.try_clone().unwrap());
+            for client in listener.incoming().flatten() {
+                let Some(shared) = shared.upgrade() else { return };
+                let server = (!shared.is_cut.load(Ordering::SeqCst))
+                    .then(|| TcpStream::connect(&server).ok());
+                let Some(server) = server.flatten() else { continue };
+                let pair = Arc::new(Pair { client, server, is_lost: false.into() });
+                let mut pairs = shared.pairs.lock().unwrap();
+                pairs.retain(|pair| pair.strong_count() > 0);
+                pairs.push(Arc::downgrade(&pair));
+                let (other, shared) = (pair.clone(), shared.clone());
                 thread::spawn(move || {
-                    _ = io::copy(&mut requests, &mut to_server);
-                    // Unread bytes would make the close a reset, which drops what was held back.
-                    _ = to_server.shutdown(Shutdown::Write);
-                    io::copy(&mut requests, &mut io::sink())
+                    other.forward(&other.client, &other.server, &RwLock::default())
                 });
-                let gate = gate.clone();
-                thread::spawn(move || forward(server, client, &gate));
+                thread::spawn(move || pair.forward(&pair.server, &pair.client, &shared.gate));
             }
         });
         proxy
     }
 
+    pub fn uri(&self) -> String {
+        format!("admin:{PASSWORD}@{}", self.address)
+    }
+
     /// Nothing from the server gets through until the guard is dropped, and nothing is lost.
     pub fn hold(&self) -> RwLockWriteGuard<'_, ()> {
-        self.gate.write().unwrap()
+        self.shared.gate.write().unwrap()
+    }
+
+    /// The present connections carry nothing more, and neither end is told.
+    pub fn lose_connections(&self) {
+        self.pairs().iter().for_each(|pair| pair.is_lost.store(true, Ordering::SeqCst));
+    }
+
+    /// Closes the present connections, and each new one until it is mended.
+    pub fn cut(&self) {
+        self.shared.is_cut.store(true, Ordering::SeqCst);
+        for pair in self.pairs() {
+            [&pair.client, &pair.server].iter().for_each(|end| _ = end.shutdown(Shutdown::Both));
+        }
+    }
+
+    pub fn mend(&self) {
+        self.shared.is_cut.store(false, Ordering::SeqCst);
+    }
+
+    fn pairs(&self) -> Vec<Arc<Pair>> {
+        self.shared.pairs.lock().unwrap().iter().filter_map(Weak::upgrade).collect()
     }
 }
 
-fn forward(mut server: TcpStream, mut client: TcpStream, gate: &RwLock<()>) -> io::Result<()> {
-    let mut buffer = [0; 4096];
-    while let Ok(len @ 1..) = server.read(&mut buffer) {
-        drop(gate.read());
-        client.write_all(&buffer[..len])?;
+impl Pair {
+    /// It reads on after a failed write: unread bytes would make the close a reset, which drops what was held back.
+    fn forward(&self, mut from: &TcpStream, mut to: &TcpStream, gate: &RwLock<()>) {
+        let (mut buffer, is_alive) = ([0; 16 << 10], || !self.is_lost.load(Ordering::SeqCst));
+        _ = to.set_nodelay(true);
+        while let Ok(len @ 1..) = from.read(&mut buffer) {
+            drop(gate.read());
+            is_alive().then(|| to.write_all(&buffer[..len]));
+        }
+        is_alive().then(|| to.shutdown(Shutdown::Write));
     }
-    client.shutdown(Shutdown::Write)
 }

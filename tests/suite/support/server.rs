@@ -27,6 +27,8 @@ pub struct Server {
     pub address: String,
     folder: TempDir,
     options: BTreeMap<String, Json>,
+    /// The size of the disk that its directory seems to be on.
+    quota: Option<u64>,
     child: Option<Child>,
 }
 
@@ -53,6 +55,7 @@ impl Server {
             address: unused_address(),
             folder,
             options: BTreeMap::new(),
+            quota: None,
             child: None,
         };
         // Quick retries, yet two seconds of patience for a machine that is busy with other tests.
@@ -71,6 +74,15 @@ impl Server {
     /// For the next start.
     pub fn set(&mut self, option: &str, value: impl Into<Json>) {
         self.options.insert(option.to_owned(), value.into());
+    }
+
+    pub fn on_a_disk_of(mut self, bytes: u64) -> Self {
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/support/quota.c");
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", source, "-o"]).arg(self.folder.path().join("quota.so"));
+        assert!(compiler.status().unwrap().success());
+        self.quota = Some(bytes);
+        self
     }
 
     pub fn following(self, peers: &[&Self]) -> Self {
@@ -106,6 +118,11 @@ impl Server {
         paths
     }
 
+    pub fn empty_directory(&self) {
+        fs::remove_dir_all(self.data_dir()).unwrap();
+        fs::create_dir(self.data_dir()).unwrap();
+    }
+
     /// Of all its runs.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap_or_default())
@@ -129,6 +146,10 @@ impl Server {
                 let mut command = lycosa_command();
                 command.arg("run").arg("--config").arg(file).arg("--data-dir").arg(self.data_dir());
                 command.env("LYCOSA_ADMIN_PASSWORD", PASSWORD);
+                if let Some(bytes) = self.quota {
+                    command.env("LD_PRELOAD", self.folder.path().join("quota.so"));
+                    command.env("QUOTA_DIR", self.data_dir()).env("QUOTA_BYTES", bytes.to_string());
+                }
                 command
             }
             Program::Tarantool(binary) => {
@@ -187,6 +208,10 @@ impl Server {
         self.log().lines().last().unwrap().to_owned()
     }
 
+    pub fn is_spawned(&self) -> bool {
+        self.child.is_some()
+    }
+
     pub fn pid(&self) -> Pid {
         Pid::from_child(self.child.as_ref().unwrap())
     }
@@ -220,7 +245,7 @@ impl Server {
         self.start();
     }
 
-    fn try_client(&self) -> Option<Client> {
+    pub fn try_client(&self) -> Option<Client> {
         let mut client = Client::connect(&self.address).ok()?;
         client.exchange(AUTH, client.login_body("admin", PASSWORD)).ok()?.outcome().ok()?;
         Some(client)
@@ -276,6 +301,19 @@ impl Server {
     #[track_caller]
     pub fn wait_until_running(&self) {
         wait_until("a server to stop being an orphan", || self.info()["status"] == "running");
+    }
+
+    #[track_caller]
+    pub fn wait_for_downstream(&self, id: u32, status: &str) -> Json {
+        let what = format!("the link from member {id} to be {status}");
+        wait_for(&what, || {
+            Some(self.link(id)["downstream"].clone()).filter(|link| link["status"] == status)
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("the log to say {text:?}"), || self.logged(text) > 0);
     }
 
     /// Without the local component.
@@ -336,4 +374,13 @@ pub fn converged(servers: &[&Server]) -> Vec<Json> {
         assert!(server.tuples() == tuples, "{} and {} differ", servers[0].address, server.address);
     }
     tuples
+}
+
+/// Runs `lycosa diff`. Returns its exit status and all that it prints.
+pub fn diff(a: &Server, b: &Server, flags: &[&str]) -> (i32, String) {
+    let output = lycosa_command().args(["diff", &a.uri(), &b.uri()]).args(flags).output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
 }

@@ -1,0 +1,188 @@
+//! One connection of a link, from the greeting to the answer to SUBSCRIBE.
+
+use std::convert::Infallible;
+
+use tokio::sync::watch;
+
+use super::follow::{Footing, follow};
+use super::{Upstream, join};
+use crate::actors::manager::{Clearance, Identified, LinkSubscribed, RegisterAnswered};
+use crate::actors::store::{PeerHolds, Testimony};
+use crate::actors::{Core, stopping};
+use crate::client::Remote;
+use crate::config::Address;
+use crate::proto::replication::{Ballot, Extras, Join, Subscribe, Subscribed};
+use crate::proto::{Code, Error, Fork, ReplicaId, Vclock, Version};
+use crate::replication::enrolment::Approach;
+use crate::replication::links::{Failure, LinkId, LinkState};
+use crate::replication::probes::{Held, Probes};
+use crate::storage::files::WalPosition;
+
+/// With this many doublings, a Tarantool master is waited for a thousand times as long.
+const MAX_TIMEOUTS: u32 = 10;
+
+#[derive(Clone)]
+pub struct Attempt {
+    pub core: Core,
+    pub link: LinkId,
+    pub address: Address,
+    pub upstream: watch::Sender<Upstream>,
+    pub lessons: Lessons,
+}
+
+/// What earlier attempts have taught about a Tarantool master.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Lessons {
+    has_compared: bool,
+    /// The last attempt asked for old rows again and met a gap, which may be in those alone.
+    skips_probes: bool,
+    timeouts: u32,
+}
+
+impl Lessons {
+    pub fn learn(&mut self, failure: &LinkState, has_compared: bool) {
+        let code = failure.error().map(|error| error.code);
+        self.has_compared = has_compared && code != Some(Code::SPLIT_BRAIN);
+        self.skips_probes = code == Some(Code::XLOG_GAP) && !self.skips_probes;
+        self.timeouts = match failure {
+            LinkState::Disconnected(_) => {
+                MAX_TIMEOUTS.min(self.timeouts + u32::from(code == Some(Code::TIMEOUT)))
+            }
+            _ => 0,
+        };
+    }
+
+    /// For how many timeouts the master may be silent though it is up and has rows to send.
+    pub fn excuses(&self) -> u32 {
+        (1 << self.timeouts) - 1
+    }
+}
+
+impl Attempt {
+    pub async fn run(self) -> Result<Infallible, Failure> {
+        let Self { core, link, address, .. } = &self;
+        let mut remote = Remote::greeted(address, core.config().patience()).await?;
+        let (peer, version) = (remote.greeting.instance, remote.greeting.version);
+        let ballot = remote.ballot().await?;
+        let identified = Identified { link: *link, peer, version, ballot: ballot.clone() };
+        let Some(clearance) = core.manager.send(identified).await.map_err(|_| stopping())? else {
+            // The manager is closing this link.
+            return std::future::pending().await;
+        };
+        let clearance = clearance?;
+        remote.log_in(address).await?;
+        match clearance.approach {
+            Approach::Register => self.register(&mut remote).await?,
+            Approach::Wait => {
+                return Err(Code::LOADING
+                    .error("waiting for a writable member to register this node")
+                    .into());
+            }
+            Approach::Member | Approach::Anonymous => {}
+        }
+
+        let held = core.position();
+        let (request, probes) = self.request(&held, &ballot, &clearance);
+        let Subscribed { master, replicaset, vclock: offered, stamps, .. } =
+            Subscribed::decode(&remote.request(|out| request.encode(out)).await?)?;
+        if let Some(theirs) = replicaset.filter(|theirs| *theirs != clearance.replicaset) {
+            return Err(Error::other_replicaset(clearance.replicaset, theirs).into());
+        }
+        core.manager.do_send(LinkSubscribed { link: *link, peer_id: master });
+        if request.is_anonymous {
+            check_not_ahead(&held.vclock, master, &offered, &ballot, &clearance.accepted)?;
+        }
+        let holds = PeerHolds { peer, vclock: offered.clone(), testimony: Testimony::Exact };
+        core.store.send(holds).await.map_err(|_| stopping())?.map_err(Error::from)?;
+        self.upstream.send_modify(|upstream| {
+            let is_compared = upstream.is_compared;
+            *upstream =
+                Upstream { offered: Some(offered.clone()), is_compared, ..Upstream::default() };
+        });
+
+        // The master compares this node's last rows with its own. Where it is behind, it cannot.
+        let theirs = stamps.unwrap_or_default().after(&clearance.accepted);
+        held.stamps.check_all(&theirs).map_err(Error::from)?;
+        let is_author = |origin| origin == master || Some(origin) == clearance.scope.own;
+        let passed = theirs
+            .iter()
+            .filter(|stamp| is_author(stamp.origin) && stamp.lsn < held.vclock.get(stamp.origin));
+        let footing = Footing {
+            offered,
+            probes,
+            unchecked: passed.copied().collect(),
+            unsettled: clearance.unsettled,
+            dialect: version.into(),
+            is_lycosa: ballot.is_lycosa,
+            own: clearance.scope.own,
+            held,
+        };
+        follow(&self, footing, &mut remote.connection).await
+    }
+
+    fn request(
+        &self,
+        WalPosition { vclock, stamps, .. }: &WalPosition,
+        ballot: &Ballot,
+        clearance: &Clearance,
+    ) -> (Subscribe, Probes) {
+        let (accepted, mut scope) = (&clearance.accepted, clearance.scope);
+        scope.has_others = !self.lessons.has_compared;
+        let (probes, vclock) = match ballot.is_lycosa || self.lessons.skips_probes {
+            true => (Probes::default(), vclock.clone()),
+            false => Probes::plan(&Held { vclock, stamps, accepted }, ballot, scope),
+        };
+        let extras = Extras {
+            stamps: stamps.after(accepted),
+            heartbeat_period: self.core.config().replication_timeout,
+        };
+        let request = Subscribe {
+            replicaset: Some(clearance.replicaset),
+            instance: self.core.instance,
+            vclock,
+            version: Version::OURS,
+            // This node's own id is never filtered out: whether it has lost rows, only the peer can tell.
+            filter: Vec::new(),
+            is_anonymous: clearance.approach == Approach::Anonymous,
+            extras: ballot.is_lycosa.then_some(extras),
+        };
+        (request, probes)
+    }
+
+    async fn register(&self, remote: &mut Remote) -> Result<(), Error> {
+        let core = &self.core;
+        let join = Join::by(core.instance, core.config().instance_name.clone());
+        let outcome = join::register(remote, join, core.position().vclock).await;
+        let has_id = match outcome.as_ref().map_err(|error| error.code) {
+            Ok(()) | Err(Code::REPLICA_NOT_ANON) => true,
+            Err(
+                Code::READONLY
+                | Code::ACCESS_DENIED
+                | Code::REPLICA_MAX
+                | Code::UNSUPPORTED
+                | Code::INSTANCE_NAME_DUPLICATE,
+            ) => false,
+            Err(_) => return outcome,
+        };
+        core.manager.do_send(RegisterAnswered { has_id });
+        outcome
+    }
+}
+
+/// A member's position turns its master read-only. Nobody heeds an anonymous replica's.
+fn check_not_ahead(
+    held: &Vclock,
+    master: ReplicaId,
+    offered: &Vclock,
+    ballot: &Ballot,
+    accepted: &Vclock,
+) -> Result<(), Error> {
+    let (ours, theirs) = (held.get(master), offered.get(master));
+    match ballot.is_writable() {
+        _ if master == ReplicaId::LOCAL || ours <= theirs.max(accepted.get(master)) => Ok(()),
+        true => Err(Fork { origin: master, lsn: theirs.next() }.because("that member has lost the row, and takes writes")),
+        false => Err(Code::LOADING.error(format!(
+            "this replica has the master's rows up to LSN {ours}, and the master only to {theirs}; it may yet get them back"
+        ))),
+    }
+}

@@ -1,0 +1,98 @@
+//! The manager's side of a divergence: remembering what would not be found again, and `box.ctl.resume`.
+
+use actix::prelude::*;
+use serde::Deserialize;
+use tracing::{error, info, warn};
+
+use super::{PeerJoined, ReplicasetManager};
+use crate::actors::session::Responder;
+use crate::actors::store::AcceptDivergence;
+use crate::proto::{Code, Error, Fork, InstanceUuid, Result, msgpack};
+use crate::replication::links::LinkState;
+use crate::storage::files::divergences::{Cause, Divergence, Divergences};
+
+/// CALL `box.ctl.resume`: tries each link that has failed again, now.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Resume {
+    /// The rows that the peers hold so far are compared no more.
+    pub accepts_divergence: bool,
+    pub responder: Responder,
+}
+
+impl Resume {
+    pub fn of_call(arguments: &[u8], responder: Responder) -> Result<Self> {
+        #[derive(Default, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        struct Options {
+            accept_divergence: bool,
+        }
+        let options = msgpack::items(arguments).next().filter(|first| *first != msgpack::NIL);
+        let options =
+            options.map_or(Ok(Options::default()), msgpack::deserialize).map_err(|_| {
+                Code::ILLEGAL_PARAMS
+                    .error("box.ctl.resume takes nothing, or {accept_divergence = true}")
+            })?;
+        Ok(Self { accepts_divergence: options.accept_divergence, responder })
+    }
+}
+
+impl ReplicasetManager {
+    pub(super) fn change_divergences(&mut self, change: impl FnOnce(&mut Divergences)) {
+        let before = self.divergences.clone();
+        change(&mut self.divergences);
+        if let Some(directory) = self.core.directory.as_ref().filter(|_| self.divergences != before)
+            && let Err(failure) = self.divergences.store(directory)
+        {
+            error!("a restart will forget what is known of divergence: {failure}");
+        }
+    }
+
+    /// Tarantool takes this node's next rows unchecked, and its last row then matches.
+    pub(super) fn note_fork_with_tarantool(&mut self, peer: InstanceUuid, error: &Error) {
+        let is_own = |fork: &Fork| {
+            Some(fork.origin) == self.own_id() && self.membership.id_of(peer).is_some()
+        };
+        if let Some(fork) = Fork::named_by(error).filter(is_own) {
+            self.change_divergences(|known| {
+                known.add(Divergence { peer, cause: Cause::Reused, fork })
+            });
+            self.dismiss(peer, error.clone());
+        }
+    }
+
+    fn accept_divergence(&mut self) {
+        let mut reached = self.core.position().vclock.replicated();
+        let ballots = self.leaders.values().filter_map(|leader| leader.ballot.as_ref());
+        ballots.for_each(|ballot| reached.merge(&ballot.vclock));
+        self.followers.values().for_each(|follower| reached.merge(&follower.subscribed_at));
+        warn!("the operator has accepted that rows up to {reached} may differ from the peers'");
+        self.change_divergences(|known| known.accept(&reached));
+        self.links.forget_divergences();
+        self.core.store.do_send(AcceptDivergence);
+    }
+}
+
+impl Handler<Resume> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, Resume { accepts_divergence, responder }: Resume, _: &mut Context<Self>) {
+        if accepts_divergence {
+            self.accept_divergence();
+        }
+        for link in self.links.iter().filter(|link| matches!(link.state, LinkState::Stopped(_))) {
+            info!("resuming the link to {}", link.address);
+        }
+        self.retry_links(|link| link.state.error().is_some());
+        responder.returns(Ok(None));
+    }
+}
+
+impl Handler<PeerJoined> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, PeerJoined(peer): PeerJoined, _: &mut Context<Self>) {
+        self.change_divergences(|known| known.forget(|other| other == peer));
+        self.first_heard.insert(peer, None);
+    }
+}

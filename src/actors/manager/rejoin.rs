@@ -1,0 +1,228 @@
+//! The manager's side of a rejoin: starting one when [`Rejoin`] or the operator says so, and linking up after it.
+
+use std::time::Instant;
+
+use actix::prelude::*;
+use tokio::sync::oneshot;
+use tracing::{error, warn};
+
+use super::{AwaitRelays, DismissRelays, ReplicasetManager};
+use crate::actors::applier::rejoin::{Order, rejoin};
+use crate::actors::session::Responder;
+use crate::actors::{Vital, stopping};
+use crate::config::Address;
+use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
+use crate::replication::enrolment::Enrolment;
+use crate::replication::links::{Link, LinkId, LinkState, Quorum};
+use crate::replication::rejoin::{Candidate, Outlook, Rejoin, source_for_operator};
+use crate::storage::files::divergences::{Cause, Divergences};
+
+const BARRED: &str = "this node holds rows that its peers lack, so it does not join again by itself; \
+                      let a peer follow it, or CALL box.ctl.rejoin to give those rows up";
+
+/// CALL `box.ctl.rejoin`. Answered once the node has the new data.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct StartRejoin {
+    /// The address, UUID or name of a peer in `replication`.
+    pub source: Option<String>,
+    pub responder: Responder,
+}
+
+impl StartRejoin {
+    pub fn of_call(arguments: &[u8], responder: Responder) -> Result<Self> {
+        let source = msgpack::items(arguments)
+            .next()
+            .map_or(Ok(None), msgpack::deserialize)
+            .map_err(|_| {
+                Code::ILLEGAL_PARAMS
+                    .error("box.ctl.rejoin takes nothing, or the address, UUID or name of a peer")
+            })?;
+        Ok(Self { source, responder })
+    }
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+struct RejoinEnded(Order, Result<()>);
+
+#[derive(Default)]
+pub struct Healing {
+    rule: Rejoin,
+    is_barred: bool,
+    run: Option<Run>,
+}
+
+struct Run {
+    /// The files are about to be exchanged, so no relay may read them.
+    is_exchanging: bool,
+    responder: Option<Responder>,
+    /// Dropping it abandons the rejoin.
+    _abandon: oneshot::Sender<()>,
+}
+
+impl Healing {
+    pub fn is_under_way(&self) -> bool {
+        self.run.is_some()
+    }
+
+    /// Followers are served until the exchange, since the source may need this node's last rows.
+    pub fn check_serves(&self, is_subscription: bool) -> Result<()> {
+        match self.run.as_ref().is_some_and(|run| run.is_exchanging || !is_subscription) {
+            true => Err(busy()),
+            false => Ok(()),
+        }
+    }
+
+    /// For a link that has met a gap.
+    pub fn remedy(&self) -> Option<&'static str> {
+        self.is_barred.then_some(BARRED)
+    }
+}
+
+fn busy() -> Error {
+    Code::LOADING.error("This node is joining its replica set again; try again later")
+}
+
+impl ReplicasetManager {
+    fn candidate<'a>(&'a self, link: &'a Link) -> Option<Candidate<'a>> {
+        let ballot = self.leaders.get(&link.id)?.ballot.as_ref();
+        let known = link
+            .peer
+            .zip(ballot)
+            .and_then(|(peer, ballot)| self.divergences.from(peer, &ballot.vclock));
+        let is_dropped = known.is_some_and(|known| known.cause == Cause::Dropped);
+        let has_dropped_rows = is_dropped && matches!(link.state, LinkState::Diverged(_));
+        Some(Candidate { link: link.id, state: &link.state, ballot, has_dropped_rows })
+    }
+
+    fn candidates(&self) -> Vec<Candidate<'_>> {
+        self.links.iter().filter_map(|link| self.candidate(link)).collect()
+    }
+
+    /// Returns whether a rejoin is to come, or has begun.
+    pub(super) fn review_rejoin(&mut self) -> bool {
+        let (mut rule, held) =
+            (std::mem::take(&mut self.healing.rule), self.core.position().vclock);
+        let outlook = rule.review(
+            &self.candidates(),
+            &held,
+            self.core.config().replication_rejoin_delay,
+            Instant::now(),
+        );
+        self.healing.rule = rule;
+        let is_barred = outlook == Outlook::Barred;
+        if !std::mem::replace(&mut self.healing.is_barred, is_barred) && is_barred {
+            error!("{BARRED}");
+        }
+        if let Outlook::Now(source) = outlook {
+            self.begin_rejoin(source, None);
+        }
+        matches!(outlook, Outlook::Soon | Outlook::Now(_))
+    }
+
+    fn begin_rejoin(&mut self, source: LinkId, responder: Option<Responder>) {
+        let Some(source) = self.links.get(source).map(|link| link.address.clone()) else { return };
+        let order = Order {
+            source,
+            is_anonymous: self.enrolment != Enrolment::Member,
+            is_forced: responder.is_some(),
+        };
+        let reason = if order.is_forced {
+            "as the operator asks"
+        } else {
+            "since no peer's WAL can make this node whole"
+        };
+        warn!("joining {} again, {reason}; the old files will be set aside", order.source);
+        let (core, (_abandon, abandoned)) = (self.core.clone(), oneshot::channel());
+        self.healing = Healing {
+            run: Some(Run { is_exchanging: false, responder, _abandon }),
+            ..Healing::default()
+        };
+        self.reports.send_modify(|report| report.will_rejoin = true);
+        self.configure_links();
+        let run = async move {
+            let mut vital = Vital::new("rejoin", &core);
+            tokio::select! {
+                biased;
+                _ = abandoned => {}
+                outcome = rejoin(&core, &order) => core.manager.do_send(RejoinEnded(order, outcome)),
+            }
+            vital.release();
+        };
+        self.applier_thread.run(|| _ = actix_rt::spawn(run));
+    }
+
+    fn link_named(&self, name: &str) -> Option<LinkId> {
+        let endpoint = name.parse::<Address>().ok().map(|address| address.endpoint);
+        let is_named = |link: &&Link| {
+            let is_peer = |peer: InstanceUuid| {
+                peer.to_string() == name || self.membership.name_of(peer) == Some(name)
+            };
+            Some(&link.address.endpoint) == endpoint.as_ref() || link.peer.is_some_and(is_peer)
+        };
+        self.links
+            .iter()
+            .filter(|link| self.leaders.contains_key(&link.id))
+            .find(is_named)
+            .map(|link| link.id)
+    }
+}
+
+impl Handler<StartRejoin> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, StartRejoin { source, responder }: StartRejoin, _: &mut Context<Self>) {
+        let link = source
+            .as_deref()
+            .map_or_else(|| source_for_operator(&self.candidates()), |name| self.link_named(name));
+        let refusal = match link {
+            _ if !self.is_running() => stopping(),
+            _ if self.healing.is_under_way() => busy(),
+            Some(link) => return self.begin_rejoin(link, Some(responder)),
+            None if source.is_some() => Code::ILLEGAL_PARAMS
+                .error("No peer in 'replication' has that address, UUID or name"),
+            None => Code::ILLEGAL_PARAMS.error(
+                "No peer in 'replication' answers; add the one whose data this node is to take",
+            ),
+        };
+        responder.returns(Err(&refusal));
+    }
+}
+
+impl Handler<DismissRelays> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, DismissRelays(reply): DismissRelays, ctx: &mut Context<Self>) {
+        let Some(run) = &mut self.healing.run else { return };
+        run.is_exchanging = true;
+        self.followers.keys().for_each(|peer| self.dismiss(*peer, busy()));
+        self.handle(AwaitRelays(reply), ctx);
+    }
+}
+
+impl Handler<RejoinEnded> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, RejoinEnded(order, outcome): RejoinEnded, _: &mut Context<Self>) {
+        let Some(Run { responder, .. }) = self.healing.run.take() else { return };
+        match &outcome {
+            Ok(()) => {
+                (self.divergences, self.enrolled_by) =
+                    (Divergences::default(), self.core.position().vclock);
+                self.first_heard.clear();
+                self.followers.values_mut().for_each(|follower| follower.error = None);
+                self.awaited_quorum =
+                    self.awaited_quorum.or(order.is_forced.then_some(Quorum::AnyPeer));
+            }
+            Err(failure) => error!(
+                "cannot join {} again: {failure}; this node keeps its old data",
+                order.source
+            ),
+        }
+        self.configure_links();
+        responder
+            .into_iter()
+            .for_each(|responder| responder.returns(outcome.as_ref().map(|()| None)));
+    }
+}

@@ -1,0 +1,131 @@
+//! What peers say of this node's own rows and of its membership, and what that does to its writes.
+
+use actix::{Context, Handler, Message};
+use tracing::{error, info, warn};
+
+use super::{Data, Store};
+use crate::proto::{Fork, InstanceUuid, Vclock};
+use crate::replication::gate::{ReadOnly, Witness};
+
+/// A peer is at `vclock`. If that is ahead in this node's own component, the node has lost rows, and
+/// writes no more until it has them again. Fails if it has given their LSNs to other rows.
+#[derive(Message)]
+#[rtype(result = "Result<(), Fork>")]
+pub struct PeerHolds {
+    pub peer: InstanceUuid,
+    pub vclock: Vclock,
+    pub testimony: Testimony,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Testimony {
+    /// It may get the peer refused, and never stops a write.
+    Unheeded,
+    /// The peer may be further, as one that is recovering is.
+    AtLeast,
+    /// It takes the place of whatever that peer said before.
+    Exact,
+}
+
+/// What this peer said no longer counts: it has left the replica set, or never was in it.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Retract(pub InstanceUuid);
+
+/// Whether peers that must know this node refuse it as a stranger.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Disowned(pub bool);
+
+/// The operator has accepted that peers hold other rows under this node's LSNs.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct AcceptDivergence;
+
+impl Data {
+    /// Returns whether `vclock` is ahead.
+    pub(super) fn witness(&mut self, vclock: &Vclock, witness: Witness) -> bool {
+        let author = self.author();
+        let ahead = author.id.filter(|own| vclock.get(*own) > author.vclock.get(*own));
+        ahead.inspect(|own| self.gate.witness(vclock.get(*own), witness)).is_some()
+    }
+
+    pub(super) fn log_alarm(&mut self) {
+        let is_alarm = |reason: &ReadOnly| {
+            matches!(
+                reason,
+                ReadOnly::MissingOwnRows { .. } | ReadOnly::Diverged { .. } | ReadOnly::Removed
+            )
+        };
+        let alarm = self.hazard().filter(is_alarm);
+        let name = alarm.as_ref().map(ReadOnly::name);
+        match (alarm, std::mem::replace(&mut self.alarm, name)) {
+            (_, before) if before == name => {}
+            (Some(reason @ ReadOnly::MissingOwnRows { .. }), _) => {
+                warn!("this node is read-only: {reason}")
+            }
+            (Some(reason), _) => error!("this node is read-only: {reason}"),
+            (None, Some("orphan")) if !self.gate.is_rejoining => {
+                info!(vclock = %self.author().vclock, "no peer is known to hold own rows that this node lacks")
+            }
+            (None, _) => {}
+        }
+    }
+}
+
+impl Store {
+    fn with_gate(&mut self, change: impl FnOnce(&mut Data)) {
+        if let Some(data) = &mut self.data {
+            change(data);
+            data.announce();
+        }
+    }
+}
+
+impl Handler<PeerHolds> for Store {
+    type Result = Result<(), Fork>;
+
+    fn handle(
+        &mut self,
+        PeerHolds { peer, vclock, testimony }: PeerHolds,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        self.with_gate(|data| {
+            let is_ahead =
+                testimony != Testimony::Unheeded && data.witness(&vclock, Witness::Peer(peer));
+            if testimony == Testimony::Exact && !is_ahead {
+                data.gate.retract(|witness| *witness == Witness::Peer(peer));
+            }
+        });
+        self.data
+            .iter()
+            .try_for_each(|data| data.author().check_peer(&vclock, self.core.shipped.get()))
+    }
+}
+
+impl Handler<Retract> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Retract(peer): Retract, _: &mut Context<Self>) {
+        self.with_gate(|data| data.gate.retract(|witness| *witness == Witness::Peer(peer)));
+    }
+}
+
+impl Handler<Disowned> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Disowned(is_so): Disowned, _: &mut Context<Self>) {
+        self.with_gate(|data| data.gate.is_disowned = is_so);
+    }
+}
+
+impl Handler<AcceptDivergence> for Store {
+    type Result = ();
+
+    fn handle(&mut self, _: AcceptDivergence, _: &mut Context<Self>) {
+        self.with_gate(|data| {
+            data.database.forget_resumption();
+            data.gate.retract(|witness| matches!(witness, Witness::Peer(_)));
+        });
+    }
+}

@@ -1,0 +1,114 @@
+//! A copy of a live node's data, taken as an anonymous replica does.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use crate::actors::applier::join::{JoinFailure, load};
+use crate::client::Remote;
+use crate::config::Address;
+use crate::proto::replication::{Attach, Join, Position, Subscribe, heartbeat_number};
+use crate::proto::{
+    Code, Error, InstanceUuid, Kind, Lsn, ReplicasetUuid, Result, Rows, SyncId, Vclock, Version,
+};
+use crate::storage::{Database, Selection, Undecided, Visibility};
+
+/// For a node that has the rows, and is searching its log for them.
+const PATIENCE: Duration = Duration::from_secs(60);
+const ACK_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct Replica {
+    pub database: Database,
+    pub address: Address,
+    remote: Remote,
+    instance: InstanceUuid,
+}
+
+impl Replica {
+    pub async fn fetch(address: &Address) -> Result<Self> {
+        let instance = InstanceUuid::random();
+        let loaded =
+            load(address, Attach::Fetch(Join::by(instance, None)), Selection::default()).await;
+        let (remote, database, _) = loaded.map_err(JoinFailure::into_error)?;
+        Ok(Self { database, address: address.clone(), remote, instance })
+    }
+
+    pub fn vclock(&self) -> &Vclock {
+        self.database.vclock(Visibility::Latest)
+    }
+
+    pub fn replicaset(&self) -> Option<ReplicasetUuid> {
+        self.database.membership(Visibility::Latest).replicaset
+    }
+
+    /// Applies the node's own log up to `goal` and no further. Stops short if the node itself gets no
+    /// nearer for as long as `wait`.
+    pub async fn advance_to(&mut self, goal: &Vclock, wait: Duration) -> Result<()> {
+        if self.vclock().covers(goal) {
+            return Ok(());
+        }
+        let request = Subscribe {
+            replicaset: self.replicaset(),
+            instance: self.instance,
+            vclock: self.vclock().clone(),
+            version: Version::OURS,
+            filter: Vec::new(),
+            is_anonymous: true,
+            extras: None,
+        };
+        self.remote.request(|out| request.encode(out)).await?;
+        let (mut rows, mut undecided, mut vclock_sync) =
+            (Rows::default(), Undecided::default(), None);
+        let (dialect, mut progressed) = (self.remote.greeting.version.into(), Instant::now());
+        loop {
+            self.remote
+                .connection
+                .inbox
+                .visit_buffered(|row| {
+                    match (row.header.kind, row.header.lsn) {
+                        (Kind::OK, Lsn(0)) => {
+                            vclock_sync = heartbeat_number(&row.into())?.or(vclock_sync)
+                        }
+                        (_, lsn) if lsn == Lsn(0) || lsn > goal.get(row.header.origin) => {}
+                        _ => rows.push(row),
+                    }
+                    Ok::<_, Error>(ControlFlow::<()>::Continue(()))
+                })
+                .map(drop)?;
+            let whole = rows.take_transactions();
+            if !whole.is_empty() {
+                self.database.replay(
+                    &whole.statements(),
+                    dialect,
+                    &mut undecided,
+                    |_, error| Err(error),
+                )?;
+                self.database.settle_before(&undecided);
+                progressed = Instant::now();
+            }
+            if self.vclock().covers(goal)
+                || progressed.elapsed() >= wait && !self.is_behind_node(goal, &rows).await?
+            {
+                return Ok(());
+            }
+            if progressed.elapsed() >= wait + PATIENCE {
+                return Err(Code::TIMEOUT.error("the node does not send the rows of its log"));
+            }
+            let ack = Position { vclock_sync, ..Position::at(self.vclock().clone()) };
+            let connection = &mut self.remote.connection;
+            ack.encode(SyncId(0), &mut connection.outbox.buffer);
+            connection.outbox.flush(PATIENCE).await?;
+            match connection.inbox.fill(ACK_INTERVAL).await {
+                Err(silence) if silence.code == Code::TIMEOUT => {}
+                filled => filled?,
+            }
+        }
+    }
+
+    /// On diverged nodes `goal` may lie inside a transaction, whose start is then `unfinished` for good.
+    async fn is_behind_node(&self, goal: &Vclock, unfinished: &Rows) -> Result<bool> {
+        let node = Remote::greeted(&self.address, PATIENCE).await?.ballot().await?.vclock;
+        let is_behind =
+            goal.components().any(|(id, lsn)| lsn.min(node.get(id)) > self.vclock().get(id));
+        Ok(is_behind && unfinished.is_empty())
+    }
+}

@@ -1,0 +1,142 @@
+//! Comparing rows with a Tarantool master, which gives no help: it is asked again for the last row
+//! that both hold.
+
+use crate::proto::replication::Ballot;
+use crate::proto::{Lsn, ReplicaId, RowRef, Stamp, Stamps, Vclock};
+
+/// What this node holds as it subscribes.
+pub struct Held<'a> {
+    pub vclock: &'a Vclock,
+    pub stamps: &'a Stamps,
+    /// Rows up to here may differ.
+    pub accepted: &'a Vclock,
+}
+
+/// Whose rows to compare.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Scope {
+    pub own: Option<ReplicaId>,
+    pub master: Option<ReplicaId>,
+    /// Where the master stood in this node's rows when it first subscribed here. It takes later rows
+    /// unchecked, so those prove nothing.
+    pub first_heard: Option<Lsn>,
+    /// Those of the other members too. The last row of an idle one may cost the master a long search.
+    pub has_others: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Sifted {
+    Fresh,
+    /// It is held already, and is dropped.
+    Repeat,
+    /// As `Repeat`, and it is to be compared.
+    Probe(Stamp),
+    /// As `Probe`, but one of a run of which any will do.
+    Sample(Stamp),
+}
+
+#[derive(Debug, Default)]
+pub struct Probes {
+    held: Vclock,
+    /// The rows that were asked for again, and have not come yet.
+    awaited: Vec<(ReplicaId, Lsn)>,
+    /// The master's id, if it has lost rows of its own. Those that it sends next may be others.
+    forgetful: Option<ReplicaId>,
+}
+
+impl Probes {
+    /// Also returns the position from which to subscribe.
+    pub fn plan(held: &Held, ballot: &Ballot, scope: Scope) -> (Self, Vclock) {
+        let (mut from, mut awaited) = (held.vclock.clone(), Vec::new());
+        for origin in ReplicaId::members() {
+            let (ours, id) = (held.vclock.get(origin), Some(origin));
+            let common = ours.min(ballot.vclock.get(origin));
+            let is_askable =
+                |lsn: &Lsn| *lsn > ballot.oldest_vclock.get(origin).max(held.accepted.get(origin));
+            let earlier = scope.first_heard.filter(|lsn| id == scope.own && *lsn < common);
+            let Some(lsn) = earlier.into_iter().chain([common]).find(is_askable) else { continue };
+            let is_wanted = match held.stamps.at(origin, lsn) {
+                Some(_) => scope.has_others || id == scope.own || id == scope.master,
+                None => lsn < ours && (id == scope.own || id == scope.master),
+            };
+            if is_wanted {
+                from.set(origin, Lsn(lsn.0 - 1));
+                awaited.push((origin, lsn));
+            }
+        }
+        let forgetful = scope.master.filter(|id| {
+            ballot.vclock.get(*id) < held.vclock.get(*id)
+                && held.accepted.get(*id) < held.vclock.get(*id)
+        });
+        forgetful.into_iter().for_each(|id| from.set(id, from.get(id).min(ballot.vclock.get(id))));
+        (Self { held: held.vclock.clone(), awaited, forgetful }, from)
+    }
+
+    #[inline]
+    pub fn sift(&mut self, row: RowRef) -> Sifted {
+        let (origin, lsn) = (row.header.origin, row.header.lsn);
+        if lsn > self.held.get(origin) || lsn == Lsn(0) {
+            return Sifted::Fresh;
+        }
+        let was_awaited = self.awaited.extract_if(.., |row| *row == (origin, lsn)).count() > 0;
+        match self.forgetful == Some(origin) {
+            _ if was_awaited => Sifted::Probe(Stamp::of(row)),
+            true if lsn == self.held.get(origin) => Sifted::Probe(Stamp::of(row)),
+            true => Sifted::Sample(Stamp::of(row)),
+            false => Sifted::Repeat,
+        }
+    }
+
+    pub fn is_awaiting(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::{Header, Kind};
+
+    fn row(origin: u64, lsn: u64) -> RowRef<'static> {
+        let origin = ReplicaId::new(origin).unwrap();
+        let header = Header { origin, lsn: Lsn(lsn), ..Header::of(Kind::NOP) };
+        RowRef { header: Box::leak(header.into()), body: &[] }
+    }
+
+    /// For member 1, at LSN 5 of each of three members, following member 2.
+    fn plan(theirs: &str, oldest: &str, scope: Scope) -> (Probes, String) {
+        let stamps = (1..=3).map(|origin| Stamp::of(row(origin, 5))).collect();
+        let (vclock, accepted) = ("{1: 5, 2: 5, 3: 5}".parse().unwrap(), Vclock::default());
+        let (own, master) = (ReplicaId::new(1), ReplicaId::new(2));
+        let ballot = Ballot {
+            vclock: theirs.parse().unwrap(),
+            oldest_vclock: oldest.parse().unwrap(),
+            ..Ballot::default()
+        };
+        let held = Held { vclock: &vclock, stamps: &stamps, accepted: &accepted };
+        let (probes, from) = Probes::plan(&held, &ballot, Scope { own, master, ..scope });
+        (probes, from.to_string())
+    }
+
+    #[test]
+    fn the_last_common_row_is_asked_for_again_if_the_master_still_has_it() {
+        let (all, from) = (Scope { has_others: true, ..Scope::default() }, |(_, from)| from);
+        assert_eq!(from(plan("{1: 3, 2: 9, 3: 5}", "{}", all)), "{1: 2, 2: 4, 3: 4}");
+        assert_eq!(from(plan("{1: 3, 2: 9, 3: 5}", "{}", Scope::default())), "{1: 2, 2: 4, 3: 5}");
+        assert_eq!(from(plan("{1: 3, 2: 9, 3: 4}", "{1: 3, 2: 5}", all)), "{1: 5, 2: 5, 3: 5}");
+        let early = Scope { first_heard: Some(Lsn(2)), ..Scope::default() };
+        assert_eq!(from(plan("{1: 5, 2: 5}", "{}", early)), "{1: 1, 2: 4, 3: 5}");
+    }
+
+    #[test]
+    fn what_a_master_writes_after_losing_rows_is_compared_too() {
+        let (mut probes, from) = plan("{2: 2}", "{2: 2}", Scope::default());
+        assert_eq!((&*from, probes.is_awaiting()), ("{1: 5, 2: 2, 3: 5}", false));
+        assert!(matches!(probes.sift(row(2, 3)), Sifted::Sample(_)));
+        assert!(matches!(probes.sift(row(2, 5)), Sifted::Probe(_)));
+        assert_eq!(
+            [row(2, 6), row(1, 5)].map(|row| probes.sift(row)),
+            [Sifted::Fresh, Sifted::Repeat]
+        );
+    }
+}

@@ -1,0 +1,94 @@
+//! The files that this node's own recovery can do without.
+
+use std::fs;
+use std::time::UNIX_EPOCH;
+
+use tracing::{info, warn};
+
+use super::{Directory, FileError, FileKind, Signature};
+use crate::proto::Vclock;
+
+/// An xlog from before the oldest snapshot. Only a replica can need it.
+#[derive(Debug, Clone)]
+pub struct Spare {
+    pub signature: Signature,
+    /// The position after its last row.
+    pub end: Vclock,
+    pub size: u64,
+    /// The Unix time of its last row.
+    pub written_at: u64,
+}
+
+pub fn remove_old_snapshots(directory: &Directory, kept: usize) -> Result<(), FileError> {
+    let snapshots = directory.list(FileKind::Snapshot)?;
+    let old = &snapshots[..snapshots.len().saturating_sub(kept)];
+    if !old.is_empty() {
+        // The newest may have got its name from a checkpoint that then failed to sync it.
+        directory.sync()?;
+    }
+    old.iter().try_for_each(|snapshot| remove(directory, FileKind::Snapshot, *snapshot))
+}
+
+pub fn remove(directory: &Directory, kind: FileKind, file: Signature) -> Result<(), FileError> {
+    directory.remove(kind, file)?;
+    info!("removed {}", directory.file(kind, file).display());
+    Ok(())
+}
+
+/// Oldest first, which is the order in which they must go for a crash to leave no gap.
+pub fn spare_xlogs(directory: &Directory) -> Result<Vec<Spare>, FileError> {
+    let oldest_snapshot = directory.list(FileKind::Snapshot)?.first().copied();
+    let xlogs = directory.list(FileKind::Xlog)?;
+    let spare = |pair: &[Signature]| {
+        let path = directory.file(FileKind::Xlog, pair[0]);
+        let file = fs::metadata(&path).map_err(FileError::io("read", &path))?;
+        let age = file.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Ok(Spare {
+            signature: pair[0],
+            end: directory.vclock_of(FileKind::Xlog, pair[1])?,
+            size: file.len(),
+            written_at: age.unwrap_or_default().as_secs(),
+        })
+    };
+    let spares = xlogs.windows(2).take_while(|pair| Some(pair[1]) <= oldest_snapshot).map(spare);
+    // Another thread may be making room.
+    spares.filter(|spare| !spare.as_ref().is_err_and(FileError::is_not_found)).collect()
+}
+
+/// Runs `write`, and again for as long as the disk is full and spare xlogs can make room. Each time
+/// twice as many go, so that a large write is not repeated for every file.
+pub fn with_room<T>(
+    directory: &Directory,
+    mut write: impl FnMut() -> Result<T, FileError>,
+) -> Result<T, FileError> {
+    let mut count = 1usize;
+    loop {
+        let failure = match write() {
+            Err(failure) if failure.is_disk_full() => failure,
+            outcome => return outcome,
+        };
+        let spares = spare_xlogs(directory).unwrap_or_default();
+        let removed = spares
+            .iter()
+            .take(count)
+            .take_while(|spare| directory.remove(FileKind::Xlog, spare.signature).is_ok());
+        let report = |spare: &Spare| {
+            warn!(
+                "the disk is full: gave up {}, which was kept only for replicas; one that needs it must join again",
+                directory.file(FileKind::Xlog, spare.signature).display()
+            )
+        };
+        if removed.map(report).count() == 0 {
+            return Err(failure);
+        }
+        count = count.saturating_mul(2);
+    }
+}
+
+/// The bytes of the xlogs since the newest snapshot.
+pub fn unsnapshotted_size(directory: &Directory) -> Result<u64, FileError> {
+    let newest = directory.list(FileKind::Snapshot)?.pop();
+    let later = directory.list(FileKind::Xlog)?.into_iter().filter(|xlog| Some(*xlog) >= newest);
+    let files = later.filter_map(|xlog| fs::metadata(directory.file(FileKind::Xlog, xlog)).ok());
+    Ok(files.map(|file| file.len()).sum())
+}

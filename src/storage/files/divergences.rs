@@ -1,0 +1,86 @@
+//! `diverged.toml`: the differences from peers that comparing last rows would not find again, and
+//! those that the operator has accepted.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Directory, FileError, records};
+use crate::proto::{Error, Fork, InstanceUuid, Vclock};
+
+pub(super) const NAME: &str = "diverged.toml";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cause {
+    /// This node used the LSN again, and the peer may since have taken its later rows unchecked.
+    Reused,
+    /// `force_recovery` left the row out here.
+    Dropped,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Divergence {
+    pub peer: InstanceUuid,
+    pub cause: Cause,
+    #[serde(flatten)]
+    pub fork: Fork,
+}
+
+impl From<Divergence> for Error {
+    fn from(Divergence { cause, fork, .. }: Divergence) -> Self {
+        match cause {
+            Cause::Reused => fork.into(),
+            Cause::Dropped => fork.because("force_recovery dropped that row on one of them"),
+        }
+    }
+}
+
+/// At most one entry for each peer and origin.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Divergences {
+    known: Vec<Divergence>,
+    /// Rows up to here are not compared.
+    #[serde(with = "records::text")]
+    accepted: Vclock,
+}
+
+impl Divergences {
+    pub fn load(directory: &Directory) -> Result<Self, FileError> {
+        let remedy = "compare this node with its peers by 'lycosa diff', then delete the file";
+        records::load(directory, NAME, remedy).map(Option::unwrap_or_default)
+    }
+
+    pub fn store(&self, directory: &Directory) -> Result<(), FileError> {
+        records::store(directory, NAME, Some(self).filter(|all| **all != Self::default()))
+    }
+
+    pub fn accepted(&self) -> &Vclock {
+        &self.accepted
+    }
+
+    /// Where this node differs from `peer`, which is at `vclock`.
+    pub fn from(&self, peer: InstanceUuid, vclock: &Vclock) -> Option<Divergence> {
+        let mut known = self.known.iter().copied();
+        known.find(|known| known.peer == peer && vclock.get(known.fork.origin) >= known.fork.lsn)
+    }
+
+    pub fn add(&mut self, new: Divergence) {
+        let is_alike =
+            |old: &&mut Divergence| (old.peer, old.fork.origin) == (new.peer, new.fork.origin);
+        match self.known.iter_mut().find(is_alike) {
+            Some(old) if old.fork.lsn > new.fork.lsn => *old = new,
+            Some(_) => {}
+            None => self.known.push(new),
+        }
+    }
+
+    /// For peers that have taken this node's data, or have left the replica set.
+    pub fn forget(&mut self, is_due: impl Fn(InstanceUuid) -> bool) {
+        self.known.retain(|known| !is_due(known.peer));
+    }
+
+    pub fn accept(&mut self, up_to: &Vclock) {
+        self.known.clear();
+        self.accepted.merge(up_to);
+    }
+}

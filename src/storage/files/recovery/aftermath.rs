@@ -1,0 +1,104 @@
+//! What a recovery leaves in the directory about rows that it could not find.
+
+use std::fs;
+use std::path::PathBuf;
+
+use itertools::Itertools;
+use tracing::{error, warn};
+
+use super::Recovery;
+use crate::proto::{Stamps, Vclock};
+use crate::storage::Visibility;
+use crate::storage::files::directory::{create_atomically, unused_name};
+use crate::storage::files::divergences::{Cause, Divergence, Divergences};
+use crate::storage::files::meta::Meta;
+use crate::storage::files::reader::Next;
+use crate::storage::files::{FileError, FileKind, Signature, snapshot};
+
+const REPORT: &str = "dropped.txt";
+
+/// Proof that the log once went further than it does now.
+#[derive(Debug, Clone)]
+pub struct Loss {
+    pub reached: Vclock,
+    /// Deleting this file accepts the loss.
+    pub marker: PathBuf,
+}
+
+impl Recovery<'_> {
+    /// `xlogs` come after a gap, and reach `end`. The marker is first, so that a crash in between
+    /// cannot hide how far the log went.
+    pub(super) fn set_aside(&self, xlogs: &[Signature], end: Vclock) -> Result<(), FileError> {
+        let marker = self.directory.file(FileKind::LossMarker, Signature::from(&end));
+        let header = Meta::new(self.instance, end, Stamps::default()).encode(FileKind::LossMarker);
+        create_atomically(&mut *self.directory.disk(), &marker, |disk, file| {
+            disk.write_all(file, &header, 0)
+        })?;
+        for xlog in xlogs.iter().rev() {
+            let mut reader = self.directory.open(FileKind::Xlog, *xlog)?;
+            match reader.next()? {
+                Next::Block(_) => self.directory.shelve(&reader.path, "aside")?,
+                _ => self.directory.remove(FileKind::Xlog, *xlog)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Only this node's own rows can be waited for; markers that it has passed are removed.
+    pub(super) fn outstanding_loss(&self) -> Result<Option<Loss>, FileError> {
+        let own = self.database.own_id(Visibility::Latest);
+        let mut loss = None;
+        for marker in self.directory.list(FileKind::LossMarker)? {
+            let reached = self.directory.vclock_of(FileKind::LossMarker, marker)?;
+            if own.is_some_and(|own| reached.get(own) > self.vclock().get(own)) {
+                loss = Some(Loss {
+                    reached,
+                    marker: self.directory.file(FileKind::LossMarker, marker),
+                });
+            } else {
+                self.directory.remove(FileKind::LossMarker, marker)?;
+            }
+        }
+        Ok(loss)
+    }
+
+    /// Says what was dropped, remembers that the peers differ by it, and writes a snapshot, so that the
+    /// next start needs no force.
+    pub(super) fn record_salvage(&self) -> Result<(), FileError> {
+        let (directory, findings) = (self.directory, &self.findings);
+        if findings.dropped.is_empty() || !directory.is_locked() {
+            return Ok(());
+        }
+        let mut divergences = Divergences::load(directory)?;
+        let peers = self.database.membership(Visibility::Latest).others(self.instance);
+        for (peer, fork) in peers.into_iter().cartesian_product(&findings.forks) {
+            divergences.add(Divergence { peer, cause: Cause::Dropped, fork: *fork });
+        }
+        divergences.store(directory)?;
+        let earlier = directory.load_text(REPORT)?.unwrap_or_default();
+        directory
+            .store_text(REPORT, Some(&format!("{earlier}{}\n", findings.dropped.join("\n"))))?;
+        warn!(
+            "force_recovery has dropped data; {} lists it",
+            directory.path().join(REPORT).display()
+        );
+
+        let view = self.database.view();
+        let salvaged =
+            self.is_snapshot_salvaged.then(|| directory.file(FileKind::Snapshot, self.snapshot));
+        if let Some(path) = &salvaged {
+            // Not a rename, which would leave no snapshot for a moment.
+            fs::copy(path, unused_name(path, "corrupted")).map_err(FileError::io("copy", path))?;
+        }
+        match snapshot::write(directory, self.instance, &view, self.cancel) {
+            Ok(written) if salvaged.is_some_and(|path| path != written) => {
+                directory.remove(FileKind::Snapshot, self.snapshot)?
+            }
+            Ok(_) => {}
+            Err(failure) => {
+                error!("{failure}; until a checkpoint succeeds, each start needs force_recovery")
+            }
+        }
+        Ok(())
+    }
+}

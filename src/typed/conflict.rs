@@ -1,0 +1,76 @@
+//! Conflicts between masters, as the host's resolver sees them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::Serialize;
+use tracing::error;
+
+use super::{Error, Result, Tuple};
+use crate::storage::{self, Resolver};
+
+/// A row from another master whose key is taken here. See [`Builder::on_conflict`](crate::Builder::on_conflict).
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Conflict {
+    /// The name of the space.
+    pub space: String,
+    /// The name of the unique index in which the two rows meet.
+    pub index: String,
+    /// The row that is here.
+    pub local: Tuple,
+    /// The row that the other master has stored.
+    pub remote: Tuple,
+    /// The id of that master.
+    pub origin: u32,
+    /// When it wrote the row, on its clock, or on that of the last Tarantool that passed the row on.
+    pub time: Option<SystemTime>,
+}
+
+/// What to do about a [`Conflict`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Resolution {
+    /// Stop the link. Nothing of the peer's transaction is applied.
+    Stop,
+    /// Skip the peer's row.
+    KeepLocal,
+    /// Store the peer's row, as a REPLACE does.
+    TakeRemote,
+    /// Store this row instead, as a REPLACE does.
+    Replace(Tuple),
+}
+
+impl Resolution {
+    /// [`Replace`](Self::Replace) with `row`.
+    pub fn replace(row: &impl Serialize) -> Result<Self> {
+        Tuple::encode(row).map(Self::Replace)
+    }
+}
+
+pub fn resolver(
+    decide: impl Fn(&Conflict) -> Result<Resolution> + Send + Sync + 'static,
+) -> Resolver {
+    Arc::new(move |met| {
+        let conflict = Conflict {
+            space: met.space.name.clone(),
+            index: met.index.clone(),
+            local: Tuple(met.local.clone()),
+            remote: Tuple(met.remote.clone()),
+            origin: met.origin.get().into(),
+            time: met.time.map(Into::into),
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(|| decide(&conflict)));
+        match outcome.unwrap_or_else(|panic| Err(Error::panicked("it", &*panic))) {
+            Ok(Resolution::Stop) => storage::Resolution::Stop,
+            Ok(Resolution::KeepLocal) => storage::Resolution::Skip,
+            Ok(Resolution::TakeRemote) => storage::Resolution::Replace(conflict.remote.0),
+            Ok(Resolution::Replace(tuple)) => storage::Resolution::Replace(tuple.0),
+            Err(failure) => {
+                error!("the conflict resolver has failed, so the link stops: {failure}");
+                storage::Resolution::Stop
+            }
+        }
+    })
+}
