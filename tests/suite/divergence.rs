@@ -26,6 +26,7 @@ pub fn fork(
     a.kill();
     lose_rows(&a);
     a.start();
+    a.wait_until_writable();
     a.client().fill(rewrite);
     (a, b, first)
 }
@@ -90,7 +91,7 @@ fn either_side_can_give_way_while_it_runs_and_keeps_its_old_files() {
         loser.client().call("box.ctl.rejoin", json!([])).unwrap();
         a.wait_for_upstream(2, "follow");
         b.wait_for_upstream(1, "follow");
-        wait_until("A to be writable", || a.info()["ro"] == false);
+        a.wait_until_writable();
         a.client().fill([200]);
         assert_eq!(ids(&converged(&[&a, &b])), Vec::from_iter(kept.chain([200])));
         assert!(loser.data_dir().join("before-rejoin-1").is_dir());

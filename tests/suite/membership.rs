@@ -144,7 +144,7 @@ pub fn a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_
 
     removed.client().call("box.ctl.rejoin", json!([master.address])).unwrap();
     removed.wait_for_upstream(1, "follow");
-    wait_until("it to be writable", || removed.info()["ro"] == false);
+    removed.wait_until_writable();
 }
 
 #[test]

@@ -207,6 +207,7 @@ fn each_recovers_the_others_directory_back_and_forth(tarantool: Program) {
         let uuid = server.info()["uuid"].clone();
         // Each program in turn leaves a clean stop, a kill, and a checkpoint before either.
         for round in 0..8 {
+            server.wait_until_writable();
             let mut client = server.client();
             client.fill(round * 2000..round * 2000 + 1000);
             if round >= 4 {

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use tokio::sync::watch;
 
-use super::follow::{Footing, follow};
+use super::follow::{Footing, Phase, follow};
 use super::{Upstream, join};
 use crate::actors::manager::{Clearance, Identified, LinkSubscribed, RegisterAnswered};
 use crate::actors::store::{PeerHolds, Testimony};
@@ -34,22 +34,28 @@ pub struct Attempt {
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Lessons {
     has_compared: bool,
-    /// The last attempt asked for old rows again and met a gap, which may be in those alone.
-    skips_probes: bool,
+    /// In a row. A gap may lie in no rows but those that were asked for again.
+    gaps: u32,
+    /// Since the link last caught up.
     timeouts: u32,
 }
 
 impl Lessons {
-    pub fn learn(&mut self, failure: &LinkState, has_compared: bool) {
+    /// `reached` is how far the attempt came.
+    pub fn learn(&mut self, failure: &LinkState, reached: Phase) {
         let code = failure.error().map(|error| error.code);
-        self.has_compared = has_compared && code != Some(Code::SPLIT_BRAIN);
-        self.skips_probes = code == Some(Code::XLOG_GAP) && !self.skips_probes;
-        self.timeouts = match failure {
-            LinkState::Disconnected(_) => {
-                MAX_TIMEOUTS.min(self.timeouts + u32::from(code == Some(Code::TIMEOUT)))
-            }
-            _ => 0,
-        };
+        self.has_compared =
+            (self.has_compared || reached > Phase::Subscribed) && code != Some(Code::SPLIT_BRAIN);
+        self.gaps =
+            if code == Some(Code::XLOG_GAP) && !self.skips_probes() { self.gaps + 1 } else { 0 };
+        let earlier = if reached == Phase::Follow { 0 } else { self.timeouts };
+        self.timeouts = MAX_TIMEOUTS
+            .min(earlier + u32::from(code == Some(Code::TIMEOUT) && reached > Phase::Connecting));
+    }
+
+    /// Not after one gap, which may come of a ballot that was out of date.
+    fn skips_probes(&self) -> bool {
+        self.gaps == 2
     }
 
     /// For how many timeouts the master may be silent though it is up and has rows to send.
@@ -81,6 +87,8 @@ impl Attempt {
             Approach::Member | Approach::Anonymous => {}
         }
 
+        // Tarantool may have been loading, and probes go by where it really is.
+        let ballot = if ballot.is_lycosa { ballot } else { remote.ballot().await? };
         let held = core.position();
         let (request, probes) = self.request(&held, &ballot, &clearance);
         let Subscribed { master, replicaset, vclock: offered, stamps, .. } =
@@ -94,10 +102,10 @@ impl Attempt {
         }
         let holds = PeerHolds { peer, vclock: offered.clone(), testimony: Testimony::Exact };
         core.store.send(holds).await.map_err(|_| stopping())?.map_err(Error::from)?;
-        self.upstream.send_modify(|upstream| {
-            let is_compared = upstream.is_compared;
-            *upstream =
-                Upstream { offered: Some(offered.clone()), is_compared, ..Upstream::default() };
+        self.upstream.send_replace(Upstream {
+            offered: Some(offered.clone()),
+            phase: Phase::Subscribed,
+            ..Upstream::default()
         });
 
         // The master compares this node's last rows with its own. Where it is behind, it cannot.
@@ -128,7 +136,7 @@ impl Attempt {
     ) -> (Subscribe, Probes) {
         let (accepted, mut scope) = (&clearance.accepted, clearance.scope);
         scope.has_others = !self.lessons.has_compared;
-        let (probes, vclock) = match ballot.is_lycosa || self.lessons.skips_probes {
+        let (probes, vclock) = match ballot.is_lycosa || self.lessons.skips_probes() {
             true => (Probes::default(), vclock.clone()),
             false => Probes::plan(&Held { vclock, stamps, accepted }, ballot, scope),
         };

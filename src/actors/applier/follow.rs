@@ -78,7 +78,6 @@ pub async fn follow(
         heartbeats: Cell::new(0),
         is_settled: Cell::new(unsettled.is_none()),
         heartbeat_number: Cell::new(None),
-        phase: Cell::new(Phase::Subscribed),
     };
     let failure = tokio::select! {
         Err(failure) = subscription.receive(inbox) => failure,
@@ -96,7 +95,8 @@ pub async fn follow(
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Phase {
+pub enum Phase {
+    Connecting,
     /// A gap is reported only after the subscription is accepted, so this is no success yet.
     Subscribed,
     Sync,
@@ -121,7 +121,6 @@ struct Subscription<'a> {
     /// The peer will get no more of this node's rows from before its restart.
     is_settled: Cell<bool>,
     heartbeat_number: Cell<Option<u64>>,
-    phase: Cell<Phase>,
 }
 
 impl Subscription<'_> {
@@ -164,14 +163,21 @@ impl Subscription<'_> {
                 filled => return filled,
             };
             let mut held = core.position().vclock;
+            let has_all_offered = held.covers(&self.offered) && !self.probes.borrow().is_awaiting();
             self.own.into_iter().for_each(|own| held.set(own, Lsn::MAX));
             match self.ballot().await {
-                Ok(ballot) if held.covers(&ballot.vclock) && self.phase.get() == Phase::Follow => {}
+                Ok(ballot) if has_all_offered && held.covers(&ballot.vclock) => self.note_level(),
                 Ok(_) if excuses > 0 => excuses -= 1,
                 // Its rows may have come during the asking.
                 _ => return inbox.fill(core.config().replication_timeout).await.or(Err(silence)),
             }
         }
+    }
+
+    /// This node lacks nothing, which is as good as a heartbeat with the time in it.
+    fn note_level(&self) {
+        self.attempt.upstream.send_modify(|upstream| upstream.lag = Some(Duration::ZERO));
+        self.heartbeat.notify_one();
     }
 
     async fn ballot(&self) -> Result<Ballot, Error> {
@@ -220,6 +226,10 @@ impl Subscription<'_> {
             None => self.unchecked.borrow_mut().push(theirs),
         }
         self.has_unchecked.notify_one();
+        // After rows, Tarantool 3 leaves the time out of its next heartbeat.
+        if self.held.vclock.covers(&self.offered) {
+            self.note_level();
+        }
         Ok(())
     }
 
@@ -331,9 +341,8 @@ impl Subscription<'_> {
     }
 
     fn enter(&self, phase: Phase) {
-        if phase > self.phase.get() {
-            self.phase.set(phase);
-            self.attempt.upstream.send_modify(|upstream| upstream.is_compared = true);
+        if phase > self.attempt.upstream.borrow().phase {
+            self.attempt.upstream.send_modify(|upstream| upstream.phase = phase);
             let state = if phase == Phase::Follow { LinkState::Follow } else { LinkState::Sync };
             self.attempt.core.manager.do_send(LinkChanged { link: self.attempt.link, state });
         }

@@ -18,6 +18,7 @@ use crate::config::Address;
 use crate::proto::{Code, Lsn, ReplicaId, Vclock};
 use crate::replication::links::{Failure, LinkId, LinkState};
 use attempt::{Attempt, Lessons};
+use follow::Phase;
 
 /// A diverged link is tried this many times less often: each try may cost the peer a search of its log.
 const DIVERGED_PAUSES: u32 = 5;
@@ -30,13 +31,12 @@ pub struct Upstream {
     pub lag: Option<Duration>,
     /// The peer's position when the current subscription began.
     pub offered: Option<Vclock>,
-    /// Its rows have been compared with this node's.
-    is_compared: bool,
+    phase: Phase,
 }
 
 impl Default for Upstream {
     fn default() -> Self {
-        Self { heard: Instant::now(), lag: None, offered: None, is_compared: false }
+        Self { heard: Instant::now(), lag: None, offered: None, phase: Phase::Connecting }
     }
 }
 
@@ -104,10 +104,12 @@ impl Applier {
 
     fn failed(&mut self, failure: Failure, ctx: &mut Context<Self>) {
         let Attempt { core, link, upstream, lessons, .. } = &mut self.attempt;
-        upstream.send_modify(|upstream| upstream.offered = None);
+        let reached = upstream.borrow().phase;
+        upstream
+            .send_modify(|upstream| (upstream.offered, upstream.phase) = (None, Phase::Connecting));
         self.failed_at = Some(Instant::now());
         let (state, pause) = (LinkState::from(failure), core.config().replication_timeout);
-        lessons.learn(&state, upstream.borrow().is_compared);
+        lessons.learn(&state, reached);
         match state {
             LinkState::Stopped(_) => self.running.cancel(),
             LinkState::Diverged(_) => {

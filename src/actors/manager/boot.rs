@@ -194,12 +194,19 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
     let newest = |kind| directory.vclock_of(kind, directory.list(kind).ok()?.pop()?).ok();
     let recovering_to =
         newest(FileKind::Xlog).or_else(|| newest(FileKind::Snapshot)).unwrap_or_default();
+    let oldest = directory.list(FileKind::Xlog)?.into_iter().next();
+    let oldest_xlog =
+        oldest.and_then(|xlog| directory.vclock_of(FileKind::Xlog, xlog).ok()).unwrap_or_default();
     let activity = if directory.is_locked() {
         "recovering from its files"
     } else {
         "standing by, until the directory's owner dies"
     };
-    report(core, activity, Standing { is_member: true, recovering_to, ..Standing::default() });
+    report(
+        core,
+        activity,
+        Standing { is_member: true, recovering_to, oldest_xlog, ..Standing::default() },
+    );
     let config = core.config();
     let options = recovery::Options {
         force: config.force_recovery,

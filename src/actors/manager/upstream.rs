@@ -148,6 +148,9 @@ impl ReplicasetManager {
             self.core.store.do_send(Disowned(is_disowned));
         }
         let will_rejoin = self.review_rejoin();
+        if self.healing.is_under_way() {
+            return;
+        }
         let links = self
             .links
             .iter()
@@ -162,9 +165,6 @@ impl ReplicasetManager {
             let new = Report { activity: old.activity.clone(), links: reports, will_rejoin };
             std::mem::replace(old, new) != *old
         });
-        if self.healing.is_under_way() {
-            return;
-        }
         let configured = self.core.config().replication_connect_quorum;
         if self
             .awaited_quorum

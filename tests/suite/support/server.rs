@@ -303,6 +303,12 @@ impl Server {
         wait_until("a server to stop being an orphan", || self.info()["status"] == "running");
     }
 
+    /// Tarantool 2.6 is `running` a moment before it is.
+    #[track_caller]
+    pub fn wait_until_writable(&self) {
+        wait_until("a server to take writes", || self.info()["ro"] == false);
+    }
+
     #[track_caller]
     pub fn wait_for_downstream(&self, id: u32, status: &str) -> Json {
         let what = format!("the link from member {id} to be {status}");
