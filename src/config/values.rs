@@ -101,7 +101,7 @@ pub fn instance_name(value: &Value) -> Parsed<Option<String>> {
     }
     let name = value.as_str().map(|text| text.trim().to_ascii_lowercase());
     name.filter(|name| is_instance_name(name)).map(Some).ok_or_else(|| {
-        "it must be up to 63 letters, digits, '-' and '_', and start with a letter".into()
+        "it must be up to 63 ASCII letters, digits, '-' and '_', and start with a letter".into()
     })
 }
 

@@ -106,6 +106,17 @@ impl Stamps {
         self.iter().try_for_each(|stamp| stamp.check(other))
     }
 
+    /// For rows that `later` has gone past, and can no longer show. An author's next rows are not older,
+    /// unless its clock was set back, so this is a last resort.
+    pub fn check_order(&self, later: &Self) -> Result<(), Fork> {
+        // The bits of positive floats are in the order of their values.
+        let is_reversed = |(a, b): &(&Stamp, &Stamp)| {
+            a.origin == b.origin && a.lsn < b.lsn && a.time.zip(b.time).is_some_and(|(a, b)| a > b)
+        };
+        let reversed = self.0.iter().cartesian_product(later.0.iter()).find(is_reversed);
+        reversed.map_or(Ok(()), |(&Stamp { origin, lsn, .. }, _)| Err(Fork { origin, lsn }))
+    }
+
     pub fn check_all(&self, others: &Self) -> Result<(), Fork> {
         others.iter().try_for_each(|other| self.check(other))
     }

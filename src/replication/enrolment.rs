@@ -1,6 +1,6 @@
 //! As what a node subscribes: as a member, anonymously, or after asking for an id.
 
-use crate::proto::InstanceUuid;
+use crate::proto::{InstanceUuid, ReplicaId, Vclock};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Approach {
@@ -55,6 +55,12 @@ impl Enrolment {
             *self = if has_id { Self::Registered } else { Self::Anonymous };
         }
     }
+}
+
+/// Whether a peer at `vclock` has the row that registered `own`, which was a member at `enrolled_by`.
+/// Whoever wrote that row, it was not the member itself.
+pub fn must_know(vclock: &Vclock, own: ReplicaId, enrolled_by: &Vclock) -> bool {
+    ReplicaId::members().all(|id| id == own || vclock.get(id) >= enrolled_by.get(id))
 }
 
 #[cfg(test)]

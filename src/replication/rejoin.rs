@@ -9,6 +9,9 @@ use crate::proto::{Code, ReplicaId, Vclock};
 /// A peer that is down may have the rows, so it is given this many delays to come back.
 const DELAYS_FOR_ABSENT_PEER: u32 = 3;
 
+/// Each failed rejoin doubles the delay, since it may have cost the source all of its data.
+const MAX_DOUBLINGS: u32 = 6;
+
 /// One link, and what its peer last said.
 #[derive(Debug, Clone, Copy)]
 pub struct Candidate<'a> {
@@ -33,6 +36,8 @@ pub enum Outlook {
 #[derive(Debug, Default)]
 pub struct Rejoin {
     stall: Option<Stall>,
+    /// In a row.
+    failures: u32,
 }
 
 #[derive(Debug)]
@@ -57,6 +62,11 @@ impl Candidate<'_> {
 }
 
 impl Rejoin {
+    pub fn ended(&mut self, has_failed: bool) {
+        let failures = if has_failed { MAX_DOUBLINGS.min(self.failures + 1) } else { 0 };
+        *self = Self { stall: None, failures };
+    }
+
     pub fn review(
         &mut self,
         peers: &[Candidate],
@@ -91,7 +101,7 @@ impl Rejoin {
             matches!(peer.state, LinkState::Connect | LinkState::Disconnected(_))
         };
         let delays = if peers.iter().any(is_absent) { DELAYS_FOR_ABSENT_PEER } else { 1 };
-        if now.duration_since(stall.since) < delay * delays {
+        if now.duration_since(stall.since) < delay * (delays << self.failures) {
             return Outlook::Soon;
         }
         let complete = sources.iter().filter(|(_, ballot)| ballot.vclock.covers(&stall.held));

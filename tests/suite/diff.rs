@@ -37,7 +37,7 @@ pub fn diff_lists_the_keys_that_differ_and_never_a_write_in_flight(first: Progra
     converged(&[&a, &b]);
     let (status, text) = diff(&a, &b, &[]);
     let line =
-        "space \"s600\" key [1]: A has [1, \"of A\"], B has [1, \"of B\"]\n1 keys differ in 1 of ";
+        "space \"s600\" key [1]: A has [1, \"of A\"], B has [1, \"of B\"]\n1 key differs in 1 of ";
     assert!(status == 1 && text.starts_with(line), "{text}");
     assert_eq!(diff(&a, &b, &["--space", "s512"]).0, 0);
 }

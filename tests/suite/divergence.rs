@@ -81,6 +81,19 @@ fn it_is_found_when_the_last_rows_have_the_same_content_and_when_no_xlog_has_the
 }
 
 #[test]
+fn a_forked_node_that_is_behind_its_peers_wal_does_not_give_up_its_rows() {
+    let (mut a, mut b, first) = fork(Program::Lycosa, Program::Lycosa, 100..102);
+    a.stop();
+    b.set("replication", json!([]));
+    b.start();
+    crate::rejoin::outrun_with(&mut b, [50, 51]);
+    a.set("replication_rejoin_delay", 0);
+    a.start();
+    assert_shows_fork(a.wait_for_upstream(2, "diverged"), first);
+    assert_eq!(ids(&a.tuples()), [100, 101]);
+}
+
+#[test]
 fn either_side_can_give_way_while_it_runs_and_keeps_its_old_files() {
     for (rewrite, a_gives_way) in REWRITES.into_iter().zip([true, false, true]) {
         let (a, mut b, _) = fork(Program::Lycosa, Program::Lycosa, rewrite.clone());
@@ -127,6 +140,17 @@ fn an_operator_can_accept_it_and_mend_the_data_by_hand() {
     a.wait_for_upstream(2, "follow");
     (1..=5).chain(100..105).for_each(|id| _ = a.client().delete(SPACE, json!([id])).unwrap());
     assert_eq!(converged(&[&a, &b]).len(), 0);
+}
+
+#[test]
+fn a_reader_may_start_at_a_position_that_it_was_only_told_of() {
+    let mut master = Server::lycosa().with_space();
+    master.restart();
+    master.client().fill([1]);
+    let (mut reader, reader_uuid) = (master.client(), "aaaaaaaa-0000-4000-8000-000000000001");
+    let request = json!({"36": reader_uuid, "38": master.vclock(), "80": true});
+    reader.request(client::SUBSCRIBE, request).unwrap();
+    assert!(reader.receive().unwrap().outcome().is_ok());
 }
 
 pub fn lycosa_finds_that_it_has_forked_from_tarantool(tarantool: Program) {

@@ -146,6 +146,31 @@ fn a_master_stops_writing_when_a_replica_turns_out_to_hold_rows_that_it_lost() {
 }
 
 #[test]
+fn a_master_stops_writing_when_a_replica_is_ahead_whose_very_registration_it_has_lost() {
+    let mut a = Server::lycosa().with_space();
+    a.snapshot();
+    let b = Server::lycosa().following(&[&a]).started();
+    a.kill();
+    lose_rows(&a);
+    a.start();
+    wait_until("the replica to be heard", || a.info()["ro"] == true);
+    assert_has(a.info()["ro_details"].to_string(), b.info()["uuid"].as_str().unwrap());
+}
+
+#[test]
+fn a_peers_ballot_alone_stops_a_master_that_is_behind_in_its_own_rows() {
+    let (mut a, mut b) = pair_with_shared_rows(Program::Lycosa);
+    b.configure("replication", json!([]));
+    a.kill();
+    lose_rows(&a);
+    a.set("replication_connect_quorum", 0);
+    a.set("replication", format!("nobody:wrong@{}", b.address));
+    a.start();
+    wait_until("the ballot to be heard", || a.info()["ro"] == true);
+    assert_has(a.info()["ro_details"].to_string(), "once wrote up to");
+}
+
+#[test]
 fn rows_that_no_peer_holds_keep_the_master_read_only_until_the_operator_accepts_the_loss() {
     let (mut a, mut b) = pair_with_shared_rows(Program::Lycosa);
     b.stop();

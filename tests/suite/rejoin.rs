@@ -25,7 +25,11 @@ fn pair(master: Program) -> (Server, Proxy, Server) {
 
 /// Writes rows 2 and 3, and leaves no xlog from before them.
 pub fn outrun(master: &mut Server) {
-    for id in [2, 3] {
+    outrun_with(master, [2, 3]);
+}
+
+pub fn outrun_with(master: &mut Server, ids: [u64; 2]) {
+    for id in ids {
         master.client().fill([id]);
         master.snapshot();
     }
@@ -34,6 +38,7 @@ pub fn outrun(master: &mut Server) {
     let old = master.files("xlog").into_iter().filter(|xlog| *xlog < newest);
     old.for_each(|xlog| fs::remove_file(xlog).unwrap());
     master.start();
+    master.wait_until_writable();
 }
 
 pub fn a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing(master: Program) {

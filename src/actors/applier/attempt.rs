@@ -15,7 +15,7 @@ use crate::proto::replication::{Ballot, Extras, Join, Subscribe, Subscribed};
 use crate::proto::{Code, Error, Fork, ReplicaId, Vclock, Version};
 use crate::replication::enrolment::Approach;
 use crate::replication::links::{Failure, LinkId, LinkState};
-use crate::replication::probes::{Held, Probes};
+use crate::replication::probes::{self, Held, Probes};
 use crate::storage::files::WalPosition;
 
 /// With this many doublings, a Tarantool master is waited for a thousand times as long.
@@ -108,9 +108,9 @@ impl Attempt {
             ..Upstream::default()
         });
 
-        // The master compares this node's last rows with its own. Where it is behind, it cannot.
         let theirs = stamps.unwrap_or_default().after(&clearance.accepted);
-        held.stamps.check_all(&theirs).map_err(Error::from)?;
+        let ours = held.stamps.after(&clearance.accepted);
+        probes::compare_last_rows(&ours, &theirs, &ballot.oldest_vclock).map_err(Error::from)?;
         let is_author = |origin| origin == master || Some(origin) == clearance.scope.own;
         let passed = theirs
             .iter()

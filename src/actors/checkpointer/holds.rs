@@ -97,8 +97,11 @@ impl Checkpointer {
         {
             error!("cannot remove old files: {failure}");
         }
+        if let Some(holds) = &self.holds {
+            // If this fails, the older positions in the file only keep more.
+            _ = followers::store(directory, holds.retention.followers());
+        }
         self.collect_xlogs(ctx);
-        self.store_followers();
     }
 
     pub(super) fn collect_xlogs(&mut self, ctx: &mut Context<Self>) {

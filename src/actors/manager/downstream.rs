@@ -9,6 +9,7 @@ use tracing::{debug, error, info, warn};
 use super::{AwaitRelays, Handover, RelayEnded, ReplicasetManager};
 use crate::actors::checkpointer::{Collect, HoldOnlyFor, SeeOff};
 use crate::actors::relay::{self, Challenge, Dismiss, Downstream, Relay, Terms};
+use crate::actors::store::{PeerHolds, Testimony};
 use crate::actors::{Thread, stopping};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
@@ -180,6 +181,14 @@ impl Handler<Handover> for ReplicasetManager {
         let (request, address) = (&handover.attached.request, &handover.address);
         let peer = request.instance();
         if let Err(error) = self.admit(request) {
+            // The rows that this node has lost may include the one that registered the peer.
+            if let Attach::Subscribe(request) = request
+                && handover.attached.is_believed()
+                && error.code == Code::TOO_EARLY_SUBSCRIBE
+            {
+                let (vclock, testimony) = (request.vclock.clone(), Testimony::AtLeast);
+                self.core.store.do_send(PeerHolds { peer, vclock, testimony });
+            }
             return self.refuse(handover, error);
         }
         if self.followers.get(&peer).is_some_and(|follower| follower.relay.is_some()) {

@@ -1,6 +1,7 @@
 //! The ReplicasetManager: owns the options, the membership, the links and the relays.
 
 pub mod boot;
+mod clearance;
 mod divergence;
 mod downstream;
 mod enrolment;

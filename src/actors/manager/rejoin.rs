@@ -135,10 +135,7 @@ impl ReplicasetManager {
         };
         warn!("joining {} again, {reason}; the old files will be set aside", order.source);
         let (core, (_abandon, abandoned)) = (self.core.clone(), oneshot::channel());
-        self.healing = Healing {
-            run: Some(Run { is_exchanging: false, responder, _abandon }),
-            ..Healing::default()
-        };
+        self.healing.run = Some(Run { is_exchanging: false, responder, _abandon });
         self.reports.send_modify(|report| report.will_rejoin = true);
         self.configure_links();
         let run = async move {
@@ -206,6 +203,7 @@ impl Handler<RejoinEnded> for ReplicasetManager {
 
     fn handle(&mut self, RejoinEnded(order, outcome): RejoinEnded, _: &mut Context<Self>) {
         let Some(Run { responder, .. }) = self.healing.run.take() else { return };
+        self.healing.rule.ended(outcome.is_err());
         match &outcome {
             Ok(()) => {
                 (self.divergences, self.enrolled_by) =

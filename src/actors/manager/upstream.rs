@@ -14,12 +14,10 @@ use super::{
 };
 use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
-use crate::actors::store::{CaughtUp, Disowned, PeerHolds, Retract, Testimony};
+use crate::actors::store::{CaughtUp, Disowned, PeerHolds, Testimony};
 use crate::proto::replication::{Attach, Ballot};
-use crate::proto::{Code, InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
-use crate::replication::enrolment::{Approach, Registrar};
-use crate::replication::links::{Effect, Link, LinkId, LinkState, Peer, Quorum};
-use crate::replication::probes::Scope;
+use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Vclock};
+use crate::replication::links::{Effect, Link, LinkState, Peer, Quorum};
 
 /// The applier of one link.
 pub struct Leader {
@@ -28,7 +26,7 @@ pub struct Leader {
     /// From its last attempt that got one.
     pub ballot: Option<Ballot>,
     /// In a row, by a peer that must know this node, and does not. The first may only be early.
-    denials: u32,
+    pub denials: u32,
 }
 
 /// A `box.cfg` call that waits for its links.
@@ -210,95 +208,6 @@ fn log_change(Link { address, .. }: &Link, state: &LinkState) {
         }
         LinkState::Diverged(error) => error!("not following {address}: {error}"),
         LinkState::Connect | LinkState::Own | LinkState::Duplicate => {}
-    }
-}
-
-impl ReplicasetManager {
-    /// A ballot needs no login and names no replica set, so it counts only from a known member.
-    fn heed_ballot(&self, peer: InstanceUuid, ballot: &Ballot) {
-        let is_mutual = match &ballot.members[..] {
-            [] => self.membership.id_of(peer).is_some(),
-            members => members.contains(&self.core.instance),
-        };
-        if is_mutual && !ballot.is_anonymous && peer != self.core.instance {
-            let (vclock, testimony) = (ballot.vclock.clone(), Testimony::AtLeast);
-            self.core.store.do_send(PeerHolds { peer, vclock, testimony });
-        }
-    }
-
-    fn clear(
-        &mut self,
-        peer: InstanceUuid,
-        version: Version,
-        ballot: &Ballot,
-    ) -> Result<Clearance> {
-        self.divergences.from(peer, &ballot.vclock).map_or(Ok(()), Err)?;
-        let (config, lists_this_node) =
-            (self.core.config(), ballot.members.contains(&self.core.instance));
-        let registrar =
-            Registrar { uuid: peer, is_writable: ballot.is_writable(), lists_this_node };
-        let mut approach = self.enrolment.approach(!config.replication_anon, registrar);
-        // A member that cannot write its name asks a peer to, once.
-        let lacks_name =
-            config.instance_name.is_some() && self.membership.name_of(self.core.instance).is_none();
-        let can_name = registrar.is_writable && lists_this_node && version >= Version::new(3, 0, 0);
-        if approach == Approach::Member
-            && lacks_name
-            && config.read_only
-            && can_name
-            && !self.has_asked_for_name
-        {
-            (approach, self.has_asked_for_name) = (Approach::Register, true);
-        }
-        let unsettled = self
-            .unsettled
-            .get(&peer)
-            .filter(|_| self.awaited_quorum.is_some() && self.own_id().is_some());
-        Ok(Clearance {
-            // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
-            replicaset: self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil())),
-            approach,
-            unsettled: unsettled.map(watch::Sender::subscribe),
-            scope: Scope {
-                own: self.own_id(),
-                master: self.membership.id_of(peer),
-                first_heard: self.first_heard.get(&peer).copied().flatten(),
-                has_others: true,
-            },
-            accepted: self.divergences.accepted().clone(),
-        })
-    }
-
-    fn note_outcome(&mut self, link: LinkId, state: &LinkState) {
-        let (Some(peer), is_member) =
-            (self.links.get(link).and_then(|link| link.peer), self.own_id().is_some())
-        else {
-            return;
-        };
-        let Some(Leader { ballot: Some(ballot), denials, .. }) = self.leaders.get_mut(&link) else {
-            return;
-        };
-        match state.error() {
-            Some(error)
-                if matches!(error.code, Code::TOO_EARLY_SUBSCRIBE | Code::UNKNOWN_REPLICA) =>
-            {
-                let own = self.membership.id_of(self.core.instance);
-                // Whoever registered this node, it was not the node itself.
-                let has_seen =
-                    |id| Some(id) == own || ballot.vclock.get(id) >= self.enrolled_by.get(id);
-                *denials =
-                    if is_member && ReplicaId::members().all(has_seen) { *denials + 1 } else { 0 };
-            }
-            Some(error) if error.code == Code::REPLICASET_UUID_MISMATCH => {
-                self.core.store.do_send(Retract(peer))
-            }
-            Some(error) if !ballot.is_lycosa => self.note_fork_with_tarantool(peer, error),
-            Some(_) => {}
-            None => {
-                *denials = 0;
-                self.first_heard.insert(peer, None);
-            }
-        }
     }
 }
 

@@ -39,8 +39,10 @@ impl Subscription<'_> {
             ..
         } = *self;
         let (peer, vclock) = (request.instance, request.vclock.clone());
-        let testimony = if self.is_believed { Testimony::Exact } else { Testimony::Unheeded };
-        let standing = core.store.send(PeerHolds { peer, vclock, testimony }).await;
+        let standing = match self.is_believed {
+            true => core.store.send(PeerHolds { peer, vclock, testimony: Testimony::Exact }).await,
+            false => Ok(Ok(())),
+        };
         _ = core.checkpointer.send(self.hold(request.vclock.clone())).await;
 
         // A gap or a fork is reported after this reply, as Tarantool does, so the follower learns who has it.

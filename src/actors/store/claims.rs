@@ -19,8 +19,6 @@ pub struct PeerHolds {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Testimony {
-    /// It may get the peer refused, and never stops a write.
-    Unheeded,
     /// The peer may be further, as one that is recovering is.
     AtLeast,
     /// It takes the place of whatever that peer said before.
@@ -91,15 +89,14 @@ impl Handler<PeerHolds> for Store {
         _: &mut Context<Self>,
     ) -> Self::Result {
         self.with_gate(|data| {
-            let is_ahead =
-                testimony != Testimony::Unheeded && data.witness(&vclock, Witness::Peer(peer));
+            let is_ahead = data.witness(&vclock, Witness::Peer(peer));
             if testimony == Testimony::Exact && !is_ahead {
                 data.gate.retract(|witness| *witness == Witness::Peer(peer));
             }
         });
-        self.data
-            .iter()
-            .try_for_each(|data| data.author().check_peer(&vclock, self.core.shipped.get()))
+        // Anyone else may name a position that it has merely been told of.
+        let data = self.data.as_ref().filter(|data| data.elders.contains(&peer));
+        data.iter().try_for_each(|data| data.author().check_peer(&vclock, self.core.shipped.get()))
     }
 }
 

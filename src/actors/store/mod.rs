@@ -26,7 +26,7 @@ use super::manager::MembershipChanged;
 use super::wal_writer::{Append, BatchId, RolledBack, Rotate};
 use super::{Core, Vital, now, stopping};
 use crate::proto::replication::Join;
-use crate::proto::{Code, ReplicaId, Result, Timestamp};
+use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Timestamp};
 use crate::replication::gate::{Author, Gate, ReadOnly, Witness};
 use crate::replication::links::Failure;
 use crate::storage::{Database, OnConflict, Quota, TransactionMemory, Visibility};
@@ -75,6 +75,8 @@ struct Data {
     wal_failures: u64,
     transaction_memory: TransactionMemory,
     conflicts: Conflicts,
+    /// The other members when this data was loaded, who may hold rows of an earlier run.
+    elders: Vec<InstanceUuid>,
     /// The data is about to be replaced, so every write waits, local ones too.
     is_suspended: bool,
     /// The alarm that the log last told of.
@@ -298,6 +300,7 @@ impl Handler<Open> for Store {
         let (events, wal_failures) = (self.events.clone(), 0);
         let (core, commits) = (self.core.clone(), Commits::default());
         let data = self.data.insert(Data {
+            elders: database.membership(Visibility::Committed).others(core.instance),
             core,
             database,
             gate,

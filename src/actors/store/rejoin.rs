@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 use super::Store;
 use super::commits::Waiter;
 use crate::proto::Result;
-use crate::storage::Database;
+use crate::storage::{Database, Visibility};
 
 /// No replicated row is written from now until [`Thaw`]. Answered once the last has committed.
 #[derive(Message)]
@@ -57,6 +57,7 @@ impl Handler<Thaw> for Store {
         let Some(data) = self.open_data() else { return };
         if let Some(Replacement { database, is_forced }) = replacement {
             assert!(data.commits.is_empty(), "a suspended Store writes nothing");
+            data.elders = database.membership(Visibility::Committed).others(data.core.instance);
             data.database = *database;
             data.wal_failures += 1;
             data.conflicts.forget_stops();

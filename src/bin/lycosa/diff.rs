@@ -95,6 +95,9 @@ fn print(comparison: &Comparison, spaces: &[SpacePair], is_json: bool) -> io::Re
     };
     let summary = match differing {
         0 => format!("no differences in {} spaces, {place}", spaces.len()),
+        _ if keys == 1 => {
+            format!("1 key differs in {differing} of {} spaces, {place}", spaces.len())
+        }
         _ => format!("{keys} keys differ in {differing} of {} spaces, {place}", spaces.len()),
     };
     if is_json { writeln!(io::stderr(), "{summary}") } else { writeln!(out, "{summary}") }?;

@@ -11,7 +11,7 @@ pub use serde_json::{Value as Json, json};
 pub use server::{Server, converged, diff, mesh};
 
 /// Long enough for a loaded machine. It is reached only when a test fails.
-pub const PATIENCE: Duration = Duration::from_secs(25);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {

@@ -1,0 +1,97 @@
+//! What the manager makes of a peer's ballot before a link subscribes, and of the outcome after.
+
+use tokio::sync::watch;
+
+use super::upstream::Leader;
+use super::{Clearance, ReplicasetManager};
+use crate::actors::store::{PeerHolds, Retract, Testimony};
+use crate::proto::replication::Ballot;
+use crate::proto::{Code, InstanceUuid, ReplicasetUuid, Result, Version};
+use crate::replication::enrolment::{Approach, Registrar, must_know};
+use crate::replication::links::{LinkId, LinkState};
+use crate::replication::probes::Scope;
+
+impl ReplicasetManager {
+    /// A ballot needs no login and names no replica set, so it counts only from a known member.
+    pub(super) fn heed_ballot(&self, peer: InstanceUuid, ballot: &Ballot) {
+        let is_mutual = match &ballot.members[..] {
+            [] => self.membership.id_of(peer).is_some(),
+            members => members.contains(&self.core.instance),
+        };
+        if is_mutual && !ballot.is_anonymous && peer != self.core.instance {
+            let (vclock, testimony) = (ballot.vclock.clone(), Testimony::AtLeast);
+            self.core.store.do_send(PeerHolds { peer, vclock, testimony });
+        }
+    }
+
+    pub(super) fn clear(
+        &mut self,
+        peer: InstanceUuid,
+        version: Version,
+        ballot: &Ballot,
+    ) -> Result<Clearance> {
+        self.divergences.from(peer, &ballot.vclock).map_or(Ok(()), Err)?;
+        let (config, lists_this_node) =
+            (self.core.config(), ballot.members.contains(&self.core.instance));
+        let registrar =
+            Registrar { uuid: peer, is_writable: ballot.is_writable(), lists_this_node };
+        let mut approach = self.enrolment.approach(!config.replication_anon, registrar);
+        // A member that cannot write its name asks a peer to, once.
+        let lacks_name =
+            config.instance_name.is_some() && self.membership.name_of(self.core.instance).is_none();
+        let can_name = registrar.is_writable && lists_this_node && version >= Version::new(3, 0, 0);
+        if approach == Approach::Member
+            && lacks_name
+            && config.read_only
+            && can_name
+            && !self.has_asked_for_name
+        {
+            (approach, self.has_asked_for_name) = (Approach::Register, true);
+        }
+        let unsettled = self
+            .unsettled
+            .get(&peer)
+            .filter(|_| self.awaited_quorum.is_some() && self.own_id().is_some());
+        Ok(Clearance {
+            // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
+            replicaset: self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil())),
+            approach,
+            unsettled: unsettled.map(watch::Sender::subscribe),
+            scope: Scope {
+                own: self.own_id(),
+                master: self.membership.id_of(peer),
+                first_heard: self.first_heard.get(&peer).copied().flatten(),
+                has_others: true,
+            },
+            accepted: self.divergences.accepted().clone(),
+        })
+    }
+
+    pub(super) fn note_outcome(&mut self, link: LinkId, state: &LinkState) {
+        let Some(peer) = self.links.get(link).and_then(|link| link.peer) else { return };
+        let Some(Leader { ballot: Some(ballot), denials, .. }) = self.leaders.get_mut(&link) else {
+            return;
+        };
+        match state.error() {
+            Some(error)
+                if matches!(error.code, Code::TOO_EARLY_SUBSCRIBE | Code::UNKNOWN_REPLICA) =>
+            {
+                // Tarantool 2.6 answers so to a node of another replica set too.
+                let own =
+                    self.membership.id_of(peer).and(self.membership.id_of(self.core.instance));
+                let is_denial =
+                    own.is_some_and(|own| must_know(&ballot.vclock, own, &self.enrolled_by));
+                *denials = if is_denial { *denials + 1 } else { 0 };
+            }
+            Some(error) if error.code == Code::REPLICASET_UUID_MISMATCH => {
+                self.core.store.do_send(Retract(peer))
+            }
+            Some(error) if !ballot.is_lycosa => self.note_fork_with_tarantool(peer, error),
+            Some(_) => {}
+            None => {
+                *denials = 0;
+                self.first_heard.insert(peer, None);
+            }
+        }
+    }
+}
