@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use crate::actors::applier::join::{JoinFailure, load};
+use crate::actors::applier::join::{JoinFailure, Joined, load};
 use crate::client::Remote;
 use crate::config::Address;
 use crate::proto::replication::{Attach, Join, Position, Subscribe, heartbeat_number};
@@ -28,7 +28,7 @@ impl Replica {
         let instance = InstanceUuid::random();
         let loaded =
             load(address, Attach::Fetch(Join::by(instance, None)), Selection::default()).await;
-        let (remote, database, _) = loaded.map_err(JoinFailure::into_error)?;
+        let (remote, Joined { database, .. }, _) = loaded.map_err(JoinFailure::into_error)?;
         Ok(Self { database, address: address.clone(), remote, instance })
     }
 

@@ -53,3 +53,4 @@ pub const IS_SYNC: u64 = 0x61;
 // lycosa's own, which Tarantool passes over.
 pub const STAMPS: u64 = 0xe0;
 pub const HEARTBEAT_PERIOD: u64 = 0xe1;
+pub const HOLES: u64 = 0xe2;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
 use super::{Error, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
-use super::{Stamps, SyncId, Timestamp, Vclock, Version, frame, key};
+use super::{Holes, Stamps, SyncId, Timestamp, Vclock, Version, frame, key};
 
 /// What a node says of itself to anyone who sends VOTE, even while it is loading.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -105,6 +105,7 @@ struct Fields {
     filter: Vec<ReplicaId>,
     vclock_sync: Option<u64>,
     stamps: Option<Stamps>,
+    holes: Holes,
     heartbeat_period: Option<Duration>,
 }
 
@@ -122,6 +123,7 @@ impl Fields {
                 key::ID_FILTER => fields.filter = list(reader, ReplicaId::decode)?,
                 key::VCLOCK_SYNC => fields.vclock_sync = Some(reader.uint()?),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
+                key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
                     fields.heartbeat_period = Some(Duration::from_micros(reader.uint()?))
                 }
@@ -130,6 +132,24 @@ impl Fields {
             Ok(())
         })?;
         Ok(fields)
+    }
+}
+
+/// What lycosa nodes tell each other of their data at some position, beyond the vclock.
+#[derive(Debug, Default, Clone)]
+pub struct Lineage {
+    pub stamps: Stamps,
+    pub holes: Holes,
+}
+
+impl Lineage {
+    fn of(fields: &Fields) -> Option<Self> {
+        Some(Self { stamps: fields.stamps.clone()?, holes: fields.holes.clone() })
+    }
+
+    fn encode(&self, map: &mut SmallMap) {
+        map.key(key::STAMPS).str(self.stamps.to_string());
+        map.key(key::HOLES).str(self.holes.to_string());
     }
 }
 
@@ -203,7 +223,7 @@ impl Attach {
 pub struct Join {
     pub instance: InstanceUuid,
     pub name: Option<String>,
-    /// It wants the stamps of the position that it is given.
+    /// It wants the [`Lineage`] of the position that it is given.
     pub is_lycosa: bool,
 }
 
@@ -238,8 +258,8 @@ pub struct Subscribe {
 /// What a lycosa replica adds to its SUBSCRIBE.
 #[derive(Debug, Clone)]
 pub struct Extras {
-    /// Of its last rows, for the master to compare with its own.
-    pub stamps: Stamps,
+    /// For the master to compare with its own.
+    pub lineage: Lineage,
     /// Its `replication_timeout`.
     pub heartbeat_period: Duration,
 }
@@ -255,9 +275,9 @@ impl Subscribe {
             self.vclock.encode(map.key(key::VCLOCK));
             map.key(key::SERVER_VERSION).uint(self.version.0);
             map.key(key::REPLICA_ANON).bool(self.is_anonymous);
-            if let Some(Extras { stamps, heartbeat_period }) = &self.extras {
+            if let Some(Extras { lineage, heartbeat_period }) = &self.extras {
                 let micros = u64::try_from(heartbeat_period.as_micros()).unwrap_or(u64::MAX);
-                map.key(key::STAMPS).str(stamps.to_string());
+                lineage.encode(&mut map);
                 map.key(key::HEARTBEAT_PERIOD).uint(micros);
             }
             let out = map.key(key::ID_FILTER).array(self.filter.len());
@@ -267,6 +287,8 @@ impl Subscribe {
 
     pub fn decode(body: &[u8]) -> Result<Self> {
         let fields = Fields::decode(body)?;
+        let extras = Lineage::of(&fields).zip(fields.heartbeat_period);
+        let extras = extras.map(|(lineage, heartbeat_period)| Extras { lineage, heartbeat_period });
         Ok(Self {
             replicaset: fields.replicaset,
             instance: required(fields.instance, "INSTANCE_UUID")?,
@@ -274,8 +296,7 @@ impl Subscribe {
             version: fields.version,
             filter: fields.filter,
             is_anonymous: fields.is_anonymous,
-            extras: (fields.stamps.zip(fields.heartbeat_period))
-                .map(|(stamps, heartbeat_period)| Extras { stamps, heartbeat_period }),
+            extras,
         })
     }
 }
@@ -288,7 +309,7 @@ pub struct Subscribed {
     pub replicaset_name: Option<String>,
     pub vclock: Vclock,
     /// At `vclock`, from one lycosa node to another.
-    pub stamps: Option<Stamps>,
+    pub lineage: Option<Lineage>,
 }
 
 impl Subscribed {
@@ -301,20 +322,20 @@ impl Subscribed {
             if let Some(name) = &self.replicaset_name {
                 map.key(key::REPLICASET_NAME).str(name);
             }
-            self.stamps.iter().for_each(|stamps| _ = map.key(key::STAMPS).str(stamps.to_string()));
+            self.lineage.iter().for_each(|lineage| lineage.encode(&mut map));
             self.vclock.encode(map.key(key::VCLOCK));
         });
     }
 
     pub fn decode(row: &Row) -> Result<Self> {
         let fields = Fields::decode(&row.body)?;
-        let vclock = required(fields.vclock, "VCLOCK")?;
+        let (lineage, vclock) = (Lineage::of(&fields), required(fields.vclock, "VCLOCK")?);
         Ok(Self {
             master: row.header.origin,
             replicaset: fields.replicaset,
             replicaset_name: None,
             vclock,
-            stamps: fields.stamps,
+            lineage,
         })
     }
 }
@@ -328,12 +349,12 @@ pub struct Position {
     /// In an acknowledgement, the number in the last heartbeat of a Tarantool 3 master.
     pub vclock_sync: Option<u64>,
     /// At the start of a join, from one lycosa node to another.
-    pub stamps: Option<Stamps>,
+    pub lineage: Option<Lineage>,
 }
 
 impl Position {
     pub fn at(vclock: Vclock) -> Self {
-        Self { vclock, timestamp: None, vclock_sync: None, stamps: None }
+        Self { vclock, timestamp: None, vclock_sync: None, lineage: None }
     }
 
     pub fn encode(&self, sync: SyncId, out: &mut Vec<u8>) {
@@ -346,20 +367,18 @@ impl Position {
                 if let Some(number) = self.vclock_sync {
                     map.key(key::VCLOCK_SYNC).uint(number);
                 }
-                if let Some(stamps) = &self.stamps {
-                    map.key(key::STAMPS).str(stamps.to_string());
-                }
+                self.lineage.iter().for_each(|lineage| lineage.encode(&mut map));
             },
         );
     }
 
     pub fn decode(row: &Row) -> Result<Self> {
-        let Fields { vclock, vclock_sync, stamps, .. } = Fields::decode(&row.body)?;
+        let fields = Fields::decode(&row.body)?;
         Ok(Self {
-            vclock: required(vclock, "VCLOCK")?,
+            lineage: Lineage::of(&fields),
+            vclock: required(fields.vclock, "VCLOCK")?,
             timestamp: row.header.timestamp,
-            vclock_sync,
-            stamps,
+            vclock_sync: fields.vclock_sync,
         })
     }
 }

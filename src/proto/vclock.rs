@@ -47,6 +47,11 @@ impl Vclock {
         }
     }
 
+    /// The rows that both hold.
+    pub fn common(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|id| self.0[id].min(other.0[id])))
+    }
+
     /// Without the local component, which means nothing to another node.
     pub fn replicated(&self) -> Self {
         let mut vclock = self.clone();

@@ -39,6 +39,8 @@ pub enum ReadOnly {
         witness: Witness,
     },
     Removed,
+    /// Its peers do not list it, though its own `_cluster` does.
+    Disowned,
     /// It is fetching all its data anew.
     Rejoining,
     /// It has no id, and never had one.
@@ -52,7 +54,7 @@ impl ReadOnly {
             Self::Configured => "config",
             Self::Orphan | Self::MissingOwnRows { .. } => "orphan",
             Self::Diverged { .. } => "diverged",
-            Self::Removed => "removed",
+            Self::Removed | Self::Disowned => "removed",
             Self::Rejoining => "rejoining",
             Self::Anonymous => "anonymous",
         }
@@ -88,6 +90,10 @@ impl fmt::Display for ReadOnly {
                 f,
                 "it lost rows and has used their LSNs again from {since} on, so its data differs from that of {witness}; {}",
                 Fork::REMEDY
+            ),
+            Self::Disowned => f.write_str(
+                "it was deleted from _cluster while it was away, or the member that registered it has lost rows; \
+                 see what only it has with 'lycosa diff', then CALL box.ctl.rejoin or empty its data directory",
             ),
             Self::Rejoining => f.write_str("it is joining its replica set again, and takes writes once that is done"),
             Self::Anonymous => f.write_str("it is an anonymous replica; write to a member, or turn replication_anon off and let it register"),
@@ -155,7 +161,8 @@ impl Gate {
         let own = match author.id {
             _ if self.is_rejoining => return Err(ReadOnly::Rejoining),
             None if self.is_anonymous => return Err(ReadOnly::Anonymous),
-            id => id.filter(|_| !self.is_disowned).ok_or(ReadOnly::Removed)?,
+            Some(_) if self.is_disowned => return Err(ReadOnly::Disowned),
+            id => id.ok_or(ReadOnly::Removed)?,
         };
         let has = author.vclock.get(own);
         let highest = self.claims.iter().filter(|(lsn, _)| *lsn > has).max_by_key(|(lsn, _)| *lsn);
@@ -170,9 +177,12 @@ impl Gate {
     /// The id to write under. The option does not hide a reason that is an alarm.
     pub fn check(&self, read_only: bool, author: Author) -> Result<ReplicaId, ReadOnly> {
         match self.hazard(author) {
-            alarm @ Err(ReadOnly::Diverged { .. } | ReadOnly::Removed | ReadOnly::Rejoining) => {
-                alarm
-            }
+            alarm @ Err(
+                ReadOnly::Diverged { .. }
+                | ReadOnly::Removed
+                | ReadOnly::Disowned
+                | ReadOnly::Rejoining,
+            ) => alarm,
             _ if read_only => Err(ReadOnly::Configured),
             outcome => outcome,
         }

@@ -40,7 +40,7 @@ impl Outflow {
     ) -> Self {
         let mut outflow = Self::after(&request.vclock, request.extras.is_some(), sync);
         if let Some(extras) = &request.extras {
-            outflow.expected = extras.stamps.ending(&request.vclock).after(accepted);
+            outflow.expected = extras.lineage.stamps.ending(&request.vclock).after(accepted);
         }
         outflow.limits.set(follower, held.get(follower));
         request.filter.iter().for_each(|id| outflow.limits.set(*id, Lsn(0)));

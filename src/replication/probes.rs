@@ -20,14 +20,15 @@ pub struct Held<'a> {
 }
 
 /// Whose rows to compare.
-#[derive(Debug, Default, Clone, Copy)]
+#[derive(Debug, Default, Clone)]
 pub struct Scope {
     pub own: Option<ReplicaId>,
     pub master: Option<ReplicaId>,
-    /// Where the master stood in this node's rows when it first subscribed here. It takes later rows
-    /// unchecked, so those prove nothing.
-    pub first_heard: Option<Lsn>,
-    /// Those of the other members too. The last row of an idle one may cost the master a long search.
+    /// Where the master stood before it may have taken rows from this node. It takes them unchecked, so
+    /// later rows prove nothing of those before.
+    pub earlier: Vclock,
+    /// The last rows of the other members too, even where the master is not behind. That of an idle one
+    /// may cost it a long search.
     pub has_others: bool,
 }
 
@@ -56,17 +57,20 @@ impl Probes {
     pub fn plan(held: &Held, ballot: &Ballot, scope: Scope) -> (Self, Vclock) {
         let (mut from, mut awaited) = (held.vclock.clone(), Vec::new());
         for origin in ReplicaId::members() {
-            let (ours, id) = (held.vclock.get(origin), Some(origin));
+            let is_author = [scope.own, scope.master].contains(&Some(origin));
+            let (ours, earlier) = (held.vclock.get(origin), scope.earlier.get(origin));
             let common = ours.min(ballot.vclock.get(origin));
-            let is_askable =
-                |lsn: &Lsn| *lsn > ballot.oldest_vclock.get(origin).max(held.accepted.get(origin));
-            let earlier = scope.first_heard.filter(|lsn| id == scope.own && *lsn < common);
-            let Some(lsn) = earlier.into_iter().chain([common]).find(is_askable) else { continue };
-            let is_wanted = match held.stamps.at(origin, lsn) {
-                Some(_) => scope.has_others || id == scope.own || id == scope.master,
-                None => lsn < ours && (id == scope.own || id == scope.master),
+            let is_wanted = |lsn: &Lsn| {
+                let is_askable =
+                    *lsn > ballot.oldest_vclock.get(origin).max(held.accepted.get(origin));
+                is_askable
+                    && (*lsn < ours
+                        || held.stamps.at(origin, *lsn).is_some()
+                            && (is_author || scope.has_others))
             };
-            if is_wanted {
+            for lsn in
+                [common].into_iter().chain((earlier < common).then_some(earlier)).filter(is_wanted)
+            {
                 from.set(origin, Lsn(lsn.0 - 1));
                 awaited.push((origin, lsn));
             }
@@ -127,12 +131,12 @@ mod tests {
 
     #[test]
     fn the_last_common_row_is_asked_for_again_if_the_master_still_has_it() {
-        let (all, from) = (Scope { has_others: true, ..Scope::default() }, |(_, from)| from);
-        assert_eq!(from(plan("{1: 3, 2: 9, 3: 5}", "{}", all)), "{1: 2, 2: 4, 3: 4}");
+        let (all, from) = (|| Scope { has_others: true, ..Scope::default() }, |(_, from)| from);
+        assert_eq!(from(plan("{1: 3, 2: 9, 3: 5}", "{}", all())), "{1: 2, 2: 4, 3: 4}");
         assert_eq!(from(plan("{1: 3, 2: 9, 3: 5}", "{}", Scope::default())), "{1: 2, 2: 4, 3: 5}");
-        assert_eq!(from(plan("{1: 3, 2: 9, 3: 4}", "{1: 3, 2: 5}", all)), "{1: 5, 2: 5, 3: 5}");
-        let early = Scope { first_heard: Some(Lsn(2)), ..Scope::default() };
-        assert_eq!(from(plan("{1: 5, 2: 5}", "{}", early)), "{1: 1, 2: 4, 3: 5}");
+        assert_eq!(from(plan("{1: 3, 2: 9, 3: 4}", "{1: 3, 2: 5}", all())), "{1: 5, 2: 5, 3: 3}");
+        let early = Scope { earlier: "{1: 2, 2: 3, 3: 1}".parse().unwrap(), ..Scope::default() };
+        assert_eq!(from(plan("{1: 5, 2: 5, 3: 5}", "{}", early)), "{1: 1, 2: 2}");
     }
 
     #[test]

@@ -22,9 +22,10 @@ pub struct Candidate<'a> {
     pub has_dropped_rows: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub enum Outlook {
     /// The logs of the peers will do, or a rejoin is no remedy.
+    #[default]
     NotNeeded,
     /// Unless a peer supplies the rows first.
     Soon,
@@ -113,6 +114,9 @@ impl Rejoin {
 
 /// For an operator who names no source: a peer that this node cannot follow, before one that it agrees with.
 pub fn source_for_operator(peers: &[Candidate]) -> Option<LinkId> {
+    if let [only] = peers {
+        return Some(only.link);
+    }
     let reached = peers.iter().filter(|peer| !matches!(peer.state, LinkState::Disconnected(_)));
     let booted =
         reached.filter_map(|peer| Some((peer, peer.ballot.filter(|ballot| ballot.is_booted)?)));

@@ -175,6 +175,36 @@ pub fn lycosa_finds_that_tarantool_has_forked(tarantool: Program) {
     }
 }
 
+/// The Tarantool is behind, and takes lycosa's later rows before lycosa looks. Its last row then matches.
+pub fn a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides(tarantool: Program) {
+    let mut a = Server::lycosa().with("replication_connect_quorum", 0).with_space();
+    let mut b = Server::lycosa().with("replication_connect_quorum", 0).following(&[&a]).started();
+    let mut third =
+        Server::new(tarantool).with("replication_connect_quorum", 0).following(&[&a]).started();
+    third.set("replication_connect_timeout", 0.1);
+    converged(&[&a, &b, &third]);
+    third.stop();
+    a.snapshot();
+    let first = a.vclock()["1"] + 1;
+    a.client().fill(1..=5);
+    converged(&[&a, &b]);
+    b.configure("replication", json!([]));
+    a.kill();
+    lose_rows(&a);
+    a.start();
+    a.client().fill(100..102);
+    third.start();
+    converged(&[&a, &third]);
+    a.stop();
+    third.configure("replication", b.uri());
+    wait_until("the splice", || ids(&third.tuples()) == [3, 4, 5, 100, 101]);
+
+    b.configure("replication", third.uri());
+    assert_shows_fork(b.wait_for_upstream(3, "diverged"), first);
+    b.restart();
+    assert_shows_fork(b.wait_for_upstream(3, "diverged"), first);
+}
+
 pub fn a_forked_master_refuses_a_replica_that_it_does_not_follow(replica: Program) {
     let (mut a, mut b, first) = fork(Program::Lycosa, replica, 100..107);
     a.configure("replication", json!([]));

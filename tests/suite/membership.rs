@@ -129,6 +129,26 @@ fn a_new_tarantool_3_with_the_name_of_a_dead_member_replaces_it() {
     ));
 }
 
+#[test]
+fn a_replacement_waits_for_the_members_that_may_hold_its_forerunners_rows_and_not_for_that_one() {
+    let a = Server::lycosa().with_space();
+    let mut old = named(Program::Lycosa, "beta").following(&[&a]).started();
+    let mut c = Server::lycosa().with("replication_connect_quorum", 0).following(&[&a]).started();
+    c.configure("replication", uris(&[&a, &old]));
+    old.wait_until_writable();
+    old.client().fill([1]);
+    converged(&[&old, &c]);
+    old.kill();
+    c.stop();
+    let new = named(Program::Lycosa, "beta").following(&[&a, &old, &c]).started();
+    new.wait_for_upstream(1, "follow");
+    wait_until("the others to be tried", || new.logged("no connection to") == 2);
+    assert_eq!(new.info()["ro_reason"], "orphan");
+    c.start();
+    new.wait_until_writable();
+    assert_eq!(ids(&new.tuples()), [1]);
+}
+
 pub fn a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_again(
     master: Program,
 ) {

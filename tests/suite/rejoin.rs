@@ -43,6 +43,8 @@ pub fn outrun_with(master: &mut Server, ids: [u64; 2]) {
 
 pub fn a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing(master: Program) {
     let (mut master, proxy, mut replica) = pair(master);
+    // Longer than several attempts, none of which may set the wait back.
+    replica.configure("replication_rejoin_delay", 1.5);
     let (before, mut client) = (replica.info(), replica.client());
     proxy.cut();
     outrun(&mut master);
@@ -138,25 +140,75 @@ fn the_replicas_of_a_node_that_has_rejoined_follow_it_in_turn() {
     assert_eq!(converged(&[&master, &replica, &last]).len(), 4);
 }
 
-#[test]
-fn a_node_that_force_recovery_has_left_with_a_hole_gets_whole_again_from_a_peer() {
-    let (master, _proxy, mut replica) = pair(Program::Lycosa);
-    for id in 2..=4 {
-        master.client().fill([id]);
-        converged(&[&master, &replica]);
-    }
-    replica.kill();
-    let xlog = replica.files("xlog").pop().unwrap();
+/// Kills it, damages the block with row 3, and starts it with `force_recovery`.
+fn salvage(server: &mut Server) {
+    server.kill();
+    let xlog = server.files("xlog").pop().unwrap();
     let mut content = fs::read(&xlog).unwrap();
     let at = content.windows(5).position(|bytes| bytes == b"row 3").unwrap();
     content[at] ^= 1;
     fs::write(xlog, content).unwrap();
-    replica.set("force_recovery", true);
-    replica.start();
-    replica.wait_for_upstream(1, "follow");
-    assert_eq!(converged(&[&master, &replica]).len(), 4);
+    server.set("force_recovery", true);
+    server.start();
+}
+
+pub fn a_hole_that_force_recovery_left_is_filled_from_a_peer_on_each_node_that_it_has_reached(
+    master: Program,
+) {
+    let (master, proxy, mut salvaged) = pair(master);
+    for id in 2..=4 {
+        master.client().fill([id]);
+        converged(&[&master, &salvaged]);
+    }
+    proxy.cut();
+    salvage(&mut salvaged);
     assert_has(
-        fs::read_to_string(replica.data_dir().join("dropped.txt")).unwrap(),
+        fs::read_to_string(salvaged.data_dir().join("dropped.txt")).unwrap(),
         "checksum mismatch",
     );
+    let heir = Server::lycosa().with("replication_rejoin_delay", 0).with("replication_anon", true);
+    let mut heir = heir.following(&[&salvaged]).started();
+    heir.restart();
+    heir.wait_for_upstream(2, "follow");
+    assert_eq!(ids(&heir.tuples()), [1, 2, 4]);
+
+    proxy.mend();
+    wait_until("both to be whole", || {
+        [&salvaged, &heir].iter().all(|node| node.tuples().len() == 4)
+    });
+    heir.wait_for_upstream(2, "follow");
+}
+
+#[test]
+fn a_hole_that_force_recovery_left_is_filled_from_lycosa_on_each_node_that_it_has_reached() {
+    a_hole_that_force_recovery_left_is_filled_from_a_peer_on_each_node_that_it_has_reached(
+        Program::Lycosa,
+    );
+}
+
+#[test]
+fn a_replica_that_has_a_row_which_its_master_has_dropped_keeps_it_until_it_is_told_to_rejoin() {
+    let (mut master, _proxy, replica) = pair(Program::Lycosa);
+    (2..=4).for_each(|id| master.client().fill([id]));
+    converged(&[&master, &replica]);
+    salvage(&mut master);
+    let lacks = format!("instance {} lacks it", master.info()["uuid"].as_str().unwrap());
+    assert_has(replica.wait_for_upstream(1, "diverged").to_string(), &lacks);
+    assert_has(master.wait_for_downstream(2, "diverged").to_string(), &lacks);
+    assert_eq!(replica.tuples().len(), 4);
+    replica.client().call("box.ctl.rejoin", json!([])).unwrap();
+    replica.wait_for_upstream(1, "follow");
+    assert_eq!(ids(&converged(&[&master, &replica])), [1, 2, 4]);
+}
+
+#[test]
+fn a_rejoin_from_a_silent_peer_ends_when_that_is_taken_off_the_list() {
+    let (master, proxy, mut replica) = pair(Program::Lycosa);
+    let (_held, mut client) = (proxy.hold(), replica.client());
+    client.queue(client::CALL, json!({"34": "box.ctl.rejoin", "33": []}));
+    client.flush().unwrap();
+    wait_until("it to begin", || replica.info()["ro_reason"] == "rejoining");
+    replica.configure("replication", master.uri());
+    assert_has(client.receive().unwrap().outcome().unwrap_err().1, "taken off 'replication'");
+    replica.wait_for_upstream(1, "follow");
 }

@@ -5,6 +5,7 @@ use std::fs;
 use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
 use crate::diff::diff_lists_the_keys_that_differ_and_never_a_write_in_flight;
 use crate::divergence::{
+    a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides,
     a_forked_master_refuses_a_replica_that_it_does_not_follow,
     comparing_rows_with_tarantool_raises_no_false_alarm,
     lycosa_finds_that_it_has_forked_from_tarantool, lycosa_finds_that_tarantool_has_forked,
@@ -25,7 +26,10 @@ use crate::membership::{
     a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_again,
     nodes_that_start_far_apart_form_one_replica_set,
 };
-use crate::rejoin::a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing;
+use crate::rejoin::{
+    a_hole_that_force_recovery_left_is_filled_from_a_peer_on_each_node_that_it_has_reached,
+    a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing,
+};
 use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
 use crate::support::server::{Program, uris};
@@ -90,6 +94,8 @@ with_both_releases!(
     a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_again,
     nodes_that_start_far_apart_form_one_replica_set,
     a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing,
+    a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides,
+    a_hole_that_force_recovery_left_is_filled_from_a_peer_on_each_node_that_it_has_reached,
 );
 
 fn lycosa_follows_tarantool_without_an_id_and_later_registers(tarantool: Program) {

@@ -4,14 +4,14 @@ use std::convert::Infallible;
 
 use tokio::sync::watch;
 
-use super::follow::{Footing, Phase, follow};
+use super::follow::{Footing, Phase, follow, stale_subscription};
 use super::{Upstream, join};
 use crate::actors::manager::{Clearance, Identified, LinkSubscribed, RegisterAnswered};
 use crate::actors::store::{PeerHolds, Testimony};
 use crate::actors::{Core, stopping};
 use crate::client::Remote;
 use crate::config::Address;
-use crate::proto::replication::{Ballot, Extras, Join, Subscribe, Subscribed};
+use crate::proto::replication::{Ballot, Extras, Join, Lineage, Subscribe, Subscribed};
 use crate::proto::{Code, Error, Fork, ReplicaId, Vclock, Version};
 use crate::replication::enrolment::Approach;
 use crate::replication::links::{Failure, LinkId, LinkState};
@@ -87,36 +87,58 @@ impl Attempt {
             Approach::Member | Approach::Anonymous => {}
         }
 
-        // Tarantool may have been loading, and probes go by where it really is.
-        let ballot = if ballot.is_lycosa { ballot } else { remote.ballot().await? };
+        // The peer may have been loading, and probes and rejoins go by where it really is.
+        let ballot = remote.ballot().await?;
         let held = core.position();
         let (request, probes) = self.request(&held, &ballot, &clearance);
-        let Subscribed { master, replicaset, vclock: offered, stamps, .. } =
+        let Subscribed { master, replicaset, vclock: offered, lineage, .. } =
             Subscribed::decode(&remote.request(|out| request.encode(out)).await?)?;
         if let Some(theirs) = replicaset.filter(|theirs| *theirs != clearance.replicaset) {
             return Err(Error::other_replicaset(clearance.replicaset, theirs).into());
         }
-        core.manager.do_send(LinkSubscribed { link: *link, peer_id: master });
+        let (ours, accepted) = (&clearance.holes, &clearance.accepted);
+        let holes = lineage.as_ref().map(|Lineage { holes: theirs, .. }| {
+            (
+                ours.filled_at(&offered, theirs, accepted),
+                theirs.filled_at(&held.vclock, ours, accepted),
+            )
+        });
+        let (here, there) = holes.unwrap_or_default();
+        let fills_hole = here.is_some() && there.is_none();
+        core.manager.do_send(LinkSubscribed {
+            link: *link,
+            peer_id: master,
+            ballot: ballot.clone(),
+            fills_hole,
+        });
         if request.is_anonymous {
             check_not_ahead(&held.vclock, master, &offered, &ballot, &clearance.accepted)?;
         }
         let holds = PeerHolds { peer, vclock: offered.clone(), testimony: Testimony::Exact };
         core.store.send(holds).await.map_err(|_| stopping())?.map_err(Error::from)?;
-        self.upstream.send_replace(Upstream {
+        let hole = there
+            .map(|hole| hole.in_data_of(peer))
+            .or(here.map(|hole| hole.in_data_of(core.instance)));
+        hole.map_or(Ok(()), Err)?;
+        let Upstream { wanted, .. } = self.upstream.send_replace(Upstream {
             offered: Some(offered.clone()),
             phase: Phase::Subscribed,
             ..Upstream::default()
         });
 
-        let theirs = stamps.unwrap_or_default().after(&clearance.accepted);
+        let theirs = lineage.unwrap_or_default().stamps.after(&clearance.accepted);
         let ours = held.stamps.after(&clearance.accepted);
         probes::compare_last_rows(&ours, &theirs, &ballot.oldest_vclock).map_err(Error::from)?;
+        if wanted.is_some_and(|(own, lsn)| offered.get(own) < lsn) {
+            return Err(stale_subscription());
+        }
         let is_author = |origin| origin == master || Some(origin) == clearance.scope.own;
         let passed = theirs
             .iter()
             .filter(|stamp| is_author(stamp.origin) && stamp.lsn < held.vclock.get(stamp.origin));
         let footing = Footing {
             offered,
+            oldest: ballot.oldest_vclock,
             probes,
             unchecked: passed.copied().collect(),
             unsettled: clearance.unsettled,
@@ -134,14 +156,14 @@ impl Attempt {
         ballot: &Ballot,
         clearance: &Clearance,
     ) -> (Subscribe, Probes) {
-        let (accepted, mut scope) = (&clearance.accepted, clearance.scope);
+        let (accepted, mut scope) = (&clearance.accepted, clearance.scope.clone());
         scope.has_others = !self.lessons.has_compared;
         let (probes, vclock) = match ballot.is_lycosa || self.lessons.skips_probes() {
             true => (Probes::default(), vclock.clone()),
             false => Probes::plan(&Held { vclock, stamps, accepted }, ballot, scope),
         };
         let extras = Extras {
-            stamps: stamps.after(accepted),
+            lineage: Lineage { stamps: stamps.after(accepted), holes: clearance.holes.clone() },
             heartbeat_period: self.core.config().replication_timeout,
         };
         let request = Subscribe {

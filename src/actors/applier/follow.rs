@@ -37,15 +37,17 @@ pub fn stale_subscription() -> Failure {
     Code::LOADING.error("subscribing again, for rows that this node has lost").into()
 }
 
-/// A row that was asked for again may be in no log. The link counts as caught up without it after this
-/// many heartbeats, and still compares it should it come.
-const HEARTBEATS_FOR_PROBES: u32 = 3;
+/// Rows that are due and have not come after this many heartbeats are in no log of the master. One that
+/// was asked for again is still compared should it come.
+const HEARTBEATS_FOR_ROWS: u32 = 3;
 
 /// Where a subscription starts.
 pub struct Footing {
     pub held: WalPosition,
     pub own: Option<ReplicaId>,
     pub offered: Vclock,
+    /// Where the master's xlogs start.
+    pub oldest: Vclock,
     pub probes: Probes,
     /// Of the master's rows, to be looked up in this node's log.
     pub unchecked: Vec<Stamp>,
@@ -60,13 +62,17 @@ pub async fn follow(
     footing: Footing,
     Connection { inbox, outbox }: &mut Connection,
 ) -> Result<Infallible, Failure> {
-    let Footing { held, own, offered, probes, unchecked, unsettled, dialect, is_lycosa } = footing;
+    let Footing { held, own, offered, oldest, probes, unchecked, unsettled, dialect, is_lycosa } =
+        footing;
     let (feed, outcomes) = Feed::new();
+    let gap =
+        (!held.vclock.covers(&oldest)).then(|| Error::gap(&held.vclock.replicated(), &oldest));
     let subscription = Subscription {
         attempt,
         held,
         own,
         offered,
+        gap: RefCell::new(gap),
         dialect,
         is_lycosa,
         feed,
@@ -108,12 +114,15 @@ struct Subscription<'a> {
     held: WalPosition,
     own: Option<ReplicaId>,
     offered: Vclock,
+    /// What the master's ballot leads one to expect, until a row comes. Tarantool 2.6 sends a heartbeat
+    /// before it reports a gap, and if it has no xlog at all, nothing else.
+    gap: RefCell<Option<Error>>,
     dialect: Dialect,
     is_lycosa: bool,
     feed: Feed,
     credits: Arc<Semaphore>,
     probes: RefCell<Probes>,
-    /// At most two for each origin. One leaves only after its check.
+    /// At most three for each origin. One leaves only after its check.
     unchecked: RefCell<Vec<Stamp>>,
     has_unchecked: Notify,
     heartbeat: Notify,
@@ -137,6 +146,7 @@ impl Subscription<'_> {
             });
             let transactions = inflow.take();
             if !transactions.is_empty() {
+                self.gap.take();
                 let credit =
                     self.credits.clone().acquire_many_owned(transactions.size().min(CREDIT) as u32);
                 let credit = credit.await.map_err(|_| stopping())?;
@@ -261,7 +271,7 @@ impl Subscription<'_> {
 
     fn is_compared(&self) -> bool {
         let is_awaiting =
-            self.probes.borrow().is_awaiting() && self.heartbeats.get() < HEARTBEATS_FOR_PROBES;
+            self.probes.borrow().is_awaiting() && self.heartbeats.get() < HEARTBEATS_FOR_ROWS;
         !is_awaiting && self.unchecked.borrow().is_empty()
     }
 
@@ -295,8 +305,13 @@ impl Subscription<'_> {
                 .borrow()
                 .lag
                 .is_some_and(|lag| lag <= config.replication_sync_lag);
-            // A link that is about to be found diverged must not seem to work first.
-            if has_news && self.is_compared() {
+            let gap = self.gap.borrow().clone().filter(|_| !vclock.covers(&self.offered));
+            if let Some(gap) = gap.clone().filter(|_| self.heartbeats.get() >= HEARTBEATS_FOR_ROWS)
+            {
+                return Err(gap.into());
+            }
+            // A link that is about to fail must not seem to work first.
+            if has_news && gap.is_none() && self.is_compared() {
                 let is_level = is_recent && self.is_settled.get() && vclock.covers(&self.offered);
                 self.enter(if is_level { Phase::Follow } else { Phase::Sync });
             }

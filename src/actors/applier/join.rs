@@ -10,9 +10,10 @@ use tracing::info;
 use crate::actors::Core;
 use crate::client::{Connection, Inbox, Remote};
 use crate::config::Address;
-use crate::proto::replication::{Attach, Join, Position};
-use crate::proto::{Code, Error, Kind, Result, RowRef, Stamps, Vclock};
+use crate::proto::replication::{Attach, Join, Lineage, Position};
+use crate::proto::{Code, Error, Kind, Lsn, Result, RowRef, Vclock};
 use crate::replication::inflow::Inflow;
+use crate::replication::links::Quorum;
 use crate::storage::{Database, Dialect, Loader, OnConflict, Selection, Visibility};
 
 /// A join has no heartbeats, and a master may pause between its stages.
@@ -21,10 +22,10 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Joined {
     pub database: Database,
-    /// The replica set knew this UUID before, so its members may hold rows of this node's id.
-    pub was_member: bool,
+    /// What its links must meet, which depends on whether the peers may hold rows under its id.
+    pub quorum: Quorum,
     /// The master's, when the join began.
-    pub stamps: Stamps,
+    pub lineage: Lineage,
 }
 
 pub enum JoinFailure {
@@ -59,9 +60,8 @@ pub async fn join(
             .await;
     }
     let request = Attach::Fetch(Join::by(core.instance, None));
-    let (_, database, _) =
-        load(address, request, Selection::of(&config.replication_spaces)).await?;
-    Ok(Joined { stamps: database.stamps().clone(), database, was_member: false })
+    let (_, joined, _) = load(address, request, Selection::of(&config.replication_spaces)).await?;
+    Ok(joined)
 }
 
 /// The first stage of a join, which is all of an anonymous replica's. Also returns the position in its last row.
@@ -69,16 +69,17 @@ pub async fn load(
     address: &Address,
     request: Attach,
     selection: Selection,
-) -> Result<(Remote, Database, Vclock), JoinFailure> {
+) -> Result<(Remote, Joined, Vclock), JoinFailure> {
     let mut remote = Remote::logged_in(address, PATIENCE).await?;
-    let Position { vclock: start, stamps, .. } =
+    let Position { vclock: start, lineage, .. } =
         Position::decode(&remote.request(|out| request.encode(out)).await?)?;
     info!(vclock = %start, "joining {address}");
     let mut loader = Loader::selecting(selection);
     let end = stage(&mut remote.connection.inbox, |row| loader.add_row(row)).await?;
     let mut database = loader.finish(request.instance(), start).map_err(JoinFailure::Data)?;
-    database.set_stamps(&stamps.unwrap_or_default());
-    Ok((remote, database, end))
+    let lineage = lineage.unwrap_or_default();
+    database.set_stamps(&lineage.stamps);
+    Ok((remote, Joined { database, quorum: Quorum::AnyPeer, lineage }, end))
 }
 
 /// Asks for an id or a name. The rows that come with it are dropped, and fetched by the subscription that
@@ -91,11 +92,11 @@ pub async fn register(remote: &mut Remote, join: Join, vclock: Vclock) -> Result
 }
 
 async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFailure> {
-    let (mut remote, mut database, registered) =
+    let instance = join.instance;
+    let (mut remote, Joined { mut database, lineage, .. }, registered) =
         load(address, Attach::Join(join), Selection::default()).await?;
-    let stamps = database.stamps().clone();
     let (inbox, dialect) = (&mut remote.connection.inbox, Dialect::from(remote.greeting.version));
-    let was_member = database.own_id(Visibility::Latest).is_some();
+    let before = database.membership(Visibility::Latest).clone();
 
     let mut inflow = Inflow::default();
     stage(inbox, |row| {
@@ -109,12 +110,15 @@ async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFai
     if !reached.covers(&registered) {
         return Err(Error::gap(reached, &registered).into());
     }
-    if database.own_id(Visibility::Latest).is_none() {
-        return Err(Code::PROTOCOL
-            .error("the master ended the join without registering this node")
-            .into());
-    }
-    Ok(Joined { database, was_member, stamps })
+    let unregistered =
+        || Code::PROTOCOL.error("the master ended the join without registering this node");
+    let own = database.own_id(Visibility::Latest).ok_or_else(unregistered)?;
+    let quorum = match before.members.get(&own) {
+        Some(member) if member.uuid == instance => Quorum::Configured,
+        None if reached.get(own) == Lsn(0) => Quorum::AnyPeer,
+        _ => Quorum::Members,
+    };
+    Ok(Joined { database, quorum, lineage })
 }
 
 /// Takes rows up to the OK that ends the stage, and returns the position in it.

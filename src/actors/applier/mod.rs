@@ -32,11 +32,19 @@ pub struct Upstream {
     /// The peer's position when the current subscription began.
     pub offered: Option<Vclock>,
     phase: Phase,
+    /// See [`FetchOwnRows`]. It waits here for an answer to SUBSCRIBE that is on its way.
+    wanted: Option<(ReplicaId, Lsn)>,
 }
 
 impl Default for Upstream {
     fn default() -> Self {
-        Self { heard: Instant::now(), lag: None, offered: None, phase: Phase::Connecting }
+        Self {
+            heard: Instant::now(),
+            lag: None,
+            offered: None,
+            phase: Phase::Connecting,
+            wanted: None,
+        }
     }
 }
 
@@ -141,16 +149,14 @@ impl Handler<FetchOwnRows> for Applier {
     type Result = ();
 
     fn handle(&mut self, FetchOwnRows { own, lsn }: FetchOwnRows, ctx: &mut Context<Self>) {
-        // An answer to SUBSCRIBE that is still on its way may be too old as well.
-        let is_enough = self
-            .attempt
-            .upstream
-            .borrow()
-            .offered
-            .as_ref()
-            .is_some_and(|offered| offered.get(own) >= lsn);
-        if self.failed_at.is_none() && !is_enough {
-            self.failed(follow::stale_subscription(), ctx);
+        let offered =
+            self.attempt.upstream.borrow().offered.as_ref().map(|offered| offered.get(own));
+        match offered {
+            Some(offered) if offered < lsn => self.failed(follow::stale_subscription(), ctx),
+            None if self.failed_at.is_none() => {
+                self.attempt.upstream.send_modify(|upstream| upstream.wanted = Some((own, lsn)))
+            }
+            _ => {}
         }
     }
 }

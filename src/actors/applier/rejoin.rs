@@ -13,6 +13,7 @@ use crate::actors::{Core, Death, ask, stopping};
 use crate::client::Remote;
 use crate::config::Address;
 use crate::proto::{Code, Error, Result, Vclock};
+use crate::storage::files::divergences::Divergences;
 use crate::storage::files::{FileError, rejoin};
 use crate::storage::{Database, Visibility};
 
@@ -26,12 +27,19 @@ pub struct Order {
 }
 
 /// After an error the node goes on with its old data, or is stopping.
-pub async fn rejoin(core: &Core, order: &Order) -> Result<()> {
+pub async fn rejoin(core: &Core, order: &Order) -> Result<Divergences> {
     let outcome = async {
-        let mut database = Box::new(fetch(core, order).await?);
+        let mut config = core.config.clone();
+        let Joined { database, lineage, .. } = tokio::select! {
+            fetched = fetch(core, order) => fetched?,
+            _ = config.wait_for(|config| !config.replication.contains(&order.source)) => {
+                return Err(Code::CFG.error("it has been taken off 'replication'"));
+            }
+        };
+        let (mut database, inherited) = (Box::new(database), Divergences::inherited(lineage.holes));
         ask(|reply| core.manager.do_send(DismissRelays(reply))).await?;
         ask(|reply| core.checkpointer.do_send(PauseCheckpoints(reply))).await?;
-        let exchanged = exchange(core, &mut database, order.is_forced).await;
+        let exchanged = exchange(core, &mut database, inherited.clone(), order.is_forced).await;
         let current = match &exchanged {
             Ok(_) => database.membership(Visibility::Committed).clone(),
             Err(_) => core.events.borrow().membership.clone(),
@@ -40,7 +48,7 @@ pub async fn rejoin(core: &Core, order: &Order) -> Result<()> {
             .checkpointer
             .send(StartCheckpoints { peers: current.others(core.instance), is_new: false })
             .await;
-        exchanged.map(|old| (database, old))
+        exchanged.map(|old| (database, (old, inherited)))
     };
     let (replacement, outcome) = match outcome.await {
         Ok((database, old)) => {
@@ -50,17 +58,17 @@ pub async fn rejoin(core: &Core, order: &Order) -> Result<()> {
     };
     core.store.send(Thaw(replacement)).await.map_err(|_| stopping())?;
     // The old data is freed here, and not on the Store's thread.
-    outcome.map(drop)
+    outcome.map(|(_, inherited)| inherited)
 }
 
-async fn fetch(core: &Core, Order { source, is_anonymous, is_forced }: &Order) -> Result<Database> {
+async fn fetch(core: &Core, Order { source, is_anonymous, is_forced }: &Order) -> Result<Joined> {
     ask(|reply| core.store.do_send(Freeze(reply))).await?;
     let held = core.position();
     if !is_forced {
         await_cover(core, source, &held.vclock).await?;
     }
-    let Joined { database, stamps, .. } =
-        join(core, source, *is_anonymous).await.map_err(JoinFailure::into_error)?;
+    let joined = join(core, source, *is_anonymous).await.map_err(JoinFailure::into_error)?;
+    let Joined { database, lineage, .. } = &joined;
     let ours = core.events.borrow().membership.replicaset;
     if let Some((ours, theirs)) = ours.zip(database.membership(Visibility::Latest).replicaset)
         && ours != theirs
@@ -68,10 +76,10 @@ async fn fetch(core: &Core, Order { source, is_anonymous, is_forced }: &Order) -
         return Err(Error::other_replicaset(ours, theirs));
     }
     if !is_forced {
-        held.stamps.check_all(&stamps)?;
+        held.stamps.check_all(&lineage.stamps)?;
         check_cover(database.vclock(Visibility::Latest), &held.vclock)?;
     }
-    Ok(database)
+    Ok(joined)
 }
 
 /// This node's last rows may still be on their way there.
@@ -97,7 +105,12 @@ fn check_cover(theirs: &Vclock, ours: &Vclock) -> Result<()> {
 }
 
 /// Puts `database` in the place of the old data on the disk, and returns that.
-async fn exchange(core: &Core, database: &mut Database, is_forced: bool) -> Result<Box<Database>> {
+async fn exchange(
+    core: &Core,
+    database: &mut Database,
+    inherited: Divergences,
+    is_forced: bool,
+) -> Result<Box<Database>> {
     let old = ask(|reply| core.store.do_send(Suspend(reply))).await?;
     for (space, count) in database.take_over_from(&old) {
         warn!(
@@ -108,7 +121,7 @@ async fn exchange(core: &Core, database: &mut Database, is_forced: bool) -> Resu
     let open = OpenLog(view.vclock.clone(), view.stamps.clone());
     let staged = blocking(core, move |core| {
         let Some(directory) = &core.directory else { return Ok(Ok(())) };
-        match rejoin::stage(directory, core.instance, &view, &core.cancel) {
+        match rejoin::stage(directory, core.instance, &view, &inherited, &core.cancel) {
             Err(failure) if !rejoin::is_decided(directory)? => Ok(Err(failure)),
             _ => Ok(Ok(())),
         }

@@ -75,13 +75,14 @@ struct Loaded {
     /// What its links must meet before it writes.
     quorum: Option<Quorum>,
     loss: Option<Loss>,
+    divergences: Divergences,
 }
 
 /// Returns once the node serves requests. It may be dropped at any point, and leaves a directory
 /// that is either empty or recoverable.
 pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result<(), BootError> {
     let started = Instant::now();
-    let Loaded { mut database, quorum, loss } =
+    let Loaded { mut database, quorum, loss, divergences } =
         if has_files { recover(core).await? } else { bootstrap(core).await? };
     let (config, membership) = (core.config(), database.membership(Visibility::Committed).clone());
     if let (Some(expected), Some(found)) = (config.replicaset_uuid, membership.replicaset)
@@ -100,20 +101,12 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         let standing = Standing { is_member: true, ..core.standing.borrow().clone() };
         report(core, "writing the first snapshot", standing);
         if let Some(directory) = &core.directory {
-            // One may be left of data that has been deleted.
-            Divergences::default().store(directory)?;
+            divergences.store(directory)?;
             write_snapshot(core, database.view()).await?;
             directory.forget_joiner()?;
         }
     }
     let vclock = database.vclock(Visibility::Committed).clone();
-    let divergences = core
-        .directory
-        .as_deref()
-        .filter(|_| has_files)
-        .map(Divergences::load)
-        .transpose()?
-        .unwrap_or_default();
     let wal_io = core.wal.send(OpenLog(vclock.clone(), database.stamps().clone())).await??;
     let peers = membership.others(core.instance);
     let former_followers =
@@ -220,7 +213,7 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
     }
     // An anonymous replica has no rows of its own that a particular peer might hold.
     let quorum = Some(if config.replication_anon { Quorum::AnyPeer } else { Quorum::Configured });
-    Ok(Loaded { database, quorum, loss })
+    Ok(Loaded { database, quorum, loss, divergences: Divergences::load(directory)? })
 }
 
 async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
@@ -255,7 +248,12 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
         };
         let reason = match choice {
             Choice::Found => {
-                return Ok(Loaded { database: found(core, &config), quorum: None, loss: None });
+                return Ok(Loaded {
+                    database: found(core, &config),
+                    quorum: None,
+                    loss: None,
+                    divergences: Divergences::default(),
+                });
             }
             Choice::Refuse => return Err(BootError::ReadOnlyFounder),
             Choice::Wait(reason) => reason,
@@ -266,10 +264,14 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
                 let address = &config.replication[position];
                 report(&format!("joining {address}"));
                 match join(core, address, config.replication_anon).await {
-                    Ok(Joined { database, was_member, .. }) => {
-                        let quorum =
-                            Some(if was_member { Quorum::Configured } else { Quorum::AnyPeer });
-                        return Ok(Loaded { database, quorum, loss: None });
+                    Ok(Joined { database, quorum, lineage }) => {
+                        let divergences = Divergences::inherited(lineage.holes);
+                        return Ok(Loaded {
+                            database,
+                            quorum: Some(quorum),
+                            loss: None,
+                            divergences,
+                        });
                     }
                     Err(JoinFailure::Data(source)) => {
                         return Err(BootError::Join { address: address.clone(), source });

@@ -1,17 +1,36 @@
 //! What the manager makes of a peer's ballot before a link subscribes, and of the outcome after.
 
+use std::time::Instant;
+
 use tokio::sync::watch;
 
 use super::upstream::Leader;
 use super::{Clearance, ReplicasetManager};
 use crate::actors::store::{PeerHolds, Retract, Testimony};
 use crate::proto::replication::Ballot;
-use crate::proto::{Code, InstanceUuid, ReplicasetUuid, Result, Version};
+use crate::proto::{Code, InstanceUuid, ReplicasetUuid, Result, Vclock, Version};
 use crate::replication::enrolment::{Approach, Registrar, must_know};
 use crate::replication::links::{LinkId, LinkState};
 use crate::replication::probes::Scope;
 
+/// Where a Tarantool peer has subscribed since its rows were last compared; see [`Scope::earlier`].
+pub struct Unchecked {
+    vclock: Vclock,
+    /// The time, if this node's link to it seemed to work then.
+    linked_at: Option<Instant>,
+}
+
 impl ReplicasetManager {
+    pub(super) fn note_unchecked(&mut self, peer: InstanceUuid, vclock: &Vclock) {
+        let link =
+            self.links.iter().find(|link| link.peer == Some(peer) && link.state.is_working());
+        let linked_at = link.map(|_| Instant::now());
+        // While a link works it shows the peer's rows, so only the newest position can still matter.
+        let older = self.unchecked.remove(&peer).filter(|_| linked_at.is_none());
+        let vclock = older.map_or_else(|| vclock.clone(), |older| older.vclock.common(vclock));
+        self.unchecked.insert(peer, Unchecked { vclock, linked_at });
+    }
+
     /// A ballot needs no login and names no replica set, so it counts only from a known member.
     pub(super) fn heed_ballot(&self, peer: InstanceUuid, ballot: &Ballot) {
         let is_mutual = match &ballot.members[..] {
@@ -30,7 +49,7 @@ impl ReplicasetManager {
         version: Version,
         ballot: &Ballot,
     ) -> Result<Clearance> {
-        self.divergences.from(peer, &ballot.vclock).map_or(Ok(()), Err)?;
+        self.divergences.from(peer, &ballot.vclock, ballot.is_lycosa).map_or(Ok(()), Err)?;
         let (config, lists_this_node) =
             (self.core.config(), ballot.members.contains(&self.core.instance));
         let registrar =
@@ -60,18 +79,29 @@ impl ReplicasetManager {
             scope: Scope {
                 own: self.own_id(),
                 master: self.membership.id_of(peer),
-                first_heard: self.first_heard.get(&peer).copied().flatten(),
+                earlier: self.unchecked.get(&peer).map_or_else(
+                    || ballot.vclock.clone(),
+                    |noted| noted.vclock.common(&ballot.vclock),
+                ),
                 has_others: true,
             },
+            holes: self.divergences.holes.clone(),
             accepted: self.divergences.accepted().clone(),
         })
     }
 
     pub(super) fn note_outcome(&mut self, link: LinkId, state: &LinkState) {
         let Some(peer) = self.links.get(link).and_then(|link| link.peer) else { return };
-        let Some(Leader { ballot: Some(ballot), denials, .. }) = self.leaders.get_mut(&link) else {
+        let Some(Leader { ballot: Some(ballot), denials, upstream, .. }) =
+            self.leaders.get_mut(&link)
+        else {
             return;
         };
+        // A link that has been heard since led to the same run of the peer.
+        let linked_at = self.unchecked.get_mut(&peer).and_then(|noted| noted.linked_at.take());
+        if state.is_working() || linked_at.is_some_and(|at| upstream.borrow().heard > at) {
+            self.unchecked.remove(&peer);
+        }
         match state.error() {
             Some(error)
                 if matches!(error.code, Code::TOO_EARLY_SUBSCRIBE | Code::UNKNOWN_REPLICA) =>
@@ -88,10 +118,7 @@ impl ReplicasetManager {
             }
             Some(error) if !ballot.is_lycosa => self.note_fork_with_tarantool(peer, error),
             Some(_) => {}
-            None => {
-                *denials = 0;
-                self.first_heard.insert(peer, None);
-            }
+            None => *denials = 0,
         }
     }
 }

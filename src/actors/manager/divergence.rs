@@ -50,10 +50,12 @@ impl ReplicasetManager {
 
     /// Tarantool takes this node's next rows unchecked, and its last row then matches.
     pub(super) fn note_fork_with_tarantool(&mut self, peer: InstanceUuid, error: &Error) {
-        let is_own = |fork: &Fork| {
-            Some(fork.origin) == self.own_id() && self.membership.id_of(peer).is_some()
-        };
-        if let Some(fork) = Fork::named_by(error).filter(is_own) {
+        let held = self.core.position().vclock;
+        let has_sequel =
+            |fork: &Fork| Some(fork.origin) == self.own_id() || fork.lsn < held.get(fork.origin);
+        let is_news = self.membership.id_of(peer).is_some()
+            && self.divergences.from(peer, &held, false).is_none();
+        if let Some(fork) = Fork::named_by(error).filter(|fork| is_news && has_sequel(fork)) {
             self.change_divergences(|known| {
                 known.add(Divergence { peer, cause: Cause::Reused, fork })
             });
@@ -93,6 +95,6 @@ impl Handler<PeerJoined> for ReplicasetManager {
 
     fn handle(&mut self, PeerJoined(peer): PeerJoined, _: &mut Context<Self>) {
         self.change_divergences(|known| known.forget(|other| other == peer));
-        self.first_heard.insert(peer, None);
+        self.unchecked.remove(&peer);
     }
 }

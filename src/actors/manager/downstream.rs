@@ -93,7 +93,9 @@ impl ReplicasetManager {
         };
         admission::admit(&master, request)?;
         let Attach::Subscribe(request) = request else { return Ok(()) };
-        let Some(known) = self.divergences.from(request.instance, &request.vclock) else {
+        let Some(known) =
+            self.divergences.from(request.instance, &request.vclock, request.extras.is_some())
+        else {
             return Ok(());
         };
         let follower = self.followers.entry(request.instance).or_default();
@@ -231,7 +233,13 @@ impl Handler<Handover> for ReplicasetManager {
         }
         let ((sender, downstream), started) = (watch::channel(None), Instant::now());
         let (membership, accepted) = (self.membership.clone(), self.divergences.accepted().clone());
-        let terms = Terms { membership, accepted, period, downstream: sender };
+        let terms = Terms {
+            membership,
+            holes: self.divergences.holes.clone(),
+            accepted,
+            period,
+            downstream: sender,
+        };
         let address = thread.start_actor(Relay::new(self.core.clone(), handover, terms));
         follower.relay = Some(RelayHandle {
             address,

@@ -255,7 +255,7 @@ impl ReplicasetManager {
                     ..error.into()
                 },
                 _ if error.code == Code::XLOG_GAP => {
-                    Trouble { remedy: self.healing.remedy(), ..error.into() }
+                    Trouble { remedy: Some(self.healing.remedy()), ..error.into() }
                 }
                 _ => error.into(),
             }),

@@ -9,7 +9,7 @@ use crate::actors::session::{Attached, Responder};
 use crate::actors::store::StoreStatus;
 use crate::client::socket::Detached;
 use crate::proto::replication::Ballot;
-use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
+use crate::proto::{Holes, InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
 use crate::replication::enrolment::Approach;
 use crate::replication::links::{LinkId, LinkState, Quorum};
 use crate::replication::probes::Scope;
@@ -104,6 +104,7 @@ pub struct Clearance {
     /// has lost. It closes when the peer subscribes anew, which it does only after the last of them.
     pub unsettled: Option<watch::Receiver<()>>,
     pub scope: Scope,
+    pub holes: Holes,
     /// Rows up to here may differ from the peer's.
     pub accepted: Vclock,
 }
@@ -148,6 +149,9 @@ pub struct LinkReport {
 pub struct LinkSubscribed {
     pub link: LinkId,
     pub peer_id: ReplicaId,
+    pub ballot: Ballot,
+    /// The peer has a row that `force_recovery` dropped from this node's data, and lacks none that way.
+    pub fills_hole: bool,
 }
 
 #[derive(Message)]

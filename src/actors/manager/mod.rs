@@ -23,11 +23,12 @@ use super::session::Responder;
 use super::store::{OptionsChanged, Retract};
 use super::{Core, Thread, Vital};
 use crate::config::Config;
-use crate::proto::{InstanceUuid, Lsn, ReplicaId, Result, Vclock, msgpack};
+use crate::proto::{InstanceUuid, ReplicaId, Result, Vclock, msgpack};
 use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{LinkId, LinkState, Links, Quorum};
 use crate::storage::files::divergences::Divergences;
 use crate::storage::schema::Membership;
+use clearance::Unchecked;
 use downstream::Follower;
 use rejoin::Healing;
 use upstream::{Leader, PendingCall};
@@ -71,8 +72,7 @@ pub struct ReplicasetManager {
     has_asked_for_name: bool,
 
     divergences: Divergences,
-    /// See [`Scope::first_heard`](crate::replication::probes::Scope::first_heard). `None` once it is compared.
-    first_heard: HashMap<InstanceUuid, Option<Lsn>>,
+    unchecked: HashMap<InstanceUuid, Unchecked>,
     healing: Healing,
     retained: Retained,
 
@@ -112,7 +112,7 @@ impl ReplicasetManager {
             is_disowned: false,
             has_asked_for_name: false,
             divergences: Divergences::default(),
-            first_heard: HashMap::new(),
+            unchecked: HashMap::new(),
             healing: Healing::default(),
             retained: Retained::default(),
             followers: BTreeMap::new(),
@@ -207,7 +207,7 @@ impl Handler<MembershipChanged> for ReplicasetManager {
             self.enrolled_by = self.core.position().vclock;
         }
         self.change_divergences(|known| known.forget(|peer| new.id_of(peer).is_none()));
-        self.first_heard.retain(|peer, _| new.id_of(*peer).is_some());
+        self.unchecked.retain(|peer, _| new.id_of(*peer).is_some());
         self.membership = new;
         self.note_own_id();
         self.forget_departed_followers();

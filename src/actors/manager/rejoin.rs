@@ -44,12 +44,12 @@ impl StartRejoin {
 
 #[derive(Message)]
 #[rtype(result = "()")]
-struct RejoinEnded(Order, Result<()>);
+struct RejoinEnded(Order, Result<Divergences>);
 
 #[derive(Default)]
 pub struct Healing {
     rule: Rejoin,
-    is_barred: bool,
+    outlook: Outlook,
     run: Option<Run>,
 }
 
@@ -75,8 +75,16 @@ impl Healing {
     }
 
     /// For a link that has met a gap.
-    pub fn remedy(&self) -> Option<&'static str> {
-        self.is_barred.then_some(BARRED)
+    pub fn remedy(&self) -> &'static str {
+        match self.outlook {
+            Outlook::Barred => BARRED,
+            Outlook::Soon | Outlook::Now(_) => {
+                "none: unless a peer supplies the rows, this node joins again by itself"
+            }
+            Outlook::NotNeeded => {
+                "if this lasts, an xlog of the peer is deleted, or damaged as its log says; put it back, or CALL box.ctl.rejoin"
+            }
+        }
     }
 }
 
@@ -86,12 +94,13 @@ fn busy() -> Error {
 
 impl ReplicasetManager {
     fn candidate<'a>(&'a self, link: &'a Link) -> Option<Candidate<'a>> {
-        let ballot = self.leaders.get(&link.id)?.ballot.as_ref();
-        let known = link
-            .peer
-            .zip(ballot)
-            .and_then(|(peer, ballot)| self.divergences.from(peer, &ballot.vclock));
-        let is_dropped = known.is_some_and(|known| known.cause == Cause::Dropped);
+        let leader = self.leaders.get(&link.id)?;
+        let ballot = leader.ballot.as_ref();
+        let known = link.peer.zip(ballot).and_then(|(peer, ballot)| {
+            self.divergences.from(peer, &ballot.vclock, ballot.is_lycosa)
+        });
+        let is_dropped =
+            leader.fills_hole || known.is_some_and(|known| known.cause == Cause::Dropped);
         let has_dropped_rows = is_dropped && matches!(link.state, LinkState::Diverged(_));
         Some(Candidate { link: link.id, state: &link.state, ballot, has_dropped_rows })
     }
@@ -111,8 +120,9 @@ impl ReplicasetManager {
             Instant::now(),
         );
         self.healing.rule = rule;
-        let is_barred = outlook == Outlook::Barred;
-        if !std::mem::replace(&mut self.healing.is_barred, is_barred) && is_barred {
+        if std::mem::replace(&mut self.healing.outlook, outlook) != outlook
+            && outlook == Outlook::Barred
+        {
             error!("{BARRED}");
         }
         if let Outlook::Now(source) = outlook {
@@ -180,7 +190,7 @@ impl Handler<StartRejoin> for ReplicasetManager {
             None if source.is_some() => Code::ILLEGAL_PARAMS
                 .error("No peer in 'replication' has that address, UUID or name"),
             None => Code::ILLEGAL_PARAMS.error(
-                "No peer in 'replication' answers; add the one whose data this node is to take",
+                "No peer in 'replication' has answered yet; name or add the one whose data this node is to take",
             ),
         };
         responder.returns(Err(&refusal));
@@ -205,10 +215,10 @@ impl Handler<RejoinEnded> for ReplicasetManager {
         let Some(Run { responder, .. }) = self.healing.run.take() else { return };
         self.healing.rule.ended(outcome.is_err());
         match &outcome {
-            Ok(()) => {
+            Ok(inherited) => {
                 (self.divergences, self.enrolled_by) =
-                    (Divergences::default(), self.core.position().vclock);
-                self.first_heard.clear();
+                    (inherited.clone(), self.core.position().vclock);
+                self.unchecked.clear();
                 self.followers.values_mut().for_each(|follower| follower.error = None);
                 self.awaited_quorum =
                     self.awaited_quorum.or(order.is_forced.then_some(Quorum::AnyPeer));
@@ -221,6 +231,6 @@ impl Handler<RejoinEnded> for ReplicasetManager {
         self.configure_links();
         responder
             .into_iter()
-            .for_each(|responder| responder.returns(outcome.as_ref().map(|()| None)));
+            .for_each(|responder| responder.returns(outcome.as_ref().map(|_| None)));
     }
 }

@@ -27,6 +27,8 @@ pub struct Leader {
     pub ballot: Option<Ballot>,
     /// In a row, by a peer that must know this node, and does not. The first may only be early.
     pub denials: u32,
+    /// See [`LinkSubscribed`].
+    pub fills_hole: bool,
 }
 
 /// A `box.cfg` call that waits for its links.
@@ -62,8 +64,10 @@ impl ReplicasetManager {
                         address,
                         sender,
                     ));
-                    self.leaders
-                        .insert(link, Leader { applier, upstream, ballot: None, denials: 0 });
+                    self.leaders.insert(
+                        link,
+                        Leader { applier, upstream, ballot: None, denials: 0, fills_hole: false },
+                    );
                 }
                 Effect::Readdress(link, address) => {
                     info!("{address} leads to a peer that is followed already; that link is kept");
@@ -87,8 +91,8 @@ impl ReplicasetManager {
         let peer = request.instance();
         if let (Attach::Subscribe(subscribe), true) = (request, is_believed) {
             self.fetch_own_rows(peer, &subscribe.vclock);
-            if let Some(own) = self.own_id() {
-                self.first_heard.entry(peer).or_insert(Some(subscribe.vclock.get(own)));
+            if subscribe.extras.is_none() {
+                self.note_unchecked(peer, &subscribe.vclock);
             }
         }
         self.unsettled.remove(&peer);
@@ -164,11 +168,12 @@ impl ReplicasetManager {
             std::mem::replace(old, new) != *old
         });
         let configured = self.core.config().replication_connect_quorum;
-        if self
-            .awaited_quorum
-            .take_if(|quorum| self.links.has_quorum(*quorum, configured))
-            .is_some()
-        {
+        let is_met = |quorum: &mut Quorum| {
+            self.links.has_quorum(*quorum, configured)
+                || *quorum == Quorum::Members
+                    && self.links.has_caught_up_with(&self.membership.others(self.core.instance))
+        };
+        if self.awaited_quorum.take_if(is_met).is_some() {
             info!("caught up with the peers; no longer an orphan");
             self.core.store.do_send(CaughtUp);
         }
@@ -239,8 +244,15 @@ impl Handler<Identified> for ReplicasetManager {
 impl Handler<LinkSubscribed> for ReplicasetManager {
     type Result = ();
 
-    fn handle(&mut self, LinkSubscribed { link, peer_id }: LinkSubscribed, _: &mut Context<Self>) {
+    fn handle(
+        &mut self,
+        LinkSubscribed { link, peer_id, ballot, fills_hole }: LinkSubscribed,
+        _: &mut Context<Self>,
+    ) {
         self.links.subscribed(link, peer_id);
+        if let Some(leader) = self.leaders.get_mut(&link) {
+            (leader.ballot, leader.fills_hole) = (Some(ballot), fills_hole);
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerJoined;
 use crate::actors::store::{Register, TakeView};
 use crate::client::{Inbox, Outbox};
-use crate::proto::replication::{Join, Position, Subscribe};
+use crate::proto::replication::{Join, Lineage, Position, Subscribe};
 use crate::proto::{Dml, Header, Kind, Result, SyncId, Vclock, frame};
 use crate::replication::outflow::Outflow;
 use crate::storage::files::{Cursor, WalPosition};
@@ -89,8 +89,10 @@ impl Duty<'_> {
         let view = ask(|reply| self.core.store.do_send(TakeView { ends_xlog: false, reply }));
         let view = view.await.map_err(Stop::Refusal)?;
         self.core.shipped.raise(view.vclock.replicated().get(self.own));
-        let stamps = join.is_lycosa.then(|| view.stamps.clone());
-        Position { stamps, ..Position::at(view.vclock.clone()) }
+        let lineage = join
+            .is_lycosa
+            .then(|| Lineage { stamps: view.stamps.clone(), holes: self.holes.clone() });
+        Position { lineage, ..Position::at(view.vclock.clone()) }
             .encode(self.sync, &mut outbox.buffer);
         let header = Header { sync: self.sync, ..Header::of(Kind::INSERT) };
         for tuple in view.tuples().filter(|tuple| !tuple.is_local) {

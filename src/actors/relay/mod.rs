@@ -18,7 +18,7 @@ use super::{Core, Shipped, Vital};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Error, InstanceUuid, ReplicaId, Result, SyncId, Vclock};
+use crate::proto::{Error, Holes, InstanceUuid, ReplicaId, Result, SyncId, Vclock};
 use crate::replication::admission;
 use crate::replication::outflow::Outflow;
 use crate::storage::files::{Cursor, Directory, FileError, Step, WalPosition};
@@ -50,6 +50,7 @@ pub struct Dismiss(pub Error);
 /// What the manager knew when it admitted the request.
 pub struct Terms {
     pub membership: Membership,
+    pub holes: Holes,
     /// Rows up to here may differ from the follower's.
     pub accepted: Vclock,
     /// The longest that the follower is thought to wait for a heartbeat.
@@ -120,6 +121,7 @@ async fn serve(
         let duty = Duty {
             core: &core,
             own: terms.membership.id_of(core.instance).unwrap_or(ReplicaId::LOCAL),
+            holes: &terms.holes,
             sync,
         };
         match &attached.request {
@@ -189,6 +191,7 @@ struct Duty<'a> {
     core: &'a Core,
     /// 0 on an anonymous replica.
     own: ReplicaId,
+    holes: &'a Holes,
     sync: SyncId,
 }
 

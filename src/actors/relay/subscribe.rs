@@ -13,7 +13,9 @@ use crate::actors::manager::PeerIsAhead;
 use crate::actors::now;
 use crate::actors::store::{PeerHolds, Testimony};
 use crate::client::{Connection, Inbox, Outbox};
-use crate::proto::replication::{Position, Subscribe, Subscribed, encode_heartbeat};
+use crate::proto::replication::{
+    Extras, Lineage, Position, Subscribe, Subscribed, encode_heartbeat,
+};
 use crate::proto::{Lsn, ReplicaId, Result, Vclock, Version};
 use crate::replication::outflow::Outflow;
 use crate::storage::files::Cursor;
@@ -33,7 +35,7 @@ impl Subscription<'_> {
     /// Returns without an error once the log has been closed and all of it is sent.
     pub async fn serve(&self, Connection { inbox, outbox }: &mut Connection) -> Result<(), Stop> {
         let Self {
-            duty: Duty { core, own, sync },
+            duty: Duty { core, own, holes, sync },
             request,
             terms: Terms { membership, accepted, .. },
             ..
@@ -49,17 +51,28 @@ impl Subscription<'_> {
         let start = core.position();
         let (replicaset, replicaset_name) =
             (membership.replicaset, membership.replicaset_name.clone());
-        let stamps = request.extras.as_ref().map(|_| start.stamps.after(accepted));
+        let lineage = request
+            .extras
+            .as_ref()
+            .map(|_| Lineage { stamps: start.stamps.after(accepted), holes: holes.clone() });
         Subscribed {
             master: own,
             replicaset,
             replicaset_name,
             vclock: start.vclock.clone(),
-            stamps,
+            lineage,
         }
         .encode(sync, &mut outbox.buffer);
         if let Ok(Err(fork)) = standing {
             return Err(Stop::Refusal(fork.into()));
+        }
+        if let Some(Extras { lineage: Lineage { holes: theirs, .. }, .. }) = &request.extras {
+            let here = holes
+                .filled_at(&request.vclock, theirs, accepted)
+                .map(|hole| hole.in_data_of(core.instance));
+            let there =
+                theirs.filled_at(&start.vclock, holes, accepted).map(|hole| hole.in_data_of(peer));
+            here.or(there).map_or(Ok(()), |fork| Err(Stop::Refusal(fork)))?;
         }
         let follower = membership.id_of(peer).unwrap_or(ReplicaId::LOCAL);
         let outflow = Outflow::subscribed(request, follower, &start.vclock, accepted, sync);
@@ -81,7 +94,7 @@ impl Subscription<'_> {
     }
 
     async fn send(&self, mut stream: Stream, outbox: &mut Outbox) -> Result<(), Stop> {
-        let Duty { core, own, sync } = self.duty;
+        let Duty { core, own, sync, .. } = self.duty;
         let (mut position, mut config) = (core.position.clone(), core.config.clone());
         let (mut last_heartbeat, mut has_caught_up) = (Instant::now(), false);
         let (mut is_challenged, mut is_shown) = (false, false);

@@ -52,7 +52,10 @@ impl Data {
         let is_alarm = |reason: &ReadOnly| {
             matches!(
                 reason,
-                ReadOnly::MissingOwnRows { .. } | ReadOnly::Diverged { .. } | ReadOnly::Removed
+                ReadOnly::MissingOwnRows { .. }
+                    | ReadOnly::Diverged { .. }
+                    | ReadOnly::Removed
+                    | ReadOnly::Disowned
             )
         };
         let alarm = self.hazard().filter(is_alarm);

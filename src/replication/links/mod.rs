@@ -125,11 +125,13 @@ pub enum Effect {
 /// How many links a starting node must catch up on before it takes writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Quorum {
-    /// It has just joined, so it has lost no rows. The others are only asked once whether they hold any
-    /// of an earlier owner of its id.
+    /// It has just joined under a new id, so one is enough, once the others have been tried.
     AnyPeer,
     /// All of them, or as many as `replication_connect_quorum` says.
     Configured,
+    /// It has just taken over an id. As `Configured`, but the members are enough: the list may still have
+    /// the address of the id's last owner.
+    Members,
 }
 
 #[derive(Debug, Default)]
@@ -254,6 +256,12 @@ impl Links {
             && self.is_settled()
             && self.iter().any(|link| link.has_caught_up);
         is_one_enough || done.count() >= distinct.count().min(configured.unwrap_or(usize::MAX))
+    }
+
+    pub fn has_caught_up_with(&self, peers: &[InstanceUuid]) -> bool {
+        peers
+            .iter()
+            .all(|peer| self.iter().any(|link| link.peer == Some(*peer) && link.has_caught_up))
     }
 
     fn close_retiring(&mut self, effects: &mut Vec<Effect>) {

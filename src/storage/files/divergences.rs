@@ -4,16 +4,16 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Directory, FileError, records};
-use crate::proto::{Error, Fork, InstanceUuid, Vclock};
+use crate::proto::{Error, Fork, Holes, InstanceUuid, Vclock};
 
 pub(super) const NAME: &str = "diverged.toml";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Cause {
-    /// This node used the LSN again, and the peer may since have taken its later rows unchecked.
+    /// The LSN was used again, and the peer, a Tarantool, may since have taken later rows unchecked.
     Reused,
-    /// `force_recovery` left the row out here.
+    /// `force_recovery` left the row out here. It counts if the peer is a Tarantool, which knows no [`Holes`].
     Dropped,
 }
 
@@ -29,7 +29,7 @@ impl From<Divergence> for Error {
     fn from(Divergence { cause, fork, .. }: Divergence) -> Self {
         match cause {
             Cause::Reused => fork.into(),
-            Cause::Dropped => fork.because("force_recovery dropped that row on one of them"),
+            Cause::Dropped => fork.because("force_recovery dropped that row on the lycosa node"),
         }
     }
 }
@@ -39,19 +39,30 @@ impl From<Divergence> for Error {
 #[serde(default)]
 pub struct Divergences {
     known: Vec<Divergence>,
+    #[serde(with = "records::text")]
+    pub holes: Holes,
     /// Rows up to here are not compared.
     #[serde(with = "records::text")]
     accepted: Vclock,
 }
 
 impl Divergences {
+    /// For data that has been fetched from a peer.
+    pub fn inherited(holes: Holes) -> Self {
+        Self { holes, ..Self::default() }
+    }
+
     pub fn load(directory: &Directory) -> Result<Self, FileError> {
         let remedy = "compare this node with its peers by 'lycosa diff', then delete the file";
         records::load(directory, NAME, remedy).map(Option::unwrap_or_default)
     }
 
     pub fn store(&self, directory: &Directory) -> Result<(), FileError> {
-        records::store(directory, NAME, Some(self).filter(|all| **all != Self::default()))
+        self.store_as(directory, NAME)
+    }
+
+    pub(super) fn store_as(&self, directory: &Directory, name: &str) -> Result<(), FileError> {
+        records::store(directory, name, Some(self).filter(|all| **all != Self::default()))
     }
 
     pub fn accepted(&self) -> &Vclock {
@@ -59,8 +70,9 @@ impl Divergences {
     }
 
     /// Where this node differs from `peer`, which is at `vclock`.
-    pub fn from(&self, peer: InstanceUuid, vclock: &Vclock) -> Option<Divergence> {
-        let mut known = self.known.iter().copied();
+    pub fn from(&self, peer: InstanceUuid, vclock: &Vclock, is_lycosa: bool) -> Option<Divergence> {
+        let mut known =
+            self.known.iter().copied().filter(|known| !is_lycosa || known.cause == Cause::Reused);
         known.find(|known| known.peer == peer && vclock.get(known.fork.origin) >= known.fork.lsn)
     }
 
@@ -80,7 +92,7 @@ impl Divergences {
     }
 
     pub fn accept(&mut self, up_to: &Vclock) {
-        self.known.clear();
+        (self.known, self.holes) = Default::default();
         self.accepted.merge(up_to);
     }
 }

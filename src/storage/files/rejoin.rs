@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicBool;
 use tracing::warn;
 
 use super::directory::names_in;
+use super::divergences::Divergences;
 use super::{Directory, FileError, FileKind, Signature, divergences, snapshot};
 use crate::proto::InstanceUuid;
 use crate::storage::ReadView;
@@ -23,6 +24,7 @@ pub fn stage(
     directory: &Directory,
     instance: InstanceUuid,
     view: &ReadView,
+    inherited: &Divergences,
     cancel: &AtomicBool,
 ) -> Result<(), FileError> {
     let mut folders =
@@ -32,8 +34,30 @@ pub fn stage(
     let staged = folder.join(format!("{}.snap{STAGED_SUFFIX}", Signature::from(&view.vclock)));
     let written = directory
         .sync()
+        .and_then(|()| inherited.store_as(directory, &staged_record(&folder)))
         .and_then(|()| snapshot::write_to(directory, &staged, instance, view, cancel));
-    written.inspect_err(|_| _ = fs::remove_dir(&folder))
+    written.inspect_err(|_| {
+        if staged_in(&folder).is_ok_and(|snapshot| snapshot.is_none()) {
+            _ = tidy(directory, &folder);
+        }
+    })
+}
+
+/// The name, within the directory, of the new data's `diverged.toml`.
+fn staged_record(folder: &Path) -> String {
+    format!(
+        "{}/{}{STAGED_SUFFIX}",
+        folder.file_name().unwrap_or_default().display(),
+        divergences::NAME
+    )
+}
+
+/// For a folder with no new snapshot in it.
+fn tidy(directory: &Directory, folder: &Path) -> Result<(), FileError> {
+    directory.store_text(&staged_record(folder), None)?;
+    // This fails unless it is empty.
+    _ = fs::remove_dir(folder);
+    Ok(())
 }
 
 /// Whether a new snapshot waits to replace the old files, which must then take no more rows.
@@ -48,19 +72,18 @@ pub fn finish(directory: &Directory) -> Result<(), FileError> {
     for folder in folders(directory)? {
         directory.remove_drafts(&folder)?;
         let Some(name) = staged_in(&folder)? else {
-            // This fails unless it is empty.
-            _ = fs::remove_dir(&folder);
+            tidy(directory, &folder)?;
             continue;
         };
-        let mut old = Vec::from_iter(
-            Some(directory.path().join(divergences::NAME)).filter(|file| file.exists()),
-        );
+        let record = directory.load_text(&staged_record(&folder))?;
+        let mut old = Vec::new();
         for kind in [FileKind::Xlog, FileKind::Snapshot] {
             old.extend(directory.list(kind)?.into_iter().map(|file| directory.file(kind, file)));
         }
         let mut disk = directory.disk();
+        disk.sync_directory(&folder).map_err(FileError::io("sync", &folder))?;
+        directory.store_text(divergences::NAME, record.as_deref())?;
         let mut exchange = || {
-            disk.sync_directory(&folder)?;
             for file in &old {
                 disk.rename(file, &folder.join(file.file_name().unwrap_or_default()))?;
             }
@@ -74,6 +97,7 @@ pub fn finish(directory: &Directory) -> Result<(), FileError> {
             disk.sync_directory(&folder)
         };
         exchange().map_err(FileError::io("move the old files to", &folder))?;
+        tidy(directory, &folder)?;
         warn!(
             "the files from before the rejoin are in {}; delete it once you need none of their rows",
             folder.display()
@@ -95,8 +119,10 @@ fn folders(directory: &Directory) -> Result<Vec<PathBuf>, FileError> {
 
 /// The name that the new snapshot is to have.
 fn staged_in(folder: &Path) -> Result<Option<String>, FileError> {
-    Ok(names_in(folder)?
+    let names = names_in(folder)?;
+    Ok(names
         .iter()
-        .find_map(|name| name.strip_suffix(STAGED_SUFFIX))
+        .filter_map(|name| name.strip_suffix(STAGED_SUFFIX))
+        .find(|name| name.ends_with(".snap"))
         .map(str::to_owned))
 }

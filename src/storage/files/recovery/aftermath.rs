@@ -7,7 +7,7 @@ use itertools::Itertools;
 use tracing::{error, warn};
 
 use super::Recovery;
-use crate::proto::{Stamps, Vclock};
+use crate::proto::{Hole, Stamps, Vclock};
 use crate::storage::Visibility;
 use crate::storage::files::directory::{create_atomically, unused_name};
 use crate::storage::files::divergences::{Cause, Divergence, Divergences};
@@ -74,6 +74,9 @@ impl Recovery<'_> {
         for (peer, fork) in peers.into_iter().cartesian_product(&findings.forks) {
             divergences.add(Divergence { peer, cause: Cause::Dropped, fork: *fork });
         }
+        findings.forks.iter().for_each(|first| {
+            divergences.holes.add(Hole { made_by: self.instance, first: *first })
+        });
         divergences.store(directory)?;
         let earlier = directory.load_text(REPORT)?.unwrap_or_default();
         directory

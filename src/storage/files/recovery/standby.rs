@@ -28,7 +28,7 @@ pub fn stand_by(
     while !try_lock(directory)? {
         let started = Instant::now();
         let recovery = match head_start.take() {
-            None if started < next_load => None,
+            None if started < next_load || directory.list(FileKind::Snapshot)?.is_empty() => None,
             None => Some(Recovery::load(directory, Options::default(), cancel)),
             Some(recovery) => Some(Ok(recovery)),
         };

@@ -297,8 +297,9 @@ fn a_salvage_is_remembered_against_each_member_that_holds_the_dropped_row() {
     scene.forge(1, Kind::NOP, &[]);
     let directory = &scene.site.directory;
     recovery::recover(directory, Options { force: true, has_peers: true }, &RUNNING).unwrap();
-    let differs_at =
-        |vclock: &str| Divergences::load(directory).unwrap().from(peer, &vclock.parse().unwrap());
+    let differs_at = |vclock: &str| {
+        Divergences::load(directory).unwrap().from(peer, &vclock.parse().unwrap(), false)
+    };
     assert_eq!(
         ["{1: 13}", "{1: 14}"].map(|at| differs_at(at).map(|known| known.fork.lsn)),
         [None, Some(Lsn(14))]

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 
 use super::*;
+use crate::storage::files::divergences::Divergences;
 
 #[derive(Debug, Clone, Copy)]
 enum Event {
@@ -135,8 +136,9 @@ impl Life {
         joined.settle();
         next.insert((SHARED, 99), "from a peer".into());
         self.model.in_doubt = Some(next.clone());
+        let inherited = Divergences::inherited(format!("{}:1:1", site.instance).parse().unwrap());
         if let Err(failure) =
-            rejoin::stage(&site.directory, site.instance, &joined.view(), &RUNNING)
+            rejoin::stage(&site.directory, site.instance, &joined.view(), &inherited, &RUNNING)
             && !rejoin::is_decided(&site.directory)?
         {
             return Ok(Err(failure));
@@ -154,6 +156,12 @@ impl Life {
         site.directory.take_lock()?;
         site.database = recovery::recover(&site.directory, Default::default(), &RUNNING)?.database;
         let found = content(&site.database);
+        let has_record = Divergences::load(&site.directory)? != Divergences::default();
+        assert_eq!(
+            has_record,
+            found.contains_key(&(SHARED, 99)),
+            "the record goes with the joined data"
+        );
         assert!(
             self.model.allows(&found, was_power_cut),
             "found {:?}",
