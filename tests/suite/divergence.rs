@@ -91,6 +91,8 @@ fn a_forked_node_that_is_behind_its_peers_wal_does_not_give_up_its_rows() {
     a.start();
     assert_shows_fork(a.wait_for_upstream(2, "diverged"), first);
     assert_eq!(ids(&a.tuples()), [100, 101]);
+    b.configure("replication", a.uri());
+    assert_shows_fork(b.wait_for_upstream(1, "diverged"), first);
 }
 
 #[test]

@@ -17,7 +17,7 @@ use crate::actors::{now, stopping};
 use crate::client::{Connection, Inbox, Outbox, Remote};
 use crate::proto::replication::{Ballot, Position, heartbeat_number};
 use crate::proto::{
-    Code, Error, Kind, Lsn, ReplicaId, Row, RowRef, Stamp, SyncId, Timestamp, Vclock,
+    Code, Error, Kind, Lsn, ReplicaId, Row, RowRef, Stamp, Stamps, SyncId, Timestamp, Vclock,
 };
 use crate::replication::inflow::Inflow;
 use crate::replication::links::{Failure, LinkState};
@@ -263,7 +263,10 @@ impl Subscription<'_> {
                 ),
                 None => Ok(None),
             });
-            ours.await?.iter().try_for_each(|ours| ours.check(&theirs))?;
+            match ours.await? {
+                Some(ours) => ours.check(&theirs)?,
+                None => Stamps::from_iter([theirs]).check_order(&self.held.stamps)?,
+            }
             self.unchecked.borrow_mut().remove(0);
         }
         Ok(())
