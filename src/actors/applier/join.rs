@@ -115,7 +115,10 @@ async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFai
     let own = database.own_id(Visibility::Latest).ok_or_else(unregistered)?;
     let quorum = match before.members.get(&own) {
         Some(member) if member.uuid == instance => Quorum::Configured,
-        None if reached.get(own) == Lsn(0) => Quorum::AnyPeer,
+        // An id below another member's has been freed, even if none of its rows has come here.
+        None if reached.get(own) == Lsn(0) && before.members.range(own..).next().is_none() => {
+            Quorum::AnyPeer
+        }
         _ => Quorum::Members,
     };
     Ok(Joined { database, quorum, lineage })
