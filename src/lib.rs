@@ -55,6 +55,7 @@
 //! | Declare spaces, indexes and users, and migrate | [`schema`], [`Handle::declare`], [`Handle::once`] |
 //! | Read and write | [`Space`], [`Handle`], [`View`], [`Transaction`] |
 //! | Follow changes | [`Handle::changes`], [`Subscription`], [`Change`] |
+//! | Settle conflicts, and mend a link | [`Builder::on_conflict`], [`Handle::resume`], [`Handle::rejoin`] |
 //! | Use it from actors | [`Gateway`], [`Handle::send_changes`], [`Handle::send_events`] |
 //! | Use a server in another process | [`Client`] |
 //!
