@@ -198,7 +198,7 @@ fn stopping() -> Error {
 }
 
 /// Sends a message that carries its own reply channel, and waits for the reply.
-async fn ask<T>(send: impl FnOnce(oneshot::Sender<Result<T, Error>>)) -> Result<T, Error> {
+pub async fn ask<T>(send: impl FnOnce(oneshot::Sender<Result<T, Error>>)) -> Result<T, Error> {
     let (reply, answer) = oneshot::channel();
     send(reply);
     answer.await.unwrap_or_else(|_| Err(stopping()))

@@ -14,9 +14,7 @@ use super::{Inbox, Outbox, Remote};
 use crate::changes::{CHUNK_SIZE, ChangeEvent, Changes, Chunks, Reader, Start, Subscription};
 use crate::config::Address;
 use crate::proto::replication::{self, Attach, Join, Subscribe, Subscribed, heartbeat_number};
-use crate::proto::{
-    self, Code, Dml, InstanceUuid, Kind, Lsn, ReplicaId, Rows, SyncId, Version, Write,
-};
+use crate::proto::{self, Code, Dml, InstanceUuid, Kind, Lsn, ReplicaId, Rows, SyncId, Write};
 use crate::storage::schema::{Membership, system};
 use crate::storage::{Dialect, Selection};
 use crate::typed::{Error, ErrorKind, Position, Result};
@@ -193,15 +191,7 @@ impl Tail {
         let replicaset = Membership::parse(schema.iter(), [].into_iter())?.replicaset;
         position.check_belongs_to(replicaset)?;
         position.replicaset = replicaset;
-        let request = Subscribe {
-            replicaset,
-            instance: self.instance,
-            vclock: position.vclock.clone(),
-            version: Version::OURS,
-            filter: Vec::new(),
-            is_anonymous: true,
-            extras: None,
-        };
+        let request = Subscribe::of_reader(replicaset, self.instance, position.vclock.clone());
         let Subscribed { master, vclock, .. } =
             Subscribed::decode(&remote.request(|out| request.encode(out)).await?)?;
         if master != ReplicaId::LOCAL {

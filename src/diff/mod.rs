@@ -87,7 +87,7 @@ impl Comparison {
 
 fn explain(error: proto::Error, address: &Address) -> Error {
     let remedy = match error.code {
-        Code::CREDS_MISMATCH | Code::ACCESS_DENIED | Code::NO_SUCH_USER => {
+        code if code.refuses_user() => {
             "; give the user and password of someone with the role 'replication'"
         }
         Code::XLOG_GAP => "; a checkpoint has removed the rows, so try again",

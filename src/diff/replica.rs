@@ -8,7 +8,7 @@ use crate::client::Remote;
 use crate::config::Address;
 use crate::proto::replication::{Attach, Join, Position, Subscribe, heartbeat_number};
 use crate::proto::{
-    Code, Error, InstanceUuid, Kind, Lsn, ReplicasetUuid, Result, Rows, SyncId, Vclock, Version,
+    Code, Error, InstanceUuid, Kind, Lsn, ReplicasetUuid, Result, Rows, SyncId, Vclock,
 };
 use crate::storage::{Database, Selection, Undecided, Visibility};
 
@@ -46,15 +46,7 @@ impl Replica {
         if self.vclock().covers(goal) {
             return Ok(());
         }
-        let request = Subscribe {
-            replicaset: self.replicaset(),
-            instance: self.instance,
-            vclock: self.vclock().clone(),
-            version: Version::OURS,
-            filter: Vec::new(),
-            is_anonymous: true,
-            extras: None,
-        };
+        let request = Subscribe::of_reader(self.replicaset(), self.instance, self.vclock().clone());
         self.remote.request(|out| request.encode(out)).await?;
         let (mut rows, mut undecided, mut vclock_sync) =
             (Rows::default(), Undecided::default(), None);

@@ -10,12 +10,12 @@ use tracing::info;
 use super::error::Cause;
 use super::wiring::Parts;
 use super::{NodeError, memory, site};
-use crate::actors::Core;
 use crate::actors::checkpointer::PauseCheckpoints;
 use crate::actors::manager::boot::boot;
 use crate::actors::manager::{AwaitRelays, StopReplication};
 use crate::actors::store::Drain;
 use crate::actors::wal_writer::CloseLog;
+use crate::actors::{Core, ask};
 
 /// How long a stopping node waits for clients to take their last replies, and again for replicas to
 /// take their last rows.
@@ -106,17 +106,12 @@ async fn shut_down(core: &Core, stop_sessions: &watch::Sender<bool>) -> Result<(
     // Clients that watch `box.shutdown` are served until they close.
     _ = tokio::time::timeout(FAREWELL, stop_sessions.closed()).await;
     _ = core.manager.send(StopReplication).await;
-    let (reply, drained) = oneshot::channel();
-    core.store.do_send(Drain(reply));
-    _ = drained.await;
+    _ = ask(|reply| core.store.do_send(Drain(reply))).await;
     let closed = core.wal.send(CloseLog).await.map_err(|_| Cause::Died("WalWriter"))?;
 
-    let (reply, paused) = oneshot::channel();
-    core.checkpointer.do_send(PauseCheckpoints(reply));
-    _ = paused.await;
+    _ = ask(|reply| core.checkpointer.do_send(PauseCheckpoints(reply))).await;
 
-    let (reply, relays_ended) = oneshot::channel();
-    core.manager.do_send(AwaitRelays(reply));
+    let relays_ended = ask(|reply| core.manager.do_send(AwaitRelays(reply)));
     _ = tokio::time::timeout(FAREWELL, relays_ended).await;
     Ok(closed?)
 }

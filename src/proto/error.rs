@@ -120,6 +120,11 @@ impl Code {
     pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
     pub const KEY_PART_VALUE_OUT_OF_RANGE: Self = Self(290);
 
+    /// The login failed, or its user lacks a right.
+    pub fn refuses_user(self) -> bool {
+        matches!(self, Self::CREDS_MISMATCH | Self::ACCESS_DENIED | Self::NO_SUCH_USER)
+    }
+
     pub fn error(self, message: impl Into<Box<str>>) -> Error {
         Error { code: self, message: message.into() }
     }

@@ -265,6 +265,23 @@ pub struct Extras {
 }
 
 impl Subscribe {
+    /// For one that only reads the log: it is no replica, and has no rows to compare.
+    pub fn of_reader(
+        replicaset: Option<ReplicasetUuid>,
+        instance: InstanceUuid,
+        vclock: Vclock,
+    ) -> Self {
+        Self {
+            replicaset,
+            instance,
+            vclock,
+            version: Version::OURS,
+            filter: Vec::new(),
+            is_anonymous: true,
+            extras: None,
+        }
+    }
+
     pub fn encode(&self, out: &mut Vec<u8>) {
         frame::put(out, &Header::of(Kind::SUBSCRIBE), |out| {
             let mut map = SmallMap::begin(out);

@@ -89,7 +89,7 @@ impl Checkpointer {
 
     /// After a checkpoint.
     pub(super) fn collect(&mut self, ctx: &mut Context<Self>) {
-        let Some(directory) = self.core.directory.as_ref().filter(|_| self.holds.is_some()) else {
+        let (Some(holds), Some(directory)) = (&self.holds, &self.core.directory) else {
             return;
         };
         if let Err(failure) =
@@ -97,10 +97,8 @@ impl Checkpointer {
         {
             error!("cannot remove old files: {failure}");
         }
-        if let Some(holds) = &self.holds {
-            // If this fails, the older positions in the file only keep more.
-            _ = followers::store(directory, holds.retention.followers());
-        }
+        // If this fails, the older positions in the file only keep more.
+        _ = followers::store(directory, holds.retention.followers());
         self.collect_xlogs(ctx);
     }
 
@@ -140,12 +138,10 @@ impl Checkpointer {
             collection::remove(directory, FileKind::Xlog, left[0].signature)?;
             left = &left[1..];
         }
-        let mut starts = directory.list(FileKind::Xlog)?.into_iter();
-        let oldest = starts.find_map(|xlog| directory.vclock_of(FileKind::Xlog, xlog).ok());
         let holders =
             left.last().into_iter().flat_map(|newest| holds.retention.holders(&newest.end, now));
         self.core.manager.do_send(Retained {
-            vclock: oldest.unwrap_or_else(|| self.core.position().vclock),
+            vclock: directory.start_of_log()?.unwrap_or_else(|| self.core.position().vclock),
             held_size: left.iter().map(|spare| spare.size).sum(),
             held_for: holders.map(|(peer, _)| *peer).collect(),
         });

@@ -187,9 +187,7 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
     let newest = |kind| directory.vclock_of(kind, directory.list(kind).ok()?.pop()?).ok();
     let recovering_to =
         newest(FileKind::Xlog).or_else(|| newest(FileKind::Snapshot)).unwrap_or_default();
-    let oldest = directory.list(FileKind::Xlog)?.into_iter().next();
-    let oldest_xlog =
-        oldest.and_then(|xlog| directory.vclock_of(FileKind::Xlog, xlog).ok()).unwrap_or_default();
+    let oldest_xlog = directory.start_of_log()?.unwrap_or_default();
     let activity = if directory.is_locked() {
         "recovering from its files"
     } else {
@@ -297,7 +295,7 @@ fn join_remedy(error: &proto::Error) -> &'static str {
         Code::INSTANCE_NAME_DUPLICATE => {
             "; that member is alive, so stop it to replace it, or choose another instance_name"
         }
-        Code::CREDS_MISMATCH | Code::ACCESS_DENIED | Code::NO_SUCH_USER => {
+        code if code.refuses_user() => {
             "; the address needs the user and password of someone with the role 'replication'"
         }
         _ => "",

@@ -31,7 +31,7 @@ impl ReplicasetManager {
     pub(super) fn note_own_id(&mut self) {
         let is_waiting =
             self.enrolment != Enrolment::Member && !self.core.config().replication_anon;
-        let Some(id) = self.membership.id_of(self.core.instance).filter(|_| is_waiting) else {
+        let Some(id) = self.own_id().filter(|_| is_waiting) else {
             return;
         };
         info!(%id, "this node is a member now");

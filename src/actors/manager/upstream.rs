@@ -199,7 +199,7 @@ fn log_change(Link { address, .. }: &Link, state: &LinkState) {
                 Code::XLOG_GAP => {
                     "will keep trying until a peer supplies these rows, or this node joins again"
                 }
-                Code::CREDS_MISMATCH | Code::ACCESS_DENIED | Code::NO_SUCH_USER => {
+                code if code.refuses_user() => {
                     "will keep trying; the address needs the user and password of someone with the role 'replication'"
                 }
                 _ => "will keep trying",

@@ -75,7 +75,7 @@ impl Data {
 }
 
 impl Store {
-    fn with_gate(&mut self, change: impl FnOnce(&mut Data)) {
+    pub(super) fn with_gate(&mut self, change: impl FnOnce(&mut Data)) {
         if let Some(data) = &mut self.data {
             change(data);
             data.announce();

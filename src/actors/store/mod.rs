@@ -204,8 +204,8 @@ impl Data {
     /// all before them are written.
     fn submit(&mut self, waiter: Waiter) {
         let (rows, mark) = (self.database.take_rows(), self.database.mark());
-        // A view always passes through the WalWriter, so as to come out after the rotation that it asked for.
         let conflicts = self.conflicts.take_lines();
+        // A view always passes through the WalWriter, so as to come out after the rotation that it asked for.
         let is_settled = rows.is_empty()
             && conflicts.is_empty()
             && self.commits.is_empty()
@@ -420,11 +420,10 @@ impl Handler<CaughtUp> for Store {
     type Result = ();
 
     fn handle(&mut self, _: CaughtUp, _: &mut Context<Self>) {
-        if let Some(data) = &mut self.data {
+        self.with_gate(|data| {
             data.gate.is_orphan = false;
             data.name_itself();
-            data.announce();
-        }
+        });
     }
 }
 

@@ -178,6 +178,12 @@ impl Directory {
         self.meta(kind, signature).map(|meta| meta.vclock)
     }
 
+    /// Where the oldest readable xlog starts.
+    pub fn start_of_log(&self) -> Result<Option<Vclock>, FileError> {
+        let mut xlogs = self.list(FileKind::Xlog)?.into_iter();
+        Ok(xlogs.find_map(|xlog| self.vclock_of(FileKind::Xlog, xlog).ok()))
+    }
+
     /// The node whose data this is. `None` if there is no data yet.
     pub fn owner(&self) -> Result<Option<InstanceUuid>, FileError> {
         let snapshots = self.list(FileKind::Snapshot)?;
