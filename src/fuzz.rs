@@ -15,7 +15,7 @@ use crate::storage::disk::Plain;
 use crate::storage::files::{
     Directory, FileKind, Signature, Wal, WalMode, block, recovery, snapshot,
 };
-use crate::storage::{Database, Dialect, Loader, Quota, Undecided, Visibility, Writer};
+use crate::storage::{Database, Dialect, Loader, Quota, Visibility, Writer};
 
 const SPACE: SpaceId = SpaceId(1);
 const INSTANCE: InstanceUuid = InstanceUuid(uuid::Uuid::max());
@@ -61,11 +61,7 @@ fn content(database: &Database) -> Vec<(SpaceId, Vec<u8>)> {
 /// What has been logged gives the same data again, and what has been done can be undone.
 fn check_log_and_undo(mut changed: Database) {
     let (rows, mut replayed) = (Rows::of_block(changed.take_rows()).unwrap(), database());
-    replayed
-        .replay(&rows.statements(), Dialect::Current, &mut Undecided::default(), |_, error| {
-            Err(error)
-        })
-        .unwrap();
+    replayed.replay(&rows.statements(), Dialect::Current, |_, error| Err(error)).unwrap();
     assert!(content(&replayed) == content(&changed));
     changed.roll_back();
     assert!(content(&changed) == content(&database()));

@@ -56,6 +56,7 @@
 //! | Read and write | [`Space`], [`Handle`], [`View`], [`Transaction`] |
 //! | Follow changes | [`Handle::changes`], [`Subscription`], [`Change`] |
 //! | Settle conflicts, and mend a link | [`Builder::on_conflict`], [`Handle::resume`], [`Handle::rejoin`] |
+//! | Survive the loss of a leader | [`schema::SpaceSchema::synchronous`], [`Handle::promote`], [`Handle::linearizable_view`] |
 //! | Use it from actors | [`Gateway`], [`Handle::send_changes`], [`Handle::send_events`] |
 //! | Use a server in another process | [`Client`] |
 //!

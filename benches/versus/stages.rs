@@ -8,23 +8,28 @@ use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, 
 
 use crate::Contender;
 use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
-use crate::support::{PATIENCE, Server, json, wait_until};
+use crate::support::{Json, PATIENCE, Server, json, mesh, wait_for, wait_until};
 use crate::table::Figure;
 
 const TUPLE_SIZE: usize = 93;
 /// A rate that every contender keeps up, so that latencies can be compared.
 const FIXED_RATE: f64 = 50_000.0;
 const MB: f64 = 1e6;
+const SPACES: u32 = 280;
 const CLUSTER: u32 = 320;
+/// A synchronous space beside the loaded one.
+const PROBE: u32 = 600;
+const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 5] = [
+pub(crate) const STAGES: [(&str, Stage); 6] = [
     ("requests", requests),
     ("files", files),
     ("fsync", fsync),
     ("strings", strings),
     ("replicas", replicas),
+    ("quorum", quorum),
 ];
 
 /// One contender's turn at one stage.
@@ -267,4 +272,57 @@ fn replicas(trial: &mut Trial) {
     let before = used();
     thread::sleep(trial.duration);
     trial.record(Figure::IdleCpu, 1000.0 * (used() - before).div_duration_f64(trial.duration));
+}
+
+/// Returns the position of the leader, once all follow each other.
+fn leader_of(nodes: &[Server; 3]) -> usize {
+    let follows = |node: &Server| {
+        let links = node.info()["replication"].as_object().unwrap().clone();
+        let works = |link: &&Json| {
+            link["upstream"]["status"] == "follow" && link["downstream"]["status"] == "follow"
+        };
+        links.values().filter(works).count() == 2
+    };
+    wait_until("a full mesh", || nodes.iter().all(follows));
+    wait_for("a leader", || nodes.iter().position(|node| node.info()["ro"] == false))
+}
+
+fn quorum(trial: &mut Trial) {
+    let server = || trial.server().with("replication_timeout", 1);
+    let first = server().started();
+    // Tarantool 2.6 has no elections.
+    if first.info()["election"].is_null() {
+        return;
+    }
+    let second = server().following(&[&first]).started();
+    let third = server().following(&[&first, &second]).started();
+    let mut nodes = [first, second, third];
+    mesh(nodes.each_mut());
+    nodes.iter_mut().for_each(|node| node.configure("election_mode", "candidate"));
+    let leader = &nodes[leader_of(&nodes)];
+    let (target, mut client) = (trial.target(leader, Layout::Integer), leader.client());
+    let space = client.tuples(SPACES).into_iter().find(|space| space[2] == "bench").unwrap();
+    client.update(SPACES, json!([space[0]]), json!([["=", 5, {"is_sync": true}]])).unwrap();
+    client.create_space(PROBE, json!({"is_sync": true}));
+    trial.throughput(Figure::Quorum, &target, &trial.writes().filling());
+    trial.one_at_a_time(Figure::QuorumSingle, &target);
+
+    nodes.iter_mut().for_each(|node| node.configure("replication_timeout", 0.2));
+    let mut times = [(); FAILOVERS].map(|()| {
+        // A link has the new timeout only after its next heartbeat.
+        thread::sleep(Duration::from_secs(2));
+        let dead = leader_of(&nodes);
+        let mut clients = [1, 2].map(|step| nodes[(dead + step) % 3].client());
+        let elapsed = seconds(|| {
+            nodes[dead].signal(rustix::process::Signal::KILL);
+            wait_until("a write to succeed", || {
+                clients.iter_mut().any(|client| client.upsert(PROBE, json!([1]), json!([])).is_ok())
+            });
+        });
+        nodes[dead].wait_for_exit();
+        nodes[dead].start();
+        elapsed
+    });
+    times.sort_by(f64::total_cmp);
+    trial.record(Figure::Failover, 1000.0 * times[FAILOVERS / 2]);
 }

@@ -46,6 +46,9 @@ figures! {
     Scan: "Scans of 100 rows, thousands/s", Higher, Some(1.0);
     Mixed: "Half SELECT, half REPLACE, skewed keys, thousands/s", Higher, None;
     Replicated: "REPLACE that has reached two live replicas, thousands/s", Higher, Some(1.0);
+    Quorum: "REPLACE with a quorum of 2 of 3, thousands/s", Higher, Some(2.0);
+    QuorumSingle: "One such REPLACE at a time, median µs", Lower, None;
+    Failover: "From `kill -9` of the leader to the next such write, ms", Lower, None;
     ReplicaLag: "Their lag at 50,000 REPLACE/s, p99 ms", Lower, None;
     CheckpointLatency: "REPLACE at 50,000/s during a checkpoint, p99 ms", Lower, Some(1.0);
     CheckpointMemory: "Extra memory during that checkpoint, MB", Lower, None;
@@ -75,8 +78,9 @@ impl Table {
     }
 }
 
-fn median(sorted: &[f64]) -> f64 {
-    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
+/// `None` for a contender that lacks the feature.
+fn median(sorted: &[f64]) -> Option<f64> {
+    Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
 }
 
 /// To three significant digits, or to a whole number.
@@ -95,7 +99,9 @@ impl fmt::Display for Table {
         for (figure, runs) in &self.runs {
             let (title, better, goal) = figure.describe();
             let medians: Vec<_> = runs.iter().map(|runs| median(runs)).collect();
-            let mut cells: Vec<_> = medians.iter().copied().map(rounded).collect();
+            let mut cells: Vec<_> =
+                medians.iter().map(|median| median.map(rounded).unwrap_or_default()).collect();
+            let medians: Vec<_> = medians.into_iter().flatten().collect();
             let ratio = |peer: &f64| match better {
                 Better::Higher => medians[0] / peer,
                 Better::Lower => peer / medians[0],

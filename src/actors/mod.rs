@@ -48,8 +48,9 @@ pub struct Core {
     pub standing: watch::Receiver<manager::Standing>,
     /// Published by the WalWriter, which drops its end when it closes the log.
     pub position: watch::Receiver<WalPosition>,
-    /// Published by the Store.
+    /// Published by the Store, like the next.
     pub events: watch::Receiver<store::Events>,
+    pub bulletin: watch::Receiver<store::Bulletin>,
     /// Tells long work on blocking threads that the node is stopping.
     pub cancel: Arc<AtomicBool>,
     pub shipped: Shipped,
@@ -103,7 +104,10 @@ impl Core {
         let is_anonymous = self.config().replication_anon
             || events.state.read_only == Some(ReadOnly::Anonymous.name());
         Ballot {
-            is_configured_read_only: self.config().read_only || is_anonymous,
+            is_configured_read_only: self.config().never_writes() || is_anonymous,
+            can_lead: self.config().election_mode.may_lead(),
+            queue_term: self.bulletin.borrow().queue_term,
+            leader_address: None,
             is_read_only: events.state.read_only.is_some(),
             is_booted: standing.is_member,
             is_anonymous,

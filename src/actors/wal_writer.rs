@@ -16,7 +16,7 @@ use super::{Core, Vital};
 use crate::config::WalIo;
 use crate::proto::{Stamps, Vclock};
 use crate::storage::disk::{Disk, Mixed, Plain, Ring};
-use crate::storage::files::{FileError, Wal, WalMode, WalPosition, collection, conflicts};
+use crate::storage::files::{FileError, Notes, Wal, WalMode, WalPosition};
 
 /// Numbers the Store's batches in the order in which it sends them.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,8 +48,8 @@ pub struct Append {
     /// The position after these rows.
     pub vclock: Vclock,
     pub stamps: Stamps,
-    /// Lines for the journal of conflicts. They are on the disk before the rows are.
-    pub conflicts: Vec<u8>,
+    /// They are on the disk before the rows are.
+    pub notes: Notes,
 }
 
 /// The Store has undone everything after a failed write. Batches that it sent before it knew of the
@@ -108,12 +108,10 @@ impl WalWriter {
             return self.core.store.do_send(Written { up_to: last.batch });
         };
         let Some(wal) = &mut self.wal else { return };
-        let lines: Vec<u8> = group.iter().flat_map(|append| &append.conflicts).copied().collect();
+        let mut notes = Notes::default();
+        group.iter().for_each(|append| notes.extend(&append.notes));
         let has_rows = group.iter().any(|append| !append.rows.is_empty());
-        let mut written = Ok(());
-        if !lines.is_empty() {
-            written = collection::with_room(directory, || conflicts::append(directory, &lines));
-        }
+        let mut written = notes.write(directory);
         if has_rows && written.is_ok() {
             written =
                 wal.append(group.iter().map(|append| &append.rows[..]), &last.vclock, &last.stamps);

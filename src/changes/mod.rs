@@ -7,6 +7,7 @@ mod hindsight;
 mod history;
 mod reader;
 mod stream;
+mod withheld;
 
 use std::time::SystemTime;
 

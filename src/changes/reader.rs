@@ -5,9 +5,12 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use super::hindsight::{Hindsight, Redefinition};
 use super::history::Batch;
+use super::withheld::{Transaction, Withheld};
 use super::{Change, ChangeEvent, Commit, Operation};
 use crate::proto::msgpack::Token;
-use crate::proto::{self, Kind, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock};
+use crate::proto::{
+    self, Header, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
+};
 use crate::storage::schema::system;
 use crate::storage::{self, Dialect, Selection, Shape, Shapes};
 use crate::typed::{Error, ErrorKind, Position, Result, Tuple};
@@ -23,6 +26,7 @@ pub struct Reader {
     /// They follow the definitions that pass by.
     shapes: Shapes,
     hindsight: Hindsight,
+    withheld: Withheld,
     /// What the node holds.
     selection: Selection,
     /// Set once the spaces are not what the consumer takes them for. No other source can mend that.
@@ -46,6 +50,7 @@ impl Reader {
             wanted,
             shapes,
             hindsight,
+            withheld: Withheld::default(),
             selection,
             doubt: None,
             events: Vec::new(),
@@ -105,6 +110,7 @@ impl Reader {
     }
 
     pub fn read_batch(&mut self, batch: &Batch) -> Result<()> {
+        self.rewind();
         (self.shapes, self.hindsight.known_at) = (batch.shapes.clone(), Vclock::default());
         for transaction in
             batch.changes.split_inclusive(|change| matches!(change, storage::Change::End { .. }))
@@ -131,9 +137,16 @@ impl Reader {
         Ok(())
     }
 
+    /// The next rows will be those after its position, though it may have been given later ones.
+    pub fn rewind(&mut self) {
+        self.withheld = Withheld::default();
+    }
+
     /// Checks that nothing before `position` of a log has been passed over.
     pub fn arrive_at(&self, position: &Vclock) -> Result<()> {
-        if self.position.vclock.covers(position) {
+        let mut reached = self.withheld.reach.clone();
+        reached.merge(&self.position.vclock);
+        if reached.covers(position) {
             return Ok(());
         }
         Err(self.gone(proto::Error::gap(&self.position.vclock, &position.replicated())))
@@ -157,13 +170,13 @@ impl Reader {
     }
 
     fn read_logged(&mut self, transaction: &[Statement], dialect: Dialect) -> Result<()> {
-        let mut shared =
+        let shared =
             transaction.iter().filter(|statement| statement.row.header.origin != ReplicaId::LOCAL);
         let (Some(first), Some(last)) = (shared.clone().next(), shared.clone().next_back()) else {
             return Ok(());
         };
         let (first, last) = (first.row.header, last.row.header);
-        let held = self.position.vclock.get(last.origin);
+        let held = self.position.vclock.get(last.origin).max(self.withheld.reach.get(last.origin));
         if last.lsn <= held {
             return Ok(());
         }
@@ -174,20 +187,34 @@ impl Reader {
                 first.lsn,
             )));
         }
-        if last.kind == Kind::SYNC_ROLLBACK
-            || transaction.iter().any(|statement| statement.row.header.needs_quorum())
-        {
-            return Err(synchronous());
+        // Tarantool 2.6 marks the space, and not the row.
+        let is_synchronous = |statement: &Statement| {
+            let shape = statement.write().map(|dml| self.shapes.get(dml.space));
+            shape.is_some_and(|shape| shape.def().is_some_and(|def| def.is_synchronous))
+        };
+        let wait = match dialect == Dialect::Strict && transaction.iter().any(is_synchronous) {
+            true => Wait::Quorum,
+            false => transaction.iter().map(|row| row.row.header.wait()).max().unwrap_or_default(),
+        };
+        if wait == Wait::Nothing && self.withheld.is_empty() {
+            return self.give(transaction, last, dialect);
         }
+        self.withheld.push(transaction, *last, wait);
+        while let Some(Transaction { rows, last, is_undone, .. }) = self.withheld.pop() {
+            self.give(&if is_undone { Vec::new() } else { rows.statements() }, &last, dialect)?;
+        }
+        match self.withheld.size > proto::MAX_TRANSACTION_SIZE {
+            true => Err(Error::new(ErrorKind::Limit, "over 1 GiB of the log waits for a quorum")),
+            false => Ok(()),
+        }
+    }
+
+    fn give(&mut self, transaction: &[Statement], last: &Header, dialect: Dialect) -> Result<()> {
         let mut changes = Vec::new();
-        shared.try_for_each(|statement| {
+        transaction.iter().try_for_each(|statement| -> Result<()> {
             let dml = statement.dml.as_ref().map_err(Clone::clone)?.as_ref();
             let Some(dml) = dml.filter(|_| !statement.row.header.is_local) else { return Ok(()) };
             let shape = self.shapes.get(dml.space);
-            // Tarantool 2.6 marks the space, and not the row.
-            if shape.def().is_some_and(|def| def.is_synchronous) {
-                return Err(synchronous());
-            }
             if system::contains(dml.space) || self.wants(&shape) {
                 let change = Change::of_request(shape, &dml.write, dialect);
                 if dml.space == system::SPACE && self.hindsight.applies_to(statement.row.header) {
@@ -300,9 +327,4 @@ impl Reader {
         }
         Ok(concerns.then(|| Change::of_space(after, operation)))
     }
-}
-
-/// Giving it would show a write that its quorum may yet undo.
-fn synchronous() -> Error {
-    proto::Error::unsupported("synchronous transactions in a change stream").into()
 }

@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::Remote;
 use super::link::{Broken, Link};
 use crate::config::Address;
-use crate::proto::{self, Code, Header, Row};
+use crate::proto::replication::Ballot;
+use crate::proto::{self, Code, Header, ReplicaId, Row};
 use crate::typed::{Error, ErrorKind, Result};
 
 /// Between two rounds of the addresses, and before a refused request is sent again.
@@ -33,6 +34,8 @@ pub enum Need {
 
 pub struct Pool {
     pub addresses: Vec<Address>,
+    /// Those that followers have named, newest last. At most one for each member that there can be.
+    leaders: Mutex<Vec<Address>>,
     slots: [Slot; 2],
 }
 
@@ -115,7 +118,7 @@ fn unknown(cause: impl std::fmt::Display) -> Error {
 
 impl Pool {
     pub fn new(addresses: Vec<Address>) -> Self {
-        Self { addresses, slots: Default::default() }
+        Self { addresses, leaders: Mutex::default(), slots: Default::default() }
     }
 
     /// Tries `request` until it has an outcome or `patience` is over; with `pinned`, on that link alone.
@@ -189,20 +192,42 @@ impl Pool {
         }
     }
 
+    /// The leader that `follower` names, if it is a new address. The same login is used there.
+    fn learn(&self, follower: &Address, ballot: &Ballot) -> Option<Address> {
+        let named: Address = ballot.leader_address.as_ref()?.parse().ok()?;
+        let leader = Address { login: follower.login.clone(), ..named };
+        let mut leaders = self.leaders.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.addresses.contains(&leader) || leaders.contains(&leader) {
+            return None;
+        }
+        if leaders.len() == ReplicaId::COUNT {
+            leaders.remove(0);
+        }
+        leaders.push(leader.clone());
+        Some(leader)
+    }
+
     /// Asks all addresses at once.
     async fn search(&self, need: Need, patience: Duration) -> Result<Arc<Link>> {
+        let learnt = self.leaders.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let mut asked = [self.addresses.clone(), learnt].concat();
         let mut probes: FuturesUnordered<_> =
-            self.addresses.iter().map(|address| probe(address, patience)).collect();
+            asked.iter().map(|address| probe(address.clone(), patience)).collect();
         let (mut fallback, mut problems, mut deadline) =
             (None, Vec::new(), Instant::now() + patience.max(MIN_PATIENCE) / 4);
         while let Ok(Some((address, outcome))) = timeout_at(deadline, probes.next()).await {
             match outcome {
-                Ok((remote, true)) => {
-                    return Ok(self.adopt(Need::Writable, address, remote, patience));
+                Ok((remote, ballot)) if ballot.is_writable() => {
+                    return Ok(self.adopt(Need::Writable, &address, remote, patience));
                 }
-                Ok((remote, false)) => {
+                Ok((remote, ballot)) => {
+                    if let Some(leader) = self.learn(&address, &ballot) {
+                        asked.push(leader.clone());
+                        probes.push(probe(leader, patience));
+                    }
                     if need == Need::Any && fallback.is_none() {
-                        (fallback, deadline) = (Some((address, remote)), Instant::now() + GRACE);
+                        (fallback, deadline) =
+                            (Some((address.clone(), remote)), Instant::now() + GRACE);
                     }
                     problems.push((address, Code::READONLY.error("it is read-only")));
                 }
@@ -210,23 +235,21 @@ impl Pool {
             }
         }
         if let Some((address, remote)) = fallback {
-            return Ok(self.adopt(Need::Any, address, remote, patience));
+            return Ok(self.adopt(Need::Any, &address, remote, patience));
         }
         let kinds: Vec<_> =
             problems.iter().map(|(_, error)| Error::from(error.clone()).kind()).collect();
         let kind = match () {
             () if kinds.contains(&ErrorKind::ReadOnly) => ErrorKind::ReadOnly,
-            () if kinds == vec![ErrorKind::AccessDenied; self.addresses.len()] => {
-                ErrorKind::AccessDenied
-            }
+            () if kinds == vec![ErrorKind::AccessDenied; asked.len()] => ErrorKind::AccessDenied,
             () => ErrorKind::Unavailable,
         };
-        let describe =
-            |address: &Address| match problems.iter().find(|(known, _)| *known == address) {
-                Some((_, error)) => format!("{address}: {error}"),
-                None => format!("{address}: it does not answer"),
-            };
-        Err(Error::new(kind, self.addresses.iter().map(describe).join("; ")))
+        let describe = |address: &Address| match problems.iter().find(|(known, _)| known == address)
+        {
+            Some((_, error)) => format!("{address}: {error}"),
+            None => format!("{address}: it does not answer"),
+        };
+        Err(Error::new(kind, asked.iter().map(describe).join("; ")))
     }
 
     fn adopt(
@@ -242,15 +265,15 @@ impl Pool {
     }
 }
 
-/// Logs in, and says whether the server is writable.
-async fn probe(address: &Address, patience: Duration) -> (&Address, proto::Result<(Remote, bool)>) {
+async fn probe(address: Address, patience: Duration) -> (Address, proto::Result<(Remote, Ballot)>) {
     let outcome = async {
-        let mut remote = Remote::logged_in(address, patience).await?;
+        let mut remote = Remote::logged_in(&address, patience).await?;
         let ballot = remote.ballot().await?;
         match ballot.is_booted || ballot.is_configured_read_only {
-            true => Ok((remote, !ballot.is_read_only && !ballot.is_configured_read_only)),
+            true => Ok((remote, ballot)),
             false => Err(Code::LOADING.error("it is still loading")),
         }
     };
-    (address, outcome.await)
+    let outcome = outcome.await;
+    (address, outcome)
 }

@@ -183,6 +183,7 @@ impl Tail {
 
     async fn follow(&mut self, is_troubled: &mut bool) -> Result<Infallible> {
         let mut remote = Remote::logged_in(&self.addresses[0], self.patience).await?;
+        self.reader.rewind();
         let (position, ballot) = (&mut self.reader.position, remote.ballot().await?);
         // Tarantool 3 serves only those who can name its replica set.
         let schema = tuples_of(

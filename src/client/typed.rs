@@ -38,7 +38,7 @@ const FIRST_GUESS: u32 = 128;
 /// It needs a tokio runtime, such as actix's. Clones share their connections. Requests that are awaited
 /// together are pipelined, up to 4,096 at a time, and may run in any order.
 ///
-/// Writes go to whichever address is writable. Reads go there too, or while there is none to any other.
+/// Writes go to whichever address is writable, or to the leader that a follower names. Reads go there too, or while there is none to any other.
 /// A request that meets a dead or read-only server is sent again elsewhere, until its
 /// [timeout](Self::with_timeout). The exception is a write whose answer is lost: it fails with
 /// [`OutcomeUnknown`](ErrorKind::OutcomeUnknown), and is never repeated.
@@ -243,6 +243,18 @@ impl Client {
 
     /// Starts a transaction on the writable server. Tarantool needs release 2.10 and its MVCC engine for that.
     pub async fn begin(&self) -> Result<ClientTransaction> {
+        self.begin_with(&[]).await
+    }
+
+    /// As [`begin`](Self::begin), and its reads show every synchronous write that any client had been
+    /// answered for before, even if the server has been deposed and does not know it yet.
+    pub async fn begin_linearizable(&self) -> Result<ClientTransaction> {
+        let mut body = Vec::new();
+        proto::encode_linearizable(&mut body);
+        self.begin_with(&body).await
+    }
+
+    async fn begin_with(&self, body: &[u8]) -> Result<ClientTransaction> {
         static LAST_STREAM: AtomicU64 = AtomicU64::new(0);
         let begun = self.run(Need::Writable, |attempt| async move {
             let stream = StreamId(
@@ -254,7 +266,9 @@ impl Client {
                 ),
                 ..self.clone()
             });
-            attempt.read(Header { kind: Kind::BEGIN, ..transaction.header(0) }, Vec::new()).await?;
+            attempt
+                .read(Header { kind: Kind::BEGIN, ..transaction.header(0) }, body.to_vec())
+                .await?;
             Ok(transaction)
         });
         begun.await

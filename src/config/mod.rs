@@ -1,6 +1,7 @@
 //! The options, defined once for the file, the variables, the flags and `box.cfg`.
 
 mod address;
+mod quorum;
 mod sources;
 mod values;
 
@@ -13,11 +14,12 @@ use tracing::Level;
 use crate::proto::{InstanceUuid, ReplicasetUuid};
 use crate::storage::files::WalMode;
 use values::{
-    addresses, at_least, flag, instance_name, log_level, names, optional_count, path, period,
-    seconds, uuid, wal_io, wal_mode, whole,
+    addresses, at_least, election_mode, fencing, flag, instance_name, log_level, names,
+    optional_count, path, period, quorum, seconds, uuid, wal_io, wal_mode, whole,
 };
 
 pub use address::{Address, Endpoint, Secret};
+pub use quorum::QuorumFormula;
 pub use sources::ConfigError;
 
 const MIB: usize = 1 << 20;
@@ -28,6 +30,31 @@ pub enum WalIo {
     Auto,
     Ring,
     Plain,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ElectionMode {
+    Off,
+    Voter,
+    /// It stands when it is told to.
+    Manual,
+    Candidate,
+}
+
+impl ElectionMode {
+    pub fn may_lead(self) -> bool {
+        matches!(self, Self::Manual | Self::Candidate)
+    }
+}
+
+/// When a leader that lacks a quorum of followers resigns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fencing {
+    Off,
+    /// When their links fail.
+    Soft,
+    /// After half as long a silence.
+    Strict,
 }
 
 /// One option, for building a command line or a help page.
@@ -140,7 +167,7 @@ options! {
     /// With replication_connect_quorum set, the seconds that an empty node first waits for all its peers.
     live replication_connect_timeout: Duration = "30", seconds;
     /// How many addresses in replication a starting node must catch up with before it takes
-    /// writes. All if unset.
+    /// writes. If unset, all; with elections, a quorum.
     live replication_connect_quorum: Option<usize> = "", optional_count;
     /// The lag in seconds below which a link counts as caught up.
     live replication_sync_lag: Duration = "10", period;
@@ -160,6 +187,20 @@ options! {
     live replication_anon_ttl: Duration = "3600", seconds;
     /// The only spaces whose tuples an anonymous replica holds. All if unset.
     fixed replication_spaces: Vec<String> = "", names;
+
+    /// How many members must have a synchronous transaction, and vote for a leader. A number, or a
+    /// formula in N, the number of members.
+    live replication_synchro_quorum: QuorumFormula = "N / 2 + 1", quorum;
+    /// The seconds for which a synchronous transaction or a linearizable read waits for its quorum.
+    live replication_synchro_timeout: Duration = "5", period;
+    /// The bytes of rows that may wait for a quorum before further writes wait too; 0 for no limit.
+    live replication_synchro_queue_max_size: usize = "16777216", at_least::<0>;
+    /// The node's part in elections: off, voter, manual (it stands on box.ctl.promote) or candidate.
+    live election_mode: ElectionMode = "off", election_mode;
+    /// The seconds after which an election that nobody has won is held again.
+    live election_timeout: Duration = "5", period;
+    /// Whether a leader without a quorum of followers resigns: off, soft, or strict for before they elect another.
+    live election_fencing_mode: Fencing = "soft", fencing;
 
     /// The bytes of tuples and indexes beyond which clients' writes are refused. Half of the
     /// memory of the machine or its cgroup if unset.
@@ -197,6 +238,10 @@ impl Config {
             () if self.hot_standby && self.in_memory => {
                 ("hot_standby", "it follows files, so it does not go with in_memory")
             }
+            () if self.replication_anon && self.election_mode != ElectionMode::Off => (
+                "election_mode",
+                "an anonymous replica takes no part in elections, so it must be off",
+            ),
             () if self.replication_anon => return Ok(()),
             () if !self.replication_spaces.is_empty() => (
                 "replication_spaces",
@@ -209,6 +254,11 @@ impl Config {
             () => return Ok(()),
         };
         Err(ConfigError::Invalid { name: name.into(), problem: problem.into() })
+    }
+
+    /// Such a node can neither found a replica set nor register a member.
+    pub(crate) fn never_writes(&self) -> bool {
+        self.read_only || self.election_mode == ElectionMode::Voter
     }
 
     /// How long a peer may be silent before its link is dropped.

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use toml::Value;
 use tracing::Level;
 
-use super::{Address, WalIo};
+use super::{Address, ElectionMode, Fencing, QuorumFormula, WalIo};
 use crate::proto::ReplicaId;
 use crate::storage::files::WalMode;
 use crate::storage::schema::is_instance_name;
@@ -122,6 +122,19 @@ pub fn wal_mode(value: &Value) -> Parsed<WalMode> {
 
 pub fn wal_io(value: &Value) -> Parsed<WalIo> {
     one_of(value, &[("auto", WalIo::Auto), ("io_uring", WalIo::Ring), ("plain", WalIo::Plain)])
+}
+
+pub fn election_mode(value: &Value) -> Parsed<ElectionMode> {
+    use ElectionMode::{Candidate, Manual, Off, Voter};
+    one_of(value, &[("off", Off), ("voter", Voter), ("manual", Manual), ("candidate", Candidate)])
+}
+
+pub fn fencing(value: &Value) -> Parsed<Fencing> {
+    one_of(value, &[("off", Fencing::Off), ("soft", Fencing::Soft), ("strict", Fencing::Strict)])
+}
+
+pub fn quorum(value: &Value) -> Parsed<QuorumFormula> {
+    value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
 }
 
 /// Tarantool's names, or their positions in this list.

@@ -10,7 +10,7 @@ use crate::proto::replication::{Attach, Join, Position, Subscribe, heartbeat_num
 use crate::proto::{
     Code, Error, InstanceUuid, Kind, Lsn, ReplicasetUuid, Result, Rows, SyncId, Vclock,
 };
-use crate::storage::{Database, Selection, Undecided, Visibility};
+use crate::storage::{Database, Selection, Visibility};
 
 /// For a node that has the rows, and is searching its log for them.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -48,8 +48,7 @@ impl Replica {
         }
         let request = Subscribe::of_reader(self.replicaset(), self.instance, self.vclock().clone());
         self.remote.request(|out| request.encode(out)).await?;
-        let (mut rows, mut undecided, mut vclock_sync) =
-            (Rows::default(), Undecided::default(), None);
+        let (mut rows, mut vclock_sync) = (Rows::default(), None);
         let (dialect, mut progressed) = (self.remote.greeting.version.into(), Instant::now());
         loop {
             self.remote
@@ -68,13 +67,8 @@ impl Replica {
                 .map(drop)?;
             let whole = rows.take_transactions();
             if !whole.is_empty() {
-                self.database.replay(
-                    &whole.statements(),
-                    dialect,
-                    &mut undecided,
-                    |_, error| Err(error),
-                )?;
-                self.database.settle_before(&undecided);
+                self.database.replay(&whole.statements(), dialect, |_, error| Err(error))?;
+                self.database.settle();
                 progressed = Instant::now();
             }
             if self.vclock().covers(goal)

@@ -17,11 +17,12 @@ use crate::actors::manager::{
     LinkReport, Reconfigure, ReplicasetManager, Report, Resume, StartRejoin,
 };
 use crate::actors::session::Responder;
-use crate::actors::store::{self, Events, Store};
+use crate::actors::store::{self, Events, Linearize, Petition, Store};
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
 use crate::config::Config;
 use crate::proto::{Code, InstanceUuid, msgpack};
+use crate::replication::consensus::Request;
 use crate::replication::links::LinkState;
 use crate::storage::Committed;
 use crate::storage::files::WalPosition;
@@ -99,6 +100,14 @@ impl Handle {
     /// As [`View::count`], on the data as it is now.
     pub fn count<'a, T>(&self, query: impl Into<Query<'a, T>>) -> Result<usize> {
         self.view()?.count(query)
+    }
+
+    /// A view with every synchronous write that any client had been answered for before this call. It works
+    /// on any member, asks a quorum of the others, and waits for up to `replication_synchro_timeout`.
+    pub async fn linearizable_view(&self) -> Result<View> {
+        self.ready().await?;
+        self.ask(|responder| self.0.store.do_send(Linearize(responder))).await?;
+        self.view()
     }
 
     /// How far the data has come.
@@ -355,6 +364,18 @@ impl Handle {
         self.ready().await?;
         let source = source.map(str::to_owned);
         self.ask(|responder| self.0.manager.do_send(StartRejoin { source, responder })).await
+    }
+
+    /// Makes this node the one that writes, as CALL `box.ctl.promote` does: by an election, if they are on.
+    pub async fn promote(&self) -> Result<()> {
+        self.ready().await?;
+        self.ask(|responder| self.0.store.do_send(Petition(Request::Promote, responder))).await
+    }
+
+    /// Finishes the writes in progress and steps down, as CALL `box.ctl.demote` does.
+    pub async fn demote(&self) -> Result<()> {
+        self.ready().await?;
+        self.ask(|responder| self.0.store.do_send(Petition(Request::Demote, responder))).await
     }
 
     /// The node's UUID.

@@ -15,7 +15,7 @@ use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
 use crate::actors::manager::{ReplicasetManager, Report, Standing};
-use crate::actors::store::{Events, Outlets, Store};
+use crate::actors::store::{Bulletin, Events, Outlets, Store};
 use crate::actors::streamer::Streamer;
 use crate::actors::wal_writer::WalWriter;
 use crate::actors::{Core, Death, Shipped, Thread, mailbox};
@@ -53,6 +53,7 @@ pub fn wire(
     let (publish_standing, standing) =
         watch::channel(Standing { is_member: has_files, ..Standing::default() });
     let (publish_events, events) = watch::channel(Events::loading(config.read_only));
+    let (publish_bulletin, bulletin) = watch::channel(Bulletin::default());
     let (publish_config, config) = watch::channel(Arc::new(config));
     let (publish_position, position) = watch::channel(WalPosition::default());
     let (publish_links, links) = watch::channel(Report::default());
@@ -70,6 +71,7 @@ pub fn wire(
         standing,
         position,
         events,
+        bulletin,
         cancel: Arc::default(),
         shipped: Shipped::default(),
         deaths: report_death,
@@ -107,7 +109,11 @@ pub fn wire(
     };
     let parts = Parts {
         store: (
-            Store::new(core.clone(), publish_events, has_views.then_some(outlets)),
+            Store::new(
+                core.clone(),
+                (publish_events, publish_bulletin),
+                has_views.then_some(outlets),
+            ),
             store_mailbox,
         ),
         wal: (WalWriter::new(core.clone(), publish_position), wal_mailbox),

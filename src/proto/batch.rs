@@ -46,6 +46,11 @@ impl Batch {
         self.requests.is_empty()
     }
 
+    /// It decodes no body.
+    pub fn has(&self, kind: Kind) -> bool {
+        self.requests.iter().flatten().any(|envelope| envelope.kind == kind)
+    }
+
     /// The bytes of the bodies.
     pub fn size(&self) -> usize {
         self.bodies.len()

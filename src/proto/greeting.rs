@@ -12,6 +12,11 @@ use super::{Code, InstanceUuid, Result};
 pub struct Version(pub(super) u32);
 
 impl Version {
+    /// It takes RAFT messages and the state of the synchronous queue.
+    pub fn has_elections(self) -> bool {
+        self >= Self::new(2, 10, 0)
+    }
+
     /// The release whose behaviour lycosa follows. Clients and peers pick features by it.
     pub const OURS: Self = Self::new(3, 3, 0);
 

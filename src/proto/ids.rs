@@ -27,6 +27,10 @@ macro_rules! numbers {
 numbers! {
     /// A row's position among the rows first written by one node. The first is 1.
     Lsn(u64);
+    /// A period with at most one leader.
+    Term(u64);
+    /// A master's number for one asking of its followers' positions. They repeat it in the answer.
+    Round(u64);
     /// The id of a space.
     SpaceId(u32);
     /// The id of an index within its space.
@@ -47,6 +51,19 @@ impl Lsn {
 
     pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
         Some(Self(reader.uint()?)).filter(|lsn| *lsn <= Self::MAX).ok_or(Malformed)
+    }
+}
+
+impl Term {
+    pub const FIRST: Self = Self(1);
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    /// Leaves room for more elections than can ever be held.
+    pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        Some(Self(reader.uint()?)).filter(|term| term.0 <= u64::MAX / 2).ok_or(Malformed)
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod auth;
 mod batch;
+mod consensus;
 mod decimal;
 mod dml;
 mod error;
@@ -23,16 +24,19 @@ mod stamp;
 mod vclock;
 
 pub use batch::Batch;
+pub use consensus::{Announcement, Office, Ruling, Verdict, Vote, Wait};
 pub use decimal::Decimal;
 pub use dml::{Dml, Operations, Write};
 pub use error::{Code, Error, Result};
 pub use greeting::{Greeting, Salt, Version};
 pub use holes::{Hole, Holes};
-pub use ids::{IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, SequenceId, SpaceId, UserId};
+pub use ids::{
+    IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Round, SequenceId, SpaceId, Term, UserId,
+};
 pub use inspect::check_values;
-pub use request::{Command, Login, Names, Request, Watch, encode_call};
+pub use request::{Command, Login, Names, Request, Watch, encode_call, encode_linearizable};
 pub use row::{Header, Kind, Row, StreamId, SyncId, Timestamp};
-pub use rows::{MAX_TRANSACTION_SIZE, RowRef, Rows, Statement, Verdict};
+pub use rows::{MAX_TRANSACTION_SIZE, RowRef, Rows, Statement};
 pub use select::{After, Query, Select, Shape};
 pub use stamp::{Fork, Stamp, Stamps};
 pub use vclock::Vclock;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
 use super::{Error, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
-use super::{Holes, Stamps, SyncId, Timestamp, Vclock, Version, frame, key};
+use super::{Holes, Round, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
 
 /// What a node says of itself to anyone who sends VOTE, even while it is loading.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -26,6 +26,12 @@ pub struct Ballot {
     pub members: Vec<InstanceUuid>,
     /// It takes the [`Extras`] of a subscription.
     pub is_lycosa: bool,
+    /// Its `election_mode` lets it lead.
+    pub can_lead: bool,
+    /// From lycosa only: the term of its last PROMOTE or DEMOTE.
+    pub queue_term: Term,
+    /// From lycosa only, after a login: where its refusal of a write says that the leader is.
+    pub leader_address: Option<String>,
 }
 
 impl Ballot {
@@ -35,9 +41,12 @@ impl Ballot {
     const IS_RO: u64 = 4;
     const IS_ANON: u64 = 5;
     const IS_BOOTED: u64 = 6;
+    const CAN_LEAD: u64 = 7;
     const BOOTSTRAP_LEADER: u64 = 8;
     const MEMBERS: u64 = 9;
     const IS_LYCOSA: u64 = 0xe0;
+    const QUEUE_TERM: u64 = 0xe1;
+    const LEADER_ADDRESS: u64 = 0xe2;
 
     pub fn is_writable(&self) -> bool {
         !self.is_read_only && !self.is_configured_read_only
@@ -50,6 +59,11 @@ impl Ballot {
         map.key(Self::IS_ANON).bool(self.is_anonymous);
         map.key(Self::IS_BOOTED).bool(self.is_booted);
         map.key(Self::IS_LYCOSA).bool(self.is_lycosa);
+        map.key(Self::CAN_LEAD).bool(self.can_lead);
+        map.uint_unless_zero(Self::QUEUE_TERM, self.queue_term.0);
+        self.leader_address
+            .iter()
+            .for_each(|address| _ = map.key(Self::LEADER_ADDRESS).str(address));
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -68,6 +82,9 @@ impl Ballot {
                 Self::IS_ANON => ballot.is_anonymous = reader.bool()?,
                 Self::IS_BOOTED => is_booted = Some(reader.bool()?),
                 Self::IS_LYCOSA => ballot.is_lycosa = reader.bool()?,
+                Self::CAN_LEAD => ballot.can_lead = reader.bool()?,
+                Self::QUEUE_TERM => ballot.queue_term = Term::decode(reader)?,
+                Self::LEADER_ADDRESS => ballot.leader_address = Some(reader.text()?.to_owned()),
                 Self::VCLOCK => ballot.vclock = Vclock::decode(reader)?,
                 Self::GC_VCLOCK => ballot.oldest_vclock = Vclock::decode(reader)?,
                 Self::MEMBERS => ballot.members = list(reader, InstanceUuid::decode)?,
@@ -104,6 +121,8 @@ struct Fields {
     is_anonymous: bool,
     filter: Vec<ReplicaId>,
     vclock_sync: Option<u64>,
+    term: Term,
+    queue_term: Option<Term>,
     stamps: Option<Stamps>,
     holes: Holes,
     heartbeat_period: Option<Duration>,
@@ -122,6 +141,8 @@ impl Fields {
                 key::REPLICA_ANON => fields.is_anonymous = reader.bool()?,
                 key::ID_FILTER => fields.filter = list(reader, ReplicaId::decode)?,
                 key::VCLOCK_SYNC => fields.vclock_sync = Some(reader.uint()?),
+                key::TERM => fields.term = Term::decode(reader)?,
+                key::QUEUE_TERM => fields.queue_term = Some(Term::decode(reader)?),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
@@ -174,9 +195,9 @@ impl Attach {
             Kind::JOIN => Self::Join(Join::decode(body)?),
             // Tarantool 2.6 does not say who it is.
             Kind::FETCH_SNAPSHOT => {
-                let Fields { instance, stamps, .. } = Fields::decode(body)?;
+                let Fields { instance, stamps, version, .. } = Fields::decode(body)?;
                 let instance = instance.unwrap_or_else(InstanceUuid::random);
-                Self::Fetch(Join { instance, name: None, is_lycosa: stamps.is_some() })
+                Self::Fetch(Join { instance, name: None, version, is_lycosa: stamps.is_some() })
             }
             Kind::REGISTER => Self::Register(
                 Join::decode(body)?,
@@ -223,13 +244,14 @@ impl Attach {
 pub struct Join {
     pub instance: InstanceUuid,
     pub name: Option<String>,
+    pub version: Version,
     /// It wants the [`Lineage`] of the position that it is given.
     pub is_lycosa: bool,
 }
 
 impl Join {
     pub fn by(instance: InstanceUuid, name: Option<String>) -> Self {
-        Self { instance, name, is_lycosa: true }
+        Self { instance, name, version: Version::OURS, is_lycosa: true }
     }
 
     pub fn decode(body: &[u8]) -> Result<Self> {
@@ -237,6 +259,7 @@ impl Join {
         Ok(Self {
             instance: required(fields.instance, "INSTANCE_UUID")?,
             name: fields.instance_name.filter(|name| !name.is_empty()),
+            version: fields.version,
             is_lycosa: fields.stamps.is_some(),
         })
     }
@@ -363,15 +386,26 @@ pub struct Position {
     pub vclock: Vclock,
     /// In an acknowledgement, the time of the last row written; the master derives its lag from it.
     pub timestamp: Option<Timestamp>,
-    /// In an acknowledgement, the number in the last heartbeat of a Tarantool 3 master.
+    /// In an acknowledgement, the number in the last heartbeat of the master.
     pub vclock_sync: Option<u64>,
+    /// In an acknowledgement, the replica's term. 0 if it has none.
+    pub term: Term,
+    /// In an acknowledgement from one lycosa node to another, the term of its last PROMOTE or DEMOTE.
+    pub queue_term: Option<Term>,
     /// At the start of a join, from one lycosa node to another.
     pub lineage: Option<Lineage>,
 }
 
 impl Position {
     pub fn at(vclock: Vclock) -> Self {
-        Self { vclock, timestamp: None, vclock_sync: None, lineage: None }
+        Self {
+            vclock,
+            timestamp: None,
+            vclock_sync: None,
+            term: Term(0),
+            queue_term: None,
+            lineage: None,
+        }
     }
 
     pub fn encode(&self, sync: SyncId, out: &mut Vec<u8>) {
@@ -384,6 +418,8 @@ impl Position {
                 if let Some(number) = self.vclock_sync {
                     map.key(key::VCLOCK_SYNC).uint(number);
                 }
+                map.uint_unless_zero(key::TERM, self.term.0);
+                self.queue_term.iter().for_each(|term| _ = map.key(key::QUEUE_TERM).uint(term.0));
                 self.lineage.iter().for_each(|lineage| lineage.encode(&mut map));
             },
         );
@@ -396,6 +432,8 @@ impl Position {
             vclock: required(fields.vclock, "VCLOCK")?,
             timestamp: row.header.timestamp,
             vclock_sync: fields.vclock_sync,
+            term: fields.term,
+            queue_term: fields.queue_term,
         })
     }
 }
@@ -404,10 +442,13 @@ impl Position {
 pub fn encode_heartbeat(
     master: ReplicaId,
     timestamp: Option<Timestamp>,
+    round: Option<Round>,
     sync: SyncId,
     out: &mut Vec<u8>,
 ) {
-    frame::put(out, &Header { sync, origin: master, timestamp, ..Header::of(Kind::OK) }, |_| {});
+    frame::put(out, &Header { sync, origin: master, timestamp, ..Header::of(Kind::OK) }, |out| {
+        round.into_iter().for_each(|round| _ = out.map(1).uint(key::VCLOCK_SYNC).uint(round.0))
+    });
 }
 
 /// The number that a heartbeat asks to have echoed, if any.

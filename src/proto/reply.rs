@@ -4,9 +4,10 @@ use super::msgpack::{self, Encode};
 use super::{Error, Kind, Result, SyncId, auth, frame, key};
 
 /// The version that brought the last of [`FEATURES`].
-const PROTOCOL_VERSION: u8 = 6;
-/// Streams, transactions, the error extension, watchers, pagination, names for ids, WATCH_ONCE.
-const FEATURES: [u8; 7] = [0, 1, 2, 3, 4, 5, 6];
+const PROTOCOL_VERSION: u8 = 9;
+/// Streams, transactions, the error extension, watchers, pagination, names for ids, WATCH_ONCE,
+/// `is_sync` in BEGIN and COMMIT.
+const FEATURES: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 11];
 
 /// What a reply's header says.
 #[derive(Debug, Clone, Copy)]

@@ -67,8 +67,12 @@ pub enum Command<'a> {
     /// Without a timeout, the node's own applies.
     Begin {
         timeout: Option<Duration>,
+        is_synchronous: bool,
+        is_linearizable: bool,
     },
-    Commit,
+    Commit {
+        is_synchronous: bool,
+    },
     Rollback,
     Watch(Watch, String),
     /// Turns the connection into a replication stream.
@@ -130,29 +134,35 @@ impl<'a> Command<'a> {
     }
 }
 
+const LINEARIZABLE: u64 = 4;
+
+/// The body of a BEGIN whose reads are linearizable.
+pub fn encode_linearizable(out: &mut Vec<u8>) {
+    out.map(1).uint(key::ISOLATION).uint(LINEARIZABLE);
+}
+
 fn decode_transaction_border(kind: Kind, body: &[u8]) -> Result<Command<'static>> {
-    const LINEARIZABLE: u64 = 4;
-    let (mut seconds, mut needs_quorum) = (0.0, false);
+    let (mut seconds, mut is_synchronous, mut is_linearizable) = (0.0, false, false);
     msgpack::body_entries(body, |key, reader| {
         match (key, Reader::new(reader.value()?).token()?) {
             (key::TIMEOUT, Token::F64(value)) => seconds = value,
             (key::TIMEOUT, Token::F32(value)) => seconds = value.into(),
             (key::TIMEOUT, Token::Uint(value)) => seconds = value as f64,
             (key::TIMEOUT, _) => return Err(Malformed),
-            (key::ISOLATION, Token::Uint(LINEARIZABLE)) | (key::IS_SYNC, Token::Bool(true)) => {
-                needs_quorum = true
-            }
+            (key::ISOLATION, Token::Uint(level)) => is_linearizable = level == LINEARIZABLE,
+            (key::IS_SYNC, Token::Bool(flag)) => is_synchronous = flag,
             _ => {}
         }
         Ok(())
     })?;
     match kind {
-        _ if needs_quorum => Err(Error::unsupported("synchronous or linearizable transactions")),
-        Kind::COMMIT => Ok(Command::Commit),
+        Kind::COMMIT => Ok(Command::Commit { is_synchronous }),
         _ if seconds < 0.0 || seconds.is_nan() => {
             Err(Code::ILLEGAL_PARAMS.error("timeout must be a number greater than 0"))
         }
         _ => Ok(Command::Begin {
+            is_synchronous,
+            is_linearizable,
             timeout: (seconds > 0.0).then(|| Duration::from_secs_f64(seconds.min(u32::MAX.into()))),
         }),
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bytes::{Buf, Bytes};
 
 use super::msgpack::{Encode, Malformed, Reader, SmallMap, Token};
-use super::{Code, Error, Lsn, ReplicaId, Result, key};
+use super::{Code, Error, Lsn, ReplicaId, Result, Wait, key};
 
 /// What a row is or asks for.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -110,9 +110,9 @@ impl From<SystemTime> for Timestamp {
 }
 
 const FLAG_COMMIT: u64 = 0x01;
+const FLAG_WAIT_SYNC: u64 = 0x02;
 const FLAG_WAIT_ACK: u64 = 0x04;
-/// That flag, and the one of an ordinary transaction that waits behind such a one.
-const FLAGS_SYNCHRONOUS: u64 = 0x06;
+const FLAGS_SYNCHRONOUS: u64 = FLAG_WAIT_SYNC | FLAG_WAIT_ACK;
 
 const MARK_AUTHORS_TIME: u64 = 0x01;
 const MARK_REWRITTEN: u64 = 0x02;
@@ -145,9 +145,24 @@ impl Header {
         self.tsn_offset.is_none() || self.flags & FLAG_COMMIT != 0
     }
 
-    /// Its transaction counts only once a later row confirms it. Tarantool 2.6 does not say so.
-    pub fn needs_quorum(&self) -> bool {
-        self.flags & FLAG_WAIT_ACK != 0
+    /// For the last row of a transaction. Tarantool 2.6 does not say.
+    #[inline]
+    pub fn wait(&self) -> Wait {
+        match self.flags & FLAGS_SYNCHRONOUS {
+            0 => Wait::Nothing,
+            FLAG_WAIT_SYNC => Wait::Turn,
+            _ => Wait::Quorum,
+        }
+    }
+
+    #[inline]
+    pub fn waiting_for(self, wait: Wait) -> Self {
+        let flags = match wait {
+            Wait::Nothing => 0,
+            Wait::Turn => FLAG_WAIT_SYNC,
+            Wait::Quorum => FLAGS_SYNCHRONOUS,
+        };
+        Self { flags: self.flags & !FLAGS_SYNCHRONOUS | flags, ..self }
     }
 
     /// Marks the timestamp as the author's own. The mark lasts for as long as that is so.

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use super::msgpack::{self, Malformed, Reader};
-use super::{Dml, Header, Kind, Lsn, Result, Row, key};
+use super::msgpack::{Malformed, Reader};
+use super::{Dml, Header, Kind, Result, Row, Verdict, Vote};
 
 /// A transaction from a peer is held in memory whole before any of it is used.
 pub const MAX_TRANSACTION_SIZE: usize = 1 << 30;
@@ -115,17 +115,6 @@ pub struct Statement<'a> {
     pub dml: Result<Option<Dml<'a>>>,
 }
 
-/// What a row decides about the synchronous transactions before it, each named by its last LSN.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
-    /// Those up to this one stand.
-    Confirm(Lsn),
-    /// This one and all after it are undone.
-    Rollback(Lsn),
-    /// The queue changes hands: those up to this one stand, and the rest are undone.
-    Handover(Lsn),
-}
-
 impl<'a> Statement<'a> {
     #[inline]
     fn decode(mut row: RowRef<'a>) -> Self {
@@ -136,16 +125,9 @@ impl<'a> Statement<'a> {
                 row.body = &[];
                 Ok(None)
             }
-            Kind::RAFT
-            | Kind::PROMOTE
-            | Kind::DEMOTE
-            | Kind::SYNC_CONFIRM
-            | Kind::SYNC_ROLLBACK => Reader::new(row.body)
-                .map()
-                .and_then(|_| msgpack::body_entries(row.body, |_, reader| reader.skip(1)))
-                .map(|()| None)
-                .map_err(Into::into),
-            kind => Err(kind.unknown()),
+            Kind::RAFT => Vote::decode(row.body).map(|_| None),
+            kind => Verdict::decode(kind, row.body)
+                .map_or_else(|| Err(kind.unknown()), |verdict| verdict.map(|_| None)),
         };
         Self { row, dml }
     }
@@ -156,31 +138,22 @@ impl<'a> Statement<'a> {
         self.dml.as_ref().ok()?.as_ref()
     }
 
+    #[inline]
     pub fn verdict(&self) -> Option<Verdict> {
-        let verdict = match self.row.header.kind {
-            Kind::SYNC_CONFIRM => Verdict::Confirm,
-            Kind::SYNC_ROLLBACK => Verdict::Rollback,
-            Kind::PROMOTE | Kind::DEMOTE => Verdict::Handover,
-            _ => return None,
-        };
-        let mut lsn = Lsn(0);
-        let read = |key, reader: &mut Reader| {
-            if key == key::LSN {
-                Lsn::decode(reader).map(|read| lsn = read)
-            } else {
-                reader.skip(1)
-            }
-        };
-        let parsed = msgpack::body_entries(self.row.body, read);
-        (parsed.is_ok() && self.dml.is_ok()).then(|| verdict(lsn))
+        Verdict::decode(self.row.header.kind, self.row.body)?.ok()
+    }
+
+    #[inline]
+    pub fn vote(&self) -> Option<Vote> {
+        (self.row.header.kind == Kind::RAFT).then(|| Vote::decode(self.row.body).ok())?
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::ReplicaId;
     use crate::proto::msgpack::Encode;
+    use crate::proto::{Lsn, ReplicaId};
 
     #[test]
     fn a_nop_has_no_body_in_a_block() {

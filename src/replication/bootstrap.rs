@@ -87,12 +87,12 @@ pub fn choose(
         reached.clone().any(|(_, (uuid, _))| *uuid == own) || peers.clone().next().is_none();
     let writable_peers = peers.clone().filter(|(_, (_, ballot))| !ballot.is_configured_read_only);
     match writable_peers.min_by_key(|(_, (uuid, _))| *uuid) {
-        rival if is_candidate && !config.read_only && rival.is_none_or(|(_, (uuid, _))| own < *uuid) => Choice::Found,
+        rival if is_candidate && !config.never_writes() && rival.is_none_or(|(_, (uuid, _))| own < *uuid) => Choice::Found,
         Some((position, _)) if is_candidate => Choice::Defer(position),
 _ if !is_candidate => Choice::Wait(
             "no peer has a replica set yet; if all the nodes are new, give each a replication list that includes itself".into(),
         ),
-        _ if peers.count() > 0 => Choice::Wait("every node is new and read_only; make one writable to found the replica set".into()),
+        _ if peers.count() > 0 => Choice::Wait("every node is new, and read_only or a voter; make one writable to found the replica set".into()),
         _ => Choice::Refuse,
     }
 }

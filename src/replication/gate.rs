@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use super::consensus::Bar;
 use crate::proto::{Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, Vclock};
 
 /// What shows that this node once wrote rows that it no longer has.
@@ -22,8 +24,50 @@ impl fmt::Display for Witness {
     }
 }
 
+/// The member that a [`Bar`] names.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Leader {
+    pub id: ReplicaId,
+    pub uuid: Option<InstanceUuid>,
+    /// As this node has it in `replication`.
+    pub address: Option<Arc<str>>,
+}
+
+impl fmt::Display for Leader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.id.fmt(f)?;
+        self.uuid.iter().try_for_each(|uuid| write!(f, " ({uuid})"))?;
+        self.address.iter().try_for_each(|address| write!(f, "; write to {address}"))
+    }
+}
+
+fn explain(bar: Bar, leader: Option<&Leader>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let name = leader.map(ToString::to_string).unwrap_or_default();
+    match bar {
+        Bar::Election { office, term, leader } => {
+            write!(f, "state is election {} with term {term}", office.name())?;
+            match leader {
+                Some(_) => write!(f, ", leader is {name}"),
+                None => f.write_str("; there is no leader now, and an election needs a quorum of members that follow each other"),
+            }
+        }
+        Bar::Claiming { term } => write!(
+            f,
+            "it is the leader of term {term}, and waits until a quorum has the last leader's transactions"
+        ),
+        Bar::Owner { term, .. } => write!(f, "synchro queue with term {term} belongs to {name}"),
+        Bar::Frozen { term, is_fenced, .. } => write!(
+            f,
+            "synchro queue with term {term} belongs to {name} and is frozen {}; CALL box.ctl.promote on the node that is to write",
+            if is_fenced { "due to fencing" } else { "until promotion" }
+        ),
+        Bar::Resigning => f.write_str("it is giving up the synchro queue"),
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ReadOnly {
+    Barred(Bar, Option<Leader>),
     Configured,
     /// It has not caught up with its peers since it started. They may hold rows that it lost.
     Orphan,
@@ -48,9 +92,21 @@ pub enum ReadOnly {
 }
 
 impl ReadOnly {
+    /// It needs an operator or says that the data is changing, so no other reason may hide it.
+    pub fn is_urgent(&self) -> bool {
+        matches!(self, Self::Diverged { .. } | Self::Removed | Self::Disowned | Self::Rejoining)
+    }
+
+    pub fn leader_address(&self) -> Option<&Arc<str>> {
+        let Self::Barred(_, leader) = self else { return None };
+        leader.as_ref()?.address.as_ref()
+    }
+
     /// For `box.info.ro_reason`.
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Barred(Bar::Election { .. }, _) => "election",
+            Self::Barred(..) => "synchro",
             Self::Configured => "config",
             Self::Orphan | Self::MissingOwnRows { .. } => "orphan",
             Self::Diverged { .. } => "diverged",
@@ -64,6 +120,7 @@ impl ReadOnly {
 impl fmt::Display for ReadOnly {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Barred(bar, leader) => explain(*bar, leader.as_ref(), f),
             Self::Configured => f.write_str("box.cfg.read_only is true"),
             Self::Orphan => f.write_str(
                 "it is an orphan: it has not caught up with the peers in 'replication'; \
@@ -177,12 +234,7 @@ impl Gate {
     /// The id to write under. The option does not hide a reason that is an alarm.
     pub fn check(&self, read_only: bool, author: Author) -> Result<ReplicaId, ReadOnly> {
         match self.hazard(author) {
-            alarm @ Err(
-                ReadOnly::Diverged { .. }
-                | ReadOnly::Removed
-                | ReadOnly::Disowned
-                | ReadOnly::Rejoining,
-            ) => alarm,
+            Err(alarm) if alarm.is_urgent() => Err(alarm),
             _ if read_only => Err(ReadOnly::Configured),
             outcome => outcome,
         }

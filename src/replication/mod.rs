@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod bootstrap;
+pub mod consensus;
 pub mod enrolment;
 pub mod gate;
 pub mod inflow;

@@ -2,7 +2,8 @@
 
 use crate::proto::replication::Subscribe;
 use crate::proto::{
-    Error, Header, Lsn, ReplicaId, Result, RowRef, Rows, Stamp, Stamps, SyncId, Vclock, frame,
+    Announcement, Error, Header, Lsn, ReplicaId, Result, RowRef, Rows, Stamp, Stamps, SyncId, Term,
+    Vclock, Verdict, Vote, frame,
 };
 
 pub struct Outflow {
@@ -15,6 +16,8 @@ pub struct Outflow {
     /// Of the follower's last rows. No later row is sent unless the one here matches.
     expected: Stamps,
     is_for_lycosa: bool,
+    /// The last RAFT message, if the follower takes any.
+    announced: Option<Announcement>,
     sync: SyncId,
 }
 
@@ -24,7 +27,15 @@ impl Outflow {
         let mut limits = Vclock::default();
         ReplicaId::members().for_each(|id| limits.set(id, Lsn::MAX));
         let (sent, expected) = Default::default();
-        Self { vclock: from.replicated(), limits, sent, expected, is_for_lycosa, sync }
+        Self {
+            vclock: from.replicated(),
+            limits,
+            sent,
+            expected,
+            is_for_lycosa,
+            announced: None,
+            sync,
+        }
     }
 
     /// For the member `follower`, which subscribes while this node is at `held`.
@@ -42,6 +53,9 @@ impl Outflow {
         if let Some(extras) = &request.extras {
             outflow.expected = extras.lineage.stamps.ending(&request.vclock).after(accepted);
         }
+        if !request.is_anonymous && request.version.has_elections() {
+            outflow.announced = Some(Announcement::follower(Vote::uncast(Term(0))));
+        }
         outflow.limits.set(follower, held.get(follower));
         request.filter.iter().for_each(|id| outflow.limits.set(*id, Lsn(0)));
         outflow
@@ -53,6 +67,28 @@ impl Outflow {
 
     pub fn sent(&self) -> &Vclock {
         &self.sent
+    }
+
+    /// Appends a RAFT message, if it is news.
+    pub fn announce(&mut self, announcement: &Announcement, out: &mut Vec<u8>) {
+        let is_news = |last: &&mut Announcement| {
+            **last != *announcement && last.vote.term <= announcement.vote.term
+        };
+        if let Some(last) = self.announced.as_mut().filter(is_news) {
+            last.clone_from(announcement);
+            announcement.encode(out);
+        }
+    }
+
+    /// Tarantool must hear of a term before it gets the row that starts it.
+    #[inline]
+    fn announce_term_of(&mut self, row: &RowRef, out: &mut Vec<u8>) {
+        if let Some(Ok(verdict)) = Verdict::decode(row.header.kind, row.body)
+            && let Some(term) = verdict.ruling.term()
+            && self.announced.as_ref().is_some_and(|last| last.vote.term < term)
+        {
+            self.announce(&Announcement::follower(Vote::uncast(term)), out);
+        }
     }
 
     /// Compares the follower's last rows with those of `stamps` that have the same LSNs.
@@ -100,6 +136,7 @@ impl Outflow {
             return Ok(());
         }
         self.sent.set(origin, last);
+        self.announce_term_of(closing, out);
         for row in shared {
             // Old files count local rows in the node's own component, where they must leave no hole.
             let (header, body) = match row.header.is_local {

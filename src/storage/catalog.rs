@@ -12,7 +12,8 @@ use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
 use crate::proto::{
-    Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Stamps, Vclock,
+    Code, Error, Header, IndexId, InstanceUuid, Kind, ReplicaId, Result, SequenceId, SpaceId,
+    Stamps, Vclock, Verdict, Vote,
 };
 
 /// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
@@ -165,14 +166,14 @@ impl Catalog {
         self.find(id).into_iter().flat_map(Space::tuples)
     }
 
-    pub fn view(&self, vclock: Vclock, stamps: Stamps) -> ReadView {
+    pub fn view(&self, vclock: Vclock, stamps: Stamps, politics: Politics) -> ReadView {
         let spaces = self
             .spaces()
             .filter(|space| space.def.scope != Scope::Temporary)
             .map(|space| self.as_stored(space));
         // A reader needs the definitions before the data.
         let spaces = spaces.sorted_by_key(|space| (!system::contains(space.def.id), space.def.id));
-        ReadView { vclock, stamps, spaces: spaces.collect() }
+        ReadView { vclock, stamps, politics, spaces: spaces.collect() }
     }
 
     /// What a snapshot holds of `space`.
@@ -262,7 +263,28 @@ impl Registry {
 pub struct ReadView {
     pub vclock: Vclock,
     pub stamps: Stamps,
+    pub politics: Politics,
     spaces: Vec<Space>,
+}
+
+/// What a snapshot or a join carries of elections and of the synchronous queue.
+#[derive(Debug, Default, Clone)]
+pub struct Politics {
+    pub vote: Vote,
+    /// See [`Ledger::summary`](super::ledger::Ledger::summary).
+    pub summary: Option<Verdict>,
+}
+
+impl Politics {
+    /// None before the first election or promotion, so that Tarantool 2.6 can still read the rest.
+    pub fn rows(&self) -> Vec<(Header, Vec<u8>)> {
+        let (mut vote, mut summary) = (Vec::new(), Vec::new());
+        self.vote.encode_body(&mut vote);
+        self.summary.iter().for_each(|verdict| verdict.encode_body(&mut summary));
+        let vote = (Header { is_local: true, ..Header::of(Kind::RAFT) }, vote);
+        let summary = self.summary.as_ref().map(|_| (Header::of(Kind::PROMOTE), summary));
+        (self.vote != Vote::default()).then_some(vote).into_iter().chain(summary).collect()
+    }
 }
 
 pub struct StoredTuple<'a> {

@@ -38,7 +38,7 @@ pub fn export(
     let options = recovery::Options { force: force_recovery, has_peers: false };
     let view = recovery::recover(&Directory::peek(directory)?, options, &AtomicBool::new(false))?
         .database
-        .view();
+        .committed_view();
     for tuple in view.tuples().filter(|tuple| !system::contains(tuple.space)) {
         write!(out, "{{\"space\": {}, ", tuple.space)?;
         if is_raw {

@@ -3,6 +3,7 @@
 use super::dml::Record;
 use crate::proto::{
     Dml, Header, Kind, Lsn, ReplicaId, RowRef, Rows, SpaceId, Stamp, Stamps, Timestamp, Vclock,
+    Wait,
 };
 
 #[derive(Default)]
@@ -50,17 +51,41 @@ impl Journal {
         std::mem::replace(&mut self.rows, room)
     }
 
-    /// Adds a transaction of one row that starts on this node.
+    /// Adds a transaction of one row that starts on this node, and returns its header.
     #[inline]
-    pub fn add_own(&mut self, origin: ReplicaId, dml: &Dml, record: Record, now: Timestamp) {
+    pub fn add_own(
+        &mut self,
+        (origin, wait): (ReplicaId, Wait),
+        dml: &Dml,
+        record: Record,
+        now: Timestamp,
+    ) -> Header {
+        let header = self.next_header(dml.kind(), origin, now).waiting_for(wait);
+        self.add(header, dml.space, record, |out| dml.encode_body(out));
+        header
+    }
+
+    /// Adds a row of this node that changes no tuple by itself.
+    pub fn add_note(
+        &mut self,
+        kind: Kind,
+        origin: ReplicaId,
+        now: Timestamp,
+        body: impl FnOnce(&mut Vec<u8>),
+    ) -> Lsn {
+        let header = self.next_header(kind, origin, now);
+        self.add(header, SpaceId(0), Record::Request, body);
+        header.lsn
+    }
+
+    #[inline]
+    fn next_header(&mut self, kind: Kind, origin: ReplicaId, now: Timestamp) -> Header {
         let lsn = self.vclock.advance(origin);
         let is_local = origin == ReplicaId::LOCAL;
         if !is_local {
             self.first_own.get_or_insert(lsn);
         }
-        let header =
-            Header { origin, lsn, is_local, timestamp: Some(now), ..Header::of(dml.kind()) };
-        self.add(header.by_author(), dml.space, record, |out| dml.encode_body(out));
+        Header { origin, lsn, is_local, timestamp: Some(now), ..Header::of(kind) }.by_author()
     }
 
     /// Adds a row from a peer, under its own origin, LSN and timestamp. The caller moves the vclock
@@ -72,8 +97,9 @@ impl Journal {
         });
     }
 
-    /// Makes one transaction of the rows that were added since `rows` had the length `start`.
-    pub fn bundle_from(&mut self, start: usize) {
+    /// Makes one transaction of the rows that were added since `rows` had the length `start`. It waits
+    /// for `least`, or for what any of them does. Returns its first replicated LSN and its last row, if it has one.
+    pub fn bundle_from(&mut self, start: usize, least: Wait) -> Option<(Lsn, Header)> {
         let mut rows = Rows::of_block(self.rows.split_off(start)).expect("they were encoded here");
         self.tails.iter_mut().for_each(|(_, at)| *at = start.min(*at));
         let first_shared = rows.iter().map(|row| *row.header).find(|header| !header.is_local);
@@ -84,20 +110,19 @@ impl Journal {
             let header = Header { lsn: self.vclock.advance(shared.origin), ..shared.to_nop() };
             rows.push(RowRef { header: &header, body: &[] });
         }
-        let Some(Header { lsn: first, .. }) =
-            first_shared.or(rows.iter().next().map(|row| *row.header))
-        else {
-            return;
-        };
+        let first = first_shared.or(rows.iter().next().map(|row| *row.header))?.lsn;
+        let wait = rows.iter().map(|row| row.header.wait()).fold(least, Wait::max);
+        let wait = if first_shared.is_some() { wait } else { Wait::Nothing };
         for (position, row) in rows.iter().enumerate() {
-            let header = if rows.len() > 1 {
-                row.header.within_transaction(first, position + 1 == rows.len())
-            } else {
-                *row.header
+            let is_last = position + 1 == rows.len();
+            let header = match rows.len() {
+                1 => *row.header,
+                _ => row.header.within_transaction(first, is_last),
             };
-            header.encode(&mut self.rows);
+            header.waiting_for(if is_last { wait } else { Wait::Nothing }).encode(&mut self.rows);
             self.rows.extend_from_slice(row.body);
         }
+        first_shared.and(rows.last_header()).map(|last| (first, last.waiting_for(wait)))
     }
 
     #[inline]

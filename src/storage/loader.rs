@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::catalog::{Catalog, Selection};
+use super::catalog::{Catalog, Politics, Selection};
 use super::database::Database;
 use super::ddl;
 use super::schema::{IndexDef, SpaceDef, bootstrap, integer, system};
@@ -12,7 +12,7 @@ use super::tuple::Tuple;
 use crate::proto::msgpack::Token;
 use crate::proto::{
     Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, RowRef, Rows, SequenceId,
-    SpaceId, Vclock, Write,
+    SpaceId, Vclock, Verdict, Vote, Write,
 };
 
 /// Collects tuples in any order, then sorts each index once and builds it from full nodes.
@@ -22,6 +22,7 @@ pub struct Loader {
     selection: Selection,
     /// The spaces that have turned out to be outside it.
     left_out: BTreeSet<SpaceId>,
+    politics: Politics,
 }
 
 impl Loader {
@@ -65,14 +66,23 @@ impl Loader {
                 }
                 Ok(())
             }
-            // The election state of Tarantool 3, and the markers around it in a join.
-            Kind::RAFT | Kind::PROMOTE | Kind::JOIN_META | Kind::JOIN_SNAPSHOT => Ok(()),
+            Kind::RAFT => Vote::decode(row.body).map(|vote| self.politics.vote = vote),
+            Kind::PROMOTE => Verdict::decode(Kind::PROMOTE, row.body)
+                .transpose()
+                .map(|summary| self.politics.summary = summary),
+            // The markers around those two in a join.
+            Kind::JOIN_META | Kind::JOIN_SNAPSHOT => Ok(()),
             kind => Err(kind.unknown()),
         }
     }
 
     /// Takes over what another loader has collected.
     pub fn append(&mut self, part: Self) {
+        let Politics { vote, summary } = part.politics;
+        if vote != Vote::default() {
+            self.politics.vote = vote;
+        }
+        self.politics.summary = summary.or(self.politics.summary.take());
         for (space, tuples) in part.tuples {
             self.tuples.entry(space).or_default().extend(tuples);
         }
@@ -145,6 +155,6 @@ impl Loader {
             );
         }
         catalog.selection = self.selection;
-        Database::new(catalog, instance, vclock)
+        Database::new(catalog, instance, vclock, &self.politics)
     }
 }

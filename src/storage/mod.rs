@@ -12,6 +12,7 @@ mod format;
 mod index;
 mod journal;
 mod key;
+pub mod ledger;
 mod loader;
 mod mirror;
 mod path;
@@ -29,8 +30,8 @@ mod workers;
 
 pub use catalog::{ReadView, Selection};
 pub use database::{
-    Atomic, Backlog, Conflict, Database, Mark, OnConflict, Resolution, Resolver, Transaction,
-    TransactionMemory, Undecided, Visibility,
+    Arrival, Atomic, Backlog, Before, Conflict, Database, Mark, OnConflict, Progress, Resolution,
+    Resolver, Transaction, TransactionMemory, Undone, Visibility,
 };
 pub use dml::{Quota, Writer};
 pub use field::FieldType;

@@ -32,7 +32,7 @@ pub enum Change {
         id: SequenceId,
         before: Option<i64>,
     },
-    /// A transaction ends here, with this row. Noted only while commits are being recorded.
+    /// A transaction ends here, with this row. Noted only while commits are being recorded, or wait for a quorum.
     End {
         origin: ReplicaId,
         lsn: Lsn,
@@ -157,9 +157,17 @@ impl Pending {
         self.changes.push_back(change);
     }
 
+    /// Oldest first.
+    pub fn since(&self, count: ChangeCount) -> impl DoubleEndedIterator<Item = &Change> {
+        self.changes.range(count.0 - self.committed.0..)
+    }
+
     /// Makes the changes before `count` final.
     pub fn commit(&mut self, count: ChangeCount, catalog: &Catalog) {
         let len = count.0 - self.committed.0;
+        if len == 0 {
+            return;
+        }
         self.committed = count;
         self.settled = None;
         if len >= self.shadowed {

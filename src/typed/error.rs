@@ -54,7 +54,7 @@ pub enum ErrorKind {
     Unavailable,
     /// The node has stopped, for good.
     Stopped,
-    /// A write or call was sent, and no answer came. It may or may not have happened.
+    /// A write or call was sent, and no answer came, or no quorum. It may or may not have happened.
     OutcomeUnknown,
     /// The changes after a stream's position can no longer be had. Start again from the content.
     PositionGone,
@@ -137,7 +137,9 @@ impl From<proto::Error> for Error {
             Code::ACCESS_DENIED | Code::CREDS_MISMATCH | Code::NO_SUCH_USER => {
                 ErrorKind::AccessDenied
             }
-            Code::READONLY => ErrorKind::ReadOnly,
+            Code::READONLY | Code::SYNC_QUEUE_FOREIGN => ErrorKind::ReadOnly,
+            Code::SYNC_QUORUM_TIMEOUT | Code::SYNC_ROLLBACK => ErrorKind::OutcomeUnknown,
+            Code::QUORUM_WAIT | Code::NO_ELECTION_QUORUM => ErrorKind::Unavailable,
             Code::TRANSACTION_CONFLICT => ErrorKind::Conflict,
             Code::MEMORY_ISSUE
             | Code::MEMTX_MAX_TUPLE_SIZE

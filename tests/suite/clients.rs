@@ -178,10 +178,6 @@ fn what_is_not_supported_is_refused_by_name() {
         (client.request(EVAL, json!({"39": "return 1", "33": []})), "EVAL"),
         (client.request(11, json!({"64": "SELECT 1"})), "SQL"),
         (client.insert(280, json!([600, 1, "v", "vinyl", 0, {}, []])), "vinyl"),
-        (
-            client.insert(280, json!([600, 1, "s", "memtx", 0, {"is_sync": true}, []])),
-            "synchronous",
-        ),
         (client.request(SELECT, select_body(SPACE, 1, 2, json!([]))), "RTREE"),
     ] {
         let (code, message) = outcome.unwrap_err();

@@ -145,6 +145,7 @@ impl Attempt {
             dialect: version.into(),
             is_lycosa: ballot.is_lycosa,
             own: clearance.scope.own,
+            master,
             held,
         };
         follow(&self, footing, &mut remote.connection).await

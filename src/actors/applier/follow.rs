@@ -12,12 +12,14 @@ use tokio::sync::{Notify, Semaphore, watch};
 use super::attempt::Attempt;
 use crate::actors::checkpointer::blocking;
 use crate::actors::manager::LinkChanged;
-use crate::actors::store::{Apply, Feed};
+use crate::actors::store::{Apply, Feed, Heard};
 use crate::actors::{now, stopping};
 use crate::client::{Connection, Inbox, Outbox, Remote};
+use crate::config::ElectionMode;
 use crate::proto::replication::{Ballot, Position, heartbeat_number};
 use crate::proto::{
-    Code, Error, Kind, Lsn, ReplicaId, Row, RowRef, Stamp, Stamps, SyncId, Timestamp, Vclock,
+    Announcement, Code, Error, Kind, Lsn, ReplicaId, Row, RowRef, Stamp, Stamps, SyncId, Timestamp,
+    Vclock,
 };
 use crate::replication::inflow::Inflow;
 use crate::replication::links::{Failure, LinkState};
@@ -45,6 +47,7 @@ const HEARTBEATS_FOR_ROWS: u32 = 3;
 pub struct Footing {
     pub held: WalPosition,
     pub own: Option<ReplicaId>,
+    pub master: ReplicaId,
     pub offered: Vclock,
     /// Where the master's xlogs start.
     pub oldest: Vclock,
@@ -62,8 +65,18 @@ pub async fn follow(
     footing: Footing,
     Connection { inbox, outbox }: &mut Connection,
 ) -> Result<Infallible, Failure> {
-    let Footing { held, own, offered, oldest, probes, unchecked, unsettled, dialect, is_lycosa } =
-        footing;
+    let Footing {
+        held,
+        own,
+        master,
+        offered,
+        oldest,
+        probes,
+        unchecked,
+        unsettled,
+        dialect,
+        is_lycosa,
+    } = footing;
     let (feed, outcomes) = Feed::new();
     let gap =
         (!held.vclock.covers(&oldest)).then(|| Error::gap(&held.vclock.replicated(), &oldest));
@@ -71,7 +84,9 @@ pub async fn follow(
         attempt,
         held,
         own,
-        offered,
+        master,
+        offered: offered.into(),
+        announcement: Cell::default(),
         gap: RefCell::new(gap),
         dialect,
         is_lycosa,
@@ -85,12 +100,14 @@ pub async fn follow(
         is_settled: Cell::new(unsettled.is_none()),
         heartbeat_number: Cell::new(None),
     };
+    let presence = Presence(&subscription);
     let failure = tokio::select! {
         Err(failure) = subscription.receive(inbox) => failure,
         Err(failure) = subscription.look_up() => failure,
         Err(failure) = subscription.await_settling(own.zip(unsettled)) => failure,
         Err(failure) = subscription.acknowledge(outbox, outcomes.clone()) => failure,
     };
+    drop(presence);
     // The next attempt must start from what this one has delivered, and a row that the Store
     // refused explains more than the broken connection that may have followed.
     _ = subscription.credits.acquire_many(CREDIT as u32).await;
@@ -113,7 +130,10 @@ struct Subscription<'a> {
     attempt: &'a Attempt,
     held: WalPosition,
     own: Option<ReplicaId>,
-    offered: Vclock,
+    master: ReplicaId,
+    offered: Arc<Vclock>,
+    /// The newest of those just decoded. It follows the rows that came before it to the Store.
+    announcement: Cell<Option<Announcement>>,
     /// What the master's ballot leads one to expect, until a row comes. Tarantool 2.6 sends a heartbeat
     /// before it reports a gap, and if it has no xlog at all, nothing else.
     gap: RefCell<Option<Error>>,
@@ -132,7 +152,22 @@ struct Subscription<'a> {
     heartbeat_number: Cell<Option<u64>>,
 }
 
+/// Tells the Store that the master is heard no more, however the subscription ends.
+struct Presence<'a>(&'a Subscription<'a>);
+
+impl Drop for Presence<'_> {
+    fn drop(&mut self) {
+        self.0.report(None);
+    }
+}
+
 impl Subscription<'_> {
+    fn report(&self, announcement: Option<Announcement>) {
+        let Attempt { core, address, .. } = self.attempt;
+        let (peer, address) = (self.master, address.endpoint.to_string().into());
+        core.store.do_send(Heard { peer, address, announcement });
+    }
+
     async fn receive(&self, inbox: &mut Inbox) -> Result<Infallible, Failure> {
         let Attempt { core, upstream, .. } = self.attempt;
         let mut inflow = Inflow::default();
@@ -153,10 +188,12 @@ impl Subscription<'_> {
                 core.store.do_send(Apply {
                     transactions,
                     dialect: self.dialect,
+                    offered: self.offered.clone(),
                     feed: self.feed.clone(),
                     credit,
                 });
             }
+            self.announcement.take().into_iter().for_each(|newest| self.report(Some(newest)));
             decoded?;
             self.fill(inbox).await?;
         }
@@ -166,10 +203,14 @@ impl Subscription<'_> {
     /// log. So when it is silent it is asked on the side, and a link that withholds nothing is kept.
     async fn fill(&self, inbox: &mut Inbox) -> Result<(), Error> {
         let Attempt { core, lessons, .. } = self.attempt;
-        let mut excuses = lessons.excuses();
+        // In elections, a link that has gone silent must not pass for one to a live leader.
+        let (mut excuses, is_lenient) = (
+            lessons.excuses(),
+            !self.is_lycosa && core.config().election_mode == ElectionMode::Off,
+        );
         loop {
             let silence = match inbox.fill(core.config().patience()).await {
-                Err(silence) if silence.code == Code::TIMEOUT && !self.is_lycosa => silence,
+                Err(silence) if silence.code == Code::TIMEOUT && is_lenient => silence,
                 filled => return filled,
             };
             let mut held = core.position().vclock;
@@ -223,8 +264,10 @@ impl Subscription<'_> {
     fn take(&self, row: RowRef, inflow: &mut Inflow) -> Result<(), Failure> {
         match (row.header.kind, row.header.lsn) {
             (Kind::OK, Lsn(0)) => Ok(self.note_heartbeat(&row.into())?),
-            // Tarantool 3 announces its election state, in which this node takes no part.
-            (Kind::RAFT, Lsn(0)) => Ok(()),
+            (Kind::RAFT, Lsn(0)) => {
+                self.announcement.set(Some(Announcement::decode_from(self.master, row.body)?));
+                Ok(())
+            }
             _ => inflow.push(row).map_err(Failure::Row),
         }
     }
@@ -321,6 +364,9 @@ impl Subscription<'_> {
             Position {
                 timestamp,
                 vclock_sync: self.heartbeat_number.get(),
+                // After the vclock: rows that were taken after a vote must not be acknowledged in the old term.
+                term: core.bulletin.borrow().term,
+                queue_term: self.is_lycosa.then(|| core.bulletin.borrow().queue_term),
                 ..Position::at(vclock)
             }
             .encode(SyncId(0), &mut outbox.buffer);
@@ -362,7 +408,11 @@ impl Subscription<'_> {
         if phase > self.attempt.upstream.borrow().phase {
             self.attempt.upstream.send_modify(|upstream| upstream.phase = phase);
             let state = if phase == Phase::Follow { LinkState::Follow } else { LinkState::Sync };
-            self.attempt.core.manager.do_send(LinkChanged { link: self.attempt.link, state });
+            self.attempt.core.manager.do_send(LinkChanged {
+                link: self.attempt.link,
+                state,
+                is_outdated: false,
+            });
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::proto::replication::{Attach, Join, Lineage, Position};
 use crate::proto::{Code, Error, Kind, Lsn, Result, RowRef, Vclock};
 use crate::replication::inflow::Inflow;
 use crate::replication::links::Quorum;
-use crate::storage::{Database, Dialect, Loader, OnConflict, Selection, Visibility};
+use crate::storage::{Database, Dialect, Loader, Selection, Visibility};
 
 /// A join has no heartbeats, and a master may pause between its stages.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -79,6 +79,7 @@ pub async fn load(
     let mut database = loader.finish(request.instance(), start).map_err(JoinFailure::Data)?;
     let lineage = lineage.unwrap_or_default();
     database.set_stamps(&lineage.stamps);
+    database.forget_vote();
     Ok((remote, Joined { database, quorum: Quorum::AnyPeer, lineage }, end))
 }
 
@@ -101,8 +102,9 @@ async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFai
     let mut inflow = Inflow::default();
     stage(inbox, |row| {
         inflow.push(row)?;
-        database.replicate(&inflow.take(), dialect, OnConflict::default())?;
+        database.replicate(&inflow.take(), dialect.into())?;
         database.settle();
+        database.enact();
         Ok(())
     })
     .await?;
@@ -110,6 +112,9 @@ async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFai
     if !reached.covers(&registered) {
         return Err(Error::gap(reached, &registered).into());
     }
+    // The first snapshot cannot hold them.
+    database.drop_unconfirmed();
+    let reached = database.vclock(Visibility::Latest);
     let unregistered =
         || Code::PROTOCOL.error("the master ended the join without registering this node");
     let own = database.own_id(Visibility::Latest).ok_or_else(unregistered)?;

@@ -116,6 +116,7 @@ impl Applier {
         upstream
             .send_modify(|upstream| (upstream.offered, upstream.phase) = (None, Phase::Connecting));
         self.failed_at = Some(Instant::now());
+        let is_outdated = matches!(failure, Failure::Promotion(_));
         let (state, pause) = (LinkState::from(failure), core.config().replication_timeout);
         lessons.learn(&state, reached);
         match state {
@@ -125,7 +126,7 @@ impl Applier {
             }
             _ => self.running.after(ctx, pause, Self::connect),
         }
-        core.manager.do_send(LinkChanged { link: *link, state });
+        core.manager.do_send(LinkChanged { link: *link, state, is_outdated });
     }
 }
 

@@ -22,8 +22,22 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Order {
     pub source: Address,
     pub is_anonymous: bool,
-    /// By the operator, who gives up the rows that the source lacks.
-    pub is_forced: bool,
+    pub ground: Ground,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ground {
+    Behind,
+    Operator,
+    /// The source has the PROMOTE of a later term.
+    Outdated,
+}
+
+impl Ground {
+    /// The rows that the source lacks are given up.
+    pub fn drops_rows(self) -> bool {
+        self != Self::Behind
+    }
 }
 
 /// After an error the node goes on with its old data, or is stopping.
@@ -39,7 +53,8 @@ pub async fn rejoin(core: &Core, order: &Order) -> Result<Divergences> {
         let (mut database, inherited) = (Box::new(database), Divergences::inherited(lineage.holes));
         ask(|reply| core.manager.do_send(DismissRelays(reply))).await?;
         ask(|reply| core.checkpointer.do_send(PauseCheckpoints(reply))).await?;
-        let exchanged = exchange(core, &mut database, inherited.clone(), order.is_forced).await;
+        let exchanged =
+            exchange(core, &mut database, inherited.clone(), order.ground.drops_rows()).await;
         let current = match &exchanged {
             Ok(_) => database.membership(Visibility::Committed).clone(),
             Err(_) => core.events.borrow().membership.clone(),
@@ -52,7 +67,7 @@ pub async fn rejoin(core: &Core, order: &Order) -> Result<Divergences> {
     };
     let (replacement, outcome) = match outcome.await {
         Ok((database, old)) => {
-            (Some(Replacement { database, is_forced: order.is_forced }), Ok(old))
+            (Some(Replacement { database, is_forced: order.ground.drops_rows() }), Ok(old))
         }
         Err(failure) => (None, Err(failure)),
     };
@@ -61,7 +76,8 @@ pub async fn rejoin(core: &Core, order: &Order) -> Result<Divergences> {
     outcome.map(|(_, inherited)| inherited)
 }
 
-async fn fetch(core: &Core, Order { source, is_anonymous, is_forced }: &Order) -> Result<Joined> {
+async fn fetch(core: &Core, Order { source, is_anonymous, ground }: &Order) -> Result<Joined> {
+    let is_forced = ground.drops_rows();
     ask(|reply| core.store.do_send(Freeze(reply))).await?;
     let held = core.position();
     if !is_forced {
@@ -74,6 +90,11 @@ async fn fetch(core: &Core, Order { source, is_anonymous, is_forced }: &Order) -
         && ours != theirs
     {
         return Err(Error::other_replicaset(ours, theirs));
+    }
+    if *ground == Ground::Outdated
+        && database.ledger().tenure().term <= core.bulletin.borrow().queue_term
+    {
+        return Err(Code::LOADING.error("its data is of no later term than this node's"));
     }
     if !is_forced {
         held.stamps.check_all(&lineage.stamps)?;

@@ -29,7 +29,7 @@ pub enum BootError {
     File(#[from] FileError),
 
     #[error(
-        "a read_only node cannot found a replica set; start it writable once, or give it a member to join in 'replication'"
+        "a read_only node cannot found a replica set, nor can a voter; start it writable once, or give it a member to join in 'replication'"
     )]
     ReadOnlyFounder,
 
@@ -72,7 +72,7 @@ fn describe(Mark { spaces }: &Mark) -> String {
 
 struct Loaded {
     database: Database,
-    /// What its links must meet before it writes.
+    /// What its links must meet before it writes. `None` for a founder.
     quorum: Option<Quorum>,
     loss: Option<Loss>,
     divergences: Divergences,
@@ -124,6 +124,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         }
     }
     let config = core.config();
+    let is_founder = quorum.is_none();
     let quorum = quorum
         .filter(|_| !config.replication.is_empty() && config.replication_connect_quorum != Some(0));
     if quorum.is_some() {
@@ -143,6 +144,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         database,
         is_orphan: quorum.is_some(),
         is_anonymous,
+        is_founder,
         loss,
         default_memory,
     });

@@ -6,10 +6,11 @@ use serde::Serialize;
 
 use super::downstream::Follower;
 use super::{Phase, ReplicasetManager, Retained};
-use crate::actors::store::StoreStatus;
+use crate::actors::store::{self, StoreStatus};
 use crate::proto::{
-    Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Vclock, Version,
+    Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock, Version,
 };
+use crate::replication::consensus::Mandate;
 use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{Link, LinkState};
 use crate::storage::files::conflicts;
@@ -41,6 +42,8 @@ pub struct Info {
     /// The links that `replication` cannot show, as their peer's id is unknown. Not in Tarantool.
     replication_unidentified: Vec<Upstream>,
     replication_anon: Anonymous,
+    election: Option<Election>,
+    synchro: Option<Synchro>,
     /// This and the rest are not in Tarantool, or not in this shape.
     gc: Retained,
     conflicts: Conflicts,
@@ -110,6 +113,44 @@ impl From<&Error> for Trouble {
     fn from(error: &Error) -> Self {
         let position = Fork::named_by(error);
         Self { message: error.to_string(), position, remedy: position.map(|_| Fork::REMEDY) }
+    }
+}
+
+/// An id of 0 stands for nobody, here and in the next.
+#[derive(Serialize)]
+struct Election {
+    state: &'static str,
+    term: Term,
+    vote: ReplicaId,
+    leader: ReplicaId,
+    leader_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leader_idle: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct Synchro {
+    quorum: usize,
+    queue: Queue,
+}
+
+#[derive(Serialize)]
+struct Queue {
+    owner: ReplicaId,
+    term: Term,
+    len: usize,
+    size: usize,
+    busy: bool,
+}
+
+impl From<&store::Synchro> for Synchro {
+    fn from(
+        &store::Synchro { quorum, owner, term, len, size, is_busy, .. }: &store::Synchro,
+    ) -> Self {
+        Self {
+            quorum,
+            queue: Queue { owner: owner.unwrap_or_default(), term, len, size, busy: is_busy },
+        }
     }
 }
 
@@ -187,6 +228,8 @@ impl ReplicasetManager {
             replication,
             replication_unidentified,
             replication_anon: Anonymous { count: anonymous.len(), replicas: anonymous },
+            election: store.as_ref().map(|store| self.election(store.synchro.mandate)),
+            synchro: store.as_ref().map(|store| Synchro::from(&store.synchro)),
             gc: self.retained.clone(),
             conflicts: Conflicts {
                 count: store.as_ref().map_or(0, |store| store.conflicts),
@@ -202,6 +245,20 @@ impl ReplicasetManager {
                 limit: store.map_or(0, |store| store.memory_limit),
                 slabs: slab_memory(),
             },
+        }
+    }
+
+    fn election(&self, Mandate { vote, office, leader }: Mandate) -> Election {
+        let member = leader.and_then(|id| self.membership.members.get(&id));
+        let link = self.links.iter().find(|link| leader.is_some() && link.peer_id == leader);
+        let own = (leader.is_some() && leader == self.own_id()).then_some(0.0);
+        Election {
+            state: office.name(),
+            term: vote.term,
+            vote: vote.candidate.unwrap_or_default(),
+            leader: leader.unwrap_or_default(),
+            leader_name: member.and_then(|member| member.name.clone()),
+            leader_idle: own.or(link.map(|link| self.upstream(link).idle)),
         }
     }
 

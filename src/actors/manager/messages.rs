@@ -159,6 +159,8 @@ pub struct LinkSubscribed {
 pub struct LinkChanged {
     pub link: LinkId,
     pub state: LinkState,
+    /// It failed at the PROMOTE of a later term, which this node's rows do not fit.
+    pub is_outdated: bool,
 }
 
 /// A connection on which an authorised user has asked to replicate.

@@ -7,10 +7,10 @@ use tokio::sync::oneshot;
 use tracing::{error, warn};
 
 use super::{AwaitRelays, DismissRelays, ReplicasetManager};
-use crate::actors::applier::rejoin::{Order, rejoin};
+use crate::actors::applier::rejoin::{Ground, Order, rejoin};
 use crate::actors::session::Responder;
 use crate::actors::{Vital, stopping};
-use crate::config::Address;
+use crate::config::{Address, ElectionMode};
 use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
 use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{Link, LinkId, LinkState, Quorum};
@@ -126,22 +126,31 @@ impl ReplicasetManager {
             error!("{BARRED}");
         }
         if let Outlook::Now(source) = outlook {
-            self.begin_rejoin(source, None);
+            self.begin_rejoin(source, Ground::Behind, None);
         }
         matches!(outlook, Outlook::Soon | Outlook::Now(_))
     }
 
-    fn begin_rejoin(&mut self, source: LinkId, responder: Option<Responder>) {
+    /// A leader is elected only with every confirmed write. So what this node holds against the history
+    /// of a later term was never confirmed, and can be set aside. Without elections nothing says that.
+    pub(super) fn yield_if_outdated(&mut self, link: LinkId, has_refused_promotion: bool) {
+        let own = self.core.bulletin.borrow().queue_term;
+        let ballot = self.leaders.get(&link).and_then(|leader| leader.ballot.as_ref());
+        let is_outdated =
+            has_refused_promotion || ballot.is_some_and(|ballot| ballot.queue_term > own);
+        if is_outdated && self.has_links() && self.core.config().election_mode != ElectionMode::Off
+        {
+            self.begin_rejoin(link, Ground::Outdated, None);
+        }
+    }
+
+    fn begin_rejoin(&mut self, source: LinkId, ground: Ground, responder: Option<Responder>) {
         let Some(source) = self.links.get(source).map(|link| link.address.clone()) else { return };
-        let order = Order {
-            source,
-            is_anonymous: self.enrolment != Enrolment::Member,
-            is_forced: responder.is_some(),
-        };
-        let reason = if order.is_forced {
-            "as the operator asks"
-        } else {
-            "since no peer's WAL can make this node whole"
+        let order = Order { source, is_anonymous: self.enrolment != Enrolment::Member, ground };
+        let reason = match ground {
+            Ground::Behind => "since no peer's WAL can make this node whole",
+            Ground::Operator => "as the operator asks",
+            Ground::Outdated => "since a later leader was elected without rows that this node has",
         };
         warn!("joining {} again, {reason}; the old files will be set aside", order.source);
         let (core, (_abandon, abandoned)) = (self.core.clone(), oneshot::channel());
@@ -186,7 +195,7 @@ impl Handler<StartRejoin> for ReplicasetManager {
         let refusal = match link {
             _ if !self.is_running() => stopping(),
             _ if self.healing.is_under_way() => busy(),
-            Some(link) => return self.begin_rejoin(link, Some(responder)),
+            Some(link) => return self.begin_rejoin(link, Ground::Operator, Some(responder)),
             None if source.is_some() => Code::ILLEGAL_PARAMS
                 .error("No peer in 'replication' has that address, UUID or name"),
             None => Code::ILLEGAL_PARAMS.error(
@@ -221,7 +230,7 @@ impl Handler<RejoinEnded> for ReplicasetManager {
                 self.unchecked.clear();
                 self.followers.values_mut().for_each(|follower| follower.error = None);
                 self.awaited_quorum =
-                    self.awaited_quorum.or(order.is_forced.then_some(Quorum::AnyPeer));
+                    self.awaited_quorum.or(order.ground.drops_rows().then_some(Quorum::AnyPeer));
             }
             Err(failure) => error!(
                 "cannot join {} again: {failure}; this node keeps its old data",

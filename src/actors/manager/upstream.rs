@@ -15,6 +15,7 @@ use super::{
 use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
 use crate::actors::store::{CaughtUp, Disowned, PeerHolds, Testimony};
+use crate::config::ElectionMode;
 use crate::proto::replication::{Attach, Ballot};
 use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Vclock};
 use crate::replication::links::{Effect, Link, LinkState, Peer, Quorum};
@@ -168,8 +169,13 @@ impl ReplicasetManager {
             std::mem::replace(old, new) != *old
         });
         let configured = self.core.config().replication_connect_quorum;
+        // With elections, a member that stays down must not keep the others from having a leader.
+        let (config, members) = (self.core.config(), self.membership.members.len());
+        let voters = (configured.is_none() && config.election_mode != ElectionMode::Off)
+            .then(|| config.replication_synchro_quorum.of(members).max(members / 2 + 1));
         let is_met = |quorum: &mut Quorum| {
             self.links.has_quorum(*quorum, configured)
+                || voters.is_some_and(|voters| self.links.has_caught_up_with_some(voters - 1))
                 || *quorum == Quorum::Members
                     && self.links.has_caught_up_with(&self.membership.others(self.core.instance))
         };
@@ -259,7 +265,11 @@ impl Handler<LinkSubscribed> for ReplicasetManager {
 impl Handler<LinkChanged> for ReplicasetManager {
     type Result = ();
 
-    fn handle(&mut self, LinkChanged { link, state }: LinkChanged, _: &mut Context<Self>) {
+    fn handle(
+        &mut self,
+        LinkChanged { link, state, is_outdated }: LinkChanged,
+        _: &mut Context<Self>,
+    ) {
         // A failure that repeats with every retry is logged once.
         self.links
             .get(link)
@@ -268,8 +278,12 @@ impl Handler<LinkChanged> for ReplicasetManager {
             .for_each(|link| log_change(link, &state));
         self.note_outcome(link, &state);
         let mut effects = Vec::new();
+        let has_diverged = matches!(state, LinkState::Diverged(_));
         self.links.changed(link, state, &mut effects);
         self.perform(effects);
+        if has_diverged {
+            self.yield_if_outdated(link, is_outdated);
+        }
     }
 }
 

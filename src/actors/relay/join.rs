@@ -28,7 +28,10 @@ impl Duty<'_> {
         let end = self.enrol(join).await?;
         Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);
         let outflow = Outflow::after(&start, join.is_lycosa, self.sync);
-        let stream = self.stream(outflow, |directory, _| Cursor::at(directory, &held))?;
+        let stream = self.stream(outflow, |directory, from| match from.covers(&held.vclock) {
+            true => Cursor::at(directory, &held),
+            false => Cursor::open(directory, from, &end),
+        })?;
         self.send_rows(stream, &end, outbox).await?;
         info!(peer = %join.instance, vclock = %end.vclock.replicated(), "a replica has joined");
         self.core.manager.do_send(PeerJoined(join.instance));
@@ -94,6 +97,16 @@ impl Duty<'_> {
             .then(|| Lineage { stamps: view.stamps.clone(), holes: self.holes.clone() });
         Position { lineage, ..Position::at(view.vclock.clone()) }
             .encode(self.sync, &mut outbox.buffer);
+        let politics = view.politics.rows();
+        if !politics.is_empty() && join.version.has_elections() {
+            let marker = |kind| (Header::of(kind), Vec::new());
+            let rows = [marker(Kind::JOIN_META)].into_iter().chain(politics);
+            for (header, body) in rows.chain([marker(Kind::JOIN_SNAPSHOT)]) {
+                frame::put(&mut outbox.buffer, &Header { sync: self.sync, ..header }, |out| {
+                    out.extend(body)
+                });
+            }
+        }
         let header = Header { sync: self.sync, ..Header::of(Kind::INSERT) };
         for tuple in view.tuples().filter(|tuple| !tuple.is_local) {
             frame::put(&mut outbox.buffer, &header, |out| {

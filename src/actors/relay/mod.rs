@@ -14,6 +14,7 @@ use tokio::sync::{Notify, watch};
 
 use super::manager::{Handover, RelayEnded};
 use super::session::Attached;
+use super::store::Acked;
 use super::{Core, Shipped, Vital};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
@@ -75,6 +76,7 @@ impl Relay {
 
     fn end(&mut self, outcome: Result<Option<Box<Handover>>>, ctx: &mut Context<Self>) {
         self.vital.release();
+        self.core.store.do_send(Acked { peer: self.peer, ack: None });
         self.core.manager.do_send(RelayEnded { peer: self.peer, outcome });
         ctx.terminate();
     }

@@ -299,7 +299,12 @@ impl Session {
             mem::take(&mut self.returned)
         };
         self.in_progress += requests.len();
-        self.core.store.do_send(Execute { session: ctx.address(), caller, requests });
+        self.core.store.do_send(Execute {
+            session: ctx.address(),
+            caller,
+            requests,
+            linearized: None,
+        });
     }
 
     fn queue(&mut self, replies: Vec<u8>, count: usize) {

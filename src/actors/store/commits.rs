@@ -1,47 +1,88 @@
-//! The batches that wait for the WAL, and who waits for each.
+//! The batches that wait for the WAL and then for a quorum, and who waits for each.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::Feed;
+use super::held::Held;
 use super::host::Finished;
-use super::requests::Held;
 use crate::actors::wal_writer::BatchId;
-use crate::proto::{Error, Result, Timestamp};
+use crate::proto::{Error, Result, Timestamp, Vote};
 use crate::replication::links::Failure;
+use crate::storage::ledger::Ticket;
 use crate::storage::{Database, Mark, ReadView, Visibility};
 
 pub enum Waiter {
     Session(Held),
     Host(Finished),
-    Applier { feed: Feed, timestamp: Option<Timestamp>, _credit: OwnedSemaphorePermit },
-    View { view: ReadView, reply: oneshot::Sender<Result<ReadView>> },
+    /// Without a credit while the rest of its batch is parked.
+    Applier {
+        feed: Feed,
+        timestamp: Option<Timestamp>,
+        _credit: Option<OwnedSemaphorePermit>,
+    },
+    View {
+        view: Box<ReadView>,
+        reply: oneshot::Sender<Result<ReadView>>,
+    },
     Fork(oneshot::Sender<Result<Box<Database>>>),
+    /// For the log alone.
     Done(oneshot::Sender<Result<()>>),
+    /// For the queue too.
+    Confirmed(oneshot::Sender<Result<()>>),
+    Vote(Vote),
+    Nobody,
+}
+
+/// Why the waiters behind some point of the queue get no good answer.
+pub struct Loss {
+    /// Whoever has seen no more than this is not concerned.
+    pub safe: Ticket,
+    /// For the first who is.
+    pub first: Option<Error>,
+    pub others: Error,
+}
+
+impl Loss {
+    pub fn total(error: Error) -> Self {
+        Self { safe: Ticket::default(), first: None, others: error }
+    }
+
+    pub fn next_error(&mut self) -> Error {
+        self.first.take().unwrap_or_else(|| self.others.clone())
+    }
 }
 
 impl Waiter {
+    /// It shows somebody data that it has seen pending.
+    fn needs_verdict(&self) -> bool {
+        matches!(self, Self::Session(_) | Self::Host(_) | Self::View { .. } | Self::Confirmed(_))
+    }
+
     pub fn succeed(self, database: &Database) {
         match self {
             Self::Host(finished) => finished.release(database),
             Self::Session(held) => held.release(),
             Self::Applier { feed, timestamp, .. } => feed.written(timestamp),
-            Self::View { view, reply } => _ = reply.send(Ok(view)),
+            Self::View { view, reply } => _ = reply.send(Ok(*view)),
             Self::Fork(reply) => _ = reply.send(Ok(database.fork(Visibility::Committed).into())),
-            Self::Done(reply) => _ = reply.send(Ok(())),
+            Self::Done(reply) | Self::Confirmed(reply) => _ = reply.send(Ok(())),
+            Self::Vote(_) | Self::Nobody => {}
         }
     }
 
-    /// `database` has been rolled back.
-    pub fn fail(self, error: &Error, database: &mut Database) {
+    /// `is_written`: its rows are in the log, so what it did before `loss` stands.
+    pub fn fail(self, loss: &mut Loss, is_written: bool, database: &mut Database) {
         match self {
-            Self::Session(held) => held.fail(error, database),
-            Self::Host(finished) => finished.fail(error),
-            Self::Applier { feed, .. } => feed.fail(Failure::Row(error.clone())),
-            Self::View { reply, .. } => _ = reply.send(Err(error.clone())),
-            Self::Fork(reply) => _ = reply.send(Err(error.clone())),
-            Self::Done(reply) => _ = reply.send(Err(error.clone())),
+            Self::Session(held) => held.fail(loss, is_written, database),
+            Self::Host(finished) => finished.fail(&loss.next_error()),
+            Self::Applier { feed, .. } => feed.fail(Failure::Row(loss.others.clone())),
+            Self::View { reply, .. } => _ = reply.send(Err(loss.others.clone())),
+            Self::Fork(reply) => _ = reply.send(Err(loss.others.clone())),
+            Self::Done(reply) | Self::Confirmed(reply) => _ = reply.send(Err(loss.others.clone())),
+            Self::Vote(_) | Self::Nobody => {}
         }
     }
 }
@@ -54,12 +95,23 @@ struct Commit {
     waiter: Waiter,
 }
 
+/// A batch that is written, and waits for a verdict.
+struct Unconfirmed {
+    batch: BatchId,
+    ticket: Ticket,
+    size: usize,
+    since: Instant,
+    waiter: Waiter,
+}
+
 #[derive(Default)]
 pub struct Commits {
-    /// Oldest first.
+    /// Oldest first, like the next.
     queue: VecDeque<Commit>,
+    unconfirmed: VecDeque<Unconfirmed>,
     last: BatchId,
     size: usize,
+    unconfirmed_size: usize,
 }
 
 impl Commits {
@@ -75,22 +127,64 @@ impl Commits {
         self.last
     }
 
-    pub fn pop_written(&mut self, up_to: BatchId) -> Option<(Mark, Waiter)> {
-        self.queue.front().filter(|commit| commit.batch <= up_to)?;
-        let Commit { mark, size, waiter, .. } = self.queue.pop_front()?;
+    /// Its waiter stays here if it waits for more.
+    pub fn pop_written(&mut self, up_to: BatchId) -> Option<(Mark, Option<Waiter>)> {
+        let Commit { batch, mark, size, waiter } =
+            self.queue.pop_front_if(|commit| commit.batch <= up_to)?;
         self.size -= size;
-        Some((mark, waiter))
+        let ticket = mark.ledger.end;
+        if !waiter.needs_verdict() || ticket == mark.ledger.decided && self.unconfirmed.is_empty() {
+            return Some((mark, Some(waiter)));
+        }
+        self.unconfirmed_size += size;
+        self.unconfirmed.push_back(Unconfirmed {
+            batch,
+            ticket,
+            size,
+            since: Instant::now(),
+            waiter,
+        });
+        Some((mark, None))
     }
 
-    pub fn take_all(&mut self) -> impl Iterator<Item = Waiter> {
+    fn pop_unconfirmed(&mut self, is_due: impl FnOnce(&mut Unconfirmed) -> bool) -> Option<Waiter> {
+        let Unconfirmed { size, waiter, .. } = self.unconfirmed.pop_front_if(is_due)?;
+        self.unconfirmed_size -= size;
+        Some(waiter)
+    }
+
+    pub fn pop_confirmed(&mut self, decided: Ticket) -> Option<Waiter> {
+        self.pop_unconfirmed(|oldest| oldest.ticket <= decided)
+    }
+
+    /// `is_late` is given the time at which the oldest was written.
+    pub fn pop_late(&mut self, is_late: impl FnOnce(Instant) -> bool) -> Option<Waiter> {
+        self.pop_unconfirmed(|oldest| is_late(oldest.since))
+    }
+
+    /// Those that have seen more than `kept`, oldest first.
+    pub fn take_undone(&mut self, kept: Ticket) -> Vec<Waiter> {
+        let first = self.unconfirmed.partition_point(|waiting| waiting.ticket <= kept);
+        let undone = self.unconfirmed.drain(first..);
+        undone
+            .inspect(|undone| self.unconfirmed_size -= undone.size)
+            .map(|undone| undone.waiter)
+            .collect()
+    }
+
+    pub fn take_unwritten(&mut self) -> impl Iterator<Item = Waiter> {
         self.size = 0;
         self.queue.drain(..).map(|commit| commit.waiter)
     }
 
     pub fn is_pending(&self, batch: BatchId) -> bool {
-        self.queue.front().is_some_and(|oldest| oldest.batch <= batch)
+        let unconfirmed = self.unconfirmed.front().map(|oldest| oldest.batch);
+        unconfirmed
+            .or(self.queue.front().map(|oldest| oldest.batch))
+            .is_some_and(|oldest| oldest <= batch)
     }
 
+    /// Nothing is on its way to the WAL.
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }
@@ -98,5 +192,10 @@ impl Commits {
     /// The bytes of rows that are on their way to the WAL.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// The bytes of this node's rows whose writers wait for a verdict.
+    pub fn unconfirmed_size(&self) -> usize {
+        self.unconfirmed_size
     }
 }

@@ -1,9 +1,12 @@
 //! The values that clients can watch.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::proto::InstanceUuid;
 use crate::proto::msgpack::{EXT_UUID, Encode, NIL, encoded};
+use crate::replication::consensus::Mandate;
 use crate::storage::schema::Membership;
 
 /// What sessions need to know of the node without asking. The Store publishes it when it changes.
@@ -12,6 +15,8 @@ pub struct Events {
     pub state: State,
     /// Why it is read-only, in words.
     pub reason: Option<String>,
+    /// Where that reason says to write instead.
+    pub leader_address: Option<Arc<str>>,
     pub membership: Membership,
     /// Then a connection need not log in to send large requests.
     pub is_open_to_guest: bool,
@@ -25,6 +30,7 @@ pub struct State {
     pub read_only: Option<&'static str>,
     pub is_configured_read_only: bool,
     pub schema_version: u64,
+    pub mandate: Mandate,
 }
 
 impl Events {
@@ -34,8 +40,15 @@ impl Events {
             read_only: Some("loading"),
             is_configured_read_only,
             schema_version: 0,
+            mandate: Mandate::default(),
         };
-        Self { state, reason: None, membership: Membership::default(), is_open_to_guest: false }
+        Self {
+            state,
+            reason: None,
+            leader_address: None,
+            membership: Membership::default(),
+            is_open_to_guest: false,
+        }
     }
 
     /// In the shapes that Tarantool gives them.
@@ -57,13 +70,13 @@ impl Events {
             "box.election" => encoded(|out| {
                 out.map(4)
                     .str("term")
-                    .uint(1u8)
+                    .uint(state.mandate.vote.term.0)
                     .str("role")
-                    .str("follower")
+                    .str(state.mandate.office.name())
                     .str("is_ro")
                     .bool(state.read_only.is_some())
                     .str("leader")
-                    .uint(0u8)
+                    .uint(state.mandate.leader.map_or(0, |id| id.get()))
             }),
             "box.id" => encoded(|out| {
                 let replicaset = membership.replicaset.map(|uuid| uuid.0).unwrap_or_default();

@@ -1,12 +1,15 @@
 //! What the Store is sent.
 
+use std::sync::Arc;
+
 use actix::{Addr, Message};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 
+use super::consensus::Synchro;
 use crate::actors::session::{Caller, Session};
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Join;
-use crate::proto::{Batch, Command, Result, Rows, Timestamp, Vclock};
+use crate::proto::{Batch, Command, Kind, Result, Rows, Timestamp, Vclock};
 use crate::replication::gate::ReadOnly;
 use crate::replication::links::Failure;
 use crate::storage::files::recovery::Loss;
@@ -19,6 +22,8 @@ pub struct Open {
     pub database: Database,
     pub is_orphan: bool,
     pub is_anonymous: bool,
+    /// It has just founded its replica set.
+    pub is_founder: bool,
     pub loss: Option<Loss>,
     pub default_memory: usize,
 }
@@ -31,6 +36,8 @@ pub struct Execute {
     pub session: Addr<Session>,
     pub caller: Caller,
     pub requests: Batch,
+    /// How the wait ended that a linearizable BEGIN among them needs, once it has.
+    pub linearized: Option<Result<()>>,
 }
 
 impl Execute {
@@ -40,10 +47,18 @@ impl Execute {
 
     pub(super) fn has_writes(&self) -> bool {
         self.commands().any(|command| match command {
-            Command::Write(_) | Command::Truncate(_) | Command::Commit => true,
+            Command::Write(_) | Command::Truncate(_) | Command::Commit { .. } => true,
             Command::Call { function, .. } => !function.starts_with("box."),
             _ => false,
         })
+    }
+
+    pub(super) fn needs_linearizing(&self) -> bool {
+        self.linearized.is_none()
+            && self.requests.has(Kind::BEGIN)
+            && self
+                .commands()
+                .any(|command| matches!(command, Command::Begin { is_linearizable: true, .. }))
     }
 
     /// A peer's VOTE must never wait: the node may be loading because it waits for that peer.
@@ -63,6 +78,8 @@ impl Execute {
 pub struct Apply {
     pub transactions: Rows,
     pub dialect: Dialect,
+    /// The peer's position when the subscription began.
+    pub offered: Arc<Vclock>,
     pub feed: Feed,
     pub credit: OwnedSemaphorePermit,
 }
@@ -111,7 +128,8 @@ pub struct WriteFailed {
     pub cause: String,
 }
 
-/// Asks for the data as it is now. It is handed over once all of it has committed.
+/// Asks for the data as it is now. It is handed over once all of it has committed. Unless it
+/// `ends_xlog`, it leaves out what waits for a quorum, which the joining node may be needed for.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct TakeView {
@@ -154,4 +172,5 @@ pub struct StoreStatus {
     pub memory_limit: usize,
     /// Since the start.
     pub conflicts: u64,
+    pub synchro: Synchro,
 }

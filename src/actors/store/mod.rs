@@ -1,16 +1,22 @@
 //! The Store: the owner of the data, and its single writer.
 //!
 //! It runs each batch at once, sends the rows to the WalWriter, and goes on to the next. Whoever
-//! waits for a batch is answered when its rows are written. If a write fails, every pending batch
+//! waits for a batch is answered when its rows are written, and confirmed if they need it. If a write fails, every pending batch
 //! is undone, since each may build on those before it.
 
+mod alarm;
+mod arrivals;
 mod claims;
 mod commits;
 mod conflicts;
+mod consensus;
 mod events;
+mod held;
 mod host;
 mod messages;
+mod outcomes;
 mod publisher;
+mod reads;
 mod rejoin;
 mod requests;
 mod streams;
@@ -23,22 +29,27 @@ use tokio::sync::{oneshot, watch};
 use tracing::warn;
 
 use super::manager::MembershipChanged;
-use super::wal_writer::{Append, BatchId, RolledBack, Rotate};
+use super::session::Responder;
+use super::wal_writer::Rotate;
 use super::{Core, Vital, now, stopping};
 use crate::proto::replication::Join;
 use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Timestamp};
+use crate::replication::consensus::Request;
 use crate::replication::gate::{Author, Gate, ReadOnly, Witness};
-use crate::replication::links::Failure;
-use crate::storage::{Database, OnConflict, Quota, TransactionMemory, Visibility};
+use crate::storage::{Database, Quota, TransactionMemory, Visibility};
 use commits::{Commits, Waiter};
 use conflicts::Conflicts;
+use consensus::Council;
 use publisher::Publisher;
+use reads::{PendingRead, Reader};
 
 pub use claims::{AcceptDivergence, Disowned, PeerHolds, Retract, Testimony};
+pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;
 pub use host::{Outcome, Transact};
 pub use messages::*;
 pub use publisher::Outlets;
+pub use reads::Linearize;
 pub use rejoin::{Freeze, Replacement, Suspend, Thaw};
 pub use streams::Streams;
 
@@ -54,8 +65,11 @@ pub struct Store {
     parked: VecDeque<(Instant, Execute)>,
     /// The host's transactions that wait for room there. Its handle bounds them.
     parked_for_host: VecDeque<Transact>,
+    /// Peers' rows that wait while a verdict undoes something. Their credits bound them.
+    parked_rows: VecDeque<Apply>,
     is_draining: bool,
     events: watch::Sender<Events>,
+    bulletin: watch::Sender<Bulletin>,
     /// Until there is data to publish.
     outlets: Option<Outlets>,
     _vital: Vital,
@@ -71,8 +85,16 @@ struct Data {
     /// The default of `memtx_memory`.
     default_memory: usize,
     events: watch::Sender<Events>,
-    /// A rejoin counts as one, since it too takes away what an open transaction has read.
-    wal_failures: u64,
+    /// How often something has been taken away that an open transaction may have read.
+    setbacks: u64,
+    council: Council,
+    /// The outcomes of promotions that are yet to be told.
+    answers: Vec<Result<()>>,
+    reads: Vec<PendingRead>,
+    /// Lines on their way to `undone.jsonl`.
+    undone: Vec<u8>,
+    /// The node is stopping.
+    is_closed: bool,
     transaction_memory: TransactionMemory,
     conflicts: Conflicts,
     /// The other members when this data was loaded, who may hold rows of an earlier run.
@@ -101,14 +123,20 @@ impl WriteRules {
 }
 
 impl Store {
-    pub fn new(core: Core, events: watch::Sender<Events>, outlets: Option<Outlets>) -> Self {
+    pub fn new(
+        core: Core,
+        (events, bulletin): (watch::Sender<Events>, watch::Sender<Bulletin>),
+        outlets: Option<Outlets>,
+    ) -> Self {
         Self {
             _vital: Vital::new("Store", &core),
             core,
             data: None,
             parked: VecDeque::new(),
             parked_for_host: VecDeque::new(),
+            parked_rows: VecDeque::new(),
             is_draining: false,
+            bulletin,
             events,
             outlets,
         }
@@ -123,6 +151,10 @@ impl Store {
     }
 
     fn serve(&mut self, batch: Execute) {
+        if let Some(data) = self.open_data().filter(|_| batch.needs_linearizing()) {
+            data.linearize(Reader::Batch(batch));
+            return data.announce();
+        }
         let data = self.data.as_mut().filter(|_| !self.is_draining);
         let refusal = match self.is_draining {
             true => stopping,
@@ -138,6 +170,7 @@ impl Store {
     }
 
     fn resume(&mut self) {
+        self.apply_parked();
         // One of the host's goes first, or busy clients could keep it out for good.
         self.serve_host_once();
         self.serve_parked(|store, _, batch| !store.must_wait(batch));
@@ -155,10 +188,13 @@ impl Data {
     /// The id under which this node may write now, or why it may not.
     fn origin(&self) -> Result<ReplicaId, ReadOnly> {
         let (config, author) = (self.core.config.borrow(), self.author());
-        self.gate.check(
-            config.read_only,
-            Author { id: author.id.filter(|_| !config.replication_anon), ..author },
-        )
+        let author = Author { id: author.id.filter(|_| !config.replication_anon), ..author };
+        match self.gate.check(config.read_only, author) {
+            Err(reason) if reason.is_urgent() || author.id.is_none() => Err(reason),
+            // An orphan does not stand, and that is what its operator needs to know.
+            Err(reason) if self.council.mandate.leader.is_none() && self.is_orphan() => Err(reason),
+            checked => self.barred().map_or(checked, Err),
+        }
     }
 
     fn author(&self) -> Author<'_> {
@@ -169,7 +205,12 @@ impl Data {
     }
 
     fn is_congested(&self) -> bool {
-        self.is_suspended || self.commits.size() >= self.core.config.borrow().wal_queue_max_size
+        let config = self.core.config.borrow();
+        self.is_suspended
+            || self.database.ledger().is_undoing()
+            || self.commits.size() >= config.wal_queue_max_size
+            || (1..=self.commits.unconfirmed_size())
+                .contains(&config.replication_synchro_queue_max_size)
     }
 
     fn hazard(&self) -> Option<ReadOnly> {
@@ -186,7 +227,8 @@ impl Data {
 
     fn status(&self) -> StoreStatus {
         StoreStatus {
-            vclock: self.database.vclock(Visibility::Committed).clone(),
+            vclock: self.database.logged_vclock().clone(),
+            synchro: self.synchro(),
             schema_version: self.database.schema_version(Visibility::Committed),
             read_only: self.origin().err(),
             is_orphan: self.is_orphan(),
@@ -200,49 +242,20 @@ impl Data {
         self.core.config.borrow().memtx_memory.unwrap_or(self.default_memory)
     }
 
-    /// Sends the changes made since the last call to the WAL, and answers `waiter` once they and
-    /// all before them are written.
-    fn submit(&mut self, waiter: Waiter) {
-        let (rows, mark) = (self.database.take_rows(), self.database.mark());
-        let conflicts = self.conflicts.take_lines();
-        // A view always passes through the WalWriter, so as to come out after the rotation that it asked for.
-        let is_settled = rows.is_empty()
-            && conflicts.is_empty()
-            && self.commits.is_empty()
-            && !matches!(waiter, Waiter::View { .. });
-        let (vclock, stamps) = (mark.vclock.clone(), mark.stamps.clone());
-        let batch = self.commits.push(mark, rows.len(), waiter);
-        if is_settled {
-            self.commit(batch)
-        } else {
-            self.core.wal.do_send(Append { batch, rows, vclock, stamps, conflicts })
-        }
-    }
-
-    fn commit(&mut self, up_to: BatchId) {
-        let mut waiters = Vec::new();
-        while let Some((mark, waiter)) = self.commits.pop_written(up_to) {
-            self.database.commit(mark);
-            waiters.push(waiter);
-        }
-        if self.gate.is_anonymous && !self.core.config.borrow().replication_anon {
-            self.gate.is_anonymous = self.database.own_id(Visibility::Committed).is_none();
-        }
-        // Before the waiters hear: a writer expects to read its write, and a replica subscribes as
-        // soon as it learns that it is registered.
-        if let Some(publisher) = &mut self.publisher {
-            publisher.publish(&mut self.database, self.core.config.borrow().change_buffer_size);
-        }
-        self.announce();
-        waiters.into_iter().for_each(|waiter| waiter.succeed(&self.database));
-    }
-
-    /// Tells the watchers and the ReplicasetManager what has changed, if anything.
+    /// Draws the consequences of whatever has changed, and tells the watchers and the ReplicasetManager.
     fn announce(&mut self) {
+        let was_barred = self.council.bar.is_some();
+        self.deliberate();
+        if was_barred && self.council.bar.is_none() {
+            self.name_itself();
+        }
         self.log_alarm();
+        let refusal = self.origin().err();
+        let leader_address = refusal.as_ref().and_then(ReadOnly::leader_address);
         let state = events::State {
+            mandate: self.council.mandate,
             status: if self.is_orphan() { "orphan" } else { "running" },
-            read_only: self.origin().err().map(|reason| reason.name()),
+            read_only: refusal.as_ref().map(ReadOnly::name),
             is_configured_read_only: self.core.config.borrow().read_only,
             schema_version: self.database.schema_version(Visibility::Committed),
         };
@@ -252,16 +265,25 @@ impl Data {
             if has_new_members {
                 self.core.manager.do_send(MembershipChanged(membership.clone()));
             }
-            let has_changed = has_new_members || events.state != state;
+            let has_changed = has_new_members
+                || events.state != state
+                || events.leader_address.as_ref() != leader_address;
             if has_changed {
                 let is_open_to_guest =
                     self.database.access(Visibility::Committed).is_open_to_guest();
-                let reason = self.origin().err().map(|reason| reason.to_string());
-                *events =
-                    Events { state, reason, membership: membership.clone(), is_open_to_guest };
+                let (reason, leader_address) =
+                    (refusal.as_ref().map(ToString::to_string), leader_address.cloned());
+                *events = Events {
+                    state,
+                    reason,
+                    leader_address,
+                    membership: membership.clone(),
+                    is_open_to_guest,
+                };
             }
             has_changed
         });
+        self.answer_petitioners();
     }
 
     /// A member that has no name takes its `instance_name` as soon as it can write.
@@ -270,10 +292,12 @@ impl Data {
         else {
             return;
         };
-        if self.database.membership(Visibility::Latest).members[&own].name.is_none() {
+        if self.database.membership(Visibility::Latest).members[&own].name.is_none()
+            && !self.database.ledger().is_undoing()
+        {
             match self.database.register(&Join::by(self.core.instance, Some(name)), &Ok(own), now())
             {
-                Ok(()) => self.submit(Waiter::Done(oneshot::channel().0)),
+                Ok(()) => _ = self.append(Waiter::Nobody),
                 Err(refusal) => {
                     warn!("this node stays without a name: {refusal}; correct instance_name")
                 }
@@ -284,6 +308,10 @@ impl Data {
 
 impl Actor for Store {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.spawn(alarm::Alarm::default());
+    }
 }
 
 impl Handler<Open> for Store {
@@ -291,13 +319,14 @@ impl Handler<Open> for Store {
 
     fn handle(
         &mut self,
-        Open { mut database, is_orphan, is_anonymous, loss, default_memory }: Open,
+        Open { mut database, is_orphan, is_anonymous, is_founder, loss, default_memory }: Open,
         _: &mut Context<Self>,
     ) {
         let mut gate = Gate::default();
         (gate.is_orphan, gate.is_anonymous) = (is_orphan, is_anonymous);
         let publisher = self.outlets.take().map(|outlets| Publisher::new(outlets, &mut database));
-        let (events, wal_failures) = (self.events.clone(), 0);
+        let (events, council) =
+            (self.events.clone(), Council::new(&self.core, &database, self.bulletin.clone()));
         let (core, commits) = (self.core.clone(), Commits::default());
         let data = self.data.insert(Data {
             elders: database.membership(Visibility::Committed).others(core.instance),
@@ -308,7 +337,12 @@ impl Handler<Open> for Store {
             publisher,
             default_memory,
             events,
-            wal_failures,
+            setbacks: 0,
+            council,
+            answers: Vec::new(),
+            reads: Vec::new(),
+            undone: Vec::new(),
+            is_closed: false,
             transaction_memory: TransactionMemory::default(),
             conflicts: Conflicts::default(),
             is_suspended: false,
@@ -317,8 +351,12 @@ impl Handler<Open> for Store {
         if let Some(loss) = loss {
             data.witness(&loss.reached, Witness::Marker(loss.marker));
         }
-        data.name_itself();
+        if is_founder && data.core.config().election_mode.may_lead() {
+            // Only a leader can register the others.
+            data.petition(Request::Promote, Responder::Host(oneshot::channel().0));
+        }
         data.announce();
+        data.name_itself();
         self.resume();
     }
 }
@@ -341,29 +379,6 @@ impl Handler<Execute> for Store {
     }
 }
 
-impl Handler<Apply> for Store {
-    type Result = ();
-
-    fn handle(
-        &mut self,
-        Apply { transactions, dialect, feed, credit }: Apply,
-        _: &mut Context<Self>,
-    ) {
-        let Some(data) = self.open_data().filter(|_| !feed.has_failed()) else { return };
-        if data.gate.is_rejoining {
-            return feed.fail(Failure::Link(Code::LOADING.error("this node is joining again")));
-        }
-        let skips = data.core.config.borrow().replication_skip_conflict;
-        let on_conflict = OnConflict { skips, resolver: data.core.hooks.resolver.as_ref() };
-        if let Err(error) = data.database.replicate(&transactions, dialect, on_conflict) {
-            feed.fail(Failure::Row(error));
-        }
-        data.conflicts.note(data.database.take_conflicts());
-        let timestamp = transactions.last_header().and_then(|header| header.timestamp);
-        data.submit(Waiter::Applier { feed, timestamp, _credit: credit });
-    }
-}
-
 impl Handler<Written> for Store {
     type Result = ();
 
@@ -379,15 +394,7 @@ impl Handler<WriteFailed> for Store {
     type Result = ();
 
     fn handle(&mut self, WriteFailed { cause }: WriteFailed, _: &mut Context<Self>) {
-        let Some(data) = &mut self.data else { return };
-        data.database.roll_back();
-        data.wal_failures += 1;
-        data.conflicts.forget_stops();
-        self.core.wal.do_send(RolledBack);
-        let error = Code::WAL_IO.error(format!("Failed to write to disk: {cause}"));
-        for waiter in data.commits.take_all() {
-            waiter.fail(&error, &mut data.database);
-        }
+        self.data.iter_mut().for_each(|data| data.undo_unwritten(&cause));
         self.resume();
     }
 }
@@ -399,8 +406,11 @@ impl Handler<TakeView> for Store {
         let Some(data) = self.open_data() else { return };
         if ends_xlog {
             data.core.wal.do_send(Rotate);
+        } else if data.database.has_unconfirmed() {
+            _ = reply.send(Ok(data.database.committed_view()));
+            return;
         }
-        data.submit(Waiter::View { view: data.database.view(), reply });
+        data.submit(Waiter::View { view: data.database.view().into(), reply });
     }
 }
 
@@ -409,8 +419,16 @@ impl Handler<Register> for Store {
 
     fn handle(&mut self, Register { join, reply }: Register, _: &mut Context<Self>) {
         let Some(data) = self.open_data() else { return };
-        match data.database.register(&join, &data.origin().map_err(Into::into), now()) {
-            Ok(()) => data.submit(Waiter::Done(reply)),
+        let origin = match data.database.ledger().is_undoing() {
+            true => Err(Code::LOADING.error("The synchronous queue is changing; try again")),
+            false => data.origin().map_err(Into::into),
+        };
+        let is_member =
+            data.database.membership(Visibility::Committed).id_of(join.instance).is_some();
+        match data.database.register(&join, &origin, now()) {
+            // A member may be needed for the very quorum that it would wait for.
+            Ok(()) if is_member => data.submit(Waiter::Done(reply)),
+            Ok(()) => data.submit(Waiter::Confirmed(reply)),
             Err(error) => _ = reply.send(Err(error)),
         }
     }
@@ -432,8 +450,9 @@ impl Handler<OptionsChanged> for Store {
 
     fn handle(&mut self, _: OptionsChanged, _: &mut Context<Self>) {
         if let Some(data) = self.open_data() {
-            data.name_itself();
+            data.revise_rules();
             data.announce();
+            data.name_itself();
         }
         self.resume();
     }
@@ -446,6 +465,8 @@ impl Handler<Drain> for Store {
         self.is_draining = true;
         self.resume();
         if let Some(data) = &mut self.data {
+            data.is_closed = true;
+            data.council.dismiss_petitioners(Err(&stopping()));
             data.submit(Waiter::Done(reply));
         }
     }

@@ -59,7 +59,8 @@ impl Handler<Thaw> for Store {
             assert!(data.commits.is_empty(), "a suspended Store writes nothing");
             data.elders = database.membership(Visibility::Committed).others(data.core.instance);
             data.database = *database;
-            data.wal_failures += 1;
+            data.setbacks += 1;
+            data.council.restart(&data.database);
             data.conflicts.forget_stops();
             data.core.shipped.reset();
             data.publisher.iter_mut().for_each(|publisher| publisher.restart(&mut data.database));

@@ -2,25 +2,27 @@
 //!
 //! A reply is sent at once if it shows committed data only. Otherwise it is *held* until that data
 //! commits: the reply to a write, even a refused one, and to a read that follows a pending write of
-//! the same connection, which must see that write.
+//! the same connection, which must see that write. A read does not wait for a quorum, though, unless it
+//! is in a stream: one connection often carries many callers.
 
 use std::time::{Duration, Instant};
 
-use actix::Addr;
 use arrayvec::ArrayVec;
 
 use super::commits::Waiter;
-use super::{Data, Execute, WriteRules};
+use super::held::Held;
+use super::{Data, Execute, Petition, WriteRules};
 use crate::actors::Core;
 use crate::actors::checkpointer::Checkpoint;
 use crate::actors::manager::{Describe, Reconfigure, Resume, StartRejoin};
-use crate::actors::session::{Answered, Attached, Caller, Executed, Responder, Session};
+use crate::actors::session::{Attached, Caller, Executed, Responder};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::{
     Batch, Code, Command, Dml, Error, IndexId, Names, Request, Result, Select, SpaceId, StreamId,
-    SyncId, UserId, Write,
+    UserId, Write,
 };
+use crate::replication::consensus::Request as Motion;
 use crate::storage::schema::Privileges;
 use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer};
 use crate::typed::Procedure;
@@ -32,48 +34,6 @@ const MAX_REPLIES_PER_TURN: usize = 1 << 20;
 const TYPICAL_REPLY_SIZE: usize = 160;
 /// Open transactions may hold this fraction of `memtx_memory` between them, on top of it.
 const TRANSACTION_SHARE: usize = 4;
-
-/// Replies that wait for a commit.
-pub struct Held {
-    session: Addr<Session>,
-    replies: Vec<u8>,
-    requests: Vec<(SyncId, Option<Box<HeldRead>>)>,
-}
-
-/// A read is kept, so that a failed write costs it nothing but a second run.
-type HeldRead = (UserId, Select<'static>);
-
-impl Held {
-    pub fn release(self) {
-        let held_size = self.replies.len();
-        self.session.do_send(Answered {
-            replies: self.replies,
-            count: self.requests.len(),
-            held_size,
-        });
-    }
-
-    pub fn fail(self, error: &Error, database: &mut Database) {
-        let mut replies = Vec::new();
-        for (sync, read) in &self.requests {
-            let reply = Reply {
-                sync: *sync,
-                schema_version: database.schema_version(Visibility::Committed),
-            };
-            match read.as_deref() {
-                Some((user, select)) => reply.data(&mut replies, |out| {
-                    database.select(*user, select, Visibility::Committed, out)
-                }),
-                None => reply.error(error, &mut replies),
-            }
-        }
-        self.session.do_send(Answered {
-            replies,
-            count: self.requests.len(),
-            held_size: self.replies.len(),
-        });
-    }
-}
 
 struct Turn<'a> {
     core: &'a Core,
@@ -87,15 +47,16 @@ struct Turn<'a> {
     attach: Option<Box<Attached>>,
     /// The same for every write of a turn; found at the first.
     rules: Option<WriteRules>,
+    linearized: Option<Result<()>>,
 }
 
 pub(super) fn serve(
     core: &Core,
     data: Result<&mut Data>,
-    Execute { session, caller, requests }: Execute,
+    Execute { session, caller, requests, linearized }: Execute,
 ) {
     let buffer = || Vec::with_capacity(requests.len() * TYPICAL_REPLY_SIZE);
-    let held = Held { session, replies: buffer(), requests: Vec::with_capacity(requests.len()) };
+    let held = Held::new(session, buffer(), requests.len());
     let mut turn = Turn {
         core,
         data,
@@ -105,11 +66,12 @@ pub(super) fn serve(
         held,
         attach: None,
         rules: None,
+        linearized,
     };
     let served = turn.serve_all(&requests);
     let rest = requests.after(served);
     let Turn { data, mut caller, replies, answered, held, attach, .. } = turn;
-    let data = data.ok().filter(|_| !held.requests.is_empty());
+    let data = data.ok().filter(|_| !held.is_empty());
     if let Some(data) = &data {
         caller.last_held = data.commits.next_batch();
     }
@@ -226,8 +188,11 @@ impl Turn<'_> {
                 let user = self.resolve(&context, &mut select.space, Some(&mut select.index))?;
                 self.select(select, user, &context)?;
             }
-            Command::Begin { timeout } => self.begin(*timeout, &context)?,
-            Command::Commit => self.commit(&context)?,
+            Command::Begin { timeout, is_synchronous, is_linearizable } => {
+                self.linearized.clone().filter(|_| *is_linearizable).unwrap_or(Ok(()))?;
+                self.begin(*timeout, *is_synchronous, &context)?
+            }
+            Command::Commit { is_synchronous } => self.commit(*is_synchronous, &context)?,
             Command::Rollback => {
                 _ = self.caller.streams.end(context.stream_for("ROLLBACK")?, 0);
                 reply.ok(self.answer());
@@ -236,7 +201,10 @@ impl Turn<'_> {
             Command::Ping => reply.ok(self.answer()),
             Command::Id => reply.features(self.answer()),
             Command::Vote => {
-                let ballot = self.core.ballot();
+                let (mut ballot, events) = (self.core.ballot(), self.core.events.borrow().clone());
+                if self.caller.user != UserId::GUEST || events.is_open_to_guest {
+                    ballot.leader_address = events.leader_address.as_deref().map(str::to_owned);
+                }
                 reply.with_body(self.answer(), |out| ballot.encode_body(out));
             }
             Command::Login(login) => {
@@ -274,7 +242,7 @@ impl Turn<'_> {
         let user = self.caller.user;
         let Some(names) = context.names else { return Ok(user) };
         let data = self.data.as_deref().map_err(Error::clone)?;
-        let transaction = self.caller.streams.current(context.stream, data.wal_failures)?;
+        let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
         let database =
             transaction.and_then(|transaction| transaction.fork()).unwrap_or(&data.database);
         let Some(function) = &names.method else {
@@ -288,10 +256,15 @@ impl Turn<'_> {
     }
 
     /// A connection sees its own pending writes, and with them all others.
-    fn visibility(&self) -> Visibility {
+    fn visibility(&self, context: &Context) -> Visibility {
+        if context.stream.is_none()
+            && self.data.as_ref().is_ok_and(|data| data.database.has_unconfirmed())
+        {
+            return Visibility::Committed;
+        }
         let has_pending =
             self.data.as_ref().is_ok_and(|data| data.commits.is_pending(self.caller.last_held));
-        if has_pending || !self.held.requests.is_empty() {
+        if has_pending || !self.held.is_empty() {
             Visibility::Latest
         } else {
             Visibility::Committed
@@ -299,47 +272,53 @@ impl Turn<'_> {
     }
 
     fn write(&mut self, dml: &Dml, user: UserId, context: &Context) -> Result<()> {
-        let own = self.visibility();
+        let own = self.visibility(context);
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let WriteRules { origin, quota, now } =
             self.rules.get_or_insert_with(|| WriteRules::of(data));
         let writer = Writer { user, quota: *quota };
-        let transaction = self.caller.streams.current(context.stream, data.wal_failures)?;
+        let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
         let (visibility, sync) =
             (if transaction.is_some() { own } else { Visibility::Latest }, context.reply.sync);
         let in_transaction;
-        let (written, schema_version) = match transaction {
+        let (written, database) = match transaction {
             Some(transaction) => {
                 in_transaction =
                     transaction.write(&mut data.database, own, dml, writer, origin, *now);
                 let written = in_transaction.as_ref().map(Option::as_ref).map_err(Error::clone);
-                (written, data.database.schema_version(visibility))
+                (written, &data.database)
             }
             None => {
                 let written = data.database.write(dml, writer, origin, *now);
-                let database = &data.database;
-                (written.map(|answer| database.tuple(answer)), database.schema_version(visibility))
+                (written.map(|answer| data.database.tuple(answer)), &data.database)
             }
         };
-        let out = if visibility == Visibility::Committed {
-            self.answered += 1;
-            &mut self.replies
+        // That shows nothing of the data, and the writer had better go to the leader at once.
+        let is_misdirected = written.as_ref().is_err_and(|error| error.code == Code::READONLY);
+        let visibility = if is_misdirected && database.has_unconfirmed() {
+            Visibility::Committed
         } else {
-            self.held.requests.push((sync, None));
-            &mut self.held.replies
+            visibility
         };
-        let reply = Reply { sync, schema_version };
+        let is_held = visibility == Visibility::Latest;
+        let out = if is_held { &mut self.held.replies } else { &mut self.replies };
+        let reply = Reply { sync, schema_version: database.schema_version(visibility) };
         match written {
             Ok(tuple) => reply.value(tuple.map(|tuple| tuple.bytes()), out),
             Err(error) => reply.error(&error, out),
+        }
+        if is_held {
+            self.held.note(sync, database, None)
+        } else {
+            self.answered += 1
         }
         Ok(())
     }
 
     fn select(&mut self, select: &Select, user: UserId, context: &Context) -> Result<()> {
-        let (visibility, sync) = (self.visibility(), context.reply.sync);
+        let (visibility, sync) = (self.visibility(context), context.reply.sync);
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let transaction = self.caller.streams.current(context.stream, data.wal_failures)?;
+        let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
         let (database, can_run_again) = (&mut data.database, transaction.is_none());
         let out = if visibility == Visibility::Latest {
             &mut self.held.replies
@@ -353,16 +332,22 @@ impl Turn<'_> {
             }
         });
         match visibility {
-            Visibility::Latest => self
-                .held
-                .requests
-                .push((sync, can_run_again.then(|| Box::new((user, select.detached()))))),
+            Visibility::Latest => self.held.note(
+                sync,
+                database,
+                can_run_again.then(|| Box::new((user, select.detached()))),
+            ),
             Visibility::Committed => self.answered += 1,
         }
         Ok(())
     }
 
-    fn begin(&mut self, timeout: Option<Duration>, context: &Context) -> Result<()> {
+    fn begin(
+        &mut self,
+        timeout: Option<Duration>,
+        is_synchronous: bool,
+        context: &Context,
+    ) -> Result<()> {
         let deadline = Instant::now() + timeout.unwrap_or(self.core.config().txn_timeout);
         let (stream, data) =
             (context.stream_for("BEGIN")?, self.data.as_deref().map_err(Error::clone)?);
@@ -372,29 +357,36 @@ impl Turn<'_> {
                 "A transaction is denied for user 'guest', who may write nothing; log in first",
             ));
         }
-        let transaction = Transaction::new(
+        let mut transaction = Transaction::new(
             data.transaction_memory.clone(),
             data.memory_limit() / TRANSACTION_SHARE,
         );
-        self.caller.streams.begin(stream, transaction, deadline, data.wal_failures)?;
+        transaction.is_synchronous = is_synchronous;
+        self.caller.streams.begin(stream, transaction, deadline, data.setbacks)?;
         context.reply.ok(self.answer());
         Ok(())
     }
 
-    fn commit(&mut self, context: &Context) -> Result<()> {
+    fn commit(&mut self, is_synchronous: bool, context: &Context) -> Result<()> {
+        let is_settled = self.visibility(context) == Visibility::Committed;
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let transaction =
-            self.caller.streams.end(context.stream_for("COMMIT")?, data.wal_failures)?;
+        let transaction = self.caller.streams.end(context.stream_for("COMMIT")?, data.setbacks)?;
+        if is_settled && !transaction.as_ref().is_some_and(Transaction::has_writes) {
+            context.reply.ok(self.answer());
+            return Ok(());
+        }
         let WriteRules { origin, now, .. } = self.rules.get_or_insert_with(|| WriteRules::of(data));
-        let committed = transaction
-            .map_or(Ok(()), |transaction| transaction.commit(&mut data.database, origin, *now));
+        let committed = transaction.map_or(Ok(()), |mut transaction| {
+            transaction.is_synchronous |= is_synchronous;
+            transaction.commit(&mut data.database, origin, *now)
+        });
         let schema_version = data.database.schema_version(Visibility::Latest);
         let (reply, out) = (Reply { schema_version, ..context.reply }, &mut self.held.replies);
-        self.held.requests.push((reply.sync, None));
         match committed {
             Ok(()) => reply.ok(out),
             Err(error) => reply.error(&error, out),
         }
+        self.held.note(reply.sync, &data.database, None);
         Ok(())
     }
 
@@ -409,7 +401,7 @@ impl Turn<'_> {
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let user =
             data.database.access(Visibility::Committed).check_call(self.caller.user, name)?;
-        if self.caller.streams.current(context.stream, data.wal_failures)?.is_some() {
+        if self.caller.streams.current(context.stream, data.setbacks)?.is_some() {
             return Err(Error::unsupported(
                 "calling a procedure within a transaction: it is one itself",
             ));
@@ -421,11 +413,11 @@ impl Turn<'_> {
             schema_version: data.database.schema_version(Visibility::Latest),
             ..context.reply
         };
-        self.held.requests.push((reply.sync, None));
         match result {
             Ok(value) => reply.value(Some(&value), &mut self.held.replies),
             Err(error) => reply.error(&error.into_wire(), &mut self.held.replies),
         }
+        self.held.note(reply.sync, &data.database, None);
         Ok(())
     }
 
@@ -452,6 +444,8 @@ impl Turn<'_> {
             "box.ctl.rejoin" => {
                 self.core.manager.do_send(StartRejoin::of_call(arguments, responder)?)
             }
+            "box.ctl.promote" => self.core.store.do_send(Petition(Motion::Promote, responder)),
+            "box.ctl.demote" => self.core.store.do_send(Petition(Motion::Demote, responder)),
             "box.snapshot" => self.core.checkpointer.do_send(Checkpoint(responder)),
             _ => {
                 return Err(Error::no_such_procedure(function));

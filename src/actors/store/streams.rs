@@ -16,18 +16,18 @@ struct Stream {
     /// Or why it was aborted. Every statement is told that until the client ends it.
     transaction: Result<Transaction>,
     deadline: Instant,
-    /// How many WAL failures the Store had seen at BEGIN. A later one may undo what it has read.
-    wal_failures: u64,
+    /// How many the Store had had at BEGIN. A later one may undo what it has read.
+    setbacks: u64,
 }
 
 impl Stream {
-    fn abort_if_due(&mut self, now: Instant, wal_failures: u64) {
+    fn abort_if_due(&mut self, now: Instant, setbacks: u64) {
         if self.transaction.is_ok() && now >= self.deadline {
             self.transaction =
                 Err(Code::TRANSACTION_TIMEOUT.error("Transaction has been aborted by timeout"));
-        } else if self.transaction.is_ok() && wal_failures != self.wal_failures {
+        } else if self.transaction.is_ok() && setbacks != self.setbacks {
             self.transaction = Err(Code::WAL_IO
-                .error("Transaction has been aborted by a failed write to disk, or by a rejoin"));
+                .error("Transaction has been aborted by a failed write to disk, a missing quorum or a rejoin"));
         }
     }
 }
@@ -38,7 +38,7 @@ impl Streams {
         id: StreamId,
         transaction: Transaction,
         deadline: Instant,
-        wal_failures: u64,
+        setbacks: u64,
     ) -> Result<()> {
         if self.0.contains_key(&id) {
             return Err(Code::ACTIVE_TRANSACTION
@@ -49,7 +49,7 @@ impl Streams {
                 "This connection has {MAX_OPEN} transactions open, which is the limit"
             )));
         }
-        self.0.insert(id, Stream { transaction: Ok(transaction), deadline, wal_failures });
+        self.0.insert(id, Stream { transaction: Ok(transaction), deadline, setbacks });
         Ok(())
     }
 
@@ -57,16 +57,16 @@ impl Streams {
     pub(super) fn current(
         &mut self,
         id: Option<StreamId>,
-        wal_failures: u64,
+        setbacks: u64,
     ) -> Result<Option<&mut Transaction>> {
         let Some(stream) = id.and_then(|id| self.0.get_mut(&id)) else { return Ok(None) };
-        stream.abort_if_due(Instant::now(), wal_failures);
+        stream.abort_if_due(Instant::now(), setbacks);
         stream.transaction.as_mut().map(Some).map_err(|error: &mut Error| error.clone())
     }
 
-    pub(super) fn end(&mut self, id: StreamId, wal_failures: u64) -> Result<Option<Transaction>> {
+    pub(super) fn end(&mut self, id: StreamId, setbacks: u64) -> Result<Option<Transaction>> {
         let Some(mut stream) = self.0.remove(&id) else { return Ok(None) };
-        stream.abort_if_due(Instant::now(), wal_failures);
+        stream.abort_if_due(Instant::now(), setbacks);
         stream.transaction.map(Some)
     }
 
@@ -76,6 +76,6 @@ impl Streams {
 
     /// Frees the old data that transactions past their timeout keep alive.
     pub fn expire(&mut self, now: Instant) {
-        self.0.values_mut().for_each(|stream| stream.abort_if_due(now, stream.wal_failures));
+        self.0.values_mut().for_each(|stream| stream.abort_if_due(now, stream.setbacks));
     }
 }

@@ -230,7 +230,10 @@ impl Feed {
         let read = move |core: &Core| {
             let cursor = match cursor {
                 Some(cursor) => cursor,
-                None => Cursor::open(core.directory()?.clone(), &reader.position.vclock, &end)?,
+                None => {
+                    reader.rewind();
+                    Cursor::open(core.directory()?.clone(), &reader.position.vclock, &end)?
+                }
             };
             let outcome = read_chunk(&mut reader, cursor, &end, &goal);
             Ok((reader, outcome))

@@ -38,6 +38,8 @@ pub enum Failure {
     Link(Error),
     /// This node could not take a row.
     Row(Error),
+    /// That row was the PROMOTE of a later term.
+    Promotion(Error),
 }
 
 impl From<Error> for Failure {
@@ -49,6 +51,7 @@ impl From<Error> for Failure {
 impl From<Failure> for LinkState {
     fn from(failure: Failure) -> Self {
         match failure {
+            Failure::Promotion(error) => Self::Diverged(error),
             Failure::Link(error) | Failure::Row(error) if error.code == Code::SPLIT_BRAIN => {
                 Self::Diverged(error)
             }
@@ -57,7 +60,12 @@ impl From<Failure> for LinkState {
                 Code::REPLICASET_UUID_MISMATCH => Self::Stopped(error),
                 _ => Self::Loading(error),
             },
-            Failure::Row(error) if matches!(error.code, Code::XLOG_GAP | Code::WAL_IO) => {
+            Failure::Row(error)
+                if matches!(
+                    error.code,
+                    Code::XLOG_GAP | Code::WAL_IO | Code::UNCOMMITTED_FOREIGN_SYNC_TXNS
+                ) =>
+            {
                 Self::Loading(error)
             }
             Failure::Row(error) => Self::Stopped(error),
@@ -256,6 +264,11 @@ impl Links {
             && self.is_settled()
             && self.iter().any(|link| link.has_caught_up);
         is_one_enough || done.count() >= distinct.count().min(configured.unwrap_or(usize::MAX))
+    }
+
+    /// Every address has been tried, and it has caught up with this many peers.
+    pub fn has_caught_up_with_some(&self, count: usize) -> bool {
+        self.is_settled() && self.iter().filter(|link| link.has_caught_up).count() >= count
     }
 
     pub fn has_caught_up_with(&self, peers: &[InstanceUuid]) -> bool {

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use super::{Database, Visibility};
-use crate::proto::{Code, Dml, Error, ReplicaId, Result, SpaceId, Timestamp, Write};
+use super::{Before, Database, Visibility};
+use crate::proto::{Code, Dml, Error, ReplicaId, Result, SpaceId, Timestamp, Wait, Write};
 use crate::storage::ddl;
 use crate::storage::dml::Writer;
 use crate::storage::schema::{Privileges, system};
@@ -41,7 +41,11 @@ impl Database {
         // Only a panic between two writes leaves the indexes in order.
         assert!(!is_writing.get(), "a write panicked");
         if matches!(outcome, Ok(Ok(_))) {
-            self.bundle_from(start, origin, now);
+            self.bundle_from(
+                start,
+                Wait::Nothing,
+                Before { changes: before.changes, schema: before.schema },
+            );
         } else {
             self.pending.undo(before.changes, &mut self.catalog);
             self.journal.truncate(start);
@@ -51,10 +55,11 @@ impl Database {
     }
 
     /// Ends a transaction whose rows start at `start` in the journal.
-    pub(super) fn bundle_from(&mut self, start: usize, origin: &Result<ReplicaId>, now: Timestamp) {
-        if self.journal.len() > start {
-            self.journal.bundle_from(start);
-            self.end_own_transaction(origin, now);
+    pub(super) fn bundle_from(&mut self, start: usize, least: Wait, before: Before) {
+        if self.journal.len() > start
+            && let Some((first, last)) = self.journal.bundle_from(start, least)
+        {
+            self.enqueue((first, &last), |_| before);
         }
     }
 
@@ -119,6 +124,6 @@ impl Atomic<'_> {
         assert!(!self.is_writing.replace(true), "an earlier write panicked");
         let answer = self.database.write_within(dml, self.writer, self.origin, self.now);
         self.is_writing.set(false);
-        Ok(self.database.tuple(answer?).cloned())
+        Ok(self.database.tuple(answer?.0).cloned())
     }
 }

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use foldhash::HashMap;
 
 use super::Database;
-use crate::proto::{Dml, Error, Header, SpaceId, Statement, Write};
+use crate::proto::{Dml, Error, Header, SpaceId, Statement, Wait, Write};
 use crate::storage::index::Arrival;
 use crate::storage::schema::{Engine, system};
 use crate::storage::space::{OnExisting, Space};
@@ -69,7 +69,7 @@ impl Database {
             let is_new = *lsn > vclock.get(*origin);
             vclock.set(*origin, *lsn);
             is_new
-                && !header.needs_quorum()
+                && header.wait() == Wait::Nothing
                 && whole_tuple(statement)
                     .is_some_and(|(_, tuple, _)| space.format.check(tuple).is_ok())
         };
@@ -92,6 +92,8 @@ impl Database {
                 arrivals.push(space.arrival(tuple, on_existing, arrivals.len(), source));
             }
         }
+        let advanced = vclock.components().filter(|(id, lsn)| *lsn > self.journal.vclock.get(*id));
+        advanced.for_each(|(origin, lsn)| self.ledger.note(origin, lsn));
         self.journal.vclock = vclock;
         true
     }

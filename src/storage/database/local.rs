@@ -21,6 +21,10 @@ impl Database {
         }
         let local = old.vclock(Visibility::Committed).get(ReplicaId::LOCAL);
         self.journal.vclock.set(ReplicaId::LOCAL, local);
+        // A node that forgot its vote could vote twice.
+        if old.vote.term >= self.vote.term {
+            self.vote = old.vote;
+        }
         // Clients must load the schema again.
         self.schema.version = old.schema.version + 1;
         self.settle();

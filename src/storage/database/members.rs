@@ -30,7 +30,10 @@ impl Database {
         // Two members that hand out one free id must meet a conflict.
         let write =
             if holder.is_some() { Write::Replace { tuple } } else { Write::Insert { tuple } };
-        self.write_system(Dml { space: system::CLUSTER, write }, origin.clone()?, now)
+        let row = self.write_system(Dml { space: system::CLUSTER, write }, origin.clone()?, now)?;
+        self.ledger.note(row.origin, row.lsn);
+        self.end_transaction(row.origin, now);
+        Ok(())
     }
 
     /// Whether `user` may make this node register a new member.

@@ -1,7 +1,8 @@
 //! The data of one node, from a request to its commit or its undoing.
 //!
 //! A write changes the indexes and adds a row to the journal at once. Its owner takes the rows,
-//! notes a [`Mark`], and later either commits up to that mark or rolls back everything pending.
+//! notes a [`Mark`], and later either reports the rows before it as written or rolls back all that
+//! are not. Written changes commit, up to the first transaction that still waits for a quorum.
 
 mod atomic;
 mod backlog;
@@ -9,16 +10,18 @@ mod completion;
 mod conflict;
 mod local;
 mod members;
+mod queue;
 mod replay;
 mod transaction;
 
 use std::mem;
 use std::sync::Arc;
 
-use super::catalog::{Catalog, ReadView, Registry, Selection};
+use super::catalog::{Catalog, Politics, ReadView, Registry, Selection};
 use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source, Writer};
 use super::journal::Journal;
+use super::ledger::{Bookmark, Ledger};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::schema::{Access, Engine, Membership, Privileges, Scope, SpaceDef, system};
@@ -32,12 +35,15 @@ use crate::proto::reply::Data;
 use crate::proto::{
     Code, Dml, IndexId, InstanceUuid, Lsn, Names, Operations, ReplicaId, Result, Select,
 };
-use crate::proto::{SequenceId, SpaceId, Stamps, Timestamp, UserId, Vclock, Write};
+use crate::proto::{
+    Header, SequenceId, SpaceId, Stamps, Timestamp, UserId, Vclock, Vote, Wait, Write,
+};
 
 pub use atomic::Atomic;
 pub use backlog::Backlog;
 pub use conflict::{Conflict, OnConflict, Resolution, Resolver};
-pub use replay::Undecided;
+pub use queue::{Before, Undone};
+pub use replay::{Arrival, Progress};
 pub use transaction::{Transaction, TransactionMemory};
 
 pub struct Database {
@@ -46,9 +52,18 @@ pub struct Database {
     pending: Pending,
     journal: Journal,
     schema: Schema,
-    committed: Mark,
+    ledger: Ledger<Before>,
+    vote: Vote,
+    written: Mark,
+    committed: Committed,
     /// Met since they were last taken, each with what came of it.
     conflicts: Vec<(Conflict, Resolution)>,
+}
+
+/// What readers see.
+struct Committed {
+    vclock: Vclock,
+    schema: Schema,
 }
 
 #[derive(Clone)]
@@ -77,6 +92,7 @@ pub struct Mark {
     pub vclock: Vclock,
     /// Exact only if the rows before it had been taken.
     pub stamps: Stamps,
+    pub ledger: Bookmark,
     changes: ChangeCount,
     schema: Schema,
 }
@@ -89,16 +105,30 @@ pub enum Visibility {
 }
 
 impl Database {
-    pub(super) fn new(catalog: Catalog, instance: InstanceUuid, vclock: Vclock) -> Result<Self> {
+    pub(super) fn new(
+        catalog: Catalog,
+        instance: InstanceUuid,
+        vclock: Vclock,
+        politics: &Politics,
+    ) -> Result<Self> {
         // Differs after most restarts with another schema, for clients that keep theirs.
         let version =
             (catalog.tuples(system::SPACE).count() + catalog.tuples(system::INDEX).count()) as u64;
         let schema = Schema { registry: Registry::read(&catalog, instance)?, version };
-        Ok(Self::settled(instance, catalog, schema, vclock))
+        let ledger = Ledger::restore(politics.summary.as_ref(), &vclock);
+        Ok(Self { vote: politics.vote, ..Self::settled(instance, catalog, schema, vclock, ledger) })
     }
 
-    fn settled(instance: InstanceUuid, catalog: Catalog, schema: Schema, vclock: Vclock) -> Self {
-        let committed = Mark {
+    fn settled(
+        instance: InstanceUuid,
+        catalog: Catalog,
+        schema: Schema,
+        vclock: Vclock,
+        ledger: Ledger<Before>,
+    ) -> Self {
+        let committed = Committed { vclock: vclock.clone(), schema: schema.clone() };
+        let written = Mark {
+            ledger: ledger.bookmark(),
             vclock: vclock.clone(),
             stamps: Stamps::default(),
             changes: ChangeCount::default(),
@@ -110,6 +140,9 @@ impl Database {
             pending: Pending::default(),
             journal: Journal::at(vclock),
             schema,
+            ledger,
+            vote: Vote::default(),
+            written,
             committed,
             conflicts: Vec::new(),
         }
@@ -122,12 +155,9 @@ impl Database {
         } else {
             self.catalog.clone()
         };
-        Self::settled(
-            self.instance,
-            catalog,
-            self.schema(visibility).clone(),
-            self.vclock(visibility).clone(),
-        )
+        let (schema, vclock) = (self.schema(visibility).clone(), self.vclock(visibility).clone());
+        let ledger = Ledger::new(self.ledger.tenure().clone(), Vclock::default());
+        Self { vote: self.vote, ..Self::settled(self.instance, catalog, schema, vclock, ledger) }
     }
 
     /// Puts ids in the place of the names that a request gave, and checks that its space exists.
@@ -203,10 +233,10 @@ impl Database {
         &self.journal.stamps
     }
 
-    /// For rows that came from a snapshot or a log. No change may be pending.
+    /// For rows that came from a snapshot or a log.
     pub fn set_stamps(&mut self, stamps: &Stamps) {
         self.journal.stamps = stamps.ending(&self.journal.vclock);
-        self.committed.stamps = self.journal.stamps.clone();
+        self.written.stamps = self.journal.stamps.clone();
     }
 
     /// An estimate of the bytes in tuples and indexes.
@@ -243,7 +273,8 @@ impl Database {
 
     /// Includes pending changes, so it may be used only once they have committed.
     pub fn view(&self) -> ReadView {
-        self.catalog.view(self.journal.vclock.clone(), self.journal.stamps.clone())
+        let politics = Politics { vote: self.vote, summary: self.ledger.summary() };
+        self.catalog.view(self.journal.vclock.clone(), self.journal.stamps.clone(), politics)
     }
 
     /// Carries out a client's write. `origin` is the id under which this node may write replicated
@@ -255,23 +286,23 @@ impl Database {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<Answer> {
-        self.write_within(dml, writer, origin, now)
-            .inspect(|_| self.end_own_transaction(origin, now))
-    }
-
-    #[inline]
-    fn end_own_transaction(&mut self, origin: &Result<ReplicaId>, time: Timestamp) {
-        origin.iter().for_each(|origin| self.end_transaction(*origin, time));
+        let changes = self.pending.count();
+        let (answer, row) = self.write_within(dml, writer, origin, now)?;
+        if let Some(row) = row.filter(|row| !row.is_local) {
+            // A write that waits for a quorum leaves the schema as it was.
+            self.enqueue((row.lsn, &row), |this| Before { changes, schema: this.schema.clone() });
+        }
+        Ok(answer)
     }
 
     #[inline]
     fn end_transaction(&mut self, origin: ReplicaId, time: Timestamp) {
-        if self.pending.recorded.is_some() {
+        if self.pending.recorded.is_some() || !self.ledger.is_empty() {
             self.pending.push(Change::End { origin, lsn: self.journal.vclock.get(origin), time });
         }
     }
 
-    /// As [`write`](Self::write), for one statement of a transaction.
+    /// As [`write`](Self::write), for one statement of a transaction. Also returns its last row, if it has one.
     #[inline]
     fn write_within(
         &mut self,
@@ -279,23 +310,25 @@ impl Database {
         writer: Writer,
         origin: &Result<ReplicaId>,
         now: Timestamp,
-    ) -> Result<Answer> {
-        let origin = self.admit(dml, writer.user, origin)?;
+    ) -> Result<(Answer, Option<Header>)> {
+        let author = self.admit(dml, writer.user, origin)?;
         let completed = self.complete(dml, writer.user)?;
         let dml = completed.as_ref().unwrap_or(dml);
         let (change, record) = self.execute(dml, Source::Client(writer))?;
         // Every user may write some system spaces, and must not fill the log with requests that miss.
         let is_idle =
             system::contains(dml.space) && dml.space != system::SEQUENCE_DATA && change.is_none();
-        if let Some(origin) = origin.filter(|_| !is_idle) {
-            self.journal.add_own(origin, dml, record, now);
-            if dml.space == system::SPACE
-                && let Some((None, Some(created))) = change.map(|at| self.pending.tuples_at(at))
+        let row = author.filter(|_| !is_idle).map(|author| {
+            let row = self.journal.add_own(author, dml, record, now);
+            match change.filter(|_| dml.space == system::SPACE).map(|at| self.pending.tuples_at(at))
             {
-                self.raise_max_id(&created.clone(), origin, now);
+                Some((None, Some(created))) => {
+                    self.raise_max_id(&created.clone(), row.origin, now).unwrap_or(row)
+                }
+                _ => row,
             }
-        }
-        Ok(Answer(change.filter(|_| !matches!(dml.write, Write::Upsert { .. }))))
+        });
+        Ok((Answer(change.filter(|_| !matches!(dml.write, Write::Upsert { .. }))), row))
     }
 
     /// The tuple that a write is answered with: the new one, or the one that it deleted. The write
@@ -306,13 +339,14 @@ impl Database {
         new.or(old)
     }
 
-    /// Checks that `user` may make this write now. Returns the origin to log it under, if it is logged.
+    /// Checks that `user` may make this write now. If it is logged, returns under which origin, and what it
+    /// then waits for.
     fn admit(
         &self,
         dml: &Dml,
         user: UserId,
         origin: &Result<ReplicaId>,
-    ) -> Result<Option<ReplicaId>> {
+    ) -> Result<Option<(ReplicaId, Wait)>> {
         let space = self.catalog.space(dml.space)?;
         self.schema.registry.access.check_space(user, Privileges::WRITE, &space.def)?;
         let scope = match dml.space {
@@ -321,9 +355,28 @@ impl Database {
         };
         match scope {
             Scope::Temporary => Ok(None),
-            Scope::Local => Ok(Some(ReplicaId::LOCAL)),
-            Scope::Replicated => origin.clone().map(Some),
+            Scope::Local => Ok(Some((ReplicaId::LOCAL, Wait::Nothing))),
+            Scope::Replicated => {
+                let own = origin.clone()?;
+                let is_synchronous =
+                    space.def.is_synchronous || self.empties_synchronous_space(dml);
+                Ok(Some((own, self.ledger.admit_own(own, is_synchronous)?)))
+            }
         }
+    }
+
+    #[inline]
+    fn empties_synchronous_space(&self, dml: &Dml) -> bool {
+        let subject = match &dml.write {
+            _ if dml.space != system::TRUNCATE => return false,
+            Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
+                tuple
+            }
+            Write::Update { key, .. } => key,
+            Write::Delete { .. } => return false,
+        };
+        let space = ddl::subject(subject).ok().and_then(|id| self.catalog.find(id));
+        space.is_some_and(|space| space.def.is_synchronous)
     }
 
     /// A change to a space's definition, or a truncation, goes only as far as that space does.
@@ -372,17 +425,22 @@ impl Database {
 
     /// Tarantool 2.6 takes the id of its next space from `max_id`, and fails if that one is in use.
     /// An addition, unlike an assignment, gives the same result in whichever order two masters' rows meet.
-    fn raise_max_id(&mut self, created: &Tuple, origin: ReplicaId, now: Timestamp) {
+    fn raise_max_id(
+        &mut self,
+        created: &Tuple,
+        origin: ReplicaId,
+        now: Timestamp,
+    ) -> Option<Header> {
         const KEY: &[u8] = b"max_id";
         let row =
             self.catalog.tuples(system::SCHEMA).find(|tuple| tuple.field(0) == Token::Str(KEY));
         let (Some(Token::Uint(max)), Token::Uint(id)) =
             (row.map(|row| row.field(1)), created.field(0))
         else {
-            return;
+            return None;
         };
         if id <= max {
-            return;
+            return None;
         }
         let key = encoded(|out| out.array(1).str(KEY));
         let write = Write::Update {
@@ -391,13 +449,13 @@ impl Database {
             operations: add_to_second_field(id - max),
         };
         // The space exists whether or not this hint can be kept.
-        _ = self.write_system(Dml { space: system::SCHEMA, write }, origin, now);
+        self.write_system(Dml { space: system::SCHEMA, write }, origin, now).ok()
     }
 
-    fn write_system(&mut self, dml: Dml, origin: ReplicaId, now: Timestamp) -> Result<()> {
+    fn write_system(&mut self, dml: Dml, origin: ReplicaId, now: Timestamp) -> Result<Header> {
+        let wait = self.ledger.admit_own(origin, false)?;
         let (_, record) = self.execute(&dml, Source::Log(Dialect::Current))?;
-        self.journal.add_own(origin, &dml, record, now);
-        Ok(())
+        Ok(self.journal.add_own((origin, wait), &dml, record, now))
     }
 
     /// If `work` fails, its changes and its rows are gone. `schema` is the one before it.
@@ -511,11 +569,11 @@ impl Database {
         self.catalog.space_named(name).is_ok()
     }
 
-    /// Starts to keep what commits, for a mirror of the data as it is now. No change may be pending.
+    /// Starts to keep what commits, for a mirror of the committed data.
     pub fn mirror(&mut self) -> Mirror {
         self.pending.recorded = Some(Vec::new());
         Mirror::new(
-            &self.catalog,
+            &self.pending.without(&self.catalog),
             &self.committed.vclock,
             self.membership(Visibility::Committed).replicaset,
         )
@@ -535,24 +593,36 @@ impl Database {
         Mark {
             vclock: self.journal.vclock.clone(),
             stamps: self.journal.stamps.clone(),
+            ledger: self.ledger.bookmark(),
             changes: self.pending.count(),
             schema: self.schema.clone(),
         }
     }
 
-    /// Shows readers the changes before `mark`. Marks must be committed in the order they were made.
+    /// The rows before `mark` are written. Shows readers their changes, up to the first that waits for
+    /// a quorum. Marks must be committed in the order they were made.
     pub fn commit(&mut self, mark: Mark) {
-        self.pending.commit(mark.changes, &self.catalog);
-        self.committed = mark;
+        self.committed.vclock = mark.vclock.clone();
+        let (changes, schema) = match self.ledger.release(&mark.ledger) {
+            Some(hidden) => {
+                self.committed.vclock.set(hidden.origin, Lsn(hidden.first_lsn.0 - 1));
+                (hidden.before.changes, &hidden.before.schema)
+            }
+            None => (mark.changes, &mark.schema),
+        };
+        self.committed.schema.follow(schema);
+        self.pending.commit(changes, &self.catalog);
+        self.written = mark;
     }
 
-    /// Undoes every pending change, newest first, and frees their LSNs.
+    /// Undoes every change that is not written, newest first, and frees their LSNs.
     pub fn roll_back(&mut self) {
-        self.pending.undo(self.committed.changes, &mut self.catalog);
-        self.schema = self.committed.schema.clone();
+        self.pending.undo(self.written.changes, &mut self.catalog);
+        self.schema = self.written.schema.clone();
+        self.ledger.rewind(&self.written.ledger, &self.written.vclock);
         self.journal.truncate(0);
-        self.journal.vclock = self.committed.vclock.clone();
-        self.journal.stamps = self.committed.stamps.clone();
+        self.journal.vclock = self.written.vclock.clone();
+        self.journal.stamps = self.written.stamps.clone();
         self.journal.first_own = self.resumed_at();
     }
 }

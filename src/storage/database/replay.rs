@@ -1,32 +1,34 @@
 //! Applying rows that some node has logged already: a peer's, or this node's own at recovery.
 
-use std::collections::VecDeque;
-use std::time::UNIX_EPOCH;
-
-use super::{Database, Mark, OnConflict, Resolution, Schema, Visibility};
+use super::{Before, Database, OnConflict, Resolution, Schema, Visibility};
 use crate::proto::{
-    Code, Error, Fork, Header, Kind, Lsn, Result, Rows, SpaceId, Stamp, Stamps, Statement, Vclock,
-    Verdict,
+    Code, Error, Fork, Header, Kind, Lsn, Result, Rows, SpaceId, Stamp, Statement, Vclock, Wait,
 };
 use crate::storage::WARM_BATCH;
 use crate::storage::dml::{Record, Source};
+use crate::storage::ledger::Admission;
 use crate::storage::update::Dialect;
 
-/// Replayed transactions that a later row may still undo, oldest first: a synchronous one, and all
-/// that came after it.
-#[derive(Default)]
-pub struct Undecided(VecDeque<Queued>);
+/// How a peer's rows have come, and are to be taken.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub dialect: Dialect,
+    pub on_conflict: OnConflict<'a>,
+    /// The peer's position when it began to send, if that is known.
+    pub offered: Option<&'a Vclock>,
+}
 
-impl Undecided {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+impl From<Dialect> for Arrival<'_> {
+    fn from(dialect: Dialect) -> Self {
+        Self { dialect, on_conflict: OnConflict::default(), offered: None }
     }
 }
 
-struct Queued {
-    last_lsn: Lsn,
-    needs_quorum: bool,
-    before: Mark,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    Done,
+    /// At a verdict that undoes something. Give the same rows again after [`Database::enact`].
+    Paused,
 }
 
 /// Statements that are applied in order, with the cache warmed a little ahead of them.
@@ -60,18 +62,17 @@ fn transactions<'a>(statements: &'a [Statement<'a>]) -> impl Iterator<Item = &'a
 impl Database {
     /// Applies and logs what is new in a peer's transactions, up to the first that fails: of that
     /// one, nothing. The rows of each must have one origin and consecutive LSNs.
-    pub fn replicate(
-        &mut self,
-        rows: &Rows,
-        dialect: Dialect,
-        on_conflict: OnConflict,
-    ) -> Result<()> {
+    pub fn replicate(&mut self, rows: &Rows, arrival: Arrival) -> Result<Progress> {
         let (statements, mut schema) = (rows.statements(), self.schema.clone());
         let mut lookahead = Lookahead { cold: &statements, warm: 0 };
-        transactions(&statements).try_for_each(|transaction| {
+        for transaction in transactions(&statements) {
+            if self.ledger.is_undoing() {
+                return Ok(Progress::Paused);
+            }
             schema.follow(&self.schema);
-            self.replicate_one(transaction, &schema, &mut lookahead, dialect, on_conflict)
-        })
+            self.replicate_one(transaction, &schema, &mut lookahead, arrival)?;
+        }
+        Ok(Progress::Done)
     }
 
     #[inline]
@@ -80,8 +81,7 @@ impl Database {
         transaction: &[Statement],
         schema: &Schema,
         lookahead: &mut Lookahead,
-        dialect: Dialect,
-        on_conflict: OnConflict,
+        Arrival { dialect, on_conflict, offered }: Arrival,
     ) -> Result<()> {
         let Some(closing) = transaction.last().map(|statement| statement.row.header) else {
             return Ok(());
@@ -105,19 +105,38 @@ impl Database {
         {
             return Err(Fork { origin: closing.origin, lsn: resumed }.into());
         }
-        // Applying it would show readers a write that its quorum may yet undo.
-        if closing.kind == Kind::SYNC_ROLLBACK
-            || fresh.iter().any(|statement| self.needs_quorum(statement))
+        let (closing, verdict) = (&closing.waiting_for(self.wait_of(fresh)), fresh[0].verdict());
+        let has_writes = fresh.iter().any(|statement| statement.write().is_some());
+        if (transaction.len() > 1 || closing.kind == Kind::RAFT)
+            && fresh
+                .iter()
+                .any(|statement| statement.verdict().is_some() || statement.vote().is_some())
         {
-            return Err(Error::unsupported("synchronous transactions"));
+            return Err(
+                Code::PROTOCOL.error("The peer sent a vote or a verdict as part of its data")
+            );
         }
-        let met = self.conflicts.len();
+        let admission = match &verdict {
+            Some(verdict) => {
+                let bound = offered.filter(|offered| offered.get(closing.origin) >= closing.lsn);
+                self.ledger.admit_verdict(verdict, closing.origin, &self.journal.vclock, bound)?
+            }
+            None if has_writes => self.ledger.admit(closing.origin, closing.wait())?,
+            None => Admission::Apply,
+        };
+        let (met, changes) = (self.conflicts.len(), self.pending.count());
+        let is_void = admission == Admission::Void;
+        let closing = &if is_void { closing.waiting_for(Wait::Nothing) } else { *closing };
         self.atomically(schema, |database| {
             for statement in fresh {
                 lookahead.step(database);
                 let mut header = *statement.row.header;
-                let record = match (database.execute_logged(statement, dialect), statement.write())
-                {
+                let executed = if is_void {
+                    Ok(Record::Nop)
+                } else {
+                    database.execute_logged(statement, dialect)
+                };
+                let record = match (executed, statement.write()) {
                     (Err(error), Some(dml)) if error.code == Code::TUPLE_FOUND => {
                         header = header.rewritten();
                         database.settle_conflict(&header, dml, dialect, on_conflict, error)?
@@ -135,7 +154,14 @@ impl Database {
             self.conflicts.extract_if(met.., is_undone).for_each(drop);
         })?;
         self.journal.vclock.set(closing.origin, closing.lsn);
-        self.end_transaction(closing.origin, closing.timestamp.unwrap_or(UNIX_EPOCH.into()));
+        match verdict {
+            _ if is_void => {}
+            Some(verdict) => self.ledger.record(&verdict, (closing.origin, closing.lsn)),
+            None if has_writes || closing.wait() == Wait::Quorum => {
+                self.enqueue((first, closing), |_| Before { changes, schema: schema.clone() })
+            }
+            None => {}
+        }
         Ok(())
     }
 
@@ -154,12 +180,17 @@ impl Database {
         self.execute(dml, Source::Log(dialect)).map(|(_, record)| record)
     }
 
-    /// Tarantool 2.6 marks the space, and Tarantool 3 the row.
+    /// Tarantool 2.6 marks the space, and Tarantool 3 the last row.
     #[inline]
-    fn needs_quorum(&self, statement: &Statement) -> bool {
-        statement.row.header.needs_quorum()
-            || (statement.write().and_then(|dml| self.catalog.find(dml.space)))
-                .is_some_and(|space| space.def.is_synchronous)
+    fn wait_of(&self, transaction: &[Statement]) -> Wait {
+        let is_synchronous = |statement: &Statement| {
+            let space = statement.write().and_then(|dml| self.catalog.find(dml.space));
+            space.is_some_and(|space| space.def.is_synchronous)
+        };
+        match transaction.last().map_or(Wait::Nothing, |last| last.row.header.wait()) {
+            Wait::Nothing if transaction.iter().any(is_synchronous) => Wait::Quorum,
+            wait => wait,
+        }
     }
 
     /// Applies transactions of this node's own log, less the rows that are applied already.
@@ -168,70 +199,47 @@ impl Database {
         &mut self,
         statements: &[Statement],
         dialect: Dialect,
-        undecided: &mut Undecided,
         mut on_error: impl FnMut(&Header, Error) -> Result<(), E>,
     ) -> Result<(), E> {
         let (mut lookahead, mut schema) =
             (Lookahead { cold: statements, warm: 0 }, self.schema.clone());
         for transaction in transactions(statements) {
-            let changes = self.pending.count();
+            let (changes, wait) = (self.pending.count(), self.wait_of(transaction));
             schema.follow(&self.schema);
-            let (mut has_writes, mut needs_quorum, mut last_lsn) = (false, false, Lsn(0));
+            let (mut has_writes, mut shared) = (false, None::<(Lsn, &Header)>);
             for statement in transaction {
                 lookahead.step(self);
-                let Header { origin, lsn, is_local, .. } = *statement.row.header;
+                let header @ &Header { origin, lsn, is_local, .. } = statement.row.header;
                 if lsn <= self.journal.vclock.get(origin) {
                     continue;
                 }
                 self.journal.vclock.set(origin, lsn);
-                last_lsn = if is_local { last_lsn } else { lsn };
-                has_writes |= statement.write().is_some();
-                needs_quorum |= self.needs_quorum(statement);
-                statement.verdict().into_iter().for_each(|verdict| self.decide(verdict, undecided));
+                if !is_local {
+                    shared = Some((shared.map_or(lsn, |(first, _)| first), header));
+                    has_writes |= statement.write().is_some();
+                }
+                if let Some(verdict) = statement.verdict() {
+                    self.ledger.record(&verdict, (origin, lsn));
+                    self.undo_doomed();
+                }
+                self.vote = statement.vote().unwrap_or(self.vote);
                 self.execute_logged(statement, dialect)
                     .map(drop)
-                    .or_else(|error| on_error(statement.row.header, error))?;
+                    .or_else(|error| on_error(header, error))?;
             }
-            if has_writes && (needs_quorum || !undecided.0.is_empty()) {
-                let (vclock, stamps) = (Vclock::default(), Stamps::default());
-                let before = Mark { vclock, stamps, changes, schema: schema.clone() };
-                undecided.0.push_back(Queued { last_lsn, needs_quorum, before });
+            if let Some((first, last)) = shared.filter(|_| has_writes || wait == Wait::Quorum) {
+                // Only a node that had let the queued transactions stand can have logged this after them.
+                if self.ledger.oldest().is_some_and(|entry| entry.origin != last.origin) {
+                    self.ledger.confirm_all();
+                }
+                let before = |_: &Self| Before { changes, schema: schema.clone() };
+                self.enqueue((first, &last.waiting_for(wait)), before);
             }
         }
         Ok(())
     }
 
-    fn decide(&mut self, verdict: Verdict, Undecided(queue): &mut Undecided) {
-        if let Verdict::Confirm(lsn) | Verdict::Handover(lsn) = verdict {
-            queue.drain(
-                ..queue
-                    .iter()
-                    .take_while(|queued| !queued.needs_quorum || queued.last_lsn <= lsn)
-                    .count(),
-            );
-        }
-        let first_undone = match verdict {
-            Verdict::Confirm(_) => None,
-            Verdict::Rollback(lsn) => {
-                queue.iter().position(|queued| queued.needs_quorum && queued.last_lsn >= lsn)
-            }
-            Verdict::Handover(_) => Some(0),
-        };
-        if let Some(Queued { before, .. }) = first_undone.and_then(|at| queue.drain(at..).next()) {
-            self.pending.undo(before.changes, &mut self.catalog);
-            self.schema = before.schema;
-        }
-    }
-
-    /// Lets go of what it takes to undo the replayed transactions, but for those in `undecided`.
-    pub fn settle_before(&mut self, undecided: &Undecided) {
-        match undecided.0.front() {
-            Some(oldest) => self.commit(oldest.before.clone()),
-            None => self.settle(),
-        }
-    }
-
-    /// Commits everything and drops its rows, which are in a file already or will be in a snapshot.
+    /// Commits all that is decided and drops the rows, which are in a file already or will be in a snapshot.
     pub fn settle(&mut self) {
         if self.journal.len() > 0 {
             self.journal.take();

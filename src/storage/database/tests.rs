@@ -185,7 +185,7 @@ fn a_replicated_transaction_applies_whole_or_not_at_all() {
     let (mut database, conflicting) = (database(), transaction(1, &[[1, 0, 1], [1, 0, 2]]));
     let (vclock, memory) = (database.vclock(Visibility::Latest).clone(), database.memory());
     assert_eq!(
-        database.replicate(&conflicting, Dialect::Current, OnConflict::default()).unwrap_err().code,
+        database.replicate(&conflicting, Dialect::Current.into()).unwrap_err().code,
         Code::TUPLE_FOUND
     );
     assert_shows(&mut database, Visibility::Latest, &Model::new(), 1);
@@ -193,7 +193,13 @@ fn a_replicated_transaction_applies_whole_or_not_at_all() {
     assert_eq!(logged(&mut database), []);
 
     database
-        .replicate(&conflicting, Dialect::Current, OnConflict { skips: true, resolver: None })
+        .replicate(
+            &conflicting,
+            Arrival {
+                on_conflict: OnConflict { skips: true, resolver: None },
+                ..Dialect::Current.into()
+            },
+        )
         .unwrap();
     assert_eq!(logged(&mut database), [(Kind::INSERT, 1, Some(0)), (Kind::NOP, 2, Some(1))]);
 }
@@ -202,7 +208,7 @@ fn a_replicated_transaction_applies_whole_or_not_at_all() {
 fn known_rows_are_dropped_and_a_hole_is_refused() {
     let mut database = database();
     let mut replicate = |first_lsn, tuples: &[_]| {
-        database.replicate(&transaction(first_lsn, tuples), Dialect::Current, OnConflict::default())
+        database.replicate(&transaction(first_lsn, tuples), Dialect::Current.into())
     };
     replicate(1, &[[1, 0, 1]]).unwrap();
     replicate(1, &[[1, 0, 1]]).unwrap();
@@ -335,10 +341,7 @@ fn a_log_gives_the_same_data_whether_its_rows_are_applied_in_turn_or_sorted() {
                 continue;
             }
             recovered.flush(&mut backlog).unwrap();
-            let undecided = &mut Undecided::default();
-            recovered
-                .replay(&rows.statements(), Dialect::Current, undecided, |_, error| Err(error))
-                .unwrap();
+            recovered.replay(&rows.statements(), Dialect::Current, |_, error| Err(error)).unwrap();
             recovered.settle();
         }
         recovered.flush(&mut backlog).unwrap();

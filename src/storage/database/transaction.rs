@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use foldhash::quality::RandomState;
 
-use super::{Database, Visibility};
+use super::{Before, Database, Visibility};
 use crate::proto::reply::{Data, Reply};
 use crate::proto::{
-    After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId,
+    After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId, Wait,
 };
 use crate::storage::dml::Writer;
 use crate::storage::schema::{Privileges, system};
@@ -63,6 +63,8 @@ pub struct Transaction {
     share: Share,
     /// The fork's schema is no longer the real one's.
     has_changed_schema: bool,
+    /// It waits for a quorum, whichever spaces it writes.
+    pub is_synchronous: bool,
     hasher: RandomState,
 }
 
@@ -74,7 +76,15 @@ enum Step {
 
 /// A refusal that depends on rights and limits, not on the data, and so shows nothing of it.
 fn is_refusal(error: &Error) -> bool {
-    matches!(error.code, Code::READONLY | Code::ACCESS_DENIED | Code::MEMORY_ISSUE)
+    matches!(
+        error.code,
+        Code::READONLY
+            | Code::ACCESS_DENIED
+            | Code::MEMORY_ISSUE
+            | Code::SYNC_QUEUE_UNCLAIMED
+            | Code::SYNC_QUEUE_FOREIGN
+            | Code::UNCOMMITTED_FOREIGN_SYNC_TXNS
+    )
 }
 
 impl Transaction {
@@ -85,6 +95,7 @@ impl Transaction {
             steps: Vec::new(),
             share: Share { pool, size: 0, limit },
             has_changed_schema: false,
+            is_synchronous: false,
             hasher: RandomState::default(),
         }
     }
@@ -143,9 +154,7 @@ impl Transaction {
     ) -> Result<Option<Tuple>> {
         check_current_rights(database, writer.user, Privileges::WRITE, dml.space)?;
         if let Some(fork) = &self.fork {
-            fork.check_order(dml, || {
-                self.steps.iter().any(|step| matches!(step, Step::Write { .. }))
-            })?;
+            fork.check_order(dml, || self.has_writes())?;
         }
         let ((dml, size), has_changed_schema) = (dml.detached(), self.has_changed_schema);
         let fork = self.prepare(database, visibility, 2 * size + WRITE_SIZE)?;
@@ -167,6 +176,10 @@ impl Transaction {
         written
     }
 
+    pub fn has_writes(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Write { .. }))
+    }
+
     /// On an error nothing of it has happened.
     pub fn commit(
         self,
@@ -174,15 +187,20 @@ impl Transaction {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<()> {
-        let Self { steps, hasher, fork, .. } = self;
-        // While the fork lives, each change below would copy the nodes that it touches.
-        drop(fork);
         // What a transaction without writes saw was true when its fork was made.
-        if steps.iter().all(|step| matches!(step, Step::Read { .. })) {
+        if !self.has_writes() {
             return Ok(());
         }
+        let Self { steps, hasher, fork, is_synchronous, .. } = self;
+        // While the fork lives, each change below would copy the nodes that it touches.
+        drop(fork);
+        let least = match is_synchronous {
+            true => database.ledger.admit_own(origin.clone()?, true)?,
+            false => Wait::Nothing,
+        };
         let (vclock, start) = (database.journal.vclock.clone(), database.journal.len());
-        let repeated = database.atomically(&database.schema.clone(), |database| {
+        let before = Before { changes: database.pending.count(), schema: database.schema.clone() };
+        let repeated = database.atomically(&before.schema, |database| {
             steps.iter().try_for_each(|step| {
                 let is_same = match step {
                     Step::Read { user, select, seen } => {
@@ -191,7 +209,7 @@ impl Transaction {
                     Step::Write { writer, dml, seen } => {
                         match database
                             .write_within(dml, *writer, origin, now)
-                            .map(|answer| database.tuple(answer).cloned())
+                            .map(|(answer, _)| database.tuple(answer).cloned())
                         {
                             Err(error) if is_refusal(&error) => return Err(error),
                             written => write_hash(&written, &hasher) == *seen,
@@ -207,7 +225,7 @@ impl Transaction {
             })
         });
         match repeated {
-            Ok(()) => database.bundle_from(start, origin, now),
+            Ok(()) => database.bundle_from(start, least, before),
             Err(_) => database.journal.vclock = vclock,
         }
         repeated

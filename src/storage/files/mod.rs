@@ -10,16 +10,19 @@ pub mod divergences;
 mod error;
 pub mod followers;
 mod meta;
+mod notes;
 mod reader;
 mod records;
 pub mod recovery;
 pub mod rejoin;
 pub mod snapshot;
+pub mod undone;
 mod wal;
 
 pub use cursor::{Cursor, Step};
 pub use directory::{Directory, FileKind, Signature};
 pub use error::FileError;
+pub use notes::Notes;
 pub use wal::{Wal, WalMode, WalPosition};
 
 #[cfg(test)]

@@ -76,7 +76,12 @@ pub(super) fn write_to(
 /// The rows of each block, not yet compressed.
 fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
     let mut tuples = view.tuples();
-    iter::from_fn(move || {
+    let mut politics = Vec::new();
+    for (header, body) in view.politics.rows() {
+        header.encode(&mut politics);
+        politics.extend(body);
+    }
+    let data = iter::from_fn(move || {
         let mut rows = Vec::with_capacity(BLOCK_SIZE + BLOCK_SIZE / 8);
         while rows.len() < BLOCK_SIZE
             && let Some(tuple) = tuples.next()
@@ -85,7 +90,8 @@ fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
             Dml::encode_tuple_body(tuple.space, tuple.bytes, &mut rows);
         }
         (!rows.is_empty()).then_some(rows)
-    })
+    });
+    data.chain((!politics.is_empty()).then_some(politics))
 }
 
 fn packer() -> impl FnMut(Vec<u8>) -> io::Result<Vec<u8>> {

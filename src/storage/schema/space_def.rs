@@ -124,8 +124,11 @@ impl SpaceDef {
             }
         };
         self.is_synchronous = options.flag("is_sync").map_err(wrong)? == Some(true);
-        if self.is_synchronous {
-            self.unsupported = Some("synchronous spaces");
+        if self.is_synchronous && self.scope == Scope::Local {
+            return Err(Code::CREATE_SPACE.error(format!(
+                "Failed to create space '{}': local space can't be synchronous",
+                self.name
+            )));
         }
         if options.flag("view").map_err(wrong)? == Some(true) {
             self.flaw = Some(Error::unsupported("SQL views"));

@@ -128,6 +128,7 @@ pub struct SpaceSchema {
     primary: Option<IndexSchema>,
     secondaries: Vec<IndexSchema>,
     has_sequence: bool,
+    is_synchronous: bool,
 }
 
 impl SpaceSchema {
@@ -140,6 +141,7 @@ impl SpaceSchema {
             primary: None,
             secondaries: Vec::new(),
             has_sequence: false,
+            is_synchronous: false,
         }
     }
 
@@ -179,6 +181,12 @@ impl SpaceSchema {
     /// A row that is written with `None` in the first part of its primary key gets the next number from 1 on.
     pub fn auto_increment(self) -> Self {
         Self { has_sequence: true, ..self }
+    }
+
+    /// A write here is answered, and shown to readers, only once a quorum of the members has it. That
+    /// needs a leader: set `election_mode`, or [`promote`](crate::Handle::promote) a node.
+    pub fn synchronous(self) -> Self {
+        Self { is_synchronous: true, ..self }
     }
 
     /// Each node has rows of its own here, which it logs but does not replicate, and may write even

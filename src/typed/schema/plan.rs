@@ -154,6 +154,9 @@ impl Plan {
                 format!("it is {:?}, not {:?}", def.scope, space.scope).to_lowercase(),
             ));
         }
+        if space.is_synchronous && !def.is_synchronous {
+            return Err(mismatch("it is not synchronous; set is_sync in its row of _space".into()));
+        }
         self.index(space, &def, primary, true)?;
         space.secondaries.iter().try_for_each(|index| self.index(space, &def, index, false))?;
         if space.has_sequence
@@ -204,6 +207,10 @@ impl Plan {
             );
         }
         let options = match space.scope {
+            Scope::Replicated if space.is_synchronous => json!({"is_sync": true}),
+            _ if space.is_synchronous => {
+                return Err(mismatch("a local or temporary space cannot be synchronous".into()));
+            }
             Scope::Replicated => json!({}),
             Scope::Local => json!({"group_id": 1}),
             Scope::Temporary => json!({"temporary": true}),

@@ -64,7 +64,7 @@ impl Recovery<'_> {
 
     /// Says what was dropped, remembers that the peers differ by it, and writes a snapshot, so that the
     /// next start needs no force.
-    pub(super) fn record_salvage(&self) -> Result<(), FileError> {
+    pub(super) fn record_salvage(&mut self) -> Result<(), FileError> {
         let (directory, findings) = (self.directory, &self.findings);
         if findings.dropped.is_empty() || !directory.is_locked() {
             return Ok(());
@@ -86,6 +86,12 @@ impl Recovery<'_> {
             directory.path().join(REPORT).display()
         );
 
+        // A snapshot cannot leave them open, and their CONFIRM may be among what was dropped.
+        if let count @ 1.. = self.database.accept_unconfirmed() {
+            warn!(
+                "{count} synchronous transactions have no verdict in the log; force_recovery lets them stand"
+            );
+        }
         let view = self.database.view();
         let salvaged =
             self.is_snapshot_salvaged.then(|| directory.file(FileKind::Snapshot, self.snapshot));

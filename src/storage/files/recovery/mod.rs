@@ -20,7 +20,7 @@ use super::reader::FileReader;
 use super::{Directory, FileError, FileKind, Signature};
 use crate::proto::{Code, Error, Fork, Header, InstanceUuid, ReplicaId, Rows, Vclock};
 use crate::storage::workers::read_ahead;
-use crate::storage::{Backlog, Database, Undecided, Visibility};
+use crate::storage::{Backlog, Database, Visibility};
 use base::Base;
 use scan::{Scan, Trail};
 use table::{Action, Finding, Findings};
@@ -65,7 +65,6 @@ struct Recovery<'a> {
     /// The damaged snapshots after it, newest first.
     passed_over: Vec<(Signature, FileError)>,
     database: Database,
-    undecided: Undecided,
     trail: Trail,
     /// Where a standby goes on.
     last_xlog: Option<FileReader>,
@@ -93,7 +92,6 @@ impl<'a> Recovery<'a> {
             is_snapshot_salvaged: is_salvaged,
             passed_over,
             database,
-            undecided: Undecided::default(),
             trail: Trail { vclock: meta.vclock, stamps: meta.stamps },
             last_xlog: None,
             sorts_runs: !options.force,
@@ -113,7 +111,6 @@ impl<'a> Recovery<'a> {
             self.directory
                 .shelve(&self.directory.file(FileKind::Snapshot, signature), "corrupted")?;
         }
-        // As in Tarantool, a synchronous transaction that the log leaves undecided stands.
         self.database.settle();
         self.database.set_stamps(&self.trail.stamps);
         self.record_salvage()?;
@@ -212,7 +209,7 @@ impl<'a> Recovery<'a> {
 
     fn replay(&mut self, mut reader: FileReader, is_live: bool) -> Result<(), FileError> {
         let (path, dialect) = (reader.path.clone(), reader.meta.writer.into());
-        let Self { database, undecided, cancel, findings, trail, sorts_runs, .. } = self;
+        let Self { database, cancel, findings, trail, sorts_runs, .. } = self;
         let mut scan = Scan::new(&mut reader, trail, Findings::new(findings.options), is_live);
         let mut backlog = Backlog::default();
         let bad_row = |(offset, source)| FileError::Row { path: path.clone(), offset, source };
@@ -220,30 +217,24 @@ impl<'a> Recovery<'a> {
             let statements = rows.statements();
             // A row in a backlog cannot be undone.
             let is_deferred = *sorts_runs
-                && undecided.is_empty()
+                && database.ledger().is_empty()
                 && database.defer(&statements, offset, &mut backlog);
             if !is_deferred || backlog.is_full() {
                 database.flush(&mut backlog).map_err(bad_row)?;
             }
             if !is_deferred {
-                database.replay(
-                    &statements,
-                    dialect,
-                    undecided,
-                    |&Header { origin, lsn, .. }, source| {
-                        match source.code {
-                            Code::UNSUPPORTED => findings.meet(
-                                Finding::UnsupportedRow,
-                                FileError::Unloadable { path: path.clone(), source },
-                            ),
-                            _ => findings.meet(Finding::BadRow, bad_row((offset, source))),
-                        }?;
-                        (origin != ReplicaId::LOCAL)
-                            .then(|| findings.fork_at(Fork { origin, lsn }));
-                        Ok(())
-                    },
-                )?;
-                database.settle_before(undecided);
+                database.replay(&statements, dialect, |&Header { origin, lsn, .. }, source| {
+                    match source.code {
+                        Code::UNSUPPORTED => findings.meet(
+                            Finding::UnsupportedRow,
+                            FileError::Unloadable { path: path.clone(), source },
+                        ),
+                        _ => findings.meet(Finding::BadRow, bad_row((offset, source))),
+                    }?;
+                    (origin != ReplicaId::LOCAL).then(|| findings.fork_at(Fork { origin, lsn }));
+                    Ok(())
+                })?;
+                database.settle();
             }
             Ok(())
         };

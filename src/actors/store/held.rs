@@ -1,0 +1,73 @@
+//! The replies of one batch that wait for a commit.
+
+use actix::Addr;
+
+use super::commits::Loss;
+use crate::actors::session::{Answered, Session};
+use crate::proto::reply::Reply;
+use crate::proto::{Select, SyncId, UserId};
+use crate::storage::ledger::Ticket;
+use crate::storage::{Database, Visibility};
+
+pub struct Held {
+    pub session: Addr<Session>,
+    pub replies: Vec<u8>,
+    requests: Vec<Request>,
+}
+
+struct Request {
+    sync: SyncId,
+    /// Of its reply.
+    end: usize,
+    /// How much of the synchronous queue it has seen.
+    ticket: Ticket,
+    read: Option<Box<HeldRead>>,
+}
+
+/// A read is kept, so that a failed write costs it nothing but a second run.
+pub type HeldRead = (UserId, Select<'static>);
+
+impl Held {
+    pub fn new(session: Addr<Session>, replies: Vec<u8>, count: usize) -> Self {
+        Self { session, replies, requests: Vec::with_capacity(count) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    /// For the reply that has just been added.
+    #[inline]
+    pub fn note(&mut self, sync: SyncId, database: &Database, read: Option<Box<HeldRead>>) {
+        self.requests.push(Request {
+            sync,
+            end: self.replies.len(),
+            ticket: database.ledger().end(),
+            read,
+        });
+    }
+
+    pub fn release(self) {
+        let (count, held_size) = (self.requests.len(), self.replies.len());
+        self.session.do_send(Answered { replies: self.replies, count, held_size });
+    }
+
+    pub fn fail(mut self, loss: &mut Loss, is_written: bool, database: &mut Database) {
+        let (count, held_size) = (self.requests.len(), self.replies.len());
+        let (good, lost) = self.requests.split_at(
+            self.requests.partition_point(|request| is_written && request.ticket <= loss.safe),
+        );
+        self.replies.truncate(good.last().map_or(0, |last| last.end));
+        for Request { sync, read, .. } in lost {
+            let schema_version = database.schema_version(Visibility::Committed);
+            let reply = Reply { sync: *sync, schema_version };
+            match read.as_deref() {
+                Some((user, select)) => reply.data(&mut self.replies, |out| {
+                    database.select(*user, select, Visibility::Committed, out)
+                }),
+                None => reply.error(&loss.next_error(), &mut self.replies),
+            }
+        }
+        self.session.do_send(Answered { replies: self.replies, count, held_size });
+    }
+}

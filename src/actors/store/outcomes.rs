@@ -1,0 +1,147 @@
+//! From a batch's rows to its answer: the WAL, then the verdict if it needs one.
+
+use std::time::{Instant, SystemTime};
+
+use tracing::warn;
+
+use super::Data;
+use super::commits::{Loss, Waiter};
+use crate::actors::wal_writer::{Append, BatchId, RolledBack};
+use crate::proto::{Code, Error};
+use crate::replication::consensus::Wakeup;
+use crate::storage::Visibility;
+use crate::storage::files::{Notes, undone};
+
+/// Whatever this node does with a transaction, a new leader that has its rows confirms it.
+const UNKNOWN: &str =
+    "the outcome is unknown, since a new leader may yet confirm it; read to find out";
+
+fn timed_out() -> Error {
+    Code::SYNC_QUORUM_TIMEOUT
+        .error(format!("Quorum collection for a synchronous transaction is timed out; {UNKNOWN}"))
+}
+
+fn rolled_back() -> Error {
+    Code::SYNC_ROLLBACK
+        .error(format!("A rollback for a synchronous transaction is received; {UNKNOWN}"))
+}
+
+impl Data {
+    /// Sends the changes made since the last call to the WAL, and answers `waiter` once they and
+    /// all before them are written, and confirmed if it needs that.
+    pub(super) fn submit(&mut self, waiter: Waiter) {
+        if let Some(settled) = self.append(waiter) {
+            self.commit(settled);
+        }
+    }
+
+    /// Returns the batch if it has nothing to wait for in the WAL.
+    pub(super) fn append(&mut self, waiter: Waiter) -> Option<BatchId> {
+        let (rows, mark) = (self.database.take_rows(), self.database.mark());
+        let notes = Notes {
+            conflicts: self.conflicts.take_lines(),
+            undone: std::mem::take(&mut self.undone),
+        };
+        // A view always passes through the WalWriter, so as to come out after the rotation that it asked for.
+        let is_settled = rows.is_empty()
+            && notes.is_empty()
+            && self.commits.is_empty()
+            && !matches!(waiter, Waiter::View { .. });
+        let (vclock, stamps) = (mark.vclock.clone(), mark.stamps.clone());
+        let batch = self.commits.push(mark, rows.len(), waiter);
+        if !is_settled {
+            self.core.wal.do_send(Append { batch, rows, vclock, stamps, notes });
+        }
+        is_settled.then_some(batch)
+    }
+
+    /// For a peer's PROMOTE or DEMOTE that has just been added.
+    pub(super) fn set_doomed_aside(&mut self) {
+        let (mut count, now) = (0, SystemTime::now());
+        let term = self.database.ledger().tenure().term;
+        for change in self.database.doomed() {
+            count += 1;
+            undone::put_line(&change, term, now, &mut self.undone);
+        }
+        if count > 0 {
+            let place =
+                self.core.directory.as_ref().map(|directory| directory.path().join(undone::NAME));
+            let place = place.map_or("no file, since this node has none".into(), |path| {
+                path.display().to_string()
+            });
+            warn!(%term, "the new leader lacks {count} unconfirmed changes; they are undone, and set aside in {place}");
+        }
+    }
+
+    pub(super) fn commit(&mut self, up_to: BatchId) {
+        let mut waiters = Vec::new();
+        let mut in_doubt = Vec::new();
+        while let Some((mark, waiter)) = self.commits.pop_written(up_to) {
+            let before = self.database.logged_ledger();
+            if mark.ledger.casts_doubt_on(before) {
+                in_doubt.push((before.decided, self.commits.take_undone(before.decided)));
+            }
+            self.database.commit(mark);
+            if let Some(Waiter::Vote(vote)) = waiter {
+                self.council.consensus.logged(vote);
+            }
+            let decided = self.database.logged_ledger().decided;
+            waiters
+                .extend(std::iter::from_fn(|| self.commits.pop_confirmed(decided)).chain(waiter));
+        }
+        // No mark may be left that counts the changes which go.
+        let kept = self.commits.is_empty().then(|| self.database.enact()).flatten();
+        let undone = kept.map(|kept| self.commits.take_undone(kept));
+        if self.gate.is_anonymous && !self.core.config.borrow().replication_anon {
+            self.gate.is_anonymous = self.database.own_id(Visibility::Committed).is_none();
+        }
+        // Before the waiters hear: a writer expects to read its write, and a replica subscribes as
+        // soon as it learns that it is registered.
+        if let Some(publisher) = &mut self.publisher {
+            publisher.publish(&mut self.database, self.core.config.borrow().change_buffer_size);
+        }
+        self.announce();
+        waiters.into_iter().for_each(|waiter| waiter.succeed(&self.database));
+        for (safe, waiters) in in_doubt.into_iter().filter(|(_, waiters)| !waiters.is_empty()) {
+            self.fail(waiters, Loss { safe, first: None, others: rolled_back() });
+        }
+        if let Some(undone) = undone {
+            let (safe, first) =
+                (self.database.logged_ledger().decided, self.council.reigns.then(timed_out));
+            self.fail(undone, Loss { safe, first, others: rolled_back() });
+        }
+    }
+
+    /// For waiters whose rows are written.
+    fn fail(&mut self, waiters: impl IntoIterator<Item = Waiter>, mut loss: Loss) {
+        self.setbacks += 1;
+        waiters.into_iter().for_each(|waiter| waiter.fail(&mut loss, true, &mut self.database));
+    }
+
+    /// Answers those whom no verdict has reached in time. Their transactions stay queued.
+    pub(super) fn expire_waiters(&mut self, now: Instant, wakeup: &mut Wakeup) {
+        // An owner's own ROLLBACK comes first, unless it cannot be written.
+        let timeout = self.council.rules.queue_timeout * if self.council.reigns { 2 } else { 1 };
+        let is_over = self.is_closed || self.gate.is_rejoining;
+        while let Some(waiter) =
+            self.commits.pop_late(|since| is_over || wakeup.has_come(since + timeout, now))
+        {
+            let safe = self.database.logged_ledger().decided;
+            self.fail([waiter], Loss { safe, ..Loss::total(timed_out()) });
+        }
+    }
+
+    pub(super) fn undo_unwritten(&mut self, cause: &str) {
+        self.database.roll_back();
+        self.setbacks += 1;
+        self.conflicts.forget_stops();
+        self.core.wal.do_send(RolledBack);
+        let mut loss = Loss::total(Code::WAL_IO.error(format!("Failed to write to disk: {cause}")));
+        for waiter in self.commits.take_unwritten() {
+            waiter.fail(&mut loss, false, &mut self.database);
+        }
+        let council = &mut self.council;
+        council.consensus.log_failed(&council.rules, self.database.logged_vclock(), Instant::now());
+        self.announce();
+    }
+}

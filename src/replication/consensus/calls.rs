@@ -1,0 +1,185 @@
+//! `box.ctl.promote` and `box.ctl.demote`, from the call to its answer.
+
+use std::time::Instant;
+
+use super::{Consensus, Facts, Wakeup};
+use crate::config::ElectionMode;
+use crate::proto::{Code, Error, Office, Result, Ruling, Term};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Promote,
+    Demote,
+}
+
+pub(super) struct Call {
+    request: Request,
+    stage: Stage,
+    /// Of the stage.
+    since: Instant,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// For a quorum of links, or for the queue to empty.
+    Preparing,
+    /// In this term.
+    Running(Term),
+}
+
+impl Call {
+    pub fn is_for(&self, request: Request) -> bool {
+        self.request == request
+    }
+
+    pub fn is_campaigning(&self) -> bool {
+        self.is_for(Request::Promote) && self.stage != Stage::Preparing
+    }
+
+    /// What it writes in `term` with elections off.
+    pub fn ruling(&self, term: Term) -> Option<Ruling> {
+        (self.stage == Stage::Running(term)).then_some(match self.request {
+            Request::Promote => Ruling::Promote(term),
+            Request::Demote => Ruling::Demote(term),
+        })
+    }
+}
+
+impl Consensus {
+    /// One like the call in progress shares its outcome.
+    pub fn call(&mut self, request: Request, now: Instant) -> Result<()> {
+        let call = self.call.get_or_insert(Call { request, stage: Stage::Preparing, since: now });
+        match call.is_for(request) {
+            true => Ok(()),
+            false => Err(Error::unsupported("box.ctl.promote and box.ctl.demote at the same time")),
+        }
+    }
+
+    /// Returns the outcome of the call, once it has one.
+    pub(super) fn advance_call<T>(
+        &mut self,
+        facts: &Facts<T>,
+        wakeup: &mut Wakeup,
+    ) -> Option<Result<()>> {
+        let Call { request, stage, since } = *self.call.as_ref()?;
+        let outcome = match (request, stage) {
+            (Request::Promote, Stage::Preparing) => self.prepare_promotion(since, facts, wakeup),
+            (Request::Demote, Stage::Preparing) => self.prepare_demotion(since, facts, wakeup),
+            (_, Stage::Running(term)) => self.await_verdict(term, since, facts, wakeup),
+        };
+        outcome.inspect(|_| self.call = None)
+    }
+
+    fn run_in_current_term(&mut self, now: Instant) {
+        let stage = Stage::Running(self.election.term());
+        self.call.iter_mut().for_each(|call| (call.stage, call.since) = (stage, now));
+    }
+
+    fn prepare_promotion<T>(
+        &mut self,
+        since: Instant,
+        facts: &Facts<T>,
+        wakeup: &mut Wakeup,
+    ) -> Option<Result<()>> {
+        let Facts { rules, now, .. } = *facts;
+        let (term, healthy, needed) =
+            (self.election.term(), self.peers.healthy(rules), rules.election_quorum());
+        match rules.mode {
+            ElectionMode::Voter => {
+                return Some(Err(Code::UNSUPPORTED.error(
+                    "election_mode='voter' does not support manual elections; set it to 'manual' or 'candidate'",
+                )));
+            }
+            _ if self.queue.reigns(term, facts) || self.election.office() == Office::Leader => {}
+            ElectionMode::Off => self.election.enter(term.next(), rules, now),
+            _ if healthy >= needed => self.election.stand(rules, now),
+            _ => {
+                return wakeup.has_come(since + rules.patience(), now).then(|| {
+                    Err(Code::NO_ELECTION_QUORUM.error(format!(
+                        "Not enough peers connected to start elections: {healthy} out of minimal required \
+                         {needed}; members count only if they and this node follow each other"
+                    )))
+                });
+            }
+        }
+        self.run_in_current_term(now);
+        self.await_verdict(self.election.term(), now, facts, wakeup)
+    }
+
+    fn prepare_demotion<T>(
+        &mut self,
+        since: Instant,
+        facts: &Facts<T>,
+        wakeup: &mut Wakeup,
+    ) -> Option<Result<()>> {
+        let Facts { rules, now, ledger, .. } = *facts;
+        let (term, is_elected) = (self.election.term(), rules.mode != ElectionMode::Off);
+        match ledger.tenure().owner {
+            _ if is_elected && self.election.office() != Office::Leader => return Some(Ok(())),
+            None if !is_elected => return Some(Ok(())),
+            Some(owner) if !is_elected && Some(owner) != rules.own => {
+                return Some(Err(Code::NOT_LEADER
+                    .error(format!("The instance is not a leader. New leader is {owner}"))));
+            }
+            _ => {}
+        }
+        // It takes no more writes meanwhile, so every client gets its answer.
+        let is_draining = !ledger.is_empty() && self.queue.reigns(term, facts);
+        if is_draining && !wakeup.has_come(since + rules.queue_timeout, now) {
+            return None;
+        }
+        if is_elected {
+            self.election.resign(rules, now);
+            return Some(Ok(()));
+        }
+        self.election.enter(term.next(), rules, now);
+        self.run_in_current_term(now);
+        self.await_verdict(term.next(), now, facts, wakeup)
+    }
+
+    fn await_verdict<T>(
+        &mut self,
+        term: Term,
+        since: Instant,
+        facts: &Facts<T>,
+        wakeup: &mut Wakeup,
+    ) -> Option<Result<()>> {
+        let Facts { rules, now, ledger, logged, .. } = *facts;
+        let (tenure, current) = (ledger.tenure(), self.election.term());
+        let is_own = |id| Some(id) == rules.own;
+        let has_stood_again = self.election.vote().candidate.is_some_and(is_own);
+        let term = if has_stood_again { current } else { term };
+        let is_promotion = self.call.as_ref().is_some_and(|call| call.is_for(Request::Promote));
+        if tenure.term == term && tenure.owner == rules.own.filter(|_| is_promotion) {
+            let is_written = rules.own.is_some_and(|own| logged.get(own) >= tenure.since);
+            return is_written.then_some(Ok(()));
+        }
+        let is_counting =
+            rules.mode != ElectionMode::Off && self.election.office() != Office::Leader;
+        let timeout = rules.queue_timeout
+            + if rules.mode == ElectionMode::Off {
+                Default::default()
+            } else {
+                rules.election_timeout
+            };
+        let rival = self.election.leader().or(tenure.owner.filter(|_| tenure.term >= term));
+        let error = match rival.filter(|id| !is_own(*id)) {
+            Some(rival) => Code::INTERFERING_PROMOTE
+                .error(format!("Instance with replica id {rival} was promoted first")),
+            None if current != term => {
+                Code::OLD_TERM.error(format!("The term is outdated: old - {term}, new - {current}"))
+            }
+            None if !wakeup.has_come(since + timeout, now) => return None,
+            None if is_counting => Code::TIMEOUT.error(
+                "Timeout exceeded: this node was not elected; the others need an election_mode other \
+                 than 'off', and no rows that it lacks",
+            ),
+            None => Code::QUORUM_WAIT.error(format!(
+                "Couldn't wait for quorum {}: too few members have the last synchronous transaction; \
+                 bring them up, or lower replication_synchro_quorum",
+                rules.quorum
+            )),
+        };
+        Some(Err(error))
+    }
+}

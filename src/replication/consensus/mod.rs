@@ -1,0 +1,292 @@
+//! Elections and the synchronous queue, as one state machine.
+//!
+//! Its owner tells it what the links bring, and then calls [`Consensus::poll`] until that gives nothing
+//! more to do. Time comes in [`Facts`], and randomness from a seed.
+
+mod calls;
+mod election;
+mod peers;
+mod queue;
+mod reads;
+
+use std::time::{Duration, Instant};
+
+use crate::config::{Config, ElectionMode, Fencing};
+use crate::proto::{
+    Announcement, Office, ReplicaId, Result, Round, Ruling, Term, Vclock, Verdict, Vote,
+};
+use crate::storage::ledger::Ledger;
+use calls::Call;
+use election::Election;
+use peers::Peers;
+use queue::Queue;
+
+pub use calls::Request;
+pub use peers::Ack;
+pub use reads::Read;
+
+/// The options and the membership.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Rules {
+    /// `None` on a node that is no member.
+    pub own: Option<ReplicaId>,
+    pub members: Vec<ReplicaId>,
+    pub mode: ElectionMode,
+    pub fencing: Fencing,
+    /// The members that must have a synchronous transaction. At least 1.
+    pub quorum: usize,
+    pub is_read_only: bool,
+    /// `replication_timeout`.
+    pub period: Duration,
+    pub election_timeout: Duration,
+    pub queue_timeout: Duration,
+}
+
+impl Rules {
+    pub fn new(config: &Config, own: Option<ReplicaId>, members: Vec<ReplicaId>) -> Self {
+        Self {
+            own,
+            mode: config.election_mode,
+            fencing: config.election_fencing_mode,
+            quorum: config.replication_synchro_quorum.of(members.len()),
+            members,
+            is_read_only: config.read_only,
+            period: config.replication_timeout,
+            election_timeout: config.election_timeout,
+            queue_timeout: config.replication_synchro_timeout,
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        4 * self.period
+    }
+
+    pub fn election_quorum(&self) -> usize {
+        self.quorum.min(self.members.len())
+    }
+
+    /// It shares a member with every quorum, and is one itself.
+    pub fn read_quorum(&self) -> usize {
+        self.election_quorum().max(self.members.len() + 1 - self.election_quorum())
+    }
+}
+
+/// The node as it is now.
+pub struct Facts<'a, T> {
+    pub now: Instant,
+    pub rules: &'a Rules,
+    /// As of `held`.
+    pub ledger: &'a Ledger<T>,
+    /// With the rows that are on their way to the log.
+    pub held: &'a Vclock,
+    pub logged: &'a Vclock,
+    /// Nothing speaks against its giving out LSNs.
+    pub may_write: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Log it, and report that with [`Consensus::logged`].
+    Store(Vote),
+    /// Log it, and record it in the ledger.
+    Write(Verdict),
+    /// The outcome of the [`Consensus::call`] in progress.
+    Answer(Result<()>),
+}
+
+/// The earliest of the times that something waits for.
+#[derive(Debug, Default)]
+pub struct Wakeup(pub Option<Instant>);
+
+impl Wakeup {
+    /// If not, it is noted.
+    pub fn has_come(&mut self, time: Instant, now: Instant) -> bool {
+        if time > now {
+            self.0 = Some(self.0.map_or(time, |earliest| earliest.min(time)));
+        }
+        time <= now
+    }
+}
+
+/// Why this node may not write, whatever its options say.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bar {
+    /// Elections are on, and it is not their winner.
+    Election {
+        office: Office,
+        term: Term,
+        leader: Option<ReplicaId>,
+    },
+    /// It has won, and waits to claim the queue.
+    Claiming {
+        term: Term,
+    },
+    Owner {
+        term: Term,
+        owner: ReplicaId,
+    },
+    /// It owns the queue, but a later term has begun, or it has restarted.
+    Frozen {
+        term: Term,
+        owner: ReplicaId,
+        is_fenced: bool,
+    },
+    Resigning,
+}
+
+/// For `box.info.election` and the `box.election` event.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Mandate {
+    pub vote: Vote,
+    pub office: Office,
+    /// Unless it is known to be lost.
+    pub leader: Option<ReplicaId>,
+}
+
+pub struct Consensus {
+    peers: Peers,
+    election: Election,
+    queue: Queue,
+    call: Option<Call>,
+    round: Round,
+}
+
+impl Consensus {
+    /// `vote` is the last in the log.
+    pub fn new(vote: Vote, rules: &Rules, now: Instant, seed: u64) -> Self {
+        Self {
+            peers: Peers::default(),
+            election: Election::new(vote, rules, now, seed),
+            queue: Queue::default(),
+            call: None,
+            round: Round::default(),
+        }
+    }
+
+    /// `None`: the link from `peer` has failed.
+    pub fn heard(&mut self, peer: ReplicaId, announcement: Option<Announcement>) {
+        let peer = self.peers.get_mut(peer);
+        peer.is_heard = announcement.is_some();
+        peer.said = announcement.or(peer.said.take());
+    }
+
+    /// `None`: `peer` follows this node no longer, and may come back with fewer rows.
+    pub fn acked(&mut self, peer: ReplicaId, ack: Option<Ack>, now: Instant) {
+        self.peers.get_mut(peer).ack = ack.map(|ack| (ack, now));
+    }
+
+    /// Its id may go to another node.
+    pub fn forget(&mut self, peer: ReplicaId) {
+        *self.peers.get_mut(peer) = Default::default();
+    }
+
+    pub fn logged(&mut self, vote: Vote) {
+        self.election.logged(vote);
+    }
+
+    /// Nothing that was on its way to the log is in it.
+    pub fn log_failed(&mut self, rules: &Rules, logged: &Vclock, now: Instant) {
+        self.election.log_failed(rules, now);
+        self.queue.log_failed(rules.own.map(|own| logged.get(own)).unwrap_or_default());
+    }
+
+    /// What to do next. Once that is nothing, `wakeup` has the time at which to ask again.
+    pub fn poll<T>(&mut self, facts: &Facts<T>, wakeup: &mut Wakeup) -> Option<Action> {
+        let is_elected = facts.rules.mode != ElectionMode::Off;
+        let is_asked = self.call.as_ref().is_some_and(Call::is_campaigning);
+        self.election.review(&self.peers, facts, is_asked, wakeup);
+        if is_elected && self.election.office() != Office::Leader {
+            self.queue.freeze();
+        }
+        if let Some(outcome) = self.advance_call(facts, wakeup) {
+            return Some(Action::Answer(outcome));
+        }
+        if let Some(vote) = self.election.take_unstored(facts.now, wakeup) {
+            return Some(Action::Store(vote));
+        }
+        if !facts.may_write || facts.ledger.is_undoing() {
+            return None;
+        }
+        let term = self.election.term();
+        if self.queue.reigns(term, facts) {
+            return self.queue.decide(term, &self.peers, facts, wakeup).map(Action::Write);
+        }
+        let ruling = match self.election.office() {
+            Office::Leader => Some(Ruling::Promote(term)),
+            _ => self.call.as_ref().and_then(|call| call.ruling(term)).filter(|_| !is_elected),
+        };
+        let ruling =
+            ruling.filter(|_| self.election.is_stored() && facts.ledger.tenure().term < term)?;
+        self.queue.claim((ruling, term), &self.peers, facts, wakeup).map(Action::Write)
+    }
+
+    /// Every acknowledgement of this node must carry this, or a later one.
+    pub fn term(&self) -> Term {
+        self.election.term()
+    }
+
+    pub fn announcement<T>(&self, facts: &Facts<T>) -> Announcement {
+        self.election.announcement(&self.peers, facts)
+    }
+
+    pub fn mandate(&self, rules: &Rules) -> Mandate {
+        let (vote, office) = (self.election.vote(), self.election.office());
+        let is_led =
+            office == Office::Leader || self.election.is_leader_seen_by_any(&self.peers, rules);
+        Mandate { vote, office, leader: self.election.leader().filter(|_| is_led) }
+    }
+
+    /// It confirms, and rolls back what has waited too long.
+    pub fn reigns<T>(&self, facts: &Facts<T>) -> bool {
+        self.queue.reigns(self.term(), facts)
+    }
+
+    pub fn bar<T>(&self, facts: &Facts<T>) -> Option<Bar> {
+        let (tenure, term) = (facts.ledger.tenure(), self.term());
+        let is_elected = facts.rules.mode != ElectionMode::Off;
+        match tenure.owner {
+            _ if is_elected && self.election.office() != Office::Leader => {
+                let Mandate { office, leader, .. } = self.mandate(facts.rules);
+                Some(Bar::Election { office, term, leader })
+            }
+            _ if self.reigns(facts) => self
+                .call
+                .as_ref()
+                .filter(|call| call.is_for(Request::Demote))
+                .map(|_| Bar::Resigning),
+            _ if is_elected => Some(Bar::Claiming { term }),
+            Some(owner) if Some(owner) == facts.rules.own => {
+                Some(Bar::Frozen { term: tenure.term, owner, is_fenced: term > tenure.term })
+            }
+            owner => owner.map(|owner| Bar::Owner { term: tenure.term, owner }),
+        }
+    }
+
+    /// Acknowledgements matter now, beyond showing that a link works.
+    pub fn wants_acks<T>(&self, Facts { ledger, rules, .. }: &Facts<T>) -> bool {
+        let owns = ledger.tenure().owner.is_some_and(|owner| Some(owner) == rules.own);
+        let may_claim = self.election.office() != Office::Follower || self.call.is_some();
+        owns || may_claim
+    }
+
+    /// The number that followers are to be asked to repeat.
+    pub fn round(&self) -> Round {
+        self.round
+    }
+
+    /// Asks the followers for their positions anew.
+    pub fn begin_read(&mut self) -> Read {
+        self.round.0 += 1;
+        Read::new(self.round)
+    }
+
+    /// Whether readers, who see the rows up to `shown`, see all that was acknowledged before `read` began.
+    pub fn may_read<T>(&self, read: &mut Read, shown: &Vclock, facts: &Facts<T>) -> bool {
+        read.is_due(self.term(), shown, &self.peers, facts)
+    }
+}
+
+#[cfg(test)]
+mod recordings;
+#[cfg(test)]
+mod simulation;

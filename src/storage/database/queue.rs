@@ -1,0 +1,152 @@
+//! The data's side of the synchronous queue: logging verdicts and votes, and undoing what they undo.
+
+use super::{Database, Schema, Visibility};
+use crate::proto::{Header, Kind, Lsn, ReplicaId, SpaceId, Timestamp, Vclock, Verdict, Vote, Wait};
+use crate::storage::catalog::{Politics, ReadView};
+use crate::storage::ledger::{Bookmark, Entry, Ledger, Ticket};
+use crate::storage::pending::{Change, ChangeCount};
+use crate::storage::schema::Scope;
+use crate::storage::tuple::Tuple;
+
+/// The data before a transaction.
+#[derive(Clone)]
+pub struct Before {
+    pub(super) changes: ChangeCount,
+    pub(super) schema: Schema,
+}
+
+/// A change of a tuple that a verdict undoes.
+pub struct Undone<'a> {
+    /// The last row of its transaction.
+    pub origin: ReplicaId,
+    pub lsn: Lsn,
+    pub space: SpaceId,
+    pub space_name: &'a str,
+    pub old: Option<&'a Tuple>,
+    pub new: Option<&'a Tuple>,
+}
+
+impl Database {
+    /// As of the last row, written or not.
+    pub fn ledger(&self) -> &Ledger<Before> {
+        &self.ledger
+    }
+
+    /// As of the last row that is written.
+    pub fn logged_ledger(&self) -> &Bookmark {
+        &self.written.ledger
+    }
+
+    /// Unlike the committed position, this covers the transactions that wait for a quorum.
+    pub fn logged_vclock(&self) -> &Vclock {
+        &self.written.vclock
+    }
+
+    /// Some transaction is hidden from readers until a verdict is written.
+    #[inline]
+    pub fn has_unconfirmed(&self) -> bool {
+        self.written.ledger.decided < self.ledger.end()
+    }
+
+    pub fn vote(&self) -> Vote {
+        self.vote
+    }
+
+    /// For data that came from another node, whose vote is not this one's.
+    pub fn forget_vote(&mut self) {
+        self.vote.candidate = None;
+    }
+
+    pub fn write_vote(&mut self, vote: Vote, now: Timestamp) {
+        self.vote = vote;
+        self.journal.add_note(Kind::RAFT, ReplicaId::LOCAL, now, |out| vote.encode_body(out));
+    }
+
+    pub fn write_verdict(&mut self, verdict: &Verdict, own: ReplicaId, now: Timestamp) {
+        let lsn =
+            self.journal.add_note(verdict.ruling.kind(), own, now, |out| verdict.encode_body(out));
+        self.ledger.record(verdict, (own, lsn));
+    }
+
+    /// Ends a transaction that changes data, whose replicated rows are `first` to `last`.
+    #[inline]
+    pub(super) fn enqueue(
+        &mut self,
+        (first, last): (Lsn, &Header),
+        before: impl FnOnce(&Self) -> Before,
+    ) {
+        let Header { origin, lsn, timestamp, .. } = *last;
+        match last.wait() {
+            Wait::Quorum => self.ledger.push(origin, (first, lsn), before(self)),
+            Wait::Turn | Wait::Nothing => self.ledger.note(origin, lsn),
+        }
+        self.end_transaction(origin, timestamp.unwrap_or(std::time::UNIX_EPOCH.into()));
+    }
+
+    /// What [`enact`](Self::enact) is going to undo of the replicated spaces, oldest first.
+    pub fn doomed(&self) -> impl Iterator<Item = Undone<'_>> {
+        let from = self.ledger.first_doomed().map_or(self.pending.count(), |at| at.before.changes);
+        let mut end = (ReplicaId::LOCAL, Lsn(0));
+        let undone = self.pending.since(from).rev().filter_map(|change| match change {
+            Change::End { origin, lsn, .. } => {
+                end = (*origin, *lsn);
+                None
+            }
+            Change::Tuple { space, old, new } => {
+                let def = self.catalog.find(*space).map(|space| &space.def);
+                def.is_none_or(|def| def.scope == Scope::Replicated).then(|| Undone {
+                    origin: end.0,
+                    lsn: end.1,
+                    space: *space,
+                    space_name: def.map_or("", |def| &def.name),
+                    old: old.as_ref(),
+                    new: new.as_ref(),
+                })
+            }
+            Change::Space { .. } | Change::Sequence { .. } => None,
+        });
+        undone.collect::<Vec<_>>().into_iter().rev()
+    }
+
+    /// Undoes what the last verdict undoes, and commits the rest of what is decided. Every row must be
+    /// written. Whoever holds a later ticket than the one returned has seen changes that are gone.
+    pub fn enact(&mut self) -> Option<Ticket> {
+        let (kept, _) = self.undo_doomed()?;
+        self.commit(self.mark());
+        Some(kept)
+    }
+
+    pub(super) fn undo_doomed(&mut self) -> Option<(Ticket, Entry<Before>)> {
+        let (kept, first) = self.ledger.enact()?;
+        self.pending.undo(first.before.changes, &mut self.catalog);
+        self.schema = first.before.schema.clone();
+        Some((kept, first))
+    }
+
+    /// Goes back to before the undecided transactions, whose rows are in no log here and will come again.
+    pub fn drop_unconfirmed(&mut self) {
+        self.ledger.doom_all();
+        if let Some((_, Entry { origin, first_lsn, .. })) = self.undo_doomed() {
+            self.journal.vclock.set(origin, Lsn(first_lsn.0 - 1));
+            self.journal.stamps = self.journal.stamps.ending(&self.journal.vclock);
+            self.settle();
+        }
+    }
+
+    /// Lets the undecided transactions stand. Returns how many they are.
+    pub fn accept_unconfirmed(&mut self) -> usize {
+        let count = self.ledger.undecided().len();
+        self.ledger.confirm_all();
+        self.settle();
+        count
+    }
+
+    /// What readers see. Unlike [`view`](Self::view) it can be used at once, but no xlog ends at its position.
+    pub fn committed_view(&self) -> ReadView {
+        let vclock = self.vclock(Visibility::Committed);
+        let summary = self.ledger.summary_at(&self.written.ledger, vclock);
+        let (stamps, politics) =
+            (self.written.stamps.ending(vclock), Politics { vote: self.vote, summary });
+        self.pending.without(&self.catalog).view(vclock.clone(), stamps, politics)
+    }
+}
