@@ -282,7 +282,9 @@ impl Politics {
         self.vote.encode_body(&mut vote);
         self.summary.iter().for_each(|verdict| verdict.encode_body(&mut summary));
         let vote = (Header { is_local: true, ..Header::of(Kind::RAFT) }, vote);
-        let summary = self.summary.as_ref().map(|_| (Header::of(Kind::PROMOTE), summary));
+        let summary = self.summary.as_ref().map(|verdict| {
+            (Header { origin: verdict.owner, ..Header::of(Kind::PROMOTE) }, summary)
+        });
         (self.vote != Vote::default()).then_some(vote).into_iter().chain(summary).collect()
     }
 }

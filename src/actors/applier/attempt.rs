@@ -145,7 +145,7 @@ impl Attempt {
             dialect: version.into(),
             is_lycosa: ballot.is_lycosa,
             own: clearance.scope.own,
-            master,
+            master: (master, peer),
             held,
         };
         follow(&self, footing, &mut remote.connection).await

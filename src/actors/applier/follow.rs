@@ -18,8 +18,8 @@ use crate::client::{Connection, Inbox, Outbox, Remote};
 use crate::config::ElectionMode;
 use crate::proto::replication::{Ballot, Position, heartbeat_number};
 use crate::proto::{
-    Announcement, Code, Error, Kind, Lsn, ReplicaId, Row, RowRef, Stamp, Stamps, SyncId, Timestamp,
-    Vclock,
+    Announcement, Code, Error, InstanceUuid, Kind, Lsn, ReplicaId, Row, RowRef, Stamp, Stamps,
+    SyncId, Timestamp, Vclock,
 };
 use crate::replication::inflow::Inflow;
 use crate::replication::links::{Failure, LinkState};
@@ -47,7 +47,7 @@ const HEARTBEATS_FOR_ROWS: u32 = 3;
 pub struct Footing {
     pub held: WalPosition,
     pub own: Option<ReplicaId>,
-    pub master: ReplicaId,
+    pub master: (ReplicaId, InstanceUuid),
     pub offered: Vclock,
     /// Where the master's xlogs start.
     pub oldest: Vclock,
@@ -130,7 +130,7 @@ struct Subscription<'a> {
     attempt: &'a Attempt,
     held: WalPosition,
     own: Option<ReplicaId>,
-    master: ReplicaId,
+    master: (ReplicaId, InstanceUuid),
     offered: Arc<Vclock>,
     /// The newest of those just decoded. It follows the rows that came before it to the Store.
     announcement: Cell<Option<Announcement>>,
@@ -164,8 +164,15 @@ impl Drop for Presence<'_> {
 impl Subscription<'_> {
     fn report(&self, announcement: Option<Announcement>) {
         let Attempt { core, address, .. } = self.attempt;
-        let (peer, address) = (self.master, address.endpoint.to_string().into());
+        let (peer, address) = (self.master.1, address.endpoint.to_string().into());
         core.store.do_send(Heard { peer, address, announcement });
+    }
+
+    /// Not before the link is known to work, or one that fails at each attempt would count as healthy.
+    fn pass_announcement_on(&self) {
+        if self.attempt.upstream.borrow().phase >= Phase::Sync {
+            self.announcement.take().into_iter().for_each(|newest| self.report(Some(newest)));
+        }
     }
 
     async fn receive(&self, inbox: &mut Inbox) -> Result<Infallible, Failure> {
@@ -193,7 +200,7 @@ impl Subscription<'_> {
                     credit,
                 });
             }
-            self.announcement.take().into_iter().for_each(|newest| self.report(Some(newest)));
+            self.pass_announcement_on();
             decoded?;
             self.fill(inbox).await?;
         }
@@ -265,7 +272,7 @@ impl Subscription<'_> {
         match (row.header.kind, row.header.lsn) {
             (Kind::OK, Lsn(0)) => Ok(self.note_heartbeat(&row.into())?),
             (Kind::RAFT, Lsn(0)) => {
-                self.announcement.set(Some(Announcement::decode_from(self.master, row.body)?));
+                self.announcement.set(Some(Announcement::decode_from(self.master.0, row.body)?));
                 Ok(())
             }
             _ => inflow.push(row).map_err(Failure::Row),
@@ -407,6 +414,7 @@ impl Subscription<'_> {
     fn enter(&self, phase: Phase) {
         if phase > self.attempt.upstream.borrow().phase {
             self.attempt.upstream.send_modify(|upstream| upstream.phase = phase);
+            self.pass_announcement_on();
             let state = if phase == Phase::Follow { LinkState::Follow } else { LinkState::Sync };
             self.attempt.core.manager.do_send(LinkChanged {
                 link: self.attempt.link,

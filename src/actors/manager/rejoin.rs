@@ -51,6 +51,7 @@ pub struct Healing {
     rule: Rejoin,
     outlook: Outlook,
     run: Option<Run>,
+    failed_at: Option<Instant>,
 }
 
 struct Run {
@@ -138,7 +139,10 @@ impl ReplicasetManager {
         let ballot = self.leaders.get(&link).and_then(|leader| leader.ballot.as_ref());
         let is_outdated =
             has_refused_promotion || ballot.is_some_and(|ballot| ballot.queue_term > own);
-        if is_outdated && self.has_links() && self.core.config().election_mode != ElectionMode::Off
+        let config = self.core.config();
+        let is_rested =
+            self.healing.failed_at.is_none_or(|at| at.elapsed() >= config.replication_rejoin_delay);
+        if is_outdated && is_rested && self.has_links() && config.election_mode != ElectionMode::Off
         {
             self.begin_rejoin(link, Ground::Outdated, None);
         }
@@ -223,6 +227,7 @@ impl Handler<RejoinEnded> for ReplicasetManager {
     fn handle(&mut self, RejoinEnded(order, outcome): RejoinEnded, _: &mut Context<Self>) {
         let Some(Run { responder, .. }) = self.healing.run.take() else { return };
         self.healing.rule.ended(outcome.is_err());
+        self.healing.failed_at = outcome.is_err().then(Instant::now);
         match &outcome {
             Ok(inherited) => {
                 (self.divergences, self.enrolled_by) =

@@ -42,7 +42,7 @@ pub struct Bulletin {
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Heard {
-    pub peer: ReplicaId,
+    pub peer: InstanceUuid,
     /// Without a login.
     pub address: Arc<str>,
     pub announcement: Option<Announcement>,
@@ -80,6 +80,8 @@ pub struct Council {
     /// Whose ids those in `rules` are.
     members: BTreeMap<ReplicaId, InstanceUuid>,
     addresses: BTreeMap<ReplicaId, Arc<str>>,
+    /// From peers whose registration has not come here yet. At most one for each link.
+    early: BTreeMap<InstanceUuid, Heard>,
     /// At most one for each request in progress.
     petitioners: Vec<Responder>,
     /// As of the last [`Data::deliberate`].
@@ -98,12 +100,24 @@ impl Council {
             rules,
             members: BTreeMap::new(),
             addresses: BTreeMap::new(),
+            early: BTreeMap::new(),
             petitioners: Vec::new(),
             bar: None,
             mandate: Mandate::default(),
             reigns: false,
             wakeup: None,
             bulletin,
+        }
+    }
+
+    fn hear(&mut self, heard: Heard) {
+        match self.members.iter().find(|(_, uuid)| **uuid == heard.peer) {
+            Some((id, _)) => {
+                self.addresses.insert(*id, heard.address);
+                self.consensus.heard(*id, heard.announcement);
+            }
+            None if heard.announcement.is_some() => _ = self.early.insert(heard.peer, heard),
+            None => _ = self.early.remove(&heard.peer),
         }
     }
 
@@ -141,6 +155,7 @@ impl Data {
         let own = database.own_id(Visibility::Latest);
         council.rules = Rules::new(&self.core.config(), own, members.keys().copied().collect());
         council.members = members;
+        std::mem::take(&mut council.early).into_values().for_each(|heard| council.hear(heard));
     }
 
     /// Logs all the votes and verdicts that are due, and publishes what has changed. Rows that have been
@@ -200,7 +215,9 @@ impl Data {
         let new = Bulletin {
             term: consensus.term().max(facts.ledger.tenure().term),
             queue_term: facts.ledger.tenure().term,
-            announcement: consensus.announcement(&facts),
+            announcement: consensus
+                .announcement(&facts)
+                .unwrap_or_else(|| bulletin.borrow().announcement.clone()),
             round: consensus.round(),
             wants_acks: consensus.wants_acks(&facts) || !self.reads.is_empty(),
         };
@@ -284,11 +301,8 @@ fn log_verdict(Verdict { ruling, lsn, .. }: &Verdict) {
 impl Handler<Heard> for Store {
     type Result = ();
 
-    fn handle(&mut self, Heard { peer, address, announcement }: Heard, _: &mut Context<Self>) {
-        self.with_gate(|data| {
-            data.council.addresses.insert(peer, address);
-            data.council.consensus.heard(peer, announcement);
-        });
+    fn handle(&mut self, heard: Heard, _: &mut Context<Self>) {
+        self.with_gate(|data| data.council.hear(heard));
     }
 }
 

@@ -90,7 +90,7 @@ impl Consensus {
                     "election_mode='voter' does not support manual elections; set it to 'manual' or 'candidate'",
                 )));
             }
-            _ if self.queue.reigns(term, facts) || self.election.office() == Office::Leader => {}
+            _ if self.queue.reigns(term, facts) || self.election.office() != Office::Follower => {}
             ElectionMode::Off => self.election.enter(term.next(), rules, now),
             _ if healthy >= needed => self.election.stand(rules, now),
             _ => {

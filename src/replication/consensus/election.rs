@@ -32,6 +32,8 @@ pub struct Election {
     /// It has resigned or its log has failed, and leaves the next election to the others.
     abstains_until: Instant,
     retries_log_at: Instant,
+    /// Since a vote was last stored.
+    has_log_failed: bool,
     /// The elections in which it has stood since it last knew a leader.
     attempts: u32,
     /// The quorum of healthy members that it has had. A larger one does not fence it until it has that too.
@@ -52,6 +54,7 @@ impl Election {
             stands_at: None,
             abstains_until: now,
             retries_log_at: now,
+            has_log_failed: false,
             attempts: 0,
             fenced_by: 0,
             random: fastrand::Rng::with_seed(seed),
@@ -88,11 +91,12 @@ impl Election {
     }
 
     pub fn logged(&mut self, vote: Vote) {
-        self.stored = vote;
+        (self.stored, self.has_log_failed) = (vote, false);
     }
 
     pub fn log_failed(&mut self, rules: &Rules, now: Instant) {
         (self.storing, self.retries_log_at) = (self.stored, now + rules.period);
+        self.has_log_failed = true;
         self.resign(rules, now);
     }
 
@@ -276,16 +280,21 @@ impl Election {
         step.min(limit) * rank + spread.mul_f64(self.random.f64())
     }
 
-    pub fn announcement<T>(
-        &self,
-        peers: &Peers,
-        Facts { rules, logged, .. }: &Facts<T>,
-    ) -> Announcement {
-        // A node that forgot its vote in a crash could vote twice.
+    /// `None` while the last one is to stand.
+    pub fn announcement<T>(&self, peers: &Peers, facts: &Facts<T>) -> Option<Announcement> {
+        let Facts { rules, held, logged, .. } = facts;
+        // A node that forgot its vote in a crash could vote twice. And to withdraw from the old term
+        // before naming the new would look like a vacancy.
         if !self.is_stored() {
-            return Announcement::follower(self.stored);
+            return self.has_log_failed.then(|| Announcement::follower(self.stored));
         }
-        Announcement {
+        // Its successor must get its last rows first.
+        if self.office != Office::Leader
+            && rules.own.is_some_and(|own| held.get(own) > logged.get(own))
+        {
+            return None;
+        }
+        Some(Announcement {
             vote: self.vote,
             office: self.office,
             // It grows as the voters pass on the old leader's last rows, and so wins over those who were ahead.
@@ -294,6 +303,6 @@ impl Election {
                 .leader
                 .filter(|id| Some(*id) != rules.own || self.office == Office::Leader),
             sees_leader: self.sees_leader(peers, rules),
-        }
+        })
     }
 }

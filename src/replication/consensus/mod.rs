@@ -225,7 +225,8 @@ impl Consensus {
         self.election.term()
     }
 
-    pub fn announcement<T>(&self, facts: &Facts<T>) -> Announcement {
+    /// `None` while the last one is to stand.
+    pub fn announcement<T>(&self, facts: &Facts<T>) -> Option<Announcement> {
         self.election.announcement(&self.peers, facts)
     }
 

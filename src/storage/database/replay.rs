@@ -106,7 +106,9 @@ impl Database {
             return Err(Fork { origin: closing.origin, lsn: resumed }.into());
         }
         let (closing, verdict) = (&closing.waiting_for(self.wait_of(fresh)), fresh[0].verdict());
-        let has_writes = fresh.iter().any(|statement| statement.write().is_some());
+        // NOPs that stand in for a synchronous transaction still get their verdict.
+        let has_writes = closing.wait() == Wait::Quorum
+            || fresh.iter().any(|statement| statement.write().is_some());
         if (transaction.len() > 1 || closing.kind == Kind::RAFT)
             && fresh
                 .iter()
@@ -157,7 +159,7 @@ impl Database {
         match verdict {
             _ if is_void => {}
             Some(verdict) => self.ledger.record(&verdict, (closing.origin, closing.lsn)),
-            None if has_writes || closing.wait() == Wait::Quorum => {
+            None if has_writes => {
                 self.enqueue((first, closing), |_| Before { changes, schema: schema.clone() })
             }
             None => {}

@@ -226,7 +226,10 @@ impl Node {
                 Some(Action::Store(vote)) => self.unwritten.1 = Some(vote),
                 Some(Action::Write(verdict)) => self.append_own(Body::Verdict(verdict)),
                 Some(Action::Answer(_)) => {}
-                None => return self.announcement = consensus.announcement(&facts),
+                None => {
+                    let news = consensus.announcement(&facts);
+                    return news.into_iter().for_each(|news| self.announcement = news);
+                }
             }
         }
     }
