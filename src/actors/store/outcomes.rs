@@ -142,6 +142,7 @@ impl Data {
         }
         let council = &mut self.council;
         council.consensus.log_failed(&council.rules, self.database.logged_vclock(), Instant::now());
-        self.announce();
+        // A verdict that was written before the failure is still to be carried out.
+        self.submit(Waiter::Nobody);
     }
 }

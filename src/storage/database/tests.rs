@@ -9,7 +9,10 @@ use serde_json::{Value as Json, json};
 use super::*;
 use crate::proto::msgpack::Encoded;
 use crate::proto::reply::{Reply, data_of};
-use crate::proto::{Header, Kind, Lsn, ReplicasetUuid, Row, RowRef, Rows, Shape, SyncId, msgpack};
+use crate::proto::{
+    Header, Kind, Lsn, ReplicasetUuid, Row, RowRef, Rows, Ruling, Shape, SyncId, Term, Verdict,
+    msgpack,
+};
 use crate::storage::{Loader, Quota};
 
 const SPACE: SpaceId = SpaceId(512);
@@ -398,4 +401,103 @@ fn a_backlog_grows_while_its_rows_are_new_and_stays_small_while_they_overwrite()
     };
     assert_eq!(lengths(300), [42, 84, 168, 6]);
     assert_eq!(lengths(10), [42, 42, 42, 42, 42, 42, 42, 6]);
+}
+
+#[test]
+fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery() {
+    let (own, now) = (ReplicaId::new(1).unwrap(), UNIX_EPOCH.into());
+    for seed in 0..30 {
+        let (mut database, mut random) = (database(), fastrand::Rng::with_seed(seed));
+        let (mut follower, mut recovered) =
+            (database.fork(Visibility::Latest), database.fork(Visibility::Latest));
+        let promote = Verdict::new(Ruling::Promote(Term(2)), ReplicaId::LOCAL, Lsn(0));
+        database.write_verdict(&promote, own, now);
+        let synchronous = json!([SPACE, 1, "s", "memtx", 0, {"is_sync": true}, []]);
+        replace(&mut database, system::SPACE, synchronous).unwrap();
+        let mut log = database.take_rows();
+        database.settle();
+        // What is confirmed, and the data after each undecided transaction.
+        let mut latest = (Model::new(), Vec::<(Lsn, Model)>::new());
+        let (mut written, mut unwritten) = (latest.clone(), VecDeque::new());
+        for _ in 0..300 {
+            let (confirmed, queue) = &mut latest;
+            let chosen = (!queue.is_empty()).then(|| random.usize(..queue.len()));
+            let is_open = !database.ledger().is_undoing();
+            match (random.u32(0..100), chosen.filter(|_| is_open)) {
+                (0..35, _) if is_open => {
+                    let (id, mut model) = (
+                        random.u64(0..8),
+                        queue.last().map_or(&*confirmed, |last| &last.1).clone(),
+                    );
+                    model.insert(id, [id, random.u64(0..4), id]);
+                    match random.u8(0..12) {
+                        0 => {
+                            write(
+                                &mut database,
+                                system::TRUNCATE,
+                                Database::truncation(SPACE).write,
+                            )
+                            .unwrap();
+                            model.clear();
+                        }
+                        _ => _ = replace(&mut database, SPACE, json!(model[&id])).unwrap(),
+                    }
+                    queue.push((database.vclock(Visibility::Latest).get(own), model));
+                }
+                (35..47, Some(at)) => {
+                    database.write_verdict(
+                        &Verdict::new(Ruling::Confirm, own, queue[at].0),
+                        own,
+                        now,
+                    );
+                    *confirmed = queue.drain(..=at).next_back().unwrap().1;
+                }
+                (47..52, Some(at)) => {
+                    database.write_verdict(
+                        &Verdict::new(Ruling::Rollback, own, queue[at].0),
+                        own,
+                        now,
+                    );
+                    queue.truncate(at);
+                }
+                (52..72, _) => {
+                    unwritten.push_back((database.take_rows(), database.mark(), latest.clone()))
+                }
+                (72..96, _) => unwritten.pop_front().into_iter().for_each(|(rows, mark, model)| {
+                    database.commit(mark);
+                    log.extend(rows);
+                    written = model;
+                }),
+                (96.., _) => {
+                    database.roll_back();
+                    (latest, unwritten) = (written.clone(), VecDeque::new());
+                }
+                _ => {}
+            }
+            if unwritten.is_empty() && database.journal.len() == 0 {
+                database.enact();
+            }
+            assert_shows(&mut database, Visibility::Committed, &written.0, random.u64(0..8));
+        }
+        let rows = Rows::of_block(log).unwrap();
+        recovered.replay(&rows.statements(), Dialect::Current, |_, error| Err(error)).unwrap();
+        recovered.settle();
+        loop {
+            let progress = follower.replicate(&rows, Dialect::Current.into()).unwrap();
+            follower.settle();
+            follower.enact();
+            if progress == Progress::Done {
+                break;
+            }
+        }
+        for mut copy in [recovered, follower] {
+            assert_shows(&mut copy, Visibility::Committed, &written.0, 3);
+            assert_shows(
+                &mut copy,
+                Visibility::Latest,
+                written.1.last().map_or(&written.0, |last| &last.1),
+                3,
+            );
+        }
+    }
 }

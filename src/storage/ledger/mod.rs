@@ -46,6 +46,7 @@ pub struct Bookmark {
     pub tenure: Arc<Tenure>,
     pub decided: Ticket,
     pub end: Ticket,
+    doomed: Option<Ticket>,
 }
 
 impl Bookmark {
@@ -233,7 +234,12 @@ impl<T> Ledger<T> {
     }
 
     pub fn bookmark(&self) -> Bookmark {
-        Bookmark { tenure: self.tenure.clone(), decided: self.decided, end: self.end() }
+        Bookmark {
+            tenure: self.tenure.clone(),
+            decided: self.decided,
+            end: self.end(),
+            doomed: self.doomed,
+        }
     }
 
     /// The rows before `bookmark` are written. Returns the first of them that readers must not see yet.
@@ -248,7 +254,7 @@ impl<T> Ledger<T> {
         self.effects = self.effects_before(bookmark.end).common(vclock);
         self.entries.truncate(bookmark.end.0 - self.start.0);
         (self.tenure, self.decided) = (bookmark.tenure.clone(), bookmark.decided);
-        self.doomed = None;
+        self.doomed = bookmark.doomed;
     }
 }
 

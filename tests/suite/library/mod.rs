@@ -2,6 +2,7 @@
 
 mod actors;
 pub mod client;
+mod consensus;
 mod healing;
 mod procedures;
 pub mod schema;
