@@ -289,7 +289,7 @@ fn leader_of(nodes: &[Server; 3]) -> usize {
 
 fn quorum(trial: &mut Trial) {
     let server = || trial.server().with("replication_timeout", 1);
-    let first = server().started();
+    let first = server().with_space();
     // Tarantool 2.6 has no elections.
     if first.info()["election"].is_null() {
         return;
