@@ -8,6 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::server::{PASSWORD, Program, lycosa_command, unused_address};
 use crate::support::*;
+use crate::synchronous::lone_owner;
 
 struct Tail(Child, Lines<BufReader<ChildStdout>>);
 
@@ -108,6 +109,22 @@ fn on_lycosa_tail_prints_the_content_and_each_change_once_and_says_when_its_posi
     tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone(
         Program::Lycosa,
     );
+}
+
+#[test]
+fn tail_prints_a_synchronous_write_that_is_confirmed_and_never_one_that_is_undone() {
+    let mut owner = lone_owner();
+    owner.client().fill([1]);
+    let mut tail = Tail::start(&[&owner.uri(), "--content", "--space", "s512"]);
+    assert_eq!(tail.line()["changes"][0]["key"], json!([1]));
+    owner.configure("replication_synchro_quorum", 2);
+    let undone = owner.begin_write(SPACE, 2);
+    assert_eq!(owner.time_out(undone).0, 216);
+    let confirmed = owner.begin_write(SPACE, 3);
+    owner.configure("replication_synchro_quorum", 1);
+    confirmed.outcome().unwrap();
+    assert_eq!(tail.line()["changes"][0]["key"], json!([3]));
+    tail.stop();
 }
 
 #[test]

@@ -34,6 +34,7 @@ use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
 use crate::support::server::{Program, uris};
 use crate::support::*;
+use crate::synchronous::lycosa_makes_tarantools_quorum_and_shows_only_what_it_confirms;
 use crate::tail::tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone;
 use crate::{anonymous, fixtures, gaps, growing_xlog, own_rows, reconfiguration};
 
@@ -73,7 +74,7 @@ with_both_releases!(
     locale_collations_sort_as_in_tarantool,
     updates_that_depend_on_each_other_reach_tarantool_as_their_result,
     an_sql_default_is_not_taken_for_a_value,
-    a_synchronous_write_stops_the_link_instead_of_being_shown_unconfirmed,
+    lycosa_makes_tarantools_quorum_and_shows_only_what_it_confirms,
     a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical,
     lycosa_follows_tarantool_without_an_id_and_later_registers,
     tarantool_follows_lycosa_without_an_id_and_later_registers,
@@ -412,22 +413,6 @@ fn a_relay_reads_the_growing_xlog_of_tarantools_transactions(tarantool: Program)
     ));
     growing_xlog::assert_no_link_stopped(&nodes);
     assert_eq!(nodes[1].logged("a relay ended"), relays_ended);
-}
-
-fn a_synchronous_write_stops_the_link_instead_of_being_shown_unconfirmed(tarantool: Program) {
-    let master = Server::new(tarantool).with("replication_synchro_quorum", 1).with_space();
-    let replica = Server::lycosa().following(&[&master]).started();
-    master.client().eval(
-        "if box.ctl.promote then box.ctl.promote() end
-         box.space.s512:insert{1}
-         local s = box.schema.space.create('sure', {id = 600, is_sync = true})
-         s:create_index('pk') s:insert{1}",
-    );
-    assert_has(
-        replica.wait_for_upstream(1, "stopped")["message"].to_string(),
-        "synchronous transactions",
-    );
-    assert_eq!((replica.tuples().len(), replica.client().tuples(600).len()), (1, 0));
 }
 
 fn lycosa_waits_for_tarantools_backlog_of_its_lost_rows(tarantool: Program) {

@@ -44,7 +44,7 @@ fn kill_9_under_concurrent_writes_loses_no_acknowledged_row(wal_io: &str) {
 }
 
 /// Lets the newest xlog grow by `room` bytes at most, or without limit.
-fn limit_the_wal(server: &Server, room: Option<u64>) {
+pub fn limit_the_wal(server: &Server, room: Option<u64>) {
     let len = fs::metadata(server.files("xlog").last().unwrap()).unwrap().len();
     prlimit(
         Some(server.pid()),

@@ -6,7 +6,7 @@ use crate::support::client::{PING, UNWATCH, WATCH, WATCH_ONCE};
 use crate::support::*;
 
 /// Watches `key`, which also acknowledges its last event, and waits for the next.
-fn next_event(client: &mut Client, key: &str) -> Json {
+pub fn next_event(client: &mut Client, key: &str) -> Json {
     client.queue(WATCH, json!({"87": key}));
     event(client, key)
 }

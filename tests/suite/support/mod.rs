@@ -2,6 +2,7 @@ pub mod client;
 pub mod load;
 pub mod proxy;
 pub mod server;
+pub mod trio;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
