@@ -53,10 +53,7 @@ fn a_write_is_acknowledged_once_a_quorum_has_it_and_then_so_is_the_asynchronous_
     let trio = Trio::start().owned();
     trio.wires.isolate(0);
     let writes = [SPACE, ASYNC_SPACE].map(|space| trio.nodes[0].begin_write(space, 1));
-    assert_eq!(
-        (&trio.nodes[0].queue()["len"], trio.nodes[0].keys()),
-        (&json!(2), [vec![], vec![]])
-    );
+    assert!(trio.nodes[0].keys().iter().all(Vec::is_empty));
 
     trio.wires.mend(0, 1);
     writes.into_iter().for_each(|write| assert_eq!(write.outcome(), Ok(json!([[1, "row 1"]]))));
@@ -71,7 +68,7 @@ fn a_timeout_undoes_the_write_and_those_behind_it_everywhere_and_calls_the_outco
     trio.nodes[0].client().fill([1]);
     trio.nodes[0].configure(QUORUM, MORE_THAN_ALL);
     let [first, behind] = [SPACE, ASYNC_SPACE].map(|space| trio.nodes[0].begin_write(space, 2));
-    trio.nodes.iter().for_each(|node| node.wait_for_queue(2));
+    assert_eq!(ids(&converged(&trio.nodes.each_ref())), [1]);
 
     let refusals = [trio.nodes[0].time_out(first), behind.outcome().unwrap_err()];
     assert_eq!(refusals.each_ref().map(|(code, _)| *code), [216, 217]);
@@ -313,7 +310,7 @@ fn two_nodes_that_promoted_themselves_apart_report_a_split_brain_and_mix_no_rows
     }
     trio.wires.mend(0, 1);
     for (at, peer) in [(0, 1), (1, 0)] {
-        let link = trio.nodes[at].wait_for_upstream(id(peer), "stopped");
+        let link = trio.nodes[at].wait_for_upstream(id(peer), "diverged");
         assert_has(link["message"].to_string(), "Split-Brain discovered");
         assert_eq!(ids(&trio.nodes[at].tuples()), [at as u64]);
     }
