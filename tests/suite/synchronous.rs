@@ -262,14 +262,16 @@ fn a_checkpoint_that_begins_while_a_write_waits_does_not_decide_its_fate() {
 /// The first of the members is the owner.
 fn assert_joins_under_load(members: &[&Server]) {
     let owner = members[0];
-    let load = Load::start(owner, 0);
-    load.wait_for_more(2000);
+    // Several, so that the registration is likely to find writes queued ahead of it.
+    let loads = [0, 1, 2].map(|lane| Load::start(owner, lane));
+    loads[0].wait_for_more(1000);
     let mut joiner = member(Program::Lycosa).following(members).started();
-    load.wait_for_more(500);
+    loads[0].wait_for_more(200);
     joiner.kill();
     joiner.start();
-    load.wait_for_more(500);
-    assert_eq!(load.finish(), ids(&converged(&[owner, &joiner])));
+    loads[0].wait_for_more(200);
+    let written = Vec::from_iter(loads.into_iter().flat_map(Load::finish));
+    assert!(written == ids(&converged(&[owner, &joiner])), "the rows are not the written ones");
     assert_eq!(owner_and_term(&joiner), owner_and_term(owner));
 }
 
