@@ -27,7 +27,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::config::Config;
 use crate::proto::replication::Ballot;
-use crate::proto::{Code, Error, InstanceUuid, Lsn, Timestamp};
+use crate::proto::{Code, Error, InstanceUuid, Lsn, Term, Timestamp};
 use crate::replication::gate::ReadOnly;
 use crate::storage::files::{Directory, FileError, WalPosition};
 use crate::typed::Hooks;
@@ -99,6 +99,7 @@ impl Core {
     /// Made from published values alone, so that it is at hand while the node loads.
     pub fn ballot(&self) -> Ballot {
         let (standing, events) = (self.standing.borrow().clone(), self.events.borrow().clone());
+        let store::Bulletin { queue_term, is_imposed, .. } = *self.bulletin.borrow();
         let mut vclock = self.position().vclock;
         vclock.merge(&standing.recovering_to);
         let is_anonymous = self.config().replication_anon
@@ -106,7 +107,7 @@ impl Core {
         Ballot {
             is_configured_read_only: self.config().never_writes() || is_anonymous,
             can_lead: self.config().election_mode.may_lead(),
-            queue_term: self.bulletin.borrow().queue_term,
+            elected_term: if is_imposed { Term(0) } else { queue_term },
             leader_address: None,
             is_read_only: events.state.read_only.is_some(),
             is_booted: standing.is_member,

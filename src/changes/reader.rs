@@ -9,7 +9,7 @@ use super::withheld::{Transaction, Withheld};
 use super::{Change, ChangeEvent, Commit, Operation};
 use crate::proto::msgpack::Token;
 use crate::proto::{
-    self, Header, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
+    self, Header, Kind, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
 };
 use crate::storage::schema::system;
 use crate::storage::{self, Dialect, Selection, Shape, Shapes};
@@ -197,6 +197,7 @@ impl Reader {
             false => transaction.iter().map(|row| row.row.header.wait()).max().unwrap_or_default(),
         };
         if wait == Wait::Nothing && self.withheld.is_empty() {
+            self.withheld.has_bearings |= last.kind != Kind::NOP;
             return self.give(transaction, last, dialect);
         }
         self.withheld.push(transaction, *last, wait);

@@ -12,6 +12,8 @@ pub struct Withheld {
     /// The last LSN of each origin in them.
     pub reach: Vclock,
     pub size: usize,
+    /// It has met a row that shows the queue to be as it knows it.
+    pub has_bearings: bool,
 }
 
 pub struct Transaction {
@@ -32,7 +34,8 @@ impl Withheld {
         statements.iter().filter_map(Statement::verdict).for_each(|verdict| self.decide(&verdict));
         let awaits = match wait {
             Wait::Quorum => Some(last.lsn),
-            Wait::Turn if self.is_empty() => Some(Lsn(0)),
+            // Tarantool also marks those that it logs while a CONFIRM is on its way.
+            Wait::Turn if self.is_empty() && !self.has_bearings => Some(Lsn(0)),
             Wait::Turn | Wait::Nothing => None,
         };
         let mut rows = Rows::default();
@@ -43,6 +46,7 @@ impl Withheld {
     }
 
     fn decide(&mut self, Verdict { ruling, owner, lsn, .. }: &Verdict) {
+        self.has_bearings = true;
         let mut is_undoing = false;
         for transaction in &mut self.transactions {
             let is_owners = transaction.last.origin == *owner;
@@ -66,5 +70,28 @@ impl Withheld {
         let oldest = self.transactions.pop_front_if(|oldest| oldest.awaits.is_none())?;
         self.size -= oldest.rows.size();
         Some(oldest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::{Kind, ReplicaId, RowRef};
+
+    #[test]
+    fn a_transaction_that_is_marked_as_queued_after_the_last_confirm_waits_for_nothing() {
+        let (origin, mut withheld, mut confirm) =
+            (ReplicaId::new(1).unwrap(), Withheld::default(), Vec::new());
+        Verdict::new(Ruling::Confirm, origin, Lsn(7)).encode_body(&mut confirm);
+        let mut released = |lsn, kind, body: &[u8], wait| {
+            let (header, mut rows) =
+                (Header { origin, lsn: Lsn(lsn), ..Header::of(kind) }, Rows::default());
+            rows.push(RowRef { header: &header, body });
+            withheld.push(&rows.statements(), header, wait);
+            std::iter::from_fn(|| withheld.pop()).count()
+        };
+        assert_eq!(released(7, Kind::NOP, &[], Wait::Turn), 0);
+        assert_eq!(released(8, Kind::SYNC_CONFIRM, &confirm, Wait::Nothing), 2);
+        assert_eq!(released(9, Kind::NOP, &[], Wait::Turn), 1);
     }
 }

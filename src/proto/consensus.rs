@@ -24,6 +24,8 @@ pub struct Verdict {
     pub confirmed: Option<Box<Vclock>>,
     /// From lycosa only: the history that a new owner continues.
     pub basis: Option<Box<Vclock>>,
+    /// From lycosa only: no majority has elected its author, who may lack confirmed transactions.
+    pub is_imposed: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,7 +61,7 @@ impl Ruling {
 
 impl Verdict {
     pub fn new(ruling: Ruling, owner: ReplicaId, lsn: Lsn) -> Self {
-        Self { ruling, owner, lsn, confirmed: None, basis: None }
+        Self { ruling, owner, lsn, confirmed: None, basis: None, is_imposed: false }
     }
 
     /// `None` for a row of another kind.
@@ -84,6 +86,7 @@ impl Verdict {
                 key::LSN => verdict.lsn = Lsn::decode(reader)?,
                 key::TERM => verdict.ruling = ruling(Term::decode(reader)?),
                 key::VCLOCK => verdict.confirmed = Some(Vclock::decode(reader)?.into()),
+                key::IS_IMPOSED => verdict.is_imposed = reader.bool()?,
                 key::BASIS => verdict.basis = Some(Vclock::decode(reader)?.into()),
                 _ => reader.skip(1)?,
             }
@@ -99,6 +102,9 @@ impl Verdict {
         self.ruling.term().into_iter().for_each(|term| _ = map.key(key::TERM).uint(term.0));
         self.confirmed.iter().for_each(|confirmed| confirmed.encode(map.key(key::VCLOCK)));
         self.basis.iter().for_each(|basis| basis.encode(map.key(key::BASIS)));
+        if self.is_imposed {
+            map.key(key::IS_IMPOSED).bool(true);
+        }
     }
 }
 

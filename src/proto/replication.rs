@@ -28,8 +28,8 @@ pub struct Ballot {
     pub is_lycosa: bool,
     /// Its `election_mode` lets it lead.
     pub can_lead: bool,
-    /// From lycosa only: the term of its last PROMOTE or DEMOTE.
-    pub queue_term: Term,
+    /// From lycosa only: the term of its last PROMOTE, if a majority has elected its author.
+    pub elected_term: Term,
     /// From lycosa only, after a login: where its refusal of a write says that the leader is.
     pub leader_address: Option<String>,
 }
@@ -45,7 +45,7 @@ impl Ballot {
     const BOOTSTRAP_LEADER: u64 = 8;
     const MEMBERS: u64 = 9;
     const IS_LYCOSA: u64 = 0xe0;
-    const QUEUE_TERM: u64 = 0xe1;
+    const ELECTED_TERM: u64 = 0xe1;
     const LEADER_ADDRESS: u64 = 0xe2;
 
     pub fn is_writable(&self) -> bool {
@@ -60,7 +60,7 @@ impl Ballot {
         map.key(Self::IS_BOOTED).bool(self.is_booted);
         map.key(Self::IS_LYCOSA).bool(self.is_lycosa);
         map.key(Self::CAN_LEAD).bool(self.can_lead);
-        map.uint_unless_zero(Self::QUEUE_TERM, self.queue_term.0);
+        map.uint_unless_zero(Self::ELECTED_TERM, self.elected_term.0);
         self.leader_address
             .iter()
             .for_each(|address| _ = map.key(Self::LEADER_ADDRESS).str(address));
@@ -83,7 +83,7 @@ impl Ballot {
                 Self::IS_BOOTED => is_booted = Some(reader.bool()?),
                 Self::IS_LYCOSA => ballot.is_lycosa = reader.bool()?,
                 Self::CAN_LEAD => ballot.can_lead = reader.bool()?,
-                Self::QUEUE_TERM => ballot.queue_term = Term::decode(reader)?,
+                Self::ELECTED_TERM => ballot.elected_term = Term::decode(reader)?,
                 Self::LEADER_ADDRESS => ballot.leader_address = Some(reader.text()?.to_owned()),
                 Self::VCLOCK => ballot.vclock = Vclock::decode(reader)?,
                 Self::GC_VCLOCK => ballot.oldest_vclock = Vclock::decode(reader)?,

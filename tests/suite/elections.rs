@@ -499,3 +499,25 @@ mod tarantool_3 {
         }
     }
 }
+
+#[test]
+fn a_majority_does_not_give_way_to_a_node_that_was_promoted_without_an_election() {
+    let mut trio = Trio::start().led("manual");
+    trio.nodes[2].configure("election_mode", "off");
+    trio.wires.isolate(2);
+    trio.nodes[0].client().fill([1, 2]);
+    trio.nodes[2].promote().unwrap();
+    trio.wires.heal();
+    for node in &trio.nodes[..2] {
+        node.wait_for_upstream(3, "diverged");
+        assert_eq!((node.keys()[0].len(), node.logged("again, since")), (2, 0));
+    }
+}
+
+#[test]
+fn a_read_only_node_is_not_promoted_over_a_leader_that_writes() {
+    let mut trio = Trio::start().led("candidate");
+    trio.nodes[1].configure("read_only", true);
+    assert_has(trio.nodes[1].promote().unwrap_err().1, "read_only is true");
+    assert_eq!(trio.leader(), 0);
+}

@@ -373,3 +373,49 @@ pub fn lycosa_makes_tarantools_quorum_and_shows_only_what_it_confirms(tarantool:
     replica.restart();
     assert_eq!(replica.keys(), [vec![1, 2, 4], vec![4]]);
 }
+
+#[test]
+fn a_transaction_that_makes_its_space_asynchronous_waits_for_no_quorum_anywhere() {
+    let mut trio = Trio::start().owned();
+    let mut client = trio.nodes[0].client();
+    client.stream = 1;
+    client.request(BEGIN, json!({})).unwrap();
+    client.update(280, json!([SPACE]), json!([["=", 5, {}]])).unwrap();
+    client.insert(SPACE, json!([1])).unwrap();
+    client.request(COMMIT, json!({})).unwrap();
+    trio.nodes[0].demote().unwrap();
+    trio.nodes[0].restart();
+    assert_eq!(trio.converged()[0], [1]);
+}
+
+#[test]
+fn a_timeout_spares_an_open_transaction_that_has_read_only_confirmed_rows() {
+    let mut owner = lone_owner();
+    owner.configure(QUORUM, 2);
+    let (write, mut reader) = (owner.begin_write(SPACE, 1), owner.client());
+    reader.stream = 1;
+    reader.request(BEGIN, json!({})).unwrap();
+    assert!(reader.tuples(SPACE).is_empty());
+    assert_eq!(owner.time_out(write).0, 216);
+    assert!(reader.tuples(SPACE).is_empty());
+    reader.request(COMMIT, json!({})).unwrap();
+}
+
+#[test]
+#[ignore = "needs TARANTOOL_BIN"]
+fn tarantool_3_joins_under_synchronous_load_as_a_member_and_anonymously() {
+    let tarantool = Program::Tarantool(std::env::var_os("TARANTOOL_BIN").unwrap());
+    for is_anonymous in [true, false] {
+        let owner = lone_owner();
+        let loads = [0, 1, 2].map(|lane| Load::start(&owner, lane));
+        loads[0].wait_for_more(100);
+        let joiner = member(tarantool.clone())
+            .with("read_only", true)
+            .with("replication_anon", is_anonymous);
+        let joiner = joiner.following(&[&owner]).started();
+        owner.client().insert(ASYNC_SPACE, json!([1])).unwrap();
+        wait_until("a later row to arrive", || joiner.keys()[1] == [1]);
+        let written: usize = loads.map(|load| load.finish().len()).iter().sum();
+        wait_until("every row to arrive", || joiner.tuples().len() == written);
+    }
+}

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, Semaphore, watch};
 use super::attempt::Attempt;
 use crate::actors::checkpointer::blocking;
 use crate::actors::manager::LinkChanged;
-use crate::actors::store::{Apply, Feed, Heard};
+use crate::actors::store::{Apply, Bulletin, Feed, Heard};
 use crate::actors::{now, stopping};
 use crate::client::{Connection, Inbox, Outbox, Remote};
 use crate::config::ElectionMode;
@@ -368,12 +368,13 @@ impl Subscription<'_> {
                 let is_level = is_recent && self.is_settled.get() && vclock.covers(&self.offered);
                 self.enter(if is_level { Phase::Follow } else { Phase::Sync });
             }
+            // After the vclock: rows that were taken after a vote must not be acknowledged in the old term.
+            let Bulletin { term, queue_term, .. } = *core.bulletin.borrow();
             Position {
                 timestamp,
                 vclock_sync: self.heartbeat_number.get(),
-                // After the vclock: rows that were taken after a vote must not be acknowledged in the old term.
-                term: core.bulletin.borrow().term,
-                queue_term: self.is_lycosa.then(|| core.bulletin.borrow().queue_term),
+                term,
+                queue_term: self.is_lycosa.then_some(queue_term),
                 ..Position::at(vclock)
             }
             .encode(SyncId(0), &mut outbox.buffer);

@@ -91,10 +91,11 @@ async fn fetch(core: &Core, Order { source, is_anonymous, ground }: &Order) -> R
     {
         return Err(Error::other_replicaset(ours, theirs));
     }
-    if *ground == Ground::Outdated
-        && database.ledger().tenure().term <= core.bulletin.borrow().queue_term
-    {
-        return Err(Code::LOADING.error("its data is of no later term than this node's"));
+    let (tenure, own) = (database.ledger().tenure(), core.bulletin.borrow().queue_term);
+    if *ground == Ground::Outdated && (tenure.is_imposed || tenure.term <= own) {
+        return Err(
+            Code::LOADING.error("its data is not of a leader who was elected after this node's")
+        );
     }
     if !is_forced {
         held.stamps.check_all(&lineage.stamps)?;

@@ -14,7 +14,7 @@ use tracing::{error, info};
 
 use super::session::Responder;
 use super::slot::Slot;
-use super::store::TakeView;
+use super::store::{Purpose, TakeView};
 use super::{Core, Vital, ask};
 use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
 use crate::storage::ReadView;
@@ -105,7 +105,8 @@ pub async fn write_snapshot(core: &Core, view: ReadView) -> Result<(), FileError
 }
 
 async fn checkpoint(core: Core) -> Result<()> {
-    let view = ask(|reply| core.store.do_send(TakeView { ends_xlog: true, reply })).await?;
+    let view =
+        ask(|reply| core.store.do_send(TakeView { purpose: Purpose::Snapshot, reply })).await?;
     Ok(write_snapshot(&core, view).await?)
 }
 

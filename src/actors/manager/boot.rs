@@ -106,7 +106,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
             directory.forget_joiner()?;
         }
     }
-    let vclock = database.vclock(Visibility::Committed).clone();
+    let vclock = database.logged_vclock().clone();
     let wal_io = core.wal.send(OpenLog(vclock.clone(), database.stamps().clone())).await??;
     let peers = membership.others(core.instance);
     let former_followers =

@@ -137,8 +137,11 @@ impl ReplicasetManager {
     pub(super) fn yield_if_outdated(&mut self, link: LinkId, has_refused_promotion: bool) {
         let own = self.core.bulletin.borrow().queue_term;
         let ballot = self.leaders.get(&link).and_then(|leader| leader.ballot.as_ref());
-        let is_outdated =
-            has_refused_promotion || ballot.is_some_and(|ballot| ballot.queue_term > own);
+        let is_outdated = ballot.is_some_and(|ballot| match ballot.is_lycosa {
+            true => ballot.elected_term > own,
+            // Tarantool does not say whether it was elected, but only whether it can be.
+            false => has_refused_promotion && ballot.can_lead,
+        });
         let config = self.core.config();
         let is_rested =
             self.healing.failed_at.is_none_or(|at| at.elapsed() >= config.replication_rejoin_delay);

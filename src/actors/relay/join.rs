@@ -9,7 +9,7 @@ use super::{CHUNK_SIZE, Duty, Stop, Stream};
 use crate::actors::ask;
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerJoined;
-use crate::actors::store::{Register, TakeView};
+use crate::actors::store::{Purpose, Register, TakeView};
 use crate::client::{Inbox, Outbox};
 use crate::proto::replication::{Join, Lineage, Position, Subscribe};
 use crate::proto::{Dml, Header, Kind, Result, SyncId, Vclock, frame};
@@ -24,7 +24,7 @@ impl Duty<'_> {
         let held = self.core.position();
         // Before the view is taken, so that no checkpoint can remove the rows that follow it.
         self.hold(join, &held.vclock, false).await;
-        let start = self.send_tuples(outbox, join).await?;
+        let start = self.send_tuples(outbox, join, Purpose::Join).await?;
         let end = self.enrol(join).await?;
         Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);
         let outflow = Outflow::after(&start, join.is_lycosa, self.sync);
@@ -40,7 +40,8 @@ impl Duty<'_> {
 
     pub async fn fetch(&self, outbox: &mut Outbox, join: &Join) -> Result<(), Stop> {
         self.hold(join, &self.core.position().vclock, true).await;
-        let start = self.send_tuples(outbox, join).await?;
+        let purpose = if join.is_lycosa { Purpose::Join } else { Purpose::Copy };
+        let start = self.send_tuples(outbox, join, purpose).await?;
         // Tarantool 2.6 subscribes from this position, and Tarantool 3 from the first.
         Position::at(start).encode(self.sync, &mut outbox.buffer);
         flush(outbox).await
@@ -70,8 +71,7 @@ impl Duty<'_> {
     async fn enrol(&self, join: &Join) -> Result<WalPosition, Stop> {
         let registered =
             ask(|reply| self.core.store.do_send(Register { join: join.clone(), reply }));
-        registered.await.map_err(Stop::Refusal)?;
-        Ok(self.core.position())
+        registered.await.map_err(Stop::Refusal)
     }
 
     async fn send_rows(
@@ -88,8 +88,13 @@ impl Duty<'_> {
     }
 
     /// Returns the position that the tuples stand for.
-    async fn send_tuples(&self, outbox: &mut Outbox, join: &Join) -> Result<Vclock, Stop> {
-        let view = ask(|reply| self.core.store.do_send(TakeView { ends_xlog: false, reply }));
+    async fn send_tuples(
+        &self,
+        outbox: &mut Outbox,
+        join: &Join,
+        purpose: Purpose,
+    ) -> Result<Vclock, Stop> {
+        let view = ask(|reply| self.core.store.do_send(TakeView { purpose, reply }));
         let view = view.await.map_err(Stop::Refusal)?;
         self.core.shipped.raise(view.vclock.replicated().get(self.own));
         let lineage = join

@@ -92,6 +92,7 @@ impl Handler<PeerHolds> for Store {
         _: &mut Context<Self>,
     ) -> Self::Result {
         self.with_gate(|data| {
+            data.count_newcomer(|newcomer| *newcomer == peer && testimony == Testimony::Exact);
             let is_ahead = data.witness(&vclock, Witness::Peer(peer));
             if testimony == Testimony::Exact && !is_ahead {
                 data.gate.retract(|witness| *witness == Witness::Peer(peer));

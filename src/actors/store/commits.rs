@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 
 use super::Feed;
 use super::held::Held;
@@ -11,6 +11,7 @@ use super::host::Finished;
 use crate::actors::wal_writer::BatchId;
 use crate::proto::{Error, Result, Timestamp, Vote};
 use crate::replication::links::Failure;
+use crate::storage::files::WalPosition;
 use crate::storage::ledger::Ticket;
 use crate::storage::{Database, Mark, ReadView, Visibility};
 
@@ -30,8 +31,14 @@ pub enum Waiter {
     Fork(oneshot::Sender<Result<Box<Database>>>),
     /// For the log alone.
     Done(oneshot::Sender<Result<()>>),
-    /// For the queue too.
-    Confirmed(oneshot::Sender<Result<()>>),
+    /// A new member waits for the queue too. An old one may be needed for the very quorum.
+    Registered {
+        is_new: bool,
+        position: watch::Receiver<WalPosition>,
+        reply: oneshot::Sender<Result<WalPosition>>,
+    },
+    /// For the data as it is once this batch has committed.
+    LaterView(oneshot::Sender<Result<ReadView>>),
     Vote(Vote),
     Nobody,
 }
@@ -58,7 +65,14 @@ impl Loss {
 impl Waiter {
     /// It shows somebody data that it has seen pending.
     fn needs_verdict(&self) -> bool {
-        matches!(self, Self::Session(_) | Self::Host(_) | Self::View { .. } | Self::Confirmed(_))
+        matches!(
+            self,
+            Self::Session(_)
+                | Self::Host(_)
+                | Self::View { .. }
+                | Self::LaterView(_)
+                | Self::Registered { is_new: true, .. }
+        )
     }
 
     pub fn succeed(self, database: &Database) {
@@ -68,7 +82,11 @@ impl Waiter {
             Self::Applier { feed, timestamp, .. } => feed.written(timestamp),
             Self::View { view, reply } => _ = reply.send(Ok(*view)),
             Self::Fork(reply) => _ = reply.send(Ok(database.fork(Visibility::Committed).into())),
-            Self::Done(reply) | Self::Confirmed(reply) => _ = reply.send(Ok(())),
+            Self::Done(reply) => _ = reply.send(Ok(())),
+            Self::Registered { position, reply, .. } => {
+                _ = reply.send(Ok(position.borrow().clone()))
+            }
+            Self::LaterView(reply) => _ = reply.send(Ok(database.committed_view())),
             Self::Vote(_) | Self::Nobody => {}
         }
     }
@@ -79,9 +97,12 @@ impl Waiter {
             Self::Session(held) => held.fail(loss, is_written, database),
             Self::Host(finished) => finished.fail(&loss.next_error()),
             Self::Applier { feed, .. } => feed.fail(Failure::Row(loss.others.clone())),
-            Self::View { reply, .. } => _ = reply.send(Err(loss.others.clone())),
+            Self::View { reply, .. } | Self::LaterView(reply) => {
+                _ = reply.send(Err(loss.others.clone()))
+            }
             Self::Fork(reply) => _ = reply.send(Err(loss.others.clone())),
-            Self::Done(reply) | Self::Confirmed(reply) => _ = reply.send(Err(loss.others.clone())),
+            Self::Registered { reply, .. } => _ = reply.send(Err(loss.others.clone())),
+            Self::Done(reply) => _ = reply.send(Err(loss.others.clone())),
             Self::Vote(_) | Self::Nobody => {}
         }
     }
@@ -112,6 +133,8 @@ pub struct Commits {
     last: BatchId,
     size: usize,
     unconfirmed_size: usize,
+    /// No writes are taken until this batch is answered.
+    lull: BatchId,
 }
 
 impl Commits {
@@ -182,6 +205,15 @@ impl Commits {
         unconfirmed
             .or(self.queue.front().map(|oldest| oldest.batch))
             .is_some_and(|oldest| oldest <= batch)
+    }
+
+    /// The next batch is to find the synchronous queue empty when it is answered.
+    pub fn begin_lull(&mut self) {
+        self.lull = self.next_batch();
+    }
+
+    pub fn is_in_lull(&self) -> bool {
+        self.is_pending(self.lull)
     }
 
     /// Nothing is on its way to the WAL.

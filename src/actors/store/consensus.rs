@@ -32,6 +32,8 @@ pub struct Bulletin {
     pub term: Term,
     /// Of the last PROMOTE or DEMOTE.
     pub queue_term: Term,
+    /// No majority has elected the author of that row.
+    pub is_imposed: bool,
     pub announcement: Announcement,
     pub round: Round,
     /// Otherwise a relay reports only the first acknowledgement of each round and term.
@@ -80,6 +82,9 @@ pub struct Council {
     /// Whose ids those in `rules` are.
     members: BTreeMap<ReplicaId, InstanceUuid>,
     addresses: BTreeMap<ReplicaId, Arc<str>>,
+    /// The last node that this one has registered in its reign, until that subscribes. It is in no quorum
+    /// meanwhile. With more than one left out, this node's quorums could miss those of the others.
+    newcomer: Option<InstanceUuid>,
     /// From peers whose registration has not come here yet. At most one for each link.
     early: BTreeMap<InstanceUuid, Heard>,
     /// At most one for each request in progress.
@@ -101,6 +106,7 @@ impl Council {
             members: BTreeMap::new(),
             addresses: BTreeMap::new(),
             early: BTreeMap::new(),
+            newcomer: None,
             petitioners: Vec::new(),
             bar: None,
             mandate: Mandate::default(),
@@ -147,25 +153,38 @@ impl Data {
     /// After a change of the options. One of the membership is noticed by itself.
     pub(super) fn revise_rules(&mut self) {
         let Self { council, database, .. } = self;
-        let members = database.membership(Visibility::Latest).members.iter();
+        let members = database.membership(Visibility::Committed).members.iter();
         let members: BTreeMap<_, _> = members.map(|(id, member)| (*id, member.uuid)).collect();
         for (id, _) in council.members.iter().filter(|(id, uuid)| members.get(id) != Some(uuid)) {
             council.consensus.forget(*id);
         }
-        let own = database.own_id(Visibility::Latest);
-        council.rules = Rules::new(&self.core.config(), own, members.keys().copied().collect());
+        let own = database.own_id(Visibility::Committed);
+        let joined = members.iter().filter(|(_, uuid)| Some(**uuid) != council.newcomer);
+        council.rules = Rules::new(&self.core.config(), own, joined.map(|(id, _)| *id).collect());
         council.members = members;
         std::mem::take(&mut council.early).into_values().for_each(|heard| council.hear(heard));
+    }
+
+    pub(super) fn welcome(&mut self, newcomer: InstanceUuid) {
+        self.council.newcomer = self.council.reigns.then_some(newcomer);
+        self.revise_rules();
+    }
+
+    pub(super) fn count_newcomer(&mut self, is_due: impl FnOnce(&mut InstanceUuid) -> bool) {
+        if self.council.newcomer.take_if(is_due).is_some() {
+            self.revise_rules();
+        }
     }
 
     /// Logs all the votes and verdicts that are due, and publishes what has changed. Rows that have been
     /// added but not submitted go with the first of them.
     pub(super) fn deliberate(&mut self) {
-        let members = self.database.membership(Visibility::Latest).members.iter();
+        let members = self.database.membership(Visibility::Committed).members.iter();
         if !members.map(|(id, member)| (id, &member.uuid)).eq(&self.council.members) {
             self.revise_rules();
         }
-        let (now, may_write) = (Instant::now(), !self.is_closed && self.hazard().is_none());
+        let (now, may_write) =
+            (Instant::now(), self.council.rules.own.is_some() && self.hazard().is_none());
         let mut wakeup = Wakeup::default();
         // While the data is exchanged or the node stops, not even a vote can be logged.
         while !self.is_suspended && !self.is_closed {
@@ -181,6 +200,8 @@ impl Data {
             (council.consensus.bar(&facts), council.consensus.reigns(&facts));
         let mandate = council.consensus.mandate(&council.rules);
         log_change(std::mem::replace(&mut council.mandate, mandate), mandate, &council.rules);
+        let reigns = council.reigns;
+        self.count_newcomer(|_| !reigns);
         self.expire_waiters(now, &mut wakeup);
         self.review_reads(now, &mut wakeup);
         self.council.wakeup = wakeup.0;
@@ -215,6 +236,7 @@ impl Data {
         let new = Bulletin {
             term: consensus.term().max(facts.ledger.tenure().term),
             queue_term: facts.ledger.tenure().term,
+            is_imposed: facts.ledger.tenure().is_imposed,
             announcement: consensus
                 .announcement(&facts)
                 .unwrap_or_else(|| bulletin.borrow().announcement.clone()),
@@ -254,7 +276,10 @@ impl Data {
     }
 
     pub(super) fn petition(&mut self, request: Request, responder: Responder) {
-        let called = match self.hazard().filter(|_| request == Request::Promote) {
+        // It would unseat a leader that writes, and then nobody would.
+        let is_unfit = self.council.rules.is_read_only && self.council.rules.mode.may_lead();
+        let obstacle = self.hazard().or(is_unfit.then_some(ReadOnly::Configured));
+        let called = match obstacle.filter(|_| request == Request::Promote) {
             Some(hazard) => Err(hazard.into()),
             None => self.council.consensus.call(request, Instant::now()),
         };
@@ -311,7 +336,7 @@ impl Handler<Acked> for Store {
 
     fn handle(&mut self, Acked { peer, ack }: Acked, _: &mut Context<Self>) {
         self.with_gate(|data| {
-            if let Some(id) = data.database.membership(Visibility::Latest).id_of(peer) {
+            if let Some(id) = data.database.membership(Visibility::Committed).id_of(peer) {
                 data.council.consensus.acked(id, ack, Instant::now());
             }
         });

@@ -12,6 +12,7 @@ use crate::proto::replication::Join;
 use crate::proto::{Batch, Command, Kind, Result, Rows, Timestamp, Vclock};
 use crate::replication::gate::ReadOnly;
 use crate::replication::links::Failure;
+use crate::storage::files::WalPosition;
 use crate::storage::files::recovery::Loss;
 use crate::storage::{Database, Dialect, ReadView};
 
@@ -128,22 +129,30 @@ pub struct WriteFailed {
     pub cause: String,
 }
 
-/// Asks for the data as it is now. It is handed over once all of it has committed. Unless it
-/// `ends_xlog`, it leaves out what waits for a quorum, which the joining node may be needed for.
+/// Asks for committed data.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct TakeView {
-    /// For a snapshot, at whose position an xlog must end.
-    pub ends_xlog: bool,
+    pub purpose: Purpose,
     pub reply: oneshot::Sender<Result<ReadView>>,
 }
 
-/// Gives a joining node an id. Answered once its row in `_cluster` has committed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// All the data as it is now, once that has committed. An xlog ends at its position.
+    Snapshot,
+    /// It leaves out what waits for a quorum, which the joining node may be needed for.
+    Join,
+    /// For an anonymous Tarantool, which refuses a later CONFIRM of rows that it was given.
+    Copy,
+}
+
+/// Gives a joining node an id. Answered with a position at which its row in `_cluster` has committed.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Register {
     pub join: Join,
-    pub reply: oneshot::Sender<Result<()>>,
+    pub reply: oneshot::Sender<Result<WalPosition>>,
 }
 
 /// From the ReplicasetManager: the options have changed.

@@ -13,6 +13,7 @@ mod consensus;
 mod events;
 mod held;
 mod host;
+mod joins;
 mod messages;
 mod outcomes;
 mod publisher;
@@ -30,7 +31,6 @@ use tracing::warn;
 
 use super::manager::MembershipChanged;
 use super::session::Responder;
-use super::wal_writer::Rotate;
 use super::{Core, Vital, now, stopping};
 use crate::proto::replication::Join;
 use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Timestamp};
@@ -42,6 +42,7 @@ use conflicts::Conflicts;
 use consensus::Council;
 use publisher::Publisher;
 use reads::{PendingRead, Reader};
+use streams::Setbacks;
 
 pub use claims::{AcceptDivergence, Disowned, PeerHolds, Retract, Testimony};
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
@@ -85,8 +86,7 @@ struct Data {
     /// The default of `memtx_memory`.
     default_memory: usize,
     events: watch::Sender<Events>,
-    /// How often something has been taken away that an open transaction may have read.
-    setbacks: u64,
+    setbacks: Setbacks,
     council: Council,
     /// The outcomes of promotions that are yet to be told.
     answers: Vec<Result<()>>,
@@ -208,6 +208,7 @@ impl Data {
         let config = self.core.config.borrow();
         self.is_suspended
             || self.database.ledger().is_undoing()
+            || self.commits.is_in_lull()
             || self.commits.size() >= config.wal_queue_max_size
             || (1..=self.commits.unconfirmed_size())
                 .contains(&config.replication_synchro_queue_max_size)
@@ -337,7 +338,7 @@ impl Handler<Open> for Store {
             publisher,
             default_memory,
             events,
-            setbacks: 0,
+            setbacks: Setbacks::default(),
             council,
             answers: Vec::new(),
             reads: Vec::new(),
@@ -396,41 +397,6 @@ impl Handler<WriteFailed> for Store {
     fn handle(&mut self, WriteFailed { cause }: WriteFailed, _: &mut Context<Self>) {
         self.data.iter_mut().for_each(|data| data.undo_unwritten(&cause));
         self.resume();
-    }
-}
-
-impl Handler<TakeView> for Store {
-    type Result = ();
-
-    fn handle(&mut self, TakeView { ends_xlog, reply }: TakeView, _: &mut Context<Self>) {
-        let Some(data) = self.open_data() else { return };
-        if ends_xlog {
-            data.core.wal.do_send(Rotate);
-        } else if data.database.has_unconfirmed() {
-            _ = reply.send(Ok(data.database.committed_view()));
-            return;
-        }
-        data.submit(Waiter::View { view: data.database.view().into(), reply });
-    }
-}
-
-impl Handler<Register> for Store {
-    type Result = ();
-
-    fn handle(&mut self, Register { join, reply }: Register, _: &mut Context<Self>) {
-        let Some(data) = self.open_data() else { return };
-        let origin = match data.database.ledger().is_undoing() {
-            true => Err(Code::LOADING.error("The synchronous queue is changing; try again")),
-            false => data.origin().map_err(Into::into),
-        };
-        let is_member =
-            data.database.membership(Visibility::Committed).id_of(join.instance).is_some();
-        match data.database.register(&join, &origin, now()) {
-            // A member may be needed for the very quorum that it would wait for.
-            Ok(()) if is_member => data.submit(Waiter::Done(reply)),
-            Ok(()) => data.submit(Waiter::Confirmed(reply)),
-            Err(error) => _ = reply.send(Err(error)),
-        }
     }
 }
 

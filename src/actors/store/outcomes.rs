@@ -114,7 +114,7 @@ impl Data {
 
     /// For waiters whose rows are written.
     fn fail(&mut self, waiters: impl IntoIterator<Item = Waiter>, mut loss: Loss) {
-        self.setbacks += 1;
+        self.setbacks.of_queue += 1;
         waiters.into_iter().for_each(|waiter| waiter.fail(&mut loss, true, &mut self.database));
     }
 
@@ -133,7 +133,7 @@ impl Data {
 
     pub(super) fn undo_unwritten(&mut self, cause: &str) {
         self.database.roll_back();
-        self.setbacks += 1;
+        self.setbacks.of_data += 1;
         self.conflicts.forget_stops();
         self.core.wal.do_send(RolledBack);
         let mut loss = Loss::total(Code::WAL_IO.error(format!("Failed to write to disk: {cause}")));

@@ -59,7 +59,7 @@ impl Handler<Thaw> for Store {
             assert!(data.commits.is_empty(), "a suspended Store writes nothing");
             data.elders = database.membership(Visibility::Committed).others(data.core.instance);
             data.database = *database;
-            data.setbacks += 1;
+            data.setbacks.of_data += 1;
             data.council.restart(&data.database);
             data.conflicts.forget_stops();
             data.core.shipped.reset();

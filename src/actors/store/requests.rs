@@ -194,7 +194,7 @@ impl Turn<'_> {
             }
             Command::Commit { is_synchronous } => self.commit(*is_synchronous, &context)?,
             Command::Rollback => {
-                _ = self.caller.streams.end(context.stream_for("ROLLBACK")?, 0);
+                _ = self.caller.streams.end(context.stream_for("ROLLBACK")?, Default::default());
                 reply.ok(self.answer());
             }
             Command::Watch(..) => unreachable!("a session answers these itself"),
@@ -280,6 +280,7 @@ impl Turn<'_> {
         let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
         let (visibility, sync) =
             (if transaction.is_some() { own } else { Visibility::Latest }, context.reply.sync);
+        let stands_alone = transaction.is_none();
         let in_transaction;
         let (written, database) = match transaction {
             Some(transaction) => {
@@ -294,7 +295,8 @@ impl Turn<'_> {
             }
         };
         // That shows nothing of the data, and the writer had better go to the leader at once.
-        let is_misdirected = written.as_ref().is_err_and(|error| error.code == Code::READONLY);
+        let is_misdirected =
+            stands_alone && written.as_ref().is_err_and(|error| error.code == Code::READONLY);
         let visibility = if is_misdirected && database.has_unconfirmed() {
             Visibility::Committed
         } else {

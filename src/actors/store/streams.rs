@@ -12,22 +12,37 @@ const MAX_OPEN: usize = 10_000;
 #[derive(Default)]
 pub struct Streams(HashMap<StreamId, Stream>);
 
+/// How often something has been taken away that an open transaction may have read.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Setbacks {
+    /// Failed writes and rejoins.
+    pub of_data: u64,
+    /// Synchronous transactions that were undone or given up on.
+    pub of_queue: u64,
+}
+
 struct Stream {
     /// Or why it was aborted. Every statement is told that until the client ends it.
     transaction: Result<Transaction>,
     deadline: Instant,
-    /// How many the Store had had at BEGIN. A later one may undo what it has read.
-    setbacks: u64,
+    /// As of BEGIN.
+    setbacks: Setbacks,
 }
 
 impl Stream {
-    fn abort_if_due(&mut self, now: Instant, setbacks: u64) {
+    fn abort_if_due(&mut self, now: Instant, setbacks: Setbacks) {
         if self.transaction.is_ok() && now >= self.deadline {
             self.transaction =
                 Err(Code::TRANSACTION_TIMEOUT.error("Transaction has been aborted by timeout"));
-        } else if self.transaction.is_ok() && setbacks != self.setbacks {
+        } else if self.transaction.is_ok() && setbacks.of_data != self.setbacks.of_data {
             self.transaction = Err(Code::WAL_IO
-                .error("Transaction has been aborted by a failed write to disk, a missing quorum or a rejoin"));
+                .error("Transaction has been aborted by a failed write to disk, or by a rejoin"));
+        } else if setbacks.of_queue != self.setbacks.of_queue
+            && self.transaction.as_ref().is_ok_and(|open| open.has_seen_pending)
+        {
+            self.transaction = Err(Code::TRANSACTION_CONFLICT.error(
+                "Transaction has been aborted by conflict: it has read a write that got no quorum",
+            ));
         }
     }
 }
@@ -38,7 +53,7 @@ impl Streams {
         id: StreamId,
         transaction: Transaction,
         deadline: Instant,
-        setbacks: u64,
+        setbacks: Setbacks,
     ) -> Result<()> {
         if self.0.contains_key(&id) {
             return Err(Code::ACTIVE_TRANSACTION
@@ -57,14 +72,14 @@ impl Streams {
     pub(super) fn current(
         &mut self,
         id: Option<StreamId>,
-        setbacks: u64,
+        setbacks: Setbacks,
     ) -> Result<Option<&mut Transaction>> {
         let Some(stream) = id.and_then(|id| self.0.get_mut(&id)) else { return Ok(None) };
         stream.abort_if_due(Instant::now(), setbacks);
         stream.transaction.as_mut().map(Some).map_err(|error: &mut Error| error.clone())
     }
 
-    pub(super) fn end(&mut self, id: StreamId, setbacks: u64) -> Result<Option<Transaction>> {
+    pub(super) fn end(&mut self, id: StreamId, setbacks: Setbacks) -> Result<Option<Transaction>> {
         let Some(mut stream) = self.0.remove(&id) else { return Ok(None) };
         stream.abort_if_due(Instant::now(), setbacks);
         stream.transaction.map(Some)

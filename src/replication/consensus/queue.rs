@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::peers::{Peer, Peers};
 use super::{Facts, Wakeup};
+use crate::config::ElectionMode;
 use crate::proto::{Lsn, ReplicaId, Ruling, Term, Verdict};
 
 #[derive(Default)]
@@ -56,7 +57,13 @@ impl Queue {
         };
         self.reign = Some(term);
         self.ages.clear();
-        Some(Verdict { basis: Some(held.replicated().into()), ..Verdict::new(ruling, owner, lsn) })
+        let is_imposed =
+            rules.mode == ElectionMode::Off || 2 * rules.election_quorum() <= rules.members.len();
+        Some(Verdict {
+            is_imposed,
+            basis: Some(held.replicated().into()),
+            ..Verdict::new(ruling, owner, lsn)
+        })
     }
 
     /// The CONFIRM or ROLLBACK that is due while it reigns.

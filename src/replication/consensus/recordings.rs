@@ -127,7 +127,7 @@ impl Player {
     fn record(&mut self, verdict: Verdict, author: ReplicaId) {
         self.ledger.record(&verdict, (author, self.vclock.advance(author)));
         self.ledger.enact();
-        self.verdicts.push(Verdict { basis: None, ..verdict });
+        self.verdicts.push(Verdict { basis: None, is_imposed: false, ..verdict });
     }
 
     fn deliberate(&mut self) {

@@ -105,7 +105,8 @@ impl Database {
         {
             return Err(Fork { origin: closing.origin, lsn: resumed }.into());
         }
-        let (closing, verdict) = (&closing.waiting_for(self.wait_of(fresh)), fresh[0].verdict());
+        let (closing, verdict) =
+            (&closing.waiting_for(self.wait_of(fresh, dialect)), fresh[0].verdict());
         // NOPs that stand in for a synchronous transaction still get their verdict.
         let has_writes = closing.wait() == Wait::Quorum
             || fresh.iter().any(|statement| statement.write().is_some());
@@ -184,13 +185,17 @@ impl Database {
 
     /// Tarantool 2.6 marks the space, and Tarantool 3 the last row.
     #[inline]
-    fn wait_of(&self, transaction: &[Statement]) -> Wait {
+    fn wait_of(&self, transaction: &[Statement], dialect: Dialect) -> Wait {
         let is_synchronous = |statement: &Statement| {
             let space = statement.write().and_then(|dml| self.catalog.find(dml.space));
             space.is_some_and(|space| space.def.is_synchronous)
         };
         match transaction.last().map_or(Wait::Nothing, |last| last.row.header.wait()) {
-            Wait::Nothing if transaction.iter().any(is_synchronous) => Wait::Quorum,
+            Wait::Nothing
+                if dialect == Dialect::Strict && transaction.iter().any(is_synchronous) =>
+            {
+                Wait::Quorum
+            }
             wait => wait,
         }
     }
@@ -206,7 +211,7 @@ impl Database {
         let (mut lookahead, mut schema) =
             (Lookahead { cold: statements, warm: 0 }, self.schema.clone());
         for transaction in transactions(statements) {
-            let (changes, wait) = (self.pending.count(), self.wait_of(transaction));
+            let (changes, wait) = (self.pending.count(), self.wait_of(transaction, dialect));
             schema.follow(&self.schema);
             let (mut has_writes, mut shared) = (false, None::<(Lsn, &Header)>);
             for statement in transaction {

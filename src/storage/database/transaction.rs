@@ -65,6 +65,8 @@ pub struct Transaction {
     has_changed_schema: bool,
     /// It waits for a quorum, whichever spaces it writes.
     pub is_synchronous: bool,
+    /// Its fork was made with the pending changes in it.
+    pub has_seen_pending: bool,
     hasher: RandomState,
 }
 
@@ -96,6 +98,7 @@ impl Transaction {
             share: Share { pool, size: 0, limit },
             has_changed_schema: false,
             is_synchronous: false,
+            has_seen_pending: false,
             hasher: RandomState::default(),
         }
     }
@@ -109,6 +112,7 @@ impl Transaction {
     ) -> Result<&mut Database> {
         self.share
             .grow(size + size_of::<Step>() + if self.fork.is_none() { FORK_SIZE } else { 0 })?;
+        self.has_seen_pending |= self.fork.is_none() && visibility == Visibility::Latest;
         Ok(self.fork.get_or_insert_with(|| Box::new(database.fork(visibility))))
     }
 

@@ -19,6 +19,8 @@ pub struct Tenure {
     pub owner: Option<ReplicaId>,
     /// 0 before the first. The queue then serves whoever writes to it, as in Tarantool 2.6.
     pub term: Term,
+    /// See [`Verdict::is_imposed`].
+    pub is_imposed: bool,
     /// The LSN of the owner's PROMOTE, or a later one of its rows.
     pub since: Lsn,
     /// The last confirmed transaction of each owner, past or present.
@@ -87,7 +89,8 @@ impl<T> Ledger<T> {
     /// From what [`summary`](Self::summary) or Tarantool gave for the data at `vclock`.
     pub fn restore(summary: Option<&Verdict>, vclock: &Vclock) -> Self {
         let term = summary.and_then(|summary| summary.ruling.term()).unwrap_or_default();
-        let Some(Verdict { owner, lsn, confirmed, basis, .. }) = summary.filter(|_| term > Term(0))
+        let Some(Verdict { owner, lsn, confirmed, basis, is_imposed, .. }) =
+            summary.filter(|_| term > Term(0))
         else {
             return Self::new(Arc::default(), vclock.replicated());
         };
@@ -96,7 +99,7 @@ impl<T> Ledger<T> {
         let (since, confirmed) = (vclock.replicated().get(*owner), confirmed.replicated());
         let owner = (*owner != ReplicaId::LOCAL).then_some(*owner);
         let effects = basis.as_deref().cloned().unwrap_or_default();
-        Self::new(Tenure { owner, term, since, confirmed }.into(), effects)
+        Self::new(Tenure { owner, term, is_imposed: *is_imposed, since, confirmed }.into(), effects)
     }
 
     /// The row that stands for it in a snapshot or a join, once all its entries are confirmed.
@@ -202,7 +205,7 @@ impl<T> Ledger<T> {
         tenure.confirmed.set(verdict.owner, verdict.lsn.max(tenure.confirmed.get(verdict.owner)));
         if let Some(term) = verdict.ruling.term() {
             tenure.owner = (verdict.ruling == Ruling::Promote(term)).then_some(author);
-            (tenure.term, tenure.since) = (term, lsn);
+            (tenure.term, tenure.since, tenure.is_imposed) = (term, lsn, verdict.is_imposed);
             self.doomed = (!self.is_empty()).then_some(self.decided);
             // A later owner who lacks this row will refuse it, as it would data.
             self.note(author, lsn);
@@ -258,11 +261,15 @@ impl<T> Ledger<T> {
     }
 }
 
-fn summarize(Tenure { owner, term, confirmed, .. }: &Tenure, effects: Vclock) -> Option<Verdict> {
+fn summarize(
+    Tenure { owner, term, confirmed, is_imposed, .. }: &Tenure,
+    effects: Vclock,
+) -> Option<Verdict> {
     let owner = owner.unwrap_or(ReplicaId::LOCAL);
     (*term > Term(0)).then(|| Verdict {
         confirmed: Some(confirmed.clone().into()),
         basis: Some(effects.into()),
+        is_imposed: *is_imposed,
         ..Verdict::new(Ruling::Promote(*term), owner, confirmed.get(owner))
     })
 }

@@ -150,9 +150,6 @@ impl Node {
                     Wait::Turn | Wait::Nothing => self.ledger.note(row.origin, row.lsn),
                 }
                 self.data.push(item.clone());
-                if matches!(item, Item::Members(_)) {
-                    self.revise_rules();
-                }
             }
             Body::Verdict(verdict) => self.ledger.record(verdict, (row.origin, row.lsn)),
             Body::Nop => {}
@@ -161,7 +158,7 @@ impl Node {
     }
 
     fn revise_rules(&mut self) {
-        let members = self.data.iter().rev().find_map(|item| match item {
+        let members = self.shown().iter().rev().find_map(|item| match item {
             Item::Members(members) => Some(members.clone()),
             _ => None,
         });
@@ -238,7 +235,6 @@ impl Node {
         if let Some((kept, first)) = self.ledger.enact() {
             self.waiters.retain(|(ticket, _)| *ticket <= kept);
             self.data.truncate(first.before);
-            self.revise_rules();
         }
     }
 
@@ -259,6 +255,7 @@ impl Node {
             self.shown.0.set(hidden.origin, Lsn(hidden.first_lsn.0 - 1));
             self.shown.1 = hidden.before;
         }
+        self.revise_rules();
         let answered =
             self.waiters.extract_if(.., |(ticket, _)| *ticket <= bookmark.decided).last();
         self.written = (bookmark, self.data.len());
@@ -274,7 +271,6 @@ impl Node {
             self.ids[usize::from(row.origin.get())].pop();
         }
         self.held = self.logged.clone();
-        self.revise_rules();
         self.consensus.log_failed(&self.rules, &self.logged, now);
     }
 
