@@ -101,6 +101,12 @@ impl Store {
             return false;
         };
         let outcome = data.transact(UserId::ADMIN, "the transaction", work);
+        if let Err(refusal) = &outcome
+            && data.is_misdirected(refusal.kind() == ErrorKind::ReadOnly)
+        {
+            _ = reply.send(Err(refusal.clone()));
+            return true;
+        }
         data.submit(Waiter::Host(Finished {
             outcome,
             reply: Promise(Some(reply)),

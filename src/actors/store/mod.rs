@@ -214,6 +214,12 @@ impl Data {
                 .contains(&config.replication_synchro_queue_max_size)
     }
 
+    /// Such a refusal shows nothing of the data, so it need not wait for a quorum. The writer had better
+    /// go to the leader at once.
+    fn is_misdirected(&self, is_refused_as_read_only: bool) -> bool {
+        is_refused_as_read_only && self.database.has_unconfirmed()
+    }
+
     fn hazard(&self) -> Option<ReadOnly> {
         self.gate.hazard(self.author()).err()
     }

@@ -294,10 +294,8 @@ impl Turn<'_> {
                 (written.map(|answer| data.database.tuple(answer)), &data.database)
             }
         };
-        // That shows nothing of the data, and the writer had better go to the leader at once.
-        let is_misdirected =
-            stands_alone && written.as_ref().is_err_and(|error| error.code == Code::READONLY);
-        let visibility = if is_misdirected && database.has_unconfirmed() {
+        let is_refused = written.as_ref().is_err_and(|error| error.code == Code::READONLY);
+        let visibility = if stands_alone && data.is_misdirected(is_refused) {
             Visibility::Committed
         } else {
             visibility
@@ -382,6 +380,10 @@ impl Turn<'_> {
             transaction.is_synchronous |= is_synchronous;
             transaction.commit(&mut data.database, origin, *now)
         });
+        if data.is_misdirected(committed.as_ref().is_err_and(|error| error.code == Code::READONLY))
+        {
+            return committed;
+        }
         let schema_version = data.database.schema_version(Visibility::Latest);
         let (reply, out) = (Reply { schema_version, ..context.reply }, &mut self.held.replies);
         match committed {
@@ -411,6 +413,12 @@ impl Turn<'_> {
         let result = data.transact(user, format_args!("the procedure '{name}'"), |transaction| {
             procedure(transaction, arguments)
         });
+        let result = match result {
+            Err(refusal) if data.is_misdirected(refusal.is(Code::READONLY)) => {
+                return Err(refusal.into_wire());
+            }
+            result => result,
+        };
         let reply = Reply {
             schema_version: data.database.schema_version(Visibility::Latest),
             ..context.reply

@@ -125,9 +125,11 @@ impl Player {
     }
 
     fn record(&mut self, verdict: Verdict, author: ReplicaId) {
+        // Less what only lycosa adds.
+        let verdict = Verdict { basis: None, is_imposed: false, ..verdict };
         self.ledger.record(&verdict, (author, self.vclock.advance(author)));
         self.ledger.enact();
-        self.verdicts.push(Verdict { basis: None, is_imposed: false, ..verdict });
+        self.verdicts.push(verdict);
     }
 
     fn deliberate(&mut self) {
