@@ -294,10 +294,14 @@ fn quorum(trial: &mut Trial) {
     if first.info()["election"].is_null() {
         return;
     }
-    let second = server().following(&[&first]).started();
-    let third = server().following(&[&first, &second]).started();
+    // Read-only, so that the first node registers both.
+    let joiner =
+        |members: &[&Server]| server().with("read_only", true).following(members).started();
+    let second = joiner(&[&first]);
+    let third = joiner(&[&first, &second]);
     let mut nodes = [first, second, third];
     mesh(nodes.each_mut());
+    nodes.iter_mut().for_each(|node| node.configure("read_only", false));
     nodes.iter_mut().for_each(|node| node.configure("election_mode", "candidate"));
     let leader = &nodes[leader_of(&nodes)];
     let (target, mut client) = (trial.target(leader, Layout::Integer), leader.client());
