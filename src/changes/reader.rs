@@ -187,15 +187,9 @@ impl Reader {
                 first.lsn,
             )));
         }
-        // Tarantool 2.6 marks the space, and not the row.
-        let is_synchronous = |statement: &Statement| {
-            let shape = statement.write().map(|dml| self.shapes.get(dml.space));
-            shape.is_some_and(|shape| shape.def().is_some_and(|def| def.is_synchronous))
-        };
-        let wait = match dialect == Dialect::Strict && transaction.iter().any(is_synchronous) {
-            true => Wait::Quorum,
-            false => transaction.iter().map(|row| row.row.header.wait()).max().unwrap_or_default(),
-        };
+        let wait = storage::ledger::wait_of(transaction, dialect, |id| {
+            self.shapes.get(id).def().is_some_and(|def| def.is_synchronous)
+        });
         if wait == Wait::Nothing && self.withheld.is_empty() {
             self.withheld.has_bearings |= last.kind != Kind::NOP;
             return self.give(transaction, last, dialect);

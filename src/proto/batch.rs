@@ -14,6 +14,7 @@ pub struct Batch {
     bodies: Vec<u8>,
     /// An error stands for bytes in which not even a sync could be found.
     requests: VecDeque<Result<Envelope>>,
+    has_begin: bool,
 }
 
 struct Envelope {
@@ -28,6 +29,7 @@ impl Batch {
     #[inline]
     pub fn push(&mut self, header: &Header, body: &[u8]) {
         let Header { kind, sync, schema_version, stream, .. } = *header;
+        self.has_begin |= kind == Kind::BEGIN;
         let start = self.bodies.len();
         self.bodies.extend_from_slice(body);
         let body = start..self.bodies.len();
@@ -46,9 +48,9 @@ impl Batch {
         self.requests.is_empty()
     }
 
-    /// It decodes no body.
-    pub fn has(&self, kind: Kind) -> bool {
-        self.requests.iter().flatten().any(|envelope| envelope.kind == kind)
+    /// If not, none of its requests is a BEGIN.
+    pub fn may_begin(&self) -> bool {
+        self.has_begin
     }
 
     /// The bytes of the bodies.
@@ -61,6 +63,7 @@ impl Batch {
         let next = Self {
             bodies: Vec::with_capacity(self.size().min(MAX_PREPARED)),
             requests: VecDeque::with_capacity(self.len().min(MAX_PREPARED / size_of::<Envelope>())),
+            has_begin: false,
         };
         std::mem::replace(self, next)
     }

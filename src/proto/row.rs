@@ -80,7 +80,7 @@ pub struct SyncId(pub u64);
 pub struct StreamId(pub NonZeroU64);
 
 /// Seconds since the Unix epoch, on the clock of the row's author or of the last Tarantool that logged it.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub struct Timestamp(f64);
 
 impl Timestamp {

@@ -32,7 +32,7 @@ impl ActorFuture<Store> for Alarm {
             let Some((_, timer)) = &mut self.0 else { return Poll::Pending };
             ready!(timer.as_mut().poll(task));
             self.0 = None;
-            store.with_gate(|_| {});
+            store.announce();
             store.resume();
         }
     }

@@ -78,8 +78,8 @@ impl Store {
     pub(super) fn with_gate(&mut self, change: impl FnOnce(&mut Data)) {
         if let Some(data) = &mut self.data {
             change(data);
-            data.announce();
         }
+        self.announce();
     }
 }
 

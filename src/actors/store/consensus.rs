@@ -351,6 +351,6 @@ impl Handler<Petition> for Store {
             Some(data) => data.petition(request, responder),
             None => responder.returns(Err(&crate::actors::stopping())),
         }
-        self.with_gate(|_| {});
+        self.announce();
     }
 }

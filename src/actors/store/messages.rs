@@ -9,7 +9,7 @@ use super::consensus::Synchro;
 use crate::actors::session::{Caller, Session};
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Join;
-use crate::proto::{Batch, Command, Kind, Result, Rows, Timestamp, Vclock};
+use crate::proto::{Batch, Command, Result, Rows, Timestamp, Vclock};
 use crate::replication::gate::ReadOnly;
 use crate::replication::links::Failure;
 use crate::storage::files::WalPosition;
@@ -56,7 +56,7 @@ impl Execute {
 
     pub(super) fn needs_linearizing(&self) -> bool {
         self.linearized.is_none()
-            && self.requests.has(Kind::BEGIN)
+            && self.requests.may_begin()
             && self
                 .commands()
                 .any(|command| matches!(command, Command::Begin { is_linearizable: true, .. }))

@@ -177,6 +177,10 @@ impl Store {
         self.serve_host();
     }
 
+    fn announce(&mut self) {
+        self.data.iter_mut().for_each(Data::announce);
+    }
+
     /// The data, unless the node is loading or stopping. Dropping a message then is an answer too:
     /// its sender sees the reply channel close.
     fn open_data(&mut self) -> Option<&mut Data> {

@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
+use super::write::subject_of;
 use super::{Before, Database, Visibility};
-use crate::proto::{Code, Dml, Error, ReplicaId, Result, SpaceId, Timestamp, Wait, Write};
-use crate::storage::ddl;
+use crate::proto::{Code, Dml, Error, ReplicaId, Result, SpaceId, Timestamp, Wait};
 use crate::storage::dml::Writer;
 use crate::storage::schema::{Privileges, system};
 use crate::storage::space::Space;
@@ -65,17 +65,10 @@ impl Database {
 
     /// A Tarantool peer can check or index existing tuples only at the start of a transaction.
     pub(super) fn check_order(&self, dml: &Dml, has_written: impl FnOnce() -> bool) -> Result<()> {
-        let subject = match (dml.space, &dml.write) {
-            (
-                system::SPACE | system::INDEX,
-                Write::Insert { tuple }
-                | Write::Replace { tuple }
-                | Write::Upsert { tuple, .. }
-                | Write::Update { key: tuple, .. },
-            ) => ddl::subject(tuple),
-            _ => return Ok(()),
-        };
-        if subject.is_ok_and(|id| self.catalog.tuples(id).next().is_some()) && has_written() {
+        if matches!(dml.space, system::SPACE | system::INDEX)
+            && subject_of(dml).is_some_and(|id| self.catalog.tuples(id).next().is_some())
+            && has_written()
+        {
             return Err(Error::unsupported(
                 "altering a space that has tuples after another write of the same transaction",
             ));

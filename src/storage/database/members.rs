@@ -30,9 +30,9 @@ impl Database {
         // Two members that hand out one free id must meet a conflict.
         let write =
             if holder.is_some() { Write::Replace { tuple } } else { Write::Insert { tuple } };
+        let changes = self.pending.count();
         let row = self.write_system(Dml { space: system::CLUSTER, write }, origin.clone()?, now)?;
-        self.ledger.note(row.origin, row.lsn);
-        self.end_transaction(row.origin, now);
+        self.enqueue_own(&row, changes);
         Ok(())
     }
 

@@ -13,6 +13,7 @@ mod members;
 mod queue;
 mod replay;
 mod transaction;
+mod write;
 
 use std::mem;
 use std::sync::Arc;
@@ -24,20 +25,14 @@ use super::journal::Journal;
 use super::ledger::{Bookmark, Ledger};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
-use super::schema::{Access, Engine, Membership, Privileges, Scope, SpaceDef, system};
+use super::schema::{Access, Engine, Membership, Privileges, Scope, system};
 use super::select::select;
 use super::space::Space;
 use super::tuple::Tuple;
-use super::update::Dialect;
 use super::warm::{Touch, warm};
-use crate::proto::msgpack::{Encode, Token, encoded};
 use crate::proto::reply::Data;
-use crate::proto::{
-    Code, Dml, IndexId, InstanceUuid, Lsn, Names, Operations, ReplicaId, Result, Select,
-};
-use crate::proto::{
-    Header, SequenceId, SpaceId, Stamps, Timestamp, UserId, Vclock, Vote, Wait, Write,
-};
+use crate::proto::{Code, Dml, IndexId, InstanceUuid, Lsn, Names, ReplicaId, Result, Select};
+use crate::proto::{SequenceId, SpaceId, Stamps, UserId, Vclock, Vote};
 
 pub use atomic::Atomic;
 pub use backlog::Backlog;
@@ -81,10 +76,6 @@ impl Schema {
         }
     }
 }
-
-/// Stands for the tuple that a write is answered with; see [`Database::tuple`].
-#[derive(Debug, Clone, Copy)]
-pub struct Answer(Option<ChangeCount>);
 
 /// A moment in the order of changes.
 #[derive(Clone)]
@@ -277,187 +268,6 @@ impl Database {
         self.catalog.view(self.journal.vclock.clone(), self.journal.stamps.clone(), politics)
     }
 
-    /// Carries out a client's write. `origin` is the id under which this node may write replicated
-    /// rows now, or the reason why it may not.
-    pub fn write(
-        &mut self,
-        dml: &Dml,
-        writer: Writer,
-        origin: &Result<ReplicaId>,
-        now: Timestamp,
-    ) -> Result<Answer> {
-        let changes = self.pending.count();
-        let (answer, row) = self.write_within(dml, writer, origin, now)?;
-        if let Some(row) = row.filter(|row| !row.is_local) {
-            // A write that waits for a quorum leaves the schema as it was.
-            self.enqueue((row.lsn, &row), |this| Before { changes, schema: this.schema.clone() });
-        }
-        Ok(answer)
-    }
-
-    #[inline]
-    fn end_transaction(&mut self, origin: ReplicaId, time: Timestamp) {
-        if self.pending.recorded.is_some() || !self.ledger.is_empty() {
-            self.pending.push(Change::End { origin, lsn: self.journal.vclock.get(origin), time });
-        }
-    }
-
-    /// As [`write`](Self::write), for one statement of a transaction. Also returns its last row, if it has one.
-    #[inline]
-    fn write_within(
-        &mut self,
-        dml: &Dml,
-        writer: Writer,
-        origin: &Result<ReplicaId>,
-        now: Timestamp,
-    ) -> Result<(Answer, Option<Header>)> {
-        let author = self.admit(dml, writer.user, origin)?;
-        let completed = self.complete(dml, writer.user)?;
-        let dml = completed.as_ref().unwrap_or(dml);
-        let (change, record) = self.execute(dml, Source::Client(writer))?;
-        // Every user may write some system spaces, and must not fill the log with requests that miss.
-        let is_idle =
-            system::contains(dml.space) && dml.space != system::SEQUENCE_DATA && change.is_none();
-        let row = author.filter(|_| !is_idle).map(|author| {
-            let row = self.journal.add_own(author, dml, record, now);
-            match change.filter(|_| dml.space == system::SPACE).map(|at| self.pending.tuples_at(at))
-            {
-                Some((None, Some(created))) => {
-                    self.raise_max_id(&created.clone(), row.origin, now).unwrap_or(row)
-                }
-                _ => row,
-            }
-        });
-        Ok((Answer(change.filter(|_| !matches!(dml.write, Write::Upsert { .. }))), row))
-    }
-
-    /// The tuple that a write is answered with: the new one, or the one that it deleted. The write
-    /// must still be pending.
-    #[inline]
-    pub fn tuple(&self, Answer(change): Answer) -> Option<&Tuple> {
-        let (old, new) = self.pending.tuples_at(change?);
-        new.or(old)
-    }
-
-    /// Checks that `user` may make this write now. If it is logged, returns under which origin, and what it
-    /// then waits for.
-    fn admit(
-        &self,
-        dml: &Dml,
-        user: UserId,
-        origin: &Result<ReplicaId>,
-    ) -> Result<Option<(ReplicaId, Wait)>> {
-        let space = self.catalog.space(dml.space)?;
-        self.schema.registry.access.check_space(user, Privileges::WRITE, &space.def)?;
-        let scope = match dml.space {
-            system::SPACE | system::INDEX | system::TRUNCATE => self.scope_of_definition(dml),
-            _ => space.def.scope,
-        };
-        match scope {
-            Scope::Temporary => Ok(None),
-            Scope::Local => Ok(Some((ReplicaId::LOCAL, Wait::Nothing))),
-            Scope::Replicated => {
-                let own = origin.clone()?;
-                let is_synchronous =
-                    space.def.is_synchronous || self.empties_synchronous_space(dml);
-                Ok(Some((own, self.ledger.admit_own(own, is_synchronous)?)))
-            }
-        }
-    }
-
-    #[inline]
-    fn empties_synchronous_space(&self, dml: &Dml) -> bool {
-        let subject = match &dml.write {
-            _ if dml.space != system::TRUNCATE => return false,
-            Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
-                tuple
-            }
-            Write::Update { key, .. } => key,
-            Write::Delete { .. } => return false,
-        };
-        let space = ddl::subject(subject).ok().and_then(|id| self.catalog.find(id));
-        space.is_some_and(|space| space.def.is_synchronous)
-    }
-
-    /// A change to a space's definition, or a truncation, goes only as far as that space does.
-    fn scope_of_definition(&self, dml: &Dml) -> Scope {
-        let found;
-        let tuple = match &dml.write {
-            Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
-                &tuple[..]
-            }
-            Write::Update { index, key, .. } | Write::Delete { index, key } => {
-                found = self
-                    .catalog
-                    .space(dml.space)
-                    .and_then(|space| dml::find(space, *index, key))
-                    .ok()
-                    .flatten();
-                found.as_ref().map_or(&key[..], Tuple::bytes)
-            }
-        };
-        let is_new_and_unrecorded =
-            || SpaceDef::parse(&Tuple::new(tuple)).is_ok_and(|def| !def.is_recorded);
-        match ddl::subject(tuple).ok().and_then(|id| self.catalog.find(id)).map(|space| &space.def)
-        {
-            Some(def) if !def.is_recorded => Scope::Temporary,
-            // Deleting the counter is part of a drop, which every member needs.
-            Some(def)
-                if dml.space == system::TRUNCATE
-                    && def.scope != Scope::Replicated
-                    && !matches!(dml.write, Write::Delete { .. }) =>
-            {
-                Scope::Local
-            }
-            None if dml.space == system::SPACE && is_new_and_unrecorded() => Scope::Temporary,
-            _ => Scope::Replicated,
-        }
-    }
-
-    /// The request that empties `space`.
-    pub fn truncation(space: SpaceId) -> Dml<'static> {
-        let tuple = encoded(|out| out.array(2).uint(space.0).uint(1u8));
-        Dml {
-            space: system::TRUNCATE,
-            write: Write::Upsert { tuple, operations: add_to_second_field(1) },
-        }
-    }
-
-    /// Tarantool 2.6 takes the id of its next space from `max_id`, and fails if that one is in use.
-    /// An addition, unlike an assignment, gives the same result in whichever order two masters' rows meet.
-    fn raise_max_id(
-        &mut self,
-        created: &Tuple,
-        origin: ReplicaId,
-        now: Timestamp,
-    ) -> Option<Header> {
-        const KEY: &[u8] = b"max_id";
-        let row =
-            self.catalog.tuples(system::SCHEMA).find(|tuple| tuple.field(0) == Token::Str(KEY));
-        let (Some(Token::Uint(max)), Token::Uint(id)) =
-            (row.map(|row| row.field(1)), created.field(0))
-        else {
-            return None;
-        };
-        if id <= max {
-            return None;
-        }
-        let key = encoded(|out| out.array(1).str(KEY));
-        let write = Write::Update {
-            index: IndexId::PRIMARY,
-            key,
-            operations: add_to_second_field(id - max),
-        };
-        // The space exists whether or not this hint can be kept.
-        self.write_system(Dml { space: system::SCHEMA, write }, origin, now).ok()
-    }
-
-    fn write_system(&mut self, dml: Dml, origin: ReplicaId, now: Timestamp) -> Result<Header> {
-        let wait = self.ledger.admit_own(origin, false)?;
-        let (_, record) = self.execute(&dml, Source::Log(Dialect::Current))?;
-        Ok(self.journal.add_own((origin, wait), &dml, record, now))
-    }
-
     /// If `work` fails, its changes and its rows are gone. `schema` is the one before it.
     #[inline]
     fn atomically(
@@ -624,13 +434,6 @@ impl Database {
         self.journal.vclock = self.written.vclock.clone();
         self.journal.stamps = self.written.stamps.clone();
         self.journal.first_own = self.resumed_at();
-    }
-}
-
-fn add_to_second_field(amount: u64) -> Operations<'static> {
-    Operations {
-        list: encoded(|out| out.array(1).array(3).str("+").uint(1u8).uint(amount)),
-        index_base: 0,
     }
 }
 

@@ -80,7 +80,16 @@ impl Database {
             Wait::Quorum => self.ledger.push(origin, (first, lsn), before(self)),
             Wait::Turn | Wait::Nothing => self.ledger.note(origin, lsn),
         }
-        self.end_transaction(origin, timestamp.unwrap_or(std::time::UNIX_EPOCH.into()));
+        if self.pending.recorded.is_some() || !self.ledger.is_empty() {
+            self.pending.push(Change::End { origin, lsn, time: timestamp.unwrap_or_default() });
+        }
+    }
+
+    /// As [`enqueue`](Self::enqueue), for one statement of this node, which began at `changes`.
+    #[inline]
+    pub(super) fn enqueue_own(&mut self, row: &Header, changes: ChangeCount) {
+        // A write that waits for a quorum leaves the schema as it was.
+        self.enqueue((row.lsn, row), |this| Before { changes, schema: this.schema.clone() });
     }
 
     /// What [`enact`](Self::enact) is going to undo of the replicated spaces, oldest first.

@@ -2,11 +2,12 @@
 
 use super::{Before, Database, OnConflict, Resolution, Schema, Visibility};
 use crate::proto::{
-    Code, Error, Fork, Header, Kind, Lsn, Result, Rows, SpaceId, Stamp, Statement, Vclock, Wait,
+    Code, Error, Fork, Header, Kind, Lsn, ReplicaId, Result, Rows, SpaceId, Stamp, Statement,
+    Vclock, Wait,
 };
 use crate::storage::WARM_BATCH;
 use crate::storage::dml::{Record, Source};
-use crate::storage::ledger::Admission;
+use crate::storage::ledger::{Admission, wait_of};
 use crate::storage::update::Dialect;
 
 /// How a peer's rows have come, and are to be taken.
@@ -59,6 +60,19 @@ fn transactions<'a>(statements: &'a [Statement<'a>]) -> impl Iterator<Item = &'a
     statements.split_inclusive(|statement| statement.row.header.ends_transaction())
 }
 
+/// A verdict is a transaction by itself, and a vote is never sent as a row.
+#[inline]
+fn check_stands_alone(transaction: &[Statement]) -> Result<()> {
+    let is_misplaced = |statement: &Statement| {
+        statement.row.header.kind == Kind::RAFT
+            || transaction.len() > 1 && statement.verdict().is_some()
+    };
+    match transaction.iter().any(is_misplaced) {
+        true => Err(Code::PROTOCOL.error("The peer sent a vote or a verdict as part of its data")),
+        false => Ok(()),
+    }
+}
+
 impl Database {
     /// Applies and logs what is new in a peer's transactions, up to the first that fails: of that
     /// one, nothing. The rows of each must have one origin and consecutive LSNs.
@@ -97,28 +111,13 @@ impl Database {
         let Some(first) = fresh.first().map(|statement| statement.row.header.lsn) else {
             return Ok(());
         };
-        if first != held.next() {
-            return Err(Error::hole(&self.journal.vclock.replicated(), closing.origin, first));
-        }
-        if let Some(resumed) =
-            self.resumed_at().filter(|_| self.own_id(Visibility::Latest) == Some(closing.origin))
-        {
-            return Err(Fork { origin: closing.origin, lsn: resumed }.into());
-        }
+        self.check_sequel(closing.origin, first)?;
         let (closing, verdict) =
             (&closing.waiting_for(self.wait_of(fresh, dialect)), fresh[0].verdict());
         // NOPs that stand in for a synchronous transaction still get their verdict.
         let has_writes = closing.wait() == Wait::Quorum
             || fresh.iter().any(|statement| statement.write().is_some());
-        if (transaction.len() > 1 || closing.kind == Kind::RAFT)
-            && fresh
-                .iter()
-                .any(|statement| statement.verdict().is_some() || statement.vote().is_some())
-        {
-            return Err(
-                Code::PROTOCOL.error("The peer sent a vote or a verdict as part of its data")
-            );
-        }
+        check_stands_alone(transaction)?;
         let admission = match &verdict {
             Some(verdict) => {
                 let bound = offered.filter(|offered| offered.get(closing.origin) >= closing.lsn);
@@ -168,6 +167,18 @@ impl Database {
         Ok(())
     }
 
+    /// Whether the row `lsn` of `origin` can be the next.
+    #[inline]
+    fn check_sequel(&self, origin: ReplicaId, lsn: Lsn) -> Result<()> {
+        if lsn != self.journal.vclock.get(origin).next() {
+            return Err(Error::hole(&self.journal.vclock.replicated(), origin, lsn));
+        }
+        match self.resumed_at().filter(|_| self.own_id(Visibility::Latest) == Some(origin)) {
+            Some(resumed) => Err(Fork { origin, lsn: resumed }.into()),
+            None => Ok(()),
+        }
+    }
+
     #[inline]
     fn execute_logged(&mut self, statement: &Statement, dialect: Dialect) -> Result<Record> {
         let Some(dml) = statement.dml.as_ref().map_err(Error::clone)? else {
@@ -183,21 +194,11 @@ impl Database {
         self.execute(dml, Source::Log(dialect)).map(|(_, record)| record)
     }
 
-    /// Tarantool 2.6 marks the space, and Tarantool 3 the last row.
     #[inline]
     fn wait_of(&self, transaction: &[Statement], dialect: Dialect) -> Wait {
-        let is_synchronous = |statement: &Statement| {
-            let space = statement.write().and_then(|dml| self.catalog.find(dml.space));
-            space.is_some_and(|space| space.def.is_synchronous)
-        };
-        match transaction.last().map_or(Wait::Nothing, |last| last.row.header.wait()) {
-            Wait::Nothing
-                if dialect == Dialect::Strict && transaction.iter().any(is_synchronous) =>
-            {
-                Wait::Quorum
-            }
-            wait => wait,
-        }
+        wait_of(transaction, dialect, |id| {
+            self.catalog.find(id).is_some_and(|space| space.def.is_synchronous)
+        })
     }
 
     /// Applies transactions of this node's own log, less the rows that are applied already.

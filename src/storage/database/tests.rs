@@ -13,6 +13,8 @@ use crate::proto::{
     Header, Kind, Lsn, ReplicasetUuid, Row, RowRef, Rows, Ruling, Shape, SyncId, Term, Verdict,
     msgpack,
 };
+use crate::proto::{Operations, Write};
+use crate::storage::Dialect;
 use crate::storage::{Loader, Quota};
 
 const SPACE: SpaceId = SpaceId(512);

@@ -1,7 +1,7 @@
 //! What a log says of synchronous transactions: who owns the queue, and which are still undecided.
 //!
-//! It follows the rows in the order in which they are logged, and reads no clock. Whoever reads a log
-//! keeps one: a running node, a recovery, a change stream. Which verdicts to *write* is decided in
+//! It follows the rows in the order in which they are logged, and reads no clock. A running node and a
+//! recovery each keep one. Which verdicts to *write* is decided in
 //! `replication::consensus`.
 
 mod filter;
@@ -9,7 +9,8 @@ mod filter;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::proto::{Lsn, ReplicaId, Ruling, Term, Vclock, Verdict};
+use super::update::Dialect;
+use crate::proto::{Lsn, ReplicaId, Ruling, SpaceId, Statement, Term, Vclock, Verdict, Wait};
 
 pub use filter::Admission;
 
@@ -72,6 +73,24 @@ pub struct Ledger<T> {
     doomed: Option<Ticket>,
     /// For each origin, the last row that changed data or the owner, and has not been undone.
     effects: Vclock,
+}
+
+/// What a logged transaction waits for. Tarantool 2.6 marks the space, and Tarantool 3 the last row.
+#[inline]
+pub fn wait_of(
+    transaction: &[Statement],
+    dialect: Dialect,
+    is_synchronous: impl Fn(SpaceId) -> bool,
+) -> Wait {
+    let mut writes = transaction.iter().filter_map(Statement::write);
+    match transaction.last().map_or(Wait::Nothing, |last| last.row.header.wait()) {
+        Wait::Nothing
+            if dialect == Dialect::Strict && writes.any(|dml| is_synchronous(dml.space)) =>
+        {
+            Wait::Quorum
+        }
+        wait => wait,
+    }
 }
 
 impl<T> Default for Ledger<T> {
@@ -157,7 +176,8 @@ impl<T> Ledger<T> {
         self.entries.get(ticket.0 - self.start.0)
     }
 
-    /// After the undecided entries that end no later than `lsn`.
+    /// After the undecided entries that end no later than `lsn`. Only they are in order of LSN: the
+    /// decided ones before them may be another owner's.
     fn ticket_at(&self, lsn: Lsn) -> Ticket {
         let (mut low, mut high) = (self.decided.0, self.end().0);
         while low < high {
@@ -206,7 +226,7 @@ impl<T> Ledger<T> {
         if let Some(term) = verdict.ruling.term() {
             tenure.owner = (verdict.ruling == Ruling::Promote(term)).then_some(author);
             (tenure.term, tenure.since, tenure.is_imposed) = (term, lsn, verdict.is_imposed);
-            self.doomed = (!self.is_empty()).then_some(self.decided);
+            self.doom_all();
             // A later owner who lacks this row will refuse it, as it would data.
             self.note(author, lsn);
         }
@@ -224,7 +244,7 @@ impl<T> Ledger<T> {
         self.entry_after(self.doomed?)
     }
 
-    /// Undoes all undecided entries at the next [`enact`](Self::enact), though no row says so.
+    /// Undoes all undecided entries at the next [`enact`](Self::enact).
     pub fn doom_all(&mut self) {
         self.doomed = (!self.is_empty()).then_some(self.decided);
     }

@@ -220,6 +220,7 @@ impl Access {
         Ok(access)
     }
 
+    #[inline(always)]
     fn user(&self, id: UserId) -> Result<&User> {
         self.users
             .get(&id)

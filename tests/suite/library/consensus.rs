@@ -87,6 +87,23 @@ fn a_write_that_a_restart_finds_unconfirmed_reaches_views_and_streams_with_the_p
 }
 
 #[test]
+fn a_write_that_is_refused_as_read_only_does_not_wait_for_a_missing_quorum() {
+    run(async {
+        let node = leader().await;
+        node.configure("replication_synchro_timeout", 1000).await.unwrap();
+        let client = Client::connect([node.uri()]).await.unwrap().with_timeout(PATIENCE);
+        let (begun, written) = (client.begin().await.unwrap(), client.begin().await.unwrap());
+        written.insert(SURE, &row(2)).await.unwrap();
+        let _waiting = write_in_vain(&node, 1).await;
+        node.configure("read_only", true).await.unwrap();
+
+        assert_eq!(kind(begun.insert(SURE, &row(3)).await), ErrorKind::ReadOnly);
+        assert_eq!(kind(written.commit().await), ErrorKind::ReadOnly);
+        assert_eq!(kind(node.insert(SURE, &row(4)).await), ErrorKind::ReadOnly);
+    });
+}
+
+#[test]
 fn a_client_that_knows_only_a_follower_writes_to_the_leader() {
     run(async {
         let leader = leader().await;
