@@ -109,6 +109,7 @@ impl Core {
             can_lead: self.config().election_mode.may_lead(),
             elected_term: if is_imposed { Term(0) } else { queue_term },
             leader_address: None,
+            shown: None,
             is_read_only: events.state.read_only.is_some(),
             is_booted: standing.is_member,
             is_anonymous,

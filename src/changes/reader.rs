@@ -9,7 +9,7 @@ use super::withheld::{Transaction, Withheld};
 use super::{Change, ChangeEvent, Commit, Operation};
 use crate::proto::msgpack::Token;
 use crate::proto::{
-    self, Header, Kind, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
+    self, Header, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
 };
 use crate::storage::schema::system;
 use crate::storage::{self, Dialect, Selection, Shape, Shapes};
@@ -46,11 +46,11 @@ impl Reader {
     ) -> Result<Self> {
         let hindsight = Hindsight::new(known_at);
         let reader = Self {
+            withheld: Withheld::blind_up_to(position.vclock.clone()),
             position,
             wanted,
             shapes,
             hindsight,
-            withheld: Withheld::default(),
             selection,
             doubt: None,
             events: Vec::new(),
@@ -110,7 +110,7 @@ impl Reader {
     }
 
     pub fn read_batch(&mut self, batch: &Batch) -> Result<()> {
-        self.rewind();
+        self.withheld = Withheld::default();
         (self.shapes, self.hindsight.known_at) = (batch.shapes.clone(), Vclock::default());
         for transaction in
             batch.changes.split_inclusive(|change| matches!(change, storage::Change::End { .. }))
@@ -139,7 +139,12 @@ impl Reader {
 
     /// The next rows will be those after its position, though it may have been given later ones.
     pub fn rewind(&mut self) {
-        self.withheld = Withheld::default();
+        self.withheld.clear();
+    }
+
+    /// Its source, whose log ends at `logged`, shows its readers the rows up to `shown`.
+    pub fn learn_decided(&mut self, shown: &Vclock, logged: &Vclock) {
+        self.withheld.learn(shown, logged);
     }
 
     /// Checks that nothing before `position` of a log has been passed over.
@@ -190,11 +195,12 @@ impl Reader {
         let wait = storage::ledger::wait_of(transaction, dialect, |id| {
             self.shapes.get(id).def().is_some_and(|def| def.is_synchronous)
         });
-        if wait == Wait::Nothing && self.withheld.is_empty() {
-            self.withheld.has_bearings |= last.kind != Kind::NOP;
+        if wait == Wait::Nothing && self.withheld.is_idle() {
             return self.give(transaction, last, dialect);
         }
-        self.withheld.push(transaction, *last, wait);
+        self.withheld
+            .push(transaction, (*last, wait), &self.position.vclock)
+            .map_err(|_| self.gone("it may lie amid transactions that a new leader has undone"))?;
         while let Some(Transaction { rows, last, is_undone, .. }) = self.withheld.pop() {
             self.give(&if is_undone { Vec::new() } else { rows.statements() }, &last, dialect)?;
         }

@@ -5,69 +5,138 @@ use std::collections::VecDeque;
 use crate::proto::{Header, Lsn, Rows, Ruling, Statement, Vclock, Verdict, Wait};
 
 /// A log's transactions from the first undecided one on. Unlike a node's ledger, it may start in the middle
-/// of the queue, and then takes the first verdict to be about what came before.
+/// of the queue. A transaction that waits for its turn then shares the fate of one that is not known.
 #[derive(Default)]
 pub struct Withheld {
     transactions: VecDeque<Transaction>,
     /// The last LSN of each origin in them.
     pub reach: Vclock,
     pub size: usize,
-    /// It has met a row that shows the queue to be as it knows it.
-    pub has_bearings: bool,
+    /// `None` once it knows every undecided transaction.
+    blind_spot: Option<Box<BlindSpot>>,
+}
+
+struct BlindSpot {
+    /// Undecided transactions may lie anywhere before this.
+    end: Vclock,
+    /// The log has their verdicts by here, if that is known.
+    decided_by: Option<Vclock>,
 }
 
 pub struct Transaction {
     pub rows: Rows,
     pub last: Header,
     pub is_undone: bool,
-    /// The LSN that must be confirmed for it to count.
-    awaits: Option<Lsn>,
+    awaits: Awaits,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Awaits {
+    /// Or only those before it.
+    Nothing,
+    Quorum,
+    BlindSpot,
+}
+
+/// A new leader has decided the blind spot, and its row does not show how.
+pub struct Undecidable;
+
 impl Withheld {
-    pub fn is_empty(&self) -> bool {
-        self.transactions.is_empty()
+    /// For a start at any position.
+    pub fn blind_up_to(end: Vclock) -> Self {
+        Self { blind_spot: Some(BlindSpot { end, decided_by: None }.into()), ..Self::default() }
     }
 
-    /// `last` is its last replicated row.
-    pub fn push(&mut self, statements: &[Statement], last: Header, wait: Wait) {
-        statements.iter().filter_map(Statement::verdict).for_each(|verdict| self.decide(&verdict));
+    /// A node whose log ends at `logged` shows its readers the rows up to `shown`.
+    pub fn learn(&mut self, shown: &Vclock, logged: &Vclock) {
+        self.blind_spot.take_if(|spot| spot.end.replicated() == shown.replicated());
+        if let Some(spot) = self.blind_spot.as_mut().filter(|spot| shown.covers(&spot.end)) {
+            spot.decided_by.get_or_insert_with(|| logged.clone());
+        }
+    }
+
+    /// Forgets the transactions, which will come again.
+    pub fn clear(&mut self) {
+        *self = Self { blind_spot: self.blind_spot.take(), ..Self::default() };
+    }
+
+    /// A transaction that waits for nothing need not pass through it.
+    pub fn is_idle(&self) -> bool {
+        self.transactions.is_empty() && self.blind_spot.is_none()
+    }
+
+    /// `last` is its last replicated row. The stream has been given the rows up to `given`.
+    pub fn push(
+        &mut self,
+        statements: &[Statement],
+        (last, wait): (Header, Wait),
+        given: &Vclock,
+    ) -> Result<(), Undecidable> {
+        statements
+            .iter()
+            .filter_map(Statement::verdict)
+            .try_for_each(|verdict| self.decide(&verdict))?;
         let awaits = match wait {
-            Wait::Quorum => Some(last.lsn),
+            Wait::Quorum => Awaits::Quorum,
+            Wait::Turn if self.blind_spot.is_some() => Awaits::BlindSpot,
             // Tarantool also marks those that it logs while a CONFIRM is on its way.
-            Wait::Turn if self.is_empty() && !self.has_bearings => Some(Lsn(0)),
-            Wait::Turn | Wait::Nothing => None,
+            Wait::Turn | Wait::Nothing => Awaits::Nothing,
         };
         let mut rows = Rows::default();
         statements.iter().for_each(|statement| rows.push(statement.row));
         self.size += rows.size();
         self.reach.set(last.origin, last.lsn);
+        self.reach.merge(given);
         self.transactions.push_back(Transaction { rows, last, is_undone: false, awaits });
+        let has_met_empty_queue =
+            wait == Wait::Nothing && statements.iter().any(|statement| statement.write().is_some());
+        let decided_by = self.blind_spot.as_ref().and_then(|spot| spot.decided_by.as_ref());
+        if has_met_empty_queue || decided_by.is_some_and(|end| self.reach.covers(end)) {
+            self.close_blind_spot();
+        }
+        Ok(())
     }
 
-    fn decide(&mut self, Verdict { ruling, owner, lsn, .. }: &Verdict) {
-        self.has_bearings = true;
+    /// What has not been undone with it stands.
+    fn close_blind_spot(&mut self) {
+        if self.blind_spot.take().is_some() {
+            let waiting =
+                self.transactions.iter_mut().filter(|waiting| waiting.awaits == Awaits::BlindSpot);
+            waiting.for_each(|transaction| transaction.awaits = Awaits::Nothing);
+        }
+    }
+
+    fn decide(&mut self, Verdict { ruling, owner, lsn, .. }: &Verdict) -> Result<(), Undecidable> {
+        let blind_end = self.blind_spot.as_ref().map_or(Lsn(0), |spot| spot.end.get(*owner));
+        if *lsn > blind_end || *lsn == blind_end && *ruling != Ruling::Rollback {
+            self.close_blind_spot();
+        }
         let mut is_undoing = false;
         for transaction in &mut self.transactions {
             let is_owners = transaction.last.origin == *owner;
             match (transaction.awaits, ruling) {
-                (None, _) => {}
-                (Some(_), Ruling::Rollback) => {
-                    is_undoing |= is_owners && transaction.last.lsn >= *lsn
+                (Awaits::Nothing, _) => {}
+                (_, Ruling::Rollback) => is_undoing |= is_owners && transaction.last.lsn >= *lsn,
+                (Awaits::Quorum, _) if is_owners && transaction.last.lsn <= *lsn => {
+                    transaction.awaits = Awaits::Nothing
                 }
-                (Some(awaited), _) if is_owners && awaited <= *lsn => transaction.awaits = None,
-                (Some(_), Ruling::Confirm) => break,
-                (Some(_), Ruling::Promote(_) | Ruling::Demote(_)) => is_undoing = true,
+                (_, Ruling::Confirm) => break,
+                (Awaits::BlindSpot, _) => return Err(Undecidable),
+                (Awaits::Quorum, _) => is_undoing = true,
             }
             if is_undoing {
-                (transaction.is_undone, transaction.awaits) = (true, None);
+                (transaction.is_undone, transaction.awaits) = (true, Awaits::Nothing);
             }
         }
+        if *ruling != Ruling::Confirm {
+            self.close_blind_spot();
+        }
+        Ok(())
     }
 
     /// The oldest, if it is decided.
     pub fn pop(&mut self) -> Option<Transaction> {
-        let oldest = self.transactions.pop_front_if(|oldest| oldest.awaits.is_none())?;
+        let oldest = self.transactions.pop_front_if(|oldest| oldest.awaits == Awaits::Nothing)?;
         self.size -= oldest.rows.size();
         Some(oldest)
     }
@@ -76,22 +145,64 @@ impl Withheld {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::{Kind, ReplicaId, RowRef};
+    use crate::proto::{Kind, ReplicaId, RowRef, Term};
+
+    enum Row {
+        Queued,
+        Verdict(Ruling, u64),
+    }
+    use Row::Queued;
+    use Ruling::{Confirm, Promote, Rollback};
+
+    fn at(lsn: u64) -> Vclock {
+        format!("{{1: {lsn}}}").parse().unwrap()
+    }
+
+    /// For a log that goes on after LSN 10. Gives the LSNs of the queued rows that come out and stand.
+    fn standing(mut withheld: Withheld, log: &[Row]) -> Option<Vec<u64>> {
+        let origin = ReplicaId::new(1).unwrap();
+        for (lsn, row) in (11..).zip(log) {
+            let (mut body, mut rows) = (Vec::new(), Rows::default());
+            let (kind, wait) = match row {
+                Queued => (Kind::NOP, Wait::Turn),
+                Row::Verdict(ruling, lsn) => {
+                    Verdict::new(*ruling, origin, Lsn(*lsn)).encode_body(&mut body);
+                    (ruling.kind(), Wait::Nothing)
+                }
+            };
+            let header = Header { origin, lsn: Lsn(lsn), ..Header::of(kind) };
+            rows.push(RowRef { header: &header, body: &body });
+            withheld.push(&rows.statements(), (header, wait), &at(10)).ok()?;
+        }
+        let decided = std::iter::from_fn(|| withheld.pop());
+        let standing = decided.filter(|done| !done.is_undone && done.last.kind == Kind::NOP);
+        Some(standing.map(|done| done.last.lsn.0).collect())
+    }
 
     #[test]
-    fn a_transaction_that_is_marked_as_queued_after_the_last_confirm_waits_for_nothing() {
-        let (origin, mut withheld, mut confirm) =
-            (ReplicaId::new(1).unwrap(), Withheld::default(), Vec::new());
-        Verdict::new(Ruling::Confirm, origin, Lsn(7)).encode_body(&mut confirm);
-        let mut released = |lsn, kind, body: &[u8], wait| {
-            let (header, mut rows) =
-                (Header { origin, lsn: Lsn(lsn), ..Header::of(kind) }, Rows::default());
-            rows.push(RowRef { header: &header, body });
-            withheld.push(&rows.statements(), header, wait);
-            std::iter::from_fn(|| withheld.pop()).count()
-        };
-        assert_eq!(released(7, Kind::NOP, &[], Wait::Turn), 0);
-        assert_eq!(released(8, Kind::SYNC_CONFIRM, &confirm, Wait::Nothing), 2);
-        assert_eq!(released(9, Kind::NOP, &[], Wait::Turn), 1);
+    fn a_queued_transaction_shares_the_fate_of_those_before_the_start() {
+        let verdict = Row::Verdict;
+        for (log, expected) in [
+            (vec![Queued], Some(vec![])),
+            (vec![Queued, verdict(Confirm, 10), Queued], Some(vec![11, 13])),
+            (vec![Queued, verdict(Confirm, 9), Queued], Some(vec![])),
+            (vec![verdict(Confirm, 9), Queued, verdict(Rollback, 10), Queued], Some(vec![14])),
+            (vec![Queued, verdict(Confirm, 9), verdict(Rollback, 12)], Some(vec![11])),
+            (vec![Queued, verdict(Promote(Term(3)), 10)], Some(vec![11])),
+            (vec![Queued, verdict(Promote(Term(3)), 9)], None),
+        ] {
+            assert_eq!(standing(Withheld::blind_up_to(at(10)), &log), expected);
+        }
+    }
+
+    #[test]
+    fn a_node_that_shows_the_start_has_logged_the_verdicts_on_all_before_it() {
+        for (last, expected) in
+            [(Row::Verdict(Confirm, 9), vec![11]), (Row::Verdict(Rollback, 9), vec![])]
+        {
+            let mut withheld = Withheld::blind_up_to(at(10));
+            withheld.learn(&at(12), &at(12));
+            assert_eq!(standing(withheld, &[Queued, last]), Some(expected));
+        }
     }
 }

@@ -40,7 +40,7 @@ pub async fn open(
     for _ in 0..addresses.len() {
         let begin = async {
             let mut remote = Remote::logged_in(&addresses[0], patience).await?;
-            let (before, mut replies) = (remote.ballot().await?.vclock, Vec::new());
+            let (before, mut replies) = (remote.ballot().await?, Vec::new());
             for space in Definitions::SOURCES {
                 replies.push(remote.ask(Kind::SELECT, |out| out.extend(query_all(space))).await?);
             }
@@ -50,17 +50,24 @@ pub async fn open(
             let known_at = remote.ballot().await?.vclock;
             let position = match &start {
                 Start::After(position) => Position::clone(position),
-                Start::Now => Position::new(None, &before),
+                Start::Now => {
+                    Position::new(None, before.shown.as_deref().unwrap_or(&before.vclock))
+                }
                 Start::Content => {
                     let request = Attach::Fetch(Join::by(instance, None));
                     let reply = remote.request(|out| request.encode(out)).await?;
                     Position::new(None, &replication::Position::decode(&reply)?.vclock)
                 }
             };
-            Ok((
-                Reader::new(position, spaces.clone(), (shapes, known_at), Selection::default())?,
-                remote,
-            ))
+            let start_at = position.vclock.clone();
+            let mut reader =
+                Reader::new(position, spaces.clone(), (shapes, known_at), Selection::default())?;
+            if matches!(start, Start::Content)
+                || matches!(start, Start::Now) && before.shown.is_some()
+            {
+                reader.learn_decided(&start_at, &start_at);
+            }
+            Ok((reader, remote))
         };
         match begin.await {
             Ok((reader, remote)) => {
@@ -184,7 +191,9 @@ impl Tail {
     async fn follow(&mut self, is_troubled: &mut bool) -> Result<Infallible> {
         let mut remote = Remote::logged_in(&self.addresses[0], self.patience).await?;
         self.reader.rewind();
-        let (position, ballot) = (&mut self.reader.position, remote.ballot().await?);
+        let ballot = remote.ballot().await?;
+        ballot.shown.iter().for_each(|shown| self.reader.learn_decided(shown, &ballot.vclock));
+        let position = &mut self.reader.position;
         // Tarantool 3 serves only those who can name its replica set.
         let schema = tuples_of(
             &remote.ask(Kind::SELECT, |out| out.extend(query_all(system::SCHEMA))).await?,

@@ -32,6 +32,8 @@ pub struct Ballot {
     pub elected_term: Term,
     /// From lycosa only, after a login: where its refusal of a write says that the leader is.
     pub leader_address: Option<String>,
+    /// From lycosa only: `vclock` less what waits for a quorum.
+    pub shown: Option<Box<Vclock>>,
 }
 
 impl Ballot {
@@ -47,6 +49,7 @@ impl Ballot {
     const IS_LYCOSA: u64 = 0xe0;
     const ELECTED_TERM: u64 = 0xe1;
     const LEADER_ADDRESS: u64 = 0xe2;
+    const SHOWN: u64 = 0xe3;
 
     pub fn is_writable(&self) -> bool {
         !self.is_read_only && !self.is_configured_read_only
@@ -64,6 +67,7 @@ impl Ballot {
         self.leader_address
             .iter()
             .for_each(|address| _ = map.key(Self::LEADER_ADDRESS).str(address));
+        self.shown.iter().for_each(|shown| shown.encode(map.key(Self::SHOWN)));
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -85,6 +89,7 @@ impl Ballot {
                 Self::CAN_LEAD => ballot.can_lead = reader.bool()?,
                 Self::ELECTED_TERM => ballot.elected_term = Term::decode(reader)?,
                 Self::LEADER_ADDRESS => ballot.leader_address = Some(reader.text()?.to_owned()),
+                Self::SHOWN => ballot.shown = Some(Vclock::decode(reader)?.into()),
                 Self::VCLOCK => ballot.vclock = Vclock::decode(reader)?,
                 Self::GC_VCLOCK => ballot.oldest_vclock = Vclock::decode(reader)?,
                 Self::MEMBERS => ballot.members = list(reader, InstanceUuid::decode)?,

@@ -2,8 +2,8 @@
 
 use crate::proto::replication::Subscribe;
 use crate::proto::{
-    Announcement, Error, Header, Lsn, ReplicaId, Result, RowRef, Rows, Stamp, Stamps, SyncId, Term,
-    Vclock, Verdict, Vote, frame,
+    Announcement, Error, Header, Kind, Lsn, ReplicaId, Result, RowRef, Rows, Stamp, Stamps, SyncId,
+    Term, Vclock, Verdict, Vote, frame,
 };
 
 pub struct Outflow {
@@ -16,6 +16,8 @@ pub struct Outflow {
     /// Of the follower's last rows. No later row is sent unless the one here matches.
     expected: Stamps,
     is_for_lycosa: bool,
+    /// A CONFIRM of no more than this is sent as a NOP.
+    confirmed: Vclock,
     /// The last RAFT message, if the follower takes any.
     announced: Option<Announcement>,
     sync: SyncId,
@@ -26,13 +28,14 @@ impl Outflow {
     pub fn after(from: &Vclock, is_for_lycosa: bool, sync: SyncId) -> Self {
         let mut limits = Vclock::default();
         ReplicaId::members().for_each(|id| limits.set(id, Lsn::MAX));
-        let (sent, expected) = Default::default();
+        let (sent, expected, confirmed) = Default::default();
         Self {
             vclock: from.replicated(),
             limits,
             sent,
             expected,
             is_for_lycosa,
+            confirmed,
             announced: None,
             sync,
         }
@@ -59,6 +62,22 @@ impl Outflow {
         outflow.limits.set(follower, held.get(follower));
         request.filter.iter().for_each(|id| outflow.limits.set(*id, Lsn(0)));
         outflow
+    }
+
+    /// For a follower that has been given these transactions as confirmed, ahead of the rows that say so.
+    /// Tarantool would take those for a split brain.
+    pub fn omit_confirmations(&mut self, confirmed: &Vclock) {
+        if !self.is_for_lycosa {
+            self.confirmed = confirmed.clone();
+        }
+    }
+
+    #[inline]
+    fn is_omitted(&self, row: &RowRef) -> bool {
+        row.header.kind == Kind::SYNC_CONFIRM
+            && Verdict::decode(row.header.kind, row.body)
+                .and_then(Result::ok)
+                .is_some_and(|verdict| verdict.lsn <= self.confirmed.get(verdict.owner))
     }
 
     pub fn vclock(&self) -> &Vclock {
@@ -139,7 +158,7 @@ impl Outflow {
         self.announce_term_of(closing, out);
         for row in shared {
             // Old files count local rows in the node's own component, where they must leave no hole.
-            let (header, body) = match row.header.is_local {
+            let (header, body) = match row.header.is_local || self.is_omitted(row) {
                 true => (row.header.to_nop(), &[][..]),
                 false => (*row.header, row.body),
             };
@@ -157,7 +176,7 @@ mod tests {
     use bytes::BytesMut;
 
     use super::*;
-    use crate::proto::{InstanceUuid, Kind, Row, Version};
+    use crate::proto::{InstanceUuid, Row, Version};
 
     fn row(origin: u64, lsn: u64) -> Header {
         let origin = ReplicaId::new(origin).unwrap();

@@ -11,6 +11,8 @@ use crate::support::*;
 const QUORUM: &str = "replication_synchro_quorum";
 /// With this quorum the rows reach every node, and are not confirmed.
 const MORE_THAN_ALL: u64 = 4;
+const JOIN: u32 = 65;
+const CLUSTER: u32 = 320;
 
 pub fn lone_owner() -> Server {
     let owner = member(Program::Lycosa).started();
@@ -402,20 +404,43 @@ fn a_timeout_spares_an_open_transaction_that_has_read_only_confirmed_rows() {
 }
 
 #[test]
+fn a_node_that_has_joined_and_not_subscribed_counts_once_the_members_change_again() {
+    let trio = Trio::start().owned();
+    let (owner, mut client) = (&trio.nodes[0], trio.nodes[0].client());
+    client.exchange(JOIN, json!({"36": "aaaaaaaa-0000-4000-8000-000000000009"})).unwrap();
+    wait_until("the registration", || owner.client().tuples(CLUSTER).len() == 4);
+    assert_eq!(owner.info()["synchro"]["quorum"], 2);
+    for id in [2, 3] {
+        owner.client().delete(CLUSTER, json!([id])).unwrap();
+        assert_eq!(owner.info()["synchro"]["quorum"], 2);
+    }
+}
+
+#[test]
 #[ignore = "needs TARANTOOL_BIN"]
-fn tarantool_3_joins_under_synchronous_load_as_a_member_and_anonymously() {
+fn tarantool_3_joins_under_synchronous_load_as_a_member_again_and_anonymously_from_any_node() {
     let tarantool = Program::Tarantool(std::env::var_os("TARANTOOL_BIN").unwrap());
-    for is_anonymous in [true, false] {
-        let owner = lone_owner();
-        let loads = [0, 1, 2].map(|lane| Load::start(&owner, lane));
-        loads[0].wait_for_more(100);
-        let joiner = member(tarantool.clone())
+    let trio = Trio::start().owned();
+    let owner = &trio.nodes[0];
+    let loads = [0, 1, 2].map(|lane| Load::start(owner, lane));
+    loads[0].wait_for_more(100);
+    let mut joiners = Vec::<Server>::new();
+    for (key, (source, is_anonymous)) in (1..).zip([(0, true), (1, true), (0, false), (0, false)]) {
+        let mut joiner = member(tarantool.clone())
             .with("read_only", true)
             .with("replication_anon", is_anonymous);
-        let joiner = joiner.following(&[&owner]).started();
-        owner.client().insert(ASYNC_SPACE, json!([1])).unwrap();
-        wait_until("a later row to arrive", || joiner.keys()[1] == [1]);
-        let written: usize = loads.map(|load| load.finish().len()).iter().sum();
-        wait_until("every row to arrive", || joiner.tuples().len() == written);
+        if !is_anonymous {
+            joiner.set("instance_uuid", "aaaaaaaa-0000-4000-8000-000000000009");
+            joiner.set("bootstrap_strategy", "legacy");
+            joiners.retain(|earlier| earlier.info()["id"] == 0);
+        }
+        let joiner = joiner.following(&[&trio.nodes[source]]).started();
+        owner.client().insert(ASYNC_SPACE, json!([key])).unwrap();
+        wait_until("a later row to arrive", || joiner.client().tuples(ASYNC_SPACE).len() == key);
+        joiners.push(joiner);
     }
+    let written: usize = loads.map(|load| load.finish().len()).iter().sum();
+    wait_until("every row to arrive", || {
+        joiners.iter().all(|joiner| joiner.tuples().len() == written)
+    });
 }

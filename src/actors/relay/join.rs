@@ -14,6 +14,7 @@ use crate::client::{Inbox, Outbox};
 use crate::proto::replication::{Join, Lineage, Position, Subscribe};
 use crate::proto::{Dml, Header, Kind, Result, SyncId, Vclock, frame};
 use crate::replication::outflow::Outflow;
+use crate::storage::ReadView;
 use crate::storage::files::{Cursor, WalPosition};
 
 /// A join has no heartbeats, and the replica stops reading while it builds indexes or writes its snapshot.
@@ -24,7 +25,7 @@ impl Duty<'_> {
         let held = self.core.position();
         // Before the view is taken, so that no checkpoint can remove the rows that follow it.
         self.hold(join, &held.vclock, false).await;
-        let start = self.send_tuples(outbox, join, Purpose::Join).await?;
+        let start = self.send_tuples(outbox, join).await?.vclock;
         let end = self.enrol(join).await?;
         Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);
         let outflow = Outflow::after(&start, join.is_lycosa, self.sync);
@@ -38,13 +39,17 @@ impl Duty<'_> {
         Ok(())
     }
 
-    pub async fn fetch(&self, outbox: &mut Outbox, join: &Join) -> Result<(), Stop> {
+    /// Returns the last transaction of each origin that the copy has as confirmed.
+    pub async fn fetch(&self, outbox: &mut Outbox, join: &Join) -> Result<Vclock, Stop> {
         self.hold(join, &self.core.position().vclock, true).await;
-        let purpose = if join.is_lycosa { Purpose::Join } else { Purpose::Copy };
-        let start = self.send_tuples(outbox, join, purpose).await?;
+        let ReadView { vclock, politics, .. } = self.send_tuples(outbox, join).await?;
         // Tarantool 2.6 subscribes from this position, and Tarantool 3 from the first.
-        Position::at(start).encode(self.sync, &mut outbox.buffer);
-        flush(outbox).await
+        Position::at(vclock).encode(self.sync, &mut outbox.buffer);
+        flush(outbox).await?;
+        Ok(politics
+            .summary
+            .and_then(|summary| summary.confirmed)
+            .map_or_else(Vclock::default, |confirmed| *confirmed))
     }
 
     pub async fn register(
@@ -87,14 +92,8 @@ impl Duty<'_> {
         flush(outbox).await
     }
 
-    /// Returns the position that the tuples stand for.
-    async fn send_tuples(
-        &self,
-        outbox: &mut Outbox,
-        join: &Join,
-        purpose: Purpose,
-    ) -> Result<Vclock, Stop> {
-        let view = ask(|reply| self.core.store.do_send(TakeView { purpose, reply }));
+    async fn send_tuples(&self, outbox: &mut Outbox, join: &Join) -> Result<ReadView, Stop> {
+        let view = ask(|reply| self.core.store.do_send(TakeView { purpose: Purpose::Join, reply }));
         let view = view.await.map_err(Stop::Refusal)?;
         self.core.shipped.raise(view.vclock.replicated().get(self.own));
         let lineage = join
@@ -123,7 +122,7 @@ impl Duty<'_> {
         }
         // A replica that has gone must not be registered.
         flush(outbox).await?;
-        Ok(view.vclock.clone())
+        Ok(view)
     }
 }
 

@@ -118,6 +118,7 @@ async fn serve(
     let Handover { socket, input, address, attached } = handover;
     let Attached { sync, is_trusted, .. } = attached;
     let mut connection = Connection::new(socket.attach()?, input);
+    let mut confirmed = None;
     let outcome = async {
         let outbox = &mut connection.outbox;
         let duty = Duty {
@@ -128,7 +129,7 @@ async fn serve(
         };
         match &attached.request {
             Attach::Join(join) => duty.join(outbox, join).await?,
-            Attach::Fetch(join) => duty.fetch(outbox, join).await?,
+            Attach::Fetch(join) => confirmed = Some(duty.fetch(outbox, join).await?.into()),
             Attach::Register(join, from) => duty.register(outbox, join, from).await?,
             Attach::Subscribe(request) => {
                 let is_believed = attached.is_believed();
@@ -136,6 +137,7 @@ async fn serve(
                     duty,
                     request,
                     is_believed,
+                    confirmed: attached.confirmed.as_deref(),
                     terms: &terms,
                     challenge: &challenge,
                 };
@@ -152,7 +154,12 @@ async fn serve(
                 socket,
                 input,
                 address,
-                attached: Attached { sync, request: Attach::Subscribe(subscribe), is_trusted },
+                attached: Attached {
+                    sync,
+                    request: Attach::Subscribe(subscribe),
+                    is_trusted,
+                    confirmed,
+                },
             })))
         }
         Ok(None) => {

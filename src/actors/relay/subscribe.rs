@@ -30,6 +30,8 @@ pub struct Subscription<'a> {
     pub duty: Duty<'a>,
     pub request: &'a Subscribe,
     pub is_believed: bool,
+    /// See [`Outflow::omit_confirmations`].
+    pub confirmed: Option<&'a Vclock>,
     pub terms: &'a Terms,
     pub challenge: &'a Notify,
 }
@@ -78,7 +80,8 @@ impl Subscription<'_> {
             here.or(there).map_or(Ok(()), |fork| Err(Stop::Refusal(fork)))?;
         }
         let follower = membership.id_of(peer).unwrap_or(ReplicaId::LOCAL);
-        let outflow = Outflow::subscribed(request, follower, &start.vclock, accepted, sync);
+        let mut outflow = Outflow::subscribed(request, follower, &start.vclock, accepted, sync);
+        self.confirmed.into_iter().for_each(|confirmed| outflow.omit_confirmations(confirmed));
         outflow.compare(&start.stamps).map_err(Stop::Refusal)?;
         let stream =
             self.duty.stream(outflow, |directory, from| Cursor::open(directory, from, &start))?;

@@ -8,7 +8,7 @@ use crate::actors::store::Streams;
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Batch, Error, Salt, SyncId, UserId};
+use crate::proto::{Batch, Error, Salt, SyncId, UserId, Vclock};
 
 /// Who is asking. It travels to the Store and back with each batch.
 pub struct Caller {
@@ -42,6 +42,8 @@ pub struct Attached {
     pub request: Attach,
     /// Its user may register members.
     pub is_trusted: bool,
+    /// What the copy that has just been fetched on this connection has as confirmed.
+    pub confirmed: Option<Box<Vclock>>,
 }
 
 impl Attached {

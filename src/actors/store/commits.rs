@@ -31,14 +31,12 @@ pub enum Waiter {
     Fork(oneshot::Sender<Result<Box<Database>>>),
     /// For the log alone.
     Done(oneshot::Sender<Result<()>>),
-    /// A new member waits for the queue too. An old one may be needed for the very quorum.
     Registered {
-        is_new: bool,
+        /// An old member may be needed for the very quorum.
+        needs_verdict: bool,
         position: watch::Receiver<WalPosition>,
         reply: oneshot::Sender<Result<WalPosition>>,
     },
-    /// For the data as it is once this batch has committed.
-    LaterView(oneshot::Sender<Result<ReadView>>),
     Vote(Vote),
     Nobody,
 }
@@ -70,8 +68,7 @@ impl Waiter {
             Self::Session(_)
                 | Self::Host(_)
                 | Self::View { .. }
-                | Self::LaterView(_)
-                | Self::Registered { is_new: true, .. }
+                | Self::Registered { needs_verdict: true, .. }
         )
     }
 
@@ -86,7 +83,6 @@ impl Waiter {
             Self::Registered { position, reply, .. } => {
                 _ = reply.send(Ok(position.borrow().clone()))
             }
-            Self::LaterView(reply) => _ = reply.send(Ok(database.committed_view())),
             Self::Vote(_) | Self::Nobody => {}
         }
     }
@@ -97,9 +93,7 @@ impl Waiter {
             Self::Session(held) => held.fail(loss, is_written, database),
             Self::Host(finished) => finished.fail(&loss.next_error()),
             Self::Applier { feed, .. } => feed.fail(Failure::Row(loss.others.clone())),
-            Self::View { reply, .. } | Self::LaterView(reply) => {
-                _ = reply.send(Err(loss.others.clone()))
-            }
+            Self::View { reply, .. } => _ = reply.send(Err(loss.others.clone())),
             Self::Fork(reply) => _ = reply.send(Err(loss.others.clone())),
             Self::Registered { reply, .. } => _ = reply.send(Err(loss.others.clone())),
             Self::Done(reply) => _ = reply.send(Err(loss.others.clone())),

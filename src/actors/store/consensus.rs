@@ -82,8 +82,8 @@ pub struct Council {
     /// Whose ids those in `rules` are.
     members: BTreeMap<ReplicaId, InstanceUuid>,
     addresses: BTreeMap<ReplicaId, Arc<str>>,
-    /// The last node that this one has registered in its reign, until that subscribes. It is in no quorum
-    /// meanwhile. With more than one left out, this node's quorums could miss those of the others.
+    /// The last node that this one has registered in its reign, until that subscribes or the members
+    /// change again. It is in no quorum meanwhile. Any longer, and this node's quorums could miss the others'.
     newcomer: Option<InstanceUuid>,
     /// From peers whose registration has not come here yet. At most one for each link.
     early: BTreeMap<InstanceUuid, Heard>,
@@ -158,6 +158,10 @@ impl Data {
         for (id, _) in council.members.iter().filter(|(id, uuid)| members.get(id) != Some(uuid)) {
             council.consensus.forget(*id);
         }
+        council.newcomer.take_if(|newcomer| {
+            let is_other = |uuid: &&InstanceUuid| *uuid != newcomer;
+            !members.values().filter(is_other).eq(council.members.values().filter(is_other))
+        });
         let own = database.own_id(Visibility::Committed);
         let joined = members.iter().filter(|(_, uuid)| Some(**uuid) != council.newcomer);
         council.rules = Rules::new(&self.core.config(), own, joined.map(|(id, _)| *id).collect());

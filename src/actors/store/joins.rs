@@ -19,9 +19,6 @@ impl Handler<TakeView> for Store {
         }
         if purpose == Purpose::Snapshot || !data.database.has_unconfirmed() {
             data.submit(Waiter::View { view: data.database.view().into(), reply });
-        } else if purpose == Purpose::Copy && data.council.reigns {
-            data.commits.begin_lull();
-            data.submit(Waiter::LaterView(reply));
         } else {
             _ = reply.send(Ok(data.database.committed_view()));
         }
@@ -46,9 +43,15 @@ impl Handler<Register> for Store {
             data.welcome(join.instance);
         }
         // Tarantool cannot write its first snapshot if the join ends in an undecided transaction.
-        if is_new && data.council.reigns && !join.is_lycosa {
+        let needs_lull = data.council.reigns && !join.is_lycosa;
+        if needs_lull {
             data.commits.begin_lull();
         }
-        data.submit(Waiter::Registered { is_new, position: data.core.position.clone(), reply });
+        let needs_verdict = is_new || needs_lull;
+        data.submit(Waiter::Registered {
+            needs_verdict,
+            position: data.core.position.clone(),
+            reply,
+        });
     }
 }

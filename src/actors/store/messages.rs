@@ -143,8 +143,6 @@ pub enum Purpose {
     Snapshot,
     /// It leaves out what waits for a quorum, which the joining node may be needed for.
     Join,
-    /// For an anonymous Tarantool, which refuses a later CONFIRM of rows that it was given.
-    Copy,
 }
 
 /// Gives a joining node an id. Answered with a position at which its row in `_cluster` has committed.

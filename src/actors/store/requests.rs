@@ -205,6 +205,9 @@ impl Turn<'_> {
                 if self.caller.user != UserId::GUEST || events.is_open_to_guest {
                     ballot.leader_address = events.leader_address.as_deref().map(str::to_owned);
                 }
+                let shown =
+                    self.data.as_ref().map(|data| data.database.vclock(Visibility::Committed));
+                ballot.shown = shown.ok().map(|shown| shown.clone().into());
                 reply.with_body(self.answer(), |out| ballot.encode_body(out));
             }
             Command::Login(login) => {
@@ -225,7 +228,9 @@ impl Turn<'_> {
                     // Naming a member is a write to `_cluster`.
                     join.name.take_if(|_| !is_trusted);
                 }
-                self.attach = Some(Attached { sync: reply.sync, request, is_trusted }.into());
+                self.attach = Some(
+                    Attached { sync: reply.sync, request, is_trusted, confirmed: None }.into(),
+                );
                 self.answered += 1;
             }
         }

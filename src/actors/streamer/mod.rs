@@ -232,6 +232,7 @@ impl Feed {
                 Some(cursor) => cursor,
                 None => {
                     reader.rewind();
+                    reader.learn_decided(&end.vclock, &end.vclock);
                     Cursor::open(core.directory()?.clone(), &reader.position.vclock, &end)?
                 }
             };

@@ -18,11 +18,14 @@ async fn leader() -> Embedded {
 }
 
 /// Returns once the write is in the log, where it waits for a quorum.
-async fn write_in_vain(node: &Embedded, id: u64) -> tokio::task::JoinHandle<ErrorKind> {
+async fn write_in_vain(node: &Embedded, id: u64) -> tokio::task::JoinHandle<Option<ErrorKind>> {
     node.configure("replication_synchro_quorum", 2).await.unwrap();
     let (handle, client) = (Handle::clone(node), Client::connect([node.uri()]).await.unwrap());
     let before = client.position().await.unwrap();
-    let write = tokio::spawn(async move { kind(handle.insert(SURE, &row(id)).await) });
+    let write =
+        tokio::spawn(
+            async move { handle.insert(SURE, &row(id)).await.err().map(|error| error.kind()) },
+        );
     while before.covers(&client.position().await.unwrap()) {}
     write
 }
@@ -50,7 +53,7 @@ fn no_view_or_stream_shows_a_write_that_is_unconfirmed_or_rolled_back() {
         assert_eq!(content.rows(SURE), [row(1)]);
 
         node.configure("replication_synchro_timeout", 0.01).await.unwrap();
-        assert_eq!(write.await.unwrap(), ErrorKind::OutcomeUnknown);
+        assert_eq!(write.await.unwrap(), Some(ErrorKind::OutcomeUnknown));
         node.configure("replication_synchro_timeout", 1000).await.unwrap();
         node.configure("replication_synchro_quorum", 1).await.unwrap();
         let end = node.insert(SURE, &row(3)).await.unwrap().position().clone();
@@ -74,7 +77,7 @@ fn a_write_that_a_restart_finds_unconfirmed_reaches_views_and_streams_with_the_p
         node.configure("replication_synchro_timeout", 1000).await.unwrap();
         let write = write_in_vain(&node, 1).await;
         let node = node.restart(|node| node).await;
-        assert_eq!(write.await.unwrap(), ErrorKind::OutcomeUnknown);
+        assert_eq!(write.await.unwrap(), Some(ErrorKind::OutcomeUnknown));
         node.ready().await.unwrap();
         let mut changes = node.changes(Subscription::from_now()).unwrap();
         assert_eq!(node.select(SURE).unwrap(), []);
@@ -82,6 +85,19 @@ fn a_write_that_a_restart_finds_unconfirmed_reaches_views_and_streams_with_the_p
 
         node.promote().await.unwrap();
         assert_eq!(node.select(SURE).unwrap(), [row(1)]);
+        assert_eq!(next_commit(&mut changes).await.changes[0].new_row().unwrap(), Some(row(1)));
+    });
+}
+
+#[test]
+fn a_stream_from_now_gives_a_write_that_was_waiting_when_it_began() {
+    run(async {
+        let node = leader().await;
+        node.configure("replication_synchro_timeout", 1000).await.unwrap();
+        let _waiting = write_in_vain(&node, 1).await;
+        let client = Client::connect([node.uri()]).await.unwrap();
+        let mut changes = client.changes(Subscription::from_now()).await.unwrap();
+        node.configure("replication_synchro_quorum", 1).await.unwrap();
         assert_eq!(next_commit(&mut changes).await.changes[0].new_row().unwrap(), Some(row(1)));
     });
 }
