@@ -59,6 +59,7 @@
 //! | Survive the loss of a leader | [`schema::SpaceSchema::synchronous`], [`Handle::promote`], [`Handle::linearizable_view`] |
 //! | Use it from actors | [`Gateway`], [`Handle::send_changes`], [`Handle::send_events`] |
 //! | Use a server in another process | [`Client`] |
+//! | Spread the data over several replica sets | [`Builder::sharding`], [`Router`] |
 //!
 //! A node runs on threads of its own, so the host may use actix, tokio or neither, and may run several
 //! nodes. The library installs no signal handler, allocator or log subscriber; it logs through `tracing`.
@@ -82,16 +83,18 @@ mod load;
 mod node;
 mod proto;
 mod replication;
+mod sharding;
 mod storage;
 mod typed;
 
 pub use changes::{Change, ChangeEvent, Changes, Commit, Operation, Subscription};
-pub use client::{Client, ClientTransaction, OnServer};
+pub use client::{Client, ClientTransaction, OnServer, Router};
 pub use config::{Config, ConfigError, OptionInfo};
 pub use node::{
     Builder, Changed, Gateway, Handle, Link, LinkState, Member, Node, NodeError, NodeEvent, Role,
     Status, Subscribe, Transact, WaitFor,
 };
+pub use proto::vshard::BucketId;
 pub use typed::{
     Conflict, Error, ErrorKind, Field, Index, Position, Query, Resolution, Result, Space,
     Transaction, Tuple, Update, View, Write, Written, schema, values,
@@ -101,6 +104,7 @@ pub use typed::{
 #[doc(hidden)]
 pub mod internal {
     pub use crate::diff::{Comparison, Difference, SpacePair};
+    pub use crate::sharding::overview::{Overview, SetOverview};
     pub use crate::storage::export::{ExportError, export};
 
     /// The load generator behind `lycosa bench`.

@@ -1,5 +1,5 @@
 //! Threads, sockets, timers and mailboxes. The actors decide little: they carry out what
-//! `replication` and `storage` decide.
+//! `replication`, `sharding` and `storage` decide.
 //!
 //! Mailboxes bound nothing, since what must happen is sent with `do_send`. Each stream of messages
 //! is bounded by its sender instead, and says how.
@@ -10,6 +10,7 @@ pub mod listener;
 pub mod manager;
 pub mod relay;
 pub mod session;
+pub mod sharder;
 mod slot;
 pub mod store;
 pub mod streamer;
@@ -43,14 +44,18 @@ pub struct Core {
     pub wal: Addr<wal_writer::WalWriter>,
     pub checkpointer: Addr<checkpointer::Checkpointer>,
     pub manager: Addr<manager::ReplicasetManager>,
+    pub sharder: Addr<sharder::Sharder>,
     /// Published by the ReplicasetManager, like the next.
     pub config: watch::Receiver<Arc<Config>>,
     pub standing: watch::Receiver<manager::Standing>,
     /// Published by the WalWriter, which drops its end when it closes the log.
     pub position: watch::Receiver<WalPosition>,
-    /// Published by the Store, like the next.
+    /// Published by the Store, like the next two.
     pub events: watch::Receiver<store::Events>,
     pub bulletin: watch::Receiver<store::Bulletin>,
+    pub shelf: watch::Receiver<store::Shelf>,
+    /// Published by the Sharder.
+    pub notices: watch::Receiver<sharder::Notices>,
     /// Tells long work on blocking threads that the node is stopping.
     pub cancel: Arc<AtomicBool>,
     pub shipped: Shipped,

@@ -1,10 +1,12 @@
-//! The connecting side of IPROTO: what one node uses to reach another, and the public client.
+//! The connecting side of IPROTO: what one node uses to reach another, and the public client and router.
 
 mod connection;
 mod definitions;
 mod link;
 mod pool;
 mod remote;
+mod router;
+pub mod shards;
 pub mod socket;
 mod tail;
 mod typed;
@@ -13,4 +15,5 @@ mod typed;
 pub use connection::MAX_FRAME;
 pub use connection::{Connection, Inbox, Outbox};
 pub use remote::Remote;
+pub use router::Router;
 pub use typed::{Client, ClientTransaction, OnServer};

@@ -1,10 +1,14 @@
 //! The options, defined once for the file, the variables, the flags and `box.cfg`.
 
 mod address;
+mod calls;
+mod post;
 mod quorum;
 mod sources;
+mod topology;
 mod values;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,15 +16,22 @@ use toml::Value;
 use tracing::Level;
 
 use crate::proto::{InstanceUuid, ReplicasetUuid};
+use crate::storage::buckets::ShardIndex;
 use crate::storage::files::WalMode;
+use topology::{Distances, distances, topology};
 use values::{
-    addresses, at_least, election_mode, fencing, flag, instance_name, log_level, names,
-    optional_count, path, period, quorum, seconds, uuid, wal_io, wal_mode, whole,
+    addresses, amount, at_least, bucket_count, discovery, election_mode, fencing, flag,
+    identification, instance_name, label, log_level, management, names, optional_count,
+    optional_period, path, period, quorum, rebalancer_mode, seconds, shard_index, uuid, wal_io,
+    wal_mode, whole,
 };
 
 pub use address::{Address, Endpoint, Secret};
+pub use calls::{Form, Identity};
+pub use post::Post;
 pub use quorum::QuorumFormula;
 pub use sources::ConfigError;
+pub use topology::{MemberConfig, SetConfig, Topology};
 
 const MIB: usize = 1 << 20;
 
@@ -57,6 +68,47 @@ pub enum Fencing {
     Strict,
 }
 
+/// What the keys in `sharding` are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Identification {
+    Uuid,
+    Name,
+}
+
+impl Identification {
+    pub fn name(self) -> &'static str {
+        if self == Self::Uuid { "uuid_as_key" } else { "name_as_key" }
+    }
+
+    /// Under which vshard reports such a key.
+    pub fn field(self) -> &'static str {
+        if self == Self::Uuid { "uuid" } else { "name" }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RebalancerMode {
+    Auto,
+    /// Only where `sharding` has the flag for it.
+    Manual,
+    Off,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Discovery {
+    On,
+    /// Until all buckets are found.
+    Once,
+    Off,
+}
+
+/// Whether a storage sees to something itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Management {
+    Auto,
+    Manual,
+}
+
 /// One option, for building a command line or a help page.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
@@ -84,6 +136,9 @@ macro_rules! options {
         pub struct Config {
             $(pub(crate) $name: $type,)*
             pub(crate) admin_password: Option<Secret>,
+            pub(crate) is_router: bool,
+            /// The options that have been set outright, and so do not follow from others.
+            given: BTreeSet<&'static str>,
         }
 
         impl Default for Config {
@@ -91,6 +146,8 @@ macro_rules! options {
                 Self {
                     $($name: $parse(&Value::from($default)).expect("every default is valid"),)*
                     admin_password: None,
+                    is_router: false,
+                    given: BTreeSet::new(),
                 }
             }
         }
@@ -111,6 +168,10 @@ macro_rules! options {
             fn assign(&mut self, name: &str, value: Option<&Value>) -> Option<Result<bool, String>> {
                 match name {
                     $(stringify!($name) => {
+                        match value {
+                            Some(_) => self.given.insert(stringify!($name)),
+                            None => self.given.remove(stringify!($name)),
+                        };
                         let new = $parse(value.unwrap_or(&Value::from($default)));
                         Some(new.map(|new| std::mem::replace(&mut self.$name, new) != self.$name))
                     })*
@@ -219,9 +280,77 @@ options! {
     live change_buffer_size: usize = "16777216", at_least::<0>;
     /// The least severe messages to log: error, warn, info, verbose or debug.
     fixed log_level: Level = "info", log_level;
+
+    /// The replica sets of a sharded cluster and their members, as vshard takes them: a table in the
+    /// file, and elsewhere inline TOML or JSON.
+    live sharding: Topology = "", topology;
+    /// What the keys in sharding are: uuid_as_key or name_as_key.
+    live identification_mode: Identification = "uuid_as_key", identification;
+    /// Into how many buckets the rows are divided, for the life of the cluster.
+    live bucket_count: u32 = "3000", bucket_count;
+    /// The name or number of the index that makes a space sharded.
+    live shard_index: ShardIndex = "bucket_id", shard_index;
+    /// With auto, a storage takes listen, replication and read_only from sharding unless they are set. With manual it does not.
+    live box_cfg_mode: Management = "auto", management;
+    /// With auto, a master creates the user of its uri, with its grants. With manual_access it does not.
+    live schema_management_mode: Management = "auto", management;
+    /// The seconds for which a master that is configured as a replica waits for the others to get its rows.
+    live sync_timeout: Duration = "1", seconds;
+    /// Who rebalances: one master (auto), only one that is flagged in sharding (manual), or nobody (off).
+    live rebalancer_mode: RebalancerMode = "auto", rebalancer_mode;
+    /// The percentage by which a replica set may miss its share of the buckets before a rebalance starts.
+    live rebalancer_disbalance_threshold: f64 = "1", amount;
+    /// How many buckets a replica set sends at once.
+    live rebalancer_max_sending: usize = "1", whole::<1, 15>;
+    /// How many buckets a replica set receives at once.
+    live rebalancer_max_receiving: usize = "100", at_least::<1>;
+    /// The seconds after which the rebalancer gives up on one bucket's transfer. A day if unset.
+    live rebalancer_bucket_send_timeout: Option<Duration> = "", optional_period;
+    /// How many map-reduce calls may go ahead of a transfer that waits.
+    live sched_ref_quota: usize = "300", at_least::<1>;
+    /// How many transfers may go ahead of a map-reduce call that waits.
+    live sched_move_quota: usize = "1", at_least::<1>;
+    /// Whether a router looks for buckets in the background: on, off, or once.
+    live discovery_mode: Discovery = "on", discovery;
+    /// A router's zone. It reads from the members that are nearest.
+    live zone: Option<String> = "", label;
+    /// For a router, the distance from each zone to each other, as a table of tables.
+    live weights: Distances = "", distances;
+    /// The seconds between a router's checks of each storage.
+    live failover_interval: Duration = "1", period;
+    /// The seconds after which such a check has failed.
+    live failover_ping_timeout: Duration = "5", period;
+    /// How many in a row must go unanswered before a router avoids the storage.
+    live failover_sequential_fail_count: usize = "3", at_least::<1>;
+    /// The seconds of lag beyond which a router avoids a replica.
+    live failover_replica_lag_limit: Duration = "30", period;
 }
 
 impl Config {
+    /// The options of a node that has no buckets, and serves the functions `vshard.router.*`. It needs
+    /// `sharding`, and keeps no files unless it is given a `data_dir`.
+    pub fn for_router() -> Self {
+        Self { is_router: true, ..Self::default() }
+    }
+
+    /// vshard's own, which are the last.
+    fn vshard_options() -> impl Iterator<Item = &'static str> {
+        Self::OPTIONS.iter().map(|option| option.name).skip_while(|name| *name != "sharding")
+    }
+
+    /// Sets the options that follow from others, for a node that is about to start.
+    pub(crate) fn complete(&mut self) -> Result<(), ConfigError> {
+        self.check_sharding()?;
+        self.derive_from_post(true)?;
+        self.in_memory |=
+            self.is_router && !self.is_given("data_dir") && !self.is_given("in_memory");
+        self.check_combinations()
+    }
+
+    fn is_given(&self, name: &str) -> bool {
+        self.given.contains(name)
+    }
+
     /// Sets the password that `admin` gets if this node founds a replica set.
     pub fn set_admin_password(&mut self, password: impl Into<String>) {
         self.admin_password = Some(Secret::new(password));
@@ -234,6 +363,10 @@ impl Config {
 
     /// Checks the options that depend on each other.
     pub fn check(&self) -> Result<(), ConfigError> {
+        self.clone().complete()
+    }
+
+    fn check_combinations(&self) -> Result<(), ConfigError> {
         let (name, problem) = match () {
             () if self.hot_standby && self.in_memory => {
                 ("hot_standby", "it follows files, so it does not go with in_memory")
@@ -254,6 +387,11 @@ impl Config {
             () => return Ok(()),
         };
         Err(ConfigError::Invalid { name: name.into(), problem: problem.into() })
+    }
+
+    pub(crate) fn set_data_dir(&mut self, path: PathBuf) {
+        self.data_dir = path;
+        self.given.insert("data_dir");
     }
 
     /// Such a node can neither found a replica set nor register a member.

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use toml::{Spanned, Value};
 
 use super::{Config, MIB};
-use crate::proto::{self, Code, msgpack};
 
 const VARIABLE_PREFIX: &str = "LYCOSA_";
 const PASSWORD_VARIABLE: &str = "admin_password";
 const MAX_FILE_SIZE: u64 = MIB as u64;
-/// An unknown variable this few edits away from a known one is taken for a slip of the hand.
+/// An unknown variable this few edits away from a known one is taken for a slip of the hand,
+/// unless they are over a third of its letters.
 const TYPO_DISTANCE: usize = 2;
 
 /// Why options could not be set. The text never holds an option's value, which may be a password.
@@ -87,7 +87,11 @@ impl Config {
         self.set_value(name, Some(&Value::Array(items))).map(drop)
     }
 
-    fn set_value(&mut self, name: &str, value: Option<&Value>) -> Result<bool, ConfigError> {
+    pub(super) fn set_value(
+        &mut self,
+        name: &str,
+        value: Option<&Value>,
+    ) -> Result<bool, ConfigError> {
         self.assign(name, value)
             .ok_or_else(|| ConfigError::Unknown { name: name.to_owned(), nearest: nearest(name) })?
             .map_err(|problem| ConfigError::Invalid { name: name.to_owned(), problem })
@@ -122,7 +126,7 @@ impl Config {
         })?;
         entries.iter().try_for_each(|(name, value)| {
             let problem = match value.get_ref() {
-                Value::Table(_) => format!(
+                Value::Table(_) if !["sharding", "weights"].contains(&name.as_str()) => format!(
                     "options are top-level keys; remove the section '{}'",
                     name.escape_debug()
                 ),
@@ -163,7 +167,7 @@ impl Config {
                 Err(ConfigError::Unknown { nearest, .. }) => {
                     match [nearest, PASSWORD_VARIABLE]
                         .into_iter()
-                        .find(|known| distance(&name, known) <= TYPO_DISTANCE)
+                        .find(|known| distance(&name, known) <= TYPO_DISTANCE.min(known.len() / 3))
                     {
                         Some(known) => misspelt(known),
                         None => {
@@ -177,36 +181,5 @@ impl Config {
             return Err(ConfigError::Variable { name: variable, problem });
         }
         Ok(ignored)
-    }
-
-    /// The options after CALL `box.cfg` with `arguments`, and the names that the call gave.
-    pub(crate) fn changed_by_call(&self, arguments: &[u8]) -> proto::Result<(Self, Vec<String>)> {
-        let changes: BTreeMap<String, Option<Value>> = match msgpack::items(arguments).next() {
-            // Lua has no empty map: `{}` arrives as an array.
-            None | Some([0x90] | msgpack::NIL) => BTreeMap::new(),
-            Some(map) => msgpack::deserialize(map).map_err(|_| {
-                Code::ILLEGAL_PARAMS.error(
-                    "box.cfg takes one map of option names to text, numbers, booleans or lists",
-                )
-            })?,
-        };
-        let mut config = self.clone();
-        for (name, value) in &changes {
-            let has_changed = config
-                .set_value(name, value.as_ref())
-                .map_err(|error| Code::CFG.error(error.to_string()))?;
-            if has_changed
-                && Self::OPTIONS.iter().any(|option| option.name == name && !option.is_live)
-            {
-                return Err(
-                    Code::RELOAD_CFG.error(format!("Can't set option '{name}' dynamically"))
-                );
-            }
-        }
-        if config.replication_anon && !self.replication_anon {
-            return Err(Code::CFG.error("Incorrect value for option 'replication_anon': cannot be turned on after bootstrap"));
-        }
-        config.check().map_err(|error| Code::CFG.error(error.to_string()))?;
-        Ok((config, changes.into_keys().collect()))
     }
 }

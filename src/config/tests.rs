@@ -79,7 +79,10 @@ fn a_misspelt_variable_is_refused_and_an_unrelated_one_is_not() {
 #[test]
 fn a_call_changes_live_options_only_and_nil_restores_a_default() {
     let call = |config: &Config, map| {
-        config.changed_by_call(&msgpack::serialize(&json!([map]))).map(|(config, _)| config)
+        let identity = Identity { instance: InstanceUuid::random(), name: None, replicaset: None };
+        config
+            .changed_by_call(Form::Box, &msgpack::serialize(&json!([map])), &identity)
+            .map(|(config, _)| config)
     };
     let config = call(&Config::default(), json!({"read_only": true, "wal_mode": "write"})).unwrap();
     assert!(config.read_only);

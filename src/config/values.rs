@@ -10,12 +10,16 @@ use itertools::Itertools;
 use toml::Value;
 use tracing::Level;
 
-use super::{Address, ElectionMode, Fencing, QuorumFormula, WalIo};
-use crate::proto::ReplicaId;
+use super::{
+    Address, Discovery, ElectionMode, Fencing, Identification, Management, QuorumFormula,
+    RebalancerMode, WalIo,
+};
+use crate::proto::{IndexId, ReplicaId};
+use crate::storage::buckets::ShardIndex;
 use crate::storage::files::WalMode;
 use crate::storage::schema::is_instance_name;
 
-type Parsed<T> = Result<T, String>;
+pub type Parsed<T> = Result<T, String>;
 
 /// Anything longer means "never", and adding it to a clock could overflow.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -105,7 +109,7 @@ pub fn instance_name(value: &Value) -> Parsed<Option<String>> {
     })
 }
 
-fn one_of<T: Copy>(value: &Value, choices: &[(&str, T)]) -> Parsed<T> {
+pub fn one_of<T: Copy>(value: &Value, choices: &[(&str, T)]) -> Parsed<T> {
     let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
     let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&text));
     choice.map(|(_, choice)| *choice).ok_or_else(|| {
@@ -135,6 +139,52 @@ pub fn fencing(value: &Value) -> Parsed<Fencing> {
 
 pub fn quorum(value: &Value) -> Parsed<QuorumFormula> {
     value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+}
+
+pub fn amount(value: &Value) -> Parsed<f64> {
+    number(value)
+        .filter(|number| (0.0..=1e15).contains(number))
+        .ok_or_else(|| "it must be a number, 0 or more".into())
+}
+
+pub fn optional_period(value: &Value) -> Parsed<Option<Duration>> {
+    if is_unset(value) { Ok(None) } else { period(value).map(Some) }
+}
+
+/// Text or a number.
+pub fn label(value: &Value) -> Parsed<Option<String>> {
+    match value {
+        Value::String(text) => Ok(Some(text.trim().to_owned()).filter(|text| !text.is_empty())),
+        Value::Integer(number) => Ok(Some(number.to_string())),
+        _ => Err("it must be text or a whole number".into()),
+    }
+}
+
+pub fn bucket_count(value: &Value) -> Parsed<u32> {
+    whole::<1, 1_000_000>(value).map(|count| count as u32)
+}
+
+pub fn shard_index(value: &Value) -> Parsed<ShardIndex> {
+    let name = label(value)?.ok_or("it must be an index's name or number")?;
+    Ok(name.parse().map_or(ShardIndex::Named(name), |id| ShardIndex::Numbered(IndexId(id))))
+}
+
+pub fn identification(value: &Value) -> Parsed<Identification> {
+    one_of(value, &[Identification::Uuid, Identification::Name].map(|mode| (mode.name(), mode)))
+}
+
+pub fn management(value: &Value) -> Parsed<Management> {
+    use Management::{Auto, Manual};
+    one_of(value, &[("auto", Auto), ("manual", Manual), ("manual_access", Manual)])
+}
+
+pub fn rebalancer_mode(value: &Value) -> Parsed<RebalancerMode> {
+    use RebalancerMode::{Auto, Manual, Off};
+    one_of(value, &[("auto", Auto), ("manual", Manual), ("off", Off)])
+}
+
+pub fn discovery(value: &Value) -> Parsed<Discovery> {
+    one_of(value, &[("on", Discovery::On), ("once", Discovery::Once), ("off", Discovery::Off)])
 }
 
 /// Tarantool's names, or their positions in this list.

@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 
 use super::error::Cause;
 use super::{Node, NodeError};
-use crate::config::{Config, ConfigError};
+use crate::config::{Config, ConfigError, Identification};
+use crate::proto::InstanceUuid;
 use crate::typed::{self, Conflict, Hooks, Resolution, Transaction};
 
 /// The options and procedures of a node that is yet to start. A mistake in them is reported by
@@ -33,7 +34,7 @@ impl From<Config> for Builder {
 impl Builder {
     /// Where the node keeps its files. It is created if need be, and locked while the node runs.
     pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
-        self.config.data_dir = path.into();
+        self.config.set_data_dir(path.into());
         self
     }
 
@@ -64,6 +65,27 @@ impl Builder {
         self.config.replication_spaces =
             spaces.into_iter().map(|space| space.as_ref().to_owned()).collect();
         self
+    }
+
+    /// Makes the node a storage of a sharded cluster, as the member with the key `id`: a UUID, or else a name.
+    /// `replicasets` is vshard's map of that name, in any form that serde can give it.
+    ///
+    /// The node's addresses and its role follow from its entry, unless they are set outright.
+    ///
+    /// ```
+    /// let replicasets = serde_json::json!({
+    ///     "a": {"replicas": {"a1": {"uri": "storage:secret@db1:3301", "master": true}}},
+    ///     "b": {"replicas": {"b1": {"uri": "storage:secret@db2:3301", "master": true}}},
+    /// });
+    /// let builder = lycosa::Node::builder().data_dir("a1").sharding(&replicasets, "a1");
+    /// ```
+    pub fn sharding(self, replicasets: &impl Serialize, id: &str) -> Self {
+        let (mode, option) = match id.parse::<InstanceUuid>() {
+            Ok(_) => (Identification::Uuid, "instance_uuid"),
+            Err(_) => (Identification::Name, "instance_name"),
+        };
+        let text = serde_json::to_string(replicasets).unwrap_or_else(|error| error.to_string());
+        self.option("sharding", text).option("identification_mode", mode.name()).option(option, id)
     }
 
     /// The password that `admin` gets if this node founds a replica set.

@@ -20,7 +20,7 @@ use crate::actors::session::Responder;
 use crate::actors::store::{self, Events, Linearize, Petition, Store};
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
-use crate::config::Config;
+use crate::config::{Config, Form};
 use crate::proto::{Code, InstanceUuid, msgpack};
 use crate::replication::consensus::Request;
 use crate::replication::links::LinkState;
@@ -179,7 +179,7 @@ impl Handle {
         let work = Box::new(|transaction: &mut Transaction| Ok(Box::new(work(transaction)?) as _));
         let send = async move {
             let credit = shared.credits.clone().acquire_owned().await.ok()?;
-            shared.store.do_send(store::Transact { work, reply, credit });
+            shared.store.do_send(store::Transact { job: store::Job::Closure(work), reply, credit });
             Some(())
         };
         (send, outcome)
@@ -329,7 +329,10 @@ impl Handle {
     /// between its items.
     pub async fn configure(&self, name: &str, value: impl fmt::Display) -> Result<()> {
         let arguments = msgpack::serialize(&[BTreeMap::from([(name, value.to_string())])]);
-        self.ask(|responder| self.0.manager.do_send(Reconfigure { arguments, responder })).await
+        self.ask(|responder| {
+            self.0.manager.do_send(Reconfigure { form: Form::Box, arguments, responder })
+        })
+        .await
     }
 
     /// Writes a snapshot, as CALL `box.snapshot` does.

@@ -60,7 +60,7 @@ impl Node {
     }
 
     fn launch(mut config: Config, hooks: Hooks, has_views: bool) -> Result<Self, Cause> {
-        config.check()?;
+        config.complete()?;
         if config.in_memory {
             config.wal_mode = WalMode::None;
         }

@@ -15,7 +15,8 @@ use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
 use crate::actors::manager::{ReplicasetManager, Report, Standing};
-use crate::actors::store::{Bulletin, Events, Outlets, Store};
+use crate::actors::sharder::{Notices, Sharder};
+use crate::actors::store::{Bulletin, Events, Outlets, Shelf, Store};
 use crate::actors::streamer::Streamer;
 use crate::actors::wal_writer::WalWriter;
 use crate::actors::{Core, Death, Shipped, Thread, mailbox};
@@ -35,6 +36,8 @@ pub struct Parts {
     checkpointer: (Checkpointer, AddressReceiver<Checkpointer>),
     streamer: (Streamer, AddressReceiver<Streamer>),
     gateway: (Gateway, AddressReceiver<Gateway>),
+    /// It is made on its own thread, which it cannot leave.
+    sharder: (watch::Sender<Notices>, AddressReceiver<Sharder>),
     /// It needs the appliers' thread, which only the node's own can start.
     manager:
         (Box<dyn FnOnce(Thread) -> ReplicasetManager + Send>, AddressReceiver<ReplicasetManager>),
@@ -50,6 +53,9 @@ pub fn wire(
     let ((store, store_mailbox), (wal, wal_mailbox)) = (mailbox(), mailbox());
     let ((checkpointer, checkpointer_mailbox), (manager, manager_mailbox)) = (mailbox(), mailbox());
     let ((streamer, streamer_mailbox), (gateway, gateway_mailbox)) = (mailbox(), mailbox());
+    let (sharder, sharder_mailbox) = mailbox();
+    let (publish_shelf, shelf) = watch::channel(Shelf::default());
+    let (publish_notices, notices) = watch::channel(Notices::default());
     let (publish_standing, standing) =
         watch::channel(Standing { is_member: has_files, ..Standing::default() });
     let (publish_events, events) = watch::channel(Events::loading(config.read_only));
@@ -67,6 +73,9 @@ pub fn wire(
         wal,
         checkpointer,
         manager,
+        sharder,
+        shelf,
+        notices,
         config,
         standing,
         position,
@@ -111,7 +120,7 @@ pub fn wire(
         store: (
             Store::new(
                 core.clone(),
-                (publish_events, publish_bulletin),
+                (publish_events, publish_bulletin, publish_shelf),
                 has_views.then_some(outlets),
             ),
             store_mailbox,
@@ -120,6 +129,7 @@ pub fn wire(
         checkpointer: (Checkpointer::new(core.clone()), checkpointer_mailbox),
         streamer: (Streamer::new(core.clone(), history), streamer_mailbox),
         gateway: (Gateway(handle.clone()), gateway_mailbox),
+        sharder: (publish_notices, sharder_mailbox),
         manager: (Box::new(manager), manager_mailbox),
         core,
         has_files,
@@ -137,19 +147,22 @@ impl Parts {
             Thread::start("store")?,
             Thread::start("wal")?,
             Thread::start("checkpointer")?,
+            Thread::start("shards")?,
         ];
-        let [streams, store, wal, checkpointer] = &threads;
+        let [streams, store, wal, checkpointer, shards] = &threads;
         streams.run_actor(self.streamer.0, self.streamer.1);
         streams.run_actor(self.gateway.0, self.gateway.1);
         store.run_actor(self.store.0, self.store.1);
         wal.run_actor(self.wal.0, self.wal.1);
         checkpointer.run_actor(self.checkpointer.0, self.checkpointer.1);
+        let (core, (notices, mailbox)) = (self.core, self.sharder);
+        shards.run(|| _ = Context::with_receiver(mailbox).run(Sharder::new(core, notices)));
         Context::with_receiver(self.manager.1).run(self.manager.0(Thread::start("appliers")?));
         Ok((Threads(threads), self.deaths))
     }
 }
 
-pub struct Threads([Thread; 4]);
+pub struct Threads([Thread; 5]);
 
 impl Threads {
     pub fn serve(

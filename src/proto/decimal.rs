@@ -94,6 +94,11 @@ impl Decimal {
     }
 
     /// Correctly rounded, so it keeps the order.
+    /// Never with an exponent.
+    pub fn to_plain_text(self) -> String {
+        self.0.to_standard_notation_string()
+    }
+
     pub fn to_f64(self) -> f64 {
         self.0.to_string().parse().unwrap_or_default()
     }

@@ -22,6 +22,7 @@ mod rows;
 mod select;
 mod stamp;
 mod vclock;
+pub mod vshard;
 
 pub use batch::Batch;
 pub use consensus::{Announcement, Office, Ruling, Verdict, Vote, Wait};

@@ -261,10 +261,17 @@ pub fn body_entries<'a>(
 }
 
 /// The encoded items of an array that has been checked already.
-pub fn items(array: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn items(array: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     let mut reader = Reader::new(array);
     let len = reader.array().unwrap_or(0);
     (0..len).map_while(move |_| reader.value().ok())
+}
+
+/// The encoded keys and values of a map that has been checked already. Anything else has none.
+pub fn pairs(map: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut reader = Reader::new(map);
+    let len = reader.map().unwrap_or(0);
+    (0..len).map_while(move |_| Some((reader.value().ok()?, reader.value().ok()?)))
 }
 
 /// A reader at item `position` of an array, if the array is that long.

@@ -91,6 +91,15 @@ pub struct Data<'a> {
 }
 
 impl<'a> Data<'a> {
+    /// The array of the values that `fill` pushes.
+    pub fn collect(fill: impl FnOnce(&mut Data) -> Result<()>) -> Result<Vec<u8>> {
+        let mut array = Vec::new();
+        let mut data = Data::begin(&mut array);
+        fill(&mut data)?;
+        data.end();
+        Ok(array)
+    }
+
     #[inline]
     fn begin(out: &'a mut Vec<u8>) -> Self {
         out.raw(&[0xdd, 0, 0, 0, 0]);
@@ -118,6 +127,11 @@ impl<'a> Data<'a> {
             self.push(Vec::new().str(position));
         }
         Ok(())
+    }
+
+    pub fn clear(&mut self) {
+        self.out.truncate(self.start);
+        self.count = 0;
     }
 
     /// What has been pushed so far, encoded.

@@ -110,6 +110,12 @@ impl<'a> Request<'a> {
 }
 
 impl<'a> Command<'a> {
+    /// `None` unless `function` is a method of a space or an index.
+    pub fn of_method(function: &str, arguments: &'a [u8]) -> Option<Result<(Self, Names)>> {
+        let mut names = Names::default();
+        Some(method::decode(function, arguments, &mut names)?.map(|command| (command, names)))
+    }
+
     fn decode_rare(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
         let unsupported = |what| Err(Error::unsupported(what));
         match kind {

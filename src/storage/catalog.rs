@@ -128,8 +128,13 @@ impl Catalog {
     }
 
     #[inline]
+    pub fn find_named(&self, name: &str) -> Option<&Space> {
+        self.find(*self.ids.get(name)?)
+    }
+
+    #[inline]
     pub fn space_named(&self, name: &str) -> Result<&Space> {
-        self.ids.get(name).and_then(|id| self.find(*id)).ok_or_else(|| no_such_space(name))
+        self.find_named(name).ok_or_else(|| no_such_space(name))
     }
 
     /// The space that holds the tuples of the one with this name, which may be a system view.

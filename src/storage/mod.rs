@@ -1,5 +1,6 @@
 //! The data in memory and the files that keep it. No actors, sockets or clocks.
 
+pub mod buckets;
 mod catalog;
 mod database;
 mod ddl;

@@ -197,6 +197,22 @@ impl Pending {
         settled
     }
 
+    /// As [`without`](Self::without), at less cost, for one space.
+    pub fn space_without(&self, catalog: &Catalog, name: &str) -> Option<Space> {
+        if self.schema_changes > 0 {
+            return self.without(catalog).find_named(name).cloned();
+        }
+        let mut settled = catalog.find_named(name)?.clone();
+        for change in self.changes.iter().rev() {
+            if let Change::Tuple { space, old, new } = change
+                && *space == settled.def.id
+            {
+                settled.exchange(new.as_ref(), old.as_ref());
+            }
+        }
+        Some(settled)
+    }
+
     /// Undoes the changes from `count` on, newest first.
     pub fn undo(&mut self, count: ChangeCount, catalog: &mut Catalog) {
         let kept = count.0 - self.committed.0;

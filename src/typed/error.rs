@@ -64,6 +64,8 @@ pub enum ErrorKind {
     Unsupported,
     /// Anything else; see [`Error::code`].
     Other,
+    /// A bucket is active on two replica sets, so a [`Router`](crate::Router) refuses to write to it.
+    BucketDoubled,
 }
 
 impl Error {

@@ -31,6 +31,7 @@ mod rejoin;
 mod replication;
 mod retention;
 mod scenarios;
+mod sharding;
 mod standby;
 mod support;
 mod synchronous;

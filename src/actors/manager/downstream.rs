@@ -6,7 +6,7 @@ use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
-use super::{AwaitRelays, Handover, RelayEnded, ReplicasetManager};
+use super::{AwaitRelays, Handover, RelayEnded, ReplicasetManager, WatchAcks};
 use crate::actors::checkpointer::{Collect, HoldOnlyFor, SeeOff};
 use crate::actors::relay::{self, Challenge, Dismiss, Downstream, Relay, Terms};
 use crate::actors::store::{PeerHolds, Testimony};
@@ -298,5 +298,13 @@ impl Handler<AwaitRelays> for ReplicasetManager {
     fn handle(&mut self, AwaitRelays(reply): AwaitRelays, _: &mut Context<Self>) {
         self.awaiting_relays = Some(reply);
         self.report_if_relays_ended();
+    }
+}
+
+impl Handler<WatchAcks> for ReplicasetManager {
+    type Result = Option<watch::Receiver<Option<Downstream>>>;
+
+    fn handle(&mut self, WatchAcks(peer): WatchAcks, _: &mut Context<Self>) -> Self::Result {
+        Some(self.followers.get(&peer)?.relay.as_ref()?.downstream.clone())
     }
 }

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::DescribeUpstream;
+use crate::proto::vshard;
+use actix::{Context, Handler};
 use serde::Serialize;
 
 use super::downstream::Follower;
@@ -317,6 +320,25 @@ impl ReplicasetManager {
                 _ => error.into(),
             }),
         }
+    }
+}
+
+impl Handler<DescribeUpstream> for ReplicasetManager {
+    type Result = Option<vshard::Upstream>;
+
+    fn handle(
+        &mut self,
+        DescribeUpstream(master): DescribeUpstream,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let links = self
+            .links
+            .iter()
+            .filter(|link| !matches!(link.state, LinkState::Own | LinkState::Duplicate));
+        let links = links.filter(|link| master.is_none() || link.peer == master);
+        let Upstream { status, idle, lag, .. } =
+            self.upstream(links.max_by_key(|link| link.state == LinkState::Follow)?);
+        Some(vshard::Upstream { status: status.into(), idle, lag: lag.unwrap_or_default() })
     }
 }
 

@@ -5,10 +5,13 @@ use bytes::BytesMut;
 use serde::Serialize;
 use tokio::sync::{oneshot, watch};
 
+use crate::actors::relay::Downstream;
 use crate::actors::session::{Attached, Responder};
 use crate::actors::store::StoreStatus;
 use crate::client::socket::Detached;
+use crate::config::Form;
 use crate::proto::replication::Ballot;
+use crate::proto::vshard;
 use crate::proto::{Holes, InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
 use crate::replication::enrolment::Approach;
 use crate::replication::links::{LinkId, LinkState, Quorum};
@@ -88,13 +91,24 @@ pub struct Describe {
     pub responder: Responder,
 }
 
-/// CALL `box.cfg`. A new `replication` list is answered once each address has been tried.
+/// CALL `box.cfg`, or one of vshard's. A new `replication` list is answered once each address has been tried.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Reconfigure {
+    pub form: Form,
     pub arguments: Vec<u8>,
     pub responder: Responder,
 }
+
+/// From the Sharder: for the acknowledgements of this follower, if it has a relay.
+#[derive(Message)]
+#[rtype(result = "Option<watch::Receiver<Option<Downstream>>>")]
+pub struct WatchAcks(pub InstanceUuid);
+
+/// From the Sharder: for the link to this master, or if that is not known, for the best link.
+#[derive(Message)]
+#[rtype(result = "Option<vshard::Upstream>")]
+pub struct DescribeUpstream(pub Option<InstanceUuid>);
 
 /// What a link needs in order to subscribe.
 pub struct Clearance {

@@ -22,7 +22,7 @@ use super::checkpointer::Reschedule;
 use super::session::Responder;
 use super::store::{OptionsChanged, Retract};
 use super::{Core, Thread, Vital};
-use crate::config::Config;
+use crate::config::{Config, Identity};
 use crate::proto::{InstanceUuid, ReplicaId, Result, Vclock, msgpack};
 use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{LinkId, LinkState, Links, Quorum};
@@ -236,10 +236,16 @@ impl Handler<Reconfigure> for ReplicasetManager {
 
     fn handle(
         &mut self,
-        Reconfigure { arguments, responder }: Reconfigure,
+        Reconfigure { form, arguments, responder }: Reconfigure,
         ctx: &mut Context<Self>,
     ) {
-        let (config, names) = match self.core.config().changed_by_call(&arguments) {
+        let identity = Identity {
+            instance: self.core.instance,
+            name: self.membership.name_of(self.core.instance).map(str::to_owned),
+            replicaset: self.membership.replicaset,
+        };
+        let (config, names) = match self.core.config().changed_by_call(form, &arguments, &identity)
+        {
             Ok(changed) => changed,
             Err(error) => return responder.returns(Err(&error)),
         };

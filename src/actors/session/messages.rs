@@ -73,13 +73,18 @@ pub enum Responder {
 impl Responder {
     /// Answers a CALL with one encoded value, with none, or with an error.
     pub fn returns(self, result: Result<Option<&[u8]>, &Error>) {
+        self.returns_each(result);
+    }
+
+    /// The same with any number of values.
+    pub fn returns_each<'a>(self, result: Result<impl IntoIterator<Item = &'a [u8]>, &Error>) {
         match self {
             Self::Client { session, reply } => {
                 let mut replies = Vec::new();
-                match result {
-                    Ok(value) => reply.value(value, &mut replies),
-                    Err(error) => reply.error(error, &mut replies),
-                }
+                reply.data(&mut replies, |data| {
+                    result.map_err(Error::clone)?.into_iter().for_each(|value| data.push(value));
+                    Ok(())
+                });
                 session.do_send(Answered { replies, count: 1, held_size: 0 });
             }
             Self::Host(reply) => _ = reply.send(result.map(drop).map_err(Error::clone)),

@@ -8,20 +8,29 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tracing::error;
 
 use super::commits::Waiter;
+use super::routed::Function;
 use super::{Data, Store, WriteRules};
-use crate::proto::{self, UserId};
+use crate::proto::vshard::Values;
+use crate::proto::{self, UserId, reply};
 use crate::storage::{Database, Visibility, Writer};
 use crate::typed::{Error, ErrorKind, Position, Result, Transaction, Work};
 
 type Value = Box<dyn Any + Send>;
 pub type Outcome = oneshot::Receiver<Result<(Value, Position)>>;
 
-/// A transaction as `admin`. Answered once all that it has seen and written has committed, even if it
+pub enum Job {
+    /// As `admin`.
+    Closure(Work<Value>),
+    /// For a map-reduce. It gives [`Values`].
+    Call { user: UserId, function: String, arguments: Values },
+}
+
+/// A transaction. Answered once all that it has seen and written has committed, even if it
 /// failed. `credit` bounds how many are under way.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Transact {
-    pub work: Work<Value>,
+    pub job: Job,
     pub reply: oneshot::Sender<Result<(Value, Position)>>,
     pub credit: OwnedSemaphorePermit,
 }
@@ -74,10 +83,36 @@ impl Data {
         name: impl Display,
         work: impl FnOnce(&mut Transaction) -> Result<T>,
     ) -> Result<T> {
-        let WriteRules { origin, quota, now } = WriteRules::of(self);
-        let outcome = self.database.transact(Writer { user, quota }, &origin, now, |atomic| {
-            work(&mut Transaction(atomic))
-        });
+        self.transact_under(&WriteRules::of(self), user, name, work)
+    }
+
+    fn run(&mut self, job: Job) -> Result<Value> {
+        match job {
+            Job::Closure(work) => self.transact(UserId::ADMIN, "the transaction", work),
+            Job::Call { user, function, arguments } => {
+                let (function, rules) = (
+                    Function::named(&function, &arguments.0, &self.core.hooks)?,
+                    WriteRules::of(self),
+                );
+                let results = reply::Data::collect(|results| {
+                    self.invoke(function, (user, &rules), Visibility::Latest, results)
+                });
+                Ok(Box::new(Values(results?)))
+            }
+        }
+    }
+
+    pub(super) fn transact_under<T>(
+        &mut self,
+        WriteRules { origin, quota, now }: &WriteRules,
+        user: UserId,
+        name: impl Display,
+        work: impl FnOnce(&mut Transaction) -> Result<T>,
+    ) -> Result<T> {
+        let outcome =
+            self.database.transact(Writer { user, quota: *quota }, origin, *now, |atomic| {
+                work(&mut Transaction(atomic))
+            });
         outcome.unwrap_or_else(|panic| {
             Err(Error::panicked(name, &*panic)).inspect_err(|error| error!("{error}"))
         })
@@ -97,10 +132,10 @@ impl Store {
         let Some(data) = self.data.as_mut().filter(|data| !data.is_congested()) else {
             return false;
         };
-        let Some(Transact { work, reply, credit }) = self.parked_for_host.pop_front() else {
+        let Some(Transact { job, reply, credit }) = self.parked_for_host.pop_front() else {
             return false;
         };
-        let outcome = data.transact(UserId::ADMIN, "the transaction", work);
+        let outcome = data.run(job);
         if let Err(refusal) = &outcome
             && data.is_misdirected(refusal.kind() == ErrorKind::ReadOnly)
         {

@@ -6,15 +6,18 @@ use actix::{Addr, Message};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 
 use super::consensus::Synchro;
+use super::routed::Function;
 use crate::actors::session::{Caller, Session};
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Join;
+use crate::proto::vshard::{self, Mode, Routed};
 use crate::proto::{Batch, Command, Result, Rows, Timestamp, Vclock};
 use crate::replication::gate::ReadOnly;
 use crate::replication::links::Failure;
 use crate::storage::files::WalPosition;
 use crate::storage::files::recovery::Loss;
 use crate::storage::{Database, Dialect, ReadView};
+use crate::typed::Hooks;
 
 /// The node has loaded, and the WAL is open at the database's position.
 #[derive(Message)]
@@ -46,10 +49,24 @@ impl Execute {
         self.requests.iter().filter_map(|request| request.command.ok())
     }
 
-    pub(super) fn has_writes(&self) -> bool {
+    pub(super) fn has_writes(&self, hooks: &Hooks) -> bool {
         self.commands().any(|command| match command {
             Command::Write(_) | Command::Truncate(_) | Command::Commit { .. } => true,
-            Command::Call { function, .. } => !function.starts_with("box."),
+            Command::Call { function, .. } if hooks.procedures.contains_key(&function) => true,
+            Command::Call { function, arguments } if function == vshard::CALL => {
+                Routed::decode(arguments)
+                    .and_then(|routed| Function::named(routed.function, routed.arguments, hooks))
+                    .is_ok_and(|function| !function.only_reads())
+            }
+            _ => false,
+        })
+    }
+
+    pub(super) fn has_bucket_writes(&self) -> bool {
+        self.commands().any(|command| match command {
+            Command::Call { function, arguments } if function == vshard::CALL => {
+                Routed::decode(arguments).is_ok_and(|routed| routed.mode == Mode::Write)
+            }
             _ => false,
         })
     }

@@ -20,6 +20,8 @@ mod publisher;
 mod reads;
 mod rejoin;
 mod requests;
+mod routed;
+mod shelf;
 mod streams;
 
 use std::collections::VecDeque;
@@ -42,16 +44,18 @@ use conflicts::Conflicts;
 use consensus::Council;
 use publisher::Publisher;
 use reads::{PendingRead, Reader};
+use shelf::Stock;
 use streams::Setbacks;
 
 pub use claims::{AcceptDivergence, Disowned, PeerHolds, Retract, Testimony};
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;
-pub use host::{Outcome, Transact};
+pub use host::{Job, Outcome, Transact};
 pub use messages::*;
 pub use publisher::Outlets;
 pub use reads::Linearize;
 pub use rejoin::{Freeze, Replacement, Suspend, Thaw};
+pub use shelf::{Audited, Reign, Shelf, no_schema};
 pub use streams::Streams;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
@@ -71,6 +75,7 @@ pub struct Store {
     is_draining: bool,
     events: watch::Sender<Events>,
     bulletin: watch::Sender<Bulletin>,
+    shelf: watch::Sender<Shelf>,
     /// Until there is data to publish.
     outlets: Option<Outlets>,
     _vital: Vital,
@@ -88,6 +93,7 @@ struct Data {
     events: watch::Sender<Events>,
     setbacks: Setbacks,
     council: Council,
+    stock: Stock,
     /// The outcomes of promotions that are yet to be told.
     answers: Vec<Result<()>>,
     reads: Vec<PendingRead>,
@@ -125,7 +131,11 @@ impl WriteRules {
 impl Store {
     pub fn new(
         core: Core,
-        (events, bulletin): (watch::Sender<Events>, watch::Sender<Bulletin>),
+        (events, bulletin, shelf): (
+            watch::Sender<Events>,
+            watch::Sender<Bulletin>,
+            watch::Sender<Shelf>,
+        ),
         outlets: Option<Outlets>,
     ) -> Self {
         Self {
@@ -137,6 +147,7 @@ impl Store {
             parked_rows: VecDeque::new(),
             is_draining: false,
             bulletin,
+            shelf,
             events,
             outlets,
         }
@@ -146,7 +157,10 @@ impl Store {
         match &self.data {
             _ if self.is_draining => false,
             None => batch.needs_data(),
-            Some(data) => data.is_congested() && batch.has_writes(),
+            Some(data) => {
+                data.is_congested() && batch.has_writes(&self.core.hooks)
+                    || data.is_unready_for(batch)
+            }
         }
     }
 
@@ -261,6 +275,7 @@ impl Data {
             self.name_itself();
         }
         self.log_alarm();
+        self.restock(false);
         let refusal = self.origin().err();
         let leader_address = refusal.as_ref().and_then(ReadOnly::leader_address);
         let state = events::State {
@@ -350,6 +365,7 @@ impl Handler<Open> for Store {
             events,
             setbacks: Setbacks::default(),
             council,
+            stock: Stock::new(self.shelf.clone()),
             answers: Vec::new(),
             reads: Vec::new(),
             undone: Vec::new(),
@@ -368,6 +384,7 @@ impl Handler<Open> for Store {
         }
         data.announce();
         data.name_itself();
+        data.revise_post();
         self.resume();
     }
 }
@@ -427,6 +444,7 @@ impl Handler<OptionsChanged> for Store {
     fn handle(&mut self, _: OptionsChanged, _: &mut Context<Self>) {
         if let Some(data) = self.open_data() {
             data.revise_rules();
+            data.revise_post();
             data.announce();
             data.name_itself();
         }

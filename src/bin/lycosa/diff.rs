@@ -10,9 +10,6 @@ use serde_json::Value;
 
 use crate::Outcome;
 
-/// As with diff(1), since 1 means that they differ.
-pub const TROUBLE: u8 = 2;
-
 const NOTES: &str = "Both nodes are read as by an anonymous replica, so each user needs the role 'replication', and this \
 command holds both data sets in memory. The two are compared at one position, so they may be under load. Local and \
 temporary spaces are left out.

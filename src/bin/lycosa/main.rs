@@ -4,7 +4,9 @@ mod bench;
 mod demo;
 mod diff;
 mod export;
+mod router;
 mod run;
+mod shards;
 mod tail;
 
 use std::error::Error;
@@ -12,6 +14,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Command;
+use lycosa::Config;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -23,12 +26,17 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 /// As for a mistake on the command line: trying again will not help.
 const BAD_CONFIGURATION: u8 = 2;
 
+/// For a command whose 1 means that it has looked and found something, as with diff(1).
+const TROUBLE: u8 = 2;
+
 fn main() -> ExitCode {
     let arguments = Command::new("lycosa")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .subcommands([
             run::command(),
+            router::command(),
+            shards::command(),
             demo::command(),
             export::command(),
             tail::command(),
@@ -39,12 +47,15 @@ fn main() -> ExitCode {
         .arg_required_else_help(true)
         .get_matches();
     let outcome = match arguments.subcommand() {
-        Some(("run", arguments)) => block_on(run::run(arguments)),
+        Some(("run", arguments)) => block_on(run::run(arguments, Config::default())),
+        Some(("router", arguments)) => block_on(run::run(arguments, Config::for_router())),
+        Some(("shards", arguments)) => {
+            return block_on(shards::run(arguments)).unwrap_or_else(|error| fail(&*error, TROUBLE));
+        }
         Some(("export", arguments)) => export::run(arguments),
         Some(("tail", arguments)) => block_on(tail::run(arguments)),
         Some(("diff", arguments)) => {
-            return block_on(diff::run(arguments))
-                .unwrap_or_else(|error| fail(&*error, diff::TROUBLE));
+            return block_on(diff::run(arguments)).unwrap_or_else(|error| fail(&*error, TROUBLE));
         }
         Some(("bench", arguments)) => block_on(bench::run(arguments)),
         _ => block_on(demo::run()),

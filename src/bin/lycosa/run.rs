@@ -16,11 +16,15 @@ configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the f
 LYCOSA_ADMIN_PASSWORD sets the password of the user admin when the node founds a replica set.";
 
 pub fn command() -> Command {
-    let config =
-        Arg::new("config").long("config").value_name("FILE").help("A TOML file of options.");
-    Command::new("run")
+    with_options(Command::new("run"))
         .about("Run a node until SIGTERM or SIGINT")
         .after_help(SOURCES)
+}
+
+pub fn with_options(command: Command) -> Command {
+    let config =
+        Arg::new("config").long("config").value_name("FILE").help("A TOML file of options.");
+    command
         .args_override_self(true)
         .arg(config.value_parser(value_parser!(PathBuf)))
         .args(Config::OPTIONS.iter().map(flag))
@@ -47,8 +51,10 @@ fn flag(option: &OptionInfo) -> Arg {
 }
 
 /// Also returns the `LYCOSA_*` variables that are no options.
-fn configure(arguments: &ArgMatches) -> Result<(Config, Vec<String>), ConfigError> {
-    let mut config = Config::default();
+fn configure(
+    arguments: &ArgMatches,
+    mut config: Config,
+) -> Result<(Config, Vec<String>), ConfigError> {
     if let Some(path) = arguments.get_one::<PathBuf>("config") {
         config.read_file(path)?;
     }
@@ -67,8 +73,8 @@ fn configure(arguments: &ArgMatches) -> Result<(Config, Vec<String>), ConfigErro
     Ok((config, ignored))
 }
 
-pub async fn run(arguments: &ArgMatches) -> Outcome {
-    let (config, ignored) = configure(arguments)?;
+pub async fn run(arguments: &ArgMatches, defaults: Config) -> Outcome {
+    let (config, ignored) = configure(arguments, defaults)?;
     log_to_stderr(config.log_level());
     ignored.iter().for_each(|name| {
         warn!("the variable {} is not an option, and is ignored", name.escape_debug())

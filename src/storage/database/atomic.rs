@@ -83,6 +83,11 @@ impl Atomic<'_> {
         self.database.catalog.space_named(name)
     }
 
+    /// Whatever the user's rights.
+    pub fn spaces(&self) -> impl Iterator<Item = &Space> {
+        self.database.catalog.spaces()
+    }
+
     pub fn readable(&self, name: &str) -> Result<&Space> {
         let space = self.database.catalog.source_named(name)?;
         self.database.access(Visibility::Latest).check_space(
@@ -104,6 +109,14 @@ impl Atomic<'_> {
 
     pub fn user_name(&self) -> &str {
         self.database.access(Visibility::Latest).name_of(self.writer.user).unwrap_or_default()
+    }
+
+    /// As [`write`](Self::write), even past the limit on memory.
+    pub fn write_unmetered(&mut self, dml: &Dml) -> Result<Option<Tuple>> {
+        let limit = std::mem::replace(&mut self.writer.quota.memory, usize::MAX);
+        let written = self.write(dml);
+        self.writer.quota.memory = limit;
+        written
     }
 
     /// Returns the tuple that a client would be answered with.

@@ -375,6 +375,16 @@ impl Database {
         self.catalog.spaces().filter(|space| space.def.scope == Scope::Replicated)
     }
 
+    #[inline]
+    pub fn latest_space(&self, name: &str) -> Option<&Space> {
+        self.catalog.find_named(name)
+    }
+
+    /// A copy that later changes do not reach.
+    pub fn committed_space(&self, name: &str) -> Option<Space> {
+        self.pending.space_without(&self.catalog, name)
+    }
+
     pub fn has_space(&self, name: &str) -> bool {
         self.catalog.space_named(name).is_ok()
     }

@@ -167,6 +167,16 @@ impl Space {
         Ok(())
     }
 
+    /// For a clone that was made of `current` earlier.
+    pub fn is_unchanged_in(&self, current: &Self) -> bool {
+        let mut pairs = self.indexes.iter().zip(&current.indexes);
+        self.indexes.len() == current.indexes.len() && pairs.all(|(a, b)| a.entries.is(&b.entries))
+    }
+
+    pub fn key_of(&self, tuple: &Tuple) -> Option<Vec<u8>> {
+        self.primary().ok().map(|index| index.order.position_of(index.order.entry(tuple)))
+    }
+
     /// In the order of the primary key.
     pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {
         self.indexes.iter().take(1).flat_map(Index::tuples)

@@ -65,6 +65,15 @@ impl<T: Item, const N: usize> Tree<T, N> {
         self.len
     }
 
+    /// Whether one is a clone of the other, and neither has been changed since.
+    pub fn is(&self, other: &Self) -> bool {
+        match (&self.root, &other.root) {
+            (Node::Leaf(a), Node::Leaf(b)) => Arc::ptr_eq(a, b),
+            (Node::Branch(a), Node::Branch(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
+
     #[inline]
     pub fn get(&self, sought: &impl Sought<T>) -> Option<&T> {
         let mut node = &self.root;

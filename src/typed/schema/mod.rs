@@ -31,6 +31,7 @@
 
 mod existing;
 mod plan;
+mod vshard;
 
 use crate::config::Secret;
 use crate::storage::schema::{Privileges, Scope};
@@ -285,7 +286,7 @@ pub struct Grant {
 #[derive(Debug, Clone)]
 enum Subject {
     Space(String),
-    Function(String),
+    Function { name: String, is_setuid: bool },
     Role(String),
 }
 
@@ -303,7 +304,10 @@ impl Grant {
     /// To call a [procedure](crate::Builder::procedure), or a function such as `box.info`. It runs with
     /// the caller's own rights.
     pub fn call(procedure: &str) -> Self {
-        Self { subject: Subject::Function(procedure.to_owned()), privileges: Privileges::EXECUTE }
+        Self {
+            subject: Subject::Function { name: procedure.to_owned(), is_setuid: false },
+            privileges: Privileges::EXECUTE,
+        }
     }
 
     /// The rights of a role: `replication` for replicas and change streams, or `super` for all.

@@ -343,7 +343,7 @@ impl Plan {
                 "role",
                 self.existing.id_named(system::USER, name).ok_or_else(|| missing("role", name))?,
             ),
-            Subject::Function(name) => {
+            Subject::Function { name, is_setuid } => {
                 let owner = self.existing.user;
                 // A function without a body, as Tarantool records one that its application defines.
                 let tuple = |id| {
@@ -351,7 +351,7 @@ impl Plan {
                         id,
                         owner,
                         name,
-                        0,
+                        u8::from(*is_setuid),
                         "LUA",
                         "",
                         "function",

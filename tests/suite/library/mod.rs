@@ -5,6 +5,7 @@ pub mod client;
 mod consensus;
 mod healing;
 mod procedures;
+mod router;
 pub mod schema;
 pub mod streams;
 mod typed;

@@ -1,4 +1,5 @@
 pub mod client;
+pub mod cluster;
 pub mod load;
 pub mod proxy;
 pub mod server;

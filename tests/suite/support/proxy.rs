@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, RwLock, RwLockWriteGuard, Weak};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockWriteGuard, Weak};
 use std::thread;
 
 use super::Server;
@@ -18,6 +18,7 @@ pub struct Proxy {
 struct Shared {
     gate: RwLock<()>,
     is_cut: AtomicBool,
+    traps: Mutex<Vec<Weak<Trap>>>,
     pairs: Mutex<Vec<Weak<Pair>>>,
 }
 
@@ -25,6 +26,48 @@ struct Pair {
     client: TcpStream,
     server: TcpStream,
     is_lost: AtomicBool,
+}
+
+/// Holds back whatever a client sends that has some bytes in it, and all that follows on its connection.
+pub struct Trap {
+    bait: Vec<u8>,
+    /// Each with its server's address.
+    caught: Mutex<Vec<(String, Vec<u8>)>>,
+    opened: OnceLock<()>,
+}
+
+impl Trap {
+    pub fn new(bait: &[u8]) -> Arc<Self> {
+        Self { bait: bait.to_vec(), caught: Mutex::default(), opened: OnceLock::new() }.into()
+    }
+
+    #[track_caller]
+    pub fn first_catch(&self) -> (String, Vec<u8>) {
+        let what = format!("a request with {:?}", String::from_utf8_lossy(&self.bait));
+        super::wait_for(&what, || self.caught.lock().unwrap().first().cloned())
+    }
+
+    /// For good.
+    pub fn open(&self) {
+        _ = self.opened.set(());
+    }
+}
+
+pub fn contains(bytes: &[u8], part: &[u8]) -> bool {
+    bytes.windows(part.len()).any(|window| window == part)
+}
+
+impl Shared {
+    fn spring(&self, bytes: &[u8], pair: &Pair) {
+        let traps: Vec<_> = self.traps.lock().unwrap().iter().filter_map(Weak::upgrade).collect();
+        for trap in
+            traps.iter().filter(|trap| trap.opened.get().is_none() && contains(bytes, &trap.bait))
+        {
+            let Ok(server) = pair.server.peer_addr() else { return };
+            trap.caught.lock().unwrap().push((server.to_string(), bytes.to_vec()));
+            trap.opened.wait();
+        }
+    }
 }
 
 impl Proxy {
@@ -47,11 +90,13 @@ impl Proxy {
                 let mut pairs = shared.pairs.lock().unwrap();
                 pairs.retain(|pair| pair.strong_count() > 0);
                 pairs.push(Arc::downgrade(&pair));
-                let (other, shared) = (pair.clone(), shared.clone());
+                let (other, (up, down)) = (pair.clone(), (shared.clone(), shared.clone()));
                 thread::spawn(move || {
-                    other.forward(&other.client, &other.server, &RwLock::default())
+                    other.forward(&other.client, &other.server, |bytes| up.spring(bytes, &other))
                 });
-                thread::spawn(move || pair.forward(&pair.server, &pair.client, &shared.gate));
+                thread::spawn(move || {
+                    pair.forward(&pair.server, &pair.client, |_| drop(down.gate.read()))
+                });
             }
         });
         proxy
@@ -83,6 +128,10 @@ impl Proxy {
         self.shared.is_cut.store(false, Ordering::SeqCst);
     }
 
+    pub fn arm(&self, trap: &Arc<Trap>) {
+        self.shared.traps.lock().unwrap().push(Arc::downgrade(trap));
+    }
+
     fn pairs(&self) -> Vec<Arc<Pair>> {
         self.shared.pairs.lock().unwrap().iter().filter_map(Weak::upgrade).collect()
     }
@@ -90,11 +139,11 @@ impl Proxy {
 
 impl Pair {
     /// It reads on after a failed write: unread bytes would make the close a reset, which drops what was held back.
-    fn forward(&self, mut from: &TcpStream, mut to: &TcpStream, gate: &RwLock<()>) {
-        let (mut buffer, is_alive) = ([0; 16 << 10], || !self.is_lost.load(Ordering::SeqCst));
+    fn forward(&self, mut from: &TcpStream, mut to: &TcpStream, pass: impl Fn(&[u8])) {
+        let (mut buffer, is_alive) = (vec![0; 256 << 10], || !self.is_lost.load(Ordering::SeqCst));
         _ = to.set_nodelay(true);
         while let Ok(len @ 1..) = from.read(&mut buffer) {
-            drop(gate.read());
+            pass(&buffer[..len]);
             is_alive().then(|| to.write_all(&buffer[..len]));
         }
         is_alive().then(|| to.shutdown(Shutdown::Write));

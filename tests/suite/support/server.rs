@@ -19,6 +19,7 @@ pub const PASSWORD: &str = "wolf-spider";
 #[derive(Clone)]
 pub enum Program {
     Lycosa,
+    Router,
     Tarantool(OsString),
 }
 
@@ -133,7 +134,7 @@ impl Server {
         let mut options = self.options.clone();
         options.entry("listen".into()).or_insert(self.address.clone().into());
         match &self.program {
-            Program::Lycosa => {
+            Program::Lycosa | Program::Router => {
                 let file = self.folder.path().join("lycosa.toml");
                 fs::write(
                     &file,
@@ -144,7 +145,11 @@ impl Server {
                 )
                 .unwrap();
                 let mut command = lycosa_command();
-                command.arg("run").arg("--config").arg(file).arg("--data-dir").arg(self.data_dir());
+                match self.program {
+                    Program::Router => command.arg("router"),
+                    _ => command.arg("run").arg("--data-dir").arg(self.data_dir()),
+                };
+                command.arg("--config").arg(file);
                 command.env("LYCOSA_ADMIN_PASSWORD", PASSWORD);
                 if let Some(bytes) = self.quota {
                     command.env("LD_PRELOAD", self.folder.path().join("quota.so"));

@@ -5,6 +5,8 @@
 //! the same connection, which must see that write. A read does not wait for a quorum, though, unless it
 //! is in a stream: one connection often carries many callers.
 
+mod sharded;
+
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
@@ -16,8 +18,10 @@ use crate::actors::Core;
 use crate::actors::checkpointer::Checkpoint;
 use crate::actors::manager::{Describe, Reconfigure, Resume, StartRejoin};
 use crate::actors::session::{Attached, Caller, Executed, Responder};
+use crate::config::Form;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
+use crate::proto::vshard;
 use crate::proto::{
     Batch, Code, Command, Dml, Error, IndexId, Names, Request, Result, Select, SpaceId, StreamId,
     UserId, Write,
@@ -219,6 +223,10 @@ impl Turn<'_> {
             Command::Call { function, arguments } => match self.core.hooks.procedures.get(function)
             {
                 Some(procedure) => self.run_procedure(function, procedure, arguments, &context)?,
+                None if function == vshard::CALL => self.call_for_router(arguments, &context)?,
+                None if function.starts_with("vshard.") => {
+                    self.pass_to_sharder(function, arguments, reply)?
+                }
                 None => self.call(function, arguments, reply)?,
             },
             Command::Attach(request) => {
@@ -452,9 +460,11 @@ impl Turn<'_> {
                 status: self.data.as_deref().map(Data::status).ok(),
                 responder,
             }),
-            "box.cfg" => {
-                self.core.manager.do_send(Reconfigure { arguments: arguments.to_vec(), responder })
-            }
+            "box.cfg" => self.core.manager.do_send(Reconfigure {
+                form: Form::Box,
+                arguments: arguments.to_vec(),
+                responder,
+            }),
             "box.ctl.resume" => self.core.manager.do_send(Resume::of_call(arguments, responder)?),
             "box.ctl.rejoin" => {
                 self.core.manager.do_send(StartRejoin::of_call(arguments, responder)?)

@@ -1,0 +1,236 @@
+//! The Sharder: all that a storage does beyond running routers' calls, and a node's router.
+//!
+//! Each call and each of a master's services is a task on the Sharder's thread. They read `_bucket` from
+//! what the Store publishes, and change it in transactions that first check the row to be as they saw it.
+
+mod audit;
+mod collection;
+mod functions;
+mod maps;
+mod master;
+mod rebalancer;
+mod receive;
+mod recovery;
+mod replicas;
+mod reports;
+mod rows;
+mod send;
+mod services;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::prelude::*;
+use tokio::sync::{Notify, Semaphore, watch};
+
+use super::manager::Reconfigure;
+use super::session::{Responder, Session};
+use super::store::{Reign, Shelf};
+use super::{Core, Vital, ask};
+use crate::client::Router;
+use crate::client::shards::Cluster;
+use crate::config::{Config, Form};
+use crate::proto::reply::Reply;
+use crate::proto::vshard::{BucketId, Fault, Generation, Values};
+use crate::proto::{Error, Result, UserId};
+use crate::sharding::access::Hints;
+use crate::sharding::intake::Intakes;
+use maps::Traffic;
+use services::Services;
+
+/// Further transactions of the Sharder wait for one of these.
+const MAX_TRANSACTIONS: usize = 256;
+
+/// CALL `vshard.*`, from a user who may. `net_msg_max` bounds them.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct ShardCall {
+    pub function: String,
+    pub arguments: Values,
+    pub caller: Client,
+    pub reply: Reply,
+}
+
+#[derive(Clone)]
+pub struct Client {
+    pub session: Addr<Session>,
+    /// Whose rights the function runs with.
+    pub user: UserId,
+}
+
+/// What the Sharder publishes for the Store.
+#[derive(Default)]
+pub struct Notices {
+    pub hints: Hints,
+    /// The last reign whose first audit is over.
+    pub audited: Reign,
+    is_disabled: bool,
+}
+
+impl Notices {
+    pub fn check_enabled(&self) -> Result<(), Fault> {
+        if self.is_disabled {
+            Err(Fault::storage_disabled("storage is disabled explicitly"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+pub struct Sharder {
+    storage: Rc<Storage>,
+    /// Made at the start of a node that only routes, and on any other at the first call.
+    router: Option<(Router, Arc<Config>)>,
+    _vital: Vital,
+}
+
+/// What the tasks share.
+pub struct Storage {
+    core: Core,
+    notices: watch::Sender<Notices>,
+    cluster: RefCell<Arc<Cluster>>,
+    credits: Arc<Semaphore>,
+    /// The last reign in which this node has been sure of every earlier master's rows.
+    synced: watch::Sender<Reign>,
+    /// The buckets that a task is sending or receiving.
+    marks: watch::Sender<BTreeSet<BucketId>>,
+    intakes: RefCell<Intakes<Addr<Session>>>,
+    /// The `sent` buckets that are known to be served elsewhere.
+    handed_over: RefCell<BTreeSet<(BucketId, Generation)>>,
+    traffic: Rc<Traffic>,
+    services: Services,
+    is_rebalancer_enabled: Cell<bool>,
+    is_applying_moves: Cell<bool>,
+    rebalancer_wakeup: Notify,
+}
+
+impl Storage {
+    fn shelf(&self) -> Shelf {
+        self.core.shelf.borrow().clone()
+    }
+
+    fn cluster(&self) -> Arc<Cluster> {
+        let (config, mut cluster) = (self.core.config(), self.cluster.borrow_mut());
+        if !Arc::ptr_eq(&cluster.config, &config) {
+            *cluster = cluster.reconfigured(config).into();
+        }
+        cluster.clone()
+    }
+
+    fn is_marked(&self, bucket: BucketId) -> bool {
+        self.marks.borrow().contains(&bucket)
+    }
+
+    /// A panic in a task would otherwise go unnoticed.
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        let mut vital = Vital::new("Sharder", &self.core);
+        actix_rt::spawn(async move {
+            task.await;
+            vital.release();
+        });
+    }
+
+    async fn reconfigure(&self, form: Form, Values(arguments): Values) -> Result<()> {
+        ask(|reply| {
+            self.core.manager.do_send(Reconfigure {
+                form,
+                arguments,
+                responder: Responder::Host(reply),
+            })
+        })
+        .await
+    }
+}
+
+impl Sharder {
+    /// On its own thread.
+    pub fn new(core: Core, notices: watch::Sender<Notices>) -> Self {
+        let storage = Storage {
+            notices,
+            cluster: RefCell::default(),
+            credits: Semaphore::new(MAX_TRANSACTIONS).into(),
+            synced: watch::Sender::default(),
+            marks: watch::Sender::default(),
+            intakes: RefCell::default(),
+            handed_over: RefCell::default(),
+            traffic: Rc::default(),
+            services: Services::default(),
+            is_rebalancer_enabled: true.into(),
+            is_applying_moves: false.into(),
+            rebalancer_wakeup: Notify::new(),
+            core,
+        };
+        Self { _vital: Vital::new("Sharder", &storage.core), storage: storage.into(), router: None }
+    }
+
+    fn router(&mut self) -> Result<Router> {
+        let config = self.storage.core.config();
+        let router = match self.router.take() {
+            Some((router, seen)) if Arc::ptr_eq(&seen, &config) => Ok(router),
+            Some((router, _)) => router.reconfigure(&config).map(|()| router),
+            None => Router::new(&config),
+        };
+        let router =
+            router.map_err(|_| Fault::router_disabled("router is not configured").raised())?;
+        Ok(self.router.insert((router, config)).0.clone())
+    }
+
+    /// The receiver is passed on from one wait to the next, so that no change falls in between.
+    fn follow_options(
+        &mut self,
+        mut options: watch::Receiver<Arc<Config>>,
+        ctx: &mut Context<Self>,
+    ) {
+        let is_router = options.borrow_and_update().is_router;
+        if is_router || self.router.is_some() {
+            _ = self.router();
+        }
+        let changed = async move { options.changed().await.map(|()| options) };
+        ctx.spawn(changed.into_actor(self).map(|options, sharder, ctx| {
+            options.into_iter().for_each(|options| sharder.follow_options(options, ctx))
+        }));
+    }
+}
+
+impl Actor for Sharder {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.storage.spawn(self.storage.clone().govern());
+        self.follow_options(self.storage.core.config.clone(), ctx);
+    }
+}
+
+impl Handler<ShardCall> for Sharder {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        ShardCall { function, arguments, caller, reply }: ShardCall,
+        _: &mut Context<Self>,
+    ) {
+        let (storage, responder) =
+            (self.storage.clone(), Responder::Client { session: caller.session.clone(), reply });
+        let answer =
+            |outcome: Result<Values>| responder.returns_each(outcome.as_ref().map(Values::items));
+        match function.strip_prefix("vshard.router.") {
+            Some("cfg") => self.storage.spawn(async move {
+                answer(storage.reconfigure(Form::Router, arguments).await.map(|()| Values::none()))
+            }),
+            Some(name) => {
+                let (router, name) = (self.router(), name.to_owned());
+                self.storage.spawn(async move {
+                    answer(async { router?.serve(&name, arguments).await }.await)
+                })
+            }
+            None => self.storage.spawn(async move {
+                answer(match function.strip_prefix("vshard.storage.") {
+                    Some(name) => storage.serve(name, arguments, caller).await,
+                    None => Err(Error::no_such_procedure(&function)),
+                })
+            }),
+        }
+    }
+}

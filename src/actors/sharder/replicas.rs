@@ -1,0 +1,134 @@
+//! A master and the other members of its replica set. All that are configured count, since any of them
+//! may be made the next master.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::time::{sleep, timeout};
+
+use super::Storage;
+use super::master::Master;
+use crate::actors::manager::WatchAcks;
+use crate::client::shards::{Peer, Request};
+use crate::config::{ElectionMode, Post};
+use crate::proto::vshard::{self, Fault, MemberId, Seconds, Values};
+use crate::proto::{InstanceUuid, Office, Vclock};
+
+/// How often a member that does not follow this node is looked for.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const CHECKPOINT_WAIT: Duration = Duration::from_secs(1);
+pub const REMEDY: &str = "bring it back, or take it out of sharding";
+
+impl Storage {
+    fn replicas(&self, post: &Post) -> Result<Vec<Arc<Peer>>, Fault> {
+        Ok(self
+            .cluster()
+            .set(&post.set)?
+            .peers
+            .iter()
+            .filter(|peer| peer.id != post.member)
+            .cloned()
+            .collect())
+    }
+
+    pub(super) fn instance_of(&self, member: &MemberId) -> Option<InstanceUuid> {
+        let config = self.core.config();
+        let listed = config
+            .sharding
+            .members()
+            .find(|(_, id, _)| *id == member)
+            .and_then(|(_, id, member)| config.uuid_of(id, member));
+        let events = self.core.events.borrow();
+        let named = events
+            .membership
+            .members
+            .values()
+            .find(|known| known.name.as_deref() == Some(member.as_str()));
+        listed.or(named.map(|known| known.uuid))
+    }
+
+    /// Returns once they all have logged what this node has now.
+    pub(super) async fn await_replicas(
+        &self,
+        post: &Post,
+        patience: Duration,
+    ) -> Result<(), Fault> {
+        let goal = &self.core.position().vclock;
+        let wait = async |peer: Arc<Peer>| {
+            let late = |_| {
+                Fault::timeout(format_args!(
+                    "replica {} has not logged the rows of {}; {REMEDY}",
+                    peer.id, post.member
+                ))
+            };
+            timeout(patience, self.await_ack(&peer.id, goal)).await.map_err(late)
+        };
+        try_join_all(self.replicas(post)?.into_iter().map(wait)).await.map(drop)
+    }
+
+    async fn await_ack(&self, member: &MemberId, goal: &Vclock) {
+        loop {
+            if let Some(instance) = self.instance_of(member)
+                && let Ok(Some(mut acks)) = self.core.manager.send(WatchAcks(instance)).await
+                && acks
+                    .wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.vclock.covers(goal)))
+                    .await
+                    .is_ok()
+            {
+                return;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+}
+
+impl Master {
+    pub(super) async fn ask_replicas(
+        &self,
+        request: &Request,
+        patience: Duration,
+    ) -> Result<Vec<(MemberId, Values)>, Fault> {
+        let ask = async |peer: Arc<Peer>| {
+            peer.call(request, patience).await.map(|reply| (peer.id.clone(), reply))
+        };
+        try_join_all(self.replicas(&self.post)?.into_iter().map(ask)).await
+    }
+
+    /// Returns once no other member can have a change of `_bucket` that is yet to arrive here.
+    pub(super) async fn catch_up_with_predecessors(&self) {
+        // What an elected leader lacks is never applied to its data.
+        let is_leader = self.core.events.borrow().state.mandate.office == Office::Leader;
+        if is_leader && self.core.config().election_mode != ElectionMode::Off {
+            return;
+        }
+        let (mut service, mut done) = (self.services.start("master_sync"), BTreeSet::new());
+        while let Some(peer) =
+            self.replicas(&self.post).into_iter().flatten().find(|peer| !done.contains(&peer.id))
+        {
+            match self.catch_up_with(&peer).await {
+                Ok(()) => _ = done.insert(peer.id.clone()),
+                Err(fault) => {
+                    let trouble = format!(
+                        "no bucket can move until {} answers as a replica ({fault}); {REMEDY}",
+                        peer.id
+                    );
+                    service.retry(Some(trouble)).await
+                }
+            }
+        }
+    }
+
+    async fn catch_up_with(&self, peer: &Peer) -> Result<(), Fault> {
+        let request = Request::service("storage_bucket_checkpoint", &[Seconds(CHECKPOINT_WAIT)]);
+        let goal = vshard::checkpoint_in(&peer.call(&request, 2 * CHECKPOINT_WAIT).await?)?;
+        let mut position = self.core.position.clone();
+        let arrived =
+            async { position.wait_for(|position| position.vclock.covers(&goal)).await.map(drop) };
+        match timeout(CHECKPOINT_WAIT, arrived).await {
+            Ok(Ok(())) => self.flush().await,
+            _ => Err(Fault::timeout("its rows have not arrived here")),
+        }
+    }
+}

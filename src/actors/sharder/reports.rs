@@ -1,0 +1,213 @@
+//! What a storage tells of itself and of its buckets.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use serde_json::{Value as Json, json};
+
+use super::master::Master;
+use super::{Storage, rows};
+use crate::actors::manager::DescribeUpstream;
+use crate::proto::Code;
+use crate::proto::msgpack::{self, Encode, NIL};
+use crate::proto::vshard::{
+    BucketId, ChunkBuilder, Fault, Health, Info, InfoOptions, Mode, Page, Sighting, Status,
+    Upstream, Values,
+};
+use crate::sharding::access;
+
+/// The reply to `bucket_collect` is built whole in memory.
+const MAX_COLLECTED_SIZE: usize = 1 << 30;
+
+impl Storage {
+    /// An outdated copy is reported as it is, so that routers find out.
+    pub(super) fn stat(&self, bucket: BucketId) -> Result<Values, Fault> {
+        let row = self
+            .shelf()
+            .buckets()?
+            .get(bucket)
+            .ok_or_else(|| self.notices.borrow().hints.not_found(bucket, Instant::now()))?;
+        let error = access::check_status(&row, Mode::Read)
+            .map_or_else(|fault| fault.encode(), |()| NIL.to_vec());
+        Ok(Values::encoded([
+            &Sighting { row, is_transferring: self.is_marked(bucket) }.encode_stat()[..],
+            &error,
+        ]))
+    }
+
+    pub(super) fn list(&self, only: Option<BucketId>) -> Result<Values, Fault> {
+        let shelf = self.shelf();
+        let rows = shelf.buckets()?.from(only.unwrap_or(BucketId(0)));
+        let rows: Vec<_> = rows.take_while(|row| only.is_none_or(|only| row.id == only)).collect();
+        Ok(Values(msgpack::encoded(|out| {
+            out.array(1).map(rows.len());
+            rows.into_iter().fold(out, |out, row| {
+                out.uint(row.id.0).raw(&Sighting { row, is_transferring: false }.encode_info())
+            })
+        })))
+    }
+
+    pub(super) fn page(&self, from: BucketId, len: usize) -> Result<Page, Fault> {
+        let rows: Vec<_> = self.shelf().buckets()?.from(from).take(len).collect();
+        let next_from = rows
+            .last()
+            .filter(|_| rows.len() == len)
+            .and_then(|last| last.id.0.checked_add(1))
+            .map(BucketId);
+        Ok(Page {
+            buckets: rows.iter().filter(|row| row.status.is_writable()).map(|row| row.id).collect(),
+            next_from,
+        })
+    }
+
+    pub(super) async fn tuples_of(&self, bucket: BucketId) -> Result<Values, Fault> {
+        let (row, config) = (self.usable_row(bucket, Mode::Read)?, self.core.config());
+        let index = config.shard_index.clone();
+        let spaces = self.transact(move |atomic| {
+            rows::expect(atomic, bucket, Some(&row)).map(|()| rows::sharded_spaces(atomic, &index))
+        });
+        let mut tuples = ChunkBuilder::default();
+        for space in spaces.await? {
+            tuples.begin_space(&space.def.name);
+            for tuple in config.shard_index.tuples(&space, bucket) {
+                tuples.push(tuple.bytes());
+                if tuples.size() > MAX_COLLECTED_SIZE {
+                    return Err(Fault::thrown(
+                        Code::MEMORY_ISSUE.error("The bucket has over 1 GiB; select it in pages"),
+                    ));
+                }
+            }
+        }
+        Ok(Values::encoded([&tuples.take_data()[..]]))
+    }
+
+    pub(super) async fn sharded_spaces(&self) -> Result<impl serde::Serialize, Fault> {
+        let config = self.core.config();
+        let spaces = self
+            .transact(move |atomic| Ok(rows::sharded_spaces(atomic, &config.shard_index)))
+            .await?;
+        Ok(BTreeMap::from_iter(
+            spaces
+                .iter()
+                .map(|space| (space.def.id, json!({"id": space.def.id, "name": space.def.name}))),
+        ))
+    }
+
+    async fn master_upstream(&self) -> Option<Upstream> {
+        let shelf = self.shelf();
+        if shelf.is_master {
+            return Some(Upstream { status: "follow".into(), idle: 0.0, lag: 0.0 });
+        }
+        let appointed = shelf.post?.master.and_then(|master| self.instance_of(&master));
+        let events = self.core.events.borrow().clone();
+        let elected = events
+            .state
+            .mandate
+            .leader
+            .and_then(|id| events.membership.members.get(&id))
+            .map(|member| member.uuid);
+        self.core.manager.send(DescribeUpstream(appointed.or(elected))).await.ok()?
+    }
+
+    /// For `_call info`.
+    pub(super) async fn introduce(&self, options: InfoOptions) -> Result<Info, Fault> {
+        let health = match options.with_health {
+            true => Some(Health {
+                master_upstream: Some(
+                    self.master_upstream().await.unwrap_or_else(Upstream::missing),
+                ),
+            }),
+            false => None,
+        };
+        let known =
+            self.core.events.borrow().membership.name_of(self.core.instance).map(str::to_owned);
+        Ok(Info {
+            is_master: self.shelf().is_master,
+            name: known.or(self.core.config().instance_name.clone()),
+            health,
+            troubles: if options.with_troubles { self.troubles() } else { Vec::new() },
+        })
+    }
+
+    fn troubles(&self) -> Vec<String> {
+        let reason = self.core.events.borrow().reason.clone().filter(|_| self.shelf().is_master);
+        let read_only = reason.map(|reason| format!("it is the master, but read-only: {reason}"));
+        read_only.into_iter().chain(self.services.troubles()).collect()
+    }
+
+    /// For `vshard.storage.info`.
+    pub(super) async fn describe(&self, with_services: bool) -> Result<Json, Fault> {
+        let (shelf, config) = (self.shelf(), self.core.config());
+        let (post, key) = (shelf.post()?, config.identification_mode.field());
+        let count =
+            |status| shelf.buckets().map_or(0, |buckets| buckets.with_status(status).count());
+        let mut alerts: Vec<_> = self
+            .troubles()
+            .into_iter()
+            .map(|trouble| ("SERVICE_IS_STUCK".to_owned(), trouble))
+            .collect();
+        let replication = match self.master_upstream().await.unwrap_or_else(Upstream::missing) {
+            _ if shelf.is_master => json!({"status": "master"}),
+            Upstream { status, lag, .. } if status == "follow" => {
+                json!({"status": status, "lag": lag})
+            }
+            Upstream { status, idle, .. } => {
+                let fault = Fault::unreachable_master(&post.set, &status);
+                alerts.push((fault.name().into(), fault.to_string()));
+                json!({"status": status, "idle": idle})
+            }
+        };
+        let disabled = shelf.buckets().and_then(|_| self.notices.borrow().check_enabled()).err();
+        alerts.extend(disabled.iter().map(|fault| (fault.name().into(), fault.to_string())));
+        let sets = config.sharding.sets.iter().map(|(id, set)| {
+            let master = match set.master() {
+                Some(master) => {
+                    json!({"uri": set.members[master].address.to_string(), key: master})
+                }
+                None => json!(if set.is_elective { "auto" } else { "missing" }),
+            };
+            (id.as_str().to_owned(), json!({key: id, "master": master}))
+        });
+        let own = config.sharding.members().find(|(_, id, _)| **id == post.member);
+        let mut info = json!({
+            "replicasets": serde_json::Map::from_iter(sets),
+            "bucket": {
+                "total": shelf.buckets().map_or(0, |buckets| buckets.len()),
+                "active": count(Status::Active) + count(Status::Pinned),
+                "pinned": count(Status::Pinned),
+                "readonly": count(Status::Readonly),
+                "sending": count(Status::Sending),
+                "receiving": count(Status::Receiving),
+                "garbage": count(Status::Sent) + count(Status::Garbage),
+            },
+            "replication": replication,
+            "status": if alerts.is_empty() { 0 } else { 2 },
+            "alerts": alerts,
+            "uri": own.map(|(.., member)| member.address.to_string()),
+            "identification_mode": config.identification_mode.name(),
+            "is_enabled": disabled.is_none(),
+        });
+        if config.sharding.sets.get(&post.set).is_some_and(|set| set.is_locked) {
+            info["bucket"]["lock"] = true.into();
+        }
+        if with_services {
+            info["services"] = json!(self.services.running());
+        }
+        Ok(info)
+    }
+}
+
+impl Master {
+    /// For `recovery_bucket_stat`. A transfer that has just given up may have left a change of the row pending.
+    pub(super) async fn testify(&self, bucket: BucketId) -> Result<Values, Fault> {
+        let was_marked = self.is_marked(bucket);
+        self.while_reigning(self.flush()).await?;
+        let is_transferring = was_marked || self.is_marked(bucket);
+        let seen = self
+            .shelf()
+            .buckets()?
+            .get(bucket)
+            .map(|row| Sighting { row, is_transferring }.encode_brief());
+        Ok(Values::encoded(seen.as_deref()))
+    }
+}

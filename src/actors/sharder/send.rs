@@ -1,0 +1,193 @@
+//! Sending a bucket.
+//!
+//! Two rules go beyond vshard's. Every member of this set has logged `sending` before a tuple leaves, so none
+//! can become master with the bucket `active`. And all chunks go over one connection, whose end must show
+//! that its whole set has logged them, before `sent` is written.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::debug;
+
+use super::master::{Master, sighting_in};
+use super::rows;
+use crate::client::shards::{Line, Request, rows_of};
+use crate::proto::vshard::{
+    Bucket, BucketId, ChunkBuilder, Fault, Info, Label, Mode, Seconds, SetId, Status,
+};
+use crate::sharding::turnstile::Party;
+use crate::storage::Space;
+
+/// For one step at the other end, which may itself wait for replicas.
+const STEP_PATIENCE: Duration = Duration::from_secs(10);
+pub const REPLICA_PATIENCE: Duration = Duration::from_secs(5);
+
+struct Transfer<'a> {
+    master: &'a Master,
+    deadline: Instant,
+}
+
+impl Master {
+    /// After a failure, recovery settles whatever state the bucket is left in.
+    pub(super) async fn send(
+        &self,
+        bucket: BucketId,
+        receiver: &SetId,
+        timeout: Duration,
+    ) -> Result<(), Fault> {
+        let row = self.sendable(bucket, receiver)?;
+        let (_mark, transfer) =
+            (self.mark(bucket)?, Transfer { master: self, deadline: Instant::now() + timeout });
+        self.while_reigning(transfer.run(row, receiver)).await?;
+        debug!(%bucket, %receiver, "a bucket has been sent");
+        Ok(())
+    }
+
+    fn sendable(&self, bucket: BucketId, receiver: &SetId) -> Result<Bucket, Fault> {
+        let row = self.usable_row(bucket, Mode::Write)?;
+        match () {
+            () if row.status == Status::Pinned => Err(Fault::pinned(bucket)),
+            () if self.is_locked() => Err(Fault::set_is_locked()),
+            () if *receiver == self.post.set => Err(Fault::move_to_self(bucket, receiver)),
+            () => self.cluster().set(receiver).map(|_| row),
+        }
+    }
+}
+
+impl Transfer<'_> {
+    fn patience(&self, most: Duration) -> Duration {
+        most.min(self.deadline - Instant::now())
+    }
+
+    async fn await_replicas(&self) -> Result<(), Fault> {
+        self.master.await_replicas(&self.master.post, self.patience(REPLICA_PATIENCE)).await
+    }
+
+    async fn await_replicas_at(&self, line: &Line) -> Result<(), Fault> {
+        let request = Request::storage("sync", &[Seconds(self.patience(REPLICA_PATIENCE))]);
+        line.call(&request, self.patience(STEP_PATIENCE)).await.map(drop)
+    }
+
+    async fn run(&self, active: Bucket, receiver: &SetId) -> Result<(), Fault> {
+        let master = self.master;
+        // While the bucket still takes writes, so that a member which is down costs it nothing.
+        let (line, ()) = tokio::try_join!(self.reach(active.id, receiver), self.await_replicas())?;
+        let _place = master.enter(Party::Move, self.patience(STEP_PATIENCE)).await?;
+
+        let readonly = active.with(Status::Readonly);
+        master.change(&active, [readonly.clone()]).await?;
+        if let Err(fault) = self.await_writers(active.id).await {
+            return master.change(&readonly, [active]).await.and(Err(fault));
+        }
+        let (sending, index) =
+            (readonly.sending_to(receiver), master.core.config().shard_index.clone());
+        let steps = [sending.clone()];
+        let spaces = master.transact(move |atomic| {
+            rows::change(atomic, &readonly, &steps).map(|()| rows::sharded_spaces(atomic, &index))
+        });
+        let spaces = spaces.await?;
+        self.await_replicas().await?;
+
+        let chunks = self.send_tuples(&sending, spaces, &line).await?;
+        tokio::try_join!(self.await_replicas_at(&line), self.confirm(&sending))?;
+        master.change(&sending, [sending.with(Status::Sent)]).await?;
+
+        let label = Label { generation: sending.generation, is_last: true, sequence: Some(chunks) };
+        line.call(&self.chunk(&mut ChunkBuilder::default(), sending.id, label), STEP_PATIENCE)
+            .await?;
+        master.handed_over.borrow_mut().insert((sending.id, sending.generation));
+        Ok(())
+    }
+
+    /// The connection to a master that is ready for the bucket.
+    async fn reach(&self, bucket: BucketId, receiver: &SetId) -> Result<Line, Fault> {
+        let (cluster, request) =
+            (self.master.cluster(), Request::service("recovery_bucket_stat", &[bucket]));
+        let (reply, line) =
+            cluster.set(receiver)?.call_master(&request, self.patience(STEP_PATIENCE)).await?;
+        if let Some(seen) = sighting_in(&reply)? {
+            return Err(Fault::wrong_bucket(
+                bucket,
+                format_args!("replicaset {receiver} has it as {}", seen.row.status),
+                None,
+            ));
+        }
+        self.await_replicas_at(&line).await.map(|()| line)
+    }
+
+    /// A Lua replica that was the master may still be running a write.
+    async fn await_writers(&self, bucket: BucketId) -> Result<(), Fault> {
+        self.await_replicas().await?;
+        let options = std::collections::BTreeMap::from([(
+            "timeout",
+            Seconds(self.patience(REPLICA_PATIENCE)),
+        )]);
+        let request = Request::service("bucket_test_send", &([bucket], options));
+        self.master.ask_replicas(&request, self.patience(STEP_PATIENCE)).await.map(drop)
+    }
+
+    fn chunk(&self, tuples: &mut ChunkBuilder, bucket: BucketId, label: Label) -> Request {
+        Request::new(
+            "vshard.storage.bucket_recv",
+            &tuples.take(bucket, &self.master.post.set, label),
+        )
+    }
+
+    /// Returns how many chunks they took.
+    async fn send_tuples(
+        &self,
+        row: &Bucket,
+        spaces: Vec<Space>,
+        line: &Line,
+    ) -> Result<u64, Fault> {
+        let (config, mut tuples, mut chunks) =
+            (self.master.core.config(), ChunkBuilder::default(), 0);
+        let mut send = async |tuples: &mut ChunkBuilder| {
+            let label =
+                Label { generation: row.generation, is_last: false, sequence: Some(chunks) };
+            line.call(&self.chunk(tuples, row.id, label), self.patience(STEP_PATIENCE))
+                .await
+                .map(|_| chunks += 1)
+        };
+        for space in spaces {
+            tuples.begin_space(&space.def.name);
+            for tuple in config.shard_index.tuples(&space, row.id) {
+                tuples.push(tuple.bytes());
+                if tuples.is_full() {
+                    send(&mut tuples).await?;
+                    tuples.begin_space(&space.def.name);
+                }
+            }
+        }
+        send(&mut tuples).await?;
+        Ok(chunks)
+    }
+
+    /// The receiver has a row by now, which any later master of this set will find and abide by.
+    /// What is left to rule out is one that has come already, and found none.
+    async fn confirm(&self, sending: &Bucket) -> Result<(), Fault> {
+        let (master, patience) = (self.master, self.patience(STEP_PATIENCE));
+        let rival = |member| {
+            Fault::wrong_bucket(
+                sending.id,
+                format_args!("{member} has taken over as the master"),
+                None,
+            )
+        };
+        for (member, reply) in
+            master.ask_replicas(&Request::service("info", &[(); 0]), patience).await?
+        {
+            if reply.get::<Info>(0, "a map")?.is_master {
+                return Err(rival(member));
+            }
+        }
+        for (member, reply) in
+            master.ask_replicas(&Request::storage("buckets_info", &[sending.id]), patience).await?
+        {
+            if rows_of(&reply)?.first() != Some(sending) {
+                return Err(rival(member));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! Running a function for a router.
+//!
+//! It runs in one step together with the check of its bucket, so a bucket needs no count of references.
+
+use std::time::Instant;
+
+use super::shelf::no_schema;
+use super::{Data, WriteRules};
+use crate::proto::msgpack::NIL;
+use crate::proto::reply;
+use crate::proto::vshard::{Fault, Mode, Routed};
+use crate::proto::{Code, Command, Error, Names, Result, UserId, Write};
+use crate::storage::buckets::{self, Buckets};
+use crate::storage::{Database, Visibility, Writer};
+use crate::typed::{Hooks, Procedure};
+
+pub enum Function<'a> {
+    Method(&'a str, Command<'a>, Names),
+    Procedure(&'a str, Procedure, &'a [u8]),
+}
+
+impl<'a> Function<'a> {
+    pub fn named(name: &'a str, arguments: &'a [u8], hooks: &Hooks) -> Result<Self> {
+        match Command::of_method(name, arguments) {
+            Some(method) => method.map(|(command, names)| Self::Method(name, command, names)),
+            None => match hooks.procedures.get(name) {
+                Some(procedure) => Ok(Self::Procedure(name, procedure.clone(), arguments)),
+                None => Err(Error::no_such_procedure(name)),
+            },
+        }
+    }
+
+    pub fn only_reads(&self) -> bool {
+        matches!(self, Self::Method(_, Command::Select(_), _))
+    }
+}
+
+impl Data {
+    pub(super) fn check_enabled(&self) -> Result<(), Fault> {
+        self.stock.shelf.buckets()?;
+        self.core.notices.borrow().check_enabled()
+    }
+
+    /// Returns whether the function may write. In vshard it may in either mode, even while the bucket moves.
+    pub(super) fn check_bucket(
+        &self,
+        Routed { bucket, mode, .. }: &Routed,
+        visibility: Visibility,
+    ) -> Result<bool, Fault> {
+        let (shelf, notices) = (&self.stock.shelf, self.core.notices.borrow());
+        let buckets = match visibility {
+            Visibility::Committed => shelf.buckets()?,
+            Visibility::Latest => self
+                .database
+                .latest_space(buckets::NAME)
+                .and_then(Buckets::of)
+                .ok_or_else(no_schema)?,
+        };
+        let row =
+            buckets.get(*bucket).ok_or_else(|| notices.hints.not_found(*bucket, Instant::now()))?;
+        notices.hints.check(&row, *mode)?;
+        match *mode == Mode::Write && !shelf.is_master {
+            true => Err(shelf.post()?.non_master()),
+            false => Ok(row.status.is_writable()),
+        }
+    }
+
+    /// Pushes its results. `visibility` is for one that only reads.
+    pub(super) fn invoke(
+        &mut self,
+        function: Function,
+        (user, rules): (UserId, &WriteRules),
+        visibility: Visibility,
+        results: &mut reply::Data,
+    ) -> Result<()> {
+        let (name, mut command, names) = match function {
+            Function::Method(name, command, names) => (name, command, names),
+            Function::Procedure(name, procedure, arguments) => {
+                let value = self.transact_under(
+                    rules,
+                    user,
+                    format_args!("the procedure '{name}'"),
+                    |it| procedure(it, arguments),
+                );
+                let value = value.map_err(|error| error.into_wire())?;
+                return Ok(if value != NIL {
+                    results.push(&value)
+                });
+            }
+        };
+        let database = &mut self.database;
+        let resolve = |space, index| {
+            database.resolve(&names, space, index).map_err(|_| Error::no_such_procedure(name))
+        };
+        let dml = match &mut command {
+            Command::Select(select) => {
+                resolve(&mut select.space, Some(&mut select.index))?;
+                return database.select(user, select, visibility, results);
+            }
+            Command::Write(dml) => {
+                let index = match &mut dml.write {
+                    Write::Update { index, .. } | Write::Delete { index, .. } => Some(index),
+                    _ => None,
+                };
+                resolve(&mut dml.space, index)?;
+                &*dml
+            }
+            Command::Truncate(space) => {
+                resolve(space, None)?;
+                &Database::truncation(*space)
+            }
+            _ => return Err(Error::no_such_procedure(name)),
+        };
+        let answer =
+            database.write(dml, Writer { user, quota: rules.quota }, &rules.origin, rules.now)?;
+        database.tuple(answer).into_iter().for_each(|tuple| results.push(tuple.bytes()));
+        Ok(())
+    }
+}
+
+impl WriteRules {
+    /// For a read call whose bucket is on its way elsewhere, where the write would be lost.
+    pub(super) fn without_writes(&self) -> Self {
+        let refusal = Code::READONLY.error(
+            "The bucket is being moved; make the call in 'write' mode, which waits for that",
+        );
+        Self { origin: self.origin.clone().and(Err(refusal)), ..*self }
+    }
+}

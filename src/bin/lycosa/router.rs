@@ -1,0 +1,20 @@
+//! `lycosa router`: a node that has no buckets, and passes calls on to the storages.
+
+use clap::Command;
+
+use crate::run;
+
+const NOTES: &str = "It serves vshard.router.callrw, callro, map_callrw, bootstrap, info and the others to any Tarantool \
+client. It takes the options of `lycosa run`, so one file can configure it and the storages.
+
+It keeps no files unless it is given a data_dir. Clients log in as admin, with LYCOSA_ADMIN_PASSWORD, or as users \
+that are created on it.
+
+Example:
+  LYCOSA_ADMIN_PASSWORD=secret lycosa router --config cluster.toml --listen 127.0.0.1:3300";
+
+pub fn command() -> Command {
+    run::with_options(Command::new("router"))
+        .about("Route calls to a sharded cluster until SIGTERM or SIGINT")
+        .after_help(NOTES)
+}

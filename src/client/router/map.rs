@@ -1,0 +1,177 @@
+//! Map-reduce: a ref on each master first, which keeps its buckets in place, and then the calls.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::Core;
+use super::calls::{Retries, may_pass};
+use crate::client::shards::{Line, Request};
+use crate::proto::vshard::{BucketId, Coverage, Fault, Mode, Seconds, SetId, Values};
+use crate::sharding::routes::Route;
+
+/// With the replica set that it came from, if one.
+pub type Failure = (Fault, Option<SetId>);
+
+/// The refs of one map-reduce. Those that are not used are given back, even if the caller has gone.
+struct Refs<'a> {
+    core: &'a Core,
+    id: usize,
+    /// With the buckets that each has been asked for.
+    held: BTreeMap<SetId, (Line, Vec<BucketId>)>,
+}
+
+impl Drop for Refs<'_> {
+    fn drop(&mut self) {
+        for (line, _) in std::mem::take(&mut self.held).into_values() {
+            let request = Request::service("storage_unref", &[self.id]);
+            self.core
+                .runtime
+                .spawn(async move { line.call(&request, Duration::from_secs(1)).await });
+        }
+    }
+}
+
+impl Core {
+    /// `arguments` gives those for a master that has these of `buckets`.
+    pub(super) async fn map(
+        &self,
+        buckets: Option<&[BucketId]>,
+        function: &str,
+        arguments: impl Fn(&[BucketId]) -> Values,
+        timeout: Duration,
+    ) -> Result<BTreeMap<SetId, Values>, Failure> {
+        let mut retries = Retries::within(timeout);
+        let mut refs = loop {
+            let mut refs = Refs {
+                core: self,
+                id: self.counter.fetch_add(1, Ordering::Relaxed),
+                held: BTreeMap::new(),
+            };
+            let taken = match buckets {
+                None => refs.take_all(retries.left()).await,
+                Some(buckets) => refs.take_for(buckets, &mut retries).await,
+            };
+            match taken {
+                Ok(()) => break refs,
+                Err((fault, set)) if may_pass(&fault) => {
+                    drop(refs);
+                    retries.pause(fault).await.map_err(|fault| (fault, set))?
+                }
+                Err((fault, set)) => {
+                    return Err((
+                        if fault.is_in_doubt() { fault.undelivered() } else { fault },
+                        set,
+                    ));
+                }
+            }
+        };
+        let (head, left) = (Values::of(&(refs.id, function)), retries.left());
+        let call = |(set, (line, buckets)): (SetId, (Line, Vec<BucketId>))| {
+            let request = Request::encoded_service(
+                "storage_map",
+                head.items().chain([&arguments(&buckets).0[..]]),
+            );
+            async move {
+                let reply = line.call(&request, left).await;
+                reply
+                    .map(|reply| (set.clone(), reply.without_first()))
+                    .map_err(|fault| (fault, Some(set)))
+            }
+        };
+        let calls: Vec<_> = std::mem::take(&mut refs.held).into_iter().map(call).collect();
+        join_all(calls).await.into_iter().collect()
+    }
+}
+
+impl Refs<'_> {
+    async fn take_all(&mut self, patience: Duration) -> Result<(), Failure> {
+        let (cluster, request) = (
+            self.core.cluster.load_full(),
+            &Request::service("storage_ref", &(self.id, Seconds(patience))),
+        );
+        let answers = cluster
+            .for_each(None, |set| async move { set.call_master(request, patience).await })
+            .await;
+        let (mut missing, mut failure) = (i64::from(cluster.config.bucket_count), None);
+        for (set, answer) in answers {
+            let count = answer.and_then(|(reply, line)| {
+                self.held.insert(set.clone(), (line, Vec::new()));
+                Ok(reply.get::<u32>(0, "a count")?)
+            });
+            count.map_or_else(
+                |fault| failure = Some((fault, Some(set))),
+                |count| missing -= i64::from(count),
+            );
+        }
+        let doubled = self
+            .core
+            .routes()
+            .iter()
+            .find_map(|(bucket, route): (_, &Route)| route.target(bucket, Mode::Write).err());
+        let miscount = (missing != 0).then(|| Fault::unknown_buckets(missing));
+        failure.or(doubled.or(miscount).map(|fault| (fault, None))).map_or(Ok(()), Err)
+    }
+
+    async fn take_for(
+        &mut self,
+        buckets: &[BucketId],
+        retries: &mut Retries,
+    ) -> Result<(), Failure> {
+        let mut unplaced: BTreeSet<_> = buckets.iter().copied().collect();
+        loop {
+            let mut groups = BTreeMap::<_, Vec<_>>::new();
+            for bucket in std::mem::take(&mut unplaced) {
+                let set = self
+                    .core
+                    .route(bucket, Mode::Write, retries.left())
+                    .await
+                    .map_err(|fault| (fault, None))?;
+                groups.entry(set.id.clone()).or_default().push(bucket);
+            }
+            for (set, mut buckets) in groups {
+                let moved = self
+                    .cover(&set, &buckets, retries.left())
+                    .await
+                    .map_err(|fault| (fault, Some(set.clone())))?
+                    .moved;
+                for moved in moved.iter().filter(|moved| buckets.contains(&moved.id)) {
+                    self.core.redirect(moved.id, moved.dst.as_ref());
+                    unplaced.insert(moved.id);
+                }
+                buckets.retain(|bucket| !unplaced.contains(bucket));
+                match self.held.get_mut(&set) {
+                    Some((_, covered)) => covered.extend(buckets),
+                    None => unplaced.extend(buckets),
+                }
+            }
+            let Some(bucket) = unplaced.first() else { return Ok(()) };
+            retries.pause(Fault::no_route(*bucket)).await.map_err(|fault| (fault, None))?;
+        }
+    }
+
+    async fn cover(
+        &mut self,
+        set: &SetId,
+        buckets: &[BucketId],
+        patience: Duration,
+    ) -> Result<Coverage, Fault> {
+        if let Some((line, _)) = self.held.get(set) {
+            let request = Request::service("storage_ref_check_with_buckets", &(self.id, buckets));
+            return Ok(line.call(&request, patience).await?.get(0, "a map")?);
+        }
+        let request = Request::service(
+            "storage_ref_make_with_buckets",
+            &(self.id, Seconds(patience), buckets),
+        );
+        let (reply, line) =
+            self.core.cluster.load_full().set(set)?.call_master(&request, patience).await?;
+        let coverage: Coverage = reply.get(0, "a map")?;
+        if coverage.is_done {
+            self.held.insert(set.clone(), (line, Vec::new()));
+        }
+        Ok(coverage)
+    }
+}

@@ -1,0 +1,187 @@
+//! The connections to a sharded cluster's storages, for routers and for other storages.
+
+mod overview;
+mod peer;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
+
+use crate::config::Config;
+use crate::proto::vshard::{Fault, FaultKind, MemberId, SetId, Values};
+
+pub use overview::rows_of;
+pub use peer::{Line, Peer, Request};
+
+/// How long a member that hangs can hold up the search for a master.
+const SEARCH_TIME: Duration = Duration::from_millis(500);
+
+/// For one configuration. Nothing is connected before it is needed.
+#[derive(Default)]
+pub struct Cluster {
+    pub config: Arc<Config>,
+    pub sets: BTreeMap<SetId, Arc<Set>>,
+}
+
+pub struct Set {
+    pub id: SetId,
+    pub peers: Vec<Arc<Peer>>,
+    is_elective: bool,
+    /// As configured.
+    appointed: Option<Arc<Peer>>,
+    /// As far as is known.
+    master: ArcSwapOption<Peer>,
+    searching: tokio::sync::Mutex<()>,
+}
+
+impl Cluster {
+    /// The connections to members whose addresses stay the same are kept.
+    pub fn reconfigured(&self, config: Arc<Config>) -> Self {
+        let sets = config.sharding.sets.iter().map(|(id, set)| {
+            let old = self.sets.get(id);
+            let peer = |(id, member)| {
+                let new = Peer::new(&config, id, member);
+                let same = old.and_then(|old| old.peer(id)).filter(|old| old.is_same_as(&new));
+                same.cloned().unwrap_or_else(|| new.into())
+            };
+            let peers: Vec<_> = set.members.iter().map(peer).collect();
+            let named = |id: &MemberId| peers.iter().find(|peer| peer.id == *id).cloned();
+            let appointed = set.master().and_then(named);
+            let elected =
+                old.and_then(|old| named(&old.known_master()?.id)).filter(|_| set.is_elective);
+            let (master, searching) = (appointed.clone().or(elected).into(), Default::default());
+            (
+                id.clone(),
+                Arc::new(Set {
+                    id: id.clone(),
+                    peers,
+                    is_elective: set.is_elective,
+                    appointed,
+                    master,
+                    searching,
+                }),
+            )
+        });
+        Self { sets: sets.collect(), config }
+    }
+
+    pub fn set(&self, id: &SetId) -> Result<&Arc<Set>, Fault> {
+        self.sets.get(id).ok_or_else(|| Fault::no_such_set(id))
+    }
+
+    /// Does `work` for all sets at once, but for `except`.
+    pub async fn for_each<T, F: Future<Output = T>>(
+        &self,
+        except: Option<&SetId>,
+        work: impl Fn(Arc<Set>) -> F,
+    ) -> BTreeMap<SetId, T> {
+        let sets: Vec<_> =
+            self.sets.values().filter(|set| Some(&set.id) != except).cloned().collect();
+        let outcomes = join_all(sets.iter().cloned().map(work).collect::<Vec<_>>()).await;
+        sets.iter().map(|set| set.id.clone()).zip(outcomes).collect()
+    }
+}
+
+impl Set {
+    pub fn peer(&self, id: &MemberId) -> Option<&Arc<Peer>> {
+        self.peers.iter().find(|peer| peer.id == *id)
+    }
+
+    pub fn known_master(&self) -> Option<Arc<Peer>> {
+        self.master.load_full()
+    }
+
+    pub fn is_master(&self, peer: &Peer) -> bool {
+        self.master.load().as_ref().is_some_and(|master| master.id == peer.id)
+    }
+
+    /// From an answer of `peer`, or from its lack.
+    pub fn learn(&self, peer: &Arc<Peer>, is_master: bool) {
+        match is_master {
+            true => self.master.store(Some(peer.clone())),
+            false => _ = self.master.compare_and_swap(&Some(peer.clone()), None),
+        }
+    }
+
+    /// If none is known, all members are asked. That also finds a master which the configuration does not name yet.
+    pub async fn master(&self) -> Result<Arc<Peer>, Fault> {
+        if let Some(master) = self.known_master() {
+            return Ok(master);
+        }
+        let _turn = self.searching.lock().await;
+        if let Some(master) = self.known_master() {
+            return Ok(master);
+        }
+        let ask = |peer: Arc<Peer>| async move {
+            (peer.info(Default::default(), SEARCH_TIME).await, peer)
+        };
+        let mut answers: FuturesUnordered<_> = self.peers.iter().cloned().map(ask).collect();
+        let mut problems = Vec::new();
+        while let Some((info, peer)) = answers.next().await {
+            match info {
+                Ok(info) if info.is_master => {
+                    return Ok(peer).inspect(|peer| self.learn(peer, true));
+                }
+                Ok(_) => problems.push(format!("{} is not the master", peer.id)),
+                Err(fault) => problems.push(fault.to_string()),
+            }
+        }
+        // Its own failure then says more than this could.
+        self.appointed.clone().ok_or_else(|| match self.is_elective {
+            true => Fault::unreachable_master(&self.id, problems.join("; ")),
+            false => Fault::missing_master(&self.id),
+        })
+    }
+
+    /// Tries again, once, if the first try was certainly not carried out and another master turns up.
+    /// Also gives the connection that answered.
+    pub async fn call_master(
+        &self,
+        request: &Request,
+        patience: Duration,
+    ) -> Result<(Values, Line), Fault> {
+        let (deadline, mut first) =
+            (tokio::time::Instant::now() + patience, None::<(Arc<Peer>, Fault)>);
+        loop {
+            let found = tokio::time::timeout_at(deadline, self.master()).await;
+            let master = found.map_err(|_| {
+                Fault::timeout(format_args!("looking for the master of {}", self.id))
+            })??;
+            if let Some((_, fault)) = first.take_if(|(tried, _)| tried.id == master.id) {
+                return Err(fault);
+            }
+            let fault =
+                match master.call_on_line(request, deadline - tokio::time::Instant::now()).await {
+                    Err(fault) => fault,
+                    answered => return answered,
+                };
+            if fault.is_in_doubt() || is_misdirected(&fault) {
+                self.learn(&master, false);
+                fault
+                    .master()
+                    .and_then(|named| self.peer(named))
+                    .inspect(|named| self.learn(named, true));
+            }
+            if !is_misdirected(&fault) || first.is_some() {
+                return Err(fault);
+            }
+            first = Some((master, fault));
+        }
+    }
+}
+
+/// The call was not carried out, and another member or a later moment may do.
+pub fn is_misdirected(fault: &Fault) -> bool {
+    let kinds = [
+        FaultKind::NON_MASTER,
+        FaultKind::UNREACHABLE_MASTER,
+        FaultKind::STORAGE_IS_DISABLED,
+        FaultKind::INSTANCE_NAME_MISMATCH,
+    ];
+    fault.is_undelivered() || kinds.into_iter().any(|kind| fault.is(kind))
+}

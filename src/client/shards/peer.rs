@@ -1,0 +1,207 @@
+//! One storage, and calls to it.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use serde::Serialize;
+use tokio::time::{Instant, timeout_at};
+
+use crate::client::Remote;
+use crate::client::link::{Broken, Link};
+use crate::config::{Address, Config, Identification, MemberConfig};
+use crate::proto::msgpack::Encode;
+use crate::proto::vshard::{self, Fault, Info, InfoOptions, MemberId, Values};
+use crate::proto::{self, Code, Error, Header, InstanceUuid, Kind, reply};
+use crate::sharding::routes::Fitness;
+
+/// A failure to connect is repeated to all who ask within this time.
+const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
+/// For each step of connecting, and for a connection that does not even answer a ping.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The body of a CALL.
+pub struct Request(Vec<u8>);
+
+impl Request {
+    pub fn new(function: &str, Values(arguments): &Values) -> Self {
+        let mut body = Vec::new();
+        proto::encode_call(function, arguments, &mut body);
+        Self(body)
+    }
+
+    /// `arguments` are a Rust tuple or array, here and in the next.
+    pub fn storage(function: &str, arguments: &impl Serialize) -> Self {
+        Self::new(&format!("vshard.storage.{function}"), &Values::of(arguments))
+    }
+
+    pub fn service(function: &str, arguments: &impl Serialize) -> Self {
+        Self::encoded_service(function, Values::of(arguments).items())
+    }
+
+    pub fn encoded_service<'a>(function: &str, arguments: impl Iterator<Item = &'a [u8]>) -> Self {
+        let name: Vec<u8> = proto::msgpack::encoded(|out| out.str(function));
+        let mut all = vec![&name[..]];
+        arguments.for_each(|argument| all.push(argument));
+        Self::new(vshard::SERVICE, &Values::encoded(all))
+    }
+}
+
+pub struct Peer {
+    pub id: MemberId,
+    pub address: Address,
+    uuid: Option<InstanceUuid>,
+    is_named: bool,
+    line: ArcSwapOption<Link>,
+    /// Has the last failure.
+    connecting: tokio::sync::Mutex<Option<(Instant, Fault)>>,
+    fitness: Mutex<Fitness>,
+}
+
+/// One connection. What is sent on it reaches one process, in order.
+#[derive(Clone)]
+pub struct Line {
+    pub member: MemberId,
+    link: Arc<Link>,
+}
+
+impl Peer {
+    pub(super) fn new(config: &Config, id: &MemberId, member: &MemberConfig) -> Self {
+        let (line, connecting, fitness) = Default::default();
+        Self {
+            id: id.clone(),
+            address: member.address.clone(),
+            uuid: config.uuid_of(id, member),
+            is_named: config.identification_mode == Identification::Name,
+            line,
+            connecting,
+            fitness,
+        }
+    }
+
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        (&self.address, self.uuid, self.is_named) == (&other.address, other.uuid, other.is_named)
+    }
+
+    pub fn fitness(&self) -> MutexGuard<'_, Fitness> {
+        self.fitness.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open_line(&self) -> Option<Line> {
+        self.line
+            .load_full()
+            .filter(|link| link.is_open())
+            .map(|link| Line { member: self.id.clone(), link })
+    }
+
+    async fn line(&self) -> Result<Line, Fault> {
+        if let Some(line) = self.open_line() {
+            return Ok(line);
+        }
+        let mut failure = self.connecting.lock().await;
+        match (self.open_line(), &*failure) {
+            (Some(line), _) => Ok(line),
+            (_, Some((at, fault))) if at.elapsed() < RECONNECT_PAUSE => Err(fault.clone()),
+            _ => self
+                .connect()
+                .await
+                .inspect_err(|fault| *failure = Some((Instant::now(), fault.clone()))),
+        }
+    }
+
+    async fn connect(&self) -> Result<Line, Fault> {
+        let unreachable = |cause: &dyn std::fmt::Display| {
+            Fault::from(
+                Code::NO_CONNECTION
+                    .error(format!("cannot use {} at {}: {cause}", self.id, self.address)),
+            )
+            .undelivered()
+        };
+        let remote = Remote::logged_in(&self.address, PATIENCE)
+            .await
+            .map_err(|error| unreachable(&error))?;
+        let found = remote.greeting.instance;
+        if self.uuid.is_some_and(|expected| expected != found && !found.0.is_nil()) {
+            return Err(unreachable(&format_args!(
+                "the instance there is {found}; correct sharding"
+            )));
+        }
+        let line = Line {
+            member: self.id.clone(),
+            link: Link::start(self.address.clone(), remote, PATIENCE).into(),
+        };
+        if self.is_named {
+            let info = line.call(&Request::service("info", &[(); 0]), PATIENCE).await;
+            let info: Info = info
+                .and_then(|info| Ok(info.get(0, "a map")?))
+                .map_err(|fault| unreachable(&fault))?;
+            match info.name {
+                Some(name) if name == self.id.as_str() => {}
+                None if self.uuid.is_some() => {}
+                name => {
+                    return Err(Fault::other_instance(&self.id, name.as_deref().unwrap_or("nil")));
+                }
+            }
+        }
+        self.line.store(Some(line.link.clone()));
+        Ok(line)
+    }
+
+    pub async fn call(&self, request: &Request, patience: Duration) -> Result<Values, Fault> {
+        Ok(self.call_on_line(request, patience).await?.0)
+    }
+
+    pub async fn call_on_line(
+        &self,
+        request: &Request,
+        patience: Duration,
+    ) -> Result<(Values, Line), Fault> {
+        let deadline = Instant::now() + patience;
+        let late = |_| {
+            Fault::timeout(format_args!("connecting to {} at {}", self.id, self.address))
+                .undelivered()
+        };
+        let line = timeout_at(deadline, self.line()).await.map_err(late)??;
+        Ok((line.call(request, deadline - Instant::now()).await?, line))
+    }
+
+    pub async fn info(&self, options: InfoOptions, patience: Duration) -> Result<Info, Fault> {
+        Ok(self.call(&Request::service("info", &[options]), patience).await?.get(0, "a map")?)
+    }
+}
+
+impl Line {
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.link, &other.link)
+    }
+
+    pub async fn call(&self, Request(body): &Request, patience: Duration) -> Result<Values, Fault> {
+        let (member, mut is_sent) = (&self.member, false);
+        let exchange = self.link.exchange(Header::of(Kind::CALL), body.clone(), || is_sent = true);
+        let lost = |cause: &dyn std::fmt::Display| {
+            Fault::from(
+                Code::NO_CONNECTION.error(format!("lost the connection to {member}: {cause}")),
+            )
+        };
+        let row = match tokio::time::timeout(patience, exchange).await {
+            Ok(Ok(row)) => row.into_result().map_err(|error| self.refusal(error))?,
+            Ok(Err(Broken::NotSent)) => return Err(lost(&"it had closed").undelivered()),
+            Ok(Err(Broken::Unanswered(cause))) => return Err(lost(&cause).in_doubt()),
+            Err(_) => {
+                let late = Fault::timeout(format_args!("waiting for {member}"));
+                return Err(if is_sent { late.in_doubt() } else { late.undelivered() });
+            }
+        };
+        Values(reply::data_of(&row.body)?.to_vec()).checked()
+    }
+
+    /// A storage that has not got its schema yet knows neither the functions nor the right to call them.
+    fn refusal(&self, error: Error) -> Fault {
+        match error.code {
+            Code::NO_SUCH_PROC | Code::ACCESS_DENIED | Code::LOADING => {
+                Fault::from(error.code.error(format!("{}: {error}", self.member))).undelivered()
+            }
+            _ => error.into(),
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Changing the options of a running node: CALL `box.cfg`, `vshard.storage.cfg` and `vshard.router.cfg`.
+
+use std::collections::BTreeMap;
+
+use toml::Value;
+
+use super::{Config, ConfigError, Identification};
+use crate::proto::msgpack::{self, Reader, Token};
+use crate::proto::{Code, Error, InstanceUuid, ReplicasetUuid, Result};
+
+const MAX_DEPTH: usize = 8;
+/// vshard's options that mean nothing here.
+const IGNORED: [&str; 4] = [
+    "collect_bucket_garbage_interval",
+    "collect_lua_garbage",
+    "connection_fetch_schema",
+    "connection_outdate_delay",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// The options that change.
+    Box,
+    /// All of vshard's options, any others that change, and this node's id.
+    Storage,
+    /// The same without an id.
+    Router,
+}
+
+/// Who a running node is.
+#[derive(Clone)]
+pub struct Identity {
+    pub instance: InstanceUuid,
+    pub name: Option<String>,
+    pub replicaset: Option<ReplicasetUuid>,
+}
+
+/// `None` for nil. An entry whose value is nil is left out.
+fn value(encoded: &[u8], depth: usize) -> Result<Option<Value>, msgpack::Malformed> {
+    let inner = |encoded| value(encoded, depth.checked_sub(1).ok_or(msgpack::Malformed)?);
+    Ok(Some(match Reader::new(encoded).token()? {
+        Token::Nil => return Ok(None),
+        Token::Array(_) => Value::Array(
+            msgpack::items(encoded)
+                .filter_map(|item| inner(item).transpose())
+                .collect::<Result<_, _>>()?,
+        ),
+        Token::Map(_) => {
+            let mut table = toml::Table::new();
+            for (key, item) in msgpack::pairs(encoded) {
+                let key = Reader::new(key)
+                    .text()
+                    .map_or_else(|_| msgpack::Preview(key).to_string(), str::to_owned);
+                table.extend(inner(item)?.map(|item| (key, item)));
+            }
+            Value::Table(table)
+        }
+        _ => msgpack::deserialize(encoded).map_err(|_| msgpack::Malformed)?,
+    }))
+}
+
+fn changes(map: &[u8]) -> Option<BTreeMap<String, Option<Value>>> {
+    match Reader::new(map).token().ok()? {
+        // Lua has no empty map: `{}` arrives as an array.
+        Token::Nil | Token::Array(0) | Token::Map(_) => msgpack::pairs(map)
+            .map(|(name, item)| {
+                Some((Reader::new(name).text().ok()?.to_owned(), value(item, MAX_DEPTH).ok()?))
+            })
+            .collect(),
+        _ => None,
+    }
+}
+
+fn refusal(error: ConfigError) -> Error {
+    Code::CFG.error(error.to_string())
+}
+
+fn incorrect(name: &str, problem: impl Into<String>) -> Error {
+    refusal(ConfigError::Invalid { name: name.into(), problem: problem.into() })
+}
+
+impl Config {
+    /// The options after a call with `arguments`, and the names that it gave or has changed in consequence.
+    pub(crate) fn changed_by_call(
+        &self,
+        form: Form,
+        arguments: &[u8],
+        identity: &Identity,
+    ) -> Result<(Self, Vec<String>)> {
+        let argument = |position| msgpack::items(arguments).nth(position).unwrap_or(msgpack::NIL);
+        let mut changes = changes(argument(0)).ok_or_else(|| {
+            Code::ILLEGAL_PARAMS
+                .error("box.cfg takes one map of option names to text, numbers, booleans or lists")
+        })?;
+        let mut config = self.clone();
+        match form {
+            Form::Router if self.post().is_some() => {
+                return Err(incorrect(
+                    "sharding",
+                    "this node is a storage; CALL vshard.storage.cfg",
+                ));
+            }
+            Form::Storage if self.is_router => {
+                return Err(incorrect("sharding", "this node is a router; CALL vshard.router.cfg"));
+            }
+            _ => config.is_router |= form == Form::Router,
+        }
+        if form != Form::Box {
+            changes.retain(|name, _| !IGNORED.contains(&name.as_str()));
+            Self::vshard_options()
+                .try_for_each(|name| config.set_value(name, None).map(drop))
+                .map_err(refusal)?;
+            config.given.retain(|name| !["replication", "read_only"].contains(name));
+        }
+        for (name, value) in &changes {
+            let has_changed = config.set_value(name, value.as_ref()).map_err(refusal)?;
+            if has_changed
+                && Self::OPTIONS.iter().any(|option| option.name == name && !option.is_live)
+            {
+                return Err(
+                    Code::RELOAD_CFG.error(format!("Can't set option '{name}' dynamically"))
+                );
+            }
+        }
+        if form != Form::Box && config.sharding.sets.is_empty() {
+            return Err(incorrect("sharding", "it must be given, with at least one replica set"));
+        }
+        if form != Form::Box || changes.contains_key("sharding") {
+            let id = (form == Form::Storage).then(|| argument(1));
+            config.take_post(id, identity)?;
+        }
+        self.check_successor(&config)?;
+        let mut names: Vec<_> = changes.into_keys().collect();
+        if config.replication != self.replication && !config.is_given("replication") {
+            names.push("replication".into());
+        }
+        Ok((config, names))
+    }
+
+    /// `id` is what the caller takes this node for.
+    fn take_post(&mut self, id: Option<&[u8]>, identity: &Identity) -> Result<()> {
+        if self.is_router || self.sharding.sets.is_empty() {
+            return Ok(());
+        }
+        let id = id.map(|id| Reader::new(id).text()).transpose();
+        let id = id.map_err(|_| {
+            Code::ILLEGAL_PARAMS.error("Usage: cfg(configuration, this_replica_id)")
+        })?;
+        (self.instance_uuid, self.replicaset_uuid) =
+            (Some(identity.instance), identity.replicaset.or(self.replicaset_uuid));
+        self.instance_name = identity.name.clone().or(self.instance_name.take());
+        let mismatch = |what, own: &dyn std::fmt::Display, id: &str| {
+            Err(Code::CFG.error(format!(
+                "Instance {what} mismatch: already set \"{own}\" but {id:?} in arguments"
+            )))
+        };
+        match (self.identification_mode, id, &self.instance_name) {
+            (Identification::Uuid, Some(id), _) if id.parse() != Ok(identity.instance) => {
+                return mismatch("UUID", &identity.instance, id);
+            }
+            (Identification::Name, Some(id), Some(own)) if own != id => {
+                return mismatch("name", own, id);
+            }
+            (Identification::Name, Some(id), None) => {
+                self.set("instance_name", id).map_err(refusal)?
+            }
+            _ => {}
+        }
+        self.derive_from_post(false).map_err(refusal)
+    }
+
+    fn check_successor(&self, new: &Self) -> Result<()> {
+        let (post, new_post) = (self.post(), new.post());
+        let is_sharded = !self.sharding.sets.is_empty();
+        match () {
+            () if new.replication_anon && !self.replication_anon => {
+                Err(incorrect("replication_anon", "cannot be turned on after bootstrap"))
+            }
+            () if is_sharded && new.bucket_count != self.bucket_count => Err(incorrect(
+                "bucket_count",
+                format!("it is {} for the life of the cluster", self.bucket_count),
+            )),
+            () if is_sharded && new.shard_index != self.shard_index => {
+                Err(incorrect("shard_index", "it cannot change while the node runs"))
+            }
+            () if post.zip(new_post).is_some_and(|(old, new)| {
+                old.set != new.set && self.identification_mode == Identification::Uuid
+            }) =>
+            {
+                Err(incorrect("sharding", "it puts this node into another replica set"))
+            }
+            () => new.check_sharding().and_then(|()| new.check_combinations()).map_err(refusal),
+        }
+    }
+}

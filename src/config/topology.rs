@@ -1,0 +1,231 @@
+//! The `sharding` option: the replica sets of a cluster, and their members.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use toml::{Table, Value};
+
+use super::Address;
+use super::values::{self, Parsed};
+use crate::proto::vshard::{MemberId, SetId};
+use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid};
+
+const MAX_SETS: usize = 1000;
+const MAX_ID_LEN: usize = 64;
+
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct Topology {
+    pub sets: BTreeMap<SetId, SetConfig>,
+}
+
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct SetConfig {
+    pub weight: f64,
+    pub is_locked: bool,
+    /// `master = "auto"`: whoever is writable is the master.
+    pub is_elective: bool,
+    pub rebalancer: Option<bool>,
+    pub uuid: Option<ReplicasetUuid>,
+    pub members: BTreeMap<MemberId, MemberConfig>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct MemberConfig {
+    pub address: Address,
+    /// Empty for `address`.
+    pub listen: Vec<Address>,
+    pub uuid: Option<InstanceUuid>,
+    pub zone: Option<String>,
+    pub is_master: bool,
+    pub rebalancer: Option<bool>,
+}
+
+/// From each zone to each other.
+pub type Distances = BTreeMap<String, BTreeMap<String, f64>>;
+
+impl SetConfig {
+    /// The one that the configuration names.
+    pub fn master(&self) -> Option<&MemberId> {
+        self.members.iter().find(|(_, member)| member.is_master).map(|(id, _)| id)
+    }
+}
+
+impl Topology {
+    pub fn members(&self) -> impl Iterator<Item = (&SetId, &MemberId, &MemberConfig)> {
+        self.sets.iter().flat_map(|(set, config)| {
+            config.members.iter().map(move |(id, member)| (set, id, member))
+        })
+    }
+
+    /// The set whose master rebalances. Unless `is_automatic`, that takes a flag on it or on a member.
+    pub fn rebalancer(&self, is_automatic: bool) -> Option<&SetId> {
+        let is_flagged = |set: &SetConfig| {
+            set.rebalancer.unwrap_or_else(|| {
+                set.members.values().any(|member| member.rebalancer == Some(true))
+            })
+        };
+        let flagged = self.sets.iter().find(|(_, set)| is_flagged(set));
+        // As vshard chooses, so that a mixed cluster has one.
+        let is_willing = |set: &SetId| is_automatic && self.sets[set].rebalancer.is_none();
+        let masters = self.members().filter(|(set, _, member)| {
+            is_willing(set) && member.is_master && member.rebalancer.is_none()
+        });
+        let appointed = masters.min_by_key(|(_, id, _)| *id).map(|(set, ..)| set);
+        let elective = self.sets.iter().find(|(id, set)| set.is_elective && is_willing(id));
+        flagged.map(|(id, _)| id).or(appointed).or(elective.map(|(id, _)| id))
+    }
+
+    fn check(&self) -> Parsed<()> {
+        let flags = self
+            .sets
+            .values()
+            .map(|set| set.rebalancer)
+            .chain(self.members().map(|(.., member)| member.rebalancer));
+        if let Some(id) = self.members().map(|(_, id, _)| id).duplicates().next() {
+            Err(format!("'{id}' is in two replica sets"))
+        } else if let Some(endpoint) = self
+            .members()
+            .map(|(.., member)| member.address.endpoint.to_string())
+            .duplicates()
+            .next()
+        {
+            Err(format!("two members have the address {endpoint}"))
+        } else if flags.filter(|flag| *flag == Some(true)).count() > 1 {
+            Err("only one replica set or member may have rebalancer = true".into())
+        } else if !self.sets.is_empty() && self.sets.values().all(|set| set.weight == 0.0) {
+            Err("at least one replica set must have a weight above 0".into())
+        } else if self.sets.len() > MAX_SETS {
+            Err(format!("it may have at most {MAX_SETS} replica sets"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// A table, or text that has one as inline TOML or as JSON.
+fn table(value: &Value) -> Parsed<Table> {
+    let table = match value {
+        Value::Table(table) => Some(table.clone()),
+        Value::Array(items) if items.is_empty() => Some(Table::new()),
+        Value::String(text) if text.trim().is_empty() => Some(Table::new()),
+        Value::String(text) => serde_json::from_str(text)
+            .ok()
+            .or_else(|| text.trim().parse::<Value>().ok()?.as_table().cloned()),
+        _ => None,
+    };
+    table.ok_or_else(|| "it must be a table".into())
+}
+
+fn by_id<K: for<'a> From<&'a str> + Ord, T>(
+    value: &Value,
+    parse: fn(Keys) -> Parsed<T>,
+) -> Parsed<BTreeMap<K, T>> {
+    let entry = |(id, value): (String, Value)| {
+        if id.is_empty()
+            || id.len() > MAX_ID_LEN
+            || id.contains(|c: char| c.is_control() || c == '@')
+        {
+            return Err(format!("each key must be a name or a UUID, of up to {MAX_ID_LEN} bytes"));
+        }
+        let parsed = table(&value).and_then(|table| parse(Keys { table, known: Vec::new() }));
+        Ok((id.as_str().into(), parsed.map_err(|problem| format!("{id}: {problem}"))?))
+    };
+    table(value)?.into_iter().map(entry).collect()
+}
+
+/// A table whose every key must be asked for.
+struct Keys {
+    table: Table,
+    known: Vec<&'static str>,
+}
+
+impl Keys {
+    fn take<T>(
+        &mut self,
+        key: &'static str,
+        parse: impl FnOnce(&Value) -> Parsed<T>,
+    ) -> Parsed<Option<T>> {
+        self.known.push(key);
+        self.table
+            .remove(key)
+            .as_ref()
+            .map(parse)
+            .transpose()
+            .map_err(|problem| format!("{key}: {problem}"))
+    }
+
+    fn finish(self) -> Parsed<()> {
+        let Some(key) = self.table.keys().next() else { return Ok(()) };
+        Err(match super::Config::OPTIONS.iter().any(|option| option.name == key) {
+            true => format!("'{key}' is a top-level option; move it above the first [section]"),
+            false => format!(
+                "unknown key '{}'; the keys are {}",
+                key.escape_debug(),
+                self.known.join(", ")
+            ),
+        })
+    }
+}
+
+pub fn topology(value: &Value) -> Parsed<Topology> {
+    let topology = Topology { sets: by_id(value, set)? };
+    topology.check().map(|()| topology)
+}
+
+fn set(mut keys: Keys) -> Parsed<SetConfig> {
+    let set = SetConfig {
+        weight: keys.take("weight", values::amount)?.unwrap_or(1.0),
+        is_locked: keys.take("lock", values::flag)?.unwrap_or_default(),
+        is_elective: keys.take("master", |value| values::one_of(value, &[("auto", ())]))?.is_some(),
+        rebalancer: keys.take("rebalancer", values::flag)?,
+        uuid: keys.take("uuid", values::uuid)?.flatten(),
+        members: keys.take("replicas", |value| by_id(value, member))?.unwrap_or_default(),
+    };
+    keys.finish()?;
+    match set.members.values().filter(|member| member.is_master).count() {
+        _ if !(1..ReplicaId::COUNT).contains(&set.members.len()) => {
+            Err(format!("it needs from 1 to {} replicas", ReplicaId::COUNT - 1))
+        }
+        1.. if set.is_elective => {
+            Err("with master = \"auto\", no replica may have master = true".into())
+        }
+        2.. => Err("only one replica may have master = true".into()),
+        _ => Ok(set),
+    }
+}
+
+fn member(mut keys: Keys) -> Parsed<MemberConfig> {
+    let address = keys.take("uri", |value| {
+        let addresses = values::addresses(value.get("uri").unwrap_or(value))?;
+        addresses.into_iter().exactly_one().map_err(|_| "it must be one address".into())
+    })?;
+    let listen = keys.take("listen", values::addresses)?.unwrap_or_default();
+    // vshard shows it in its logs, and that is all.
+    keys.take("name", values::label)?;
+    let (uuid, zone) =
+        (keys.take("uuid", values::uuid)?.flatten(), keys.take("zone", values::label)?.flatten());
+    let (is_master, rebalancer) = (
+        keys.take("master", values::flag)?.unwrap_or_default(),
+        keys.take("rebalancer", values::flag)?,
+    );
+    keys.finish()?;
+    let address = address.ok_or("it needs a uri, such as \"storage:secret@db1:3301\"")?;
+    Ok(MemberConfig { address, listen, uuid, zone, is_master, rebalancer })
+}
+
+pub fn distances(value: &Value) -> Parsed<Distances> {
+    // Lua sends a table whose keys are 1, 2 and so on as an array.
+    let by_zone = |value: &Value| match value {
+        Value::Array(items) => {
+            Ok((1..).map(|zone: u32| zone.to_string()).zip(items.iter().cloned()).collect())
+        }
+        _ => table(value),
+    };
+    let row = |value| {
+        by_zone(&value)?
+            .into_iter()
+            .map(|(zone, distance)| Ok((zone, values::amount(&distance)?)))
+            .collect::<Parsed<_>>()
+    };
+    by_zone(value)?.into_iter().map(|(zone, value)| Ok((zone, row(value)?))).collect()
+}

@@ -1,0 +1,10 @@
+//! The decisions of sharding. Nothing here has a socket or reads a clock.
+
+pub mod access;
+pub mod balance;
+pub mod hash;
+pub mod intake;
+pub mod overview;
+pub mod ownership;
+pub mod routes;
+pub mod turnstile;

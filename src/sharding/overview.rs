@@ -1,0 +1,173 @@
+//! Where the buckets are, and how far from where they should be: the content of `lycosa shards`.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::balance::{self, Holdings};
+use super::routes::{self, Route};
+use crate::config::Config;
+use crate::proto::vshard::{Bucket, BucketId, Fault, Holding, MemberId, SetId, Status};
+
+/// Further ones are only counted.
+const MAX_LISTED: usize = 10;
+
+/// What one replica set's master has said.
+#[derive(Debug)]
+pub struct Account {
+    pub master: MemberId,
+    pub rows: Vec<Bucket>,
+    pub troubles: Vec<String>,
+}
+
+pub type Accounts = BTreeMap<SetId, Result<Account, Fault>>;
+
+/// The state of a sharded cluster.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overview {
+    /// The option.
+    pub bucket_count: u32,
+    /// In the order of their ids.
+    pub replicasets: Vec<SetOverview>,
+    /// The transfers under way, in words.
+    pub transfers: Vec<String>,
+    /// The buckets that a rebalance has yet to move.
+    pub to_move: u32,
+    /// Each with its remedy.
+    pub problems: Vec<String>,
+    /// Nothing is wrong, under way or left to collect.
+    pub is_settled: bool,
+}
+
+/// One row of an [`Overview`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SetOverview {
+    /// Its key in `sharding`.
+    pub id: String,
+    /// `None` if none has answered.
+    pub master: Option<String>,
+    /// As configured.
+    pub weight: f64,
+    /// As configured.
+    pub lock: bool,
+    /// How many rows have each status.
+    pub buckets: BTreeMap<String, u32>,
+    /// `None` unless every master has answered.
+    pub target: Option<u32>,
+}
+
+fn by_bucket(accounts: &Accounts) -> BTreeMap<BucketId, Vec<(SetId, Bucket)>> {
+    let mut rows = BTreeMap::<_, Vec<_>>::new();
+    for (set, account) in accounts {
+        for row in account.iter().flat_map(|account| &account.rows) {
+            rows.entry(row.id).or_default().push((set.clone(), row.clone()));
+        }
+    }
+    rows
+}
+
+/// A bucket in transfer counts for its sender, until that has let go of it.
+fn holdings(rows: &BTreeMap<BucketId, Vec<(SetId, Bucket)>>) -> Holdings {
+    let mut holdings = Holdings::new();
+    for rows in rows.values() {
+        let held = rows.iter().filter(|(_, row)| !row.status.is_gone());
+        if let Some((set, row)) =
+            held.max_by_key(|(_, row)| (row.status.is_readable(), row.generation))
+        {
+            let Holding { active, pinned } = holdings.entry(set.clone()).or_default();
+            *if row.status == Status::Pinned { pinned } else { active } += 1;
+        }
+    }
+    holdings
+}
+
+impl Overview {
+    /// The masters are asked twice, since a bucket on the move can be in both or neither of two answers.
+    pub fn new(config: &Config, earlier: &Accounts, accounts: &Accounts) -> Self {
+        let (before, rows) = (by_bucket(earlier), by_bucket(accounts));
+        let (holdings, is_whole) = (holdings(&rows), accounts.values().all(Result::is_ok));
+        let targets = balance::targets(&config.sharding, &holdings);
+        let moves =
+            balance::moves(&config.sharding, &holdings, config.rebalancer_disbalance_threshold);
+        let to_move = moves.values().flat_map(BTreeMap::values).filter(|_| is_whole).sum();
+
+        let mut problems = Vec::new();
+        for (set, account) in accounts {
+            match account {
+                Ok(account) => problems.extend(account.troubles.iter().map(|trouble| format!("{}: {trouble}", account.master))),
+                Err(fault) => problems.push(format!("replica set {set} has no master that answers ({fault}); start it, or make another member the master")),
+            }
+        }
+        let route = |(id, rows): (&BucketId, &Vec<_>)| {
+            (*id, Route::of(before.get(id).map_or(&[], Vec::as_slice), rows))
+        };
+        let mut doubled = rows.iter().map(route).filter_map(|(id, route)| match route {
+            Route::Doubled(sets) => Some(routes::doubled(id, &sets).to_string()),
+            _ => None,
+        });
+        problems.extend(doubled.by_ref().take(MAX_LISTED));
+        problems.extend(
+            Some(doubled.count())
+                .filter(|more| *more > 0)
+                .map(|more| format!("{more} more buckets are active twice")),
+        );
+        let is_held = |id: &BucketId| {
+            [&before, &rows]
+                .iter()
+                .filter_map(|rows| rows.get(id))
+                .flatten()
+                .any(|(_, row)| !row.status.is_gone())
+        };
+        let missing: Vec<_> =
+            (1..=config.bucket_count).map(BucketId).filter(|id| is_whole && !is_held(id)).collect();
+        match missing.len() {
+            0 => {}
+            _ if rows.is_empty() => problems.push("there are no buckets yet; run `lycosa shards --bootstrap`".into()),
+            count => problems.push(format!(
+                "no replica set holds {count} buckets, among them {}; check that bucket_count and sharding are the storages' own",
+                missing.iter().take(MAX_LISTED).join(", ")
+            )),
+        }
+        if let Some((highest, _)) =
+            rows.last_key_value().filter(|(id, _)| id.0 > config.bucket_count)
+        {
+            problems.push(format!(
+                "there is a bucket {highest}, though bucket_count is {}; correct that option",
+                config.bucket_count
+            ));
+        }
+
+        let sending = rows.values().flatten().filter(|(_, row)| row.status == Status::Sending);
+        let transfers = sending.filter_map(|(from, row)| {
+            Some(format!("bucket {} from {from} to {}", row.id, row.peer.as_ref()?))
+        });
+        let replicasets = config.sharding.sets.iter().map(|(id, set)| {
+            let account = accounts.get(id).and_then(|account| account.as_ref().ok());
+            let count = |account: &Account, status| {
+                account.rows.iter().filter(|row| row.status == status).count() as u32
+            };
+            let counts = account.map(|account| {
+                Status::ALL.map(|status| (status.name().to_owned(), count(account, status)))
+            });
+            SetOverview {
+                id: id.to_string(),
+                master: account.map(|account| account.master.to_string()),
+                weight: set.weight,
+                lock: set.is_locked,
+                buckets: counts.into_iter().flatten().collect(),
+                target: targets.get(id).copied().filter(|_| is_whole),
+            }
+        });
+        let is_at_rest =
+            rows == before && rows.values().flatten().all(|(_, row)| row.status.is_writable());
+        Self {
+            bucket_count: config.bucket_count,
+            replicasets: replicasets.collect(),
+            transfers: transfers.collect(),
+            to_move,
+            is_settled: is_at_rest && to_move == 0 && problems.is_empty(),
+            problems,
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Reading `_bucket`, and the tuples of one bucket.
+
+use std::ops::Bound;
+
+use super::field::FieldType;
+use super::index::{Index, Span};
+use super::schema::system;
+use super::space::Space;
+use super::tree::Direction;
+use super::tuple::Tuple;
+use crate::proto::IndexId;
+use crate::proto::msgpack::{Encode, encoded};
+use crate::proto::vshard::{Bucket, BucketId, Status};
+
+pub const NAME: &str = "_bucket";
+pub const STATUS_INDEX: &str = "status";
+
+/// A row that vshard could not have written is as good as absent.
+#[derive(Clone, Copy)]
+pub struct Buckets<'a> {
+    pub space: &'a Space,
+}
+
+fn between<'a>(
+    index: &'a Index,
+    lower: Vec<u8>,
+    upper: Bound<Vec<u8>>,
+) -> impl Iterator<Item = &'a Tuple> + use<'a> {
+    index
+        .within(&Span { lower: Bound::Included(lower), upper, direction: Direction::Forward })
+        .into_iter()
+        .flatten()
+}
+
+fn key(bucket: BucketId) -> Vec<u8> {
+    encoded(|out| out.array(1).uint(bucket.0))
+}
+
+fn rows<'a>(tuples: impl Iterator<Item = &'a Tuple>) -> impl Iterator<Item = Bucket> {
+    tuples.flat_map(|tuple| Bucket::decode(tuple.bytes()))
+}
+
+impl<'a> Buckets<'a> {
+    /// `None` until it has its indexes, which vshard creates one by one.
+    pub fn of(space: &'a Space) -> Option<Self> {
+        space.indexes().iter().any(|index| index.def.name == STATUS_INDEX).then_some(Self { space })
+    }
+
+    fn primary(self) -> &'a Index {
+        &self.space.indexes()[0]
+    }
+
+    #[inline]
+    pub fn get(self, bucket: BucketId) -> Option<Bucket> {
+        let [a, b, c, d] = bucket.0.to_be_bytes();
+        let (index, key) = (self.primary(), [0x91, 0xce, a, b, c, d]);
+        Bucket::decode(index.get(&index.order.exact(&key).ok()?)?.bytes()).ok()
+    }
+
+    pub fn len(self) -> usize {
+        self.primary().entries.len()
+    }
+
+    /// By rising id, like the next.
+    pub fn from(self, first: BucketId) -> impl Iterator<Item = Bucket> + use<'a> {
+        rows(between(self.primary(), key(first), Bound::Unbounded))
+    }
+
+    pub fn with_status(self, status: Status) -> impl Iterator<Item = Bucket> + use<'a> {
+        let (index, key) = (
+            self.space.index_called(Some(STATUS_INDEX)),
+            Vec::new().array(1).str(status.name()).clone(),
+        );
+        rows(
+            index
+                .into_iter()
+                .flat_map(move |index| between(index, key.clone(), Bound::Included(key.clone()))),
+        )
+    }
+
+    pub fn has_any(self, is_so: impl Fn(Status) -> bool) -> Option<Status> {
+        Status::ALL
+            .into_iter()
+            .find(|status| is_so(*status) && self.with_status(*status).next().is_some())
+    }
+}
+
+/// The `shard_index` option.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ShardIndex {
+    Named(String),
+    Numbered(IndexId),
+}
+
+impl ShardIndex {
+    /// `None` if the space is not sharded.
+    pub fn of<'a>(&self, space: &'a Space) -> Option<&'a Index> {
+        let index = match self {
+            Self::Named(name) => space.index_called(Some(name)),
+            Self::Numbered(id) => space.index(*id),
+        };
+        let is_numeric = |index: &&Index| {
+            matches!(
+                index.def.parts[0].kind,
+                FieldType::Unsigned | FieldType::Integer | FieldType::Number
+            )
+        };
+        index
+            .ok()
+            .filter(is_numeric)
+            .filter(|_| !system::contains(space.def.id) && space.def.name != NAME)
+    }
+
+    pub fn tuples<'a>(
+        &self,
+        space: &'a Space,
+        bucket: BucketId,
+    ) -> impl Iterator<Item = &'a Tuple> + use<'a> {
+        self.of(space)
+            .into_iter()
+            .flat_map(move |index| between(index, key(bucket), Bound::Included(key(bucket))))
+    }
+}
