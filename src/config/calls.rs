@@ -33,6 +33,7 @@ pub struct Identity {
     pub instance: InstanceUuid,
     pub name: Option<String>,
     pub replicaset: Option<ReplicasetUuid>,
+    pub replicaset_name: Option<String>,
 }
 
 /// `None` for nil. An entry whose value is nil is left out.
@@ -166,11 +167,11 @@ impl Config {
             }
             _ => {}
         }
+        self.check_set_name(identity.replicaset_name.as_deref()).map_err(refusal)?;
         self.derive_from_post(false).map_err(refusal)
     }
 
     fn check_successor(&self, new: &Self) -> Result<()> {
-        let (post, new_post) = (self.post(), new.post());
         let is_sharded = !self.sharding.sets.is_empty();
         match () {
             () if new.replication_anon && !self.replication_anon => {
@@ -182,12 +183,6 @@ impl Config {
             )),
             () if is_sharded && new.shard_index != self.shard_index => {
                 Err(incorrect("shard_index", "it cannot change while the node runs"))
-            }
-            () if post.zip(new_post).is_some_and(|(old, new)| {
-                old.set != new.set && self.identification_mode == Identification::Uuid
-            }) =>
-            {
-                Err(incorrect("sharding", "it puts this node into another replica set"))
             }
             () => new.check_sharding().and_then(|()| new.check_combinations()).map_err(refusal),
         }

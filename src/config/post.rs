@@ -70,6 +70,21 @@ impl Config {
         }
     }
 
+    /// `found` is the name in the node's data.
+    pub(crate) fn check_set_name(&self, found: Option<&str>) -> Result<(), ConfigError> {
+        let post = self.post().filter(|_| self.identification_mode == Identification::Name);
+        match post.zip(found).filter(|(post, found)| post.set.as_str() != *found) {
+            Some((post, found)) => Err(invalid(
+                "sharding",
+                format!(
+                    "it puts this node into '{}', but its data is of the replica set {found:?}",
+                    post.set
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
     pub(super) fn check_sharding(&self) -> Result<(), ConfigError> {
         match (self.is_router, self.sharding.sets.is_empty()) {
             (true, true) => {

@@ -79,7 +79,12 @@ fn a_misspelt_variable_is_refused_and_an_unrelated_one_is_not() {
 #[test]
 fn a_call_changes_live_options_only_and_nil_restores_a_default() {
     let call = |config: &Config, map| {
-        let identity = Identity { instance: InstanceUuid::random(), name: None, replicaset: None };
+        let identity = Identity {
+            instance: InstanceUuid::random(),
+            name: None,
+            replicaset: None,
+            replicaset_name: None,
+        };
         config
             .changed_by_call(Form::Box, &msgpack::serialize(&json!([map])), &identity)
             .map(|(config, _)| config)

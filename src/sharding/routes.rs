@@ -137,10 +137,18 @@ impl Routes {
     }
 }
 
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Favourite {
+    #[default]
+    Nearest,
+    Replica,
+    Master,
+}
+
 /// Where a read would rather go.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Preference {
-    pub is_for_replica: bool,
+    pub favourite: Favourite,
     /// The number of the call, if calls are to take turns among the members.
     pub turn: Option<usize>,
 }
@@ -172,9 +180,12 @@ pub struct Candidate<T> {
 /// The order in which a read tries the members. It leaves out none, since what is known may be stale.
 pub fn rank<T>(
     mut candidates: Vec<Candidate<T>>,
-    Preference { is_for_replica, turn }: Preference,
+    Preference { favourite, turn }: Preference,
 ) -> Vec<T> {
-    let class = |it: &Candidate<T>| (!it.is_up, it.is_lagging, is_for_replica && it.is_master);
+    let is_second_best = |it: &Candidate<T>| {
+        favourite == if it.is_master { Favourite::Replica } else { Favourite::Master }
+    };
+    let class = |it: &Candidate<T>| (!it.is_up, it.is_lagging, is_second_best(it));
     candidates.sort_by(|a, b| {
         class(a)
             .cmp(&class(b))
@@ -190,6 +201,8 @@ pub fn rank<T>(
 
 #[cfg(test)]
 mod tests {
+    use Favourite::{Nearest, Replica};
+
     use super::*;
     use crate::proto::vshard::{Generation, Status};
 
@@ -233,7 +246,7 @@ mod tests {
 
     #[test]
     fn reads_go_to_the_nearest_fit_member_and_take_turns_only_among_the_fit() {
-        let order = |is_for_replica, turn| {
+        let order = |favourite, turn| {
             let members = [('d', false, 0.0), ('f', true, 2.0), ('r', true, 1.0), ('m', true, 1.0)];
             let candidate = |(member, is_up, distance)| Candidate {
                 member,
@@ -242,13 +255,10 @@ mod tests {
                 is_master: member == 'm',
                 distance,
             };
-            String::from_iter(rank(
-                members.map(candidate).into(),
-                Preference { is_for_replica, turn },
-            ))
+            String::from_iter(rank(members.map(candidate).into(), Preference { favourite, turn }))
         };
-        let orders =
-            [order(false, None), order(true, None), order(false, Some(2)), order(true, Some(3))];
+        let orders = [(Nearest, None), (Replica, None), (Nearest, Some(2)), (Replica, Some(3))]
+            .map(|(favourite, turn)| order(favourite, turn));
         assert_eq!(orders, ["mrfd", "rfmd", "fmrd", "frmd"]);
     }
 }

@@ -62,6 +62,9 @@ pub enum BootError {
     )]
     OtherOwner(InstanceUuid),
 
+    #[error(transparent)]
+    Config(#[from] crate::config::ConfigError),
+
     #[error("an actor died while the node was loading")]
     Died(#[from] actix::MailboxError),
 }
@@ -96,6 +99,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
     {
         return Err(BootError::OtherName { expected: expected.clone(), found: found.to_owned() });
     }
+    config.check_set_name(membership.replicaset_name.as_deref())?;
     let is_anonymous = check_anonymity(core, &mut database, has_files)?;
     if !has_files {
         let standing = Standing { is_member: true, ..core.standing.borrow().clone() };

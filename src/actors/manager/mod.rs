@@ -243,6 +243,7 @@ impl Handler<Reconfigure> for ReplicasetManager {
             instance: self.core.instance,
             name: self.membership.name_of(self.core.instance).map(str::to_owned),
             replicaset: self.membership.replicaset,
+            replicaset_name: self.membership.replicaset_name.clone(),
         };
         let (config, names) = match self.core.config().changed_by_call(form, &arguments, &identity)
         {

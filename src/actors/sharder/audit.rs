@@ -14,15 +14,17 @@ use crate::proto::vshard::{BucketId, Sighting};
 use crate::sharding::ownership::Survey;
 
 /// The longest that a replica set which hangs holds up this one's writes.
-const PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(10);
 const INTERVAL: Duration = Duration::from_secs(1);
 
 impl Master {
     /// Goes on until every set has answered, and for as long as any bucket here is outdated.
     pub(super) async fn audit(&self) {
-        let service = self.services.start("audit");
+        let (service, mut patience) = (self.services.start("audit"), FIRST_PATIENCE);
         loop {
-            let is_complete = self.compare_generations().await;
+            let is_complete =
+                self.compare_generations(std::mem::replace(&mut patience, PATIENCE)).await;
             self.core.store.do_send(Audited);
             let outdated: Vec<_> = self.notices.borrow().hints.usurped.keys().copied().collect();
             if is_complete && outdated.is_empty() {
@@ -40,14 +42,14 @@ impl Master {
         }
     }
 
-    async fn compare_generations(&self) -> bool {
+    async fn compare_generations(&self, patience: Duration) -> bool {
         let is_empty = !self.shelf().buckets().is_ok_and(|buckets| buckets.len() > 0);
         let (mut surveys, mut is_complete) = (BTreeMap::<BucketId, Survey>::new(), true);
         if !is_empty {
-            let ask = async |set: Arc<Set>| set.rows(PATIENCE).await;
+            let ask = async |set: Arc<Set>| set.rows(patience).await;
             for (set, answer) in self.cluster().for_each(Some(&self.post.set), ask).await {
                 is_complete &= answer.is_ok();
-                for row in answer.into_iter().flat_map(|(rows, _)| rows) {
+                for row in answer.into_iter().flatten() {
                     surveys
                         .entry(row.id)
                         .or_default()

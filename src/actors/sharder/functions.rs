@@ -12,8 +12,7 @@ use super::{Client, Storage, rows};
 use crate::config::Form;
 use crate::proto::msgpack::{self, NIL};
 use crate::proto::vshard::{
-    Bucket, BucketId, Chunk, Fault, FaultKind, Mode, Objections, PAGE, Seconds, Status, Values,
-    misuse,
+    Bucket, BucketId, Chunk, Fault, FaultKind, PAGE, Seconds, Status, Values, misuse,
 };
 use crate::proto::{Error, Result};
 
@@ -46,10 +45,6 @@ fn yes(_: impl Sized) -> Outcome {
     Ok(Values::yes())
 }
 
-fn nothing(_: ()) -> Outcome {
-    Ok(Values::none())
-}
-
 fn one(value: impl serde::Serialize) -> Outcome {
     Ok(Values::of(&[value]))
 }
@@ -74,12 +69,12 @@ impl Storage {
         arguments: Values,
         client: Client,
     ) -> Result<Values> {
-        let set_disabled =
-            |is_so| nothing(self.notices.send_modify(|notices| notices.is_disabled = is_so));
         let outcome = match function {
             "cfg" => self.configure(arguments).await,
-            "enable" => set_disabled(false),
-            "disable" => set_disabled(true),
+            "enable" | "disable" => {
+                self.notices.send_modify(|notices| notices.is_disabled = function == "disable");
+                Ok(Values::none())
+            }
             "info" => {
                 let with_services = options(&arguments, 0)?.unwrap_or_default().with_services;
                 one(self.describe(with_services).await.map_err(|fault| fault.raised())?)
@@ -165,11 +160,13 @@ impl Storage {
             "rebalancing_is_in_progress" => one(self.is_applying_moves.get()),
             "rebalancer_enable" | "rebalancer_disable" => {
                 self.is_rebalancer_enabled.set(function == "rebalancer_enable");
-                nothing(self.rebalancer_wakeup.notify_one())
+                self.rebalancer_wakeup.notify_one();
+                Ok(Values::none())
             }
-            "rebalancer_wakeup" => nothing(self.rebalancer_wakeup.notify_one()),
-            "recovery_wakeup" | "garbage_collector_wakeup" => {
-                nothing(self.marks.send_modify(|_| {}))
+            "rebalancer_wakeup" | "recovery_wakeup" | "garbage_collector_wakeup" => {
+                self.rebalancer_wakeup.notify_one();
+                self.marks.send_modify(|_| {});
+                Ok(Values::none())
             }
             "is_locked" => one(self
                 .cluster()
@@ -216,20 +213,11 @@ impl Storage {
             "recovery_bucket_stat" => {
                 Ok(self.synced_master().await?.testify(arguments.get(0, "a bucket id")?).await?)
             }
-            "bucket_test_send" => nothing(
-                buckets(0)?
-                    .into_iter()
-                    .try_for_each(|bucket| self.test_send(bucket))
-                    .map_err(|fault| fault.raised())?,
-            ),
-            "bucket_test_gc" => {
-                let (shelf, mut bids_not_ok) = (self.shelf(), buckets(0)?);
-                let rows = shelf.buckets()?;
-                bids_not_ok.retain(|id| {
-                    self.is_marked(*id) || rows.get(*id).is_some_and(|row| !row.status.is_gone())
-                });
-                one(Objections { bids_not_ok })
+            "bucket_test_send" => {
+                self.test_send(&buckets(0)?).await.map_err(|fault| fault.raised())?;
+                Ok(Values::none())
             }
+            "bucket_test_gc" => one(self.test_collection(buckets(0)?).await?),
             "storage_bucket_checkpoint" => {
                 let mut shelf = self.core.shelf.clone();
                 let demoted = timeout(seconds(0)?, async {
@@ -263,25 +251,6 @@ impl Storage {
             warn!("this storage has stepped down, but: {fault}");
         }
         Ok(Values::none())
-    }
-
-    pub(super) fn usable_row(&self, bucket: BucketId, mode: Mode) -> Result<Bucket, Fault> {
-        let (row, notices) = (self.shelf().buckets()?.get(bucket), self.notices.borrow());
-        let row = row.ok_or_else(|| notices.hints.not_found(bucket, std::time::Instant::now()))?;
-        notices.hints.check(&row, mode).map(|()| row)
-    }
-
-    /// A second master could have taken a write that the sender has not got.
-    fn test_send(&self, bucket: BucketId) -> Result<(), Fault> {
-        let shelf = self.shelf();
-        let reason = match shelf.buckets()?.get(bucket).map(|row| row.status) {
-            Some(Status::Readonly) if shelf.is_master => "This replica is a master too".into(),
-            Some(Status::Readonly) => return Ok(()),
-            status => {
-                format!("Bucket is '{}' instead of 'readonly'", status.map_or("nil", Status::name))
-            }
-        };
-        Err(Fault::wrong_bucket(bucket, reason, Some(&shelf.post()?.member.as_str().into())))
     }
 
     async fn create(self: &Rc<Self>, first: BucketId, count: u32) -> Outcome {
@@ -333,7 +302,7 @@ impl Storage {
     }
 
     async fn pin(self: &Rc<Self>, bucket: BucketId, status: Status) -> Result<(), Fault> {
-        let (row, master) = (self.usable_row(bucket, Mode::Write)?, self.master()?);
+        let (row, master) = (self.writable_row(bucket)?, self.master()?);
         if row.status == status { Ok(()) } else { master.change(&row, [row.with(status)]).await }
     }
 }

@@ -12,9 +12,9 @@ use super::Storage;
 use super::master::Master;
 use crate::actors::manager::WatchAcks;
 use crate::client::shards::{Peer, Request};
-use crate::config::{ElectionMode, Post};
-use crate::proto::vshard::{self, Fault, MemberId, Seconds, Values};
-use crate::proto::{InstanceUuid, Office, Vclock};
+use crate::config::Post;
+use crate::proto::vshard::{self, BucketId, Fault, MemberId, Objections, Seconds, Status, Values};
+use crate::proto::{InstanceUuid, Vclock};
 
 /// How often a member that does not follow this node is looked for.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -63,14 +63,19 @@ impl Storage {
                     peer.id, post.member
                 ))
             };
-            timeout(patience, self.await_ack(&peer.id, goal)).await.map_err(late)
+            timeout(patience, self.await_ack(&peer, goal)).await.map_err(late)
         };
         try_join_all(self.replicas(post)?.into_iter().map(wait)).await.map(drop)
     }
 
-    async fn await_ack(&self, member: &MemberId, goal: &Vclock) {
+    async fn await_ack(&self, peer: &Peer, goal: &Vclock) {
         loop {
-            if let Some(instance) = self.instance_of(member)
+            // A name that has been given by a call may not be in `_cluster` yet.
+            let instance = match self.instance_of(&peer.id) {
+                None => peer.instance().await.ok(),
+                known => known,
+            };
+            if let Some(instance) = instance
                 && let Ok(Some(mut acks)) = self.core.manager.send(WatchAcks(instance)).await
                 && acks
                     .wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.vclock.covers(goal)))
@@ -81,6 +86,39 @@ impl Storage {
             }
             sleep(POLL_INTERVAL).await;
         }
+    }
+}
+
+/// A replica's side. It acknowledges a row a moment before that commits, so each of these waits for that.
+impl Storage {
+    /// A second master could have taken a write that the sender has not got.
+    pub(super) async fn test_send(&self, buckets: &[BucketId]) -> Result<(), Fault> {
+        self.flush().await?;
+        let shelf = self.shelf();
+        buckets.iter().try_for_each(|bucket| {
+            let reason = match shelf.buckets()?.get(*bucket).map(|row| row.status) {
+                Some(Status::Readonly) if shelf.is_master => "This replica is a master too".into(),
+                Some(Status::Readonly) => return Ok(()),
+                status => format!(
+                    "Bucket is '{}' instead of 'readonly'",
+                    status.map_or("nil", Status::name)
+                ),
+            };
+            Err(Fault::wrong_bucket(*bucket, reason, Some(&shelf.post()?.member.as_str().into())))
+        })
+    }
+
+    pub(super) async fn test_collection(
+        &self,
+        mut buckets: Vec<BucketId>,
+    ) -> Result<Objections, Fault> {
+        self.flush().await?;
+        let shelf = self.shelf();
+        let rows = shelf.buckets()?;
+        buckets.retain(|id| {
+            self.is_marked(*id) || rows.get(*id).is_some_and(|row| !row.status.is_gone())
+        });
+        Ok(Objections { bids_not_ok: buckets })
     }
 }
 
@@ -99,8 +137,10 @@ impl Master {
     /// Returns once no other member can have a change of `_bucket` that is yet to arrive here.
     pub(super) async fn catch_up_with_predecessors(&self) {
         // What an elected leader lacks is never applied to its data.
-        let is_leader = self.core.events.borrow().state.mandate.office == Office::Leader;
-        if is_leader && self.core.config().election_mode != ElectionMode::Off {
+        if self.shelf().is_elected {
+            while self.flush().await.is_err() {
+                sleep(POLL_INTERVAL).await;
+            }
             return;
         }
         let (mut service, mut done) = (self.services.start("master_sync"), BTreeSet::new());

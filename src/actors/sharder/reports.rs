@@ -1,7 +1,6 @@
 //! What a storage tells of itself and of its buckets.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use serde_json::{Value as Json, json};
 
@@ -22,11 +21,7 @@ const MAX_COLLECTED_SIZE: usize = 1 << 30;
 impl Storage {
     /// An outdated copy is reported as it is, so that routers find out.
     pub(super) fn stat(&self, bucket: BucketId) -> Result<Values, Fault> {
-        let row = self
-            .shelf()
-            .buckets()?
-            .get(bucket)
-            .ok_or_else(|| self.notices.borrow().hints.not_found(bucket, Instant::now()))?;
+        let row = self.row(bucket)?;
         let error = access::check_status(&row, Mode::Read)
             .map_or_else(|fault| fault.encode(), |()| NIL.to_vec());
         Ok(Values::encoded([
@@ -61,7 +56,8 @@ impl Storage {
     }
 
     pub(super) async fn tuples_of(&self, bucket: BucketId) -> Result<Values, Fault> {
-        let (row, config) = (self.usable_row(bucket, Mode::Read)?, self.core.config());
+        let (row, config) = (self.row(bucket)?, self.core.config());
+        access::check_status(&row, Mode::Read)?;
         let index = config.shard_index.clone();
         let spaces = self.transact(move |atomic| {
             rows::expect(atomic, bucket, Some(&row)).map(|()| rows::sharded_spaces(atomic, &index))

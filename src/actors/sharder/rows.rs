@@ -1,19 +1,31 @@
-//! The Sharder's transactions.
+//! The Sharder's reads of `_bucket`, and its transactions.
 
 use std::any::Any;
+use std::time::Instant;
 
 use tokio::sync::oneshot;
 
 use super::Storage;
 use crate::actors::stopping;
 use crate::actors::store::{Job, Transact, no_schema};
-use crate::proto::vshard::{Bucket, BucketId, Fault};
+use crate::proto::vshard::{Bucket, BucketId, Fault, Mode};
 use crate::proto::{Dml, Write};
 use crate::storage::buckets::{self, Buckets};
 use crate::storage::{Atomic, Space};
 use crate::typed::{Error, Transaction};
 
 impl Storage {
+    /// As committed.
+    pub(super) fn row(&self, bucket: BucketId) -> Result<Bucket, Fault> {
+        let row = self.shelf().buckets()?.get(bucket);
+        row.ok_or_else(|| self.notices.borrow().hints.not_found(bucket, Instant::now()))
+    }
+
+    pub(super) fn writable_row(&self, bucket: BucketId) -> Result<Bucket, Fault> {
+        let row = self.row(bucket)?;
+        self.notices.borrow().hints.check(&row, Mode::Write).map(|()| row)
+    }
+
     pub(super) async fn run<T: 'static>(&self, job: Job) -> Result<T, Fault> {
         let (credit, (reply, outcome)) =
             (self.credits.clone().acquire_owned().await, oneshot::channel());

@@ -4,6 +4,7 @@
 //! can become master with the bucket `active`. And all chunks go over one connection, whose end must show
 //! that its whole set has logged them, before `sent` is written.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -13,7 +14,7 @@ use super::master::{Master, sighting_in};
 use super::rows;
 use crate::client::shards::{Line, Request, rows_of};
 use crate::proto::vshard::{
-    Bucket, BucketId, ChunkBuilder, Fault, Info, Label, Mode, Seconds, SetId, Status,
+    Bucket, BucketId, ChunkBuilder, Fault, Info, Label, Seconds, SetId, Status,
 };
 use crate::sharding::turnstile::Party;
 use crate::storage::Space;
@@ -44,7 +45,7 @@ impl Master {
     }
 
     fn sendable(&self, bucket: BucketId, receiver: &SetId) -> Result<Bucket, Fault> {
-        let row = self.usable_row(bucket, Mode::Write)?;
+        let row = self.writable_row(bucket)?;
         match () {
             () if row.status == Status::Pinned => Err(Fault::pinned(bucket)),
             () if self.is_locked() => Err(Fault::set_is_locked()),
@@ -118,10 +119,7 @@ impl Transfer<'_> {
     /// A Lua replica that was the master may still be running a write.
     async fn await_writers(&self, bucket: BucketId) -> Result<(), Fault> {
         self.await_replicas().await?;
-        let options = std::collections::BTreeMap::from([(
-            "timeout",
-            Seconds(self.patience(REPLICA_PATIENCE)),
-        )]);
+        let options = BTreeMap::from([("timeout", Seconds(self.patience(REPLICA_PATIENCE)))]);
         let request = Request::service("bucket_test_send", &([bucket], options));
         self.master.ask_replicas(&request, self.patience(STEP_PATIENCE)).await.map(drop)
     }
@@ -184,7 +182,12 @@ impl Transfer<'_> {
         for (member, reply) in
             master.ask_replicas(&Request::storage("buckets_info", &[sending.id]), patience).await?
         {
-            if rows_of(&reply)?.first() != Some(sending) {
+            // It has logged `sending`, and may not show it yet.
+            let is_ours = |row: &Bucket| {
+                row == sending
+                    || row.status == Status::Readonly && row.generation < sending.generation
+            };
+            if !rows_of(&reply)?.first().is_some_and(is_ours) {
                 return Err(rival(member));
             }
         }

@@ -83,9 +83,10 @@ impl Data {
                     |it| procedure(it, arguments),
                 );
                 let value = value.map_err(|error| error.into_wire())?;
-                return Ok(if value != NIL {
-                    results.push(&value)
-                });
+                if value != NIL {
+                    results.push(&value);
+                }
+                return Ok(());
             }
         };
         let database = &mut self.database;

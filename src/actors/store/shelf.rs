@@ -8,8 +8,8 @@ use super::commits::Waiter;
 use super::{Data, Execute, Store};
 use crate::actors::wal_writer::BatchId;
 use crate::config::Post;
-use crate::proto::UserId;
 use crate::proto::vshard::Fault;
+use crate::proto::{Office, UserId};
 use crate::storage::Space;
 use crate::storage::buckets::{self, Buckets};
 
@@ -24,6 +24,8 @@ pub struct Shelf {
     pub post: Option<Post>,
     pub is_master: bool,
     pub reign: Option<Reign>,
+    /// It has won an election for that reign.
+    pub is_elected: bool,
     /// As committed.
     buckets: Option<Space>,
 }
@@ -92,6 +94,7 @@ impl Data {
         }
         if shelf.reign.is_some() != (is_master && is_writable) {
             last_reign.0 += 1;
+            shelf.is_elected = self.council.mandate.office == Office::Leader;
             (shelf.reign, *is_declared, has_changed) =
                 (shelf.reign.xor(Some(*last_reign)), false, true);
         }

@@ -13,7 +13,7 @@ use crate::client::shards::{Peer, Request, Set, is_misdirected};
 use crate::config::Config;
 use crate::proto::Code;
 use crate::proto::vshard::{self, BucketId, Fault, FaultKind, Mode, Routed, Values};
-use crate::sharding::routes::{self, Candidate, Preference};
+use crate::sharding::routes::{self, Candidate, Favourite, Preference};
 
 /// The pauses between a call's tries double from the first to the second. A bucket's move takes a few.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
@@ -25,13 +25,17 @@ pub struct Options {
     pub timeout: Duration,
     /// In place of a share of `timeout`: how long a read waits before it also asks the next member.
     pub head_start: Option<Duration>,
-    pub prefers_replica: bool,
+    pub favourite: Favourite,
     pub is_balanced: bool,
 }
 
 impl Options {
     pub fn within(timeout: Duration) -> Self {
-        Self { timeout, head_start: None, prefers_replica: false, is_balanced: false }
+        Self { timeout, head_start: None, favourite: Favourite::Nearest, is_balanced: false }
+    }
+
+    pub fn of_master(timeout: Duration) -> Self {
+        Self { favourite: Favourite::Master, ..Self::within(timeout) }
     }
 }
 
@@ -147,7 +151,7 @@ impl Core {
         let ranked = ranked(
             &self.cluster.load().config,
             set,
-            Preference { is_for_replica: options.prefers_replica, turn },
+            Preference { favourite: options.favourite, turn },
         );
         let head_start = options
             .head_start

@@ -36,7 +36,9 @@ pub fn start(core: &Arc<Core>, cluster: &Arc<Cluster>) -> JoinSet<()> {
     {
         chores.spawn_on(core.clone().check_health(set.clone(), peer.clone()), &core.runtime);
     }
-    chores.spawn_on(core.clone().discover(cluster.config.discovery_mode), &core.runtime);
+    if cluster.config.discovery_mode != Discovery::Off {
+        chores.spawn_on(core.clone().discover(cluster.config.discovery_mode), &core.runtime);
+    }
     chores
 }
 
@@ -60,7 +62,7 @@ impl Core {
                     config.failover_ping_timeout,
                 )
                 .await;
-            set.learn(&peer, answer.as_ref().is_ok_and(|info| info.is_master));
+            set.learn(&peer, answer.as_ref().ok().map(|info| info.is_master));
             let fitness =
                 fitness_after(*peer.fitness(), &answer, config.failover_replica_lag_limit);
             *peer.fitness() = fitness;
@@ -82,7 +84,7 @@ impl Core {
     }
 
     async fn discover(self: Arc<Self>, mode: Discovery) {
-        while mode != Discovery::Off {
+        loop {
             let claims = self.cluster.load_full().for_each(None, |set| self.claims_of(set)).await;
             let claims: BTreeMap<_, _> =
                 claims.into_iter().filter_map(|(set, claims)| Some((set, claims.ok()?))).collect();
@@ -108,7 +110,7 @@ impl Core {
             let request =
                 Request::storage("buckets_discovery", &[BTreeMap::from([("from", from)])]);
             let page: Page = self
-                .read(&set, &request, Options::within(PATIENCE))
+                .read(&set, &request, Options::of_master(PATIENCE))
                 .await?
                 .0
                 .get(0, "a page of buckets")?;
@@ -147,7 +149,7 @@ impl Core {
         let (request, patience) =
             (&Request::storage("bucket_stat", &[bucket]), deadline - Instant::now());
         let ask = |set: Arc<Set>| async move {
-            let answer = match self.read(&set, request, Options::within(patience)).await {
+            let answer = match self.read(&set, request, Options::of_master(patience)).await {
                 Ok((reply, peer)) => Sighting::decode(reply.raw(0))
                     .map(|seen| (Some(seen.row), set.is_master(&peer)))
                     .map_err(Fault::from),

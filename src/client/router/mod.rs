@@ -23,7 +23,7 @@ use crate::proto::msgpack::NIL;
 use crate::proto::vshard::{BucketId, Fault, FaultKind, Mode, Routed, Values};
 use crate::sharding::hash::Hash;
 use crate::sharding::overview::Overview;
-use crate::sharding::routes::Routes;
+use crate::sharding::routes::{Favourite, Routes};
 use crate::typed::{Error, ErrorKind, Result, codec};
 use calls::Options;
 
@@ -125,7 +125,7 @@ impl Router {
     /// A clone whose reads go to a master only if no replica is fit. They may then miss the latest writes.
     #[must_use]
     pub fn preferring_replicas(&self) -> Self {
-        Self { options: Options { prefers_replica: true, ..self.options }, ..self.clone() }
+        Self { options: Options { favourite: Favourite::Replica, ..self.options }, ..self.clone() }
     }
 
     /// A clone whose reads take turns among the fit members, instead of going to the nearest.

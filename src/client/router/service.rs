@@ -13,7 +13,7 @@ use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
 use crate::proto::vshard::{BucketId, Fault, FaultKind, Mode, Routed, Seconds, Values, misuse};
 use crate::proto::{Code, Error, Result};
 use crate::sharding::hash::Hash;
-use crate::sharding::routes::{Preference, Route};
+use crate::sharding::routes::{Favourite, Preference, Route};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -112,7 +112,7 @@ impl Router {
         let options = Options {
             timeout: given.timeout(),
             head_start: given.request_timeout.map(|timeout| timeout.0),
-            prefers_replica: manner.prefer_replica,
+            favourite: if manner.prefer_replica { Favourite::Replica } else { Favourite::Nearest },
             is_balanced: manner.balance,
         };
         match self.core.call(&routed, options).await {

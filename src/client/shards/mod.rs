@@ -5,6 +5,7 @@ mod peer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -34,6 +35,9 @@ pub struct Set {
     is_elective: bool,
     /// As configured.
     appointed: Option<Arc<Peer>>,
+    /// The last word of the appointed one was that it is no master. Without that, another member that claims
+    /// to be one may be a predecessor which has not heard of the change, and writing to it would fork the data.
+    has_declined: AtomicBool,
     /// As far as is known.
     master: ArcSwapOption<Peer>,
     searching: tokio::sync::Mutex<()>,
@@ -62,6 +66,7 @@ impl Cluster {
                     peers,
                     is_elective: set.is_elective,
                     appointed,
+                    has_declined: false.into(),
                     master,
                     searching,
                 }),
@@ -100,39 +105,48 @@ impl Set {
         self.master.load().as_ref().is_some_and(|master| master.id == peer.id)
     }
 
-    /// From an answer of `peer`, or from its lack.
-    pub fn learn(&self, peer: &Arc<Peer>, is_master: bool) {
+    /// `is_master` is what `peer` has said of itself, if it has answered.
+    pub fn learn(&self, peer: &Arc<Peer>, is_master: Option<bool>) {
+        let is_appointed = self.appointed.as_ref().is_some_and(|appointed| appointed.id == peer.id);
+        if let Some(is_master) = is_master.filter(|_| is_appointed) {
+            self.has_declined.store(!is_master, Ordering::Relaxed);
+        }
         match is_master {
-            true => self.master.store(Some(peer.clone())),
-            false => _ = self.master.compare_and_swap(&Some(peer.clone()), None),
+            Some(true) if is_appointed => self.master.store(Some(peer.clone())),
+            Some(true) if self.standing_appointee().is_none() => {
+                self.master.compare_and_swap(&None::<Arc<Peer>>, Some(peer.clone()));
+            }
+            _ => _ = self.master.compare_and_swap(&Some(peer.clone()), None),
         }
     }
 
-    /// If none is known, all members are asked. That also finds a master which the configuration does not name yet.
+    fn standing_appointee(&self) -> Option<Arc<Peer>> {
+        self.appointed.clone().filter(|_| !self.has_declined.load(Ordering::Relaxed))
+    }
+
+    /// If none is known, all members are asked.
     pub async fn master(&self) -> Result<Arc<Peer>, Fault> {
-        if let Some(master) = self.known_master() {
+        let at_hand = || self.known_master().or_else(|| self.standing_appointee());
+        if let Some(master) = at_hand() {
             return Ok(master);
         }
         let _turn = self.searching.lock().await;
-        if let Some(master) = self.known_master() {
-            return Ok(master);
-        }
         let ask = |peer: Arc<Peer>| async move {
             (peer.info(Default::default(), SEARCH_TIME).await, peer)
         };
         let mut answers: FuturesUnordered<_> = self.peers.iter().cloned().map(ask).collect();
         let mut problems = Vec::new();
-        while let Some((info, peer)) = answers.next().await {
-            match info {
-                Ok(info) if info.is_master => {
-                    return Ok(peer).inspect(|peer| self.learn(peer, true));
-                }
-                Ok(_) => problems.push(format!("{} is not the master", peer.id)),
-                Err(fault) => problems.push(fault.to_string()),
-            }
+        while at_hand().is_none()
+            && let Some((info, peer)) = answers.next().await
+        {
+            self.learn(&peer, info.as_ref().ok().map(|info| info.is_master));
+            problems.push(info.map_or_else(
+                |fault| fault.to_string(),
+                |_| format!("{} is not the master", peer.id),
+            ));
         }
-        // Its own failure then says more than this could.
-        self.appointed.clone().ok_or_else(|| match self.is_elective {
+        // The refusal of the appointed one says more than this could.
+        at_hand().or(self.appointed.clone()).ok_or_else(|| match self.is_elective {
             true => Fault::unreachable_master(&self.id, problems.join("; ")),
             false => Fault::missing_master(&self.id),
         })
@@ -161,11 +175,11 @@ impl Set {
                     answered => return answered,
                 };
             if fault.is_in_doubt() || is_misdirected(&fault) {
-                self.learn(&master, false);
+                self.learn(&master, fault.is(FaultKind::NON_MASTER).then_some(false));
                 fault
                     .master()
                     .and_then(|named| self.peer(named))
-                    .inspect(|named| self.learn(named, true));
+                    .inspect(|named| self.learn(named, Some(true)));
             }
             if !is_misdirected(&fault) || first.is_some() {
                 return Err(fault);

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Cluster, Line, Request, Set};
+use futures_util::future::select_ok;
+use tokio::time::Instant;
+
+use super::{Cluster, Request, Set};
 use crate::proto::msgpack::{self, Malformed};
 use crate::proto::vshard::{Bucket, Fault, InfoOptions, Sighting, Values};
 use crate::sharding::overview::{Account, Accounts, Overview};
@@ -16,24 +19,51 @@ pub fn rows_of(reply: &Values) -> Result<Vec<Bucket>, Malformed> {
     rows.filter(|row| *row != msgpack::NIL).map(|row| Ok(Sighting::decode(row)?.row)).collect()
 }
 
+fn all_rows() -> Request {
+    Request::storage("buckets_info", &[(); 0])
+}
+
 impl Set {
-    pub async fn rows(&self, patience: Duration) -> Result<(Vec<Bucket>, Line), Fault> {
-        let (reply, line) =
-            self.call_master(&Request::storage("buckets_info", &[(); 0]), patience).await?;
-        Ok((rows_of(&reply)?, line))
+    /// From the master, or while there is none, from any member.
+    pub async fn rows(&self, patience: Duration) -> Result<Vec<Bucket>, Fault> {
+        let (request, deadline) = (&all_rows(), Instant::now() + patience);
+        let reply = match self.call_master(request, patience / 2).await {
+            Ok((reply, _)) => reply,
+            Err(_) => {
+                let calls = self
+                    .peers
+                    .iter()
+                    .map(|peer| Box::pin(peer.call(request, deadline - Instant::now())));
+                select_ok(calls).await?.0
+            }
+        };
+        Ok(rows_of(&reply)?)
     }
 
     async fn account(self: Arc<Self>) -> Result<Account, Fault> {
-        // What is known of the master may be old, and a replica would answer just as well.
-        self.known_master().inspect(|master| self.learn(master, false));
-        let master = self.master().await?;
-        let info = master
-            .info(InfoOptions { with_troubles: true, ..Default::default() }, PATIENCE)
-            .await?;
-        let (rows, line) = self.rows(PATIENCE).await?;
-        match info.is_master {
-            true => Ok(Account { master: line.member, rows, troubles: info.troubles }),
-            false => Err(Fault::non_master(&master.id, &self.id, None)),
+        let (mut master, mut has_retried) = (self.master().await?, false);
+        loop {
+            let info = master
+                .info(InfoOptions { with_troubles: true, ..Default::default() }, PATIENCE)
+                .await;
+            // What was known of the master may be old, and a replica would answer just as well.
+            self.learn(&master, info.as_ref().ok().map(|info| info.is_master));
+            let fault = match info {
+                Ok(info) if info.is_master => {
+                    let rows = rows_of(&master.call(&all_rows(), PATIENCE).await?)?;
+                    return Ok(Account {
+                        master: master.id.clone(),
+                        rows,
+                        troubles: info.troubles,
+                    });
+                }
+                Ok(_) => Fault::non_master(&master.id, &self.id, None),
+                Err(fault) => fault,
+            };
+            let tried = std::mem::replace(&mut master, self.master().await?);
+            if tried.id == master.id || std::mem::replace(&mut has_retried, true) {
+                return Err(fault);
+            }
         }
     }
 }

@@ -165,6 +165,11 @@ impl Peer {
         Ok((line.call(request, deadline - Instant::now()).await?, line))
     }
 
+    /// As it greets.
+    pub async fn instance(&self) -> Result<InstanceUuid, Fault> {
+        Ok(self.line().await?.link.instance)
+    }
+
     pub async fn info(&self, options: InfoOptions, patience: Duration) -> Result<Info, Fault> {
         Ok(self.call(&Request::service("info", &[options]), patience).await?.get(0, "a map")?)
     }

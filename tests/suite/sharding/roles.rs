@@ -183,3 +183,32 @@ fn no_argument_of_any_function_harms_a_storage_or_a_router() {
         Ok(json!([[1, 1]]))
     );
 }
+
+#[test]
+fn nodes_take_their_names_from_a_call_and_then_belong_to_no_other_replica_set() {
+    let mut master = Server::lycosa().started();
+    let replica = Server::lycosa().following(&[&master]).started();
+    let uri = |server: &Server| format!("storage:secret@{}", server.address);
+    let replicas = json!({"replicas": {"one": {"uri": uri(&master), "master": true}, "two": {"uri": uri(&replica)}}});
+    let configure = |server: &Server, set: &str, name: &str| {
+        storage_call(
+            &mut server.client(),
+            "cfg",
+            json!([{"identification_mode": "name_as_key", "sharding": {set: replicas}}, name]),
+        )
+    };
+    configure(&master, "a", "one").unwrap();
+    configure(&replica, "a", "two").unwrap();
+    assert_eq!(storage_call(&mut master.client(), "sync", json!([PATIENCE.as_secs()])), yes());
+    assert_has(configure(&master, "a", "two").unwrap_err().1, "name mismatch");
+    assert_has(
+        configure(&master, "b", "one").unwrap_err().1,
+        "its data is of the replica set \"a\"",
+    );
+
+    master.stop();
+    master.set("sharding", json!({"b": replicas}).to_string());
+    master.set("identification_mode", "name_as_key");
+    master.set("instance_name", "one");
+    assert_has(master.fail_to_start(), "its data is of the replica set \"a\"");
+}

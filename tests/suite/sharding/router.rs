@@ -141,3 +141,21 @@ fn a_write_whose_connection_breaks_is_not_sent_again() {
     assert_eq!(client.receive().unwrap().outcome().unwrap()[1]["code"], 77);
     assert_eq!(cluster.tuples(A1, 1), [(); 0].map(Json::from));
 }
+
+#[test]
+fn a_former_master_that_has_not_heard_of_the_change_gets_no_write() {
+    let mut cluster = Cluster::of(&[2], 1).bootstrapped();
+    cluster.sets[A].master = Some(1);
+    cluster.configure(A2);
+    let router = cluster.router();
+    let write = |timeout: f64| {
+        route(&router, "callrw", json!([1, "box.space.kv:replace", [[1, 1]], {"timeout": timeout}]))
+            .unwrap()
+    };
+    cluster.node(A1).client().call("box.cfg", json!([{"replication": []}])).unwrap();
+    assert_eq!(write(60.0), json!([[1, 1]]));
+    cluster.node_mut(A2).kill();
+    router.wait_for_log("the router avoids");
+    assert_eq!(write(0.5)[0], Json::Null);
+    assert!(cluster.tuples(A1, 1).is_empty());
+}

@@ -139,6 +139,7 @@ fn a_deposed_master_cannot_complete_a_transfer_that_its_successor_has_called_off
     let trap = cluster.trap(FIRST_CHUNK);
     let mut sending = cluster.begin_send(1, A, B);
     trap.first_catch();
+    cluster.node(A1).client().call("box.cfg", json!([{"replication": []}])).unwrap();
     cluster.sets[A].members[0].is_listed = false;
     cluster.sets[A].master = Some(1);
     cluster.configure(A2);
