@@ -111,7 +111,6 @@ impl Config {
             Self::vshard_options()
                 .try_for_each(|name| config.set_value(name, None).map(drop))
                 .map_err(refusal)?;
-            config.given.retain(|name| !["replication", "read_only"].contains(name));
         }
         for (name, value) in &changes {
             let has_changed = config.set_value(name, value.as_ref()).map_err(refusal)?;
@@ -129,6 +128,16 @@ impl Config {
         if form != Form::Box || changes.contains_key("sharding") {
             let id = (form == Form::Storage).then(|| argument(1));
             config.take_post(id, identity)?;
+            if let Some(post) = config.post().filter(|_| form == Form::Storage) {
+                // As in vshard, the call decides these whatever they were. An elective set's role is not its to decide.
+                let decided = if post.is_elective {
+                    &["replication"][..]
+                } else {
+                    &["replication", "read_only"]
+                };
+                config.given.retain(|name| !decided.contains(name) || changes.contains_key(*name));
+            }
+            config.derive_from_post(false).map_err(refusal)?;
         }
         self.check_successor(&config)?;
         let mut names: Vec<_> = changes.into_keys().collect();
@@ -167,8 +176,7 @@ impl Config {
             }
             _ => {}
         }
-        self.check_set_name(identity.replicaset_name.as_deref()).map_err(refusal)?;
-        self.derive_from_post(false).map_err(refusal)
+        self.check_set_name(identity.replicaset_name.as_deref()).map_err(refusal)
     }
 
     fn check_successor(&self, new: &Self) -> Result<()> {

@@ -281,6 +281,7 @@ options! {
     /// The least severe messages to log: error, warn, info, verbose or debug.
     fixed log_level: Level = "info", log_level;
 
+    // From here on they are vshard's, which its `cfg` calls set all at once.
     /// The replica sets of a sharded cluster and their members, as vshard takes them: a table in the
     /// file, and elsewhere inline TOML or JSON.
     live sharding: Topology = "", topology;

@@ -2,7 +2,10 @@
 
 use itertools::Itertools;
 
-use super::{Address, Config, ConfigError, Identification, Management, MemberConfig, SetConfig};
+use super::{
+    Address, Config, ConfigError, ElectionMode, Identification, Management, MemberConfig,
+    RebalancerMode, SetConfig,
+};
 use crate::proto::vshard::{Fault, MemberId, SetId};
 use crate::proto::{InstanceUuid, ReplicasetUuid};
 
@@ -56,6 +59,24 @@ impl Config {
     pub(crate) fn entries_of(&self, post: &Post) -> (&SetConfig, &MemberConfig) {
         let set = &self.sharding.sets[&post.set];
         (set, &set.members[&post.member])
+    }
+
+    /// The options that all storages must agree on for a rebalance, in words.
+    pub(crate) fn balance_plan(&self) -> String {
+        let share = |(id, set): (&SetId, &SetConfig)| {
+            format!("{id} {}", if set.is_locked { "locked".into() } else { set.weight.to_string() })
+        };
+        format!(
+            "{} buckets for {}",
+            self.bucket_count,
+            self.sharding.sets.iter().map(share).join(", ")
+        )
+    }
+
+    /// The replica set whose master rebalances.
+    pub(crate) fn rebalancer(&self) -> Option<&SetId> {
+        let chosen = self.sharding.rebalancer(self.rebalancer_mode == RebalancerMode::Auto);
+        chosen.filter(|_| self.rebalancer_mode != RebalancerMode::Off)
     }
 
     pub(crate) fn manages_access(&self) -> bool {
@@ -147,8 +168,10 @@ impl Config {
             let members = set.members.values().filter(|_| set.members.len() > 1);
             self.replication = members.map(|member| member.address.clone()).collect();
         }
-        if !self.is_given("read_only") && !set.is_elective {
-            self.read_only = !member.is_master;
+        if !self.is_given("read_only")
+            && (!set.is_elective || self.election_mode != ElectionMode::Off)
+        {
+            self.read_only = !set.is_elective && !member.is_master;
         }
         if is_starting && !self.is_given("listen") {
             let own = vec![Address { login: None, ..member.address.clone() }];

@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use toml::de::DeTable;
 use toml::{Spanned, Value};
 
-use super::{Config, MIB};
+use super::{Config, MIB, topology};
 
 const VARIABLE_PREFIX: &str = "LYCOSA_";
 const PASSWORD_VARIABLE: &str = "admin_password";
@@ -69,6 +70,17 @@ fn nearest(name: &str) -> &'static str {
     let likeness =
         |known: &&str| (strsim::normalized_damerau_levenshtein(&name, known) * 1e6) as u32;
     Config::OPTIONS.iter().map(|option| option.name).max_by_key(likeness).unwrap_or_default()
+}
+
+/// Where the last of these nested keys stands in a TOML document.
+fn offset_of<'a>(text: &str, path: impl Iterator<Item = &'a String>) -> Option<usize> {
+    let (root, mut offset) = (DeTable::parse(text).ok()?, None);
+    let mut table = Some(root.get_ref());
+    for name in path {
+        let (key, value) = table?.iter().find(|(key, _)| key.get_ref() == name)?;
+        (offset, table) = (Some(key.span().start), value.get_ref().as_table());
+    }
+    offset
 }
 
 impl Config {
@@ -135,7 +147,13 @@ impl Config {
                     Err(cause) => cause.to_string(),
                 },
             };
-            Err(error(line_of(value.span().start), problem))
+            let path = if name == "sharding" {
+                topology::path_to_mistake(value.get_ref())
+            } else {
+                Vec::new()
+            };
+            let offset = offset_of(text, [name].into_iter().chain(&path));
+            Err(error(line_of(offset.unwrap_or(value.span().start)), problem))
         })
     }
 

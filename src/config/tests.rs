@@ -67,7 +67,9 @@ fn a_bad_address_is_not_swallowed_by_the_one_after_it() {
 #[test]
 fn a_misspelt_variable_is_refused_and_an_unrelated_one_is_not() {
     let read = |name: &str| Config::default().read_variables([(name.to_owned(), "1".to_owned())]);
-    assert_eq!(read("LYCOSA_SERVICE_PORT").unwrap(), ["LYCOSA_SERVICE_PORT"]);
+    ["LYCOSA_SERVICE_PORT", "LYCOSA_HOME"]
+        .into_iter()
+        .for_each(|name| assert_eq!(read(name).unwrap(), [name]));
     assert!(
         read("LYCOSA_READONLY").unwrap_err().to_string().contains("did you mean LYCOSA_READ_ONLY?")
     );
@@ -95,6 +97,30 @@ fn a_call_changes_live_options_only_and_nil_restores_a_default() {
     assert_eq!(call(&config, json!({"wal_mode": "none"})).unwrap_err().code, Code::RELOAD_CFG);
     assert_eq!(call(&config, json!({"read_only": 7})).unwrap_err().code, Code::CFG);
     assert_eq!(call(&config, json!("read_only")).unwrap_err().code, Code::ILLEGAL_PARAMS);
+}
+
+#[test]
+fn a_mistake_within_sharding_is_reported_with_its_own_line() {
+    let good = "[sharding.a.replicas]\na1 = { uri = 1 }\n\n[sharding.b.replicas.b1]\nuri = 2\n";
+    for (text, expected) in [
+        (
+            format!("{good}wal_mode = 'fsync'"),
+            "line 6: Incorrect value for option 'sharding': b.replicas.b1.wal_mode: it is a top",
+        ),
+        (
+            good.replace('2', "'u:secret@x'"),
+            "line 5: Incorrect value for option 'sharding': b.replicas.b1.uri: address 1",
+        ),
+        (
+            good.replace("uri = 1", ""),
+            "line 2: Incorrect value for option 'sharding': a.replicas.a1: it needs a uri",
+        ),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let error = Config::default().read_file(file.path()).unwrap_err().to_string();
+        assert!(error.contains(expected) && !error.contains("secret"), "{error}");
+    }
 }
 
 #[test]

@@ -116,21 +116,52 @@ fn table(value: &Value) -> Parsed<Table> {
     table.ok_or_else(|| "it must be a table".into())
 }
 
+/// What is wrong, and under which keys.
+struct Mistake {
+    path: Vec<String>,
+    problem: String,
+}
+
+type Found<T> = Result<T, Mistake>;
+
+impl<T: Into<String>> From<T> for Mistake {
+    fn from(problem: T) -> Self {
+        Self { path: Vec::new(), problem: problem.into() }
+    }
+}
+
+impl Mistake {
+    fn under(mut self, key: &str) -> Self {
+        self.path.insert(0, key.to_owned());
+        self
+    }
+}
+
 fn by_id<K: for<'a> From<&'a str> + Ord, T>(
     value: &Value,
-    parse: fn(Keys) -> Parsed<T>,
-) -> Parsed<BTreeMap<K, T>> {
+    parse: fn(Keys) -> Found<T>,
+) -> Found<BTreeMap<K, T>> {
     let entry = |(id, value): (String, Value)| {
         if id.is_empty()
             || id.len() > MAX_ID_LEN
             || id.contains(|c: char| c.is_control() || c == '@')
         {
-            return Err(format!("each key must be a name or a UUID, of up to {MAX_ID_LEN} bytes"));
+            return Err(
+                format!("each key must be a name or a UUID, of up to {MAX_ID_LEN} bytes").into()
+            );
         }
-        let parsed = table(&value).and_then(|table| parse(Keys { table, known: Vec::new() }));
-        Ok((id.as_str().into(), parsed.map_err(|problem| format!("{id}: {problem}"))?))
+        let parsed = table(&value)
+            .map_err(|problem| misplaced(&id).unwrap_or(problem).into())
+            .and_then(|table| parse(Keys { table, known: Vec::new() }));
+        Ok((id.as_str().into(), parsed.map_err(|mistake| mistake.under(&id))?))
     };
     table(value)?.into_iter().map(entry).collect()
+}
+
+/// In TOML, what is added at the end of a file belongs to its last section.
+fn misplaced(key: &str) -> Option<String> {
+    let is_option = super::Config::OPTIONS.iter().any(|option| option.name == key);
+    is_option.then(|| "it is a top-level option; move it above the first [section]".into())
 }
 
 /// A table whose every key must be asked for.
@@ -140,39 +171,44 @@ struct Keys {
 }
 
 impl Keys {
-    fn take<T>(
+    fn take<T, E: Into<Mistake>>(
         &mut self,
         key: &'static str,
-        parse: impl FnOnce(&Value) -> Parsed<T>,
-    ) -> Parsed<Option<T>> {
+        parse: impl FnOnce(&Value) -> Result<T, E>,
+    ) -> Found<Option<T>> {
         self.known.push(key);
         self.table
             .remove(key)
             .as_ref()
             .map(parse)
             .transpose()
-            .map_err(|problem| format!("{key}: {problem}"))
+            .map_err(|mistake| mistake.into().under(key))
     }
 
-    fn finish(self) -> Parsed<()> {
+    fn finish(self) -> Found<()> {
         let Some(key) = self.table.keys().next() else { return Ok(()) };
-        Err(match super::Config::OPTIONS.iter().any(|option| option.name == key) {
-            true => format!("'{key}' is a top-level option; move it above the first [section]"),
-            false => format!(
-                "unknown key '{}'; the keys are {}",
-                key.escape_debug(),
-                self.known.join(", ")
-            ),
-        })
+        let problem = misplaced(key)
+            .unwrap_or_else(|| format!("unknown key; the keys are {}", self.known.join(", ")));
+        Err(Mistake::from(problem).under(key))
     }
 }
 
 pub fn topology(value: &Value) -> Parsed<Topology> {
-    let topology = Topology { sets: by_id(value, set)? };
+    let describe =
+        |Mistake { path, problem }| match path.iter().map(|key| key.escape_debug()).join(".") {
+            path if path.is_empty() => problem,
+            path => format!("{path}: {problem}"),
+        };
+    let topology = Topology { sets: by_id(value, set).map_err(describe)? };
     topology.check().map(|()| topology)
 }
 
-fn set(mut keys: Keys) -> Parsed<SetConfig> {
+/// The keys that lead to what [`topology`] refuses.
+pub fn path_to_mistake(value: &Value) -> Vec<String> {
+    by_id::<SetId, _>(value, set).err().map(|mistake| mistake.path).unwrap_or_default()
+}
+
+fn set(mut keys: Keys) -> Found<SetConfig> {
     let set = SetConfig {
         weight: keys.take("weight", values::amount)?.unwrap_or(1.0),
         is_locked: keys.take("lock", values::flag)?.unwrap_or_default(),
@@ -184,7 +220,7 @@ fn set(mut keys: Keys) -> Parsed<SetConfig> {
     keys.finish()?;
     match set.members.values().filter(|member| member.is_master).count() {
         _ if !(1..ReplicaId::COUNT).contains(&set.members.len()) => {
-            Err(format!("it needs from 1 to {} replicas", ReplicaId::COUNT - 1))
+            Err(format!("it needs from 1 to {} replicas", ReplicaId::COUNT - 1).into())
         }
         1.. if set.is_elective => {
             Err("with master = \"auto\", no replica may have master = true".into())
@@ -194,10 +230,10 @@ fn set(mut keys: Keys) -> Parsed<SetConfig> {
     }
 }
 
-fn member(mut keys: Keys) -> Parsed<MemberConfig> {
+fn member(mut keys: Keys) -> Found<MemberConfig> {
     let address = keys.take("uri", |value| {
         let addresses = values::addresses(value.get("uri").unwrap_or(value))?;
-        addresses.into_iter().exactly_one().map_err(|_| "it must be one address".into())
+        addresses.into_iter().exactly_one().map_err(|_| String::from("it must be one address"))
     })?;
     let listen = keys.take("listen", values::addresses)?.unwrap_or_default();
     // vshard shows it in its logs, and that is all.

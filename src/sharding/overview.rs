@@ -17,7 +17,11 @@ const MAX_LISTED: usize = 10;
 #[derive(Debug)]
 pub struct Account {
     pub master: MemberId,
+    /// The other members that take themselves for the master.
+    pub rivals: Vec<MemberId>,
     pub rows: Vec<Bucket>,
+    /// See [`Config::balance_plan`]. vshard does not tell.
+    pub plan: Option<String>,
     pub troubles: Vec<String>,
 }
 
@@ -57,7 +61,10 @@ pub struct SetOverview {
     pub target: Option<u32>,
 }
 
-fn by_bucket(accounts: &Accounts) -> BTreeMap<BucketId, Vec<(SetId, Bucket)>> {
+/// Each bucket's rows on all sets.
+type Rows = BTreeMap<BucketId, Vec<(SetId, Bucket)>>;
+
+fn by_bucket(accounts: &Accounts) -> Rows {
     let mut rows = BTreeMap::<_, Vec<_>>::new();
     for (set, account) in accounts {
         for row in account.iter().flat_map(|account| &account.rows) {
@@ -68,7 +75,7 @@ fn by_bucket(accounts: &Accounts) -> BTreeMap<BucketId, Vec<(SetId, Bucket)>> {
 }
 
 /// A bucket in transfer counts for its sender, until that has let go of it.
-fn holdings(rows: &BTreeMap<BucketId, Vec<(SetId, Bucket)>>) -> Holdings {
+fn holdings(rows: &Rows) -> Holdings {
     let mut holdings = Holdings::new();
     for rows in rows.values() {
         let held = rows.iter().filter(|(_, row)| !row.status.is_gone());
@@ -92,50 +99,10 @@ impl Overview {
             balance::moves(&config.sharding, &holdings, config.rebalancer_disbalance_threshold);
         let to_move = moves.values().flat_map(BTreeMap::values).filter(|_| is_whole).sum();
 
-        let mut problems = Vec::new();
-        for (set, account) in accounts {
-            match account {
-                Ok(account) => problems.extend(account.troubles.iter().map(|trouble| format!("{}: {trouble}", account.master))),
-                Err(fault) => problems.push(format!("replica set {set} has no master that answers ({fault}); start it, or make another member the master")),
-            }
-        }
-        let route = |(id, rows): (&BucketId, &Vec<_>)| {
-            (*id, Route::of(before.get(id).map_or(&[], Vec::as_slice), rows))
-        };
-        let mut doubled = rows.iter().map(route).filter_map(|(id, route)| match route {
-            Route::Doubled(sets) => Some(routes::doubled(id, &sets).to_string()),
-            _ => None,
-        });
-        problems.extend(doubled.by_ref().take(MAX_LISTED));
-        problems.extend(
-            Some(doubled.count())
-                .filter(|more| *more > 0)
-                .map(|more| format!("{more} more buckets are active twice")),
-        );
-        let is_held = |id: &BucketId| {
-            [&before, &rows]
-                .iter()
-                .filter_map(|rows| rows.get(id))
-                .flatten()
-                .any(|(_, row)| !row.status.is_gone())
-        };
-        let missing: Vec<_> =
-            (1..=config.bucket_count).map(BucketId).filter(|id| is_whole && !is_held(id)).collect();
-        match missing.len() {
-            0 => {}
-            _ if rows.is_empty() => problems.push("there are no buckets yet; run `lycosa shards --bootstrap`".into()),
-            count => problems.push(format!(
-                "no replica set holds {count} buckets, among them {}; check that bucket_count and sharding are the storages' own",
-                missing.iter().take(MAX_LISTED).join(", ")
-            )),
-        }
-        if let Some((highest, _)) =
-            rows.last_key_value().filter(|(id, _)| id.0 > config.bucket_count)
-        {
-            problems.push(format!(
-                "there is a bucket {highest}, though bucket_count is {}; correct that option",
-                config.bucket_count
-            ));
+        let mut problems = problems_of_sets(config, accounts);
+        problems.extend(problems_of_buckets(config, &before, &rows, is_whole));
+        if to_move > 0 && config.rebalancer().is_none() {
+            problems.push("the buckets are out of balance, and nobody rebalances; set rebalancer_mode = \"auto\"".into());
         }
 
         let sending = rows.values().flatten().filter(|(_, row)| row.status == Status::Sending);
@@ -170,4 +137,67 @@ impl Overview {
             problems,
         }
     }
+}
+
+fn problems_of_sets(config: &Config, accounts: &Accounts) -> Vec<String> {
+    let (mut problems, own_plan) = (Vec::new(), config.balance_plan());
+    for (set, account) in accounts {
+        let Account { master, rivals, plan, troubles, .. } = match account {
+            Ok(account) => account,
+            Err(fault) => {
+                problems.push(format!("replica set {set} has no master that answers ({fault}); check its uri, start it, or make another member the master"));
+                continue;
+            }
+        };
+        problems.extend(rivals.iter().map(|rival| {
+            format!("both {master} and {rival} are masters of {set}; give both the same sharding, and with master = \"auto\" set election_mode or read_only")
+        }));
+        problems.extend(plan.iter().filter(|plan| **plan != own_plan).map(|plan| {
+            format!("{master} is configured with {plan}, not with {own_plan}; give every node the same sharding")
+        }));
+        problems.extend(troubles.iter().map(|trouble| format!("{master}: {trouble}")));
+    }
+    problems
+}
+
+/// `is_whole`: every set has answered.
+fn problems_of_buckets(config: &Config, before: &Rows, rows: &Rows, is_whole: bool) -> Vec<String> {
+    let mut problems = Vec::new();
+    let route = |(id, rows): (&BucketId, &Vec<_>)| {
+        (*id, Route::of(before.get(id).map_or(&[], Vec::as_slice), rows))
+    };
+    let mut doubled = rows.iter().map(route).filter_map(|(id, route)| match route {
+        Route::Doubled(sets) => Some(routes::doubled(id, &sets).to_string()),
+        _ => None,
+    });
+    problems.extend(doubled.by_ref().take(MAX_LISTED));
+    problems.extend(
+        Some(doubled.count())
+            .filter(|more| *more > 0)
+            .map(|more| format!("{more} more buckets are active twice")),
+    );
+    let is_held = |id: &BucketId| {
+        [before, rows]
+            .iter()
+            .filter_map(|rows| rows.get(id))
+            .flatten()
+            .any(|(_, row)| !row.status.is_gone())
+    };
+    let missing: Vec<_> =
+        (1..=config.bucket_count).map(BucketId).filter(|id| is_whole && !is_held(id)).collect();
+    match missing.len() {
+            0 => {}
+            _ if rows.is_empty() => problems.push("there are no buckets yet; run `lycosa shards --bootstrap`".into()),
+            count => problems.push(format!(
+                "no replica set holds {count} buckets, among them {}; check that bucket_count and sharding are the storages' own",
+                missing.iter().take(MAX_LISTED).join(", ")
+            )),
+        }
+    if let Some((highest, _)) = rows.last_key_value().filter(|(id, _)| id.0 > config.bucket_count) {
+        problems.push(format!(
+            "there is a bucket {highest}, though bucket_count is {}; correct that option",
+            config.bucket_count
+        ));
+    }
+    problems
 }

@@ -114,19 +114,10 @@ fn outranks(own: &Bucket, set: &SetId, row: &Bucket) -> bool {
     }
 }
 
-/// The rows by which a writable or `readonly` bucket is given up to `owner` without a transfer.
-pub fn surrender(own: &Bucket, owner: &SetId) -> Vec<Bucket> {
-    let sending = own.sending_to(owner);
-    let before = match own.status {
-        Status::Pinned => &[Status::Active, Status::Readonly][..],
-        Status::Active => &[Status::Readonly],
-        _ => &[],
-    };
-    before
-        .iter()
-        .map(|status| own.with(*status))
-        .chain([sending.clone(), sending.with(Status::Sent)])
-        .collect()
+/// The rows by which a `readonly` bucket is given up to `owner` without a transfer.
+pub fn surrender(readonly: &Bucket, owner: &SetId) -> Vec<Bucket> {
+    let sending = readonly.sending_to(owner);
+    vec![sending.clone(), sending.with(Status::Sent)]
 }
 
 #[cfg(test)]

@@ -46,8 +46,8 @@ pub fn doubled(bucket: BucketId, sets: &[SetId]) -> Fault {
     Fault::corrupted(
         bucket,
         format_args!(
-            "it is active on {sets}, so writes to it are refused; CALL vshard.storage.bucket_force_drop \
-             on the master with the outdated copy"
+            "it is active on {sets}, so writes to it are refused; no copy is later than the first, so CALL \
+             vshard.storage.bucket_force_drop on the master of the other"
         ),
     )
 }

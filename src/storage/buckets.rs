@@ -93,22 +93,27 @@ pub enum ShardIndex {
 }
 
 impl ShardIndex {
-    /// `None` if the space is not sharded.
-    pub fn of<'a>(&self, space: &'a Space) -> Option<&'a Index> {
+    fn find<'a>(&self, space: &'a Space) -> Option<&'a Index> {
         let index = match self {
             Self::Named(name) => space.index_called(Some(name)),
             Self::Numbered(id) => space.index(*id),
         };
-        let is_numeric = |index: &&Index| {
+        index.ok().filter(|_| !system::contains(space.def.id) && space.def.name != NAME)
+    }
+
+    /// `None` if the space is not sharded.
+    pub fn of<'a>(&self, space: &'a Space) -> Option<&'a Index> {
+        self.find(space).filter(|index| {
             matches!(
                 index.def.parts[0].kind,
                 FieldType::Unsigned | FieldType::Integer | FieldType::Number
             )
-        };
-        index
-            .ok()
-            .filter(is_numeric)
-            .filter(|_| !system::contains(space.def.id) && space.def.name != NAME)
+        })
+    }
+
+    /// The space has an index of this name, and so looks sharded, but is not.
+    pub fn is_misfit_in(&self, space: &Space) -> bool {
+        matches!(self, Self::Named(_)) && self.find(space).is_some() && self.of(space).is_none()
     }
 
     pub fn tuples<'a>(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::master::Master;
 use crate::actors::store::Audited;
@@ -43,6 +43,8 @@ impl Master {
     }
 
     async fn compare_generations(&self, patience: Duration) -> bool {
+        // The rows that began this reign may be pending still.
+        _ = timeout(patience, self.flush()).await;
         let is_empty = !self.shelf().buckets().is_ok_and(|buckets| buckets.len() > 0);
         let (mut surveys, mut is_complete) = (BTreeMap::<BucketId, Survey>::new(), true);
         if !is_empty {

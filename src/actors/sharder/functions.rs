@@ -8,6 +8,7 @@ use serde::Deserialize;
 use tokio::time::timeout;
 use tracing::warn;
 
+use super::recovery::cannot_delete;
 use super::{Client, Storage, rows};
 use crate::config::Form;
 use crate::proto::msgpack::{self, NIL};
@@ -291,13 +292,11 @@ impl Storage {
         match self.shelf().buckets()?.get(bucket) {
             None => yes(()),
             Some(row) if row.status == Status::Garbage => yes(master.delete(&row).await?),
-            Some(_) if master.while_reigning(master.surrender(bucket)).await? => yes(()),
-            Some(row) => Err(Fault::invalid_update(
-                bucket,
-                format_args!("can't delete '{}' bucket", row.status),
-            )
-            .raised()
-            .into()),
+            Some(row) if row.status.is_writable() => yes(master
+                .while_reigning(master.surrender(row))
+                .await
+                .map_err(|fault| fault.raised())?),
+            Some(row) => Err(cannot_delete(&row).raised().into()),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Routers' map refs, and the turns that they take with transfers.
 
 use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use actix::Addr;
@@ -14,8 +14,10 @@ use crate::actors::store::Job;
 use crate::proto::vshard::{BucketId, Coverage, Fault, FaultKind, Moved, Values};
 use crate::sharding::turnstile::{Party, Refs, Turnstile};
 
-/// How often a transfer that waits looks for refs that have expired, and how often a new ref does.
-const EXPIRY_INTERVALS: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)];
+/// How often a transfer that waits looks for refs that have expired.
+const EXPIRY_FOR_MOVES: Duration = Duration::from_millis(10);
+/// How often a new ref does, which only frees their memory.
+const EXPIRY_FOR_MAPS: Duration = Duration::from_secs(1);
 /// A ref that waits for buckets to come to rest holds up new transfers, whatever its own timeout.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
@@ -29,7 +31,7 @@ pub struct Traffic {
 
 /// In the turnstile, or in the queue before it.
 pub struct Place {
-    traffic: std::rc::Weak<Traffic>,
+    traffic: Weak<Traffic>,
     party: Party,
     leave: fn(&mut Turnstile, Party),
 }
@@ -56,8 +58,8 @@ impl Storage {
     pub(super) async fn enter(&self, party: Party, patience: Duration) -> Result<Place, Fault> {
         let (traffic, config) = (&self.traffic, self.core.config());
         let (quota, interval, rivals) = match party {
-            Party::Move => (config.sched_move_quota, EXPIRY_INTERVALS[0], "map-reduce calls"),
-            Party::Map => (config.sched_ref_quota, EXPIRY_INTERVALS[1], "a bucket's transfer"),
+            Party::Move => (config.sched_move_quota, EXPIRY_FOR_MOVES, "map-reduce calls"),
+            Party::Map => (config.sched_ref_quota, EXPIRY_FOR_MAPS, "a bucket's transfer"),
         };
         let place = |leave| Place { traffic: Rc::downgrade(traffic), party, leave };
         traffic.turnstile.borrow_mut().arrive(party);

@@ -12,7 +12,6 @@ use tracing::info;
 
 use super::master::Master;
 use crate::client::shards::{Request, Set};
-use crate::config::RebalancerMode;
 use crate::proto::vshard::{Bucket, BucketId, Fault, Holding, SetId, Status};
 use crate::sharding::balance::{self, Dealer, Holdings};
 
@@ -25,9 +24,7 @@ const DEFAULT_SEND_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 impl Master {
     fn is_rebalancer(&self) -> bool {
-        let config = self.core.config();
-        let chosen = config.sharding.rebalancer(config.rebalancer_mode == RebalancerMode::Auto);
-        config.rebalancer_mode != RebalancerMode::Off && chosen == Some(&self.post.set)
+        self.core.config().rebalancer() == Some(&self.post.set)
     }
 
     pub(super) async fn rebalance(&self) {
@@ -129,12 +126,9 @@ impl Master {
     async fn apply_moves(&self, debts: BTreeMap<SetId, u32>) -> Result<(), Fault> {
         let (service, config) = (self.services.start("routes_applier"), self.core.config());
         let timeout = config.rebalancer_bucket_send_timeout.unwrap_or(DEFAULT_SEND_TIMEOUT);
-        let (dealer, next, sent, has_failed) = (
-            RefCell::new(Dealer::new(debts)),
-            Cell::new(BucketId(1)),
-            Cell::new(0),
-            Cell::new(false),
-        );
+        let dealer = RefCell::new(Dealer::new(debts));
+        let next = Cell::new(BucketId(1));
+        let (sent, has_failed) = (Cell::new(0), Cell::new(false));
         let take = || {
             let shelf = self.shelf();
             let is_free = |row: &Bucket| row.status == Status::Active && !self.is_marked(row.id);

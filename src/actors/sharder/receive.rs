@@ -10,8 +10,9 @@ use super::rows;
 use super::send::REPLICA_PATIENCE;
 use crate::actors::session::Session;
 use crate::client::shards::Request;
-use crate::proto::vshard::{Bucket, Chunk, Fault, Seconds, Status};
-use crate::proto::{Dml, Write};
+use crate::config::Config;
+use crate::proto::vshard::{Bucket, Chunk, Fault, Seconds, Sighting, Status};
+use crate::proto::{Code, Dml, Write};
 use crate::sharding::turnstile::Party;
 use crate::storage::Atomic;
 
@@ -21,7 +22,8 @@ const TURN_PATIENCE: Duration = Duration::from_secs(1);
 impl Master {
     pub(super) async fn receive(&self, chunk: Chunk, session: Addr<Session>) -> Result<(), Fault> {
         self.cluster().set(&chunk.sender)?;
-        let (id, label, _mark) = (chunk.bucket, chunk.label, self.mark(chunk.bucket)?);
+        let _mark = self.mark(chunk.bucket)?;
+        let (id, label) = (chunk.bucket, chunk.label);
         let found = self.shelf().buckets()?.get(id);
         let before = self.intakes.borrow_mut().admit(&chunk, found.as_ref(), &session)?;
         let is_first = found.is_none();
@@ -38,8 +40,8 @@ impl Master {
             }
             false => None,
         };
-        let limit = self.core.config().rebalancer_max_receiving;
-        self.transact(move |atomic| take(atomic, &chunk, &row, is_first.then_some(limit))).await?;
+        let config = self.core.config();
+        self.transact(move |atomic| take(atomic, &chunk, &row, is_first, &config)).await?;
         if !label.is_last {
             self.await_replicas(&self.post, REPLICA_PATIENCE).await?;
             self.intakes.borrow_mut().taken(id, before + 1, session, Instant::now());
@@ -47,7 +49,8 @@ impl Master {
         Ok(())
     }
 
-    /// A set that cannot be asked does not stand in the way: recovery asks again before it keeps a bucket.
+    /// A late first chunk would make a row that recovery can hardly tell from a real one. So a lycosa sender must
+    /// confirm its transfer. vshard expects no such call, and is refused only on evidence.
     async fn check_welcome(&self, row: &Bucket, is_from_lua: bool) -> Result<(), Fault> {
         let (cluster, Some(sender)) = (self.cluster(), &row.peer) else { return Ok(()) };
         if self.is_locked() {
@@ -60,18 +63,21 @@ impl Master {
                 None,
             ));
         }
-        let seen = self.ask_about(row.id, sender).await.ok().flatten();
-        if !seen.is_some_and(|seen| {
+        let late = || {
+            Fault::wrong_bucket(
+                row.id,
+                "this chunk is late, and its transfer is over",
+                Some(sender),
+            )
+        };
+        let is_sending = |seen: &Sighting| {
             seen.row.status == Status::Sending && seen.row.generation == row.generation
-        }) {
-            return match self.survey(row).await.0.has_overtaken(row) {
-                true => Err(Fault::wrong_bucket(
-                    row.id,
-                    "this chunk is late, and the bucket has moved on",
-                    Some(sender),
-                )),
-                false => Ok(()),
-            };
+        };
+        match self.ask_about(row.id, sender).await {
+            Ok(Some(seen)) if is_sending(&seen) => {}
+            answer if !is_from_lua => return Err(answer.err().unwrap_or_else(late)),
+            _ if self.survey(row).await.0.has_overtaken(row) => return Err(late()),
+            _ => return Ok(()),
         }
         if is_from_lua {
             // vshard does not wait until its replicas have `sending`.
@@ -82,23 +88,33 @@ impl Master {
     }
 }
 
-/// For a first chunk, `limit` is how many buckets may be `receiving`.
 fn take(
     atomic: &mut Atomic,
     chunk: &Chunk,
     row: &Bucket,
-    limit: Option<usize>,
+    is_first: bool,
+    config: &Config,
 ) -> Result<(), Fault> {
-    rows::expect(atomic, row.id, limit.is_none().then_some(row))?;
-    if let Some(limit) = limit {
-        if rows::buckets(atomic)?.with_status(Status::Receiving).count() >= limit {
+    rows::expect(atomic, row.id, (!is_first).then_some(row))?;
+    if is_first {
+        if rows::buckets(atomic)?.with_status(Status::Receiving).count()
+            >= config.rebalancer_max_receiving
+        {
             return Err(Fault::too_many_receiving());
         }
         rows::insert(atomic, row)?;
     }
     for (name, tuples) in chunk.parts() {
-        let space = atomic.space(name)?.def.id;
+        let space = atomic.space(name)?;
+        let is_sharded = config.shard_index.of(space).is_some();
+        let space = space.def.id;
         for tuple in tuples {
+            // It would stay behind at the bucket's next move.
+            if !is_sharded {
+                let error = Code::NO_SUCH_INDEX_NAME
+                    .error("the space is not sharded here; give it the shard_index");
+                return Err(Fault::unfit_tuple(row.id, name, tuple, &error));
+            }
             let inserted =
                 atomic.write(&Dml { space, write: Write::Insert { tuple: tuple.into() } });
             inserted.map_err(|error| Fault::unfit_tuple(row.id, name, tuple, &error))?;

@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::master::Master;
 use super::services::Round;
-use crate::proto::vshard::{Bucket, BucketId, Fault, Status};
+use crate::proto::vshard::{Bucket, Fault, SetId, Status};
 use crate::sharding::ownership::{self, Resolution};
 
 /// How many buckets are asked about at once.
@@ -52,6 +52,12 @@ impl Master {
         let Resolution::Become(steps) = survey.resolve(row) else {
             return trouble.map_or(Ok(()), Err);
         };
+        // The sets answer one by one, so a bucket that is on the move can slip between them once.
+        let is_claim =
+            row.status != Status::Readonly && steps.iter().any(|step| step.status.is_writable());
+        if is_claim && self.survey(row).await.0.resolve(row) != Resolution::Become(steps.clone()) {
+            return Ok(());
+        }
         // A chunk has come meanwhile, or another task has changed the row. The next round looks again.
         let is_unchanged = self.shelf().buckets()?.get(row.id).as_ref() == Some(row);
         let Some(_mark) = self.mark(row.id).ok().filter(|_| is_unchanged) else { return Ok(()) };
@@ -63,32 +69,39 @@ impl Master {
         Ok(())
     }
 
-    /// Gives up this set's copy of a bucket that is active twice. Returns whether it is.
-    pub(super) async fn surrender(&self, bucket: BucketId) -> Result<bool, Fault> {
-        let other_owner = async |row: &Bucket| {
-            let sightings = self.survey(row).await.0.sightings;
-            sightings
-                .into_iter()
-                .find(|(_, seen)| seen.row.status.is_writable())
-                .map(|(set, _)| set)
-        };
-        let Some(row) = self.shelf().buckets()?.get(bucket).filter(|row| row.status.is_writable())
-        else {
-            return Ok(false);
-        };
-        let _mark = self.mark(bucket)?;
-        let Some(owner) = other_owner(&row).await else { return Ok(false) };
-        // In two steps, so that two sets which are both told to give it up cannot both do so.
-        let mut steps = ownership::surrender(&row, &owner);
-        let rest = steps.split_off(steps.len() - 2);
-        let (readonly, sent) = (row.with(Status::Readonly), (bucket, rest[1].generation));
-        self.change(&row, steps).await?;
-        if other_owner(&readonly).await != Some(owner.clone()) {
-            return Ok(false);
-        }
-        self.change(&readonly, rest).await?;
-        self.handed_over.borrow_mut().insert(sent);
-        info!("bucket {bucket} is given up to {owner}, and its tuples here will be deleted");
-        Ok(true)
+    /// Gives up this set's copy of a bucket that is active twice.
+    pub(super) async fn surrender(&self, row: Bucket) -> Result<(), Fault> {
+        let _mark = self.mark(row.id)?;
+        let owner = self.other_owner(&row).await?;
+        // It asks twice, so that two sets which are both told to give it up cannot both do so.
+        let readonly = row.with(Status::Readonly);
+        self.change(&row, [row.with(Status::Active), readonly.clone()]).await?;
+        self.other_owner(&row).await?;
+        self.change(&readonly, ownership::surrender(&readonly, &owner)).await?;
+        self.handed_over.borrow_mut().insert((row.id, row.generation.next()));
+        info!("bucket {} is given up to {owner}, and its tuples here will be deleted", row.id);
+        Ok(())
     }
+
+    async fn other_owner(&self, row: &Bucket) -> Result<SetId, Fault> {
+        let owners = self
+            .survey(row)
+            .await
+            .0
+            .sightings
+            .into_iter()
+            .filter(|(_, seen)| seen.row.status.is_writable());
+        match owners.max_by_key(|(_, seen)| seen.row.generation) {
+            Some((set, seen)) if seen.row.generation >= row.generation => Ok(set),
+            Some((set, _)) => Err(Fault::invalid_update(
+                row.id,
+                format_args!("this is the later copy; drop the one on {set}"),
+            )),
+            None => Err(cannot_delete(row)),
+        }
+    }
+}
+
+pub fn cannot_delete(row: &Bucket) -> Fault {
+    Fault::invalid_update(row.id, format_args!("can't delete '{}' bucket", row.status))
 }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
+use std::time::Duration;
+use tokio::time::timeout;
 
 use super::master::Master;
 use super::{Storage, rows};
@@ -17,6 +19,9 @@ use crate::sharding::access;
 
 /// The reply to `bucket_collect` is built whole in memory.
 const MAX_COLLECTED_SIZE: usize = 1 << 30;
+
+/// A report does not wait for a missing quorum.
+const SCHEMA_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Storage {
     /// An outdated copy is reported as it is, so that routers find out.
@@ -121,14 +126,23 @@ impl Storage {
             is_master: self.shelf().is_master,
             name: known.or(self.core.config().instance_name.clone()),
             health,
-            troubles: if options.with_troubles { self.troubles() } else { Vec::new() },
+            troubles: if options.with_troubles { self.troubles().await } else { Vec::new() },
+            plan: options.with_troubles.then(|| self.core.config().balance_plan()),
         })
     }
 
-    fn troubles(&self) -> Vec<String> {
+    async fn troubles(&self) -> Vec<String> {
+        let config = self.core.config();
+        let misfits = self.transact(move |atomic| {
+            let misfits = atomic.spaces().filter(|space| config.shard_index.is_misfit_in(space));
+            Ok(Vec::from_iter(misfits.map(|space| {
+                format!("the tuples of the space {:?} do not move with their buckets; its shard_index must start with an unsigned, integer or number", space.def.name)
+            })))
+        });
+        let misfits = timeout(SCHEMA_PATIENCE, misfits).await.into_iter().flatten().flatten();
         let reason = self.core.events.borrow().reason.clone().filter(|_| self.shelf().is_master);
         let read_only = reason.map(|reason| format!("it is the master, but read-only: {reason}"));
-        read_only.into_iter().chain(self.services.troubles()).collect()
+        read_only.into_iter().chain(self.services.troubles()).chain(misfits).collect()
     }
 
     /// For `vshard.storage.info`.
@@ -139,6 +153,7 @@ impl Storage {
             |status| shelf.buckets().map_or(0, |buckets| buckets.with_status(status).count());
         let mut alerts: Vec<_> = self
             .troubles()
+            .await
             .into_iter()
             .map(|trouble| ("SERVICE_IS_STUCK".to_owned(), trouble))
             .collect();

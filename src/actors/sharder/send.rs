@@ -37,8 +37,8 @@ impl Master {
         timeout: Duration,
     ) -> Result<(), Fault> {
         let row = self.sendable(bucket, receiver)?;
-        let (_mark, transfer) =
-            (self.mark(bucket)?, Transfer { master: self, deadline: Instant::now() + timeout });
+        let _mark = self.mark(bucket)?;
+        let transfer = Transfer { master: self, deadline: Instant::now() + timeout };
         self.while_reigning(transfer.run(row, receiver)).await?;
         debug!(%bucket, %receiver, "a bucket has been sent");
         Ok(())

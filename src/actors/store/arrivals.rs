@@ -19,7 +19,9 @@ impl Store {
             self.data.as_mut().filter(|data| !data.database.ledger().is_undoing())
             && let Some(batch) = self.parked_rows.pop_front()
         {
-            data.apply(batch).into_iter().for_each(|rest| self.parked_rows.push_front(rest));
+            data.with_peers_rows(|data| data.apply(batch))
+                .into_iter()
+                .for_each(|rest| self.parked_rows.push_front(rest));
         }
     }
 }

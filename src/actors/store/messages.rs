@@ -10,7 +10,7 @@ use super::routed::Function;
 use crate::actors::session::{Caller, Session};
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Join;
-use crate::proto::vshard::{self, Mode, Routed};
+use crate::proto::vshard::{self, Routed};
 use crate::proto::{Batch, Command, Result, Rows, Timestamp, Vclock};
 use crate::replication::gate::ReadOnly;
 use crate::replication::links::Failure;
@@ -44,6 +44,15 @@ pub struct Execute {
     pub linearized: Option<Result<()>>,
 }
 
+/// Whatever its mode says.
+fn is_bucket_write(command: &Command, hooks: &Hooks) -> bool {
+    let Command::Call { function, arguments } = command else { return false };
+    function == vshard::CALL
+        && Routed::decode(arguments)
+            .and_then(|routed| Function::named(routed.function, routed.arguments, hooks))
+            .is_ok_and(|function| !function.only_reads())
+}
+
 impl Execute {
     fn commands(&self) -> impl Iterator<Item = Command<'_>> {
         self.requests.iter().filter_map(|request| request.command.ok())
@@ -52,23 +61,13 @@ impl Execute {
     pub(super) fn has_writes(&self, hooks: &Hooks) -> bool {
         self.commands().any(|command| match command {
             Command::Write(_) | Command::Truncate(_) | Command::Commit { .. } => true,
-            Command::Call { function, .. } if hooks.procedures.contains_key(&function) => true,
-            Command::Call { function, arguments } if function == vshard::CALL => {
-                Routed::decode(arguments)
-                    .and_then(|routed| Function::named(routed.function, routed.arguments, hooks))
-                    .is_ok_and(|function| !function.only_reads())
-            }
-            _ => false,
+            Command::Call { ref function, .. } if hooks.procedures.contains_key(function) => true,
+            command => is_bucket_write(&command, hooks),
         })
     }
 
-    pub(super) fn has_bucket_writes(&self) -> bool {
-        self.commands().any(|command| match command {
-            Command::Call { function, arguments } if function == vshard::CALL => {
-                Routed::decode(arguments).is_ok_and(|routed| routed.mode == Mode::Write)
-            }
-            _ => false,
-        })
+    pub(super) fn has_bucket_writes(&self, hooks: &Hooks) -> bool {
+        self.commands().any(|command| is_bucket_write(&command, hooks))
     }
 
     pub(super) fn needs_linearizing(&self) -> bool {

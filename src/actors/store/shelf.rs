@@ -94,9 +94,10 @@ impl Data {
         }
         if shelf.reign.is_some() != (is_master && is_writable) {
             last_reign.0 += 1;
+            shelf.reign = (is_master && is_writable).then_some(*last_reign);
             shelf.is_elected = self.council.mandate.office == Office::Leader;
-            (shelf.reign, *is_declared, has_changed) =
-                (shelf.reign.xor(Some(*last_reign)), false, true);
+            *is_declared = false;
+            has_changed = true;
         }
         let is_current = match (&shelf.buckets, self.database.latest_space(buckets::NAME)) {
             (Some(published), Some(latest)) => published.is_unchanged_in(latest),
@@ -109,6 +110,22 @@ impl Data {
             self.stock.published.send_replace(self.stock.shelf.clone());
         }
         self.declare_storage();
+    }
+
+    /// A master that gets a change of `_bucket` from another member begins its reign anew, and so doubts
+    /// its buckets again. The row may be one that a predecessor wrote long ago, of a bucket that has left since.
+    pub(super) fn with_peers_rows<T>(&mut self, apply: impl FnOnce(&mut Self) -> T) -> T {
+        let before =
+            self.stock.shelf.reign.and_then(|_| self.database.latest_space(buckets::NAME).cloned());
+        let applied = apply(self);
+        let has_changed = |before: Space| {
+            self.database.latest_space(buckets::NAME).is_none_or(|now| !before.is_unchanged_in(now))
+        };
+        if before.is_some_and(has_changed) {
+            self.stock.shelf.reign = None;
+            self.restock(true);
+        }
+        applied
     }
 
     fn declare_storage(&mut self) {
@@ -136,7 +153,8 @@ impl Data {
     pub(super) fn is_unready_for(&self, batch: &Execute) -> bool {
         let Some(reign) = self.stock.shelf.reign else { return false };
         self.commits.is_pending(self.stock.declaration) && batch.needs_data()
-            || self.core.notices.borrow().audited != reign && batch.has_bucket_writes()
+            || self.core.notices.borrow().audited != reign
+                && batch.has_bucket_writes(&self.core.hooks)
     }
 }
 

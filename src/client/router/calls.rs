@@ -105,7 +105,9 @@ impl Core {
             if has_moved(&fault) {
                 self.redirect(routed.bucket, fault.destination());
             }
-            if !may_pass(&fault) {
+            // A master that has restarted is read-only until it has heard from its replicas.
+            let is_early = routed.mode == Mode::Write && fault.is_undone_as_read_only();
+            if !may_pass(&fault) && !is_early {
                 return Err(fault);
             }
             retries.pause(fault).await?;

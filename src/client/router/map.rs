@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 
 use super::Core;
 use super::calls::{Retries, may_pass};
-use crate::client::shards::{Line, Request};
+use crate::client::shards::{Line, Request, Set};
 use crate::proto::vshard::{BucketId, Coverage, Fault, Mode, Seconds, SetId, Values};
 use crate::sharding::routes::Route;
 
@@ -31,6 +31,26 @@ impl Drop for Refs<'_> {
                 .runtime
                 .spawn(async move { line.call(&request, Duration::from_secs(1)).await });
         }
+    }
+}
+
+impl Set {
+    /// A replica grants a ref too. Its reply is then an error, and its connection is where to give the ref back.
+    async fn call_proven_master(
+        &self,
+        request: &Request,
+        patience: Duration,
+    ) -> Result<(Result<Values, Fault>, Line), Fault> {
+        let (reply, line) = self.call_master(request, patience).await?;
+        let proven = line.info(patience).await.and_then(|info| {
+            self.peer(&line.member).inspect(|peer| self.learn(peer, Some(info.is_master)));
+            if info.is_master {
+                Ok(reply)
+            } else {
+                Err(Fault::non_master(&line.member, &self.id, None))
+            }
+        });
+        Ok((proven, line))
     }
 }
 
@@ -93,13 +113,13 @@ impl Refs<'_> {
             &Request::service("storage_ref", &(self.id, Seconds(patience))),
         );
         let answers = cluster
-            .for_each(None, |set| async move { set.call_master(request, patience).await })
+            .for_each(None, |set| async move { set.call_proven_master(request, patience).await })
             .await;
         let (mut missing, mut failure) = (i64::from(cluster.config.bucket_count), None);
         for (set, answer) in answers {
             let count = answer.and_then(|(reply, line)| {
                 self.held.insert(set.clone(), (line, Vec::new()));
-                Ok(reply.get::<u32>(0, "a count")?)
+                Ok(reply?.get::<u32>(0, "a count")?)
             });
             count.map_or_else(
                 |fault| failure = Some((fault, Some(set))),
@@ -167,10 +187,11 @@ impl Refs<'_> {
             &(self.id, Seconds(patience), buckets),
         );
         let (reply, line) =
-            self.core.cluster.load_full().set(set)?.call_master(&request, patience).await?;
-        let coverage: Coverage = reply.get(0, "a map")?;
-        if coverage.is_done {
-            self.held.insert(set.clone(), (line, Vec::new()));
+            self.core.cluster.load_full().set(set)?.call_proven_master(&request, patience).await?;
+        self.held.insert(set.clone(), (line, Vec::new()));
+        let coverage: Coverage = reply?.get(0, "a map")?;
+        if !coverage.is_done {
+            self.held.remove(set);
         }
         Ok(coverage)
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::select_ok;
+use futures_util::future::{join_all, select_ok};
 use tokio::time::Instant;
 
-use super::{Cluster, Request, Set};
+use super::{Cluster, Peer, Request, SEARCH_TIME, Set};
 use crate::proto::msgpack::{self, Malformed};
-use crate::proto::vshard::{Bucket, Fault, InfoOptions, Sighting, Values};
+use crate::proto::vshard::{Bucket, Fault, InfoOptions, MemberId, Sighting, Values};
 use crate::sharding::overview::{Account, Accounts, Overview};
 
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -40,6 +40,18 @@ impl Set {
         Ok(rows_of(&reply)?)
     }
 
+    async fn rivals_of(&self, master: &Peer) -> Vec<MemberId> {
+        let others = self.peers.iter().filter(|peer| peer.id != master.id);
+        let claims = others.map(async |peer| {
+            peer.info(InfoOptions::default(), SEARCH_TIME)
+                .await
+                .ok()?
+                .is_master
+                .then(|| peer.id.clone())
+        });
+        join_all(claims.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    }
+
     async fn account(self: Arc<Self>) -> Result<Account, Fault> {
         let (mut master, mut has_retried) = (self.master().await?, false);
         loop {
@@ -51,9 +63,12 @@ impl Set {
             let fault = match info {
                 Ok(info) if info.is_master => {
                     let rows = rows_of(&master.call(&all_rows(), PATIENCE).await?)?;
+                    let rivals = self.rivals_of(&master).await;
                     return Ok(Account {
                         master: master.id.clone(),
+                        rivals,
                         rows,
+                        plan: info.plan,
                         troubles: info.troubles,
                     });
                 }

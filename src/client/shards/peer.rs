@@ -131,10 +131,7 @@ impl Peer {
             link: Link::start(self.address.clone(), remote, PATIENCE).into(),
         };
         if self.is_named {
-            let info = line.call(&Request::service("info", &[(); 0]), PATIENCE).await;
-            let info: Info = info
-                .and_then(|info| Ok(info.get(0, "a map")?))
-                .map_err(|fault| unreachable(&fault))?;
+            let info = line.info(PATIENCE).await.map_err(|fault| unreachable(&fault))?;
             match info.name {
                 Some(name) if name == self.id.as_str() => {}
                 None if self.uuid.is_some() => {}
@@ -176,6 +173,10 @@ impl Peer {
 }
 
 impl Line {
+    pub async fn info(&self, patience: Duration) -> Result<Info, Fault> {
+        Ok(self.call(&Request::service("info", &[(); 0]), patience).await?.get(0, "a map")?)
+    }
+
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.link, &other.link)
     }

@@ -313,6 +313,11 @@ impl Fault {
         self.0.class == SHARDING
     }
 
+    /// Only lycosa says so, and its functions are transactions.
+    pub fn is_undone_as_read_only(&self) -> bool {
+        self.0.original_code == Some(Code::READONLY.0)
+    }
+
     /// It is just a text, as a storage's answer that it is busy is.
     pub fn is_plain(&self) -> bool {
         self.0.class == CLIENT && self.0.code == Code::PROC_LUA.0

@@ -209,6 +209,9 @@ pub struct Info {
     /// From lycosa only, on request.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub troubles: Vec<String>,
+    /// Likewise: what its configuration says of the balance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -132,9 +132,10 @@ fn a_refused_configuration_names_its_mistake_and_no_password_and_changes_nothing
         (&a2, "uri", taken, "two members have the address"),
         (&a2, "uri", json!("storage:secret@nowhere"), "does not end in a port"),
         (&a1, "uri", json!("127.0.0.1:1"), "needs a user:password@"),
-        (&a1, "mastr", json!(true), "unknown key 'mastr'"),
+        (&a1, "mastr", json!(true), "mastr: unknown key"),
         (&b, "weight", json!(-1), "weight: it must be a number"),
         (&b, "bucket_count", json!(4), "top-level option"),
+        (&format!("{b}/replicas"), "bucket_count", json!(4), "top-level option"),
         ("", "bucket_count", json!(5), "for the life of the cluster"),
         ("", "rebalancer_max_sendin", json!(5), "did you mean 'rebalancer_max_sending'"),
         ("", "sharding", json!([]), "at least one replica set"),
@@ -211,4 +212,28 @@ fn nodes_take_their_names_from_a_call_and_then_belong_to_no_other_replica_set() 
     master.set("identification_mode", "name_as_key");
     master.set("instance_name", "one");
     assert_has(master.fail_to_start(), "its data is of the replica set \"a\"");
+}
+
+#[test]
+fn a_set_that_becomes_elective_by_a_call_can_fail_over() {
+    let mut cluster = Cluster::of(&[3], 2).bootstrapped();
+    cluster.sets[A].master = None;
+    cluster.options["election_mode"] = "candidate".into();
+    cluster.configure_all();
+    let old = cluster.master(A);
+    cluster.node_mut(old).kill();
+    assert_eq!(cluster.write(cluster.master(A), 1, 1).unwrap()[0], true);
+}
+
+#[test]
+fn shards_tells_of_two_masters_of_differing_configurations_and_of_a_missing_rebalancer() {
+    let mut cluster = Cluster::of(&[2, 1], 4).bootstrapped();
+    cluster.sets[A].master = Some(1);
+    cluster.configure(A2);
+    cluster.sets[B].options["weight"] = 3.into();
+    let (status, report) = shards(&[&cluster.router().uri()]);
+    assert_eq!(status, 1);
+    ["are masters of", "is configured with 4 buckets for", "nobody rebalances"]
+        .iter()
+        .for_each(|problem| assert_has(&report, problem));
 }

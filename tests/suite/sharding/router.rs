@@ -91,6 +91,11 @@ fn calls_follow_a_bucket_that_has_moved_and_a_master_that_the_configuration_does
     assert_eq!(mapped, Ok(json!([{set_id(B): [2]}])));
     cluster.sets[B].master = Some(1);
     cluster.configure_all();
+    let mapped = route(&router, "map_callrw", json!(["box.space.kv:delete", [2], patiently()]));
+    assert_eq!(mapped, Ok(json!([{set_id(B): [[2, 1]]}])));
+    write(2);
+    cluster.sets[B].master = Some(0);
+    cluster.configure_all();
     write(3);
     assert_eq!(cluster.settled(&[0, 4]), [1, 2, 3].into());
 }

@@ -170,8 +170,12 @@ fn a_chunk_that_comes_after_the_bucket_has_moved_on_leaves_no_trace() {
     }
     assert_eq!(cluster.status(B1, 1), "none");
 
-    // While the owner cannot be asked, it is taken, but never made active.
+    // While the owner cannot be asked, one from vshard is taken, but never made active.
     cluster.node_mut(C1).stop();
+    assert_eq!(
+        fault(chunk(&mut client, 1, &[9], json!({"generation": 1, "sequence": 0}))),
+        "WRONG_BUCKET"
+    );
     assert_eq!(chunk(&mut client, 1, &[9], json!({"generation": 1})), yes());
     cluster.node(B1).wait_for_log("bucket 1 stays receiving");
     cluster.start(C1);
@@ -232,6 +236,10 @@ fn a_restored_backup_raises_an_alert_and_stops_writes_until_one_copy_is_dropped(
     assert_eq!(status, 1);
     assert_has(report, "bucket_force_drop");
 
+    assert_has(
+        cluster.call(B1, "bucket_force_drop", json!([1])).unwrap_err().1,
+        "this is the later copy",
+    );
     assert_eq!(fault(cluster.call(A1, "bucket_force_drop", json!([2]))), "BUCKET_INVALID_UPDATE");
     assert_eq!(cluster.call(A1, "bucket_force_drop", json!([1])), yes());
     assert_eq!(cluster.settled(&[1, 3]).len(), 4);
@@ -281,4 +289,37 @@ fn a_write_in_read_mode_is_refused_while_its_bucket_moves() {
     trap.open();
     assert_eq!(sending.receive().unwrap().outcome(), yes());
     assert_eq!(cluster.settled(&[1, 3]), [1].into());
+}
+
+#[test]
+fn an_old_row_of_a_master_that_returns_does_not_bring_back_a_bucket_that_has_left() {
+    let mut cluster = Cluster::of(&[2, 1], 4).bootstrapped();
+    cluster.node(A2).client().call("box.cfg", json!([{"replication": []}])).unwrap();
+    assert_eq!(cluster.call(A1, "bucket_pin", json!([1])), yes());
+    cluster.node_mut(A1).kill();
+    cluster.sets[A].members[0].is_listed = false;
+    make_master(&mut cluster, A2);
+    cluster.ready_master(A);
+    assert_eq!(cluster.send(1, A, B), yes());
+    cluster.settled(&[1, 3]);
+
+    cluster.sets[A].members[0].is_listed = true;
+    cluster.configure_all();
+    cluster.start(A1);
+    cluster.wait_for_status(A2, 1, "pinned");
+    assert_eq!(cluster.write(A2, 1, 7).unwrap()[1]["destination"], set_id(B));
+}
+
+#[test]
+fn no_tuple_goes_into_a_space_that_is_not_sharded_there_and_one_that_only_looks_so_is_reported() {
+    let cluster = Cluster::of(&[1, 1], 4).bootstrapped();
+    cluster.fill(A, 1, 3);
+    cluster
+        .node(B1)
+        .client()
+        .update(288, json!([KV, 1]), json!([["=", 5, [[1, "scalar"]]]]))
+        .unwrap();
+    assert_has(cluster.send(1, A, B).unwrap()[1]["message"].to_string(), "not sharded here");
+    assert_eq!(cluster.settled(&[2, 2]).len(), 3);
+    assert_has(shards(&[&cluster.node(A1).uri()]).1, "the tuples of the space \"kv\" do not move");
 }

@@ -7,11 +7,17 @@ use crate::actors::store::routed::Function;
 use crate::proto::msgpack::NIL;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::{self, Fault, Mode, Routed, Values};
-use crate::proto::{Code, Error, Result, UserId};
+use crate::proto::{Error, Result, UserId};
 use crate::storage::Visibility;
 
 const TRUE: &[u8] = &[0xc3];
 const FALSE: &[u8] = &[0xc2];
+
+enum Failure {
+    /// The call is not for this storage.
+    Refused(Fault),
+    Threw(Error),
+}
 
 impl Turn<'_> {
     /// Returns the user whose rights the function runs with.
@@ -43,7 +49,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// The results are true and then the function's, false and its error, or nil and why it was not run.
+    /// The results are true and then the function's, or a [`Failure`].
     pub(super) fn call_for_router(&mut self, arguments: &[u8], context: &Context) -> Result<()> {
         let (user, own) = (self.check_shard_call(vshard::CALL)?, self.visibility(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
@@ -54,24 +60,18 @@ impl Turn<'_> {
         let routed = Routed::decode(arguments)?;
         let function = Function::named(routed.function, routed.arguments, &self.core.hooks);
         let only_reads = function.as_ref().map_or(true, Function::only_reads);
-        let (rules, visibility) = (
-            &*self.rules.get_or_insert_with(|| WriteRules::of(data)),
-            if only_reads { own } else { Visibility::Latest },
-        );
-        let admitted =
-            data.check_bucket(&routed, visibility).map_err(|fault| (NIL, fault)).and_then(
-                |may_write| {
-                    let refusal =
-                        rules.origin.as_ref().err().filter(|error| {
-                            routed.mode == Mode::Write && error.code == Code::READONLY
-                        });
-                    let function = refusal
-                        .cloned()
-                        .map_or(function, Err)
-                        .map_err(|error| (FALSE, Fault::thrown(error)))?;
-                    Ok((function, may_write))
-                },
-            );
+        let visibility = if only_reads { own } else { Visibility::Latest };
+        let rules = &*self.rules.get_or_insert_with(|| WriteRules::of(data));
+        let admit = || {
+            let may_write = data.check_bucket(&routed, visibility).map_err(Failure::Refused)?;
+            match &rules.origin {
+                Err(read_only) if routed.mode == Mode::Write => {
+                    Err(Failure::Threw(read_only.clone()))
+                }
+                _ => Ok((function.map_err(Failure::Threw)?, may_write)),
+            }
+        };
+        let admitted = admit();
         let is_held = visibility == Visibility::Latest && admitted.is_ok();
         context.reply.data(
             if is_held { &mut self.held.replies } else { &mut self.replies },
@@ -80,9 +80,13 @@ impl Turn<'_> {
                 let outcome = admitted.and_then(|(function, may_write)| {
                     let rules = if may_write { rules } else { &rules.without_writes() };
                     data.invoke(function, (user, rules), visibility, results)
-                        .map_err(|error| (FALSE, Fault::thrown(error)))
+                        .map_err(Failure::Threw)
                 });
-                if let Err((status, fault)) = outcome {
+                if let Err(failure) = outcome {
+                    let (status, fault) = match failure {
+                        Failure::Refused(fault) => (NIL, fault),
+                        Failure::Threw(error) => (FALSE, Fault::thrown(error)),
+                    };
                     results.clear();
                     [status, &fault.encode()].into_iter().for_each(|value| results.push(value));
                 }
