@@ -71,6 +71,9 @@
 compile_error!("lycosa runs on Linux only");
 
 mod actors;
+#[cfg(feature = "cli")]
+#[allow(missing_debug_implementations, reason = "it is not part of the API")]
+mod admin;
 mod changes;
 mod client;
 mod config;
@@ -106,6 +109,16 @@ pub mod internal {
     pub use crate::diff::{Comparison, Difference, SpacePair};
     pub use crate::sharding::overview::{Overview, SetOverview};
     pub use crate::storage::export::{ExportError, export};
+
+    /// Behind the operator's commands.
+    #[cfg(feature = "cli")]
+    pub mod admin {
+        pub use crate::admin::*;
+        pub use crate::storage::files::tools::ToolError;
+        pub use crate::storage::files::tools::cat::{Filter, cat};
+        pub use crate::storage::files::tools::time_text::parse as parse_time;
+        pub use crate::storage::files::tools::verify::{Verification, VerifiedFile, verify};
+    }
 
     /// The load generator behind `lycosa bench`.
     #[cfg(feature = "cli")]

@@ -34,6 +34,11 @@ impl Remote {
         Ok(client)
     }
 
+    #[cfg(feature = "cli")]
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
     pub async fn request(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> Result<Row> {
         encode(&mut self.connection.outbox.buffer);
         self.connection.outbox.flush(self.patience).await?;

@@ -115,7 +115,11 @@ impl Client {
         let addresses = Some(addresses?)
             .filter(|all| !all.is_empty())
             .ok_or_else(|| invalid("none is given".into()))?;
-        Ok(Self { pool: Pool::new(addresses).into(), timeout: DEFAULT_TIMEOUT, stream: None })
+        Ok(Self::of(addresses))
+    }
+
+    pub(crate) fn of(addresses: Vec<Address>) -> Self {
+        Self { pool: Pool::new(addresses).into(), timeout: DEFAULT_TIMEOUT, stream: None }
     }
 
     /// A clone whose requests take at most this long, finding a server included. The default is 10

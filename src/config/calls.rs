@@ -147,6 +147,31 @@ impl Config {
         Ok((config, names))
     }
 
+    /// The options after their sources have changed from `before` to `after`. What a call has set stays,
+    /// unless the sources have changed that very option.
+    pub(crate) fn reloaded(
+        &self,
+        [mut before, mut after]: [Self; 2],
+        identity: &Identity,
+    ) -> Result<(Self, Vec<String>)> {
+        before.complete().and_then(|()| after.complete()).map_err(refusal)?;
+        let mut config = self.clone();
+        let names = config.adopt_changes(&before, &after);
+        if let Some(fixed) =
+            Self::OPTIONS.iter().find(|option| !option.is_live && names.contains(&option.name))
+        {
+            return Err(Code::RELOAD_CFG.error(format!(
+                "Can't set option '{}' dynamically; restart the node for that",
+                fixed.name
+            )));
+        }
+        config.given.retain(|name| !before.is_given(name));
+        config.given.extend(&after.given);
+        config.check_set_name(identity.replicaset_name.as_deref()).map_err(refusal)?;
+        self.check_successor(&config)?;
+        Ok((config, names.into_iter().map(String::from).collect()))
+    }
+
     /// `id` is what the caller takes this node for.
     fn take_post(&mut self, id: Option<&[u8]>, identity: &Identity) -> Result<()> {
         if self.is_router || self.sharding.sets.is_empty() {

@@ -2,6 +2,7 @@
 
 mod address;
 mod calls;
+mod inapplicable;
 mod post;
 mod quorum;
 mod sources;
@@ -21,7 +22,7 @@ use crate::storage::files::WalMode;
 use topology::{Distances, distances, topology};
 use values::{
     addresses, amount, at_least, bucket_count, discovery, election_mode, fencing, flag,
-    identification, instance_name, label, log_level, management, names, optional_count,
+    identification, instance_name, label, log_format, log_level, management, names, optional_count,
     optional_period, path, period, quorum, rebalancer_mode, seconds, shard_index, uuid, wal_io,
     wal_mode, whole,
 };
@@ -109,6 +110,12 @@ pub enum Management {
     Manual,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LogFormat {
+    Plain,
+    Json,
+}
+
 /// One option, for building a command line or a help page.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
@@ -162,6 +169,16 @@ macro_rules! options {
                 is_list: matches!(stringify!($parse).as_bytes(), b"addresses" | b"names"),
                 is_live: options!(@is_live $when),
             }),*];
+
+            /// Takes from `after` the options in which it differs from `before`, and returns their names.
+            fn adopt_changes(&mut self, before: &Self, after: &Self) -> Vec<&'static str> {
+                let mut names = Vec::new();
+                $(if before.$name != after.$name {
+                    self.$name.clone_from(&after.$name);
+                    names.push(stringify!($name));
+                })*
+                names
+            }
 
             /// Returns whether the value changed, or `None` if there is no such option.
             /// No value means the default.
@@ -280,6 +297,8 @@ options! {
     live change_buffer_size: usize = "16777216", at_least::<0>;
     /// The least severe messages to log: error, warn, info, verbose or debug.
     fixed log_level: Level = "info", log_level;
+    /// The form of the log's lines: plain or json.
+    fixed log_format: LogFormat = "plain", log_format;
 
     // From here on they are vshard's, which its `cfg` calls set all at once.
     /// The replica sets of a sharded cluster and their members, as vshard takes them: a table in the
@@ -360,6 +379,11 @@ impl Config {
     /// The `log_level` option. The library installs no subscriber, so its host applies this.
     pub fn log_level(&self) -> Level {
         self.log_level
+    }
+
+    /// Whether the `log_format` option is `json`. That too is for the host to apply.
+    pub fn logs_json(&self) -> bool {
+        self.log_format == LogFormat::Json
     }
 
     /// Checks the options that depend on each other.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use toml::de::DeTable;
 use toml::{Spanned, Value};
 
-use super::{Config, MIB, topology};
+use super::{Config, MIB, inapplicable, topology};
 
 const VARIABLE_PREFIX: &str = "LYCOSA_";
 const PASSWORD_VARIABLE: &str = "admin_password";
@@ -22,7 +22,7 @@ const TYPO_DISTANCE: usize = 2;
 #[non_exhaustive]
 pub enum ConfigError {
     /// There is no such option.
-    #[error("unknown option '{}'; did you mean '{nearest}'?", .name.escape_debug())]
+    #[error("{}", describe_unknown(.name, .nearest))]
     #[non_exhaustive]
     Unknown {
         /// The name that was given.
@@ -59,6 +59,16 @@ pub enum ConfigError {
         /// What is wrong with it.
         problem: String,
     },
+}
+
+fn describe_unknown(name: &str, nearest: &str) -> String {
+    let shown = name.escape_debug();
+    match inapplicable::reason(name) {
+        Some(reason) => {
+            format!("Tarantool's option '{shown}' does not apply here: {reason}; remove it")
+        }
+        None => format!("unknown option '{shown}'; did you mean '{nearest}'?"),
+    }
 }
 
 fn distance(a: &str, b: &str) -> usize {

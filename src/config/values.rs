@@ -11,8 +11,8 @@ use toml::Value;
 use tracing::Level;
 
 use super::{
-    Address, Discovery, ElectionMode, Fencing, Identification, Management, QuorumFormula,
-    RebalancerMode, WalIo,
+    Address, Discovery, ElectionMode, Fencing, Identification, LogFormat, Management,
+    QuorumFormula, RebalancerMode, WalIo,
 };
 use crate::proto::{IndexId, ReplicaId};
 use crate::storage::buckets::ShardIndex;
@@ -139,6 +139,10 @@ pub fn fencing(value: &Value) -> Parsed<Fencing> {
 
 pub fn quorum(value: &Value) -> Parsed<QuorumFormula> {
     value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+}
+
+pub fn log_format(value: &Value) -> Parsed<LogFormat> {
+    one_of(value, &[("plain", LogFormat::Plain), ("json", LogFormat::Json)])
 }
 
 pub fn amount(value: &Value) -> Parsed<f64> {

@@ -16,7 +16,7 @@ use crate::proto::{self, Code, SpaceId};
 use crate::storage::schema::system;
 use crate::storage::{self, Space};
 use crate::typed::{Error, ErrorKind, Position, Result, Tuple};
-use replica::Replica;
+pub(crate) use replica::Replica;
 
 /// What these hold differs between healthy nodes: cached values, and counts of local truncations.
 const UNCOMPARED: [SpaceId; 2] = [system::SEQUENCE_DATA, system::TRUNCATE];

@@ -14,7 +14,7 @@ use super::gateway::Gateway;
 use super::supervisor::State;
 use crate::actors::checkpointer::{Checkpoint, Checkpointer};
 use crate::actors::manager::{
-    LinkReport, Reconfigure, ReplicasetManager, Report, Resume, StartRejoin,
+    LinkReport, Reconfigure, Reload, ReplicasetManager, Report, Resume, StartRejoin,
 };
 use crate::actors::session::Responder;
 use crate::actors::store::{self, Events, Linearize, Petition, Store};
@@ -333,6 +333,13 @@ impl Handle {
             self.0.manager.do_send(Reconfigure { form: Form::Box, arguments, responder })
         })
         .await
+    }
+
+    /// For SIGHUP in `lycosa run`: applies, all or none, the options in which `after` differs from `before`.
+    #[doc(hidden)]
+    pub async fn reload(&self, before: Config, after: Config) -> Result<()> {
+        self.ask(|responder| self.0.manager.do_send(Reload([before, after].into(), responder)))
+            .await
     }
 
     /// Writes a snapshot, as CALL `box.snapshot` does.

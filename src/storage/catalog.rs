@@ -302,6 +302,40 @@ pub struct StoredTuple<'a> {
 }
 
 impl ReadView {
+    /// The same tuples as the start of a new replica set, whose one member is `instance`.
+    #[cfg(feature = "cli")]
+    pub fn refounded(
+        mut self,
+        instance: InstanceUuid,
+        replicaset: crate::proto::ReplicasetUuid,
+    ) -> Self {
+        use crate::proto::msgpack::Token;
+        for space in &mut self.spaces {
+            let old: Vec<_> = match space.def.id {
+                system::CLUSTER | system::SCHEMA => space.tuples().cloned().collect(),
+                _ => continue,
+            };
+            for tuple in &old {
+                match tuple.field(0) {
+                    Token::Str(key @ (b"cluster" | b"replicaset_uuid")) => space.exchange(
+                        Some(tuple),
+                        Some(&Tuple::new(Vec::new().array(2).str(key).str(replicaset.to_string()))),
+                    ),
+                    _ if space.def.id == system::CLUSTER => space.exchange(Some(tuple), None),
+                    _ => {}
+                }
+            }
+            if space.def.id == system::CLUSTER {
+                space.exchange(
+                    None,
+                    Some(&Tuple::new(Vec::new().array(2).uint(1u8).str(instance.to_string()))),
+                );
+            }
+        }
+        let (vclock, stamps, politics) = Default::default();
+        Self { vclock, stamps, politics, ..self }
+    }
+
     /// In the order of a snapshot.
     pub fn tuples(&self) -> impl Iterator<Item = StoredTuple<'_>> {
         self.spaces.iter().flat_map(|space| {

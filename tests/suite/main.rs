@@ -5,6 +5,7 @@
 
 mod access;
 mod anonymous;
+mod backups;
 mod bench;
 mod chaos;
 mod checkpoints;
@@ -23,6 +24,7 @@ mod limits;
 mod linearizable;
 mod links;
 mod membership;
+mod operations;
 mod own_rows;
 mod peer_rules;
 mod reconfiguration;

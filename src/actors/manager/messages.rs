@@ -9,7 +9,7 @@ use crate::actors::relay::Downstream;
 use crate::actors::session::{Attached, Responder};
 use crate::actors::store::StoreStatus;
 use crate::client::socket::Detached;
-use crate::config::Form;
+use crate::config::{Config, Form};
 use crate::proto::replication::Ballot;
 use crate::proto::vshard;
 use crate::proto::{Holes, InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
@@ -99,6 +99,11 @@ pub struct Reconfigure {
     pub arguments: Vec<u8>,
     pub responder: Responder,
 }
+
+/// The configuration as it was last read, and as it is now.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Reload(pub Box<[Config; 2]>, pub Responder);
 
 /// From the Sharder: for the acknowledgements of this follower, if it has a relay.
 #[derive(Message)]

@@ -7,6 +7,7 @@ mod downstream;
 mod enrolment;
 mod info;
 mod messages;
+mod options;
 mod rejoin;
 mod upstream;
 
@@ -18,14 +19,13 @@ use actix::prelude::*;
 use tokio::sync::{oneshot, watch};
 use tracing::info;
 
-use super::checkpointer::Reschedule;
 use super::session::Responder;
-use super::store::{OptionsChanged, Retract};
+use super::store::Retract;
 use super::{Core, Thread, Vital};
-use crate::config::{Config, Identity};
+use crate::config::Config;
 use crate::proto::{InstanceUuid, ReplicaId, Result, Vclock, msgpack};
 use crate::replication::enrolment::Enrolment;
-use crate::replication::links::{LinkId, LinkState, Links, Quorum};
+use crate::replication::links::{LinkId, Links, Quorum};
 use crate::storage::files::divergences::Divergences;
 use crate::storage::schema::Membership;
 use clearance::Unchecked;
@@ -228,49 +228,5 @@ impl Handler<Describe> for ReplicasetManager {
 
     fn handle(&mut self, Describe { status, responder }: Describe, _: &mut Context<Self>) {
         responder.returns(Ok(Some(&msgpack::serialize(&self.info(status)))));
-    }
-}
-
-impl Handler<Reconfigure> for ReplicasetManager {
-    type Result = ();
-
-    fn handle(
-        &mut self,
-        Reconfigure { form, arguments, responder }: Reconfigure,
-        ctx: &mut Context<Self>,
-    ) {
-        let identity = Identity {
-            instance: self.core.instance,
-            name: self.membership.name_of(self.core.instance).map(str::to_owned),
-            replicaset: self.membership.replicaset,
-            replicaset_name: self.membership.replicaset_name.clone(),
-        };
-        let (config, names) = match self.core.config().changed_by_call(form, &arguments, &identity)
-        {
-            Ok(changed) => changed,
-            Err(error) => return responder.returns(Err(&error)),
-        };
-        if !names.is_empty() {
-            info!("box.cfg set {}", names.join(", "));
-        }
-        let wants_id = !config.replication_anon;
-        let starts_registering =
-            self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
-        self.core.checkpointer.do_send(Reschedule);
-        self.core.store.do_send(OptionsChanged);
-        if names.iter().any(|name| name == "replication_skip_conflict") {
-            self.retry_links(|link| matches!(link.state, LinkState::Stopped(_)));
-        }
-        if self.is_running() && starts_registering {
-            self.configure_links();
-            self.register(responder, ctx);
-        } else if self.has_links() && names.iter().any(|name| name == "replication") {
-            self.enrolment.answered(false);
-            self.answer_when_linked(responder, ctx);
-            self.configure_links();
-        } else {
-            self.review_links();
-            responder.returns(Ok(None));
-        }
     }
 }

@@ -3,16 +3,14 @@
 use std::io::{self, BufWriter};
 use std::path::PathBuf;
 
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command, value_parser};
 use lycosa::internal::{ExportError, export};
 use tracing::Level;
 
+use crate::arguments::flag;
 use crate::{Outcome, log_to_stderr};
 
 pub fn command() -> Command {
-    let flag = |name: &'static str, help: &'static str| {
-        Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
-    };
     Command::new("export")
         .about("Print the user spaces of a data directory as JSON lines, without changing it")
         .arg(
@@ -27,7 +25,7 @@ pub fn command() -> Command {
 }
 
 pub fn run(arguments: &ArgMatches) -> Outcome {
-    log_to_stderr(Level::WARN);
+    log_to_stderr(Level::WARN, false);
     let directory = arguments.get_one::<PathBuf>("directory").expect("clap requires it");
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     match export(

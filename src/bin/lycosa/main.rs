@@ -1,19 +1,26 @@
 //! The `lycosa` command.
 
+mod arguments;
 mod bench;
+mod control;
+mod data;
 mod demo;
 mod diff;
 mod export;
+mod files;
 mod router;
 mod run;
+mod schema;
 mod shards;
+mod status;
+mod table;
 mod tail;
 
 use std::error::Error;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
-use clap::Command;
+use clap::{ArgMatches, Command};
 use lycosa::Config;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,8 +32,7 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 /// As for a mistake on the command line: trying again will not help.
 const BAD_CONFIGURATION: u8 = 2;
-
-/// For a command whose 1 means that it has looked and found something, as with diff(1).
+/// For a command whose 1 is an answer, as with diff(1) and grep(1).
 const TROUBLE: u8 = 2;
 
 fn main() -> ExitCode {
@@ -36,35 +42,65 @@ fn main() -> ExitCode {
         .subcommands([
             run::command(),
             router::command(),
-            shards::command(),
             demo::command(),
-            export::command(),
-            tail::command(),
-            diff::command(),
-            bench::command(),
+            status::command(),
+            shards::command(),
         ])
+        .subcommands(control::commands())
+        .subcommands(schema::commands())
+        .subcommands(data::commands())
+        .subcommands([export::command(), tail::command(), diff::command()])
+        .subcommands(files::commands())
+        .subcommand(bench::command())
         .subcommand_required(true)
         .arg_required_else_help(true)
         .get_matches();
-    let outcome = match arguments.subcommand() {
-        Some(("run", arguments)) => block_on(run::run(arguments, Config::default())),
-        Some(("router", arguments)) => block_on(run::run(arguments, Config::for_router())),
-        Some(("shards", arguments)) => {
-            return block_on(shards::run(arguments)).unwrap_or_else(|error| fail(&*error, TROUBLE));
+    let (name, arguments) = arguments.subcommand().expect("clap requires one");
+    let answer = match name {
+        "status" => block_on(status::run(arguments)),
+        "shards" => block_on(shards::run(arguments)),
+        "diff" => block_on(diff::run(arguments)),
+        "get" | "delete" => block_on(data::by_key(name, arguments)),
+        "verify" => files::verify(arguments),
+        _ => {
+            let status = |error: &(dyn Error + 'static)| {
+                if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 }
+            };
+            return block_on(act(name, arguments))
+                .map_or_else(|error| fail(&*error, status(&*error)), |()| ExitCode::SUCCESS);
         }
-        Some(("export", arguments)) => export::run(arguments),
-        Some(("tail", arguments)) => block_on(tail::run(arguments)),
-        Some(("diff", arguments)) => {
-            return block_on(diff::run(arguments)).unwrap_or_else(|error| fail(&*error, TROUBLE));
-        }
-        Some(("bench", arguments)) => block_on(bench::run(arguments)),
-        _ => block_on(demo::run()),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            fail(&*error, if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 })
+    answer.unwrap_or_else(|error| fail(&*error, TROUBLE))
+}
+
+/// The commands that either succeed or fail.
+async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
+    match name {
+        "run" => run::run(arguments, Config::default()).await,
+        "router" => run::run(arguments, Config::for_router()).await,
+        "demo" => demo::run().await,
+        "set" => control::set(arguments).await,
+        "checkpoint" => control::call("box.snapshot", arguments).await,
+        "promote" | "demote" | "resume" => {
+            control::call(&format!("box.ctl.{name}"), arguments).await
         }
+        "remove-member" => control::remove_member(arguments).await,
+        "create-space" => schema::create_space(arguments).await,
+        "create-index" => schema::create_index(arguments).await,
+        "create-user" => schema::create_user(arguments).await,
+        "drop-user" => schema::drop_user(arguments).await,
+        "grant" => schema::grant(arguments).await,
+        "revoke" => schema::revoke(arguments).await,
+        "put" => data::put(arguments).await,
+        "select" => data::select(arguments).await,
+        "import" => data::import(arguments).await,
+        "export" => export::run(arguments),
+        "tail" => tail::run(arguments).await,
+        "cat" => files::cat(arguments),
+        "backup" => files::backup(arguments).await,
+        "restore" => files::restore(arguments),
+        "bench" => bench::run(arguments).await,
+        _ => unreachable!("clap knows no other"),
     }
 }
 
@@ -81,15 +117,15 @@ fn block_on<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     outcome
 }
 
-fn log_to_stderr(level: tracing::Level) {
-    tracing_subscriber::fmt()
+fn log_to_stderr(level: tracing::Level, is_json: bool) {
+    let log = tracing_subscriber::fmt()
         .with_max_level(level)
         .with_target(false)
         .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
+        .with_ansi(io::stderr().is_terminal() && !is_json)
         // A log on a full disk, or in a closed pipe, must not take the node down with it.
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    if is_json { log.json().flatten_event(true).init() } else { log.init() }
 }
 
 /// The usual soft limit of 1024 descriptors is below the limit on connections.

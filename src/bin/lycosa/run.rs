@@ -3,15 +3,16 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use lycosa::{Builder, Config, ConfigError, OptionInfo};
+use lycosa::{Builder, Config, ConfigError, Node, OptionInfo};
 use rustix::process::Signal;
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::{info, warn};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{self, SignalKind, signal};
+use tracing::{error, info, warn};
 
 use crate::{Outcome, catch_stop_signals, log_to_stderr, raise_file_limit};
 
 const SOURCES: &str = "Every option can also be a LYCOSA_* variable (LYCOSA_WAL_MODE=fsync) or a top-level key in the \
-configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the file.
+configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the file. SIGHUP reads the file again.
 
 LYCOSA_ADMIN_PASSWORD sets the password of the user admin when the node founds a replica set.";
 
@@ -74,8 +75,8 @@ fn configure(
 }
 
 pub async fn run(arguments: &ArgMatches, defaults: Config) -> Outcome {
-    let (config, ignored) = configure(arguments, defaults)?;
-    log_to_stderr(config.log_level());
+    let (config, ignored) = configure(arguments, defaults.clone())?;
+    log_to_stderr(config.log_level(), config.logs_json());
     ignored.iter().for_each(|name| {
         warn!("the variable {} is not an option, and is ignored", name.escape_debug())
     });
@@ -85,10 +86,41 @@ pub async fn run(arguments: &ArgMatches, defaults: Config) -> Outcome {
     let _file_size = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
     raise_file_limit();
 
-    let node = Builder::from(config).without_views().start()?;
+    let hangups = signal(SignalKind::hangup())?;
+
+    let node = Builder::from(config.clone()).without_views().start()?;
+    let run = async {
+        // systemd is not always there to hear it.
+        _ = node.loaded().await.map(|()| sd_notify::notify(&[NotifyState::Ready]));
+        node.failure().await
+    };
     tokio::select! {
         name = stop_signal => info!("got {name}; shutting down"),
-        _ = node.failure() => {}
+        _ = run => {}
+        () = reload_at(hangups, &node, config, || configure(arguments, defaults.clone())) => {}
     }
+    _ = sd_notify::notify(&[NotifyState::Stopping]);
     Ok(node.shutdown()?)
+}
+
+async fn reload_at(
+    mut hangups: unix::Signal,
+    node: &Node,
+    mut current: Config,
+    read: impl Fn() -> Result<(Config, Vec<String>), ConfigError>,
+) {
+    while hangups.recv().await.is_some() {
+        let reload = async {
+            let (new, _) = read()?;
+            node.handle().reload(current.clone(), new.clone()).await?;
+            Outcome::Ok(new)
+        };
+        match reload.await {
+            Ok(new) => {
+                current = new;
+                info!("got SIGHUP; the configuration is reloaded");
+            }
+            Err(mistake) => error!("got SIGHUP, and changed nothing: {mistake}"),
+        }
+    }
 }

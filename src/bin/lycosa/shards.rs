@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgGroup, ArgMatches, Command, value_parser};
 use itertools::Itertools;
 use lycosa::internal::{Overview, SetOverview};
 use lycosa::{Client, Config, ErrorKind, Router};
 
-use crate::Outcome;
+use crate::arguments::{flag, json};
+use crate::{Outcome, table};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -26,16 +27,15 @@ Examples:
   lycosa shards admin:secret@3300 --wait 600";
 
 pub fn command() -> Command {
-    let flag = |name| Arg::new(name).long(name).action(ArgAction::SetTrue);
     Command::new("shards")
         .about("Show where a sharded cluster's buckets are, and how a rebalance is going")
         .after_help(NOTES)
         .args([
             Arg::new("ADDRESS").help("A lycosa router or storage, as user:password@host:port"),
             Arg::new("config").long("config").value_name("FILE").value_parser(value_parser!(PathBuf)).help("The cluster's configuration file, in place of an address"),
-            flag("bootstrap").help("First deal out the buckets, unless the cluster has them"),
+            flag("bootstrap", "First deal out the buckets, unless the cluster has them"),
             Arg::new("wait").long("wait").value_name("SECONDS").value_parser(value_parser!(u32)).help("Wait this long for the cluster to be in balance and at rest; exit with 1 if it is not"),
-            flag("json").help("Print one JSON object instead of a table"),
+            json(),
         ])
         .group(ArgGroup::new("cluster").args(["ADDRESS", "config"]).required(true))
 }
@@ -154,18 +154,8 @@ fn table(overview: &Overview) -> String {
         "ARRIVING",
         "GARBAGE",
     ];
-    let rows: Vec<_> =
-        [head.map(String::from)].into_iter().chain(overview.replicasets.iter().map(row)).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let cell = |(column, text): (usize, &String)| match column {
-        0 | 1 => format!("{text:<0$}", width(column)),
-        _ => format!("{text:>0$}", width(column)),
-    };
-    let lines = rows
-        .iter()
-        .map(|row| row.iter().enumerate().map(cell).join("  "))
-        .chain([String::new(), summary(overview)]);
+    let lines = table::lines(head, overview.replicasets.iter().map(row), |column| column > 1);
+    let lines = lines.into_iter().chain([String::new(), summary(overview)]);
     let transfers =
         overview.transfers.iter().take(MAX_LISTED).map(|transfer| format!("  {transfer}"));
     lines

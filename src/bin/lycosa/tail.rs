@@ -58,7 +58,7 @@ pub fn command() -> Command {
 }
 
 pub async fn run(arguments: &ArgMatches) -> Outcome {
-    log_to_stderr(Level::INFO);
+    log_to_stderr(Level::INFO, false);
     let file = arguments.get_one::<PathBuf>("position-file").map(PathBuf::as_path);
     let subscription =
         match file.map(load).transpose()?.flatten().or(arguments.get_one("after").cloned()) {

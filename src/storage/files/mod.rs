@@ -16,6 +16,8 @@ mod records;
 pub mod recovery;
 pub mod rejoin;
 pub mod snapshot;
+#[cfg(feature = "cli")]
+pub mod tools;
 pub mod undone;
 mod wal;
 

@@ -220,3 +220,27 @@ impl FileReader {
         disk.sync(&self.file).map_err(FileError::io("sync", &self.path))
     }
 }
+
+#[cfg(feature = "cli")]
+impl FileReader {
+    /// Whatever its name.
+    pub fn open_any(path: PathBuf) -> Result<(Self, FileKind), FileError> {
+        let mut start = [0; Meta::MAX_LEN];
+        let len = File::open(&path)
+            .and_then(|file| file.read_at(&mut start, 0))
+            .map_err(FileError::io("read", &path))?;
+        let kind = if start.starts_with(b"SNAP") { FileKind::Snapshot } else { FileKind::Xlog };
+        let signature =
+            Meta::decode(&start[..len], kind).map(|(meta, _)| Signature::from(&meta.vclock));
+        Ok((Self::open(path, kind, signature.unwrap_or_default())?, kind))
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Of what has been read, with the end marker if that comes next.
+    pub fn whole_len(&self) -> u64 {
+        self.offset + if self.buffer[..] == END_MARKER { END_MARKER.len() as u64 } else { 0 }
+    }
+}

@@ -1,0 +1,82 @@
+//! Changing the options of a running node.
+
+use std::sync::Arc;
+
+use actix::{Context, Handler};
+use tracing::info;
+
+use super::{Reconfigure, Reload, ReplicasetManager};
+use crate::actors::checkpointer::Reschedule;
+use crate::actors::session::Responder;
+use crate::actors::store::OptionsChanged;
+use crate::config::{Config, Identity};
+use crate::proto::Result;
+use crate::replication::links::LinkState;
+
+impl Handler<Reconfigure> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        Reconfigure { form, arguments, responder }: Reconfigure,
+        ctx: &mut Context<Self>,
+    ) {
+        let changed = self.core.config().changed_by_call(form, &arguments, &self.identity());
+        self.adopt_options("box.cfg", changed, responder, ctx);
+    }
+}
+
+impl Handler<Reload> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, Reload(sources, responder): Reload, ctx: &mut Context<Self>) {
+        let changed = self.core.config().reloaded(*sources, &self.identity());
+        self.adopt_options("the configuration file", changed, responder, ctx);
+    }
+}
+
+impl ReplicasetManager {
+    fn identity(&self) -> Identity {
+        Identity {
+            instance: self.core.instance,
+            name: self.membership.name_of(self.core.instance).map(str::to_owned),
+            replicaset: self.membership.replicaset,
+            replicaset_name: self.membership.replicaset_name.clone(),
+        }
+    }
+
+    fn adopt_options(
+        &mut self,
+        source: &str,
+        changed: Result<(Config, Vec<String>)>,
+        responder: Responder,
+        ctx: &mut Context<Self>,
+    ) {
+        let (config, names) = match changed {
+            Ok(changed) => changed,
+            Err(error) => return responder.returns(Err(&error)),
+        };
+        if !names.is_empty() {
+            info!("{source} set {}", names.join(", "));
+        }
+        let wants_id = !config.replication_anon;
+        let starts_registering =
+            self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
+        self.core.checkpointer.do_send(Reschedule);
+        self.core.store.do_send(OptionsChanged);
+        if names.iter().any(|name| name == "replication_skip_conflict") {
+            self.retry_links(|link| matches!(link.state, LinkState::Stopped(_)));
+        }
+        if self.is_running() && starts_registering {
+            self.configure_links();
+            self.register(responder, ctx);
+        } else if self.has_links() && names.iter().any(|name| name == "replication") {
+            self.enrolment.answered(false);
+            self.answer_when_linked(responder, ctx);
+            self.configure_links();
+        } else {
+            self.review_links();
+            responder.returns(Ok(None));
+        }
+    }
+}

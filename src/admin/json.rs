@@ -1,0 +1,152 @@
+//! From the JSON that `lycosa export` writes back to MessagePack.
+
+use std::fmt;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value as Json;
+
+use crate::proto::msgpack::{self, EXT_UUID, Encode, NIL, Preview, Reader, Token, encoded};
+use crate::proto::{Decimal, check_values};
+
+/// A JSON value, as MessagePack. The entries of an object keep their order, which a `serde_json::Value` would not.
+pub struct Encoded(pub Vec<u8>);
+
+/// Reads one JSON value, with the tags of `lycosa export`.
+pub fn encode_json(text: &str) -> Result<Vec<u8>, serde_json::Error> {
+    serde_json::from_str(text).map(|Encoded(value)| value)
+}
+
+impl<'a> Deserialize<'a> for Encoded {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Transcoder).map(Self)
+    }
+}
+
+struct Transcoder;
+
+impl<'a> Visitor<'a> for Transcoder {
+    type Value = Vec<u8>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a JSON value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Vec<u8>, E> {
+        Ok(NIL.into())
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Vec<u8>, E> {
+        Ok(encoded(|out| out.bool(value)))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Vec<u8>, E> {
+        Ok(encoded(|out| out.uint(value)))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Vec<u8>, E> {
+        Ok(encoded(|out| out.int(value)))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Vec<u8>, E> {
+        Ok(encoded(|out| out.f64(value)))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Vec<u8>, E> {
+        Ok(encoded(|out| out.str(value)))
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<Vec<u8>, A::Error> {
+        let (mut count, mut content) = (0, Vec::new());
+        while let Some(Encoded(item)) = items.next_element()? {
+            count += 1;
+            content.extend(item);
+        }
+        Ok(encoded(|out| out.array(count).raw(&content)))
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut entries: A) -> Result<Vec<u8>, A::Error> {
+        let entries: Vec<(String, Encoded)> =
+            std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>()?;
+        match &entries[..] {
+            [(tag, Encoded(value))] if tag.starts_with('$') => untagged(tag, value).ok_or_else(|| {
+                de::Error::custom(format_args!("{} cannot be read as {tag:?}; the tags are $dec, $uuid, $bin, $ext, $f64, $map and $raw", Preview(value)))
+            }),
+            _ => Ok(encoded(|out| entries.iter().fold(out.map(entries.len()), |out, (key, value)| out.str(key).raw(&value.0)))),
+        }
+    }
+}
+
+fn untagged(tag: &str, value: &[u8]) -> Option<Vec<u8>> {
+    let (text, mut out) = (Reader::new(value).text().ok(), Vec::new());
+    match tag {
+        "$dec" => Decimal::parse(text?)?.encode(&mut out),
+        "$uuid" => _ = out.ext(EXT_UUID, text?.parse::<uuid::Uuid>().ok()?.as_bytes()),
+        "$bin" => _ = out.bin(&hex::decode(text?).ok()?),
+        "$f64" => _ = out.f64(text?.parse().ok()?),
+        "$raw" => out = from_hex(text?)?,
+        "$ext" => {
+            let (kind, payload): (i8, &str) = msgpack::deserialize(value).ok()?;
+            out.ext(kind, &hex::decode(payload).ok()?);
+        }
+        "$map" => {
+            out.map(Reader::new(value).array().ok()? as usize);
+            for pair in msgpack::items(value) {
+                let mut pair = Reader::new(pair);
+                pair.array().ok().filter(|len| *len == 2)?;
+                out.raw(pair.rest());
+            }
+        }
+        _ => return None,
+    }
+    Some(out)
+}
+
+/// `None` unless it is exactly one value.
+pub fn from_hex(text: &str) -> Option<Vec<u8>> {
+    let bytes = hex::decode(text).ok()?;
+    (Reader::new(&bytes).value().ok()?.len() == bytes.len() && check_values(&bytes).is_ok())
+        .then_some(bytes)
+}
+
+/// For reading a report, where the exact types do not matter.
+pub fn loosely(value: &[u8]) -> Json {
+    fn convert(value: &[u8], depth: usize) -> Json {
+        let key =
+            |key| Reader::new(key).text().map_or_else(|_| Preview(key).to_string(), str::to_owned);
+        match Reader::new(value).token() {
+            _ if depth == 0 => Json::Null,
+            Ok(Token::Array(_)) => {
+                msgpack::items(value).map(|item| convert(item, depth - 1)).collect()
+            }
+            Ok(Token::Map(_)) => msgpack::pairs(value)
+                .map(|(name, item)| (key(name), convert(item, depth - 1)))
+                .collect(),
+            Ok(Token::Str(text)) => String::from_utf8_lossy(text).into(),
+            _ => msgpack::deserialize(value).unwrap_or_default(),
+        }
+    }
+    convert(value, 16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_export_writes_is_read_back_as_the_same_value() {
+        let text = r#"[1, -2, 2.0, 0.1, 2.2250738585072011e-308, "a\n", null, true, {"z": 1, "a": []}, {"$dec": "1.50"}, {"$uuid": "00000000-0000-4000-8000-000000000001"}, {"$bin": "00ff"}, {"$ext": [9, "01"]}, {"$f64": "-inf"}, {"$map": [[1, 2], ["$x", 3]]}, {"$raw": "a1ff"}]"#;
+        assert_eq!(
+            crate::admin::show(&encode_json(text).unwrap()),
+            text.replace("072011e", "07201e")
+        );
+        for bad in [
+            r#"{"$dec": "x"}"#,
+            r#"{"$raw": "92"}"#,
+            r#"{"$raw": "0101"}"#,
+            r#"{"$map": [[1]]}"#,
+            r#"{"$nope": 1}"#,
+        ] {
+            assert!(encode_json(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! What the operator's commands do over a socket, with a lycosa or a Tarantool node.
+
+mod import;
+mod json;
+mod status;
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::Value as Json;
+
+use crate::actors::listener::CONTROL_SOCKET;
+use crate::client::Remote;
+use crate::config::{Address, Endpoint};
+use crate::diff::Replica;
+use crate::proto::msgpack::{self, NIL};
+use crate::proto::{self, Kind, reply};
+use crate::storage::export::write_json;
+use crate::storage::files::tools::restore::{self, Goal};
+use crate::storage::files::tools::{self, ToolError, backup};
+use crate::typed::{Error, ErrorKind, Position, Result};
+
+pub use import::{Import, Imported};
+pub use json::encode_json;
+pub use status::{LinkStatus, MemberStatus, ReplicasetStatus};
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+/// A checkpoint of a large node takes its time.
+const CALL_PATIENCE: Duration = Duration::from_secs(3600);
+
+fn invalid(problem: impl Into<Box<str>>) -> Error {
+    Error::new(ErrorKind::Invalid, problem)
+}
+
+/// A node, by its address or by its data directory.
+#[derive(Debug)]
+pub struct Target {
+    address: Address,
+    /// Kept open for a path of the control socket that is short enough to connect to.
+    directory: Option<std::fs::File>,
+    label: String,
+}
+
+impl Target {
+    /// An existing directory is never taken for an address.
+    pub fn parse(text: &str) -> Result<Self> {
+        if !Path::new(text).is_dir() {
+            let address: Address = text.parse().map_err(|problem| {
+                invalid(format!("it is neither a directory nor an address: {problem}"))
+            })?;
+            return Ok(Self { label: address.to_string(), address, directory: None });
+        }
+        let directory = std::fs::File::open(text)
+            .map_err(|error| invalid(format!("cannot open {text}: {error}")))?;
+        let socket = format!(
+            "/proc/self/fd/{}/{CONTROL_SOCKET}",
+            std::os::fd::AsRawFd::as_raw_fd(&directory)
+        );
+        let address = Address { endpoint: Endpoint::Unix(socket.into()), login: None };
+        Ok(Self { address, directory: Some(directory), label: text.to_owned() })
+    }
+
+    async fn connect(&self) -> Result<Remote> {
+        let connected = Remote::logged_in(&self.address, CONNECT_PATIENCE).await;
+        connected.map_err(|error| match (&self.directory, error.code.refuses_user()) {
+            (Some(_), _) => Error::new(
+                ErrorKind::Unavailable,
+                format!("no node of this user runs in {}: {error}", self.label),
+            ),
+            (None, true) => Error::from(error).within(&self.label),
+            (None, false) => {
+                Error::new(ErrorKind::Unavailable, format!("cannot reach {}: {error}", self.label))
+            }
+        })
+    }
+
+    /// Connects and logs in.
+    pub async fn open(&self) -> Result<Session> {
+        Ok(Session {
+            remote: self.connect().await?.with_patience(CALL_PATIENCE),
+            is_guest: self.directory.is_none() && self.address.login.is_none(),
+        })
+    }
+
+    /// For declaring a schema. It fails at once on a node that is read-only, where a `Client` would look for a leader.
+    pub async fn writer(&self) -> Result<crate::Client> {
+        let info = self.open().await?.call_json("box.info", &[]).await?;
+        if info["ro"] == true {
+            let reason = info["ro_details"]
+                .as_str()
+                .or(info["ro_reason"].as_str())
+                .unwrap_or("it is configured so");
+            return Err(Error::new(
+                ErrorKind::ReadOnly,
+                format!("{} is read-only: {reason}; name the master", self.label),
+            ));
+        }
+        Ok(crate::Client::of(vec![self.address.clone()]).with_timeout(CALL_PATIENCE))
+    }
+
+    /// Copies its files if it is a directory. Otherwise fetches the data as an anonymous replica does, into one snapshot.
+    pub async fn backup(&self, out: &Path) -> Result<Position, Box<dyn std::error::Error>> {
+        if self.directory.is_some() {
+            return Ok(Position::new(None, &backup::copy_files(self.label.as_ref(), out)?));
+        }
+        tools::check_unused(out)?;
+        let instance = self.connect().await?.greeting.instance;
+        let Replica { mut database, .. } = Replica::fetch(&self.address).await?;
+        database.forget_vote();
+        let view = database.committed_view();
+        backup::write_view(instance, &view, out)?;
+        Ok(Position::new(None, &view.vclock))
+    }
+}
+
+/// Without a position or a time, up to the end of the log. Gives the position reached, and the new replica set's UUID.
+pub fn restore(
+    source: &Path,
+    position: Option<&Position>,
+    time: Option<std::time::SystemTime>,
+    out: &Path,
+) -> Result<(Position, String), ToolError> {
+    let goal = position
+        .map(|position| Goal::Position(position.vclock.clone().into()))
+        .or(time.map(Goal::Time));
+    let restored = restore::restore(source, &goal.unwrap_or(Goal::End), out)?;
+    Ok((Position::new(None, &restored.position), restored.replicaset.to_string()))
+}
+
+/// One connection.
+pub struct Session {
+    remote: Remote,
+    is_guest: bool,
+}
+
+impl Session {
+    /// Takes encoded arguments, and gives the encoded results.
+    pub async fn call(&mut self, function: &str, arguments: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
+        let arguments = proto::vshard::Values::encoded(arguments.iter().map(Vec::as_slice));
+        let reply = self
+            .remote
+            .ask(Kind::CALL, |out| proto::encode_call(function, &arguments.0, out))
+            .await;
+        let reply = reply.map_err(|error| self.explain(error))?;
+        Ok(msgpack::items(reply::data_of(&reply.body)?).map(<[u8]>::to_vec).collect())
+    }
+
+    fn explain(&self, error: proto::Error) -> Error {
+        match self.is_guest && error.code.refuses_user() {
+            true => Error::new(
+                ErrorKind::AccessDenied,
+                format!("{error}; give user:password@ before the address, or the data directory"),
+            ),
+            false => error.into(),
+        }
+    }
+
+    /// Gives the first result. A map's keys become text.
+    pub async fn call_json(&mut self, function: &str, arguments: &[Json]) -> Result<Json> {
+        let results =
+            self.call(function, &Vec::from_iter(arguments.iter().map(msgpack::serialize))).await?;
+        Ok(json::loosely(results.first().map_or(NIL, Vec::as_slice)))
+    }
+
+    /// Calls a method of a space, or of one of its indexes.
+    pub async fn method(
+        &mut self,
+        (space, index): (&str, Option<&str>),
+        method: &str,
+        arguments: &[Vec<u8>],
+    ) -> Result<Vec<Vec<u8>>> {
+        let index_part = index.map(|index| format!(".index.{index}")).unwrap_or_default();
+        let results =
+            self.call(&format!("box.space.{space}{index_part}:{method}"), arguments).await;
+        results.map_err(|error| match (error.kind(), index) {
+            (ErrorKind::NoSuchProcedure, None) => {
+                Error::new(ErrorKind::NoSuchSpace, format!("there is no space {space:?}"))
+            }
+            (ErrorKind::NoSuchProcedure, Some(index)) => Error::new(
+                ErrorKind::NoSuchIndex,
+                format!("there is no space {space:?} with an index {index:?}"),
+            ),
+            _ => error,
+        })
+    }
+}
+
+/// In the form of `lycosa export`.
+pub fn show(value: &[u8]) -> String {
+    let mut text = Vec::new();
+    write_json(value, &mut text).expect("a vector takes any bytes");
+    String::from_utf8_lossy(&text).into()
+}
+
+/// The encoded items of an encoded array.
+pub fn items(array: &[u8]) -> impl Iterator<Item = &[u8]> {
+    msgpack::items(array)
+}

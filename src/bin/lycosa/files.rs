@@ -1,0 +1,154 @@
+//! `lycosa cat`, `verify`, `backup` and `restore`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use clap::{ArgAction, ArgMatches, Command, value_parser};
+use lycosa::Position;
+use lycosa::internal::admin::{self, Filter, ToolError, VerifiedFile};
+use serde_json::json;
+
+use crate::arguments::{Given, flag, json, node, option, out, print, required};
+use crate::{Outcome, table};
+
+const VERIFY_NOTES: &str = "The node may be running. The exit status is 0 if all is well, 1 if not, and 2 if the directory cannot be read.";
+const BACKUP_NOTES: &str = "From a data directory it copies the snapshots and the xlogs, so the backup can be restored to any \
+point that they cover. From an address it fetches the present data, for which the user needs the role 'replication'; \
+local spaces are then empty.
+
+Start a node from a backup through `lycosa restore`, not on the backup itself.";
+const RESTORE_NOTES: &str = "The result is the one member of a new replica set, with new UUIDs and the same users, so no old member \
+can exchange rows with it. Empty the others' directories, and let them join it. Without a bound it takes the whole log.
+
+`lycosa cat` shows each row's origin, LSN and time.";
+
+pub fn commands() -> [Command; 4] {
+    let directory = || {
+        required("DIR", "A data directory of lycosa or Tarantool, or a backup")
+            .value_parser(value_parser!(PathBuf))
+    };
+    let lsn = |name, help| option(name, "LSN", help).value_parser(value_parser!(u64));
+    [
+        Command::new("cat").about("Print the rows of xlogs and snapshots as JSON lines").args([
+            required("FILE", "An .xlog or a .snap")
+                .num_args(1..)
+                .value_parser(value_parser!(PathBuf)),
+            option("space", "NAME|ID", "Only this space; may be repeated")
+                .action(ArgAction::Append),
+            option("origin", "ID", "Only the rows of this member; may be repeated")
+                .action(ArgAction::Append)
+                .value_parser(value_parser!(u8)),
+            lsn("from", "Only from this LSN on"),
+            lsn("to", "Only up to this one"),
+            flag(
+                "no-system",
+                "Leave out the system spaces, and so changes of the schema and truncations",
+            ),
+        ]),
+        Command::new("verify")
+            .about("Check the checksums and the continuity of a directory's files")
+            .after_help(VERIFY_NOTES)
+            .args([directory(), json()]),
+        Command::new("backup")
+            .about("Take a consistent copy of a running node")
+            .after_help(BACKUP_NOTES)
+            .args([node(), out(), json()]),
+        Command::new("restore")
+            .about("Rebuild the data as it was at a position or a time, in a new directory")
+            .after_help(RESTORE_NOTES)
+            .args([
+                directory(),
+                option(
+                    "to-vclock",
+                    "1:500,2:7",
+                    "Take the transactions that end within this position",
+                )
+                .value_parser(str::parse::<Position>),
+                option("to-time", "TIME", "Take those up to this time, as 2026-03-01T02:59:00Z")
+                    .value_parser(admin::parse_time)
+                    .conflicts_with("to-vclock"),
+                out(),
+                json(),
+            ]),
+    ]
+}
+
+pub fn cat(arguments: &ArgMatches) -> Outcome {
+    let filter = Filter {
+        spaces: arguments.all("space"),
+        origins: arguments.all("origin"),
+        from: arguments.get_one("from").copied(),
+        to: arguments.get_one("to").copied(),
+        hides_system: arguments.get_flag("no-system"),
+    };
+    match admin::cat(
+        &arguments.all("FILE"),
+        &filter,
+        &mut BufWriter::with_capacity(1 << 16, io::stdout().lock()),
+    ) {
+        Err(ToolError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {}
+        cut => cut?.iter().try_for_each(|path| {
+            writeln!(io::stderr(), "note: {} ends within a block", path.display())
+        })?,
+    }
+    Ok(())
+}
+
+pub fn verify(arguments: &ArgMatches) -> Outcome<ExitCode> {
+    let found = admin::verify(arguments.one::<PathBuf>("DIR"))?;
+    if arguments.get_flag("json") {
+        print([serde_json::to_string(&found)?])?;
+    } else {
+        let row = |VerifiedFile { name, rows, from, to, is_good }: &VerifiedFile| {
+            [
+                name.clone(),
+                rows.to_string(),
+                from.clone(),
+                to.clone(),
+                if *is_good { "ok" } else { "BAD" }.into(),
+            ]
+        };
+        let lines = table::lines(
+            ["FILE", "ROWS", "FROM", "TO", "STATE"],
+            found.files.iter().map(row),
+            |column| column == 1,
+        );
+        let notes = found.notes.iter().map(|note| format!("note: {note}"));
+        let verdict = found.problems.is_empty().then(|| "No problems.".to_owned());
+        let problems = found.problems.iter().map(|problem| format!("problem: {problem}"));
+        print(
+            lines.into_iter().chain([String::new()]).chain(notes).chain(verdict).chain(problems),
+        )?;
+    }
+    Ok(u8::from(!found.problems.is_empty()).into())
+}
+
+pub async fn backup(arguments: &ArgMatches) -> Outcome {
+    let out = arguments.one::<PathBuf>("out");
+    // It keeps every file open until that is copied.
+    crate::raise_file_limit();
+    let position = arguments.target()?.backup(out).await?;
+    print([match arguments.get_flag("json") {
+        true => json!({"position": position}).to_string(),
+        false => format!("{} has the data at position {position}", out.display()),
+    }])
+}
+
+pub fn restore(arguments: &ArgMatches) -> Outcome {
+    let (source, out) = (arguments.one::<PathBuf>("DIR"), arguments.one::<PathBuf>("out"));
+    let (position, replicaset) = admin::restore(
+        source,
+        arguments.get_one("to-vclock"),
+        arguments.get_one::<SystemTime>("to-time").copied(),
+        out,
+    )?;
+    print([match arguments.get_flag("json") {
+        true => json!({"position": position, "replicaset": replicaset}).to_string(),
+        false => format!(
+            "{} has the data of position {position}, as the new replica set {replicaset}",
+            out.display()
+        ),
+    }])
+}

@@ -1,0 +1,241 @@
+//! `lycosa create-space`, `create-index`, `create-user`, `grant` and `revoke`, and `drop-user`.
+
+use std::io::{self, IsTerminal};
+
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Command};
+use lycosa::internal::admin::{Session, encode_json};
+use lycosa::schema::{Grant, Schema, SpaceSchema, Type, User};
+use serde_json::{Value as Json, json};
+
+use crate::Outcome;
+use crate::arguments::{Given, flag, node, option, required};
+
+const TYPES: [(&str, Type); 14] = [
+    ("any", Type::Any),
+    ("unsigned", Type::Unsigned),
+    ("integer", Type::Integer),
+    ("number", Type::Number),
+    ("double", Type::Double),
+    ("string", Type::String),
+    ("varbinary", Type::Varbinary),
+    ("boolean", Type::Boolean),
+    ("scalar", Type::Scalar),
+    ("decimal", Type::Decimal),
+    ("uuid", Type::Uuid),
+    ("datetime", Type::Datetime),
+    ("array", Type::Array),
+    ("map", Type::Map),
+];
+/// Each flag, with the kind of object that it names in `_priv`, the space that lists those, and its bits.
+const RIGHTS: [(&str, &str, &str, u64, &str); 4] = [
+    ("read", "space", "_vspace", 1, "Reading this space"),
+    ("write", "space", "_vspace", 2, "Writing this space; granting it grants reading too"),
+    ("call", "function", "_vfunc", 4, "Calling this function"),
+    ("role", "role", "_vuser", 4, "This role: replication for replicas, or super for everything"),
+];
+
+fn field(text: &str) -> Result<(String, Type, bool), String> {
+    let (name, kind) = text.rsplit_once(':').ok_or("write it as NAME:TYPE, such as id:unsigned")?;
+    let found =
+        TYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(kind.trim_end_matches('?')));
+    let (_, found) =
+        found.ok_or_else(|| format!("the types are {}", TYPES.map(|(name, _)| name).join(", ")))?;
+    Ok((name.to_owned(), *found, kind.ends_with('?')))
+}
+
+pub fn commands() -> [Command; 6] {
+    let command = |name, about| Command::new(name).about(about).arg(node());
+    let (space, user) =
+        (|| required("SPACE", "The space's name"), || required("USER", "The user's name"));
+    let rights = |command: Command| {
+        let flags =
+            RIGHTS.map(|(name, .., help)| option(name, "NAME", help).action(ArgAction::Append));
+        command.arg(user()).args(flags).group(
+            ArgGroup::new("rights")
+                .args(RIGHTS.map(|(name, ..)| name))
+                .required(true)
+                .multiple(true),
+        )
+    };
+    [
+        command("create-space", "Create a space, unless it exists").args([
+            space(),
+            required("FIELD", "Each as NAME:TYPE, with a ? after the type if it is optional")
+                .num_args(1..)
+                .value_parser(field),
+            option("key", "FIELD,...", "The primary key [default: the first field]")
+                .value_delimiter(','),
+            flag("sync", "Make it synchronous"),
+            flag("auto-increment", "Number the tuples that come with null for their key"),
+        ]),
+        command("create-index", "Add an index to a space, unless it exists").args([
+            space(),
+            required("INDEX", "The index's name"),
+            Arg::new("FIELD")
+                .help("The fields of its key [default: the one with its name]")
+                .num_args(1..),
+            flag("unique", "Refuse two tuples with one key"),
+        ]),
+        command(
+            "create-user",
+            "Create a user, or change its password. That is the first line of standard input",
+        )
+        .arg(user()),
+        command("drop-user", "Remove a user, with its rights").arg(user()),
+        rights(command("grant", "Give a user rights")),
+        rights(command("revoke", "Take rights from a user")),
+    ]
+}
+
+async fn declare(arguments: &ArgMatches, schema: Schema) -> Outcome {
+    let target = arguments.target()?;
+    Ok(target.writer().await?.declare(&schema).await?)
+}
+
+pub async fn create_space(arguments: &ArgMatches) -> Outcome {
+    let (fields, mut key) =
+        (arguments.all::<(String, Type, bool)>("FIELD"), arguments.all::<String>("key"));
+    key.extend(key.is_empty().then(|| fields[0].0.clone()));
+    let mut space =
+        SpaceSchema::new(arguments.text("SPACE")).primary_key(key.iter().map(String::as_str));
+    for (name, kind, is_optional) in &fields {
+        space = if *is_optional { space.optional(name, *kind) } else { space.field(name, *kind) };
+    }
+    space = if arguments.get_flag("sync") { space.synchronous() } else { space };
+    space = if arguments.get_flag("auto-increment") { space.auto_increment() } else { space };
+    declare(arguments, Schema::new().space(space)).await
+}
+
+async fn tuples(session: &mut Session, function: &str, key: Json) -> Outcome<Vec<Json>> {
+    Ok(session
+        .call_json(&format!("box.space.{function}:select"), &[key])
+        .await?
+        .as_array()
+        .cloned()
+        .unwrap_or_default())
+}
+
+/// The tuple of `list` that has this name.
+async fn named(session: &mut Session, list: &str, kind: &str, name: &str) -> Outcome<Json> {
+    let found = tuples(session, &format!("{list}.index.name"), json!([name])).await?.pop();
+    Ok(found.ok_or_else(|| format!("there is no {kind} {name:?}"))?)
+}
+
+async fn write(session: &mut Session, space: &str, method: &str, value: Json) -> Outcome {
+    Ok(session
+        .method((space, None), method, &[encode_json(&value.to_string())?])
+        .await
+        .map(drop)?)
+}
+
+pub async fn create_index(arguments: &ArgMatches) -> Outcome {
+    let (mut session, name, mut fields) =
+        (arguments.session().await?, arguments.text("INDEX"), arguments.all::<String>("FIELD"));
+    fields.extend(fields.is_empty().then(|| name.to_owned()));
+    let space = named(&mut session, "_vspace", "space", arguments.text("SPACE")).await?;
+    let format = space[6].as_array().cloned().unwrap_or_default();
+    let part = |wanted: &String| {
+        let (number, field) =
+            format.iter().enumerate().find(|(_, field)| field["name"] == **wanted).ok_or_else(
+                || {
+                    format!(
+                        "the space has no field {wanted:?}; it has {}",
+                        Json::from_iter(format.iter().map(|field| field["name"].clone()))
+                    )
+                },
+            )?;
+        Ok(
+            json!({"field": number, "type": field["type"], "is_nullable": field["is_nullable"] == true}),
+        )
+    };
+    let (parts, options) = (
+        fields.iter().map(part).collect::<Result<Json, String>>()?,
+        json!({"unique": arguments.get_flag("unique")}),
+    );
+    let indexes = tuples(&mut session, "_vindex", json!([space[0]])).await?;
+    match indexes.iter().find(|index| index[2] == name) {
+        Some(index) if (&index[4], &index[5]) == (&options, &parts) => Ok(()),
+        Some(index) => Err(format!("the space has another index of that name: {index}").into()),
+        None => {
+            let id = indexes
+                .iter()
+                .filter_map(|index| index[1].as_u64())
+                .max()
+                .map_or(0, |last| last + 1);
+            write(
+                &mut session,
+                "_index",
+                "insert",
+                json!([space[0], id, name, "tree", options, parts]),
+            )
+            .await
+        }
+    }
+}
+
+pub async fn create_user(arguments: &ArgMatches) -> Outcome {
+    if io::stdin().is_terminal() {
+        return Err("give the password on standard input, as in: lycosa create-user NODE USER < password.txt".into());
+    }
+    let password = io::stdin().lines().next().transpose()?.filter(|password| !password.is_empty());
+    let password = password.ok_or("the first line of standard input must be the password")?;
+    declare(arguments, Schema::new().user(User::new(arguments.text("USER")).password(password)))
+        .await
+}
+
+pub async fn drop_user(arguments: &ArgMatches) -> Outcome {
+    let mut session = arguments.session().await?;
+    let user = named(&mut session, "_vuser", "user", arguments.text("USER")).await?;
+    // Before any right goes, since the server would refuse only the last step.
+    for list in ["_vspace", "_vfunc", "_vsequence", "_vuser"] {
+        if let Some(owned) =
+            tuples(&mut session, &format!("{list}.index.owner"), json!([user[0]])).await?.first()
+        {
+            return Err(format!("the user owns {}; drop that first", owned[2]).into());
+        }
+    }
+    if user[0].as_u64() < Some(32) {
+        return Err("a built-in user or role cannot be dropped".into());
+    }
+    for right in tuples(&mut session, "_priv", json!([user[0]])).await? {
+        write(&mut session, "_priv", "delete", json!([right[1], right[2], right[3]])).await?;
+    }
+    write(&mut session, "_user", "delete", json!([user[0]])).await
+}
+
+pub async fn grant(arguments: &ArgMatches) -> Outcome {
+    // Declaring would create a user whose name is misspelt.
+    named(&mut arguments.session().await?, "_vuser", "user", arguments.text("USER")).await?;
+    type OnName = fn(&str) -> Grant;
+    let grants: [(_, OnName); 4] = [
+        ("read", |name| Grant::read(name)),
+        ("write", |name| Grant::read_write(name)),
+        ("call", Grant::call),
+        ("role", Grant::role),
+    ];
+    let grants = grants.into_iter().flat_map(|(flag, grant)| {
+        arguments.all::<String>(flag).into_iter().map(move |name| grant(&name))
+    });
+    declare(
+        arguments,
+        Schema::new().user(grants.fold(User::new(arguments.text("USER")), User::grant)),
+    )
+    .await
+}
+
+pub async fn revoke(arguments: &ArgMatches) -> Outcome {
+    let mut session = arguments.session().await?;
+    let user = named(&mut session, "_vuser", "user", arguments.text("USER")).await?;
+    for (flag, kind, list, bits, _) in RIGHTS {
+        for name in arguments.all::<String>(flag) {
+            let key = json!([user[0], kind, named(&mut session, list, kind, &name).await?[0]]);
+            let Some(mut right) = tuples(&mut session, "_priv", key.clone()).await?.pop() else {
+                continue;
+            };
+            right[4] = (right[4].as_u64().unwrap_or(0) & !bits).into();
+            let (method, value) = if right[4] == 0 { ("delete", key) } else { ("replace", right) };
+            write(&mut session, "_priv", method, value).await?;
+        }
+    }
+    Ok(())
+}

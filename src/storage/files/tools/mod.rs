@@ -1,0 +1,77 @@
+//! What an operator does with a node's files from outside it. None of this changes or locks its source.
+
+pub mod backup;
+pub mod cat;
+pub mod restore;
+pub mod time_text;
+pub mod verify;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::reader::{FileReader, Next};
+use super::{Directory, FileError};
+use crate::proto::{Rows, Statement};
+
+/// Why one of the file commands failed.
+#[derive(Debug, thiserror::Error)]
+pub enum ToolError {
+    /// A file cannot be used.
+    #[error("{}", .0.cause())]
+    File(#[from] FileError),
+    /// The lines cannot be written.
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+    /// The directory to be made has files already.
+    #[error("{0} is not empty; name a new directory")]
+    NotEmpty(PathBuf),
+    /// The files do not allow what was asked for.
+    #[error("{0}")]
+    Impossible(String),
+}
+
+/// How a file ends that is whole up to there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    Sealed,
+    Open,
+    /// Within a block, as after a crash or during a write.
+    Cut,
+}
+
+/// Shows `visit` each transaction, with the offset of its block.
+fn read_transactions(
+    reader: &mut FileReader,
+    mut visit: impl FnMut(&[Statement], u64) -> Result<(), ToolError>,
+) -> Result<Ending, ToolError> {
+    loop {
+        let offset = reader.offset();
+        let rows: Rows = match reader.next()? {
+            Next::Block(rows) => rows,
+            Next::Sealed => return Ok(Ending::Sealed),
+            Next::End => return Ok(Ending::Open),
+            Next::Cut => return Ok(Ending::Cut),
+            Next::Damaged(problem) => {
+                return Err(
+                    FileError::Damaged { path: reader.path.clone(), offset, problem }.into()
+                );
+            }
+        };
+        let statements = rows.statements();
+        let mut transactions =
+            statements.split_inclusive(|statement| statement.row.header.ends_transaction());
+        transactions.try_for_each(|transaction| visit(transaction, offset))?;
+    }
+}
+
+pub fn check_unused(path: &Path) -> Result<(), ToolError> {
+    match path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        true => Err(ToolError::NotEmpty(path.to_owned())),
+        false => Ok(()),
+    }
+}
+
+fn create_directory(path: &Path) -> Result<Directory, ToolError> {
+    check_unused(path)?;
+    Ok(Directory::lock(path)?)
+}

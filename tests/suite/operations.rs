@@ -1,0 +1,250 @@
+//! The everyday commands, and what a service manager expects.
+
+use std::io::Write;
+use std::os::unix::net::UnixDatagram;
+use std::process::Stdio;
+use std::{fs, thread};
+
+use rustix::process::Signal;
+
+use crate::support::server::{PASSWORD, Program, lycosa_command};
+use crate::support::*;
+
+/// Returns the exit status and all that it prints.
+pub fn lycosa_with(arguments: &[&str], input: &str) -> (i32, String) {
+    let mut command = lycosa_command();
+    let mut child = command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let (mut stdin, input) = (child.stdin.take().unwrap(), input.to_owned());
+    thread::spawn(move || stdin.write_all(input.as_bytes()));
+    let output = child.wait_with_output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(!text.contains(PASSWORD), "{text}");
+    (output.status.code().unwrap(), text)
+}
+
+#[track_caller]
+pub fn succeed(arguments: &[&str]) -> String {
+    let (status, text) = lycosa_with(arguments, "");
+    assert_eq!(status, 0, "{text}");
+    text
+}
+
+#[track_caller]
+pub fn fail(arguments: &[&str], status: i32, complaint: &str) {
+    let (found, text) = lycosa_with(arguments, "");
+    assert_has(&text, complaint);
+    assert_eq!(found, status, "{text}");
+}
+
+fn everyday_commands_work(server: &Server, node: &str) {
+    let space = ["create-space", node, "spiders", "id:unsigned", "name:string", "size:number?"];
+    for command in [&space[..], &["create-index", node, "spiders", "name", "--unique"]].repeat(2) {
+        succeed(command);
+    }
+    fail(&["create-index", node, "spiders", "name"], 1, "another index of that name");
+    fail(&["create-index", node, "spiders", "legs"], 1, "no field \"legs\"");
+    assert_eq!(succeed(&["put", node, "spiders", r#"[1, "wolf", 2.5]"#]), "[1, \"wolf\", 2.5]\n");
+    fail(&["put", node, "spiders", r#"[2, "wolf"]"#], 1, "Duplicate key");
+    fail(&["put", node, "spider", "[2]"], 1, "there is no space \"spider\"");
+    assert_eq!(
+        succeed(&["get", node, "spiders", "wolf", "--index", "name"]),
+        "[1, \"wolf\", 2.5]\n"
+    );
+    assert_eq!(lycosa_with(&["get", node, "spiders", "2"], ""), (1, String::new()));
+
+    let lines = String::from_iter((2..2000).map(|id| format!("[{id}, \"n{id}\"]\r\n")));
+    assert_eq!(
+        lycosa_with(&["import", node, "--space", "spiders"], &format!("\u{feff}{lines}\n")),
+        (0, "imported 1998 tuples\n".into())
+    );
+    for (input, complaint) in [
+        ("[2000, \"a\"]\n\n[1, \"b\"]\n", "line 3, with 1 tuples imported: Duplicate"),
+        ("[2001, \"c\"]\n[1,]\n", "line 2, with 1"),
+    ] {
+        assert_has(lycosa_with(&["import", node, "--space", "spiders"], input).1, complaint);
+    }
+    assert_has(
+        succeed(&["select", node, "spiders", "3", "--iterator", "LT", "--limit", "1"]),
+        "[2, \"n2\"]\nnote: there are more",
+    );
+    assert_eq!(succeed(&["select", node, "spiders", "--limit", "9999"]).lines().count(), 2001);
+    assert_eq!(succeed(&["delete", node, "spiders", "2"]), "[2, \"n2\"]\n");
+
+    let guide = format!("guide:pass word@{}", server.address);
+    assert_eq!(lycosa_with(&["create-user", node, "guide"], "pass word\n"), (0, String::new()));
+    fail(&["grant", node, "gide", "--read", "spiders"], 1, "there is no user");
+    succeed(&["grant", node, "guide", "--write", "spiders"]);
+    succeed(&["put", &guide, "spiders", r#"[2, "x"]"#]);
+    succeed(&["revoke", node, "guide", "--write", "spiders"]);
+    fail(&["put", &guide, "spiders", r#"[2, "y"]"#], 1, "Write access");
+    assert_eq!(succeed(&["get", &guide, "spiders", "2"]), "[2, \"x\"]\n");
+    fail(&["get", &server.address, "spiders", "2"], 2, "give user:password@");
+    succeed(&["drop-user", node, "guide"]);
+    fail(&["drop-user", node, "admin"], 1, "");
+    assert_eq!(lycosa_with(&["get", &guide, "spiders", "2"], "").0, 2);
+
+    succeed(&["checkpoint", node]);
+    assert_eq!(server.files("snap").len(), 2);
+    succeed(&["set", node, "read-only=true", "replication_timeout=0.7"]);
+    fail(&["create-space", node, "more", "id:unsigned"], 1, "is read-only");
+}
+
+#[test]
+fn the_everyday_commands_work_through_a_data_directory() {
+    let mut server = Server::lycosa().started();
+    let directory = server.data_dir().display().to_string();
+    everyday_commands_work(&server, &directory);
+    succeed(&["set", &directory, "read_only="]);
+    for (command, owner) in [("promote", 1), ("demote", 0)] {
+        succeed(&[command, &directory]);
+        assert_eq!(server.info()["synchro"]["queue"]["owner"], owner);
+    }
+    server.stop();
+    fail(&["checkpoint", &directory], 1, "no node of this user runs in");
+}
+
+#[test]
+fn what_export_prints_import_writes_into_a_space_of_the_same_name() {
+    let (from, to) = (Server::lycosa().with_space(), Server::lycosa().started());
+    let tuple = json!([1, 2.0, {"$bin": [0, 255]}, {"7": {"$ext": [1, [2, 21, 12]]}}, {"b": "\n"}]);
+    from.client().insert(SPACE, tuple.clone()).unwrap();
+    to.client().create_space(600, json!({}));
+    to.client().update(280, json!([600]), json!([["=", 2, "s512"]])).unwrap();
+    let source = from.data_dir().display().to_string();
+    assert_eq!(lycosa_with(&["import", &to.uri()], &succeed(&["export", &source])).0, 0);
+    assert_eq!(to.client().delete(600, json!([1])), Ok(json!([tuple])));
+    assert_eq!(
+        lycosa_with(
+            &["import", &to.uri(), "--space", "s512"],
+            &succeed(&["export", &source, "--raw"])
+        )
+        .0,
+        0
+    );
+    assert_eq!(to.client().tuples(600), [tuple]);
+}
+
+fn status_shows_the_set_and_never_a_dead_links_lag(program: Program) {
+    let mut master = Server::new(program.clone()).with_space();
+    let mut replica = Server::new(program).with("read_only", true).following(&[&master]).started();
+    let status = |server: &Server| {
+        let (code, text) = lycosa_with(&["status", &server.uri(), "--json"], "");
+        (code, text.parse::<Json>().unwrap())
+    };
+    converged(&[&master, &replica]);
+    let members = wait_for("a good status", || {
+        Some(status(&replica)).filter(|(code, _)| *code == 0)
+    })
+    .1["members"]
+        .clone();
+    assert_eq!([&members[0]["role"], &members[1]["role"]], ["master", "replica"]);
+    assert!(
+        members[1]["lag_seconds"].is_f64()
+            && members[1]["lag_rows"] == 0
+            && members[0]["wal_rows"].is_u64(),
+        "{members}"
+    );
+    wait_until("the replica as its master sees it", || {
+        status(&master).1["members"][1]["lag_rows"] == 0
+    });
+    assert_has(succeed(&["status", &replica.uri()]), "1 follow");
+    fail(&["remove-member", &master.uri(), "2"], 1, "is connected");
+
+    master.kill();
+    let (_, report) = wait_for("a bad status", || {
+        Some(status(&replica)).filter(|(_, report)| report["problems"][1].is_string())
+    });
+    assert_eq!(report["members"][1]["lag_seconds"], Json::Null);
+    fail(&["status", &replica.uri()], 1, "problem: member 2 does not follow");
+    fail(&["status", &master.uri()], 2, "cannot reach");
+
+    replica.kill();
+    master.start();
+    master.wait_until_writable();
+    fail(&["status", &master.uri()], 1, "lycosa remove-member NODE 2");
+    succeed(&["remove-member", &master.uri(), "2"]);
+    assert_has(succeed(&["status", &master.uri()]), "No problems.");
+}
+
+#[test]
+fn status_shows_a_replica_set_and_its_problems() {
+    status_shows_the_set_and_never_a_dead_links_lag(Program::Lycosa);
+}
+
+fn the_commands_work_on(tarantool: Program) {
+    let server = Server::new(tarantool.clone()).started();
+    everyday_commands_work(&server, &server.uri());
+    status_shows_the_set_and_never_a_dead_links_lag(tarantool);
+}
+
+#[test]
+#[ignore = "needs Tarantool"]
+fn the_commands_work_on_tarantool_2() {
+    the_commands_work_on(Program::Tarantool("tarantool".into()));
+}
+
+#[test]
+#[ignore = "needs TARANTOOL_BIN"]
+fn the_commands_work_on_tarantool_3() {
+    the_commands_work_on(Program::Tarantool(std::env::var_os("TARANTOOL_BIN").unwrap()));
+}
+
+#[test]
+fn sighup_applies_what_has_changed_in_the_file_and_of_a_bad_file_nothing() {
+    let server = Server::lycosa().with_space();
+    let file = server.data_dir().with_file_name("lycosa.toml");
+    let text = fs::read_to_string(&file).unwrap();
+    let reload = |more: &str, outcome: &str| {
+        fs::write(&file, format!("{text}{more}")).unwrap();
+        server.signal(Signal::HUP);
+        server.wait_for_log(outcome);
+    };
+    for (mistake, complaint) in [
+        ("wal_mode = 'fsync'", "restart the node for that"),
+        ("checkpoint_count = 0", "line 4: Incorrect value for option 'checkpoint_count'"),
+        (
+            "memtx_dir = '/x'",
+            "Tarantool's option 'memtx_dir' does not apply here: all files are in data_dir",
+        ),
+    ] {
+        reload(&format!("read_only = true\n{mistake}"), complaint);
+        assert_eq!(server.info()["ro"], false);
+    }
+    succeed(&["set", &server.uri(), "memtx_memory=123456789"]);
+    reload("read_only = true", "the configuration is reloaded");
+    assert_eq!(
+        (&server.info()["ro"], &server.info()["memtx"]["limit"]),
+        (&json!(true), &json!(123456789))
+    );
+}
+
+#[test]
+fn a_service_manager_hears_when_the_node_is_ready_and_can_have_its_log_as_json() {
+    let mut server = Server::lycosa().with("log_format", "json");
+    let path = server.data_dir().with_file_name("notify");
+    let (socket, mut command) = (UnixDatagram::bind(&path).unwrap(), server.command());
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let hear = || {
+        let mut message = [0; 64];
+        socket
+            .recv(&mut message)
+            .map(|len| String::from_utf8_lossy(&message[..len]).trim().to_owned())
+            .unwrap()
+    };
+    command.env("NOTIFY_SOCKET", &path);
+    server.spawn_with(command);
+    assert_eq!((hear(), &server.info()["status"]), ("READY=1".into(), &json!("running")));
+    server.stop();
+    assert_eq!(hear(), "STOPPING=1");
+    let lines: Vec<Json> = server.log().lines().map(|line| line.parse().unwrap()).collect();
+    assert!(
+        lines.iter().any(|line| line["message"] == "stopped" && line["level"] == "INFO"),
+        "{lines:?}"
+    );
+}
