@@ -3,9 +3,11 @@
 mod growth;
 mod manual;
 mod rebalancing;
+mod recordings;
 mod roles;
 mod router;
 mod safety;
+mod tarantool_3_vshard;
 
 use crate::support::cluster::*;
 use crate::support::*;

@@ -106,8 +106,12 @@ impl Cluster {
                 set.members.iter().enumerate().filter(|(_, member)| member.is_listed)
             {
                 let uri = format!("storage:secret@{}", member.proxy.address);
-                entry["replicas"][member_id((number, at))] =
-                    json!({"uri": uri, "master": set.master == Some(at)});
+                let replica = &mut entry["replicas"][member_id((number, at))];
+                *replica = json!({"uri": uri});
+                // vshard refuses even `master = false` beside `auto`.
+                if let Some(master) = set.master {
+                    replica["master"] = (master == at).into();
+                }
             }
             config["sharding"][set_id(number)] = entry;
         }
@@ -115,11 +119,12 @@ impl Cluster {
     }
 
     /// For its next start.
-    fn give(config: &Json, server: &mut Server) {
+    pub fn give(config: &Json, server: &mut Server) {
+        let is_lua = matches!(server.program, Program::Tarantool(_));
         for (name, value) in config.as_object().unwrap() {
             server.set(
                 name,
-                if value.is_object() { value.to_string().into() } else { value.clone() },
+                if value.is_object() && !is_lua { value.to_string().into() } else { value.clone() },
             );
         }
     }
@@ -202,7 +207,12 @@ impl Cluster {
     }
 
     pub fn configure(&self, at: At) {
-        self.call(at, "cfg", json!([self.config(), member_id(at)])).unwrap();
+        let mut config = self.config();
+        // Or vshard would listen where the proxy does.
+        if let Program::Tarantool(_) = self.node(at).program {
+            config["listen"] = self.node(at).address.clone().into();
+        }
+        self.call(at, "cfg", json!([config, member_id(at)])).unwrap();
     }
 
     /// Those that run and are listed.

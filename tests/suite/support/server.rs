@@ -30,6 +30,8 @@ pub struct Server {
     options: BTreeMap<String, Json>,
     /// The size of the disk that its directory seems to be on.
     quota: Option<u64>,
+    /// The Lua function that Tarantool gives its options to.
+    pub lua_cfg: String,
     child: Option<Child>,
 }
 
@@ -57,6 +59,7 @@ impl Server {
             folder,
             options: BTreeMap::new(),
             quota: None,
+            lua_cfg: "box.cfg".into(),
             child: None,
         };
         // Quick retries, yet two seconds of patience for a machine that is busy with other tests.
@@ -161,8 +164,10 @@ impl Server {
                 let file = self.folder.path().join("init.lua");
                 let script = format!(
                     "local is_new = #require('fio').glob('*.snap') == 0
-                     box.cfg(require('json').decode([=[{}]=]))
+                     local cfg = {}
+                     cfg(require('json').decode([=[{}]=]))
                      if is_new and box.info.id == 1 then box.schema.user.passwd('admin', '{PASSWORD}') end",
+                    self.lua_cfg,
                     json!(options)
                 );
                 fs::write(&file, script).unwrap();
