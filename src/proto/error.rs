@@ -158,6 +158,7 @@ const LINE: u64 = 2;
 const MESSAGE: u64 = 3;
 const ERRNO: u64 = 4;
 const CODE: u64 = 5;
+const FIELDS: u64 = 6;
 
 /// An error that a client or a peer is told, or that one of them reported.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -204,9 +205,23 @@ impl Error {
 
     pub(super) fn encode_body(&self, out: &mut Vec<u8>) {
         out.map(2).uint(key::ERROR_TEXT).str(&*self.message);
-        out.uint(key::ERROR_STACK).map(1).uint(0u8).array(1).map(6);
+        let is_denial = self.code == Code::ACCESS_DENIED;
+        out.uint(key::ERROR_STACK).map(1).uint(0u8).array(1).map(if is_denial { 7 } else { 6 });
         out.uint(CLASS).str(self.code.class()).uint(FILE).str("lycosa").uint(LINE).uint(0u8);
         out.uint(MESSAGE).str(&*self.message).uint(ERRNO).uint(0u8).uint(CODE).uint(self.code.0);
+        // Without these, the net.box of 2.6 closes its connection for good.
+        if is_denial {
+            let (access, object, name) = self.denial().unwrap_or_default();
+            out.uint(FIELDS).map(3).str("object_type").str(object).str("object_name").str(name);
+            out.str("access_type").str(access);
+        }
+    }
+
+    /// The kind of access, the kind of object and its name.
+    fn denial(&self) -> Option<(&str, &str, &str)> {
+        let (access, rest) = self.message.split_once(" access to ")?;
+        let (object, rest) = rest.split_once(" '")?;
+        Some((access, object, rest.rsplit_once("' is denied for user ")?.0))
     }
 
     /// Reads what can be read: a reply that is marked as an error stays one, however malformed.

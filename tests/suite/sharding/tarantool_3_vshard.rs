@@ -27,6 +27,7 @@ releases!(
         a_lua_router_bootstraps_discovers_calls_and_maps_lycosa_storages,
         a_lua_router_follows_a_bucket_that_has_moved_and_a_new_configured_master,
         a_lua_router_skips_a_replica_that_is_configured_before_its_master,
+        a_lua_connection_outlives_a_call_that_is_denied,
         lycosas_router_and_overview_use_lua_storages,
         a_bucket_of_several_chunks_moves_both_ways_with_its_bytes,
         a_lua_rebalancer_moves_buckets_both_ways,
@@ -276,6 +277,19 @@ fn a_lua_router_finds_the_master_by_itself_among_named_storages(tarantool: &Prog
         let mapped = route(&router, "map_callrw", json!(["box.space.s600:len", [], patiently()]));
         assert_eq!(mapped, Ok(json!([{"a": [key + 1]}])));
     }
+}
+
+/// As a Lua master's first call is, by a replica that has the user and not yet the grants.
+fn a_lua_connection_outlives_a_call_that_is_denied(tarantool: &Program) {
+    let (cluster, lua) =
+        (Cluster::of(&[1], 1).bootstrapped(), Server::new(tarantool.clone()).started());
+    let outcome = lua.client().eval(&format!(
+        "local link = require('net.box').connect('storage:secret@{}')
+         local _, denial = pcall(link.call, link, 'vshard.storage.info')
+         return {{link.state, denial.code, denial.access_type, denial.object_type, denial.object_name}}",
+        cluster.node(A1).address
+    ));
+    assert_eq!(outcome, json!(["active", 42, "Execute", "function", "vshard.storage.info"]));
 }
 
 fn lycosas_router_and_overview_use_lua_storages(tarantool: &Program) {
