@@ -58,6 +58,7 @@
 //! | Settle conflicts, and mend a link | [`Builder::on_conflict`], [`Handle::resume`], [`Handle::rejoin`] |
 //! | Survive the loss of a leader | [`schema::SpaceSchema::synchronous`], [`Handle::promote`], [`Handle::linearizable_view`] |
 //! | Use it from actors | [`Gateway`], [`Handle::send_changes`], [`Handle::send_events`] |
+//! | Serve metrics, health checks and a status page | `Handle::http_scope`, with the feature `http` |
 //! | Use a server in another process | [`Client`] |
 //! | Spread the data over several replica sets | [`Builder::sharding`], [`Router`] |
 //!
@@ -109,11 +110,13 @@ pub mod internal {
     pub use crate::diff::{Comparison, Difference, SpacePair};
     pub use crate::sharding::overview::{Overview, SetOverview};
     pub use crate::storage::export::{ExportError, export};
+    pub use crate::storage::progress::Progress;
 
     /// Behind the operator's commands.
     #[cfg(feature = "cli")]
     pub mod admin {
         pub use crate::admin::*;
+        pub use crate::replication::overview::{LinkStatus, MemberStatus, ReplicasetStatus};
         pub use crate::storage::files::tools::ToolError;
         pub use crate::storage::files::tools::cat::{Filter, cat};
         pub use crate::storage::files::tools::time_text::parse as parse_time;

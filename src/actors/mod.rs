@@ -8,6 +8,7 @@ pub mod applier;
 pub mod checkpointer;
 pub mod listener;
 pub mod manager;
+pub mod meters;
 pub mod relay;
 pub mod session;
 pub mod sharder;
@@ -59,6 +60,7 @@ pub struct Core {
     /// Tells long work on blocking threads that the node is stopping.
     pub cancel: Arc<AtomicBool>,
     pub shipped: Shipped,
+    pub meters: Arc<meters::Meters>,
     pub deaths: mpsc::UnboundedSender<Death>,
 }
 

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::mem;
+use std::time::Instant;
 
 use actix::prelude::*;
 use tokio::sync::watch;
@@ -110,7 +111,8 @@ impl WalWriter {
         let Some(wal) = &mut self.wal else { return };
         let mut notes = Notes::default();
         group.iter().for_each(|append| notes.extend(&append.notes));
-        let has_rows = group.iter().any(|append| !append.rows.is_empty());
+        let size: usize = group.iter().map(|append| append.rows.len()).sum();
+        let (has_rows, started) = (size > 0, Instant::now());
         let mut written = notes.write(directory);
         if has_rows && written.is_ok() {
             written =
@@ -121,6 +123,8 @@ impl WalWriter {
             Ok(()) => {
                 self.publish();
                 self.core.store.do_send(Written { up_to: last.batch });
+                self.core.meters.wal_writes.add(started.elapsed());
+                self.core.meters.wal_bytes.add(size as u64);
                 self.check_size();
                 if self.failure.take().is_some() {
                     info!("the WAL takes writes again");
@@ -131,6 +135,7 @@ impl WalWriter {
                 if self.failure.replace(cause.clone()).as_ref() != Some(&cause) {
                     error!("pending writes are undone and answered with an error: {cause}");
                 }
+                self.core.meters.wal_failures.add(1);
                 self.awaits_rollback = true;
                 self.publish();
                 self.core.store.do_send(WriteFailed { cause });

@@ -9,6 +9,7 @@ use super::json::{Encoded, from_hex};
 use super::{CALL_PATIENCE, Session, invalid};
 use crate::proto::msgpack::{self, Reader};
 use crate::proto::{Dml, Header, IndexId, Kind, Query, SpaceId, SyncId, Write, frame, reply};
+use crate::storage::progress::{Progress, Unit};
 use crate::typed::{Error, Result};
 
 /// The requests that are sent before their replies are read, and their bytes.
@@ -28,11 +29,11 @@ pub struct Import {
 
 /// How far an import has come.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Imported {
+struct Imported {
     /// Acknowledged.
-    pub tuples: u64,
+    tuples: u64,
     /// Read from the input.
-    pub bytes: u64,
+    bytes: u64,
 }
 
 #[derive(Default, Deserialize)]
@@ -74,12 +75,15 @@ struct Importer<'a> {
 
 impl Session {
     /// Stops at the first line that fails. A few hundred lines after it may have been written too.
+    /// `size` is that of the input. Returns the number of tuples.
     pub async fn import(
         &mut self,
         mut input: impl BufRead,
         options: &Import,
-        report: impl Fn(Imported),
-    ) -> Result<Imported> {
+        size: Option<u64>,
+    ) -> Result<u64> {
+        let mut progress =
+            Progress::new("importing", if size.is_some() { Unit::Bytes } else { Unit::Rows }, size);
         let mut importer = Importer {
             session: self,
             options,
@@ -100,11 +104,11 @@ impl Session {
                 || importer.queued.1.len() >= WINDOW.1
             {
                 importer.send().await?;
-                report(importer.progress);
+                progress.reach(size.map_or(importer.progress.tuples, |_| importer.progress.bytes));
             }
             queued.map_err(|error| importer.failure(number, error))?;
         }
-        importer.send().await.map(|()| importer.progress)
+        importer.send().await.map(|()| importer.progress.tuples)
     }
 }
 

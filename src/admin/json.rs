@@ -3,9 +3,8 @@
 use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_json::Value as Json;
 
-use crate::proto::msgpack::{self, EXT_UUID, Encode, NIL, Preview, Reader, Token, encoded};
+use crate::proto::msgpack::{self, EXT_UUID, Encode, NIL, Preview, Reader, encoded};
 use crate::proto::{Decimal, check_values};
 
 /// A JSON value, as MessagePack. The entries of an object keep their order, which a `serde_json::Value` would not.
@@ -106,26 +105,6 @@ pub fn from_hex(text: &str) -> Option<Vec<u8>> {
     let bytes = hex::decode(text).ok()?;
     (Reader::new(&bytes).value().ok()?.len() == bytes.len() && check_values(&bytes).is_ok())
         .then_some(bytes)
-}
-
-/// For reading a report, where the exact types do not matter.
-pub fn loosely(value: &[u8]) -> Json {
-    fn convert(value: &[u8], depth: usize) -> Json {
-        let key =
-            |key| Reader::new(key).text().map_or_else(|_| Preview(key).to_string(), str::to_owned);
-        match Reader::new(value).token() {
-            _ if depth == 0 => Json::Null,
-            Ok(Token::Array(_)) => {
-                msgpack::items(value).map(|item| convert(item, depth - 1)).collect()
-            }
-            Ok(Token::Map(_)) => msgpack::pairs(value)
-                .map(|(name, item)| (key(name), convert(item, depth - 1)))
-                .collect(),
-            Ok(Token::Str(text)) => String::from_utf8_lossy(text).into(),
-            _ => msgpack::deserialize(value).unwrap_or_default(),
-        }
-    }
-    convert(value, 16)
 }
 
 #[cfg(test)]

@@ -3,15 +3,15 @@
 mod import;
 mod json;
 mod status;
+mod switchover;
 
 use std::path::Path;
 use std::time::Duration;
 
 use serde_json::Value as Json;
 
-use crate::actors::listener::CONTROL_SOCKET;
 use crate::client::Remote;
-use crate::config::{Address, Endpoint};
+use crate::config::{Address, CONTROL_SOCKET, Endpoint};
 use crate::diff::Replica;
 use crate::proto::msgpack::{self, NIL};
 use crate::proto::{self, Kind, reply};
@@ -20,9 +20,8 @@ use crate::storage::files::tools::restore::{self, Goal};
 use crate::storage::files::tools::{self, ToolError, backup};
 use crate::typed::{Error, ErrorKind, Position, Result};
 
-pub use import::{Import, Imported};
+pub use import::Import;
 pub use json::encode_json;
-pub use status::{LinkStatus, MemberStatus, ReplicasetStatus};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 /// A checkpoint of a large node takes its time.
@@ -56,7 +55,7 @@ impl Target {
             "/proc/self/fd/{}/{CONTROL_SOCKET}",
             std::os::fd::AsRawFd::as_raw_fd(&directory)
         );
-        let address = Address { endpoint: Endpoint::Unix(socket.into()), login: None };
+        let address = Endpoint::Unix(socket.into()).into();
         Ok(Self { address, directory: Some(directory), label: text.to_owned() })
     }
 
@@ -78,7 +77,7 @@ impl Target {
     pub async fn open(&self) -> Result<Session> {
         Ok(Session {
             remote: self.connect().await?.with_patience(CALL_PATIENCE),
-            is_guest: self.directory.is_none() && self.address.login.is_none(),
+            is_guest: self.address.user() == "guest",
         })
     }
 
@@ -159,7 +158,7 @@ impl Session {
     pub async fn call_json(&mut self, function: &str, arguments: &[Json]) -> Result<Json> {
         let results =
             self.call(function, &Vec::from_iter(arguments.iter().map(msgpack::serialize))).await?;
-        Ok(json::loosely(results.first().map_or(NIL, Vec::as_slice)))
+        Ok(proto::loosely(results.first().map_or(NIL, Vec::as_slice)))
     }
 
     /// Calls a method of a space, or of one of its indexes.

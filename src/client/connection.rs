@@ -143,6 +143,7 @@ impl Outbox {
                 .await?;
         }
         self.buffer.clear();
-        Ok(())
+        // TLS may have kept the last bytes back. Otherwise this is ready at once, and no timer is set.
+        within(patience, "waiting for the peer to read", self.socket.flush()).await
     }
 }

@@ -9,10 +9,13 @@ mod router;
 pub mod shards;
 pub mod socket;
 mod tail;
+mod tls;
 mod typed;
 
 #[cfg(feature = "cli")]
 pub use connection::MAX_FRAME;
+#[cfg(feature = "http")]
+pub use connection::within;
 pub use connection::{Connection, Inbox, Outbox};
 pub use remote::Remote;
 pub use router::Router;

@@ -194,8 +194,7 @@ impl Pool {
 
     /// The leader that `follower` names, if it is a new address. The same login is used there.
     fn learn(&self, follower: &Address, ballot: &Ballot) -> Option<Address> {
-        let named: Address = ballot.leader_address.as_ref()?.parse().ok()?;
-        let leader = Address { login: follower.login.clone(), ..named };
+        let leader = follower.neighbour(ballot.leader_address.as_ref()?)?;
         let mut leaders = self.leaders.lock().unwrap_or_else(PoisonError::into_inner);
         if self.addresses.contains(&leader) || leaders.contains(&leader) {
             return None;

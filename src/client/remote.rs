@@ -9,7 +9,7 @@ use super::connection::{Connection, within};
 use super::socket;
 use crate::config::Address;
 use crate::proto::replication::Ballot;
-use crate::proto::{Greeting, Header, Kind, Login, Result, Row, frame};
+use crate::proto::{Code, Greeting, Header, Kind, Login, Result, Row, frame};
 
 /// A connection to a server, from its greeting on.
 pub struct Remote {
@@ -21,9 +21,15 @@ pub struct Remote {
 impl Remote {
     /// Connects as `guest`. No step, now or later, waits longer than `patience` for the server.
     pub async fn greeted(address: &Address, patience: Duration) -> Result<Self> {
-        let mut socket = within(patience, "connecting", socket::connect(&address.endpoint)).await?;
+        let mut socket = within(patience, "connecting", socket::connect(address)).await?;
         let mut greeting = [0; Greeting::LEN];
-        within(patience, "waiting for the greeting", socket.read_exact(&mut greeting)).await?;
+        let read =
+            within(patience, "waiting for the greeting", socket.read_exact(&mut greeting)).await;
+        read.map_err(|error| match error.code == Code::TIMEOUT && address.tls.is_none() {
+            // Such a server waits for the client to speak first.
+            true => Code::TIMEOUT.error(format!("{error} (if it uses TLS, add ?transport=ssl)")),
+            false => error,
+        })?;
         let greeting = Greeting::decode(&greeting)?;
         Ok(Self { connection: Connection::new(socket, BytesMut::new()), greeting, patience })
     }
@@ -47,6 +53,7 @@ impl Remote {
 
     pub async fn log_in(&mut self, address: &Address) -> Result<()> {
         let Some((user, password)) = &address.login else { return Ok(()) };
+        let password = password.get().map_err(|problem| Code::SYSTEM.error(problem))?;
         let salt = self.greeting.salt.clone();
         self.request(|out| Login::encode(user, password.expose(), &salt, out)).await.map(drop)
     }

@@ -3,30 +3,24 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use super::{Password, Secret, Tls};
+
+/// In a data directory.
+pub const CONTROL_SOCKET: &str = "control.sock";
 const UNIX_PREFIX: &str = "unix/:";
 const FORMS: &str =
     "write port, host:port, [::1]:port or unix/:/path, after user:password@ if needed";
-
-/// Text that must reach no log and no status.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn new(text: impl Into<String>) -> Self {
-        Self(text.into())
-    }
-
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("(hidden)")
-    }
-}
+/// All but the first and the last have these names in Tarantool's clients too.
+const PARAMETERS: [&str; 6] = [
+    "password_file",
+    "transport",
+    "ssl_ca_file",
+    "ssl_cert_file",
+    "ssl_key_file",
+    "ssl_server_name",
+];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Endpoint {
@@ -41,13 +35,93 @@ pub enum Endpoint {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Address {
     pub endpoint: Endpoint,
-    pub login: Option<(String, Secret)>,
+    pub login: Option<(String, Password)>,
+    pub tls: Option<Arc<Tls>>,
+}
+
+impl From<Endpoint> for Address {
+    fn from(endpoint: Endpoint) -> Self {
+        Self { endpoint, login: None, tls: None }
+    }
 }
 
 impl Address {
     pub fn user(&self) -> &str {
-        self.login.as_ref().map_or("guest", |(user, _)| user)
+        match (&self.login, &self.endpoint) {
+            (Some((user, _)), _) => user,
+            (None, Endpoint::Unix(path)) if path.ends_with(CONTROL_SOCKET) => "admin",
+            (None, _) => "guest",
+        }
     }
+
+    /// The address that the server here has `named` for another member, with the same login and TLS.
+    /// Only the place is taken from the name, since a peer must not choose which files are read.
+    pub fn neighbour(&self, named: &str) -> Option<Self> {
+        let endpoint = match (named.parse::<Self>().ok()?.endpoint, &self.endpoint) {
+            (Endpoint::Tcp { host: None, port }, Endpoint::Tcp { host, .. }) => {
+                Endpoint::Tcp { host: host.clone(), port }
+            }
+            (endpoint, _) => endpoint,
+        };
+        Some(Self { endpoint, ..self.clone() })
+    }
+
+    /// Whether the files that connecting takes can be used.
+    pub fn check_files(&self) -> Result<(), String> {
+        self.login.iter().try_for_each(|(_, password)| password.get().map(drop))?;
+        self.tls.iter().try_for_each(|tls| tls.for_client(&self.endpoint).map(drop))
+    }
+
+    pub(super) fn with_parameters<'a>(
+        mut self,
+        parameters: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, String> {
+        let (mut tls, mut is_encrypted) = (Tls::default(), false);
+        for (name, value) in parameters {
+            match (name, value) {
+                ("password_file", path) if !path.is_empty() => match &mut self.login {
+                    Some((_, password)) if *password == Password::Given(Secret::new("")) => {
+                        *password = Password::InFile(path.into())
+                    }
+                    _ => return Err("password_file goes with user@ and no password".into()),
+                },
+                ("transport", "ssl" | "tls" | "plain") => is_encrypted = value != "plain",
+                ("transport", _) => return Err("transport must be ssl or plain".into()),
+                ("ssl_ca_file", path) if !path.is_empty() => tls.ca_file = Some(path.into()),
+                ("ssl_cert_file", path) if !path.is_empty() => tls.cert_file = Some(path.into()),
+                ("ssl_key_file", path) if !path.is_empty() => tls.key_file = Some(path.into()),
+                ("ssl_server_name", name) if !name.is_empty() => {
+                    tls.server_name = Some(name.into())
+                }
+                _ => {
+                    return Err(format!(
+                        "write its parameters as ?NAME=VALUE&NAME=VALUE; the names are {}",
+                        PARAMETERS.join(", ")
+                    ));
+                }
+            }
+        }
+        match () {
+            () if !is_encrypted && tls != Tls::default() => {
+                Err("its ssl_ parameters need transport=ssl".into())
+            }
+            () if tls.cert_file.is_some() != tls.key_file.is_some() => {
+                Err("ssl_cert_file and ssl_key_file go together".into())
+            }
+            () => Ok(Self { tls: is_encrypted.then(|| tls.into()).or(self.tls), ..self }),
+        }
+    }
+}
+
+/// A password may hold a `?`, and a parameter an `@`.
+fn split_parameters(text: &str) -> (&str, &str) {
+    let starts_them = |at: &usize| {
+        let rest = &text[at + 1..];
+        rest.split_once('=')
+            .is_some_and(|(name, _)| PARAMETERS.contains(&name) || !rest.contains('@'))
+    };
+    let at = text.match_indices('?').map(|(at, _)| at).find(starts_them);
+    at.map_or((text, ""), |at| (&text[..at], &text[at + 1..]))
 }
 
 /// An error never quotes the text: in a mistyped address any part may be the password.
@@ -55,7 +129,7 @@ impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
+        let (text, parameters) = split_parameters(text.trim());
         // Both a password and a socket's path may hold an `@`.
         let at = match text.starts_with(UNIX_PREFIX) || text.starts_with(['/', '.']) {
             true => None,
@@ -66,11 +140,12 @@ impl FromStr for Address {
         if login.is_some_and(|(user, _)| user.is_empty()) {
             return Err(format!("the user name is empty; {FORMS}"));
         }
-        let login = login.map(|(user, password)| (user.to_owned(), Secret::new(password)));
-        Ok(Self {
-            endpoint: parse_endpoint(endpoint).map_err(|problem| format!("{problem}; {FORMS}"))?,
-            login,
-        })
+        let login =
+            login.map(|(user, password)| (user.to_owned(), Password::Given(Secret::new(password))));
+        let endpoint = parse_endpoint(endpoint).map_err(|problem| format!("{problem}; {FORMS}"))?;
+        let parameters =
+            parameters.split_terminator('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        Self { endpoint, login, tls: None }.with_parameters(parameters)
     }
 }
 
@@ -114,7 +189,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// Without the password.
+/// Without the password and the parameters.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some((user, _)) = &self.login {
@@ -140,10 +215,43 @@ mod tests {
             ("bob:p:w@d@[::1]:1", "bob@[::1]:1", Some("p:w@d")),
             ("bob:p@ss@unix/:/a@b", "bob@unix/:/a@b", Some("p@ss")),
             ("bob:pw@3301", "bob@3301", Some("pw")),
+            ("bob:w?a=t@3301?transport=ssl&ssl_ca_file=/a@b", "bob@3301", Some("w?a=t")),
         ] {
             let address: Address = text.parse().unwrap();
             assert_eq!(address.to_string(), shown);
-            assert_eq!(address.login.as_ref().map(|(_, secret)| secret.expose()), password);
+            assert_eq!(
+                address.login.map(|(_, password)| password.get().unwrap()),
+                password.map(Secret::new)
+            );
+        }
+    }
+
+    #[test]
+    fn parameters_that_would_not_do_what_they_say_are_refused() {
+        for (text, complaint) in [
+            ("3301?ssl_ca_file=ca", "need transport=ssl"),
+            ("3301?transport=plain&ssl_ca_file=ca", "need transport=ssl"),
+            ("3301?trasnport=ssl", "the names are"),
+            ("unix/:/a?trasnport=ssl", "the names are"),
+            ("3301?transport=ssl&ssl_ca_file=", "the names are"),
+            ("3301?transport=yes", "ssl or plain"),
+            ("3301?transport=ssl&ssl_key_file=k", "go together"),
+            ("3301?password_file=p", "user@"),
+            ("bob:pw@3301?password_file=p", "user@"),
+        ] {
+            assert!(text.parse::<Address>().unwrap_err().contains(complaint), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_neighbour_is_reached_with_this_login_and_these_files_whatever_its_name_says() {
+        let here: Address = "bob:pw@db1:1?transport=ssl".parse().unwrap();
+        for (named, expected) in [("eve@db2:2?password_file=/etc/shadow", "db2:2"), ("3", "db1:3")]
+        {
+            assert_eq!(
+                here.neighbour(named),
+                format!("bob:pw@{expected}?transport=ssl").parse().ok()
+            );
         }
     }
 

@@ -217,7 +217,11 @@ impl Config {
             () if is_sharded && new.shard_index != self.shard_index => {
                 Err(incorrect("shard_index", "it cannot change while the node runs"))
             }
-            () => new.check_sharding().and_then(|()| new.check_combinations()).map_err(refusal),
+            () => new
+                .check_sharding()
+                .and_then(|()| new.check_combinations())
+                .and_then(|()| new.check_peer_files(&self.replication))
+                .map_err(refusal),
         }
     }
 }

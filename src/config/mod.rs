@@ -5,7 +5,9 @@ mod calls;
 mod inapplicable;
 mod post;
 mod quorum;
+mod secret;
 mod sources;
+mod tls;
 mod topology;
 mod values;
 
@@ -23,15 +25,17 @@ use topology::{Distances, distances, topology};
 use values::{
     addresses, amount, at_least, bucket_count, discovery, election_mode, fencing, flag,
     identification, instance_name, label, log_format, log_level, management, names, optional_count,
-    optional_period, path, period, quorum, rebalancer_mode, seconds, shard_index, uuid, wal_io,
-    wal_mode, whole,
+    optional_path, optional_period, optional_socket, path, period, quorum, rebalancer_mode,
+    seconds, shard_index, uuid, wal_io, wal_mode, whole,
 };
 
-pub use address::{Address, Endpoint, Secret};
+pub use address::{Address, CONTROL_SOCKET, Endpoint};
 pub use calls::{Form, Identity};
 pub use post::Post;
 pub use quorum::QuorumFormula;
+pub use secret::{Password, Secret};
 pub use sources::ConfigError;
+pub use tls::Tls;
 pub use topology::{MemberConfig, SetConfig, Topology};
 
 const MIB: usize = 1 << 20;
@@ -206,6 +210,10 @@ options! {
     fixed in_memory: bool = "false", flag;
     /// Where clients and peers connect. A port alone means every interface.
     fixed listen: Vec<Address> = "127.0.0.1:3301", addresses;
+    /// Where /metrics, the health checks and the status page are served, as host:port. Nowhere if unset.
+    fixed http_listen: Option<Endpoint> = "", optional_socket;
+    /// A file whose first line is the password that admin gets if this node founds a replica set.
+    fixed admin_password_file: Option<PathBuf> = "", optional_path;
     /// The peers to follow. An empty node joins one of them.
     live replication: Vec<Address> = "", addresses;
     /// Refuse clients' writes to replicated spaces. Rows from peers still apply.
@@ -364,7 +372,22 @@ impl Config {
         self.derive_from_post(true)?;
         self.in_memory |=
             self.is_router && !self.is_given("data_dir") && !self.is_given("in_memory");
-        self.check_combinations()
+        self.check_combinations()?;
+        self.check_peer_files(&[])?;
+        if let Some(path) = &self.admin_password_file {
+            let invalid =
+                |problem| ConfigError::Invalid { name: "admin_password_file".into(), problem };
+            self.admin_password = Some(Secret::read("file", path).map_err(invalid)?);
+        }
+        Ok(())
+    }
+
+    /// Of the addresses in `replication` that are not among `old`.
+    fn check_peer_files(&self, old: &[Address]) -> Result<(), ConfigError> {
+        self.replication.iter().filter(|address| !old.contains(address)).try_for_each(|address| {
+            let invalid = |problem| ConfigError::Invalid { name: "replication".into(), problem };
+            address.check_files().map_err(invalid)
+        })
     }
 
     fn is_given(&self, name: &str) -> bool {

@@ -148,10 +148,15 @@ impl Config {
         })?;
         entries.iter().try_for_each(|(name, value)| {
             let problem = match value.get_ref() {
-                Value::Table(_) if !["sharding", "weights"].contains(&name.as_str()) => format!(
-                    "options are top-level keys; remove the section '{}'",
-                    name.escape_debug()
-                ),
+                Value::Table(table)
+                    if !["sharding", "weights"].contains(&name.as_str())
+                        && !table.contains_key("uri") =>
+                {
+                    format!(
+                        "options are top-level keys; remove the section '{}'",
+                        name.escape_debug()
+                    )
+                }
                 value => match self.set_value(name, Some(value)) {
                     Ok(_) => return Ok(()),
                     Err(cause) => cause.to_string(),

@@ -51,7 +51,7 @@ fn a_list_in_text_is_split_at_commas_but_not_inside_a_password() {
         let mut config = Config::default();
         config.set("replication", text).unwrap();
         assert_eq!(peers(&config), ["a@h:1", "[::1]:2"]);
-        assert_eq!(config.replication[0].login.as_ref().unwrap().1.expose(), "p,w");
+        assert_eq!(config.replication[0].login.as_ref().unwrap().1.get().unwrap().expose(), "p,w");
         assert!(!format!("{config:?}").contains("p,w"));
     }
 }

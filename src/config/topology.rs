@@ -232,7 +232,7 @@ fn set(mut keys: Keys) -> Found<SetConfig> {
 
 fn member(mut keys: Keys) -> Found<MemberConfig> {
     let address = keys.take("uri", |value| {
-        let addresses = values::addresses(value.get("uri").unwrap_or(value))?;
+        let addresses = values::addresses(value)?;
         addresses.into_iter().exactly_one().map_err(|_| String::from("it must be one address"))
     })?;
     let listen = keys.take("listen", values::addresses)?.unwrap_or_default();

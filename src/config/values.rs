@@ -11,7 +11,7 @@ use toml::Value;
 use tracing::Level;
 
 use super::{
-    Address, Discovery, ElectionMode, Fencing, Identification, LogFormat, Management,
+    Address, Discovery, ElectionMode, Endpoint, Fencing, Identification, LogFormat, Management,
     QuorumFormula, RebalancerMode, WalIo,
 };
 use crate::proto::{IndexId, ReplicaId};
@@ -85,6 +85,22 @@ pub fn path(value: &Value) -> Parsed<PathBuf> {
         .filter(|text| !text.is_empty())
         .map(PathBuf::from)
         .ok_or_else(|| "it must be a path".into())
+}
+
+pub fn optional_path(value: &Value) -> Parsed<Option<PathBuf>> {
+    if is_unset(value) { Ok(None) } else { path(value).map(Some) }
+}
+
+pub fn optional_socket(value: &Value) -> Parsed<Option<Endpoint>> {
+    match &addresses(value).map_err(|_| "it must be a port, or host:port")?[..] {
+        [] => Ok(None),
+        [Address { endpoint: endpoint @ Endpoint::Tcp { .. }, login: None, tls: None }] => {
+            Ok(Some(endpoint.clone()))
+        }
+        _ => {
+            Err("it must be one port or host:port; for TLS or a login, put a proxy in front".into())
+        }
+    }
 }
 
 pub fn uuid<T: FromStr>(value: &Value) -> Parsed<Option<T>> {
@@ -221,7 +237,7 @@ pub fn names(value: &Value) -> Parsed<Vec<String>> {
     Ok(Vec::into_iter(names).sorted().dedup().collect())
 }
 
-/// A list, a lone port, or text with commas between addresses.
+/// A list, a lone port, text with commas between addresses, or Tarantool's table of `uri` and `params`.
 pub fn addresses(value: &Value) -> Parsed<Vec<Address>> {
     let mut addresses = Vec::new();
     collect_addresses(value, &mut addresses)
@@ -239,6 +255,23 @@ fn collect_addresses(value: &Value, addresses: &mut Vec<Address>) -> Parsed<()> 
         }
         Value::String(text) if text.len() > MAX_TEXT_LEN => {
             return Err(format!("it is longer than {MAX_TEXT_LEN} bytes"));
+        }
+        Value::Table(table) if table.keys().all(|key| key == "uri" || key == "params") => {
+            let mut found = Vec::new();
+            table.get("uri").into_iter().try_for_each(|uri| collect_addresses(uri, &mut found))?;
+            let address =
+                found.into_iter().exactly_one().map_err(|_| "its uri must be one address")?;
+            let parameters = match table.get("params") {
+                Some(Value::Table(parameters)) => parameters.clone(),
+                None => toml::Table::new(),
+                // Lua has no empty map.
+                Some(Value::Array(none)) if none.is_empty() => toml::Table::new(),
+                Some(_) => return Err("its params must be a table".into()),
+            };
+            let parameters = parameters
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.as_str().unwrap_or_default()));
+            addresses.push(address.with_parameters(parameters)?);
         }
         Value::Integer(port) => addresses.push(port.to_string().parse()?),
         Value::String(text) => {

@@ -7,19 +7,16 @@ use std::io;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::report::Tally;
+use super::wire::Wire;
 use super::workload::{Length, Request, Requests, Share, Workload};
 use super::{Progress, Result, Server};
 use crate::client::MAX_FRAME;
-use crate::client::socket::Detached;
 use crate::proto::{Code, Header, SyncId, frame, reply};
 
-const READ_SIZE: usize = 64 << 10;
 /// No more requests are encoded for a connection that has this many bytes unsent.
 const MAX_UNSENT: usize = 4 << 20;
 /// How soon a waiting driver notices that it has been stopped.
@@ -43,9 +40,7 @@ pub struct Driver {
 }
 
 struct Connection {
-    socket: Detached,
-    input: Vec<u8>,
-    output: Vec<u8>,
+    wire: Wire,
     /// A request's sync names its slot, since replies may come in any order.
     slots: Vec<Option<InFlight>>,
     free_slots: Vec<usize>,
@@ -66,27 +61,7 @@ impl Connection {
     }
 
     fn has_room(&self) -> bool {
-        !self.free_slots.is_empty() && self.output.len() < MAX_UNSENT
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        if !self.output.is_empty() {
-            match send(&self.socket, &self.output, SendFlags::NOSIGNAL) {
-                Ok(written) => _ = self.output.drain(..written),
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(())
-    }
-
-    fn fill(&mut self) -> io::Result<()> {
-        self.input.reserve(READ_SIZE);
-        match recv(&self.socket, spare_capacity(&mut self.input), RecvFlags::empty()) {
-            Ok((0, _)) => Err(io::Error::other("the server closed the connection")),
-            Ok(_) | Err(Errno::AGAIN | Errno::INTR) => Ok(()),
-            Err(errno) => Err(errno.into()),
-        }
+        !self.free_slots.is_empty() && self.wire.output.len() < MAX_UNSENT
     }
 }
 
@@ -102,9 +77,7 @@ impl Driver {
             let (socket, _) =
                 server.connect().await?.connection.detach().map_err(server.cannot("connect"))?;
             connections.push(Connection {
-                socket,
-                input: Vec::new(),
-                output: Vec::new(),
+                wire: socket.into(),
                 slots: (0..workload.depth).map(|_| None).collect(),
                 free_slots: (0..workload.depth).collect(),
                 heard: Instant::now(),
@@ -137,7 +110,8 @@ impl Driver {
             if !is_over {
                 self.issue(started, elapsed);
             }
-            let flushed = self.connections.iter_mut().try_for_each(Connection::flush);
+            let flushed =
+                self.connections.iter_mut().try_for_each(|connection| connection.wire.flush());
             flushed.map_err(self.server.cannot("send"))?;
 
             let may_issue = !is_over
@@ -187,7 +161,7 @@ impl Driver {
                 let slot = connection.free_slots.pop().expect("it has room");
                 let sync = SyncId(self.sent * Workload::MAX_DEPTH as u64 + slot as u64);
                 let request = self.requests.draw();
-                self.requests.encode(request, sync, &mut connection.output);
+                self.requests.encode(request, sync, &mut connection.wire.output);
                 connection.slots[slot] = Some(InFlight { sync, request, since: started + due });
                 self.sent += 1;
                 connection.has_room()
@@ -197,13 +171,8 @@ impl Driver {
 
     /// Waits until a connection can go on, and returns the positions of those with something to read.
     fn readable(&self, wait: Duration) -> Result<Vec<usize>> {
-        let interest = |connection: &Connection| match connection.output.is_empty() {
-            true => PollFlags::IN,
-            false => PollFlags::IN | PollFlags::OUT,
-        };
-        let mut sockets: Vec<_> = (self.connections.iter())
-            .map(|connection| PollFd::new(&connection.socket, interest(connection)))
-            .collect();
+        let mut sockets =
+            Vec::from_iter(self.connections.iter().map(|connection| connection.wire.interest()));
         match poll(&mut sockets, Timespec::try_from(wait).ok().as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(self.server.cannot("wait")(io::Error::from(errno))),
@@ -215,9 +184,9 @@ impl Driver {
     /// Reads, checks and times what has come on one connection. Returns how many replies that was.
     fn receive(&mut self, position: usize) -> Result<u64> {
         let (server, connection) = (&self.server, &mut self.connections[position]);
-        connection.fill().map_err(server.cannot("read a reply"))?;
+        connection.wire.fill().map_err(server.cannot("read a reply"))?;
         connection.heard = Instant::now();
-        let (mut input, mut count) = (&connection.input[..], 0);
+        let (mut input, mut count) = (&connection.wire.input[..], 0);
         let unreadable = server.cannot("read a reply");
         while let Some(frame) = frame::next(&mut input, MAX_FRAME).map_err(&unreadable)? {
             let (header, body) = Header::of_frame(frame).map_err(&unreadable)?;
@@ -234,7 +203,7 @@ impl Driver {
             connection.free_slots.push(slot);
             count += 1;
         }
-        connection.input.drain(..connection.input.len() - input.len());
+        connection.wire.input.drain(..connection.wire.input.len() - input.len());
         Ok(count)
     }
 

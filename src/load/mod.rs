@@ -5,6 +5,7 @@ mod lag;
 mod report;
 mod rows;
 mod space;
+mod wire;
 mod workload;
 
 use std::pin::pin;
@@ -142,10 +143,11 @@ impl Target {
         Ok(Self { server, replicas: Vec::new(), space, rows })
     }
 
-    /// Reports this replica's lag from now on. Without a login, it gets the server's.
+    /// Reports this replica's lag from now on. Without a login or TLS of its own, it gets the server's.
     pub fn watch_replica(&mut self, address: &str) -> Result<()> {
         let mut replica = Server::new(address, self.server.patience)?;
         replica.address.login = replica.address.login.or(self.server.address.login.clone());
+        replica.address.tls = replica.address.tls.or(self.server.address.tls.clone());
         self.replicas.push(replica);
         Ok(())
     }

@@ -30,10 +30,10 @@ pub(super) enum Cause {
     Boot(#[from] BootError),
 
     #[error("cannot listen on {endpoint}: {source}; {}", match source.kind() {
-        io::ErrorKind::AddrInUse => "stop what uses that address, or set the option listen to another",
-        _ => "check the option listen",
+        io::ErrorKind::AddrInUse => format!("stop what uses that address, or set the option {option} to another"),
+        _ => format!("check the option {option}"),
     })]
-    Listen { endpoint: Endpoint, source: io::Error },
+    Listen { option: &'static str, endpoint: Endpoint, source: io::Error },
 
     #[error(
         "cannot create the control socket {path}: {source}; the data directory must be writable and allow sockets"
@@ -62,6 +62,15 @@ pub(super) enum Cause {
         "{0} is locked by a process that has written no data there; start the standby once its owner has loaded"
     )]
     NoOwner(PathBuf),
+}
+
+impl Cause {
+    pub(super) fn listen(
+        option: &'static str,
+        endpoint: &Endpoint,
+    ) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Listen { option, endpoint: endpoint.clone(), source }
+    }
 }
 
 impl From<Death> for Cause {

@@ -63,6 +63,8 @@ pub(super) struct Shared {
     pub checkpointer: Addr<Checkpointer>,
     pub streamer: Addr<Streamer>,
     pub gateway: Addr<Gateway>,
+    #[cfg(feature = "http")]
+    pub last_survey: super::http::LastSurvey,
     pub credits: Arc<Semaphore>,
     pub seats: Arc<Semaphore>,
 }

@@ -4,6 +4,8 @@ mod builder;
 mod error;
 mod gateway;
 mod handle;
+#[cfg_attr(not(feature = "http"), path = "http/absent.rs")]
+mod http;
 mod memory;
 mod setup;
 mod site;
@@ -12,13 +14,13 @@ mod subscriptions;
 mod supervisor;
 mod wiring;
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
 use tokio::sync::{oneshot, watch};
 
-use crate::actors::listener::CONTROL_SOCKET;
-use crate::config::Config;
+use crate::config::{CONTROL_SOCKET, Config};
 use crate::storage::files::WalMode;
 use crate::typed::Hooks;
 use error::Cause;
@@ -39,6 +41,7 @@ pub use subscriptions::Changed;
 #[derive(Debug)]
 pub struct Node {
     addresses: Vec<String>,
+    http_address: Option<SocketAddr>,
     control_socket: Option<PathBuf>,
     handle: Handle,
     state: watch::Receiver<State>,
@@ -66,6 +69,8 @@ impl Node {
         }
         let site = Site::claim(&config)?;
         let addresses = site.addresses.clone();
+        let http_address =
+            site.sockets.as_ref().and_then(|sockets| sockets.http.as_ref()?.local_addr().ok());
         let control_socket =
             site.directory.as_ref().map(|directory| directory.path().join(CONTROL_SOCKET));
         let ((publish, state), (stop, stop_requested)) =
@@ -74,7 +79,14 @@ impl Node {
         let thread = thread::Builder::new()
             .name("manager".into())
             .spawn(move || supervisor::run(parts, stop_requested, &publish))?;
-        Ok(Self { addresses, control_socket, handle, state, running: Some((stop, thread)) })
+        Ok(Self {
+            addresses,
+            http_address,
+            control_socket,
+            handle,
+            state,
+            running: Some((stop, thread)),
+        })
     }
 
     /// What the application reads, writes and subscribes through.
@@ -85,6 +97,11 @@ impl Node {
     /// The addresses of the `listen` option as they were bound, with real ports in place of 0.
     pub fn addresses(&self) -> &[String] {
         &self.addresses
+    }
+
+    /// Where the `http_listen` option is bound. A hot standby binds only when it takes over, and has none here.
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http_address
     }
 
     /// The unix socket on which a client is `admin` without a password. A node without a disk has none.

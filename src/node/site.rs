@@ -1,13 +1,15 @@
 //! What a node takes hold of before it has threads: its directory, its UUID and its addresses.
 
+use std::io;
+use std::net::TcpListener;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tracing::info;
 
 use super::error::Cause;
-use crate::actors::listener::{CONTROL_SOCKET, Listener};
-use crate::config::Config;
+use crate::actors::listener::Listener;
+use crate::config::{CONTROL_SOCKET, Config, Endpoint};
 use crate::proto::InstanceUuid;
 use crate::storage::files::{Directory, FileError};
 
@@ -21,8 +23,14 @@ pub struct Site {
     pub instance: InstanceUuid,
     pub has_files: bool,
     /// `None` for a standby, which binds when it takes over.
-    pub listeners: Option<Vec<Listener>>,
+    pub sockets: Option<Sockets>,
     pub addresses: Vec<String>,
+}
+
+pub struct Sockets {
+    /// For the addresses of `listen`, in their order, and then the control socket.
+    pub listeners: Vec<Listener>,
+    pub http: Option<TcpListener>,
 }
 
 impl Site {
@@ -46,9 +54,9 @@ impl Site {
         let data_dir =
             directory.as_ref().map(|directory| tracing::field::display(directory.path().display()));
         info!(data_dir, "lycosa {} is starting", env!("CARGO_PKG_VERSION"));
-        let listeners = (!is_standby).then(|| listen(config, directory.as_ref())).transpose()?;
-        let addresses = match &listeners {
-            Some(bound) => bound[..config.listen.len()]
+        let sockets = (!is_standby).then(|| listen(config, directory.as_ref())).transpose()?;
+        let addresses = match &sockets {
+            Some(bound) => bound.listeners[..config.listen.len()]
                 .iter()
                 .map(|listener| listener.endpoint.to_string())
                 .collect(),
@@ -57,7 +65,7 @@ impl Site {
                 config.listen.iter().map(|address| address.endpoint.to_string()).collect()
             }
         };
-        Ok(Self { directory, instance, has_files: owner.is_some(), listeners, addresses })
+        Ok(Self { directory, instance, has_files: owner.is_some(), sockets, addresses })
     }
 }
 
@@ -80,13 +88,15 @@ fn open_directory(config: &Config) -> Result<Directory, Cause> {
     }
 }
 
-/// Binds the addresses of `listen`, in their order, and then the control socket.
-pub fn listen(config: &Config, directory: Option<&Directory>) -> Result<Vec<Listener>, Cause> {
+pub fn listen(config: &Config, directory: Option<&Directory>) -> Result<Sockets, Cause> {
     let mut listeners = Vec::new();
-    for endpoint in config.listen.iter().map(|address| &address.endpoint) {
-        let bound = Listener::bind(endpoint)
-            .map_err(|source| Cause::Listen { endpoint: endpoint.clone(), source })?;
-        info!("listening on {}", bound.endpoint);
+    for address in &config.listen {
+        let bound = Listener::bind(address).map_err(Cause::listen("listen", &address.endpoint))?;
+        info!(
+            "listening on {}{}",
+            bound.endpoint,
+            if address.tls.is_some() { ", with TLS" } else { "" }
+        );
         listeners.push(bound);
     }
     if let Some(directory) = directory {
@@ -96,5 +106,18 @@ pub fn listen(config: &Config, directory: Option<&Directory>) -> Result<Vec<List
                 .map_err(|source| Cause::ControlSocket { path, source })?,
         );
     }
-    Ok(listeners)
+    let http = config
+        .http_listen
+        .as_ref()
+        .map(|endpoint| bind_http(endpoint).map_err(Cause::listen("http_listen", endpoint)));
+    Ok(Sockets { listeners, http: http.transpose()? })
+}
+
+fn bind_http(endpoint: &Endpoint) -> io::Result<TcpListener> {
+    let (Endpoint::Tcp { host, port }, true) = (endpoint, cfg!(feature = "http")) else {
+        return Err(io::Error::other("lycosa has been built without its feature http"));
+    };
+    let listener = TcpListener::bind((host.as_deref().unwrap_or("0.0.0.0"), *port))?;
+    info!("serving the status page on http://{}/", listener.local_addr()?);
+    Ok(listener)
 }

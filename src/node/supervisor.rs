@@ -8,6 +8,8 @@ use tokio::sync::{oneshot, watch};
 use tracing::info;
 
 use super::error::Cause;
+use super::http::HttpListener;
+use super::site::Sockets;
 use super::wiring::Parts;
 use super::{NodeError, memory, site};
 use crate::actors::checkpointer::PauseCheckpoints;
@@ -63,20 +65,20 @@ async fn supervise(
     stop_requested: oneshot::Receiver<()>,
     state: &watch::Sender<State>,
 ) -> Result<(), NodeError> {
-    let (core, has_files, listeners) =
-        (parts.core.clone(), parts.has_files, parts.listeners.take());
-    let (stop_sessions, is_standby) = (watch::Sender::new(false), listeners.is_none());
+    let (core, has_files, sockets) = (parts.core.clone(), parts.has_files, parts.sockets.take());
+    let (stop_sessions, is_standby) = (watch::Sender::new(false), sockets.is_none());
+    let mut http = HttpListener::new(parts.handle.clone());
     let (threads, mut death) = parts.start().map_err(NodeError::new)?;
-    threads.serve(listeners.unwrap_or_default(), &core, &stop_sessions);
+    let mut open = |Sockets { listeners, http: socket }| {
+        threads.serve(listeners, &core, &stop_sessions);
+        socket.into_iter().try_for_each(|socket| http.serve(socket))
+    };
+    sockets.into_iter().try_for_each(&mut open).map_err(NodeError::new)?;
 
     let serve = async {
         boot(&core, has_files, memory::default_quota()).await?;
         if is_standby {
-            threads.serve(
-                site::listen(&core.config(), core.directory.as_deref())?,
-                &core,
-                &stop_sessions,
-            );
+            open(site::listen(&core.config(), core.directory.as_deref())?)?;
         }
         state.send_replace(State::Serving);
         std::future::pending().await
@@ -96,6 +98,7 @@ async fn supervise(
     core.cancel.store(true, Ordering::Relaxed);
     let outcome = outcome.map_err(NodeError::new);
     state.send_replace(State::Stopping(outcome.clone()));
+    http.stop().await;
     outcome
 }
 

@@ -10,7 +10,7 @@ use tracing::error;
 
 use super::gateway::Gateway;
 use super::handle::{Handle, MAX_SUBSCRIPTIONS, MAX_WRITES_IN_FLIGHT, Shared};
-use super::site::Site;
+use super::site::{Site, Sockets};
 use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
@@ -29,7 +29,8 @@ use crate::typed::Hooks;
 pub struct Parts {
     pub core: Core,
     pub has_files: bool,
-    pub listeners: Option<Vec<Listener>>,
+    pub sockets: Option<Sockets>,
+    pub handle: Handle,
     deaths: mpsc::UnboundedReceiver<Death>,
     store: (Store, AddressReceiver<Store>),
     wal: (WalWriter, AddressReceiver<WalWriter>),
@@ -45,7 +46,7 @@ pub struct Parts {
 
 pub fn wire(
     config: Config,
-    Site { directory, instance, has_files, listeners, addresses }: Site,
+    Site { directory, instance, has_files, sockets, addresses }: Site,
     hooks: Hooks,
     has_views: bool,
     state: watch::Receiver<State>,
@@ -83,6 +84,7 @@ pub fn wire(
         bulletin,
         cancel: Arc::default(),
         shipped: Shipped::default(),
+        meters: Arc::default(),
         deaths: report_death,
     };
     let outlets = Outlets { view: Arc::default(), history: publish_history };
@@ -102,6 +104,8 @@ pub fn wire(
         checkpointer: core.checkpointer.clone(),
         streamer,
         gateway,
+        #[cfg(feature = "http")]
+        last_survey: Default::default(),
         credits: Semaphore::new(MAX_WRITES_IN_FLIGHT).into(),
         seats: Semaphore::new(MAX_SUBSCRIPTIONS).into(),
     }));
@@ -133,7 +137,8 @@ pub fn wire(
         manager: (Box::new(manager), manager_mailbox),
         core,
         has_files,
-        listeners,
+        sockets,
+        handle: handle.clone(),
         deaths,
     };
     (parts, handle)

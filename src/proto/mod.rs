@@ -12,6 +12,8 @@ mod holes;
 mod ids;
 mod inspect;
 mod key;
+#[cfg(feature = "http")]
+mod loose;
 mod method;
 pub mod msgpack;
 pub mod replication;
@@ -35,6 +37,8 @@ pub use ids::{
     IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Round, SequenceId, SpaceId, Term, UserId,
 };
 pub use inspect::check_values;
+#[cfg(feature = "http")]
+pub use loose::loosely;
 pub use request::{Command, Login, Names, Request, Watch, encode_call, encode_linearizable};
 pub use row::{Header, Kind, Row, StreamId, SyncId, Timestamp};
 pub use rows::{MAX_TRANSACTION_SIZE, RowRef, Rows, Statement};

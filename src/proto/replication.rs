@@ -131,6 +131,7 @@ struct Fields {
     stamps: Option<Stamps>,
     holes: Holes,
     heartbeat_period: Option<Duration>,
+    tuple_count: Option<u64>,
 }
 
 impl Fields {
@@ -148,6 +149,7 @@ impl Fields {
                 key::VCLOCK_SYNC => fields.vclock_sync = Some(reader.uint()?),
                 key::TERM => fields.term = Term::decode(reader)?,
                 key::QUEUE_TERM => fields.queue_term = Some(Term::decode(reader)?),
+                key::TUPLE_COUNT => fields.tuple_count = Some(reader.uint()?),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
@@ -399,6 +401,8 @@ pub struct Position {
     pub queue_term: Option<Term>,
     /// At the start of a join, from one lycosa node to another.
     pub lineage: Option<Lineage>,
+    /// There too, how many tuples will follow.
+    pub tuple_count: Option<u64>,
 }
 
 impl Position {
@@ -410,6 +414,7 @@ impl Position {
             term: Term(0),
             queue_term: None,
             lineage: None,
+            tuple_count: None,
         }
     }
 
@@ -425,6 +430,9 @@ impl Position {
                 }
                 map.uint_unless_zero(key::TERM, self.term.0);
                 self.queue_term.iter().for_each(|term| _ = map.key(key::QUEUE_TERM).uint(term.0));
+                self.tuple_count
+                    .iter()
+                    .for_each(|count| _ = map.key(key::TUPLE_COUNT).uint(*count));
                 self.lineage.iter().for_each(|lineage| lineage.encode(&mut map));
             },
         );
@@ -439,6 +447,7 @@ impl Position {
             vclock_sync: fields.vclock_sync,
             term: fields.term,
             queue_term: fields.queue_term,
+            tuple_count: fields.tuple_count,
         })
     }
 }

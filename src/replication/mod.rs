@@ -8,6 +8,8 @@ pub mod gate;
 pub mod inflow;
 pub mod links;
 pub mod outflow;
+#[cfg(feature = "http")]
+pub mod overview;
 pub mod pace;
 pub mod probes;
 pub mod rejoin;

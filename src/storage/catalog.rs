@@ -336,6 +336,11 @@ impl ReadView {
         Self { vclock, stamps, politics, ..self }
     }
 
+    /// How many tuples a join carries.
+    pub fn replicated_len(&self) -> usize {
+        self.spaces.iter().filter(|space| space.def.scope != Scope::Local).map(Space::len).sum()
+    }
+
     /// In the order of a snapshot.
     pub fn tuples(&self) -> impl Iterator<Item = StoredTuple<'_>> {
         self.spaces.iter().flat_map(|space| {

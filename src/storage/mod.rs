@@ -19,6 +19,7 @@ mod mirror;
 mod path;
 mod pending;
 mod prefetch;
+pub mod progress;
 pub mod schema;
 mod select;
 mod shape;

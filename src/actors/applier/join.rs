@@ -3,7 +3,7 @@
 //! Nothing is written until it is whole, so a join that fails leaves the directory empty.
 
 use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tracing::info;
 
@@ -14,11 +14,11 @@ use crate::proto::replication::{Attach, Join, Lineage, Position};
 use crate::proto::{Code, Error, Kind, Lsn, Result, RowRef, Vclock};
 use crate::replication::inflow::Inflow;
 use crate::replication::links::Quorum;
+use crate::storage::progress::{Progress, Unit};
 use crate::storage::{Database, Dialect, Loader, Selection, Visibility};
 
 /// A join has no heartbeats, and a master may pause between its stages.
 const PATIENCE: Duration = Duration::from_secs(60);
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Joined {
     pub database: Database,
@@ -71,11 +71,12 @@ pub async fn load(
     selection: Selection,
 ) -> Result<(Remote, Joined, Vclock), JoinFailure> {
     let mut remote = Remote::logged_in(address, PATIENCE).await?;
-    let Position { vclock: start, lineage, .. } =
+    let Position { vclock: start, lineage, tuple_count, .. } =
         Position::decode(&remote.request(|out| request.encode(out)).await?)?;
     info!(vclock = %start, "joining {address}");
     let mut loader = Loader::selecting(selection);
-    let end = stage(&mut remote.connection.inbox, |row| loader.add_row(row)).await?;
+    let progress = Progress::new("fetching the data", Unit::Rows, tuple_count);
+    let end = stage(&mut remote.connection.inbox, progress, |row| loader.add_row(row)).await?;
     let mut database = loader.finish(request.instance(), start).map_err(JoinFailure::Data)?;
     let lineage = lineage.unwrap_or_default();
     database.set_stamps(&lineage.stamps);
@@ -89,7 +90,10 @@ pub async fn register(remote: &mut Remote, join: Join, vclock: Vclock) -> Result
     let Connection { inbox, outbox } = &mut remote.connection;
     Attach::Register(join, vclock).encode(&mut outbox.buffer);
     outbox.flush(PATIENCE).await?;
-    stage(inbox, |_| Ok(())).await.map(drop).map_err(JoinFailure::into_error)
+    stage(inbox, Progress::new("registering", Unit::Rows, None), |_| Ok(()))
+        .await
+        .map(drop)
+        .map_err(JoinFailure::into_error)
 }
 
 async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFailure> {
@@ -100,7 +104,7 @@ async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFai
     let before = database.membership(Visibility::Latest).clone();
 
     let mut inflow = Inflow::default();
-    stage(inbox, |row| {
+    stage(inbox, Progress::new("fetching the rows written meanwhile", Unit::Rows, None), |row| {
         inflow.push(row)?;
         database.replicate(&inflow.take(), dialect.into())?;
         database.settle();
@@ -132,9 +136,10 @@ async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFai
 /// Takes rows up to the OK that ends the stage, and returns the position in it.
 async fn stage(
     inbox: &mut Inbox,
+    mut progress: Progress,
     mut take: impl FnMut(RowRef) -> Result<()>,
 ) -> Result<Vclock, JoinFailure> {
-    let (mut count, mut reported) = (0u64, Instant::now());
+    let mut count = 0;
     loop {
         let visited = inbox.visit_buffered(|row| {
             if row.header.kind == Kind::OK {
@@ -150,10 +155,7 @@ async fn stage(
         if let ControlFlow::Break(position) = visited? {
             return Ok(position);
         }
-        if reported.elapsed() >= PROGRESS_INTERVAL {
-            info!("joining: {count} rows of this stage received");
-            reported = Instant::now();
-        }
+        progress.reach(count);
         inbox.fill(PATIENCE).await?;
     }
 }

@@ -159,9 +159,10 @@ impl Checkpointer {
     fn finish(&mut self, result: Result<()>, ctx: &mut Context<Self>) {
         self.collect(ctx);
         match &result {
-            Ok(()) => {}
+            Ok(()) => self.core.meters.checkpoints.add(1),
             Err(_) if self.core.cancel.load(std::sync::atomic::Ordering::Relaxed) => {}
             Err(failure) => {
+                self.core.meters.checkpoint_failures.add(1);
                 error!("the checkpoint failed, and the files before it are kept: {failure}")
             }
         }

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::DescribeUpstream;
-use crate::proto::vshard;
 use actix::{Context, Handler};
 use serde::Serialize;
 
 use super::downstream::Follower;
-use super::{Phase, ReplicasetManager, Retained};
+use super::{DescribeUpstream, Phase, ReplicasetManager, Retained};
+use crate::actors::meters::Meters;
 use crate::actors::store::{self, StoreStatus};
 use crate::proto::{
-    Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock, Version,
+    Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock, Version, vshard,
 };
 use crate::replication::consensus::Mandate;
 use crate::replication::enrolment::Enrolment;
@@ -20,7 +19,7 @@ use crate::storage::files::conflicts;
 use crate::storage::slab_memory;
 
 #[derive(Serialize)]
-pub struct Info {
+pub struct Info<'a> {
     version: String,
     package: &'static str,
     id: Option<ReplicaId>,
@@ -52,6 +51,7 @@ pub struct Info {
     conflicts: Conflicts,
     wal: Wal,
     memtx: Memtx,
+    stat: &'a Meters,
 }
 
 #[derive(Serialize)]
@@ -175,6 +175,7 @@ struct Anonymous {
 struct Wal {
     mode: &'static str,
     io: Option<&'static str>,
+    queue_size: usize,
 }
 
 #[derive(Serialize)]
@@ -185,7 +186,7 @@ struct Memtx {
 }
 
 impl ReplicasetManager {
-    pub(super) fn info(&self, store: Option<StoreStatus>) -> Info {
+    pub(super) fn info(&self, store: Option<StoreStatus>) -> Info<'_> {
         let id = self.own_id();
         let vclock = store.as_ref().map(|store| store.vclock.clone()).unwrap_or_default();
         let read_only = store.as_ref().and_then(|store| store.read_only.as_ref());
@@ -242,12 +243,17 @@ impl ReplicasetManager {
                     .as_ref()
                     .map(|directory| directory.path().join(conflicts::NAME).display().to_string()),
             },
-            wal: Wal { mode: self.core.config().wal_mode_name(), io: wal_io },
+            wal: Wal {
+                mode: self.core.config().wal_mode_name(),
+                io: wal_io,
+                queue_size: store.as_ref().map_or(0, |store| store.unwritten),
+            },
             memtx: Memtx {
                 used: store.as_ref().map_or(0, |store| store.memory),
                 limit: store.map_or(0, |store| store.memory_limit),
                 slabs: slab_memory(),
             },
+            stat: &self.core.meters,
         }
     }
 

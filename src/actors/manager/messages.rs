@@ -91,6 +91,12 @@ pub struct Describe {
     pub responder: Responder,
 }
 
+/// The same for the HTTP routes.
+#[cfg(feature = "http")]
+#[derive(Message)]
+#[rtype(result = "Vec<u8>")]
+pub struct EncodeInfo(pub Option<StoreStatus>);
+
 /// CALL `box.cfg`, or one of vshard's. A new `replication` list is answered once each address has been tried.
 #[derive(Message)]
 #[rtype(result = "()")]

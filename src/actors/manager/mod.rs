@@ -230,3 +230,12 @@ impl Handler<Describe> for ReplicasetManager {
         responder.returns(Ok(Some(&msgpack::serialize(&self.info(status)))));
     }
 }
+
+#[cfg(feature = "http")]
+impl Handler<EncodeInfo> for ReplicasetManager {
+    type Result = Vec<u8>;
+
+    fn handle(&mut self, EncodeInfo(status): EncodeInfo, _: &mut Context<Self>) -> Vec<u8> {
+        msgpack::serialize(&self.info(status))
+    }
+}

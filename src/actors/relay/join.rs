@@ -99,7 +99,8 @@ impl Duty<'_> {
         let lineage = join
             .is_lycosa
             .then(|| Lineage { stamps: view.stamps.clone(), holes: self.holes.clone() });
-        Position { lineage, ..Position::at(view.vclock.clone()) }
+        let tuple_count = join.is_lycosa.then(|| view.replicated_len() as u64);
+        Position { lineage, tuple_count, ..Position::at(view.vclock.clone()) }
             .encode(self.sync, &mut outbox.buffer);
         let politics = view.politics.rows();
         if !politics.is_empty() && join.version.has_elections() {

@@ -166,11 +166,17 @@ impl Session {
     }
 
     fn write(&mut self, task: &mut task::Context) -> io::Result<()> {
-        while let Some(socket) = self.socket.as_mut().filter(|_| self.sent < self.output.len()) {
-            match Pin::new(socket).poll_write(task, &self.output[self.sent..])? {
+        let Some(socket) = self.socket.as_mut().filter(|_| !self.output.is_empty()) else {
+            return Ok(());
+        };
+        while self.sent < self.output.len() {
+            match Pin::new(&mut *socket).poll_write(task, &self.output[self.sent..])? {
                 Poll::Ready(written) => self.sent += written,
                 Poll::Pending => return Ok(()),
             }
+        }
+        if Pin::new(socket).poll_flush(task)?.is_pending() {
+            return Ok(());
         }
         (self.output, self.sent) = (Vec::new(), 0);
         Ok(())
@@ -313,7 +319,8 @@ impl Session {
             self.output = replies;
             return;
         }
-        if self.sent > self.output.len() / 2 {
+        // Never all of it, since an empty buffer means that the socket has been flushed.
+        if self.sent > self.output.len() / 2 && !replies.is_empty() {
             self.output.drain(..mem::take(&mut self.sent));
         }
         self.output.extend_from_slice(&replies);
@@ -364,6 +371,7 @@ impl Actor for Session {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        self.core.meters.connections.add(1);
         let mut stop = self.stop.clone();
         let stopping = async move { _ = stop.wait_for(|stop| *stop).await };
         ctx.spawn(stopping.into_actor(self).map(|(), session, _| {
@@ -375,6 +383,10 @@ impl Actor for Session {
         }));
         self.await_events((self.core.events.clone(), self.core.standing.clone()), ctx);
         ctx.spawn(Pump);
+    }
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        self.core.meters.connections.subtract(1);
     }
 }
 

@@ -191,6 +191,8 @@ pub struct StoreStatus {
     pub schema_version: u64,
     pub read_only: Option<ReadOnly>,
     pub is_orphan: bool,
+    /// The bytes of rows that are on their way to the log.
+    pub unwritten: usize,
     pub memory: usize,
     pub memory_limit: usize,
     /// Since the start.

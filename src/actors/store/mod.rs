@@ -6,6 +6,8 @@
 
 mod alarm;
 mod arrivals;
+#[cfg(feature = "http")]
+mod census;
 mod claims;
 mod commits;
 mod conflicts;
@@ -47,6 +49,8 @@ use reads::{PendingRead, Reader};
 use shelf::Stock;
 use streams::Setbacks;
 
+#[cfg(feature = "http")]
+pub use census::{Census, SpaceSize};
 pub use claims::{AcceptDivergence, Disowned, PeerHolds, Retract, Testimony};
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;
@@ -257,6 +261,7 @@ impl Data {
             schema_version: self.database.schema_version(Visibility::Committed),
             read_only: self.origin().err(),
             is_orphan: self.is_orphan(),
+            unwritten: self.commits.size(),
             memory: self.database.memory(),
             memory_limit: self.memory_limit(),
             conflicts: self.conflicts.count,

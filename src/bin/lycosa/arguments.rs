@@ -11,7 +11,10 @@ use crate::Outcome;
 const NODE: &str = "NODE";
 
 pub fn node() -> Arg {
-    required(NODE, "The node, as user:password@host:port, or its data directory")
+    required(
+        NODE,
+        "The node, as user:password@host:port or user@host:port?password_file=FILE, or its data directory",
+    )
 }
 
 pub fn required(name: &'static str, help: &'static str) -> Arg {

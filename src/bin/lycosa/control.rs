@@ -1,15 +1,17 @@
-//! `lycosa set`, `checkpoint`, `promote`, `demote`, `resume` and `remove-member`.
+//! `lycosa set`, `checkpoint`, `promote`, `demote`, `switchover`, `resume` and `remove-member`.
 
-use clap::{ArgMatches, Command};
+use std::time::Duration;
+
+use clap::{ArgMatches, Command, value_parser};
 use itertools::Itertools;
-use lycosa::internal::admin::encode_json;
+use lycosa::internal::admin::{Target, encode_json};
 use lycosa::{Config, ErrorKind};
 use serde_json::{Map, Value as Json};
 
 use crate::Outcome;
-use crate::arguments::{Given, flag, node, required};
+use crate::arguments::{Given, flag, node, option, required};
 
-pub fn commands() -> [Command; 6] {
+pub fn commands() -> [Command; 7] {
     let command = |name, about| Command::new(name).about(about).arg(node());
     [
         command("set", "Change options of a running node, until it restarts").arg(
@@ -22,6 +24,12 @@ pub fn commands() -> [Command; 6] {
         command("checkpoint", "Write a snapshot, and wait for it"),
         command("promote", "Make a node the leader, or the owner of the synchronous queue"),
         command("demote", "Make it give that up"),
+        command("switchover", "Pass the writes from a master to its replica, losing none; for a set without elections").args([
+            required("SUCCESSOR", "The replica. The two must follow each other"),
+            option("timeout", "SECONDS", "After which NODE takes writes again, if the replica has not caught up")
+                .default_value("10")
+                .value_parser(value_parser!(u16).range(1..)),
+        ]),
         command("resume", "Try the links again that have stopped, once their cause is removed"),
         command(
             "remove-member",
@@ -58,6 +66,14 @@ pub async fn set(arguments: &ArgMatches) -> Outcome {
         options.insert(name, value);
     }
     Ok(arguments.session().await?.call_json("box.cfg", &[options.into()]).await.map(drop)?)
+}
+
+pub async fn switchover(arguments: &ArgMatches) -> Outcome {
+    let patience = Duration::from_secs((*arguments.one::<u16>("timeout")).into());
+    Ok(arguments
+        .target()?
+        .switch_over(&Target::parse(arguments.text("SUCCESSOR"))?, patience)
+        .await?)
 }
 
 pub async fn remove_member(arguments: &ArgMatches) -> Outcome {

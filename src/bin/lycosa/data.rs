@@ -1,14 +1,12 @@
 //! `lycosa get`, `put`, `delete`, `select` and `import`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use indicatif::{ProgressBar, ProgressStyle};
-use lycosa::internal::admin::{self, Import, Imported, encode_json};
+use lycosa::internal::admin::{self, Import, encode_json};
 use serde_json::json;
 
 use crate::Outcome;
@@ -18,8 +16,6 @@ const VALUES: &str = "Values are JSON, with the tags of `lycosa export` for what
 A key that is not JSON is taken for text.";
 const IMPORT_NOTES: &str = "It reads the lines of `lycosa export`, with or without --raw. The spaces must exist. It stops at the first \
 line that fails, and names it; a few hundred later lines may have been written too, so go on with --replace.";
-/// Between two lines of progress, where there is no terminal for a bar.
-const LOG_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn commands() -> [Command; 5] {
     let command = |name, about| {
@@ -99,7 +95,10 @@ pub async fn put(arguments: &ArgMatches) -> Outcome {
 
 pub async fn select(arguments: &ArgMatches) -> Outcome {
     let limit = *arguments.one::<u32>("limit");
-    let options = json!({"iterator": arguments.get_one::<String>("iterator"), "limit": limit.saturating_add(1)});
+    let mut options = json!({"limit": limit.saturating_add(1)});
+    if let Some(iterator) = arguments.get_one::<String>("iterator") {
+        options["iterator"] = iterator.as_str().into();
+    }
     let key = key(arguments.get_one::<String>("KEY").map_or("[]", String::as_str))?;
     let found = call(arguments, "select", &[key, encode_json(&options.to_string())?])
         .await?
@@ -122,30 +121,11 @@ pub async fn import(arguments: &ArgMatches) -> Outcome {
             }
             None => (Box::new(io::stdin().lock()), None),
         };
-    let bar = match size {
-        Some(size) => ProgressBar::new(size)
-            .with_style(ProgressStyle::with_template("{wide_bar} {msg}, {eta} left")?),
-        None => ProgressBar::new_spinner(),
-    };
-    let (logged, has_terminal) = (std::cell::Cell::new(Instant::now()), io::stderr().is_terminal());
-    let report = |Imported { tuples, bytes }| {
-        bar.set_message(format!("{tuples} tuples"));
-        bar.set_position(bytes);
-        if !has_terminal && logged.get().elapsed() >= LOG_INTERVAL {
-            logged.set(Instant::now());
-            let share = size
-                .map(|size| format!(", {}% of the file", 100 * bytes / size))
-                .unwrap_or_default();
-            _ = writeln!(io::stderr(), "{tuples} tuples so far{share}");
-        }
-    };
     let options = Import {
         space: arguments.get_one("space").cloned(),
         replaces: arguments.get_flag("replace"),
     };
-    let imported = arguments.session().await?.import(input, &options, report).await;
-    bar.finish_and_clear();
-    let tuples = imported?.tuples;
+    let tuples = arguments.session().await?.import(input, &options, size).await?;
     print([if arguments.get_flag("json") {
         json!({"tuples": tuples}).to_string()
     } else {

@@ -5,10 +5,9 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
 use lycosa::internal::{ExportError, export};
-use tracing::Level;
 
+use crate::Outcome;
 use crate::arguments::flag;
-use crate::{Outcome, log_to_stderr};
 
 pub fn command() -> Command {
     Command::new("export")
@@ -25,7 +24,6 @@ pub fn command() -> Command {
 }
 
 pub fn run(arguments: &ArgMatches) -> Outcome {
-    log_to_stderr(Level::WARN, false);
     let directory = arguments.get_one::<PathBuf>("directory").expect("clap requires it");
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     match export(

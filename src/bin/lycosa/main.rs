@@ -8,6 +8,7 @@ mod demo;
 mod diff;
 mod export;
 mod files;
+mod log;
 mod router;
 mod run;
 mod schema;
@@ -17,13 +18,14 @@ mod table;
 mod tail;
 
 use std::error::Error;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Command};
 use lycosa::Config;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -56,6 +58,12 @@ fn main() -> ExitCode {
         .arg_required_else_help(true)
         .get_matches();
     let (name, arguments) = arguments.subcommand().expect("clap requires one");
+    match name {
+        // They log as their options say, or not at all.
+        "run" | "router" | "demo" | "bench" => {}
+        "tail" => log::start(Level::INFO, Level::INFO, false),
+        _ => log::start(Level::WARN, Level::INFO, false),
+    }
     let answer = match name {
         "status" => block_on(status::run(arguments)),
         "shards" => block_on(shards::run(arguments)),
@@ -84,6 +92,7 @@ async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
         "promote" | "demote" | "resume" => {
             control::call(&format!("box.ctl.{name}"), arguments).await
         }
+        "switchover" => control::switchover(arguments).await,
         "remove-member" => control::remove_member(arguments).await,
         "create-space" => schema::create_space(arguments).await,
         "create-index" => schema::create_index(arguments).await,
@@ -115,17 +124,6 @@ fn block_on<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     // A blocking task may be waiting for a server that the command has given up on.
     runtime.shutdown_background();
     outcome
-}
-
-fn log_to_stderr(level: tracing::Level, is_json: bool) {
-    let log = tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_target(false)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && !is_json)
-        // A log on a full disk, or in a closed pipe, must not take the node down with it.
-        .log_internal_errors(false);
-    if is_json { log.json().flatten_event(true).init() } else { log.init() }
 }
 
 /// The usual soft limit of 1024 descriptors is below the limit on connections.

@@ -9,12 +9,12 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{self, SignalKind, signal};
 use tracing::{error, info, warn};
 
-use crate::{Outcome, catch_stop_signals, log_to_stderr, raise_file_limit};
+use crate::{Outcome, catch_stop_signals, log, raise_file_limit};
 
 const SOURCES: &str = "Every option can also be a LYCOSA_* variable (LYCOSA_WAL_MODE=fsync) or a top-level key in the \
 configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the file. SIGHUP reads the file again.
 
-LYCOSA_ADMIN_PASSWORD sets the password of the user admin when the node founds a replica set.";
+LYCOSA_ADMIN_PASSWORD, or --admin-password-file, sets the password of the user admin when the node founds a replica set.";
 
 pub fn command() -> Command {
     with_options(Command::new("run"))
@@ -76,7 +76,7 @@ fn configure(
 
 pub async fn run(arguments: &ArgMatches, defaults: Config) -> Outcome {
     let (config, ignored) = configure(arguments, defaults.clone())?;
-    log_to_stderr(config.log_level(), config.logs_json());
+    log::start(config.log_level(), config.log_level(), config.logs_json());
     ignored.iter().for_each(|name| {
         warn!("the variable {} is not an option, and is ignored", name.escape_debug())
     });

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use itertools::Itertools;
 use lycosa::{ChangeEvent, Changes, Client, Commit, Position, Subscription};
-use tracing::Level;
 
-use crate::{Outcome, catch_stop_signals, log_to_stderr};
+use crate::{Outcome, catch_stop_signals};
 
 /// The position file is written at most this often, since each time costs two syncs.
 const SAVE_INTERVAL: Duration = Duration::from_millis(200);
@@ -58,7 +57,6 @@ pub fn command() -> Command {
 }
 
 pub async fn run(arguments: &ArgMatches) -> Outcome {
-    log_to_stderr(Level::INFO, false);
     let file = arguments.get_one::<PathBuf>("position-file").map(PathBuf::as_path);
     let subscription =
         match file.map(load).transpose()?.flatten().or(arguments.get_one("after").cloned()) {

@@ -370,9 +370,13 @@ impl Database {
         self.catalog.selection = selection;
     }
 
+    pub fn spaces(&self) -> impl Iterator<Item = &Space> {
+        self.catalog.spaces()
+    }
+
     /// The spaces whose tuples are the same on every member.
     pub fn replicated_spaces(&self) -> impl Iterator<Item = &Space> {
-        self.catalog.spaces().filter(|space| space.def.scope == Scope::Replicated)
+        self.spaces().filter(|space| space.def.scope == Scope::Replicated)
     }
 
     #[inline]

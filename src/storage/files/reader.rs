@@ -91,6 +91,10 @@ impl FileReader {
         self.offset
     }
 
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
     /// Reads as far as the file is long now.
     pub fn read_to_end(&mut self) -> Result<(), FileError> {
         self.end = self.file.metadata().map_err(FileError::io("read", &self.path))?.len();

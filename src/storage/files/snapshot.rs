@@ -14,6 +14,7 @@ use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, collection};
 use crate::proto::{Dml, Header, InstanceUuid, Kind};
 use crate::storage::disk::Disk;
+use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::map_in_order;
 use crate::storage::{Database, Loader, ReadView};
 
@@ -121,12 +122,14 @@ pub(super) fn load(
     let unloadable = |source| FileError::Unloadable { path: path.clone(), source };
     let damaged =
         |offset, problem| FileError::DamagedSnapshot { path: path.clone(), offset, problem };
+    let mut progress = Progress::new("loading the snapshot", Unit::Bytes, Some(reader.end()));
     let (goes_on, mut is_stuck) = (salvage.is_some(), false);
     let blocks = iter::from_fn(|| {
         if is_stuck && !(goes_on && reader.skip_bad_block().ok()? == Beyond::Block) {
             return None;
         }
         let offset = reader.offset();
+        progress.reach(offset);
         let block = match reader.next_packed() {
             Ok(Next::Block(block)) => Ok((offset, block)),
             Ok(Next::Sealed) => return None,
@@ -156,6 +159,7 @@ pub(super) fn load(
     };
     map_in_order("recovery", blocks, worker, consume)
         .map_err(FileError::io("start a thread to read", &path))??;
+    drop(progress);
     let mut database = loader.finish(meta.instance, meta.vclock).map_err(unloadable)?;
     database.set_stamps(&meta.stamps);
     Ok(database)

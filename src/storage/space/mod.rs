@@ -182,6 +182,10 @@ impl Space {
         self.indexes.iter().take(1).flat_map(Index::tuples)
     }
 
+    pub fn len(&self) -> usize {
+        self.indexes.first().map_or(0, |primary| primary.entries.len())
+    }
+
     #[inline]
     pub fn memory(&self) -> usize {
         self.tuple_memory

@@ -3,7 +3,7 @@
 use super::{Grant, IndexSchema, Schema, SpaceSchema, Subject, Type, User};
 use crate::config::{Config, Identification, Post};
 use crate::proto::msgpack::{self, Encode, encoded};
-use crate::proto::{Dml, Write};
+use crate::proto::{Code, Dml, Write};
 use crate::storage::buckets;
 use crate::storage::schema::{Privileges, is_instance_name, system};
 use crate::typed::{Result, Transaction};
@@ -49,7 +49,8 @@ impl Transaction<'_> {
                 },
                 privileges: Privileges::EXECUTE,
             };
-            let password = existing.named(system::USER, name).is_none().then(|| password.clone());
+            let password = existing.named(system::USER, name).is_none().then(|| password.get());
+            let password = password.transpose().map_err(|problem| Code::CFG.error(problem))?;
             let grants =
                 FUNCTIONS.map(call).into_iter().chain([Grant::role("replication")]).collect();
             schema = schema.user(User { name: name.clone(), password, grants });

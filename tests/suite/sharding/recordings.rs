@@ -907,6 +907,10 @@ fn the_router_makes_the_recorded_requests_and_understands_their_replies() {
         }
         stage.peers["a1"].hears(&discovery[0]);
 
+        // It asks whoever has granted a ref whether that is still the master.
+        for name in ["a1", "b1"] {
+            stage.peers[name].say("_call", json!(["info"]), json!([{"is_master": true}]));
+        }
         let map = tape("map_callrw");
         let count = |options| json!(["box.space.kv:count", [], options]);
         assert_eq!(

@@ -3,6 +3,7 @@ pub mod cluster;
 pub mod load;
 pub mod proxy;
 pub mod server;
+pub mod shell;
 pub mod trio;
 
 use std::path::{Path, PathBuf};

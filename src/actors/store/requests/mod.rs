@@ -17,6 +17,7 @@ use super::{Data, Execute, Petition, WriteRules};
 use crate::actors::Core;
 use crate::actors::checkpointer::Checkpoint;
 use crate::actors::manager::{Describe, Reconfigure, Resume, StartRejoin};
+use crate::actors::meters::Tally;
 use crate::actors::session::{Attached, Caller, Executed, Responder};
 use crate::config::Form;
 use crate::proto::replication::Attach;
@@ -52,6 +53,7 @@ struct Turn<'a> {
     /// The same for every write of a turn; found at the first.
     rules: Option<WriteRules>,
     linearized: Option<Result<()>>,
+    tally: Tally,
 }
 
 pub(super) fn serve(
@@ -71,8 +73,10 @@ pub(super) fn serve(
         attach: None,
         rules: None,
         linearized,
+        tally: Tally::default(),
     };
     let served = turn.serve_all(&requests);
+    core.meters.requests.add(&turn.tally);
     let rest = requests.after(served);
     let Turn { data, mut caller, replies, answered, held, attach, .. } = turn;
     let data = data.ok().filter(|_| !held.is_empty());
@@ -149,6 +153,7 @@ impl Turn<'_> {
                     "Wrong schema version, current: {schema_version}, in request: {expected}"
                 ))),
             Ok(command) => {
+                self.tally.count(command);
                 self.run(command, Context { reply, stream, names: request.names.as_deref() })
             }
             Err(error) => Err(error.clone()),

@@ -172,6 +172,8 @@ impl<'a> Recovery<'a> {
         is_live: bool,
     ) -> Result<(), FileError> {
         let first = xlogs.partition_point(|xlog| *xlog <= self.snapshot).saturating_sub(1);
+        let mut progress =
+            self.directory.progress_through("replaying the xlogs", FileKind::Xlog, &xlogs[first..]);
         for (position, xlog) in xlogs.iter().enumerate().skip(first) {
             let reader = self.directory.open(FileKind::Xlog, *xlog)?;
             let (path, start) = (reader.path.clone(), &reader.meta.vclock);
@@ -184,7 +186,8 @@ impl<'a> Recovery<'a> {
                 self.skip_to(start);
             }
             info!("replaying {}", reader.path.display());
-            self.replay(reader, is_live)?;
+            let before = progress.done();
+            self.replay(reader, is_live, |offset| progress.reach(before + offset))?;
         }
         Ok(())
     }
@@ -207,7 +210,12 @@ impl<'a> Recovery<'a> {
         (if is_replaceable { finding } else { Finding::Gap }, trail.vclock)
     }
 
-    fn replay(&mut self, mut reader: FileReader, is_live: bool) -> Result<(), FileError> {
+    fn replay(
+        &mut self,
+        mut reader: FileReader,
+        is_live: bool,
+        mut reach: impl FnMut(u64),
+    ) -> Result<(), FileError> {
         let (path, dialect) = (reader.path.clone(), reader.meta.writer.into());
         let Self { database, cancel, findings, trail, sorts_runs, .. } = self;
         let mut scan = Scan::new(&mut reader, trail, Findings::new(findings.options), is_live);
@@ -247,13 +255,17 @@ impl<'a> Recovery<'a> {
             });
             Some(group.collect_vec()).filter(|group| !group.is_empty())
         });
-        let replayed =
-            read_ahead("recovery", groups, |group| match cancel.load(Ordering::Relaxed) {
-                true => Err(FileError::Cancelled),
-                false => group
-                    .into_iter()
-                    .try_for_each(|block| block.and_then(|(offset, rows)| apply(offset, rows))),
-            });
+        let replayed = read_ahead("recovery", groups, |group| {
+            if cancel.load(Ordering::Relaxed) {
+                return Err(FileError::Cancelled);
+            }
+            let end = group.iter().flatten().next_back().map(|(offset, _)| *offset);
+            group
+                .into_iter()
+                .try_for_each(|block| block.and_then(|(offset, rows)| apply(offset, rows)))?;
+            end.into_iter().for_each(&mut reach);
+            Ok(())
+        });
         replayed.map_err(FileError::io("start a thread to read", &path))??;
         database.flush(&mut backlog).map_err(bad_row)?;
         let Scan { findings: scanned, was_damaged, .. } = scan;

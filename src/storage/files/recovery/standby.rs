@@ -84,7 +84,7 @@ impl Recovery<'_> {
         self.sorts_runs = false;
         match reader.refresh()?.ok_or_else(replaced)? {
             false if is_live => self.last_xlog = Some(reader),
-            _ => self.replay(reader, is_live)?,
+            _ => self.replay(reader, is_live, drop)?,
         }
         for xlog in xlogs {
             let reader = self.directory.open(FileKind::Xlog, xlog)?;
@@ -93,7 +93,7 @@ impl Recovery<'_> {
             {
                 return Err(replaced());
             }
-            self.replay(reader, is_live)?;
+            self.replay(reader, is_live, drop)?;
         }
         if snapshot > Some(self.vclock().into()) { Err(replaced()) } else { Ok(self) }
     }

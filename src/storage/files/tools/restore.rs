@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use super::{ToolError, backup, check_unused, read_transactions};
 use crate::proto::{Error, InstanceUuid, ReplicaId, ReplicasetUuid, Statement, Vclock};
 use crate::storage::files::{Directory, FileError, FileKind, Signature, snapshot};
+use crate::storage::progress::Progress;
 use crate::storage::{Database, Visibility};
 
 /// Up to where the log is replayed.
@@ -46,15 +47,18 @@ pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolE
     let xlogs = source.list(FileKind::Xlog)?;
     let first =
         xlogs.partition_point(|xlog| *xlog <= Signature::from(&replay.read)).saturating_sub(1);
+    let mut progress =
+        source.progress_through("replaying the xlogs", FileKind::Xlog, &xlogs[first..]);
     for xlog in &xlogs[first..] {
         if replay.is_done() {
             break;
         }
         // What lies beyond the goal may be damaged, and is often the reason for restoring.
         replay
-            .replay(&source, *xlog)
+            .replay(&source, *xlog, &mut progress)
             .or_else(|error| if replay.is_done() { Ok(()) } else { Err(error) })?;
     }
+    drop(progress);
     let Replay { mut database, goal, read, applied, .. } = replay;
     if let Some(goal) = goal.filter(|goal| !read.covers(goal)) {
         return impossible(format!(
@@ -151,7 +155,13 @@ impl Replay {
             && self.database.ledger().is_empty()
     }
 
-    fn replay(&mut self, source: &Directory, xlog: Signature) -> Result<(), ToolError> {
+    fn replay(
+        &mut self,
+        source: &Directory,
+        xlog: Signature,
+        progress: &mut Progress,
+    ) -> Result<(), ToolError> {
+        let before = progress.done();
         let mut reader = source.open(FileKind::Xlog, xlog)?;
         let (path, dialect) = (reader.path.clone(), reader.meta.writer.into());
         if !self.read.reaches(&reader.meta.vclock) {
@@ -162,6 +172,9 @@ impl Replay {
             .into());
         }
         let apply = |statements: &[Statement], offset| {
+            if before + offset > progress.done() {
+                progress.reach(before + offset);
+            }
             if self
                 .take(statements)
                 .map_err(|source| FileError::Gap { path: path.clone(), source })?

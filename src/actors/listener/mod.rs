@@ -1,5 +1,7 @@
 //! Binding addresses, and starting a Session for each connection.
 
+mod handshakes;
+
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::TcpListener;
@@ -19,13 +21,12 @@ use tracing::warn;
 use super::Core;
 use super::session::Session;
 use crate::client::Connection;
-use crate::client::socket::{self, Socket};
-use crate::config::Endpoint;
+use crate::client::socket::{self, Plain, Socket};
+use crate::config::{Address, CONTROL_SOCKET, Endpoint};
 use crate::proto::reply::Reply;
 use crate::proto::{Code, Greeting, Salt, SyncId, Version};
 use crate::storage::files::Directory;
-
-pub const CONTROL_SOCKET: &str = "control.sock";
+use handshakes::Handshakes;
 
 const BACKLOG: i32 = 4096;
 /// After a failed `accept`, which would fail again at once while descriptors are short.
@@ -37,6 +38,7 @@ pub struct Listener {
     pub endpoint: Endpoint,
     is_control: bool,
     file: Option<SocketFile>,
+    handshakes: Option<Handshakes>,
 }
 
 /// Removes a unix socket's file when dropped.
@@ -49,7 +51,12 @@ impl Drop for SocketFile {
 }
 
 impl Listener {
-    pub fn bind(endpoint: &Endpoint) -> io::Result<Self> {
+    pub fn bind(address: &Address) -> io::Result<Self> {
+        let handshakes = address.tls.as_ref().map(Handshakes::load).transpose()?;
+        Ok(Self { handshakes, ..Self::bind_plain(&address.endpoint)? })
+    }
+
+    fn bind_plain(endpoint: &Endpoint) -> io::Result<Self> {
         match endpoint {
             Endpoint::Unix(path) => Self::bind_unix(path, path, false),
             Endpoint::Tcp { host, port } => {
@@ -59,7 +66,13 @@ impl Listener {
                 let bound = listener.local_addr()?;
                 let endpoint =
                     Endpoint::Tcp { host: Some(bound.ip().to_string()), port: bound.port() };
-                Ok(Self { socket: Either::Left(listener), endpoint, is_control: false, file: None })
+                Ok(Self {
+                    socket: Either::Left(listener),
+                    endpoint,
+                    is_control: false,
+                    file: None,
+                    handshakes: None,
+                })
             }
         }
     }
@@ -104,12 +117,13 @@ impl Listener {
             endpoint: Endpoint::Unix(path.to_owned()),
             is_control,
             file,
+            handshakes: None,
         })
     }
 
     /// Accepts connections until `stop` turns true. Each session holds a receiver of `stop`.
     pub async fn serve(self, core: Core, stop: watch::Sender<bool>) -> io::Result<()> {
-        let Self { socket, endpoint, is_control, file: _file } = self;
+        let Self { socket, endpoint, is_control, file: _file, mut handshakes } = self;
         let listener = match socket {
             Either::Left(listener) => Either::Left(tokio::net::TcpListener::from_std(listener)?),
             Either::Right(listener) => Either::Right(tokio::net::UnixListener::from_std(listener)?),
@@ -124,22 +138,38 @@ impl Listener {
             let config = core.config();
             let is_full =
                 !is_control && stop.receiver_count() > config.max_connections + config.listen.len();
-            let trouble = match accepted {
-                Ok((socket, _)) if is_full => {
-                    Some(turn_away(socket, &core, config.max_connections))
+            let (core, mut stop) = (core.clone(), stop.subscribe());
+            let trouble = match (accepted, &mut handshakes) {
+                (Ok((plain, _)), handshakes) if is_full => {
+                    let reason = format!(
+                        "Too many connections: max_connections is {}",
+                        config.max_connections
+                    );
+                    // Telling it over TLS would take a handshake, and those must be bounded too.
+                    handshakes.is_none().then(|| turn_away(plain.into(), &core, &reason));
+                    Some(reason)
                 }
-                accepted => match accepted.and_then(|(socket, peer)| {
-                    Session::new(core.clone(), socket, peer, is_control, stop.subscribe())
-                }) {
-                    Ok(session) => {
-                        session.start();
-                        None
-                    }
-                    Err(error) => {
-                        tokio::time::sleep(ACCEPT_PAUSE).await;
-                        Some(format!("{error}; close some, or raise the open file limit"))
-                    }
-                },
+                (Ok((plain, peer)), Some(handshakes)) => {
+                    let handshake = handshakes.begin(plain, peer.clone());
+                    actix_rt::spawn(async move {
+                        let socket = tokio::select! {
+                            _ = stop.wait_for(|stop| *stop) => None,
+                            socket = handshake => socket,
+                        };
+                        if let Some(socket) = socket {
+                            start_session(core, socket, peer, false, stop)
+                        }
+                    });
+                    None
+                }
+                (Ok((plain, peer)), None) => {
+                    start_session(core, plain.into(), peer, is_control, stop);
+                    None
+                }
+                (Err(error), _) => {
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    Some(format!("{error}; close some, or raise the open file limit"))
+                }
             };
             if let (Some(trouble), false) = (&trouble, was_troubled) {
                 warn!("cannot take a connection on {endpoint}: {trouble}");
@@ -149,22 +179,33 @@ impl Listener {
     }
 }
 
-/// Greets, gives the reason as the reply to whatever comes first, and closes. Returns the reason.
-fn turn_away(socket: Socket, core: &Core, limit: usize) -> String {
-    let reason = format!("Too many connections: max_connections is {limit}");
+fn start_session(
+    core: Core,
+    socket: Socket,
+    peer: String,
+    is_operator: bool,
+    stop: watch::Receiver<bool>,
+) {
+    match Session::new(core, socket, peer, is_operator, stop) {
+        Ok(session) => _ = session.start(),
+        Err(error) => warn!("cannot start a session: {error}"),
+    }
+}
+
+/// Greets, gives the reason as the reply to whatever comes first, and closes.
+fn turn_away(socket: Socket, core: &Core, reason: &str) {
     let mut connection = Connection::new(socket, BytesMut::new());
     connection.outbox.buffer =
         Greeting { version: Version::OURS, instance: core.instance, salt: Salt([0; 32]) }.encode();
     Reply { sync: SyncId(0), schema_version: 0 }
-        .error(&Code::SYSTEM.error(reason.as_str()), &mut connection.outbox.buffer);
+        .error(&Code::SYSTEM.error(reason), &mut connection.outbox.buffer);
     actix_rt::spawn(connection.finish(ACCEPT_PAUSE));
-    reason
 }
 
 async fn accept(
     listener: &Either<tokio::net::TcpListener, tokio::net::UnixListener>,
     endpoint: &Endpoint,
-) -> io::Result<(Socket, String)> {
+) -> io::Result<(Plain, String)> {
     match listener {
         Either::Left(listener) => {
             let (stream, peer) = listener.accept().await?;

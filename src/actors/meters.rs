@@ -1,0 +1,100 @@
+//! What a node has done since it started. It is `box.info.stat`, and behind `/metrics`.
+//!
+//! The actors add to these once a batch, not once a request.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+use crate::proto::{Command, Write};
+
+const REQUEST_KINDS: [&str; 8] =
+    ["select", "insert", "replace", "update", "upsert", "delete", "call", "other"];
+/// The upper bounds of a histogram's buckets, before the last, which has none.
+pub const DURATION_BOUNDS: [Duration; 10] = {
+    let (mut bounds, mut at) = ([Duration::ZERO; 10], 0);
+    while at < bounds.len() {
+        bounds[at] = Duration::from_micros(10 << (2 * at));
+        at += 1;
+    }
+    bounds
+};
+
+#[derive(Debug, Default, Serialize)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Ordering::Relaxed);
+    }
+
+    pub fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Ordering::Relaxed);
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Durations {
+    /// How many fell into each bucket of [`DURATION_BOUNDS`].
+    counts: [Count; DURATION_BOUNDS.len() + 1],
+    nanoseconds: Count,
+}
+
+impl Durations {
+    pub fn add(&self, duration: Duration) {
+        self.counts[DURATION_BOUNDS.partition_point(|bound| *bound < duration)].add(1);
+        self.nanoseconds.add(duration.as_nanos() as u64);
+    }
+}
+
+/// The requests of one batch, by [`REQUEST_KINDS`].
+#[derive(Default)]
+pub struct Tally([u32; REQUEST_KINDS.len()]);
+
+impl Tally {
+    #[inline]
+    pub fn count(&mut self, command: &Command) {
+        self.0[match command {
+            Command::Select(_) => 0,
+            Command::Write(dml) => match dml.write {
+                Write::Insert { .. } => 1,
+                Write::Replace { .. } => 2,
+                Write::Update { .. } => 3,
+                Write::Upsert { .. } => 4,
+                Write::Delete { .. } => 5,
+            },
+            Command::Call { .. } => 6,
+            _ => 7,
+        }] += 1;
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Requests([Count; REQUEST_KINDS.len()]);
+
+impl Requests {
+    pub fn add(&self, Tally(counts): &Tally) {
+        let counts = self.0.iter().zip(counts).filter(|(_, count)| **count > 0);
+        counts.for_each(|(total, count)| total.add((*count).into()));
+    }
+}
+
+impl Serialize for Requests {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(REQUEST_KINDS.iter().zip(&self.0))
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Meters {
+    /// Of clients, whether they succeeded or not.
+    pub requests: Requests,
+    /// The clients' that are open now.
+    pub connections: Count,
+    pub wal_writes: Durations,
+    pub wal_bytes: Count,
+    pub wal_failures: Count,
+    pub checkpoints: Count,
+    pub checkpoint_failures: Count,
+}

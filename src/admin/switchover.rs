@@ -1,0 +1,130 @@
+//! Passing the writes from one master to another, where neither elections nor a queue's owner see to that.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::{Session, Target, invalid};
+use crate::replication::overview::{Answer, vclock, works};
+use crate::typed::{Error, ErrorKind, Result};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// Tarantool does not tell whether writes are still on their way to its log, so its position must stand for this long.
+const STANDSTILL: Duration = Duration::from_millis(200);
+
+struct Party {
+    session: Session,
+    answer: Answer,
+    patience: Duration,
+}
+
+impl Party {
+    async fn of(target: &Target, patience: Duration) -> Result<Self> {
+        let answer = target.answer().await?;
+        Ok(Self { session: target.open().await?, answer, patience })
+    }
+
+    async fn refresh(&mut self) -> Result<()> {
+        self.answer.info = self.session.call_json("box.info", &[]).await?;
+        Ok(())
+    }
+
+    async fn set_read_only(&mut self, is_read_only: bool) -> Result<()> {
+        let options = [json!({"read_only": is_read_only})];
+        let set = timeout(self.patience, self.session.call_json("box.cfg", &options)).await;
+        let set = set
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::OutcomeUnknown, "it does not answer")));
+        set.map(drop).map_err(|error| {
+            error.within(format_args!(
+                "cannot set read_only={is_read_only} on {}",
+                self.answer.address
+            ))
+        })
+    }
+
+    /// Until the last write that it had begun is in its log.
+    async fn drain(&mut self) -> Result<()> {
+        loop {
+            let before = self.answer.info["lsn"].clone();
+            sleep(if self.answer.info["package"] == "lycosa" { POLL_INTERVAL } else { STANDSTILL })
+                .await;
+            self.refresh().await?;
+            let info = &self.answer.info;
+            if info["wal"]["queue_size"].as_u64().map_or(info["lsn"] == before, |size| size == 0) {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Why the writes cannot pass from `old` to `new`.
+fn objection(old: &Answer, new: &Answer) -> Option<String> {
+    let (from, to) = (&old.address, &new.address);
+    let is_governed = |Answer { info, .. }: &Answer| {
+        info["election"]["leader"].as_u64() > Some(0)
+            || info["synchro"]["queue"]["owner"].as_u64() > Some(0)
+    };
+    let follows = |replica: &Answer, master: &Answer| {
+        replica.upstreams().any(|(id, link)| id == master.info["id"].as_u64() && works(link))
+    };
+    Some(match () {
+        () if old.replicaset() != new.replicaset() || old.info["uuid"] == new.info["uuid"] => {
+            format!("{from} and {to} must be two members of one replica set")
+        }
+        () if is_governed(old) || is_governed(new) => {
+            "this replica set has a leader or a queue's owner; use `lycosa promote`".into()
+        }
+        () if old.info["ro"] != false => format!("{from} takes no writes; name the master first"),
+        () if new.info["status"] != "running"
+            || new.info["id"] == 0
+            || new.info["ro_reason"].as_str().is_some_and(|reason| reason != "config") =>
+        {
+            format!("{to} could not take writes; `lycosa status` says why")
+        }
+        () if !follows(new, old) || !follows(old, new) => {
+            format!("{from} and {to} must follow each other; put both into the replication of both")
+        }
+        () => return None,
+    })
+}
+
+impl Target {
+    /// Makes this master read-only, waits until `successor` has all its rows, and makes that writable. If it does not
+    /// get them within `patience`, this one takes writes again.
+    pub async fn switch_over(&self, successor: &Self, patience: Duration) -> Result<()> {
+        let (mut old, mut new) =
+            (Party::of(self, patience).await?, Party::of(successor, patience).await?);
+        objection(&old.answer, &new.answer).map_or(Ok(()), |objection| Err(invalid(objection)))?;
+        old.set_read_only(true).await?;
+        let catch_up = async {
+            old.drain().await?;
+            let goal = vclock(&old.answer.info["vclock"]);
+            while goal
+                .iter()
+                .any(|(id, lsn)| vclock(&new.answer.info["vclock"]).get(id) < Some(lsn))
+            {
+                sleep(POLL_INTERVAL).await;
+                new.refresh().await?;
+            }
+            Ok(())
+        };
+        let late = || {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("{} has not caught up within {patience:?}", successor.label),
+            )
+        };
+        if let Err(cause) = timeout(patience, catch_up).await.unwrap_or_else(|_| Err(late())) {
+            // On a new connection, since a reply may be due on the old one.
+            let undo = async { Party::of(self, patience).await?.set_read_only(false).await };
+            return Err(match undo.await {
+                Ok(()) => cause.within(format_args!("{} stays the master", self.label)),
+                Err(error) => error.within(format_args!("{cause}, and now nobody may take writes")),
+            });
+        }
+        new.set_read_only(false)
+            .await
+            .map_err(|error| error.within("the old master is read-only; see `lycosa status`"))
+    }
+}

@@ -1,0 +1,186 @@
+//! The HTTP routes: metrics, health checks and the status page. None of them changes anything.
+
+mod metrics;
+mod survey;
+
+use std::io;
+use std::net::TcpListener;
+use std::time::Duration;
+
+use actix_web::dev::ServerHandle;
+use actix_web::http::{StatusCode, header};
+use actix_web::middleware::DefaultHeaders;
+use actix_web::web::{self, Data};
+use actix_web::{App, FromRequest, Handler, HttpResponse, HttpServer, Resource, Responder, Scope};
+use futures_util::FutureExt;
+use serde_json::Value as Json;
+
+use super::{Handle, Role};
+use crate::actors::manager::EncodeInfo;
+use crate::actors::store::{Census, SpaceSize};
+use crate::proto;
+use crate::typed::{Error, ErrorKind, Result};
+
+pub use survey::LastSurvey;
+
+const PAGE: &str = include_str!("page.html");
+const ROUTES: &str = "/, /status.json, /metrics, /health/live, /health/ready and /health/writable";
+/// Further connections wait in the socket's backlog.
+const MAX_CONNECTIONS: usize = 256;
+/// For a node that is busy, as with building an index.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Handle {
+    /// The routes of the `http_listen` option, for an actix-web application to mount under `path`: a status
+    /// page, `/metrics`, and `/health/live`, `/ready` and `/writable`. They ask for no login, and show no tuple or password.
+    ///
+    /// It takes the feature `http`.
+    ///
+    /// ```
+    /// # fn example(db: lycosa::Handle) {
+    /// let app = actix_web::App::new().service(db.http_scope("/lycosa"));
+    /// # }
+    /// ```
+    pub fn http_scope(&self, path: &str) -> Scope {
+        let headers = DefaultHeaders::new()
+            .add((header::CACHE_CONTROL, "no-store"))
+            .add((header::X_CONTENT_TYPE_OPTIONS, "nosniff"));
+        let routes = web::scope("")
+            .wrap(headers)
+            .service(resource(&["", "/"], page))
+            .service(resource(&["/status.json"], status))
+            .service(resource(&["/metrics"], metrics))
+            .service(resource(&["/health/live"], async |db: Data<Self>| verdict(db.check_live())))
+            .service(resource(&["/health/ready"], async |db: Data<Self>| verdict(db.check_ready())))
+            .service(resource(&["/health/writable"], async |db: Data<Self>| {
+                verdict(db.check_writable())
+            }));
+        web::scope(path.trim_end_matches('/')).app_data(Data::new(self.clone())).service(routes)
+    }
+
+    fn check_live(&self) -> Result<()> {
+        if self.status().role == Role::Stopped { Err(self.stopped()) } else { Ok(()) }
+    }
+
+    /// A replica whose master is only down stays ready, or one failure would take all reads away.
+    fn check_ready(&self) -> Result<()> {
+        let state = self.0.events.borrow().state;
+        match self.check_writable() {
+            Err(_) if state.status == "running" => {
+                self.stranded().now_or_never().map_or(Ok(()), Err)
+            }
+            checked => checked,
+        }
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        match self.status().role {
+            Role::Writable => Ok(()),
+            Role::ReadOnly { reason } => {
+                Err(Error::new(ErrorKind::ReadOnly, format!("read-only: {reason}")))
+            }
+            Role::Loading { activity } => {
+                Err(Error::new(ErrorKind::Unavailable, format!("loading: {activity}")))
+            }
+            Role::Stopped => Err(self.stopped()),
+        }
+    }
+
+    /// `box.info`, and the spaces.
+    async fn inspect(&self) -> Result<(Json, Vec<SpaceSize>)> {
+        let ask = self.while_running(async {
+            let (status, spaces) = self.0.store.send(Census).await.ok()?;
+            Some((proto::loosely(&self.0.manager.send(EncodeInfo(status)).await.ok()?), spaces))
+        });
+        let late = |_| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("the node is too busy to answer within {PATIENCE:?}"),
+            )
+        };
+        tokio::time::timeout(PATIENCE, ask).await.map_err(late)?
+    }
+}
+
+fn resource<F, Arguments>(paths: &[&str], handler: F) -> Resource
+where
+    F: Handler<Arguments, Output: Responder + 'static>,
+    Arguments: FromRequest + 'static,
+{
+    web::resource(paths.to_vec()).get(handler.clone()).head(handler)
+}
+
+fn text(status: StatusCode, line: impl std::fmt::Display) -> HttpResponse {
+    HttpResponse::build(status).content_type("text/plain; charset=utf-8").body(format!("{line}\n"))
+}
+
+fn unavailable(cause: Error) -> HttpResponse {
+    text(StatusCode::SERVICE_UNAVAILABLE, cause)
+}
+
+fn verdict(checked: Result<()>) -> HttpResponse {
+    checked.map_or_else(unavailable, |()| text(StatusCode::OK, "ok"))
+}
+
+/// Its script sets names as text only. Should that ever slip, the policy lets no other script run.
+async fn page() -> HttpResponse {
+    let nonce = uuid::Uuid::new_v4().simple().to_string();
+    let policy = format!(
+        "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'"
+    );
+    HttpResponse::Ok()
+        .content_type("text/html; charset=utf-8")
+        .insert_header((header::CONTENT_SECURITY_POLICY, policy))
+        .body(PAGE.replace("NONCE", &nonce))
+}
+
+async fn status(db: Data<Handle>) -> HttpResponse {
+    let report = db.0.last_survey.report(&db).await;
+    report.map_or_else(unavailable, |report| {
+        HttpResponse::Ok().content_type("application/json").body(report)
+    })
+}
+
+async fn metrics(db: Data<Handle>) -> HttpResponse {
+    db.inspect().await.map_or_else(unavailable, |(info, spaces)| {
+        let is_ready = db.check_ready().is_ok();
+        HttpResponse::Ok()
+            .content_type(metrics::CONTENT_TYPE)
+            .body(metrics::encode(info, spaces, is_ready))
+    })
+}
+
+/// The server of the `http_listen` option.
+pub struct HttpListener {
+    db: Handle,
+    server: Option<ServerHandle>,
+}
+
+impl HttpListener {
+    pub fn new(db: Handle) -> Self {
+        Self { db, server: None }
+    }
+
+    /// On a thread of its own, within the node's `System`.
+    pub fn serve(&mut self, socket: TcpListener) -> io::Result<()> {
+        let (db, not_found) = (self.db.clone(), async || {
+            text(StatusCode::NOT_FOUND, format_args!("the routes are {ROUTES}"))
+        });
+        let app = move || App::new().service(db.http_scope("")).default_service(web::to(not_found));
+        let server = HttpServer::new(app)
+            .workers(1)
+            .max_connections(MAX_CONNECTIONS)
+            .disable_signals()
+            .listen(socket)?
+            .run();
+        self.server = Some(server.handle());
+        actix_rt::spawn(server);
+        Ok(())
+    }
+
+    pub async fn stop(self) {
+        if let Some(server) = self.server {
+            server.stop(false).await;
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! `/status.json`: the replica set as this node and the peers that it follows see it.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use serde_json::json;
+use tokio::sync::Mutex;
+
+use crate::client::{Remote, within};
+use crate::config::Address;
+use crate::node::Handle;
+use crate::proto::msgpack::{self, Encode};
+use crate::proto::{self, Kind, reply};
+use crate::replication::overview::{Answer, ReplicasetStatus};
+use crate::typed::Result;
+
+/// However many pages are open, the peers are asked no more often than this.
+const FRESHNESS: Duration = Duration::from_millis(900);
+/// A peer that takes longer is shown as this node sees it.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Tarantool logs each refusal.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct LastSurvey(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    report: Option<(Instant, Result<Bytes>)>,
+    /// The peers whose user may not call `box.info`.
+    refusals: Vec<(Address, Instant)>,
+}
+
+impl LastSurvey {
+    pub async fn report(&self, db: &Handle) -> Result<Bytes> {
+        let mut state = self.0.lock().await;
+        if let Some((_, report)) =
+            state.report.as_ref().filter(|(made, _)| made.elapsed() < FRESHNESS)
+        {
+            return report.clone();
+        }
+        let report = state.survey(db).await;
+        state.report = Some((Instant::now(), report.clone()));
+        report
+    }
+}
+
+impl State {
+    async fn survey(&mut self, db: &Handle) -> Result<Bytes> {
+        self.refusals.retain(|(_, since)| since.elapsed() < PAUSE_AFTER_REFUSAL);
+        let mut peers = db.0.config.borrow().replication.clone();
+        peers.retain(|peer| self.refusals.iter().all(|(refusing, _)| refusing != peer));
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        let asked = join_all(peers.iter().map(|peer| within(PATIENCE, "asking", ask(peer))));
+        let (own, outcomes) = tokio::join!(db.inspect(), asked);
+        let (info, spaces) = own?;
+
+        let listen = info["listen"].as_str().or(info["listen"][0].as_str());
+        let mut answers =
+            vec![Answer { address: listen.unwrap_or("this node").into(), info: info.clone() }];
+        for (peer, outcome) in peers.into_iter().zip(outcomes) {
+            match outcome {
+                Ok(answer) => answers.push(answer),
+                Err(error) if error.code.refuses_user() => {
+                    self.refusals.push((peer, Instant::now()))
+                }
+                Err(_) => {}
+            }
+        }
+        let spaces = spaces
+            .iter()
+            .map(|space| json!({"name": space.name, "tuples": space.tuples, "bytes": space.bytes}));
+        let report = json!({"time": time, "status": ReplicasetStatus::new(&answers), "info": info, "spaces": Vec::from_iter(spaces)});
+        Ok(report.to_string().into())
+    }
+}
+
+async fn ask(peer: &Address) -> proto::Result<Answer> {
+    let mut remote = Remote::logged_in(peer, PATIENCE).await?;
+    let reply = remote
+        .ask(Kind::CALL, |out| proto::encode_call("box.info", Vec::new().array(0), out))
+        .await?;
+    let info = msgpack::items(reply::data_of(&reply.body)?).next().unwrap_or(msgpack::NIL);
+    Ok(Answer { address: peer.endpoint.to_string(), info: proto::loosely(info) })
+}

@@ -1,0 +1,138 @@
+//! `lycosa switchover`, and the commands of `docs/migration.md`.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use crate::operations::{fail, succeed};
+use crate::support::client::{AUTH, INSERT};
+use crate::support::proxy::Proxy;
+use crate::support::server::{PASSWORD, Program, unused_address};
+use crate::support::shell::{Shell, blocks};
+use crate::support::*;
+
+const MAX_ROWS: u64 = 500_000;
+
+fn client(address: &str) -> Option<Client> {
+    let mut client = Client::connect(address).ok()?;
+    client.exchange(AUTH, client.login_body("admin", PASSWORD)).ok()?.outcome().ok().map(|_| client)
+}
+
+/// An application that goes on to the next address whenever a write fails. It ends when this is dropped.
+struct Application(Arc<Mutex<Vec<(u64, String)>>>);
+
+impl Application {
+    fn start(addresses: Vec<String>) -> Self {
+        let application = Self(Arc::default());
+        let acknowledged = Arc::downgrade(&application.0);
+        thread::spawn(move || {
+            let mut ids = 0..MAX_ROWS;
+            for address in addresses.iter().cycle().take_while(|_| acknowledged.strong_count() > 0)
+            {
+                let mut client = client(address);
+                while let (Some(client), Some(acknowledged)) = (&mut client, acknowledged.upgrade())
+                    && let Some(id) = ids.next()
+                    && client
+                        .exchange(INSERT, json!({"16": SPACE, "33": [id]}))
+                        .is_ok_and(|reply| reply.outcome().is_ok())
+                {
+                    acknowledged.lock().unwrap().push((id, address.clone()));
+                }
+                thread::sleep(std::time::Duration::from_millis(5));
+            }
+        });
+        application
+    }
+
+    /// Waits for new writes to `master`, and checks that it has all that any node has acknowledged.
+    #[track_caller]
+    fn writes_to(&self, master: &str) {
+        let start = self.0.lock().unwrap().len();
+        wait_until("writes", || {
+            self.0.lock().unwrap()[start..].iter().filter(|(_, at)| at == master).count() > 100
+        });
+        let acknowledged = BTreeSet::from_iter(self.0.lock().unwrap().iter().map(|(id, _)| *id));
+        let held = BTreeSet::from_iter(ids(&client(master).unwrap().tuples(SPACE)));
+        assert_eq!(acknowledged.difference(&held).next(), None);
+    }
+}
+
+fn the_manual_moves_a_live_replica_set_onto_lycosa_and_back(binary: OsString) {
+    let tarantool = || Server::new(Program::Tarantool(binary.clone()));
+    let mut master = tarantool().with_space();
+    let mut replica = tarantool().with("read_only", true).following(&[&master]).started();
+    let addresses =
+        vec![master.address.clone(), replica.address.clone(), unused_address(), unused_address()];
+    let mut shell =
+        Shell::new(3301, addresses.clone()).preferring(&binary).replacing("secret", PASSWORD);
+    let [variables, join, switch, retire, go_back] =
+        blocks(include_str!("../../docs/migration.md"), "sh")[..]
+    else {
+        panic!("the page has other steps")
+    };
+    let mut run = |step: &str| shell.run(&format!("{variables}{step}"));
+    let (application, [old, new]) =
+        (Application::start(addresses.clone()), [&addresses[0], &addresses[2]]);
+
+    for (step, writer) in
+        [(join, old), (switch, new), ("lycosa switchover $NEW1 $OLD1", old), (switch, new)]
+    {
+        run(step);
+        application.writes_to(writer);
+    }
+    [&mut master, &mut replica].into_iter().for_each(Server::stop);
+    wait_until("the links to break", || {
+        let members = &client(new).unwrap().call("box.info", json!([])).unwrap()[0]["replication"];
+        ["1", "2"].iter().all(|id| {
+            ["upstream", "downstream"].iter().all(|link| members[id][link]["status"] != "follow")
+        })
+    });
+    run(retire);
+    application.writes_to(new);
+    run(go_back);
+    application.writes_to(old);
+    run("lycosa diff $OLD1 $NEW2");
+}
+
+#[test]
+#[ignore = "needs Tarantool"]
+fn the_manual_moves_tarantool_2_onto_lycosa_and_back() {
+    the_manual_moves_a_live_replica_set_onto_lycosa_and_back("tarantool".into());
+}
+
+#[test]
+#[ignore = "needs TARANTOOL_BIN"]
+fn the_manual_moves_tarantool_3_onto_lycosa_and_back() {
+    the_manual_moves_a_live_replica_set_onto_lycosa_and_back(
+        std::env::var_os("TARANTOOL_BIN").unwrap(),
+    );
+}
+
+#[test]
+fn a_switchover_to_a_replica_that_does_not_catch_up_leaves_the_master_writable() {
+    let patient = || Server::lycosa().with("replication_timeout", 30);
+    let mut master = patient().with_space();
+    let proxy = Proxy::to(&master);
+    let replica = patient().with("read_only", true).with("replication", proxy.uri()).started();
+    let (old, new) = (master.uri(), replica.uri());
+    replica.wait_until_running();
+    fail(&["switchover", &old, &new], 1, "must follow each other");
+    master.configure("replication", new.clone());
+    master.wait_for_upstream(2, "follow");
+    fail(&["switchover", &new, &old], 1, "name the master first");
+
+    let held = proxy.hold();
+    master.client().fill(0..10);
+    fail(&["switchover", &old, &new, "--timeout", "1"], 1, "stays the master");
+    assert_eq!([&master.info()["ro"], &replica.info()["ro"]], [false, true]);
+    drop(held);
+
+    let application = Application::start(vec![master.address.clone(), replica.address.clone()]);
+    application.writes_to(&master.address);
+    succeed(&["switchover", &old, &new, "--timeout", "100"]);
+    assert_eq!(master.vclock()["1"], replica.vclock()["1"]);
+    application.writes_to(&replica.address);
+    succeed(&["promote", &new]);
+    fail(&["switchover", &new, &old], 1, "use `lycosa promote`");
+}
