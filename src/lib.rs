@@ -116,6 +116,7 @@ pub mod internal {
     #[cfg(feature = "cli")]
     pub mod admin {
         pub use crate::admin::*;
+        pub use crate::config::CONTROL_SOCKET;
         pub use crate::replication::overview::{LinkStatus, MemberStatus, ReplicasetStatus};
         pub use crate::storage::files::tools::ToolError;
         pub use crate::storage::files::tools::cat::{Filter, cat};

@@ -6,17 +6,16 @@ use std::io::{BufRead, Read};
 use serde::Deserialize;
 
 use super::json::{Encoded, from_hex};
+use super::tuples::writing;
 use super::{CALL_PATIENCE, Session, invalid};
-use crate::proto::msgpack::{self, Reader};
-use crate::proto::{Dml, Header, IndexId, Kind, Query, SpaceId, SyncId, Write, frame, reply};
+use crate::proto::msgpack::Reader;
+use crate::proto::{Dml, Header, SpaceId, SyncId, frame};
 use crate::storage::progress::{Progress, Unit};
 use crate::typed::{Error, Result};
 
 /// The requests that are sent before their replies are read, and their bytes.
 const WINDOW: (usize, usize) = (512, 1 << 20);
 const MAX_LINE_LEN: u64 = 1 << 30;
-const VISIBLE_SPACES: SpaceId = SpaceId(281);
-const BY_NAME: IndexId = IndexId(2);
 
 /// How lines are imported.
 #[derive(Debug)]
@@ -129,15 +128,7 @@ impl Importer<'_> {
             Some(name) => self.id_of(name).await?,
             None => line.space.ok_or_else(|| invalid("it names no space; give --space"))?,
         };
-        let tuple = line.into_tuple()?.into();
-        let dml = Dml {
-            space,
-            write: if self.options.replaces {
-                Write::Replace { tuple }
-            } else {
-                Write::Insert { tuple }
-            },
-        };
+        let dml = Dml { space, write: writing(line.into_tuple()?, self.options.replaces) };
         frame::put(
             &mut self.queued.1,
             &Header { sync: SyncId(number), ..Header::of(dml.kind()) },
@@ -186,24 +177,5 @@ impl Importer<'_> {
                     .within(format_args!("with {} tuples imported", self.progress.tuples))
             }),
         }
-    }
-}
-
-impl Session {
-    async fn space_id(&mut self, name: &str) -> Result<SpaceId> {
-        let key = msgpack::serialize(&[name]);
-        let query = Query {
-            space: VISIBLE_SPACES,
-            index: BY_NAME,
-            iterator: Query::EQ,
-            limit: 1,
-            key: &key,
-        };
-        let reply = self.remote.ask(Kind::SELECT, |out| query.encode_body(out)).await?;
-        let found = msgpack::items(reply::data_of(&reply.body)?).next();
-        let id = found.and_then(|tuple| msgpack::seek(tuple, 0)?.uint().ok());
-        id.map(SpaceId).ok_or_else(|| {
-            invalid(format!("there is no space {name:?} that this user may use; create it first"))
-        })
     }
 }

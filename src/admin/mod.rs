@@ -4,6 +4,7 @@ mod import;
 mod json;
 mod status;
 mod switchover;
+mod tuples;
 
 use std::path::Path;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use crate::client::Remote;
 use crate::config::{Address, CONTROL_SOCKET, Endpoint};
 use crate::diff::Replica;
 use crate::proto::msgpack::{self, NIL};
-use crate::proto::{self, Kind, reply};
+use crate::proto::{self, Code, Kind};
 use crate::storage::export::write_json;
 use crate::storage::files::tools::restore::{self, Goal};
 use crate::storage::files::tools::{self, ToolError, backup};
@@ -22,10 +23,13 @@ use crate::typed::{Error, ErrorKind, Position, Result};
 
 pub use import::Import;
 pub use json::encode_json;
+pub use tuples::{ITERATORS, Place};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 /// A checkpoint of a large node takes its time.
 const CALL_PATIENCE: Duration = Duration::from_secs(3600);
+
+const LOGIN_REMEDY: &str = "give user:password@ before the address, or the data directory";
 
 fn invalid(problem: impl Into<Box<str>>) -> Error {
     Error::new(ErrorKind::Invalid, problem)
@@ -133,54 +137,21 @@ pub struct Session {
 }
 
 impl Session {
-    /// Takes encoded arguments, and gives the encoded results.
-    pub async fn call(&mut self, function: &str, arguments: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
-        let arguments = proto::vshard::Values::encoded(arguments.iter().map(Vec::as_slice));
-        let reply = self
-            .remote
-            .ask(Kind::CALL, |out| proto::encode_call(function, &arguments.0, out))
-            .await;
-        let reply = reply.map_err(|error| self.explain(error))?;
-        Ok(msgpack::items(reply::data_of(&reply.body)?).map(<[u8]>::to_vec).collect())
-    }
-
     fn explain(&self, error: proto::Error) -> Error {
-        match self.is_guest && error.code.refuses_user() {
-            true => Error::new(
-                ErrorKind::AccessDenied,
-                format!("{error}; give user:password@ before the address, or the data directory"),
-            ),
-            false => error.into(),
-        }
+        let remedy = match error.code {
+            code if self.is_guest && code.refuses_user() => LOGIN_REMEDY,
+            Code::READONLY => "name the master",
+            _ => return error.into(),
+        };
+        error.code.error(format!("{error}; {remedy}")).into()
     }
 
     /// Gives the first result. A map's keys become text.
     pub async fn call_json(&mut self, function: &str, arguments: &[Json]) -> Result<Json> {
+        let arguments = msgpack::serialize(&arguments);
         let results =
-            self.call(function, &Vec::from_iter(arguments.iter().map(msgpack::serialize))).await?;
+            self.ask(Kind::CALL, |out| proto::encode_call(function, &arguments, out)).await?;
         Ok(proto::loosely(results.first().map_or(NIL, Vec::as_slice)))
-    }
-
-    /// Calls a method of a space, or of one of its indexes.
-    pub async fn method(
-        &mut self,
-        (space, index): (&str, Option<&str>),
-        method: &str,
-        arguments: &[Vec<u8>],
-    ) -> Result<Vec<Vec<u8>>> {
-        let index_part = index.map(|index| format!(".index.{index}")).unwrap_or_default();
-        let results =
-            self.call(&format!("box.space.{space}{index_part}:{method}"), arguments).await;
-        results.map_err(|error| match (error.kind(), index) {
-            (ErrorKind::NoSuchProcedure, None) => {
-                Error::new(ErrorKind::NoSuchSpace, format!("there is no space {space:?}"))
-            }
-            (ErrorKind::NoSuchProcedure, Some(index)) => Error::new(
-                ErrorKind::NoSuchIndex,
-                format!("there is no space {space:?} with an index {index:?}"),
-            ),
-            _ => error,
-        })
     }
 }
 
@@ -189,9 +160,4 @@ pub fn show(value: &[u8]) -> String {
     let mut text = Vec::new();
     write_json(value, &mut text).expect("a vector takes any bytes");
     String::from_utf8_lossy(&text).into()
-}
-
-/// The encoded items of an encoded array.
-pub fn items(array: &[u8]) -> impl Iterator<Item = &[u8]> {
-    msgpack::items(array)
 }

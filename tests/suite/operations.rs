@@ -101,6 +101,7 @@ fn the_everyday_commands_work_through_a_data_directory() {
     let directory = server.data_dir().display().to_string();
     everyday_commands_work(&server, &directory);
     succeed(&["set", &directory, "read_only="]);
+    assert_has(succeed(&["diff", &directory, &server.uri()]), "no differences");
     for (command, owner) in [("promote", 1), ("demote", 0)] {
         succeed(&[command, &directory]);
         assert_eq!(server.info()["synchro"]["queue"]["owner"], owner);

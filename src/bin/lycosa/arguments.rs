@@ -1,10 +1,11 @@
 //! The arguments that several commands have.
 
+use std::convert::Infallible;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
-use lycosa::internal::admin::{Session, Target};
+use lycosa::internal::admin::{CONTROL_SOCKET, Session, Target};
 
 use crate::Outcome;
 
@@ -15,6 +16,16 @@ pub fn node() -> Arg {
         NODE,
         "The node, as user:password@host:port or user@host:port?password_file=FILE, or its data directory",
     )
+}
+
+/// For a command that hands its addresses to the library. A data directory becomes its control socket.
+pub fn address(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).help(help).value_parser(|text: &str| {
+        Ok::<_, Infallible>(match Path::new(text).is_dir() {
+            true => format!("unix/:{}", Path::new(text).join(CONTROL_SOCKET).display()),
+            false => text.to_owned(),
+        })
+    })
 }
 
 pub fn required(name: &'static str, help: &'static str) -> Arg {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::{ArgMatches, Command, value_parser};
 use itertools::Itertools;
+use lycosa::Config;
 use lycosa::internal::admin::{Target, encode_json};
-use lycosa::{Config, ErrorKind};
 use serde_json::{Map, Value as Json};
 
 use crate::Outcome;
@@ -43,7 +43,7 @@ pub fn commands() -> [Command; 7] {
 }
 
 pub async fn call(function: &str, arguments: &ArgMatches) -> Outcome {
-    Ok(arguments.session().await?.call(function, &[]).await.map(drop)?)
+    Ok(arguments.session().await?.call_json(function, &[]).await.map(drop)?)
 }
 
 pub async fn set(arguments: &ArgMatches) -> Outcome {
@@ -107,13 +107,8 @@ pub async fn remove_member(arguments: &ArgMatches) -> Outcome {
         )
         .into());
     }
-    match session
-        .method(("_cluster", None), "delete", &[encode_json(&member["id"].to_string())?])
+    Ok(session
+        .delete(("_cluster", None), &encode_json(&member["id"].to_string())?)
         .await
-    {
-        Err(error) if error.kind() == ErrorKind::ReadOnly => {
-            Err(format!("{error}; name the master").into())
-        }
-        outcome => Ok(outcome.map(drop)?),
-    }
+        .map(drop)?)
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use lycosa::internal::admin::{self, Import, encode_json};
+use lycosa::internal::admin::{self, ITERATORS, Import, Place, encode_json};
 use serde_json::json;
 
 use crate::Outcome;
@@ -36,7 +36,8 @@ pub fn commands() -> [Command; 5] {
         command("select", "Print tuples in the order of an index, as JSON lines").args([
             key().required(false),
             index(),
-            option("iterator", "NAME", "How tuples relate to the key: EQ, REQ, GE, GT, LE or LT"),
+            option("iterator", "NAME", "How tuples relate to the key: EQ, REQ, GE, GT, LE or LT")
+                .value_parser(iterator),
             option("limit", "COUNT", "The most tuples to print")
                 .default_value("100")
                 .value_parser(value_parser!(u32)),
@@ -69,45 +70,58 @@ fn key(text: &str) -> Outcome<Vec<u8>> {
     }
 }
 
-async fn call(
-    arguments: &ArgMatches,
-    method: &str,
-    values: &[Vec<u8>],
-) -> Outcome<Option<Vec<u8>>> {
-    let index = arguments.try_get_one::<String>("index").ok().flatten().map(String::as_str);
-    let results =
-        arguments.session().await?.method((arguments.text("SPACE"), index), method, values).await?;
-    Ok(results.into_iter().next())
+fn place(arguments: &ArgMatches) -> Place<'_> {
+    (arguments.text("SPACE"), arguments.get_one::<String>("index").map(String::as_str))
 }
 
-/// `method` is `get` or `delete`.
-pub async fn by_key(method: &str, arguments: &ArgMatches) -> Outcome<ExitCode> {
-    let found = call(arguments, method, &[key(arguments.text("KEY"))?]).await?;
-    let found = found.map(|tuple| admin::show(&tuple)).filter(|tuple| tuple != "null");
-    print(&found).map(|()| u8::from(found.is_none()).into())
+fn print_found(tuple: Option<Vec<u8>>) -> Outcome<ExitCode> {
+    print(tuple.as_deref().map(admin::show)).map(|()| u8::from(tuple.is_none()).into())
+}
+
+pub async fn get(arguments: &ArgMatches) -> Outcome<ExitCode> {
+    let key = key(arguments.text("KEY"))?;
+    let mut found = arguments.session().await?.select(place(arguments), None, &key, 2).await?;
+    match found.len() {
+        0 | 1 => print_found(found.pop()),
+        _ => Err("several tuples have that key; use `lycosa select`".into()),
+    }
+}
+
+pub async fn delete(arguments: &ArgMatches) -> Outcome<ExitCode> {
+    let key = key(arguments.text("KEY"))?;
+    print_found(arguments.session().await?.delete(place(arguments), &key).await?)
 }
 
 pub async fn put(arguments: &ArgMatches) -> Outcome {
-    let tuple = encode_json(arguments.text("TUPLE"))
-        .map_err(|error| format!("the tuple is not JSON: {error}"))?;
-    print(call(arguments, "replace", &[tuple]).await?.as_deref().map(admin::show))
+    let text = Some(arguments.text("TUPLE").trim()).filter(|text| text.starts_with('['));
+    let tuple =
+        encode_json(text.ok_or("the tuple must be a JSON array, such as '[7, \"Lycosa\"]'")?)
+            .map_err(|error| format!("the tuple is not JSON: {error}"))?;
+    print_found(arguments.session().await?.put(arguments.text("SPACE"), tuple, true).await?)
+        .map(drop)
+}
+
+fn iterator(name: &str) -> Result<u8, String> {
+    let found = ITERATORS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+    found
+        .map(|(_, number)| *number)
+        .ok_or_else(|| format!("it must be one of {}", ITERATORS.map(|(name, _)| name).join(", ")))
 }
 
 pub async fn select(arguments: &ArgMatches) -> Outcome {
-    let limit = *arguments.one::<u32>("limit");
-    let mut options = json!({"limit": limit.saturating_add(1)});
-    if let Some(iterator) = arguments.get_one::<String>("iterator") {
-        options["iterator"] = iterator.as_str().into();
-    }
+    let (limit, iterator) =
+        (*arguments.one::<u32>("limit"), arguments.get_one("iterator").copied());
     let key = key(arguments.get_one::<String>("KEY").map_or("[]", String::as_str))?;
-    let found = call(arguments, "select", &[key, encode_json(&options.to_string())?])
+    let found = arguments
+        .session()
         .await?
-        .unwrap_or_default();
-    let mut tuples = admin::items(&found);
-    print(tuples.by_ref().take(limit as usize).map(admin::show))?;
-    Ok(tuples
-        .next()
-        .map_or(Ok(()), |_| writeln!(io::stderr(), "note: there are more; raise --limit"))?)
+        .select(place(arguments), iterator, &key, limit.saturating_add(1))
+        .await?;
+    print(found.iter().take(limit as usize).map(|tuple| admin::show(tuple)))?;
+    if found.len() > limit as usize {
+        writeln!(io::stderr(), "note: there are more; raise --limit")?;
+    }
+    Ok(())
 }
 
 pub async fn import(arguments: &ArgMatches) -> Outcome {

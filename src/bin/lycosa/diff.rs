@@ -4,11 +4,12 @@ use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{ArgAction, ArgMatches, Command};
 use lycosa::internal::{Comparison, Difference, SpacePair};
 use serde_json::Value;
 
 use crate::Outcome;
+use crate::arguments::{Given, address, flag, option};
 
 const NOTES: &str = "Both nodes are read as by an anonymous replica, so each user needs the role 'replication', and this \
 command holds both data sets in memory. The two are compared at one position, so they may be under load. Local and \
@@ -21,7 +22,11 @@ Example:
 
 pub fn command() -> Command {
     let node = |name| {
-        Arg::new(name).required(true).help("A lycosa or Tarantool node, as user:password@host:port")
+        address(
+            name,
+            "A lycosa or Tarantool node, as user:password@host:port, or its data directory",
+        )
+        .required(true)
     };
     let seconds = |text: &str| {
         let seconds = text.parse().ok().filter(|seconds| *seconds <= 86_400.0);
@@ -35,31 +40,23 @@ pub fn command() -> Command {
         .args([
             node("A"),
             node("B"),
-            Arg::new("space")
-                .long("space")
-                .value_name("NAME")
-                .action(ArgAction::Append)
-                .help("Compare only this space; may be repeated"),
-            Arg::new("wait")
-                .long("wait")
-                .value_name("SECONDS")
-                .default_value("5")
-                .value_parser(seconds)
-                .help(
-                    "How long to wait for a node that lacks rows of the other and is getting none",
-                ),
-            Arg::new("json")
-                .long("json")
-                .action(ArgAction::SetTrue)
-                .help("Print each difference as a JSON line, and the summary to stderr"),
+            option("space", "NAME", "Compare only this space; may be repeated")
+                .action(ArgAction::Append),
+            option(
+                "wait",
+                "SECONDS",
+                "How long to wait for a node that lacks rows of the other and is getting none",
+            )
+            .default_value("5")
+            .value_parser(seconds),
+            flag("json", "Print each difference as a JSON line, and the summary to stderr"),
         ])
 }
 
 pub async fn run(arguments: &ArgMatches) -> Outcome<ExitCode> {
-    let addresses = ["A", "B"]
-        .map(|name| arguments.get_one::<String>(name).expect("clap requires it").as_str());
     let comparison =
-        Comparison::take(addresses, *arguments.get_one("wait").expect("it has a default")).await?;
+        Comparison::take(["A", "B"].map(|name| arguments.text(name)), *arguments.one("wait"))
+            .await?;
     let names: Vec<&String> = arguments.get_many("space").into_iter().flatten().collect();
     let is_asked =
         |space: &SpacePair| names.is_empty() || names.iter().any(|name| *name == space.name());

@@ -68,7 +68,8 @@ fn main() -> ExitCode {
         "status" => block_on(status::run(arguments)),
         "shards" => block_on(shards::run(arguments)),
         "diff" => block_on(diff::run(arguments)),
-        "get" | "delete" => block_on(data::by_key(name, arguments)),
+        "get" => block_on(data::get(arguments)),
+        "delete" => block_on(data::delete(arguments)),
         "verify" => files::verify(arguments),
         _ => {
             let status = |error: &(dyn Error + 'static)| {

@@ -106,26 +106,18 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
     declare(arguments, Schema::new().space(space)).await
 }
 
-async fn tuples(session: &mut Session, function: &str, key: Json) -> Outcome<Vec<Json>> {
-    Ok(session
-        .call_json(&format!("box.space.{function}:select"), &[key])
-        .await?
-        .as_array()
-        .cloned()
-        .unwrap_or_default())
-}
-
 /// The tuple of `list` that has this name.
 async fn named(session: &mut Session, list: &str, kind: &str, name: &str) -> Outcome<Json> {
-    let found = tuples(session, &format!("{list}.index.name"), json!([name])).await?.pop();
+    let found = session.select_json((list, Some("name")), &json!([name])).await?.pop();
     Ok(found.ok_or_else(|| format!("there is no {kind} {name:?}"))?)
 }
 
-async fn write(session: &mut Session, space: &str, method: &str, value: Json) -> Outcome {
-    Ok(session
-        .method((space, None), method, &[encode_json(&value.to_string())?])
-        .await
-        .map(drop)?)
+async fn put(session: &mut Session, space: &str, tuple: Json, replaces: bool) -> Outcome {
+    Ok(session.put(space, encode_json(&tuple.to_string())?, replaces).await.map(drop)?)
+}
+
+async fn delete(session: &mut Session, space: &str, key: Json) -> Outcome {
+    Ok(session.delete((space, None), &encode_json(&key.to_string())?).await.map(drop)?)
 }
 
 pub async fn create_index(arguments: &ArgMatches) -> Outcome {
@@ -152,7 +144,7 @@ pub async fn create_index(arguments: &ArgMatches) -> Outcome {
         fields.iter().map(part).collect::<Result<Json, String>>()?,
         json!({"unique": arguments.get_flag("unique")}),
     );
-    let indexes = tuples(&mut session, "_vindex", json!([space[0]])).await?;
+    let indexes = session.select_json(("_vindex", None), &space[0]).await?;
     match indexes.iter().find(|index| index[2] == name) {
         Some(index) if (&index[4], &index[5]) == (&options, &parts) => Ok(()),
         Some(index) => Err(format!("the space has another index of that name: {index}").into()),
@@ -162,13 +154,8 @@ pub async fn create_index(arguments: &ArgMatches) -> Outcome {
                 .filter_map(|index| index[1].as_u64())
                 .max()
                 .map_or(0, |last| last + 1);
-            write(
-                &mut session,
-                "_index",
-                "insert",
-                json!([space[0], id, name, "tree", options, parts]),
-            )
-            .await
+            put(&mut session, "_index", json!([space[0], id, name, "tree", options, parts]), false)
+                .await
         }
     }
 }
@@ -188,19 +175,17 @@ pub async fn drop_user(arguments: &ArgMatches) -> Outcome {
     let user = named(&mut session, "_vuser", "user", arguments.text("USER")).await?;
     // Before any right goes, since the server would refuse only the last step.
     for list in ["_vspace", "_vfunc", "_vsequence", "_vuser"] {
-        if let Some(owned) =
-            tuples(&mut session, &format!("{list}.index.owner"), json!([user[0]])).await?.first()
-        {
+        if let Some(owned) = session.select_json((list, Some("owner")), &user[0]).await?.first() {
             return Err(format!("the user owns {}; drop that first", owned[2]).into());
         }
     }
     if user[0].as_u64() < Some(32) {
         return Err("a built-in user or role cannot be dropped".into());
     }
-    for right in tuples(&mut session, "_priv", json!([user[0]])).await? {
-        write(&mut session, "_priv", "delete", json!([right[1], right[2], right[3]])).await?;
+    for right in session.select_json(("_priv", None), &user[0]).await? {
+        delete(&mut session, "_priv", json!([right[1], right[2], right[3]])).await?;
     }
-    write(&mut session, "_user", "delete", json!([user[0]])).await
+    delete(&mut session, "_user", json!([user[0]])).await
 }
 
 pub async fn grant(arguments: &ArgMatches) -> Outcome {
@@ -229,12 +214,14 @@ pub async fn revoke(arguments: &ArgMatches) -> Outcome {
     for (flag, kind, list, bits, _) in RIGHTS {
         for name in arguments.all::<String>(flag) {
             let key = json!([user[0], kind, named(&mut session, list, kind, &name).await?[0]]);
-            let Some(mut right) = tuples(&mut session, "_priv", key.clone()).await?.pop() else {
+            let Some(mut right) = session.select_json(("_priv", None), &key).await?.pop() else {
                 continue;
             };
             right[4] = (right[4].as_u64().unwrap_or(0) & !bits).into();
-            let (method, value) = if right[4] == 0 { ("delete", key) } else { ("replace", right) };
-            write(&mut session, "_priv", method, value).await?;
+            match right[4] == 0 {
+                true => delete(&mut session, "_priv", key).await?,
+                false => put(&mut session, "_priv", right, true).await?,
+            }
         }
     }
     Ok(())

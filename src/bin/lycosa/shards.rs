@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Arg, ArgGroup, ArgMatches, Command, value_parser};
+use clap::{ArgGroup, ArgMatches, Command, value_parser};
 use itertools::Itertools;
 use lycosa::internal::{Overview, SetOverview};
 use lycosa::{Client, Config, ErrorKind, Router};
 
-use crate::arguments::{flag, json};
+use crate::arguments::{address, flag, json, option};
 use crate::{Outcome, table};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -31,10 +31,10 @@ pub fn command() -> Command {
         .about("Show where a sharded cluster's buckets are, and how a rebalance is going")
         .after_help(NOTES)
         .args([
-            Arg::new("ADDRESS").help("A lycosa router or storage, as user:password@host:port"),
-            Arg::new("config").long("config").value_name("FILE").value_parser(value_parser!(PathBuf)).help("The cluster's configuration file, in place of an address"),
+            address("ADDRESS", "A lycosa router or storage, as user:password@host:port, or its data directory"),
+            option("config", "FILE", "The cluster's configuration file, in place of an address").value_parser(value_parser!(PathBuf)),
             flag("bootstrap", "First deal out the buckets, unless the cluster has them"),
-            Arg::new("wait").long("wait").value_name("SECONDS").value_parser(value_parser!(u32)).help("Wait this long for the cluster to be in balance and at rest; exit with 1 if it is not"),
+            option("wait", "SECONDS", "Wait this long for the cluster to be in balance and at rest; exit with 1 if it is not").value_parser(value_parser!(u32)),
             json(),
         ])
         .group(ArgGroup::new("cluster").args(["ADDRESS", "config"]).required(true))

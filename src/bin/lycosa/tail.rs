@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{ArgAction, ArgMatches, Command, value_parser};
 use itertools::Itertools;
 use lycosa::{ChangeEvent, Changes, Client, Commit, Position, Subscription};
 
+use crate::arguments::{address, flag, option};
 use crate::{Outcome, catch_stop_signals};
 
 /// The position file is written at most this often, since each time costs two syncs.
@@ -30,29 +31,11 @@ pub fn command() -> Command {
         .about("Print the changes of a lycosa or Tarantool server as JSON lines")
         .after_help(NOTES)
         .args([
-            Arg::new("address").value_name("ADDRESS").required(true).num_args(1..).help(
-                "The server, as user:password@host:port; further members are tried if it fails",
-            ),
-            Arg::new("space")
-                .long("space")
-                .value_name("NAME")
-                .action(ArgAction::Append)
-                .help("Print only this space; may be repeated"),
-            Arg::new("position-file")
-                .long("position-file")
-                .value_name("FILE")
-                .value_parser(value_parser!(PathBuf))
-                .help("Keep the position here, and if the file exists, go on from it"),
-            Arg::new("content")
-                .long("content")
-                .action(ArgAction::SetTrue)
-                .help("Start with the rows that exist now"),
-            Arg::new("after")
-                .long("after")
-                .value_name("POSITION")
-                .conflicts_with("content")
-                .value_parser(value_parser!(Position))
-                .help("Start after this position, such as 1:500,2:7 [default: now]"),
+            address("address", "The server, as user:password@host:port or its data directory; further members are tried if it fails").value_name("NODE").required(true).num_args(1..),
+            option("space", "NAME", "Print only this space; may be repeated").action(ArgAction::Append),
+            option("position-file", "FILE", "Keep the position here, and if the file exists, go on from it").value_parser(value_parser!(PathBuf)),
+            flag("content", "Start with the rows that exist now"),
+            option("after", "POSITION", "Start after this position, such as 1:500,2:7 [default: now]").conflicts_with("content").value_parser(value_parser!(Position)),
         ])
 }
 

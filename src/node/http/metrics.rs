@@ -213,7 +213,10 @@ impl Collector for Scrape {
         }
         let counts =
             self.wal_writes["counts"].as_array().into_iter().flatten().filter_map(Json::as_u64);
-        let bounds = DURATION_BOUNDS.iter().map(|bound| bound.as_secs_f64()).chain([f64::MAX]);
+        let bounds = DURATION_BOUNDS
+            .iter()
+            .map(|bound| bound.as_micros() as f64 / 1e6)
+            .chain([f64::INFINITY]);
         let buckets = Vec::from_iter(bounds.zip(counts.clone()));
         let seconds = self.wal_writes["nanoseconds"].as_f64().unwrap_or(0.0) / 1e9;
         encoder

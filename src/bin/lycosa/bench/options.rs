@@ -4,8 +4,10 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use clap::builder::{RangedU64ValueParser, TypedValueParser};
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{ArgAction, ArgMatches, Command, value_parser};
 use lycosa::internal::load::{Layout, Length, LoadError, Mix, Rows, Workload};
+
+use crate::arguments::{address, flag, option};
 
 const MAX_TUPLE_SIZE: u64 = 16 << 20;
 const MAX_CONNECTIONS: u64 = 10_000;
@@ -48,16 +50,10 @@ fn number(range: RangeInclusive<f64>) -> impl TypedValueParser<Value = f64> {
 }
 
 pub fn command() -> Command {
-    let option = |name: &'static str, value: &'static str, help: &'static str| {
-        Arg::new(name).long(name).value_name(value).help(help)
-    };
-    let flag = |name: &'static str, help: &'static str| {
-        Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
-    };
     Command::new("bench")
         .about("Load a lycosa or Tarantool server, and report throughput and latency")
         .after_help(NOTES)
-        .arg(Arg::new("address").value_name("ADDRESS").required(true).help("The server, as user:password@host:port"))
+        .arg(address("address", "The server, as user:password@host:port, or its data directory").value_name("NODE").required(true))
         .args([
             option("mix", "WEIGHTS", "The weights of select, scan, replace and update")
                 .default_value("select=1,replace=1")
