@@ -5,6 +5,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use serde::{Serialize, Serializer};
 
 use crate::proto::{Command, Write};
@@ -45,6 +46,22 @@ impl Durations {
     pub fn add(&self, duration: Duration) {
         self.counts[DURATION_BOUNDS.partition_point(|bound| *bound < duration)].add(1);
         self.nanoseconds.add(duration.as_nanos() as u64);
+    }
+}
+
+/// Why the last attempt at something failed, until one succeeds.
+#[derive(Debug, Default)]
+pub struct Failure(ArcSwapOption<String>);
+
+impl Failure {
+    pub fn set(&self, cause: Option<String>) {
+        self.0.store(cause.map(Into::into));
+    }
+}
+
+impl Serialize for Failure {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.load().as_deref().serialize(serializer)
     }
 }
 
@@ -95,6 +112,8 @@ pub struct Meters {
     pub wal_writes: Durations,
     pub wal_bytes: Count,
     pub wal_failures: Count,
+    pub wal_failure: Failure,
     pub checkpoints: Count,
     pub checkpoint_failures: Count,
+    pub checkpoint_failure: Failure,
 }

@@ -127,12 +127,14 @@ impl WalWriter {
                 self.core.meters.wal_bytes.add(size as u64);
                 self.check_size();
                 if self.failure.take().is_some() {
+                    self.core.meters.wal_failure.set(None);
                     info!("the WAL takes writes again");
                 }
             }
             Err(failure) => {
                 let cause = failure.to_string();
                 if self.failure.replace(cause.clone()).as_ref() != Some(&cause) {
+                    self.core.meters.wal_failure.set(Some(cause.clone()));
                     error!("pending writes are undone and answered with an error: {cause}");
                 }
                 self.core.meters.wal_failures.add(1);

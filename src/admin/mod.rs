@@ -1,7 +1,9 @@
 //! What the operator's commands do over a socket, with a lycosa or a Tarantool node.
 
+mod backup;
 mod import;
 mod json;
+mod members;
 mod status;
 mod switchover;
 mod tuples;
@@ -13,14 +15,12 @@ use serde_json::Value as Json;
 
 use crate::client::Remote;
 use crate::config::{Address, CONTROL_SOCKET, Endpoint};
-use crate::diff::Replica;
 use crate::proto::msgpack::{self, NIL};
 use crate::proto::{self, Code, Kind};
 use crate::storage::export::write_json;
-use crate::storage::files::tools::restore::{self, Goal};
-use crate::storage::files::tools::{self, ToolError, backup};
-use crate::typed::{Error, ErrorKind, Position, Result};
+use crate::typed::{Error, ErrorKind, Result};
 
+pub use backup::restore;
 pub use import::Import;
 pub use json::encode_json;
 pub use tuples::{ITERATORS, Place};
@@ -100,34 +100,6 @@ impl Target {
         }
         Ok(crate::Client::of(vec![self.address.clone()]).with_timeout(CALL_PATIENCE))
     }
-
-    /// Copies its files if it is a directory. Otherwise fetches the data as an anonymous replica does, into one snapshot.
-    pub async fn backup(&self, out: &Path) -> Result<Position, Box<dyn std::error::Error>> {
-        if self.directory.is_some() {
-            return Ok(Position::new(None, &backup::copy_files(self.label.as_ref(), out)?));
-        }
-        tools::check_unused(out)?;
-        let instance = self.connect().await?.greeting.instance;
-        let Replica { mut database, .. } = Replica::fetch(&self.address).await?;
-        database.forget_vote();
-        let view = database.committed_view();
-        backup::write_view(instance, &view, out)?;
-        Ok(Position::new(None, &view.vclock))
-    }
-}
-
-/// Without a position or a time, up to the end of the log. Gives the position reached, and the new replica set's UUID.
-pub fn restore(
-    source: &Path,
-    position: Option<&Position>,
-    time: Option<std::time::SystemTime>,
-    out: &Path,
-) -> Result<(Position, String), ToolError> {
-    let goal = position
-        .map(|position| Goal::Position(position.vclock.clone().into()))
-        .or(time.map(Goal::Time));
-    let restored = restore::restore(source, &goal.unwrap_or(Goal::End), out)?;
-    Ok((Position::new(None, &restored.position), restored.replicaset.to_string()))
 }
 
 /// One connection.

@@ -1,4 +1,4 @@
-//! Changing the options of a running node: CALL `box.cfg`, `vshard.storage.cfg` and `vshard.router.cfg`.
+//! Changing the options of a running node: CALL `box.cfg`, `vshard.storage.cfg`, `vshard.router.cfg`, and a reload of the file.
 
 use std::collections::BTreeMap;
 

@@ -170,7 +170,7 @@ pub struct Fork {
 }
 
 impl Fork {
-    pub const REMEDY: &str = "compare them with 'lycosa diff', then CALL box.ctl.rejoin on the one \
+    pub const REMEDY: &str = "compare them with 'lycosa diff', then run 'lycosa rejoin' on the one \
                               whose data is to go, or empty its directory";
 
     pub fn because(self, cause: &str) -> Error {

@@ -58,7 +58,7 @@ fn explain(bar: Bar, leader: Option<&Leader>, f: &mut fmt::Formatter<'_>) -> fmt
         Bar::Owner { term, .. } => write!(f, "synchro queue with term {term} belongs to {name}"),
         Bar::Frozen { term, is_fenced, .. } => write!(
             f,
-            "synchro queue with term {term} belongs to {name} and is frozen {}; CALL box.ctl.promote on the node that is to write",
+            "synchro queue with term {term} belongs to {name} and is frozen {}; run 'lycosa promote' on the node that is to write",
             if is_fenced { "due to fencing" } else { "until promotion" }
         ),
         Bar::Resigning => f.write_str("it is giving up the synchro queue"),
@@ -150,12 +150,12 @@ impl fmt::Display for ReadOnly {
             ),
             Self::Disowned => f.write_str(
                 "it was deleted from _cluster while it was away, or the member that registered it has lost rows; \
-                 see what only it has with 'lycosa diff', then CALL box.ctl.rejoin or empty its data directory",
+                 see what only it has with 'lycosa diff', then run 'lycosa rejoin' or empty its data directory",
             ),
             Self::Rejoining => f.write_str("it is joining its replica set again, and takes writes once that is done"),
             Self::Anonymous => f.write_str("it is an anonymous replica; write to a member, or turn replication_anon off and let it register"),
             Self::Removed => {
-                f.write_str("it was deleted from _cluster; to join again, CALL box.ctl.rejoin or empty its data directory")
+                f.write_str("it was deleted from _cluster; to join again, run 'lycosa rejoin' or empty its data directory")
             }
         }
     }

@@ -8,6 +8,8 @@ use serde_json::Value as Json;
 
 /// A replica that is further behind is reported.
 const MAX_LAG_SECONDS: f64 = 10.0;
+/// So is a node that uses this much of its `memtx_memory`.
+const MAX_MEMORY_SHARE: f64 = 0.9;
 
 pub(crate) type Vclock = BTreeMap<u64, u64>;
 
@@ -31,7 +33,7 @@ pub struct MemberStatus {
     pub uuid: String,
     /// Its instance name.
     pub name: Option<String>,
-    /// At which it has answered.
+    /// At which it has answered, or else at which another member follows it.
     pub address: Option<String>,
     /// `master`, `leader`, `replica`, `follower`, `orphan`, `loading` or `anonymous`.
     pub role: Option<String>,
@@ -84,6 +86,13 @@ pub(crate) fn vclock(table: &Json) -> Vclock {
         .collect()
 }
 
+fn merge(vclock: &mut Vclock, components: impl Iterator<Item = (u64, u64)>) {
+    for (id, lsn) in components {
+        let known = vclock.entry(id).or_default();
+        *known = lsn.max(*known);
+    }
+}
+
 /// A node's words, made safe for a terminal.
 fn text(value: &Json) -> Option<String> {
     Some(
@@ -122,6 +131,35 @@ impl Answer {
         text(&self.info["replicaset"]["uuid"]).or_else(|| text(&self.info["cluster"]["uuid"]))
     }
 
+    /// The problems of the node itself, apart from its role and its links.
+    fn ailments(&self, title: &str) -> impl Iterator<Item = String> {
+        let info = &self.info;
+        let wal = text(&info["stat"]["wal_failure"]).map(|cause| {
+            format!("{title} has failed to write its log: {cause}; make room on its disk, or check that. This clears at the next write")
+        });
+        let checkpoint = text(&info["stat"]["checkpoint_failure"])
+            .map(|cause| format!("{title} has failed to write a snapshot: {cause}; mend that, then run `lycosa checkpoint`"));
+        let share = info["memtx"]["used"]
+            .as_f64()
+            .zip(info["memtx"]["limit"].as_f64().filter(|limit| *limit > 0.0));
+        let memory = share.map(|(used, limit)| used / limit).filter(|share| *share >= MAX_MEMORY_SHARE).map(|share| {
+            format!("{title} uses {:.0}% of its memtx_memory, past which writes are refused; raise that, or delete tuples", 100.0 * share)
+        });
+        let (queue, quorum) =
+            (&info["synchro"]["queue"], info["synchro"]["quorum"].as_u64().unwrap_or(0));
+        let has_queue = info["id"].as_u64() > Some(0)
+            && (queue["owner"] == info["id"]
+                || info["ro"] == false && queue["len"].as_u64() > Some(0));
+        let voices = 1 + by_id(&info["replication"])
+            .values()
+            .filter(|member| works(&member["downstream"]))
+            .count() as u64;
+        let synchro = (has_queue && voices < quorum).then(|| {
+            format!("{title} cannot confirm synchronous writes, with {voices} of a quorum of {quorum}; bring replicas back, or lower replication_synchro_quorum")
+        });
+        [wal, checkpoint, memory, synchro].into_iter().flatten()
+    }
+
     fn role(&self) -> String {
         let (info, office) = (&self.info, self.info["election"]["state"].as_str());
         let has_leader = info["election"]["leader"].as_u64() > Some(0);
@@ -144,6 +182,7 @@ impl ReplicasetStatus {
         let replicaset = answers.iter().find_map(Answer::replicaset);
         let (answers, strangers): (Vec<_>, Vec<_>) = answers
             .iter()
+            .unique_by(|answer| answer.info["uuid"].as_str())
             .partition(|answer| answer.replicaset().is_none_or(|own| Some(own) == replicaset));
         let mut members = BTreeMap::new();
         for answer in &answers {
@@ -164,26 +203,41 @@ impl ReplicasetStatus {
             format!("{} is of another replica set; take it off the others' replication, or empty its directory so that it joins", stranger.address)
         }));
         let mut newest = Vclock::new();
-        for (id, lsn) in answers.iter().flat_map(|answer| vclock(&answer.info["vclock"])) {
-            newest.insert(id, lsn.max(newest.get(&id).copied().unwrap_or(0)));
+        merge(&mut newest, answers.iter().flat_map(|answer| vclock(&answer.info["vclock"])));
+        let has_answered = |member: &MemberStatus| {
+            answers.iter().find(|answer| answer.info["uuid"] == *member.uuid)
+        };
+        // First, so that a member that is down is one problem, and not one for each link to it.
+        let mut down = Vec::new();
+        for member in members.iter_mut().filter(|member| has_answered(member).is_none()) {
+            if let Some(problem) = member.infer(&answers) {
+                down.push(member.id);
+                problems.push(problem);
+            }
         }
         for member in &mut members {
-            match answers.iter().find(|answer| answer.info["uuid"] == *member.uuid) {
-                Some(answer) => member.describe(answer, &mut problems),
-                None => member.infer(&answers, &mut problems),
+            if let Some(answer) = has_answered(member) {
+                member.describe(answer, &down, &mut problems);
+                problems.extend(answer.ailments(&member.title()));
             }
             member.measure_lag(&newest, &mut problems);
         }
-        let is_writable =
-            |member: &MemberStatus| matches!(member.role.as_deref(), Some("master" | "leader"));
-        if members.iter().all(|member| member.role.is_some() && !is_writable(member)) {
-            problems.push("no member takes writes; with elections bring up a quorum, and without them run `lycosa set NODE read_only=false`".into());
+        let may_write = |member: &MemberStatus| {
+            member.is_writable() || member.role.is_none() && !down.contains(&member.id)
+        };
+        let is_loading = |member: &MemberStatus| member.role.as_deref() == Some("loading");
+        if !members.iter().any(may_write) && !members.iter().all(is_loading) {
+            problems.push("no member takes writes; bring the master back, or with elections a quorum, or else run `lycosa set NODE read_only=false`".into());
         }
         Self { replicaset, members, problems }
     }
 }
 
 impl MemberStatus {
+    fn is_writable(&self) -> bool {
+        matches!(self.role.as_deref(), Some("master" | "leader"))
+    }
+
     fn title(&self) -> String {
         match (&self.name, self.id, &self.address) {
             (Some(name), ..) => name.clone(),
@@ -192,7 +246,7 @@ impl MemberStatus {
         }
     }
 
-    fn describe(&mut self, answer: &Answer, problems: &mut Vec<String>) {
+    fn describe(&mut self, answer: &Answer, down: &[u64], problems: &mut Vec<String>) {
         let (info, own) = (&answer.info, vclock(&answer.info["vclock"]));
         let oldest = Some(&info["gc"]["vclock"]).filter(|oldest| !oldest.is_null()).map(vclock);
         self.wal_rows =
@@ -221,16 +275,27 @@ impl MemberStatus {
                 text(&link["status"]).unwrap_or_default(),
             );
             lag = lag.zip(lag_of(link)).map(|(worst, lag)| worst.max(lag));
-            if !works(link) {
-                let remedy = text(&link["remedy"]).unwrap_or_else(|| match &*status {
-                    "stopped" => "remove the cause, then run `lycosa resume`; on Tarantool, set replication anew".into(),
-                    _ => format!("start {peer}, check the network and the login, or take it off replication"),
-                });
+            let is_told = status == "disconnected" && id.is_some_and(|id| down.contains(&id));
+            if !works(link) && !is_told {
                 let cause = text(&link["message"])
                     .map(|message| format!(": {message}"))
                     .unwrap_or_default();
+                let usual = match &*status {
+                    "stopped" => Some(
+                        "remove the cause, then run `lycosa resume`; on Tarantool, set replication anew",
+                    ),
+                    // The message has one of its own.
+                    _ if cause.contains("; ") => None,
+                    _ => Some(
+                        "start that node, check the network and the login, or take it off replication",
+                    ),
+                };
+                let remedy = text(&link["remedy"])
+                    .or(usual.map(Into::into))
+                    .map(|remedy| format!("; {remedy}"));
                 problems.push(format!(
-                    "{title} does not follow {peer}, its link is {status}{cause}; {remedy}"
+                    "{title} does not follow {peer}, its link is {status}{cause}{}",
+                    remedy.unwrap_or_default()
                 ));
             }
             self.upstreams.push(LinkStatus {
@@ -249,39 +314,57 @@ impl MemberStatus {
         self.lag_seconds = lag.filter(|_| !is_cut_off);
     }
 
-    /// For one that has not been asked, from what the others say of it.
-    fn infer(&mut self, answers: &[&Answer], problems: &mut Vec<String>) {
-        let entries = answers.iter().filter_map(|answer| {
-            Some((&answer.info["id"], *by_id(&answer.info["replication"]).get(&self.id)?))
-        });
-        let (mut is_followed, mut cause) = (false, None);
-        for (master, entry) in entries {
-            let link = &entry["downstream"];
-            is_followed |= works(&entry["upstream"]);
-            cause = cause.or(text(&link["message"]));
-            self.upstreams.extend(text(&link["status"]).map(|status| LinkStatus {
-                from: master.to_string(),
+    /// For one that has not answered, from what the others say of it. Gives the problem if it seems to be down.
+    fn infer(&mut self, answers: &[&Answer]) -> Option<String> {
+        let (mut is_reached, mut causes) = (false, Vec::new());
+        for info in answers.iter().map(|answer| &answer.info) {
+            let Some(entry) = by_id(&info["replication"]).remove(&self.id) else { continue };
+            let (from, to) = (&entry["upstream"], &entry["downstream"]);
+            // A link that has stopped or is refused has at least been answered.
+            is_reached |= from["status"]
+                .as_str()
+                .is_some_and(|status| !matches!(status, "connect" | "disconnected"));
+            causes.extend([from, to].into_iter().filter_map(|link| text(&link["message"])));
+            self.address = self.address.take().or(text(&from["peer"]));
+            if works(from) && info["election"]["leader"] == self.id {
+                self.role = Some("leader".into());
+            }
+            self.upstreams.extend(text(&to["status"]).map(|status| LinkStatus {
+                from: info["id"].to_string(),
                 status,
-                lag_seconds: lag_of(link),
+                lag_seconds: lag_of(to),
             }));
-            if works(link) {
-                (self.vclock, self.lag_seconds) =
-                    (Some(vclock(&link["vclock"])), link["lag"].as_f64());
+            if works(to) {
+                // It has the rows that it has sent, whether its last acknowledgement says so or not.
+                let known = self.vclock.get_or_insert_default();
+                merge(
+                    known,
+                    vclock(&to["vclock"]).into_iter().chain(
+                        entry["lsn"].as_u64().filter(|lsn| *lsn > 0).map(|lsn| (self.id, lsn)),
+                    ),
+                );
             }
         }
-        if self.vclock.is_none() && !is_followed {
-            let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+        self.lag_seconds = self
+            .upstreams
+            .iter()
+            .map(|link| link.lag_seconds)
+            .reduce(|a, b| Some(a?.max(b?)))
+            .flatten();
+        (self.vclock.is_none() && !is_reached).then(|| {
             let (title, id) = (self.title(), self.id);
-            problems.push(format!("{title} has no working link with the nodes that were asked{cause}; start it, or if it is gone for good, run `lycosa remove-member NODE {id}`"));
-        }
+            let place = self.address.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
+            let cause = causes.first().map(|cause| format!(": {cause}")).unwrap_or_default();
+            format!("{title}{place} has no working link with the nodes that answer{cause}; start it and check the network, or if it is gone for good, run `lycosa remove-member NODE {id}`")
+        })
     }
 
     fn measure_lag(&mut self, newest: &Vclock, problems: &mut Vec<String>) {
+        // A writer seems to lack its own rows only because the others were asked a moment later.
+        let counts = |id: &u64| *id != self.id || !self.is_writable();
         let behind = |own: &Vclock| {
-            newest
-                .iter()
-                .map(|(id, lsn)| lsn.saturating_sub(own.get(id).copied().unwrap_or(0)))
-                .sum()
+            let newest = newest.iter().filter(|(id, _)| counts(id));
+            newest.map(|(id, lsn)| lsn.saturating_sub(own.get(id).copied().unwrap_or(0))).sum()
         };
         self.lag_rows = self.vclock.as_ref().map(behind);
         if let Some(seconds) =

@@ -1,4 +1,4 @@
-//! The data in memory and the files that keep it. No actors, sockets or clocks.
+//! The data in memory and the files that keep it. No actors or sockets.
 
 pub mod buckets;
 mod catalog;

@@ -29,7 +29,7 @@ pub fn rivals() -> (Server, Server) {
 fn a_stop_is_journalled_once_with_both_tuples_and_the_link_resumes_on_request() {
     let (a, b) = rivals();
     a.client().fill([1, 2]);
-    assert_has(b.wait_for_upstream(1, "stopped")["remedy"].to_string(), "box.ctl.resume");
+    assert_has(b.wait_for_upstream(1, "stopped")["remedy"].to_string(), "lycosa resume");
     let entry = json!({
         "origin": 1, "lsn": a.vclock()["1"] - 1, "space": SPACE, "name": "s512", "index": "primary",
         "action": "stopped", "local": [1, "of B"], "remote": [1, "row 1"],

@@ -35,7 +35,7 @@ pub fn fork(
 fn assert_shows_fork(link: Json, first: u64) {
     assert_eq!(link["position"]["origin"], 1, "{link}");
     assert!((first..first + 5).contains(&link["position"]["lsn"].as_u64().unwrap()), "{link}");
-    assert_has(link["remedy"].to_string(), "box.ctl.rejoin");
+    assert_has(link["remedy"].to_string(), "lycosa rejoin");
     assert_has(link["message"].to_string(), "have diverged at LSN");
 }
 

@@ -162,7 +162,8 @@ fn status_shows_the_set_and_never_a_dead_links_lag(program: Program) {
         Some(status(&replica)).filter(|(_, report)| report["problems"][1].is_string())
     });
     assert_eq!(report["members"][1]["lag_seconds"], Json::Null);
-    fail(&["status", &replica.uri()], 1, "problem: member 2 does not follow");
+    fail(&["status", &replica.uri()], 1, "has no working link");
+    fail(&["status", &replica.uri()], 1, "problem: no member takes writes");
     fail(&["status", &master.uri()], 2, "cannot reach");
 
     replica.kill();
@@ -176,6 +177,50 @@ fn status_shows_the_set_and_never_a_dead_links_lag(program: Program) {
 #[test]
 fn status_shows_a_replica_set_and_its_problems() {
     status_shows_the_set_and_never_a_dead_links_lag(Program::Lycosa);
+}
+
+#[test]
+fn status_names_a_full_disk_full_memory_and_a_missing_quorum_until_each_is_mended() {
+    let server = Server::lycosa().on_a_disk_of(100_000).with_space();
+    let (node, row) = (server.uri(), |size| json!([1, "x".repeat(size)]));
+    server.client().insert(SPACE, row(500_000)).unwrap_err();
+    fail(&["status", &node], 1, "has failed to write its log");
+    server.client().insert(SPACE, row(1)).unwrap();
+    succeed(&["promote", &node]);
+    for (option, value, problem) in [
+        ("memtx_memory", 1000, "% of its memtx_memory"),
+        ("replication_synchro_quorum", 2, "1 of a quorum of 2"),
+    ] {
+        succeed(&["set", &node, &format!("{option}={value}")]);
+        fail(&["status", &node], 1, problem);
+        succeed(&["set", &node, &format!("{option}=")]);
+    }
+    assert_has(succeed(&["status", &node]), "No problems.");
+}
+
+#[test]
+fn resume_and_rejoin_mend_a_link_that_has_stopped() {
+    let master = Server::lycosa().with_space();
+    let replica = Server::lycosa().following(&[&master]).started();
+    replica.wait_until_writable();
+    for key in [1, 2] {
+        [&replica, &master].iter().for_each(|server| server.client().fill([key]));
+        replica.wait_for_upstream(1, "stopped");
+        let (_, report) = lycosa_with(&["status", replica.data_dir().to_str().unwrap()], "");
+        assert!(
+            report.contains("lycosa resume") && report.matches("problem: ").count() == 1,
+            "{report}"
+        );
+        if key == 1 {
+            succeed(&["delete", &replica.uri(), "s512", "1"]);
+            succeed(&["resume", &replica.uri()]);
+        } else {
+            succeed(&["rejoin", &replica.uri(), &master.address]);
+        }
+        replica.wait_for_upstream(1, "follow");
+        wait_until("the master's row", || replica.vclock()["1"] == master.vclock()["1"]);
+    }
+    assert_eq!(replica.tuples(), master.tuples());
 }
 
 fn the_commands_work_on(tarantool: Program) {

@@ -158,6 +158,7 @@ impl Checkpointer {
 
     fn finish(&mut self, result: Result<()>, ctx: &mut Context<Self>) {
         self.collect(ctx);
+        self.core.meters.checkpoint_failure.set(result.as_ref().err().map(ToString::to_string));
         match &result {
             Ok(()) => self.core.meters.checkpoints.add(1),
             Err(_) if self.core.cancel.load(std::sync::atomic::Ordering::Relaxed) => {}

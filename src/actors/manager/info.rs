@@ -317,7 +317,7 @@ impl ReplicasetManager {
             lag: progress.lag.filter(|_| link.state.error().is_none()).map(|lag| lag.as_secs_f64()),
             trouble: link.state.error().map(|error| match link.state {
                 LinkState::Stopped(_) => Trouble {
-                    remedy: Some("remove the cause, then CALL box.ctl.resume"),
+                    remedy: Some("remove the cause, then run 'lycosa resume'"),
                     ..error.into()
                 },
                 _ if error.code == Code::XLOG_GAP => {

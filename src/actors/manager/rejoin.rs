@@ -18,7 +18,7 @@ use crate::replication::rejoin::{Candidate, Outlook, Rejoin, source_for_operator
 use crate::storage::files::divergences::{Cause, Divergences};
 
 const BARRED: &str = "this node holds rows that its peers lack, so it does not join again by itself; \
-                      let a peer follow it, or CALL box.ctl.rejoin to give those rows up";
+                      let a peer follow it, or run 'lycosa rejoin' to give those rows up";
 
 /// CALL `box.ctl.rejoin`. Answered once the node has the new data.
 #[derive(Message)]
@@ -83,7 +83,7 @@ impl Healing {
                 "none: unless a peer supplies the rows, this node joins again by itself"
             }
             Outlook::NotNeeded => {
-                "if this lasts, an xlog of the peer is deleted, or damaged as its log says; put it back, or CALL box.ctl.rejoin"
+                "if this lasts, an xlog of the peer is deleted, or damaged as its log says; put it back, or run 'lycosa rejoin'"
             }
         }
     }

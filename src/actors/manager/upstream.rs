@@ -214,7 +214,7 @@ fn log_change(Link { address, .. }: &Link, state: &LinkState) {
         }
         LinkState::Stopped(error) => {
             error!(
-                "stopped following {address}: {error}; remove the cause, then CALL box.ctl.resume"
+                "stopped following {address}: {error}; remove the cause, then run 'lycosa resume'"
             );
         }
         LinkState::Diverged(error) => error!("not following {address}: {error}"),

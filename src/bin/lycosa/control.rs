@@ -1,17 +1,17 @@
-//! `lycosa set`, `checkpoint`, `promote`, `demote`, `switchover`, `resume` and `remove-member`.
+//! `lycosa set`, `checkpoint`, `promote`, `demote`, `switchover`, `resume`, `rejoin` and `remove-member`.
 
 use std::time::Duration;
 
-use clap::{ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command, value_parser};
 use itertools::Itertools;
 use lycosa::Config;
-use lycosa::internal::admin::{Target, encode_json};
-use serde_json::{Map, Value as Json};
+use lycosa::internal::admin::Target;
+use serde_json::{Map, Value as Json, json};
 
 use crate::Outcome;
 use crate::arguments::{Given, flag, node, option, required};
 
-pub fn commands() -> [Command; 7] {
+pub fn commands() -> [Command; 8] {
     let command = |name, about| Command::new(name).about(about).arg(node());
     [
         command("set", "Change options of a running node, until it restarts").arg(
@@ -23,14 +23,17 @@ pub fn commands() -> [Command; 7] {
         ),
         command("checkpoint", "Write a snapshot, and wait for it"),
         command("promote", "Make a node the leader, or the owner of the synchronous queue"),
-        command("demote", "Make it give that up"),
+        command("demote", "Make the leader, or the owner of the queue, step down"),
         command("switchover", "Pass the writes from a master to its replica, losing none; for a set without elections").args([
             required("SUCCESSOR", "The replica. The two must follow each other"),
             option("timeout", "SECONDS", "After which NODE takes writes again, if the replica has not caught up")
                 .default_value("10")
                 .value_parser(value_parser!(u16).range(1..)),
         ]),
-        command("resume", "Try the links again that have stopped, once their cause is removed"),
+        command("resume", "Try the links again that have stopped, once their cause is removed")
+            .arg(flag("accept-divergence", "Also stop comparing the rows so far, once two nodes have been made equal by hand")),
+        command("rejoin", "Replace a node's data with a peer's; its old files are set aside")
+            .arg(Arg::new("SOURCE").help("The address, UUID or name of a peer that it follows [default: one that it cannot follow]")),
         command(
             "remove-member",
             "Take a member out of the replica set, which frees its id and its xlogs",
@@ -42,8 +45,16 @@ pub fn commands() -> [Command; 7] {
     ]
 }
 
-pub async fn call(function: &str, arguments: &ArgMatches) -> Outcome {
-    Ok(arguments.session().await?.call_json(function, &[]).await.map(drop)?)
+/// For `checkpoint`, `promote`, `demote`, `resume` and `rejoin`.
+pub async fn call(command: &str, arguments: &ArgMatches) -> Outcome {
+    let function =
+        if command == "checkpoint" { "box.snapshot".into() } else { format!("box.ctl.{command}") };
+    let argument = match command {
+        "resume" => Some(json!({"accept_divergence": arguments.get_flag("accept-divergence")})),
+        "rejoin" => arguments.get_one::<String>("SOURCE").map(|source| json!(source)),
+        _ => None,
+    };
+    Ok(arguments.session().await?.call_json(&function, argument.as_slice()).await.map(drop)?)
 }
 
 pub async fn set(arguments: &ArgMatches) -> Outcome {
@@ -77,38 +88,9 @@ pub async fn switchover(arguments: &ArgMatches) -> Outcome {
 }
 
 pub async fn remove_member(arguments: &ArgMatches) -> Outcome {
-    let (mut session, wanted) = (arguments.session().await?, arguments.text("MEMBER"));
-    let info = session.call_json("box.info", &[]).await?;
-    let listed = &info["replication"];
-    let mut members = listed
-        .as_array()
-        .into_iter()
-        .flatten()
-        .chain(listed.as_object().into_iter().flat_map(Map::values));
-    let is_it = |member: &&Json| {
-        member["id"].as_u64().is_some_and(|id| wanted.parse() == Ok(id))
-            || member["uuid"] == wanted
-            || member["name"] == wanted
-    };
-    let member = members
-        .find(is_it)
-        .ok_or_else(|| format!("there is no member {wanted:?}; `lycosa status` lists them"))?;
-    if member["id"] == info["id"] {
-        return Err(
-            "a node cannot remove itself; make another one the master, and name that".into()
-        );
-    }
-    if !arguments.get_flag("force")
-        && ["upstream", "downstream"].iter().any(|link| member[link]["status"] == "follow")
-    {
-        return Err(format!(
-            "member {} is connected; stop it first, or give --force",
-            member["id"]
-        )
-        .into());
-    }
-    Ok(session
-        .delete(("_cluster", None), &encode_json(&member["id"].to_string())?)
-        .await
-        .map(drop)?)
+    Ok(arguments
+        .session()
+        .await?
+        .remove_member(arguments.text("MEMBER"), arguments.get_flag("force"))
+        .await?)
 }

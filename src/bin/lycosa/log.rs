@@ -105,7 +105,7 @@ impl<S: Subscriber> Layer<S> for Bar {
                 "{spinner} {msg}"
             };
             let style = ProgressStyle::with_template(template).expect("both are valid");
-            let bar = ProgressBar::no_length().with_style(style);
+            let bar = ProgressBar::no_length().with_style(style).with_message(tick.text.clone());
             tick.total.is_none().then(|| bar.enable_steady_tick(SPIN_INTERVAL));
             bar
         });

@@ -89,9 +89,8 @@ async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
         "router" => run::run(arguments, Config::for_router()).await,
         "demo" => demo::run().await,
         "set" => control::set(arguments).await,
-        "checkpoint" => control::call("box.snapshot", arguments).await,
-        "promote" | "demote" | "resume" => {
-            control::call(&format!("box.ctl.{name}"), arguments).await
+        "checkpoint" | "promote" | "demote" | "resume" | "rejoin" => {
+            control::call(name, arguments).await
         }
         "switchover" => control::switchover(arguments).await,
         "remove-member" => control::remove_member(arguments).await,

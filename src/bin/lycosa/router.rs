@@ -16,5 +16,8 @@ Example:
 pub fn command() -> Command {
     run::with_options(Command::new("router"))
         .about("Route calls to a sharded cluster until SIGTERM or SIGINT")
+        .mut_arg("data_dir", |flag| {
+            flag.help("Where to keep its users and the control socket. In memory if unset.")
+        })
         .after_help(NOTES)
 }

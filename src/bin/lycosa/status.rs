@@ -72,6 +72,8 @@ fn row(member: &MemberStatus) -> [String; 9] {
         or_dash(
             member.upstreams.iter().map(|link| format!("{} {}", link.from, link.status)).join(", "),
         ),
-        known(member.wal_rows.map(|rows| format!("{rows} rows{}", held.unwrap_or_default()))),
+        known(member.wal_rows.map(|rows| {
+            format!("{rows} row{}{}", if rows == 1 { "" } else { "s" }, held.unwrap_or_default())
+        })),
     ]
 }

@@ -27,7 +27,7 @@ impl<T> Ledger<T> {
             ))),
             (true, None) => Err(Code::SYNC_QUEUE_UNCLAIMED.error(
                 "The synchronous transaction queue doesn't belong to any instance; \
-                 CALL box.ctl.promote on the node that is to write, or set election_mode",
+                 run 'lycosa promote' on the node that is to write, or set election_mode",
             )),
         }
     }

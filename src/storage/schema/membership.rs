@@ -107,7 +107,7 @@ impl Membership {
     fn lowest_free_id(&self) -> Result<ReplicaId> {
         ReplicaId::members().find(|id| !self.members.contains_key(id)).ok_or_else(|| {
             Code::REPLICA_MAX.error(format!(
-                "Replica count limit reached: {}; delete the members that are gone from _cluster",
+                "Replica count limit reached: {}; run 'lycosa remove-member' for those that are gone",
                 self.members.len()
             ))
         })
