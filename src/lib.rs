@@ -120,6 +120,7 @@ pub mod internal {
         pub use crate::replication::overview::{LinkStatus, MemberStatus, ReplicasetStatus};
         pub use crate::storage::files::tools::ToolError;
         pub use crate::storage::files::tools::cat::{Filter, cat};
+        pub use crate::storage::files::tools::goal::Goal;
         pub use crate::storage::files::tools::time_text::parse as parse_time;
         pub use crate::storage::files::tools::verify::{Verification, VerifiedFile, verify};
     }

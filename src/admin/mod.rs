@@ -20,7 +20,7 @@ use crate::proto::{self, Code, Kind};
 use crate::storage::export::write_json;
 use crate::typed::{Error, ErrorKind, Result};
 
-pub use backup::restore;
+pub use backup::{parse_position, parse_row, restore};
 pub use import::Import;
 pub use json::encode_json;
 pub use tuples::{ITERATORS, Place};

@@ -27,7 +27,10 @@ impl Target {
         let late = |_| {
             Error::new(
                 ErrorKind::Unavailable,
-                format!("{} does not answer within {PATIENCE:?}", self.label),
+                format!(
+                    "{} does not answer within {PATIENCE:?}; if it is loading, name its data directory, and if it uses TLS, add ?transport=ssl",
+                    self.label
+                ),
             )
         };
         tokio::time::timeout(PATIENCE, ask).await.map_err(late)?

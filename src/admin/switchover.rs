@@ -7,6 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Session, Target, invalid};
 use crate::replication::overview::{Answer, vclock, works};
+use crate::storage::buckets;
 use crate::typed::{Error, ErrorKind, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -91,13 +92,23 @@ fn objection(old: &Answer, new: &Answer) -> Option<String> {
 
 impl Target {
     /// Makes this master read-only, waits until `successor` has all its rows, and makes that writable. If it does not
-    /// get them within `patience`, this one takes writes again.
-    pub async fn switch_over(&self, successor: &Self, patience: Duration) -> Result<()> {
+    /// get them within `patience` and before the `interruption`, this one takes writes again.
+    pub async fn switch_over(
+        &self,
+        successor: &Self,
+        patience: Duration,
+        interruption: impl Future,
+    ) -> Result<()> {
         let (mut old, mut new) =
             (Party::of(self, patience).await?, Party::of(successor, patience).await?);
         objection(&old.answer, &new.answer).map_or(Ok(()), |objection| Err(invalid(objection)))?;
-        old.set_read_only(true).await?;
+        if old.session.space_id(buckets::NAME).await.is_ok() {
+            return Err(invalid(
+                "this replica set is a storage of a sharded cluster; move master = true in sharding instead",
+            ));
+        }
         let catch_up = async {
+            old.set_read_only(true).await?;
             old.drain().await?;
             let goal = vclock(&old.answer.info["vclock"]);
             while goal
@@ -115,7 +126,11 @@ impl Target {
                 format!("{} has not caught up within {patience:?}", successor.label),
             )
         };
-        if let Err(cause) = timeout(patience, catch_up).await.unwrap_or_else(|_| Err(late())) {
+        let caught_up = tokio::select! {
+            outcome = timeout(patience, catch_up) => outcome.unwrap_or_else(|_| Err(late())),
+            _ = interruption => Err(Error::new(ErrorKind::Unavailable, "interrupted")),
+        };
+        if let Err(cause) = caught_up {
             // On a new connection, since a reply may be due on the old one.
             let undo = async { Party::of(self, patience).await?.set_read_only(false).await };
             return Err(match undo.await {

@@ -172,6 +172,15 @@ impl Config {
         Ok((config, names.into_iter().map(String::from).collect()))
     }
 
+    /// The live options that `sources` give, and that have other values here.
+    pub(crate) fn overrides_of(&self, sources: &Self) -> Vec<&'static str> {
+        let is_live =
+            |name: &str| Self::OPTIONS.iter().any(|option| option.name == name && option.is_live);
+        let mut names = self.clone().adopt_changes(self, sources);
+        names.retain(|name| sources.is_given(name) && is_live(name));
+        names
+    }
+
     /// `id` is what the caller takes this node for.
     fn take_post(&mut self, id: Option<&[u8]>, identity: &Identity) -> Result<()> {
         if self.is_router || self.sharding.sets.is_empty() {

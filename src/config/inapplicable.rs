@@ -1,4 +1,6 @@
-//! The options of Tarantool's `box.cfg` that lycosa does not have.
+//! What a pasted `box.cfg` has that lycosa does not: some options, and Lua's syntax.
+
+use itertools::Itertools;
 
 /// Each group with what to do instead. A name that ends in `_` stands for all that start so.
 const GROUPS: &[(&[&str], &str)] = &[
@@ -18,7 +20,20 @@ const GROUPS: &[(&[&str], &str)] = &[
     (&["replicaset_name", "cluster_name"], "a node keeps the names that its data has"),
     (&["rows_per_wal"], "use wal_max_size"),
     (&["auth_type"], "logins are always chap-sha1"),
-    (&["feedback_", "metrics", "flightrec_", "audit_"], "lycosa has no such feature"),
+    (
+        &[
+            "feedback_",
+            "metrics",
+            "flightrec_",
+            "audit_",
+            "password_",
+            "auth_",
+            "disable_guest",
+            "secure_erasing",
+            "wal_ext",
+        ],
+        "lycosa has no such feature",
+    ),
     (
         &[
             "io_collect_interval",
@@ -41,4 +56,43 @@ pub fn reason(name: &str) -> Option<&'static str> {
     let is_it =
         |known: &&str| if known.ends_with('_') { name.starts_with(known) } else { name == *known };
     GROUPS.iter().find(|(names, _)| names.iter().any(is_it)).map(|(_, reason)| *reason)
+}
+
+/// Names the options of this kind that a text sets, apart from `told`, so that one start finds them all.
+pub fn others_in(text: &str, told: &str) -> String {
+    let names = text.lines().filter(|line| !line.trim_start().starts_with(['#', '-']));
+    let names = names
+        .flat_map(|line| line.split([',', '{']))
+        .filter_map(|entry| Some(entry.split_once('=')?.0.trim()));
+    let is_word = |name: &&str| name.chars().all(|c| c.is_ascii_lowercase() || c == '_');
+    let names = names
+        .filter(is_word)
+        .filter(|name| *name != told && reason(name).is_some())
+        .unique()
+        .join(", ");
+    if names.is_empty() {
+        names
+    } else {
+        format!(". Remove these options of Tarantool's, which do not apply here: {names}")
+    }
+}
+
+/// What to do about a `line` that is not TOML.
+pub fn syntax_remedy(line: &str) -> &'static str {
+    let value = line.split_once('=').map_or("", |(_, value)| value.trim());
+    match () {
+        () if line.contains("box.cfg") => {
+            "this is Lua, and the file is TOML: leave out box.cfg{ and }, write one option a line with no comma after it, and lists in [ ]"
+        }
+        () if line.trim_start().starts_with("--") => "a comment starts with #",
+        () if value.starts_with('{') && !value.contains('=') => "write a list in [ ]",
+        () if value.ends_with([',', ';']) => {
+            "leave out the comma or semicolon at the end of the line"
+        }
+        () if value.starts_with(|c: char| c.is_ascii_digit()) && value.contains(['*', '^']) => {
+            "work the number out, since TOML has no arithmetic"
+        }
+        () if value.contains(':') && !value.contains(['"', '\'']) => "put an address in quotes",
+        () => "options are TOML lines such as wal_mode = \"fsync\"",
+    }
 }

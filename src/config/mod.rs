@@ -373,7 +373,11 @@ impl Config {
         self.in_memory |=
             self.is_router && !self.is_given("data_dir") && !self.is_given("in_memory");
         self.check_combinations()?;
-        self.check_peer_files(&[])?;
+        self.check_peer_files(&[])
+    }
+
+    /// For a node that has no data yet, since the file may be gone afterwards.
+    pub(crate) fn read_admin_password(&mut self) -> Result<(), ConfigError> {
         if let Some(path) = &self.admin_password_file {
             let invalid =
                 |problem| ConfigError::Invalid { name: "admin_password_file".into(), problem };

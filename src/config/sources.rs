@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use toml::de::DeTable;
 use toml::{Spanned, Value};
 
@@ -140,36 +141,44 @@ impl Config {
             text.ok_or_else(|| error(None, "it is not UTF-8 text; save it as UTF-8".into()))?;
         // The parser's own display quotes the line, which may hold a password.
         let entries: BTreeMap<String, Spanned<Value>> = toml::from_str(text).map_err(|cause| {
-            let problem = format!(
-                "{}; options are TOML lines such as wal_mode = \"fsync\"",
-                cause.message().trim_end()
-            );
-            error(cause.span().and_then(|span| line_of(span.start)), problem)
+            let number = cause.span().and_then(|span| line_of(span.start));
+            let line = number.and_then(|number| text.lines().nth(number - 1)).unwrap_or_default();
+            let (remedy, others) =
+                (inapplicable::syntax_remedy(line), inapplicable::others_in(text, ""));
+            error(number, format!("{}; {remedy}{others}", cause.message().trim_end()))
         })?;
-        entries.iter().try_for_each(|(name, value)| {
-            let problem = match value.get_ref() {
-                Value::Table(table)
-                    if !["sharding", "weights"].contains(&name.as_str())
-                        && !table.contains_key("uri") =>
-                {
-                    format!(
-                        "options are top-level keys; remove the section '{}'",
-                        name.escape_debug()
-                    )
-                }
-                value => match self.set_value(name, Some(value)) {
-                    Ok(_) => return Ok(()),
-                    Err(cause) => cause.to_string(),
-                },
-            };
-            let path = if name == "sharding" {
-                topology::path_to_mistake(value.get_ref())
-            } else {
-                Vec::new()
-            };
-            let offset = offset_of(text, [name].into_iter().chain(&path));
-            Err(error(line_of(offset.unwrap_or(value.span().start)), problem))
-        })
+        entries.iter().sorted_by_key(|(_, value)| value.span().start).try_for_each(
+            |(name, value)| {
+                let problem = match value.get_ref() {
+                    Value::Table(none) if none.is_empty() && name == "replication" => {
+                        return self.set(name, "");
+                    }
+                    Value::Table(table)
+                        if !["sharding", "weights"].contains(&name.as_str())
+                            && !table.contains_key("uri") =>
+                    {
+                        format!(
+                            "options are top-level keys; remove the section '{}'",
+                            name.escape_debug()
+                        )
+                    }
+                    value => match self.set_value(name, Some(value)) {
+                        Ok(_) => return Ok(()),
+                        Err(cause) => cause.to_string(),
+                    },
+                };
+                let path = if name == "sharding" {
+                    topology::path_to_mistake(value.get_ref())
+                } else {
+                    Vec::new()
+                };
+                let offset = offset_of(text, [name].into_iter().chain(&path));
+                Err(error(
+                    line_of(offset.unwrap_or(value.span().start)),
+                    problem + &inapplicable::others_in(text, name),
+                ))
+            },
+        )
     }
 
     /// Sets the options that `LYCOSA_*` variables give, and `LYCOSA_ADMIN_PASSWORD`.

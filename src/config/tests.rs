@@ -38,6 +38,14 @@ fn a_mistake_in_a_file_is_named_with_its_line_and_never_with_a_password() {
         ("replication_timeout = 0", "0.001 seconds or more"),
         ("replication_timeout = nan", "a number of seconds"),
         ("wal_max_size = '1 GB'", "with no unit"),
+        ("box.cfg{\n  listen = 1,\n  wal_dir = 'x', pid_file = 'y'\n}", "this is Lua"),
+        ("box.cfg{wal_dir = 'x', pid_file = 'y'}", "do not apply here: wal_dir, pid_file"),
+        ("wal_dir = 'x'\nlog = 'y'", "line 1: Tarantool's option 'wal_dir' does not apply here"),
+        ("wal_dir = 'x'\nlog = 'y'", "do not apply here: log"),
+        ("listen = 3301,", "leave out the comma"),
+        ("replication = {'bob:hunter2@h:1'}", "a list in [ ]"),
+        ("memtx_memory = 128 * 1024", "no arithmetic"),
+        ("listen = 127.0.0.1:3301", "in quotes"),
         ("[box]\nlisten = 1", "remove the section 'box'"),
     ] {
         let error = from_file(text).unwrap_err();

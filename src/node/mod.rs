@@ -68,6 +68,9 @@ impl Node {
             config.wal_mode = WalMode::None;
         }
         let site = Site::claim(&config)?;
+        if !site.has_files {
+            config.read_admin_password()?;
+        }
         let addresses = site.addresses.clone();
         let http_address =
             site.sockets.as_ref().and_then(|sockets| sockets.http.as_ref()?.local_addr().ok());

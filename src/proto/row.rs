@@ -81,7 +81,7 @@ pub struct StreamId(pub NonZeroU64);
 
 /// Seconds since the Unix epoch, on the clock of the row's author or of the last Tarantool that logged it.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
-pub struct Timestamp(f64);
+pub struct Timestamp(pub(super) f64);
 
 impl Timestamp {
     /// Zero if `self` is the later one, as happens when clocks disagree.

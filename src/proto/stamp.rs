@@ -35,6 +35,11 @@ impl Stamp {
         }
     }
 
+    #[cfg(feature = "cli")]
+    pub fn time(&self) -> Option<super::Timestamp> {
+        self.time.map(|bits| super::Timestamp(f64::from_bits(bits)))
+    }
+
     pub fn is_at(&self, origin: ReplicaId, lsn: Lsn) -> bool {
         (self.origin, self.lsn) == (origin, lsn)
     }

@@ -22,6 +22,8 @@ pub struct ReplicasetStatus {
     pub members: Vec<MemberStatus>,
     /// Each with its remedy.
     pub problems: Vec<String>,
+    /// What is worth knowing, and need not be wrong.
+    pub notes: Vec<String>,
 }
 
 /// One node of it. What is not known is `None`.
@@ -33,6 +35,8 @@ pub struct MemberStatus {
     pub uuid: String,
     /// Its instance name.
     pub name: Option<String>,
+    /// Otherwise all else is what the others say of it.
+    pub has_answered: bool,
     /// At which it has answered, or else at which another member follows it.
     pub address: Option<String>,
     /// `master`, `leader`, `replica`, `follower`, `orphan`, `loading` or `anonymous`.
@@ -60,6 +64,14 @@ pub struct LinkStatus {
     pub status: String,
     /// `None` unless it works.
     pub lag_seconds: Option<f64>,
+}
+
+/// What the links of others show of a member that has not answered.
+#[derive(PartialEq)]
+enum Sign {
+    Alive,
+    Broken(String),
+    None,
 }
 
 #[derive(Clone)]
@@ -207,29 +219,56 @@ impl ReplicasetStatus {
         let has_answered = |member: &MemberStatus| {
             answers.iter().find(|answer| answer.info["uuid"] == *member.uuid)
         };
+        let silent = members.iter_mut().filter(|member| has_answered(member).is_none());
+        let silent = Vec::from_iter(silent.map(|member| (member.infer(&answers), &*member)));
+        let has_unasked = silent.iter().any(|(sign, _)| *sign == Sign::Alive);
         // First, so that a member that is down is one problem, and not one for each link to it.
-        let mut down = Vec::new();
-        for member in members.iter_mut().filter(|member| has_answered(member).is_none()) {
-            if let Some(problem) = member.infer(&answers) {
-                down.push(member.id);
-                problems.push(problem);
-            }
+        let (mut down, mut notes) = (Vec::new(), Vec::new());
+        for (sign, member) in silent {
+            let (title, id) = (member.title(), member.id);
+            let cause = match sign {
+                Sign::Alive => continue,
+                // It may be linked to one of those.
+                Sign::None if has_unasked => {
+                    notes.push(format!("{title} has no link with the nodes that answer; to see it, name its address too"));
+                    continue;
+                }
+                Sign::None => String::new(),
+                Sign::Broken(cause) => format!(": {cause}"),
+            };
+            let place =
+                member.address.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
+            problems.push(format!("{title}{place} has no working link with the nodes that answer{cause}; start it and check the network, or if it is gone for good, run `lycosa remove-member NODE {id}`"));
+            down.push(id);
         }
         for member in &mut members {
             if let Some(answer) = has_answered(member) {
                 member.describe(answer, &down, &mut problems);
                 problems.extend(answer.ailments(&member.title()));
+                if let Some(count) =
+                    answer.info["conflicts"]["count"].as_u64().filter(|count| *count > 0)
+                {
+                    notes.push(format!("{} has met conflicts since its start ({count}); `lycosa diff` shows whether the nodes differ", member.title()));
+                }
             }
             member.measure_lag(&newest, &mut problems);
         }
-        let may_write = |member: &MemberStatus| {
-            member.is_writable() || member.role.is_none() && !down.contains(&member.id)
+        for at in 0..members.len() {
+            if let Some(writer) = members[at].unheard_writer(&members).map(MemberStatus::title) {
+                let title = members[at].title();
+                problems.push(format!("{title} does not get the rows of {writer}, which takes writes; add that to its replication, or make it read-only"));
+                members[at].lag_seconds = None;
+            }
+        }
+        let may_write = |member: &MemberStatus| match member.role.as_deref() {
+            None => !down.contains(&member.id),
+            // Each has a problem of its own.
+            Some(role) => member.is_writable() || role == "loading" || role == "orphan",
         };
-        let is_loading = |member: &MemberStatus| member.role.as_deref() == Some("loading");
-        if !members.iter().any(may_write) && !members.iter().all(is_loading) {
+        if !members.iter().any(may_write) {
             problems.push("no member takes writes; bring the master back, or with elections a quorum, or else run `lycosa set NODE read_only=false`".into());
         }
-        Self { replicaset, members, problems }
+        Self { replicaset, members, problems, notes }
     }
 }
 
@@ -249,8 +288,10 @@ impl MemberStatus {
     fn describe(&mut self, answer: &Answer, down: &[u64], problems: &mut Vec<String>) {
         let (info, own) = (&answer.info, vclock(&answer.info["vclock"]));
         let oldest = Some(&info["gc"]["vclock"]).filter(|oldest| !oldest.is_null()).map(vclock);
+        let oldest = if info["wal"]["mode"] == "none" { Some(own.clone()) } else { oldest };
         self.wal_rows =
             oldest.map(|oldest| own.values().sum::<u64>().saturating_sub(oldest.values().sum()));
+        self.has_answered = true;
         self.wal_held_bytes = info["gc"]["held_size"].as_u64();
         (self.address, self.role, self.vclock) =
             (Some(answer.address.clone()), Some(answer.role()), Some(own));
@@ -261,13 +302,13 @@ impl MemberStatus {
             None | Some("config" | "election" | "synchro" | "anonymous")
         );
         if info["status"] != "running" || !is_by_design {
-            let details = text(&info["ro_details"]).unwrap_or(
-                "it waits for its peers; bring them up, or take them off its replication".into(),
+            let details =
+                text(&info["ro_details"]).filter(|_| info["ro_reason"].is_null() || !is_by_design);
+            let details = details.as_deref().unwrap_or(
+                "it waits for its peers; bring them up, or take them off its replication",
             );
-            problems.push(format!(
-                "{title} is {}: {details}",
-                text(&info["ro_reason"]).unwrap_or(answer.role())
-            ));
+            let state = if info["status"] == "loading" { "is loading" } else { "takes no writes" };
+            problems.push(format!("{title} {state}: {details}"));
         }
         for (id, link) in answer.upstreams() {
             let (peer, status) = (
@@ -292,6 +333,7 @@ impl MemberStatus {
                 };
                 let remedy = text(&link["remedy"])
                     .or(usual.map(Into::into))
+                    .filter(|remedy| !cause.contains(remedy))
                     .map(|remedy| format!("; {remedy}"));
                 problems.push(format!(
                     "{title} does not follow {peer}, its link is {status}{cause}{}",
@@ -314,8 +356,8 @@ impl MemberStatus {
         self.lag_seconds = lag.filter(|_| !is_cut_off);
     }
 
-    /// For one that has not answered, from what the others say of it. Gives the problem if it seems to be down.
-    fn infer(&mut self, answers: &[&Answer]) -> Option<String> {
+    /// For one that has not answered, from what the others say of it.
+    fn infer(&mut self, answers: &[&Answer]) -> Sign {
         let (mut is_reached, mut causes) = (false, Vec::new());
         for info in answers.iter().map(|answer| &answer.info) {
             let Some(entry) = by_id(&info["replication"]).remove(&self.id) else { continue };
@@ -351,12 +393,29 @@ impl MemberStatus {
             .map(|link| link.lag_seconds)
             .reduce(|a, b| Some(a?.max(b?)))
             .flatten();
-        (self.vclock.is_none() && !is_reached).then(|| {
-            let (title, id) = (self.title(), self.id);
-            let place = self.address.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
-            let cause = causes.first().map(|cause| format!(": {cause}")).unwrap_or_default();
-            format!("{title}{place} has no working link with the nodes that answer{cause}; start it and check the network, or if it is gone for good, run `lycosa remove-member NODE {id}`")
-        })
+        match causes.into_iter().next() {
+            _ if self.vclock.is_some() || is_reached => Sign::Alive,
+            cause => cause.map_or(Sign::None, Sign::Broken),
+        }
+    }
+
+    /// A writable member from which no chain of links leads here, whatever their states.
+    fn unheard_writer<'a>(&self, members: &'a [Self]) -> Option<&'a Self> {
+        let (mut heard, mut next) = (vec![self.id], Vec::from_iter(&self.upstreams));
+        // Otherwise its lag is unknown, and the reason has been told.
+        self.lag_seconds.filter(|_| self.has_answered)?;
+        while let Some(link) = next.pop() {
+            // Nobody knows whom a member follows that has not answered.
+            let source = members
+                .iter()
+                .find(|member| member.id.to_string() == link.from)
+                .filter(|source| source.has_answered)?;
+            if !heard.contains(&source.id) {
+                heard.push(source.id);
+                next.extend(&source.upstreams);
+            }
+        }
+        members.iter().find(|member| member.is_writable() && !heard.contains(&member.id))
     }
 
     fn measure_lag(&mut self, newest: &Vclock, problems: &mut Vec<String>) {

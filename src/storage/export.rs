@@ -10,7 +10,8 @@ use std::sync::atomic::AtomicBool;
 
 use itertools::Itertools;
 
-use super::files::{Directory, FileError, recovery};
+use super::files::recovery::{self, Recovered};
+use super::files::{Directory, FileError};
 use super::schema::system;
 use crate::proto::Decimal;
 use crate::proto::msgpack::{EXT_DECIMAL, EXT_UUID, NIL, Reader, Token};
@@ -23,23 +24,36 @@ pub enum ExportError {
     /// The directory cannot be recovered.
     #[error(transparent)]
     Recovery(#[from] FileError),
+    /// A space was asked for that the directory does not have.
+    #[error("there is no user space {0:?}")]
+    NoSuchSpace(String),
     /// The lines cannot be written.
     #[error("cannot write the export: {0}")]
     Output(#[from] io::Error),
 }
 
-/// Recovers `directory` without changing it, and writes a line for each tuple of each user space.
+/// Recovers `directory` without changing it, and writes a line for each tuple of these `spaces`, or else of all user spaces.
 pub fn export(
     directory: &Path,
+    spaces: &[String],
     is_raw: bool,
     force_recovery: bool,
     out: &mut impl Write,
 ) -> Result<(), ExportError> {
     let options = recovery::Options { force: force_recovery, has_peers: false };
-    let view = recovery::recover(&Directory::peek(directory)?, options, &AtomicBool::new(false))?
-        .database
-        .committed_view();
-    for tuple in view.tuples().filter(|tuple| !system::contains(tuple.space)) {
+    let Recovered { database, .. } =
+        recovery::recover(&Directory::peek(directory)?, options, &AtomicBool::new(false))?;
+    let is_absent = |name: &&String| {
+        database.latest_space(name).is_none_or(|space| system::contains(space.def.id))
+    };
+    if let Some(name) = spaces.iter().find(is_absent) {
+        return Err(ExportError::NoSuchSpace(name.clone()));
+    }
+    let is_wanted = |name: &str| spaces.is_empty() || spaces.iter().any(|wanted| wanted == name);
+    let view = database.committed_view();
+    for tuple in
+        view.tuples().filter(|tuple| !system::contains(tuple.space) && is_wanted(tuple.space_name))
+    {
         write!(out, "{{\"space\": {}, ", tuple.space)?;
         if is_raw {
             write!(out, "\"hex\": \"{}\"", hex::encode(tuple.bytes))?;

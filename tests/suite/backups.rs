@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::operations::{fail, succeed};
+use crate::operations::{fail, lycosa_with, succeed};
 use crate::support::client::{BEGIN, COMMIT};
 use crate::support::load::Load;
 use crate::support::trio::Trio;
@@ -107,6 +107,132 @@ fn a_restore_goes_back_to_just_before_a_truncate_and_cannot_rejoin_the_old_repli
 }
 
 #[test]
+fn with_two_writers_a_restore_before_a_row_or_to_a_time_has_the_rows_of_both() {
+    let mut one = Server::lycosa().with_space();
+    let mut two = Server::lycosa().following(&[&one]).started();
+    two.wait_until_writable();
+    one.client().create_space(600, json!({}));
+    one.client().insert(600, json!([1, "old"])).unwrap();
+    // The row of two comes to one after a later row of one's own.
+    two.client().fill([20]);
+    let time = cat(&two, &["--origin", "2"])[0]["time"].as_str().unwrap().to_owned();
+    one.client().fill([10]);
+    mesh([&mut one, &mut two]);
+    converged(&[&one, &two]);
+    one.client().call("box.space.s512:truncate", json!([])).unwrap();
+    one.client().update(600, json!([1]), json!([["=", 1, "new"]])).unwrap();
+    let (source, lsn) =
+        (one.data_dir(), cat(&one, &["--space", "_truncate"])[0]["lsn"].as_u64().unwrap());
+    assert_eq!(ids(&restored(&source, &["--to-time", &time]).tuples()), [20]);
+    assert_eq!(
+        ids(&restored(&source, &["--to-vclock", &format!("{{1: {}, 2: 1}}", lsn - 1)]).tuples()),
+        [10, 20]
+    );
+
+    let folder = tempfile::tempdir().unwrap();
+    let [before, partial] = ["before", "partial"].map(|name| folder.path().join(name));
+    assert_has(
+        succeed(&[
+            "restore",
+            text(&source),
+            "--to-vclock",
+            &format!("1:{}", lsn + 1),
+            "--out",
+            text(&partial),
+        ]),
+        "leaves out 1 transactions",
+    );
+    succeed(&["restore", text(&source), "--before", &format!("1:{lsn}"), "--out", text(&before)]);
+    assert_eq!(
+        lycosa_with(
+            &["import", text(&source)],
+            &succeed(&["export", text(&before), "--space", "s512"])
+        )
+        .0,
+        0
+    );
+    assert_eq!(
+        (ids(&one.tuples()), one.client().tuples(600)),
+        (vec![10, 20], vec![json!([1, "new"])])
+    );
+    for (bound, status, complaint) in [
+        (["--before", "1:999"], 1, "no xlog here has the row"),
+        (["--to-vclock", "1:5,1:2"], 2, "once"),
+        (["--to-time", "202612252300"], 2, "in the future"),
+    ] {
+        fail(
+            &[&["restore", text(&source), "--out", text(&folder.path().join("no"))], &bound[..]]
+                .concat(),
+            status,
+            complaint,
+        );
+    }
+    fail(&["verify", &one.uri()], 2, "cannot open admin@");
+}
+
+#[test]
+fn a_restore_to_a_time_between_the_only_snapshot_and_the_next_row_is_that_snapshot() {
+    let server = Server::lycosa().with("checkpoint_count", 1).with_space();
+    server.client().fill([1]);
+    let time = cat(&server, &["--space", "512"])[0]["time"].as_str().unwrap().to_owned();
+    server.snapshot();
+    server.client().delete(SPACE, json!([1])).unwrap();
+    assert_eq!(ids(&restored(&server.data_dir(), &["--to-time", &time]).tuples()), [1]);
+}
+
+#[test]
+fn the_commands_judge_the_end_of_a_log_as_recovery_does() {
+    let mut server = Server::lycosa().with_space();
+    (1..=3).for_each(|id| server.client().fill([id]));
+    server.stop();
+    let (directory, xlog, out) =
+        (server.data_dir(), server.files("xlog").remove(0), tempfile::tempdir().unwrap());
+    let whole = fs::read(&xlog).unwrap();
+    let blocks =
+        Vec::from_iter((0..whole.len()).filter(|at| whole[*at..].starts_with(b"\xd5\xba\x0b\xab")));
+    server.files("xlog")[1..].iter().for_each(|later| fs::remove_file(later).unwrap());
+
+    // A length that runs past the end, though the end marker is there.
+    let mut damaged = whole.clone();
+    damaged[blocks.last().unwrap() + 4] = 0x7f;
+    fs::write(&xlog, damaged).unwrap();
+    for command in ["backup", "restore"] {
+        fail(
+            &[command, text(&directory), "--out", text(&out.path().join(command))],
+            1,
+            "is damaged at byte",
+        );
+    }
+    fail(&["verify", text(&directory)], 1, "runs past the end");
+
+    // A torn last block, and an xlog that has not got its header.
+    fs::write(&xlog, &whole[..whole.len() - 9]).unwrap();
+    fs::write(directory.join("00000000000000000099.xlog"), "").unwrap();
+    assert_has(succeed(&["verify", text(&directory)]), "has no header yet");
+    succeed(&["backup", text(&directory), "--out", text(&out.path().join("torn"))]);
+    assert_eq!(ids(&restored(&out.path().join("torn"), &[]).tuples()), [1, 2]);
+}
+
+#[test]
+fn a_node_without_a_log_is_backed_up_as_it_is_now_and_never_restored_to_less_than_its_newest_snapshot()
+ {
+    let (server, out) =
+        (Server::lycosa().with("wal_mode", "none").with_space(), tempfile::tempdir().unwrap());
+    server.snapshot();
+    server.client().fill([1]);
+    succeed(&["backup", text(&server.data_dir()), "--out", text(&out.path().join("now"))]);
+    assert_eq!(ids(&restored(&out.path().join("now"), &[]).tuples()), [1]);
+    server.snapshot();
+    let newest = server.files("snap").pop().unwrap();
+    fs::write(&newest, &fs::read(&newest).unwrap()[..500]).unwrap();
+    fail(
+        &["restore", text(&server.data_dir()), "--out", text(&out.path().join("less"))],
+        1,
+        "the newest snapshot is damaged",
+    );
+}
+
+#[test]
 fn a_restore_has_a_synchronous_transaction_only_if_the_log_confirms_it_however_late() {
     let mut owner = lone_owner();
     owner.client().fill([1]);
@@ -172,6 +298,11 @@ fn verify_names_a_damaged_block_and_a_missing_file_and_a_backup_refuses_the_firs
     }
     fs::remove_file(xlog).unwrap();
     fail(&["verify", text(&directory)], 1, "are in no file");
+    fail(
+        &["backup", text(&directory), "--out", text(&out.path().join("gap"))],
+        1,
+        "Missing .xlog file",
+    );
     fail(
         &["restore", text(&directory), "--out", text(&out.path().join("new"))],
         1,

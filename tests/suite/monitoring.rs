@@ -107,7 +107,14 @@ fn the_health_checks_tell_loading_from_orphan_from_replica_from_master_from_stra
     [&replica, &master].iter().for_each(|server| server.client().fill([1]));
     replica.wait_for_upstream(1, "stopped");
     replica.configure("read_only", true);
-    assert_has(site.get("/health/ready").1, "Duplicate key");
+    assert_eq!(site.health(), [200, 503, 503]);
+    let report = wait_for("the conflict", || {
+        Some(site.get("/status.json").1).filter(|report| report.contains("Duplicate key"))
+    });
+    assert!(
+        replica.link(1).to_string().contains("row 1")
+            && !(report + &site.get("/health/ready").1).contains("row 1")
+    );
     assert_eq!([site.request("HEAD /health/live").0, site.request("POST /metrics").0], [200, 405]);
     assert_eq!(site.get("/healthz").0, 404);
     assert_has(site.get("/healthz").1, "/health/ready");

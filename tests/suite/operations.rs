@@ -180,6 +180,32 @@ fn status_shows_a_replica_set_and_its_problems() {
 }
 
 #[test]
+fn status_raises_no_alarm_for_members_that_it_cannot_see_and_one_for_two_masters_apart() {
+    let master = Server::lycosa().with_space();
+    let replica = || Server::lycosa().with("read_only", true).following(&[&master]).started();
+    let (mut middle, mut last) = (replica(), replica());
+    middle.wait_until_running();
+    let report = wait_for("a good status", || {
+        Some(lycosa_with(&["status", last.data_dir().to_str().unwrap()], ""))
+            .filter(|(code, _)| *code == 0)
+    });
+    assert_has(report.1, "note: member 2 has no link");
+
+    last.configure("replication", middle.uri());
+    let all = [master.uri(), middle.uri(), last.uri()];
+    let status = || lycosa_with(&["status", &all[0], &all[1], &all[2]], "");
+    wait_until("a good cascade", || status().0 == 0);
+    middle.configure("replication", json!([]));
+    middle.configure("read_only", false);
+    for (reader, writer) in [(1, 2), (2, 1), (3, 1)] {
+        assert_has(
+            status().1,
+            &format!("problem: member {reader} does not get the rows of member {writer}"),
+        );
+    }
+}
+
+#[test]
 fn status_names_a_full_disk_full_memory_and_a_missing_quorum_until_each_is_mended() {
     let server = Server::lycosa().on_a_disk_of(100_000).with_space();
     let (node, row) = (server.uri(), |size| json!([1, "x".repeat(size)]));
@@ -268,6 +294,8 @@ fn sighup_applies_what_has_changed_in_the_file_and_of_a_bad_file_nothing() {
         (&server.info()["ro"], &server.info()["memtx"]["limit"]),
         (&json!(true), &json!(123456789))
     );
+    succeed(&["set", &server.uri(), "read_only=false"]);
+    reload("read_only = true", "read_only is not as configured");
 }
 
 #[test]

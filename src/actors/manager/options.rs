@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use actix::{Context, Handler};
-use tracing::info;
+use tokio::sync::oneshot;
+use tracing::{info, warn};
 
 use super::{Reconfigure, Reload, ReplicasetManager};
 use crate::actors::checkpointer::Reschedule;
@@ -30,8 +31,24 @@ impl Handler<Reload> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, Reload(sources, responder): Reload, ctx: &mut Context<Self>) {
-        let changed = self.core.config().reloaded(*sources, &self.identity());
-        self.adopt_options("the configuration file", changed, responder, ctx);
+        let (file, changed) =
+            (sources[1].clone(), self.core.config().reloaded(*sources, &self.identity()));
+        // At once, since a wait for new links would hold up the next reload.
+        responder.returns(changed.as_ref().map(|_| None));
+        if changed.is_err() {
+            return;
+        }
+        self.adopt_options(
+            "the configuration file",
+            changed,
+            Responder::Host(oneshot::channel().0),
+            ctx,
+        );
+        for name in self.core.config().overrides_of(&file) {
+            warn!(
+                "{name} is not as configured, since a call has changed it; undo that with 'lycosa set'"
+            );
+        }
     }
 }
 

@@ -83,7 +83,11 @@ pub async fn switchover(arguments: &ArgMatches) -> Outcome {
     let patience = Duration::from_secs((*arguments.one::<u16>("timeout")).into());
     Ok(arguments
         .target()?
-        .switch_over(&Target::parse(arguments.text("SUCCESSOR"))?, patience)
+        .switch_over(
+            &Target::parse(arguments.text("SUCCESSOR"))?,
+            patience,
+            crate::catch_stop_signals()?,
+        )
         .await?)
 }
 

@@ -3,11 +3,11 @@
 use std::io::{self, BufWriter};
 use std::path::PathBuf;
 
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use lycosa::internal::{ExportError, export};
 
 use crate::Outcome;
-use crate::arguments::flag;
+use crate::arguments::{Given, flag, option};
 
 pub fn command() -> Command {
     Command::new("export")
@@ -19,6 +19,7 @@ pub fn command() -> Command {
                 .value_parser(value_parser!(PathBuf))
                 .help("A data directory of lycosa or Tarantool"),
         )
+        .arg(option("space", "NAME", "Only this space; may be repeated").action(ArgAction::Append))
         .arg(flag("raw", "Print each tuple's MessagePack bytes in hex instead of its values"))
         .arg(flag("force-recovery", "Go past damaged or missing xlogs, and print what is readable"))
 }
@@ -28,6 +29,7 @@ pub fn run(arguments: &ArgMatches) -> Outcome {
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     match export(
         directory,
+        &arguments.all("space"),
         arguments.get_flag("raw"),
         arguments.get_flag("force-recovery"),
         &mut out,

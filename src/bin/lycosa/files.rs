@@ -3,11 +3,9 @@
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::SystemTime;
 
 use clap::{ArgAction, ArgMatches, Command, value_parser};
-use lycosa::Position;
-use lycosa::internal::admin::{self, Filter, ToolError, VerifiedFile};
+use lycosa::internal::admin::{self, Filter, Goal, ToolError, VerifiedFile};
 use serde_json::json;
 
 use crate::arguments::{Given, flag, json, node, option, out, print, required};
@@ -65,10 +63,18 @@ pub fn commands() -> [Command; 4] {
                     "1:500,2:7",
                     "Take the transactions that end within this position",
                 )
-                .value_parser(str::parse::<Position>),
+                .value_parser(admin::parse_position)
+                .group("goal"),
+                option(
+                    "before",
+                    "ORIGIN:LSN",
+                    "Take all that the log has before the transaction with this row",
+                )
+                .value_parser(admin::parse_row)
+                .group("goal"),
                 option("to-time", "TIME", "Take those up to this time, as 2026-03-01T02:59:00Z")
-                    .value_parser(admin::parse_time)
-                    .conflicts_with("to-vclock"),
+                    .value_parser(|text: &str| admin::parse_time(text).map(Goal::Time))
+                    .group("goal"),
                 out(),
                 json(),
             ]),
@@ -138,12 +144,10 @@ pub async fn backup(arguments: &ArgMatches) -> Outcome {
 
 pub fn restore(arguments: &ArgMatches) -> Outcome {
     let (source, out) = (arguments.one::<PathBuf>("DIR"), arguments.one::<PathBuf>("out"));
-    let (position, replicaset) = admin::restore(
-        source,
-        arguments.get_one("to-vclock"),
-        arguments.get_one::<SystemTime>("to-time").copied(),
-        out,
-    )?;
+    let goal = ["to-vclock", "before", "to-time"].iter().find_map(|name| arguments.get_one(name));
+    // It keeps every file open.
+    crate::raise_file_limit();
+    let (position, replicaset) = admin::restore(source, goal.unwrap_or(&Goal::End), out)?;
     print([match arguments.get_flag("json") {
         true => json!({"position": position, "replicaset": replicaset}).to_string(),
         false => format!(

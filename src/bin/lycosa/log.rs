@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -17,6 +18,11 @@ use tracing_subscriber::util::SubscriberInitExt;
 const SPIN_INTERVAL: Duration = Duration::from_millis(100);
 
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+pub fn is_json() -> bool {
+    IS_JSON.load(Ordering::Relaxed)
+}
 
 fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
     BAR.lock().unwrap_or_else(PoisonError::into_inner)
@@ -24,6 +30,7 @@ fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
 
 /// Progress is told at `progress_level` or above, which lets a quiet command tell it too.
 pub fn start(level: Level, progress_level: Level, is_json: bool) {
+    IS_JSON.store(is_json, Ordering::Relaxed);
     let is_styled = io::stderr().is_terminal() && !is_json;
     let has_bar = is_styled
         && progress_level >= Level::INFO

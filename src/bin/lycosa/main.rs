@@ -56,7 +56,15 @@ fn main() -> ExitCode {
         .subcommand(bench::command())
         .subcommand_required(true)
         .arg_required_else_help(true)
-        .get_matches();
+        .try_get_matches();
+    let arguments = match arguments {
+        Ok(arguments) => arguments,
+        Err(mistake) if without_passwords(&mistake) != mistake.to_string() => {
+            _ = write!(io::stderr(), "{}", without_passwords(&mistake));
+            return BAD_CONFIGURATION.into();
+        }
+        Err(help_or_mistake) => help_or_mistake.exit(),
+    };
     let (name, arguments) = arguments.subcommand().expect("clap requires one");
     match name {
         // They log as their options say, or not at all.
@@ -114,8 +122,22 @@ async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
 }
 
 fn fail(error: &dyn Error, status: u8) -> ExitCode {
-    _ = writeln!(io::stderr(), "error: {error}");
+    let message = without_passwords(error);
+    match log::is_json() {
+        true => tracing::error!("{message}"),
+        false => _ = writeln!(io::stderr(), "error: {message}"),
+    }
     status.into()
+}
+
+/// An address that stands where a path or a name belongs is quoted like one.
+fn without_passwords(error: &dyn Error) -> String {
+    std::env::args_os().fold(error.to_string(), |message, argument| {
+        let argument = argument.to_string_lossy();
+        let password = argument.rsplit_once('@').and_then(|(login, _)| login.split_once(':'));
+        password
+            .map_or(message.clone(), |(_, password)| message.replace(&format!(":{password}@"), "@"))
+    })
 }
 
 fn block_on<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {

@@ -164,7 +164,14 @@ pub async fn create_user(arguments: &ArgMatches) -> Outcome {
     if io::stdin().is_terminal() {
         return Err("give the password on standard input, as in: lycosa create-user NODE USER < password.txt".into());
     }
-    let password = io::stdin().lines().next().transpose()?.filter(|password| !password.is_empty());
+    if arguments.text("USER") == "guest" {
+        return Err(
+            "guest is whoever has not logged in, and has no password; choose another name".into()
+        );
+    }
+    let line = io::stdin().lines().next().transpose()?.unwrap_or_default();
+    let password =
+        Some(line.trim_start_matches('\u{feff}')).filter(|password| !password.is_empty());
     let password = password.ok_or("the first line of standard input must be the password")?;
     declare(arguments, Schema::new().user(User::new(arguments.text("USER")).password(password)))
         .await

@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 
 use crate::actors::meters::DURATION_BOUNDS;
 use crate::actors::store::SpaceSize;
-use crate::replication::overview::{Answer, by_id, works};
+use crate::replication::overview::{Answer, by_id, vclock, works};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -92,7 +92,7 @@ pub fn encode(info: Json, spaces: Vec<SpaceSize>, is_ready: bool) -> String {
     let identity =
         identity.into_iter().chain([("replicaset", label(&info["replicaset"]["uuid"]))]).collect();
     let requests = info["stat"]["requests"].as_object().into_iter().flatten();
-    let vclock = by_id(&info["vclock"])
+    let lsns = by_id(&info["vclock"])
         .into_iter()
         .map(|(id, lsn)| (vec![("origin", id.to_string())], number(lsn)));
     let by_space = |figure: fn(&SpaceSize) -> usize| {
@@ -108,7 +108,7 @@ pub fn encode(info: Json, spaces: Vec<SpaceSize>, is_ready: bool) -> String {
             "Clients' requests",
             requests.map(|(kind, count)| (vec![("kind", kind.clone())], number(count))),
         ),
-        family("lsn", "The last row of each origin that is in the log", vclock),
+        family("lsn", "The last row of each origin that is in the log", lsns),
         family("space_tuples", "Tuples in a space", by_space(|space| space.tuples)),
         family("space_bytes", "A space's tuples and indexes", by_space(|space| space.bytes)),
     ];
@@ -153,41 +153,39 @@ fn upstreams(answer: &Answer) -> [Family; 4] {
 }
 
 fn downstreams(info: &Json) -> [Family; 3] {
-    let links = || {
-        let members = by_id(&info["replication"])
-            .into_iter()
-            .filter(|(_, member)| member["id"] != info["id"]);
-        members.map(|(id, member)| {
+    let each = |figure: &dyn Fn(u64, &Json) -> Option<f64>| {
+        let members = by_id(&info["replication"]).into_iter().filter(|(id, _)| info["id"] != *id);
+        Vec::from_iter(members.map(|(id, member)| {
             (
                 vec![("member", id.to_string()), ("name", label(&member["name"]))],
-                &member["downstream"],
+                figure(id, &member["downstream"]),
             )
-        })
+        }))
     };
-    let rows_behind = |link: &Json| {
-        let own = by_id(&info["vclock"]).into_iter().filter(|(id, _)| *id > 0);
-        let behind = |(id, lsn): (u64, &Json)| {
-            lsn.as_u64()
-                .unwrap_or(0)
-                .saturating_sub(link["vclock"][id.to_string()].as_u64().unwrap_or(0))
-        };
-        works(link).then(|| own.map(behind).sum::<u64>() as f64)
+    // A member has its own rows, whether its last acknowledgement says so or not.
+    let rows_behind = |member, link: &Json| {
+        let (own, acknowledged) = (vclock(&info["vclock"]), vclock(&link["vclock"]));
+        let others = own.into_iter().filter(|(origin, _)| *origin != member);
+        let behind = others.map(|(origin, lsn)| {
+            lsn.saturating_sub(acknowledged.get(&origin).copied().unwrap_or(0))
+        });
+        works(link).then(|| behind.sum::<u64>() as f64)
     };
     [
         family(
             "downstream_up",
             "Whether another member follows it",
-            links().map(|(labels, link)| (labels, Some(works(link).into()))),
+            each(&|_, link| Some(works(link).into())),
         ),
         family(
             "downstream_lag_rows",
             "Rows that this member has not acknowledged, while it follows",
-            links().map(|(labels, link)| (labels, rows_behind(link))),
+            each(&rows_behind),
         ),
         family(
             "downstream_lag_seconds",
             "How late its acknowledgements come, while it follows",
-            links().map(|(labels, link)| (labels, link["lag"].as_f64())),
+            each(&|_, link| link["lag"].as_f64()),
         ),
     ]
 }

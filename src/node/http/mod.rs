@@ -67,7 +67,14 @@ impl Handle {
         let state = self.0.events.borrow().state;
         match self.check_writable() {
             Err(_) if state.status == "running" => {
-                self.stranded().now_or_never().map_or(Ok(()), Err)
+                {
+                    // Its own text may quote a tuple.
+                    let problem =
+                        "it follows no peer, and cannot mend that itself; `lycosa status` says why";
+                    self.stranded()
+                        .now_or_never()
+                        .map_or(Ok(()), |_| Err(Error::new(ErrorKind::Unavailable, problem)))
+                }
             }
             checked => checked,
         }

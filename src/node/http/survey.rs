@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 use tokio::sync::Mutex;
 
 use crate::client::{Remote, within};
@@ -54,7 +54,7 @@ impl State {
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let asked = join_all(peers.iter().map(|peer| within(PATIENCE, "asking", ask(peer))));
         let (own, outcomes) = tokio::join!(db.inspect(), asked);
-        let (info, spaces) = own?;
+        let (info, spaces) = own.map(|(info, spaces)| (without_tuples(info), spaces))?;
 
         let listen = info["listen"].as_str().or(info["listen"][0].as_str());
         let mut answers =
@@ -82,5 +82,22 @@ async fn ask(peer: &Address) -> proto::Result<Answer> {
         .ask(Kind::CALL, |out| proto::encode_call("box.info", Vec::new().array(0), out))
         .await?;
     let info = msgpack::items(reply::data_of(&reply.body)?).next().unwrap_or(msgpack::NIL);
-    Ok(Answer { address: peer.endpoint.to_string(), info: proto::loosely(info) })
+    Ok(Answer { address: peer.endpoint.to_string(), info: without_tuples(proto::loosely(info)) })
+}
+
+/// The message of a link that a row has stopped may quote tuples, and these routes ask for no login.
+fn without_tuples(mut value: Json) -> Json {
+    if value["status"] == "stopped"
+        && let Some((start, _)) =
+            value["message"].as_str().and_then(|message| message.split_once('['))
+    {
+        value["message"] = format!("{start}(hidden here)").into();
+    }
+    match value {
+        Json::Array(items) => items.into_iter().map(without_tuples).collect(),
+        Json::Object(entries) => {
+            entries.into_iter().map(|(key, value)| (key, without_tuples(value))).collect()
+        }
+        _ => value,
+    }
 }

@@ -15,7 +15,6 @@ use super::reader::FileReader;
 use super::{FileError, rejoin};
 use crate::proto::{InstanceUuid, Vclock};
 use crate::storage::disk::{Disk, Plain};
-use crate::storage::progress::{Progress, Unit};
 
 const IN_PROGRESS: &str = "inprogress";
 const JOINER: &str = "joining.uuid";
@@ -149,18 +148,6 @@ impl Directory {
 
     pub(super) fn names(&self) -> Result<Vec<String>, FileError> {
         names_in(&self.path)
-    }
-
-    /// For reading these files from end to end.
-    pub(super) fn progress_through(
-        &self,
-        what: &'static str,
-        kind: FileKind,
-        files: &[Signature],
-    ) -> Progress {
-        let sizes =
-            files.iter().filter_map(|file| Some(self.file(kind, *file).metadata().ok()?.len()));
-        Progress::new(what, Unit::Bytes, Some(sizes.sum()))
     }
 
     /// Oldest first.

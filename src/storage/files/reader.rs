@@ -239,6 +239,21 @@ impl FileReader {
         Ok((Self::open(path, kind, signature.unwrap_or_default())?, kind))
     }
 
+    /// Another reader of the same file, at the same place and with the same end.
+    pub fn duplicate(&self) -> Result<Self, FileError> {
+        let file = self.file.try_clone().map_err(FileError::io("open", &self.path))?;
+        let (buffer, unfinished, unpacker) = Default::default();
+        Ok(Self {
+            path: self.path.clone(),
+            meta: self.meta.clone(),
+            file,
+            buffer,
+            unfinished,
+            unpacker,
+            ..*self
+        })
+    }
+
     pub fn file(&self) -> &File {
         &self.file
     }

@@ -19,6 +19,7 @@ use super::meta::Meta;
 use super::reader::FileReader;
 use super::{Directory, FileError, FileKind, Signature};
 use crate::proto::{Code, Error, Fork, Header, InstanceUuid, ReplicaId, Rows, Vclock};
+use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::read_ahead;
 use crate::storage::{Backlog, Database, Visibility};
 use base::Base;
@@ -172,8 +173,14 @@ impl<'a> Recovery<'a> {
         is_live: bool,
     ) -> Result<(), FileError> {
         let first = xlogs.partition_point(|xlog| *xlog <= self.snapshot).saturating_sub(1);
-        let mut progress =
-            self.directory.progress_through("replaying the xlogs", FileKind::Xlog, &xlogs[first..]);
+        let size = |xlog: &Signature| {
+            Some(self.directory.file(FileKind::Xlog, *xlog).metadata().ok()?.len())
+        };
+        let mut progress = Progress::new(
+            "replaying the xlogs",
+            Unit::Bytes,
+            Some(xlogs[first..].iter().filter_map(size).sum()),
+        );
         for (position, xlog) in xlogs.iter().enumerate().skip(first) {
             let reader = self.directory.open(FileKind::Xlog, *xlog)?;
             let (path, start) = (reader.path.clone(), &reader.meta.vclock);
@@ -280,7 +287,7 @@ impl<'a> Recovery<'a> {
 }
 
 /// Whether a file has only zeros, or the start of a header and then only zeros.
-fn is_unwritten(path: &Path) -> bool {
+pub(super) fn is_unwritten(path: &Path) -> bool {
     let Ok(file) = File::open(path) else { return false };
     let mut bytes = std::io::BufReader::new(file).bytes().map(|byte| byte.unwrap_or(0xff));
     let text: Vec<u8> = bytes.by_ref().take_while(|byte| *byte != 0).take(Meta::MAX_LEN).collect();

@@ -134,12 +134,11 @@ impl Printer<'_> {
                 write!(line, ", \"time\": \"{time}\"")?;
             }
             if let Some(offset) = header.tsn_offset {
-                write!(
-                    line,
-                    ", \"tsn\": {}, \"commit\": {}",
-                    header.lsn.0.saturating_sub(offset),
-                    header.ends_transaction()
-                )?;
+                // A local row's LSN is of another counter than its transaction's.
+                if !header.is_local {
+                    write!(line, ", \"tsn\": {}", header.lsn.0.saturating_sub(offset))?;
+                }
+                write!(line, ", \"commit\": {}", header.ends_transaction())?;
             }
         }
         match statement.write() {

@@ -2,16 +2,18 @@
 
 pub mod backup;
 pub mod cat;
+pub mod goal;
 pub mod restore;
+mod source;
 pub mod time_text;
 pub mod verify;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::reader::{FileReader, Next};
+use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError};
-use crate::proto::{Rows, Statement};
+use crate::proto::Statement;
 
 /// Why one of the file commands failed.
 #[derive(Debug, thiserror::Error)]
@@ -46,21 +48,25 @@ fn read_transactions(
 ) -> Result<Ending, ToolError> {
     loop {
         let offset = reader.offset();
-        let rows: Rows = match reader.next()? {
-            Next::Block(rows) => rows,
+        let (is_cut, problem) = match reader.next()? {
+            Next::Block(rows) => {
+                let statements = rows.statements();
+                let mut transactions =
+                    statements.split_inclusive(|statement| statement.row.header.ends_transaction());
+                transactions.try_for_each(|transaction| visit(transaction, offset))?;
+                continue;
+            }
             Next::Sealed => return Ok(Ending::Sealed),
             Next::End => return Ok(Ending::Open),
-            Next::Cut => return Ok(Ending::Cut),
-            Next::Damaged(problem) => {
-                return Err(
-                    FileError::Damaged { path: reader.path.clone(), offset, problem }.into()
-                );
-            }
+            Next::Cut => (true, "a block's length runs past the end of the file"),
+            Next::Damaged(problem) => (false, problem),
         };
-        let statements = rows.statements();
-        let mut transactions =
-            statements.split_inclusive(|statement| statement.row.header.ends_transaction());
-        transactions.try_for_each(|transaction| visit(transaction, offset))?;
+        // As in recovery: it is a torn write only if nothing whole comes after it.
+        return match reader.skip_bad_block()? {
+            Beyond::Zeros => Ok(Ending::Cut),
+            Beyond::Nothing if is_cut => Ok(Ending::Cut),
+            _ => Err(FileError::Damaged { path: reader.path.clone(), offset, problem }.into()),
+        };
     }
 }
 

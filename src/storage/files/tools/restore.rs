@@ -2,24 +2,16 @@
 
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
-use std::time::SystemTime;
 
+use tracing::warn;
+
+use super::goal::Goal;
+use super::source::{Held, Source};
 use super::{ToolError, backup, check_unused, read_transactions};
 use crate::proto::{Error, InstanceUuid, ReplicaId, ReplicasetUuid, Statement, Vclock};
-use crate::storage::files::{Directory, FileError, FileKind, Signature, snapshot};
-use crate::storage::progress::Progress;
+use crate::storage::files::{FileError, Signature, snapshot};
+use crate::storage::progress::{Progress, Unit};
 use crate::storage::{Database, Visibility};
-
-/// Up to where the log is replayed.
-#[derive(Debug, Clone)]
-pub enum Goal {
-    /// All of it.
-    End,
-    /// The transactions that end within this position.
-    Position(Box<Vclock>),
-    /// Those before the first that is later than this.
-    Time(SystemTime),
-}
 
 /// What [`restore`] has made.
 #[derive(Debug)]
@@ -37,30 +29,37 @@ fn impossible<T>(problem: String) -> Result<T, ToolError> {
 /// The result has new UUIDs and no other member, so no node of the old replica set will exchange rows with it.
 pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolError> {
     check_unused(out)?;
-    let source = Directory::peek(source)?;
-    let goal = match goal {
-        Goal::End => None,
-        Goal::Position(position) => Some(position.replicated()),
-        Goal::Time(time) => Some(position_at(&source, *time)?),
-    };
-    let mut replay = Replay::load(&source, goal)?;
-    let xlogs = source.list(FileKind::Xlog)?;
+    let source = Source::open(source)?;
+    let mut replay = Replay::load(&source, goal.position_in(&source)?)?;
     let first =
-        xlogs.partition_point(|xlog| *xlog <= Signature::from(&replay.read)).saturating_sub(1);
+        source.xlogs.partition_point(|xlog| xlog.signature <= Signature::from(&replay.read));
+    let xlogs = &source.xlogs[first.saturating_sub(1)..];
     let mut progress =
-        source.progress_through("replaying the xlogs", FileKind::Xlog, &xlogs[first..]);
-    for xlog in &xlogs[first..] {
+        Progress::new("replaying the xlogs", Unit::Bytes, Some(xlogs.iter().map(Held::size).sum()));
+    for xlog in xlogs {
         if replay.is_done() {
             break;
         }
         // What lies beyond the goal may be damaged, and is often the reason for restoring.
         replay
-            .replay(&source, *xlog, &mut progress)
+            .replay(xlog, &mut progress)
             .or_else(|error| if replay.is_done() { Ok(()) } else { Err(error) })?;
     }
     drop(progress);
-    let Replay { mut database, goal, read, applied, .. } = replay;
-    if let Some(goal) = goal.filter(|goal| !read.covers(goal)) {
+    let Replay { mut database, goal: position, read, applied, overtaken, .. } = replay;
+    let newest = source.snapshots.last().map(|snapshot| snapshot.signature);
+    if position.is_none() && Some(Signature::from(&read)) < newest {
+        return impossible(format!(
+            "the newest snapshot is damaged, and the other files end at {}; to take just that, give it as --to-vclock",
+            read.replicated()
+        ));
+    }
+    if overtaken > 0 && matches!(goal, Goal::Position(_)) {
+        warn!(
+            "this position leaves out {overtaken} transactions that the log has before others that it takes; --before keeps them"
+        );
+    }
+    if let Some(goal) = position.filter(|goal| !read.covers(goal)) {
         return impossible(format!(
             "the log ends at {}, before {goal}; name an earlier position",
             read.replicated()
@@ -75,78 +74,49 @@ pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolE
     })
 }
 
-fn position_at(source: &Directory, time: SystemTime) -> Result<Vclock, ToolError> {
-    let (mut position, mut later) = (None::<Vclock>, None);
-    for xlog in source.list(FileKind::Xlog)? {
-        let mut reader = source.open(FileKind::Xlog, xlog)?;
-        let mut reached = reader.meta.vclock.clone();
-        let read = read_transactions(&mut reader, |statements, _| {
-            let mut times = statements
-                .iter()
-                .filter_map(|statement| statement.row.header.timestamp)
-                .map(SystemTime::from);
-            later = later.or(times.find(|written| *written > time));
-            if later.is_none() {
-                statements.iter().for_each(|statement| {
-                    reached.set(statement.row.header.origin, statement.row.header.lsn)
-                });
-                position = Some(reached.replicated());
-            }
-            Ok(())
-        });
-        if later.is_some() {
-            break;
-        }
-        read?;
-    }
-    position.map_or_else(
-        || {
-            let first = later
-                .and_then(super::time_text::format)
-                .map_or("it has no rows".into(), |first| format!("its first row is of {first}"));
-            impossible(format!("the log does not reach back to that time: {first}"))
-        },
-        Ok,
-    )
-}
-
 struct Replay {
     database: Database,
     goal: Option<Vclock>,
     read: Vclock,
     applied: Vclock,
-    /// A transaction has been left out. The local rows after it go with it.
-    is_past_goal: bool,
+    /// Once a transaction has been left out, the local rows after it go with it.
+    left_out: u64,
+    /// How many of those are in the log before one that is taken.
+    overtaken: u64,
 }
 
 impl Replay {
-    fn load(source: &Directory, goal: Option<Vclock>) -> Result<Self, ToolError> {
-        let mut problem = None;
-        for signature in source.list(FileKind::Snapshot)?.into_iter().rev() {
-            let loaded = source.open(FileKind::Snapshot, signature).map_err(ToolError::from).and_then(|reader| {
-                let read = reader.meta.vclock.clone();
-                if let Some(goal) = goal.as_ref().filter(|goal| !goal.covers(&read)) {
-                    let held = read.replicated();
-                    return impossible(format!("the oldest usable snapshot is at {held}, which is past {goal}; name every member's LSN, or use an older backup"));
-                }
-                let is_ours = reader.meta.is_ours;
-                let database = snapshot::load(reader, None, &AtomicBool::new(false))?;
-                if let Some(space) = database.vinyl_space().filter(|_| !is_ours) {
-                    return Err(FileError::Vinyl { path: source.path().to_owned(), space: space.to_owned() }.into());
-                }
-                Ok(Self { database, goal: goal.clone(), applied: read.clone(), read, is_past_goal: false })
-            });
-            match loaded {
-                Ok(replay) => return Ok(replay),
-                Err(error) => problem = Some(error),
+    /// From the newest snapshot that is within the goal, and whole.
+    fn load(source: &Source, goal: Option<Vclock>) -> Result<Self, ToolError> {
+        let load = |held: &Held| {
+            let reader = held.read()?;
+            let (read, is_ours) = (reader.meta.vclock.clone(), reader.meta.is_ours);
+            if let Some(goal) = goal.as_ref().filter(|goal| !goal.covers(&read)) {
+                let held = read.replicated();
+                return impossible(format!(
+                    "the oldest usable snapshot is at {held}, which is past {goal}; name every member's LSN, or use an older backup"
+                ));
             }
-        }
-        Err(problem.unwrap_or_else(|| {
-            ToolError::Impossible(format!(
-                "{} has no snapshot; name a data directory or a backup",
-                source.path().display()
-            ))
-        }))
+            let database = snapshot::load(reader, None, &AtomicBool::new(false))
+                .inspect_err(|damage| warn!("passing over a snapshot: {}", damage.cause()))?;
+            if let Some(space) = database.vinyl_space().filter(|_| !is_ours) {
+                return Err(FileError::Vinyl {
+                    path: source.directory.path().to_owned(),
+                    space: space.to_owned(),
+                }
+                .into());
+            }
+            Ok(Self {
+                database,
+                goal: goal.clone(),
+                applied: read.clone(),
+                read,
+                left_out: 0,
+                overtaken: 0,
+            })
+        };
+        let (oldest, newer) = source.snapshots.split_first().expect("a source has one");
+        newer.iter().rev().find_map(|held| load(held).ok()).map_or_else(|| load(oldest), Ok)
     }
 
     /// The verdicts on the last synchronous transactions lie beyond the goal.
@@ -155,14 +125,9 @@ impl Replay {
             && self.database.ledger().is_empty()
     }
 
-    fn replay(
-        &mut self,
-        source: &Directory,
-        xlog: Signature,
-        progress: &mut Progress,
-    ) -> Result<(), ToolError> {
+    fn replay(&mut self, xlog: &Held, progress: &mut Progress) -> Result<(), ToolError> {
         let before = progress.done();
-        let mut reader = source.open(FileKind::Xlog, xlog)?;
+        let mut reader = xlog.read()?;
         let (path, dialect) = (reader.path.clone(), reader.meta.writer.into());
         if !self.read.reaches(&reader.meta.vclock) {
             return Err(FileError::Gap {
@@ -179,8 +144,16 @@ impl Replay {
                 .take(statements)
                 .map_err(|source| FileError::Gap { path: path.clone(), source })?
             {
-                let failed =
-                    |_: &_, source| Err(FileError::Row { path: path.clone(), offset, source });
+                let remedy = if self.left_out > 0 {
+                    "; it may need a row that the position leaves out, so try --before"
+                } else {
+                    ""
+                };
+                let failed = |_: &_, source| {
+                    impossible(
+                        FileError::Row { path: path.clone(), offset, source }.cause() + remedy,
+                    )
+                };
                 self.database.replay(statements, dialect, failed)?;
                 self.database.settle();
             }
@@ -200,9 +173,12 @@ impl Replay {
         }
         let is_within = match (&self.goal, shared.next_back()) {
             (Some(goal), Some(last)) => last.lsn <= goal.get(last.origin),
-            _ => !self.is_past_goal,
+            _ => self.left_out == 0,
         };
-        self.is_past_goal |= !is_within;
+        match is_within {
+            true => self.overtaken = self.left_out,
+            false => self.left_out += 1,
+        }
         for header in headers {
             let advance = |vclock: &mut Vclock| {
                 vclock.set(header.origin, header.lsn.max(vclock.get(header.origin)))

@@ -5,6 +5,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
+/// By which another machine's clock may be ahead.
+const MAX_SKEW: Duration = Duration::from_secs(60);
+
 /// In UTC, with every digit that a row's time has, so that the text can be given back as a bound.
 pub fn format(time: SystemTime) -> Option<String> {
     let nanos = time.duration_since(UNIX_EPOCH).ok()?.as_nanos();
@@ -23,6 +26,14 @@ pub fn parse(text: &str) -> Result<SystemTime, &'static str> {
             .ok()
             .map(SystemTime::from)
     };
+    let is_past = |time: &SystemTime| {
+        time.elapsed().map_or_else(|ahead| ahead.duration() < MAX_SKEW, |_| true)
+    };
+    if seconds.or_else(written).is_some_and(|time| !is_past(&time)) {
+        return Err(
+            "that is in the future; write it with its time zone, as in 2026-03-01T02:59:00Z",
+        );
+    }
     seconds.or_else(written).ok_or(
         "write it with its time zone, as in 2026-03-01T02:59:00Z or 2026-03-01T03:59:00+01:00",
     )

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::source::{NO_XLOG, is_torn};
 use super::{Ending, ToolError, read_transactions};
 use crate::proto::{InstanceUuid, ReplicaId, Vclock};
 use crate::storage::files::{Directory, FileError, FileKind, Signature};
@@ -47,7 +48,7 @@ pub fn verify(path: &Path) -> Result<Verification, ToolError> {
     let directory = Directory::peek(path)?;
     let [snapshots, xlogs, losses] =
         [FileKind::Snapshot, FileKind::Xlog, FileKind::LossMarker].map(|kind| directory.list(kind));
-    let (snapshots, xlogs) = (snapshots?, xlogs?);
+    let (snapshots, mut xlogs) = (snapshots?, xlogs?);
     if snapshots.is_empty() && xlogs.is_empty() {
         return Err(ToolError::Impossible(format!(
             "{} has no snapshot and no xlog; name a data directory",
@@ -59,6 +60,13 @@ pub fn verify(path: &Path) -> Result<Verification, ToolError> {
         directory,
         found: Verification::default(),
     };
+    if let Some(torn) = xlogs.pop_if(|last| is_torn(&verifier.directory, *last)) {
+        verifier
+            .found
+            .notes
+            .push(format!("{torn}.xlog has no header yet, as after a crash; a start removes it"));
+    }
+    verifier.found.notes.extend(xlogs.is_empty().then(|| format!("{} {NO_XLOG}", path.display())));
     let newest = snapshots
         .iter()
         .filter_map(|snapshot| verifier.check(FileKind::Snapshot, *snapshot, false))

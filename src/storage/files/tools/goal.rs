@@ -1,0 +1,118 @@
+//! Up to where a restore goes.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use super::source::{Held, Source};
+use super::{ToolError, read_transactions, time_text};
+use crate::proto::{Lsn, ReplicaId, Vclock};
+
+/// Which transactions a restore takes.
+#[derive(Debug, Clone)]
+pub enum Goal {
+    /// All.
+    End,
+    /// Those that end within this position.
+    Position(Box<Vclock>),
+    /// Those that are in the log before the one with this row.
+    Before(ReplicaId, Lsn),
+    /// Of each member, those before its first that is later than this.
+    Time(SystemTime),
+}
+
+impl Goal {
+    /// `None` for the end of the log.
+    pub(super) fn position_in(&self, source: &Source) -> Result<Option<Vclock>, ToolError> {
+        Ok(Some(match *self {
+            Self::End => return Ok(None),
+            Self::Position(ref position) => position.replicated(),
+            Self::Before(origin, lsn) => position_before(source, origin, lsn)?.replicated(),
+            Self::Time(time) => position_at(source, time)?.replicated(),
+        }))
+    }
+}
+
+fn position_before(source: &Source, origin: ReplicaId, lsn: Lsn) -> Result<Vclock, ToolError> {
+    let starts_before =
+        |xlog: &&Held| xlog.read().is_ok_and(|reader| reader.meta.vclock.get(origin) < lsn);
+    let absent = || {
+        ToolError::Impossible(format!(
+            "no xlog here has the row {origin}:{lsn}; `lycosa cat` shows which they have"
+        ))
+    };
+    let mut reader = source.xlogs.iter().rfind(starts_before).ok_or_else(absent)?.read()?;
+    let (mut position, mut is_found) = (reader.meta.vclock.clone(), false);
+    let read = read_transactions(&mut reader, |statements, _| {
+        let headers = statements.iter().map(|statement| statement.row.header);
+        is_found |= headers.clone().any(|header| (header.origin, header.lsn) == (origin, lsn));
+        headers.filter(|_| !is_found).for_each(|header| position.set(header.origin, header.lsn));
+        Ok(())
+    });
+    if is_found { Ok(position) } else { read.and(Err(absent())) }
+}
+
+/// A member's rows may arrive late, and so lie behind later ones of another.
+fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
+    let (mut position, mut passed) = (Vclock::default(), BTreeSet::new());
+    // Whether `position` is known not to be later than `time`, and else the time that the log reaches back to.
+    let (mut is_proven, mut earliest) = (false, None);
+    for file in &source.xlogs {
+        let mut scan = || {
+            let mut reader = file.read()?;
+            let start = reader.meta.vclock.clone();
+            let skipped = Vec::from_iter(start.components().filter(|(origin, lsn)| {
+                *origin != ReplicaId::LOCAL
+                    && !passed.contains(origin)
+                    && *lsn > position.get(*origin)
+            }));
+            let times = skipped.iter().map(|(origin, lsn)| {
+                Some(SystemTime::from(reader.meta.stamps.at(*origin, *lsn)?.time()?))
+            });
+            let times = Vec::from_iter(times);
+            if let Some(last) = times.iter().flatten().max().filter(|last| **last > time) {
+                return Ok(Some(*last));
+            }
+            is_proven =
+                if times.is_empty() { is_proven } else { times.iter().all(Option::is_some) };
+            skipped.into_iter().for_each(|(origin, lsn)| position.set(origin, lsn));
+            read_transactions(&mut reader, |statements, _| {
+                let headers = statements
+                    .iter()
+                    .map(|statement| statement.row.header)
+                    .filter(|header| header.origin != ReplicaId::LOCAL);
+                let later = headers
+                    .clone()
+                    .filter_map(|header| header.timestamp)
+                    .map(SystemTime::from)
+                    .find(|written| *written > time);
+                earliest = earliest.or(later);
+                passed.extend(
+                    headers.clone().filter(|_| later.is_some()).map(|header| header.origin),
+                );
+                for header in headers.filter(|header| !passed.contains(&header.origin)) {
+                    position.set(header.origin, header.lsn);
+                    is_proven = true;
+                }
+                Ok(())
+            })
+            .map(|_| None)
+        };
+        match scan() {
+            Ok(None) => {}
+            // What lies beyond the goal may be damaged, and is often the reason for restoring.
+            _ if is_proven && !passed.is_empty() => break,
+            Ok(start) => return Err(too_early(start)),
+            Err(error) => return Err(error),
+        }
+    }
+    if is_proven { Ok(position) } else { Err(too_early(earliest)) }
+}
+
+fn too_early(earliest: Option<SystemTime>) -> ToolError {
+    let known = earliest
+        .and_then(time_text::format)
+        .map_or("it has no rows".into(), |first| format!("it is known from {first} on"));
+    ToolError::Impossible(format!(
+        "the log does not reach back to that time: {known}; use --before, or an older backup"
+    ))
+}
