@@ -12,11 +12,13 @@ use crate::storage::files::tools::{self, ToolError, backup, restore};
 use crate::typed::Position;
 
 impl Target {
-    /// Copies its files if it is a directory, and they are up to date. Otherwise fetches the data as an anonymous replica does, into one snapshot.
+    /// Copies its files if it is a directory, after a checkpoint if it keeps no log. Otherwise fetches the data as an anonymous replica does, into one snapshot.
     pub async fn backup(&self, out: &Path) -> Result<Position, Box<dyn std::error::Error>> {
-        let has_no_log =
-            async || self.answer().await.is_ok_and(|answer| answer.info["wal"]["mode"] == "none");
-        if self.directory.is_some() && !has_no_log().await {
+        if self.directory.is_some() {
+            // Its node need not be running.
+            if self.answer().await.is_ok_and(|answer| answer.info["wal"]["mode"] == "none") {
+                self.open().await?.call_json("box.snapshot", &[]).await?;
+            }
             return Ok(Position::new(None, &backup::copy_files(self.label.as_ref(), out)?));
         }
         tools::check_unused(out)?;

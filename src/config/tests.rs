@@ -116,7 +116,7 @@ fn a_mistake_within_sharding_is_reported_with_its_own_line() {
             "line 6: Incorrect value for option 'sharding': b.replicas.b1.wal_mode: it is a top",
         ),
         (
-            good.replace('2', "'u:secret@x'"),
+            good.replace('2', "'u:hunter2@x'"),
             "line 5: Incorrect value for option 'sharding': b.replicas.b1.uri: address 1",
         ),
         (
@@ -127,7 +127,7 @@ fn a_mistake_within_sharding_is_reported_with_its_own_line() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
         let error = Config::default().read_file(file.path()).unwrap_err().to_string();
-        assert!(error.contains(expected) && !error.contains("secret"), "{error}");
+        assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
     }
 }
 

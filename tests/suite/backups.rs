@@ -109,7 +109,7 @@ fn a_restore_goes_back_to_just_before_a_truncate_and_cannot_rejoin_the_old_repli
 #[test]
 fn with_two_writers_a_restore_before_a_row_or_to_a_time_has_the_rows_of_both() {
     let mut one = Server::lycosa().with_space();
-    let mut two = Server::lycosa().following(&[&one]).started();
+    let two = Server::lycosa().following(&[&one]).started();
     two.wait_until_writable();
     one.client().create_space(600, json!({}));
     one.client().insert(600, json!([1, "old"])).unwrap();
@@ -117,7 +117,7 @@ fn with_two_writers_a_restore_before_a_row_or_to_a_time_has_the_rows_of_both() {
     two.client().fill([20]);
     let time = cat(&two, &["--origin", "2"])[0]["time"].as_str().unwrap().to_owned();
     one.client().fill([10]);
-    mesh([&mut one, &mut two]);
+    one.configure("replication", two.uri());
     converged(&[&one, &two]);
     one.client().call("box.space.s512:truncate", json!([])).unwrap();
     one.client().update(600, json!([1]), json!([["=", 1, "new"]])).unwrap();
@@ -222,7 +222,6 @@ fn a_node_without_a_log_is_backed_up_as_it_is_now_and_never_restored_to_less_tha
     server.client().fill([1]);
     succeed(&["backup", text(&server.data_dir()), "--out", text(&out.path().join("now"))]);
     assert_eq!(ids(&restored(&out.path().join("now"), &[]).tuples()), [1]);
-    server.snapshot();
     let newest = server.files("snap").pop().unwrap();
     fs::write(&newest, &fs::read(&newest).unwrap()[..500]).unwrap();
     fail(
