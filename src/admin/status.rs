@@ -22,6 +22,10 @@ impl Target {
             if info.is_object() && info["gc"]["vclock"].is_null() {
                 info["gc"] = session.call_json("box.info.gc", &[]).await.unwrap_or_default();
             }
+            if let Some(role) = info["sharding"].as_str() {
+                let function = format!("vshard.{role}.info");
+                info["vshard"] = session.call_json(&function, &[]).await.unwrap_or_default();
+            }
             Ok(Answer { address: self.label.clone(), info })
         };
         let late = |_| {

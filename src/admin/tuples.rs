@@ -73,6 +73,17 @@ impl Session {
         Ok(self.ask(dml.kind(), |out| dml.encode_body(out)).await?.pop())
     }
 
+    /// The type of the first part of an index's key.
+    pub async fn key_type(&mut self, place: Place<'_>) -> Result<Option<String>> {
+        let (space, index) = self.locate(place).await?;
+        let key = msgpack::serialize(&(space.0, index.0));
+        let query = Query::by_key(VISIBLE_INDEXES, IndexId(0), &key);
+        let found = self.ask(Kind::SELECT, |out| query.encode_body(out)).await?;
+        let definition = found.first().map(|tuple| proto::loosely(tuple)).unwrap_or_default();
+        let part = &definition[5][0];
+        Ok(part["type"].as_str().or(part[1].as_str()).map(str::to_lowercase))
+    }
+
     async fn locate(&mut self, (space, index): Place<'_>) -> Result<(SpaceId, IndexId)> {
         let id = self.space_id(space).await?;
         let Some(index) = index else { return Ok((id, IndexId(0))) };

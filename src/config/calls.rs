@@ -173,7 +173,8 @@ impl Config {
     }
 
     /// The live options that `sources` give, and that have other values here.
-    pub(crate) fn overrides_of(&self, sources: &Self) -> Vec<&'static str> {
+    #[doc(hidden)]
+    pub fn overrides_of(&self, sources: &Self) -> Vec<&'static str> {
         let is_live =
             |name: &str| Self::OPTIONS.iter().any(|option| option.name == name && option.is_live);
         let mut names = self.clone().adopt_changes(self, sources);

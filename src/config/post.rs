@@ -37,6 +37,11 @@ fn invalid(name: &str, problem: impl Into<String>) -> ConfigError {
 }
 
 impl Config {
+    /// As in the names of vshard's functions.
+    pub(crate) fn sharding_role(&self) -> Option<&'static str> {
+        if self.is_router { Some("router") } else { self.post().map(|_| "storage") }
+    }
+
     /// `None` unless this node is a storage.
     pub(crate) fn post(&self) -> Option<Post> {
         let is_own = |id: &MemberId| match self.identification_mode {

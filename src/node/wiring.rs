@@ -105,6 +105,8 @@ pub fn wire(
         streamer,
         gateway,
         #[cfg(feature = "http")]
+        sharder: core.sharder.clone(),
+        #[cfg(feature = "http")]
         last_survey: Default::default(),
         credits: Semaphore::new(MAX_WRITES_IN_FLIGHT).into(),
         seats: Semaphore::new(MAX_SUBSCRIPTIONS).into(),

@@ -39,7 +39,7 @@ pub struct MemberStatus {
     pub has_answered: bool,
     /// At which it has answered, or else at which another member follows it.
     pub address: Option<String>,
-    /// `master`, `leader`, `replica`, `follower`, `orphan`, `loading` or `anonymous`.
+    /// `master`, `leader`, `replica`, `follower`, `orphan`, `loading`, `anonymous` or `router`.
     pub role: Option<String>,
     /// Its own word, or the last acknowledgement on a link that works.
     pub vclock: Option<Vclock>,
@@ -77,6 +77,7 @@ enum Sign {
 #[derive(Clone)]
 pub(crate) struct Answer {
     pub address: String,
+    /// `box.info`. For a router or a storage, `vshard` is added, with the `info` of that role.
     pub info: Json,
 }
 
@@ -172,11 +173,29 @@ impl Answer {
         [wal, checkpoint, memory, synchro].into_iter().flatten()
     }
 
+    /// The alerts of a router or a storage.
+    fn alerts(&self, title: &str) -> impl Iterator<Item = String> {
+        let is_router = self.info["sharding"] == "router";
+        self.info["vshard"]["alerts"].as_array().into_iter().flatten().filter_map(move |alert| {
+            let remedy = match alert[0].as_str()? {
+                // Its link has said so.
+                "UNREACHABLE_MASTER" if !is_router => return None,
+                "UNREACHABLE_MASTER" | "UNREACHABLE_REPLICASET" => {
+                    "start that set's master or switch to another, and check the addresses and logins in sharding"
+                }
+                "UNKNOWN_BUCKETS" => "a new cluster needs `lycosa shards --bootstrap`, and otherwise `lycosa shards` says why",
+                _ => "`lycosa shards` shows the whole cluster",
+            };
+            Some(format!("{title} has an alert: {}; {remedy}", text(&alert[1])?))
+        })
+    }
+
     fn role(&self) -> String {
         let (info, office) = (&self.info, self.info["election"]["state"].as_str());
         let has_leader = info["election"]["leader"].as_u64() > Some(0);
         match text(&info["status"]).filter(|status| status != "running") {
             Some(status) => status,
+            None if info["sharding"] == "router" => "router".into(),
             None if info["id"] == 0 => "anonymous".into(),
             None if info["ro"] == false => {
                 if office == Some("leader") { "leader" } else { "master" }.into()
@@ -245,6 +264,12 @@ impl ReplicasetStatus {
             if let Some(answer) = has_answered(member) {
                 member.describe(answer, &down, &mut problems);
                 problems.extend(answer.ailments(&member.title()));
+                problems.extend(answer.alerts(&member.title()));
+                if let Some(role) =
+                    text(&answer.info["sharding"]).filter(|_| answer.info["vshard"].is_null())
+                {
+                    notes.push(format!("{} is a {role}, whose alerts are not known here; `lycosa shards` shows them", member.title()));
+                }
                 if let Some(count) =
                     answer.info["conflicts"]["count"].as_u64().filter(|count| *count > 0)
                 {
@@ -263,7 +288,9 @@ impl ReplicasetStatus {
         let may_write = |member: &MemberStatus| match member.role.as_deref() {
             None => !down.contains(&member.id),
             // Each has a problem of its own.
-            Some(role) => member.is_writable() || role == "loading" || role == "orphan",
+            Some("loading" | "orphan") => true,
+            // Its storages do.
+            Some(role) => member.is_writable() || role == "router",
         };
         if !members.iter().any(may_write) {
             problems.push("no member takes writes; bring the master back, or with elections a quorum, or else run `lycosa set NODE read_only=false`".into());

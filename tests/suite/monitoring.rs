@@ -9,9 +9,10 @@ use std::process::Command;
 use actix_web::{App, web};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 
-use crate::operations::succeed;
+use crate::operations::{fail, lycosa_with, succeed};
+use crate::support::cluster::Cluster;
 use crate::support::proxy::Proxy;
-use crate::support::server::{PASSWORD, unused_address};
+use crate::support::server::{PASSWORD, Program, unused_address};
 use crate::support::*;
 
 const HOSTILE: &str = r#"<img src=x onerror=alert(1)>"} 1\n</script>"#;
@@ -168,6 +169,67 @@ fn the_metrics_count_what_has_happened_and_have_no_lag_for_a_dead_link() {
     proxy.cut();
     wait_until("a dead link", || links() == [(0.0, false); 2]);
     drop(replica);
+}
+
+#[test]
+fn a_router_shows_its_alerts_and_is_ready_while_it_reaches_any_storage() {
+    let mut cluster = Cluster::of(&[1, 1], 10);
+    (0..2).for_each(|set| cluster.start_set(set));
+    let (mut router, site) =
+        Site::with(Server::new(Program::Router).with("failover_interval", 0.1));
+    Cluster::give(&cluster.config(), &mut router);
+    let router = router.started();
+    let status = ["status", &router.uri()];
+    let wait_for_status =
+        |text: &str| wait_until(text, || lycosa_with(&status, "").1.contains(text));
+    fail(&status, 1, "a new cluster needs `lycosa shards --bootstrap`");
+    succeed(&["shards", &router.uri(), "--bootstrap"]);
+    wait_for_status("No problems");
+    assert_has(succeed(&status), " router ");
+    let metrics = site.metrics();
+    assert_eq!(
+        (metrics["sharding_alerts"], metrics[r#"sharding_buckets{state="available_rw"}"#]),
+        (0.0, 10.0)
+    );
+
+    cluster.node_mut((0, 0)).kill();
+    wait_for_status("no active replicas in replicaset");
+    assert_has(site.get("/status.json").1, "start that set's master");
+    assert_eq!(site.get("/health/ready").0, 200);
+    cluster.node_mut((1, 0)).kill();
+    wait_until("an unready router", || {
+        site.get("/health/ready").1.starts_with("it reaches no storage")
+    });
+    let metrics = site.metrics();
+    assert_eq!(
+        (metrics["ready"], metrics[r#"sharding_buckets{state="unreachable"}"#]),
+        (0.0, 10.0)
+    );
+}
+
+#[test]
+fn a_storage_shows_why_a_bucket_cannot_move_but_over_http_no_tuple() {
+    let mut cluster = Cluster::of(&[1, 1], 10);
+    let address = unused_address();
+    cluster.node_mut((0, 0)).set("http_listen", address.clone());
+    let (mut cluster, site) = (cluster.bootstrapped(), Site(address));
+    let status = ["status", &cluster.node((0, 0)).uri()];
+    wait_until("no problem", || lycosa_with(&status, "").0 == 0);
+    assert_eq!(site.metrics()[r#"sharding_buckets{state="active"}"#], 5.0);
+
+    // The receiver has a tuple with the same key.
+    for bucket in 1..=5 {
+        let key = 7_654_320 + bucket;
+        cluster.write((0, 0), bucket, key).unwrap();
+        cluster.write((1, 0), 7, key).unwrap();
+    }
+    cluster.sets[0].options["weight"] = 0.into();
+    cluster.configure_all();
+    wait_until("the alert", || lycosa_with(&status, "").1.contains("765432"));
+    let page = wait_for("the page's alert", || {
+        Some(site.get("/status.json").1).filter(|page| page.contains("cannot send bucket"))
+    });
+    assert!(!page.contains("765432"), "{page}");
 }
 
 #[test]

@@ -76,6 +76,24 @@ fn everyday_commands_work(server: &Server, node: &str) {
     assert_eq!(succeed(&["select", node, "spiders", "--limit", "9999"]).lines().count(), 2001);
     assert_eq!(succeed(&["delete", node, "spiders", "2"]), "[2, \"n2\"]\n");
 
+    let uuid = "00000000-0000-4000-8000-000000000001";
+    for (kind, key, stored) in [
+        ("string", "17", r#""17""#),
+        ("string", "true", r#""true""#),
+        ("double", "2", "2.0"),
+        ("decimal", "1.50", r#"{"$dec": "1.50"}"#),
+        ("uuid", uuid, &format!(r#"{{"$uuid": "{uuid}"}}"#)),
+        ("scalar", "17", "17"),
+        ("scalar", "wolf", r#""wolf""#),
+    ] {
+        succeed(&["create-space", node, kind, &format!("key:{kind}")]);
+        let tuple = succeed(&["put", node, kind, &format!("[{stored}]")]);
+        for command in ["get", "select", "delete"] {
+            assert_eq!(succeed(&[command, node, kind, key]), tuple);
+        }
+    }
+    fail(&["get", node, "uuid", "17"], 2, "\"17\" is not of the key's type");
+
     let guide = format!("guide:pass word@{}", server.address);
     assert_eq!(lycosa_with(&["create-user", node, "guide"], "pass word\n"), (0, String::new()));
     fail(&["grant", node, "gide", "--read", "spiders"], 1, "there is no user");
@@ -296,6 +314,21 @@ fn sighup_applies_what_has_changed_in_the_file_and_of_a_bad_file_nothing() {
     );
     succeed(&["set", &server.uri(), "read_only=false"]);
     reload("read_only = true", "read_only is not as configured");
+}
+
+#[test]
+fn a_reload_names_the_options_in_which_a_flag_overrides_the_file() {
+    let mut server = Server::lycosa();
+    let mut command = server.command();
+    command.arg("--read-only=false");
+    server.spawn_with(command);
+    server.wait_until_loaded();
+    let file = server.data_dir().with_file_name("lycosa.toml");
+    fs::write(&file, fs::read_to_string(&file).unwrap() + "read_only = true").unwrap();
+    server.signal(Signal::HUP);
+    server.wait_for_log("read_only in the file has no effect");
+    server.wait_for_log("the configuration is reloaded");
+    assert_eq!(server.info()["ro"], false);
 }
 
 #[test]

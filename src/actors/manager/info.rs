@@ -52,6 +52,8 @@ pub struct Info<'a> {
     wal: Wal,
     memtx: Memtx,
     stat: &'a Meters,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sharding: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -254,6 +256,7 @@ impl ReplicasetManager {
                 slabs: slab_memory(),
             },
             stat: &self.core.meters,
+            sharding: self.core.config().sharding_role(),
         }
     }
 

@@ -53,6 +53,12 @@ pub struct ShardCall {
     pub reply: Reply,
 }
 
+/// `vshard.router.info` or `vshard.storage.info`, whichever this node is. Null on any other.
+#[cfg(feature = "http")]
+#[derive(Message)]
+#[rtype(result = "serde_json::Value")]
+pub struct DescribeRole;
+
 #[derive(Clone)]
 pub struct Client {
     pub session: Addr<Session>,
@@ -200,6 +206,22 @@ impl Actor for Sharder {
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.storage.spawn(self.storage.clone().govern());
         self.follow_options(self.storage.core.config.clone(), ctx);
+    }
+}
+
+#[cfg(feature = "http")]
+impl Handler<DescribeRole> for Sharder {
+    type Result = ResponseFuture<serde_json::Value>;
+
+    fn handle(&mut self, _: DescribeRole, _: &mut Context<Self>) -> Self::Result {
+        let storage = self.storage.clone();
+        let router = storage.core.config().is_router.then(|| self.router().ok()).flatten();
+        Box::pin(async move {
+            match router {
+                Some(router) => router.info(),
+                None => storage.describe(false).await.unwrap_or_default(),
+            }
+        })
     }
 }
 

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use lycosa::internal::admin::{self, ITERATORS, Import, Place, encode_json};
+use lycosa::internal::admin::{self, ITERATORS, Import, Place, Session, encode_json};
 use serde_json::json;
 
 use crate::Outcome;
 use crate::arguments::{Given, flag, json, node, option, print, required};
 
 const VALUES: &str = "Values are JSON, with the tags of `lycosa export` for what JSON lacks. A key of several parts is an array. \
-A key that is not JSON is taken for text.";
+A bare key has the type of its index, so text and UUIDs need no quotes.";
 const IMPORT_NOTES: &str = "It reads the lines of `lycosa export`, with or without --raw. The spaces must exist. It stops at the first \
 line that fails, and names it; a few hundred later lines may have been written too, so go on with --replace.";
 
@@ -61,13 +61,20 @@ pub fn commands() -> [Command; 5] {
     ]
 }
 
-fn key(text: &str) -> Outcome<Vec<u8>> {
-    match encode_json(text) {
-        Err(error) if text.starts_with(['[', '{', '"']) => {
-            Err(format!("the key is not JSON: {error}").into())
-        }
-        parsed => Ok(parsed.or_else(|_| encode_json(&json!(text).to_string()))?),
+/// A bare word is read as the index would have it, so that 007 finds the string "007".
+async fn key(session: &mut Session, arguments: &ArgMatches) -> Outcome<Vec<u8>> {
+    let text = arguments.get_one::<String>("KEY").map_or("[]", String::as_str);
+    if text.starts_with(['[', '{', '"']) {
+        return Ok(encode_json(text).map_err(|error| format!("the key is not JSON: {error}"))?);
     }
+    let value = match session.key_type(place(arguments)).await?.as_deref() {
+        Some("string" | "str") => json!(text),
+        Some("uuid") => json!({"$uuid": text}),
+        Some("decimal") => json!({"$dec": text}),
+        Some("double") => json!({"$f64": text}),
+        _ => serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
+    };
+    Ok(encode_json(&value.to_string()).map_err(|_| format!("{text:?} is not of the key's type"))?)
 }
 
 fn place(arguments: &ArgMatches) -> Place<'_> {
@@ -79,8 +86,9 @@ fn print_found(tuple: Option<Vec<u8>>) -> Outcome<ExitCode> {
 }
 
 pub async fn get(arguments: &ArgMatches) -> Outcome<ExitCode> {
-    let key = key(arguments.text("KEY"))?;
-    let mut found = arguments.session().await?.select(place(arguments), None, &key, 2).await?;
+    let mut session = arguments.session().await?;
+    let key = key(&mut session, arguments).await?;
+    let mut found = session.select(place(arguments), None, &key, 2).await?;
     match found.len() {
         0 | 1 => print_found(found.pop()),
         _ => Err("several tuples have that key; use `lycosa select`".into()),
@@ -88,8 +96,9 @@ pub async fn get(arguments: &ArgMatches) -> Outcome<ExitCode> {
 }
 
 pub async fn delete(arguments: &ArgMatches) -> Outcome<ExitCode> {
-    let key = key(arguments.text("KEY"))?;
-    print_found(arguments.session().await?.delete(place(arguments), &key).await?)
+    let mut session = arguments.session().await?;
+    let key = key(&mut session, arguments).await?;
+    print_found(session.delete(place(arguments), &key).await?)
 }
 
 pub async fn put(arguments: &ArgMatches) -> Outcome {
@@ -111,12 +120,9 @@ fn iterator(name: &str) -> Result<u8, String> {
 pub async fn select(arguments: &ArgMatches) -> Outcome {
     let (limit, iterator) =
         (*arguments.one::<u32>("limit"), arguments.get_one("iterator").copied());
-    let key = key(arguments.get_one::<String>("KEY").map_or("[]", String::as_str))?;
-    let found = arguments
-        .session()
-        .await?
-        .select(place(arguments), iterator, &key, limit.saturating_add(1))
-        .await?;
+    let mut session = arguments.session().await?;
+    let key = key(&mut session, arguments).await?;
+    let found = session.select(place(arguments), iterator, &key, limit.saturating_add(1)).await?;
     print(found.iter().take(limit as usize).map(|tuple| admin::show(tuple)))?;
     if found.len() > limit as usize {
         writeln!(io::stderr(), "note: there are more; raise --limit")?;

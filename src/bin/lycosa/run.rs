@@ -51,7 +51,7 @@ fn flag(option: &OptionInfo) -> Arg {
     }
 }
 
-/// Also returns the `LYCOSA_*` variables that are no options.
+/// Also returns warnings, for a log that may not have been started yet.
 fn configure(
     arguments: &ArgMatches,
     mut config: Config,
@@ -59,6 +59,7 @@ fn configure(
     if let Some(path) = arguments.get_one::<PathBuf>("config") {
         config.read_file(path)?;
     }
+    let file = config.clone();
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let ignored = config
         .read_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
@@ -71,15 +72,20 @@ fn configure(
         }
     }
     config.check()?;
-    Ok((config, ignored))
+    let ignored = ignored.iter().map(|name| {
+        format!("the variable {} is not an option, and is ignored", name.escape_debug())
+    });
+    let overridden = config.overrides_of(&file).into_iter();
+    let overridden = overridden.map(|name| {
+        format!("{name} in the file has no effect, since a flag or a variable sets it")
+    });
+    Ok((config, ignored.chain(overridden).collect()))
 }
 
 pub async fn run(arguments: &ArgMatches, defaults: Config) -> Outcome {
-    let (config, ignored) = configure(arguments, defaults.clone())?;
+    let (config, warnings) = configure(arguments, defaults.clone())?;
     log::start(config.log_level(), config.log_level(), config.logs_json());
-    ignored.iter().for_each(|name| {
-        warn!("the variable {} is not an option, and is ignored", name.escape_debug())
-    });
+    warnings.iter().for_each(|warning| warn!("{warning}"));
 
     let stop_signal = catch_stop_signals()?;
     // Caught, so that a file size limit fails one write instead of killing the process.
@@ -111,7 +117,8 @@ async fn reload_at(
 ) {
     while hangups.recv().await.is_some() {
         let reload = async {
-            let (new, _) = read()?;
+            let (new, warnings) = read()?;
+            warnings.iter().for_each(|warning| warn!("{warning}"));
             node.handle().reload(current.clone(), new.clone()).await?;
             Outcome::Ok(new)
         };

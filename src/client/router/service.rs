@@ -172,7 +172,7 @@ impl Router {
         })
     }
 
-    fn info(&self) -> Json {
+    pub(crate) fn info(&self) -> Json {
         let (cluster, alerts) = (self.core.cluster.load(), self.core.alerts());
         let mut totals = BTreeMap::from(
             ["available_ro", "available_rw", "unreachable", "unknown", "doubled"]

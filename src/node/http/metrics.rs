@@ -100,6 +100,8 @@ pub fn encode(info: Json, spaces: Vec<SpaceSize>, is_ready: bool) -> String {
             .iter()
             .map(move |space| (vec![("space", space.name.clone())], Some(figure(space) as f64)))
     };
+    let buckets = info["vshard"]["bucket"].as_object().into_iter().flatten();
+    let alerts = info["vshard"]["alerts"].as_array().map(|alerts| alerts.len() as f64);
     let own = [
         family("node_info", "Who the node is", [(identity, Some(1.0))]),
         family("ready", "Whether /health/ready succeeds", [(vec![], Some(is_ready.into()))]),
@@ -111,6 +113,12 @@ pub fn encode(info: Json, spaces: Vec<SpaceSize>, is_ready: bool) -> String {
         family("lsn", "The last row of each origin that is in the log", lsns),
         family("space_tuples", "Tuples in a space", by_space(|space| space.tuples)),
         family("space_bytes", "A space's tuples and indexes", by_space(|space| space.bytes)),
+        family("sharding_alerts", "The alerts of this router or storage", [(vec![], alerts)]),
+        family(
+            "sharding_buckets",
+            "Its buckets, as vshard counts them",
+            buckets.map(|(state, count)| (vec![("state", state.clone())], number(count))),
+        ),
     ];
     let families =
         own.into_iter().chain(plain).chain(upstreams(&answer)).chain(downstreams(info)).collect();

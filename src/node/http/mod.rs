@@ -17,6 +17,7 @@ use serde_json::Value as Json;
 
 use super::{Handle, Role};
 use crate::actors::manager::EncodeInfo;
+use crate::actors::sharder::DescribeRole;
 use crate::actors::store::{Census, SpaceSize};
 use crate::proto;
 use crate::typed::{Error, ErrorKind, Result};
@@ -51,7 +52,9 @@ impl Handle {
             .service(resource(&["/status.json"], status))
             .service(resource(&["/metrics"], metrics))
             .service(resource(&["/health/live"], async |db: Data<Self>| verdict(db.check_live())))
-            .service(resource(&["/health/ready"], async |db: Data<Self>| verdict(db.check_ready())))
+            .service(resource(&["/health/ready"], async |db: Data<Self>| {
+                verdict(db.check_ready().await)
+            }))
             .service(resource(&["/health/writable"], async |db: Data<Self>| {
                 verdict(db.check_writable())
             }));
@@ -62,22 +65,31 @@ impl Handle {
         if self.status().role == Role::Stopped { Err(self.stopped()) } else { Ok(()) }
     }
 
-    /// A replica whose master is only down stays ready, or one failure would take all reads away.
-    fn check_ready(&self) -> Result<()> {
-        let state = self.0.events.borrow().state;
-        match self.check_writable() {
-            Err(_) if state.status == "running" => {
-                {
-                    // Its own text may quote a tuple.
-                    let problem =
-                        "it follows no peer, and cannot mend that itself; `lycosa status` says why";
-                    self.stranded()
-                        .now_or_never()
-                        .map_or(Ok(()), |_| Err(Error::new(ErrorKind::Unavailable, problem)))
-                }
-            }
-            checked => checked,
+    /// A replica whose master is only down stays ready, or one failure would take all reads away. So does
+    /// a router that has lost only some of its storages.
+    async fn check_ready(&self) -> Result<()> {
+        if self.0.events.borrow().state.status != "running" {
+            return self.check_writable();
         }
+        let is_router = self.0.config.borrow().is_router;
+        let problem = if self.check_writable().is_err() && self.stranded().now_or_never().is_some()
+        {
+            // Its own text may quote a tuple.
+            "it follows no peer, and cannot mend that itself"
+        } else if is_router && !self.reaches_a_storage().await? {
+            "it reaches no storage"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Unavailable, format!("{problem}; `lycosa status` says why")))
+    }
+
+    async fn reaches_a_storage(&self) -> Result<bool> {
+        let info = self.promptly(async { self.0.sharder.send(DescribeRole).await.ok() }).await?;
+        let mut sets = info["replicasets"].as_object().into_iter().flatten();
+        Ok(sets.any(|(_, set)| {
+            ["master", "replica"].iter().any(|member| set[member]["status"] == "available")
+        }))
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -93,19 +105,27 @@ impl Handle {
         }
     }
 
-    /// `box.info`, and the spaces.
+    /// `box.info` as in an [`Answer`](crate::replication::overview::Answer), and the spaces.
     async fn inspect(&self) -> Result<(Json, Vec<SpaceSize>)> {
-        let ask = self.while_running(async {
+        self.promptly(async {
             let (status, spaces) = self.0.store.send(Census).await.ok()?;
-            Some((proto::loosely(&self.0.manager.send(EncodeInfo(status)).await.ok()?), spaces))
-        });
+            let mut info = proto::loosely(&self.0.manager.send(EncodeInfo(status)).await.ok()?);
+            if info["sharding"].is_string() {
+                info["vshard"] = self.0.sharder.send(DescribeRole).await.ok()?;
+            }
+            Some((info, spaces))
+        })
+        .await
+    }
+
+    async fn promptly<T>(&self, ask: impl Future<Output = Option<T>>) -> Result<T> {
         let late = |_| {
             Error::new(
                 ErrorKind::Unavailable,
                 format!("the node is too busy to answer within {PATIENCE:?}"),
             )
         };
-        tokio::time::timeout(PATIENCE, ask).await.map_err(late)?
+        tokio::time::timeout(PATIENCE, self.while_running(ask)).await.map_err(late)?
     }
 }
 
@@ -149,8 +169,9 @@ async fn status(db: Data<Handle>) -> HttpResponse {
 }
 
 async fn metrics(db: Data<Handle>) -> HttpResponse {
-    db.inspect().await.map_or_else(unavailable, |(info, spaces)| {
-        let is_ready = db.check_ready().is_ok();
+    let (inspected, is_ready) =
+        tokio::join!(db.inspect(), db.check_ready().map(|ready| ready.is_ok()));
+    inspected.map_or_else(unavailable, |(info, spaces)| {
         HttpResponse::Ok()
             .content_type(metrics::CONTENT_TYPE)
             .body(metrics::encode(info, spaces, is_ready))

@@ -85,14 +85,18 @@ async fn ask(peer: &Address) -> proto::Result<Answer> {
     Ok(Answer { address: peer.endpoint.to_string(), info: without_tuples(proto::loosely(info)) })
 }
 
-/// The message of a link that a row has stopped may quote tuples, and these routes ask for no login.
+/// The message of a link that a row has stopped may quote tuples, as may a transfer's alert, and these routes ask for no login.
 fn without_tuples(mut value: Json) -> Json {
-    if value["status"] == "stopped"
-        && let Some((start, _)) =
-            value["message"].as_str().and_then(|message| message.split_once('['))
-    {
-        value["message"] = format!("{start}(hidden here)").into();
+    let hide = |text: &mut Json| {
+        if let Some((start, _)) = text.as_str().and_then(|text| text.split_once('[')) {
+            *text = format!("{start}(hidden here)").into();
+        }
+    };
+    if value["status"] == "stopped" {
+        value.get_mut("message").into_iter().for_each(hide);
     }
+    let alerts = value.get_mut("alerts").and_then(Json::as_array_mut).into_iter().flatten();
+    alerts.filter_map(|alert| alert.get_mut(1)).for_each(hide);
     match value {
         Json::Array(items) => items.into_iter().map(without_tuples).collect(),
         Json::Object(entries) => {
