@@ -224,6 +224,7 @@ fn a_storage_shows_why_a_bucket_cannot_move_but_over_http_no_tuple() {
         cluster.write((1, 0), 7, key).unwrap();
     }
     cluster.sets[0].options["weight"] = 0.into();
+    cluster.options["rebalancer_mode"] = "auto".into();
     cluster.configure_all();
     wait_until("the alert", || lycosa_with(&status, "").1.contains("765432"));
     let page = wait_for("the page's alert", || {
