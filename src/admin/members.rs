@@ -2,15 +2,16 @@
 
 use serde_json::Value as Json;
 
-use super::{Session, invalid};
+use super::{Target, invalid};
 use crate::proto::msgpack;
-use crate::replication::overview::{by_id, works};
+use crate::replication::overview::{ReplicasetStatus, by_id, works};
 use crate::typed::Result;
 
-impl Session {
-    /// `wanted` is its id, name or UUID. One that is connected stays, unless this `is_forced`.
-    pub async fn remove_member(&mut self, wanted: &str, is_forced: bool) -> Result<()> {
-        let info = self.call_json("box.info", &[]).await?;
+impl Target {
+    /// `wanted` is its id, name or UUID. One that is known to run stays, unless this `is_forced`.
+    pub async fn remove_member(&self, wanted: &str, is_forced: bool) -> Result<()> {
+        let mut session = self.open().await?;
+        let info = session.call_json("box.info", &[]).await?;
         let is_it = |(id, member): &(u64, &Json)| {
             wanted.parse() == Ok(*id) || member["uuid"] == wanted || member["name"] == wanted
         };
@@ -23,11 +24,18 @@ impl Session {
                 "a node cannot remove itself; make another one the master, and name that",
             ));
         }
-        if !is_forced && (works(&member["upstream"]) || works(&member["downstream"])) {
+        // It may be linked to other members only.
+        let runs = async || {
+            let members = ReplicasetStatus::of(vec![self.clone()]).await?.members;
+            Result::<_>::Ok(members.iter().any(|member| member.id == id && member.vclock.is_some()))
+        };
+        if !is_forced
+            && (works(&member["upstream"]) || works(&member["downstream"]) || runs().await?)
+        {
             return Err(invalid(format!(
                 "member {id} is connected; stop it first, or give --force"
             )));
         }
-        self.delete(("_cluster", None), &msgpack::serialize(&id)).await.map(drop)
+        session.delete(("_cluster", None), &msgpack::serialize(&id)).await.map(drop)
     }
 }

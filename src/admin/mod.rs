@@ -36,11 +36,11 @@ fn invalid(problem: impl Into<Box<str>>) -> Error {
 }
 
 /// A node, by its address or by its data directory.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Target {
     address: Address,
     /// Kept open for a path of the control socket that is short enough to connect to.
-    directory: Option<std::fs::File>,
+    directory: Option<std::sync::Arc<std::fs::File>>,
     label: String,
 }
 
@@ -60,7 +60,7 @@ impl Target {
             std::os::fd::AsRawFd::as_raw_fd(&directory)
         );
         let address = Endpoint::Unix(socket.into()).into();
-        Ok(Self { address, directory: Some(directory), label: text.to_owned() })
+        Ok(Self { address, directory: Some(directory.into()), label: text.to_owned() })
     }
 
     async fn connect(&self) -> Result<Remote> {

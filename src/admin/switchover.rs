@@ -107,6 +107,10 @@ impl Target {
                 "this replica set is a storage of a sharded cluster; move master = true in sharding instead",
             ));
         }
+        // It changes nothing, but takes the same right as the last step.
+        let rehearsal = new.session.call_json("box.cfg", &[json!({})]).await;
+        rehearsal
+            .map_err(|error| error.within(format_args!("cannot configure {}", successor.label)))?;
         let catch_up = async {
             old.set_read_only(true).await?;
             old.drain().await?;

@@ -170,7 +170,10 @@ impl Answer {
         let synchro = (has_queue && voices < quorum).then(|| {
             format!("{title} cannot confirm synchronous writes, with {voices} of a quorum of {quorum}; bring replicas back, or lower replication_synchro_quorum")
         });
-        [wal, checkpoint, memory, synchro].into_iter().flatten()
+        let unclaimed = (info["ro"] == false && queue["unclaimed"] == true).then(|| {
+            format!("{title} refuses writes to synchronous spaces, since nobody owns their queue; run `lycosa promote`, or set election_mode")
+        });
+        [wal, checkpoint, memory, synchro, unclaimed].into_iter().flatten()
     }
 
     /// The alerts of a router or a storage.
@@ -231,7 +234,7 @@ impl ReplicasetStatus {
         }
         let mut members: Vec<_> = members.into_values().sorted_by_key(|member| member.id).collect();
         let mut problems = Vec::from_iter(strangers.iter().map(|stranger| {
-            format!("{} is of another replica set; take it off the others' replication, or empty its directory so that it joins", stranger.address)
+            format!("{} is of another replica set than the one shown; ask for it by itself, or for a sharded cluster use `lycosa shards`. Neither set may have the other in its replication", stranger.address)
         }));
         let mut newest = Vclock::new();
         merge(&mut newest, answers.iter().flat_map(|answer| vclock(&answer.info["vclock"])));

@@ -181,6 +181,100 @@ fn a_restore_to_a_time_between_the_only_snapshot_and_the_next_row_is_that_snapsh
 }
 
 #[test]
+fn a_restore_ends_the_rows_of_local_spaces_at_its_goal_too() {
+    const LOCAL: u32 = 600;
+    let server = Server::lycosa().with("checkpoint_count", 3).with_space();
+    let mut client = server.client();
+    client.create_space(LOCAL, json!({"group_id": 1}));
+    (1..=3).for_each(|id| _ = client.insert(LOCAL, json!([id])).unwrap());
+    client.call("box.space.s600:truncate", json!([])).unwrap();
+    client.insert(LOCAL, json!([9])).unwrap();
+    server.snapshot();
+    let (second, truncation) =
+        (&cat(&server, &["--space", "600"])[1], &cat(&server, &["--space", "_truncate"])[0]);
+    let shared = format!("1:{}", server.vclock()["1"]);
+    for (flag, bound, expected) in [
+        ("--before", format!("{}:{}", truncation["origin"], truncation["lsn"]), &[1, 2, 3][..]),
+        ("--before", "0:1".into(), &[]),
+        ("--to-time", second["time"].as_str().unwrap().into(), &[1, 2]),
+        ("--to-vclock", format!("0:{},{shared}", second["lsn"]), &[1, 2]),
+        ("--to-vclock", shared, &[9]),
+    ] {
+        assert_eq!(
+            ids(&restored(&server.data_dir(), &[flag, &bound]).client().tuples(LOCAL)),
+            expected,
+            "{bound}"
+        );
+    }
+}
+
+/// In its last block.
+fn damage(xlog: &Path) {
+    let mut bytes = fs::read(xlog).unwrap();
+    let at = bytes.len() - 10;
+    bytes[at] ^= 1;
+    fs::write(xlog, bytes).unwrap();
+}
+
+#[test]
+fn a_restore_to_a_time_passes_over_damage_that_a_snapshot_covers_and_warns_of_any_after_the_goal() {
+    let mut server = Server::lycosa().with_space();
+    server.client().fill([1]);
+    server.snapshot();
+    (2..=4).for_each(|id| server.client().fill([id]));
+    server.stop();
+    let (source, rows, out) =
+        (server.data_dir(), cat(&server, &["--space", "512"]), tempfile::tempdir().unwrap());
+    let time = |row: usize| rows[row - 1]["time"].as_str().unwrap();
+    let restore = |row: usize| {
+        let out = out.path().join(row.to_string());
+        lycosa_with(&["restore", text(&source), "--to-time", time(row), "--out", text(&out)], "")
+    };
+    damage(&server.files("xlog")[0]);
+    assert_eq!(ids(&restored(&source, &["--to-time", time(3)]).tuples()), [1, 2, 3]);
+    damage(&server.files("xlog")[1]);
+    // This one's header would show that the damage hides no other master's row.
+    fs::remove_file(&server.files("xlog")[2]).unwrap();
+    for (row, status, complaint) in
+        [(2, 0, "after that time cannot be read"), (3, 1, "is damaged at byte")]
+    {
+        let (found, said) = restore(row);
+        assert_has(said, complaint);
+        assert_eq!(found, status);
+    }
+}
+
+#[test]
+fn a_backup_that_has_lost_anything_since_is_refused() {
+    let (server, folder) = (Server::lycosa().with_space(), tempfile::tempdir().unwrap());
+    server.snapshot();
+    (1..=3).for_each(|id| server.client().fill([id]));
+    let (mut successor, new) = (Server::lycosa(), folder.path().join("new"));
+    let backup = successor.data_dir();
+    succeed(&["backup", text(&server.data_dir()), "--out", text(&backup)]);
+    assert_has(succeed(&["verify", text(&backup)]), "has all that was backed up");
+    let xlog = successor.files("xlog").pop().unwrap();
+    let whole = fs::read(&xlog).unwrap();
+    let cut = &whole[..whole.len() - 9];
+    for (content, complaint) in [
+        (Some(cut), "bytes instead of"),
+        (Some(&[cut, &[0; 9]].concat()), "has changed"),
+        (None, "is missing"),
+    ] {
+        content
+            .map_or_else(|| fs::remove_file(&xlog), |content| fs::write(&xlog, content))
+            .unwrap();
+        fail(&["verify", text(&backup)], 1, complaint);
+        fail(&["restore", text(&backup), "--out", text(&new)], 1, complaint);
+    }
+
+    fs::write(&xlog, whole).unwrap();
+    successor.start();
+    successor.client().fill([4]);
+    assert!(!succeed(&["verify", text(&backup)]).contains("backup"));
+}
+
+#[test]
 fn the_commands_judge_the_end_of_a_log_as_recovery_does() {
     let mut server = Server::lycosa().with_space();
     (1..=3).for_each(|id| server.client().fill([id]));
@@ -249,6 +343,10 @@ fn a_restore_has_a_synchronous_transaction_only_if_the_log_confirms_it_however_l
             [1]
         );
     }
+    let node = restored(&owner.data_dir(), &[]);
+    fail(&["status", &node.uri()], 1, "nobody owns their queue");
+    node.promote().unwrap();
+    succeed(&["status", &node.uri()]);
 }
 
 #[test]
@@ -283,10 +381,7 @@ fn verify_names_a_damaged_block_and_a_missing_file_and_a_backup_refuses_the_firs
     let report: Json = succeed(&["verify", text(&directory), "--json"]).parse().unwrap();
     assert_eq!(report["files"].as_array().unwrap().len(), 1 + server.files("xlog").len());
 
-    let mut bytes = fs::read(xlog).unwrap();
-    let at = bytes.len() - 20;
-    bytes[at] ^= 1;
-    fs::write(xlog, bytes).unwrap();
+    damage(xlog);
     let complaint = format!("{} is damaged at byte", xlog.display());
     for command in [
         &["verify", text(&directory)][..],

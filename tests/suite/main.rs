@@ -23,6 +23,7 @@ mod library;
 mod limits;
 mod linearizable;
 mod links;
+mod manual;
 mod membership;
 mod migration;
 mod monitoring;

@@ -5,10 +5,12 @@ use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use crate::operations::{fail, succeed};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::operations::{fail, lycosa_with, succeed};
 use crate::support::client::{AUTH, INSERT};
 use crate::support::proxy::Proxy;
-use crate::support::server::{PASSWORD, Program, unused_address};
+use crate::support::server::{PASSWORD, Program, lycosa_command, unused_address};
 use crate::support::shell::{Shell, blocks};
 use crate::support::*;
 
@@ -122,10 +124,28 @@ fn a_switchover_to_a_replica_that_does_not_catch_up_leaves_the_master_writable()
     master.wait_for_upstream(2, "follow");
     fail(&["switchover", &new, &old], 1, "name the master first");
 
+    assert_eq!(lycosa_with(&["create-user", &old, "watcher"], "pw").0, 0);
+    succeed(&["grant", &old, "watcher", "--call", "box.info"]);
+    converged(&[&master, &replica]);
+    fail(&["switchover", &old, &format!("watcher:pw@{}", replica.address)], 1, "cannot configure");
+    assert_eq!(master.info()["ro"], false);
+
     let held = proxy.hold();
     master.client().fill(0..10);
     fail(&["switchover", &old, &new, "--timeout", "1"], 1, "stays the master");
     assert_eq!([&master.info()["ro"], &replica.info()["ro"]], [false, true]);
+    for signal in [Signal::INT, Signal::HUP] {
+        let mut command = lycosa_command();
+        let command = command.args(["switchover", &old, &new, "--timeout", "100"]);
+        let child = command.stderr(std::process::Stdio::piped()).spawn().unwrap();
+        wait_until("a read-only master", || master.info()["ro"] == true);
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        assert_has(
+            String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap(),
+            "stays the master",
+        );
+        assert_eq!([&master.info()["ro"], &replica.info()["ro"]], [false, true]);
+    }
     drop(held);
 
     let application = Application::start(vec![master.address.clone(), replica.address.clone()]);

@@ -224,6 +224,22 @@ fn status_raises_no_alarm_for_members_that_it_cannot_see_and_one_for_two_masters
 }
 
 #[test]
+fn a_member_that_runs_behind_another_is_not_removed_and_a_stranger_is_only_named() {
+    let mut master = Server::lycosa().with_space();
+    let middle = Server::lycosa().following(&[&master]).started();
+    middle.wait_until_writable();
+    let last = Server::lycosa().following(&[&middle]).started();
+    master.configure("replication", middle.uri());
+    converged(&[&master, &middle, &last]);
+    wait_until("a good status", || lycosa_with(&["status", &master.uri()], "").0 == 0);
+    fail(&["remove-member", &master.uri(), "3"], 1, "is connected");
+    succeed(&["remove-member", &master.uri(), "3", "--force"]);
+
+    let stranger = Server::lycosa().started();
+    fail(&["status", &master.uri(), &stranger.uri()], 1, "ask for it by itself");
+}
+
+#[test]
 fn status_names_a_full_disk_full_memory_and_a_missing_quorum_until_each_is_mended() {
     let server = Server::lycosa().on_a_disk_of(100_000).with_space();
     let (node, row) = (server.uri(), |size| json!([1, "x".repeat(size)]));

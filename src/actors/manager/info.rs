@@ -146,15 +146,18 @@ struct Queue {
     len: usize,
     size: usize,
     busy: bool,
+    /// Not in Tarantool.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    unclaimed: bool,
 }
 
 impl From<&store::Synchro> for Synchro {
-    fn from(
-        &store::Synchro { quorum, owner, term, len, size, is_busy, .. }: &store::Synchro,
-    ) -> Self {
+    fn from(synchro: &store::Synchro) -> Self {
+        let &store::Synchro { quorum, owner, term, len, size, is_busy, is_unclaimed, .. } = synchro;
+        let owner = owner.unwrap_or_default();
         Self {
             quorum,
-            queue: Queue { owner: owner.unwrap_or_default(), term, len, size, busy: is_busy },
+            queue: Queue { owner, term, len, size, busy: is_busy, unclaimed: is_unclaimed },
         }
     }
 }

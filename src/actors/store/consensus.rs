@@ -73,6 +73,8 @@ pub struct Synchro {
     pub len: usize,
     pub size: usize,
     pub is_busy: bool,
+    /// There is a synchronous space, and no owner that could write to it.
+    pub is_unclaimed: bool,
 }
 
 /// [`Consensus`], and what its shell needs to keep.
@@ -276,6 +278,8 @@ impl Data {
             len: ledger.undecided().len(),
             size: self.commits.unconfirmed_size(),
             is_busy: ledger.is_undoing() || !self.council.petitioners.is_empty(),
+            is_unclaimed: ledger.tenure().owner.is_none()
+                && self.database.spaces().any(|space| space.def.is_synchronous),
         }
     }
 

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use lycosa::Config;
 use lycosa::internal::admin::Target;
 use serde_json::{Map, Value as Json, json};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Outcome;
 use crate::arguments::{Given, flag, node, option, required};
@@ -81,20 +82,18 @@ pub async fn set(arguments: &ArgMatches) -> Outcome {
 
 pub async fn switchover(arguments: &ArgMatches) -> Outcome {
     let patience = Duration::from_secs((*arguments.one::<u16>("timeout")).into());
-    Ok(arguments
-        .target()?
-        .switch_over(
-            &Target::parse(arguments.text("SUCCESSOR"))?,
-            patience,
-            crate::catch_stop_signals()?,
-        )
-        .await?)
+    // A terminal that closes must not leave the replica set without a master either.
+    let (stop, mut hangup) = (crate::catch_stop_signals()?, signal(SignalKind::hangup())?);
+    let interruption = async {
+        tokio::select! { _ = stop => {} _ = hangup.recv() => {} }
+    };
+    let successor = Target::parse(arguments.text("SUCCESSOR"))?;
+    Ok(arguments.target()?.switch_over(&successor, patience, interruption).await?)
 }
 
 pub async fn remove_member(arguments: &ArgMatches) -> Outcome {
     Ok(arguments
-        .session()
-        .await?
+        .target()?
         .remove_member(arguments.text("MEMBER"), arguments.get_flag("force"))
         .await?)
 }

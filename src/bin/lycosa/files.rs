@@ -20,7 +20,7 @@ Start a node from a backup through `lycosa restore`, not on the backup itself.";
 const RESTORE_NOTES: &str = "The result is the one member of a new replica set, with new UUIDs and the same users, so no old member \
 can exchange rows with it. Empty the others' directories, and let them join it. Without a bound it takes the whole log.
 
-`lycosa cat` shows each row's origin, LSN and time.";
+`lycosa cat` shows each row's origin, LSN and time. The rows of local spaces have origin 0.";
 
 pub fn commands() -> [Command; 4] {
     let directory = || {

@@ -18,6 +18,7 @@ use crate::storage::disk::{Disk, Plain};
 
 const IN_PROGRESS: &str = "inprogress";
 const JOINER: &str = "joining.uuid";
+pub(super) const MANIFEST: &str = "backup.toml";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FileKind {
@@ -102,6 +103,10 @@ impl Directory {
         )?;
         self.is_locked.store(true, Ordering::Relaxed);
         self.remove_drafts(&self.path)?;
+        // Once a node changes its files, it is a backup no longer.
+        if self.path.join(MANIFEST).exists() {
+            self.store_text(MANIFEST, None)?;
+        }
         rejoin::finish(self)
     }
 

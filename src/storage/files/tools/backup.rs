@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 use super::source::Source;
-use super::{Ending, ToolError, check_unused, create_directory, read_transactions};
+use super::{Ending, ToolError, check_unused, create_directory, manifest, read_transactions};
 use crate::proto::{Error, Header, InstanceUuid, Vclock};
 use crate::storage::ReadView;
 use crate::storage::disk::Disk;
@@ -41,6 +41,7 @@ pub fn copy_files(source: &Path, out: &Path) -> Result<Vclock, ToolError> {
     snapshots
         .iter()
         .try_for_each(|snapshot| copy(snapshot.read()?, FileKind::Snapshot, &out, |_| {}))?;
+    manifest::write(&out)?;
     Ok(position)
 }
 
@@ -77,6 +78,7 @@ fn copy_start(from: &File, len: u64, disk: &mut dyn Disk, to: &File) -> io::Resu
 
 /// For data that has been fetched over a socket.
 pub fn write_view(instance: InstanceUuid, view: &ReadView, out: &Path) -> Result<(), ToolError> {
-    Ok(snapshot::write(&create_directory(out)?, instance, view, &AtomicBool::new(false))
-        .map(drop)?)
+    let out = create_directory(out)?;
+    snapshot::write(&out, instance, view, &AtomicBool::new(false))?;
+    Ok(manifest::write(&out)?)
 }

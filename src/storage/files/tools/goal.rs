@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
+use tracing::warn;
+
 use super::source::{Held, Source};
 use super::{ToolError, read_transactions, time_text};
 use crate::proto::{Lsn, ReplicaId, Vclock};
@@ -20,15 +22,32 @@ pub enum Goal {
     Time(SystemTime),
 }
 
+/// The position at which a [`Goal`] lies in one log.
+#[derive(Clone)]
+pub(super) struct Bound {
+    pub vclock: Vclock,
+    /// Whether `vclock` also says where the rows of local spaces end.
+    pub bounds_local: bool,
+}
+
+impl Bound {
+    pub fn includes(&self, position: &Vclock) -> bool {
+        if self.bounds_local { self.vclock.reaches(position) } else { self.vclock.covers(position) }
+    }
+}
+
 impl Goal {
     /// `None` for the end of the log.
-    pub(super) fn position_in(&self, source: &Source) -> Result<Option<Vclock>, ToolError> {
-        Ok(Some(match *self {
+    pub(super) fn bound_in(&self, source: &Source) -> Result<Option<Bound>, ToolError> {
+        let (vclock, bounds_local) = match *self {
             Self::End => return Ok(None),
-            Self::Position(ref position) => position.replicated(),
-            Self::Before(origin, lsn) => position_before(source, origin, lsn)?.replicated(),
-            Self::Time(time) => position_at(source, time)?.replicated(),
-        }))
+            Self::Position(ref given) => {
+                (Vclock::clone(given), given.get(ReplicaId::LOCAL) > Lsn(0))
+            }
+            Self::Before(origin, lsn) => (position_before(source, origin, lsn)?, true),
+            Self::Time(time) => (position_at(source, time)?, true),
+        };
+        Ok(Some(Bound { vclock, bounds_local }))
     }
 }
 
@@ -56,16 +75,19 @@ fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
     let (mut position, mut passed) = (Vclock::default(), BTreeSet::new());
     // Whether `position` is known not to be later than `time`, and else the time that the log reaches back to.
     let (mut is_proven, mut earliest) = (false, None);
+    // Why some rows are not accounted for.
+    let mut obstacle = None;
     for file in &source.xlogs {
         let mut scan = || {
             let mut reader = file.read()?;
             let start = reader.meta.vclock.clone();
-            let skipped = Vec::from_iter(start.components().filter(|(origin, lsn)| {
-                *origin != ReplicaId::LOCAL
-                    && !passed.contains(origin)
-                    && *lsn > position.get(*origin)
-            }));
-            let times = skipped.iter().map(|(origin, lsn)| {
+            let skipped =
+                Vec::from_iter(start.components().filter(|(origin, lsn)| {
+                    !passed.contains(origin) && *lsn > position.get(*origin)
+                }));
+            // A header has no time for the local rows.
+            let shared = skipped.iter().filter(|(origin, _)| *origin != ReplicaId::LOCAL);
+            let times = shared.map(|(origin, lsn)| {
                 Some(SystemTime::from(reader.meta.stamps.at(*origin, *lsn)?.time()?))
             });
             let times = Vec::from_iter(times);
@@ -76,10 +98,7 @@ fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
                 if times.is_empty() { is_proven } else { times.iter().all(Option::is_some) };
             skipped.into_iter().for_each(|(origin, lsn)| position.set(origin, lsn));
             read_transactions(&mut reader, |statements, _| {
-                let headers = statements
-                    .iter()
-                    .map(|statement| statement.row.header)
-                    .filter(|header| header.origin != ReplicaId::LOCAL);
+                let headers = statements.iter().map(|statement| statement.row.header);
                 let later = headers
                     .clone()
                     .filter_map(|header| header.timestamp)
@@ -98,14 +117,26 @@ fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
             .map(|_| None)
         };
         match scan() {
-            Ok(None) => {}
-            // What lies beyond the goal may be damaged, and is often the reason for restoring.
-            _ if is_proven && !passed.is_empty() => break,
-            Ok(start) => return Err(too_early(start)),
-            Err(error) => return Err(error),
+            Ok(None) => _ = obstacle.take_if(|_| is_proven),
+            Ok(start) => {
+                obstacle.get_or_insert(too_early(start));
+                break;
+            }
+            // The next file's header may show that its rows are before the goal, and a snapshot may have them.
+            Err(damage) => obstacle = Some(damage),
         }
     }
-    if is_proven { Ok(position) } else { Err(too_early(earliest)) }
+    match obstacle {
+        None if is_proven => Ok(position),
+        // What lies beyond the goal may be damaged, and is often the reason for restoring.
+        Some(_) if is_proven && !passed.is_empty() => {
+            warn!(
+                "a part of the log after that time cannot be read, as `lycosa verify` shows; if earlier rows of another master arrived only then, they are left out"
+            );
+            Ok(position)
+        }
+        obstacle => Err(obstacle.unwrap_or_else(|| too_early(earliest))),
+    }
 }
 
 fn too_early(earliest: Option<SystemTime>) -> ToolError {

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod cat;
 pub mod goal;
+mod manifest;
 pub mod restore;
 mod source;
 pub mod time_text;

@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicBool;
 
 use tracing::warn;
 
-use super::goal::Goal;
+use super::goal::{Bound, Goal};
 use super::source::{Held, Source};
-use super::{ToolError, backup, check_unused, read_transactions};
+use super::{ToolError, check_unused, create_directory, read_transactions};
 use crate::proto::{Error, InstanceUuid, ReplicaId, ReplicasetUuid, Statement, Vclock};
 use crate::storage::files::{FileError, Signature, snapshot};
 use crate::storage::progress::{Progress, Unit};
@@ -30,7 +30,7 @@ fn impossible<T>(problem: String) -> Result<T, ToolError> {
 pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolError> {
     check_unused(out)?;
     let source = Source::open(source)?;
-    let mut replay = Replay::load(&source, goal.position_in(&source)?)?;
+    let mut replay = Replay::load(&source, goal.bound_in(&source)?)?;
     let first =
         source.xlogs.partition_point(|xlog| xlog.signature <= Signature::from(&replay.read));
     let xlogs = &source.xlogs[first.saturating_sub(1)..];
@@ -46,9 +46,9 @@ pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolE
             .or_else(|error| if replay.is_done() { Ok(()) } else { Err(error) })?;
     }
     drop(progress);
-    let Replay { mut database, goal: position, read, applied, overtaken, .. } = replay;
+    let Replay { mut database, goal: bound, read, applied, overtaken, .. } = replay;
     let newest = source.snapshots.last().map(|snapshot| snapshot.signature);
-    if position.is_none() && Some(Signature::from(&read)) < newest {
+    if bound.is_none() && Some(Signature::from(&read)) < newest {
         return impossible(format!(
             "the newest snapshot is damaged, and the other files end at {}; to take just that, give it as --to-vclock",
             read.replicated()
@@ -59,15 +59,15 @@ pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolE
             "this position leaves out {overtaken} transactions that the log has before others that it takes; --before keeps them"
         );
     }
-    if let Some(goal) = position.filter(|goal| !read.covers(goal)) {
+    if let Some(goal) = bound.map(|bound| bound.vclock).filter(|goal| !read.reaches(goal)) {
         return impossible(format!(
-            "the log ends at {}, before {goal}; name an earlier position",
-            read.replicated()
+            "the log ends at {read}, before {goal}; name an earlier position"
         ));
     }
     database.drop_unconfirmed();
     let (instance, replicaset) = (InstanceUuid::random(), ReplicasetUuid::random());
-    backup::write_view(instance, &database.committed_view().refounded(instance, replicaset), out)?;
+    let view = database.committed_view().refounded(instance, replicaset);
+    snapshot::write(&create_directory(out)?, instance, &view, &AtomicBool::new(false))?;
     Ok(Restored {
         position: applied.common(database.vclock(Visibility::Latest)).replicated(),
         replicaset,
@@ -76,10 +76,10 @@ pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolE
 
 struct Replay {
     database: Database,
-    goal: Option<Vclock>,
+    goal: Option<Bound>,
     read: Vclock,
     applied: Vclock,
-    /// Once a transaction has been left out, the local rows after it go with it.
+    /// Once a transaction has been left out, the local rows after it go with it, unless the goal bounds them.
     left_out: u64,
     /// How many of those are in the log before one that is taken.
     overtaken: u64,
@@ -87,14 +87,15 @@ struct Replay {
 
 impl Replay {
     /// From the newest snapshot that is within the goal, and whole.
-    fn load(source: &Source, goal: Option<Vclock>) -> Result<Self, ToolError> {
+    fn load(source: &Source, goal: Option<Bound>) -> Result<Self, ToolError> {
         let load = |held: &Held| {
             let reader = held.read()?;
             let (read, is_ours) = (reader.meta.vclock.clone(), reader.meta.is_ours);
-            if let Some(goal) = goal.as_ref().filter(|goal| !goal.covers(&read)) {
-                let held = read.replicated();
+            if let Some(Bound { vclock: goal, .. }) =
+                goal.as_ref().filter(|goal| !goal.includes(&read))
+            {
                 return impossible(format!(
-                    "the oldest usable snapshot is at {held}, which is past {goal}; name every member's LSN, or use an older backup"
+                    "the oldest usable snapshot is at {read}, which is past {goal}; name every member's LSN, or use an older backup"
                 ));
             }
             let database = snapshot::load(reader, None, &AtomicBool::new(false))
@@ -121,7 +122,7 @@ impl Replay {
 
     /// The verdicts on the last synchronous transactions lie beyond the goal.
     fn is_done(&self) -> bool {
-        self.goal.as_ref().is_some_and(|goal| self.read.covers(goal))
+        self.goal.as_ref().is_some_and(|goal| self.read.reaches(&goal.vclock))
             && self.database.ledger().is_empty()
     }
 
@@ -171,8 +172,10 @@ impl Replay {
         {
             return Err(Error::hole(&self.read, first.origin, first.lsn));
         }
-        let is_within = match (&self.goal, shared.next_back()) {
-            (Some(goal), Some(last)) => last.lsn <= goal.get(last.origin),
+        let bounds_local = self.goal.as_ref().is_some_and(|goal| goal.bounds_local);
+        let last = shared.next_back().or(headers.clone().next_back().filter(|_| bounds_local));
+        let is_within = match (&self.goal, last) {
+            (Some(goal), Some(last)) => last.lsn <= goal.vclock.get(last.origin),
             _ => self.left_out == 0,
         };
         match is_within {

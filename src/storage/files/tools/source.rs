@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tracing::warn;
 
-use super::ToolError;
+use super::{ToolError, manifest};
 use crate::storage::files::reader::FileReader;
 use crate::storage::files::recovery::is_unwritten;
 use crate::storage::files::{Directory, FileError, FileKind, Signature, anonymous};
@@ -51,6 +51,7 @@ impl Source {
         if anonymous::load(&directory)?.is_some_and(|mark| !mark.spaces.is_empty()) {
             return refuse("holds only some of the spaces; use the directory of a whole replica");
         }
+        manifest::check(&directory)?.transpose().map_err(ToolError::Impossible)?;
         let opened =
             (0..MAX_LISTINGS).find_map(|_| open_all(&directory).transpose()).transpose()?;
         let Some([snapshots, xlogs]) = opened else {

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::source::{NO_XLOG, is_torn};
-use super::{Ending, ToolError, read_transactions};
+use super::{Ending, ToolError, manifest, read_transactions};
 use crate::proto::{InstanceUuid, ReplicaId, Vclock};
 use crate::storage::files::{Directory, FileError, FileKind, Signature};
 
@@ -60,6 +60,13 @@ pub fn verify(path: &Path) -> Result<Verification, ToolError> {
         directory,
         found: Verification::default(),
     };
+    match manifest::check(&verifier.directory).unwrap_or_else(|error| Some(Err(error.cause()))) {
+        Some(Ok(())) => {
+            verifier.found.notes.push("this is a backup, and has all that was backed up".into())
+        }
+        Some(Err(problem)) => verifier.found.problems.push(problem),
+        None => {}
+    }
     if let Some(torn) = xlogs.pop_if(|last| is_torn(&verifier.directory, *last)) {
         verifier
             .found
