@@ -268,6 +268,12 @@ fn a_backup_that_has_lost_anything_since_is_refused() {
         fail(&["restore", text(&backup), "--out", text(&new)], 1, complaint);
     }
 
+    let (manifest, aside) = (backup.join("backup.toml"), folder.path().join("aside"));
+    fs::write(&xlog, cut).unwrap();
+    fs::rename(&manifest, &aside).unwrap();
+    assert_has(succeed(&["restore", text(&backup), "--out", text(&new)]), "ends within a block");
+    fs::rename(aside, manifest).unwrap();
+
     fs::write(&xlog, whole).unwrap();
     successor.start();
     successor.client().fill([4]);

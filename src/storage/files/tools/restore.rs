@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::goal::{Bound, Goal};
 use super::source::{Held, Source};
-use super::{ToolError, check_unused, create_directory, read_transactions};
+use super::{Ending, ToolError, check_unused, create_directory, read_transactions};
 use crate::proto::{Error, InstanceUuid, ReplicaId, ReplicasetUuid, Statement, Vclock};
 use crate::storage::files::{FileError, Signature, snapshot};
 use crate::storage::progress::{Progress, Unit};
@@ -160,7 +160,13 @@ impl Replay {
             }
             Ok(())
         };
-        read_transactions(&mut reader, apply).map(drop)
+        if read_transactions(&mut reader, apply)? == Ending::Cut && !self.is_done() {
+            warn!(
+                "{} ends within a block, as after a crash or during a write; if it is a copy, see that it is whole",
+                path.display()
+            );
+        }
+        Ok(())
     }
 
     /// Returns whether the transaction is to be applied.
