@@ -1,6 +1,6 @@
 //! Reading and writing single tuples. These are plain requests, so rights on the space are enough.
 
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::Session;
 use crate::proto::msgpack::{self, Encode, Reader};
@@ -76,10 +76,8 @@ impl Session {
     /// The type of the first part of an index's key.
     pub async fn key_type(&mut self, place: Place<'_>) -> Result<Option<String>> {
         let (space, index) = self.locate(place).await?;
-        let key = msgpack::serialize(&(space.0, index.0));
-        let query = Query::by_key(VISIBLE_INDEXES, IndexId(0), &key);
-        let found = self.ask(Kind::SELECT, |out| query.encode_body(out)).await?;
-        let definition = found.first().map(|tuple| proto::loosely(tuple)).unwrap_or_default();
+        let found = self.select_json(("_vindex", None), &json!([space.0, index.0])).await?.pop();
+        let definition = found.unwrap_or_default();
         let part = &definition[5][0];
         Ok(part["type"].as_str().or(part[1].as_str()).map(str::to_lowercase))
     }

@@ -8,6 +8,7 @@ use crc32c::Crc32cWriter;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::ToolError;
 use crate::storage::files::directory::MANIFEST;
 use crate::storage::files::{Directory, FileError, FileKind, records};
 
@@ -42,11 +43,11 @@ pub fn write(backup: &Directory) -> Result<(), FileError> {
     records::store(backup, MANIFEST, Some(&fingerprints(backup)?))
 }
 
-/// How the files differ from those that were backed up, with the remedy. `None` if this is no backup.
+/// Returns whether this is a backup, and fails if its files differ from those that were backed up.
 /// Files that have been added, such as later xlogs, do not count.
-pub fn check(directory: &Directory) -> Result<Option<Result<(), String>>, FileError> {
+pub fn check(directory: &Directory) -> Result<bool, ToolError> {
     let Some(listed) = records::load::<Files>(directory, MANIFEST, REMEDY)? else {
-        return Ok(None);
+        return Ok(false);
     };
     let found = fingerprints(directory)?;
     let flaw = |(name, listed): (&String, &Fingerprint)| match found.get(name) {
@@ -57,11 +58,10 @@ pub fn check(directory: &Directory) -> Result<Option<Result<(), String>>, FileEr
         Some(file) => (file != listed).then(|| format!("{name} has changed")),
     };
     let empty = listed.is_empty().then(|| format!("{MANIFEST} is empty"));
-    Ok(Some(match listed.iter().filter_map(flaw).chain(empty).join(", ") {
-        flaws if flaws.is_empty() => Ok(()),
-        flaws => Err(format!(
-            "the backup {} is not whole: {flaws}; {REMEDY}",
-            directory.path().display()
-        )),
-    }))
+    let flaws = listed.iter().filter_map(flaw).chain(empty).join(", ");
+    if flaws.is_empty() {
+        return Ok(true);
+    }
+    let path = directory.path().display();
+    Err(ToolError::Impossible(format!("the backup {path} is not whole: {flaws}; {REMEDY}")))
 }

@@ -51,7 +51,7 @@ impl Source {
         if anonymous::load(&directory)?.is_some_and(|mark| !mark.spaces.is_empty()) {
             return refuse("holds only some of the spaces; use the directory of a whole replica");
         }
-        manifest::check(&directory)?.transpose().map_err(ToolError::Impossible)?;
+        manifest::check(&directory)?;
         let opened =
             (0..MAX_LISTINGS).find_map(|_| open_all(&directory).transpose()).transpose()?;
         let Some([snapshots, xlogs]) = opened else {

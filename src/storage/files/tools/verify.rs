@@ -60,12 +60,12 @@ pub fn verify(path: &Path) -> Result<Verification, ToolError> {
         directory,
         found: Verification::default(),
     };
-    match manifest::check(&verifier.directory).unwrap_or_else(|error| Some(Err(error.cause()))) {
-        Some(Ok(())) => {
+    match manifest::check(&verifier.directory) {
+        Ok(true) => {
             verifier.found.notes.push("this is a backup, and has all that was backed up".into())
         }
-        Some(Err(problem)) => verifier.found.problems.push(problem),
-        None => {}
+        Ok(false) => {}
+        Err(problem) => verifier.found.problems.push(problem.to_string()),
     }
     if let Some(torn) = xlogs.pop_if(|last| is_torn(&verifier.directory, *last)) {
         verifier
