@@ -23,7 +23,8 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 6] = [
+pub(crate) const STAGES: [(&str, Stage); 7] = [
+    ("defaults", defaults),
     ("requests", requests),
     ("files", files),
     ("fsync", fsync),
@@ -46,6 +47,11 @@ impl Trial<'_> {
     }
 
     fn server(&self) -> Server {
+        self.server_in_default_mode().with("wal_mode", "write")
+    }
+
+    /// lycosa's `wal_mode` is then `fsync`, and Tarantool's `write`.
+    fn server_in_default_mode(&self) -> Server {
         let server = Server::new(self.contender.program.clone())
             .with("readahead", 1 << 20)
             .with("net_msg_max", 8192)
@@ -163,6 +169,12 @@ fn during(
         block_on(target.run(&steady, &progress)).unwrap()
     });
     (report, (peak_bytes(server) - before).max(0.0) / MB)
+}
+
+fn defaults(trial: &mut Trial) {
+    let server = trial.server_in_default_mode().started();
+    let target = trial.target(&server, Layout::Integer);
+    trial.throughput(Figure::DefaultFill, &target, &trial.writes().filling());
 }
 
 fn requests(trial: &mut Trial) {

@@ -24,6 +24,7 @@ macro_rules! figures {
 }
 
 figures! {
+    DefaultFill: "REPLACE of new rows in the default `wal_mode`, durable on lycosa alone, thousands/s", Higher, Some(2.7);
     Fill: "REPLACE of new rows, thousands/s", Higher, Some(2.0);
     FillCpu: "Server CPU for each, µs", Lower, Some(2.0);
     Replace: "REPLACE of existing rows, thousands/s", Higher, Some(2.0);
@@ -33,7 +34,7 @@ figures! {
     Fsync: "REPLACE with `fsync`, 4 × 64 in flight, thousands/s", Higher, Some(1.5);
     FsyncShallow: "REPLACE with `fsync`, 1 × 64 in flight, thousands/s", Higher, None;
     Single: "One REPLACE at a time, median µs", Lower, Some(1.2);
-    FsyncSingle: "One REPLACE at a time with `fsync`, median µs", Lower, None;
+    FsyncSingle: "One REPLACE at a time with `fsync`, median µs", Lower, Some(1.3);
     CatchUp: "Replica catch-up from the WAL, thousand rows/s", Higher, Some(3.0);
     Join: "Join of an empty replica, s", Lower, Some(3.0);
     StartFromWal: "Start from the WAL, s", Lower, Some(3.0);

@@ -3,12 +3,15 @@
 //! The actors add to these once a batch, not once a request.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use serde::{Serialize, Serializer};
 
+use crate::config::MIN_STALL;
 use crate::proto::{Command, Write};
+use crate::storage::BuildClock;
 
 const REQUEST_KINDS: [&str; 8] =
     ["select", "insert", "replace", "update", "upsert", "delete", "call", "other"];
@@ -57,11 +60,49 @@ impl Failure {
     pub fn set(&self, cause: Option<String>) {
         self.0.store(cause.map(Into::into));
     }
+
+    #[cfg(feature = "http")]
+    pub fn get(&self) -> Option<Arc<String>> {
+        self.0.load_full()
+    }
 }
 
 impl Serialize for Failure {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.0.load().as_deref().serialize(serializer)
+    }
+}
+
+/// Since when some work has been under way. Other threads see by it that the work hangs.
+#[derive(Debug, Default)]
+pub struct Busy(Mutex<Option<Instant>>);
+
+/// The work ends when this is dropped.
+pub struct BusyGuard<'a>(&'a Busy);
+
+impl Busy {
+    fn set(&self, since: Option<Instant>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = since;
+    }
+
+    pub fn enter(&self) -> BusyGuard<'_> {
+        self.set(Some(Instant::now()));
+        BusyGuard(self)
+    }
+
+    pub fn since(&self) -> Option<Instant> {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For how long, if that is longer than any healthy machine takes.
+    pub fn stall(&self) -> Option<Duration> {
+        self.since().map(|since| since.elapsed()).filter(|busy| *busy >= MIN_STALL)
+    }
+}
+
+impl Drop for BusyGuard<'_> {
+    fn drop(&mut self) {
+        self.0.set(None);
     }
 }
 
@@ -116,4 +157,12 @@ pub struct Meters {
     pub checkpoints: Count,
     pub checkpoint_failures: Count,
     pub checkpoint_failure: Failure,
+    #[serde(skip)]
+    pub wal_busy: Busy,
+    /// While the watchdog waits for the Store.
+    #[serde(skip)]
+    pub store_busy: Busy,
+    /// The Store's.
+    #[serde(skip)]
+    pub builds: Arc<BuildClock>,
 }

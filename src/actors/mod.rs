@@ -16,6 +16,7 @@ mod slot;
 pub mod store;
 pub mod streamer;
 pub mod wal_writer;
+pub mod watchdog;
 
 use std::io;
 use std::sync::Arc;
@@ -29,7 +30,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::config::Config;
 use crate::proto::replication::Ballot;
-use crate::proto::{Code, Error, InstanceUuid, Lsn, Term, Timestamp};
+use crate::proto::{Code, Error, InstanceUuid, Lsn, RunId, Term, Timestamp};
 use crate::replication::gate::ReadOnly;
 use crate::storage::files::{Directory, FileError, WalPosition};
 use crate::typed::Hooks;
@@ -38,6 +39,7 @@ use crate::typed::Hooks;
 #[derive(Clone)]
 pub struct Core {
     pub instance: InstanceUuid,
+    pub run: RunId,
     /// `None` with `in_memory`.
     pub directory: Option<Arc<Directory>>,
     pub hooks: Arc<Hooks>,
@@ -117,6 +119,7 @@ impl Core {
             elected_term: if is_imposed { Term(0) } else { queue_term },
             leader_address: None,
             shown: None,
+            run: Some(self.run),
             is_read_only: events.state.read_only.is_some(),
             is_booted: standing.is_member,
             is_anonymous,

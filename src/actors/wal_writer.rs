@@ -5,7 +5,7 @@
 
 use std::io;
 use std::mem;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use tokio::sync::watch;
@@ -18,6 +18,9 @@ use crate::config::WalIo;
 use crate::proto::{Stamps, Vclock};
 use crate::storage::disk::{Disk, Mixed, Plain, Ring};
 use crate::storage::files::{FileError, Notes, Wal, WalMode, WalPosition};
+
+/// How often a disk that has failed is tried. A load balancer sends no write to find that out.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Numbers the Store's batches in the order in which it sends them.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,6 +86,8 @@ pub struct WalWriter {
     has_asked_for_checkpoint: bool,
     /// The failure last logged, so that a full disk is not logged once per request.
     failure: Option<String>,
+    /// The size of the write that failed last, while a probe is due.
+    probe_size: Option<usize>,
     _vital: Vital,
 }
 
@@ -97,11 +102,12 @@ impl WalWriter {
             awaits_rollback: false,
             has_asked_for_checkpoint: false,
             failure: None,
+            probe_size: None,
             _vital,
         }
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self, ctx: &mut Context<Self>) {
         let group = mem::take(&mut self.group);
         let Some(last) = group.last() else { return };
         let Some(directory) = &self.core.directory else {
@@ -113,11 +119,13 @@ impl WalWriter {
         group.iter().for_each(|append| notes.extend(&append.notes));
         let size: usize = group.iter().map(|append| append.rows.len()).sum();
         let (has_rows, started) = (size > 0, Instant::now());
+        let busy = self.core.meters.wal_busy.enter();
         let mut written = notes.write(directory);
         if has_rows && written.is_ok() {
             written =
                 wal.append(group.iter().map(|append| &append.rows[..]), &last.vclock, &last.stamps);
         }
+        drop(busy);
         match written {
             Ok(()) if !has_rows => self.core.store.do_send(Written { up_to: last.batch }),
             Ok(()) => {
@@ -126,10 +134,7 @@ impl WalWriter {
                 self.core.meters.wal_writes.add(started.elapsed());
                 self.core.meters.wal_bytes.add(size as u64);
                 self.check_size();
-                if self.failure.take().is_some() {
-                    self.core.meters.wal_failure.set(None);
-                    info!("the WAL takes writes again");
-                }
+                self.note_recovery();
             }
             Err(failure) => {
                 let cause = failure.to_string();
@@ -138,10 +143,37 @@ impl WalWriter {
                     error!("pending writes are undone and answered with an error: {cause}");
                 }
                 self.core.meters.wal_failures.add(1);
+                self.schedule_probe(size, ctx);
                 self.awaits_rollback = true;
                 self.publish();
                 self.core.store.do_send(WriteFailed { cause });
             }
+        }
+    }
+
+    fn note_recovery(&mut self) {
+        if self.failure.take().is_some() {
+            self.core.meters.wal_failure.set(None);
+            info!("the WAL takes writes again");
+        }
+    }
+
+    fn schedule_probe(&mut self, size: usize, ctx: &mut Context<Self>) {
+        if self.probe_size.replace(size).is_none() {
+            ctx.run_later(PROBE_INTERVAL, Self::probe);
+        }
+    }
+
+    fn probe(&mut self, ctx: &mut Context<Self>) {
+        let size = self.probe_size.take().filter(|_| self.failure.is_some());
+        let (Some(size), Some(wal)) = (size, &mut self.wal) else { return };
+        let probed = {
+            let _busy = self.core.meters.wal_busy.enter();
+            wal.probe(size)
+        };
+        match probed {
+            Ok(()) => self.note_recovery(),
+            Err(_) => self.schedule_probe(size, ctx),
         }
     }
 
@@ -169,10 +201,10 @@ impl WalWriter {
     }
 }
 
-fn choose_disk(wal_io: WalIo) -> io::Result<Box<dyn Disk>> {
+fn choose_disk(wal_io: WalIo, mode: WalMode) -> io::Result<Box<dyn Disk>> {
     match (wal_io != WalIo::Plain).then(Ring::new) {
         None => Ok(Box::new(Plain)),
-        Some(Ok(ring)) if wal_io == WalIo::Ring => Ok(Box::new(ring)),
+        Some(Ok(ring)) if wal_io == WalIo::Ring || mode == WalMode::Fsync => Ok(Box::new(ring)),
         Some(Ok(ring)) => Ok(Box::new(Mixed(ring))),
         Some(Err(error)) if wal_io == WalIo::Ring => Err(error),
         Some(Err(error)) => {
@@ -197,7 +229,7 @@ impl Handler<OpenLog> for WalWriter {
             self.pass_over(&vclock, &stamps);
             return Ok("none");
         };
-        let disk = choose_disk(config.wal_io).map_err(FileError::NoRing)?;
+        let disk = choose_disk(config.wal_io, config.wal_mode).map_err(FileError::NoRing)?;
         let io = disk.name();
         let max_size = config.wal_max_size as u64;
         self.wal = Some(Wal::open(
@@ -236,8 +268,8 @@ impl Handler<Append> for WalWriter {
 impl Handler<Flush> for WalWriter {
     type Result = ();
 
-    fn handle(&mut self, _: Flush, _: &mut Context<Self>) {
-        self.flush();
+    fn handle(&mut self, _: Flush, ctx: &mut Context<Self>) {
+        self.flush(ctx);
     }
 }
 
@@ -252,13 +284,15 @@ impl Handler<RolledBack> for WalWriter {
 impl Handler<Rotate> for WalWriter {
     type Result = ();
 
-    fn handle(&mut self, _: Rotate, _: &mut Context<Self>) {
-        self.flush();
+    fn handle(&mut self, _: Rotate, ctx: &mut Context<Self>) {
+        self.flush(ctx);
         self.has_asked_for_checkpoint = false;
+        let busy = self.core.meters.wal_busy.enter();
         // The old file is ended either way, and the next write tries again to start a new one.
         if let Some(Err(failure)) = self.wal.as_mut().map(Wal::rotate) {
             error!("cannot start a new xlog: {failure}");
         }
+        drop(busy);
         self.publish();
     }
 }
@@ -266,8 +300,8 @@ impl Handler<Rotate> for WalWriter {
 impl Handler<SealLog> for WalWriter {
     type Result = Result<(), FileError>;
 
-    fn handle(&mut self, _: SealLog, _: &mut Context<Self>) -> Self::Result {
-        self.flush();
+    fn handle(&mut self, _: SealLog, ctx: &mut Context<Self>) -> Self::Result {
+        self.flush(ctx);
         self.has_asked_for_checkpoint = false;
         self.wal.take().map_or(Ok(()), |mut wal| wal.close())
     }

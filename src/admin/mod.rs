@@ -4,6 +4,7 @@ mod backup;
 mod import;
 mod json;
 mod members;
+mod roles;
 mod status;
 mod switchover;
 mod tuples;

@@ -22,6 +22,9 @@ impl Target {
             if info.is_object() && info["gc"]["vclock"].is_null() {
                 info["gc"] = session.call_json("box.info.gc", &[]).await.unwrap_or_default();
             }
+            if info.is_object() && info["former_masters"].is_null() {
+                info["former_masters"] = session.former_masters().await;
+            }
             if let Some(role) = info["sharding"].as_str() {
                 let function = format!("vshard.{role}.info");
                 info["vshard"] = session.call_json(&function, &[]).await.unwrap_or_default();
@@ -62,9 +65,7 @@ impl ReplicasetStatus {
             for (target, outcome) in targets.iter().zip(outcomes) {
                 match outcome {
                     Ok(answer)
-                        if answers
-                            .iter()
-                            .any(|known| known.info["uuid"] == answer.info["uuid"]) => {}
+                        if answers.iter().any(|known| known.is_from_same_process(&answer)) => {}
                     Ok(answer) => {
                         next.extend(
                             answer

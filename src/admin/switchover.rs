@@ -48,8 +48,7 @@ impl Party {
     async fn drain(&mut self) -> Result<()> {
         loop {
             let before = self.answer.info["lsn"].clone();
-            sleep(if self.answer.info["package"] == "lycosa" { POLL_INTERVAL } else { STANDSTILL })
-                .await;
+            sleep(if self.answer.is_lycosa() { POLL_INTERVAL } else { STANDSTILL }).await;
             self.refresh().await?;
             let info = &self.answer.info;
             if info["wal"]["queue_size"].as_u64().map_or(info["lsn"] == before, |size| size == 0) {
@@ -62,10 +61,6 @@ impl Party {
 /// Why the writes cannot pass from `old` to `new`.
 fn objection(old: &Answer, new: &Answer) -> Option<String> {
     let (from, to) = (&old.address, &new.address);
-    let is_governed = |Answer { info, .. }: &Answer| {
-        info["election"]["leader"].as_u64() > Some(0)
-            || info["synchro"]["queue"]["owner"].as_u64() > Some(0)
-    };
     let follows = |replica: &Answer, master: &Answer| {
         replica.upstreams().any(|(id, link)| id == master.info["id"].as_u64() && works(link))
     };
@@ -73,8 +68,9 @@ fn objection(old: &Answer, new: &Answer) -> Option<String> {
         () if old.replicaset() != new.replicaset() || old.info["uuid"] == new.info["uuid"] => {
             format!("{from} and {to} must be two members of one replica set")
         }
-        () if is_governed(old) || is_governed(new) => {
-            "this replica set has a leader or a queue's owner; use `lycosa promote`".into()
+        () if old.is_governed() || new.is_governed() => {
+            "this replica set has a leader or a queue's owner; use `lycosa promote`, once the successor has \
+             read_only=false and, if the others have one, an election_mode".into()
         }
         () if old.info["ro"] != false => format!("{from} takes no writes; name the master first"),
         () if new.info["status"] != "running"
@@ -144,6 +140,9 @@ impl Target {
         }
         new.set_read_only(false)
             .await
-            .map_err(|error| error.within("the old master is read-only; see `lycosa status`"))
+            .map_err(|error| error.within("the old master is read-only; see `lycosa status`"))?;
+        new.session.reinstate(&new.answer).await;
+        new.session.record_former_master(&old.answer.info["uuid"]).await;
+        Ok(())
     }
 }

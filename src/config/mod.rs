@@ -39,6 +39,8 @@ pub use tls::Tls;
 pub use topology::{MemberConfig, SetConfig, Topology};
 
 const MIB: usize = 1 << 20;
+/// A busy disk or machine may pause for less than this, however small `replication_timeout` is.
+pub const MIN_STALL: Duration = Duration::from_secs(3);
 
 /// How the WAL reaches the kernel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +60,10 @@ pub enum ElectionMode {
 }
 
 impl ElectionMode {
+    pub fn name(self) -> &'static str {
+        values::name_of(self, values::ELECTION_MODES)
+    }
+
     pub fn may_lead(self) -> bool {
         matches!(self, Self::Manual | Self::Candidate)
     }
@@ -226,8 +232,8 @@ options! {
     fixed replicaset_uuid: Option<ReplicasetUuid> = "", uuid;
 
     /// What an acknowledged write survives: nothing (none), a crash (write), a power cut (fsync).
-    fixed wal_mode: WalMode = "write", wal_mode;
-    /// How the WAL is written: io_uring, plain, or auto for the faster of them at each task.
+    fixed wal_mode: WalMode = "fsync", wal_mode;
+    /// How the WAL is written: io_uring, plain, or auto for io_uring with fsync and the faster of them otherwise.
     fixed wal_io: WalIo = "auto", wal_io;
     /// The size in bytes at which the next xlog is started.
     fixed wal_max_size: usize = "268435456", at_least::<1>;
@@ -394,7 +400,7 @@ impl Config {
         })
     }
 
-    fn is_given(&self, name: &str) -> bool {
+    pub(crate) fn is_given(&self, name: &str) -> bool {
         self.given.contains(name)
     }
 
@@ -456,11 +462,19 @@ impl Config {
         4 * self.replication_timeout
     }
 
+    /// How long its Store or its disk may be stuck before a leader makes way.
+    pub(crate) fn stall_limit(&self) -> Duration {
+        self.patience().max(MIN_STALL)
+    }
+
+    /// Sets it as the call did that the node remembers.
+    pub(crate) fn recall_read_only(&mut self, read_only: bool) {
+        self.read_only = read_only;
+        self.given.insert("read_only");
+    }
+
     pub(crate) fn wal_mode_name(&self) -> &'static str {
-        values::WAL_MODES
-            .iter()
-            .find(|(_, mode)| *mode == self.wal_mode)
-            .map_or("", |(name, _)| name)
+        values::name_of(self.wal_mode, values::WAL_MODES)
     }
 }
 

@@ -144,9 +144,17 @@ pub fn wal_io(value: &Value) -> Parsed<WalIo> {
     one_of(value, &[("auto", WalIo::Auto), ("io_uring", WalIo::Ring), ("plain", WalIo::Plain)])
 }
 
-pub fn election_mode(value: &Value) -> Parsed<ElectionMode> {
+pub const ELECTION_MODES: &[(&str, ElectionMode)] = {
     use ElectionMode::{Candidate, Manual, Off, Voter};
-    one_of(value, &[("off", Off), ("voter", Voter), ("manual", Manual), ("candidate", Candidate)])
+    &[("off", Off), ("voter", Voter), ("manual", Manual), ("candidate", Candidate)]
+};
+
+pub fn election_mode(value: &Value) -> Parsed<ElectionMode> {
+    one_of(value, ELECTION_MODES)
+}
+
+pub fn name_of<T: PartialEq>(value: T, names: &[(&'static str, T)]) -> &'static str {
+    names.iter().find(|(_, named)| *named == value).map_or("", |(name, _)| name)
 }
 
 pub fn fencing(value: &Value) -> Parsed<Fencing> {

@@ -64,6 +64,8 @@ pub(super) struct Shared {
     pub streamer: Addr<Streamer>,
     pub gateway: Addr<Gateway>,
     #[cfg(feature = "http")]
+    pub meters: Arc<crate::actors::meters::Meters>,
+    #[cfg(feature = "http")]
     pub sharder: Addr<crate::actors::sharder::Sharder>,
     #[cfg(feature = "http")]
     pub last_survey: super::http::LastSurvey,

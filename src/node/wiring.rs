@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use actix::Context;
 use actix::dev::channel::AddressReceiver;
@@ -19,9 +20,11 @@ use crate::actors::sharder::{Notices, Sharder};
 use crate::actors::store::{Bulletin, Events, Outlets, Shelf, Store};
 use crate::actors::streamer::Streamer;
 use crate::actors::wal_writer::WalWriter;
+use crate::actors::watchdog::watch_store;
 use crate::actors::{Core, Death, Shipped, Thread, mailbox};
 use crate::changes::History;
 use crate::config::Config;
+use crate::proto::RunId;
 use crate::storage::files::WalPosition;
 use crate::typed::Hooks;
 
@@ -33,6 +36,8 @@ pub struct Parts {
     pub handle: Handle,
     deaths: mpsc::UnboundedReceiver<Death>,
     store: (Store, AddressReceiver<Store>),
+    /// For the watchdog.
+    bulletin: watch::Sender<Bulletin>,
     wal: (WalWriter, AddressReceiver<WalWriter>),
     checkpointer: (Checkpointer, AddressReceiver<Checkpointer>),
     streamer: (Streamer, AddressReceiver<Streamer>),
@@ -68,6 +73,7 @@ pub fn wire(
     let (report_death, deaths) = mpsc::unbounded_channel();
     let core = Core {
         instance,
+        run: RunId::at(SystemTime::now()),
         directory: directory.map(Arc::new),
         hooks: hooks.into(),
         store,
@@ -107,6 +113,8 @@ pub fn wire(
         #[cfg(feature = "http")]
         sharder: core.sharder.clone(),
         #[cfg(feature = "http")]
+        meters: core.meters.clone(),
+        #[cfg(feature = "http")]
         last_survey: Default::default(),
         credits: Semaphore::new(MAX_WRITES_IN_FLIGHT).into(),
         seats: Semaphore::new(MAX_SUBSCRIPTIONS).into(),
@@ -126,11 +134,12 @@ pub fn wire(
         store: (
             Store::new(
                 core.clone(),
-                (publish_events, publish_bulletin, publish_shelf),
+                (publish_events, publish_bulletin.clone(), publish_shelf),
                 has_views.then_some(outlets),
             ),
             store_mailbox,
         ),
+        bulletin: publish_bulletin,
         wal: (WalWriter::new(core.clone(), publish_position), wal_mailbox),
         checkpointer: (Checkpointer::new(core.clone()), checkpointer_mailbox),
         streamer: (Streamer::new(core.clone(), history), streamer_mailbox),
@@ -162,9 +171,13 @@ impl Parts {
         store.run_actor(self.store.0, self.store.1);
         wal.run_actor(self.wal.0, self.wal.1);
         checkpointer.run_actor(self.checkpointer.0, self.checkpointer.1);
+        // No work on that thread waits for the disk.
+        let (appliers, watchdog) =
+            (Thread::start("appliers")?, watch_store(self.core.clone(), self.bulletin));
+        appliers.run(|| _ = actix_rt::spawn(watchdog));
         let (core, (notices, mailbox)) = (self.core, self.sharder);
         shards.run(|| _ = Context::with_receiver(mailbox).run(Sharder::new(core, notices)));
-        Context::with_receiver(self.manager.1).run(self.manager.0(Thread::start("appliers")?));
+        Context::with_receiver(self.manager.1).run(self.manager.0(appliers));
         Ok((Threads(threads), self.deaths))
     }
 }

@@ -168,3 +168,13 @@ uuids! {
     /// Names a replica set.
     ReplicasetUuid;
 }
+
+/// Tells one run of a node from any other: the Unix time of its start, in nanoseconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RunId(pub u64);
+
+impl RunId {
+    pub fn at(start: std::time::SystemTime) -> Self {
+        Self(start.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64)
+    }
+}

@@ -34,7 +34,8 @@ pub use error::{Code, Error, Result};
 pub use greeting::{Greeting, Salt, Version};
 pub use holes::{Hole, Holes};
 pub use ids::{
-    IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Round, SequenceId, SpaceId, Term, UserId,
+    IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Round, RunId, SequenceId, SpaceId, Term,
+    UserId,
 };
 pub use inspect::check_values;
 #[cfg(feature = "http")]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
 use super::{Error, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
-use super::{Holes, Round, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
+use super::{Holes, Round, RunId, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
 
 /// What a node says of itself to anyone who sends VOTE, even while it is loading.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub struct Ballot {
     pub leader_address: Option<String>,
     /// From lycosa only: `vclock` less what waits for a quorum.
     pub shown: Option<Box<Vclock>>,
+    /// From lycosa only.
+    pub run: Option<RunId>,
 }
 
 impl Ballot {
@@ -50,6 +52,7 @@ impl Ballot {
     const ELECTED_TERM: u64 = 0xe1;
     const LEADER_ADDRESS: u64 = 0xe2;
     const SHOWN: u64 = 0xe3;
+    const RUN: u64 = 0xe4;
 
     pub fn is_writable(&self) -> bool {
         !self.is_read_only && !self.is_configured_read_only
@@ -68,6 +71,7 @@ impl Ballot {
             .iter()
             .for_each(|address| _ = map.key(Self::LEADER_ADDRESS).str(address));
         self.shown.iter().for_each(|shown| shown.encode(map.key(Self::SHOWN)));
+        map.uint_unless_zero(Self::RUN, self.run.map_or(0, |run| run.0));
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -90,6 +94,7 @@ impl Ballot {
                 Self::ELECTED_TERM => ballot.elected_term = Term::decode(reader)?,
                 Self::LEADER_ADDRESS => ballot.leader_address = Some(reader.text()?.to_owned()),
                 Self::SHOWN => ballot.shown = Some(Vclock::decode(reader)?.into()),
+                Self::RUN => ballot.run = Some(RunId(reader.uint()?)),
                 Self::VCLOCK => ballot.vclock = Vclock::decode(reader)?,
                 Self::GC_VCLOCK => ballot.oldest_vclock = Vclock::decode(reader)?,
                 Self::MEMBERS => ballot.members = list(reader, InstanceUuid::decode)?,
@@ -132,6 +137,7 @@ struct Fields {
     holes: Holes,
     heartbeat_period: Option<Duration>,
     tuple_count: Option<u64>,
+    run: Option<RunId>,
 }
 
 impl Fields {
@@ -150,6 +156,7 @@ impl Fields {
                 key::TERM => fields.term = Term::decode(reader)?,
                 key::QUEUE_TERM => fields.queue_term = Some(Term::decode(reader)?),
                 key::TUPLE_COUNT => fields.tuple_count = Some(reader.uint()?),
+                key::RUN => fields.run = Some(RunId(reader.uint()?)),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
@@ -292,6 +299,7 @@ pub struct Extras {
     pub lineage: Lineage,
     /// Its `replication_timeout`.
     pub heartbeat_period: Duration,
+    pub run: Option<RunId>,
 }
 
 impl Subscribe {
@@ -322,10 +330,11 @@ impl Subscribe {
             self.vclock.encode(map.key(key::VCLOCK));
             map.key(key::SERVER_VERSION).uint(self.version.0);
             map.key(key::REPLICA_ANON).bool(self.is_anonymous);
-            if let Some(Extras { lineage, heartbeat_period }) = &self.extras {
+            if let Some(Extras { lineage, heartbeat_period, run }) = &self.extras {
                 let micros = u64::try_from(heartbeat_period.as_micros()).unwrap_or(u64::MAX);
                 lineage.encode(&mut map);
                 map.key(key::HEARTBEAT_PERIOD).uint(micros);
+                map.uint_unless_zero(key::RUN, run.map_or(0, |run| run.0));
             }
             let out = map.key(key::ID_FILTER).array(self.filter.len());
             self.filter.iter().for_each(|id| _ = out.uint(id.get()));
@@ -335,7 +344,11 @@ impl Subscribe {
     pub fn decode(body: &[u8]) -> Result<Self> {
         let fields = Fields::decode(body)?;
         let extras = Lineage::of(&fields).zip(fields.heartbeat_period);
-        let extras = extras.map(|(lineage, heartbeat_period)| Extras { lineage, heartbeat_period });
+        let extras = extras.map(|(lineage, heartbeat_period)| Extras {
+            lineage,
+            heartbeat_period,
+            run: fields.run,
+        });
         Ok(Self {
             replicaset: fields.replicaset,
             instance: required(fields.instance, "INSTANCE_UUID")?,

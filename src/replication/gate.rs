@@ -7,6 +7,9 @@ use std::sync::Arc;
 use super::consensus::Bar;
 use crate::proto::{Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, Vclock};
 
+pub const TWIN_REMEDY: &str =
+    "stop the one that runs from a copied directory, and empty that to let it join as a new member";
+
 /// What shows that this node once wrote rows that it no longer has.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Witness {
@@ -69,6 +72,12 @@ fn explain(bar: Bar, leader: Option<&Leader>, f: &mut fmt::Formatter<'_>) -> fmt
 pub enum ReadOnly {
     Barred(Bar, Option<Leader>),
     Configured,
+    /// It is configured so, and has been asked to take the queue.
+    Unfit,
+    /// Another member has taken over its writes.
+    Superseded,
+    /// The process at this address is the same member.
+    Twin(String),
     /// It has not caught up with its peers since it started. They may hold rows that it lost.
     Orphan,
     /// A write now would give an LSN to a second row.
@@ -94,7 +103,14 @@ pub enum ReadOnly {
 impl ReadOnly {
     /// It needs an operator or says that the data is changing, so no other reason may hide it.
     pub fn is_urgent(&self) -> bool {
-        matches!(self, Self::Diverged { .. } | Self::Removed | Self::Disowned | Self::Rejoining)
+        matches!(
+            self,
+            Self::Diverged { .. }
+                | Self::Removed
+                | Self::Disowned
+                | Self::Rejoining
+                | Self::Twin(_)
+        )
     }
 
     pub fn leader_address(&self) -> Option<&Arc<str>> {
@@ -107,7 +123,8 @@ impl ReadOnly {
         match self {
             Self::Barred(Bar::Election { .. }, _) => "election",
             Self::Barred(..) => "synchro",
-            Self::Configured => "config",
+            Self::Configured | Self::Unfit | Self::Superseded => "config",
+            Self::Twin(_) => "twin",
             Self::Orphan | Self::MissingOwnRows { .. } => "orphan",
             Self::Diverged { .. } => "diverged",
             Self::Removed | Self::Disowned => "removed",
@@ -122,6 +139,19 @@ impl fmt::Display for ReadOnly {
         match self {
             Self::Barred(bar, leader) => explain(*bar, leader.as_ref(), f),
             Self::Configured => f.write_str("box.cfg.read_only is true"),
+            Self::Unfit => f.write_str(
+                "box.cfg.read_only is true, so nobody could write once it is promoted; \
+                 set read_only=false first, and an election_mode if the others have one",
+            ),
+            Self::Superseded => f.write_str(
+                "another member has taken over its writes; write there, or run 'lycosa switchover', \
+                 or for two masters 'lycosa set NODE read_only=false'",
+            ),
+            Self::Twin(address) => write!(
+                f,
+                "it has a twin at {address}, with the same UUID; {TWIN_REMEDY}. \
+                 If that twin is gone for good, take it off 'replication'"
+            ),
             Self::Orphan => f.write_str(
                 "it is an orphan: it has not caught up with the peers in 'replication'; \
                  bring them up, take them off the list, or lower replication_connect_quorum",
@@ -196,6 +226,10 @@ pub struct Gate {
     pub is_rejoining: bool,
     /// Its peers no longer count it as a member, though the row that says so has not come here.
     pub is_disowned: bool,
+    /// See [`ReadOnly::Twin`].
+    pub twin: Option<String>,
+    /// The operator wants it to write, though it is on record as a former master.
+    pub is_reinstated: bool,
     /// The own LSNs that exist elsewhere, and were ahead when that became known.
     claims: Vec<(Lsn, Witness)>,
 }
@@ -221,6 +255,9 @@ impl Gate {
             Some(_) if self.is_disowned => return Err(ReadOnly::Disowned),
             id => id.ok_or(ReadOnly::Removed)?,
         };
+        if let Some(twin) = &self.twin {
+            return Err(ReadOnly::Twin(twin.clone()));
+        }
         let has = author.vclock.get(own);
         let highest = self.claims.iter().filter(|(lsn, _)| *lsn > has).max_by_key(|(lsn, _)| *lsn);
         match (highest.cloned(), author.resumed_at) {

@@ -42,7 +42,7 @@ pub fn export(
 ) -> Result<(), ExportError> {
     let options = recovery::Options { force: force_recovery, has_peers: false };
     let Recovered { database, .. } =
-        recovery::recover(&Directory::peek(directory)?, options, &AtomicBool::new(false))?;
+        recovery::recover(&Directory::inspect(directory)?, options, &AtomicBool::new(false))?;
     let is_absent = |name: &&String| {
         database.latest_space(name).is_none_or(|space| system::contains(space.def.id))
     };

@@ -33,8 +33,9 @@ mod workers;
 pub use catalog::{ReadView, Selection};
 pub use database::{
     Arrival, Atomic, Backlog, Before, Conflict, Database, Mark, OnConflict, Progress, Resolution,
-    Resolver, Transaction, TransactionMemory, Undone, Visibility,
+    Resolver, Sender, Transaction, TransactionMemory, Undone, Visibility,
 };
+pub use ddl::BuildClock;
 pub use dml::{Quota, Writer};
 pub use field::FieldType;
 pub use index::{Index, Span};

@@ -68,7 +68,7 @@ fn the_manual_moves_a_live_replica_set_onto_lycosa_and_back(binary: OsString) {
         vec![master.address.clone(), replica.address.clone(), unused_address(), unused_address()];
     let mut shell =
         Shell::new(3301, addresses.clone()).preferring(&binary).replacing("secret", PASSWORD);
-    let [variables, join, switch, retire, go_back] =
+    let [variables, join, switch, retire, go_back, _] =
         blocks(include_str!("../../docs/migration.md"), "sh")[..]
     else {
         panic!("the page has other steps")
@@ -109,6 +109,32 @@ fn the_manual_moves_tarantool_3_onto_lycosa_and_back() {
     the_manual_moves_a_live_replica_set_onto_lycosa_and_back(
         std::env::var_os("TARANTOOL_BIN").unwrap(),
     );
+}
+
+#[test]
+#[ignore = "needs TARANTOOL_BIN"]
+fn the_manual_moves_tarantool_3_with_elections_onto_lycosa() {
+    let tarantool = || Server::new(Program::Tarantool(std::env::var_os("TARANTOOL_BIN").unwrap()));
+    let mut leader = tarantool().with_space();
+    let mut follower = tarantool().following(&[&leader]).started();
+    mesh([&mut leader, &mut follower]);
+    follower.configure("election_mode", "manual");
+    leader.configure("election_mode", "candidate");
+    leader.wait_until_writable();
+    let addresses =
+        vec![leader.address.clone(), follower.address.clone(), unused_address(), unused_address()];
+    let mut shell = Shell::new(3301, addresses.clone()).replacing("secret", PASSWORD);
+    let steps = blocks(include_str!("../../docs/migration.md"), "sh");
+    let application = Application::start(addresses.clone());
+    application.writes_to(&addresses[0]);
+
+    shell.run(&[steps[0], steps[5]].concat());
+    application.writes_to(&addresses[2]);
+    for (node, id) in [(&mut leader, 1), (&mut follower, 2)] {
+        node.stop();
+        shell.run(&format!("{}until lycosa remove-member $NEW1 {id}; do sleep 1; done", steps[0]));
+        application.writes_to(&addresses[2]);
+    }
 }
 
 #[test]

@@ -18,10 +18,10 @@ use crate::support::*;
 const HOSTILE: &str = r#"<img src=x onerror=alert(1)>"} 1\n</script>"#;
 
 /// The address of a node's HTTP listener.
-struct Site(String);
+pub struct Site(String);
 
 impl Site {
-    fn with(server: Server) -> (Server, Self) {
+    pub fn with(server: Server) -> (Server, Self) {
         let address = unused_address();
         (server.with("http_listen", address.clone()), Self(address))
     }
@@ -35,16 +35,16 @@ impl Site {
         (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.into())
     }
 
-    fn get(&self, path: &str) -> (u16, String) {
+    pub fn get(&self, path: &str) -> (u16, String) {
         self.request(&format!("GET {path}"))
     }
 
-    fn health(&self) -> [u16; 3] {
+    pub fn health(&self) -> [u16; 3] {
         ["live", "ready", "writable"].map(|check| self.get(&format!("/health/{check}")).0)
     }
 
     /// By name and labels, less the prefix.
-    fn metrics(&self) -> BTreeMap<String, f64> {
+    pub fn metrics(&self) -> BTreeMap<String, f64> {
         let text = self.get("/metrics").1;
         let samples =
             text.lines().filter_map(|line| line.strip_prefix("lycosa_")?.rsplit_once(' '));

@@ -12,6 +12,7 @@ use crate::divergence::{
 };
 use crate::examples::two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
+use crate::health::a_clock_that_is_ahead_keeps_no_node_an_orphan;
 use crate::library::client::{
     a_lua_function_runs_once_and_what_it_pushes_is_not_its_result,
     the_client_pipelines_the_same_reads_and_writes_as_an_embedded_node,
@@ -21,6 +22,11 @@ use crate::library::schema::a_declared_schema_works_and_declaring_it_again_write
 use crate::links::{
     a_lost_connection_to_a_live_tarantool_is_made_anew, a_new_link_replaces_a_dead_duplicate,
     unequal_timeouts_cause_no_endless_reconnects_with_tarantool,
+};
+use crate::masters::{
+    a_copy_of_a_masters_directory_takes_no_writes_and_the_status_sees_twins,
+    a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id,
+    a_tarantool_that_returns_writable_after_a_switchover_is_a_problem,
 };
 use crate::membership::{
     a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_again,
@@ -36,6 +42,7 @@ use crate::support::server::{Program, uris};
 use crate::support::*;
 use crate::synchronous::lycosa_makes_tarantools_quorum_and_shows_only_what_it_confirms;
 use crate::tail::tail_prints_the_content_and_each_change_once_and_says_when_its_position_is_gone;
+use crate::wal::a_default_master_that_is_killed_keeps_a_million_rows_and_tarantool_opens_them;
 use crate::{anonymous, fixtures, gaps, growing_xlog, own_rows, reconfiguration};
 
 macro_rules! with_both_releases {
@@ -54,6 +61,11 @@ macro_rules! with_both_releases {
 }
 
 with_both_releases!(
+    a_clock_that_is_ahead_keeps_no_node_an_orphan,
+    a_copy_of_a_masters_directory_takes_no_writes_and_the_status_sees_twins,
+    a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id,
+    a_tarantool_that_returns_writable_after_a_switchover_is_a_problem,
+    a_default_master_that_is_killed_keeps_a_million_rows_and_tarantool_opens_them,
     every_operation_is_counted_and_the_lag_is_reported,
     lycosa_joins_and_follows_tarantool_under_load,
     tarantool_joins_and_follows_lycosa_under_load,

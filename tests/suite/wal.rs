@@ -7,8 +7,10 @@ use std::{fs, io};
 use rustix::process::{Resource, Rlimit, prlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
+use crate::operations::succeed;
 use crate::support::client::{DELETE, INSERT, SELECT, UPDATE, select_body};
 use crate::support::load::Load;
+use crate::support::server::Program;
 use crate::support::*;
 
 on_both_wal_paths!(
@@ -17,6 +19,7 @@ on_both_wal_paths!(
     a_replica_whose_wal_fails_skips_nothing_and_resumes,
     fsync_mode_keeps_every_row_through_rotations,
     a_clean_stop_under_load_keeps_every_acknowledged_row,
+    what_a_power_cut_takes_from_the_xlog_comes_back_from_the_redo_file,
 );
 
 fn assert_holds(server: &Server, acknowledged: &BTreeSet<u64>) {
@@ -145,6 +148,75 @@ fn a_clean_stop_under_load_keeps_every_acknowledged_row(wal_io: &str) {
     assert_eq!(server.logged("torn"), 0);
 }
 
+fn what_a_power_cut_takes_from_the_xlog_comes_back_from_the_redo_file(wal_io: &str) {
+    let mut server = Server::lycosa().with("wal_io", wal_io).with_space();
+    let xlog = server.files("xlog").pop().unwrap();
+    let start = fs::metadata(&xlog).unwrap().len() as usize;
+    (0..100).for_each(|key| server.client().fill([key]));
+    server.kill();
+    let mut bytes = fs::read(&xlog).unwrap();
+    bytes[start + 100..start + 600].fill(0);
+    bytes.truncate(bytes.len() - 1000);
+    fs::write(&xlog, &bytes).unwrap();
+
+    let (directory, folder) = (server.data_dir(), tempfile::tempdir().unwrap());
+    let (directory, backup) = (directory.to_str().unwrap(), folder.path().to_str().unwrap());
+    succeed(&["verify", directory]);
+    succeed(&["backup", directory, "--out", backup]);
+    for source in [directory, backup] {
+        assert_eq!(succeed(&["export", source]).matches("row ").count(), 100);
+    }
+    assert_eq!(fs::read(&xlog).unwrap(), bytes, "the commands change no file");
+    server.start();
+    assert_eq!((ids(&server.tuples()), server.logged("torn")), (Vec::from_iter(0..100), 0));
+    server.stop();
+    assert_eq!(server.files("redo").len(), 0);
+}
+
+#[test]
+fn a_node_whose_last_xlog_is_deleted_after_a_crash_knows_that_it_has_lost_rows() {
+    let mut server = Server::lycosa().with_space();
+    server.snapshot();
+    server.client().fill([1]);
+    server.kill();
+    fs::remove_file(server.files("xlog").pop().unwrap()).unwrap();
+    server.start();
+    assert_has(server.client().insert(SPACE, json!([2])).unwrap_err().1, "once wrote up to");
+}
+
+pub fn a_default_master_that_is_killed_keeps_a_million_rows_and_tarantool_opens_them(
+    tarantool: Program,
+) {
+    let mut master = Server::lycosa().started();
+    let roomy =
+        |server: Server| server.with("memtx_memory", 1 << 30).with("replication_timeout", 5);
+    let follower = roomy(Server::new(tarantool.clone())).following(&[&master]).started();
+    succeed(&[
+        "bench",
+        &master.uri(),
+        "--rows",
+        "1000000",
+        "--mix",
+        "select",
+        "--duration",
+        "0.1",
+        "--keep",
+        "--space",
+        "bench",
+    ]);
+    assert_eq!(master.info()["wal"]["io"], "io_uring");
+    master.kill();
+    master.start();
+    wait_until("the follower", || follower.info()["vclock"][0] == master.info()["vclock"]["1"]);
+    let count = "return box.space.bench:len()";
+    assert_eq!(follower.client().eval(count), 1_000_000);
+    assert_eq!(diff(&master, &follower, &[]).0, 0);
+
+    master.kill();
+    master.program = tarantool;
+    assert_eq!(roomy(master).started().client().eval(count), 1_000_000);
+}
+
 #[test]
 fn with_wal_mode_none_only_a_checkpoint_lasts_and_no_replica_is_served() {
     let mut server = Server::lycosa().with("wal_mode", "none").with_space();
@@ -212,13 +284,11 @@ fn where_the_kernel_refuses_io_uring_the_node_falls_back_and_says_so() {
 
 #[test]
 #[ignore = "needs a kernel that allows io_uring; shows that the tests above ran on it"]
-fn the_wal_has_a_ring_by_default_and_when_asked() {
-    assert_eq!(
-        Server::lycosa().with("wal_io", ring_or_auto()).started().info()["wal"]["io"],
-        "io_uring"
-    );
+fn the_wal_is_synced_through_the_ring_by_default() {
+    let unsynced = Server::lycosa().with("wal_mode", "write").started();
+    assert_eq!(unsynced.info()["wal"]["io"], "io_uring+plain");
     let server = Server::lycosa().with_space();
-    assert_eq!(server.info()["wal"]["io"], "io_uring+plain");
+    assert_eq!([&server.info()["wal"]["mode"], &server.info()["wal"]["io"]], ["fsync", "io_uring"]);
     let descriptors = fs::read_dir(format!("/proc/{}/fd", server.pid().as_raw_pid())).unwrap();
     let mut targets = descriptors.filter_map(|entry| fs::read_link(entry.unwrap().path()).ok());
     assert!(targets.any(|target| target.to_string_lossy().contains("[io_uring]")));

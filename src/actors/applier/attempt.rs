@@ -166,6 +166,7 @@ impl Attempt {
         let extras = Extras {
             lineage: Lineage { stamps: stamps.after(accepted), holes: clearance.holes.clone() },
             heartbeat_period: self.core.config().replication_timeout,
+            run: Some(self.core.run),
         };
         let request = Subscribe {
             replicaset: Some(clearance.replicaset),

@@ -24,8 +24,8 @@ use crate::proto::{
 use crate::replication::inflow::Inflow;
 use crate::replication::links::{Failure, LinkState};
 use crate::replication::probes::{Probes, Sifted};
-use crate::storage::Dialect;
 use crate::storage::files::{Cursor, WalPosition};
+use crate::storage::{Dialect, Sender};
 
 /// The bytes of rows that one link may have between its socket and the WAL. A larger transaction
 /// goes through alone.
@@ -98,12 +98,14 @@ pub async fn follow(
         heartbeat: Notify::new(),
         heartbeats: Cell::new(0),
         is_settled: Cell::new(unsettled.is_none()),
+        is_close: Cell::new(false),
         heartbeat_number: Cell::new(None),
     };
     let presence = Presence(&subscription);
     let failure = tokio::select! {
         Err(failure) = subscription.receive(inbox) => failure,
         Err(failure) = subscription.look_up() => failure,
+        never = subscription.measure_lag() => match never {},
         Err(failure) = subscription.await_settling(own.zip(unsettled)) => failure,
         Err(failure) = subscription.acknowledge(outbox, outcomes.clone()) => failure,
     };
@@ -149,6 +151,8 @@ struct Subscription<'a> {
     heartbeats: Cell<u32>,
     /// The peer will get no more of this node's rows from before its restart.
     is_settled: Cell<bool>,
+    /// See [`Subscription::measure_lag`].
+    is_close: Cell<bool>,
     heartbeat_number: Cell<Option<u64>>,
 }
 
@@ -196,6 +200,7 @@ impl Subscription<'_> {
                     transactions,
                     dialect: self.dialect,
                     offered: self.offered.clone(),
+                    sender: Sender { id: self.master.0, uuid: self.master.1 },
                     feed: self.feed.clone(),
                     credit,
                 });
@@ -365,7 +370,9 @@ impl Subscription<'_> {
             }
             // A link that is about to fail must not seem to work first.
             if has_news && gap.is_none() && self.is_compared() {
-                let is_level = is_recent && self.is_settled.get() && vclock.covers(&self.offered);
+                let is_level = (is_recent || self.is_close.get())
+                    && self.is_settled.get()
+                    && vclock.covers(&self.offered);
                 self.enter(if is_level { Phase::Follow } else { Phase::Sync });
             }
             // After the vclock: rows that were taken after a vote must not be acknowledged in the old term.
@@ -380,6 +387,27 @@ impl Subscription<'_> {
             .encode(SyncId(0), &mut outbox.buffer);
             outbox.flush(config.patience()).await?;
         }
+    }
+
+    /// The rows' times show the lag only if the clocks agree. Without them: this node is close behind if it
+    /// reaches a position within `replication_sync_lag` of the master's having been there.
+    async fn measure_lag(&self) -> Infallible {
+        let Attempt { core, upstream, .. } = self.attempt;
+        let mut position = core.position.clone();
+        let mut goal = Some((Instant::now(), Vclock::clone(&self.offered)));
+        while upstream.borrow().phase < Phase::Follow {
+            if let Some((asked, goal)) = goal {
+                _ = position.wait_for(|position| position.vclock.covers(&goal)).await;
+                if asked.elapsed() <= core.config().replication_sync_lag {
+                    self.is_close.set(true);
+                    self.heartbeat.notify_one();
+                    break;
+                }
+            }
+            tokio::time::sleep(core.config().replication_timeout).await;
+            goal = Some(Instant::now()).zip(self.ballot().await.ok().map(|ballot| ballot.vclock));
+        }
+        std::future::pending().await
     }
 
     /// What the peer offered may not be all: it can have a backlog of rows from this node's last run.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use tracing::{info, warn};
 
+use super::role::RecallRole;
 use super::{Loading, Standing, StartReplication};
 use crate::actors::applier::join::{JoinFailure, Joined, join};
 use crate::actors::checkpointer::{StartCheckpoints, blocking, write_snapshot};
@@ -110,6 +111,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
             directory.forget_joiner()?;
         }
     }
+    core.manager.send(RecallRole { has_files }).await??;
     let vclock = database.logged_vclock().clone();
     let wal_io = core.wal.send(OpenLog(vclock.clone(), database.stamps().clone())).await??;
     let peers = membership.others(core.instance);

@@ -103,7 +103,11 @@ impl ReplicasetManager {
         Err(follower.error.insert(known.into()).clone())
     }
 
-    fn refuse(&self, Handover { socket, input, address, attached }: Handover, error: Error) {
+    pub(super) fn refuse(
+        &self,
+        Handover { socket, input, address, attached }: Handover,
+        error: Error,
+    ) {
         // It will ask again and again, and its own log says why it is refused.
         debug!(peer = %attached.request.instance(), %address, "refused a replica: {error}");
         let (Ok(socket), patience) = (socket.attach(), self.core.config().patience()) else {
@@ -180,6 +184,15 @@ impl Handler<Handover> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, handover: Handover, ctx: &mut Context<Self>) {
+        match self.other_run_of(&handover.attached.request) {
+            Some(other) => self.serve_unless_twin(handover, other, ctx),
+            None => self.serve(handover, ctx),
+        }
+    }
+}
+
+impl ReplicasetManager {
+    pub(super) fn serve(&mut self, handover: Handover, ctx: &mut Context<Self>) {
         let (request, address) = (&handover.attached.request, &handover.address);
         let peer = request.instance();
         if let Err(error) = self.admit(request) {

@@ -1,6 +1,6 @@
 //! `box.info`, in the shape that Tarantool gives it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use actix::{Context, Handler};
 use serde::Serialize;
@@ -49,6 +49,10 @@ pub struct Info<'a> {
     /// This and the rest are not in Tarantool, or not in this shape.
     gc: Retained,
     conflicts: Conflicts,
+    set_aside: SetAside,
+    former_masters: &'a BTreeSet<InstanceUuid>,
+    /// As text, since many clients have no integers of 64 bits.
+    run: String,
     wal: Wal,
     memtx: Memtx,
     stat: &'a Meters,
@@ -124,6 +128,8 @@ impl From<&Error> for Trouble {
 /// An id of 0 stands for nobody, here and in the next.
 #[derive(Serialize)]
 struct Election {
+    /// Not in Tarantool.
+    mode: &'static str,
     state: &'static str,
     term: Term,
     vote: ReplicaId,
@@ -169,6 +175,13 @@ struct Conflicts {
     journal: Option<String>,
 }
 
+/// What rejoins have left, and nobody has acknowledged.
+#[derive(Serialize)]
+struct SetAside {
+    count: usize,
+    folders: Vec<String>,
+}
+
 #[derive(Serialize)]
 struct Anonymous {
     count: usize,
@@ -181,6 +194,8 @@ struct Wal {
     mode: &'static str,
     io: Option<&'static str>,
     queue_size: usize,
+    /// The seconds for which a write has hung, or 0.
+    stalled: f64,
 }
 
 #[derive(Serialize)]
@@ -209,6 +224,9 @@ impl ReplicasetManager {
             .anonymous_followers()
             .map(|(uuid, follower)| (*uuid, downstream(follower)))
             .collect();
+        // Deleting a folder acknowledges it too.
+        let folders = self.set_aside.iter().filter(|folder| folder.exists());
+        let folders = Vec::from_iter(folders.map(|folder| folder.display().to_string()));
         Info {
             version: format!("{}-lycosa-{}", Version::OURS, env!("CARGO_PKG_VERSION")),
             package: "lycosa",
@@ -248,10 +266,14 @@ impl ReplicasetManager {
                     .as_ref()
                     .map(|directory| directory.path().join(conflicts::NAME).display().to_string()),
             },
+            set_aside: SetAside { count: folders.len(), folders },
+            former_masters: &self.membership.former_masters,
+            run: self.core.run.0.to_string(),
             wal: Wal {
                 mode: self.core.config().wal_mode_name(),
                 io: wal_io,
                 queue_size: store.as_ref().map_or(0, |store| store.unwritten),
+                stalled: self.core.meters.wal_busy.stall().unwrap_or_default().as_secs_f64(),
             },
             memtx: Memtx {
                 used: store.as_ref().map_or(0, |store| store.memory),
@@ -268,6 +290,7 @@ impl ReplicasetManager {
         let link = self.links.iter().find(|link| leader.is_some() && link.peer_id == leader);
         let own = (leader.is_some() && leader == self.own_id()).then_some(0.0);
         Election {
+            mode: self.core.config().election_mode.name(),
             state: office.name(),
             term: vote.term,
             vote: vote.candidate.unwrap_or_default(),

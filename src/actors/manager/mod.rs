@@ -9,9 +9,12 @@ mod info;
 mod messages;
 mod options;
 mod rejoin;
+mod role;
+mod twins;
 mod upstream;
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -31,11 +34,12 @@ use crate::storage::schema::Membership;
 use clearance::Unchecked;
 use downstream::Follower;
 use rejoin::Healing;
+use role::RoleMemory;
 use upstream::{Leader, PendingCall};
 
 pub use divergence::Resume;
 pub use messages::*;
-pub use rejoin::StartRejoin;
+pub use rejoin::{Acknowledge, StartRejoin};
 
 enum Phase {
     Loading { activity: String },
@@ -70,10 +74,15 @@ pub struct ReplicasetManager {
     enrolled_by: Vclock,
     is_disowned: bool,
     has_asked_for_name: bool,
+    role: RoleMemory,
+    /// What the Store has last been told with `TwinFound`.
+    twin: Option<String>,
 
     divergences: Divergences,
     unchecked: HashMap<InstanceUuid, Unchecked>,
     healing: Healing,
+    /// The folders that rejoins have left, and that nobody had acknowledged at the last look.
+    set_aside: Vec<PathBuf>,
     retained: Retained,
 
     followers: BTreeMap<InstanceUuid, Follower>,
@@ -92,6 +101,7 @@ impl ReplicasetManager {
     ) -> Self {
         Self {
             _vital: Vital::new("ReplicasetManager", &core),
+            role: RoleMemory::new(core.config().read_only),
             core,
             config,
             listen,
@@ -111,6 +121,8 @@ impl ReplicasetManager {
             enrolled_by: Vclock::default(),
             is_disowned: false,
             has_asked_for_name: false,
+            twin: None,
+            set_aside: Vec::new(),
             divergences: Divergences::default(),
             unchecked: HashMap::new(),
             healing: Healing::default(),
@@ -173,6 +185,7 @@ impl Handler<StartReplication> for ReplicasetManager {
         self.unsettled =
             former_followers.into_iter().map(|peer| (peer, watch::Sender::new(()))).collect();
         self.standing.send_modify(|standing| standing.recovering_to = Vclock::default());
+        self.find_set_aside();
         self.configure_links();
     }
 }

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::{Reconfigure, Reload, ReplicasetManager};
 use crate::actors::checkpointer::Reschedule;
 use crate::actors::session::Responder;
-use crate::actors::store::OptionsChanged;
+use crate::actors::store::{OptionsChanged, Reinstate};
 use crate::config::{Config, Identity};
 use crate::proto::Result;
 use crate::replication::links::LinkState;
@@ -23,6 +23,15 @@ impl Handler<Reconfigure> for ReplicasetManager {
         ctx: &mut Context<Self>,
     ) {
         let changed = self.core.config().changed_by_call(form, &arguments, &self.identity());
+        if let Ok((config, names)) = &changed {
+            // What follows from `sharding` is configured, and is given again at the next start.
+            if !config.is_given("read_only") && config.post().is_some() {
+                self.role.configured = config.read_only;
+            }
+            if !config.read_only && names.iter().any(|name| name == "read_only") {
+                self.core.store.do_send(Reinstate);
+            }
+        }
         self.adopt_options("box.cfg", changed, responder, ctx);
     }
 }
@@ -37,6 +46,10 @@ impl Handler<Reload> for ReplicasetManager {
         responder.returns(changed.as_ref().map(|_| None));
         if changed.is_err() {
             return;
+        }
+        let mut completed = file.clone();
+        if completed.complete().is_ok() {
+            self.role.configured = completed.read_only;
         }
         self.adopt_options(
             "the configuration file",
@@ -81,6 +94,7 @@ impl ReplicasetManager {
             self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
         self.core.checkpointer.do_send(Reschedule);
         self.core.store.do_send(OptionsChanged);
+        self.remember_role();
         if names.iter().any(|name| name == "replication_skip_conflict") {
             self.retry_links(|link| matches!(link.state, LinkState::Stopped(_)));
         }

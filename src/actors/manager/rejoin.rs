@@ -15,6 +15,7 @@ use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
 use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{Link, LinkId, LinkState, Quorum};
 use crate::replication::rejoin::{Candidate, Outlook, Rejoin, source_for_operator};
+use crate::storage::files;
 use crate::storage::files::divergences::{Cause, Divergences};
 
 const BARRED: &str = "this node holds rows that its peers lack, so it does not join again by itself; \
@@ -41,6 +42,11 @@ impl StartRejoin {
         Ok(Self { source, responder })
     }
 }
+
+/// CALL `box.ctl.acknowledge`: the files that rejoins have set aside are a problem no longer.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Acknowledge(pub Responder);
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -176,6 +182,13 @@ impl ReplicasetManager {
         self.applier_thread.run(|| _ = actix_rt::spawn(run));
     }
 
+    pub(super) fn find_set_aside(&mut self) {
+        match self.core.directory.as_deref().map(files::rejoin::unacknowledged).transpose() {
+            Ok(folders) => self.set_aside = folders.unwrap_or_default(),
+            Err(failure) => error!("{failure}"),
+        }
+    }
+
     fn link_named(&self, name: &str) -> Option<LinkId> {
         let endpoint = name.parse::<Address>().ok().map(|address| address.endpoint);
         let is_named = |link: &&Link| {
@@ -229,6 +242,7 @@ impl Handler<RejoinEnded> for ReplicasetManager {
 
     fn handle(&mut self, RejoinEnded(order, outcome): RejoinEnded, _: &mut Context<Self>) {
         let Some(Run { responder, .. }) = self.healing.run.take() else { return };
+        self.find_set_aside();
         self.healing.rule.ended(outcome.is_err());
         self.healing.failed_at = outcome.is_err().then(Instant::now);
         match &outcome {
@@ -249,5 +263,18 @@ impl Handler<RejoinEnded> for ReplicasetManager {
         responder
             .into_iter()
             .for_each(|responder| responder.returns(outcome.as_ref().map(|_| None)));
+    }
+}
+
+impl Handler<Acknowledge> for ReplicasetManager {
+    type Result = ();
+
+    fn handle(&mut self, Acknowledge(responder): Acknowledge, _: &mut Context<Self>) {
+        let mut folders = self.set_aside.iter().filter(|folder| folder.exists());
+        let outcome = folders
+            .try_for_each(|folder| files::rejoin::acknowledge(self.core.directory()?, folder))
+            .map_err(Error::from);
+        self.find_set_aside();
+        responder.returns(outcome.as_ref().map(|()| None));
     }
 }

@@ -30,6 +30,8 @@ pub struct Leader {
     pub denials: u32,
     /// See [`LinkSubscribed`].
     pub fills_hole: bool,
+    /// It last led to a twin that goes before this node.
+    pub is_twin: bool,
 }
 
 /// A `box.cfg` call that waits for its links.
@@ -67,7 +69,14 @@ impl ReplicasetManager {
                     ));
                     self.leaders.insert(
                         link,
-                        Leader { applier, upstream, ballot: None, denials: 0, fills_hole: false },
+                        Leader {
+                            applier,
+                            upstream,
+                            ballot: None,
+                            denials: 0,
+                            fills_hole: false,
+                            is_twin: false,
+                        },
                     );
                 }
                 Effect::Readdress(link, address) => {
@@ -150,6 +159,7 @@ impl ReplicasetManager {
         if std::mem::replace(&mut self.is_disowned, is_disowned) != is_disowned {
             self.core.store.do_send(Disowned(is_disowned));
         }
+        self.review_twins();
         let will_rejoin = self.review_rejoin();
         if self.healing.is_under_way() {
             return;
@@ -231,10 +241,14 @@ impl Handler<Identified> for ReplicasetManager {
         _: &mut Context<Self>,
     ) -> Self::Result {
         self.heed_ballot(peer, &ballot);
-        self.leaders.get_mut(&link)?.ballot = Some(ballot.clone());
+        let is_own = peer == self.core.instance && ballot.run == Some(self.core.run);
+        let is_twin = peer == self.core.instance && !is_own;
+        let leader = self.leaders.get_mut(&link)?;
+        leader.ballot = Some(ballot.clone());
+        leader.is_twin &= is_twin;
+        let twin = is_twin.then(|| self.meet_twin(link, &ballot));
         let mut effects = Vec::new();
-        let found =
-            Peer { uuid: peer, is_own: peer == self.core.instance, is_empty: !ballot.is_booted };
+        let found = Peer { uuid: peer, is_own, is_empty: !ballot.is_booted };
         let may_subscribe = self.links.identified(link, found, &mut effects);
         if let Some(link) = self.links.get(link).filter(|link| link.state == LinkState::Duplicate) {
             warn!(
@@ -243,7 +257,7 @@ impl Handler<Identified> for ReplicasetManager {
             );
         }
         self.perform(effects);
-        may_subscribe.then(|| self.clear(peer, version, &ballot))
+        may_subscribe.then(|| twin.map_or_else(|| self.clear(peer, version, &ballot), Err))
     }
 }
 

@@ -29,7 +29,7 @@ impl Store {
 impl Data {
     /// Gives the batch back if only a part of it could be taken.
     fn apply(&mut self, batch: Apply) -> Option<Apply> {
-        let Apply { transactions, dialect, offered, feed, .. } = &batch;
+        let Apply { transactions, dialect, offered, sender, feed, .. } = &batch;
         if self.gate.is_rejoining {
             feed.fail(Failure::Link(Code::LOADING.error("this node is joining again")));
         }
@@ -41,7 +41,12 @@ impl Data {
         let term = self.database.ledger().tenure().term;
         let progress = self.database.replicate(
             transactions,
-            Arrival { dialect: *dialect, on_conflict, offered: Some(offered) },
+            Arrival {
+                dialect: *dialect,
+                on_conflict,
+                offered: Some(offered),
+                sender: Some(*sender),
+            },
         );
         self.conflicts.note(self.database.take_conflicts());
         let is_handover = self.database.ledger().tenure().term != term;

@@ -3,9 +3,13 @@
 use actix::{Context, Handler, Message};
 use tracing::{error, info, warn};
 
+use super::commits::Waiter;
 use super::{Data, Store};
+use crate::actors::now;
+use crate::config::ElectionMode;
 use crate::proto::{Fork, InstanceUuid, Vclock};
 use crate::replication::gate::{ReadOnly, Witness};
+use crate::storage::Visibility;
 
 /// A peer is at `vclock`. If that is ahead in this node's own component, the node has lost rows, and
 /// writes no more until it has them again. Fails if it has given their LSNs to other rows.
@@ -40,7 +44,43 @@ pub struct Disowned(pub bool);
 #[rtype(result = "()")]
 pub struct AcceptDivergence;
 
+/// The address of another process that runs as this member and goes before it, if there is one.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct TwinFound(pub Option<String>);
+
+/// A call has set `read_only` to false, which overrules a record that this node is the master no longer.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Reinstate;
+
 impl Data {
+    fn is_former_master(&self) -> bool {
+        self.database.membership(Visibility::Latest).former_masters.contains(&self.core.instance)
+    }
+
+    /// Elections, the queue's owner and `sharding` each decide by themselves who writes.
+    pub(super) fn is_superseded(&self) -> bool {
+        self.is_former_master()
+            && !self.gate.is_reinstated
+            && self.council.rules.mode == ElectionMode::Off
+            && self.database.ledger().tenure().owner.is_none()
+            && self.stock.shelf.post.is_none()
+    }
+
+    /// Deletes the record that has been overruled, as soon as this node can write.
+    pub(super) fn reinstate(&mut self) {
+        self.gate.is_reinstated = self.gate.is_reinstated && self.is_former_master();
+        if self.gate.is_reinstated
+            && !(self.is_congested() || self.is_closed)
+            && let Ok(own) = self.origin()
+            && self.database.reinstate(own, now()).is_ok()
+        {
+            self.gate.is_reinstated = false;
+            self.append(Waiter::Nobody);
+        }
+    }
+
     /// Returns whether `vclock` is ahead.
     pub(super) fn witness(&mut self, vclock: &Vclock, witness: Witness) -> bool {
         let author = self.author();
@@ -56,6 +96,7 @@ impl Data {
                     | ReadOnly::Diverged { .. }
                     | ReadOnly::Removed
                     | ReadOnly::Disowned
+                    | ReadOnly::Twin(_)
             )
         };
         let alarm = self.hazard().filter(is_alarm);
@@ -128,5 +169,21 @@ impl Handler<AcceptDivergence> for Store {
             data.database.forget_resumption();
             data.gate.retract(|witness| matches!(witness, Witness::Peer(_)));
         });
+    }
+}
+
+impl Handler<TwinFound> for Store {
+    type Result = ();
+
+    fn handle(&mut self, TwinFound(address): TwinFound, _: &mut Context<Self>) {
+        self.with_gate(|data| data.gate.twin = address);
+    }
+}
+
+impl Handler<Reinstate> for Store {
+    type Result = ();
+
+    fn handle(&mut self, _: Reinstate, _: &mut Context<Self>) {
+        self.with_gate(|data| data.gate.is_reinstated = true);
     }
 }

@@ -194,6 +194,14 @@ impl Commits {
         self.queue.drain(..).map(|commit| commit.waiter)
     }
 
+    /// The writers whose rows are on their way to the log. The rows stay on it.
+    pub fn abandon_unwritten(&mut self) -> Vec<Waiter> {
+        let waiters = self.queue.iter_mut().map(|commit| &mut commit.waiter);
+        let writers =
+            waiters.filter(|waiter| matches!(waiter, Waiter::Session(_) | Waiter::Host(_)));
+        writers.map(|waiter| std::mem::replace(waiter, Waiter::Nobody)).collect()
+    }
+
     pub fn is_pending(&self, batch: BatchId) -> bool {
         let unconfirmed = self.unconfirmed.front().map(|oldest| oldest.batch);
         unconfirmed

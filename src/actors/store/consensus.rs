@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use actix::{Context, Handler, Message};
 use tokio::sync::watch;
@@ -96,6 +96,9 @@ pub struct Council {
     pub mandate: Mandate,
     pub reigns: bool,
     pub wakeup: Option<Instant>,
+    pub is_log_stalled: bool,
+    /// Of the builds that the queue's timeout has been extended for.
+    pub build_time: Duration,
     bulletin: watch::Sender<Bulletin>,
 }
 
@@ -114,6 +117,8 @@ impl Council {
             mandate: Mandate::default(),
             reigns: false,
             wakeup: None,
+            is_log_stalled: false,
+            build_time: Duration::ZERO,
             bulletin,
         }
     }
@@ -133,6 +138,7 @@ impl Council {
     pub fn restart(&mut self, database: &Database) {
         self.consensus =
             Consensus::new(database.vote(), &self.rules, Instant::now(), fastrand::u64(..));
+        self.is_log_stalled = false;
         self.dismiss_petitioners(Err(&ReadOnly::Rejoining.into()));
     }
 
@@ -192,6 +198,9 @@ impl Data {
         let (now, may_write) =
             (Instant::now(), self.council.rules.own.is_some() && self.hazard().is_none());
         let mut wakeup = Wakeup::default();
+        self.database.set_synchronous_by_default(self.council.rules.mode != ElectionMode::Off);
+        self.allow_for_builds(now);
+        self.review_log(now, &mut wakeup);
         // While the data is exchanged or the node stops, not even a vote can be logged.
         while !self.is_suspended && !self.is_closed {
             let facts = facts(&self.database, &self.council.rules, may_write, now);
@@ -285,8 +294,9 @@ impl Data {
 
     pub(super) fn petition(&mut self, request: Request, responder: Responder) {
         // It would unseat a leader that writes, and then nobody would.
-        let is_unfit = self.council.rules.is_read_only && self.council.rules.mode.may_lead();
-        let obstacle = self.hazard().or(is_unfit.then_some(ReadOnly::Configured));
+        let Rules { is_read_only, mode, .. } = self.council.rules;
+        let is_unfit = is_read_only && mode != ElectionMode::Voter;
+        let obstacle = self.hazard().or(is_unfit.then_some(ReadOnly::Unfit));
         let called = match obstacle.filter(|_| request == Request::Promote) {
             Some(hazard) => Err(hazard.into()),
             None => self.council.consensus.call(request, Instant::now()),

@@ -16,7 +16,7 @@ use crate::replication::gate::ReadOnly;
 use crate::replication::links::Failure;
 use crate::storage::files::WalPosition;
 use crate::storage::files::recovery::Loss;
-use crate::storage::{Database, Dialect, ReadView};
+use crate::storage::{Database, Dialect, ReadView, Sender};
 use crate::typed::Hooks;
 
 /// The node has loaded, and the WAL is open at the database's position.
@@ -97,6 +97,7 @@ pub struct Apply {
     pub dialect: Dialect,
     /// The peer's position when the subscription began.
     pub offered: Arc<Vclock>,
+    pub sender: Sender,
     pub feed: Feed,
     pub credit: OwnedSemaphorePermit,
 }

@@ -24,6 +24,7 @@ mod rejoin;
 mod requests;
 mod routed;
 mod shelf;
+mod stalls;
 mod streams;
 
 use std::collections::VecDeque;
@@ -51,7 +52,7 @@ use streams::Setbacks;
 
 #[cfg(feature = "http")]
 pub use census::{Census, SpaceSize};
-pub use claims::{AcceptDivergence, Disowned, PeerHolds, Retract, Testimony};
+pub use claims::{AcceptDivergence, Disowned, PeerHolds, Reinstate, Retract, Testimony, TwinFound};
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;
 pub use host::{Job, Outcome, Transact};
@@ -60,6 +61,7 @@ pub use publisher::Outlets;
 pub use reads::Linearize;
 pub use rejoin::{Freeze, Replacement, Suspend, Thaw};
 pub use shelf::{Audited, Reign, Shelf, no_schema};
+pub use stalls::Pulse;
 pub use streams::Streams;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
@@ -215,6 +217,7 @@ impl Data {
             Err(reason) if reason.is_urgent() || author.id.is_none() => Err(reason),
             // An orphan does not stand, and that is what its operator needs to know.
             Err(reason) if self.council.mandate.leader.is_none() && self.is_orphan() => Err(reason),
+            Ok(_) if self.is_superseded() => Err(ReadOnly::Superseded),
             checked => self.barred().map_or(checked, Err),
         }
     }
@@ -228,10 +231,12 @@ impl Data {
 
     fn is_congested(&self) -> bool {
         let config = self.core.config.borrow();
+        // One that has resigned must refuse its writers, who would otherwise wait for its disk.
+        let is_deposed = self.council.is_log_stalled && self.council.bar.is_some();
         self.is_suspended
             || self.database.ledger().is_undoing()
             || self.commits.is_in_lull()
-            || self.commits.size() >= config.wal_queue_max_size
+            || self.commits.size() >= config.wal_queue_max_size * if is_deposed { 2 } else { 1 }
             || (1..=self.commits.unconfirmed_size())
                 .contains(&config.replication_synchro_queue_max_size)
     }
@@ -239,7 +244,7 @@ impl Data {
     /// Such a refusal shows nothing of the data, so it need not wait for a quorum. The writer had better
     /// go to the leader at once.
     fn is_misdirected(&self, is_refused_as_read_only: bool) -> bool {
-        is_refused_as_read_only && self.database.has_unconfirmed()
+        is_refused_as_read_only && (self.database.has_unconfirmed() || self.council.is_log_stalled)
     }
 
     fn hazard(&self) -> Option<ReadOnly> {
@@ -249,6 +254,7 @@ impl Data {
     fn is_orphan(&self) -> bool {
         match self.hazard() {
             Some(ReadOnly::Orphan | ReadOnly::MissingOwnRows { .. } | ReadOnly::Rejoining) => true,
+            Some(ReadOnly::Twin(_)) => true,
             Some(ReadOnly::Anonymous) => self.gate.is_orphan,
             _ => false,
         }
@@ -280,6 +286,7 @@ impl Data {
             self.name_itself();
         }
         self.log_alarm();
+        self.reinstate();
         self.restock(false);
         let refusal = self.origin().err();
         let leader_address = refusal.as_ref().and_then(ReadOnly::leader_address);
@@ -341,6 +348,7 @@ impl Actor for Store {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        self.core.meters.builds.attach();
         ctx.spawn(alarm::Alarm::default());
     }
 }

@@ -16,7 +16,7 @@ use crate::storage::files::{Notes, undone};
 const UNKNOWN: &str =
     "the outcome is unknown, since a new leader may yet confirm it; read to find out";
 
-fn timed_out() -> Error {
+pub(super) fn timed_out() -> Error {
     Code::SYNC_QUORUM_TIMEOUT
         .error(format!("Quorum collection for a synchronous transaction is timed out; {UNKNOWN}"))
 }
@@ -91,6 +91,8 @@ impl Data {
         }
         // No mark may be left that counts the changes which go.
         let kept = self.commits.is_empty().then(|| self.database.enact()).flatten();
+        // The declaration may be among what is undone.
+        self.stock.is_declared &= kept.is_none();
         let undone = kept.map(|kept| self.commits.take_undone(kept));
         if self.gate.is_anonymous && !self.core.config.borrow().replication_anon {
             self.gate.is_anonymous = self.database.own_id(Visibility::Committed).is_none();
@@ -123,9 +125,10 @@ impl Data {
         // An owner's own ROLLBACK comes first, unless it cannot be written.
         let timeout = self.council.rules.queue_timeout * if self.council.reigns { 2 } else { 1 };
         let is_over = self.is_closed || self.gate.is_rejoining;
-        while let Some(waiter) =
-            self.commits.pop_late(|since| is_over || wakeup.has_come(since + timeout, now))
-        {
+        while let Some(waiter) = self.commits.pop_late(|since| {
+            is_over
+                || wakeup.has_come(self.council.consensus.start_of_timeout(since) + timeout, now)
+        }) {
             let safe = self.database.logged_ledger().decided;
             self.fail([waiter], Loss { safe, ..Loss::total(timed_out()) });
         }

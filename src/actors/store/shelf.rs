@@ -56,7 +56,7 @@ pub struct Stock {
     published: watch::Sender<Shelf>,
     last_reign: Reign,
     /// Under the present options, and in this reign.
-    is_declared: bool,
+    pub is_declared: bool,
     /// Clients wait while this batch is pending, since it may create their user.
     declaration: BatchId,
 }

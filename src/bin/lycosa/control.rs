@@ -1,4 +1,4 @@
-//! `lycosa set`, `checkpoint`, `promote`, `demote`, `switchover`, `resume`, `rejoin` and `remove-member`.
+//! `lycosa set`, `checkpoint`, `promote`, `demote`, `switchover`, `resume`, `rejoin`, `acknowledge` and `remove-member`.
 
 use std::time::Duration;
 
@@ -10,12 +10,12 @@ use serde_json::{Map, Value as Json, json};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Outcome;
-use crate::arguments::{Given, flag, node, option, required};
+use crate::arguments::{Given, flag, node, option, print, required};
 
-pub fn commands() -> [Command; 8] {
+pub fn commands() -> [Command; 9] {
     let command = |name, about| Command::new(name).about(about).arg(node());
     [
-        command("set", "Change options of a running node, until it restarts").arg(
+        command("set", "Change options of a running node. Only read_only outlasts a restart").arg(
             required(
                 "OPTION=VALUE",
                 "Such as read_only=false; nothing after the = restores the default",
@@ -35,6 +35,7 @@ pub fn commands() -> [Command; 8] {
             .arg(flag("accept-divergence", "Also stop comparing the rows so far, once two nodes have been made equal by hand")),
         command("rejoin", "Replace a node's data with a peer's; its old files are set aside")
             .arg(Arg::new("SOURCE").help("The address, UUID or name of a peer that it follows [default: one that it cannot follow]")),
+        command("acknowledge", "Say that the data which a rejoin has set aside has been seen to. No file is deleted"),
         command(
             "remove-member",
             "Take a member out of the replica set, which frees its id and its xlogs",
@@ -46,7 +47,7 @@ pub fn commands() -> [Command; 8] {
     ]
 }
 
-/// For `checkpoint`, `promote`, `demote`, `resume` and `rejoin`.
+/// For `checkpoint`, `demote`, `resume`, `rejoin` and `acknowledge`.
 pub async fn call(command: &str, arguments: &ArgMatches) -> Outcome {
     let function =
         if command == "checkpoint" { "box.snapshot".into() } else { format!("box.ctl.{command}") };
@@ -77,7 +78,14 @@ pub async fn set(arguments: &ArgMatches) -> Outcome {
         };
         options.insert(name, value);
     }
-    Ok(arguments.session().await?.call_json("box.cfg", &[options.into()]).await.map(drop)?)
+    let replaced = arguments.target()?.configure(options).await?;
+    print(replaced.iter().map(|id| {
+        format!("member {id} cannot be reached, and is now on record as a former master; to let it write beside this node, set read_only=false on it too")
+    }))
+}
+
+pub async fn promote(arguments: &ArgMatches) -> Outcome {
+    Ok(arguments.target()?.promote().await?)
 }
 
 pub async fn switchover(arguments: &ArgMatches) -> Outcome {

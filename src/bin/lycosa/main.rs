@@ -97,7 +97,8 @@ async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
         "router" => run::run(arguments, Config::for_router()).await,
         "demo" => demo::run().await,
         "set" => control::set(arguments).await,
-        "checkpoint" | "promote" | "demote" | "resume" | "rejoin" => {
+        "promote" => control::promote(arguments).await,
+        "checkpoint" | "demote" | "resume" | "rejoin" | "acknowledge" => {
             control::call(name, arguments).await
         }
         "switchover" => control::switchover(arguments).await,

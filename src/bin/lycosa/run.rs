@@ -11,8 +11,8 @@ use tracing::{error, info, warn};
 
 use crate::{Outcome, catch_stop_signals, log, raise_file_limit};
 
-const SOURCES: &str = "Every option can also be a LYCOSA_* variable (LYCOSA_WAL_MODE=fsync) or a top-level key in the \
-configuration file (wal_mode = \"fsync\"). Flags win, then variables, then the file. SIGHUP reads the file again.
+const SOURCES: &str = "Every option can also be a LYCOSA_* variable (LYCOSA_WAL_MODE=write) or a top-level key in the \
+configuration file (wal_mode = \"write\"). Flags win, then variables, then the file. SIGHUP reads the file again.
 
 LYCOSA_ADMIN_PASSWORD, or --admin-password-file, sets the password of the user admin when the node founds a replica set.";
 

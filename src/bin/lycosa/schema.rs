@@ -66,6 +66,8 @@ pub fn commands() -> [Command; 6] {
             option("key", "FIELD,...", "The primary key [default: the first field]")
                 .value_delimiter(','),
             flag("sync", "Make it synchronous"),
+            flag("async", "Let its writes wait for no quorum, even with elections on")
+                .conflicts_with("sync"),
             flag("auto-increment", "Number the tuples that come with null for their key"),
         ]),
         command("create-index", "Add an index to a space, unless it exists").args([
@@ -102,6 +104,7 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
         space = if *is_optional { space.optional(name, *kind) } else { space.field(name, *kind) };
     }
     space = if arguments.get_flag("sync") { space.synchronous() } else { space };
+    space = if arguments.get_flag("async") { space.asynchronous() } else { space };
     space = if arguments.get_flag("auto-increment") { space.auto_increment() } else { space };
     declare(arguments, Schema::new().space(space)).await
 }

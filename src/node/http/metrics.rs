@@ -28,6 +28,8 @@ const PLAIN: &[(&str, &str, &str)] = &[
     ),
     ("wal_written_bytes_total", "/stat/wal_bytes", "Rows written to the WAL, before compression"),
     ("wal_failures_total", "/stat/wal_failures", "Writes to the WAL that failed"),
+    ("wal_stalled_seconds", "/wal/stalled", "For how long a write to the WAL has hung, or 0"),
+    ("rejoins_unacknowledged", "/set_aside/count", "Rejoins whose old data nobody has seen to"),
     ("wal_held_bytes", "/gc/held_size", "Xlogs that are kept for replicas alone"),
     ("checkpoints_total", "/stat/checkpoints", "Checkpoints that succeeded"),
     ("checkpoint_failures_total", "/stat/checkpoint_failures", "Checkpoints that failed"),

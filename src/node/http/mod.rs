@@ -1,5 +1,6 @@
 //! The HTTP routes: metrics, health checks and the status page. None of them changes anything.
 
+mod health;
 mod metrics;
 mod survey;
 
@@ -15,7 +16,7 @@ use actix_web::{App, FromRequest, Handler, HttpResponse, HttpServer, Resource, R
 use futures_util::FutureExt;
 use serde_json::Value as Json;
 
-use super::{Handle, Role};
+use super::Handle;
 use crate::actors::manager::EncodeInfo;
 use crate::actors::sharder::DescribeRole;
 use crate::actors::store::{Census, SpaceSize};
@@ -56,53 +57,9 @@ impl Handle {
                 verdict(db.check_ready().await)
             }))
             .service(resource(&["/health/writable"], async |db: Data<Self>| {
-                verdict(db.check_writable())
+                verdict(db.check_writable().await)
             }));
         web::scope(path.trim_end_matches('/')).app_data(Data::new(self.clone())).service(routes)
-    }
-
-    fn check_live(&self) -> Result<()> {
-        if self.status().role == Role::Stopped { Err(self.stopped()) } else { Ok(()) }
-    }
-
-    /// A replica whose master is only down stays ready, or one failure would take all reads away. So does
-    /// a router that has lost only some of its storages.
-    async fn check_ready(&self) -> Result<()> {
-        if self.0.events.borrow().state.status != "running" {
-            return self.check_writable();
-        }
-        let is_router = self.0.config.borrow().is_router;
-        let problem = if self.check_writable().is_err() && self.stranded().now_or_never().is_some()
-        {
-            // Its own text may quote a tuple.
-            "it follows no peer, and cannot mend that itself"
-        } else if is_router && !self.reaches_a_storage().await? {
-            "it reaches no storage"
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(ErrorKind::Unavailable, format!("{problem}; `lycosa status` says why")))
-    }
-
-    async fn reaches_a_storage(&self) -> Result<bool> {
-        let info = self.promptly(async { self.0.sharder.send(DescribeRole).await.ok() }).await?;
-        let mut sets = info["replicasets"].as_object().into_iter().flatten();
-        Ok(sets.any(|(_, set)| {
-            ["master", "replica"].iter().any(|member| set[member]["status"] == "available")
-        }))
-    }
-
-    fn check_writable(&self) -> Result<()> {
-        match self.status().role {
-            Role::Writable => Ok(()),
-            Role::ReadOnly { reason } => {
-                Err(Error::new(ErrorKind::ReadOnly, format!("read-only: {reason}")))
-            }
-            Role::Loading { activity } => {
-                Err(Error::new(ErrorKind::Unavailable, format!("loading: {activity}")))
-            }
-            Role::Stopped => Err(self.stopped()),
-        }
     }
 
     /// `box.info` as in an [`Answer`](crate::replication::overview::Answer), and the spaces.

@@ -91,6 +91,11 @@ impl Consensus {
                 )));
             }
             _ if self.queue.reigns(term, facts) || self.election.office() != Office::Follower => {}
+            ElectionMode::Off if self.election.is_leader_seen_by_any(&self.peers, rules) => {
+                return Some(Err(Code::UNSUPPORTED.error(
+                    "election_mode='off' does not support deposing an elected leader; set it to 'manual' or 'candidate'",
+                )));
+            }
             ElectionMode::Off => self.election.enter(term.next(), rules, now),
             _ if healthy >= needed => self.election.stand(rules, now),
             _ => {

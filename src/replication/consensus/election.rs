@@ -34,6 +34,8 @@ pub struct Election {
     retries_log_at: Instant,
     /// Since a vote was last stored.
     has_log_failed: bool,
+    /// A write to its log has taken too long, and has not ended.
+    pub is_log_stalled: bool,
     /// The elections in which it has stood since it last knew a leader.
     attempts: u32,
     /// The quorum of healthy members that it has had. A larger one does not fence it until it has that too.
@@ -55,6 +57,7 @@ impl Election {
             abstains_until: now,
             retries_log_at: now,
             has_log_failed: false,
+            is_log_stalled: false,
             attempts: 0,
             fenced_by: 0,
             random: fastrand::Rng::with_seed(seed),
@@ -133,7 +136,7 @@ impl Election {
             self.enter(newest, rules, now);
         }
         self.note_leader(peers, rules);
-        let may_lead = rules.mode.may_lead() && facts.may_write;
+        let may_lead = rules.mode.may_lead() && facts.may_write && !self.is_log_stalled;
         match self.office {
             _ if !may_lead => self.office = Office::Follower,
             Office::Candidate if self.has_won(peers, rules) => {
@@ -283,6 +286,10 @@ impl Election {
     /// `None` while the last one is to stand.
     pub fn announcement<T>(&self, peers: &Peers, facts: &Facts<T>) -> Option<Announcement> {
         let Facts { rules, held, logged, .. } = facts;
+        // Neither a vote nor its last rows may ever be written, so nobody is to wait for them.
+        if self.is_log_stalled {
+            return Some(Announcement::follower(self.stored));
+        }
         // A node that forgot its vote in a crash could vote twice. And to withdraw from the old term
         // before naming the new would look like a vacancy.
         if !self.is_stored() {

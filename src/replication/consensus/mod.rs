@@ -190,6 +190,21 @@ impl Consensus {
         self.queue.log_failed(rules.own.map(|own| logged.get(own)).unwrap_or_default());
     }
 
+    /// While its log hangs, it neither leads nor stands.
+    pub fn set_log_stalled(&mut self, is_stalled: bool) {
+        self.election.is_log_stalled = is_stalled;
+    }
+
+    /// The queue's timeout starts no sooner than `extra` from now, or from the end of an earlier extension.
+    pub fn extend_timeouts(&mut self, now: Instant, extra: Duration) {
+        self.queue.extended_to = Some(self.queue.start_of_timeout(now) + extra);
+    }
+
+    /// For a transaction that was queued at `queued_at`.
+    pub fn start_of_timeout(&self, queued_at: Instant) -> Instant {
+        self.queue.start_of_timeout(queued_at)
+    }
+
     /// What to do next. Once that is nothing, `wakeup` has the time at which to ask again.
     pub fn poll<T>(&mut self, facts: &Facts<T>, wakeup: &mut Wakeup) -> Option<Action> {
         let is_elected = facts.rules.mode != ElectionMode::Off;

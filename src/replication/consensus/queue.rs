@@ -17,6 +17,8 @@ pub struct Queue {
     claim: Option<(Term, Instant)>,
     /// By when the transactions up to each LSN had been queued, oldest first.
     ages: VecDeque<(Lsn, Instant)>,
+    /// No timeout starts before this.
+    pub extended_to: Option<Instant>,
 }
 
 impl Queue {
@@ -24,6 +26,10 @@ impl Queue {
     pub fn reigns<T>(&self, term: Term, Facts { ledger, rules, .. }: &Facts<T>) -> bool {
         let tenure = ledger.tenure();
         self.reign == Some(term) && tenure.term == term && tenure.owner == rules.own
+    }
+
+    pub fn start_of_timeout(&self, queued_at: Instant) -> Instant {
+        self.extended_to.map_or(queued_at, |extended| extended.max(queued_at))
     }
 
     pub fn freeze(&mut self) {
@@ -86,7 +92,7 @@ impl Queue {
         }
         let (_, queued_at) = self.ages.front()?;
         wakeup
-            .has_come(*queued_at + rules.queue_timeout, *now)
+            .has_come(self.start_of_timeout(*queued_at) + rules.queue_timeout, *now)
             .then(|| Verdict::new(Ruling::Rollback, own, oldest.last_lsn))
     }
 

@@ -38,7 +38,7 @@ pub use atomic::Atomic;
 pub use backlog::Backlog;
 pub use conflict::{Conflict, OnConflict, Resolution, Resolver};
 pub use queue::{Before, Undone};
-pub use replay::{Arrival, Progress};
+pub use replay::{Arrival, Progress, Sender};
 pub use transaction::{Transaction, TransactionMemory};
 
 pub struct Database {

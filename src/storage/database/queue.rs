@@ -32,6 +32,10 @@ impl Database {
         &self.ledger
     }
 
+    pub fn set_synchronous_by_default(&mut self, is_so: bool) {
+        self.ledger.is_synchronous_by_default = is_so;
+    }
+
     /// As of the last row that is written.
     pub fn logged_ledger(&self) -> &Bookmark {
         &self.written.ledger
@@ -85,11 +89,9 @@ impl Database {
         }
     }
 
-    /// As [`enqueue`](Self::enqueue), for one statement of this node, which began at `changes`.
-    #[inline]
-    pub(super) fn enqueue_own(&mut self, row: &Header, changes: ChangeCount) {
-        // A write that waits for a quorum leaves the schema as it was.
-        self.enqueue((row.lsn, row), |this| Before { changes, schema: this.schema.clone() });
+    /// Where the data must return to if the next transaction is undone.
+    pub(super) fn before(&self) -> Before {
+        Before { changes: self.pending.count(), schema: self.schema.clone() }
     }
 
     /// What [`enact`](Self::enact) is going to undo of the replicated spaces, oldest first.

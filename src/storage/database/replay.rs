@@ -2,8 +2,8 @@
 
 use super::{Before, Database, OnConflict, Resolution, Schema, Visibility};
 use crate::proto::{
-    Code, Error, Fork, Header, Kind, Lsn, ReplicaId, Result, Rows, SpaceId, Stamp, Statement,
-    Vclock, Wait,
+    Code, Error, Fork, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId, Stamp,
+    Statement, Vclock, Wait,
 };
 use crate::storage::WARM_BATCH;
 use crate::storage::dml::{Record, Source};
@@ -17,11 +17,19 @@ pub struct Arrival<'a> {
     pub on_conflict: OnConflict<'a>,
     /// The peer's position when it began to send, if that is known.
     pub offered: Option<&'a Vclock>,
+    pub sender: Option<Sender>,
+}
+
+/// The peer that sends rows, with the id that it takes for its own.
+#[derive(Debug, Clone, Copy)]
+pub struct Sender {
+    pub id: ReplicaId,
+    pub uuid: InstanceUuid,
 }
 
 impl From<Dialect> for Arrival<'_> {
     fn from(dialect: Dialect) -> Self {
-        Self { dialect, on_conflict: OnConflict::default(), offered: None }
+        Self { dialect, on_conflict: OnConflict::default(), offered: None, sender: None }
     }
 }
 
@@ -95,7 +103,7 @@ impl Database {
         transaction: &[Statement],
         schema: &Schema,
         lookahead: &mut Lookahead,
-        Arrival { dialect, on_conflict, offered }: Arrival,
+        Arrival { dialect, on_conflict, offered, sender }: Arrival,
     ) -> Result<()> {
         let Some(closing) = transaction.last().map(|statement| statement.row.header) else {
             return Ok(());
@@ -111,6 +119,11 @@ impl Database {
         let Some(first) = fresh.first().map(|statement| statement.row.header.lsn) else {
             return Ok(());
         };
+        if let Some(sender) = sender.filter(|sender| sender.id == closing.origin)
+            && !schema.registry.membership.has(sender.id, sender.uuid)
+        {
+            self.check_stranger(sender, offered)?;
+        }
         self.check_sequel(closing.origin, first)?;
         let (closing, verdict) =
             (&closing.waiting_for(self.wait_of(fresh, dialect)), fresh[0].verdict());

@@ -1,6 +1,6 @@
 //! This node's own writes: whether one may be made, how far it goes, and the row that it logs.
 
-use super::Database;
+use super::{Before, Database};
 use crate::proto::msgpack::{Encode, Token, encoded};
 use crate::proto::{
     Dml, Header, IndexId, Operations, ReplicaId, Result, SpaceId, Timestamp, UserId, Wait, Write,
@@ -26,10 +26,35 @@ impl Database {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<Answer> {
+        if system::contains(dml.space) {
+            return self.write_definition(dml, writer, origin, now);
+        }
         let changes = self.pending.count();
         let (answer, row) = self.write_within(dml, writer, origin, now)?;
         if let Some(row) = row.filter(|row| !row.is_local) {
-            self.enqueue_own(&row, changes);
+            self.enqueue((row.lsn, &row), |this| Before { changes, schema: this.schema.clone() });
+        }
+        Ok(answer)
+    }
+
+    /// A write to a system space may change the schema, and may log a second row.
+    #[cold]
+    fn write_definition(
+        &mut self,
+        dml: &Dml,
+        writer: Writer,
+        origin: &Result<ReplicaId>,
+        now: Timestamp,
+    ) -> Result<Answer> {
+        let (before, start) = (self.before(), self.journal.len());
+        let (answer, row) = self.write_within(dml, writer, origin, now)?;
+        match row.filter(|row| !row.is_local) {
+            // One verdict must decide both rows, on every member.
+            Some(row) if row.wait() == Wait::Quorum => {
+                self.bundle_from(start, Wait::Quorum, before)
+            }
+            Some(row) => self.enqueue((row.lsn, &row), |_| before),
+            None => {}
         }
         Ok(answer)
     }
@@ -52,13 +77,17 @@ impl Database {
             system::contains(dml.space) && dml.space != system::SEQUENCE_DATA && change.is_none();
         let row = author.filter(|_| !is_idle).map(|author| {
             let row = self.journal.add_own(author, dml, record, now);
-            match change.filter(|_| dml.space == system::SPACE).map(|at| self.pending.tuples_at(at))
-            {
-                Some((None, Some(created))) => {
-                    self.raise_max_id(&created.clone(), row.origin, now).unwrap_or(row)
+            let has_sequel = matches!(dml.space, system::SPACE | system::CLUSTER);
+            let sequel = match change.filter(|_| has_sequel).map(|at| self.pending.tuples_at(at)) {
+                Some((None, Some(created))) if dml.space == system::SPACE => {
+                    self.raise_max_id(&created.clone(), row.origin, now)
                 }
-                _ => row,
-            }
+                Some((Some(removed), None)) if dml.space == system::CLUSTER => {
+                    self.record_removal(&removed.clone(), row.origin, now)
+                }
+                _ => None,
+            };
+            sequel.unwrap_or(row)
         });
         Ok((Answer(change.filter(|_| !matches!(dml.write, Write::Upsert { .. }))), row))
     }
@@ -90,19 +119,17 @@ impl Database {
             Scope::Local => Ok(Some((ReplicaId::LOCAL, Wait::Nothing))),
             Scope::Replicated => {
                 let own = origin.clone()?;
-                let is_synchronous =
-                    space.def.is_synchronous || self.empties_synchronous_space(dml);
-                Ok(Some((own, self.ledger.admit_own(own, is_synchronous)?)))
+                Ok(Some((own, self.ledger.admit_own(own, self.is_synchronous(dml, &space.def))?)))
             }
         }
     }
 
+    /// A truncation waits as a write to its space does.
     #[inline]
-    fn empties_synchronous_space(&self, dml: &Dml) -> bool {
-        dml.space == system::TRUNCATE
-            && subject_of(dml)
-                .and_then(|id| self.catalog.find(id))
-                .is_some_and(|space| space.def.is_synchronous)
+    fn is_synchronous(&self, dml: &Dml, space: &SpaceDef) -> bool {
+        let emptied = (dml.space == system::TRUNCATE).then(|| self.catalog.find(subject_of(dml)?));
+        let space = emptied.flatten().map_or(space, |emptied| &emptied.def);
+        space.is_synchronous || self.ledger.is_synchronous_by_default && !space.is_asynchronous
     }
 
     /// A change to a space's definition, or a truncation, goes only as far as that space does.
@@ -184,7 +211,7 @@ impl Database {
         origin: ReplicaId,
         now: Timestamp,
     ) -> Result<Header> {
-        let wait = self.ledger.admit_own(origin, false)?;
+        let wait = self.ledger.admit_own(origin, self.ledger.is_synchronous_by_default)?;
         let (_, record) = self.execute(&dml, Source::Log(Dialect::Current))?;
         Ok(self.journal.add_own((origin, wait), &dml, record, now))
     }

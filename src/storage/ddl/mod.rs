@@ -3,6 +3,7 @@
 //! DDL is plain DML on `_space`, `_index` and their kin. Any request type can make a given change,
 //! so the rules look only at the old tuple and the new.
 
+mod clock;
 mod objects;
 
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, Malformed, Token};
 use crate::proto::{Code, Error, IndexId, Result, SpaceId, UserId};
+
+pub use clock::BuildClock;
 
 /// A change that has been made to the system space `space`.
 pub struct SystemChange<'a> {
@@ -46,12 +49,11 @@ impl SystemChange<'_> {
         let Some(tuple) = self.old.or(self.new) else { return Ok(None) };
         let id = || subject(tuple.bytes());
         let space = match (self.space, self.client) {
-            (system::SPACE, _) => self.define_space(catalog.find(id()?), catalog)?,
-            (system::INDEX, _) => Some(self.define_index(
-                catalog.space(id()?)?,
-                IndexId(number(tuple.bytes(), 1)?),
-                catalog,
-            )?),
+            (system::SPACE, _) => clock::timed(|| self.define_space(catalog.find(id()?), catalog))?,
+            (system::INDEX, _) => {
+                let (space, index) = (catalog.space(id()?)?, IndexId(number(tuple.bytes(), 1)?));
+                Some(clock::timed(|| self.define_index(space, index, catalog))?)
+            }
             // The row counts truncations. It is deleted when its space is dropped.
             (system::TRUNCATE, _) if self.new.is_some() => {
                 Some(self.truncate(catalog.space(id()?)?)?)

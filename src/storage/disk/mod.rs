@@ -5,13 +5,14 @@ mod ring;
 pub mod simulated;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, IoSlice};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
+use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate, fcntl_setfl};
+use rustix::io::{ReadWriteFlags, pwritev2, retry_on_intr};
 
 pub use ring::Ring;
 
@@ -21,6 +22,21 @@ pub use ring::Ring;
 pub enum WriteFailure {
     Write(io::Error),
     Sync(io::Error),
+}
+
+/// Bytes, and where they are to be written.
+#[derive(Clone, Copy)]
+pub struct Placed<'a> {
+    pub file: &'a File,
+    pub bytes: &'a [u8],
+    pub offset: u64,
+}
+
+impl Placed<'_> {
+    /// What is left once `len` bytes are written.
+    fn after(self, len: usize) -> Self {
+        Self { bytes: &self.bytes[len..], offset: self.offset + len as u64, ..self }
+    }
 }
 
 /// The provided methods make plain system calls.
@@ -34,6 +50,30 @@ pub trait Disk: Send {
 
     fn sync(&mut self, file: &File) -> io::Result<()> {
         file.sync_data()
+    }
+
+    /// Begins a sync of what has been written so far, which is at least `range`.
+    /// [`finish_sync`](Self::finish_sync) or a later sync tells how it went.
+    fn start_sync(&mut self, file: &File, range: Range<u64>) {
+        self.start_writeback(file, range);
+    }
+
+    fn finish_sync(&mut self, file: &File) -> io::Result<()> {
+        self.sync(file)
+    }
+
+    /// Makes later writes go straight to the device, for which they must be aligned to its blocks.
+    /// Where the file system refuses that, they are as durable through the cache.
+    fn bypass_cache(&mut self, file: &File) {
+        _ = fadvise(file, 0, None, Advice::DontNeed);
+        _ = fcntl_setfl(file, OFlags::DIRECT);
+    }
+
+    /// Writes `cached` as far as the page cache, and `copy` durably.
+    fn write_with_copy(&mut self, cached: Placed, copy: Placed) -> io::Result<()> {
+        self.write_all(cached.file, cached.bytes, cached.offset)?;
+        let (bytes, flags) = ([IoSlice::new(copy.bytes)], ReadWriteFlags::DSYNC);
+        check_whole(copy, retry_on_intr(|| pwritev2(copy.file, &bytes, copy.offset, flags))?)
     }
 
     /// Reserves space without changing the file's length, which readers take for the end of its data.
@@ -91,28 +131,23 @@ pub trait Disk: Send {
         Ok(())
     }
 
-    fn write_durably(
-        &mut self,
-        file: &File,
-        bytes: &[u8],
-        offset: u64,
-    ) -> Result<(), WriteFailure> {
-        write_then_sync(self, file, bytes, offset)
+    fn write_durably(&mut self, write: Placed) -> Result<(), WriteFailure> {
+        write_then_sync(self, write)
     }
 }
 
-fn write_then_sync(
-    disk: &mut (impl Disk + ?Sized),
-    file: &File,
-    bytes: &[u8],
-    offset: u64,
-) -> Result<(), WriteFailure> {
-    disk.write_all(file, bytes, offset).map_err(WriteFailure::Write)?;
-    disk.sync(file).map_err(WriteFailure::Sync)
+fn write_then_sync(disk: &mut (impl Disk + ?Sized), write: Placed) -> Result<(), WriteFailure> {
+    disk.write_all(write.file, write.bytes, write.offset).map_err(WriteFailure::Write)?;
+    disk.sync(write.file).map_err(WriteFailure::Sync)
 }
 
-/// The ring for what nobody waits for, and plain calls for the rest. On ext4 the ring hands every
-/// buffered write and every sync to a kernel thread, which adds two wake-ups to each commit.
+/// The rest of a direct write may not be aligned, so a short one is not continued.
+fn check_whole(write: Placed, written: usize) -> io::Result<()> {
+    if written == write.bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+}
+
+/// For `wal_mode = write`: the ring for what nobody waits for, and plain calls for the rest. On ext4 the
+/// ring hands every buffered write to a kernel thread, which adds two wake-ups to each commit.
 pub struct Mixed(pub Ring);
 
 impl Disk for Mixed {

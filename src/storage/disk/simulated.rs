@@ -1,5 +1,5 @@
 //! A disk for tests. It writes real files, and remembers what has been synced, so that a power cut can
-//! take back or tear all the rest. It moves few bytes per write, and fails one chosen operation.
+//! take back or tear all the rest. It cuts all but small writes short, and fails one chosen operation.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{Disk, Plain};
+use super::{Disk, Placed, Plain};
 
 const BYTES_PER_WRITE: usize = 700;
 const SECTOR: usize = 512;
@@ -45,6 +45,8 @@ struct State {
 struct Content {
     synced: Vec<u8>,
     written: Vec<u8>,
+    /// What a sync that has only been started will cover.
+    syncing: Option<Vec<u8>>,
 }
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
@@ -58,7 +60,8 @@ impl Simulated {
         let mut state = State { root: root.to_owned(), ..State::default() };
         for path in files_in(root) {
             let bytes = fs::read(&path).unwrap();
-            let id = state.add(&path, Content { synced: bytes.clone(), written: bytes });
+            let id =
+                state.add(&path, Content { synced: bytes.clone(), written: bytes, syncing: None });
             state.synced_names.insert(path, id);
         }
         Self(Arc::new(Mutex::new(state)))
@@ -131,13 +134,14 @@ impl State {
 
 impl Content {
     fn after_power_cut(&self, random: &mut fastrand::Rng, tears_anywhere: bool) -> Vec<u8> {
-        let Self { synced, written } = self;
+        let Self { synced, written, .. } = self;
         if synced == written || random.u8(..4) == 0 {
             return synced.clone();
         }
         let common = synced.iter().zip(written).take_while(|(old, new)| old == new).count();
-        // The length may reach the disk without the bytes.
-        let len = if random.bool() { written.len() } else { random.usize(common..=written.len()) };
+        // The length may reach the disk without the bytes. An overwrite leaves it alone.
+        let is_whole = random.bool() || synced.len() == written.len();
+        let len = if is_whole { written.len() } else { random.usize(common..=written.len()) };
         let arrived = random.usize(common..=len + SECTOR) / SECTOR;
         let mut bytes = written[..len].to_vec();
         for (number, sector) in bytes.chunks_mut(SECTOR).enumerate() {
@@ -156,8 +160,8 @@ impl Disk for Simulated {
     }
 
     fn write_at(&mut self, file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        let (mut state, bytes) =
-            (self.attempt("write")?, &bytes[..bytes.len().min(BYTES_PER_WRITE)]);
+        let len = bytes.len().min(BYTES_PER_WRITE.max(bytes.len() * 7 / 8));
+        let (mut state, bytes) = (self.attempt("write")?, &bytes[..len]);
         Plain.write_all(file, bytes, offset)?;
         let (written, end) = (&mut state.content(file).written, offset as usize + bytes.len());
         written.resize(end.max(written.len()), 0);
@@ -168,8 +172,30 @@ impl Disk for Simulated {
     fn sync(&mut self, file: &File) -> io::Result<()> {
         let mut state = self.attempt("sync")?;
         let content = state.content(file);
-        content.synced = content.written.clone();
+        (content.synced, content.syncing) = (content.written.clone(), None);
         Ok(())
+    }
+
+    fn start_sync(&mut self, file: &File, _: std::ops::Range<u64>) {
+        let mut state = self.state();
+        let content = state.content(file);
+        assert!(content.syncing.replace(content.written.clone()).is_none());
+    }
+
+    fn finish_sync(&mut self, file: &File) -> io::Result<()> {
+        let mut state = self.attempt("finish a sync")?;
+        let content = state.content(file);
+        content.synced = content.syncing.take().expect("it has been started");
+        Ok(())
+    }
+
+    fn bypass_cache(&mut self, _: &File) {}
+
+    /// As on the ring, each write goes ahead whatever happens to the other.
+    fn write_with_copy(&mut self, cached: Placed, copy: Placed) -> io::Result<()> {
+        let copied = self.write_all(copy.file, copy.bytes, copy.offset);
+        let copied = copied.and_then(|()| self.sync(copy.file));
+        self.write_all(cached.file, cached.bytes, cached.offset).and(copied)
     }
 
     fn reserve(&mut self, _: &File, _: u64, _: u64) -> io::Result<()> {

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{FlockOperation, flock};
@@ -12,7 +13,8 @@ use rustix::io::Errno;
 
 use super::meta::Meta;
 use super::reader::FileReader;
-use super::{FileError, rejoin};
+use super::redo::Extent;
+use super::{FileError, recovery, rejoin};
 use crate::proto::{InstanceUuid, Vclock};
 use crate::storage::disk::{Disk, Plain};
 
@@ -60,6 +62,8 @@ pub struct Directory {
     lock: File,
     is_locked: AtomicBool,
     disks: Box<dyn Fn() -> Box<dyn Disk> + Send + Sync>,
+    /// What a power cut has left out of the newest xlog, in a directory that is only read.
+    lacking_tail: Option<Arc<Extent>>,
 }
 
 impl Directory {
@@ -75,7 +79,14 @@ impl Directory {
         directory.take_lock().map(|()| directory)
     }
 
-    /// Opens a directory to read it, with no lock and no change. Its node may be running.
+    /// Opens a directory to read what a start would find, with no lock and no change. Its node may be running.
+    pub fn inspect(path: &Path) -> Result<Self, FileError> {
+        let mut directory = Self::peek(path)?;
+        directory.lacking_tail = recovery::lacking_tail(&directory)?.map(Arc::new);
+        Ok(directory)
+    }
+
+    /// Opens a directory whose files are taken as they are, with no lock and no change.
     pub fn peek(path: &Path) -> Result<Self, FileError> {
         Self::peek_on(path, || Box::new(Plain))
     }
@@ -90,6 +101,7 @@ impl Directory {
             lock: File::open(path).map_err(FileError::io("open", path))?,
             is_locked: AtomicBool::new(false),
             disks: Box::new(disks),
+            lacking_tail: None,
         })
     }
 
@@ -107,6 +119,7 @@ impl Directory {
         if self.path.join(MANIFEST).exists() {
             self.store_text(MANIFEST, None)?;
         }
+        recovery::complete_log(self)?;
         rejoin::finish(self)
     }
 
@@ -171,7 +184,13 @@ impl Directory {
         kind: FileKind,
         signature: Signature,
     ) -> Result<FileReader, FileError> {
-        FileReader::open(self.file(kind, signature), kind, signature)
+        let mut reader = FileReader::open(self.file(kind, signature), kind, signature)?;
+        if let Some(tail) = &self.lacking_tail
+            && (kind, signature) == (FileKind::Xlog, tail.xlog)
+        {
+            reader.overlay(tail.clone());
+        }
+        Ok(reader)
     }
 
     pub(super) fn meta(&self, kind: FileKind, signature: Signature) -> Result<Meta, FileError> {

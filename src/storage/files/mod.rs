@@ -14,7 +14,9 @@ mod notes;
 mod reader;
 mod records;
 pub mod recovery;
+mod redo;
 pub mod rejoin;
+pub mod role;
 pub mod snapshot;
 #[cfg(feature = "cli")]
 pub mod tools;

@@ -1,13 +1,16 @@
 //! Reading one xlog or snapshot, block by block.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 
 use super::block::{self, BlockHeader, END_MARKER, HEADER_LEN, Packed, Unpacker};
 use super::meta::Meta;
+use super::redo::Extent;
 use super::{FileError, FileKind, Signature};
 use crate::proto::Rows;
 use crate::storage::disk::Disk;
@@ -22,6 +25,8 @@ pub struct FileReader {
     pub path: PathBuf,
     pub meta: Meta,
     file: File,
+    /// It takes the place of the file's own bytes, and may reach past them.
+    overlay: Option<Arc<Extent>>,
     /// Where the next block starts, and `buffer` with it.
     offset: u64,
     /// Nothing is read from here on.
@@ -77,6 +82,7 @@ impl FileReader {
             path,
             meta,
             file,
+            overlay: None,
             offset,
             end: 0,
             buffer: BytesMut::new(),
@@ -98,7 +104,13 @@ impl FileReader {
     /// Reads as far as the file is long now.
     pub fn read_to_end(&mut self) -> Result<(), FileError> {
         self.end = self.file.metadata().map_err(FileError::io("read", &self.path))?.len();
+        self.end = self.end.max(self.overlay.as_ref().map_or(0, |overlay| overlay.end()));
         Ok(())
+    }
+
+    pub(super) fn overlay(&mut self, extent: Arc<Extent>) {
+        self.end = self.end.max(extent.end());
+        self.overlay = Some(extent);
     }
 
     /// For the xlog that is being written, whose bytes past `end` may yet be taken back.
@@ -121,9 +133,8 @@ impl FileReader {
         let buffered = self.buffer.len();
         if buffered < len.min(self.remaining()) {
             self.buffer.resize(len.max(READ_SIZE).min(self.remaining()), 0);
-            let read = self
-                .file
-                .read_exact_at(&mut self.buffer[buffered..], self.offset + buffered as u64);
+            let (part, offset) = (&mut self.buffer[buffered..], self.offset + buffered as u64);
+            let read = read_overlaid(&self.file, self.overlay.as_deref(), part, offset);
             read.inspect_err(|_| self.buffer.truncate(buffered))
                 .map_err(FileError::io("read", &self.path))?;
         }
@@ -225,6 +236,23 @@ impl FileReader {
     }
 }
 
+fn read_overlaid(
+    file: &File,
+    overlay: Option<&Extent>,
+    buffer: &mut [u8],
+    offset: u64,
+) -> io::Result<()> {
+    let Some(overlay) = overlay else { return file.read_exact_at(buffer, offset) };
+    let [start, end] = [overlay.offset, overlay.end()]
+        .map(|at| (at.saturating_sub(offset) as usize).min(buffer.len()));
+    if start < end {
+        let skipped = offset.saturating_sub(overlay.offset) as usize;
+        buffer[start..end].copy_from_slice(&overlay.bytes[skipped..skipped + end - start]);
+    }
+    file.read_exact_at(&mut buffer[..start], offset)?;
+    file.read_exact_at(&mut buffer[end..], offset + end as u64)
+}
+
 #[cfg(feature = "cli")]
 impl FileReader {
     /// Whatever its name.
@@ -247,6 +275,7 @@ impl FileReader {
             path: self.path.clone(),
             meta: self.meta.clone(),
             file,
+            overlay: self.overlay.clone(),
             buffer,
             unfinished,
             unpacker,
@@ -254,8 +283,8 @@ impl FileReader {
         })
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        read_overlaid(&self.file, self.overlay.as_deref(), buffer, offset)
     }
 
     /// Of what has been read, with the end marker if that comes next.

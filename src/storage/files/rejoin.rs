@@ -8,16 +8,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
+use itertools::Itertools;
 use tracing::warn;
 
 use super::directory::names_in;
 use super::divergences::Divergences;
-use super::{Directory, FileError, FileKind, Signature, divergences, snapshot};
+use super::{Directory, FileError, FileKind, Signature, divergences, redo, snapshot};
 use crate::proto::InstanceUuid;
 use crate::storage::ReadView;
 
 const FOLDER_PREFIX: &str = "before-rejoin-";
 const STAGED_SUFFIX: &str = ".joined";
+/// In a folder whose files the operator has seen to.
+const ACKNOWLEDGED: &str = "acknowledged";
 
 /// Decides the exchange. After an error, call [`is_decided`].
 pub fn stage(
@@ -80,6 +83,8 @@ pub fn finish(directory: &Directory) -> Result<(), FileError> {
         for kind in [FileKind::Xlog, FileKind::Snapshot] {
             old.extend(directory.list(kind)?.into_iter().map(|file| directory.file(kind, file)));
         }
+        // It is left only if the log could not be closed, and then it belongs with the old xlogs.
+        old.extend(Some(directory.path().join(redo::NAME)).filter(|redo| redo.exists()));
         let mut disk = directory.disk();
         disk.sync_directory(&folder).map_err(FileError::io("sync", &folder))?;
         directory.store_text(divergences::NAME, record.as_deref())?;
@@ -99,7 +104,7 @@ pub fn finish(directory: &Directory) -> Result<(), FileError> {
         exchange().map_err(FileError::io("move the old files to", &folder))?;
         tidy(directory, &folder)?;
         warn!(
-            "the files from before the rejoin are in {}; delete it once you need none of their rows",
+            "the files from before the rejoin are in {}; save the rows that you need, then run 'lycosa acknowledge' or delete it",
             folder.display()
         );
     }
@@ -110,6 +115,21 @@ pub fn finish(directory: &Directory) -> Result<(), FileError> {
 pub fn accept_losses(directory: &Directory) -> Result<(), FileError> {
     let markers = directory.list(FileKind::LossMarker)?;
     markers.into_iter().try_for_each(|marker| directory.remove(FileKind::LossMarker, marker))
+}
+
+/// The folders with old files that the operator has not seen to.
+pub fn unacknowledged(directory: &Directory) -> Result<Vec<PathBuf>, FileError> {
+    let has_old_files = |folder: &PathBuf| {
+        let names = names_in(folder).unwrap_or_default();
+        names.iter().any(|name| name.ends_with(".snap"))
+            && !names.iter().any(|name| name == ACKNOWLEDGED)
+    };
+    Ok(folders(directory)?.into_iter().filter(has_old_files).sorted().collect())
+}
+
+pub fn acknowledge(directory: &Directory, folder: &Path) -> Result<(), FileError> {
+    let name = format!("{}/{ACKNOWLEDGED}", folder.file_name().unwrap_or_default().display());
+    directory.store_text(&name, Some(""))
 }
 
 fn folders(directory: &Directory) -> Result<Vec<PathBuf>, FileError> {

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use super::block::{self, END_MARKER, Encoding};
 use super::directory::create_atomically;
 use super::meta::Meta;
+use super::redo::{self, Redo};
 use super::{Directory, FileError, FileKind, Signature, collection};
 use crate::proto::{InstanceUuid, Stamps, Vclock};
-use crate::storage::disk::{Disk, WriteFailure};
+use crate::storage::disk::{Disk, Placed, WriteFailure};
 
 /// Space is reserved this far ahead, so that a file is laid out in few pieces.
 const RESERVE: u64 = 1 << 20;
@@ -19,6 +20,10 @@ const RESERVE: u64 = 1 << 20;
 const WRITEBACK_STEP: u64 = 8 << 20;
 /// The encoding buffer is not kept larger than this.
 const MAX_IDLE_BUFFER: usize = 4 << 20;
+/// Its name makes a start remove it, should a crash leave it behind.
+const PROBE: &str = "probe.inprogress";
+/// A disk with less room than this would only fail again at once.
+const MIN_PROBE: usize = 64 << 10;
 
 /// What has happened to a write by the time it is acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,6 +55,8 @@ pub struct Wal {
     position: WalPosition,
     /// `None` between files: with `WalMode::None`, or until a new one can be created.
     open: Option<OpenFile>,
+    /// With `WalMode::Fsync`, unless it has failed or found no room. The xlog itself is then synced for each block.
+    redo: Option<Redo>,
     /// The vclock in the newest xlog's header.
     newest_start: Option<Vclock>,
     /// Set by a failure that leaves the content of the file unknown.
@@ -101,6 +108,7 @@ impl Wal {
             max_file_size,
             position,
             open,
+            redo: None,
             newest_start,
             poison,
             buffer,
@@ -166,12 +174,25 @@ impl Wal {
 
     fn start_file(&mut self) -> Result<(), FileError> {
         self.open = Some(self.create_file()?);
+        self.prepare_redo();
         Ok(())
+    }
+
+    /// For a new xlog, all of which is synced.
+    fn prepare_redo(&mut self) {
+        if self.mode == WalMode::Fsync && self.redo.is_none() {
+            let Self { directory, disk, instance, max_file_size, .. } = self;
+            let created = Redo::create(directory, &mut **disk, *instance, *max_file_size);
+            self.redo = created.inspect_err(warn_of_slow_writes).ok();
+        }
     }
 
     fn write_block(&mut self) -> Result<(), FileError> {
         self.check_poison()?;
-        let mut open = self.open.take().map_or_else(|| self.create_file(), Ok)?;
+        let mut open = match self.open.take() {
+            Some(open) => open,
+            None => self.create_file().inspect(|_| self.prepare_redo())?,
+        };
         let written = self.write_buffer(&mut open);
         self.open = Some(open);
         written
@@ -185,7 +206,7 @@ impl Wal {
             _ = self.disk.reserve(&open.file, start, open.reserved - start);
         }
         let written = match self.mode {
-            WalMode::Fsync => self.disk.write_durably(&open.file, &self.buffer, start),
+            WalMode::Fsync => self.write_durably(open),
             _ => self.disk.write_all(&open.file, &self.buffer, start).map_err(WriteFailure::Write),
         };
         let Err(failure) = written else {
@@ -212,6 +233,44 @@ impl Wal {
         }
     }
 
+    fn write_durably(&mut self, open: &OpenFile) -> Result<(), WriteFailure> {
+        let block = Placed { file: &open.file, bytes: &self.buffer, offset: self.position.len };
+        if let Some(redo) = self.redo.as_mut().filter(|redo| redo.can_hold(block.bytes)) {
+            let error = match redo.write(&mut *self.disk, self.position.file, block) {
+                Err(WriteFailure::Write(error)) => error,
+                outcome => return outcome,
+            };
+            // The block may be in the redo file, and must not come back from there if it is refused.
+            // Removing the file also makes room on a full disk.
+            self.redo = None;
+            self.disk.sync(&open.file).map_err(WriteFailure::Sync)?;
+            redo::remove(&self.directory, &mut *self.disk)
+                .map_err(|failure| WriteFailure::Sync(io::Error::other(failure)))?;
+            warn_of_slow_writes(&FileError::io("write", &open.path)(error));
+        }
+        self.disk.write_durably(block)?;
+        if let Some(redo) = &mut self.redo {
+            redo.note_synced();
+        }
+        Ok(())
+    }
+
+    /// Tries whether `len` bytes could be written now, without touching the log.
+    pub fn probe(&mut self, len: usize) -> Result<(), FileError> {
+        self.check_poison()?;
+        let path = self.directory.path().join(PROBE);
+        let written = self.disk.create(&path).and_then(|file| {
+            self.disk.write_all(
+                &file,
+                &vec![0; len.clamp(MIN_PROBE, MAX_IDLE_BUFFER)],
+                self.position.len,
+            )?;
+            self.disk.sync(&file)
+        });
+        _ = self.disk.remove(&path);
+        written.map_err(FileError::io("write", &path))
+    }
+
     /// For a checkpoint: ends the current xlog if it has rows, so that later rows go to another.
     pub fn rotate(&mut self) -> Result<(), FileError> {
         self.unsnapshotted = 0;
@@ -230,7 +289,9 @@ impl Wal {
         self.rotate()
             .or_else(|failure| if failure.is_disk_full() { Ok(()) } else { Err(failure) })?;
         self.seal();
-        self.check_poison()
+        // After a failed sync the redo file stays, for the next start to complete the xlog from it.
+        self.check_poison()?;
+        self.redo.take().map_or(Ok(()), |_| redo::remove(&self.directory, &mut *self.disk))
     }
 
     fn has_rows(&self) -> bool {
@@ -263,6 +324,9 @@ impl Wal {
         if let Err(error) = self.disk.sync(&open.file) {
             self.poison("sync", &open, error);
         }
+        if let Some(redo) = &mut self.redo {
+            redo.note_synced();
+        }
     }
 
     fn poison(&mut self, action: &'static str, open: &OpenFile, error: io::Error) {
@@ -272,4 +336,11 @@ impl Wal {
     fn check_poison(&self) -> Result<(), FileError> {
         self.poison.clone().map_or(Ok(()), |cause| Err(FileError::Poisoned { cause }))
     }
+}
+
+fn warn_of_slow_writes(failure: &FileError) {
+    tracing::warn!(
+        "{failure}; until the next xlog, writes do without {}, and are as safe but slower",
+        redo::NAME
+    );
 }

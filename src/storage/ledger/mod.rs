@@ -73,6 +73,8 @@ pub struct Ledger<T> {
     doomed: Option<Ticket>,
     /// For each origin, the last row that changed data or the owner, and has not been undone.
     effects: Vclock,
+    /// This node's writes wait for a quorum unless their space says otherwise, as with elections on.
+    pub is_synchronous_by_default: bool,
 }
 
 /// What a logged transaction waits for. Tarantool 2.6 marks the space, and Tarantool 3 the last row.
@@ -101,8 +103,8 @@ impl<T> Default for Ledger<T> {
 
 impl<T> Ledger<T> {
     pub fn new(tenure: Arc<Tenure>, effects: Vclock) -> Self {
-        let (start, decided) = Default::default();
-        Self { tenure, entries: VecDeque::new(), start, decided, doomed: None, effects }
+        let (entries, start, decided, doomed, is_synchronous_by_default) = Default::default();
+        Self { tenure, entries, start, decided, doomed, effects, is_synchronous_by_default }
     }
 
     /// From what [`summary`](Self::summary) or Tarantool gave for the data at `vclock`.

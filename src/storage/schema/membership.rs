@@ -1,13 +1,18 @@
 //! Who belongs to the replica set: `_cluster`, and the set's own rows in `_schema`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
 use crate::proto::msgpack::{self, Preview, Reader, Token};
 use crate::proto::replication::Join;
-use crate::proto::{Code, Error, InstanceUuid, ReplicaId, ReplicasetUuid, Result};
+use crate::proto::{Code, Error, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Result, Vclock};
 use crate::storage::tuple::Tuple;
+
+/// Starts the key of a row in `_schema`. A UUID follows, which is the row's value too.
+pub const FORMER_MASTER: &str = "former_master:";
+/// Likewise, followed by an id. The value is the UUID that last had it.
+pub const REMOVED_MEMBER: &str = "removed_member:";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Member {
@@ -39,6 +44,10 @@ pub struct Membership {
     /// The release whose system spaces the replica set has, such as `2.11.5`.
     pub schema_label: String,
     pub members: BTreeMap<ReplicaId, Member>,
+    /// Those whose writes another member has taken over.
+    pub former_masters: BTreeSet<InstanceUuid>,
+    /// The last node that was removed from under each id.
+    pub removed: BTreeMap<ReplicaId, InstanceUuid>,
 }
 
 impl Membership {
@@ -58,6 +67,10 @@ impl Membership {
                         msgpack::items(tuple.bytes()).skip(1).map(Preview).join(".")
                 }
                 Token::Str(b"replicaset_name") => membership.replicaset_name = text(tuple, 1),
+                Token::Str(key) if key.starts_with(FORMER_MASTER.as_bytes()) => {
+                    membership.former_masters.extend(uuid::<InstanceUuid>(tuple))
+                }
+                Token::Str(key) => membership.removed.extend(removed_id(key).zip(uuid(tuple).ok())),
                 _ => {}
             }
         }
@@ -79,6 +92,11 @@ impl Membership {
         self.members.iter().find(|(_, member)| member.uuid == uuid).map(|(id, _)| *id)
     }
 
+    #[inline]
+    pub fn has(&self, id: ReplicaId, uuid: InstanceUuid) -> bool {
+        self.members.get(&id).is_some_and(|member| member.uuid == uuid)
+    }
+
     pub fn others(&self, own: InstanceUuid) -> Vec<InstanceUuid> {
         self.members.values().map(|member| member.uuid).filter(|uuid| *uuid != own).collect()
     }
@@ -92,26 +110,32 @@ impl Membership {
         members.find(|(_, member)| member.name.as_deref() == Some(name))
     }
 
-    /// A new node with a member's name takes that member's place.
-    pub fn id_for(&self, Join { instance, name, .. }: &Join) -> Result<ReplicaId> {
+    /// A new node with a member's name takes that member's place. `held` is the data's position.
+    pub fn id_for(&self, Join { instance, name, .. }: &Join, held: &Vclock) -> Result<ReplicaId> {
         if let Some(name) = name.as_deref().filter(|name| !is_instance_name(name)) {
             return Err(Code::ILLEGAL_PARAMS.error(format!("Invalid instance name {name:.80?}")));
         }
         match (self.id_of(*instance), name.as_deref().and_then(|name| self.named(name))) {
             (Some(own), Some((id, holder))) if id != own => Err(holder.refuse_namesake()),
             (Some(id), _) | (None, Some((id, _))) => Ok(id),
-            (None, None) => self.lowest_free_id(),
+            (None, None) => self.free_id(held),
         }
     }
 
-    fn lowest_free_id(&self) -> Result<ReplicaId> {
-        ReplicaId::members().find(|id| !self.members.contains_key(id)).ok_or_else(|| {
+    /// A removed node may still write under its id, so such ids are given last.
+    fn free_id(&self, held: &Vclock) -> Result<ReplicaId> {
+        let free = ReplicaId::members().filter(|id| !self.members.contains_key(id));
+        free.min_by_key(|id| self.removed.contains_key(id) || held.get(*id) > Lsn(0)).ok_or_else(|| {
             Code::REPLICA_MAX.error(format!(
                 "Replica count limit reached: {}; run 'lycosa remove-member' for those that are gone",
                 self.members.len()
             ))
         })
     }
+}
+
+fn removed_id(key: &[u8]) -> Option<ReplicaId> {
+    ReplicaId::new(str::from_utf8(key).ok()?.strip_prefix(REMOVED_MEMBER)?.parse().ok()?)
 }
 
 fn text(tuple: &Tuple, field: u32) -> Option<String> {

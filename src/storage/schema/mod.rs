@@ -12,7 +12,7 @@ pub mod system;
 pub use access::{Access, Grant, Object, Owned, Privileges};
 pub use collation::Collation;
 pub use index_def::{IndexDef, IndexKind};
-pub use membership::{Membership, is_instance_name};
+pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};
 pub use sequence::{Binding, Sequence, integer};
 pub use space_def::{Engine, Scope, SpaceDef};
 

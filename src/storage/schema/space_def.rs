@@ -56,6 +56,8 @@ pub struct SpaceDef {
     /// False for a space whose definition is as temporary as its data.
     pub is_recorded: bool,
     pub is_synchronous: bool,
+    /// It says `is_sync = false` outright, and so waits for no quorum even with elections on.
+    pub is_asynchronous: bool,
     pub fields: Vec<FieldDef>,
     /// A rule of this space that lycosa keeps but cannot enforce.
     unsupported: Option<&'static str>,
@@ -95,6 +97,7 @@ impl SpaceDef {
             scope: Scope::Replicated,
             is_recorded: true,
             is_synchronous: false,
+            is_asynchronous: false,
             fields: Vec::new(),
             unsupported: None,
             flaw: None,
@@ -123,7 +126,9 @@ impl SpaceDef {
                     .error(format!("Replication group '{group}' does not exist")));
             }
         };
-        self.is_synchronous = options.flag("is_sync").map_err(wrong)? == Some(true);
+        let is_sync = options.flag("is_sync").map_err(wrong)?;
+        (self.is_synchronous, self.is_asynchronous) =
+            (is_sync == Some(true), is_sync == Some(false));
         if self.is_synchronous && self.scope == Scope::Local {
             return Err(Code::CREATE_SPACE.error(format!(
                 "Failed to create space '{}': local space can't be synchronous",

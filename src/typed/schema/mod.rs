@@ -129,7 +129,8 @@ pub struct SpaceSchema {
     primary: Option<IndexSchema>,
     secondaries: Vec<IndexSchema>,
     has_sequence: bool,
-    is_synchronous: bool,
+    /// `None` leaves it to whether elections are on.
+    is_synchronous: Option<bool>,
 }
 
 impl SpaceSchema {
@@ -142,7 +143,7 @@ impl SpaceSchema {
             primary: None,
             secondaries: Vec::new(),
             has_sequence: false,
-            is_synchronous: false,
+            is_synchronous: None,
         }
     }
 
@@ -187,7 +188,12 @@ impl SpaceSchema {
     /// A write here is answered, and shown to readers, only once a quorum of the members has it. That
     /// needs a leader: set `election_mode`, or [`promote`](crate::Handle::promote) a node.
     pub fn synchronous(self) -> Self {
-        Self { is_synchronous: true, ..self }
+        Self { is_synchronous: Some(true), ..self }
+    }
+
+    /// A write here waits for no quorum even with elections on, and so may be lost with its leader.
+    pub fn asynchronous(self) -> Self {
+        Self { is_synchronous: Some(false), ..self }
     }
 
     /// Each node has rows of its own here, which it logs but does not replicate, and may write even

@@ -154,8 +154,16 @@ impl Plan {
                 format!("it is {:?}, not {:?}", def.scope, space.scope).to_lowercase(),
             ));
         }
-        if space.is_synchronous && !def.is_synchronous {
+        if space.is_synchronous == Some(true) && !def.is_synchronous {
             return Err(mismatch("it is not synchronous; set is_sync in its row of _space".into()));
+        }
+        if space.is_synchronous == Some(false)
+            && def.scope == Scope::Replicated
+            && !def.is_asynchronous
+        {
+            return Err(mismatch(
+                "it is not asynchronous; set is_sync to false in its row of _space".into(),
+            ));
         }
         self.index(space, &def, primary, true)?;
         space.secondaries.iter().try_for_each(|index| self.index(space, &def, index, false))?;
@@ -207,8 +215,10 @@ impl Plan {
             );
         }
         let options = match space.scope {
-            Scope::Replicated if space.is_synchronous => json!({"is_sync": true}),
-            _ if space.is_synchronous => {
+            Scope::Replicated if space.is_synchronous.is_some() => {
+                json!({"is_sync": space.is_synchronous})
+            }
+            _ if space.is_synchronous == Some(true) => {
                 return Err(mismatch("a local or temporary space cannot be synchronous".into()));
             }
             Scope::Replicated => json!({}),

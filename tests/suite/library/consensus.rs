@@ -152,3 +152,35 @@ fn a_space_that_is_declared_synchronous_must_be_so() {
         assert_eq!(kind(declared), ErrorKind::SchemaMismatch);
     });
 }
+
+#[test]
+fn a_leader_whose_store_is_stuck_is_replaced() {
+    run(async {
+        let leader = leader().await;
+        let follower =
+            || crate::support::Server::lycosa().with("replication", leader.uri()).started();
+        let mut followers = [follower(), follower()];
+        let list = vec![leader.uri(), followers[0].uri(), followers[1].uri()];
+        leader.configure("replication", list.join(",")).await.unwrap();
+        for follower in &mut followers {
+            follower.configure("replication", list.clone());
+            follower.configure("election_mode", "candidate");
+        }
+        leader.insert(SURE, &row(1)).await.unwrap();
+
+        let (release, released) = std::sync::mpsc::channel::<()>();
+        let stuck = leader.transaction(move |_| Ok(released.recv().ok()));
+        let elected = tokio::task::spawn_blocking(move || {
+            crate::support::wait_until("a new leader", || {
+                followers.iter().any(|follower| follower.info()["ro"] == false)
+            });
+            drop(release);
+            followers
+        });
+        let (_, followers) = tokio::join!(stuck, elected);
+        let successor =
+            followers.unwrap().into_iter().find(|node| node.info()["ro"] == false).unwrap();
+        let client = Client::connect([successor.uri()]).await.unwrap();
+        assert_eq!(client.select(SURE).await.unwrap(), [row(1)]);
+    });
+}

@@ -28,8 +28,8 @@ pub struct Server {
     pub address: String,
     folder: TempDir,
     options: BTreeMap<String, Json>,
-    /// The size of the disk that its directory seems to be on.
-    quota: Option<u64>,
+    /// The variables with which a library is preloaded into it.
+    preload: Vec<(&'static str, OsString)>,
     /// The Lua function that Tarantool gives its options to.
     pub lua_cfg: String,
     child: Option<Child>,
@@ -58,7 +58,7 @@ impl Server {
             address: unused_address(),
             folder,
             options: BTreeMap::new(),
-            quota: None,
+            preload: Vec::new(),
             lua_cfg: "box.cfg".into(),
             child: None,
         };
@@ -80,12 +80,31 @@ impl Server {
         self.options.insert(option.to_owned(), value.into());
     }
 
-    pub fn on_a_disk_of(mut self, bytes: u64) -> Self {
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/support/quota.c");
-        let mut compiler = Command::new("cc");
-        compiler.args(["-shared", "-fPIC", source, "-o"]).arg(self.folder.path().join("quota.so"));
-        assert!(compiler.status().unwrap().success());
-        self.quota = Some(bytes);
+    pub fn on_a_disk_of(self, bytes: u64) -> Self {
+        let directory = self.data_dir().into();
+        self.preloading(
+            "quota",
+            &[("QUOTA_DIR", directory), ("QUOTA_BYTES", bytes.to_string().into())],
+        )
+    }
+
+    pub fn with_a_clock_ahead(self, seconds: u32) -> Self {
+        self.preloading("clock", &[("CLOCK_AHEAD", seconds.to_string().into())])
+    }
+
+    /// `name` is that of a C file beside this one.
+    fn preloading(mut self, name: &str, variables: &[(&'static str, OsString)]) -> Self {
+        let source = format!("{}/tests/suite/support/{name}.c", env!("CARGO_MANIFEST_DIR"));
+        let (library, mut compiler) = (self.folder.path().join("preload.so"), Command::new("cc"));
+        assert!(
+            compiler
+                .args(["-shared", "-fPIC", &source, "-o"])
+                .arg(&library)
+                .status()
+                .unwrap()
+                .success()
+        );
+        self.preload = [variables, &[("LD_PRELOAD", library.into())]].concat();
         self
     }
 
@@ -154,10 +173,7 @@ impl Server {
                 };
                 command.arg("--config").arg(file);
                 command.env("LYCOSA_ADMIN_PASSWORD", PASSWORD);
-                if let Some(bytes) = self.quota {
-                    command.env("LD_PRELOAD", self.folder.path().join("quota.so"));
-                    command.env("QUOTA_DIR", self.data_dir()).env("QUOTA_BYTES", bytes.to_string());
-                }
+                command.envs(self.preload.iter().cloned());
                 command
             }
             Program::Tarantool(binary) => {

@@ -189,7 +189,7 @@ impl Wires {
 impl Server {
     pub fn create_both_spaces(&self) {
         self.client().create_space(SPACE, json!({"is_sync": true}));
-        self.client().create_space(ASYNC_SPACE, json!({}));
+        self.client().create_space(ASYNC_SPACE, json!({"is_sync": false}));
     }
 
     /// What a reader sees of [`SPACE`] and of [`ASYNC_SPACE`].

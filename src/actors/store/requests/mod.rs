@@ -16,7 +16,7 @@ use super::held::Held;
 use super::{Data, Execute, Petition, WriteRules};
 use crate::actors::Core;
 use crate::actors::checkpointer::Checkpoint;
-use crate::actors::manager::{Describe, Reconfigure, Resume, StartRejoin};
+use crate::actors::manager::{Acknowledge, Describe, Reconfigure, Resume, StartRejoin};
 use crate::actors::meters::Tally;
 use crate::actors::session::{Attached, Caller, Executed, Responder};
 use crate::config::Form;
@@ -474,6 +474,7 @@ impl Turn<'_> {
             "box.ctl.rejoin" => {
                 self.core.manager.do_send(StartRejoin::of_call(arguments, responder)?)
             }
+            "box.ctl.acknowledge" => self.core.manager.do_send(Acknowledge(responder)),
             "box.ctl.promote" => self.core.store.do_send(Petition(Motion::Promote, responder)),
             "box.ctl.demote" => self.core.store.do_send(Petition(Motion::Demote, responder)),
             "box.snapshot" => self.core.checkpointer.do_send(Checkpoint(responder)),
@@ -495,7 +496,7 @@ impl Turn<'_> {
             && membership.id_of(request.instance()).is_none()
         {
             data.database.check_may_register(user)?;
-            membership.id_for(join)?;
+            membership.id_for(join, data.database.vclock(Visibility::Committed))?;
             data.origin()?;
         }
         Ok(data.database.check_may_register(user).is_ok())

@@ -7,13 +7,13 @@ use itertools::Itertools;
 use tracing::{error, warn};
 
 use super::Recovery;
-use crate::proto::{Hole, Stamps, Vclock};
+use crate::proto::{Hole, InstanceUuid, Stamps, Vclock};
 use crate::storage::Visibility;
 use crate::storage::files::directory::{create_atomically, unused_name};
 use crate::storage::files::divergences::{Cause, Divergence, Divergences};
 use crate::storage::files::meta::Meta;
 use crate::storage::files::reader::Next;
-use crate::storage::files::{FileError, FileKind, Signature, snapshot};
+use crate::storage::files::{Directory, FileError, FileKind, Signature, snapshot};
 
 const REPORT: &str = "dropped.txt";
 
@@ -25,15 +25,25 @@ pub struct Loss {
     pub marker: PathBuf,
 }
 
+/// Records that the log of `instance` once reached `end`.
+pub(super) fn mark_loss(
+    directory: &Directory,
+    instance: InstanceUuid,
+    end: Vclock,
+) -> Result<(), FileError> {
+    let marker = directory.file(FileKind::LossMarker, Signature::from(&end));
+    let header = Meta::new(instance, end, Stamps::default()).encode(FileKind::LossMarker);
+    create_atomically(&mut *directory.disk(), &marker, |disk, file| {
+        disk.write_all(file, &header, 0)
+    })
+    .map(drop)
+}
+
 impl Recovery<'_> {
     /// `xlogs` come after a gap, and reach `end`. The marker is first, so that a crash in between
     /// cannot hide how far the log went.
     pub(super) fn set_aside(&self, xlogs: &[Signature], end: Vclock) -> Result<(), FileError> {
-        let marker = self.directory.file(FileKind::LossMarker, Signature::from(&end));
-        let header = Meta::new(self.instance, end, Stamps::default()).encode(FileKind::LossMarker);
-        create_atomically(&mut *self.directory.disk(), &marker, |disk, file| {
-            disk.write_all(file, &header, 0)
-        })?;
+        mark_loss(self.directory, self.instance, end)?;
         for xlog in xlogs.iter().rev() {
             let mut reader = self.directory.open(FileKind::Xlog, *xlog)?;
             match reader.next()? {

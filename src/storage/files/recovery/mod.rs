@@ -2,6 +2,7 @@
 
 mod aftermath;
 mod base;
+mod completion;
 mod scan;
 mod standby;
 mod table;
@@ -27,6 +28,7 @@ use scan::{Scan, Trail};
 use table::{Action, Finding, Findings};
 
 pub use aftermath::Loss;
+pub(super) use completion::{complete_log, lacking_tail};
 pub use standby::stand_by;
 pub use table::Options;
 

@@ -1,5 +1,6 @@
 //! A node's whole life on the simulated disk, with each file operation failing in turn.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 
 use super::*;
@@ -34,8 +35,36 @@ const LIFE: &[Event] = {
         Write(4),
     ]
 };
-/// Small enough for the log to rotate by itself too.
-const MAX_FILE_SIZE: u64 = 1500;
+/// The redo file goes round several times within one xlog, and meets a block that it cannot hold.
+const LAPS: &[Event] = {
+    use Event::*;
+    &[
+        Write(1),
+        Write(1),
+        Write(1),
+        Write(1),
+        Write(1),
+        Write(1),
+        Write(1),
+        Write(50),
+        Write(1),
+        Write(1),
+    ]
+};
+
+#[derive(Clone, Copy)]
+struct Plot {
+    events: &'static [Event],
+    mode: WalMode,
+    max_file_size: u64,
+}
+
+impl Plot {
+    /// Its files are small enough for the log to rotate by itself too.
+    fn life(mode: WalMode) -> Self {
+        Self { events: LIFE, mode, max_file_size: 1500 }
+    }
+}
 
 /// What the clients have been told, and so what recovery may find.
 #[derive(Default)]
@@ -69,7 +98,7 @@ impl Model {
 
 struct Life {
     site: Site,
-    mode: WalMode,
+    plot: Plot,
     model: Model,
     written: u64,
 }
@@ -77,15 +106,15 @@ struct Life {
 impl Life {
     /// Goes on past the failures that a node survives, and ends at the first that it does not.
     fn live(&mut self, fault: Fault) -> Result<(), FileError> {
-        let mut wal = self.site.wal(self.mode, MAX_FILE_SIZE)?;
-        for event in LIFE {
+        let mut wal = self.site.wal(self.plot.mode, self.plot.max_file_size)?;
+        for event in self.plot.events {
             let outcome = match event {
                 Event::Write(rows) => self.write(*rows, &mut wal),
                 Event::Checkpoint => self.checkpoint(&mut wal),
                 Event::CleanRestart | Event::CrashRestart => {
                     if matches!(event, Event::CleanRestart)
                         && wal.close().is_ok()
-                        && self.mode == WalMode::Write
+                        && self.plot.mode == WalMode::Write
                     {
                         self.model.secure(WalMode::Fsync);
                     }
@@ -112,7 +141,7 @@ impl Life {
             next.insert((space, key), text);
         }
         self.model.in_doubt = Some(next.clone());
-        self.site.commit(wal).map(|()| self.model.advance(next, self.mode))
+        self.site.commit(wal).map(|()| self.model.advance(next, self.plot.mode))
     }
 
     fn checkpoint(&mut self, wal: &mut Wal) -> Result<(), FileError> {
@@ -147,7 +176,7 @@ impl Life {
         rejoin::finish(&site.directory)?;
         self.model.advance(next, WalMode::Fsync);
         site.database = joined;
-        *wal = site.wal(self.mode, MAX_FILE_SIZE)?;
+        *wal = site.wal(self.plot.mode, self.plot.max_file_size)?;
         Ok(Ok(()))
     }
 
@@ -169,7 +198,7 @@ impl Life {
         );
         self.model.after_power_cut.extend(self.model.in_doubt.take());
         self.model.advance(found, WalMode::Write);
-        site.wal(self.mode, MAX_FILE_SIZE)
+        site.wal(self.plot.mode, self.plot.max_file_size)
     }
 
     /// What it then writes must be found too.
@@ -192,13 +221,14 @@ impl Drop for Case {
     }
 }
 
-fn fail_each_operation(mode: WalMode) {
-    let (mut random, mut struck) = (fastrand::Rng::with_seed(6), std::collections::BTreeSet::new());
+/// Returns the kinds of operation that have failed.
+fn fail_each_operation(plot: Plot) -> BTreeSet<&'static str> {
+    let (mut random, mut struck) = (fastrand::Rng::with_seed(6), BTreeSet::new());
     for fault in [Fault::Halt, Fault::Error(ErrorKind::Other), Fault::Error(ErrorKind::StorageFull)]
     {
         for operations in 0.. {
             let _case = Case(format!("{fault:?} after {operations} operations"));
-            let mut life = Life { site: Site::new(), mode, model: Model::default(), written: 0 };
+            let mut life = Life { site: Site::new(), plot, model: Model::default(), written: 0 };
             life.site.disk.plan(operations, fault);
             let outcome = life.live(fault);
             let Some(operation) = life.site.disk.revive() else {
@@ -210,11 +240,16 @@ fn fail_each_operation(mode: WalMode) {
             if fault != Fault::Halt || random.u8(..3) == 0 {
                 life.assert_recovers(false);
             }
-            // Only with fsync is no more than the last block ever unsynced.
-            life.site.disk.cut_power(&mut random, mode == WalMode::Fsync);
+            // Only with fsync is every unsynced block but the last in the redo file.
+            life.site.disk.cut_power(&mut random, plot.mode == WalMode::Fsync);
             life.assert_recovers(true);
         }
     }
+    struck
+}
+
+fn fail_each_operation_of_a_life(mode: WalMode) {
+    let struck = fail_each_operation(Plot::life(mode));
     for operation in
         ["create", "create a directory", "remove", "rename", "sync", "sync a directory", "write"]
     {
@@ -224,17 +259,23 @@ fn fail_each_operation(mode: WalMode) {
 
 #[test]
 fn with_fsync_no_failure_and_no_power_cut_loses_an_acknowledged_write() {
-    fail_each_operation(WalMode::Fsync);
+    fail_each_operation_of_a_life(WalMode::Fsync);
+}
+
+#[test]
+fn no_failure_and_no_power_cut_loses_a_write_while_the_redo_file_goes_round() {
+    let plot = Plot { events: LAPS, mode: WalMode::Fsync, max_file_size: 12 << 10 };
+    assert!(fail_each_operation(plot).contains("finish a sync"));
 }
 
 #[test]
 fn with_write_only_a_power_cut_loses_any_and_then_only_the_last_ones() {
-    fail_each_operation(WalMode::Write);
+    fail_each_operation_of_a_life(WalMode::Write);
 }
 
 #[test]
 fn with_none_a_checkpoint_is_never_lost() {
-    fail_each_operation(WalMode::None);
+    fail_each_operation_of_a_life(WalMode::None);
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
@@ -62,12 +61,12 @@ fn copy(
     }
     let (path, len) = (out.file(kind, (&reader.meta.vclock).into()), reader.whole_len());
     Ok(create_atomically(&mut *out.disk(), &path, |disk, copy| {
-        copy_start(reader.file(), len, disk, copy)
+        copy_start(&reader, len, disk, copy)
     })
     .map(drop)?)
 }
 
-fn copy_start(from: &File, len: u64, disk: &mut dyn Disk, to: &File) -> io::Result<()> {
+fn copy_start(from: &FileReader, len: u64, disk: &mut dyn Disk, to: &File) -> io::Result<()> {
     let mut buffer = vec![0; COPY_SIZE];
     (0..len).step_by(COPY_SIZE).try_for_each(|offset| {
         let part = &mut buffer[..COPY_SIZE.min((len - offset) as usize)];

@@ -45,7 +45,7 @@ pub struct Source {
 
 impl Source {
     pub fn open(path: &Path) -> Result<Self, ToolError> {
-        let directory = Directory::peek(path)?;
+        let directory = Directory::inspect(path)?;
         let refuse =
             |problem: &str| Err(ToolError::Impossible(format!("{} {problem}", path.display())));
         if anonymous::load(&directory)?.is_some_and(|mark| !mark.spaces.is_empty()) {

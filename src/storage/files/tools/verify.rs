@@ -45,7 +45,7 @@ struct Verifier {
 
 /// The directory's node may be running.
 pub fn verify(path: &Path) -> Result<Verification, ToolError> {
-    let directory = Directory::peek(path)?;
+    let directory = Directory::inspect(path)?;
     let [snapshots, xlogs, losses] =
         [FileKind::Snapshot, FileKind::Xlog, FileKind::LossMarker].map(|kind| directory.list(kind));
     let (snapshots, mut xlogs) = (snapshots?, xlogs?);

@@ -1,10 +1,15 @@
 //! The state of a whole replica set and its problems, from the `box.info` of each member that has answered.
 
+mod failover;
+
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use serde::Serialize;
 use serde_json::Value as Json;
+
+use super::gate::TWIN_REMEDY;
+use failover::Finding;
 
 /// A replica that is further behind is reported.
 const MAX_LAG_SECONDS: f64 = 10.0;
@@ -144,11 +149,49 @@ impl Answer {
         text(&self.info["replicaset"]["uuid"]).or_else(|| text(&self.info["cluster"]["uuid"]))
     }
 
+    /// Two answers with one UUID may come from twins.
+    pub fn is_from_same_process(&self, other: &Self) -> bool {
+        ["uuid", "pid", "run"].iter().all(|key| self.info[key] == other.info[key])
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn is_lycosa(&self) -> bool {
+        self.info["package"] == "lycosa"
+    }
+
+    /// Elections or the owner of the queue decide who writes.
+    #[cfg(feature = "cli")]
+    pub fn is_governed(&self) -> bool {
+        self.info["election"]["leader"].as_u64() > Some(0)
+            || self.info["synchro"]["queue"]["owner"].as_u64() > Some(0)
+            || self.info["ro_reason"] == "election"
+    }
+
+    /// Whether this node's data says that another member has taken over the writes of `uuid`.
+    pub fn is_former_master(&self, uuid: &Json) -> bool {
+        self.info["former_masters"].as_array().is_some_and(|former| former.contains(uuid))
+    }
+
     /// The problems of the node itself, apart from its role and its links.
     fn ailments(&self, title: &str) -> impl Iterator<Item = String> {
         let info = &self.info;
         let wal = text(&info["stat"]["wal_failure"]).map(|cause| {
-            format!("{title} has failed to write its log: {cause}; make room on its disk, or check that. This clears at the next write")
+            format!(
+                "{title} has failed to write its log: {cause}; make room on its disk, or check that"
+            )
+        });
+        let stall =
+            info["wal"]["stalled"].as_f64().filter(|seconds| *seconds > 0.0).map(|seconds| {
+                format!("{title} has waited {seconds:.0} s for a write to its log; check its disk")
+            });
+        let folders = info["set_aside"]["folders"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(text)
+            .join(", ");
+        let set_aside = (!folders.is_empty()).then(|| {
+            format!("{title} has rejoined, and has set its earlier data aside in {folders}; save the rows that only `lycosa export` of that has, then run `lycosa acknowledge NODE`")
         });
         let checkpoint = text(&info["stat"]["checkpoint_failure"])
             .map(|cause| format!("{title} has failed to write a snapshot: {cause}; mend that, then run `lycosa checkpoint`"));
@@ -173,7 +216,7 @@ impl Answer {
         let unclaimed = (info["ro"] == false && queue["unclaimed"] == true).then(|| {
             format!("{title} refuses writes to synchronous spaces, since nobody owns their queue; run `lycosa promote`, or set election_mode")
         });
-        [wal, checkpoint, memory, synchro, unclaimed].into_iter().flatten()
+        [wal, stall, set_aside, checkpoint, memory, synchro, unclaimed].into_iter().flatten()
     }
 
     /// The alerts of a router or a storage.
@@ -214,6 +257,13 @@ impl Answer {
 impl ReplicasetStatus {
     pub(crate) fn new(answers: &[Answer]) -> Self {
         let replicaset = answers.iter().find_map(Answer::replicaset);
+        let twins = answers
+            .iter()
+            .tuple_combinations()
+            .filter(|(a, b)| a.info["uuid"] == b.info["uuid"] && !a.is_from_same_process(b));
+        let twins = Vec::from_iter(twins.map(|(a, b)| {
+            format!("{} and {} are twins, with the same UUID; {TWIN_REMEDY}", a.address, b.address)
+        }));
         let (answers, strangers): (Vec<_>, Vec<_>) = answers
             .iter()
             .unique_by(|answer| answer.info["uuid"].as_str())
@@ -236,6 +286,7 @@ impl ReplicasetStatus {
         let mut problems = Vec::from_iter(strangers.iter().map(|stranger| {
             format!("{} is of another replica set than the one shown; ask for it by itself, or for a sharded cluster use `lycosa shards`. Neither set may have the other in its replication", stranger.address)
         }));
+        problems.extend(twins);
         let mut newest = Vclock::new();
         merge(&mut newest, answers.iter().flat_map(|answer| vclock(&answer.info["vclock"])));
         let has_answered = |member: &MemberStatus| {
@@ -288,6 +339,12 @@ impl ReplicasetStatus {
                 members[at].lag_seconds = None;
             }
         }
+        problems.extend(unwanted_masters(&answers, &members));
+        match failover::review(&answers, &members, &down) {
+            Some(Finding::Problem(problem)) => problems.push(problem),
+            Some(Finding::Note(note)) => notes.push(note),
+            None => {}
+        }
         let may_write = |member: &MemberStatus| match member.role.as_deref() {
             None => !down.contains(&member.id),
             // Each has a problem of its own.
@@ -300,6 +357,23 @@ impl ReplicasetStatus {
         }
         Self { replicaset, members, problems, notes }
     }
+}
+
+/// A problem for each former master that takes writes beside a member that is none.
+fn unwanted_masters(answers: &[&Answer], members: &[MemberStatus]) -> Vec<String> {
+    let is_former = |member: &&MemberStatus| {
+        answers.iter().any(|answer| answer.is_former_master(&member.uuid.as_str().into()))
+    };
+    let writers = members.iter().filter(|member| member.is_writable());
+    let (former, current): (Vec<_>, Vec<_>) = writers.partition(is_former);
+    let Some(master) = current.first().map(|master| master.title()) else { return Vec::new() };
+    let problem = |former: &MemberStatus| {
+        format!(
+            "{} takes writes again, though it has passed them on, and {master} takes them too; run `lycosa set NODE read_only=true` on it, and put that into its configuration. For two masters, run that with false",
+            former.title()
+        )
+    };
+    former.into_iter().map(problem).collect()
 }
 
 impl MemberStatus {

@@ -1,0 +1,54 @@
+//! Noticing that the Store is stuck, from another thread.
+//!
+//! The relays have threads of their own, so their heartbeats say nothing of the Store. While it gives
+//! no answer, they are made to announce that this node leads no longer.
+
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::Core;
+use super::store::{Bulletin, Pulse};
+use crate::proto::{Announcement, Office};
+
+const INTERVAL: Duration = Duration::from_millis(500);
+
+/// Ends when the Store does. Its next turn publishes its own state again.
+pub async fn watch_store(core: Core, bulletin: watch::Sender<Bulletin>) {
+    loop {
+        sleep(INTERVAL).await;
+        let (asked, built) = (Instant::now(), core.meters.builds.total());
+        let _busy = core.meters.store_busy.enter();
+        let mut answer = pin!(core.store.send(Pulse));
+        let outcome = loop {
+            if let Ok(outcome) = timeout(INTERVAL, &mut answer).await {
+                break outcome;
+            }
+            // A build that was under way at the question has no known start, so a new question is asked.
+            let Some(built) = built else { break Ok(Default::default()) };
+            let excused = core.meters.builds.total().map_or(Duration::MAX, |total| total - built);
+            let limit = core.config().stall_limit();
+            if asked.elapsed().saturating_sub(excused) >= limit
+                && bulletin.send_if_modified(step_down)
+            {
+                warn!(
+                    "this node has served no request for {limit:?}; the others may elect a new leader"
+                );
+            }
+        };
+        if outcome.is_err() {
+            return;
+        }
+    }
+}
+
+fn step_down(Bulletin { announcement, .. }: &mut Bulletin) -> bool {
+    let is_leader = announcement.office == Office::Leader;
+    if is_leader {
+        *announcement = Announcement::follower(announcement.vote);
+    }
+    is_leader
+}

@@ -1,0 +1,97 @@
+//! Changing which member writes, and recording in `_schema` those that are to write no longer.
+
+use serde_json::{Map, Value as Json, json};
+use tracing::warn;
+
+use super::{Session, Target, invalid};
+use crate::proto::msgpack;
+use crate::replication::overview::{Answer, by_id, works};
+use crate::storage::schema::FORMER_MASTER;
+use crate::typed::Result;
+
+const SCHEMA: &str = "_schema";
+
+fn key(uuid: &Json) -> String {
+    format!("{FORMER_MASTER}{}", uuid.as_str().unwrap_or_default())
+}
+
+impl Session {
+    /// Such a lycosa node stays read-only, and such a Tarantool is a problem in the status if it takes writes.
+    pub(super) async fn record_former_master(&mut self, uuid: &Json) -> bool {
+        let recorded = self.put(SCHEMA, msgpack::serialize(&(key(uuid), uuid)), true).await;
+        let complain = |error: &_| {
+            warn!(
+                "cannot record that {uuid} is the master no longer: {error}; see that it restarts read-only"
+            )
+        };
+        recorded.inspect_err(complain).is_ok()
+    }
+
+    /// For a node that has just been made writable. A lycosa node does this by itself.
+    pub(super) async fn reinstate(&mut self, node: &Answer) {
+        let uuid = &node.info["uuid"];
+        if !node.is_lycosa()
+            && self.former_masters().await.as_array().is_some_and(|all| all.contains(uuid))
+        {
+            let key = msgpack::serialize(&key(uuid));
+            if let Err(error) = self.delete((SCHEMA, None), &key).await {
+                warn!("cannot record that {} is a master again: {error}", node.address);
+            }
+        }
+    }
+
+    /// What lycosa has in its `box.info`. It is empty if the user may not read `_schema`.
+    pub(super) async fn former_masters(&mut self) -> Json {
+        let rows = self.select_json((SCHEMA, None), &json!([])).await.unwrap_or_default();
+        let is_record =
+            |row: &&Json| row[0].as_str().is_some_and(|key| key.starts_with(FORMER_MASTER));
+        rows.iter().filter(is_record).map(|row| row[1].clone()).collect()
+    }
+}
+
+/// The members that have written rows, and that `replica` follows in vain.
+fn lost_masters(replica: &Answer) -> impl Iterator<Item = (u64, &Json)> {
+    let info = &replica.info;
+    let takes_over = info["ro"] == true && !replica.is_governed() && info["sharding"].is_null();
+    by_id(&info["replication"]).into_iter().filter(move |(_, member)| {
+        takes_over
+            && member["lsn"].as_u64() > Some(0)
+            && member["upstream"]["status"] == "disconnected"
+            && !works(&member["downstream"])
+            && !replica.is_former_master(&member["uuid"])
+    })
+}
+
+impl Target {
+    /// Changes live options. A replica that is made writable takes the place of the masters that it has
+    /// lost, whose ids are returned.
+    pub async fn configure(&self, options: Map<String, Json>) -> Result<Vec<u64>> {
+        let mut session = self.open().await?;
+        let before = match options.get("read_only") {
+            Some(Json::Bool(false) | Json::Null) => self.answer().await.ok(),
+            _ => None,
+        };
+        session.call_json("box.cfg", &[options.into()]).await?;
+        let mut replaced = Vec::new();
+        if let Some(before) = before {
+            session.reinstate(&before).await;
+            for (id, member) in lost_masters(&before) {
+                replaced.extend(session.record_former_master(&member["uuid"]).await.then_some(id));
+            }
+        }
+        Ok(replaced)
+    }
+
+    /// Tarantool would take the queue even if it is read-only, and then nobody could write.
+    pub async fn promote(&self) -> Result<()> {
+        let mut session = self.open().await?;
+        let ballot = session.remote.ballot().await?;
+        if !ballot.is_lycosa && ballot.is_configured_read_only {
+            return Err(invalid(format!(
+                "{} is read-only, so nobody could write once it is promoted; set read_only=false first",
+                self.label
+            )));
+        }
+        session.call_json("box.ctl.promote", &[]).await.map(drop)
+    }
+}

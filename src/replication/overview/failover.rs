@@ -1,0 +1,104 @@
+//! Whether a replica set with elections could replace its leader.
+
+use itertools::Itertools;
+use serde_json::Value as Json;
+
+use super::{Answer, MemberStatus, by_id};
+
+/// What keeps members out of an election, and what that does to the set.
+pub enum Finding {
+    /// The others could not elect a successor, or are not known to be able to.
+    Problem(String),
+    Note(String),
+}
+
+struct Electorate<'a> {
+    answers: &'a [&'a Answer],
+    /// Less those that are down, each of which is a problem already.
+    members: Vec<&'a MemberStatus>,
+    leader: u64,
+    quorum: usize,
+}
+
+impl Electorate<'_> {
+    fn answer(&self, id: u64) -> Option<&Answer> {
+        self.answers.iter().copied().find(|answer| answer.info["id"] == id)
+    }
+
+    /// Whether one has the other in its `replication`. `None` if neither has answered.
+    fn follows(&self, follower: u64, master: u64) -> Option<bool> {
+        if let Some(answer) = self.answer(follower) {
+            // A link that has not been answered yet may lead there.
+            return Some(answer.upstreams().any(|(id, _)| id.is_none_or(|id| id == master)));
+        }
+        let members = by_id(&self.answer(master)?.info["replication"]);
+        Some(members.get(&follower).is_none_or(|member| member["downstream"].is_object()))
+    }
+
+    /// Tarantool does not tell it.
+    fn mode(&self, id: u64) -> Option<&str> {
+        self.answer(id)?.info["election"]["mode"].as_str()
+    }
+
+    /// `assume` says whether a member has the links that nobody has shown.
+    fn survives(&self, assume: impl Fn(u64) -> bool) -> bool {
+        let voters = self.members.iter().map(|member| member.id);
+        let voters = voters.filter(|id| *id != self.leader && self.mode(*id) != Some("off"));
+        let follows = |a, b| self.follows(a, b).unwrap_or(assume(a) && assume(b));
+        voters.clone().filter(|id| self.mode(*id) != Some("voter")).any(|candidate| {
+            let is_linked = |voter: &u64| {
+                *voter == candidate || follows(*voter, candidate) && follows(candidate, *voter)
+            };
+            voters.clone().filter(is_linked).count() >= self.quorum
+        })
+    }
+}
+
+fn leader_of(info: &Json) -> Option<u64> {
+    info["election"]["leader"].as_u64().filter(|leader| *leader > 0)
+}
+
+/// `None` without a leader, and where every member follows every other and votes.
+pub fn review(answers: &[&Answer], members: &[MemberStatus], down: &[u64]) -> Option<Finding> {
+    let info = &answers.iter().find(|answer| leader_of(&answer.info).is_some())?.info;
+    let electorate = Electorate {
+        answers,
+        members: members
+            .iter()
+            .filter(|member| member.id > 0 && !down.contains(&member.id))
+            .collect(),
+        leader: leader_of(info)?,
+        quorum: info["synchro"]["quorum"].as_u64()? as usize,
+    };
+    let (mut flaws, mut unlinked) = (Vec::new(), Vec::new());
+    for member in &electorate.members {
+        let is_missed = |other: &&&MemberStatus| {
+            other.id != member.id && electorate.follows(member.id, other.id) == Some(false)
+        };
+        let missed = Vec::from_iter(electorate.members.iter().filter(is_missed));
+        if !missed.is_empty() {
+            let titles = missed.iter().map(|other| other.title()).join(" or ");
+            flaws.push(format!("{} does not follow {titles}", member.title()));
+            unlinked.extend(missed.iter().map(|other| other.id).chain([member.id]));
+        }
+        if electorate.mode(member.id) == Some("off") {
+            flaws.push(format!("{} has election_mode off", member.title()));
+        }
+    }
+    if flaws.is_empty() {
+        return None;
+    }
+    let flaws = format!(
+        "{}; give each member the addresses of all in its replication, and an election_mode",
+        flaws.join(", ")
+    );
+    let quorum = electorate.quorum;
+    Some(if electorate.survives(|id| !unlinked.contains(&id)) {
+        Finding::Note(format!("some members cannot vote for each other: {flaws}"))
+    } else {
+        let verb = if electorate.survives(|_| true) { "may not" } else { "would not" };
+        Finding::Problem(format!(
+            "the replica set {verb} survive its leader, since an election needs {quorum} other members that follow each other and vote: {flaws}"
+        ))
+    })
+}

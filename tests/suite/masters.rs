@@ -1,0 +1,169 @@
+//! One master, unless two were asked for: after a switchover, beside a copied directory, and after a removal.
+
+use std::fs;
+
+use crate::operations::{fail, succeed};
+use crate::support::proxy::Proxy;
+use crate::support::server::Program;
+use crate::support::*;
+
+/// A master and its read-only replica, which follow each other.
+fn pair(master: Program) -> (Server, Server) {
+    let mut master = Server::new(master).with_space();
+    let mut replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    mesh([&mut master, &mut replica]);
+    master.wait_until_writable();
+    (master, replica)
+}
+
+fn wait_until_well(server: &Server) {
+    wait_until("no problems", || {
+        crate::operations::lycosa_with(&["status", &server.uri()], "").0 == 0
+    });
+}
+
+#[test]
+fn both_nodes_keep_their_roles_after_a_switchover_whatever_they_are_configured_as() {
+    let (mut old, mut new) = pair(Program::Lycosa);
+    succeed(&["switchover", &old.uri(), &new.uri()]);
+    for _ in 0..2 {
+        [&mut old, &mut new].into_iter().for_each(Server::kill);
+        [&mut old, &mut new].into_iter().for_each(Server::start);
+        new.wait_until_writable();
+        old.wait_until_running();
+        assert_eq!(old.client().insert(SPACE, json!([1])).unwrap_err().0, 7);
+    }
+    wait_until_well(&new);
+
+    succeed(&["switchover", &new.uri(), &old.uri()]);
+    old.restart();
+    old.wait_until_writable();
+    assert_eq!(new.info()["ro"], true);
+    wait_until_well(&new);
+}
+
+#[test]
+fn a_remembered_role_needs_no_peer_and_ends_once_the_configuration_agrees() {
+    let mut node = Server::lycosa().with_space();
+    succeed(&["set", &node.uri(), "read_only=true"]);
+    node.restart();
+    assert_eq!(node.info()["ro"], true);
+    for read_only in [true, false] {
+        node.set("read_only", read_only);
+        node.restart();
+        assert_eq!(node.info()["ro"], read_only);
+    }
+}
+
+#[test]
+fn a_dead_master_whose_replica_has_taken_over_returns_read_only_until_two_are_asked_for() {
+    let (mut old, new) = pair(Program::Lycosa);
+    old.kill();
+    new.wait_for_upstream(1, "disconnected");
+    new.wait_for_downstream(1, "stopped");
+    assert_has(succeed(&["set", &new.uri(), "read_only=false"]), "member 1 cannot be reached");
+    old.start();
+    old.wait_until_running();
+    assert_has(old.client().insert(SPACE, json!([1])).unwrap_err().1, "has taken over its writes");
+
+    succeed(&["set", &old.uri(), "read_only=false"]);
+    old.client().fill([1]);
+    new.client().fill([2]);
+    assert_eq!(ids(&converged(&[&old, &new])), [1, 2]);
+    wait_until_well(&new);
+    old.restart();
+    old.wait_until_writable();
+}
+
+pub fn a_tarantool_that_returns_writable_after_a_switchover_is_a_problem(tarantool: Program) {
+    let (mut old, new) = pair(tarantool);
+    succeed(&["switchover", &old.uri(), &new.uri()]);
+    old.restart();
+    old.wait_until_writable();
+    new.wait_for_upstream(1, "follow");
+    for node in [&old, &new] {
+        fail(&["status", &node.uri()], 1, "member 1 takes writes again");
+    }
+    succeed(&["set", &old.uri(), "read_only=false"]);
+    wait_until_well(&new);
+}
+
+fn copy_of(original: &mut Server) -> Server {
+    let copy = Server::lycosa();
+    original.stop();
+    for file in ["snap", "xlog"].into_iter().flat_map(|kind| original.files(kind)) {
+        fs::copy(&file, copy.data_dir().join(file.file_name().unwrap())).unwrap();
+    }
+    original.start();
+    original.wait_until_writable();
+    copy
+}
+
+pub fn a_copy_of_a_masters_directory_takes_no_writes_and_the_status_sees_twins(program: Program) {
+    let mut original = Server::new(program).with_space();
+    let mut copy = copy_of(&mut original).following(&[&original]).started();
+    let is_twin = |copy: &Server| copy.info()["ro_reason"] == "twin";
+    wait_until("it to meet its twin", || is_twin(&copy));
+    assert_has(copy.client().insert(SPACE, json!([1])).unwrap_err().1, "twin");
+    fail(&["status", &original.uri(), &copy.uri()], 1, "are twins");
+    fail(&["status", copy.data_dir().to_str().unwrap()], 1, "has a twin");
+    original.client().fill([2]);
+
+    // Even one that has been writing stops once it meets the other.
+    copy.set("replication", json!([]));
+    copy.restart();
+    copy.configure("replication", original.uri());
+    wait_until("it to meet its twin", || is_twin(&copy));
+    original.kill();
+    copy.wait_for_upstream(1, "disconnected");
+    assert!(is_twin(&copy));
+    copy.configure("replication", json!([]));
+    copy.wait_until_writable();
+}
+
+#[test]
+fn a_copy_of_a_lycosa_masters_directory_takes_no_writes_and_the_status_sees_twins() {
+    a_copy_of_a_masters_directory_takes_no_writes_and_the_status_sees_twins(Program::Lycosa);
+}
+
+#[test]
+fn a_copy_that_lists_only_the_masters_replica_takes_no_writes_either() {
+    let mut master = Server::lycosa().with_space();
+    let replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    let mut copy = copy_of(&mut master).following(&[&replica]);
+    master.client().fill([1]);
+    converged(&[&master, &replica]);
+    copy.start();
+    assert_has(copy.wait_for_upstream(2, "loading")["message"].to_string(), "duplicate connection");
+    assert_eq!(copy.info()["ro_reason"], "orphan");
+}
+
+pub fn a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id(program: Program) {
+    let mut master = Server::lycosa().with_space();
+    let wire = Proxy::to(&master);
+    let removed = Server::new(program).with("replication", wire.uri()).started();
+    master.set("replication_connect_quorum", 0);
+    master.configure("replication", removed.uri());
+    master.wait_for_upstream(2, "follow");
+    removed.wait_until_writable();
+    wire.cut();
+    succeed(&["remove-member", &master.uri(), "2", "--force"]);
+    let newcomer = Server::lycosa().following(&[&master]).started();
+    assert_eq!(newcomer.info()["id"], 3);
+
+    removed.client().fill([1]);
+    for _ in 0..2 {
+        assert_has(
+            master.wait_for_upstream(2, "stopped")["message"].to_string(),
+            "has been removed",
+        );
+        assert_eq!(converged(&[&master, &newcomer]).len(), 0);
+        master.snapshot();
+        master.restart();
+    }
+}
+
+#[test]
+fn a_removed_lycosa_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id() {
+    a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id(Program::Lycosa);
+}
