@@ -166,6 +166,7 @@ fn a_replica_that_is_ahead_of_its_master_stops_and_leaves_the_master_writable() 
     converged(&[&master, &replica]);
     replica.stop();
     master.kill();
+    master.remove_redo_file();
     fs::remove_file(master.files("xlog").pop().unwrap()).unwrap();
     master.start();
     replica.start();

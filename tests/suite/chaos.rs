@@ -152,6 +152,7 @@ impl Cluster {
 
     fn lose_tail(&mut self, at: usize) {
         self.kill(at);
+        self.nodes[at].remove_redo_file();
         let xlog = self.nodes[at].files("xlog").pop().unwrap();
         let mut content = fs::read(&xlog).unwrap();
         content.truncate(self.random.usize(..=content.len()));

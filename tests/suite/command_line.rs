@@ -21,7 +21,10 @@ fn flags_win_over_variables_and_variables_over_the_file() {
         .args(["--wal-mode", "fsync"]);
     server.spawn_with(command);
     server.wait_until_loaded();
-    assert_eq!(server.info()["wal"], json!({"mode": "fsync", "io": "plain", "queue_size": 0}));
+    assert_eq!(
+        server.info()["wal"],
+        json!({"mode": "fsync", "io": "plain", "queue_size": 0, "stalled": 0.0})
+    );
     assert_eq!(server.info()["memtx"]["limit"], 1 << 30);
 }
 

@@ -101,6 +101,7 @@ fn a_damaged_block_is_a_gap_too_even_after_a_forced_recovery() {
     replica.stop();
     (1..=3).for_each(|id| master.client().fill([id]));
     master.kill();
+    master.remove_redo_file();
     let xlog = master.files("xlog").pop().unwrap();
     let mut content = fs::read(&xlog).unwrap();
     let at = content.windows(5).position(|bytes| bytes == b"row 2").unwrap();

@@ -312,7 +312,7 @@ fn sighup_applies_what_has_changed_in_the_file_and_of_a_bad_file_nothing() {
         server.wait_for_log(outcome);
     };
     for (mistake, complaint) in [
-        ("wal_mode = 'fsync'", "restart the node for that"),
+        ("wal_mode = 'write'", "restart the node for that"),
         ("checkpoint_count = 0", "line 4: Incorrect value for option 'checkpoint_count'"),
         (
             "memtx_dir = '/x'",

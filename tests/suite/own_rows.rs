@@ -20,6 +20,7 @@ pub fn pair_with_shared_rows(b: Program) -> (Server, Server) {
 
 /// Removes the xlog that the last checkpoint started.
 pub fn lose_rows(a: &Server) {
+    a.remove_redo_file();
     fs::remove_file(a.files("snap").last().unwrap().with_extension("xlog")).unwrap();
 }
 

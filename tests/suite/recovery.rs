@@ -13,6 +13,7 @@ fn killed() -> Server {
 }
 
 fn edit_last(server: &Server, extension: &str, edit: impl FnOnce(&mut Vec<u8>)) {
+    server.remove_redo_file();
     let path = server.files(extension).pop().unwrap();
     let mut content = fs::read(&path).unwrap();
     edit(&mut content);

@@ -231,12 +231,10 @@ impl Data {
 
     fn is_congested(&self) -> bool {
         let config = self.core.config.borrow();
-        // One that has resigned must refuse its writers, who would otherwise wait for its disk.
-        let is_deposed = self.council.is_log_stalled && self.council.bar.is_some();
         self.is_suspended
             || self.database.ledger().is_undoing()
             || self.commits.is_in_lull()
-            || self.commits.size() >= config.wal_queue_max_size * if is_deposed { 2 } else { 1 }
+            || self.commits.size() >= config.wal_queue_max_size
             || (1..=self.commits.unconfirmed_size())
                 .contains(&config.replication_synchro_queue_max_size)
     }

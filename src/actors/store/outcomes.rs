@@ -125,6 +125,10 @@ impl Data {
         // An owner's own ROLLBACK comes first, unless it cannot be written.
         let timeout = self.council.rules.queue_timeout * if self.council.reigns { 2 } else { 1 };
         let is_over = self.is_closed || self.gate.is_rejoining;
+        // The verdict that is being written tells each of them more.
+        if self.database.ledger().is_undoing() && !is_over && !self.council.is_log_stalled {
+            return;
+        }
         while let Some(waiter) = self.commits.pop_late(|since| {
             is_over
                 || wakeup.has_come(self.council.consensus.start_of_timeout(since) + timeout, now)

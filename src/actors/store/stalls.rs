@@ -7,8 +7,9 @@ use tracing::{info, warn};
 
 use super::commits::Loss;
 use super::outcomes::timed_out;
-use super::{Data, Store};
+use super::{Data, Store, requests};
 use crate::config::ElectionMode;
+use crate::proto::Error;
 use crate::replication::consensus::Wakeup;
 
 /// The followers need no extra time for a build that was shorter.
@@ -74,12 +75,31 @@ impl Data {
     }
 }
 
+impl Store {
+    /// Writers that the hung log keeps out had better go to the new leader.
+    fn refuse_parked(&mut self) {
+        let stalled = self.data.as_ref().filter(|data| data.council.is_log_stalled);
+        let Some(refusal) = stalled.and_then(Data::barred).map(Error::from) else { return };
+        let (writes, others) = std::mem::take(&mut self.parked)
+            .into_iter()
+            .partition(|(_, batch)| batch.has_writes(&self.core.hooks));
+        self.parked = others;
+        for (_, batch) in writes {
+            requests::serve(&self.core, Err(refusal.clone()), batch);
+        }
+        for transaction in self.parked_for_host.drain(..) {
+            _ = transaction.reply.send(Err(refusal.clone().into()));
+        }
+    }
+}
+
 impl Handler<Pulse> for Store {
     type Result = MessageResult<Pulse>;
 
     fn handle(&mut self, _: Pulse, _: &mut Context<Self>) -> Self::Result {
         self.announce();
         self.resume();
+        self.refuse_parked();
         MessageResult(self.data.as_ref().map(Data::health).unwrap_or_default())
     }
 }

@@ -1,16 +1,24 @@
 //! Map-reduce: a ref on each master first, which keeps its buckets in place, and then the calls.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::Core;
 use super::calls::{Retries, may_pass};
 use crate::client::shards::{Line, Request, Set};
 use crate::proto::vshard::{BucketId, Coverage, Fault, Mode, Seconds, SetId, Values};
 use crate::sharding::routes::Route;
+
+const UNREF_PATIENCE: Duration = Duration::from_secs(1);
+/// A ref that takes longer may be waiting for a transfer whose receiver waits for another of these refs. That
+/// receiver gives up after a second, so calls that kept their refs could keep every bucket from moving.
+const GIVE_WAY_AFTER: Duration = Duration::from_millis(250);
 
 /// With the replica set that it came from, if one.
 pub type Failure = (Fault, Option<SetId>);
@@ -27,9 +35,7 @@ impl Drop for Refs<'_> {
     fn drop(&mut self) {
         for (line, _) in std::mem::take(&mut self.held).into_values() {
             let request = Request::service("storage_unref", &[self.id]);
-            self.core
-                .runtime
-                .spawn(async move { line.call(&request, Duration::from_secs(1)).await });
+            self.core.runtime.spawn(async move { line.call(&request, UNREF_PATIENCE).await });
         }
     }
 }
@@ -107,25 +113,52 @@ impl Core {
 }
 
 impl Refs<'_> {
+    /// Gives up the refs that it has, and returns their sets.
+    async fn give_back(&mut self) -> Vec<SetId> {
+        let request = Request::service("storage_unref", &[self.id]);
+        join_all(self.held.values().map(|(line, _)| line.call(&request, UNREF_PATIENCE))).await;
+        std::mem::take(&mut self.held).into_keys().collect()
+    }
+
     async fn take_all(&mut self, patience: Duration) -> Result<(), Failure> {
         let (cluster, request) = (
             self.core.cluster.load_full(),
             &Request::service("storage_ref", &(self.id, Seconds(patience))),
         );
-        let answers = cluster
-            .for_each(None, |set| async move { set.call_proven_master(request, patience).await })
-            .await;
-        let (mut missing, mut failure) = (i64::from(cluster.config.bucket_count), None);
-        for (set, answer) in answers {
+        let ask = |set: &Arc<Set>| {
+            let set = set.clone();
+            async move { (set.id.clone(), set.call_proven_master(request, patience).await) }
+        };
+        let (mut counts, mut failure) = (BTreeMap::new(), None);
+        let mut pending = FuturesUnordered::from_iter(cluster.sets.values().map(ask));
+        let (mut give_way, mut has_given_way) = (pin!(tokio::time::sleep(GIVE_WAY_AFTER)), false);
+        let mut given_back = Vec::new();
+        loop {
+            let answer = tokio::select! {
+                answer = pending.next() => answer,
+                () = &mut give_way, if !has_given_way => {
+                    (given_back, has_given_way) = (self.give_back().await, true);
+                    continue;
+                }
+            };
+            let (set, answer) = match answer {
+                Some(answer) => answer,
+                None if given_back.is_empty() || failure.is_some() => break,
+                None => {
+                    pending.extend(given_back.drain(..).map(|set| ask(&cluster.sets[&set])));
+                    continue;
+                }
+            };
             let count = answer.and_then(|(reply, line)| {
                 self.held.insert(set.clone(), (line, Vec::new()));
                 Ok(reply?.get::<u32>(0, "a count")?)
             });
-            count.map_or_else(
-                |fault| failure = Some((fault, Some(set))),
-                |count| missing -= i64::from(count),
-            );
+            match count {
+                Ok(count) => _ = counts.insert(set, i64::from(count)),
+                Err(fault) => failure = Some((fault, Some(set))),
+            }
         }
+        let missing = i64::from(cluster.config.bucket_count) - counts.values().sum::<i64>();
         let doubled = self
             .core
             .routes()

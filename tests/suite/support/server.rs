@@ -82,7 +82,8 @@ impl Server {
 
     pub fn on_a_disk_of(self, bytes: u64) -> Self {
         let directory = self.data_dir().into();
-        self.preloading(
+        // The ring would go past the library.
+        self.with("wal_io", "plain").preloading(
             "quota",
             &[("QUOTA_DIR", directory), ("QUOTA_BYTES", bytes.to_string().into())],
         )
@@ -139,6 +140,11 @@ impl Server {
             paths.filter(|path| path.extension().is_some_and(|own| own == extension)).collect();
         paths.sort();
         paths
+    }
+
+    /// For damage that the redo file is not to mend, as if it lay further back in the log.
+    pub fn remove_redo_file(&self) {
+        self.files("redo").iter().for_each(|redo| fs::remove_file(redo).unwrap());
     }
 
     pub fn empty_directory(&self) {
