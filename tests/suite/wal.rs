@@ -207,7 +207,7 @@ pub fn a_default_master_that_is_killed_keeps_a_million_rows_and_tarantool_opens_
     assert_eq!(master.info()["wal"]["io"], "io_uring");
     master.kill();
     master.start();
-    wait_until("the follower", || follower.info()["vclock"][0] == master.info()["vclock"]["1"]);
+    wait_until("the follower", || follower.vclock() == master.vclock());
     let count = "return box.space.bench:len()";
     assert_eq!(follower.client().eval(count), 1_000_000);
     assert_eq!(diff(&master, &follower, &[]).0, 0);

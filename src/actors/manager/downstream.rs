@@ -135,8 +135,9 @@ impl ReplicasetManager {
             Some(earlier) => self.refuse(earlier, admission::duplicate()),
             None if relay.is_joining => relay.address.do_send(Dismiss(replaced())),
             None => {
-                relay.address.do_send(Challenge);
+                // First, since the answer may come before this thread runs again.
                 let challenged = Instant::now();
+                relay.address.do_send(Challenge);
                 ctx.run_later(CHALLENGE_TIME, move |manager, _| {
                     manager.settle_contest(peer, challenged)
                 });
