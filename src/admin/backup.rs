@@ -1,39 +1,127 @@
 //! Taking a backup of a node, and restoring one.
 
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
+use futures_util::future::join_all;
 use itertools::Itertools;
+use serde::Serialize;
+use serde_json::Value as Json;
+use tokio::time::{sleep, timeout};
 
 use super::Target;
+use super::freshness::{Freshness, Peer, words};
+use crate::client::Remote;
 use crate::diff::Replica;
+use crate::proto::replication::Ballot;
 use crate::proto::{Lsn, ReplicaId, Vclock};
+use crate::replication::overview::{Answer, by_id, works};
+use crate::storage::files::tools::backup::Taken;
+use crate::storage::files::tools::extent::Survey;
 use crate::storage::files::tools::goal::Goal;
-use crate::storage::files::tools::{self, ToolError, backup, restore};
-use crate::typed::Position;
+use crate::storage::files::tools::{self, ToolError, backup, restore, time_text};
+use crate::typed::{Position, Result};
+
+/// For a peer to answer, and then for a replica to get the rows that were on their way.
+const PATIENCE: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// What `lycosa backup` reports.
+#[derive(Debug, Serialize)]
+pub struct Backup {
+    /// Of its last row.
+    pub position: Position,
+    /// Up to when it is known to have every row.
+    pub time: Option<String>,
+    /// Why it may lack rows of its replica set, each with a remedy.
+    pub warnings: Vec<String>,
+}
 
 impl Target {
     /// Copies its files if it is a directory, after a checkpoint if it keeps no log. Otherwise fetches the data as an anonymous replica does, into one snapshot.
-    pub async fn backup(&self, out: &Path) -> Result<Position, Box<dyn std::error::Error>> {
-        if self.directory.is_some() {
-            // Its node need not be running.
-            if self.answer().await.is_ok_and(|answer| answer.info["wal"]["mode"] == "none") {
+    pub async fn backup(&self, out: &Path) -> Result<Backup, Box<dyn std::error::Error>> {
+        tools::check_unused(out)?;
+        let freshness = match self.freshness().await {
+            // A directory's node need not be running.
+            Err(_) if self.directory.is_some() => None,
+            asked => Some(asked?),
+        };
+        let survey = freshness.as_ref().map(Freshness::survey);
+        let Taken { position, time, has_other_members } = if self.directory.is_some() {
+            let answer = freshness.as_ref().and_then(|freshness| freshness.answer.as_ref().ok());
+            if answer.is_some_and(|answer| answer.info["wal"]["mode"] == "none") {
                 self.open().await?.call_json("box.snapshot", &[]).await?;
             }
-            return Ok(Position::new(None, &backup::copy_files(self.label.as_ref(), out)?));
+            backup::copy_files(self.label.as_ref(), survey.as_ref(), out)?
+        } else {
+            let instance = self.connect().await?.greeting.instance;
+            let Replica { mut database, .. } = Replica::fetch(&self.address).await?;
+            database.forget_vote();
+            backup::write_view(instance, &database.committed_view(), survey.as_ref(), out)?
+        };
+        let warnings = match freshness {
+            Some(freshness) => freshness.warnings(&position),
+            None => Vec::from_iter(has_other_members.then(|| {
+                format!("no lycosa node answers in {}, so it is not known whether other members have later rows; back up a running master, by its address if it is a Tarantool", self.label)
+            })),
+        };
+        let (position, time) = (Position::new(None, &position), time.and_then(time_text::format));
+        Ok(Backup { position, time, warnings })
+    }
+
+    /// For [`restore`] from its directory. `None` if no node answers.
+    pub async fn survey(&self) -> Option<Survey> {
+        Some(self.freshness().await.ok()?.survey())
+    }
+
+    /// Returns once the node has what its peers had, or has had its time to get that.
+    async fn freshness(&self) -> Result<Freshness> {
+        let time = SystemTime::now();
+        let mut node = self.connect().await?;
+        let ballot = node.ballot().await?;
+        let answer = self.answer().await.map_err(|error| error.to_string());
+        let links =
+            answer.iter().flat_map(|answer| answer.upstreams().map(move |link| (answer, link)));
+        let peers = join_all(links.map(|(answer, link)| self.peer(answer, link))).await;
+        let freshness = Freshness { time, ballot, answer, peers };
+        let expected = freshness.expected();
+        let catch_up = async {
+            while node.ballot().await.is_ok_and(|ballot| !ballot.vclock.covers(&expected)) {
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        _ = timeout(PATIENCE, catch_up).await;
+        Ok(freshness)
+    }
+
+    async fn peer(&self, answer: &Answer, (id, link): (Option<u64>, &Json)) -> Peer {
+        let address = words(&link["peer"]);
+        let member = id.and_then(|id| by_id(&answer.info["replication"]).remove(&id));
+        let ballot = self.ballot_of(&address, member.and_then(|member| member["uuid"].as_str()));
+        Peer { ballot: ballot.await, address, is_link_working: works(link) }
+    }
+
+    /// A ballot takes no login, so a peer can be asked from a directory too.
+    async fn ballot_of(&self, peer: &str, uuid: Option<&str>) -> Result<Ballot, String> {
+        let address = self.address.neighbour(peer).ok_or("that is no address")?;
+        let mut peer =
+            Remote::greeted(&address, PATIENCE).await.map_err(|error| error.to_string())?;
+        if uuid.is_some_and(|uuid| uuid != peer.greeting.instance.to_string()) {
+            return Err("another node has that address".into());
         }
-        tools::check_unused(out)?;
-        let instance = self.connect().await?.greeting.instance;
-        let Replica { mut database, .. } = Replica::fetch(&self.address).await?;
-        database.forget_vote();
-        let view = database.committed_view();
-        backup::write_view(instance, &view, out)?;
-        Ok(Position::new(None, &view.vclock))
+        peer.ballot().await.map_err(|error| error.to_string())
     }
 }
 
-/// Gives the position reached, and the new replica set's UUID.
-pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<(Position, String), ToolError> {
-    let restored = restore::restore(source, goal, out)?;
+/// Gives the position reached, and the new replica set's UUID. Without a `survey`, a time must not be
+/// later than the files show by themselves.
+pub fn restore(
+    source: &Path,
+    goal: &Goal,
+    survey: Option<&Survey>,
+    out: &Path,
+) -> Result<(Position, String), ToolError> {
+    let restored = restore::restore(source, goal, survey, out)?;
     Ok((Position::new(None, &restored.position), restored.replicaset.to_string()))
 }
 

@@ -11,11 +11,11 @@ use crate::support::trio::Trio;
 use crate::support::*;
 use crate::synchronous::lone_owner;
 
-fn text(path: &Path) -> &str {
+pub fn text(path: &Path) -> &str {
     path.to_str().unwrap()
 }
 
-fn cat(server: &Server, filters: &[&str]) -> Vec<Json> {
+pub fn cat(server: &Server, filters: &[&str]) -> Vec<Json> {
     let xlogs = server.files("xlog");
     let arguments = Vec::from_iter(
         ["cat"]
@@ -28,7 +28,7 @@ fn cat(server: &Server, filters: &[&str]) -> Vec<Json> {
 
 /// A node that runs on the result.
 #[track_caller]
-fn restored(source: &Path, bound: &[&str]) -> Server {
+pub fn restored(source: &Path, bound: &[&str]) -> Server {
     let server = Server::lycosa();
     succeed(&[&["restore", text(source), "--out", text(&server.data_dir())], bound].concat());
     server.started()
@@ -271,8 +271,11 @@ fn a_backup_that_has_lost_anything_since_is_refused() {
     let (manifest, aside) = (backup.join("backup.toml"), folder.path().join("aside"));
     fs::write(&xlog, cut).unwrap();
     fs::rename(&manifest, &aside).unwrap();
-    assert_has(succeed(&["restore", text(&backup), "--out", text(&new)]), "ends within a block");
+    fail(&["restore", text(&backup), "--out", text(&new)], 1, "but it was taken at");
     fs::rename(aside, manifest).unwrap();
+    for _ in 0..2 {
+        assert_has(successor.fail_to_start(), "bytes instead of");
+    }
 
     fs::write(&xlog, whole).unwrap();
     successor.start();
@@ -307,6 +310,8 @@ fn the_commands_judge_the_end_of_a_log_as_recovery_does() {
 
     // A torn last block, and an xlog that has not got its header.
     fs::write(&xlog, &whole[..whole.len() - 9]).unwrap();
+    let restore = ["restore", text(&directory), "--out", &format!("{}/cut", out.path().display())];
+    assert_has(succeed(&restore), "ends within a block");
     fs::write(directory.join("00000000000000000099.xlog"), "").unwrap();
     assert_has(succeed(&["verify", text(&directory)]), "has no header yet");
     succeed(&["backup", text(&directory), "--out", text(&out.path().join("torn"))]);

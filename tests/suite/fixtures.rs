@@ -1,9 +1,12 @@
-//! Data directories and requests that were recorded from Tarantool.
+//! Data directories and requests that were recorded from Tarantool, and from released versions of lycosa.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::backups::text;
+use crate::freshness::now;
+use crate::operations::{fail, succeed};
 use crate::support::client::{SELECT, select_body};
 use crate::support::server::{PASSWORD, lycosa_command};
 use crate::support::*;
@@ -30,9 +33,13 @@ fn files_in(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 
 /// A server over a copy of the recorded directory, and the lines of what it should hold.
 fn copy_of(case: &str) -> (Server, Vec<Json>) {
-    let (source, server) = (shared(&format!("fixtures/data/{case}")), Server::lycosa());
-    for (path, content) in files_in(&source) {
-        let copy = server.data_dir().join(path.strip_prefix(&source).unwrap());
+    copy_from(&shared(&format!("fixtures/data/{case}")))
+}
+
+fn copy_from(source: &Path) -> (Server, Vec<Json>) {
+    let server = Server::lycosa();
+    for (path, content) in files_in(source) {
+        let copy = server.data_dir().join(path.strip_prefix(source).unwrap());
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
         fs::write(copy, content).unwrap();
     }
@@ -169,6 +176,61 @@ fn a_new_replica_set_starts_with_the_schema_that_both_releases_open() {
     ours.update(304, json!([1]), json!([["=", 4, {}]])).unwrap();
     for space in ids(&theirs.tuples(280)).into_iter().map(|id| id as u32).filter(|id| *id != 257) {
         assert_eq!(ours.tuples(space), theirs.tuples(space), "space {space}");
+    }
+}
+
+/// By an export, which changes no file, and by a node that runs on it.
+fn assert_opens_whole(server: &mut Server, expected: &[Json]) {
+    let (directory, before) = (server.data_dir(), files_in(&server.data_dir()));
+    let exported = succeed(&["export", text(&directory), "--raw"]);
+    assert_eq!(
+        Vec::from_iter(exported.lines().map(|line| line.parse::<Json>().unwrap())),
+        expected
+    );
+    assert_has(succeed(&["verify", text(&directory)]), "No problems.");
+    assert!(before == files_in(&directory));
+
+    let mut client = loaded(server);
+    let spaces = ids(&client.tuples(280)).into_iter().filter(|id| *id >= SPACE.into());
+    let held = spaces.flat_map(|space| {
+        let tuples = scan(&mut client, &json!(space), &json!(0));
+        tuples.into_iter().map(move |hex| json!({"space": space, "hex": hex}))
+    });
+    assert_eq!(Vec::from_iter(held), expected);
+}
+
+#[test]
+#[ignore = "needs the recorded data in ../shared"]
+fn every_directory_of_a_released_version_opens_whole_and_so_do_its_backup_and_its_restore() {
+    let folders = |parent: PathBuf| {
+        let entries = fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().path());
+        entries.filter(|path| path.is_dir())
+    };
+    let cases = Vec::from_iter(folders(shared("fixtures/released")).flat_map(folders));
+    assert!(cases.len() >= 3);
+    for case in cases {
+        eprintln!("{}", case.display());
+        let (mut server, expected) = copy_from(&case);
+        let directory = server.data_dir();
+        assert!(!expected.is_empty());
+        let verdict = succeed(&["verify", text(&directory)]);
+        assert_eq!(
+            verdict.contains("has all that was backed up"),
+            case.join("backup.toml").exists()
+        );
+        for command in ["backup", "restore"] {
+            let mut copy = Server::lycosa();
+            succeed(&[command, text(&directory), "--out", text(&copy.data_dir())]);
+            assert_opens_whole(&mut copy, &expected);
+        }
+        let late = directory.join("late");
+        let restore = ["restore", text(&directory), "--to-time", &now(), "--out", text(&late)];
+        fail(&restore, 1, "the files do not reach that time");
+
+        assert_opens_whole(&mut server, &expected);
+        server.operator().call("box.snapshot", json!([])).unwrap();
+        server.stop();
+        assert_opens_whole(&mut server, &expected);
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{ArgAction, ArgMatches, Command, value_parser};
-use lycosa::internal::admin::{self, Filter, Goal, ToolError, VerifiedFile};
+use lycosa::internal::admin::{self, Filter, Goal, Target, ToolError, VerifiedFile};
 use serde_json::json;
 
 use crate::arguments::{Given, flag, json, node, option, out, print, required};
@@ -14,11 +14,12 @@ use crate::{Outcome, table};
 const VERIFY_NOTES: &str = "The node may be running. The exit status is 0 if all is well, 1 if not, and 2 if the directory cannot be read.";
 const BACKUP_NOTES: &str = "From a data directory it copies the snapshots and the xlogs, so the backup can be restored to any \
 point that they cover. From an address it fetches the present data, for which the user needs the role 'replication'; \
-local spaces are then empty.
+local spaces are then empty. It warns if the node may lack rows of its replica set.
 
 Start a node from a backup through `lycosa restore`, not on the backup itself.";
 const RESTORE_NOTES: &str = "The result is the one member of a new replica set, with new UUIDs and the same users, so no old member \
-can exchange rows with it. Empty the others' directories, and let them join it. Without a bound it takes the whole log.
+can exchange rows with it. Empty the others' directories, and let them join it. Without a bound it takes the whole log. \
+A time that the files do not reach is refused.
 
 `lycosa cat` shows each row's origin, LSN and time. The rows of local spaces have origin 0.";
 
@@ -135,19 +136,28 @@ pub async fn backup(arguments: &ArgMatches) -> Outcome {
     let out = arguments.one::<PathBuf>("out");
     // It keeps every file open until that is copied.
     crate::raise_file_limit();
-    let position = arguments.target()?.backup(out).await?;
-    print([match arguments.get_flag("json") {
-        true => json!({"position": position}).to_string(),
-        false => format!("{} has the data at position {position}", out.display()),
-    }])
+    let backup = arguments.target()?.backup(out).await?;
+    if arguments.get_flag("json") {
+        return print([serde_json::to_string(&backup)?]);
+    }
+    for warning in &backup.warnings {
+        writeln!(io::stderr(), "warning: {warning}")?;
+    }
+    print([format!("{} has the data at position {}", out.display(), backup.position)])
 }
 
 pub fn restore(arguments: &ArgMatches) -> Outcome {
     let (source, out) = (arguments.one::<PathBuf>("DIR"), arguments.one::<PathBuf>("out"));
     let goal = ["to-vclock", "before", "to-time"].iter().find_map(|name| arguments.get_one(name));
+    // Only the node that runs there knows that no row has come since the last in its files.
+    let node = source.to_str().filter(|_| source.is_dir() && matches!(goal, Some(Goal::Time(_))));
+    let node = node.map(Target::parse).transpose()?;
+    let ask = |node: Target| crate::block_on(async { Ok(node.survey().await) }).ok().flatten();
+    let survey = node.and_then(|node| std::thread::spawn(move || ask(node)).join().ok()?);
     // It keeps every file open.
     crate::raise_file_limit();
-    let (position, replicaset) = admin::restore(source, goal.unwrap_or(&Goal::End), out)?;
+    let (position, replicaset) =
+        admin::restore(source, goal.unwrap_or(&Goal::End), survey.as_ref(), out)?;
     print([match arguments.get_flag("json") {
         true => json!({"position": position, "replicaset": replicaset}).to_string(),
         false => format!(

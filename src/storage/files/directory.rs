@@ -14,13 +14,12 @@ use rustix::io::Errno;
 use super::meta::Meta;
 use super::reader::FileReader;
 use super::redo::Extent;
-use super::{FileError, recovery, rejoin};
+use super::{FileError, manifest, recovery, rejoin};
 use crate::proto::{InstanceUuid, Vclock};
 use crate::storage::disk::{Disk, Plain};
 
 const IN_PROGRESS: &str = "inprogress";
 const JOINER: &str = "joining.uuid";
-pub(super) const MANIFEST: &str = "backup.toml";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FileKind {
@@ -115,10 +114,6 @@ impl Directory {
         )?;
         self.is_locked.store(true, Ordering::Relaxed);
         self.remove_drafts(&self.path)?;
-        // Once a node changes its files, it is a backup no longer.
-        if self.path.join(MANIFEST).exists() {
-            self.store_text(MANIFEST, None)?;
-        }
         recovery::complete_log(self)?;
         rejoin::finish(self)
     }
@@ -217,7 +212,7 @@ impl Directory {
             .map(|snapshot| Ok(self.meta(FileKind::Snapshot, *snapshot)?.instance));
         match owners.reduce(|newer, older| newer.or_else(|damage| older.or(Err(damage)))) {
             Some(owner) => owner.map(Some),
-            None if self.list(FileKind::Xlog)?.is_empty() => Ok(None),
+            None if self.list(FileKind::Xlog)?.is_empty() => manifest::check(self).map(|_| None),
             None => Err(FileError::NoSnapshot { path: self.path.clone() }),
         }
     }

@@ -50,6 +50,9 @@ pub enum FileError {
     )]
     Hole { path: PathBuf, offset: u64, origin: ReplicaId, first: Lsn, last: Lsn },
 
+    #[error("the backup {path} is not whole: {flaw}; copy the backup again, or {remedy}")]
+    IncompleteBackup { path: PathBuf, flaw: String, remedy: String },
+
     #[error("{path} no longer continues the rows that have been read")]
     Replaced { path: PathBuf },
 
@@ -83,9 +86,14 @@ impl FileError {
     /// The message without its advice, for when recovery goes on.
     pub(super) fn cause(&self) -> String {
         let message = self.to_string();
-        let end = ["; no older snapshot", "; restore the", "; move it"]
-            .iter()
-            .find_map(|advice| message.find(advice));
+        let end = [
+            "; no older snapshot",
+            "; restore the",
+            "; move it",
+            "; copy the backup again, or keep",
+        ]
+        .iter()
+        .find_map(|advice| message.find(advice));
         message[..end.unwrap_or(message.len())].to_owned()
     }
 

@@ -1,6 +1,7 @@
 //! The text header of an xlog or a snapshot.
 
 use super::FileKind;
+use super::backup_mark::BackupMark;
 use crate::proto::{InstanceUuid, Stamps, Vclock, Version};
 
 const FORMAT: &str = "0.13";
@@ -8,6 +9,9 @@ const FORMAT: &str = "0.13";
 const OLD_FORMAT: &str = "0.12";
 /// The stamps follow this in the version, which is free text. Tarantool warns of a line that it does not know.
 const STAMPS_LABEL: &str = " after ";
+/// These two start words of the version. They come before the stamps, which take the rest of the line.
+const ROWS_LABEL: &str = "rows=";
+const BACKUP_LABEL: &str = "backup=";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Meta {
@@ -21,6 +25,10 @@ pub struct Meta {
     pub stamps: Stamps,
     /// The `vclock` of the xlog before this one. Tarantool notices a missing file by it.
     pub previous: Option<Vclock>,
+    /// Of a snapshot, unless it is Tarantool's or an earlier lycosa's.
+    pub row_count: Option<u64>,
+    /// The file has been copied into this backup.
+    pub backup: Option<BackupMark>,
 }
 
 fn title(kind: FileKind) -> &'static str {
@@ -32,17 +40,21 @@ impl Meta {
     pub const MAX_LEN: usize = 4096;
 
     pub fn new(instance: InstanceUuid, vclock: Vclock, stamps: Stamps) -> Self {
-        Self { writer: Version::OURS, is_ours: true, instance, vclock, stamps, previous: None }
+        let (writer, (previous, row_count, backup)) = (Version::OURS, Default::default());
+        Self { writer, is_ours: true, instance, vclock, stamps, previous, row_count, backup }
     }
 
     pub fn encode(&self, kind: FileKind) -> Vec<u8> {
-        let Self { writer, instance, vclock, stamps, previous, .. } = self;
+        let Self { writer, instance, vclock, stamps, previous, row_count, backup, .. } = self;
+        let rows = row_count.map(|count| format!(" {ROWS_LABEL}{count}")).unwrap_or_default();
+        let backup =
+            backup.as_ref().map(|mark| format!(" {BACKUP_LABEL}{mark}")).unwrap_or_default();
         let stamps =
             stamps.iter().next().map(|_| format!("{STAMPS_LABEL}{stamps}")).unwrap_or_default();
         let previous =
             previous.as_ref().map(|vclock| format!("PrevVClock: {vclock}\n")).unwrap_or_default();
         let (title, release) = (title(kind), env!("CARGO_PKG_VERSION"));
-        format!("{title}\n{FORMAT}\nVersion: {writer}-lycosa-{release}{stamps}\nInstance: {instance}\nVClock: {vclock}\n{previous}\n")
+        format!("{title}\n{FORMAT}\nVersion: {writer}-lycosa-{release}{rows}{backup}{stamps}\nInstance: {instance}\nVClock: {vclock}\n{previous}\n")
             .into_bytes()
     }
 
@@ -59,6 +71,7 @@ impl Meta {
         let value = |key: &str| {
             lines.clone().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).map(str::trim)
         };
+        let word = |label| value("Version")?.split(' ').find_map(|word| word.strip_prefix(label));
         let meta = Self {
             writer: value("Version").and_then(Version::parse).unwrap_or_default(),
             is_ours: value("Version").is_some_and(|version| version.contains("lycosa")),
@@ -71,7 +84,54 @@ impl Meta {
                 .and_then(|text| text.split_once(STAMPS_LABEL)?.1.parse().ok())
                 .unwrap_or_default(),
             previous: value("PrevVClock").and_then(|text| text.parse().ok()),
+            row_count: word(ROWS_LABEL).and_then(|text| text.parse().ok()),
+            backup: word(BACKUP_LABEL).and_then(|text| text.parse().ok()),
         };
         Ok((meta, len + 2))
+    }
+}
+
+/// A valid `header`, whoever wrote it, with `mark` in the place of any earlier one.
+#[cfg(feature = "cli")]
+pub fn with_mark(header: &str, mark: &BackupMark) -> String {
+    const KEY: &str = "Version:";
+    let version = header.lines().find_map(|line| line.strip_prefix(KEY)).unwrap_or_default();
+    let (words, stamps) = version.split_at(version.find(STAMPS_LABEL).unwrap_or(version.len()));
+    let mut words = words.split_whitespace().filter(|word| !word.starts_with(BACKUP_LABEL));
+    let release = words.next().unwrap_or("0.0.0");
+    // Readers take the release's number up to a dash.
+    let dash = if release.contains('-') { "" } else { "-0" };
+    let rest: String = words.flat_map(|word| [" ", word]).collect();
+    let version = format!("{KEY} {release}{dash}{rest} {BACKUP_LABEL}{mark}{stamps}");
+    let mut lines: Vec<_> = header.lines().filter(|line| !line.starts_with(KEY)).collect();
+    lines.insert(lines.len().min(2), &version);
+    lines.join("\n") + "\n"
+}
+
+#[cfg(all(test, feature = "cli"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backups_mark_changes_nothing_else_in_a_header_and_replaces_an_earlier_one() {
+        let mark = |file_count, time| BackupMark {
+            file_count,
+            end: "{0: 2, 1: 9}".parse().unwrap(),
+            time,
+        };
+        let (first, second) = (mark(1, None), mark(2, Some(std::time::SystemTime::now())));
+        for version in [
+            "",
+            "Version: 2.11.5\n",
+            "Version: 2.6.0-0-g47aa4e01e\n",
+            "Version: 2.11.5-lycosa-0.1.0 rows=7 after 1:5:41d:ff\n",
+        ] {
+            let instance = InstanceUuid::random();
+            let header = format!("SNAP\n0.13\n{version}Instance: {instance}\nVClock: {{1: 5}}\n\n");
+            let decode = |text: &str| Meta::decode(text.as_bytes(), FileKind::Snapshot).unwrap();
+            let marked = with_mark(&with_mark(&header, &first), &second);
+            let expected = Meta { backup: Some(second.clone()), ..decode(&header).0 };
+            assert_eq!(decode(&marked), (expected, marked.len()));
+        }
     }
 }

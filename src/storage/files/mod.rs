@@ -1,6 +1,7 @@
 //! The data directory: Tarantool's `.xlog` and `.snap` files, and recovery from them.
 
 pub mod anonymous;
+mod backup_mark;
 pub mod block;
 pub mod collection;
 pub mod conflicts;
@@ -9,8 +10,10 @@ mod directory;
 pub mod divergences;
 mod error;
 pub mod followers;
+mod manifest;
 mod meta;
 mod notes;
+mod numbering;
 mod reader;
 mod records;
 pub mod recovery;

@@ -10,9 +10,10 @@ use zstd::bulk::Compressor;
 use super::block::{self, END_MARKER, Encoding, Unpacker};
 use super::directory::create_atomically;
 use super::meta::Meta;
+use super::numbering::{Flaw, Numbering, Span};
 use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, collection};
-use crate::proto::{Dml, Header, InstanceUuid, Kind};
+use crate::proto::{Dml, Header, InstanceUuid, Kind, Lsn};
 use crate::storage::disk::Disk;
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::map_in_order;
@@ -45,8 +46,20 @@ pub(super) fn write_to(
     view: &ReadView,
     cancel: &AtomicBool,
 ) -> Result<(), FileError> {
-    let header =
-        Meta::new(instance, view.vclock.clone(), view.stamps.clone()).encode(FileKind::Snapshot);
+    let meta = Meta::new(instance, view.vclock.clone(), view.stamps.clone());
+    write_with(directory, path, meta, view, cancel)
+}
+
+/// `meta` is of the view's position.
+pub(super) fn write_with(
+    directory: &Directory,
+    path: &Path,
+    meta: Meta,
+    view: &ReadView,
+    cancel: &AtomicBool,
+) -> Result<(), FileError> {
+    let row_count = Some((view.tuples().count() + view.politics.rows().len()) as u64);
+    let header = Meta { row_count, ..meta }.encode(FileKind::Snapshot);
     let fill = |disk: &mut dyn Disk, file: &File| {
         disk.write_all(file, &header, 0)?;
         let (mut len, mut written_back) = (header.len() as u64, 0);
@@ -74,25 +87,29 @@ pub(super) fn write_to(
     }
 }
 
-/// The rows of each block, not yet compressed.
+/// The rows of each block, not yet compressed. The first of each has its number, for [`Numbering`].
 fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
-    let mut tuples = view.tuples();
-    let mut politics = Vec::new();
-    for (header, body) in view.politics.rows() {
-        header.encode(&mut politics);
-        politics.extend(body);
-    }
-    let data = iter::from_fn(move || {
+    let (mut tuples, mut politics, mut count) = (view.tuples().fuse(), view.politics.rows(), 0);
+    iter::from_fn(move || {
         let mut rows = Vec::with_capacity(BLOCK_SIZE + BLOCK_SIZE / 8);
+        let mut put_header = |header: Header, rows: &mut Vec<u8>| {
+            Header { lsn: Lsn(if rows.is_empty() { count } else { 0 }), ..header }.encode(rows);
+            count += 1;
+        };
         while rows.len() < BLOCK_SIZE
             && let Some(tuple) = tuples.next()
         {
-            Header { is_local: tuple.is_local, ..Header::of(Kind::INSERT) }.encode(&mut rows);
+            put_header(Header { is_local: tuple.is_local, ..Header::of(Kind::INSERT) }, &mut rows);
             Dml::encode_tuple_body(tuple.space, tuple.bytes, &mut rows);
         }
+        if rows.is_empty() {
+            for (header, body) in politics.drain(..) {
+                put_header(header, &mut rows);
+                rows.extend(body);
+            }
+        }
         (!rows.is_empty()).then_some(rows)
-    });
-    data.chain((!politics.is_empty()).then_some(politics))
+    })
 }
 
 fn packer() -> impl FnMut(Vec<u8>) -> io::Result<Vec<u8>> {
@@ -122,7 +139,8 @@ pub(super) fn load(
     let unloadable = |source| FileError::Unloadable { path: path.clone(), source };
     let damaged =
         |offset, problem| FileError::DamagedSnapshot { path: path.clone(), offset, problem };
-    let mut progress = Progress::new("loading the snapshot", Unit::Bytes, Some(reader.end()));
+    let end = reader.end();
+    let mut progress = Progress::new("loading the snapshot", Unit::Bytes, Some(end));
     let (goes_on, mut is_stuck) = (salvage.is_some(), false);
     let blocks = iter::from_fn(|| {
         if is_stuck && !(goes_on && reader.skip_bad_block().ok()? == Beyond::Block) {
@@ -145,21 +163,34 @@ pub(super) fn load(
         move |block: Result<_, FileError>| {
             let (offset, block) = block?;
             let rows = unpacker.unpack(block).map_err(|problem| damaged(offset, problem))?;
-            Loader::of_block(&rows).map_err(unloadable)
+            Ok((offset, Span::of(&rows), Loader::of_block(&rows).map_err(unloadable)?))
         }
     };
-    let mut loader = Loader::default();
-    let consume = |part: Result<Loader, FileError>| match (part, &mut salvage) {
-        _ if cancel.load(Ordering::Relaxed) => Err(FileError::Cancelled),
-        (Err(damage @ FileError::DamagedSnapshot { .. }), Some(salvage)) => {
+    let (mut loader, mut numbering) = (Loader::default(), Numbering::new(&meta));
+    let mut meet = |error| match (error, &mut salvage) {
+        (damage @ FileError::DamagedSnapshot { .. }, Some(salvage)) => {
             salvage.push(damage);
             Ok(())
         }
-        (part, _) => part.map(|part| loader.append(part)),
+        (error, _) => Err(error),
+    };
+    let consume = |part: Result<(u64, Span, Loader), FileError>| match part {
+        _ if cancel.load(Ordering::Relaxed) => Err(FileError::Cancelled),
+        Err(error) => meet(error),
+        Ok((offset, span, part)) => {
+            let order = numbering.follow(span);
+            if order != Err(Flaw::Repeated) {
+                loader.append(part);
+            }
+            order.or_else(|flaw| meet(damaged(offset, flaw.problem())))
+        }
     };
     map_in_order("recovery", blocks, worker, consume)
         .map_err(FileError::io("start a thread to read", &path))??;
     drop(progress);
+    if let Err(flaw) = numbering.finish() {
+        meet(damaged(end.saturating_sub(END_MARKER.len() as u64), flaw.problem()))?;
+    }
     let mut database = loader.finish(meta.instance, meta.vclock).map_err(unloadable)?;
     database.set_stamps(&meta.stamps);
     Ok(database)

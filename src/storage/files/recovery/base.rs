@@ -8,7 +8,9 @@ use super::table::{Finding, Findings};
 use crate::proto::{Fork, Lsn, ReplicaId};
 use crate::storage::Database;
 use crate::storage::files::meta::Meta;
-use crate::storage::files::{Directory, FileError, FileKind, Signature, snapshot};
+use crate::storage::files::{
+    Directory, FileError, FileKind, Signature, backup_mark, manifest, snapshot,
+};
 
 pub struct Base {
     pub database: Database,
@@ -25,6 +27,10 @@ pub fn load(
     findings: &mut Findings,
     cancel: &AtomicBool,
 ) -> Result<Base, FileError> {
+    if let Err(flaw) = manifest::check_if_unused(directory) {
+        findings.meet(Finding::IncompleteBackup, flaw)?;
+    }
+    backup_mark::warn_of_lost_files(directory)?;
     let read = |signature, salvage: Option<&mut Vec<FileError>>| {
         let reader = directory.open(FileKind::Snapshot, signature)?;
         let (meta, is_salvaged) = (reader.meta.clone(), salvage.is_some());

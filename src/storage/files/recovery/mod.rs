@@ -16,9 +16,10 @@ use std::{iter, mem};
 use itertools::Itertools;
 use tracing::info;
 
+use super::backup_mark::BackupMark;
 use super::meta::Meta;
 use super::reader::FileReader;
-use super::{Directory, FileError, FileKind, Signature};
+use super::{Directory, FileError, FileKind, Signature, manifest};
 use crate::proto::{Code, Error, Fork, Header, InstanceUuid, ReplicaId, Rows, Vclock};
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::read_ahead;
@@ -65,6 +66,8 @@ struct Recovery<'a> {
     /// The one that was loaded.
     snapshot: Signature,
     is_snapshot_salvaged: bool,
+    /// The backup that it is from.
+    backup: Option<BackupMark>,
     /// The damaged snapshots after it, newest first.
     passed_over: Vec<(Signature, FileError)>,
     database: Database,
@@ -93,6 +96,7 @@ impl<'a> Recovery<'a> {
             findings,
             snapshot: Signature::from(&meta.vclock),
             is_snapshot_salvaged: is_salvaged,
+            backup: meta.backup,
             passed_over,
             database,
             trail: Trail { vclock: meta.vclock, stamps: meta.stamps },
@@ -102,6 +106,9 @@ impl<'a> Recovery<'a> {
     }
 
     fn conclude(mut self) -> Result<Recovered, FileError> {
+        if let Err(flaw) = self.check_backup() {
+            self.findings.meet(Finding::IncompleteBackup, flaw)?;
+        }
         for (signature, damage) in mem::take(&mut self.passed_over) {
             if Signature::from(self.vclock()) >= signature {
                 self.findings.meet(Finding::SnapshotWithStandIn, damage)?;
@@ -114,14 +121,23 @@ impl<'a> Recovery<'a> {
             self.directory
                 .shelve(&self.directory.file(FileKind::Snapshot, signature), "corrupted")?;
         }
+        if let Some(backup) = self.backup.take().filter(|mark| !self.vclock().reaches(&mark.end)) {
+            self.skip_to(&backup.end);
+        }
         self.database.settle();
         self.database.set_stamps(&self.trail.stamps);
         self.record_salvage()?;
+        manifest::remove(self.directory)?;
         Ok(Recovered {
             instance: self.instance,
             loss: self.outstanding_loss()?,
             database: self.database,
         })
+    }
+
+    fn check_backup(&self) -> Result<(), FileError> {
+        let check = |mark: &BackupMark| mark.check_end(self.directory.path(), self.vclock());
+        self.backup.as_ref().map_or(Ok(()), check)
     }
 
     fn vclock(&self) -> &Vclock {
@@ -214,8 +230,9 @@ impl<'a> Recovery<'a> {
             }
             Some(())
         };
-        let is_replaceable =
-            self.findings.options.has_peers && later.iter().all(|xlog| read(xlog).is_some());
+        let is_replaceable = self.findings.options.has_peers
+            && self.check_backup().is_ok()
+            && later.iter().all(|xlog| read(xlog).is_some());
         (if is_replaceable { finding } else { Finding::Gap }, trail.vclock)
     }
 

@@ -17,6 +17,7 @@
 //! | `BadHeader` | stop | stop | salvage |
 //! | `ForeignXlog` | stop | stop | salvage |
 //! | `SnapshotWithoutStandIn` | stop | stop | salvage |
+//! | `IncompleteBackup` | stop | stop | salvage |
 //! | `UnsupportedRow` | stop | stop | stop |
 //! | `NoSnapshot` | stop | stop | stop |
 //!
@@ -59,6 +60,8 @@ pub enum Finding {
     BadHeader,
     ForeignXlog,
     SnapshotWithoutStandIn,
+    /// The files differ from their manifest, or end before the position at which they were backed up.
+    IncompleteBackup,
     /// Nothing is wrong with such a row, so skipping it would salvage nothing.
     UnsupportedRow,
     NoSnapshot,

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use super::*;
 use crate::proto::Lsn;
+use crate::storage::files::backup_mark::BackupMark;
 use crate::storage::files::divergences::Divergences;
+use crate::storage::files::meta::Meta;
 use crate::storage::files::recovery::Options;
 
 #[derive(Debug, Clone, Copy)]
@@ -271,6 +273,30 @@ fn snapshot_without_stand_in() {
         scene.remove(FileKind::Xlog, 1);
     };
     check(without_its_xlogs, [stop, stop, Salvage(&[1, 2, 3, 7])]);
+}
+
+#[test]
+fn incomplete_backup() {
+    let lose_last_xlog = |scene: &mut Scene| {
+        let end = scene.wal.position().vclock.clone();
+        let first = scene.site.directory.list(FileKind::Snapshot).unwrap()[0];
+        let reader = scene.site.directory.open(FileKind::Snapshot, first).unwrap();
+        let view = snapshot::load(reader, None, &RUNNING).unwrap().view();
+        let backup = Some(BackupMark { file_count: 3, end, time: None });
+        let meta = Meta::new(scene.site.instance, view.vclock.clone(), Stamps::default());
+        let (directory, path) = (&scene.site.directory, scene.file(FileKind::Snapshot, 0));
+        snapshot::write_with(directory, &path, Meta { backup, ..meta }, &view, &RUNNING).unwrap();
+        scene.remove(FileKind::Xlog, 1);
+    };
+    let stop = Stop("but it was taken at");
+    check(lose_last_xlog, [stop, stop, Salvage(&ALL[..3])]);
+
+    let lose_listed_xlog = |scene: &mut Scene| {
+        manifest::write(&scene.site.directory).unwrap();
+        scene.remove(FileKind::Xlog, 1);
+    };
+    let stop = Stop(".xlog is missing");
+    check(lose_listed_xlog, [stop, stop, Salvage(&ALL[..3])]);
 }
 
 #[test]

@@ -2,82 +2,118 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
 
-use super::source::Source;
-use super::{Ending, ToolError, check_unused, create_directory, manifest, read_transactions};
-use crate::proto::{Error, Header, InstanceUuid, Vclock};
+use super::extent::{Extent, Survey};
+use super::source::{Held, Source};
+use super::{Ending, ToolError, check_unused, create_directory, read_transactions};
+use crate::proto::{Error, InstanceUuid, Vclock};
 use crate::storage::ReadView;
 use crate::storage::disk::Disk;
+use crate::storage::files::backup_mark::BackupMark;
 use crate::storage::files::directory::create_atomically;
+use crate::storage::files::meta::{self, Meta};
 use crate::storage::files::reader::FileReader;
-use crate::storage::files::{Directory, FileError, FileKind, snapshot};
+use crate::storage::files::{Directory, FileError, FileKind, manifest, snapshot};
 
 const COPY_SIZE: usize = 1 << 20;
 
-/// Copies every snapshot, and the xlogs up to their last whole block. Returns the position of the copy.
-pub fn copy_files(source: &Path, out: &Path) -> Result<Vclock, ToolError> {
-    check_unused(out)?;
-    let (Source { snapshots, xlogs, .. }, out) = (Source::open(source)?, create_directory(out)?);
-    let newest = snapshots.last().expect("a source has one");
-    let mut position = newest.read()?.meta.vclock;
-    for xlog in &xlogs {
-        let reader = xlog.read()?;
-        if !position.reaches(&reader.meta.vclock) {
-            return Err(FileError::Gap {
-                source: Error::gap(&position, &reader.meta.vclock),
-                path: reader.path,
-            }
-            .into());
-        }
-        position.merge(&reader.meta.vclock);
-        copy(reader, FileKind::Xlog, &out, |header| {
-            position.set(header.origin, header.lsn.max(position.get(header.origin)))
-        })?;
-    }
-    // Last, so that a backup that is cut short is refused by recovery instead of passing for an earlier one.
-    snapshots
-        .iter()
-        .try_for_each(|snapshot| copy(snapshot.read()?, FileKind::Snapshot, &out, |_| {}))?;
-    manifest::write(&out)?;
-    Ok(position)
+/// What a backup holds.
+pub struct Taken {
+    pub position: Vclock,
+    /// Up to when it is known to have every row.
+    pub time: Option<SystemTime>,
+    pub has_other_members: bool,
 }
 
-/// Each block is checked on the way, since a backup that cannot be read is worse than none.
-fn copy(
-    mut reader: FileReader,
-    kind: FileKind,
-    out: &Directory,
-    mut note: impl FnMut(&Header),
-) -> Result<(), ToolError> {
-    let ending = read_transactions(&mut reader, |statements, _| {
-        statements.iter().for_each(|statement| note(statement.row.header));
+/// Copies every snapshot, and the xlogs up to their last whole block. `survey` is from just before.
+pub fn copy_files(source: &Path, survey: Option<&Survey>, out: &Path) -> Result<Taken, ToolError> {
+    check_unused(out)?;
+    let source = Source::open(source)?;
+    let xlogs = source.xlogs.iter().map(|xlog| (xlog, FileKind::Xlog));
+    // Last, so that a backup that is cut short is refused by Tarantool too.
+    let snapshots = source.snapshots.iter().map(|snapshot| (snapshot, FileKind::Snapshot));
+    let (files, mut extent) = (Vec::from_iter(xlogs.chain(snapshots)), source.extent()?);
+    let lengths = files.iter().map(|(file, kind)| check(file, *kind, &mut extent));
+    let lengths = lengths.collect::<Result<Vec<_>, _>>()?;
+    source.check_end(&extent.vclock)?;
+
+    let time = extent.time(source.mark().as_ref(), survey);
+    let mark = BackupMark { file_count: files.len(), end: extent.vclock.clone(), time };
+    let out = create_directory(out)?;
+    for ((file, kind), len) in files.into_iter().zip(lengths) {
+        let (reader, path) = (file.read()?, out.file(kind, file.signature));
+        create_atomically(&mut *out.disk(), &path, |disk, to| {
+            copy(&reader, reader.offset()..len, &mark, disk, to)
+        })?;
+    }
+    finish(&out, mark, &extent)
+}
+
+/// Reads each block, since a backup that cannot be read is worse than none. Returns how much of the file is whole.
+fn check(file: &Held, kind: FileKind, extent: &mut Extent) -> Result<u64, ToolError> {
+    let mut reader = file.read()?;
+    if !extent.vclock.reaches(&reader.meta.vclock) {
+        let source = Error::gap(&extent.vclock, &reader.meta.vclock);
+        return Err(FileError::Gap { source, path: reader.path }.into());
+    }
+    extent.note_start(&reader.meta.vclock, &reader.meta.stamps);
+    let ending = read_transactions(&mut reader, kind, |statements, _| {
+        if kind == FileKind::Xlog {
+            extent.note(statements);
+        }
         Ok(())
     })?;
     if kind == FileKind::Snapshot && ending != Ending::Sealed {
         let (offset, problem) = (reader.offset(), "it has no end marker");
         return Err(FileError::DamagedSnapshot { path: reader.path, offset, problem }.into());
     }
-    let (path, len) = (out.file(kind, (&reader.meta.vclock).into()), reader.whole_len());
-    Ok(create_atomically(&mut *out.disk(), &path, |disk, copy| {
-        copy_start(&reader, len, disk, copy)
-    })
-    .map(drop)?)
+    Ok(reader.whole_len())
 }
 
-fn copy_start(from: &FileReader, len: u64, disk: &mut dyn Disk, to: &File) -> io::Result<()> {
-    let mut buffer = vec![0; COPY_SIZE];
-    (0..len).step_by(COPY_SIZE).try_for_each(|offset| {
-        let part = &mut buffer[..COPY_SIZE.min((len - offset) as usize)];
-        from.read_exact_at(part, offset)?;
-        disk.write_all(to, part, offset)
+/// Copies `blocks`, and the header before them with `mark` in it.
+fn copy(
+    from: &FileReader,
+    blocks: Range<u64>,
+    mark: &BackupMark,
+    disk: &mut dyn Disk,
+    to: &File,
+) -> io::Result<()> {
+    let mut header = vec![0; blocks.start as usize];
+    from.read_exact_at(&mut header, 0)?;
+    let header = meta::with_mark(&String::from_utf8_lossy(&header), mark);
+    disk.write_all(to, header.as_bytes(), 0)?;
+    let len = blocks.end - blocks.start;
+    let mut buffer = vec![0; COPY_SIZE.min(len as usize)];
+    (0..len).step_by(COPY_SIZE).try_for_each(|done| {
+        let part = &mut buffer[..COPY_SIZE.min((len - done) as usize)];
+        from.read_exact_at(part, blocks.start + done)?;
+        disk.write_all(to, part, header.len() as u64 + done)
     })
 }
 
-/// For data that has been fetched over a socket.
-pub fn write_view(instance: InstanceUuid, view: &ReadView, out: &Path) -> Result<(), ToolError> {
-    let out = create_directory(out)?;
-    snapshot::write(&out, instance, view, &AtomicBool::new(false))?;
-    Ok(manifest::write(&out)?)
+/// For data that has been fetched over a socket, just after `survey`.
+pub fn write_view(
+    instance: InstanceUuid,
+    view: &ReadView,
+    survey: Option<&Survey>,
+    out: &Path,
+) -> Result<Taken, ToolError> {
+    let mut extent = Extent::new(instance);
+    extent.note_start(&view.vclock, &view.stamps);
+    let mark =
+        BackupMark { file_count: 1, end: view.vclock.clone(), time: extent.time(None, survey) };
+    let meta = Meta::new(instance, view.vclock.clone(), view.stamps.clone());
+    let (meta, out) = (Meta { backup: Some(mark.clone()), ..meta }, create_directory(out)?);
+    let path = out.file(FileKind::Snapshot, (&view.vclock).into());
+    snapshot::write_with(&out, &path, meta, view, &AtomicBool::new(false))?;
+    finish(&out, mark, &extent)
+}
+
+fn finish(out: &Directory, mark: BackupMark, extent: &Extent) -> Result<Taken, ToolError> {
+    manifest::write(out)?;
+    Ok(Taken { position: mark.end, time: mark.time, has_other_members: extent.has_other_members() })
 }

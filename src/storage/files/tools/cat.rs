@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use serde_json::Value as Json;
 
-use super::{Ending, ToolError, read_transactions};
+use super::{Ending, ToolError, read_system_spaces, read_transactions};
 use crate::proto::msgpack::{self, Token};
 use crate::proto::{Dml, Kind, SpaceId, Statement, Write};
 use crate::storage::export::write_json;
@@ -51,7 +51,9 @@ pub fn cat(
         let print = |statements: &[Statement], _| {
             Ok(statements.iter().try_for_each(|statement| printer.print(statement, kind))?)
         };
-        cut.extend((read_transactions(&mut reader, print)? == Ending::Cut).then(|| path.clone()));
+        cut.extend(
+            (read_transactions(&mut reader, kind, print)? == Ending::Cut).then(|| path.clone()),
+        );
     }
     printer.out.flush()?;
     let is_known = |space: &&String| {
@@ -80,17 +82,13 @@ impl Printer<'_> {
         };
         let xlogs =
             directory.list(FileKind::Xlog)?.into_iter().filter(|xlog| (base..start).contains(xlog));
-        for (kind, signature) in
-            [(FileKind::Snapshot, base)].into_iter().chain(xlogs.map(|xlog| (FileKind::Xlog, xlog)))
-        {
-            // A snapshot has the definitions first, so the first other tuple ends the reading.
-            _ = read_transactions(&mut directory.open(kind, signature)?, |statements, _| {
-                let mut writes = statements.iter().filter_map(Statement::write);
-                writes.clone().for_each(|dml| self.learn_name(dml));
-                match kind == FileKind::Snapshot && writes.any(|dml| dml.space > system::SPACE) {
-                    true => Err(io::Error::from(io::ErrorKind::Interrupted).into()),
-                    false => Ok(()),
-                }
+        let mut snapshot = directory.open(FileKind::Snapshot, base)?;
+        read_system_spaces(&mut snapshot, system::SPACE, |dml| self.learn_name(dml))?;
+        for xlog in xlogs {
+            let mut reader = directory.open(FileKind::Xlog, xlog)?;
+            _ = read_transactions(&mut reader, FileKind::Xlog, |statements, _| {
+                statements.iter().filter_map(Statement::write).for_each(|dml| self.learn_name(dml));
+                Ok(())
             });
         }
         Ok(())

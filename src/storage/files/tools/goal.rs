@@ -5,9 +5,11 @@ use std::time::SystemTime;
 
 use tracing::warn;
 
+use super::extent::Survey;
 use super::source::{Held, Source};
 use super::{ToolError, read_transactions, time_text};
 use crate::proto::{Lsn, ReplicaId, Vclock};
+use crate::storage::files::FileKind;
 
 /// Which transactions a restore takes.
 #[derive(Debug, Clone)]
@@ -38,14 +40,18 @@ impl Bound {
 
 impl Goal {
     /// `None` for the end of the log.
-    pub(super) fn bound_in(&self, source: &Source) -> Result<Option<Bound>, ToolError> {
+    pub(super) fn bound_in(
+        &self,
+        source: &Source,
+        survey: Option<&Survey>,
+    ) -> Result<Option<Bound>, ToolError> {
         let (vclock, bounds_local) = match *self {
             Self::End => return Ok(None),
             Self::Position(ref given) => {
                 (Vclock::clone(given), given.get(ReplicaId::LOCAL) > Lsn(0))
             }
             Self::Before(origin, lsn) => (position_before(source, origin, lsn)?, true),
-            Self::Time(time) => (position_at(source, time)?, true),
+            Self::Time(time) => (position_at(source, time, survey)?, true),
         };
         Ok(Some(Bound { vclock, bounds_local }))
     }
@@ -61,7 +67,7 @@ fn position_before(source: &Source, origin: ReplicaId, lsn: Lsn) -> Result<Vcloc
     };
     let mut reader = source.xlogs.iter().rfind(starts_before).ok_or_else(absent)?.read()?;
     let (mut position, mut is_found) = (reader.meta.vclock.clone(), false);
-    let read = read_transactions(&mut reader, |statements, _| {
+    let read = read_transactions(&mut reader, FileKind::Xlog, |statements, _| {
         let headers = statements.iter().map(|statement| statement.row.header);
         is_found |= headers.clone().any(|header| (header.origin, header.lsn) == (origin, lsn));
         headers.filter(|_| !is_found).for_each(|header| position.set(header.origin, header.lsn));
@@ -71,16 +77,26 @@ fn position_before(source: &Source, origin: ReplicaId, lsn: Lsn) -> Result<Vcloc
 }
 
 /// A member's rows may arrive late, and so lie behind later ones of another.
-fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
+fn position_at(
+    source: &Source,
+    time: SystemTime,
+    survey: Option<&Survey>,
+) -> Result<Vclock, ToolError> {
     let (mut position, mut passed) = (Vclock::default(), BTreeSet::new());
     // Whether `position` is known not to be later than `time`, and else the time that the log reaches back to.
     let (mut is_proven, mut earliest) = (false, None);
     // Why some rows are not accounted for.
     let mut obstacle = None;
-    for file in &source.xlogs {
+    let mut extent = source.extent()?;
+    // Where the log ends before them, their headers still tell when their last rows were written.
+    let last_xlog = source.xlogs.last().map(|xlog| xlog.signature);
+    let snapshots = source.snapshots.iter().filter(|held| Some(held.signature) > last_xlog);
+    let xlogs = source.xlogs.iter().map(|xlog| (xlog, FileKind::Xlog));
+    for (file, kind) in xlogs.chain(snapshots.map(|snapshot| (snapshot, FileKind::Snapshot))) {
         let mut scan = || {
             let mut reader = file.read()?;
             let start = reader.meta.vclock.clone();
+            extent.note_start(&start, &reader.meta.stamps);
             let skipped =
                 Vec::from_iter(start.components().filter(|(origin, lsn)| {
                     !passed.contains(origin) && *lsn > position.get(*origin)
@@ -97,7 +113,11 @@ fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
             is_proven =
                 if times.is_empty() { is_proven } else { times.iter().all(Option::is_some) };
             skipped.into_iter().for_each(|(origin, lsn)| position.set(origin, lsn));
-            read_transactions(&mut reader, |statements, _| {
+            if kind == FileKind::Snapshot {
+                return Ok(None);
+            }
+            read_transactions(&mut reader, kind, |statements, _| {
+                extent.note(statements);
                 let headers = statements.iter().map(|statement| statement.row.header);
                 let later = headers
                     .clone()
@@ -126,8 +146,17 @@ fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
             Err(damage) => obstacle = Some(damage),
         }
     }
+    let mark = source.mark();
+    let last = extent.time(mark.as_ref(), survey);
+    // Without a row or a mark, or with damage, the errors below say more.
+    let is_known = is_proven || last.is_some();
+    if last < Some(time) && is_known && (obstacle.is_none() || !passed.is_empty()) {
+        return Err(too_late(last));
+    }
     match obstacle {
         None if is_proven => Ok(position),
+        // No row here has a time, as in a snapshot from Tarantool, but the backup has.
+        None if passed.is_empty() && last == Some(time) => Ok(extent.vclock),
         // What lies beyond the goal may be damaged, and is often the reason for restoring.
         Some(_) if is_proven && !passed.is_empty() => {
             warn!(
@@ -137,6 +166,16 @@ fn position_at(source: &Source, time: SystemTime) -> Result<Vclock, ToolError> {
         }
         obstacle => Err(obstacle.unwrap_or_else(|| too_early(earliest))),
     }
+}
+
+fn too_late(last: Option<SystemTime>) -> ToolError {
+    let known = match last.and_then(time_text::format) {
+        Some(last) => format!("they are known to have every row only up to {last}; name that time"),
+        None => "they lack rows of another master, of unknown times; use --before".into(),
+    };
+    ToolError::Impossible(format!(
+        "the files do not reach that time: {known}, leave out --to-time to take all that they have, or use a later backup"
+    ))
 }
 
 fn too_early(earliest: Option<SystemTime>) -> ToolError {

@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicBool;
 
 use tracing::warn;
 
+use super::extent::Survey;
 use super::goal::{Bound, Goal};
 use super::source::{Held, Source};
 use super::{Ending, ToolError, check_unused, create_directory, read_transactions};
 use crate::proto::{Error, InstanceUuid, ReplicaId, ReplicasetUuid, Statement, Vclock};
-use crate::storage::files::{FileError, Signature, snapshot};
+use crate::storage::files::{FileError, FileKind, Signature, snapshot};
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::{Database, Visibility};
 
@@ -27,10 +28,16 @@ fn impossible<T>(problem: String) -> Result<T, ToolError> {
 }
 
 /// The result has new UUIDs and no other member, so no node of the old replica set will exchange rows with it.
-pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolError> {
+/// `survey` is of the node that runs in `source`, from just before.
+pub fn restore(
+    source: &Path,
+    goal: &Goal,
+    survey: Option<&Survey>,
+    out: &Path,
+) -> Result<Restored, ToolError> {
     check_unused(out)?;
     let source = Source::open(source)?;
-    let mut replay = Replay::load(&source, goal.bound_in(&source)?)?;
+    let mut replay = Replay::load(&source, goal.bound_in(&source, survey)?)?;
     let first =
         source.xlogs.partition_point(|xlog| xlog.signature <= Signature::from(&replay.read));
     let xlogs = &source.xlogs[first.saturating_sub(1)..];
@@ -46,6 +53,12 @@ pub fn restore(source: &Path, goal: &Goal, out: &Path) -> Result<Restored, ToolE
             .or_else(|error| if replay.is_done() { Ok(()) } else { Err(error) })?;
     }
     drop(progress);
+    match source.check_end(&replay.read) {
+        Err(flaw) if replay.goal.is_none() => return Err(flaw),
+        // A verdict on the last transactions may be among what is lost.
+        Err(flaw) if !replay.is_done() => warn!("{flaw}"),
+        _ => {}
+    }
     let Replay { mut database, goal: bound, read, applied, overtaken, .. } = replay;
     let newest = source.snapshots.last().map(|snapshot| snapshot.signature);
     if bound.is_none() && Some(Signature::from(&read)) < newest {
@@ -160,7 +173,8 @@ impl Replay {
             }
             Ok(())
         };
-        if read_transactions(&mut reader, apply)? == Ending::Cut && !self.is_done() {
+        if read_transactions(&mut reader, FileKind::Xlog, apply)? == Ending::Cut && !self.is_done()
+        {
             warn!(
                 "{} ends within a block, as after a crash or during a write; if it is a copy, see that it is whole",
                 path.display()

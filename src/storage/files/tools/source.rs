@@ -4,10 +4,14 @@ use std::path::Path;
 
 use tracing::warn;
 
-use super::{ToolError, manifest};
+use super::extent::Extent;
+use super::{ToolError, read_system_spaces, with_remedy};
+use crate::proto::Vclock;
+use crate::storage::files::backup_mark::{self, BackupMark};
 use crate::storage::files::reader::FileReader;
 use crate::storage::files::recovery::is_unwritten;
-use crate::storage::files::{Directory, FileError, FileKind, Signature, anonymous};
+use crate::storage::files::{Directory, FileError, FileKind, Signature, anonymous, manifest};
+use crate::storage::schema::system;
 
 /// How often the files are listed again if a checkpoint comes in between.
 const MAX_LISTINGS: usize = 20;
@@ -52,6 +56,7 @@ impl Source {
             return refuse("holds only some of the spaces; use the directory of a whole replica");
         }
         manifest::check(&directory)?;
+        backup_mark::warn_of_lost_files(&directory)?;
         let opened =
             (0..MAX_LISTINGS).find_map(|_| open_all(&directory).transpose()).transpose()?;
         let Some([snapshots, xlogs]) = opened else {
@@ -69,6 +74,31 @@ impl Source {
             warn!("the log in {} once went further; `lycosa verify` says more", path.display());
         }
         Ok(Self { directory, snapshots, xlogs })
+    }
+
+    fn newest_snapshot(&self) -> Result<FileReader, ToolError> {
+        let readers = self.snapshots.iter().rev().map(Held::read);
+        readers.reduce(|newer, older| newer.or(older)).expect("a source has one")
+    }
+
+    /// The backup that its newest snapshot is from.
+    pub fn mark(&self) -> Option<BackupMark> {
+        self.newest_snapshot().ok()?.meta.backup
+    }
+
+    /// Fails if it is a backup whose rows went further than `reached`.
+    pub fn check_end(&self, reached: &Vclock) -> Result<(), ToolError> {
+        let check = |mark: BackupMark| mark.check_end(self.directory.path(), reached);
+        self.mark().map_or(Ok(()), check).map_err(with_remedy)
+    }
+
+    /// As far as its newest snapshot goes.
+    pub fn extent(&self) -> Result<Extent, ToolError> {
+        let mut snapshot = self.newest_snapshot()?;
+        let mut extent = Extent::new(snapshot.meta.instance);
+        extent.note_start(&snapshot.meta.vclock, &snapshot.meta.stamps);
+        read_system_spaces(&mut snapshot, system::CLUSTER, |dml| extent.note_member(dml))?;
+        Ok(extent)
     }
 }
 

@@ -5,9 +5,9 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::source::{NO_XLOG, is_torn};
-use super::{Ending, ToolError, manifest, read_transactions};
+use super::{Ending, ToolError, read_transactions, time_text};
 use crate::proto::{InstanceUuid, ReplicaId, Vclock};
-use crate::storage::files::{Directory, FileError, FileKind, Signature};
+use crate::storage::files::{Directory, FileError, FileKind, Signature, backup_mark, manifest};
 
 const RESTORE: &str = "put back a good copy of the file, or let the node rejoin";
 
@@ -60,13 +60,11 @@ pub fn verify(path: &Path) -> Result<Verification, ToolError> {
         directory,
         found: Verification::default(),
     };
-    match manifest::check(&verifier.directory) {
-        Ok(true) => {
-            verifier.found.notes.push("this is a backup, and has all that was backed up".into())
-        }
-        Ok(false) => {}
-        Err(problem) => verifier.found.problems.push(problem.to_string()),
-    }
+    let is_backup = match manifest::check(&verifier.directory) {
+        Ok(false) => backup_mark::count_files(&verifier.directory),
+        listed => listed,
+    };
+    verifier.found.problems.extend(is_backup.as_ref().err().map(ToString::to_string));
     if let Some(torn) = xlogs.pop_if(|last| is_torn(&verifier.directory, *last)) {
         verifier
             .found
@@ -111,6 +109,23 @@ pub fn verify(path: &Path) -> Result<Verification, ToolError> {
             marker.display()
         ));
     }
+    let newest =
+        snapshots.last().map(|newest| verifier.directory.meta(FileKind::Snapshot, *newest));
+    let mark = newest.and_then(|meta| meta.ok()?.backup);
+    if let Some((mark, reached)) = mark.as_ref().zip(recovered)
+        && let Err(flaw) = mark.check_end(path, &reached)
+    {
+        verifier.found.problems.push(flaw.to_string());
+    }
+    if matches!(is_backup, Ok(true)) && verifier.found.problems.is_empty() {
+        let time = mark.and_then(|mark| time_text::format(mark.time?));
+        let time =
+            time.map(|time| format!(", which is every row up to {time}")).unwrap_or_default();
+        verifier
+            .found
+            .notes
+            .push(format!("this is a backup, and has all that was backed up{time}"));
+    }
     Ok(verifier.found)
 }
 
@@ -135,7 +150,7 @@ impl Verifier {
                 }
                 .into());
             }
-            let ending = read_transactions(&mut reader, |statements, offset| {
+            let ending = read_transactions(&mut reader, kind, |statements, offset| {
                 for statement in statements {
                     let (origin, lsn) = (statement.row.header.origin, statement.row.header.lsn);
                     let expected = end.get(origin).next();

@@ -1,4 +1,4 @@
-//! `backup.toml`: the files of a backup. Without it, a copy that was cut short looks like a node that has crashed.
+//! `backup.toml`: the size and checksum of each file of a backup.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -8,11 +8,10 @@ use crc32c::Crc32cWriter;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::ToolError;
-use crate::storage::files::directory::MANIFEST;
-use crate::storage::files::{Directory, FileError, FileKind, records};
+use super::{Directory, FileError, FileKind, records};
 
-const REMEDY: &str = "copy the backup again, or delete backup.toml to use what is left of it";
+const MANIFEST: &str = "backup.toml";
+const REMEDY: &str = "delete backup.toml to use what is left of it";
 const READ_SIZE: usize = 1 << 20;
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -39,17 +38,41 @@ fn fingerprints(directory: &Directory) -> Result<Files, FileError> {
     Ok(files)
 }
 
+#[cfg(any(test, feature = "cli"))]
 pub fn write(backup: &Directory) -> Result<(), FileError> {
     records::store(backup, MANIFEST, Some(&fingerprints(backup)?))
 }
 
+/// Once a node changes its files, it is a backup no longer.
+pub fn remove(directory: &Directory) -> Result<(), FileError> {
+    match directory.path().join(MANIFEST).exists() {
+        true => directory.store_text(MANIFEST, None),
+        false => Ok(()),
+    }
+}
+
+fn load(directory: &Directory) -> Result<Option<Files>, FileError> {
+    records::load(directory, MANIFEST, &format!("copy the backup again, or {REMEDY}"))
+}
+
 /// Returns whether this is a backup, and fails if its files differ from those that were backed up.
 /// Files that have been added, such as later xlogs, do not count.
-pub fn check(directory: &Directory) -> Result<bool, ToolError> {
-    let Some(listed) = records::load::<Files>(directory, MANIFEST, REMEDY)? else {
-        return Ok(false);
-    };
+pub fn check(directory: &Directory) -> Result<bool, FileError> {
+    let Some(listed) = load(directory)? else { return Ok(false) };
+    compare(directory, &listed, &fingerprints(directory)?).map(|()| true)
+}
+
+/// As [`check`], unless files have been added: Tarantool leaves the manifest behind when it runs here.
+pub fn check_if_unused(directory: &Directory) -> Result<(), FileError> {
+    let Some(listed) = load(directory)? else { return Ok(()) };
     let found = fingerprints(directory)?;
+    match found.keys().all(|name| listed.contains_key(name)) {
+        true => compare(directory, &listed, &found),
+        false => Ok(()),
+    }
+}
+
+fn compare(directory: &Directory, listed: &Files, found: &Files) -> Result<(), FileError> {
     let flaw = |(name, listed): (&String, &Fingerprint)| match found.get(name) {
         None => Some(format!("{} is missing", name.escape_debug())),
         Some(file) if file.size != listed.size => {
@@ -58,10 +81,10 @@ pub fn check(directory: &Directory) -> Result<bool, ToolError> {
         Some(file) => (file != listed).then(|| format!("{name} has changed")),
     };
     let empty = listed.is_empty().then(|| format!("{MANIFEST} is empty"));
-    let flaws = listed.iter().filter_map(flaw).chain(empty).join(", ");
-    if flaws.is_empty() {
-        return Ok(true);
+    let flaw = listed.iter().filter_map(flaw).chain(empty).join(", ");
+    if flaw.is_empty() {
+        return Ok(());
     }
-    let path = directory.path().display();
-    Err(ToolError::Impossible(format!("the backup {path} is not whole: {flaws}; {REMEDY}")))
+    let (path, remedy) = (directory.path().to_owned(), REMEDY.to_owned());
+    Err(FileError::IncompleteBackup { path, flaw, remedy })
 }
