@@ -1,5 +1,6 @@
 //! The Checkpointer's side of retention: remembering what the followers need, and removing the rest.
 
+use std::collections::VecDeque;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use actix::prelude::*;
@@ -10,6 +11,7 @@ use crate::actors::manager::Retained;
 use crate::actors::slot::Slot;
 use crate::proto::{InstanceUuid, Vclock};
 use crate::replication::retention::{Budget, Fate, Retention};
+use crate::storage::files::collection::Spare;
 use crate::storage::files::{FileError, FileKind, collection, followers};
 
 /// Anonymous replicas may come by the thousand, so they reach the file together, this much later.
@@ -44,14 +46,23 @@ pub struct Collect;
 #[derive(Default)]
 pub struct Holds {
     retention: Retention,
-    /// The position that the followers must reach before another xlog can go.
-    border: Option<Vclock>,
+    /// As last listed, less those removed since. There may be thousands, and a follower that catches up
+    /// releases some with each acknowledgement.
+    spares: VecDeque<Spare>,
+    /// Where the oldest xlog starts.
+    start_of_log: Option<Vclock>,
     review: Slot,
     is_store_due: bool,
 }
 
 fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+fn report(removal: Result<(), FileError>) {
+    if let Err(failure) = removal {
+        error!("cannot remove old files: {failure}");
+    }
 }
 
 impl Checkpointer {
@@ -92,20 +103,22 @@ impl Checkpointer {
         let (Some(holds), Some(directory)) = (&self.holds, &self.core.directory) else {
             return;
         };
-        if let Err(failure) =
-            collection::remove_old_snapshots(directory, self.core.config().checkpoint_count)
-        {
-            error!("cannot remove old files: {failure}");
-        }
+        report(collection::remove_old_snapshots(directory, self.core.config().checkpoint_count));
         // If this fails, the older positions in the file only keep more.
         _ = followers::store(directory, holds.retention.followers());
         self.collect_xlogs(ctx);
     }
 
     pub(super) fn collect_xlogs(&mut self, ctx: &mut Context<Self>) {
-        if let Err(failure) = self.remove_spare_xlogs(ctx) {
-            error!("cannot remove old files: {failure}");
+        report(self.list_spare_xlogs().and_then(|()| self.remove_spare_xlogs(ctx)));
+    }
+
+    fn list_spare_xlogs(&mut self) -> Result<(), FileError> {
+        if let (Some(holds), Some(directory)) = (&mut self.holds, &self.core.directory) {
+            holds.spares = collection::spare_xlogs(directory)?.into();
+            holds.start_of_log = directory.start_of_log()?;
         }
+        Ok(())
     }
 
     fn remove_spare_xlogs(&mut self, ctx: &mut Context<Self>) -> Result<(), FileError> {
@@ -118,30 +131,30 @@ impl Checkpointer {
             seconds: config.replication_retention_age.as_secs(),
         };
         holds.review.cancel();
-        holds.border = None;
-        let spares = collection::spare_xlogs(directory)?;
-        let mut left = &spares[..];
-        while let Some(fate) = holds.retention.fate(left, budget, now) {
+        while let Some(fate) = holds.retention.fate(holds.spares.make_contiguous(), budget, now) {
+            let oldest = holds.spares[0].signature;
             match fate {
                 Fate::Kept { until } => {
                     let wait = Duration::from_secs((until - now).min(MAX_REVIEW_INTERVAL));
-                    holds.border = Some(left[0].end.clone());
                     holds.review.after(ctx, wait, Self::collect_xlogs);
                     break;
                 }
                 Fate::GivenUp(peer, option) => warn!(
                     "gave up {} at {option}; instance {peer} needs it, and must join again unless another peer has the rows",
-                    directory.file(FileKind::Xlog, left[0].signature).display()
+                    directory.file(FileKind::Xlog, oldest).display()
                 ),
                 Fate::Unneeded => {}
             }
-            collection::remove(directory, FileKind::Xlog, left[0].signature)?;
-            left = &left[1..];
+            // One that cannot be removed is tried again at the next listing, and no later one goes before it.
+            collection::remove(directory, FileKind::Xlog, oldest)
+                .inspect_err(|_| holds.spares.clear())?;
+            holds.start_of_log = holds.spares.pop_front().map(|removed| removed.end);
         }
+        let left = &holds.spares;
         let holders =
-            left.last().into_iter().flat_map(|newest| holds.retention.holders(&newest.end, now));
+            left.back().into_iter().flat_map(|newest| holds.retention.holders(&newest.end, now));
         self.core.manager.do_send(Retained {
-            vclock: directory.start_of_log()?.unwrap_or_else(|| self.core.position().vclock),
+            vclock: holds.start_of_log.clone().unwrap_or_else(|| self.core.position().vclock),
             held_size: left.iter().map(|spare| spare.size).sum(),
             held_for: holders.map(|(peer, _)| *peer).collect(),
         });
@@ -169,10 +182,11 @@ impl Checkpointer {
     }
 
     fn collect_if_released(&mut self, ctx: &mut Context<Self>) {
-        if let Some(Holds { retention, border: Some(border), .. }) = &self.holds
-            && retention.holders(border, unix_time()).next().is_none()
+        if let Some(Holds { retention, spares, .. }) = &self.holds
+            && let Some(oldest) = spares.front()
+            && retention.holders(&oldest.end, unix_time()).next().is_none()
         {
-            self.collect_xlogs(ctx);
+            report(self.remove_spare_xlogs(ctx));
         }
     }
 }
@@ -199,8 +213,8 @@ impl Handler<SeeOff> for Checkpointer {
         holds
             .retention
             .see_off(peer, unix_time() + self.core.config().replication_anon_ttl.as_secs());
-        if holds.border.is_some() {
-            self.collect_xlogs(ctx);
+        if !holds.spares.is_empty() {
+            report(self.remove_spare_xlogs(ctx));
         }
         self.store_followers_soon(ctx);
     }

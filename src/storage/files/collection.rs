@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::UNIX_EPOCH;
 
+use itertools::Itertools;
 use tracing::{info, warn};
 
 use super::{Directory, FileError, FileKind, Signature};
@@ -35,22 +36,28 @@ pub fn remove(directory: &Directory, kind: FileKind, file: Signature) -> Result<
     Ok(())
 }
 
-/// Oldest first, which is the order in which they must go for a crash to leave no gap.
-pub fn spare_xlogs(directory: &Directory) -> Result<Vec<Spare>, FileError> {
+/// Each spare xlog with the one after it. Oldest first, which is the order in which they must go for a
+/// crash to leave no gap.
+fn list_spares(directory: &Directory) -> Result<Vec<(Signature, Signature)>, FileError> {
     let oldest_snapshot = directory.list(FileKind::Snapshot)?.first().copied();
-    let xlogs = directory.list(FileKind::Xlog)?;
-    let spare = |pair: &[Signature]| {
-        let path = directory.file(FileKind::Xlog, pair[0]);
+    let pairs = directory.list(FileKind::Xlog)?.into_iter().tuple_windows();
+    Ok(pairs.take_while(|(_, next)| Some(*next) <= oldest_snapshot).collect())
+}
+
+/// Oldest first. This opens each of them.
+pub fn spare_xlogs(directory: &Directory) -> Result<Vec<Spare>, FileError> {
+    let spare = |(signature, next)| {
+        let path = directory.file(FileKind::Xlog, signature);
         let file = fs::metadata(&path).map_err(FileError::io("read", &path))?;
         let age = file.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         Ok(Spare {
-            signature: pair[0],
-            end: directory.vclock_of(FileKind::Xlog, pair[1])?,
+            signature,
+            end: directory.vclock_of(FileKind::Xlog, next)?,
             size: file.len(),
             written_at: age.unwrap_or_default().as_secs(),
         })
     };
-    let spares = xlogs.windows(2).take_while(|pair| Some(pair[1]) <= oldest_snapshot).map(spare);
+    let spares = list_spares(directory)?.into_iter().map(spare);
     // Another thread may be making room.
     spares.filter(|spare| !spare.as_ref().is_err_and(FileError::is_not_found)).collect()
 }
@@ -67,15 +74,15 @@ pub fn with_room<T>(
             Err(failure) if failure.is_disk_full() => failure,
             outcome => return outcome,
         };
-        let spares = spare_xlogs(directory).unwrap_or_default();
+        let spares = list_spares(directory).unwrap_or_default();
         let removed = spares
-            .iter()
+            .into_iter()
             .take(count)
-            .take_while(|spare| directory.remove(FileKind::Xlog, spare.signature).is_ok());
-        let report = |spare: &Spare| {
+            .take_while(|(spare, _)| directory.remove(FileKind::Xlog, *spare).is_ok());
+        let report = |(spare, _)| {
             warn!(
                 "the disk is full: gave up {}, which was kept only for replicas; one that needs it must join again",
-                directory.file(FileKind::Xlog, spare.signature).display()
+                directory.file(FileKind::Xlog, spare).display()
             )
         };
         if removed.map(report).count() == 0 {

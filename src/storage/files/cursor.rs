@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::reader::{FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, WalPosition};
-use crate::proto::{Lsn, ReplicaId, Rows, Stamp, Stamps, Vclock};
+use crate::proto::{Header, Lsn, ReplicaId, Rows, Stamp, Stamps, Vclock};
 use crate::storage::Dialect;
 
 /// A cursor hides nothing and judges nothing. Where files are missing or damaged it goes on with
@@ -15,6 +15,10 @@ pub struct Cursor {
     reader: Option<FileReader>,
     /// The file to read, or the one from which to look for it.
     file: Signature,
+    /// After the rows that have been read.
+    vclock: Vclock,
+    /// The reader knows the file's final length.
+    is_file_closed: bool,
 }
 
 #[derive(Debug)]
@@ -34,34 +38,74 @@ impl Cursor {
         from: &Vclock,
         end: &WalPosition,
     ) -> Result<Self, FileError> {
-        let mut cursor = Self { directory, reader: None, file: Signature(0) };
-        for signature in cursor
-            .directory
-            .list(FileKind::Xlog)?
-            .into_iter()
-            .rev()
-            .filter(|file| *file <= end.file)
-        {
-            let Some(mut reader) =
-                cursor.open_file(signature)?.filter(|reader| from.covers(&reader.meta.vclock))
-            else {
-                continue;
-            };
-            if signature == end.file && from.covers(&end.vclock) {
-                reader.seek(end.len);
+        let mut cursor = Self::before(directory, Signature(0));
+        if let Some(reader) = cursor.search(from, end.file)? {
+            cursor.enter(reader);
+            if cursor.file == end.file && from.covers(&end.vclock) {
+                cursor.seek(end);
             }
-            (cursor.reader, cursor.file) = (Some(reader), signature);
-            break;
         }
         Ok(cursor)
     }
 
     /// Starts at a position that the log once had, without a search through its file.
     pub fn at(directory: Arc<Directory>, position: &WalPosition) -> Result<Self, FileError> {
-        let mut cursor = Self { directory, reader: None, file: position.file };
-        cursor.reader = cursor.open_file(position.file)?;
-        cursor.reader.iter_mut().for_each(|reader| reader.seek(position.len));
+        let mut cursor = Self::before(directory, position.file);
+        if let Some(reader) = cursor.open_file(position.file)? {
+            cursor.enter(reader);
+            cursor.seek(position);
+        }
         Ok(cursor)
+    }
+
+    fn before(directory: Arc<Directory>, file: Signature) -> Self {
+        Self { directory, reader: None, file, vclock: Vclock::default(), is_file_closed: false }
+    }
+
+    /// A binary search, since each xlog starts after the one before it.
+    fn search(&self, from: &Vclock, newest: Signature) -> Result<Option<FileReader>, FileError> {
+        let is_early = |reader: &FileReader| from.covers(&reader.meta.vclock);
+        if let Some(reader) = self.open_file(newest)?.filter(is_early) {
+            return Ok(Some(reader));
+        }
+        let mut xlogs = self.directory.list(FileKind::Xlog)?;
+        xlogs.retain(|xlog| *xlog < newest);
+        let (mut left, mut found) = (0..xlogs.len(), None);
+        while !left.is_empty() {
+            let middle = left.start.midpoint(left.end);
+            match self.open_file(xlogs[middle]) {
+                Ok(Some(reader)) if is_early(&reader) => {
+                    (left.start, found) = (middle + 1, Some(reader))
+                }
+                Ok(Some(_)) => left.end = middle,
+                // A bad header matters only if the cursor comes to its file.
+                Ok(None) | Err(FileError::Header { .. }) => {
+                    xlogs.remove(middle);
+                    left.end -= 1;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(found)
+    }
+
+    fn enter(&mut self, reader: FileReader) {
+        (self.file, self.vclock) =
+            (Signature::from(&reader.meta.vclock), reader.meta.vclock.clone());
+        (self.reader, self.is_file_closed) = (Some(reader), false);
+    }
+
+    fn seek(&mut self, position: &WalPosition) {
+        if let Some(reader) = &mut self.reader {
+            reader.seek(position.len);
+            self.vclock = position.vclock.clone();
+        }
+    }
+
+    /// The bytes up to `end`, if they are all in the file that it has open.
+    pub fn distance_to(&self, end: &WalPosition) -> Option<u64> {
+        let reader = self.reader.as_ref().filter(|_| self.file == end.file)?;
+        Some(end.len.saturating_sub(reader.offset()))
     }
 
     /// The rules of the file that the last rows came from.
@@ -114,11 +158,16 @@ impl Cursor {
             let is_newest = self.file == end.file;
             if is_newest {
                 reader.read_up_to(end.len)
-            } else {
+            } else if !std::mem::replace(&mut self.is_file_closed, true) {
                 reader.read_to_end()?
             }
             match reader.next()? {
-                Next::Block(rows) => return Ok(Step::Rows(rows)),
+                Next::Block(rows) => {
+                    for &Header { origin, lsn, .. } in rows.iter().map(|row| row.header) {
+                        self.vclock.set(origin, lsn.max(self.vclock.get(origin)));
+                    }
+                    return Ok(Step::Rows(rows));
+                }
                 Next::Damaged(problem) => {
                     tracing::warn!(
                         "{} is damaged at byte {}: {problem}",
@@ -133,15 +182,24 @@ impl Cursor {
             }
             (self.reader, self.file) = (None, Signature(self.file.0 + 1));
         }
-        for signature in self.directory.list(FileKind::Xlog)? {
-            if (self.file..=end.file).contains(&signature)
-                && let Some(reader) = self.open_file(signature)?
-            {
-                let start = reader.meta.vclock.clone();
-                (self.reader, self.file) = (Some(reader), signature);
-                return Ok(Step::Start(start));
-            }
+        let Some(reader) = self.next_file(end.file)? else { return Ok(Step::End) };
+        self.enter(reader);
+        Ok(Step::Start(self.vclock.clone()))
+    }
+
+    /// An xlog is named after the position at which the one before it ends. So only a gap takes a
+    /// listing, which for each of many files would cost more than their rows.
+    fn next_file(&self, newest: Signature) -> Result<Option<FileReader>, FileError> {
+        let (range, due) = (self.file..=newest, Signature::from(&self.vclock));
+        if range.contains(&due)
+            && let Some(reader) = self.open_file(due)?
+        {
+            return Ok(Some(reader));
         }
-        Ok(Step::End)
+        let later = self.directory.list(FileKind::Xlog)?.into_iter();
+        later
+            .filter(|xlog| range.contains(xlog))
+            .find_map(|xlog| self.open_file(xlog).transpose())
+            .transpose()
     }
 }
