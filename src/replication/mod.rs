@@ -6,6 +6,7 @@ pub mod consensus;
 pub mod enrolment;
 pub mod gate;
 pub mod inflow;
+pub mod lag;
 pub mod links;
 pub mod outflow;
 #[cfg(feature = "http")]

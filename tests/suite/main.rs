@@ -37,6 +37,7 @@ mod peer_rules;
 mod reconfiguration;
 mod recovery;
 mod rejoin;
+mod relays;
 mod replication;
 mod retention;
 mod scenarios;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tracing::info;
 
-use super::{CHUNK_SIZE, Duty, Stop, Stream};
+use super::stream::Stream;
+use super::{CHUNK_SIZE, Duty, Stop};
 use crate::actors::ask;
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerJoined;
@@ -29,9 +30,11 @@ impl Duty<'_> {
         let end = self.enrol(join).await?;
         Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);
         let outflow = Outflow::after(&start, join.is_lycosa, self.sync);
-        let stream = self.stream(outflow, |directory, from| match from.covers(&held.vclock) {
-            true => Cursor::at(directory, &held),
-            false => Cursor::open(directory, from, &end),
+        let stream = Stream::open(self.core, self.own, outflow, |directory, from| {
+            match from.covers(&held.vclock) {
+                true => Cursor::at(directory, &held),
+                false => Cursor::open(directory, from, &end),
+            }
         })?;
         self.send_rows(stream, &end, outbox).await?;
         info!(peer = %join.instance, vclock = %end.vclock.replicated(), "a replica has joined");
@@ -61,7 +64,9 @@ impl Duty<'_> {
         self.hold(join, from, false).await;
         let end = self.enrol(join).await?;
         let outflow = Outflow::after(from, join.is_lycosa, self.sync);
-        let stream = self.stream(outflow, |directory, from| Cursor::open(directory, from, &end))?;
+        let stream = Stream::open(self.core, self.own, outflow, |directory, from| {
+            Cursor::open(directory, from, &end)
+        })?;
         self.send_rows(stream, &end, outbox).await?;
         info!(peer = %join.instance, "a replica has registered");
         Ok(())
@@ -85,7 +90,7 @@ impl Duty<'_> {
         end: &WalPosition,
         outbox: &mut Outbox,
     ) -> Result<(), Stop> {
-        while !stream.read(end, &mut outbox.buffer)? {
+        while !stream.read(end, &mut outbox.buffer)?.is_at_end {
             flush(outbox).await?;
         }
         Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);

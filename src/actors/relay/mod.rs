@@ -3,8 +3,11 @@
 //! It reads rows from the xlog files, never from the Store, so a slow follower costs no memory and
 //! holds nobody up.
 
+mod heartbeats;
 mod join;
+mod stream;
 mod subscribe;
+mod worker;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,26 +18,24 @@ use tokio::sync::{Notify, watch};
 use super::manager::{Handover, RelayEnded};
 use super::session::Attached;
 use super::store::Acked;
-use super::{Core, Shipped, Vital};
+use super::{Core, Vital};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::{Error, Holes, InstanceUuid, ReplicaId, Result, SyncId, Vclock};
 use crate::replication::admission;
-use crate::replication::outflow::Outflow;
-use crate::storage::files::{Cursor, Directory, FileError, Step, WalPosition};
+use crate::storage::files::FileError;
 use crate::storage::schema::Membership;
 
 /// The bytes of frames that are gathered for one write to the socket.
 const CHUNK_SIZE: usize = 256 << 10;
-/// The blocks read in one turn even if none has rows to send, so that acks and heartbeats keep flowing.
-const BLOCKS_PER_TURN: usize = 256;
 
 /// What the follower last acknowledged.
 #[derive(Debug, Clone)]
 pub struct Downstream {
     pub vclock: Vclock,
     pub heard: Instant,
+    /// For how long this node has held the oldest row that the follower lacks.
     pub lag: Duration,
 }
 
@@ -182,6 +183,12 @@ enum Stop {
     Broken(Error),
 }
 
+impl From<FileError> for Stop {
+    fn from(error: FileError) -> Self {
+        Self::Refusal(error.into())
+    }
+}
+
 /// Sends `error` as the last thing on the connection.
 pub async fn refuse(
     mut connection: Connection,
@@ -202,51 +209,4 @@ struct Duty<'a> {
     own: ReplicaId,
     holes: &'a Holes,
     sync: SyncId,
-}
-
-impl Duty<'_> {
-    fn stream(
-        &self,
-        outflow: Outflow,
-        open: impl FnOnce(Arc<Directory>, &Vclock) -> Result<Cursor, FileError>,
-    ) -> Result<Stream, Stop> {
-        let cursor =
-            self.core.directory().and_then(|directory| open(directory.clone(), outflow.vclock()));
-        let cursor = cursor.map_err(|error| Stop::Refusal(error.into()))?;
-        outflow.compare(&cursor.stamps_before_file()).map_err(Stop::Refusal)?;
-        Ok(Stream { cursor, outflow, own: self.own, shipped: self.core.shipped.clone() })
-    }
-}
-
-/// The log as one follower is to see it.
-struct Stream {
-    cursor: Cursor,
-    outflow: Outflow,
-    own: ReplicaId,
-    shipped: Shipped,
-}
-
-impl Stream {
-    /// Appends one turn's frames. Returns whether they reach `end`.
-    fn read(&mut self, end: &WalPosition, out: &mut Vec<u8>) -> Result<bool, Stop> {
-        let mut read = || {
-            for _ in 0..BLOCKS_PER_TURN {
-                match self.cursor.step(end)? {
-                    Step::Start(position) => {
-                        self.outflow.compare(&self.cursor.stamps_before_file())?;
-                        self.outflow.arrive_at(&position)?;
-                    }
-                    Step::Rows(rows) => self.outflow.forward(&rows, out)?,
-                    Step::End => return self.outflow.arrive_at(&end.vclock).map(|()| true),
-                }
-                if out.len() >= CHUNK_SIZE {
-                    break;
-                }
-            }
-            Ok(false)
-        };
-        let outcome = read();
-        self.shipped.raise(self.outflow.sent().get(self.own));
-        outcome.map_err(Stop::Refusal)
-    }
 }

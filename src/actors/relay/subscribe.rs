@@ -1,30 +1,37 @@
 //! Serving SUBSCRIBE: rows and heartbeats one way, acknowledgements the other.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::mem;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 
-use super::{Downstream, Duty, Stop, Stream, Terms};
+use super::heartbeats::Heartbeats;
+use super::stream::{Stream, Turn};
+use super::worker::Worker;
+use super::{CHUNK_SIZE, Downstream, Duty, Stop, Terms};
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerIsAhead;
 use crate::actors::now;
 use crate::actors::store::{Acked, PeerHolds, Testimony};
 use crate::client::{Connection, Inbox, Outbox};
 use crate::config::ElectionMode;
-use crate::proto::replication::{
-    Extras, Lineage, Position, Subscribe, Subscribed, encode_heartbeat,
-};
-use crate::proto::{Lsn, ReplicaId, Result, Round, Vclock, Version};
+use crate::proto::replication::{Extras, Lineage, Position, Subscribe, Subscribed};
+use crate::proto::{Error, Lsn, ReplicaId, Result, Round, Vclock};
 use crate::replication::consensus::Ack;
+use crate::replication::lag::Lag;
 use crate::replication::outflow::Outflow;
-use crate::storage::files::Cursor;
+use crate::storage::files::{Cursor, WalPosition};
 
 /// Acknowledgements come with every write. The Checkpointer hears of them at most this often.
 const HOLD_INTERVAL: Duration = Duration::from_millis(100);
+/// How often the log's position is noted and the lag brought up to date, while the follower is behind.
+const LAG_INTERVAL: Duration = Duration::from_millis(10);
+/// Up to this many bytes at the end of the log are read on the relay's own thread. They take about a
+/// millisecond, and a hop to another thread would add to the time of each synchronous write.
+const MAX_QUICK_READ: u64 = 1 << 20;
 
 pub struct Subscription<'a> {
     pub duty: Duty<'a>,
@@ -34,6 +41,21 @@ pub struct Subscription<'a> {
     pub confirmed: Option<&'a Vclock>,
     pub terms: &'a Terms,
     pub challenge: &'a Notify,
+}
+
+/// What the tasks of one subscription share.
+struct Progress {
+    /// The stream has met the follower's last rows.
+    is_compared: Cell<bool>,
+    lag: RefCell<Lag>,
+}
+
+impl Progress {
+    /// For a follower that has just been heard.
+    fn downstream(&self) -> Downstream {
+        let (lag, heard) = (self.lag.borrow(), Instant::now());
+        Downstream { vclock: lag.acknowledged().clone(), heard, lag: lag.at(heard) }
+    }
 }
 
 impl Subscription<'_> {
@@ -50,7 +72,6 @@ impl Subscription<'_> {
             true => core.store.send(PeerHolds { peer, vclock, testimony: Testimony::Exact }).await,
             false => Ok(Ok(())),
         };
-        _ = core.checkpointer.send(self.hold(request.vclock.clone())).await;
 
         // A gap or a fork is reported after this reply, as Tarantool does, so the follower learns who has it.
         let start = core.position();
@@ -68,51 +89,75 @@ impl Subscription<'_> {
             lineage,
         }
         .encode(sync, &mut outbox.buffer);
-        if let Ok(Err(fork)) = standing {
-            return Err(Stop::Refusal(fork.into()));
+
+        let unsent = membership.id_of(peer).into_iter().chain(request.filter.iter().copied());
+        let lag = RefCell::new(Lag::new(&request.vclock, unsent.collect()));
+        let progress = Progress { is_compared: Cell::new(false), lag };
+        let send = async {
+            let mut heartbeats = Heartbeats::new(self);
+            let hold = core.checkpointer.send(self.hold(request.vclock.clone()));
+            _ = heartbeats.during(hold, outbox).await?;
+            if let Ok(Err(fork)) = standing {
+                return Err(Stop::Refusal(fork.into()));
+            }
+            let (outflow, end) = (self.outflow(&start).map_err(Stop::Refusal)?, start.clone());
+            let worker = Worker::start().map_err(|error| Stop::Refusal(error.into()))?;
+            let core = core.clone();
+            let open = worker.run(move || {
+                Stream::open(&core, own, outflow, |directory, from| {
+                    Cursor::open(directory, from, &end)
+                })
+            });
+            let stream = heartbeats.during(open, outbox).await??;
+            self.send(stream, (heartbeats, worker), (&start.vclock, &progress), outbox).await
+        };
+        let reported = if self.is_believed { request.vclock.get(own) } else { Lsn::MAX };
+        // Acknowledgements are read even while the socket is too full to take rows.
+        tokio::select! {
+            sent = send => sent,
+            Err(error) = self.receive(inbox, reported, &progress) => Err(Stop::Broken(error)),
+            never = self.release_files() => match never {},
+            never = self.measure_lag(&progress.lag) => match never {},
         }
+    }
+
+    /// Fails if the follower's data is known to differ from this node's at `start`.
+    fn outflow(&self, start: &WalPosition) -> Result<Outflow, Error> {
+        let (Duty { core, holes, sync, .. }, request) = (self.duty, self.request);
+        let (Terms { membership, accepted, .. }, peer) = (self.terms, request.instance);
         if let Some(Extras { lineage: Lineage { holes: theirs, .. }, .. }) = &request.extras {
             let here = holes
                 .filled_at(&request.vclock, theirs, accepted)
                 .map(|hole| hole.in_data_of(core.instance));
             let there =
                 theirs.filled_at(&start.vclock, holes, accepted).map(|hole| hole.in_data_of(peer));
-            here.or(there).map_or(Ok(()), |fork| Err(Stop::Refusal(fork)))?;
+            here.or(there).map_or(Ok(()), Err)?;
         }
         let follower = membership.id_of(peer).unwrap_or(ReplicaId::LOCAL);
         let mut outflow = Outflow::subscribed(request, follower, &start.vclock, accepted, sync);
-        self.confirmed.into_iter().for_each(|confirmed| outflow.omit_confirmations(confirmed));
-        outflow.compare(&start.stamps).map_err(Stop::Refusal)?;
-        let stream =
-            self.duty.stream(outflow, |directory, from| Cursor::open(directory, from, &start))?;
-
-        let reported = if self.is_believed { request.vclock.get(own) } else { Lsn::MAX };
-        // Acknowledgements are read even while the socket is too full to take rows.
-        let is_compared = Cell::new(false);
-        tokio::select! {
-            sent = self.send(stream, (&start.vclock, &is_compared), outbox) => sent,
-            Err(error) = self.receive(inbox, reported, &is_compared) => Err(Stop::Broken(error)),
-            never = self.release_files() => match never {},
+        if let Some(confirmed) = self.confirmed {
+            outflow.omit_confirmations(confirmed);
         }
+        outflow.compare(&start.stamps).map(|()| outflow)
     }
 
     fn hold(&self, vclock: Vclock) -> Hold {
         Hold { peer: self.request.instance, vclock, is_anonymous: self.request.is_anonymous }
     }
 
-    /// Once the stream has passed `start`, it has met the follower's last rows, and `is_compared` is set.
+    /// `start` is where the log was at the subscription.
     async fn send(
         &self,
         mut stream: Stream,
-        (start, is_compared): (&Vclock, &Cell<bool>),
+        (mut heartbeats, worker): (Heartbeats<'_>, Worker),
+        (start, progress): (&Vclock, &Progress),
         outbox: &mut Outbox,
     ) -> Result<(), Stop> {
-        let Duty { core, own, sync, .. } = self.duty;
+        let core = self.duty.core;
         let (mut position, mut config) = (core.position.clone(), core.config.clone());
-        let (mut last_heartbeat, mut has_caught_up) = (Instant::now(), false);
-        let (mut is_challenged, mut is_shown) = (false, false);
+        let (mut has_caught_up, mut is_challenged, mut is_shown) = (false, false, false);
         let (mut bulletins, mut asked) = (core.bulletin.clone(), (Round::default(), false));
-        let is_voter = !self.request.is_anonymous;
+        let (is_voter, mut announced_at) = (!self.request.is_anonymous, Instant::now());
         stream.outflow.announce(&bulletins.borrow().announcement, &mut outbox.buffer);
         loop {
             // In this order, so that a new term is announced after the rows that were written before it.
@@ -120,32 +165,32 @@ impl Subscription<'_> {
             let question = (bulletin.round, bulletin.wants_acks);
             is_challenged |= is_voter && mem::replace(&mut asked, question) != question;
             let end = position.borrow_and_update().clone();
-            let is_at_end = stream.read(&end, &mut outbox.buffer)?;
-            is_compared.set(stream.outflow.vclock().covers(start));
+            let turn = if stream.is_within(MAX_QUICK_READ, &end) {
+                stream.read(&end, &mut outbox.buffer)
+            } else {
+                let turn;
+                (stream, turn) = read_aside(stream, end, &worker, &mut heartbeats, outbox).await?;
+                turn
+            };
+            let Turn { is_at_end, first_written } = turn?;
+            if let Some(written) = first_written.filter(|_| !progress.is_compared.get()) {
+                let rows = stream.outflow.vclock().common(start);
+                progress.lag.borrow_mut().note_backlog(&rows, written.age(now()), Instant::now());
+            }
+            progress.is_compared.set(stream.outflow.vclock().covers(start));
             // Not before the first turn, so that a follower that is refused at once never seems to follow.
             if !mem::replace(&mut is_shown, true) {
-                self.show(self.request.vclock.clone(), None);
+                self.terms.downstream.send_replace(Some(progress.downstream()));
             }
-            let period = config.borrow_and_update().replication_timeout.min(self.terms.period);
-            if is_at_end || last_heartbeat.elapsed() >= period {
+            config.mark_unchanged();
+            if is_at_end || announced_at.elapsed() >= heartbeats.period() {
                 stream.outflow.announce(&bulletin.announcement, &mut outbox.buffer);
+                announced_at = Instant::now();
             }
             // The follower leaves `sync` on a small lag, which old rows alone would never show it.
-            if mem::take(&mut is_challenged)
-                || last_heartbeat.elapsed() >= period
-                || is_at_end && !has_caught_up
-            {
-                // Tarantool 2.6 takes a heartbeat without a time for one sent in 1970.
-                let is_old = self.request.version < Version::new(2, 11, 0);
-                let round = Some(bulletin.round).filter(|round| round.0 > 0 && !is_old);
-                encode_heartbeat(
-                    own,
-                    (is_at_end || is_old).then(now),
-                    round,
-                    sync,
-                    &mut outbox.buffer,
-                );
-                (last_heartbeat, has_caught_up) = (Instant::now(), has_caught_up || is_at_end);
+            if mem::take(&mut is_challenged) || heartbeats.is_due() || is_at_end && !has_caught_up {
+                heartbeats.put(bulletin.round, is_at_end, &mut outbox.buffer);
+                has_caught_up |= is_at_end;
             }
             // A follower that is slow but alive goes on acknowledging; `receive` notices a dead one.
             outbox.flush(Duration::MAX).await.map_err(Stop::Broken)?;
@@ -158,7 +203,7 @@ impl Subscription<'_> {
                 Ok(()) = config.changed() => {}
                 Ok(()) = bulletins.changed(), if is_voter => {}
                 () = self.challenge.notified() => is_challenged = true,
-                () = sleep_until(last_heartbeat + period) => {}
+                () = heartbeats.wait() => {}
             }
         }
     }
@@ -168,7 +213,7 @@ impl Subscription<'_> {
         &self,
         inbox: &mut Inbox,
         mut reported: Lsn,
-        is_compared: &Cell<bool>,
+        progress: &Progress,
     ) -> Result<Infallible> {
         let Duty { core, own, .. } = self.duty;
         let mut passed_on = None;
@@ -177,8 +222,7 @@ impl Subscription<'_> {
             while let Some(row) = inbox.buffered()? {
                 newest = row;
             }
-            let Position { vclock, timestamp, term, queue_term, vclock_sync, .. } =
-                Position::decode(&newest)?;
+            let Position { vclock, term, queue_term, vclock_sync, .. } = Position::decode(&newest)?;
             // It can have got no row from this node that was not published first.
             if vclock.get(own) > core.position.borrow().vclock.get(own).max(reported) {
                 reported = vclock.get(own);
@@ -186,8 +230,8 @@ impl Subscription<'_> {
                     .do_send(PeerIsAhead { peer: self.request.instance, vclock: vclock.clone() });
             }
             // Rows under LSNs that this node has lost, or has not compared, say nothing of its own.
-            let is_true =
-                is_compared.get() && vclock.get(own) <= core.position.borrow().vclock.get(own);
+            let is_true = progress.is_compared.get()
+                && vclock.get(own) <= core.position.borrow().vclock.get(own);
             let round = Round(vclock_sync.unwrap_or_default());
             let is_news = passed_on.is_none_or(|(at, last): (Instant, _)| {
                 let config = core.config.borrow();
@@ -201,18 +245,32 @@ impl Subscription<'_> {
                 let ack = Some(Ack { vclock: vclock.clone(), term, queue_term, round });
                 core.store.do_send(Acked { peer: self.request.instance, ack });
             }
-            self.show(vclock, timestamp.map(|timestamp| timestamp.age(now())));
+            progress.lag.borrow_mut().acknowledge(vclock);
+            self.terms.downstream.send_if_modified(|shown| {
+                shown.as_mut().map(|shown| *shown = progress.downstream()).is_some()
+            });
         }
     }
 
-    fn show(&self, vclock: Vclock, lag: Option<Duration>) {
-        self.terms.downstream.send_modify(|downstream| {
-            // The answer to a heartbeat repeats the time of the last row, which then says nothing new.
-            let unchanged =
-                downstream.as_ref().filter(|old| old.vclock == vclock).map(|old| old.lag);
-            let lag = unchanged.or(lag).unwrap_or_default();
-            *downstream = Some(Downstream { vclock, heard: std::time::Instant::now(), lag });
-        });
+    /// Apart from the sending, so that the lag grows also while the follower neither reads nor answers.
+    async fn measure_lag(&self, lag: &RefCell<Lag>) -> Infallible {
+        let mut position = self.duty.core.position.clone();
+        loop {
+            let now = Instant::now();
+            lag.borrow_mut().note_position(&position.borrow_and_update().vclock, now);
+            self.terms.downstream.send_if_modified(|shown| {
+                if let Some(shown) = shown {
+                    shown.lag = lag.borrow().at(now);
+                }
+                // Its watchers wait for acknowledgements.
+                false
+            });
+            let is_in_step = lag.borrow().is_in_step();
+            sleep(LAG_INTERVAL).await;
+            if is_in_step {
+                _ = position.changed().await;
+            }
+        }
     }
 
     async fn release_files(&self) -> Infallible {
@@ -228,4 +286,25 @@ impl Subscription<'_> {
             }
         }
     }
+}
+
+/// Takes a turn on another thread, since a cold disk or one huge block may outlast the follower's patience.
+async fn read_aside(
+    mut stream: Stream,
+    end: WalPosition,
+    worker: &Worker,
+    heartbeats: &mut Heartbeats<'_>,
+    outbox: &mut Outbox,
+) -> Result<(Stream, Result<Turn, Stop>), Stop> {
+    let read = worker.run(move || {
+        let mut frames = Vec::with_capacity(2 * CHUNK_SIZE);
+        let turn = stream.read(&end, &mut frames);
+        (stream, turn, frames)
+    });
+    let (stream, turn, mut frames) = heartbeats.during(read, outbox).await?;
+    match outbox.buffer.is_empty() {
+        true => outbox.buffer = frames,
+        false => outbox.buffer.append(&mut frames),
+    }
+    Ok((stream, turn))
 }
