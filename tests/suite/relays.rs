@@ -117,7 +117,6 @@ fn the_lag_is_true_after_a_handover_whatever_the_clocks(follower: Program) {
             .with("replication_sync_lag", 9999)
             .with("replication", proxy.uri());
         let new = started_with_skew(new, skew);
-        old.configure("replication", new.uri());
         old.client().fill([1]);
         converged(&[&old, &new]);
         wait_until("an acknowledgement", || {
@@ -132,11 +131,12 @@ fn the_lag_is_true_after_a_handover_whatever_the_clocks(follower: Program) {
         drop(hold);
         wait_until("no lag again", || lag_of_second(&old) == 0.0);
 
+        // Only a heartbeat makes the new master acknowledge its own row.
+        old.configure("replication_timeout", 0.5);
+        old.configure("replication", new.uri());
         new.wait_until_writable();
         new.client().fill([3]);
         converged(&[&old, &new]);
-        // Only a heartbeat makes it acknowledge its own row.
-        old.configure("replication_timeout", 0.5);
         wait_until("an acknowledgement of the new master's row", || {
             let link = old.wait_for_downstream(2, "follow");
             assert_eq!(link["lag"], 0.0);
