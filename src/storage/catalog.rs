@@ -336,6 +336,11 @@ impl ReadView {
         Self { vclock, stamps, politics, ..self }
     }
 
+    /// How many tuples a snapshot has.
+    pub fn tuple_count(&self) -> usize {
+        self.spaces.iter().map(Space::len).sum()
+    }
+
     /// How many tuples a join carries.
     pub fn replicated_len(&self) -> usize {
         self.spaces.iter().filter(|space| space.def.scope != Scope::Local).map(Space::len).sum()

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::mem::MaybeUninit;
-use std::process::Command;
 use std::time::Instant;
 
 use rustix::fs::{CWD, Mode, inotify, mkfifoat};
@@ -90,20 +89,6 @@ fn catching_up_through_many_xlogs_opens_each_once_and_seldom_lists_them() {
     assert_eq!(master.info()["gc"]["vclock"], master.info()["vclock"]);
 }
 
-fn started_with_skew(mut server: Server, seconds: i32) -> Server {
-    let library = server.data_dir().with_file_name("skewed_clock.so");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/support/skewed_clock.c");
-    let mut compiler = Command::new("cc");
-    assert!(
-        compiler.args(["-shared", "-fPIC", source, "-o"]).arg(&library).status().unwrap().success()
-    );
-    let mut command = server.command();
-    command.env("LD_PRELOAD", library).env("CLOCK_SKEW", seconds.to_string());
-    server.spawn_with(command);
-    server.wait_until_loaded();
-    server
-}
-
 fn lag_of_second(master: &Server) -> f64 {
     master.wait_for_downstream(2, "follow")["lag"].as_f64().unwrap()
 }
@@ -116,7 +101,7 @@ fn the_lag_is_true_after_a_handover_whatever_the_clocks(follower: Program) {
             .with("replication_timeout", 100)
             .with("replication_sync_lag", 9999)
             .with("replication", proxy.uri());
-        let new = started_with_skew(new, skew);
+        let new = new.with_a_clock_ahead(skew).started();
         old.client().fill([1]);
         converged(&[&old, &new]);
         wait_until("an acknowledgement", || {

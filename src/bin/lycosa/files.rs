@@ -146,14 +146,15 @@ pub async fn backup(arguments: &ArgMatches) -> Outcome {
     print([format!("{} has the data at position {}", out.display(), backup.position)])
 }
 
-pub fn restore(arguments: &ArgMatches) -> Outcome {
+pub async fn restore(arguments: &ArgMatches) -> Outcome {
     let (source, out) = (arguments.one::<PathBuf>("DIR"), arguments.one::<PathBuf>("out"));
     let goal = ["to-vclock", "before", "to-time"].iter().find_map(|name| arguments.get_one(name));
     // Only the node that runs there knows that no row has come since the last in its files.
     let node = source.to_str().filter(|_| source.is_dir() && matches!(goal, Some(Goal::Time(_))));
-    let node = node.map(Target::parse).transpose()?;
-    let ask = |node: Target| crate::block_on(async { Ok(node.survey().await) }).ok().flatten();
-    let survey = node.and_then(|node| std::thread::spawn(move || ask(node)).join().ok()?);
+    let survey = match node {
+        Some(node) => Target::parse(node)?.survey().await,
+        None => None,
+    };
     // It keeps every file open.
     crate::raise_file_limit();
     let (position, replicaset) =

@@ -116,7 +116,7 @@ async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
         "tail" => tail::run(arguments).await,
         "cat" => files::cat(arguments),
         "backup" => files::backup(arguments).await,
-        "restore" => files::restore(arguments),
+        "restore" => files::restore(arguments).await,
         "bench" => bench::run(arguments).await,
         _ => unreachable!("clap knows no other"),
     }

@@ -58,7 +58,7 @@ pub(super) fn write_with(
     view: &ReadView,
     cancel: &AtomicBool,
 ) -> Result<(), FileError> {
-    let row_count = Some((view.tuples().count() + view.politics.rows().len()) as u64);
+    let row_count = Some((view.tuple_count() + view.politics.rows().len()) as u64);
     let header = Meta { row_count, ..meta }.encode(FileKind::Snapshot);
     let fill = |disk: &mut dyn Disk, file: &File| {
         disk.write_all(file, &header, 0)?;

@@ -89,8 +89,8 @@ impl Server {
         )
     }
 
-    pub fn with_a_clock_ahead(self, seconds: u32) -> Self {
-        self.preloading("clock", &[("CLOCK_AHEAD", seconds.to_string().into())])
+    pub fn with_a_clock_ahead(self, seconds: i32) -> Self {
+        self.preloading("skewed_clock", &[("CLOCK_SKEW", seconds.to_string().into())])
     }
 
     /// `name` is that of a C file beside this one.
@@ -195,6 +195,7 @@ impl Server {
                 fs::write(&file, script).unwrap();
                 let mut command = Command::new(binary);
                 command.arg(file).current_dir(self.data_dir()).stdin(Stdio::null());
+                command.envs(self.preload.iter().cloned());
                 command
             }
         }

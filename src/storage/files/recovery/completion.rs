@@ -60,7 +60,10 @@ fn fit(directory: &Directory, tail: &Extent) -> Result<Fit, FileError> {
         .and_then(|file| file.read_exact_at(&mut found, tail.offset))
         .map_err(FileError::io("read", &path))?;
     let is_newest = directory.list(FileKind::Xlog)?.pop() == Some(tail.xlog);
-    let has_others = blocks(&found).zip(blocks(&tail.bytes)).any(|(found, ours)| found != ours);
+    // A backup's copy has a longer header, so its blocks lie elsewhere.
+    let is_copy = directory.meta(FileKind::Xlog, tail.xlog).is_ok_and(|meta| meta.backup.is_some());
+    let has_others =
+        is_copy || blocks(&found).zip(blocks(&tail.bytes)).any(|(found, ours)| found != ours);
     Ok(match (found == tail.bytes, is_newest) {
         (true, true) => Fit::Present,
         (true, false) => Fit::Obsolete,
