@@ -1,11 +1,14 @@
 //! A TCP or unix socket, with or without TLS, and moving one between threads.
 
+use std::os::fd::AsFd;
 use std::os::unix::net;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 use std::{io, mem};
 
+use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite, Empty, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
@@ -13,6 +16,11 @@ use tokio_util::either::Either;
 
 use super::tls::explain;
 use crate::config::{Address, Endpoint};
+
+/// A peer whose host has vanished is found out after the idle time and all the probes: in two minutes.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+const KEEPALIVE_PROBES: u32 = 6;
 
 pub type Plain = Either<TcpStream, UnixStream>;
 /// The socket under it is taken out for a move to another thread.
@@ -53,7 +61,16 @@ pub async fn accept_tls(acceptor: &TlsAcceptor, plain: Plain) -> io::Result<Sock
 /// Every writer here sends whole batches, so waiting to fill a packet would only add latency.
 pub fn from_tcp(stream: TcpStream) -> io::Result<Plain> {
     stream.set_nodelay(true)?;
+    keep_alive(&stream)?;
     Ok(Either::Left(stream))
+}
+
+/// The sockets that a listener accepts inherit it.
+pub fn keep_alive(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(&socket, KEEPALIVE_PROBES)?;
+    Ok(sockopt::set_socket_keepalive(&socket, true)?)
 }
 
 impl From<Plain> for Socket {

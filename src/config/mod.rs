@@ -299,6 +299,8 @@ options! {
     live net_msg_max: usize = "4096", at_least::<1>;
     /// The connections that may be open, the control socket's aside.
     live max_connections: usize = "10000", at_least::<1>;
+    /// The seconds after which a connection that has not logged in is closed, unless guest has rights.
+    live login_timeout: Duration = "15", period;
     /// The seconds after which a transaction is aborted, unless its BEGIN gives another limit.
     live txn_timeout: Duration = "3600", period;
     /// The bytes of recent changes that an embedded node keeps for its change streams.

@@ -9,6 +9,7 @@ use tracing::info;
 
 use super::error::Cause;
 use crate::actors::listener::Listener;
+use crate::client::socket::keep_alive;
 use crate::config::{CONTROL_SOCKET, Config, Endpoint};
 use crate::proto::InstanceUuid;
 use crate::storage::files::{Directory, FileError};
@@ -118,6 +119,7 @@ fn bind_http(endpoint: &Endpoint) -> io::Result<TcpListener> {
         return Err(io::Error::other("lycosa has been built without its feature http"));
     };
     let listener = TcpListener::bind((host.as_deref().unwrap_or("0.0.0.0"), *port))?;
+    keep_alive(&listener)?;
     info!("serving the status page on http://{}/", listener.local_addr()?);
     Ok(listener)
 }

@@ -38,6 +38,7 @@ mod retention;
 mod scenarios;
 mod sharding;
 mod standby;
+mod strangers;
 mod support;
 mod synchronous;
 mod tail;

@@ -1,6 +1,8 @@
 //! Binding addresses, and starting a Session for each connection.
 
+pub mod descriptors;
 mod handshakes;
+mod strangers;
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -14,7 +16,7 @@ use std::time::Duration;
 use actix::Actor;
 use bytes::BytesMut;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::either::Either;
 use tracing::warn;
 
@@ -27,10 +29,15 @@ use crate::proto::reply::Reply;
 use crate::proto::{Code, Greeting, Salt, SyncId, Version};
 use crate::storage::files::Directory;
 use handshakes::Handshakes;
+use strangers::Shortage;
+
+pub use strangers::Stranger;
 
 const BACKLOG: i32 = 4096;
 /// After a failed `accept`, which would fail again at once while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// The connections that may be in the middle of being told why they are refused. Each has a descriptor.
+const MAX_TURNED_AWAY: usize = 16;
 
 pub struct Listener {
     socket: Either<TcpListener, UnixListener>,
@@ -134,40 +141,48 @@ impl Listener {
                 _ = stopping.wait_for(|stop| *stop) => return Ok(()),
                 accepted = accept(&listener, &endpoint) => accepted,
             };
-            // The listeners hold a receiver each, and the control socket is exempt so that an operator can always get in.
-            let config = core.config();
-            let is_full =
-                !is_control && stop.receiver_count() > config.max_connections + config.listen.len();
+            let admitted = match accepted {
+                // The control socket is exempt, so that an operator can always get in.
+                Ok((plain, peer)) if is_control => Ok((plain, peer, None)),
+                Ok((plain, peer)) => {
+                    let admitted = make_room(plain, &core, &stop).await;
+                    admitted.map(|(plain, refusal)| (plain, peer, refusal))
+                }
+                Err(error) => Err(error),
+            };
             let (core, mut stop) = (core.clone(), stop.subscribe());
-            let trouble = match (accepted, &mut handshakes) {
-                (Ok((plain, _)), handshakes) if is_full => {
-                    let reason = format!(
-                        "Too many connections: max_connections is {}",
-                        config.max_connections
-                    );
+            let trouble = match (admitted, &mut handshakes) {
+                (Ok((plain, _, Some(reason))), handshakes) => {
                     // Telling it over TLS would take a handshake, and those must be bounded too.
-                    handshakes.is_none().then(|| turn_away(plain.into(), &core, &reason));
+                    if handshakes.is_none() {
+                        turn_away(plain, &core, &reason).await;
+                    }
                     Some(reason)
                 }
-                (Ok((plain, peer)), Some(handshakes)) => {
+                (Ok((plain, peer, None)), Some(handshakes)) => {
                     let handshake = handshakes.begin(plain, peer.clone());
+                    let stranger = Stranger::new(core.instance);
                     actix_rt::spawn(async move {
                         let socket = tokio::select! {
                             _ = stop.wait_for(|stop| *stop) => None,
+                            () = stranger.evicted() => None,
                             socket = handshake => socket,
                         };
                         if let Some(socket) = socket {
-                            start_session(core, socket, peer, false, stop)
+                            start_session(core, socket, peer, Some(stranger), stop)
                         }
                     });
                     None
                 }
-                (Ok((plain, peer)), None) => {
-                    start_session(core, plain.into(), peer, is_control, stop);
+                (Ok((plain, peer, None)), None) => {
+                    let stranger = (!is_control).then(|| Stranger::new(core.instance));
+                    start_session(core, plain.into(), peer, stranger, stop);
                     None
                 }
                 (Err(error), _) => {
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    if !strangers::evict(Shortage::Descriptors).await {
+                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                    }
                     Some(format!("{error}; close some, or raise the open file limit"))
                 }
             };
@@ -179,27 +194,60 @@ impl Listener {
     }
 }
 
+/// Closes connections that have not logged in until this one fits. Returns it with the reason if it does not.
+async fn make_room(
+    mut plain: Plain,
+    core: &Core,
+    stop: &watch::Sender<bool>,
+) -> io::Result<(Plain, Option<String>)> {
+    let config = core.config();
+    // The listeners hold a receiver each.
+    while stop.receiver_count() > config.max_connections + config.listen.len() {
+        if !strangers::evict(Shortage::Connections(core.instance)).await {
+            let limit = config.max_connections;
+            return Ok((plain, Some(format!("Too many connections: max_connections is {limit}"))));
+        }
+    }
+    while descriptors::is_reserved(&plain, &config) {
+        if !strangers::evict(Shortage::Descriptors).await {
+            let reason = format!(
+                "Too many connections: the rest of the open file limit of {} is kept for the node's own files; raise it with ulimit -n",
+                descriptors::limit()
+            );
+            return Ok((plain, Some(reason)));
+        }
+        plain = descriptors::renumber(plain)?;
+    }
+    Ok((plain, None))
+}
+
+/// Without a `stranger`, it is the operator's.
 fn start_session(
     core: Core,
     socket: Socket,
     peer: String,
-    is_operator: bool,
+    stranger: Option<Stranger>,
     stop: watch::Receiver<bool>,
 ) {
-    match Session::new(core, socket, peer, is_operator, stop) {
+    match Session::new(core, socket, peer, stranger, stop) {
         Ok(session) => _ = session.start(),
         Err(error) => warn!("cannot start a session: {error}"),
     }
 }
 
 /// Greets, gives the reason as the reply to whatever comes first, and closes.
-fn turn_away(socket: Socket, core: &Core, reason: &str) {
-    let mut connection = Connection::new(socket, BytesMut::new());
+async fn turn_away(plain: Plain, core: &Core, reason: &str) {
+    static PLACES: Semaphore = Semaphore::const_new(MAX_TURNED_AWAY);
+    let place = PLACES.acquire().await;
+    let mut connection = Connection::new(plain.into(), BytesMut::new());
     connection.outbox.buffer =
         Greeting { version: Version::OURS, instance: core.instance, salt: Salt([0; 32]) }.encode();
     Reply { sync: SyncId(0), schema_version: 0 }
         .error(&Code::SYSTEM.error(reason), &mut connection.outbox.buffer);
-    actix_rt::spawn(connection.finish(ACCEPT_PAUSE));
+    actix_rt::spawn(async move {
+        connection.finish(ACCEPT_PAUSE).await;
+        drop(place);
+    });
 }
 
 async fn accept(

@@ -17,9 +17,10 @@ use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 use tokio::sync::watch;
 use tokio_util::io::poll_read_buf;
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::Core;
+use super::listener::{Stranger, descriptors};
 use super::manager::{Handover, Standing};
 use super::store::{Events, Execute, Streams};
 use super::wal_writer::BatchId;
@@ -28,7 +29,8 @@ use crate::proto::msgpack::{Encode, encoded};
 
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Batch, Command, Greeting, Header, Kind, Request, Salt, SyncId, UserId, Version, Watch, frame,
+    Batch, Command, Error, Greeting, Header, Kind, Request, Salt, SyncId, UserId, Version, Watch,
+    frame,
 };
 use watchers::{BALLOT, SHUTDOWN, Watchers};
 
@@ -70,7 +72,7 @@ pub struct Session {
     socket: Option<Socket>,
     /// `None` while a batch is with the Store.
     caller: Option<Caller>,
-    has_logged_in: bool,
+    login_watch: Option<SpawnHandle>,
     watchers: Watchers,
     is_expiry_scheduled: bool,
     input: Input,
@@ -87,20 +89,24 @@ pub struct Session {
     attach: Option<Box<Attached>>,
     /// Turns true when the node stops, which then waits for every session to drop this.
     stop: watch::Receiver<bool>,
+    /// `None` once its user has logged in. It is last, so that whoever waits for it finds the rest gone.
+    stranger: Option<Stranger>,
 }
 
 impl Session {
+    /// Without a `stranger`, it is the operator's.
     pub fn new(
         core: Core,
         socket: Socket,
         peer: String,
-        is_operator: bool,
+        stranger: Option<Stranger>,
         stop: watch::Receiver<bool>,
     ) -> io::Result<Self> {
         let mut salt = Salt([0; 32]);
         getrandom::fill(&mut salt.0).map_err(|error| io::Error::other(error.to_string()))?;
         let greeting =
             Greeting { version: Version::OURS, instance: core.instance, salt: salt.clone() };
+        let is_operator = stranger.is_none();
         let user = if is_operator { UserId::ADMIN } else { UserId::GUEST };
         Ok(Self {
             core,
@@ -113,7 +119,7 @@ impl Session {
                 last_held: BatchId::default(),
                 streams: Streams::default(),
             }),
-            has_logged_in: is_operator,
+            login_watch: None,
             watchers: Watchers::default(),
             is_expiry_scheduled: false,
             input: Input::Open,
@@ -126,6 +132,7 @@ impl Session {
             sent: 0,
             attach: None,
             stop,
+            stranger,
         })
     }
 
@@ -205,7 +212,7 @@ impl Session {
     }
 
     fn parse_from(&mut self, input: &mut &[u8], max_requests: usize, max_len: usize) -> Parsed {
-        let is_trusted = self.has_logged_in || self.core.events.borrow().is_open_to_guest;
+        let is_trusted = self.stranger.is_none() || self.core.events.borrow().is_open_to_guest;
         let max_len = if is_trusted { max_len } else { MAX_REQUEST_BEFORE_LOGIN };
         while self.input == Input::Open && self.received.len() < max_requests {
             if self.output.len() - self.sent >= MAX_UNSENT {
@@ -233,6 +240,7 @@ impl Session {
 
     #[inline]
     fn accept(&mut self, header: &Header, body: &[u8]) {
+        self.note_request(header.kind == Kind::VOTE);
         match header.kind {
             // One that is malformed goes to the Store, to be refused in its turn.
             Kind::WATCH | Kind::UNWATCH | Kind::WATCH_ONCE => {
@@ -249,6 +257,9 @@ impl Session {
 
     fn watch(&mut self, watch: Watch, key: String, sync: SyncId) {
         let reply = Reply { sync, schema_version: self.core.events.borrow().state.schema_version };
+        if key == BALLOT {
+            self.note_request(true);
+        }
         match watch {
             Watch::Next => self
                 .watchers
@@ -278,6 +289,37 @@ impl Session {
             session.watchers.invalidate();
             sources.into_iter().for_each(|sources| session.await_events(sources, ctx));
         }));
+    }
+
+    #[inline]
+    fn note_request(&mut self, is_peer: bool) {
+        if let Some(stranger) = &mut self.stranger {
+            stranger.note_request(is_peer);
+        }
+    }
+
+    /// Closes the connection if it has no rights when its time is up, or when another needs its place.
+    fn await_login(&mut self, ctx: &mut Context<Self>) {
+        let Some(stranger) = &self.stranger else { return };
+        let verdict = stranger.verdict(self.core.clone()).into_actor(self);
+        self.login_watch = Some(ctx.spawn(verdict.map(|verdict, session, ctx| match verdict {
+            _ if session.stranger.is_none() => {}
+            Some(reason) => session.expel(&reason, ctx),
+            None => {
+                // It is looked at again later, since `guest` may lose its rights.
+                session.stranger = Some(Stranger::with_rights(session.core.instance));
+                session.await_login(ctx);
+            }
+        })));
+    }
+
+    /// The reason goes out only if the socket takes it at once.
+    fn expel(&mut self, reason: &Error, ctx: &mut Context<Self>) {
+        debug!(peer = self.peer, "closed a connection: {reason}");
+        Reply { sync: SyncId(0), schema_version: 0 }.error(reason, &mut self.output);
+        _ = self.write(&mut task::Context::from_waker(task::Waker::noop()));
+        self.socket = None;
+        ctx.stop();
     }
 
     fn schedule_expiry(&mut self, ctx: &mut Context<Self>) {
@@ -330,6 +372,13 @@ impl Session {
         if let (Some(socket), Some(attached)) = (self.socket.take(), self.attach.take()) {
             let (socket, input, address) =
                 (Detached::new(socket)?, mem::take(&mut self.unparsed), self.peer.clone());
+            if !descriptors::has_room_for_relay(&socket) {
+                warn!(
+                    peer = address,
+                    "cannot serve a replica: too few descriptors are left; raise the open file limit"
+                );
+                return Ok(());
+            }
             self.core.manager.do_send(Handover { socket, input, address, attached: *attached });
         }
         Ok(())
@@ -382,6 +431,7 @@ impl Actor for Session {
             }
         }));
         self.await_events((self.core.events.clone(), self.core.standing.clone()), ctx);
+        self.await_login(ctx);
         ctx.spawn(Pump);
     }
 
@@ -395,7 +445,12 @@ impl Handler<Executed> for Session {
 
     fn handle(&mut self, executed: Executed, ctx: &mut Context<Self>) {
         self.queue(executed.replies, executed.answered + executed.rest.len());
-        self.has_logged_in |= executed.caller.user != UserId::GUEST;
+        if executed.caller.user != UserId::GUEST
+            && let Some(login_watch) = self.login_watch.take()
+        {
+            self.stranger = None;
+            ctx.cancel_future(login_watch);
+        }
         self.held_size += executed.held_size;
         (self.caller, self.returned, self.attach) =
             (Some(executed.caller), executed.rest, executed.attach);

@@ -8,6 +8,7 @@ mod atomic;
 mod backlog;
 mod completion;
 mod conflict;
+mod guest;
 mod local;
 mod members;
 mod queue;
