@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use tokio::sync::watch;
 
 use super::pending::Change;
 use super::schema::{Access, Binding, Engine, Membership, Scope, Sequence, SpaceDef, system};
-use super::space::Space;
+use super::space::{Space, SpaceMap};
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
 use crate::proto::{
@@ -53,21 +54,26 @@ impl Selection {
     }
 }
 
-/// A clone costs a few reference counts for each index, and later changes do not reach it.
+/// A clone costs a few dozen reference counts, and later changes do not reach it.
 #[derive(Default, Clone)]
 pub struct Catalog {
-    spaces: HashMap<SpaceId, Space>,
+    pub(super) spaces: SpaceMap,
     ids: Arc<HashMap<String, SpaceId>>,
     pub selection: Selection,
     /// The last value of each sequence. `_sequence_data` has only those that were set outright.
     sequence_values: Arc<BTreeMap<SequenceId, i64>>,
-    /// The sum of [`Space::memory`].
+    /// The sum of [`Space::memory_with`].
     memory: usize,
+    /// How many more copies of each index a mirror keeps.
+    mirrored: usize,
+    /// Each [`ReadView`] has a receiver.
+    pub(super) read_views: watch::Sender<()>,
 }
 
 impl Catalog {
+    #[inline]
     pub fn find(&self, id: SpaceId) -> Option<&Space> {
-        self.spaces.get(&id)
+        self.spaces.get(id)
     }
 
     #[inline]
@@ -81,23 +87,48 @@ impl Catalog {
         id: SpaceId,
         change: impl FnOnce(&mut Space) -> Result<T>,
     ) -> Result<T> {
-        let space = self.spaces.get_mut(&id).ok_or_else(|| no_such_space(id))?;
-        self.memory -= space.memory();
+        let copies = self.index_copies();
+        let space = self.spaces.get_mut(id).ok_or_else(|| no_such_space(id))?;
         let result = change(space);
-        self.memory += space.memory();
+        let (before, after) = space.recount(copies);
+        self.memory = self.memory - before + after;
         result
     }
 
+    /// As [`Space::repeat`], for a space that is there.
+    #[inline]
+    pub fn repeat(&mut self, id: SpaceId, old: Option<&Tuple>, new: Option<&Tuple>) {
+        let repeated = self.modify(id, |space| {
+            space.repeat(old, new);
+            Ok(())
+        });
+        repeated.expect("every change of a space has been repeated, so it is there");
+    }
+
+    #[inline]
+    pub fn index_copies(&self) -> usize {
+        1 + self.mirrored
+    }
+
+    /// From now on, [`memory`](Self::memory) includes `copies` more of each index.
+    pub fn count_mirror(&mut self, copies: usize) {
+        self.mirrored = copies;
+        for id in self.spaces().map(|space| space.def.id).collect_vec() {
+            _ = self.modify(id, |_| Ok(()));
+        }
+    }
+
     /// Adds, replaces or removes a space, and returns the one that had the id.
-    pub fn install(&mut self, id: SpaceId, space: Option<Space>) -> Option<Space> {
-        self.memory += space.as_ref().map_or(0, Space::memory);
+    pub fn install(&mut self, id: SpaceId, mut space: Option<Space>) -> Option<Space> {
+        let copies = self.index_copies();
+        self.memory += space.as_mut().map_or(0, |space| space.recount(copies).1);
         let ids = Arc::make_mut(&mut self.ids);
-        let old = self.spaces.remove(&id).inspect(|old| _ = ids.remove(&old.def.name));
+        let old = self.spaces.remove(id).inspect(|old| _ = ids.remove(&old.def.name));
         if let Some(space) = space {
             ids.insert(space.def.name.clone(), id);
             self.spaces.insert(id, space);
         }
-        self.memory -= old.as_ref().map_or(0, Space::memory);
+        self.memory -= old.as_ref().map_or(0, |old| old.memory_with(copies));
         old
     }
 
@@ -178,7 +209,13 @@ impl Catalog {
             .map(|space| self.as_stored(space));
         // A reader needs the definitions before the data.
         let spaces = spaces.sorted_by_key(|space| (!system::contains(space.def.id), space.def.id));
-        ReadView { vclock, stamps, politics, spaces: spaces.collect() }
+        ReadView {
+            vclock,
+            stamps,
+            politics,
+            spaces: spaces.collect(),
+            revocation: self.read_views.subscribe(),
+        }
     }
 
     /// What a snapshot holds of `space`.
@@ -270,6 +307,7 @@ pub struct ReadView {
     pub stamps: Stamps,
     pub politics: Politics,
     spaces: Vec<Space>,
+    revocation: watch::Receiver<()>,
 }
 
 /// What a snapshot or a join carries of elections and of the synchronous queue.
@@ -334,6 +372,15 @@ impl ReadView {
         }
         let (vclock, stamps, politics) = Default::default();
         Self { vclock, stamps, politics, ..self }
+    }
+
+    /// Ready once writes have long been waiting for the old data in this view to be freed. A reader
+    /// that a peer can stall must give up then.
+    #[expect(dead_code, reason = "the relay of a join is to wait for it")]
+    pub async fn revoked(&self) {
+        if self.revocation.clone().changed().await.is_err() {
+            std::future::pending().await
+        }
     }
 
     /// How many tuples a join carries.

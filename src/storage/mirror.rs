@@ -9,6 +9,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::catalog::{Catalog, Selection};
+use super::compaction::Compaction;
 use super::pending::Change;
 use super::shape::Shapes;
 use super::space::Space;
@@ -50,12 +51,7 @@ impl Committed {
             for change in run {
                 match change {
                     Change::Tuple { space, old, new } => {
-                        let repeated = self.catalog.modify(*space, |space| {
-                            space.repeat(old.as_ref(), new.as_ref());
-                            Ok(())
-                        });
-                        repeated
-                            .expect("every change of a space has been repeated, so it is there");
+                        self.catalog.repeat(*space, old.as_ref(), new.as_ref())
                     }
                     Change::Space { id, after, .. } => {
                         self.shapes.set(*id, after.as_deref().map(Into::into));
@@ -73,9 +69,13 @@ pub struct Mirror {
     hidden: Arc<Committed>,
     /// What the hidden copy lacks.
     missed: Arc<[Change]>,
+    /// Which copy of the indexes is hidden: 1 or 2, since 0 is the database's own.
+    hidden_copy: usize,
 }
 
 impl Mirror {
+    pub(super) const COPIES: usize = 2;
+
     pub(super) fn new(
         catalog: &Catalog,
         vclock: &Vclock,
@@ -88,11 +88,23 @@ impl Mirror {
             vclock: vclock.clone(),
             replicaset,
         });
-        Self { hidden: shown.clone(), shown, missed: Arc::default() }
+        Self { hidden: shown.clone(), shown, missed: Arc::default(), hidden_copy: 1 }
     }
 
     pub fn shown(&self) -> &Arc<Committed> {
         &self.shown
+    }
+
+    /// Moves nodes of the hidden copy, repeats the `moves` of tuples, and swaps the copies.
+    pub fn compact(
+        &mut self,
+        compaction: &mut Compaction,
+        moves: Vec<Change>,
+        has_time: &impl Fn() -> bool,
+    ) -> Arc<[Change]> {
+        let (vclock, hidden) = (self.shown.vclock.clone(), Arc::make_mut(&mut self.hidden));
+        compaction.move_nodes(&mut hidden.catalog, self.hidden_copy, has_time);
+        self.advance(moves, &vclock)
     }
 
     /// Shows the data after `changes`, which bring it to `vclock`. Returns them, less those that hold
@@ -103,6 +115,7 @@ impl Mirror {
         next.apply(&changes);
         next.vclock = vclock.clone();
         mem::swap(&mut self.shown, &mut self.hidden);
+        self.hidden_copy = self.hidden_copy % Self::COPIES + 1;
 
         let is_redefinition = |change: &Change| matches!(change, Change::Space { .. });
         if !changes.iter().any(is_redefinition) {

@@ -1,7 +1,9 @@
 //! The data in memory and the files that keep it. No actors or sockets.
 
 pub mod buckets;
+mod budget;
 mod catalog;
+mod compaction;
 mod database;
 mod ddl;
 pub mod disk;
@@ -20,6 +22,7 @@ mod path;
 mod pending;
 mod prefetch;
 pub mod progress;
+mod retained;
 pub mod schema;
 mod select;
 mod shape;
@@ -30,7 +33,9 @@ mod update;
 mod warm;
 mod workers;
 
+pub use budget::{Budget, Compacting, Pressure};
 pub use catalog::{ReadView, Selection};
+pub use compaction::Compaction;
 pub use database::{
     Arrival, Atomic, Backlog, Before, Conflict, Database, Mark, OnConflict, Progress, Resolution,
     Resolver, Transaction, TransactionMemory, Undone, Visibility,
@@ -43,7 +48,7 @@ pub use mirror::{Committed, Mirror};
 pub use pending::Change;
 pub use shape::{Shape, Shapes};
 pub use space::Space;
-pub use tree::Direction;
-pub use tuple::{Tuple, slab_memory};
+pub use tree::{Direction, copied_on_write};
+pub use tuple::{Evacuation, Fragmentation, Tuple, flush_stock, slab_memory};
 pub use update::Dialect;
 pub use warm::{Touch, WARM_BATCH};

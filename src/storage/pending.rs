@@ -11,6 +11,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::catalog::Catalog;
 use super::key::{Entry, Like};
+use super::retained::Retained;
 use super::space::Space;
 use super::tree::{Sought, Tree};
 use super::tuple::Tuple;
@@ -40,6 +41,13 @@ pub enum Change {
     },
 }
 
+impl Change {
+    #[inline]
+    fn displaced_size(&self) -> usize {
+        if let Self::Tuple { old: Some(old), .. } = self { old.bytes().len() } else { 0 }
+    }
+}
+
 /// How many changes had been made at some moment, committed ones included.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct ChangeCount(usize);
@@ -58,6 +66,10 @@ pub struct Pending {
     settled: Option<Catalog>,
     /// The changes that have committed since they were last taken, if they are wanted.
     pub recorded: Option<Vec<Change>>,
+    /// Gets what committed changes have displaced. Of recorded ones, whoever takes them adds the tuples.
+    pub retained: Option<Retained>,
+    /// The bytes of the tuples that `changes` have displaced.
+    displaced_size: usize,
 }
 
 /// The difference between a space's indexes and its committed content.
@@ -139,6 +151,18 @@ impl Pending {
         ChangeCount(self.committed.0 + self.changes.len())
     }
 
+    pub fn committed_count(&self) -> usize {
+        self.committed.0
+    }
+
+    pub fn displaced_size(&self) -> usize {
+        self.displaced_size
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Change> {
+        self.changes.iter()
+    }
+
     /// The old and the new tuple of the change that was made at `count`, which is still pending.
     #[inline]
     pub fn tuples_at(&self, count: ChangeCount) -> (Option<&Tuple>, Option<&Tuple>) {
@@ -154,6 +178,7 @@ impl Pending {
             self.schema_changes += 1;
             self.forget_shadows();
         }
+        self.displaced_size += change.displaced_size();
         self.changes.push_back(change);
     }
 
@@ -174,7 +199,6 @@ impl Pending {
             self.forget_shadows();
         }
         for change in self.changes.drain(..len) {
-            self.schema_changes -= usize::from(matches!(change, Change::Space { .. }));
             if self.shadowed > 0 {
                 self.shadowed -= 1;
                 if let Change::Tuple { space, old, new } = &change
@@ -183,6 +207,21 @@ impl Pending {
                 {
                     shadow.remove(space, old.as_ref(), new.as_ref());
                 }
+            }
+            match &change {
+                Change::Tuple { old: Some(old), .. } => {
+                    self.displaced_size -= old.bytes().len();
+                    if let (Some(retained), None) = (&mut self.retained, &self.recorded) {
+                        retained.add(old);
+                    }
+                }
+                Change::Space { before, after, .. } => {
+                    self.schema_changes -= 1;
+                    if let (Some(retained), Some(before)) = (&mut self.retained, before) {
+                        retained.add_space(before, after.as_deref());
+                    }
+                }
+                _ => {}
             }
             if let Some(recorded) = &mut self.recorded {
                 recorded.push(change);
@@ -221,6 +260,7 @@ impl Pending {
         }
         for change in self.changes.drain(kept..).rev() {
             self.schema_changes -= usize::from(matches!(change, Change::Space { .. }));
+            self.displaced_size -= change.displaced_size();
             catalog.undo(&change);
         }
     }

@@ -86,6 +86,19 @@ impl Data {
         self.transact_under(&WriteRules::of(self), user, name, work)
     }
 
+    fn serve_host(&mut self, Transact { job, reply, credit }: Transact) {
+        self.look_for_dropped_views();
+        let outcome = self.run(job);
+        if let Err(refusal) = &outcome
+            && self.is_misdirected(refusal.kind() == ErrorKind::ReadOnly)
+        {
+            _ = reply.send(Err(refusal.clone()));
+            return;
+        }
+        let reply = Promise(Some(reply));
+        self.submit(Waiter::Host(Finished { outcome, reply, _credit: credit }));
+    }
+
     fn run(&mut self, job: Job) -> Result<Value> {
         match job {
             Job::Closure(work) => self.transact(UserId::ADMIN, "the transaction", work),
@@ -129,24 +142,17 @@ impl Store {
         if self.is_draining {
             self.parked_for_host.clear();
         }
-        let Some(data) = self.data.as_mut().filter(|data| !data.is_congested()) else {
-            return false;
-        };
-        let Some(Transact { job, reply, credit }) = self.parked_for_host.pop_front() else {
-            return false;
-        };
-        let outcome = data.run(job);
-        if let Err(refusal) = &outcome
-            && data.is_misdirected(refusal.kind() == ErrorKind::ReadOnly)
+        if self.parked_for_host.is_empty()
+            || self.is_turn_over()
+            || self.data.as_ref().is_none_or(Data::is_congested)
         {
-            _ = reply.send(Err(refusal.clone()));
-            return true;
+            return false;
         }
-        data.submit(Waiter::Host(Finished {
-            outcome,
-            reply: Promise(Some(reply)),
-            _credit: credit,
-        }));
+        self.take_turn(|store, _| {
+            if let (Some(data), Some(next)) = (&mut store.data, store.parked_for_host.pop_front()) {
+                data.serve_host(next);
+            }
+        });
         true
     }
 }

@@ -10,6 +10,7 @@ mod arrivals;
 mod census;
 mod claims;
 mod commits;
+mod compactor;
 mod conflicts;
 mod consensus;
 mod events;
@@ -17,6 +18,7 @@ mod guest;
 mod held;
 mod host;
 mod joins;
+mod memory;
 mod messages;
 mod outcomes;
 mod publisher;
@@ -26,6 +28,7 @@ mod requests;
 mod routed;
 mod shelf;
 mod streams;
+mod turns;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -78,6 +81,7 @@ pub struct Store {
     parked_for_host: VecDeque<Transact>,
     /// Peers' rows that wait while a verdict undoes something. Their credits bound them.
     parked_rows: VecDeque<Apply>,
+    turns: turns::Turns,
     is_draining: bool,
     events: watch::Sender<Events>,
     bulletin: watch::Sender<Bulletin>,
@@ -108,6 +112,7 @@ struct Data {
     /// The node is stopping.
     is_closed: bool,
     transaction_memory: TransactionMemory,
+    memory: memory::Memory,
     conflicts: Conflicts,
     /// The other members when this data was loaded, who may hold rows of an earlier run.
     elders: Vec<InstanceUuid>,
@@ -151,6 +156,7 @@ impl Store {
             parked: VecDeque::new(),
             parked_for_host: VecDeque::new(),
             parked_rows: VecDeque::new(),
+            turns: turns::Turns::default(),
             is_draining: false,
             bulletin,
             shelf,
@@ -175,21 +181,26 @@ impl Store {
             data.linearize(Reader::Batch(batch));
             return data.announce();
         }
-        let data = self.data.as_mut().filter(|_| !self.is_draining);
         let refusal = match self.is_draining {
             true => stopping,
             false => || Code::LOADING.error("Instance bootstrap hasn't finished yet"),
         };
-        requests::serve(&self.core, data.ok_or_else(refusal), batch);
+        self.take_turn(|store, deadline| {
+            let data = store.data.as_mut().filter(|_| !store.is_draining);
+            requests::serve(&store.core, data.ok_or_else(refusal), batch, deadline);
+        });
     }
 
     fn serve_parked(&mut self, is_due: impl Fn(&Self, Instant, &Execute) -> bool) {
-        while self.parked.front().is_some_and(|(since, batch)| is_due(self, *since, batch)) {
+        while !self.is_turn_over()
+            && self.parked.front().is_some_and(|(since, batch)| is_due(self, *since, batch))
+        {
             self.parked.pop_front().into_iter().for_each(|(_, batch)| self.serve(batch));
         }
     }
 
     fn resume(&mut self) {
+        self.check_memory();
         self.apply_parked();
         // One of the host's goes first, or busy clients could keep it out for good.
         self.serve_host_once();
@@ -233,6 +244,7 @@ impl Data {
         self.is_suspended
             || self.database.ledger().is_undoing()
             || self.commits.is_in_lull()
+            || self.is_short_of_memory(config.wal_queue_max_size)
             || self.commits.size() >= config.wal_queue_max_size
             || (1..=self.commits.unconfirmed_size())
                 .contains(&config.replication_synchro_queue_max_size)
@@ -378,6 +390,7 @@ impl Handler<Open> for Store {
             undone: Vec::new(),
             is_closed: false,
             transaction_memory: TransactionMemory::default(),
+            memory: memory::Memory::default(),
             conflicts: Conflicts::default(),
             is_suspended: false,
             alarm: None,
@@ -392,6 +405,7 @@ impl Handler<Open> for Store {
         data.announce();
         data.name_itself();
         data.revise_post();
+        self.review_memory();
         self.resume();
     }
 }
@@ -400,11 +414,9 @@ impl Handler<Execute> for Store {
     type Result = ();
 
     fn handle(&mut self, batch: Execute, ctx: &mut Context<Self>) {
-        if !self.must_wait(&batch) {
-            return self.serve(batch);
-        }
-        self.parked.push_back((Instant::now(), batch));
-        if self.data.is_none() {
+        let waits_for_data = self.data.is_none() && self.must_wait(&batch);
+        self.admit(batch);
+        if waits_for_data {
             ctx.run_later(LOADING_GRACE, |store, _| {
                 store.serve_parked(|store, since, _| {
                     store.data.is_none() && since.elapsed() >= LOADING_GRACE
@@ -455,6 +467,7 @@ impl Handler<OptionsChanged> for Store {
             data.announce();
             data.name_itself();
         }
+        self.review_memory();
         self.resume();
     }
 }

@@ -1,12 +1,14 @@
 //! Showing the host what has committed: as a view, and as a history for its change streams.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use tokio::sync::watch;
 
 use crate::changes::History;
-use crate::storage::{Committed, Database, Mirror, Visibility};
+use crate::storage::{Change, Committed, Compaction, Database, Mirror, Visibility};
 
 pub struct Outlets {
     /// `None` while the node loads, and once it has stopped.
@@ -18,6 +20,8 @@ pub struct Outlets {
 pub struct Publisher {
     outlets: Outlets,
     mirror: Mirror,
+    /// The batches in the history, oldest first. What they displaced counts as retained once they leave it.
+    in_history: VecDeque<Arc<[Change]>>,
 }
 
 impl Publisher {
@@ -26,12 +30,13 @@ impl Publisher {
         // The other way round this once: whoever has a view may start a stream from it.
         outlets.history.send_replace(History::starting_at(&mirror.shown().vclock));
         outlets.view.store(Some(mirror.shown().clone()));
-        Self { outlets, mirror }
+        Self { outlets, mirror, in_history: VecDeque::new() }
     }
 
     /// For other data altogether. The view is first, so that no stream of the new history starts from the old.
     pub fn restart(&mut self, database: &mut Database) {
         self.mirror = database.mirror();
+        self.in_history.clear();
         self.outlets.view.store(Some(self.mirror.shown().clone()));
         self.outlets.history.send_modify(|history| history.break_off(&self.mirror.shown().vclock));
     }
@@ -45,12 +50,34 @@ impl Publisher {
         let (shapes, is_local) = (before.shapes.clone(), before.vclock.covers(vclock));
         let changes = self.mirror.advance(changes, vclock);
         self.outlets.view.store(Some(self.mirror.shown().clone()));
-        if !is_local {
-            let mut gone = Vec::new();
-            self.outlets
-                .history
-                .send_modify(|history| gone = history.push(shapes, changes, vclock, history_limit));
+        if is_local {
+            return database.retained().add_displaced_by(&changes);
         }
+        self.in_history.push_back(changes.clone());
+        let mut gone = Vec::new();
+        self.outlets
+            .history
+            .send_modify(|history| gone = history.push(shapes, changes, vclock, history_limit));
+        for changes in self.in_history.drain(..gone.len()) {
+            database.retained().add_displaced_by(&changes);
+        }
+    }
+
+    /// Repeats the `moves` of tuples in both copies, and moves their nodes for about `time`.
+    pub fn compact(
+        &mut self,
+        database: &mut Database,
+        compaction: &mut Compaction,
+        moves: Vec<Change>,
+        time: Duration,
+    ) {
+        let [moves, _] = [moves, Vec::new()].map(|moves| {
+            let deadline = Instant::now() + time / 2;
+            let moves = self.mirror.compact(compaction, moves, &|| Instant::now() < deadline);
+            self.outlets.view.store(Some(self.mirror.shown().clone()));
+            moves
+        });
+        database.retained().add_displaced_by(&moves);
     }
 }
 

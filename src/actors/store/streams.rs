@@ -43,6 +43,8 @@ impl Stream {
             self.transaction = Err(Code::TRANSACTION_CONFLICT.error(
                 "Transaction has been aborted by conflict: it has read a write that got no quorum",
             ));
+        } else if let Ok(Err(abort)) = self.transaction.as_ref().map(Transaction::check_alive) {
+            self.transaction = Err(abort);
         }
     }
 }

@@ -8,9 +8,11 @@ mod atomic;
 mod backlog;
 mod completion;
 mod conflict;
+mod forks;
 mod guest;
 mod local;
 mod members;
+mod memory;
 mod queue;
 mod replay;
 mod transaction;
@@ -21,7 +23,7 @@ use std::sync::Arc;
 
 use super::catalog::{Catalog, Politics, ReadView, Registry, Selection};
 use super::ddl::{self, SystemChange};
-use super::dml::{self, Effect, Record, Source, Writer};
+use super::dml::{self, Effect, Record, Source};
 use super::journal::Journal;
 use super::ledger::{Bookmark, Ledger};
 use super::mirror::Mirror;
@@ -38,9 +40,10 @@ use crate::proto::{SequenceId, SpaceId, Stamps, UserId, Vclock, Vote};
 pub use atomic::Atomic;
 pub use backlog::Backlog;
 pub use conflict::{Conflict, OnConflict, Resolution, Resolver};
+pub use forks::TransactionMemory;
 pub use queue::{Before, Undone};
 pub use replay::{Arrival, Progress};
-pub use transaction::{Transaction, TransactionMemory};
+pub use transaction::Transaction;
 
 pub struct Database {
     instance: InstanceUuid,
@@ -54,6 +57,7 @@ pub struct Database {
     committed: Committed,
     /// Met since they were last taken, each with what came of it.
     conflicts: Vec<(Conflict, Resolution)>,
+    is_pinned_by_views: bool,
 }
 
 /// What readers see.
@@ -137,6 +141,7 @@ impl Database {
             written,
             committed,
             conflicts: Vec::new(),
+            is_pinned_by_views: false,
         }
     }
 
@@ -231,11 +236,6 @@ impl Database {
         self.written.stamps = self.journal.stamps.clone();
     }
 
-    /// An estimate of the bytes in tuples and indexes.
-    pub fn memory(&self) -> usize {
-        self.catalog.memory()
-    }
-
     pub fn select(
         &mut self,
         user: UserId,
@@ -300,23 +300,11 @@ impl Database {
             Some((old, new)) => {
                 self.change_schema(dml, old.as_ref(), new.as_ref(), source, memory_before)
             }
+            None if change.is_none() => Ok(()),
             None => self.check_memory(source, memory_before),
         };
         checked.inspect_err(|_| self.pending.undo(before, &mut self.catalog))?;
         Ok((change, record))
-    }
-
-    /// A client's write may not grow the data beyond the quota. One that shrinks it is always fine.
-    #[inline]
-    fn check_memory(&self, source: Source, before: usize) -> Result<()> {
-        match source {
-            Source::Client(Writer { quota, .. }) if self.catalog.memory() > quota.memory.max(before) => Err(Code::MEMORY_ISSUE.error(format!(
-                "Failed to allocate {} bytes in memtx_memory for tuple: all {} are in use; raise the option or delete data",
-                self.catalog.memory() - before,
-                quota.memory
-            ))),
-            _ => Ok(()),
-        }
     }
 
     /// The caller undoes the changes on an error, so `schema` is set only when nothing can fail.
@@ -397,6 +385,7 @@ impl Database {
     /// Starts to keep what commits, for a mirror of the committed data.
     pub fn mirror(&mut self) -> Mirror {
         self.pending.recorded = Some(Vec::new());
+        self.catalog.count_mirror(Mirror::COPIES);
         Mirror::new(
             &self.pending.without(&self.catalog),
             &self.committed.vclock,

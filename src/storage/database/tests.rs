@@ -15,7 +15,7 @@ use crate::proto::{
 };
 use crate::proto::{Operations, Write};
 use crate::storage::Dialect;
-use crate::storage::{Loader, Quota};
+use crate::storage::{Evacuation, Loader, Quota, Writer};
 
 const SPACE: SpaceId = SpaceId(512);
 
@@ -157,6 +157,47 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
             latest.len() * (16 + 3 * 22),
             "seed {seed}"
         );
+    }
+}
+
+#[test]
+fn compaction_changes_nothing_that_a_reader_a_mirror_or_a_rollback_sees() {
+    let (mut database, mut model) = (database(), Model::new());
+    let mut mirror = database.mirror();
+    let put = |database: &mut Database, tuple: [u64; 3]| {
+        replace(database, SPACE, json!(tuple)).unwrap();
+        (tuple[0], tuple)
+    };
+    model.extend((0..40_000).map(|id| put(&mut database, [id, id % 4, id])));
+    for (id, _) in model.extract_if(.., |id, _| id % 10 != 0) {
+        let delete = Write::Delete { index: IndexId::PRIMARY, key: pack(&json!([id])) };
+        write(&mut database, SPACE, delete).unwrap();
+    }
+    database.settle();
+    for changes in [database.take_committed(), Vec::new()] {
+        mirror.advance(changes, database.vclock(Visibility::Committed));
+    }
+    let (memory, mut latest) = (database.memory(), model.clone());
+    latest.extend((0..40_000).step_by(100).map(|id| put(&mut database, [id, 5, id])));
+
+    let mut compaction = database.begin_compaction(Evacuation::begin().unwrap().into());
+    let mut moved = 0;
+    while !compaction.is_done() {
+        let moves = database.compact(&mut compaction, &|| false);
+        moved += moves.len();
+        for moves in [moves, Vec::new()] {
+            mirror.compact(&mut compaction, moves, &|| false);
+        }
+    }
+    assert!(moved > 1000, "{moved}");
+    assert_shows(&mut database, Visibility::Committed, &model, 2);
+    assert_shows(&mut database, Visibility::Latest, &latest, 2);
+    database.roll_back();
+    assert_shows(&mut database, Visibility::Latest, &model, 2);
+    assert!(database.memory().abs_diff(memory) < memory / 10);
+    let (shown, own) = (mirror.shown().space("s").unwrap(), database.latest_space("s").unwrap());
+    for (shown, own) in shown.indexes().iter().zip(own.indexes()) {
+        assert!(shown.tuples().map(Tuple::identity).eq(own.tuples().map(Tuple::identity)));
     }
 }
 
@@ -357,7 +398,10 @@ fn a_log_gives_the_same_data_whether_its_rows_are_applied_in_turn_or_sorted() {
             let content = [(SPACE, 0), (SPACE, 1), (SPACE, 2), (WORDS, 0)].map(|(space, index)| {
                 read_from::<Json>(&mut database, Visibility::Committed, space, index, 2, json!([]))
             });
-            (database.vclock(Visibility::Committed).clone(), database.memory(), content)
+            // The indexes may differ in size, since sorting leaves their nodes fuller.
+            assert_eq!(database.memory(), database.spaces().map(Space::memory).sum::<usize>());
+            let tuple_memory: usize = database.spaces().map(|space| space.content().1).sum();
+            (database.vclock(Visibility::Committed).clone(), tuple_memory, content)
         });
         assert!(written == recovered, "seed {seed}");
     }
@@ -401,8 +445,8 @@ fn a_backlog_grows_while_its_rows_are_new_and_stays_small_while_they_overwrite()
         }
         lengths
     };
-    assert_eq!(lengths(300), [42, 84, 168, 6]);
-    assert_eq!(lengths(10), [42, 42, 42, 42, 42, 42, 42, 6]);
+    assert_eq!(lengths(300), [41, 83, 166, 10]);
+    assert_eq!(lengths(10), [41, 41, 41, 41, 41, 41, 41, 13]);
 }
 
 #[test]

@@ -7,66 +7,50 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use foldhash::quality::RandomState;
 
+use super::forks::{ForkCell, Share, TransactionMemory, lock};
 use super::{Before, Database, Visibility};
 use crate::proto::reply::{Data, Reply};
 use crate::proto::{
     After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId, Wait,
+    Write,
 };
 use crate::storage::dml::Writer;
 use crate::storage::schema::{Privileges, system};
+use crate::storage::space::SpaceMap;
 use crate::storage::tuple::Tuple;
 
-/// What a fork takes before it is changed, and what a write adds to it in copied tree nodes.
-const FORK_SIZE: usize = 16 << 10;
+/// What a fork takes outside itself before it is changed, and what a write adds in copied tree nodes.
+const FORK_SIZE: usize = 2 << 10;
 const WRITE_SIZE: usize = 1 << 10;
-
-/// The memory of all open transactions of one node.
-#[derive(Default, Clone)]
-pub struct TransactionMemory(Arc<AtomicUsize>);
-
-/// One transaction's part of it, which is given back when the transaction ends.
-struct Share {
-    pool: TransactionMemory,
-    size: usize,
-    /// For the whole pool.
-    limit: usize,
-}
-
-impl Share {
-    fn grow(&mut self, size: usize) -> Result<()> {
-        let add = |used: usize| Some(used + size).filter(|used| *used <= self.limit);
-        self.pool.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(|_| {
-            Code::MEMORY_ISSUE.error(format!(
-                "Open transactions would hold over {} bytes; commit sooner, or raise memtx_memory",
-                self.limit
-            ))
-        })?;
-        self.size += size;
-        Ok(())
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.pool.0.fetch_sub(self.size, Ordering::Relaxed);
-    }
-}
+/// A commit runs in one go, so it may hold the node up only for this long, and a little for each statement.
+const MAX_COMMIT_TIME: Duration = Duration::from_millis(500);
+const TIME_PER_STATEMENT: Duration = Duration::from_micros(20);
 
 pub struct Transaction {
+    pool: TransactionMemory,
+    limit: usize,
     /// Made by the first statement.
-    fork: Option<Box<Database>>,
-    steps: Vec<Step>,
-    share: Share,
-    /// The fork's schema is no longer the real one's.
-    has_changed_schema: bool,
+    fork: Option<Arc<ForkCell>>,
     /// It waits for a quorum, whichever spaces it writes.
     pub is_synchronous: bool,
     /// Its fork was made with the pending changes in it.
     pub has_seen_pending: bool,
+}
+
+/// All that a transaction holds.
+pub(super) struct Fork {
+    database: Box<Database>,
+    /// The spaces as they were before its first statement.
+    base: SpaceMap,
+    steps: Vec<Step>,
+    pub share: Share,
+    pub has_writes: bool,
+    /// Its schema is no longer the real one's.
+    has_changed_schema: bool,
     hasher: RandomState,
 }
 
@@ -89,36 +73,59 @@ fn is_refusal(error: &Error) -> bool {
     )
 }
 
+fn aborted_for_memory() -> Error {
+    Code::TRANSACTION_CONFLICT.error(
+        "Transaction has been aborted by conflict: it was among the oldest when open transactions held too much memory; run it again and end it sooner, or raise memtx_memory",
+    )
+}
+
 impl Transaction {
     /// `limit` is what all transactions in `pool` may hold together.
     pub fn new(pool: TransactionMemory, limit: usize) -> Self {
-        Self {
-            fork: None,
-            steps: Vec::new(),
-            share: Share { pool, size: 0, limit },
-            has_changed_schema: false,
-            is_synchronous: false,
-            has_seen_pending: false,
-            hasher: RandomState::default(),
-        }
+        Self { pool, limit, fork: None, is_synchronous: false, has_seen_pending: false }
     }
 
-    /// Counts `size` against the limit, and makes the fork if this is the first statement.
+    /// Makes the fork if this is the first statement. `grow` counts it against the limit.
     fn prepare(
         &mut self,
         database: &Database,
         visibility: Visibility,
-        size: usize,
-    ) -> Result<&mut Database> {
-        self.share
-            .grow(size + size_of::<Step>() + if self.fork.is_none() { FORK_SIZE } else { 0 })?;
-        self.has_seen_pending |= self.fork.is_none() && visibility == Visibility::Latest;
-        Ok(self.fork.get_or_insert_with(|| Box::new(database.fork(visibility))))
+        grow: fn(&mut Share, usize) -> Result<()>,
+    ) -> Result<&ForkCell> {
+        let cell = match self.fork.take() {
+            Some(cell) => cell,
+            None => {
+                let mut share = self.pool.share(self.limit);
+                let size = FORK_SIZE + size_of::<Database>() + size_of::<Fork>();
+                grow(&mut share, size + database.catalog.spaces.shard_size())?;
+                self.has_seen_pending = visibility == Visibility::Latest;
+                let database = Box::new(database.fork(visibility));
+                self.pool.register(Fork {
+                    base: database.catalog.spaces.clone(),
+                    database,
+                    steps: Vec::new(),
+                    share,
+                    has_writes: false,
+                    has_changed_schema: false,
+                    hasher: RandomState::default(),
+                })
+            }
+        };
+        Ok(self.fork.insert(cell))
     }
 
-    /// The data as this transaction sees it, once it has run a statement.
-    pub fn fork(&self) -> Option<&Database> {
-        self.fork.as_deref()
+    /// Fails if its fork has been taken away, to free what that held.
+    pub fn check_alive(&self) -> Result<()> {
+        match &self.fork {
+            Some(cell) if lock(cell).is_none() => Err(aborted_for_memory()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Looks at the data as this transaction sees it, which before its first statement is `database`.
+    pub fn look<T>(&self, database: &Database, look: impl FnOnce(&Database) -> T) -> T {
+        let fork = self.fork.as_deref().map(lock);
+        look(fork.as_deref().and_then(Option::as_ref).map_or(database, |fork| &fork.database))
     }
 
     /// `visibility` says what a first statement starts from.
@@ -131,20 +138,8 @@ impl Transaction {
         reply: &mut Data,
     ) -> Result<()> {
         check_current_rights(database, user, Privileges::READ, select.space)?;
-
-        let fork = self.prepare(
-            database,
-            visibility,
-            select.key.len()
-                + select
-                    .after
-                    .as_deref()
-                    .map_or(0, |(After::Position(bytes) | After::Tuple(bytes))| bytes.len()),
-        )?;
-        fork.select(user, select, Visibility::Latest, reply)?;
-        let seen = read_hash(reply, &self.hasher);
-        self.steps.push(Step::Read { user, select: select.detached(), seen });
-        Ok(())
+        let mut fork = lock(self.prepare(database, visibility, Share::grow)?);
+        fork.as_mut().ok_or_else(aborted_for_memory)?.select(user, select, reply)
     }
 
     pub fn write(
@@ -157,31 +152,12 @@ impl Transaction {
         now: Timestamp,
     ) -> Result<Option<Tuple>> {
         check_current_rights(database, writer.user, Privileges::WRITE, dml.space)?;
-        if let Some(fork) = &self.fork {
-            fork.check_order(dml, || self.has_writes())?;
-        }
-        let ((dml, size), has_changed_schema) = (dml.detached(), self.has_changed_schema);
-        let fork = self.prepare(database, visibility, 2 * size + WRITE_SIZE)?;
-        fork.admit(&dml, writer.user, origin)?;
-        // The value comes from the real sequence, or any two transactions that use it would conflict.
-        let completed = if has_changed_schema {
-            fork.complete(&dml, writer.user)?
-        } else {
-            database.complete(&dml, writer.user)?
-        };
-        let dml = completed.unwrap_or(dml);
-        let written =
-            fork.write(&dml, writer, origin, now).map(|answer| fork.tuple(answer).cloned());
-        fork.settle();
-        if !written.as_ref().is_err_and(is_refusal) {
-            self.has_changed_schema |= system::contains(dml.space);
-            self.steps.push(Step::Write { writer, dml, seen: write_hash(&written, &self.hasher) });
-        }
-        written
+        let mut fork = lock(self.prepare(database, visibility, Share::grow_for_write)?);
+        fork.as_mut().ok_or_else(aborted_for_memory)?.write(database, dml, writer, origin, now)
     }
 
     pub fn has_writes(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, Step::Write { .. }))
+        self.fork.as_deref().is_some_and(|cell| lock(cell).as_ref().is_some_and(|it| it.has_writes))
     }
 
     /// On an error nothing of it has happened.
@@ -191,13 +167,86 @@ impl Transaction {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<()> {
+        let Some(cell) = &self.fork else { return Ok(()) };
+        let fork = lock(cell).take().ok_or_else(aborted_for_memory)?;
         // What a transaction without writes saw was true when its fork was made.
-        if !self.has_writes() {
+        if !fork.has_writes {
             return Ok(());
         }
-        let Self { steps, hasher, fork, is_synchronous, .. } = self;
-        // While the fork lives, each change below would copy the nodes that it touches.
-        drop(fork);
+        fork.commit(database, self.is_synchronous, origin, now)
+    }
+}
+
+impl Fork {
+    fn select(&mut self, user: UserId, select: &Select, reply: &mut Data) -> Result<()> {
+        let after = select.after.as_deref();
+        let after = after.map_or(0, |(After::Position(bytes) | After::Tuple(bytes))| bytes.len());
+        self.share.grow(size_of::<Step>() + select.key.len() + after)?;
+        self.database.select(user, select, Visibility::Latest, reply)?;
+        let seen = read_hash(reply, &self.hasher);
+        self.steps.push(Step::Read { user, select: select.detached(), seen });
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        database: &mut Database,
+        dml: &Dml,
+        writer: Writer,
+        origin: &Result<ReplicaId>,
+        now: Timestamp,
+    ) -> Result<Option<Tuple>> {
+        let fork = &mut *self.database;
+        fork.check_order(dml, || self.has_writes)?;
+        let (dml, size) = dml.detached();
+        self.share.grow_for_write(size_of::<Step>() + 2 * size + WRITE_SIZE)?;
+        fork.admit(&dml, writer.user, origin)?;
+        // The value comes from the real sequence, or any two transactions that use it would conflict.
+        let completed = if self.has_changed_schema {
+            fork.complete(&dml, writer.user)?
+        } else {
+            database.complete(&dml, writer.user)?
+        };
+        let dml = completed.unwrap_or(dml);
+        let written =
+            fork.write(&dml, writer, origin, now).map(|answer| fork.tuple(answer).cloned());
+        // A short update of a long tuple makes another long one, and the commit holds all of them at once.
+        if matches!(dml.write, Write::Update { .. } | Write::Upsert { .. }) {
+            self.share.grow_for_write(fork.displaced_size()).inspect_err(|_| fork.roll_back())?;
+        }
+        fork.settle();
+        if !written.as_ref().is_err_and(is_refusal) {
+            self.has_writes = true;
+            self.has_changed_schema |= system::contains(dml.space);
+            self.steps.push(Step::Write { writer, dml, seen: write_hash(&written, &self.hasher) });
+        }
+        written
+    }
+
+    /// A read of a space that nobody else has written would give what it gave before. The fork goes
+    /// here, since each change to the real data would copy the nodes that the two share.
+    fn into_steps_to_repeat(mut self, database: &Database) -> (Vec<Step>, RandomState) {
+        let has_same_rights = !self.has_changed_schema
+            && Arc::ptr_eq(&self.database.schema.registry, &database.schema.registry);
+        let is_untouched =
+            |id| !system::contains(id) && self.base.shares(&database.catalog.spaces, id);
+        self.steps.retain(|step| match step {
+            Step::Read { select, .. } => !(has_same_rights && is_untouched(select.space)),
+            Step::Write { .. } => true,
+        });
+        (self.steps, self.hasher)
+    }
+
+    fn commit(
+        self,
+        database: &mut Database,
+        is_synchronous: bool,
+        origin: &Result<ReplicaId>,
+        now: Timestamp,
+    ) -> Result<()> {
+        let (steps, hasher) = self.into_steps_to_repeat(database);
+        let patience = MAX_COMMIT_TIME + TIME_PER_STATEMENT * steps.len() as u32;
+        let deadline = Instant::now() + patience;
         let least = match is_synchronous {
             true => database.ledger.admit_own(origin.clone()?, true)?,
             false => Wait::Nothing,
@@ -205,7 +254,12 @@ impl Transaction {
         let (vclock, start) = (database.journal.vclock.clone(), database.journal.len());
         let before = Before { changes: database.pending.count(), schema: database.schema.clone() };
         let repeated = database.atomically(&before.schema, |database| {
-            steps.iter().try_for_each(|step| {
+            steps.iter().enumerate().try_for_each(|(position, step)| {
+                if position > 0 && Instant::now() >= deadline {
+                    return Err(Code::TRANSACTION_CONFLICT.error(format!(
+                        "Transaction has been aborted by conflict: checking its statements against the current data took over {patience:.1?}; read less in it, or split it"
+                    )));
+                }
                 let is_same = match step {
                     Step::Read { user, select, seen } => {
                         read_again(database, *user, select, &hasher) == Some(*seen)

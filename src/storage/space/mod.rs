@@ -1,18 +1,22 @@
 //! A space: one set of tuples, kept in step in all of its indexes.
 
 mod bulk;
+mod map;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::format::Format;
 use super::index::{Collision, Index};
 use super::path;
 use super::schema::{IndexDef, IndexKind, SpaceDef, system};
+use super::tree::{Family, LeafCursor, Tree};
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, NIL, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 
-/// An entry of 16 bytes in nodes that random keys leave about four fifths full.
+pub use map::SpaceMap;
+
+/// An entry of 16 bytes in nodes that random keys leave about four fifths full. Sparser ones count as they are.
 const MEMORY_PER_ENTRY: usize = 22;
 
 /// Cloning is cheap, and gives a view that later changes do not reach.
@@ -25,6 +29,10 @@ pub struct Space {
     /// Secondary indexes of a kind that lycosa cannot build. They hold nothing.
     unbuilt: Vec<Arc<IndexDef>>,
     tuple_memory: usize,
+    /// Shared by all its clones and redefinitions, up to a truncation.
+    content: Arc<()>,
+    /// Its memory as its catalog last counted it.
+    counted: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,7 +56,15 @@ impl Space {
         )?);
         let indexes =
             built.iter().map(|index| Index::empty(index.clone(), &built[0].parts)).collect();
-        Ok(Self { def, format, indexes, unbuilt, tuple_memory: 0 })
+        Ok(Self {
+            def,
+            format,
+            indexes,
+            unbuilt,
+            tuple_memory: 0,
+            content: Arc::default(),
+            counted: 0,
+        })
     }
 
     /// The same tuples under other definitions. An index whose order is unchanged is not rebuilt.
@@ -71,7 +87,7 @@ impl Space {
         let (fitting, misfit) = misfit
             .flatten()
             .map_or((usize::MAX, None), |(position, error)| (position, Some(error)));
-        space.tuple_memory = self.tuple_memory;
+        (space.tuple_memory, space.content) = (self.tuple_memory, self.content.clone());
         for index in &mut space.indexes {
             match self.indexes.iter().find(|old| old.order == index.order) {
                 Some(old) => index.entries = old.entries.clone(),
@@ -188,8 +204,59 @@ impl Space {
 
     #[inline]
     pub fn memory(&self) -> usize {
-        self.tuple_memory
-            + MEMORY_PER_ENTRY * self.indexes.iter().map(|index| index.entries.len()).sum::<usize>()
+        self.memory_with(1)
+    }
+
+    /// Returns its memory at the last call, and now.
+    #[inline]
+    pub fn recount(&mut self, index_copies: usize) -> (usize, usize) {
+        let now = self.memory_with(index_copies);
+        (std::mem::replace(&mut self.counted, now), now)
+    }
+
+    /// With this many copies of its indexes.
+    #[inline]
+    pub fn memory_with(&self, index_copies: usize) -> usize {
+        let mut memory = self.tuple_memory;
+        for Index { entries, .. } in &self.indexes {
+            let nodes = entries.size() - Tree::<Tuple>::MIN_SIZE;
+            memory += index_copies * nodes.max(MEMORY_PER_ENTRY * entries.len());
+        }
+        memory
+    }
+
+    /// Each once. Indexes with the same order start as clones of one tree.
+    pub fn families(&self) -> Vec<Family> {
+        let mut families: Vec<Family> = Vec::new();
+        for family in self.indexes.iter().map(|index| index.entries.family()) {
+            if !families.iter().any(|other| other.is(&family)) {
+                families.push(family);
+            }
+        }
+        families
+    }
+
+    /// The bytes of the tree nodes that only its clones hold, beyond `index_copies` of each index.
+    pub fn retained_nodes(&self, index_copies: usize) -> usize {
+        let own: usize = self.indexes.iter().map(|index| index.entries.family_share()).sum();
+        self.families().iter().map(Family::memory).sum::<usize>().saturating_sub(index_copies * own)
+    }
+
+    /// What is alive for as long as any clone holds its tuples, and their bytes.
+    pub fn content(&self) -> (Weak<()>, usize) {
+        (Arc::downgrade(&self.content), self.tuple_memory)
+    }
+
+    /// As [`Tree::relocate`], for the index at `position` if there still is one.
+    pub fn relocate_nodes(
+        &mut self,
+        position: usize,
+        cursor: &mut LeafCursor,
+        must_move: impl Fn(usize) -> bool,
+    ) -> bool {
+        self.indexes
+            .get_mut(position)
+            .is_some_and(|index| index.entries.relocate(cursor, must_move))
     }
 
     /// Adds `new`, which has passed the format, and returns the tuple that had its primary key.

@@ -2,30 +2,26 @@
 
 use std::{iter, mem};
 
-use triomphe::Arc;
-
-use super::{Child, FANOUT, Item, Node, Slots, Tree};
+use super::{Child, FANOUT, Footprint, Item, Node, Slots, Tree};
 
 pub struct Builder<T, const N: usize = FANOUT> {
     leaves: Vec<Node<T, N>>,
     /// Empty only before the first item.
     open: Slots<T, N>,
     len: usize,
+    footprint: Footprint,
 }
 
 impl<T: Item, const N: usize> Tree<T, N> {
     /// Takes the tree apart, in order. Each leaf is freed as it is reached.
-    pub fn into_items(self) -> impl Iterator<Item = (u64, T)> {
-        let mut unvisited = vec![self.root];
+    pub fn into_items(mut self) -> impl Iterator<Item = (u64, T)> {
+        let (mut unvisited, footprint) = (vec![self.take_root()], mem::take(&mut self.footprint));
         let leaves = iter::from_fn(move || {
             loop {
                 match unvisited.pop()? {
-                    Node::Leaf(leaf) => return Some(Arc::unwrap_or_clone(leaf)),
+                    Node::Leaf(leaf) => return Some(footprint.unwrap(leaf)),
                     Node::Branch(branch) => unvisited.extend(
-                        Arc::unwrap_or_clone(branch)
-                            .into_pairs()
-                            .rev()
-                            .map(|(_, child)| child.node),
+                        footprint.unwrap(branch).into_pairs().rev().map(|(_, child)| child.node),
                     ),
                 }
             }
@@ -36,7 +32,7 @@ impl<T: Item, const N: usize> Tree<T, N> {
 
 impl<T, const N: usize> Default for Builder<T, N> {
     fn default() -> Self {
-        Self { leaves: Vec::new(), open: Slots::default(), len: 0 }
+        Self { leaves: Vec::new(), open: Slots::default(), len: 0, footprint: Footprint::default() }
     }
 }
 
@@ -50,7 +46,7 @@ impl<T: Item, const N: usize> Builder<T, N> {
     #[inline]
     pub fn push(&mut self, hint: u64, item: T) {
         if self.open.room() == 0 {
-            self.leaves.push(Node::Leaf(Arc::new(mem::take(&mut self.open))));
+            self.leaves.push(Node::Leaf(self.footprint.add(mem::take(&mut self.open))));
         }
         self.open.push(hint, item);
         self.len += 1;
@@ -62,9 +58,9 @@ impl<T: Item, const N: usize> Builder<T, N> {
     }
 
     pub fn finish(mut self) -> Tree<T, N> {
-        let last = Node::Leaf(Arc::new(self.open));
+        let last = Node::Leaf(self.footprint.add(self.open));
         if self.leaves.is_empty() {
-            return Tree { root: last, len: self.len };
+            return Tree { root: last, len: self.len, footprint: self.footprint };
         }
         self.leaves.push(last);
         let mut level = self.leaves;
@@ -77,10 +73,10 @@ impl<T: Item, const N: usize> Builder<T, N> {
             let branch = |branches_left| {
                 let size = left.div_ceil(branches_left);
                 left -= size;
-                Node::Branch(Arc::new(children.by_ref().take(size).collect()))
+                Node::Branch(self.footprint.add(children.by_ref().take(size).collect()))
             };
             level = (1..=count).rev().map(branch).collect();
         }
-        Tree { root: level.remove(0), len: self.len }
+        Tree { root: level.remove(0), len: self.len, footprint: self.footprint }
     }
 }

@@ -7,71 +7,97 @@
 //! Each item has a *hint*: 64 bits of its key, kept in the node, at which most comparisons end.
 
 mod build;
+mod footprint;
 mod iter;
+mod relocate;
 mod slots;
 mod warm;
 
-use triomphe::Arc;
+use std::mem;
 
 use super::prefetch;
+use super::tuple::Counted;
+use footprint::Footprint;
 use slots::Slots;
 
 pub use build::Builder;
+pub use footprint::{Family, copied_on_write, note_copy};
 pub use iter::Direction;
+pub use relocate::LeafCursor;
 pub use slots::Sought;
 pub use warm::{LANES, warm};
 
-/// With items of 8 bytes a leaf then takes 512 bytes and a branch 1,024, which allocators do not round up.
+/// With items of 8 bytes a leaf then takes 512 bytes and a branch 1,024, which fill their slots.
 const FANOUT: usize = 31;
 
 /// What a tree holds.
 pub trait Item: Clone {
     /// Starts to fetch what it points to.
     fn prefetch(&self);
+
+    /// Drops it. One that holds nodes has them counted.
+    #[inline]
+    fn release(self, _: &Footprint) {}
 }
 
 /// `N` is the number of items in a full leaf and of children in a full branch: 7, 11, 15 and so on.
 #[derive(Clone)]
-pub struct Tree<T, const N: usize = FANOUT> {
+pub struct Tree<T: Item, const N: usize = FANOUT> {
     root: Node<T, N>,
     len: usize,
+    footprint: Footprint,
 }
 
 #[derive(Clone)]
 enum Node<T, const N: usize> {
-    Leaf(Arc<Slots<T, N>>),
+    Leaf(Counted<Slots<T, N>>),
     /// At least two children, all of one height.
-    Branch(Arc<Branch<T, N>>),
+    Branch(Counted<Branch<T, N>>),
 }
 
 type Branch<T, const N: usize> = Slots<Child<T, N>, N>;
 
 #[derive(Clone)]
 struct Child<T, const N: usize> {
-    /// Above all that is left of `node`, and not above anything in it. On the tree's left edge it is
-    /// `None`, with the hint 0.
+    /// The first item in `node`. An equal one would do for searching, but would keep a replaced item
+    /// alive. On the tree's left edge it is `None`, with the hint 0.
     bound: Option<T>,
     node: Node<T, N>,
 }
 
-impl<T, const N: usize> Default for Tree<T, N> {
+impl<T: Item, const N: usize> Default for Tree<T, N> {
     fn default() -> Self {
-        Self { root: Node::Leaf(Arc::default()), len: 0 }
+        let mut footprint = Footprint::default();
+        Self { root: Node::Leaf(footprint.add(Slots::default())), len: 0, footprint }
     }
 }
 
 impl<T: Item, const N: usize> Tree<T, N> {
+    /// The bytes in the nodes of an empty one.
+    pub const MIN_SIZE: usize = Counted::<Slots<T, N>>::SIZE;
+
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// The bytes in its nodes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.footprint.own
+    }
+
+    /// What the memory of its [`Family`] would be if it had no clones.
+    pub fn family_share(&self) -> usize {
+        self.size() + footprint::CLONE_SIZE
+    }
+
+    pub fn family(&self) -> Family {
+        self.footprint.family()
+    }
+
     /// Whether one is a clone of the other, and neither has been changed since.
     pub fn is(&self, other: &Self) -> bool {
-        match (&self.root, &other.root) {
-            (Node::Leaf(a), Node::Leaf(b)) => Arc::ptr_eq(a, b),
-            (Node::Branch(a), Node::Branch(b)) => Arc::ptr_eq(a, b),
-            _ => false,
-        }
+        self.root.address() == other.root.address()
     }
 
     #[inline]
@@ -112,17 +138,22 @@ impl<T: Item, const N: usize> Tree<T, N> {
     #[inline]
     pub fn insert(&mut self, hint: u64, item: T, place: &impl Sought<T>) -> Option<T> {
         // Most insertions change one leaf, and need no way back up.
-        let mut node = &mut self.root;
+        let (mut node, footprint) = (&mut self.root, &self.footprint);
         let leaf = loop {
             match node {
                 Node::Branch(branch) => {
                     let at = branch.route(place);
-                    node = &mut exclusive(branch).items_mut()[at].node;
+                    node = &mut footprint.exclusive(branch).items_mut()[at].node;
                 }
-                Node::Leaf(leaf) => break exclusive(leaf),
+                Node::Leaf(leaf) => break footprint.exclusive(leaf),
             }
         };
         match leaf.find(place) {
+            Ok(0) => {
+                let old = leaf.replace(0, hint, item);
+                self.root.renew_bounds(place, footprint);
+                return Some(old);
+            }
             Ok(at) => return Some(leaf.replace(at, hint, item)),
             Err(at) if leaf.room() > 0 => leaf.insert(at, hint, item),
             Err(_) => self.grow(hint, item, place),
@@ -133,44 +164,49 @@ impl<T: Item, const N: usize> Tree<T, N> {
 
     #[inline(never)]
     fn grow(&mut self, hint: u64, item: T, place: &impl Sought<T>) {
-        if let Some(right) = self.root.add(hint, item, place, true) {
+        if let Some(right) = self.root.add(hint, item, place, true, &mut self.footprint) {
             let left = Child { bound: None, node: self.root.clone() };
-            self.root =
-                Node::Branch(Arc::new([(0, left), right.into_child()].into_iter().collect()));
+            let children = [(0, left), right.into_child()].into_iter().collect();
+            self.root = Node::Branch(self.footprint.add(children));
         }
     }
 
     pub fn remove(&mut self, sought: &impl Sought<T>) -> Option<T> {
-        let removed = self.root.remove(sought)?;
+        let (removed, _) = self.root.remove(sought, &mut self.footprint)?;
         self.len -= 1;
         if let Node::Branch(branch) = &self.root
             && let [only] = branch.items()
         {
-            self.root = only.node.clone();
+            let only = only.node.clone();
+            mem::replace(&mut self.root, only).discard(&mut self.footprint);
         }
         Some(removed)
     }
+
+    /// Leaves a root that is not counted, in a tree that is about to go.
+    fn take_root(&mut self) -> Node<T, N> {
+        mem::replace(&mut self.root, Node::Leaf(Counted::new(Slots::default())))
+    }
 }
 
-/// As `Arc::make_mut`, with the copying out of line.
-#[inline(always)]
-fn exclusive<T: Item, const N: usize>(node: &mut Arc<Slots<T, N>>) -> &mut Slots<T, N> {
-    #[cold]
-    fn copy<T: Item, const N: usize>(node: &mut Arc<Slots<T, N>>) {
-        // Each clone waits for a count, and holds up the loads behind it.
-        node.items().iter().for_each(T::prefetch);
-        *node = Arc::new(Slots::clone(node));
+impl<T: Item, const N: usize> Drop for Tree<T, N> {
+    fn drop(&mut self) {
+        let root = self.take_root();
+        // `into_items` has taken the real one.
+        if self.footprint.own > 0 {
+            root.release(&self.footprint);
+        }
     }
-    if !node.is_unique() {
-        copy(node);
-    }
-    Arc::get_mut(node).expect("it is not shared")
 }
 
 impl<T: Item, const N: usize> Item for Child<T, N> {
     #[inline]
     fn prefetch(&self) {
         self.bound.iter().for_each(T::prefetch);
+    }
+
+    fn release(self, footprint: &Footprint) {
+        self.node.release(footprint);
     }
 }
 
@@ -181,6 +217,41 @@ impl<T: Item, const N: usize> Node<T, N> {
             Self::Leaf(leaf) => leaf.len(),
             Self::Branch(branch) => branch.len(),
         }
+    }
+
+    fn address(&self) -> usize {
+        match self {
+            Self::Leaf(leaf) => leaf.address(),
+            Self::Branch(branch) => branch.address(),
+        }
+    }
+
+    fn release(self, footprint: &Footprint) {
+        match self {
+            Self::Leaf(leaf) => footprint.release(leaf),
+            Self::Branch(branch) => footprint.release(branch),
+        }
+    }
+
+    /// For a node that leaves a tree in which all that was below it stays.
+    fn discard(self, footprint: &mut Footprint) {
+        footprint.own -= match self {
+            Self::Leaf(_) => Counted::<Slots<T, N>>::SIZE,
+            Self::Branch(_) => Counted::<Branch<T, N>>::SIZE,
+        };
+        self.release(footprint);
+    }
+
+    /// After the first item of the leaf at `place` has been replaced. Returns whether that is this node's first.
+    #[inline(never)]
+    fn renew_bounds(&mut self, place: &impl Sought<T>, footprint: &Footprint) -> bool {
+        let Self::Branch(branch) = self else { return true };
+        let (at, branch) = (branch.route(place), footprint.exclusive(branch));
+        let is_first = branch.items_mut()[at].node.renew_bounds(place, footprint);
+        if is_first {
+            branch.renew_bound(at);
+        }
+        is_first && at == 0
     }
 
     /// The bound of a node that is not empty, with its hint.
@@ -198,43 +269,58 @@ impl<T: Item, const N: usize> Node<T, N> {
 
     /// Adds an item that has no equal, and returns a new right neighbour if the node overflows. On
     /// the tree's right edge a full node is left nearly full, so that rising keys waste nothing.
-    fn add(&mut self, hint: u64, item: T, place: &impl Sought<T>, is_edge: bool) -> Option<Self> {
+    fn add(
+        &mut self,
+        hint: u64,
+        item: T,
+        place: &impl Sought<T>,
+        is_edge: bool,
+        footprint: &mut Footprint,
+    ) -> Option<Self> {
         match self {
             Self::Leaf(leaf) => {
                 let (Ok(at) | Err(at)) = leaf.find(place);
                 let cut = if is_edge && at == N { N } else { N / 2 };
-                exclusive(leaf).insert_or_split(at, hint, item, cut).map(Arc::new).map(Self::Leaf)
+                let right = footprint.exclusive(leaf).insert_or_split(at, hint, item, cut)?;
+                Some(Self::Leaf(footprint.add(right)))
             }
             Self::Branch(branch) => {
-                let branch = exclusive(branch);
+                let branch = footprint.exclusive(branch);
                 let mut at = branch.route(place);
-                if !(is_edge && at + 1 == branch.len()) && branch.relieve(at) {
+                if !(is_edge && at + 1 == branch.len()) && branch.relieve(at, footprint) {
                     at = branch.route(place);
                 }
                 let is_edge = is_edge && at + 1 == branch.len();
-                let (hint, child) =
-                    branch.items_mut()[at].node.add(hint, item, place, is_edge)?.into_child();
+                let (hint, child) = branch.items_mut()[at]
+                    .node
+                    .add(hint, item, place, is_edge, footprint)?
+                    .into_child();
                 let cut = if is_edge { N - 1 } else { N / 2 };
-                branch.insert_or_split(at + 1, hint, child, cut).map(Arc::new).map(Self::Branch)
+                let right = branch.insert_or_split(at + 1, hint, child, cut)?;
+                Some(Self::Branch(footprint.add(right)))
             }
         }
     }
 
-    fn remove(&mut self, sought: &impl Sought<T>) -> Option<T> {
+    /// Also returns whether the item was this node's first.
+    fn remove(&mut self, sought: &impl Sought<T>, footprint: &mut Footprint) -> Option<(T, bool)> {
         match self {
             Self::Leaf(leaf) => {
                 let at = leaf.find(sought).ok()?;
-                Some(exclusive(leaf).remove(at))
+                Some((footprint.exclusive(leaf).remove(at), at == 0))
             }
             Self::Branch(branch) => {
-                let branch = exclusive(branch);
+                let branch = footprint.exclusive(branch);
                 let at = branch.route(sought);
                 let child = &mut branch.items_mut()[at].node;
-                let removed = child.remove(sought)?;
-                if child.len() < (N / 4).max(2) {
-                    branch.merge_or_share(at.saturating_sub(1));
+                let ((removed, was_first), len) = (child.remove(sought, footprint)?, child.len());
+                if was_first && len > 0 {
+                    branch.renew_bound(at);
                 }
-                Some(removed)
+                if len < (N / 4).max(2) {
+                    branch.merge_or_share(at.saturating_sub(1), footprint);
+                }
+                Some((removed, was_first && at == 0))
             }
         }
     }
@@ -255,9 +341,19 @@ impl<T: Item, const N: usize> Branch<T, N> {
         self.rank(hint, is_before).saturating_sub(1)
     }
 
+    /// For a child that is not empty, and has a new first item.
+    fn renew_bound(&mut self, at: usize) {
+        let child = &mut self.items_mut()[at];
+        if child.bound.is_some() {
+            let hint;
+            (hint, child.bound) = child.node.bound();
+            self.set_hint(at, hint);
+        }
+    }
+
     /// If child `at` is a full leaf, moves items from it to a neighbour that has room to spare. Random
     /// keys then leave the leaves four fifths full, where splitting alone leaves them two thirds full.
-    fn relieve(&mut self, at: usize) -> bool {
+    fn relieve(&mut self, at: usize, footprint: &mut Footprint) -> bool {
         let room = |at: usize| match &self.items().get(at)?.node {
             Node::Leaf(leaf) => Some((leaf.room(), at)),
             Node::Branch(_) => None,
@@ -268,7 +364,7 @@ impl<T: Item, const N: usize> Branch<T, N> {
         match room(at.wrapping_sub(1)).max(room(at + 1)) {
             Some((room, other)) if room >= (N / 5).max(2) => {
                 let len = if other < at { N - room + room / 2 } else { N - room / 2 };
-                self.share(at.min(other), len)
+                self.share(at.min(other), len, footprint)
             }
             _ => return false,
         }
@@ -276,32 +372,30 @@ impl<T: Item, const N: usize> Branch<T, N> {
     }
 
     /// Merges children `at` and `at + 1`, or shares their content evenly if it does not fit in one.
-    fn merge_or_share(&mut self, at: usize) {
+    fn merge_or_share(&mut self, at: usize, footprint: &mut Footprint) {
         let total = self.items()[at].node.len() + self.items()[at + 1].node.len();
-        self.share(at, if total <= N { total } else { total / 2 });
+        self.share(at, if total <= N { total } else { total / 2 }, footprint);
     }
 
     /// Moves the border between children `at` and `at + 1`, so that the first has `len` items. The
     /// second goes if that leaves it none.
-    fn share(&mut self, at: usize, len: usize) {
+    fn share(&mut self, at: usize, len: usize, footprint: &mut Footprint) {
         let [left, right] = &mut self.items_mut()[at..=at + 1] else {
             unreachable!("these are two")
         };
         match (&mut left.node, &mut right.node) {
             (Node::Leaf(left), Node::Leaf(right)) => {
-                exclusive(left).shift_border(exclusive(right), len)
+                footprint.exclusive(left).shift_border(footprint.exclusive(right), len)
             }
             (Node::Branch(left), Node::Branch(right)) => {
-                exclusive(left).shift_border(exclusive(right), len)
+                footprint.exclusive(left).shift_border(footprint.exclusive(right), len)
             }
             _ => unreachable!("siblings have the same height"),
         }
         if right.node.len() == 0 {
-            self.remove(at + 1);
+            self.remove(at + 1).node.discard(footprint);
         } else {
-            let hint;
-            (hint, right.bound) = right.node.bound();
-            self.set_hint(at + 1, hint);
+            self.renew_bound(at + 1);
         }
     }
 }

@@ -83,6 +83,10 @@ impl<T, const N: usize> Slots<T, N> {
         self.items.push(item);
     }
 
+    pub fn into_items(self) -> impl Iterator<Item = T> {
+        self.items.into_iter()
+    }
+
     pub fn into_pairs(self) -> impl DoubleEndedIterator<Item = (u64, T)> {
         self.hints.into_iter().zip(self.items)
     }

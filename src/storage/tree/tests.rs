@@ -79,6 +79,33 @@ fn assert_same<const N: usize>(tree: &Tree<Pair, N>, model: &BTreeMap<u32, usize
     assert_eq!(tree.get(&place).map(|pair| &pair.1), model.get(&from));
 }
 
+/// Checks that each bound is the very first item below it, and adds each node's size to `nodes`.
+fn survey<const N: usize>(
+    node: &Node<Pair, N>,
+    nodes: &mut BTreeMap<usize, usize>,
+) -> Option<Pair> {
+    let (size, first) = match node {
+        Node::Leaf(leaf) => (Counted::<Slots<Pair, N>>::SIZE, leaf.items().first().copied()),
+        Node::Branch(branch) => {
+            let firsts = branch.items().iter().map(|child| {
+                let first = survey(&child.node, nodes);
+                assert!(child.bound.is_none() || child.bound == first);
+                first
+            });
+            (Counted::<Branch<Pair, N>>::SIZE, firsts.collect::<Vec<_>>()[0])
+        }
+    };
+    nodes.insert(node.address(), size);
+    first
+}
+
+/// The bytes in the nodes that these trees reach, each counted once.
+fn size_of_all<'a, const N: usize>(trees: impl IntoIterator<Item = &'a Tree<Pair, N>>) -> usize {
+    let mut nodes = BTreeMap::new();
+    trees.into_iter().for_each(|tree| _ = survey(&tree.root, &mut nodes));
+    nodes.values().sum()
+}
+
 fn run<const N: usize>(hints: Hints, initial: u32, steps: &[Step]) {
     let mut model: BTreeMap<u32, usize> = (0..initial).map(|key| (key, 0)).collect();
     let mut builder = Builder::<Pair, N>::default();
@@ -100,13 +127,25 @@ fn run<const N: usize>(hints: Hints, initial: u32, steps: &[Step]) {
             Step::OpenView => views.push((tree.clone(), model.clone())),
         }
         assert_same(&tree, &model, Place(hints, key));
+        assert_eq!(tree.size(), size_of_all([&tree]));
     }
+    let (mut before, mut after, mut cursor) = Default::default();
+    survey(&tree.root, &mut before);
+    views.push((tree.clone(), model.clone()));
+    while tree.relocate(&mut cursor, |address| BTreeMap::contains_key(&before, &address)) {}
+    survey(&tree.root, &mut after);
+    assert!(BTreeMap::keys(&after).all(|address| !before.contains_key(address)));
     assert!(tree.clone().into_items().map(|(_, pair)| pair).eq(model.clone()));
     while let Some((key, _)) = model.pop_first() {
         assert!(tree.remove(&Place(hints, key)).is_some());
     }
     assert!(matches!(&tree.root, Node::Leaf(leaf) if leaf.len() == 0));
     views.iter().for_each(|(view, model)| assert_same(view, model, Place(hints, 150)));
+
+    let all = size_of_all(views.iter().map(|(view, _)| view).chain([&tree]));
+    assert_eq!(tree.family().memory(), all + (views.len() + 1) * footprint::CLONE_SIZE);
+    drop(views);
+    assert_eq!(tree.family().memory(), tree.family_share());
 }
 
 proptest! {

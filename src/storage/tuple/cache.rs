@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use super::evacuation::Evacuation;
 use super::slabs::{Class, Slot};
 
 /// The most bytes that a thread stocks of one class: what a batch of writes frees, and the next takes.
@@ -19,11 +20,19 @@ struct Stock {
 
 struct Stocks([Stock; Class::COUNT]);
 
+impl Stocks {
+    fn flush(&mut self) {
+        for (class, stock) in Class::all().zip(&mut self.0) {
+            if !stock.slots.is_empty() {
+                class.give_back(stock.slots.drain(..));
+            }
+        }
+    }
+}
+
 impl Drop for Stocks {
     fn drop(&mut self) {
-        for (class, stock) in Class::all().zip(&mut self.0) {
-            class.give_back(stock.slots.drain(..));
-        }
+        self.flush();
     }
 }
 
@@ -46,6 +55,11 @@ fn with_stock<T>(class: Class, work: impl Fn(&mut Stock) -> T) -> T {
     )
 }
 
+/// Gives back all that this thread stocks.
+pub fn flush() {
+    STOCKS.with_borrow_mut(Stocks::flush);
+}
+
 #[inline]
 pub fn allocate(class: Class) -> Slot {
     with_stock(class, |stock| {
@@ -59,6 +73,10 @@ pub fn allocate(class: Class) -> Slot {
 
 #[inline]
 pub fn release(class: Class, slot: Slot) {
+    // From the stock, a slot of a slab that is being emptied would be used again.
+    if Evacuation::is_under_way() {
+        return class.give_back([slot]);
+    }
     with_stock(class, |stock| {
         stock.slots.push(slot);
         let len = stock.slots.len();

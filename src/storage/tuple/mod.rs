@@ -1,6 +1,9 @@
 //! A stored row.
 
 mod cache;
+mod counted;
+mod evacuation;
+mod extents;
 mod pages;
 mod shared;
 mod slabs;
@@ -11,6 +14,9 @@ use super::tree::Item;
 use crate::proto::msgpack::{self, Preview, Token};
 use shared::SharedBytes;
 
+pub use cache::flush as flush_stock;
+pub use counted::Counted;
+pub use evacuation::{Evacuation, Fragmentation};
 pub use pages::slab_memory;
 
 /// An immutable, shared MessagePack array: the very bytes that the client sent.
@@ -51,6 +57,12 @@ impl Tuple {
         self.identity() == other.identity()
     }
 
+    /// Whether anybody else holds it.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        !self.0.is_only_owner()
+    }
+
     #[inline]
     pub fn memory(&self) -> usize {
         self.0.footprint()
@@ -85,8 +97,9 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut kept = Vec::new();
             for copy in 0..8 {
+                let lens = (0..4200).chain((4200..70_000).step_by(997)).chain([5 << 20]);
                 let mut made: Vec<_> =
-                    (0..4200).map(|len| (len, copy, Tuple::new(&content(len, copy)))).collect();
+                    lens.map(|len| (len, copy, Tuple::new(&content(len, copy)))).collect();
                 random.shuffle(&mut made);
                 let (dropped, clones) = (made.split_off(1000), made.clone());
                 thread::spawn(move || drop((dropped, clones))).join().unwrap();
@@ -101,6 +114,7 @@ mod tests {
     #[test]
     fn a_tuple_takes_its_bytes_and_a_header_in_small_steps() {
         let memory = |len| Tuple::new(&vec![0; len]).memory();
-        assert_eq!([16, 93, 250, 1000, 5000].map(memory), [24, 104, 272, 1024, 5008]);
+        assert_eq!([16, 93, 250, 1000, 5000].map(memory), [24, 104, 272, 1024, 5461]);
+        assert_eq!(memory(1_000_000), 1_015_808);
     }
 }

@@ -5,13 +5,12 @@
 
 #![allow(unsafe_code)]
 
-use std::alloc::{self, Layout};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::{process, slice};
 
-use super::cache;
 use super::slabs::{Class, Slot};
+use super::{cache, extents};
 
 #[repr(C)]
 struct Header {
@@ -27,24 +26,16 @@ unsafe impl Send for SharedBytes {}
 // SAFETY: as above.
 unsafe impl Sync for SharedBytes {}
 
-#[inline]
-fn layout(len: usize) -> Layout {
-    Layout::from_size_align(size_of::<Header>() + len, align_of::<Header>())
-        .expect("a slice is far shorter than the address space")
-}
-
 impl SharedBytes {
     #[inline]
     pub fn new(bytes: &[u8]) -> Self {
         let len = u32::try_from(bytes.len()).expect("no frame or block holds 4 GiB");
-        let layout = layout(bytes.len());
-        let place = match Class::of(layout.size()) {
+        let size = size_of::<Header>() + bytes.len();
+        let place = match Class::of(size) {
             Some(class) => cache::allocate(class).as_ptr(),
-            // SAFETY: the layout has a header, so its size is not zero.
-            None => unsafe { alloc::alloc(layout) },
+            None => ptr::with_exposed_provenance_mut(extents::take(size)),
         };
-        let header: NonNull<Header> =
-            NonNull::new(place.cast()).unwrap_or_else(|| alloc::handle_alloc_error(layout));
+        let header: NonNull<Header> = NonNull::new(place.cast()).expect("nothing is mapped at 0");
         // SAFETY: either way the place is new, aligned, and large enough for the header and `bytes`.
         unsafe {
             header.write(Header { owners: AtomicU32::new(1), len });
@@ -81,7 +72,7 @@ impl SharedBytes {
     }
 
     #[inline]
-    fn is_only_owner(&mut self) -> bool {
+    pub fn is_only_owner(&self) -> bool {
         self.header().owners.load(Ordering::Acquire) == 1
     }
 
@@ -93,17 +84,16 @@ impl SharedBytes {
     #[inline]
     pub fn footprint(&self) -> usize {
         let size = size_of::<Header>() + self.get().len();
-        Class::of(size).map_or(size, Class::size)
+        Class::of(size).map_or_else(|| extents::len_for(size), Class::footprint)
     }
 
     fn free(&mut self) {
         // What the other owners read happens before the memory is used again.
         fence(Ordering::Acquire);
-        let (layout, place) = (layout(self.get().len()), self.0.as_ptr().cast());
-        match Class::of(layout.size()) {
+        let (size, place) = (size_of::<Header>() + self.get().len(), self.0.as_ptr().cast::<u8>());
+        match Class::of(size) {
             Some(class) => cache::release(class, Slot::at(place)),
-            // SAFETY: `new` allocated it with this layout, and this was its last owner.
-            None => unsafe { alloc::dealloc(place, layout) },
+            None => extents::give_back(place.addr(), size),
         }
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! The books are kept outside the slabs, so freeing touches no cold memory and a full slab costs nothing.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::pages::{self, SLAB_SIZE, Slab};
@@ -12,7 +14,16 @@ use super::pages::{self, SLAB_SIZE, Slab};
 /// round less, but strand more memory in the slabs of sizes that a growing tuple has left behind.
 const MIN_STEP: usize = 8;
 const STEPS: usize = 16;
-const MAX_SIZE: usize = 4096;
+const MAX_SIZE: usize = 16 << 10;
+/// Up to this size, the end of a slab that holds no whole slot is too small to count.
+const MAX_SMALL_SIZE: usize = 4096;
+
+static FREE_SIZE: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes in the free slots of all slabs that are in use.
+pub fn free_size() -> usize {
+    FREE_SIZE.load(Ordering::Relaxed)
+}
 
 /// A size of slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,11 +35,13 @@ pub struct Slot(usize);
 
 impl Class {
     pub const COUNT: usize = Self::holding(MAX_SIZE).0 + 1;
+    /// Every slot starts at a multiple of this.
+    pub const ALIGNMENT: usize = MIN_STEP;
 
     /// The smallest that holds `size` bytes, at least one. Larger things are not kept in slabs.
     #[inline]
-    pub fn of(size: usize) -> Option<Self> {
-        (size <= MAX_SIZE).then(|| Self::holding(size))
+    pub const fn of(size: usize) -> Option<Self> {
+        if size <= MAX_SIZE { Some(Self::holding(size)) } else { None }
     }
 
     #[inline]
@@ -48,12 +61,27 @@ impl Class {
     }
 
     #[inline]
-    pub fn size(self) -> usize {
+    pub const fn size(self) -> usize {
         let doublings = (self.0 / STEPS).saturating_sub(1);
         ((self.0 - doublings * STEPS + 1) * MIN_STEP) << doublings
     }
 
-    fn slots_per_slab(self) -> usize {
+    /// The memory that one slot stands for.
+    #[inline]
+    pub fn footprint(self) -> usize {
+        const FOOTPRINTS: [u16; Class::COUNT] = {
+            let (mut all, mut at) = ([0; Class::COUNT], 0);
+            while at < all.len() {
+                let (size, slots) = (Class(at).size(), Class(at).slots_per_slab());
+                all[at] = if size <= MAX_SMALL_SIZE { size } else { SLAB_SIZE / slots } as u16;
+                at += 1;
+            }
+            all
+        };
+        FOOTPRINTS[self.0].into()
+    }
+
+    const fn slots_per_slab(self) -> usize {
         SLAB_SIZE / self.size()
     }
 
@@ -69,14 +97,16 @@ impl Class {
     }
 
     fn take_from(self, books: &mut Books, most: usize, slots: &mut Vec<Slot>) {
-        let (slab, mut free) = books.pop_first().unwrap_or_else(|| {
+        let (slab, mut free) = books.open.pop_first().unwrap_or_else(|| {
+            FREE_SIZE.fetch_add(self.slots_per_slab() * self.size(), Ordering::Relaxed);
             let offsets = (0..self.slots_per_slab()).rev().map(|slot| (slot * self.size()) as u16);
             (pages::take(), offsets.collect())
         });
         let taken = free.drain(free.len().saturating_sub(most)..);
+        FREE_SIZE.fetch_sub(taken.len() * self.size(), Ordering::Relaxed);
         slots.extend(taken.map(|offset| Slot(slab.0 + usize::from(offset))));
         if !free.is_empty() {
-            books.insert(slab, free);
+            books.open.insert(slab, free);
         }
     }
 
@@ -86,20 +116,60 @@ impl Class {
     }
 
     fn give_back_to(self, books: &mut Books, slots: impl IntoIterator<Item = Slot>) {
+        let (mut freed, mut emptied) = (0, 0);
         for Slot(address) in slots {
-            let slab = Slab(address - address % SLAB_SIZE);
-            let free = books.entry(slab).or_default();
+            let slab = Slab::around(address);
+            let slabs = match books.closed.contains_key(&slab) {
+                true => &mut books.closed,
+                false => &mut books.open,
+            };
+            let free = slabs.entry(slab).or_default();
             free.push((address % SLAB_SIZE) as u16);
+            freed += 1;
             if free.len() == self.slots_per_slab() {
-                books.remove(&slab);
+                emptied += free.len();
+                slabs.remove(&slab);
                 pages::give_back(slab);
             }
         }
+        FREE_SIZE.fetch_add(freed * self.size(), Ordering::Relaxed);
+        FREE_SIZE.fetch_sub(emptied * self.size(), Ordering::Relaxed);
+    }
+
+    /// Returns the slabs that give out no slots from now until [`reopen`](Self::reopen).
+    pub fn close_sparsest(self) -> Vec<Slab> {
+        self.books().close_sparsest(self)
+    }
+
+    pub fn reopen(self) {
+        let Books { open, closed } = &mut *self.books();
+        open.append(closed);
     }
 }
 
 /// The offsets of the free slots, for each slab of one class that has any.
-type Books = BTreeMap<Slab, Vec<u16>>;
+struct Books {
+    open: BTreeMap<Slab, Vec<u16>>,
+    /// These are being emptied.
+    closed: BTreeMap<Slab, Vec<u16>>,
+}
+
+impl Books {
+    const fn new() -> Self {
+        Self { open: BTreeMap::new(), closed: BTreeMap::new() }
+    }
+
+    /// Closes as many slabs as the free slots add up to. Their content then fits into the others, so
+    /// moving it takes no new memory.
+    fn close_sparsest(&mut self, class: Class) -> Vec<Slab> {
+        let count = self.open.values().map(Vec::len).sum::<usize>() / class.slots_per_slab();
+        let mut slabs: Vec<_> = self.open.iter().map(|(slab, free)| (free.len(), *slab)).collect();
+        slabs.sort_unstable_by_key(|slab| Reverse(*slab));
+        let slabs: Vec<_> = slabs.into_iter().take(count).map(|(_, slab)| slab).collect();
+        self.closed.extend(slabs.iter().filter_map(|slab| self.open.remove_entry(slab)));
+        slabs
+    }
+}
 
 impl Slot {
     #[inline]
@@ -138,8 +208,26 @@ mod tests {
         fastrand::Rng::with_seed(1).shuffle(&mut slots);
         let last = slots.pop();
         class.give_back_to(&mut books, slots);
-        assert_eq!(books.len(), 1);
+        assert_eq!(books.open.len(), 1);
         class.give_back_to(&mut books, last);
-        assert!(books.is_empty());
+        assert!(books.open.is_empty());
+    }
+
+    #[test]
+    fn the_sparsest_slabs_are_closed_as_far_as_the_others_can_take_their_content() {
+        let (class, mut books, mut slots) = (Class::of(1024).unwrap(), Books::new(), Vec::new());
+        (0..4).for_each(|_| class.take_from(&mut books, 64, &mut slots));
+        let slabs: Vec<_> = slots.chunks(64).collect();
+        for (slab, free) in slabs.iter().zip([10, 60, 30, 50]) {
+            class.give_back_to(&mut books, slab[..free].iter().copied());
+        }
+        let closed = books.close_sparsest(class);
+        assert_eq!(closed, [1, 3].map(|at| Slab::around(slabs[at][0].0)));
+
+        let mut taken = Vec::new();
+        (0..18).for_each(|_| class.take_from(&mut books, 1, &mut taken));
+        assert!(taken.iter().all(|slot| slabs[0].contains(slot) || slabs[2].contains(slot)));
+        class.give_back_to(&mut books, [&slabs[1][60..], &slabs[3][50..]].concat());
+        assert!(books.closed.is_empty());
     }
 }

@@ -4,6 +4,7 @@ mod actors;
 pub mod client;
 mod consensus;
 mod healing;
+mod memory;
 mod procedures;
 mod router;
 pub mod schema;

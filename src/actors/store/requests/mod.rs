@@ -5,6 +5,7 @@
 //! the same connection, which must see that write. A read does not wait for a quorum, though, unless it
 //! is in a stream: one connection often carries many callers.
 
+mod cost;
 mod sharded;
 
 use std::time::{Duration, Instant};
@@ -35,6 +36,8 @@ use crate::typed::Procedure;
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
 /// a client that asks for much delays the others by little, and one that does not read costs little.
 const MAX_REPLIES_PER_TURN: usize = 1 << 20;
+/// A held read that took longer fails with the write before it. All of a batch's are run again in one go.
+const MAX_REPEATED_READ_TIME: Duration = Duration::from_micros(250);
 /// Room for a batch's replies is made at once, which spares them being copied as they grow.
 const TYPICAL_REPLY_SIZE: usize = 160;
 /// Open transactions may hold this fraction of `memtx_memory` between them, on top of it.
@@ -60,6 +63,7 @@ pub(super) fn serve(
     core: &Core,
     data: Result<&mut Data>,
     Execute { session, caller, requests, linearized }: Execute,
+    deadline: Instant,
 ) {
     let buffer = || Vec::with_capacity(requests.len() * TYPICAL_REPLY_SIZE);
     let held = Held::new(session, buffer(), requests.len());
@@ -75,7 +79,7 @@ pub(super) fn serve(
         linearized,
         tally: Tally::default(),
     };
-    let served = turn.serve_all(&requests);
+    let served = turn.serve_all(&requests, deadline);
     core.meters.requests.add(&turn.tally);
     let rest = requests.after(served);
     let Turn { data, mut caller, replies, answered, held, attach, .. } = turn;
@@ -113,8 +117,8 @@ impl Context<'_> {
 }
 
 impl Turn<'_> {
-    /// Returns how many of `requests` it has served.
-    fn serve_all(&mut self, requests: &Batch) -> usize {
+    /// Returns how many of `requests` it has served: at least one, and few once `deadline` has passed.
+    fn serve_all(&mut self, requests: &Batch, deadline: Instant) -> usize {
         let (mut requests, mut served) = (requests.iter(), 0);
         let mut run = ArrayVec::<_, WARM_BATCH>::new();
         while requests.len() > 0 {
@@ -122,11 +126,16 @@ impl Turn<'_> {
             run.extend(requests.by_ref().take(WARM_BATCH));
             self.warm(&run);
             for request in &mut run {
-                if self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN {
-                    return served;
-                }
                 self.serve(request);
                 served += 1;
+                if self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN
+                    || !cost::is_quick(request) && Instant::now() >= deadline
+                {
+                    return served;
+                }
+            }
+            if requests.len() > 0 && Instant::now() >= deadline {
+                break;
             }
         }
         served
@@ -261,16 +270,13 @@ impl Turn<'_> {
         let Some(names) = context.names else { return Ok(user) };
         let data = self.data.as_deref().map_err(Error::clone)?;
         let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
-        let database =
-            transaction.and_then(|transaction| transaction.fork()).unwrap_or(&data.database);
-        let Some(function) = &names.method else {
-            return database.resolve(names, space, index).map(|()| user);
+        let resolve = || match transaction {
+            Some(open) => open.look(&data.database, |fork| fork.resolve(names, space, index)),
+            None => data.database.resolve(names, space, index),
         };
+        let Some(function) = &names.method else { return resolve().map(|()| user) };
         let user = data.database.access(Visibility::Committed).check_call(user, function)?;
-        database
-            .resolve(names, space, index)
-            .map(|()| user)
-            .map_err(|_| Error::no_such_procedure(function))
+        resolve().map(|()| user).map_err(|_| Error::no_such_procedure(function))
     }
 
     /// A connection sees its own pending writes, and with them all others.
@@ -338,6 +344,8 @@ impl Turn<'_> {
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
         let (database, can_run_again) = (&mut data.database, transaction.is_none());
+        let is_timed = visibility == Visibility::Latest && !cost::is_quick_read(select);
+        let started = is_timed.then(Instant::now);
         let out = if visibility == Visibility::Latest {
             &mut self.held.replies
         } else {
@@ -353,7 +361,8 @@ impl Turn<'_> {
             Visibility::Latest => self.held.note(
                 sync,
                 database,
-                can_run_again.then(|| Box::new((user, select.detached()))),
+                (can_run_again && started.is_none_or(|at| at.elapsed() <= MAX_REPEATED_READ_TIME))
+                    .then(|| Box::new((user, select.detached()))),
             ),
             Visibility::Committed => self.answered += 1,
         }

@@ -1,0 +1,262 @@
+//! Keeping the old data that readers hold within its [`Budget`].
+
+use std::time::{Duration, Instant};
+
+use actix::{Context, Handler, Message};
+use tracing::{info, warn};
+
+use super::compactor::Compactor;
+use super::{Data, Store};
+use crate::storage::{Budget, Pressure, copied_on_write, flush_stock};
+
+/// A reader lets go without a word, so what it held is looked at again this often.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+/// The same while writes are held back.
+const URGENT_REVIEW_INTERVAL: Duration = Duration::from_millis(20);
+/// A review looks at all old tuples, so with many it comes no more often than this for each of their bytes.
+const REVIEW_NANOSECONDS_PER_BYTE: u32 = 2;
+/// How long writes wait for a join before it is ended. Its replica may have stopped reading.
+const JOIN_PATIENCE: Duration = Duration::from_secs(5);
+/// The old tuples that one turn looks at, which takes about a millisecond if it frees them all.
+const SWEEP_STEP: usize = 16 << 10;
+/// The thread gives its stock of free slots back this often, or each size that it ever freed would keep one.
+const TURNS_PER_FLUSH: u64 = 16;
+
+#[derive(Default)]
+pub struct Memory {
+    pub budget: Budget,
+    pub compactor: Compactor,
+    pressure: Pressure,
+    waiting_since: Option<Instant>,
+    /// The tree nodes that only readers held when they were last counted, and `copied_on_write` then.
+    nodes: (usize, usize),
+    /// The least that data and readers have held together since they were last measured in full.
+    measured: usize,
+    /// The committed changes and the transactions' memory at the last check.
+    checked: (usize, usize),
+    /// `Setbacks::of_data` at the last check.
+    setbacks: u64,
+    review_at: Option<Instant>,
+    turns: u64,
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+struct ReviewMemory(Instant);
+
+impl Memory {
+    pub fn is_under_pressure(&self) -> bool {
+        self.pressure != Pressure::None
+    }
+}
+
+impl Data {
+    /// Whether clients' writes wait for memory to be freed.
+    pub(super) fn is_short_of_memory(&self, wal_queue_max_size: usize) -> bool {
+        // A short row may displace a long tuple, which is kept until the row commits.
+        let is_committing = !self.commits.is_empty() || self.commits.unconfirmed_size() > 0;
+        self.memory.pressure == Pressure::Wait
+            || self.memory.compactor.is_urgent
+            || is_committing && self.database.displaced_size() >= wal_queue_max_size.max(1 << 20)
+    }
+
+    /// Takes no time, and errs on the high side.
+    fn estimate_memory(&mut self) {
+        let (nodes, copied) = self.memory.nodes;
+        let config = self.core.config.borrow();
+        self.memory.budget = Budget {
+            limit: config.memtx_memory.unwrap_or(self.default_memory),
+            used: self.database.memory(),
+            retained: self.database.retained().size()
+                + self.transaction_memory.size()
+                + nodes
+                + (copied_on_write() - copied),
+            history: self.publisher.is_some().then_some(config.change_buffer_size),
+        };
+    }
+
+    fn count_retained_nodes(&mut self) {
+        self.memory.nodes = (self.database.retained_nodes(), copied_on_write());
+        self.estimate_memory();
+    }
+
+    /// Frees all that no reader holds any more.
+    fn measure_memory(&mut self) {
+        let retained = self.database.retained();
+        retained.begin_sweep();
+        retained.sweep(usize::MAX);
+        self.count_retained_nodes();
+        self.memory.measured = self.memory.budget.total();
+    }
+
+    fn relieve_memory(&mut self, has_grown: bool) {
+        self.measure_memory();
+        let has_read_views = self.database.has_read_views();
+        if Budget::may_abort(self.memory.pressure, has_read_views, has_grown) {
+            self.abort_oldest_transactions();
+        }
+        let pressure = self.memory.budget.pressure(has_read_views);
+        if std::mem::replace(&mut self.memory.pressure, pressure) != pressure {
+            self.database.set_pinned_by_views(pressure == Pressure::Refuse);
+            self.memory.waiting_since = (pressure == Pressure::Wait).then(Instant::now);
+            log_pressure(pressure, self.memory.budget.retained);
+        }
+        if self.memory.waiting_since.is_some_and(|since| since.elapsed() >= JOIN_PATIENCE) {
+            self.database.revoke_read_views();
+        }
+    }
+
+    /// A host that has just dropped its views expects its next write to succeed.
+    pub(super) fn look_for_dropped_views(&mut self) {
+        if self.memory.pressure == Pressure::Refuse {
+            self.relieve_memory(false);
+        }
+    }
+
+    /// Several may hold the same data, so their number doubles between two measurements.
+    fn abort_oldest_transactions(&mut self) {
+        let (retained, mut total) = (self.memory.budget.retained, 0);
+        while self.memory.budget.is_exceeded()
+            && let count @ 1.. = self.transaction_memory.abort_oldest(total.max(1))
+        {
+            total += count;
+            self.measure_memory();
+        }
+        if total > 0 {
+            warn!(
+                "aborted the {total} oldest open transactions, since readers held {retained} bytes; end transactions sooner, or raise memtx_memory"
+            );
+        }
+    }
+
+    fn check_memory(&mut self) {
+        self.estimate_memory();
+        let Memory { budget, measured, .. } = self.memory;
+        self.memory.measured = measured.min(budget.total());
+        if budget.is_exceeded() && budget.total() >= measured + budget.step() {
+            self.relieve_memory(true);
+        }
+        let retained = self.database.retained();
+        if retained.has_doubled() && !retained.is_sweeping() {
+            retained.begin_sweep();
+        }
+    }
+
+    fn review_memory(&mut self) {
+        self.count_retained_nodes();
+        if self.memory.budget.is_exceeded() || self.memory.is_under_pressure() {
+            self.relieve_memory(false);
+        } else if !self.database.retained().is_sweeping() {
+            self.database.retained().begin_sweep();
+        }
+    }
+
+    fn schedule_memory_review(&mut self) {
+        let least = match self.memory.pressure {
+            Pressure::None if self.memory.review_at.is_some() => return,
+            // Even an idle timer makes each wait of the event loop dearer.
+            Pressure::None if self.memory.budget.retained == 0 => return,
+            Pressure::None => REVIEW_INTERVAL,
+            Pressure::Wait | Pressure::Refuse => URGENT_REVIEW_INTERVAL,
+        };
+        let size = self.database.retained().size() as u64;
+        let at =
+            Instant::now() + least.max(Duration::from_nanos(size) * REVIEW_NANOSECONDS_PER_BYTE);
+        if self.memory.review_at.is_none_or(|scheduled| at < scheduled) {
+            self.memory.review_at = Some(at);
+            let store = self.core.store.clone();
+            actix_rt::spawn(async move {
+                tokio::time::sleep_until(at.into()).await;
+                store.do_send(ReviewMemory(at));
+            });
+        }
+    }
+
+    /// Returns whether there is work for [`Store::tidy_memory`].
+    fn plan_tidying(&mut self) -> bool {
+        self.memory.compactor.check(&self.memory.budget, &self.core);
+        self.database.retained().is_sweeping() || self.memory.compactor.is_running()
+    }
+}
+
+fn log_pressure(pressure: Pressure, retained: usize) {
+    match pressure {
+        Pressure::None => info!("readers have let go of old data, and writes go on"),
+        Pressure::Wait => warn!(
+            "writes wait for a checkpoint or a join, which holds up to {retained} bytes of old data; raise memtx_memory to avoid that"
+        ),
+        Pressure::Refuse => warn!(
+            "writes are refused, since the application's views hold {retained} bytes of old data; drop them, or raise memtx_memory"
+        ),
+    }
+}
+
+impl Store {
+    /// After anything that may have changed the data. It costs next to nothing if that has not.
+    #[inline]
+    pub(super) fn check_memory(&mut self) {
+        let Some(data) = &mut self.data else { return };
+        if std::mem::replace(&mut data.memory.setbacks, data.setbacks.of_data)
+            != data.setbacks.of_data
+        {
+            // They are lost anyway, and after a rejoin they hold data that nothing counts.
+            data.transaction_memory.abort_oldest(usize::MAX);
+            data.memory.pressure = Pressure::None;
+            data.database.set_pinned_by_views(false);
+            data.count_retained_nodes();
+        }
+        let state = (data.database.committed_changes(), data.transaction_memory.size());
+        if std::mem::replace(&mut data.memory.checked, state) != state {
+            data.check_memory();
+            data.schedule_memory_review();
+            if data.plan_tidying() {
+                self.request_turn();
+            }
+        }
+    }
+
+    /// For new data, and for new options.
+    pub(super) fn review_memory(&mut self) {
+        let Some(data) = self.open_data() else { return };
+        data.review_memory();
+        data.schedule_memory_review();
+        if data.plan_tidying() {
+            self.request_turn();
+        }
+    }
+
+    /// One turn's worth of sweeping and compaction.
+    pub(super) fn tidy_memory(&mut self) {
+        let Some(data) = self.open_data() else { return };
+        data.memory.turns += 1;
+        if data.memory.turns.is_multiple_of(TURNS_PER_FLUSH) {
+            flush_stock();
+        }
+        if !data.database.retained().is_sweeping() && !data.memory.compactor.is_running() {
+            return;
+        }
+        data.database.retained().sweep(SWEEP_STEP);
+        data.compact();
+        data.check_memory();
+        data.schedule_memory_review();
+        if data.plan_tidying() {
+            self.request_turn();
+        }
+    }
+}
+
+impl Handler<ReviewMemory> for Store {
+    type Result = ();
+
+    fn handle(&mut self, ReviewMemory(at): ReviewMemory, _: &mut Context<Self>) {
+        if self
+            .data
+            .as_mut()
+            .and_then(|data| data.memory.review_at.take_if(|due| *due == at))
+            .is_some()
+        {
+            self.review_memory();
+            self.resume();
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The forks of one node's open transactions: their memory, and taking the oldest away.
+//!
+//! A transaction travels with its connection, but the Store must be able to free its fork while the
+//! client is silent. Both are on one thread, so nobody ever waits for these locks.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::transaction::Fork;
+use crate::proto::{Code, Result};
+
+/// Empty once the transaction has been aborted.
+pub(super) type ForkCell = Mutex<Option<Fork>>;
+
+#[derive(Default)]
+struct Pool {
+    size: AtomicUsize,
+    next_id: AtomicU64,
+    /// Oldest first. Each takes some of `size`, which bounds them.
+    forks: Mutex<BTreeMap<u64, Weak<ForkCell>>>,
+}
+
+/// The memory of all open transactions of one node.
+#[derive(Default, Clone)]
+pub struct TransactionMemory(Arc<Pool>);
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl TransactionMemory {
+    /// The bytes of their statements and of the tuples that they have written.
+    pub fn size(&self) -> usize {
+        self.0.size.load(Ordering::Relaxed)
+    }
+
+    /// `limit` is for the whole pool.
+    pub(super) fn share(&self, limit: usize) -> Share {
+        let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
+        Share { pool: self.clone(), id, size: 0, limit }
+    }
+
+    pub(super) fn register(&self, fork: Fork) -> Arc<ForkCell> {
+        let id = fork.share.id;
+        let cell = Arc::new(Mutex::new(Some(fork)));
+        lock(&self.0.forks).insert(id, Arc::downgrade(&cell));
+        cell
+    }
+
+    /// Returns how many there were, of the `count` oldest.
+    pub fn abort_oldest(&self, count: usize) -> usize {
+        (0..count).take_while(|_| self.abort_first(|_| true)).count()
+    }
+
+    /// Passes over a transaction that is in the middle of a statement.
+    fn abort_first(&self, is_eligible: impl Fn(&Fork) -> bool) -> bool {
+        let take = |cell: &Weak<ForkCell>| {
+            cell.upgrade()?.try_lock().ok()?.take_if(|fork| is_eligible(fork))
+        };
+        // Dropping it takes the same lock, so that waits for the next statement.
+        let aborted = lock(&self.0.forks).values().find_map(take);
+        aborted.is_some()
+    }
+}
+
+/// One transaction's part of the pool, which is given back when its fork goes.
+pub(super) struct Share {
+    pool: TransactionMemory,
+    id: u64,
+    size: usize,
+    limit: usize,
+}
+
+impl Share {
+    pub fn grow(&mut self, size: usize) -> Result<()> {
+        if self.pool.size() + size > self.limit {
+            return Err(Code::MEMORY_ISSUE.error(format!(
+                "Open transactions would hold over {} bytes; commit sooner, or raise memtx_memory",
+                self.limit
+            )));
+        }
+        self.pool.0.size.fetch_add(size, Ordering::Relaxed);
+        self.size += size;
+        Ok(())
+    }
+
+    /// Idle readers must not keep a writer out, so the oldest of them make room.
+    pub fn grow_for_write(&mut self, size: usize) -> Result<()> {
+        while self.size + size <= self.limit
+            && self.pool.size() + size > self.limit
+            && self.pool.abort_first(|fork| !fork.has_writes)
+        {}
+        self.grow(size)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.pool.0.size.fetch_sub(self.size, Ordering::Relaxed);
+        lock(&self.pool.0.forks).remove(&self.id);
+    }
+}

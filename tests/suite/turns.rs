@@ -1,0 +1,74 @@
+//! A client with much slow work leaves the others their turns.
+
+use crate::support::client::{BEGIN, COMMIT, INSERT, PING, SELECT, select_body};
+use crate::support::*;
+
+const ENTRIES: u64 = 1_000_000;
+const OTHER: u32 = 600;
+
+/// Index 1 of [`SPACE`] has a million entries, from a few arrays.
+fn with_large_index() -> Server {
+    let server = Server::lycosa().with_space();
+    let mut client = server.client();
+    client.create_space(OTHER, json!({}));
+    for id in 0..10 {
+        client.insert(SPACE, json!([id, Vec::from_iter(0..ENTRIES / 10)])).unwrap();
+    }
+    let part = json!({"field": 1, "type": "unsigned", "path": "[*]"});
+    client.insert(288, json!([SPACE, 1, "items", "tree", {"unique": false}, [part]])).unwrap();
+    server
+}
+
+/// It walks the whole index, and finds nothing.
+fn slow_read() -> (u32, Json) {
+    let mut body = select_body(SPACE, 1, 2, json!([]));
+    body["19"] = ENTRIES.into();
+    (SELECT, body)
+}
+
+#[test]
+fn others_are_served_and_a_replica_is_fed_in_the_middle_of_a_slow_pipeline() {
+    let server = with_large_index();
+    let (mut slow, mut other) = (server.client(), server.client());
+    let replica = Server::lycosa().following(&[&server]).started();
+    for (kind, body) in vec![slow_read(); 1500] {
+        slow.queue(kind, body);
+    }
+    slow.queue(INSERT, json!({"16": OTHER, "33": [1]}));
+    slow.receive().unwrap().outcome().unwrap();
+
+    other.request(PING, json!({})).unwrap();
+    server.client().insert(OTHER, json!([2])).unwrap();
+    let mut follower = replica.client();
+    wait_until("the replica to get the row", || !follower.tuples(OTHER).is_empty());
+    assert_eq!(ids(&other.tuples(OTHER)), [2], "the pipeline has not reached its end");
+}
+
+#[test]
+fn a_commit_repeats_only_reads_of_changed_spaces_and_gives_up_on_too_many() {
+    let server = with_large_index();
+    let mut clients = [server.client(), server.client()];
+    for (id, client) in clients.iter_mut().enumerate() {
+        client.stream = 1;
+        client.request(BEGIN, json!({})).unwrap();
+        client.insert(OTHER, json!([id])).unwrap();
+    }
+    // Enough of them to take three times what a commit may, however fast this machine is.
+    for client in &mut clients {
+        let started = cpu_time(&server);
+        while cpu_time(&server) - started < 150 {
+            assert!(client.pipeline(vec![slow_read(); 10]).iter().all(Result::is_ok));
+        }
+    }
+    clients[0].request(COMMIT, json!({})).unwrap();
+    server.client().insert(SPACE, json!([10, []])).unwrap();
+    let (code, message) = clients[1].request(COMMIT, json!({})).unwrap_err();
+    assert_has(message, "read less in it");
+    assert_eq!((code, ids(&server.client().tuples(OTHER))), (97, vec![0]));
+}
+
+/// In hundredths of a second, spent outside the kernel.
+fn cpu_time(server: &Server) -> u64 {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", server.pid().as_raw_pid()));
+    stat.unwrap().split_whitespace().nth(13).unwrap().parse().unwrap()
+}
