@@ -101,7 +101,7 @@ fn a_connection_past_the_limit_is_told_why_and_the_operator_still_gets_in() {
         client.receive().unwrap().outcome().map(|_| client)
     };
     let (admitted, refused): (Vec<_>, Vec<_>) = (0..10).map(|_| ping()).partition(Result::is_ok);
-    assert!((1..=5).contains(&admitted.len()));
+    assert_eq!(admitted.len(), 4, "the operator has the fifth");
     assert_has(refused[0].as_ref().err().unwrap().1.clone(), "max_connections is 5");
     server.operator().request(PING, json!({})).unwrap();
     drop(admitted);

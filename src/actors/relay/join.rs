@@ -13,7 +13,7 @@ use crate::actors::manager::PeerJoined;
 use crate::actors::store::{Purpose, Register, TakeView};
 use crate::client::{Inbox, Outbox};
 use crate::proto::replication::{Join, Lineage, Position, Subscribe};
-use crate::proto::{Dml, Header, Kind, Result, SyncId, Vclock, frame};
+use crate::proto::{Code, Dml, Error, Header, Kind, Result, SyncId, Vclock, frame};
 use crate::replication::outflow::Outflow;
 use crate::storage::ReadView;
 use crate::storage::files::{Cursor, WalPosition};
@@ -123,7 +123,11 @@ impl Duty<'_> {
                 Dml::encode_tuple_body(tuple.space, tuple.bytes, out)
             });
             if outbox.buffer.len() >= CHUNK_SIZE {
-                flush(outbox).await?;
+                tokio::select! {
+                    biased;
+                    () = view.revoked() => return Err(Stop::Broken(held_too_much())),
+                    flushed = flush(outbox) => flushed?,
+                }
             }
         }
         // A replica that has gone must not be registered.
@@ -138,6 +142,11 @@ pub async fn sequel(inbox: &mut Inbox) -> Result<Option<(SyncId, Subscribe)>, St
     next.map(|row| Ok((row.header.sync, Subscribe::decode(&row.body)?)))
         .transpose()
         .map_err(Stop::Refusal)
+}
+
+fn held_too_much() -> Error {
+    Code::MEMORY_ISSUE
+        .error("the join held too much old data while writes waited; raise memtx_memory")
 }
 
 async fn flush(outbox: &mut Outbox) -> Result<(), Stop> {

@@ -17,9 +17,10 @@ use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 use tokio::sync::watch;
 use tokio_util::io::poll_read_buf;
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::Core;
+use super::listener::{Stranger, descriptors};
 use super::manager::{Handover, Standing};
 use super::store::{Events, Execute, Streams};
 use super::wal_writer::BatchId;
@@ -28,7 +29,8 @@ use crate::proto::msgpack::{Encode, encoded};
 
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Batch, Command, Greeting, Header, Kind, Request, Salt, SyncId, UserId, Version, Watch, frame,
+    Batch, Command, Error, Greeting, Header, Kind, Request, Salt, SyncId, UserId, Version, Watch,
+    frame,
 };
 use watchers::{BALLOT, SHUTDOWN, Watchers};
 
@@ -70,7 +72,7 @@ pub struct Session {
     socket: Option<Socket>,
     /// `None` while a batch is with the Store.
     caller: Option<Caller>,
-    has_logged_in: bool,
+    login_watch: Option<SpawnHandle>,
     watchers: Watchers,
     is_expiry_scheduled: bool,
     input: Input,
@@ -85,22 +87,27 @@ pub struct Session {
     /// How much of `output` has been written.
     sent: usize,
     attach: Option<Box<Attached>>,
-    /// Turns true when the node stops, which then waits for every session to drop this.
-    stop: watch::Receiver<bool>,
+    /// Turns true when the node stops, which then waits for every session to drop this. The receivers
+    /// are also counted against `max_connections`, so it is lent to the future that waits for it.
+    stop: Option<watch::Receiver<bool>>,
+    /// `None` once its user has logged in. It is last, so that whoever waits for it finds the rest gone.
+    stranger: Option<Stranger>,
 }
 
 impl Session {
+    /// Without a `stranger`, it is the operator's.
     pub fn new(
         core: Core,
         socket: Socket,
         peer: String,
-        is_operator: bool,
+        stranger: Option<Stranger>,
         stop: watch::Receiver<bool>,
     ) -> io::Result<Self> {
         let mut salt = Salt([0; 32]);
         getrandom::fill(&mut salt.0).map_err(|error| io::Error::other(error.to_string()))?;
         let greeting =
             Greeting { version: Version::OURS, instance: core.instance, salt: salt.clone() };
+        let is_operator = stranger.is_none();
         let user = if is_operator { UserId::ADMIN } else { UserId::GUEST };
         Ok(Self {
             core,
@@ -113,7 +120,7 @@ impl Session {
                 last_held: BatchId::default(),
                 streams: Streams::default(),
             }),
-            has_logged_in: is_operator,
+            login_watch: None,
             watchers: Watchers::default(),
             is_expiry_scheduled: false,
             input: Input::Open,
@@ -125,7 +132,8 @@ impl Session {
             output: greeting.encode(),
             sent: 0,
             attach: None,
-            stop,
+            stop: Some(stop),
+            stranger,
         })
     }
 
@@ -136,8 +144,8 @@ impl Session {
             self.write(task)?;
             let parsed =
                 self.parse(config.net_msg_max, config.memtx_max_tuple_size + REQUEST_ALLOWANCE);
-            let (core, stop) = (&self.core, &self.stop);
-            self.watchers.notify(|key| event_value(core, stop, key), &mut self.output);
+            let (core, is_stopping) = (&self.core, self.stop.is_some());
+            self.watchers.notify(|key| event_value(core, is_stopping, key), &mut self.output);
             self.write(task)?;
             self.submit(ctx, config.net_msg_max);
             let is_idle = self.in_progress == 0 && self.is_caught_up() && self.output.is_empty();
@@ -205,7 +213,7 @@ impl Session {
     }
 
     fn parse_from(&mut self, input: &mut &[u8], max_requests: usize, max_len: usize) -> Parsed {
-        let is_trusted = self.has_logged_in || self.core.events.borrow().is_open_to_guest;
+        let is_trusted = self.stranger.is_none() || self.core.events.borrow().is_open_to_guest;
         let max_len = if is_trusted { max_len } else { MAX_REQUEST_BEFORE_LOGIN };
         while self.input == Input::Open && self.received.len() < max_requests {
             if self.output.len() - self.sent >= MAX_UNSENT {
@@ -233,6 +241,7 @@ impl Session {
 
     #[inline]
     fn accept(&mut self, header: &Header, body: &[u8]) {
+        self.note_request(header.kind == Kind::VOTE);
         match header.kind {
             // One that is malformed goes to the Store, to be refused in its turn.
             Kind::WATCH | Kind::UNWATCH | Kind::WATCH_ONCE => {
@@ -249,15 +258,19 @@ impl Session {
 
     fn watch(&mut self, watch: Watch, key: String, sync: SyncId) {
         let reply = Reply { sync, schema_version: self.core.events.borrow().state.schema_version };
+        if key == BALLOT {
+            self.note_request(true);
+        }
         match watch {
             Watch::Next => self
                 .watchers
                 .watch(key, sync)
                 .unwrap_or_else(|error| reply.error(&error, &mut self.output)),
             Watch::Stop => self.watchers.unwatch(&key),
-            Watch::Once => {
-                reply.value(event_value(&self.core, &self.stop, &key).as_deref(), &mut self.output)
-            }
+            Watch::Once => reply.value(
+                event_value(&self.core, self.stop.is_some(), &key).as_deref(),
+                &mut self.output,
+            ),
         }
     }
 
@@ -278,6 +291,37 @@ impl Session {
             session.watchers.invalidate();
             sources.into_iter().for_each(|sources| session.await_events(sources, ctx));
         }));
+    }
+
+    #[inline]
+    fn note_request(&mut self, is_peer: bool) {
+        if let Some(stranger) = &mut self.stranger {
+            stranger.note_request(is_peer);
+        }
+    }
+
+    /// Closes the connection if it has no rights when its time is up, or when another needs its place.
+    fn await_login(&mut self, ctx: &mut Context<Self>) {
+        let Some(stranger) = &self.stranger else { return };
+        let verdict = stranger.verdict(self.core.clone()).into_actor(self);
+        self.login_watch = Some(ctx.spawn(verdict.map(|verdict, session, ctx| match verdict {
+            _ if session.stranger.is_none() => {}
+            Some(reason) => session.expel(&reason, ctx),
+            None => {
+                // It is looked at again later, since `guest` may lose its rights.
+                session.stranger = Some(Stranger::with_rights(session.core.instance));
+                session.await_login(ctx);
+            }
+        })));
+    }
+
+    /// The reason goes out only if the socket takes it at once.
+    fn expel(&mut self, reason: &Error, ctx: &mut Context<Self>) {
+        debug!(peer = self.peer, "closed a connection: {reason}");
+        Reply { sync: SyncId(0), schema_version: 0 }.error(reason, &mut self.output);
+        _ = self.write(&mut task::Context::from_waker(task::Waker::noop()));
+        self.socket = None;
+        ctx.stop();
     }
 
     fn schedule_expiry(&mut self, ctx: &mut Context<Self>) {
@@ -330,15 +374,22 @@ impl Session {
         if let (Some(socket), Some(attached)) = (self.socket.take(), self.attach.take()) {
             let (socket, input, address) =
                 (Detached::new(socket)?, mem::take(&mut self.unparsed), self.peer.clone());
+            if !descriptors::has_room_for_relay(&socket) {
+                warn!(
+                    peer = address,
+                    "cannot serve a replica: too few descriptors are left; raise the open file limit"
+                );
+                return Ok(());
+            }
             self.core.manager.do_send(Handover { socket, input, address, attached: *attached });
         }
         Ok(())
     }
 }
 
-fn event_value(core: &Core, stop: &watch::Receiver<bool>, key: &str) -> Option<Bytes> {
+fn event_value(core: &Core, is_stopping: bool, key: &str) -> Option<Bytes> {
     match key {
-        SHUTDOWN => stop.borrow().then(|| encoded(|out| out.bool(true))),
+        SHUTDOWN => is_stopping.then(|| encoded(|out| out.bool(true))),
         BALLOT => Some(encoded(|out| {
             core.ballot().encode_body(out);
             out
@@ -372,9 +423,13 @@ impl Actor for Session {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.core.meters.connections.add(1);
-        let mut stop = self.stop.clone();
-        let stopping = async move { _ = stop.wait_for(|stop| *stop).await };
-        ctx.spawn(stopping.into_actor(self).map(|(), session, _| {
+        let mut stop = self.stop.take().expect("an actor starts once");
+        let stopping = async move {
+            _ = stop.wait_for(|stop| *stop).await;
+            stop
+        };
+        ctx.spawn(stopping.into_actor(self).map(|stop, session, _| {
+            session.stop = Some(stop);
             match session.watchers.watches(SHUTDOWN) {
                 // Such a client finishes its work and closes by itself.
                 true => session.watchers.invalidate(),
@@ -382,6 +437,7 @@ impl Actor for Session {
             }
         }));
         self.await_events((self.core.events.clone(), self.core.standing.clone()), ctx);
+        self.await_login(ctx);
         ctx.spawn(Pump);
     }
 
@@ -395,7 +451,12 @@ impl Handler<Executed> for Session {
 
     fn handle(&mut self, executed: Executed, ctx: &mut Context<Self>) {
         self.queue(executed.replies, executed.answered + executed.rest.len());
-        self.has_logged_in |= executed.caller.user != UserId::GUEST;
+        if executed.caller.user != UserId::GUEST
+            && let Some(login_watch) = self.login_watch.take()
+        {
+            self.stranger = None;
+            ctx.cancel_future(login_watch);
+        }
         self.held_size += executed.held_size;
         (self.caller, self.returned, self.attach) =
             (Some(executed.caller), executed.rest, executed.attach);

@@ -24,7 +24,7 @@ pub struct Pulse;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Health {
-    /// A tuple of an allowed size may not fit.
+    /// A tuple of an allowed size may not fit, or readers hold so much old data that writes are refused.
     #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only a health check reads it"))]
     pub is_memory_full: bool,
 }
@@ -71,7 +71,8 @@ impl Data {
     fn health(&self) -> Health {
         let status = self.status();
         let margin = self.core.config().memtx_max_tuple_size.min(status.memory_limit / FULL_MARGIN);
-        Health { is_memory_full: status.memory + margin > status.memory_limit }
+        let is_full = status.memory + margin > status.memory_limit;
+        Health { is_memory_full: is_full || self.memory.refuses_writes() }
     }
 }
 
@@ -85,7 +86,9 @@ impl Store {
             .partition(|(_, batch)| batch.has_writes(&self.core.hooks));
         self.parked = others;
         for (_, batch) in writes {
-            requests::serve(&self.core, Err(refusal.clone()), batch);
+            self.take_turn(|store, deadline| {
+                requests::serve(&store.core, Err(refusal.clone()), batch, deadline)
+            });
         }
         for transaction in self.parked_for_host.drain(..) {
             _ = transaction.reply.send(Err(refusal.clone().into()));

@@ -17,6 +17,7 @@ use futures_util::FutureExt;
 use serde_json::Value as Json;
 
 use super::Handle;
+use crate::actors::listener::descriptors;
 use crate::actors::manager::EncodeInfo;
 use crate::actors::sharder::DescribeRole;
 use crate::actors::store::{Census, SpaceSize};
@@ -154,7 +155,7 @@ impl HttpListener {
         let app = move || App::new().service(db.http_scope("")).default_service(web::to(not_found));
         let server = HttpServer::new(app)
             .workers(1)
-            .max_connections(MAX_CONNECTIONS)
+            .max_connections(MAX_CONNECTIONS.min(descriptors::limit() / 4))
             .disable_signals()
             .listen(socket)?
             .run();
