@@ -64,7 +64,7 @@ fn lost_masters(replica: &Answer) -> impl Iterator<Item = (u64, &Json)> {
 
 impl Target {
     /// Changes live options. A replica that is made writable takes the place of the masters that it has
-    /// lost, whose ids are returned.
+    /// lost, whose ids are returned. Tarantool would not record that by itself.
     pub async fn configure(&self, options: Map<String, Json>) -> Result<Vec<u64>> {
         let mut session = self.open().await?;
         let before = match options.get("read_only") {

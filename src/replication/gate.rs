@@ -230,6 +230,8 @@ pub struct Gate {
     pub twin: Option<String>,
     /// The operator wants it to write, though it is on record as a former master.
     pub is_reinstated: bool,
+    /// The members that it is yet to put on record as former masters.
+    pub lost_masters: Vec<InstanceUuid>,
     /// The own LSNs that exist elsewhere, and were ahead when that became known.
     claims: Vec<(Lsn, Witness)>,
 }

@@ -39,7 +39,19 @@ fn fail_over(trio: &mut Trio, leader: usize, lane: u64) -> usize {
 
 #[test]
 fn three_fresh_candidates_form_a_replica_set_with_one_leader() {
-    let candidate = |()| member(Program::Lycosa).with("election_mode", "candidate");
+    form_a_replica_set(json!("N / 2 + 1"));
+}
+
+#[test]
+fn fresh_candidates_form_a_replica_set_though_their_quorum_is_a_fixed_number() {
+    [2, 3].map(Json::from).into_iter().for_each(form_a_replica_set);
+}
+
+fn form_a_replica_set(quorum: Json) {
+    let candidate = |()| {
+        let node = member(Program::Lycosa).with("election_mode", "candidate");
+        node.with("replication_synchro_quorum", quorum.clone())
+    };
     let mut nodes = [(); 3].map(candidate).map(|node| node.with("election_timeout", 1));
     let list = server::uris(&nodes.each_ref());
     for node in &mut nodes {

@@ -167,3 +167,51 @@ pub fn a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id
 fn a_removed_lycosa_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id() {
     a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id(Program::Lycosa);
 }
+
+#[test]
+fn a_dead_master_returns_read_only_however_its_replica_was_made_writable() {
+    let preparations: [fn(&mut Server); 3] =
+        [|_| {}, |new| new.configure("replication", json!([])), Server::restart];
+    for prepare in preparations {
+        let (mut old, mut new) = pair(Program::Lycosa);
+        new.set("replication_connect_quorum", 0);
+        old.kill();
+        new.wait_for_upstream(1, "disconnected");
+        new.wait_for_downstream(1, "stopped");
+        prepare(&mut new);
+        new.configure("read_only", false);
+        new.wait_until_writable();
+        new.client().fill([1]);
+        old.start();
+        old.wait_until_running();
+        assert_has(old.client().insert(SPACE, json!([2])).unwrap_err().1, "has taken over");
+    }
+}
+
+#[test]
+fn a_replica_that_is_made_writable_beside_a_live_master_is_a_second_one() {
+    let master = Server::lycosa().with_space();
+    let middle = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    let mut last = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    last.set("replication", middle.uri());
+    last.restart();
+    last.wait_for_upstream(2, "follow");
+    last.configure("read_only", false);
+    last.client().fill([1]);
+    assert_eq!(last.info()["former_masters"], json!([]));
+}
+
+#[test]
+fn a_reload_makes_a_former_master_the_master_again() {
+    let (old, new) = pair(Program::Lycosa);
+    succeed(&["switchover", &old.uri(), &new.uri()]);
+    converged(&[&old, &new]);
+    let file = old.data_dir().with_file_name("lycosa.toml");
+    let text = fs::read_to_string(&file).unwrap();
+    for (count, read_only) in [(1, true), (2, false)] {
+        fs::write(&file, format!("{text}read_only = {read_only}")).unwrap();
+        old.signal(rustix::process::Signal::HUP);
+        wait_until("the reload", || old.logged("the configuration is reloaded") == count);
+    }
+    old.wait_until_writable();
+}

@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::support::client::{BEGIN, COMMIT, DELETE, INSERT, REPLACE};
 use crate::support::*;
 
+const FETCH_SNAPSHOT: u32 = 69;
 const MIB: u64 = 1 << 20;
 const LIMIT: u64 = 16 * MIB;
 /// As `docs/configuration.md` states it.
@@ -207,8 +208,22 @@ fn short_updates_of_a_long_tuple_count_what_their_commit_will_hold() {
 }
 
 #[test]
+fn a_replicas_rows_wait_for_a_join_that_holds_too_much_until_it_is_ended() {
+    let roomy = || limited().with("memtx_memory", 2 * LIMIT).with("wal_mode", "write");
+    let master = roomy().with_space();
+    let replica = roomy().following(&[&master]).started();
+    write(&mut master.client(), 0..300, 100_000);
+    wait_until("the replica", || replica.vclock() == master.vclock());
+    let mut stalled = replica.client();
+    stalled.queue(FETCH_SNAPSHOT, json!({}));
+    stalled.receive().unwrap();
+    write(&mut master.client(), 0..300, 99_000);
+    wait_until("the replica", || replica.vclock() == master.vclock());
+    replica.wait_for_log("the join held too much old data");
+}
+
+#[test]
 fn writes_wait_for_a_join_that_holds_too_much_and_go_on_when_it_ends() {
-    const FETCH_SNAPSHOT: u32 = 69;
     let server = limited().with("memtx_memory", 2 * LIMIT).with("wal_mode", "write").with_space();
     let (mut client, mut stalled) = (server.client(), server.client());
     write(&mut client, 0..300, 100_000);

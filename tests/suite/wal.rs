@@ -173,6 +173,45 @@ fn what_a_power_cut_takes_from_the_xlog_comes_back_from_the_redo_file(wal_io: &s
     assert_eq!(server.files("redo").len(), 0);
 }
 
+/// One acknowledged row is in the redo file alone, and the xlog has only its header.
+fn after_a_power_cut() -> Server {
+    let mut server = Server::lycosa().with_space();
+    server.snapshot();
+    let xlog = server.files("xlog").pop().unwrap();
+    let header = fs::read(&xlog).unwrap();
+    server.client().fill([1]);
+    server.kill();
+    fs::write(&xlog, header).unwrap();
+    server
+}
+
+#[test]
+fn a_start_that_finds_no_snapshot_keeps_the_rows_of_the_redo_file() {
+    let mut server = after_a_power_cut();
+    let snapshots = server.files("snap");
+    snapshots.iter().for_each(|file| fs::rename(file, file.with_extension("moved")).unwrap());
+    assert!(!server.command().output().unwrap().status.success());
+    snapshots.iter().for_each(|file| fs::rename(file.with_extension("moved"), file).unwrap());
+    server.start();
+    assert_eq!(ids(&server.tuples()), [1]);
+}
+
+#[test]
+fn a_stale_redo_file_overwrites_no_row_that_another_program_has_logged() {
+    for text in [String::new(), "x".repeat(1000)] {
+        let mut server = after_a_power_cut();
+        let redo = server.files("redo").pop().unwrap();
+        let stale = fs::read(&redo).unwrap();
+        server.remove_redo_file();
+        server.start();
+        server.client().insert(SPACE, json!([2, text])).unwrap();
+        server.kill();
+        fs::write(&redo, stale).unwrap();
+        server.start();
+        assert_eq!((ids(&server.tuples()), server.files("aside").len()), (vec![2], 1));
+    }
+}
+
 #[test]
 fn a_node_whose_last_xlog_is_deleted_after_a_crash_knows_that_it_has_lost_rows() {
     let mut server = Server::lycosa().with_space();

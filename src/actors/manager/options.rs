@@ -23,14 +23,12 @@ impl Handler<Reconfigure> for ReplicasetManager {
         ctx: &mut Context<Self>,
     ) {
         let changed = self.core.config().changed_by_call(form, &arguments, &self.identity());
-        if let Ok((config, names)) = &changed {
-            // What follows from `sharding` is configured, and is given again at the next start.
-            if !config.is_given("read_only") && config.post().is_some() {
-                self.role.configured = config.read_only;
-            }
-            if !config.read_only && names.iter().any(|name| name == "read_only") {
-                self.core.store.do_send(Reinstate);
-            }
+        // What follows from `sharding` is configured, and is given again at the next start.
+        if let Ok((config, _)) = &changed
+            && !config.is_given("read_only")
+            && config.post().is_some()
+        {
+            self.role.configured = config.read_only;
         }
         self.adopt_options("box.cfg", changed, responder, ctx);
     }
@@ -89,10 +87,13 @@ impl ReplicasetManager {
         if !names.is_empty() {
             info!("{source} set {}", names.join(", "));
         }
+        let is_made_writable = !config.read_only && names.iter().any(|name| name == "read_only");
+        let reinstate = is_made_writable.then(|| Reinstate { lost_masters: self.lost_masters() });
         let wants_id = !config.replication_anon;
         let starts_registering =
             self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
         self.core.checkpointer.do_send(Reschedule);
+        reinstate.into_iter().for_each(|reinstate| self.core.store.do_send(reinstate));
         self.core.store.do_send(OptionsChanged);
         self.remember_role();
         if names.iter().any(|name| name == "replication_skip_conflict") {

@@ -1,11 +1,13 @@
 //! Keeping `read_only` as a call has set it, across restarts. Otherwise a former master would return writable.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use actix::{Context, Handler, Message};
 use tracing::{error, warn};
 
 use super::ReplicasetManager;
+use crate::proto::{InstanceUuid, Lsn, ReplicaId};
 use crate::storage::files::FileError;
 use crate::storage::files::role::{self, Role};
 
@@ -23,15 +25,40 @@ pub struct RoleMemory {
     pub configured: bool,
     /// What the directory holds, once that has been read.
     stored: Option<Option<Role>>,
+    /// The members that this node has followed since it started.
+    pub followed: BTreeSet<ReplicaId>,
 }
 
 impl RoleMemory {
     pub fn new(configured: bool) -> Self {
-        Self { configured, stored: None }
+        Self { configured, ..Self::default() }
     }
 }
 
 impl ReplicasetManager {
+    /// Those whose place this node takes if it becomes writable now: members that have written rows,
+    /// and with which no link works.
+    pub(super) fn lost_masters(&self) -> Vec<InstanceUuid> {
+        if !self.core.config().read_only {
+            return Vec::new();
+        }
+        let own = self.core.instance;
+        let links = || self.links.iter().filter(|link| link.peer != Some(own));
+        // Such a node may get a live master's rows through another member.
+        let is_well = links().next().is_some() && links().all(|link| link.state.is_working());
+        let is_linked = |uuid| {
+            links().any(|link| link.peer == Some(uuid) && link.state.is_working())
+                || self.followers.get(&uuid).is_some_and(|follower| follower.relay.is_some())
+        };
+        let vclock = self.core.position().vclock;
+        let members = self.membership.members.iter().map(|(id, member)| (*id, member.uuid));
+        members
+            .filter(|(id, uuid)| *uuid != own && vclock.get(*id) > Lsn(0) && !is_linked(*uuid))
+            .filter(|(id, _)| !is_well || self.role.followed.contains(id))
+            .map(|(_, uuid)| uuid)
+            .collect()
+    }
+
     fn store_role(&mut self) -> Result<(), FileError> {
         let (Some(directory), Some(stored)) = (&self.core.directory, &mut self.role.stored) else {
             return Ok(());

@@ -270,6 +270,7 @@ impl Handler<LinkSubscribed> for ReplicasetManager {
         _: &mut Context<Self>,
     ) {
         self.links.subscribed(link, peer_id);
+        self.role.followed.insert(peer_id);
         if let Some(leader) = self.leaders.get_mut(&link) {
             (leader.ballot, leader.fills_hole) = (Some(ballot), fills_hole);
         }

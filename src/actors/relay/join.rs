@@ -20,6 +20,8 @@ use crate::storage::files::{Cursor, WalPosition};
 
 /// A join has no heartbeats, and the replica stops reading while it builds indexes or writes its snapshot.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// A replica that reads a chunk within this time may finish its join, even if writes wait for that.
+const STALL: Duration = Duration::from_secs(1);
 
 impl Duty<'_> {
     pub async fn join(&self, outbox: &mut Outbox, join: &Join) -> Result<(), Stop> {
@@ -123,10 +125,14 @@ impl Duty<'_> {
                 Dml::encode_tuple_body(tuple.space, tuple.bytes, out)
             });
             if outbox.buffer.len() >= CHUNK_SIZE {
+                let stalled = async {
+                    tokio::time::sleep(STALL).await;
+                    view.revoked().await
+                };
                 tokio::select! {
                     biased;
-                    () = view.revoked() => return Err(Stop::Broken(held_too_much())),
                     flushed = flush(outbox) => flushed?,
+                    () = stalled => return Err(Stop::Broken(held_too_much())),
                 }
             }
         }

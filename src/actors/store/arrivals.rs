@@ -15,8 +15,10 @@ impl Store {
         if self.is_draining || self.data.is_none() {
             self.parked_rows.clear();
         }
-        while let Some(data) =
-            self.data.as_mut().filter(|data| !data.database.ledger().is_undoing())
+        while let Some(data) = self
+            .data
+            .as_mut()
+            .filter(|data| !data.database.ledger().is_undoing() && !data.holds_back_peers())
             && let Some(batch) = self.parked_rows.pop_front()
         {
             data.with_peers_rows(|data| data.apply(batch))

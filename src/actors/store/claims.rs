@@ -49,35 +49,56 @@ pub struct AcceptDivergence;
 #[rtype(result = "()")]
 pub struct TwinFound(pub Option<String>);
 
-/// A call has set `read_only` to false, which overrules a record that this node is the master no longer.
+/// `read_only` has been set to false, which overrules a record that this node is the master no longer.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Reinstate;
+pub struct Reinstate {
+    /// The members whose writes it takes over.
+    pub lost_masters: Vec<InstanceUuid>,
+}
 
 impl Data {
-    fn is_former_master(&self) -> bool {
-        self.database.membership(Visibility::Latest).former_masters.contains(&self.core.instance)
+    fn is_former_master(&self, member: InstanceUuid) -> bool {
+        self.database.membership(Visibility::Latest).former_masters.contains(&member)
     }
 
     /// Elections, the queue's owner and `sharding` each decide by themselves who writes.
-    pub(super) fn is_superseded(&self) -> bool {
-        self.is_former_master()
-            && !self.gate.is_reinstated
-            && self.council.rules.mode == ElectionMode::Off
+    fn is_role_manual(&self) -> bool {
+        self.council.rules.mode == ElectionMode::Off
             && self.database.ledger().tenure().owner.is_none()
             && self.stock.shelf.post.is_none()
     }
 
-    /// Deletes the record that has been overruled, as soon as this node can write.
+    pub(super) fn is_superseded(&self) -> bool {
+        self.is_former_master(self.core.instance)
+            && !self.gate.is_reinstated
+            && self.is_role_manual()
+    }
+
+    /// Brings the records of former masters up to date, as soon as this node can write.
     pub(super) fn reinstate(&mut self) {
-        self.gate.is_reinstated = self.gate.is_reinstated && self.is_former_master();
-        if self.gate.is_reinstated
-            && !(self.is_congested() || self.is_closed)
-            && let Ok(own) = self.origin()
-            && self.database.reinstate(own, now()).is_ok()
-        {
+        self.gate.is_reinstated =
+            self.gate.is_reinstated && self.is_former_master(self.core.instance);
+        if !self.gate.is_reinstated && self.gate.lost_masters.is_empty() {
+            return;
+        }
+        if self.core.config.borrow().read_only || !self.is_role_manual() {
+            self.gate.lost_masters.clear();
+        }
+        let Some(own) = self.origin().ok().filter(|_| !(self.is_congested() || self.is_closed))
+        else {
+            return;
+        };
+        if self.gate.is_reinstated && self.database.reinstate(own, now()).is_ok() {
             self.gate.is_reinstated = false;
             self.append(Waiter::Nobody);
+        }
+        for master in std::mem::take(&mut self.gate.lost_masters) {
+            if !self.is_former_master(master) && self.database.supersede(master, own, now()).is_ok()
+            {
+                info!("this node takes over from instance {master}, which will return read-only");
+                self.append(Waiter::Nobody);
+            }
         }
     }
 
@@ -183,7 +204,10 @@ impl Handler<TwinFound> for Store {
 impl Handler<Reinstate> for Store {
     type Result = ();
 
-    fn handle(&mut self, _: Reinstate, _: &mut Context<Self>) {
-        self.with_gate(|data| data.gate.is_reinstated = true);
+    fn handle(&mut self, Reinstate { lost_masters }: Reinstate, _: &mut Context<Self>) {
+        self.with_gate(|data| {
+            data.gate.is_reinstated = true;
+            data.gate.lost_masters.extend(lost_masters);
+        });
     }
 }

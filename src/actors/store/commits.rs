@@ -214,6 +214,13 @@ impl Commits {
         self.lull = self.next_batch();
     }
 
+    /// Whether a view waits to be handed out.
+    pub fn has_view(&self) -> bool {
+        let written = self.unconfirmed.iter().map(|batch| &batch.waiter);
+        let mut waiters = self.queue.iter().map(|commit| &commit.waiter).chain(written);
+        waiters.any(|waiter| matches!(waiter, Waiter::View { .. }))
+    }
+
     pub fn is_in_lull(&self) -> bool {
         self.is_pending(self.lull)
     }

@@ -35,7 +35,11 @@ impl Handler<Register> for Store {
             false => data.origin().map_err(Into::into),
         };
         let is_new = data.database.membership(Visibility::Committed).id_of(join.instance).is_none();
-        if let Err(error) = data.database.register(&join, &origin, now()) {
+        let registered = match data.council.rules.quorum <= data.council.rules.members.len() {
+            true => data.database.register(&join, &origin, now()),
+            false => data.database.register_without_quorum(&join, &origin, now()),
+        };
+        if let Err(error) = registered {
             _ = reply.send(Err(error));
             return;
         }

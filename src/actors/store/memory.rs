@@ -15,7 +15,7 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 const URGENT_REVIEW_INTERVAL: Duration = Duration::from_millis(20);
 /// A review looks at all old tuples, so with many it comes no more often than this for each of their bytes.
 const REVIEW_NANOSECONDS_PER_BYTE: u32 = 2;
-/// How long writes wait for a join before it is ended. Its replica may have stopped reading.
+/// How long writes wait for a join before it is ended, if its replica has stopped reading.
 const JOIN_PATIENCE: Duration = Duration::from_secs(5);
 /// The old tuples that one turn looks at, which takes about a millisecond if it frees them all.
 const SWEEP_STEP: usize = 16 << 10;
@@ -62,6 +62,11 @@ impl Data {
         self.memory.pressure == Pressure::Wait
             || self.memory.compactor.is_urgent
             || is_committing && self.database.displaced_size() >= wal_queue_max_size.max(1 << 20)
+    }
+
+    /// Whether rows from peers wait too. A view that is not handed out yet may need a verdict among them.
+    pub(super) fn holds_back_peers(&self) -> bool {
+        self.memory.pressure == Pressure::Wait && !self.commits.has_view()
     }
 
     /// Takes no time, and errs on the high side.

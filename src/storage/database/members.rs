@@ -5,7 +5,8 @@ use super::{Database, Visibility};
 use crate::proto::msgpack::{Encode, Token, encoded};
 use crate::proto::replication::Join;
 use crate::proto::{
-    Code, Dml, Header, IndexId, Lsn, ReplicaId, Result, Timestamp, UserId, Vclock, Write,
+    Code, Dml, Header, IndexId, InstanceUuid, Lsn, ReplicaId, Result, Timestamp, UserId, Vclock,
+    Write,
 };
 use crate::storage::schema::{FORMER_MASTER, Privileges, REMOVED_MEMBER, system};
 use crate::storage::tuple::Tuple;
@@ -35,6 +36,32 @@ impl Database {
         let write =
             if holder.is_some() { Write::Replace { tuple } } else { Write::Insert { tuple } };
         self.write_own(Dml { space: system::CLUSTER, write }, origin.clone()?, now)
+    }
+
+    /// For a set that has fewer members than its quorum, so that nobody could confirm the row.
+    pub fn register_without_quorum(
+        &mut self,
+        join: &Join,
+        origin: &Result<ReplicaId>,
+        now: Timestamp,
+    ) -> Result<()> {
+        let default = std::mem::take(&mut self.ledger.is_synchronous_by_default);
+        let registered = self.register(join, origin, now);
+        self.ledger.is_synchronous_by_default = default;
+        registered
+    }
+
+    /// Records that this node has taken over the writes of `master`.
+    pub fn supersede(
+        &mut self,
+        master: InstanceUuid,
+        own: ReplicaId,
+        now: Timestamp,
+    ) -> Result<()> {
+        let tuple = encoded(|out| {
+            out.array(2).str(format!("{FORMER_MASTER}{master}")).str(master.to_string())
+        });
+        self.write_own(Dml { space: system::SCHEMA, write: Write::Replace { tuple } }, own, now)
     }
 
     /// Deletes the record that this node is the master no longer.

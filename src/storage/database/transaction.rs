@@ -246,7 +246,7 @@ impl Fork {
     ) -> Result<()> {
         let (steps, hasher) = self.into_steps_to_repeat(database);
         let patience = MAX_COMMIT_TIME + TIME_PER_STATEMENT * steps.len() as u32;
-        let deadline = Instant::now() + patience;
+        let mut deadline = Instant::now() + patience;
         let least = match is_synchronous {
             true => database.ledger.admit_own(origin.clone()?, true)?,
             false => Wait::Nothing,
@@ -265,10 +265,11 @@ impl Fork {
                         read_again(database, *user, select, &hasher) == Some(*seen)
                     }
                     Step::Write { writer, dml, seen } => {
-                        match database
-                            .write_within(dml, *writer, origin, now)
-                            .map(|(answer, _)| database.tuple(answer).cloned())
-                        {
+                        // An index build takes its time however the transaction is split.
+                        let build = system::contains(dml.space).then(Instant::now);
+                        let written = database.write_within(dml, *writer, origin, now);
+                        deadline += build.map(|started| started.elapsed()).unwrap_or_default();
+                        match written.map(|(answer, _)| database.tuple(answer).cloned()) {
                             Err(error) if is_refusal(&error) => return Err(error),
                             written => write_hash(&written, &hasher) == *seen,
                         }

@@ -259,15 +259,14 @@ impl Wal {
     pub fn probe(&mut self, len: usize) -> Result<(), FileError> {
         self.check_poison()?;
         let path = self.directory.path().join(PROBE);
-        let written = self.disk.create(&path).and_then(|file| {
-            self.disk.write_all(
-                &file,
-                &vec![0; len.clamp(MIN_PROBE, MAX_IDLE_BUFFER)],
-                self.position.len,
-            )?;
-            self.disk.sync(&file)
+        // A sync on the log's own ring would take the outcome of the xlog's sync for its own.
+        let mut disk = self.directory.disk();
+        let written = disk.create(&path).and_then(|file| {
+            let zeros = vec![0; len.clamp(MIN_PROBE, MAX_IDLE_BUFFER)];
+            disk.write_all(&file, &zeros, self.position.len)?;
+            disk.sync(&file)
         });
-        _ = self.disk.remove(&path);
+        _ = disk.remove(&path);
         written.map_err(FileError::io("write", &path))
     }
 

@@ -9,6 +9,7 @@ use tracing::{info, warn};
 use super::aftermath::mark_loss;
 use crate::proto::{Rows, Vclock};
 use crate::storage::files::block::{BlockHeader, HEADER_LEN};
+use crate::storage::files::reader::{FileReader, Next};
 use crate::storage::files::redo::{self, Extent};
 use crate::storage::files::{Directory, FileError, FileKind};
 
@@ -43,8 +44,45 @@ fn reach(tail: &Extent) -> Vclock {
     reach
 }
 
+/// Whether the xlog is another than the one that `tail` was written to: its blocks lie elsewhere, as in a
+/// backup's copy, or a whole one differs.
+fn is_another(directory: &Directory, tail: &Extent) -> Result<bool, FileError> {
+    let path = directory.file(FileKind::Xlog, tail.xlog);
+    let mut reader = match FileReader::open(path, FileKind::Xlog, tail.xlog) {
+        Err(FileError::Header { .. }) => return Ok(false),
+        opened => opened?,
+    };
+    while reader.offset() < tail.offset {
+        match reader.next_packed()? {
+            Next::Block(_) => {}
+            Next::Sealed => return Ok(true),
+            // Damage is for recovery to report.
+            _ => return Ok(false),
+        }
+    }
+    if reader.offset() > tail.offset {
+        return Ok(true);
+    }
+    for ours in blocks(&tail.bytes) {
+        match reader.next_packed()? {
+            Next::Block(found) if found.header.matches(&found.payload) => {
+                if found.payload != ours[HEADER_LEN..] {
+                    return Ok(true);
+                }
+            }
+            _ => break,
+        }
+    }
+    Ok(false)
+}
+
 fn fit(directory: &Directory, tail: &Extent) -> Result<Fit, FileError> {
-    if directory.owner().ok().flatten() != Some(tail.instance) {
+    // Snapshots that cannot be read now may be mended, and the rows are needed then.
+    let owner = directory.owner().or_else(|failure| {
+        let xlog = directory.meta(FileKind::Xlog, tail.xlog);
+        xlog.map(|meta| Some(meta.instance)).map_err(|_| failure)
+    })?;
+    if owner != Some(tail.instance) {
         return Ok(Fit::Obsolete);
     }
     let path = directory.file(FileKind::Xlog, tail.xlog);
@@ -60,14 +98,10 @@ fn fit(directory: &Directory, tail: &Extent) -> Result<Fit, FileError> {
         .and_then(|file| file.read_exact_at(&mut found, tail.offset))
         .map_err(FileError::io("read", &path))?;
     let is_newest = directory.list(FileKind::Xlog)?.pop() == Some(tail.xlog);
-    // A backup's copy has a longer header, so its blocks lie elsewhere.
-    let is_copy = directory.meta(FileKind::Xlog, tail.xlog).is_ok_and(|meta| meta.backup.is_some());
-    let has_others =
-        is_copy || blocks(&found).zip(blocks(&tail.bytes)).any(|(found, ours)| found != ours);
     Ok(match (found == tail.bytes, is_newest) {
         (true, true) => Fit::Present,
         (true, false) => Fit::Obsolete,
-        (false, true) if !has_others => Fit::Lacking,
+        (false, true) if !is_another(directory, tail)? => Fit::Lacking,
         (false, _) => Fit::Orphaned,
     })
 }
