@@ -114,7 +114,8 @@ impl Session {
     fn explain(&self, error: proto::Error) -> Error {
         let remedy = match error.code {
             code if self.is_guest && code.refuses_user() => LOGIN_REMEDY,
-            Code::READONLY => "name the master",
+            // Most reasons come with a remedy of their own.
+            Code::READONLY if !error.to_string().contains("; ") => "name the master",
             _ => return error.into(),
         };
         error.code.error(format!("{error}; {remedy}")).into()

@@ -60,3 +60,4 @@ pub const QUEUE_TERM: u64 = 0xe4;
 pub const IS_IMPOSED: u64 = 0xe5;
 pub const TUPLE_COUNT: u64 = 0xe6;
 pub const RUN: u64 = 0xe7;
+pub const IS_MASTER_FORMER: u64 = 0xe8;

@@ -138,6 +138,7 @@ struct Fields {
     heartbeat_period: Option<Duration>,
     tuple_count: Option<u64>,
     run: Option<RunId>,
+    is_master_former: bool,
 }
 
 impl Fields {
@@ -157,6 +158,7 @@ impl Fields {
                 key::QUEUE_TERM => fields.queue_term = Some(Term::decode(reader)?),
                 key::TUPLE_COUNT => fields.tuple_count = Some(reader.uint()?),
                 key::RUN => fields.run = Some(RunId(reader.uint()?)),
+                key::IS_MASTER_FORMER => fields.is_master_former = reader.uint::<u64>()? != 0,
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
@@ -300,6 +302,8 @@ pub struct Extras {
     /// Its `replication_timeout`.
     pub heartbeat_period: Duration,
     pub run: Option<RunId>,
+    /// Its data has the master on record as a former one.
+    pub is_master_former: bool,
 }
 
 impl Subscribe {
@@ -330,11 +334,13 @@ impl Subscribe {
             self.vclock.encode(map.key(key::VCLOCK));
             map.key(key::SERVER_VERSION).uint(self.version.0);
             map.key(key::REPLICA_ANON).bool(self.is_anonymous);
-            if let Some(Extras { lineage, heartbeat_period, run }) = &self.extras {
+            if let Some(Extras { lineage, heartbeat_period, run, is_master_former }) = &self.extras
+            {
                 let micros = u64::try_from(heartbeat_period.as_micros()).unwrap_or(u64::MAX);
                 lineage.encode(&mut map);
                 map.key(key::HEARTBEAT_PERIOD).uint(micros);
                 map.uint_unless_zero(key::RUN, run.map_or(0, |run| run.0));
+                map.uint_unless_zero(key::IS_MASTER_FORMER, u64::from(*is_master_former));
             }
             let out = map.key(key::ID_FILTER).array(self.filter.len());
             self.filter.iter().for_each(|id| _ = out.uint(id.get()));
@@ -348,6 +354,7 @@ impl Subscribe {
             lineage,
             heartbeat_period,
             run: fields.run,
+            is_master_former: fields.is_master_former,
         });
         Ok(Self {
             replicaset: fields.replicaset,

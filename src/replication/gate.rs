@@ -1,5 +1,6 @@
 //! Whether this node may write rows of its own, and if not, why.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -222,6 +223,8 @@ impl Author<'_> {
 #[derive(Debug, Default)]
 pub struct Gate {
     pub is_orphan: bool,
+    /// It is an orphan that has started on a backup.
+    pub is_restored: bool,
     pub is_anonymous: bool,
     pub is_rejoining: bool,
     /// Its peers no longer count it as a member, though the row that says so has not come here.
@@ -231,7 +234,7 @@ pub struct Gate {
     /// The operator wants it to write, though it is on record as a former master.
     pub is_reinstated: bool,
     /// The members that it is yet to put on record as former masters.
-    pub lost_masters: Vec<InstanceUuid>,
+    pub lost_masters: BTreeSet<InstanceUuid>,
     /// The own LSNs that exist elsewhere, and were ahead when that became known.
     claims: Vec<(Lsn, Witness)>,
 }

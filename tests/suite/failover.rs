@@ -202,3 +202,37 @@ fn what_a_rejoin_sets_aside_is_a_problem_until_it_is_acknowledged_or_deleted() {
     std::fs::remove_dir_all(replica.data_dir().join("before-rejoin-2")).unwrap();
     wait_until("no problems", || lycosa_with(&["status", &node], "").0 == 0);
 }
+
+#[test]
+fn the_status_says_that_no_follower_could_stand() {
+    let mut trio = Trio::start().led("candidate");
+    trio.nodes[1].configure("read_only", true);
+    trio.nodes[2].configure("election_mode", "voter");
+    let uris = trio.nodes.each_ref().map(Server::uri);
+    let status = ["status", &uris[0], &uris[1], &uris[2]];
+    fail(&status, 1, "each of member 2, member 3 is read_only or a voter");
+    trio.nodes[1].configure("read_only", false);
+    wait_until("no problems", || lycosa_with(&status, "").0 == 0);
+}
+
+#[test]
+fn a_member_that_is_restored_from_a_backup_elects_nobody_who_lacks_an_acknowledged_row() {
+    let mut trio = Trio::start().led("candidate");
+    let (folder, directory) = (tempfile::tempdir().unwrap(), trio.nodes[1].data_dir());
+    succeed(&["backup", directory.to_str().unwrap(), "--out", folder.path().to_str().unwrap()]);
+    trio.nodes[2].kill();
+    trio.nodes[0].client().fill([1]);
+    trio.nodes[..2].iter_mut().for_each(Server::kill);
+    std::fs::remove_dir_all(&directory).unwrap();
+    std::fs::rename(folder.path(), &directory).unwrap();
+    trio.nodes[1].start();
+    trio.nodes[1].restart();
+    trio.nodes[2].set("election_timeout", 0.1);
+    let term = trio.nodes[1].term();
+    trio.nodes[2].start();
+    wait_until("three elections in vain", || trio.nodes[2].term() >= term + 4);
+    assert_eq!(trio.nodes[1].info()["status"], "orphan");
+    trio.nodes[0].start();
+    trio.leader();
+    assert_eq!(trio.converged()[0], [1]);
+}

@@ -215,3 +215,47 @@ fn a_reload_makes_a_former_master_the_master_again() {
     }
     old.wait_until_writable();
 }
+
+#[test]
+fn a_master_that_follows_nobody_learns_of_the_takeover_from_its_successor() {
+    let mut old = Server::lycosa().with_space();
+    let new = Server::lycosa().with("read_only", true).following(&[&old]).started();
+    old.kill();
+    new.wait_for_upstream(1, "disconnected");
+    succeed(&["set", &new.uri(), "read_only=false"]);
+    old.start();
+    wait_until("it to step down", || old.info()["ro"] == true);
+    old.restart();
+    assert_has(old.client().insert(SPACE, json!([1])).unwrap_err().1, "has taken over");
+
+    succeed(&["set", &old.uri(), "read_only=false"]);
+    wait_until("the record to go", || new.info()["former_masters"] == json!([]));
+    old.restart();
+    new.wait_for_upstream(1, "follow");
+    old.client().fill([1]);
+    fail(&["status", &old.uri()], 1, "follows nobody, and lacks");
+}
+
+#[test]
+fn a_master_that_had_only_just_hung_at_the_takeover_returns_read_only() {
+    let (mut old, mut new) = pair(Program::Lycosa);
+    new.configure("replication_timeout", 1);
+    old.signal(rustix::process::Signal::STOP);
+    let idle = || new.info()["replication"]["1"]["upstream"]["idle"].as_f64().unwrap();
+    wait_until("its last heartbeat to be read", || idle() > 1.5);
+    new.configure("read_only", false);
+    wait_until("the record", || new.info()["former_masters"] != json!([]));
+    old.kill();
+    old.start();
+    old.wait_until_running();
+    assert_has(old.client().insert(SPACE, json!([1])).unwrap_err().1, "has taken over");
+}
+
+#[test]
+fn a_copy_is_not_made_writable_by_the_role_of_its_original() {
+    let (old, mut new) = pair(Program::Lycosa);
+    succeed(&["switchover", &old.uri(), &new.uri()]);
+    let copy = copy_of(&mut new).with("read_only", true);
+    fs::copy(new.data_dir().join("role.toml"), copy.data_dir().join("role.toml")).unwrap();
+    assert_eq!(copy.started().info()["ro"], true);
+}

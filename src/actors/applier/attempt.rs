@@ -167,6 +167,7 @@ impl Attempt {
             lineage: Lineage { stamps: stamps.after(accepted), holes: clearance.holes.clone() },
             heartbeat_period: self.core.config().replication_timeout,
             run: Some(self.core.run),
+            is_master_former: clearance.is_master_former,
         };
         let request = Subscribe {
             replicaset: Some(clearance.replicaset),

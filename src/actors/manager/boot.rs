@@ -21,7 +21,7 @@ use crate::replication::links::Quorum;
 use crate::storage::files::anonymous::{self, Mark};
 use crate::storage::files::divergences::Divergences;
 use crate::storage::files::recovery::{self, Loss, Recovered};
-use crate::storage::files::{FileError, FileKind};
+use crate::storage::files::{FileError, FileKind, manifest};
 use crate::storage::{Database, Loader, Selection, Visibility};
 
 #[derive(Debug, thiserror::Error)]
@@ -135,6 +135,8 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         .filter(|_| !config.replication.is_empty() && config.replication_connect_quorum != Some(0));
     if quorum.is_some() {
         info!("an orphan, and read-only, until it has caught up with its peers");
+    } else if let Some(directory) = &core.directory {
+        manifest::note_caught_up(directory)?;
     }
     // With no await between them: the manager shares this thread, so it has its message before any
     // that the Store sends it, and the Store has its own before any applier starts.
@@ -149,6 +151,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
     let opened = core.store.send(Open {
         database,
         is_orphan: quorum.is_some(),
+        is_restored: quorum == Some(Quorum::Restored),
         is_anonymous,
         is_founder,
         loss,
@@ -218,7 +221,11 @@ async fn recover(core: &Core) -> Result<Loaded, BootError> {
         return Err(BootError::OtherOwner(instance));
     }
     // An anonymous replica has no rows of its own that a particular peer might hold.
-    let quorum = Some(if config.replication_anon { Quorum::AnyPeer } else { Quorum::Configured });
+    let quorum = Some(match config.replication_anon {
+        true => Quorum::AnyPeer,
+        false if manifest::is_restored(directory) => Quorum::Restored,
+        false => Quorum::Configured,
+    });
     Ok(Loaded { database, quorum, loss, divergences: Divergences::load(directory)? })
 }
 

@@ -87,6 +87,7 @@ impl ReplicasetManager {
             },
             holes: self.divergences.holes.clone(),
             accepted: self.divergences.accepted().clone(),
+            is_master_former: self.membership.former_masters.contains(&peer),
         })
     }
 

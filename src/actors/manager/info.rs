@@ -128,8 +128,10 @@ impl From<&Error> for Trouble {
 /// An id of 0 stands for nobody, here and in the next.
 #[derive(Serialize)]
 struct Election {
-    /// Not in Tarantool.
+    /// Not in Tarantool, nor is the next.
     mode: &'static str,
+    /// Neither `read_only` nor its mode keeps it from leading.
+    may_stand: bool,
     state: &'static str,
     term: Term,
     vote: ReplicaId,
@@ -291,6 +293,7 @@ impl ReplicasetManager {
         let own = (leader.is_some() && leader == self.own_id()).then_some(0.0);
         Election {
             mode: self.core.config().election_mode.name(),
+            may_stand: self.core.config().election_mode.may_lead() && !self.core.config().read_only,
             state: office.name(),
             term: vote.term,
             vote: vote.candidate.unwrap_or_default(),

@@ -132,6 +132,7 @@ pub struct Clearance {
     pub holes: Holes,
     /// Rows up to here may differ from the peer's.
     pub accepted: Vclock,
+    pub is_master_former: bool,
 }
 
 /// From an Applier that has been greeted. Answered with `None` if the link is to go no further.

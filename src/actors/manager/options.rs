@@ -88,12 +88,17 @@ impl ReplicasetManager {
             info!("{source} set {}", names.join(", "));
         }
         let is_made_writable = !config.read_only && names.iter().any(|name| name == "read_only");
-        let reinstate = is_made_writable.then(|| Reinstate { lost_masters: self.lost_masters() });
+        let was_read_only = self.core.config().read_only;
         let wants_id = !config.replication_anon;
         let starts_registering =
             self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
         self.core.checkpointer.do_send(Reschedule);
-        reinstate.into_iter().for_each(|reinstate| self.core.store.do_send(reinstate));
+        if is_made_writable {
+            self.core.store.do_send(Reinstate);
+        }
+        if is_made_writable && was_read_only {
+            self.take_over();
+        }
         self.core.store.do_send(OptionsChanged);
         self.remember_role();
         if names.iter().any(|name| name == "replication_skip_conflict") {

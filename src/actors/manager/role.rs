@@ -1,13 +1,17 @@
-//! Keeping `read_only` as a call has set it, across restarts. Otherwise a former master would return writable.
+//! Keeping a former master read-only: `read_only` outlasts a restart, and a takeover goes on record.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 use actix::{Context, Handler, Message};
 use tracing::{error, warn};
 
 use super::ReplicasetManager;
+use crate::actors::store::Supersede;
+use crate::proto::replication::Subscribe;
 use crate::proto::{InstanceUuid, Lsn, ReplicaId};
+use crate::replication::links::LinkId;
 use crate::storage::files::FileError;
 use crate::storage::files::role::{self, Role};
 
@@ -27,6 +31,8 @@ pub struct RoleMemory {
     stored: Option<Option<Role>>,
     /// The members that this node has followed since it started.
     pub followed: BTreeSet<ReplicaId>,
+    /// When `read_only` last turned false.
+    writable_since: Option<Instant>,
 }
 
 impl RoleMemory {
@@ -36,12 +42,43 @@ impl RoleMemory {
 }
 
 impl ReplicasetManager {
-    /// Those whose place this node takes if it becomes writable now: members that have written rows,
-    /// and with which no link works.
-    pub(super) fn lost_masters(&self) -> Vec<InstanceUuid> {
-        if !self.core.config().read_only {
-            return Vec::new();
+    /// For a node whose `read_only` has just turned false.
+    pub(super) fn take_over(&mut self) {
+        self.role.writable_since = Some(Instant::now());
+        self.core.store.do_send(Supersede(self.lost_masters()));
+    }
+
+    /// For a link that has just failed. It seemed to work at the takeover if its master had only just hung.
+    pub(super) fn take_over_if_hung(&self, link: LinkId) {
+        let Some(leader) = self.leaders.get(&link) else { return };
+        let heard = leader.upstream.borrow().heard;
+        let was_hung = self.role.writable_since.is_some_and(|since| heard < since)
+            && heard.elapsed() >= self.core.config().patience() / 2;
+        let peer = self.links.get(link).and_then(|link| link.peer);
+        if let Some(peer) = peer.filter(|peer| was_hung && self.has_written(*peer)) {
+            self.core.store.do_send(Supersede(vec![peer]));
         }
+    }
+
+    /// A master that follows nobody gets no record of a takeover, so its successor tells it.
+    pub(super) fn heed_successor(&self, request: &Subscribe) {
+        let own = self.core.instance;
+        let is_told = request.extras.as_ref().is_some_and(|extras| extras.is_master_former);
+        let is_ahead = |id| request.vclock.get(id) > self.core.position().vclock.get(id);
+        if is_told
+            && self.links.iter().all(|link| link.peer == Some(own))
+            && self.membership.members.keys().copied().any(is_ahead)
+        {
+            self.core.store.do_send(Supersede(vec![own]));
+        }
+    }
+
+    fn has_written(&self, member: InstanceUuid) -> bool {
+        self.membership.id_of(member).is_some_and(|id| self.core.position().vclock.get(id) > Lsn(0))
+    }
+
+    /// The members that have written rows, and with which no link works.
+    fn lost_masters(&self) -> Vec<InstanceUuid> {
         let own = self.core.instance;
         let links = || self.links.iter().filter(|link| link.peer != Some(own));
         // Such a node may get a live master's rows through another member.
@@ -50,10 +87,9 @@ impl ReplicasetManager {
             links().any(|link| link.peer == Some(uuid) && link.state.is_working())
                 || self.followers.get(&uuid).is_some_and(|follower| follower.relay.is_some())
         };
-        let vclock = self.core.position().vclock;
         let members = self.membership.members.iter().map(|(id, member)| (*id, member.uuid));
         members
-            .filter(|(id, uuid)| *uuid != own && vclock.get(*id) > Lsn(0) && !is_linked(*uuid))
+            .filter(|(_, uuid)| *uuid != own && self.has_written(*uuid) && !is_linked(*uuid))
             .filter(|(id, _)| !is_well || self.role.followed.contains(id))
             .map(|(_, uuid)| uuid)
             .collect()

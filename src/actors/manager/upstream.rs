@@ -19,6 +19,7 @@ use crate::config::ElectionMode;
 use crate::proto::replication::{Attach, Ballot};
 use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Vclock};
 use crate::replication::links::{Effect, Link, LinkState, Peer, Quorum};
+use crate::storage::files::manifest;
 
 /// The applier of one link.
 pub struct Leader {
@@ -101,6 +102,7 @@ impl ReplicasetManager {
         let peer = request.instance();
         if let (Attach::Subscribe(subscribe), true) = (request, is_believed) {
             self.fetch_own_rows(peer, &subscribe.vclock);
+            self.heed_successor(subscribe);
             if subscribe.extras.is_none() {
                 self.note_unchecked(peer, &subscribe.vclock);
             }
@@ -184,14 +186,23 @@ impl ReplicasetManager {
         let voters = (configured.is_none() && config.election_mode != ElectionMode::Off)
             .then(|| config.replication_synchro_quorum.of(members).max(members / 2 + 1));
         let is_met = |quorum: &mut Quorum| {
+            let peers = voters.map(|voters| match quorum {
+                // One of so many is in every quorum.
+                Quorum::Restored => (voters - 1).max((members + 1).saturating_sub(voters)),
+                _ => voters - 1,
+            });
             self.links.has_quorum(*quorum, configured)
-                || voters.is_some_and(|voters| self.links.has_caught_up_with_some(voters - 1))
+                || peers.is_some_and(|peers| self.links.has_caught_up_with_some(peers))
                 || *quorum == Quorum::Members
                     && self.links.has_caught_up_with(&self.membership.others(self.core.instance))
         };
         if self.awaited_quorum.take_if(is_met).is_some() {
             info!("caught up with the peers; no longer an orphan");
             self.core.store.do_send(CaughtUp);
+            if let Some(Err(failure)) = self.core.directory.as_deref().map(manifest::note_caught_up)
+            {
+                warn!("{failure}; the next start will wait for more peers than it needs");
+            }
         }
         if self.links.is_settled() {
             let (is_synced, now) =
@@ -292,6 +303,10 @@ impl Handler<LinkChanged> for ReplicasetManager {
             .into_iter()
             .for_each(|link| log_change(link, &state));
         self.note_outcome(link, &state);
+        let has_worked = self.links.get(link).is_some_and(|link| link.state.is_working());
+        if has_worked && matches!(state, LinkState::Disconnected(_)) {
+            self.take_over_if_hung(link);
+        }
         let mut effects = Vec::new();
         let has_diverged = matches!(state, LinkState::Diverged(_));
         self.links.changed(link, state, &mut effects);

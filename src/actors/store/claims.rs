@@ -52,21 +52,22 @@ pub struct TwinFound(pub Option<String>);
 /// `read_only` has been set to false, which overrules a record that this node is the master no longer.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Reinstate {
-    /// The members whose writes it takes over.
-    pub lost_masters: Vec<InstanceUuid>,
-}
+pub struct Reinstate;
+
+/// These members are to go on record as former masters. This node may be one of them.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Supersede(pub Vec<InstanceUuid>);
 
 impl Data {
     fn is_former_master(&self, member: InstanceUuid) -> bool {
         self.database.membership(Visibility::Latest).former_masters.contains(&member)
     }
 
-    /// Elections, the queue's owner and `sharding` each decide by themselves who writes.
+    /// Elections and the queue's owner decide by themselves who writes.
     fn is_role_manual(&self) -> bool {
         self.council.rules.mode == ElectionMode::Off
             && self.database.ledger().tenure().owner.is_none()
-            && self.stock.shelf.post.is_none()
     }
 
     pub(super) fn is_superseded(&self) -> bool {
@@ -85,6 +86,8 @@ impl Data {
         if self.core.config.borrow().read_only || !self.is_role_manual() {
             self.gate.lost_masters.clear();
         }
+        let recorded = &self.database.membership(Visibility::Latest).former_masters;
+        self.gate.lost_masters.retain(|master| !recorded.contains(master));
         let Some(own) = self.origin().ok().filter(|_| !(self.is_congested() || self.is_closed))
         else {
             return;
@@ -94,9 +97,10 @@ impl Data {
             self.append(Waiter::Nobody);
         }
         for master in std::mem::take(&mut self.gate.lost_masters) {
-            if !self.is_former_master(master) && self.database.supersede(master, own, now()).is_ok()
-            {
-                info!("this node takes over from instance {master}, which will return read-only");
+            if self.database.supersede(master, own, now()).is_ok() {
+                info!(
+                    "instance {master} is on record as a former master, and is to stay read-only"
+                );
                 self.append(Waiter::Nobody);
             }
         }
@@ -204,9 +208,16 @@ impl Handler<TwinFound> for Store {
 impl Handler<Reinstate> for Store {
     type Result = ();
 
-    fn handle(&mut self, Reinstate { lost_masters }: Reinstate, _: &mut Context<Self>) {
+    fn handle(&mut self, _: Reinstate, _: &mut Context<Self>) {
+        self.with_gate(|data| data.gate.is_reinstated = true);
+    }
+}
+
+impl Handler<Supersede> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Supersede(lost_masters): Supersede, _: &mut Context<Self>) {
         self.with_gate(|data| {
-            data.gate.is_reinstated = true;
             data.gate.lost_masters.extend(lost_masters);
         });
     }

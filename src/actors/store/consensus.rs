@@ -199,6 +199,7 @@ impl Data {
             (Instant::now(), self.council.rules.own.is_some() && self.hazard().is_none());
         let mut wakeup = Wakeup::default();
         self.database.set_synchronous_by_default(self.council.rules.mode != ElectionMode::Off);
+        self.council.consensus.set_abstaining(self.gate.is_restored);
         self.allow_for_builds(now);
         self.review_log(now, &mut wakeup);
         // While the data is exchanged or the node stops, not even a vote can be logged.

@@ -25,6 +25,8 @@ use crate::typed::Hooks;
 pub struct Open {
     pub database: Database,
     pub is_orphan: bool,
+    /// From a backup, so it does not vote while it is an orphan.
+    pub is_restored: bool,
     pub is_anonymous: bool,
     /// It has just founded its replica set.
     pub is_founder: bool,

@@ -56,7 +56,9 @@ use streams::Setbacks;
 
 #[cfg(feature = "http")]
 pub use census::{Census, SpaceSize};
-pub use claims::{AcceptDivergence, Disowned, PeerHolds, Reinstate, Retract, Testimony, TwinFound};
+pub use claims::{
+    AcceptDivergence, Disowned, PeerHolds, Reinstate, Retract, Supersede, Testimony, TwinFound,
+};
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;
 pub use guest::GuestHasRights;
@@ -370,11 +372,20 @@ impl Handler<Open> for Store {
 
     fn handle(
         &mut self,
-        Open { mut database, is_orphan, is_anonymous, is_founder, loss, default_memory }: Open,
+        Open {
+            mut database,
+            is_orphan,
+            is_restored,
+            is_anonymous,
+            is_founder,
+            loss,
+            default_memory,
+        }: Open,
         _: &mut Context<Self>,
     ) {
         let mut gate = Gate::default();
-        (gate.is_orphan, gate.is_anonymous) = (is_orphan, is_anonymous);
+        (gate.is_orphan, gate.is_restored, gate.is_anonymous) =
+            (is_orphan, is_restored, is_anonymous);
         let publisher = self.outlets.take().map(|outlets| Publisher::new(outlets, &mut database));
         let (events, council) =
             (self.events.clone(), Council::new(&self.core, &database, self.bulletin.clone()));
@@ -457,7 +468,7 @@ impl Handler<CaughtUp> for Store {
 
     fn handle(&mut self, _: CaughtUp, _: &mut Context<Self>) {
         self.with_gate(|data| {
-            data.gate.is_orphan = false;
+            (data.gate.is_orphan, data.gate.is_restored) = (false, false);
             data.name_itself();
         });
     }

@@ -14,11 +14,15 @@ use super::{Execute, Store};
 
 /// Longer than a full batch of simple requests takes, and far shorter than any timeout.
 const TURN: Duration = Duration::from_millis(10);
+/// About one write to the log. While one is under way a turn ends after this, so that its replies go out
+/// between two batches. Otherwise the clients fall into step, and the Store idles while all of them wait.
+const SHORT_TURN: Duration = Duration::from_micros(150);
 
 #[derive(Default)]
 pub struct Turns {
     /// Since the event loop was last known to have polled.
     spent: Duration,
+    is_spent: bool,
     is_next_requested: bool,
     /// Which queue goes first in the next turn.
     first: usize,
@@ -34,7 +38,7 @@ struct NextTurn;
 impl Store {
     /// A node that is loading or stopping only refuses, which takes no time.
     pub(super) fn is_turn_over(&self) -> bool {
-        self.turns.spent >= TURN && !self.is_draining && self.data.is_some()
+        self.turns.is_spent && !self.is_draining && self.data.is_some()
     }
 
     /// Counts `work` towards this turn. It is given the time at which it should stop.
@@ -43,7 +47,9 @@ impl Store {
         work(self, started + TURN);
         self.check_memory();
         self.turns.spent += started.elapsed();
-        if self.turns.spent >= TURN {
+        let is_logging = self.data.as_ref().is_some_and(|data| !data.commits.is_empty());
+        if self.turns.spent >= if is_logging { SHORT_TURN } else { TURN } {
+            self.turns.is_spent = true;
             self.request_turn();
         }
     }
@@ -84,7 +90,8 @@ impl Handler<NextTurn> for Store {
     type Result = ();
 
     fn handle(&mut self, _: NextTurn, _: &mut Context<Self>) {
-        (self.turns.spent, self.turns.is_next_requested) = (Duration::ZERO, false);
+        let turns = &mut self.turns;
+        (turns.spent, turns.is_spent, turns.is_next_requested) = (Duration::ZERO, false, false);
         self.tidy_memory();
         // Any one of them may fill every turn that it begins, so each begins one in three.
         let mut queues: [fn(&mut Self); 3] = [Self::serve_waiting, Self::serve_host, |store| {

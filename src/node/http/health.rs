@@ -19,8 +19,16 @@ impl Handle {
     /// A replica whose master is only down stays ready, or one failure would take all reads away. So does
     /// a router that has lost only some of its storages.
     pub(super) async fn check_ready(&self) -> Result<()> {
-        if self.0.events.borrow().state.status != "running" {
-            return self.check_role();
+        let status = self.0.events.borrow().state.status;
+        match status {
+            "running" => {}
+            "orphan" if self.0.config.borrow().read_only => {
+                let problem = self.why_stale().unwrap_or("it has not caught up with its peers");
+                return unavailable(format!(
+                    "it is an orphan: {problem}; `lycosa status` says why"
+                ));
+            }
+            _ => return self.check_role(),
         }
         self.check_store()?;
         let is_router = self.0.config.borrow().is_router;

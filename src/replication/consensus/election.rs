@@ -36,6 +36,7 @@ pub struct Election {
     has_log_failed: bool,
     /// A write to its log has taken too long, and has not ended.
     pub is_log_stalled: bool,
+    pub abstains: bool,
     /// The elections in which it has stood since it last knew a leader.
     attempts: u32,
     /// The quorum of healthy members that it has had. A larger one does not fence it until it has that too.
@@ -58,6 +59,7 @@ impl Election {
             retries_log_at: now,
             has_log_failed: false,
             is_log_stalled: false,
+            abstains: false,
             attempts: 0,
             fenced_by: 0,
             random: fastrand::Rng::with_seed(seed),
@@ -222,7 +224,7 @@ impl Election {
     }
 
     fn cast_vote<T>(&mut self, peers: &Peers, Facts { rules, held, .. }: &Facts<T>) {
-        let is_free = self.vote.candidate.is_none() && self.leader.is_none();
+        let is_free = self.vote.candidate.is_none() && self.leader.is_none() && !self.abstains;
         if is_free && rules.mode != ElectionMode::Off && rules.own.is_some() {
             // `held` has the rows that are on their way to the log, which may yet be acknowledged.
             let is_worthy = |said: &Announcement| {

@@ -190,6 +190,11 @@ impl Consensus {
         self.queue.log_failed(rules.own.map(|own| logged.get(own)).unwrap_or_default());
     }
 
+    /// A node that may have lost rows would vote for a candidate that lacks them too.
+    pub fn set_abstaining(&mut self, abstains: bool) {
+        self.election.abstains = abstains;
+    }
+
     /// While its log hangs, it neither leads nor stands.
     pub fn set_log_stalled(&mut self, is_stalled: bool) {
         self.election.is_log_stalled = is_stalled;

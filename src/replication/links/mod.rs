@@ -140,6 +140,8 @@ pub enum Quorum {
     /// It has just taken over an id. As `Configured`, but the members are enough: the list may still have
     /// the address of the id's last owner.
     Members,
+    /// It has started on a backup. As `Configured`, but with elections its own rows count for nothing.
+    Restored,
 }
 
 #[derive(Debug, Default)]

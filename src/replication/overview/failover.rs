@@ -40,12 +40,16 @@ impl Electorate<'_> {
         self.answer(id)?.info["election"]["mode"].as_str()
     }
 
+    fn may_stand(&self, id: u64) -> bool {
+        self.answer(id).is_none_or(|answer| answer.info["election"]["may_stand"] != false)
+    }
+
     /// `assume` says whether a member has the links that nobody has shown.
     fn survives(&self, assume: impl Fn(u64) -> bool) -> bool {
         let voters = self.members.iter().map(|member| member.id);
         let voters = voters.filter(|id| *id != self.leader && self.mode(*id) != Some("off"));
         let follows = |a, b| self.follows(a, b).unwrap_or(assume(a) && assume(b));
-        voters.clone().filter(|id| self.mode(*id) != Some("voter")).any(|candidate| {
+        voters.clone().filter(|id| self.may_stand(*id)).any(|candidate| {
             let is_linked = |voter: &u64| {
                 *voter == candidate || follows(*voter, candidate) && follows(candidate, *voter)
             };
@@ -58,7 +62,7 @@ fn leader_of(info: &Json) -> Option<u64> {
     info["election"]["leader"].as_u64().filter(|leader| *leader > 0)
 }
 
-/// `None` without a leader, and where every member follows every other and votes.
+/// `None` without a leader, and where every member follows every other and votes, and one can stand.
 pub fn review(answers: &[&Answer], members: &[MemberStatus], down: &[u64]) -> Option<Finding> {
     let info = &answers.iter().find(|answer| leader_of(&answer.info).is_some())?.info;
     let electorate = Electorate {
@@ -86,7 +90,14 @@ pub fn review(answers: &[&Answer], members: &[MemberStatus], down: &[u64]) -> Op
         }
     }
     if flaws.is_empty() {
-        return None;
+        let followers = electorate.members.iter().filter(|member| member.id != electorate.leader);
+        let unfit = followers.clone().map(|member| member.title()).join(", ");
+        let has_successor = followers.clone().any(|member| electorate.may_stand(member.id));
+        return (!has_successor && !unfit.is_empty()).then(|| {
+            Finding::Problem(format!(
+                "the replica set would not survive its leader, since each of {unfit} is read_only or a voter; give one read_only=false and election_mode=candidate"
+            ))
+        });
     }
     let flaws = format!(
         "{}; give each member the addresses of all in its replication, and an election_mode",

@@ -337,6 +337,9 @@ impl ReplicasetStatus {
                 let title = members[at].title();
                 problems.push(format!("{title} does not get the rows of {writer}, which takes writes; add that to its replication, or make it read-only"));
                 members[at].lag_seconds = None;
+            } else if let Some(rows) = members[at].forsaken_rows() {
+                let title = members[at].title();
+                problems.push(format!("{title} follows nobody, and lacks {rows} rows that other members have written; add those to its replication"));
             }
         }
         problems.extend(unwanted_masters(&answers, &members));
@@ -353,19 +356,33 @@ impl ReplicasetStatus {
             Some(role) => member.is_writable() || role == "router",
         };
         if !members.iter().any(may_write) {
-            problems.push("no member takes writes; bring the master back, or with elections a quorum, or else run `lycosa set NODE read_only=false`".into());
+            let is_owner = |answer: &&&Answer| {
+                let id = &answer.info["id"];
+                id != 0 && answer.info["synchro"]["queue"]["owner"] == *id
+            };
+            let remedy = match answers.iter().find(is_owner) {
+                Some(owner) => format!("{} owns the queue, and is read-only. With elections, bring a quorum back; or else run `lycosa promote` on a node that has read_only=false", owner.address),
+                None => "bring the master back, or with elections a quorum, or else run `lycosa set NODE read_only=false`".into(),
+            };
+            problems.push(format!("no member takes writes; {remedy}"));
         }
         Self { replicaset, members, problems, notes }
     }
 }
 
-/// A problem for each former master that takes writes beside a member that is none.
+/// A problem for each former master that takes writes beside a member that is none, or for a storage's second master.
 fn unwanted_masters(answers: &[&Answer], members: &[MemberStatus]) -> Vec<String> {
     let is_former = |member: &&MemberStatus| {
         answers.iter().any(|answer| answer.is_former_master(&member.uuid.as_str().into()))
     };
     let writers = members.iter().filter(|member| member.is_writable());
     let (former, current): (Vec<_>, Vec<_>) = writers.partition(is_former);
+    if current.len() > 1 && answers.iter().any(|answer| answer.info["sharding"] == "storage") {
+        let titles = current.iter().map(|master| master.title()).join(" and ");
+        return vec![format!(
+            "{titles} take writes, but a storage has one master; give all the same sharding, and run `lycosa set NODE read_only=true` on the others"
+        )];
+    }
     let Some(master) = current.first().map(|master| master.title()) else { return Vec::new() };
     let problem = |former: &MemberStatus| {
         format!(
@@ -501,6 +518,12 @@ impl MemberStatus {
             _ if self.vclock.is_some() || is_reached => Sign::Alive,
             cause => cause.map_or(Sign::None, Sign::Broken),
         }
+    }
+
+    /// How many rows a master lacks that has no link to get them by.
+    fn forsaken_rows(&self) -> Option<u64> {
+        let is_alone = self.has_answered && self.is_writable() && self.upstreams.is_empty();
+        self.lag_rows.filter(|rows| is_alone && *rows > 0)
     }
 
     /// A writable member from which no chain of links leads here, whatever their states.

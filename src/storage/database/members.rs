@@ -51,7 +51,7 @@ impl Database {
         registered
     }
 
-    /// Records that this node has taken over the writes of `master`.
+    /// Records that another member has taken over the writes of `master`.
     pub fn supersede(
         &mut self,
         master: InstanceUuid,

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Directory, FileError, FileKind, records};
 
 const MANIFEST: &str = "backup.toml";
+const RESTORED: &str = "restored";
 const REMEDY: &str = "delete backup.toml to use what is left of it";
 const READ_SIZE: usize = 1 << 20;
 
@@ -46,9 +47,21 @@ pub fn write(backup: &Directory) -> Result<(), FileError> {
 /// Once a node changes its files, it is a backup no longer.
 pub fn remove(directory: &Directory) -> Result<(), FileError> {
     match directory.path().join(MANIFEST).exists() {
-        true => directory.store_text(MANIFEST, None),
+        true => {
+            directory.store_text(RESTORED, Some(""))?;
+            directory.store_text(MANIFEST, None)
+        }
         false => Ok(()),
     }
+}
+
+/// Whether the node has started on a backup, and may still lack rows that it once acknowledged.
+pub fn is_restored(directory: &Directory) -> bool {
+    directory.path().join(RESTORED).exists()
+}
+
+pub fn note_caught_up(directory: &Directory) -> Result<(), FileError> {
+    if is_restored(directory) { directory.store_text(RESTORED, None) } else { Ok(()) }
 }
 
 fn load(directory: &Directory) -> Result<Option<Files>, FileError> {

@@ -10,7 +10,7 @@ mod directory;
 pub mod divergences;
 mod error;
 pub mod followers;
-mod manifest;
+pub mod manifest;
 mod meta;
 mod notes;
 mod numbering;
