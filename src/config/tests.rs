@@ -99,7 +99,7 @@ fn a_call_changes_live_options_only_and_nil_restores_a_default() {
             .changed_by_call(Form::Box, &msgpack::serialize(&json!([map])), &identity)
             .map(|(config, _)| config)
     };
-    let config = call(&Config::default(), json!({"read_only": true, "wal_mode": "write"})).unwrap();
+    let config = call(&Config::default(), json!({"read_only": true, "wal_mode": "fsync"})).unwrap();
     assert!(config.read_only);
     assert!(!call(&config, json!({"read_only": null})).unwrap().read_only);
     assert_eq!(call(&config, json!({"wal_mode": "none"})).unwrap_err().code, Code::RELOAD_CFG);

@@ -220,6 +220,7 @@ fn a_reload_makes_a_former_master_the_master_again() {
 fn a_master_that_follows_nobody_learns_of_the_takeover_from_its_successor() {
     let mut old = Server::lycosa().with_space();
     let new = Server::lycosa().with("read_only", true).following(&[&old]).started();
+    new.wait_for_upstream(1, "follow");
     old.kill();
     new.wait_for_upstream(1, "disconnected");
     succeed(&["set", &new.uri(), "read_only=false"]);

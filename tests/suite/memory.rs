@@ -219,7 +219,7 @@ fn a_replicas_rows_wait_for_a_join_that_holds_too_much_until_it_is_ended() {
     stalled.receive().unwrap();
     write(&mut master.client(), 0..300, 99_000);
     wait_until("the replica", || replica.vclock() == master.vclock());
-    replica.wait_for_log("the join held too much old data");
+    assert_eq!(replica.logged("readers have let go of old data"), 1, "it has not waited");
 }
 
 #[test]

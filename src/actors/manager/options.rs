@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::{Reconfigure, Reload, ReplicasetManager};
 use crate::actors::checkpointer::Reschedule;
 use crate::actors::session::Responder;
-use crate::actors::store::{OptionsChanged, Reinstate};
+use crate::actors::store::OptionsChanged;
 use crate::config::{Config, Identity};
 use crate::proto::Result;
 use crate::replication::links::LinkState;
@@ -94,10 +94,7 @@ impl ReplicasetManager {
             self.config.send_replace(Arc::new(config)).replication_anon && wants_id;
         self.core.checkpointer.do_send(Reschedule);
         if is_made_writable {
-            self.core.store.do_send(Reinstate);
-        }
-        if is_made_writable && was_read_only {
-            self.take_over();
+            self.take_over(was_read_only);
         }
         self.core.store.do_send(OptionsChanged);
         self.remember_role();

@@ -8,7 +8,7 @@ use actix::{Context, Handler, Message};
 use tracing::{error, warn};
 
 use super::ReplicasetManager;
-use crate::actors::store::Supersede;
+use crate::actors::store::{Reinstate, Supersede};
 use crate::proto::replication::Subscribe;
 use crate::proto::{InstanceUuid, Lsn, ReplicaId};
 use crate::replication::links::LinkId;
@@ -33,6 +33,8 @@ pub struct RoleMemory {
     pub followed: BTreeSet<ReplicaId>,
     /// When `read_only` last turned false.
     writable_since: Option<Instant>,
+    /// The operator has told it to write since it started, which a follower may not know yet.
+    is_reinstated: bool,
 }
 
 impl RoleMemory {
@@ -42,10 +44,14 @@ impl RoleMemory {
 }
 
 impl ReplicasetManager {
-    /// For a node whose `read_only` has just turned false.
-    pub(super) fn take_over(&mut self) {
-        self.role.writable_since = Some(Instant::now());
-        self.core.store.do_send(Supersede(self.lost_masters()));
+    /// For a node whose `read_only` has just been set to false.
+    pub(super) fn take_over(&mut self, was_read_only: bool) {
+        self.role.is_reinstated = true;
+        self.core.store.do_send(Reinstate);
+        if was_read_only {
+            self.role.writable_since = Some(Instant::now());
+            self.core.store.do_send(Supersede(self.lost_masters()));
+        }
     }
 
     /// For a link that has just failed. It seemed to work at the takeover if its master had only just hung.
@@ -66,6 +72,7 @@ impl ReplicasetManager {
         let is_told = request.extras.as_ref().is_some_and(|extras| extras.is_master_former);
         let is_ahead = |id| request.vclock.get(id) > self.core.position().vclock.get(id);
         if is_told
+            && !self.role.is_reinstated
             && self.links.iter().all(|link| link.peer == Some(own))
             && self.membership.members.keys().copied().any(is_ahead)
         {

@@ -337,7 +337,7 @@ impl ReplicasetStatus {
                 let title = members[at].title();
                 problems.push(format!("{title} does not get the rows of {writer}, which takes writes; add that to its replication, or make it read-only"));
                 members[at].lag_seconds = None;
-            } else if let Some(rows) = members[at].forsaken_rows() {
+            } else if let Some(rows) = members[at].forsaken_rows(&members) {
                 let title = members[at].title();
                 problems.push(format!("{title} follows nobody, and lacks {rows} rows that other members have written; add those to its replication"));
             }
@@ -521,9 +521,11 @@ impl MemberStatus {
     }
 
     /// How many rows a master lacks that has no link to get them by.
-    fn forsaken_rows(&self) -> Option<u64> {
+    fn forsaken_rows(&self, members: &[Self]) -> Option<u64> {
         let is_alone = self.has_answered && self.is_writable() && self.upstreams.is_empty();
-        self.lag_rows.filter(|rows| is_alone && *rows > 0)
+        let mut newest = Vclock::new();
+        merge(&mut newest, members.iter().filter_map(|member| member.vclock.clone()).flatten());
+        self.rows_behind(&newest).filter(|rows| is_alone && *rows > 0)
     }
 
     /// A writable member from which no chain of links leads here, whatever their states.
@@ -545,14 +547,18 @@ impl MemberStatus {
         members.iter().find(|member| member.is_writable() && !heard.contains(&member.id))
     }
 
-    fn measure_lag(&mut self, newest: &Vclock, problems: &mut Vec<String>) {
+    fn rows_behind(&self, newest: &Vclock) -> Option<u64> {
         // A writer seems to lack its own rows only because the others were asked a moment later.
         let counts = |id: &u64| *id != self.id || !self.is_writable();
         let behind = |own: &Vclock| {
             let newest = newest.iter().filter(|(id, _)| counts(id));
             newest.map(|(id, lsn)| lsn.saturating_sub(own.get(id).copied().unwrap_or(0))).sum()
         };
-        self.lag_rows = self.vclock.as_ref().map(behind);
+        self.vclock.as_ref().map(behind)
+    }
+
+    fn measure_lag(&mut self, newest: &Vclock, problems: &mut Vec<String>) {
+        self.lag_rows = self.rows_behind(newest);
         if let Some(seconds) =
             self.lag_seconds.filter(|seconds| *seconds > MAX_LAG_SECONDS && self.lag_rows > Some(0))
         {

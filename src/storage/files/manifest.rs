@@ -46,13 +46,11 @@ pub fn write(backup: &Directory) -> Result<(), FileError> {
 
 /// Once a node changes its files, it is a backup no longer.
 pub fn remove(directory: &Directory) -> Result<(), FileError> {
-    match directory.path().join(MANIFEST).exists() {
-        true => {
-            directory.store_text(RESTORED, Some(""))?;
-            directory.store_text(MANIFEST, None)
-        }
-        false => Ok(()),
+    if !directory.is_locked() || !directory.path().join(MANIFEST).exists() {
+        return Ok(());
     }
+    directory.store_text(RESTORED, Some(""))?;
+    directory.store_text(MANIFEST, None)
 }
 
 /// Whether the node has started on a backup, and may still lack rows that it once acknowledged.

@@ -134,7 +134,8 @@ fn writes_find_the_writable_member_and_reads_go_on_while_there_is_none() {
             assert_eq!(client.select(SPIDERS).await.unwrap(), [spider(1)]);
             second.configure("read_only", false);
         });
-        assert_eq!(position.lsns().last(), Some((2, 1)));
+        // The record of the takeover may come first.
+        assert!(matches!(position.lsns().last(), Some((2, 1 | 2))), "{position}");
 
         let stranger = Client::connect([format!("admin:wrong@{}", second.address)]).await;
         assert_eq!(kind(stranger), ErrorKind::AccessDenied);
