@@ -179,7 +179,8 @@ async fn writes() {
             (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), resident_bytes());
         let builder =
             Node::builder().data_dir(folder.path()).listen("127.0.0.1:0").admin_password(PASSWORD);
-        let node = options(builder.option("readahead", 1 << 20)).start().unwrap();
+        let builder = builder.option("readahead", 1 << 20).option("wal_mode", "write");
+        let node = options(builder).start().unwrap();
         node.loaded().await.unwrap();
         let target = filled(&format!("admin:{PASSWORD}@{}", node.addresses()[0])).await;
         nodes.push((node, target, (resident_bytes() - before) / f64::from(ROWS), folder));
