@@ -69,7 +69,7 @@ impl Target {
         Ok(Backup { position, time, warnings })
     }
 
-    /// For [`restore`] from its directory. `None` if no node answers.
+    /// For [`restore()`] from its directory. `None` if no node answers.
     pub async fn survey(&self) -> Option<Survey> {
         Some(self.freshness().await.ok()?.survey())
     }

@@ -14,7 +14,6 @@ mod typed;
 
 #[cfg(feature = "cli")]
 pub use connection::MAX_FRAME;
-#[cfg(feature = "http")]
 pub use connection::within;
 pub use connection::{Connection, Inbox, Outbox};
 pub use remote::Remote;
