@@ -17,7 +17,8 @@ use crate::config::Config;
 const RESERVE: usize = 128;
 /// The part of it that no relay may begin in. Each takes a few.
 const RESERVE_FOR_FILES: usize = 48;
-const MAX_HTTP_CONNECTIONS: usize = 256;
+/// Further ones wait in the socket's backlog.
+pub const MAX_HTTP_CONNECTIONS: usize = 256;
 
 /// It is read each time, since an operator may raise it on a running process.
 pub fn limit() -> usize {

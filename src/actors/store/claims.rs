@@ -60,8 +60,8 @@ pub struct Reinstate;
 pub struct Supersede(pub Vec<InstanceUuid>);
 
 impl Data {
-    fn is_former_master(&self, member: InstanceUuid) -> bool {
-        self.database.membership(Visibility::Latest).former_masters.contains(&member)
+    fn is_former_master(&self) -> bool {
+        self.database.membership(Visibility::Latest).former_masters.contains(&self.core.instance)
     }
 
     /// Elections and the queue's owner decide by themselves who writes.
@@ -71,15 +71,12 @@ impl Data {
     }
 
     pub(super) fn is_superseded(&self) -> bool {
-        self.is_former_master(self.core.instance)
-            && !self.gate.is_reinstated
-            && self.is_role_manual()
+        self.is_former_master() && !self.gate.is_reinstated && self.is_role_manual()
     }
 
     /// Brings the records of former masters up to date, as soon as this node can write.
     pub(super) fn reinstate(&mut self) {
-        self.gate.is_reinstated =
-            self.gate.is_reinstated && self.is_former_master(self.core.instance);
+        self.gate.is_reinstated = self.gate.is_reinstated && self.is_former_master();
         if !self.gate.is_reinstated && self.gate.lost_masters.is_empty() {
             return;
         }

@@ -181,8 +181,9 @@ impl Data {
         }
     }
 
-    /// Returns whether there is work for [`Store::tidy_memory`].
+    /// Schedules the next review. Returns whether there is work for [`Store::tidy_memory`] now.
     fn plan_tidying(&mut self) -> bool {
+        self.schedule_memory_review();
         self.memory.compactor.check(&self.memory.budget, &self.core);
         self.database.retained().is_sweeping() || self.memory.compactor.is_running()
     }
@@ -217,7 +218,6 @@ impl Store {
         let state = (data.database.committed_changes(), data.transaction_memory.size());
         if std::mem::replace(&mut data.memory.checked, state) != state {
             data.check_memory();
-            data.schedule_memory_review();
             if data.plan_tidying() {
                 self.request_turn();
             }
@@ -228,7 +228,6 @@ impl Store {
     pub(super) fn review_memory(&mut self) {
         let Some(data) = self.open_data() else { return };
         data.review_memory();
-        data.schedule_memory_review();
         if data.plan_tidying() {
             self.request_turn();
         }
@@ -247,7 +246,6 @@ impl Store {
         data.database.retained().sweep(SWEEP_STEP);
         data.compact();
         data.check_memory();
-        data.schedule_memory_review();
         if data.plan_tidying() {
             self.request_turn();
         }

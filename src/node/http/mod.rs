@@ -28,8 +28,6 @@ pub use survey::LastSurvey;
 
 const PAGE: &str = include_str!("page.html");
 const ROUTES: &str = "/, /status.json, /metrics, /health/live, /health/ready and /health/writable";
-/// Further connections wait in the socket's backlog.
-const MAX_CONNECTIONS: usize = 256;
 /// For a node that is busy, as with building an index.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -155,7 +153,7 @@ impl HttpListener {
         let app = move || App::new().service(db.http_scope("")).default_service(web::to(not_found));
         let server = HttpServer::new(app)
             .workers(1)
-            .max_connections(MAX_CONNECTIONS.min(descriptors::limit() / 4))
+            .max_connections(descriptors::MAX_HTTP_CONNECTIONS.min(descriptors::limit() / 4))
             .disable_signals()
             .listen(socket)?
             .run();
