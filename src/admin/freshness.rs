@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use crate::proto::Vclock;
 use crate::proto::replication::Ballot;
-use crate::replication::overview::{self, Answer, by_id, works};
+use crate::replication::overview::{self, Answer, by_id, is_ailing, works};
 use crate::storage::files::tools::extent::Survey;
 
 /// A node that the copied one follows.
@@ -119,11 +119,9 @@ impl Freshness {
 
 /// The state in which the node itself knows that its data may be old or wrong.
 fn ailment(info: &Json) -> Option<String> {
-    let state = match (info["status"].as_str(), info["ro_reason"].as_str()) {
-        (Some("running"), None | Some("config" | "election" | "synchro" | "anonymous")) => {
-            return None;
-        }
-        (Some("running"), _) => format!("is read-only ({})", words(&info["ro_reason"])),
+    let state = match info["status"].as_str() {
+        Some("running") if !is_ailing(info) => return None,
+        Some("running") => format!("is read-only ({})", words(&info["ro_reason"])),
         _ => format!("has the status {}", words(&info["status"])),
     };
     let details = Some(words(&info["ro_details"])).filter(|details| !details.is_empty());

@@ -76,7 +76,9 @@ impl Target {
         if let Some(before) = before {
             session.reinstate(&before).await;
             for (id, member) in lost_masters(&before) {
-                replaced.extend(session.record_former_master(&member["uuid"]).await.then_some(id));
+                if before.is_lycosa() || session.record_former_master(&member["uuid"]).await {
+                    replaced.push(id);
+                }
             }
         }
         Ok(replaced)

@@ -233,6 +233,8 @@ pub struct Gate {
     pub twin: Option<String>,
     /// The operator wants it to write, though it is on record as a former master.
     pub is_reinstated: bool,
+    /// It has just started, and a follower may yet come to say that it has taken over.
+    pub awaits_followers: bool,
     /// The members that it is yet to put on record as former masters.
     pub lost_masters: BTreeSet<InstanceUuid>,
     /// The own LSNs that exist elsewhere, and were ahead when that became known.

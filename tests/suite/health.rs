@@ -48,6 +48,18 @@ fn a_replica_is_not_ready_once_it_cannot_log_in_or_follows_nobody() {
     assert_eq!(site.get("/health/ready").0, 503);
 }
 
+#[test]
+fn a_replica_that_starts_without_its_master_says_that_it_is_an_orphan() {
+    let mut master = Server::lycosa().with_space();
+    let (replica, site) = Site::with(Server::lycosa().with("read_only", true));
+    let mut replica = replica.following(&[&master]).started();
+    master.stop();
+    replica.restart();
+    let (status, text) = site.get("/health/ready");
+    assert_eq!(status, 503);
+    assert_has(text, "it is an orphan: it has not caught up with its peers");
+}
+
 pub fn a_clock_that_is_ahead_keeps_no_node_an_orphan(master: Program) {
     let master = Server::new(master).with_space();
     let mut node = Server::lycosa().with_a_clock_ahead(60).following(&[&master]).started();

@@ -224,8 +224,9 @@ fn a_master_that_follows_nobody_learns_of_the_takeover_from_its_successor() {
     old.kill();
     new.wait_for_upstream(1, "disconnected");
     succeed(&["set", &new.uri(), "read_only=false"]);
+    // The first start hears it from the successor, and the second from its own log.
     old.start();
-    wait_until("it to step down", || old.info()["ro"] == true);
+    assert_has(old.client().insert(SPACE, json!([1])).unwrap_err().1, "has taken over");
     old.restart();
     assert_has(old.client().insert(SPACE, json!([1])).unwrap_err().1, "has taken over");
 
@@ -235,6 +236,25 @@ fn a_master_that_follows_nobody_learns_of_the_takeover_from_its_successor() {
     new.wait_for_upstream(1, "follow");
     old.client().fill([1]);
     fail(&["status", &old.uri()], 1, "follows nobody, and lacks");
+}
+
+#[test]
+fn status_names_the_read_only_owner_of_the_queue() {
+    let mut node = Server::lycosa().with_space();
+    succeed(&["promote", &node.uri()]);
+    node.configure("read_only", true);
+    fail(&["status", &node.uri()], 1, "owns the queue, and is read-only");
+}
+
+#[test]
+fn a_master_that_starts_without_its_follower_takes_writes() {
+    let mut master = Server::lycosa().with_space();
+    let mut replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    replica.wait_for_upstream(1, "follow");
+    replica.kill();
+    master.restart();
+    master.client().fill([1]);
+    assert_eq!(master.logged("writes wait no longer"), 1);
 }
 
 #[test]

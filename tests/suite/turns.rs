@@ -67,6 +67,20 @@ fn a_commit_repeats_only_reads_of_changed_spaces_and_gives_up_on_too_many() {
     assert_eq!((code, ids(&server.client().tuples(OTHER))), (97, vec![0]));
 }
 
+#[test]
+fn a_commit_takes_as_long_as_its_index_builds_need() {
+    let server = with_large_index();
+    let mut client = server.client();
+    client.stream = 1;
+    client.request(BEGIN, json!({})).unwrap();
+    let (started, part) = (cpu_time(&server), json!({"field": 1, "type": "unsigned", "path": "[*]"}));
+    while cpu_time(&server) - started < 150 {
+        client.insert(288, json!([SPACE, 2, "more", "tree", {"unique": false}, [part]])).unwrap();
+        client.delete(288, json!([SPACE, 2])).unwrap();
+    }
+    client.request(COMMIT, json!({})).unwrap();
+}
+
 /// In hundredths of a second, spent outside the kernel.
 fn cpu_time(server: &Server) -> u64 {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", server.pid().as_raw_pid()));

@@ -130,7 +130,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         }
     }
     let config = core.config();
-    let is_founder = quorum.is_none();
+    let (is_founder, awaits_followers) = (quorum.is_none(), !former_followers.is_empty());
     let quorum = quorum
         .filter(|_| !config.replication.is_empty() && config.replication_connect_quorum != Some(0));
     if quorum.is_some() {
@@ -154,6 +154,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         is_restored: quorum == Some(Quorum::Restored),
         is_anonymous,
         is_founder,
+        awaits_followers,
         loss,
         default_memory,
     });

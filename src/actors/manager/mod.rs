@@ -174,7 +174,7 @@ impl Handler<StartReplication> for ReplicasetManager {
             wal_io,
             is_anonymous,
         }: StartReplication,
-        _: &mut Context<Self>,
+        ctx: &mut Context<Self>,
     ) {
         (self.phase, self.membership, self.awaited_quorum) =
             (Phase::Running { wal_io }, membership, quorum);
@@ -184,6 +184,7 @@ impl Handler<StartReplication> for ReplicasetManager {
         }
         self.unsettled =
             former_followers.into_iter().map(|peer| (peer, watch::Sender::new(()))).collect();
+        self.await_followers(ctx);
         self.standing.send_modify(|standing| standing.recovering_to = Vclock::default());
         self.find_set_aside();
         self.configure_links();

@@ -2,18 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use actix::{Context, Handler, Message};
-use tracing::{error, warn};
+use actix::{AsyncContext, Context, Handler, Message};
+use tracing::{error, info, warn};
 
 use super::ReplicasetManager;
-use crate::actors::store::{Reinstate, Supersede};
+use crate::actors::store::{FollowersHeard, Reinstate, Supersede};
 use crate::proto::replication::Subscribe;
 use crate::proto::{InstanceUuid, Lsn, ReplicaId};
 use crate::replication::links::LinkId;
 use crate::storage::files::FileError;
 use crate::storage::files::role::{self, Role};
+
+/// For a follower to connect, log in and subscribe, once its pause between two attempts is over.
+const SUBSCRIBE_TIME: Duration = Duration::from_secs(1);
 
 /// The directory is locked, and the node about to serve.
 #[derive(Message)]
@@ -35,6 +38,7 @@ pub struct RoleMemory {
     writable_since: Option<Instant>,
     /// The operator has told it to write since it started, which a follower may not know yet.
     is_reinstated: bool,
+    awaits_followers: bool,
 }
 
 impl RoleMemory {
@@ -48,6 +52,7 @@ impl ReplicasetManager {
     pub(super) fn take_over(&mut self, was_read_only: bool) {
         self.role.is_reinstated = true;
         self.core.store.do_send(Reinstate);
+        self.stop_awaiting_followers();
         if was_read_only {
             self.role.writable_since = Some(Instant::now());
             self.core.store.do_send(Supersede(self.lost_masters()));
@@ -66,17 +71,47 @@ impl ReplicasetManager {
         }
     }
 
+    /// Writes wait at a start, since any former follower may be the master now. It says so when it subscribes.
+    pub(super) fn await_followers(&mut self, ctx: &mut Context<Self>) {
+        self.role.awaits_followers = !self.unsettled.is_empty();
+        if self.role.awaits_followers {
+            ctx.run_later(self.core.config().replication_timeout + SUBSCRIBE_TIME, |manager, _| {
+                if manager.role.awaits_followers {
+                    info!("writes wait no longer for the followers that have not come back");
+                }
+                manager.stop_awaiting_followers();
+            });
+        }
+    }
+
+    /// A node that follows others is an orphan until it has their rows, and so any record of a takeover.
+    pub(super) fn review_awaited_followers(&mut self) {
+        if self.unsettled.is_empty() || !self.follows_nobody() {
+            self.stop_awaiting_followers();
+        }
+    }
+
+    fn stop_awaiting_followers(&mut self) {
+        if std::mem::take(&mut self.role.awaits_followers) {
+            self.core.store.do_send(FollowersHeard);
+        }
+    }
+
+    /// No link has reached another member yet.
+    fn follows_nobody(&self) -> bool {
+        self.links.iter().all(|link| link.peer.is_none_or(|peer| peer == self.core.instance))
+    }
+
     /// A master that follows nobody gets no record of a takeover, so its successor tells it.
     pub(super) fn heed_successor(&self, request: &Subscribe) {
-        let own = self.core.instance;
         let is_told = request.extras.as_ref().is_some_and(|extras| extras.is_master_former);
         let is_ahead = |id| request.vclock.get(id) > self.core.position().vclock.get(id);
         if is_told
             && !self.role.is_reinstated
-            && self.links.iter().all(|link| link.peer == Some(own))
+            && self.follows_nobody()
             && self.membership.members.keys().copied().any(is_ahead)
         {
-            self.core.store.do_send(Supersede(vec![own]));
+            self.core.store.do_send(Supersede(vec![self.core.instance]));
         }
     }
 

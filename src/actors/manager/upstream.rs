@@ -108,6 +108,7 @@ impl ReplicasetManager {
             }
         }
         self.unsettled.remove(&peer);
+        self.review_awaited_followers();
         let has_new_data = matches!(request, Attach::Join(_) | Attach::Fetch(_));
         for link in self.links.iter().filter(|link| link.peer == Some(peer)) {
             // A link that stopped is tried again since the peer may have been rebuilt. Two that both
@@ -162,6 +163,7 @@ impl ReplicasetManager {
             self.core.store.do_send(Disowned(is_disowned));
         }
         self.review_twins();
+        self.review_awaited_followers();
         let will_rejoin = self.review_rejoin();
         if self.healing.is_under_way() {
             return;

@@ -59,6 +59,11 @@ pub struct Reinstate;
 #[rtype(result = "()")]
 pub struct Supersede(pub Vec<InstanceUuid>);
 
+/// No follower is waited for any more. One that has taken over has had its [`Supersede`] sent before this.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct FollowersHeard;
+
 impl Data {
     fn is_former_master(&self) -> bool {
         self.database.membership(Visibility::Latest).former_masters.contains(&self.core.instance)
@@ -217,5 +222,14 @@ impl Handler<Supersede> for Store {
         self.with_gate(|data| {
             data.gate.lost_masters.extend(lost_masters);
         });
+    }
+}
+
+impl Handler<FollowersHeard> for Store {
+    type Result = ();
+
+    fn handle(&mut self, _: FollowersHeard, _: &mut Context<Self>) {
+        self.with_gate(|data| data.gate.awaits_followers = false);
+        self.resume();
     }
 }

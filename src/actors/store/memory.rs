@@ -211,7 +211,7 @@ impl Store {
         {
             // They are lost anyway, and after a rejoin they hold data that nothing counts.
             data.transaction_memory.abort_oldest(usize::MAX);
-            data.memory.pressure = Pressure::None;
+            (data.memory.pressure, data.memory.waiting_since) = (Pressure::None, None);
             data.database.set_pinned_by_views(false);
             data.count_retained_nodes();
         }

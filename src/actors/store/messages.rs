@@ -30,6 +30,8 @@ pub struct Open {
     pub is_anonymous: bool,
     /// It has just founded its replica set.
     pub is_founder: bool,
+    /// Writes wait until [`FollowersHeard`](super::FollowersHeard).
+    pub awaits_followers: bool,
     pub loss: Option<Loss>,
     pub default_memory: usize,
 }

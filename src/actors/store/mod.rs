@@ -57,7 +57,7 @@ use streams::Setbacks;
 #[cfg(feature = "http")]
 pub use census::{Census, SpaceSize};
 pub use claims::{
-    AcceptDivergence, Disowned, PeerHolds, Reinstate, Retract, Supersede, Testimony, TwinFound,
+    AcceptDivergence, Disowned, FollowersHeard, PeerHolds, Reinstate, Retract, Supersede, Testimony, TwinFound,
 };
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;
@@ -247,6 +247,7 @@ impl Data {
     fn is_congested(&self) -> bool {
         let config = self.core.config.borrow();
         self.is_suspended
+            || self.gate.awaits_followers && self.origin().is_ok()
             || self.database.ledger().is_undoing()
             || self.commits.is_in_lull()
             || self.is_short_of_memory(config.wal_queue_max_size)
@@ -378,12 +379,14 @@ impl Handler<Open> for Store {
             is_restored,
             is_anonymous,
             is_founder,
+            awaits_followers,
             loss,
             default_memory,
         }: Open,
         _: &mut Context<Self>,
     ) {
         let mut gate = Gate::default();
+        gate.awaits_followers = awaits_followers;
         (gate.is_orphan, gate.is_restored, gate.is_anonymous) =
             (is_orphan, is_restored, is_anonymous);
         let publisher = self.outlets.take().map(|outlets| Publisher::new(outlets, &mut database));

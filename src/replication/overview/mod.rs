@@ -126,6 +126,14 @@ pub(crate) fn works(link: &Json) -> bool {
     link["status"] == "follow" || link["status"] == "sync"
 }
 
+/// Whether the node with this `box.info` is read-only for another reason than its role.
+pub(crate) fn is_ailing(info: &Json) -> bool {
+    !matches!(
+        info["ro_reason"].as_str(),
+        None | Some("config" | "election" | "synchro" | "anonymous")
+    )
+}
+
 /// Tarantool keeps showing the last lag of a link that has failed.
 fn lag_of(link: &Json) -> Option<f64> {
     link["lag"].as_f64().filter(|_| works(link))
@@ -418,10 +426,7 @@ impl MemberStatus {
             (Some(answer.address.clone()), Some(answer.role()), Some(own));
 
         let (title, mut lag) = (self.title(), Some(0.0_f64));
-        let is_by_design = matches!(
-            info["ro_reason"].as_str(),
-            None | Some("config" | "election" | "synchro" | "anonymous")
-        );
+        let is_by_design = !is_ailing(info);
         if info["status"] != "running" || !is_by_design {
             let details =
                 text(&info["ro_details"]).filter(|_| info["ro_reason"].is_null() || !is_by_design);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader};
+use std::path::PathBuf;
 
 use crc32c::Crc32cWriter;
 use itertools::Itertools;
@@ -24,19 +25,27 @@ struct Fingerprint {
 /// By their names.
 type Files = BTreeMap<String, Fingerprint>;
 
-fn fingerprints(directory: &Directory) -> Result<Files, FileError> {
-    let mut files = Files::new();
+/// The snapshots and xlogs, by their names.
+fn paths(directory: &Directory) -> Result<BTreeMap<String, PathBuf>, FileError> {
+    let mut paths = BTreeMap::new();
     for kind in [FileKind::Snapshot, FileKind::Xlog] {
         for signature in directory.list(kind)? {
-            let (path, mut sum) = (directory.file(kind, signature), Crc32cWriter::new(io::sink()));
-            let size = File::open(&path)
-                .and_then(|file| io::copy(&mut BufReader::with_capacity(READ_SIZE, file), &mut sum))
-                .map_err(FileError::io("read", &path))?;
-            let name = path.file_name().unwrap_or_default().display().to_string();
-            files.insert(name, Fingerprint { size, crc32c: sum.crc32c() });
+            let path = directory.file(kind, signature);
+            paths.insert(path.file_name().unwrap_or_default().display().to_string(), path);
         }
     }
-    Ok(files)
+    Ok(paths)
+}
+
+fn fingerprints(directory: &Directory) -> Result<Files, FileError> {
+    let fingerprint = |(name, path): (String, PathBuf)| {
+        let mut sum = Crc32cWriter::new(io::sink());
+        let size = File::open(&path)
+            .and_then(|file| io::copy(&mut BufReader::with_capacity(READ_SIZE, file), &mut sum))
+            .map_err(FileError::io("read", &path))?;
+        Ok((name, Fingerprint { size, crc32c: sum.crc32c() }))
+    };
+    paths(directory)?.into_iter().map(fingerprint).collect()
 }
 
 #[cfg(any(test, feature = "cli"))]
@@ -76,9 +85,8 @@ pub fn check(directory: &Directory) -> Result<bool, FileError> {
 /// As [`check`], unless files have been added: Tarantool leaves the manifest behind when it runs here.
 pub fn check_if_unused(directory: &Directory) -> Result<(), FileError> {
     let Some(listed) = load(directory)? else { return Ok(()) };
-    let found = fingerprints(directory)?;
-    match found.keys().all(|name| listed.contains_key(name)) {
-        true => compare(directory, &listed, &found),
+    match paths(directory)?.keys().all(|name| listed.contains_key(name)) {
+        true => compare(directory, &listed, &fingerprints(directory)?),
         false => Ok(()),
     }
 }

@@ -103,6 +103,24 @@ fn with_elections_the_master_and_its_work_follow_the_leader() {
 }
 
 #[test]
+fn a_replaced_master_that_returns_with_its_old_configuration_writes_only_if_told_to() {
+    let mut cluster = Cluster::of(&[2], 2).bootstrapped();
+    cluster.node_mut(A1).kill();
+    cluster.node(A2).wait_for_upstream(1, "disconnected");
+    cluster.sets[A].master = Some(1);
+    cluster.configure_all();
+    wait_until("the record", || cluster.node(A2).info()["former_masters"] != json!([]));
+    cluster.node_mut(A1).start();
+    cluster.node(A1).wait_until_running();
+    assert_has(cluster.node(A1).client().insert(KV, json!([1, 1])).unwrap_err().1, "has taken over");
+
+    let (old, new) = (cluster.node(A1).uri(), cluster.node(A2).uri());
+    crate::operations::succeed(&["set", &old, "read_only=false"]);
+    wait_until("the record to go", || cluster.node(A2).info()["former_masters"] == json!([]));
+    crate::operations::fail(&["status", &old, &new], 1, "a storage has one master");
+}
+
+#[test]
 fn a_new_master_serves_writes_but_moves_nothing_while_its_predecessor_is_silent_and_says_so() {
     let mut cluster = Cluster::of(&[2, 1], 4).bootstrapped();
     cluster.node_mut(A1).kill();
