@@ -1,6 +1,7 @@
 //! Rows on their way to the WAL, and the LSNs that they take.
 
 use super::dml::Record;
+use super::prefetch;
 use crate::proto::{
     Dml, Header, Kind, Lsn, ReplicaId, RowRef, Rows, SpaceId, Stamp, Stamps, Timestamp, Vclock,
     Wait,
@@ -60,6 +61,7 @@ impl Journal {
         record: Record,
         now: Timestamp,
     ) -> Header {
+        prefetch::for_appends(&self.rows);
         let header = self.next_header(dml.kind(), origin, now).waiting_for(wait);
         self.add(header, dml.space, record, |out| dml.encode_body(out));
         header

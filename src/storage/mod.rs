@@ -20,7 +20,7 @@ mod loader;
 mod mirror;
 mod path;
 mod pending;
-mod prefetch;
+pub mod prefetch;
 pub mod progress;
 mod retained;
 pub mod schema;

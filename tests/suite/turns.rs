@@ -73,7 +73,8 @@ fn a_commit_takes_as_long_as_its_index_builds_need() {
     let mut client = server.client();
     client.stream = 1;
     client.request(BEGIN, json!({})).unwrap();
-    let (started, part) = (cpu_time(&server), json!({"field": 1, "type": "unsigned", "path": "[*]"}));
+    let (started, part) =
+        (cpu_time(&server), json!({"field": 1, "type": "unsigned", "path": "[*]"}));
     while cpu_time(&server) - started < 150 {
         client.insert(288, json!([SPACE, 2, "more", "tree", {"unique": false}, [part]])).unwrap();
         client.delete(288, json!([SPACE, 2])).unwrap();

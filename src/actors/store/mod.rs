@@ -57,7 +57,8 @@ use streams::Setbacks;
 #[cfg(feature = "http")]
 pub use census::{Census, SpaceSize};
 pub use claims::{
-    AcceptDivergence, Disowned, FollowersHeard, PeerHolds, Reinstate, Retract, Supersede, Testimony, TwinFound,
+    AcceptDivergence, Disowned, FollowersHeard, PeerHolds, Reinstate, Retract, Supersede,
+    Testimony, TwinFound,
 };
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;

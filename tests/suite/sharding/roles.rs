@@ -112,7 +112,10 @@ fn a_replaced_master_that_returns_with_its_old_configuration_writes_only_if_told
     wait_until("the record", || cluster.node(A2).info()["former_masters"] != json!([]));
     cluster.node_mut(A1).start();
     cluster.node(A1).wait_until_running();
-    assert_has(cluster.node(A1).client().insert(KV, json!([1, 1])).unwrap_err().1, "has taken over");
+    assert_has(
+        cluster.node(A1).client().insert(KV, json!([1, 1])).unwrap_err().1,
+        "has taken over",
+    );
 
     let (old, new) = (cluster.node(A1).uri(), cluster.node(A2).uri());
     crate::operations::succeed(&["set", &old, "read_only=false"]);

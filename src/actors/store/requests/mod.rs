@@ -30,7 +30,7 @@ use crate::proto::{
 };
 use crate::replication::consensus::Request as Motion;
 use crate::storage::schema::Privileges;
-use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer};
+use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer, prefetch};
 use crate::typed::Procedure;
 
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
@@ -326,6 +326,7 @@ impl Turn<'_> {
         };
         let is_held = visibility == Visibility::Latest;
         let out = if is_held { &mut self.held.replies } else { &mut self.replies };
+        prefetch::for_appends(out);
         let reply = Reply { sync, schema_version: database.schema_version(visibility) };
         match written {
             Ok(tuple) => reply.value(tuple.map(|tuple| tuple.bytes()), out),
