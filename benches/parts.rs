@@ -46,7 +46,7 @@ fn tuple(row: u32) -> Vec<u8> {
 }
 
 fn write(database: &mut Database, dml: &Dml) {
-    let quota = Quota { tuple_size: usize::MAX, memory: usize::MAX };
+    let quota = Quota::UNLIMITED;
     let origin = Ok(ReplicaId::new(1).unwrap());
     database.write(dml, Writer { user: UserId::ADMIN, quota }, &origin, UNIX_EPOCH.into()).unwrap();
 }

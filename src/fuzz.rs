@@ -21,8 +21,10 @@ const SPACE: SpaceId = SpaceId(1);
 const INSTANCE: InstanceUuid = InstanceUuid(uuid::Uuid::max());
 
 fn write(database: &mut Database, dml: &Dml) -> Result<()> {
-    let writer =
-        Writer { user: UserId::ADMIN, quota: Quota { tuple_size: 1 << 16, memory: 1 << 24 } };
+    let writer = Writer {
+        user: UserId::ADMIN,
+        quota: Quota { tuple_size: 1 << 16, memory: 1 << 24, ..Quota::UNLIMITED },
+    };
     database.write(dml, writer, &Ok(ReplicaId::new(1).unwrap()), UNIX_EPOCH.into()).map(drop)
 }
 
@@ -61,7 +63,7 @@ fn content(database: &Database) -> Vec<(SpaceId, Vec<u8>)> {
 /// What has been logged gives the same data again, and what has been done can be undone.
 fn check_log_and_undo(mut changed: Database) {
     let (rows, mut replayed) = (Rows::of_block(changed.take_rows()).unwrap(), database());
-    replayed.replay(&rows.statements(), Dialect::Current, |_, error| Err(error)).unwrap();
+    replayed.replay(&rows.statements(), Dialect::OURS, |_, error| Err(error)).unwrap();
     assert!(content(&replayed) == content(&changed));
     changed.roll_back();
     assert!(content(&changed) == content(&database()));

@@ -120,7 +120,7 @@ impl Tally {
                 Write::Replace { .. } => 2,
                 Write::Update { .. } => 3,
                 Write::Upsert { .. } => 4,
-                Write::Delete { .. } => 5,
+                Write::Delete { .. } | Write::DeleteRange { .. } => 5,
             },
             Command::Call { .. } => 6,
             _ => 7,

@@ -2,18 +2,20 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, Read};
+use std::num::NonZeroU64;
+use std::slice;
 
 use serde::Deserialize;
 
-use super::json::{Encoded, from_hex};
+use super::json::{Encoded, from_hex, with_exact_integers};
 use super::tuples::writing;
 use super::{CALL_PATIENCE, Session, invalid};
 use crate::proto::msgpack::Reader;
-use crate::proto::{Dml, Header, SpaceId, SyncId, frame};
+use crate::proto::{Code, Dml, Header, Kind, Row, SpaceId, StreamId, SyncId, Write, frame};
 use crate::storage::progress::{Progress, Unit};
 use crate::typed::{Error, Result};
 
-/// The requests that are sent before their replies are read, and their bytes.
+/// The lines that are written together, and their bytes.
 const WINDOW: (usize, usize) = (512, 1 << 20);
 const MAX_LINE_LEN: u64 = 1 << 30;
 
@@ -45,6 +47,7 @@ struct Line {
 
 impl Line {
     fn parse(text: &str) -> Result<Self> {
+        let text = &*with_exact_integers(text);
         let line = match text.starts_with('[') {
             true => serde_json::from_str(text).map(|tuple| Self { tuple, ..Self::default() }),
             false => serde_json::from_str(text),
@@ -63,17 +66,33 @@ impl Line {
     }
 }
 
+/// How a line names its space.
+enum Place {
+    Name(String),
+    Id(SpaceId),
+}
+
+/// A line that has been read.
+struct Queued {
+    number: u64,
+    space: Place,
+    write: Write<'static>,
+}
+
 struct Importer<'a> {
     session: &'a mut Session,
     options: &'a Import,
-    ids: HashMap<String, SpaceId>,
-    /// Requests that have not been sent.
-    queued: (usize, Vec<u8>),
+    /// The server has transactions that need no option, as Tarantool's do.
+    is_lycosa: bool,
+    /// For the schema of this version, which the requests carry, since an id may pass to another space.
+    ids: (u64, HashMap<String, SpaceId>),
+    /// With their bytes.
+    queued: (Vec<Queued>, usize),
     progress: Imported,
 }
 
 impl Session {
-    /// Stops at the first line that fails. A few hundred lines after it may have been written too.
+    /// Stops at the first line that fails. All lines before it are written, and none after it.
     /// `size` is that of the input. Returns the number of tuples.
     pub async fn import(
         &mut self,
@@ -84,9 +103,10 @@ impl Session {
         let mut progress =
             Progress::new("importing", if size.is_some() { Unit::Bytes } else { Unit::Rows }, size);
         let mut importer = Importer {
+            is_lycosa: self.remote.ballot().await?.is_lycosa,
             session: self,
             options,
-            ids: HashMap::new(),
+            ids: Default::default(),
             queued: Default::default(),
             progress: Imported::default(),
         };
@@ -95,12 +115,12 @@ impl Session {
             line.clear();
             let queued = match input.by_ref().take(MAX_LINE_LEN).read_line(&mut line) {
                 Ok(0) => break,
-                Ok(_) => importer.queue(number, &line).await,
+                Ok(_) => importer.queue(number, &line),
                 Err(error) => Err(invalid(format!("cannot read it: {error}"))),
             };
             if queued.is_err()
-                || importer.queued.0 >= WINDOW.0
-                || importer.queued.1.len() >= WINDOW.1
+                || importer.queued.0.len() >= WINDOW.0
+                || importer.queued.1 >= WINDOW.1
             {
                 importer.send().await?;
                 progress.reach(size.map_or(importer.progress.tuples, |_| importer.progress.bytes));
@@ -116,7 +136,7 @@ impl Importer<'_> {
         error.within(format_args!("line {number}, with {} tuples imported", self.progress.tuples))
     }
 
-    async fn queue(&mut self, number: u64, text: &str) -> Result<()> {
+    fn queue(&mut self, number: u64, text: &str) -> Result<()> {
         self.progress.bytes += text.len() as u64;
         let text = text.trim_start_matches('\u{feff}').trim();
         if text.is_empty() {
@@ -125,57 +145,119 @@ impl Importer<'_> {
         let line = Line::parse(text)?;
         // The name first, since a space that has been made anew has another id.
         let space = match self.options.space.as_ref().or(line.name.as_ref()) {
-            Some(name) => self.id_of(name).await?,
-            None => line.space.ok_or_else(|| invalid("it names no space; give --space"))?,
+            Some(name) => Place::Name(name.clone()),
+            None => {
+                Place::Id(line.space.ok_or_else(|| invalid("it names no space; give --space"))?)
+            }
         };
-        let dml = Dml { space, write: writing(line.into_tuple()?, self.options.replaces) };
-        frame::put(
-            &mut self.queued.1,
-            &Header { sync: SyncId(number), ..Header::of(dml.kind()) },
-            |out| dml.encode_body(out),
-        );
-        self.queued.0 += 1;
+        let tuple = line.into_tuple()?;
+        self.queued.1 += tuple.len();
+        self.queued.0.push(Queued { number, space, write: writing(tuple, self.options.replaces) });
         Ok(())
     }
 
-    async fn id_of(&mut self, name: &str) -> Result<SpaceId> {
-        if !self.ids.contains_key(name) {
-            self.ids.insert(name.to_owned(), self.session.space_id(name).await?);
+    async fn id_of(&mut self, space: &Place) -> Result<SpaceId> {
+        let name = match space {
+            Place::Name(name) => name,
+            Place::Id(id) => return Ok(*id),
+        };
+        if self.ids.1.is_empty() {
+            self.ids.0 = self.control(Kind::PING, None).await?.header.schema_version;
         }
-        Ok(self.ids[name])
+        if !self.ids.1.contains_key(name) {
+            self.ids.1.insert(name.clone(), self.session.space_id(name).await?);
+        }
+        Ok(self.ids.1[name])
     }
 
+    /// Lines go as one transaction, so that none is written after one that fails. If it is refused, they go one by one.
     async fn send(&mut self) -> Result<()> {
-        let ((count, requests), mut first) = (std::mem::take(&mut self.queued), None::<(u64, _)>);
+        let (lines, _) = std::mem::take(&mut self.queued);
+        let (Some(first), Some(last)) = (lines.first(), lines.last()) else { return Ok(()) };
+        if self.is_lycosa {
+            let is_written = self.send_together(&lines).await.map_err(|error| {
+                let (first, last, count) = (first.number, last.number, self.progress.tuples);
+                error.within(format_args!(
+                    "lines {first} to {last}, with {count} tuples imported before them"
+                ))
+            })?;
+            if is_written {
+                self.progress.tuples += lines.len() as u64;
+                return Ok(());
+            }
+        }
+        for line in &lines {
+            let sent = loop {
+                match self.write(slice::from_ref(line), None).await {
+                    Err(error) if error.is(Code::WRONG_SCHEMA_VERSION) => {
+                        self.ids = Default::default()
+                    }
+                    sent => break sent,
+                }
+            };
+            sent.map_err(|error| self.failure(line.number, error))?;
+            self.progress.tuples += 1;
+        }
+        Ok(())
+    }
+
+    /// Gives false if nothing has been written. After an error that is not known.
+    async fn send_together(&mut self, lines: &[Queued]) -> Result<bool> {
+        let stream = Some(StreamId(NonZeroU64::MIN));
+        let begun = self.control(Kind::BEGIN, stream).await;
+        if begun.is_err() || self.write(lines, stream).await.is_err() {
+            return self.control(Kind::ROLLBACK, stream).await.map(|_| false);
+        }
+        match self.control(Kind::COMMIT, stream).await {
+            Err(error)
+                if [Code::TRANSACTION_CONFLICT, Code::MEMORY_ISSUE]
+                    .iter()
+                    .any(|it| error.is(*it)) =>
+            {
+                Ok(false)
+            }
+            committed => committed.map(|_| true),
+        }
+    }
+
+    async fn control(&mut self, kind: Kind, stream: Option<StreamId>) -> Result<Row> {
+        let mut request = Vec::new();
+        frame::put_with(&mut request, |out| {
+            Header { stream, ..Header::of(kind) }.encode_request(out)
+        });
+        self.exchange(request, 1).await
+    }
+
+    async fn write(&mut self, lines: &[Queued], stream: Option<StreamId>) -> Result<()> {
+        let mut requests = Vec::new();
+        for Queued { number, space, write } in lines {
+            let dml = Dml { space: self.id_of(space).await?, write: write.clone() };
+            let (sync, schema_version) = (SyncId(*number), self.ids.0);
+            let header = Header { sync, schema_version, stream, ..Header::of(dml.kind()) };
+            frame::put_with(&mut requests, |out| {
+                header.encode_request(out);
+                dml.encode_body(out);
+            });
+        }
+        self.exchange(requests, lines.len()).await.map(drop)
+    }
+
+    /// Reads all `count` replies, at least one. Gives the first refusal, or else the last reply.
+    async fn exchange(&mut self, requests: Vec<u8>, count: usize) -> Result<Row> {
         let connection = &mut self.session.remote.connection;
         connection.outbox.buffer = requests;
         let receive = async {
-            for _ in 0..count {
-                let reply = loop {
-                    match connection.inbox.buffered_reply()? {
-                        Some(reply) => break reply,
-                        None => connection.inbox.fill(CALL_PATIENCE).await?,
-                    }
-                };
-                match (reply.header.sync.0, reply.into_result()) {
-                    (_, Ok(_)) => self.progress.tuples += 1,
-                    (number, Err(error))
-                        if first.as_ref().is_none_or(|(first, _)| number < *first) =>
-                    {
-                        first = Some((number, error))
-                    }
-                    _ => {}
+            let mut replies = Vec::with_capacity(count);
+            while replies.len() < count {
+                match connection.inbox.buffered_reply()? {
+                    Some(reply) => replies.push(reply.into_result()),
+                    None => connection.inbox.fill(CALL_PATIENCE).await?,
                 }
             }
-            Ok(())
+            Ok(replies)
         };
-        let sent = tokio::try_join!(connection.outbox.flush(CALL_PATIENCE), receive);
-        match first {
-            Some((number, error)) => Err(self.failure(number, self.session.explain(error))),
-            None => sent.map(drop).map_err(|error| {
-                Error::from(error)
-                    .within(format_args!("with {} tuples imported", self.progress.tuples))
-            }),
-        }
+        let ((), replies) = tokio::try_join!(connection.outbox.flush(CALL_PATIENCE), receive)?;
+        let reply = replies.into_iter().reduce(Result::and).expect("there is at least one");
+        reply.map_err(|error| self.session.explain(error))
     }
 }

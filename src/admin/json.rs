@@ -1,18 +1,42 @@
 //! From the JSON that `lycosa export` writes back to MessagePack.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use crate::proto::msgpack::{self, EXT_UUID, Encode, NIL, Preview, Reader, encoded};
-use crate::proto::{Decimal, check_values};
+use crate::proto::{Decimal, Precision, check_values_of};
 
 /// A JSON value, as MessagePack. The entries of an object keep their order, which a `serde_json::Value` would not.
 pub struct Encoded(pub Vec<u8>);
 
 /// Reads one JSON value, with the tags of `lycosa export`.
 pub fn encode_json(text: &str) -> Result<Vec<u8>, serde_json::Error> {
-    serde_json::from_str(text).map(|Encoded(value)| value)
+    serde_json::from_str(&with_exact_integers(text)).map(|Encoded(value)| value)
+}
+
+/// `text` with a `$dec` for each integer that 64 bits cannot hold, and that the parser would round to a float.
+pub fn with_exact_integers(text: &str) -> Cow<'_, str> {
+    const FEWEST_DIGITS: usize = 19;
+    if !text.split(|c: char| !c.is_ascii_digit()).any(|digits| digits.len() >= FEWEST_DIGITS) {
+        return text.into();
+    }
+    let (mut exact, mut rest) = (String::new(), text);
+    while let Some(start) = rest.find(|c: char| c == '"' || c == '-' || c.is_ascii_digit()) {
+        exact += &rest[..start];
+        rest = &rest[start..];
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<de::IgnoredAny>();
+        let Some(Ok(_)) = values.next() else { break };
+        let value;
+        (value, rest) = rest.split_at(values.byte_offset());
+        let is_integer = value.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
+        match is_integer && value.parse::<i64>().is_err() && value.parse::<u64>().is_err() {
+            true => exact += &format!(r#"{{"$dec": "{value}"}}"#),
+            false => exact += value,
+        }
+    }
+    (exact + rest).into()
 }
 
 impl<'a> Deserialize<'a> for Encoded {
@@ -103,8 +127,9 @@ fn untagged(tag: &str, value: &[u8]) -> Option<Vec<u8>> {
 /// `None` unless it is exactly one value.
 pub fn from_hex(text: &str) -> Option<Vec<u8>> {
     let bytes = hex::decode(text).ok()?;
-    (Reader::new(&bytes).value().ok()?.len() == bytes.len() && check_values(&bytes).is_ok())
-        .then_some(bytes)
+    (Reader::new(&bytes).value().ok()?.len() == bytes.len()
+        && check_values_of(&bytes, Precision::Wide).is_ok())
+    .then_some(bytes)
 }
 
 #[cfg(test)]
@@ -117,6 +142,11 @@ mod tests {
         assert_eq!(
             crate::admin::show(&encode_json(text).unwrap()),
             text.replace("072011e", "07201e")
+        );
+        let long = r#"[123456789012345678901234, -9223372036854775809, 18446744073709551615, "a\" 123456789012345678901234", 1.0000000000000000000001]"#;
+        assert_eq!(
+            crate::admin::show(&encode_json(long).unwrap()),
+            r#"[{"$dec": "123456789012345678901234"}, {"$dec": "-9223372036854775809"}, 18446744073709551615, "a\" 123456789012345678901234", 1.0]"#
         );
         for bad in [
             r#"{"$dec": "x"}"#,

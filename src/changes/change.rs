@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use crate::proto::{self, Operations};
-use crate::storage::{self, Dialect, Shape};
+use crate::storage::{self, Dialect, OnFailure, Shape};
 use crate::typed::{Result, Tuple};
 
 /// One change to one space. It displays as a JSON object.
@@ -37,7 +37,7 @@ pub struct Change {
 #[derive(Clone)]
 enum Request {
     Delete { key: Tuple },
-    Update { key: Tuple, operations: Operations<'static> },
+    Update { key: Tuple, operations: Operations<'static>, dialect: Dialect },
     Upsert { tuple: Tuple, operations: Operations<'static>, dialect: Dialect },
 }
 
@@ -93,36 +93,44 @@ impl Change {
             (_, None) => Operation::Delete,
             _ => Operation::Replace,
         };
-        Self { old: old.map(Tuple), new: new.map(Tuple), ..Self::of_space(shape, operation) }
+        let [old, new] = [old, new].map(|tuple| tuple.map(|it| Tuple::stored(it, shape.def())));
+        Self { old, new, ..Self::of_space(shape, operation) }
     }
 
-    pub(super) fn of_request(shape: Arc<Shape>, write: &proto::Write, dialect: Dialect) -> Self {
+    pub(super) fn of_request(
+        shape: Arc<Shape>,
+        write: &proto::Write,
+        dialect: Dialect,
+    ) -> Result<Self> {
+        let row = |tuple: &[u8]| Tuple::stored(storage::Tuple::new(tuple), shape.def());
         let own = |Operations { list, index_base }: &Operations| Operations {
             list: list.to_vec().into(),
             index_base: *index_base,
         };
         let (operation, new, request) = match write {
-            proto::Write::Insert { tuple } => (Operation::Insert, Some(Tuple::of(tuple)), None),
-            proto::Write::Replace { tuple } => (Operation::Replace, Some(Tuple::of(tuple)), None),
+            proto::Write::Insert { tuple } => (Operation::Insert, Some(row(tuple)), None),
+            proto::Write::Replace { tuple } => (Operation::Replace, Some(row(tuple)), None),
             proto::Write::Delete { key, .. } => {
                 (Operation::Delete, None, Some(Request::Delete { key: Tuple::of(key) }))
             }
             proto::Write::Update { key, operations, .. } => (
                 Operation::Update,
                 None,
-                Some(Request::Update { key: Tuple::of(key), operations: own(operations) }),
+                Some(Request::Update { key: Tuple::of(key), operations: own(operations), dialect }),
             ),
             proto::Write::Upsert { tuple, operations } => (
                 Operation::Upsert,
                 None,
-                Some(Request::Upsert {
-                    tuple: Tuple::of(tuple),
-                    operations: own(operations),
-                    dialect,
-                }),
+                Some(Request::Upsert { tuple: row(tuple), operations: own(operations), dialect }),
             ),
+            proto::Write::DeleteRange { .. } => {
+                return Err(proto::Error::unsupported(format_args!(
+                    "streaming a DELETE_RANGE of space '{}', whose row names no keys; start the stream afresh from a copy of the data",
+                    shape.name()
+                )).into());
+            }
         };
-        Self { new, request: request.map(Box::new), ..Self::of_space(shape, operation) }
+        Ok(Self { new, request: request.map(Box::new), ..Self::of_space(shape, operation) })
     }
 
     /// The space's name. From a log it is the newest that is known, and empty for a space that has
@@ -175,18 +183,21 @@ impl Change {
 
     /// The row that this change's key has after it, if it had `previous` before.
     pub fn apply(&self, previous: Option<&Tuple>) -> Result<Option<Tuple>> {
-        let (operations, upsert) = match (self.request.as_deref(), previous) {
-            (Some(Request::Update { operations, .. }), _) => (operations, None),
+        let (operations, rules) = match (self.request.as_deref(), previous) {
+            (Some(Request::Update { operations, dialect, .. }), _) => {
+                (operations, (OnFailure::Fail, *dialect))
+            }
             (Some(Request::Upsert { operations, dialect, .. }), Some(_)) => {
-                (operations, Some(*dialect))
+                (operations, (OnFailure::Skip, *dialect))
             }
             (Some(Request::Upsert { tuple, .. }), None) => return Ok(Some(tuple.clone())),
             _ if self.operation == Operation::Alter => return Ok(previous.cloned()),
             _ => return Ok(self.new.clone()),
         };
-        previous
-            .map(|previous| Ok(Tuple(self.shape.updated(&previous.0, operations, upsert)?)))
-            .transpose()
+        let Some(previous) = previous else { return Ok(None) };
+        let previous = previous.placed(self.shape.def(), None)?;
+        let updated = self.shape.updated(&previous.0, operations, rules)?;
+        Ok(Some(Tuple::stored(updated, self.shape.def())))
     }
 
     /// A tuple or a key that starts as the changed row does.

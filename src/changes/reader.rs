@@ -217,7 +217,7 @@ impl Reader {
             let Some(dml) = dml.filter(|_| !statement.row.header.is_local) else { return Ok(()) };
             let shape = self.shapes.get(dml.space);
             if system::contains(dml.space) || self.wants(&shape) {
-                let change = Change::of_request(shape, &dml.write, dialect);
+                let change = Change::of_request(shape, &dml.write, dialect)?;
                 if dml.space == system::SPACE && self.hindsight.applies_to(statement.row.header) {
                     self.check_in_hindsight(&change)?;
                 }
@@ -298,11 +298,13 @@ impl Reader {
                 return Ok(self.wants(&before).then(|| Change::of_space(before, Operation::Drop)));
             }
             (system::SPACE, operation) => {
-                let old = before.def().map(|def| Tuple(def.tuple.clone()));
+                let old = before.def().map(|def| Tuple::stored(def.tuple.clone(), None));
                 // A space that is known only as it became later may not fit an older request.
-                let Ok(Some(Tuple(new))) = change.apply(old.as_ref()) else { return Ok(None) };
-                self.shapes
-                    .set(id, Some(before.defined_by(&new).unwrap_or_else(|_| Shape::unknown(id))));
+                let Ok(Some(new)) = change.apply(old.as_ref()) else { return Ok(None) };
+                self.shapes.set(
+                    id,
+                    Some(before.defined_by(&new.0).unwrap_or_else(|_| Shape::unknown(id))),
+                );
                 if operation == Operation::Insert { Operation::Create } else { Operation::Alter }
             }
             (system::INDEX, Operation::Delete) if change.number(1) == Some(0) => {

@@ -19,7 +19,7 @@ pub struct Definitions {
 }
 
 struct Space {
-    id: SpaceId,
+    def: Arc<SpaceDef>,
     shape: Shape,
     /// They hold no tuples, and serve to check and compare keys.
     indexes: Vec<Index>,
@@ -51,7 +51,7 @@ impl Definitions {
             (tuples_of(indexes)?.into_iter().into_group_map_by(first), tuples_of(collations)?);
         let collation = |id: u32| collations.iter().find(|tuple| first(tuple) == u64::from(id));
         let space = |tuple: &Tuple| {
-            let def = SpaceDef::parse(tuple).ok()?;
+            let def = Arc::new(SpaceDef::parse(tuple).ok()?);
             let own = indexes.get(&def.id.0.into()).map_or(&[][..], Vec::as_slice);
             let shape = Shape::unknown(def.id).defined_by(tuple).ok()?;
             let shape = own.first().map_or(shape.clone(), |primary| shape.keyed_by(primary));
@@ -59,7 +59,7 @@ impl Definitions {
             let indexes = own
                 .filter(|index| index.unsupported.is_none())
                 .map(|index| Index::empty(Arc::new(index), &[]));
-            Some((def.name.clone(), Space { id: def.id, shape, indexes: indexes.collect() }))
+            Some((def.name.clone(), Space { def: def.clone(), shape, indexes: indexes.collect() }))
         };
         // The oldest, should the schema have changed between the replies: it is then refused.
         Ok(Self {
@@ -69,12 +69,12 @@ impl Definitions {
     }
 
     /// Without a name, the primary index.
-    pub fn find(&self, space: &str, index: Option<&str>) -> Result<(SpaceId, &Index)> {
+    pub fn find(&self, space: &str, index: Option<&str>) -> Result<(&Arc<SpaceDef>, &Index)> {
         let missing = || {
             Code::NO_SUCH_SPACE
                 .error(format!("Space '{space}' does not exist, or this user has no right on it"))
         };
-        let Space { id, indexes, .. } = self.spaces.get(space).ok_or_else(missing)?;
+        let Space { def, indexes, .. } = self.spaces.get(space).ok_or_else(missing)?;
         let found = indexes.iter().find(|found| {
             index.map_or(found.def.id == IndexId::PRIMARY, |name| found.def.name == name)
         });
@@ -83,7 +83,7 @@ impl Definitions {
             Code::NO_SUCH_INDEX_NAME
                 .error(format!("No TREE or HASH index '{index}' is defined in space '{space}'"))
         };
-        Ok((*id, found.ok_or_else(missing)?))
+        Ok((def, found.ok_or_else(missing)?))
     }
 
     pub fn shapes(&self) -> Shapes {

@@ -17,10 +17,11 @@ use super::pool::{Attempt, Need, Pool, Setback};
 use super::tail;
 use crate::changes::{Changes, Subscription};
 use crate::config::Address;
-use crate::proto::msgpack::{self, NIL};
+use crate::proto::msgpack::{self, Encode, NIL};
 use crate::proto::replication::Ballot;
 use crate::proto::{self, Code, Dml, Header, InstanceUuid, Kind, Row, SpaceId, StreamId, reply};
 use crate::storage;
+use crate::storage::schema::SpaceDef;
 use crate::typed::schema::{Existing, Schema};
 use crate::typed::{
     Error, ErrorKind, Index, Position, Query, Result, Space, Tuple, Update, Write, Written, codec,
@@ -32,6 +33,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 /// The rows first asked for of a range whose end the server cannot be told.
 const FIRST_GUESS: u32 = 128;
+/// A duplicate that comes back this often is in another index, and not a row that has just been inserted.
+const MAX_RACES: u32 = 2;
 
 /// A client of a lycosa or Tarantool replica set, with the typed reads and writes of an embedded node.
 ///
@@ -143,14 +146,13 @@ impl Client {
             |attempt, header, space, index| async move {
                 index.order.exact(key)?;
                 let mut body = Vec::new();
-                proto::Query::by_key(space, index.def.id, key).encode_body(&mut body);
-                attempt.read(Header { kind: Kind::SELECT, ..header }, body).await
+                proto::Query::by_key(space.id, index.def.id, key).encode_body(&mut body);
+                Ok((attempt.read(Header { kind: Kind::SELECT, ..header }, body).await?, space))
             },
         );
-        msgpack::items(reply::data_of(&found.await?.body)?)
-            .next()
-            .map(codec::decode_row)
-            .transpose()
+        let (reply, space) = found.await?;
+        let tuple = msgpack::items(reply::data_of(&reply.body)?).next();
+        tuple.map(|tuple| codec::decode_row(tuple, &space.fields)).transpose()
     }
 
     /// As [`View::select`](crate::View::select). The rows are those of one moment.
@@ -169,14 +171,21 @@ impl Client {
             Need::Any,
             (index.space.name, index.name),
             |attempt, header, space, index| async move {
+                let span = &*span.without_nulls(&index);
                 let ([_, end], (iterator, key, is_exact)) =
                     (index.cuts(span)?, start_of(span, &index)?);
                 // Asking anew for more, and not for the next page, keeps the rows those of one moment.
                 let mut asked = if is_exact { limit } else { limit.min(FIRST_GUESS) };
                 loop {
                     let mut body = Vec::new();
-                    proto::Query { space, index: index.def.id, iterator, limit: asked, key }
-                        .encode_body(&mut body);
+                    proto::Query {
+                        space: space.id,
+                        index: index.def.id,
+                        iterator,
+                        limit: asked,
+                        key,
+                    }
+                    .encode_body(&mut body);
                     let mut tuples = tuples_of(
                         &attempt.read(Header { kind: Kind::SELECT, ..header }, body).await?,
                     )?;
@@ -184,13 +193,14 @@ impl Client {
                         is_exact || end.is_ahead_of(index.order.entry(tuple))
                     }));
                     if tuples.len() < asked as usize || asked == limit {
-                        return Ok(tuples);
+                        return Ok((tuples, space));
                     }
                     asked = asked.saturating_mul(4).min(limit);
                 }
             },
         );
-        Ok(tuples.await?.into_iter().map(Tuple).collect())
+        let (tuples, space) = tuples.await?;
+        Ok(tuples.into_iter().map(|tuple| Tuple::stored(tuple, Some(&space))).collect())
     }
 
     write_methods!(self: &Self, OnServer, async, await);
@@ -199,16 +209,63 @@ impl Client {
     pub async fn write<T>(&self, Write { request, .. }: Write<T>) -> Result<Written<T, OnServer>> {
         let request = &request;
         let names = (request.space.as_str(), request.index.as_deref());
-        let (reply, instance) = self
-            .run_on(Need::Writable, names, |attempt, header, space, index| async move {
-                Ok((
-                    self.send(&attempt, header, &request.resolved(space, index.def.id)?).await?,
-                    attempt.link.instance,
-                ))
-            })
-            .await?;
-        let tuple = msgpack::items(reply::data_of(&reply.body)?).next().map(Tuple::of);
+        let written =
+            self.run_on(Need::Writable, names, |attempt, header, space, index| async move {
+                let dml = request.resolved(&space, index.def.id)?;
+                let reply =
+                    match request.replacement(&space)?.filter(|row| row.fields.contains(&None)) {
+                        Some(row) => {
+                            self.replace_some(&attempt, header, (space.id, &index), &row).await?
+                        }
+                        None => self.send(&attempt, header, &dml).await?,
+                    };
+                let tuple =
+                    tuples_of(&reply)?.pop().map(|tuple| Tuple::stored(tuple, Some(&space)));
+                Ok((tuple, attempt.link.instance))
+            });
+        let (tuple, instance) = written.await?;
         Ok(Written::new(tuple, OnServer { client: self.clone(), instance }))
+    }
+
+    /// A REPLACE that leaves some fields as they are: an UPDATE of the others, or else an INSERT.
+    async fn replace_some(
+        &self,
+        attempt: &Attempt,
+        header: Header,
+        (space, primary): (SpaceId, &storage::Index),
+        row: &codec::Placed<'_>,
+    ) -> Result<Row, Setback> {
+        let tuple = row.over(None);
+        let key = primary.order.position_of(primary.order.entry(&storage::Tuple::new(&tuple)));
+        let known = || (0u32..).zip(&row.fields).filter_map(|(at, value)| Some((at, (*value)?)));
+        let list = msgpack::encoded(|out| {
+            known().fold(out.array(known().count()), |out, (at, value)| {
+                out.array(3).str("=").uint(at).raw(value)
+            })
+        });
+        // A null key is for a sequence to fill in.
+        let is_whole = primary.order.exact(&key).is_ok();
+        let (index, operations) = (primary.def.id, proto::Operations { list, index_base: 0 });
+        let update =
+            Dml { space, write: proto::Write::Update { index, key: key.into(), operations } };
+        let insert = Dml { space, write: proto::Write::Insert { tuple: tuple.into() } };
+        let mut races = 0;
+        loop {
+            if is_whole {
+                let reply = self.send(attempt, header, &update).await?;
+                if !tuples_of(&reply)?.is_empty() {
+                    return Ok(reply);
+                }
+            }
+            match self.send(attempt, header, &insert).await {
+                Err(Setback::Final(error))
+                    if error.kind() == ErrorKind::DuplicateKey && is_whole && races < MAX_RACES =>
+                {
+                    races += 1
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Calls a procedure on the writable server, and gives its first result. `arguments` is a Rust tuple,
@@ -218,7 +275,7 @@ impl Client {
         procedure: &str,
         arguments: impl Serialize,
     ) -> Result<R> {
-        self.call_on(Need::Writable, procedure, &codec::encode_row(&arguments)?).await
+        self.call_on(Need::Writable, procedure, &codec::encode_list(&arguments)?).await
     }
 
     /// As [`call`](Self::call), on the server that reads go to.
@@ -227,7 +284,7 @@ impl Client {
         procedure: &str,
         arguments: impl Serialize,
     ) -> Result<R> {
-        self.call_on(Need::Any, procedure, &codec::encode_row(&arguments)?).await
+        self.call_on(Need::Any, procedure, &codec::encode_list(&arguments)?).await
     }
 
     /// As [`Handle::declare`](crate::Handle::declare). The user needs the rights to make what is missing.
@@ -330,7 +387,7 @@ impl Client {
         &self,
         need: Need,
         (space, index): (&str, Option<&str>),
-        request: impl Fn(Attempt, Header, SpaceId, storage::Index) -> F,
+        request: impl Fn(Attempt, Header, Arc<SpaceDef>, storage::Index) -> F,
     ) -> Result<T> {
         let request = &request;
         self.run(need, |attempt| async move {
@@ -341,8 +398,13 @@ impl Client {
                 }
                 let known = definitions.expect("they have just been fetched");
                 let (space, index) = known.find(space, index)?;
-                match request(attempt.clone(), self.header(known.version), space, index.clone())
-                    .await
+                match request(
+                    attempt.clone(),
+                    self.header(known.version),
+                    space.clone(),
+                    index.clone(),
+                )
+                .await
                 {
                     Err(Setback::Final(error)) if error.is(Code::WRONG_SCHEMA_VERSION) => {}
                     outcome => return outcome,

@@ -18,9 +18,10 @@ use std::time::Duration;
 use toml::Value;
 use tracing::Level;
 
-use crate::proto::{InstanceUuid, ReplicasetUuid};
+use crate::proto::{Code, InstanceUuid, ReplicasetUuid, SpaceId};
 use crate::storage::buckets::ShardIndex;
 use crate::storage::files::WalMode;
+use crate::storage::schema::system;
 use topology::{Distances, distances, topology};
 use values::{
     addresses, amount, at_least, bucket_count, discovery, election_mode, fencing, flag,
@@ -154,6 +155,8 @@ macro_rules! options {
             $(pub(crate) $name: $type,)*
             pub(crate) admin_password: Option<Secret>,
             pub(crate) is_router: bool,
+            /// It was started as a router, and has not merely been given that role as well.
+            only_routes: bool,
             /// The options that have been set outright, and so do not follow from others.
             given: BTreeSet<&'static str>,
         }
@@ -164,6 +167,7 @@ macro_rules! options {
                     $($name: $parse(&Value::from($default)).expect("every default is valid"),)*
                     admin_password: None,
                     is_router: false,
+                    only_routes: false,
                     given: BTreeSet::new(),
                 }
             }
@@ -366,7 +370,24 @@ impl Config {
     /// The options of a node that has no buckets, and serves the functions `vshard.router.*`. It needs
     /// `sharding`, and keeps no files unless it is given a `data_dir`.
     pub fn for_router() -> Self {
-        Self { is_router: true, ..Self::default() }
+        Self { is_router: true, only_routes: true, ..Self::default() }
+    }
+
+    /// For a client's write to this system space.
+    pub(crate) fn check_router_write(&self, space: SpaceId) -> Result<(), crate::proto::Error> {
+        let problem = match space {
+            _ if !self.only_routes => return Ok(()),
+            system::USER | system::PRIV | system::FUNC
+                if self.in_memory && !self.is_given("in_memory") =>
+            {
+                "This router keeps no files, so its users and grants would be gone after a restart; start it with a data_dir"
+            }
+            system::USER | system::PRIV | system::FUNC | system::CLUSTER => return Ok(()),
+            _ => {
+                "A router holds no spaces; create them on the master of each replica set, and write through vshard.router.callrw"
+            }
+        };
+        Err(Code::UNSUPPORTED.error(problem))
     }
 
     /// vshard's own, which are the last.

@@ -136,7 +136,10 @@ impl<'a> SpacePair<'a> {
             let (x, y): (Option<&storage::Tuple>, _) = pair.left_and_right();
             let (index, tuple) = a.zip(x).or(b.zip(y))?;
             let key = Tuple::of(&index.order.position_of(index.order.entry(tuple)));
-            Some(Difference { key, tuples: [x, y].map(|tuple| tuple.cloned().map(Tuple)) })
+            Some(Difference {
+                key,
+                tuples: [x, y].map(|tuple| tuple.map(|it| Tuple::stored(it.clone(), None))),
+            })
         })
     }
 }

@@ -7,6 +7,7 @@ use actix::prelude::*;
 use serde::de::DeserializeOwned;
 
 use super::{Changed, Handle, NodeEvent};
+use crate::actors::store::{Job, JobKind};
 use crate::changes::Subscription;
 use crate::typed::{Position, Query, Result, Transaction, Work, Write, Written};
 
@@ -94,10 +95,10 @@ impl Gateway {
     /// No further message is taken until the Store has this one.
     fn submit<R: Send + 'static>(
         &self,
-        work: Work<R>,
+        (kind, work): (JobKind, Work<R>),
         ctx: &mut Context<Self>,
     ) -> ResponseFuture<Result<(R, Position)>> {
-        let (handle, (send, outcome)) = (self.0.clone(), self.0.prepare(work));
+        let (handle, (send, outcome)) = (self.0.clone(), self.0.prepare(kind, work));
         ctx.wait(send.into_actor(self).map(|_, _, _| ()));
         Box::pin(async move { handle.await_outcome(outcome).await })
     }
@@ -121,7 +122,7 @@ impl<T: 'static> Handler<Write<T>> for Gateway {
     type Result = ResponseFuture<Result<Written<T>>>;
 
     fn handle(&mut self, write: Write<T>, ctx: &mut Context<Self>) -> Self::Result {
-        let outcome = self.submit(write.into_work(), ctx);
+        let outcome = self.submit((Job::Statement, write.into_work()), ctx);
         Box::pin(
             async move { outcome.await.map(|(tuple, position)| Written::new(tuple, position)) },
         )
@@ -132,7 +133,7 @@ impl<R: Send + 'static> Handler<Transact<R>> for Gateway {
     type Result = ResponseFuture<Result<(R, Position)>>;
 
     fn handle(&mut self, Transact(work): Transact<R>, ctx: &mut Context<Self>) -> Self::Result {
-        self.submit(work, ctx)
+        self.submit((Job::Write, work), ctx)
     }
 }
 

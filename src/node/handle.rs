@@ -17,7 +17,7 @@ use crate::actors::manager::{
     LinkReport, Reconfigure, Reload, ReplicasetManager, Report, Resume, StartRejoin,
 };
 use crate::actors::session::Responder;
-use crate::actors::store::{self, Events, Linearize, Petition, Store};
+use crate::actors::store::{self, Events, Job, JobKind, Linearize, Petition, Store};
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
 use crate::config::{Config, Form};
@@ -143,11 +143,13 @@ impl Handle {
 
     /// Carries out any write.
     pub async fn write<T>(&self, write: Write<T>) -> Result<Written<T>> {
-        let (tuple, position) = self.transaction(write.into_work()).await?;
+        let (tuple, position) = self.run(Job::Statement, write.into_work()).await?;
         Ok(Written::new(tuple, position))
     }
 
     /// Runs `work` as one [`Transaction`]. Gives its result, and a position that includes it.
+    ///
+    /// A read-only node refuses it before it runs, since its data may be old. Read there through a [`view`](Self::view).
     ///
     /// ```
     /// # use lycosa::{Error, Handle, Space};
@@ -168,7 +170,15 @@ impl Handle {
         &self,
         work: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
     ) -> Result<(R, Position)> {
-        let (send, outcome) = self.prepare(work);
+        self.run(Job::Write, work).await
+    }
+
+    pub(super) async fn run<R: Send + 'static>(
+        &self,
+        kind: JobKind,
+        work: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
+    ) -> Result<(R, Position)> {
+        let (send, outcome) = self.prepare(kind, work);
         self.while_running(send).await?;
         self.await_outcome(outcome).await
     }
@@ -179,13 +189,14 @@ impl Handle {
         F: FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
     >(
         &self,
+        kind: JobKind,
         work: F,
     ) -> (impl Future<Output = Option<()>> + use<R, F>, store::Outcome) {
         let (shared, (reply, outcome)) = (self.0.clone(), oneshot::channel());
         let work = Box::new(|transaction: &mut Transaction| Ok(Box::new(work(transaction)?) as _));
         let send = async move {
             let credit = shared.credits.clone().acquire_owned().await.ok()?;
-            shared.store.do_send(store::Transact { job: store::Job::Closure(work), reply, credit });
+            shared.store.do_send(store::Transact { job: kind(work), reply, credit });
             Some(())
         };
         (send, outcome)
@@ -302,7 +313,7 @@ impl Handle {
             logged.wait_for(|logged| logged.vclock.covers(&position.vclock)).await.ok().map(drop)
         })
         .await?;
-        self.transaction(|_| Ok(())).await.map(drop)
+        self.run(Job::Closure, |_| Ok(())).await.map(drop)
     }
 
     /// `work` gives `None` if what it waits on has gone.

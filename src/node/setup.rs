@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::Handle;
+use crate::actors::store::Job;
 use crate::actors::streamer::Forward;
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::{Dml, Write};
 use crate::storage::schema::system;
-use crate::typed::schema::Schema;
+use crate::typed::schema::{Existing, Schema};
 use crate::typed::{ErrorKind, Result, Transaction};
 
 /// How often a read-only node looks whether a peer has done the work.
@@ -22,17 +23,55 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 ///
 /// On a read-only node with peers, each of these waits for up to `replication_connect_timeout` until the
 /// node can write or a peer's work has arrived, and then fails with [`ReadOnly`](ErrorKind::ReadOnly). So the
-/// same code can run on every member, as long as only one is writable.
+/// same code can run on every member, as long as only one is writable. With nothing to do, neither needs a
+/// quorum. `declare` does not wait for new fields alone: the node adds them once it can write, unless a peer has.
 impl Handle {
     /// Creates whatever [`schema`](crate::schema) declares and the node lacks.
     pub async fn declare(&self, schema: &Schema) -> Result<()> {
-        let existing =
-            || async { Ok(self.transaction(|transaction| transaction.existing()).await?.0) };
-        // One transaction each, since Tarantool replicas build an index only at the start of one.
-        let write = |dml| async {
-            self.transaction(|transaction| transaction.carry_out([dml])).await.map(drop)
+        let attempt = || async {
+            let outcome = self.carry_out(schema).await;
+            let is_refused =
+                outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ReadOnly);
+            let alters_space = |dml: &Dml| {
+                dml.space == system::SPACE && !matches!(dml.write, Write::Insert { .. })
+            };
+            if is_refused && schema.plan(&self.existing().await?)?.iter().all(alters_space) {
+                self.declare_once_writable(schema.clone());
+                return Ok(());
+            }
+            outcome
         };
-        self.until_done("the declared schema", || schema.carry_out(existing, write)).await
+        self.until_done("the declared schema", attempt).await
+    }
+
+    async fn existing(&self) -> Result<Existing> {
+        Ok(self.run(Job::Read, |transaction| transaction.existing()).await?.0)
+    }
+
+    async fn carry_out(&self, schema: &Schema) -> Result<()> {
+        // One transaction each, since Tarantool replicas build an index only at the start of one.
+        let write = |dml: Dml<'static>| async {
+            self.run(Job::Statement, |transaction| transaction.carry_out([dml])).await.map(drop)
+        };
+        schema.carry_out(|| self.existing(), write).await
+    }
+
+    /// A follower that is upgraded before its leader must start, and reads its new fields as absent.
+    fn declare_once_writable(&self, schema: Schema) {
+        info!(
+            "this node is read-only, and will declare its new fields if no peer has by the time that it can write"
+        );
+        let handle = self.clone();
+        let declare = async move {
+            while handle.writable().await.is_ok() {
+                match handle.carry_out(&schema).await {
+                    Err(error) if error.kind() == ErrorKind::ReadOnly => {}
+                    Err(error) => return warn!("cannot declare the schema: {error}"),
+                    Ok(()) => return,
+                }
+            }
+        };
+        self.0.streamer.do_send(Forward(declare.boxed()));
     }
 
     /// Runs `migration` as a transaction, unless one with this `name` has ever committed in the replica
@@ -57,10 +96,14 @@ impl Handle {
         name: &str,
         migration: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
     ) -> Result<Option<R>> {
+        let key = format!("once{name}");
+        if self.run(Job::Read, move |transaction| Ok(transaction.has_run(&key))).await?.0 {
+            return Ok(None);
+        }
         let migration = Arc::new(Mutex::new(Some(migration)));
         let attempt = || {
             let (key, migration) = (format!("once{name}"), migration.clone());
-            self.transaction(move |transaction| {
+            self.run(Job::Closure, move |transaction| {
                 if transaction.has_run(&key) {
                     return Ok(None);
                 }

@@ -5,26 +5,42 @@ use std::fmt;
 
 use dec::{Context, Rounding};
 
+use super::Version;
 use super::msgpack::{EXT_DECIMAL, Encode, Reader, Token};
 
-/// The digits that Tarantool 2.6 and 3.3 compute with, and that a client's decimal may have.
-const PRECISION: usize = 38;
-/// Room for 78 digits, which also holds the 76 of later releases.
+/// Room for 78 digits.
 type Wide = dec::Decimal<26>;
 const MAX_PACKED_LEN: usize = 39;
-/// Far beyond any release's, and far within what the library allows.
-const MAX_SCALE: i64 = 100_000;
+/// Beyond any release's, and far within what the library allows.
+const MAX_SCALE: i64 = 2_000_000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Decimal(Wide);
 
-fn arithmetic() -> Context<Wide> {
-    let mut context = Context::<Wide>::default();
-    context.set_rounding(Rounding::HalfUp);
-    context.set_precision(PRECISION).expect("the precision fits");
-    context.set_max_exponent(PRECISION as isize - 1).expect("the exponent fits");
-    context.set_min_exponent(-1).expect("the exponent fits");
-    context
+/// What a release computes with, and can read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// 38 digits in all, around the point.
+    Narrow,
+    /// 76 significant digits, and an exponent of up to six.
+    Wide,
+}
+
+impl Precision {
+    pub const WIDE_SINCE: Version = Version::new(3, 5, 0);
+
+    fn context(self) -> Context<Wide> {
+        let (digits, lowest, highest) = match self {
+            Self::Narrow => (38, -1, 37),
+            Self::Wide => (76, -999_999, 999_999),
+        };
+        let mut context = Context::<Wide>::default();
+        context.set_rounding(Rounding::HalfUp);
+        context.set_precision(digits).expect("the precision fits");
+        context.set_max_exponent(highest).expect("the exponent fits");
+        context.set_min_exponent(lowest).expect("the exponent fits");
+        context
+    }
 }
 
 impl Decimal {
@@ -49,10 +65,22 @@ impl Decimal {
         (decimal.is_finite() && !context.status().inexact()).then_some(Self(decimal))
     }
 
-    /// Whether every supported release of Tarantool can read it.
-    pub fn is_portable(&self) -> bool {
+    /// Whether a release of this precision can read it.
+    pub fn fits(&self, precision: Precision) -> bool {
         let (digits, exponent) = (i64::from(self.0.digits()), i64::from(self.0.exponent()));
-        digits.max(digits + exponent).max(-exponent) <= PRECISION as i64
+        match precision {
+            Precision::Narrow => {
+                digits.max(digits + exponent).max(-exponent) <= 38 && exponent < 38
+            }
+            Precision::Wide => digits <= 76 && (digits + exponent - 1).abs() <= 999_999,
+        }
+    }
+
+    /// Whether it has at most `digits` digits, once the point is `scale` digits from its end.
+    pub fn fits_fixed_point(mut self, digits: u8, scale: i64) -> bool {
+        Context::<Wide>::default().reduce(&mut self.0);
+        let zeros = i64::from(self.0.exponent()).saturating_add(scale);
+        self.0.is_zero() || (0..=i64::from(digits) - i64::from(self.0.digits())).contains(&zeros)
     }
 
     pub fn encode(mut self, out: &mut Vec<u8>) {
@@ -72,19 +100,20 @@ impl Decimal {
     }
 
     /// A float as an operand: rounded to 15 digits. `None` if it is out of range.
-    pub fn operand_from(value: f64) -> Option<Self> {
+    pub fn operand_from(value: f64, precision: Precision) -> Option<Self> {
         let rounded: f64 =
             format!("{value:.14e}").parse().ok().filter(|value: &f64| value.is_finite())?;
         // The notation decides the scale: 100.0 is 100, but 1e20 keeps its exponent.
-        let text = if rounded.abs() < 1e15 { format!("{rounded}") } else { format!("{rounded:e}") };
-        let mut context = arithmetic();
+        let is_plain = rounded == 0.0 || (1e-4..1e15).contains(&rounded.abs());
+        let text = if is_plain { format!("{rounded}") } else { format!("{rounded:e}") };
+        let mut context = precision.context();
         let decimal = context.parse(text).ok()?;
         (decimal.is_finite() && !context.status().overflow()).then_some(Self(decimal))
     }
 
     /// `None` on overflow.
-    pub fn sum(mut self, other: Self, is_subtraction: bool) -> Option<Self> {
-        let mut context = arithmetic();
+    pub fn sum(mut self, other: Self, is_subtraction: bool, precision: Precision) -> Option<Self> {
+        let mut context = precision.context();
         if is_subtraction {
             context.sub(&mut self.0, &other.0)
         } else {
@@ -93,12 +122,12 @@ impl Decimal {
         (self.0.is_finite() && !context.status().overflow()).then_some(self)
     }
 
-    /// Correctly rounded, so it keeps the order.
     /// Never with an exponent.
     pub fn to_plain_text(self) -> String {
         self.0.to_standard_notation_string()
     }
 
+    /// Correctly rounded, so it keeps the order.
     pub fn to_f64(self) -> f64 {
         self.0.to_string().parse().unwrap_or_default()
     }
@@ -124,12 +153,13 @@ mod tests {
         let decimal = Decimal::decode(&bytes[2..]).unwrap();
         assert_eq!(decimal.to_string(), "-12.340");
         let mut encoded = Vec::new();
-        decimal.sum(Decimal::from_integer(0), false).unwrap().encode(&mut encoded);
+        decimal
+            .sum(Decimal::from_integer(0), false, Precision::Narrow)
+            .unwrap()
+            .encode(&mut encoded);
         assert_eq!(encoded, bytes);
-        assert_eq!(
-            decimal.sum(Decimal::operand_from(0.1 + 0.2).unwrap(), true).unwrap().to_string(),
-            "-12.640"
-        );
+        let float = Decimal::operand_from(0.1 + 0.2, Precision::Narrow).unwrap();
+        assert_eq!(decimal.sum(float, true, Precision::Narrow).unwrap().to_string(), "-12.640");
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The five requests that change data. The log stores them as they were asked, not their results.
+//! The requests that change data. The log stores them as they were asked, not their results.
 
 use super::msgpack::{self, Encode, Encoded, Malformed, Reader, SmallMap};
 use super::{Error, IndexId, Kind, Names, Result, SpaceId, key};
@@ -12,11 +12,30 @@ pub struct Dml<'a> {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Write<'a> {
-    Insert { tuple: Encoded<'a> },
-    Replace { tuple: Encoded<'a> },
-    Delete { index: IndexId, key: Encoded<'a> },
-    Update { index: IndexId, key: Encoded<'a>, operations: Operations<'a> },
-    Upsert { tuple: Encoded<'a>, operations: Operations<'a> },
+    Insert {
+        tuple: Encoded<'a>,
+    },
+    Replace {
+        tuple: Encoded<'a>,
+    },
+    Delete {
+        index: IndexId,
+        key: Encoded<'a>,
+    },
+    Update {
+        index: IndexId,
+        key: Encoded<'a>,
+        operations: Operations<'a>,
+    },
+    Upsert {
+        tuple: Encoded<'a>,
+        operations: Operations<'a>,
+    },
+    /// Only in the log of a recent Tarantool. The primary keys from `begin` up to `end`, or with an empty one to the last.
+    DeleteRange {
+        begin: Encoded<'a>,
+        end: Encoded<'a>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -38,6 +57,25 @@ impl<'a> Dml<'a> {
         let dml = Self::decode_named(kind, body, &mut names, Reader::value)?;
         // A log names spaces and indexes by id.
         if names.is_empty() { Ok(dml) } else { Err(Error::missing_field("SPACE_ID")) }
+    }
+
+    #[cold]
+    pub fn decode_range(body: &'a [u8]) -> Result<Self> {
+        let (mut space, mut begin, mut end) = (None, None, None);
+        msgpack::body_entries(body, |name, reader| {
+            match name {
+                key::SPACE_ID => space = Some(SpaceId(reader.uint()?)),
+                key::BEGIN_KEY => begin = Some(reader.array_value()?.into()),
+                key::END_KEY => end = Some(reader.array_value()?.into()),
+                key::INDEX_ID if reader.peek()? != msgpack::Token::Uint(0) => {
+                    return Err(Malformed);
+                }
+                _ => reader.skip(1)?,
+            }
+            Ok(())
+        })?;
+        let ((space, begin), end) = space.zip(begin).zip(end).ok_or(Malformed)?;
+        Ok(Self { space, write: Write::DeleteRange { begin, end } })
     }
 
     /// `value` steps over one value, as strictly as the caller needs.
@@ -115,6 +153,9 @@ impl<'a> Dml<'a> {
                 let operations = Operations { list: copy(list), index_base: *index_base };
                 Write::Upsert { tuple: copy(tuple), operations }
             }
+            Write::DeleteRange { begin, end } => {
+                Write::DeleteRange { begin: copy(begin), end: copy(end) }
+            }
         };
         (Dml { space: self.space, write }, size)
     }
@@ -126,6 +167,7 @@ impl<'a> Dml<'a> {
             Write::Delete { .. } => Kind::DELETE,
             Write::Update { .. } => Kind::UPDATE,
             Write::Upsert { .. } => Kind::UPSERT,
+            Write::DeleteRange { .. } => Kind::DELETE_RANGE,
         }
     }
 
@@ -133,6 +175,11 @@ impl<'a> Dml<'a> {
         let (index, key, tuple, operations) = match &self.write {
             Write::Insert { tuple } | Write::Replace { tuple } => {
                 return Self::encode_tuple_body(self.space, tuple, out);
+            }
+            Write::DeleteRange { begin, end } => {
+                out.map(3).uint(key::SPACE_ID).uint(self.space.0);
+                out.uint(key::BEGIN_KEY).raw(begin).uint(key::END_KEY).raw(end);
+                return;
             }
             Write::Delete { index, key } => (*index, Some(key), None, None),
             Write::Update { index, key, operations } => {

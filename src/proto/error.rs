@@ -79,6 +79,7 @@ impl Code {
     pub const RTREE_RECT: Self = Self(101);
     pub const PROC_C: Self = Self(102);
     pub const PROTOCOL: Self = Self(104);
+    pub const WRONG_INDEX_RECORD: Self = Self(106);
     pub const WRONG_INDEX_PARTS: Self = Self(107);
     pub const WRONG_INDEX_OPTIONS: Self = Self(108);
     pub const WRONG_SCHEMA_VERSION: Self = Self(109);
@@ -104,6 +105,8 @@ impl Code {
     pub const NULLABLE_PRIMARY: Self = Self(152);
     pub const NO_SUCH_GROUP: Self = Self(155);
     pub const UPDATE_DECIMAL_OVERFLOW: Self = Self(160);
+    pub const ACTION_MISMATCH: Self = Self(162);
+    pub const VIEW_MISSING_SQL: Self = Self(163);
     pub const DROP_COLLATION: Self = Self(173);
     pub const MULTIKEY_INDEX_MISMATCH: Self = Self(194);
     pub const NO_SUCH_FIELD_NAME: Self = Self(201);
@@ -129,6 +132,30 @@ impl Code {
     pub const INSTANCE_NAME_DUPLICATE: Self = Self(269);
     pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
     pub const KEY_PART_VALUE_OUT_OF_RANGE: Self = Self(290);
+    pub const FIELD_IRREPRESENTABLE_VALUE: Self = Self(296);
+
+    /// For a row that its author has accepted: it is whole, and has a feature that lycosa lacks.
+    pub fn is_beyond_lycosa(self) -> bool {
+        matches!(
+            self,
+            Self::UNSUPPORTED
+                | Self::UNKNOWN_REQUEST_TYPE
+                | Self::UNKNOWN_UPDATE_OP
+                | Self::UNKNOWN_SCHEMA_OBJECT
+                | Self::NO_SUCH_ENGINE
+                | Self::NO_SUCH_GROUP
+                | Self::WRONG_SPACE_FORMAT
+                | Self::WRONG_SPACE_OPTIONS
+                | Self::INDEX_TYPE
+                | Self::WRONG_INDEX_OPTIONS
+                | Self::WRONG_INDEX_PARTS
+                | Self::MODIFY_INDEX
+                | Self::CANT_CREATE_COLLATION
+                | Self::WRONG_COLLATION_OPTIONS
+                | Self::CREATE_USER
+                | Self::USER_MAX
+        )
+    }
 
     /// The login failed, or its user lacks a right.
     pub fn refuses_user(self) -> bool {

@@ -74,6 +74,8 @@ impl IndexId {
 impl UserId {
     pub const GUEST: Self = Self(0);
     pub const ADMIN: Self = Self(1);
+    /// The role that every user is given.
+    pub const PUBLIC: Self = Self(2);
 }
 
 /// A member's number in its replica set, which is also its component of every vclock.

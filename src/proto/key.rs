@@ -61,3 +61,5 @@ pub const IS_IMPOSED: u64 = 0xe5;
 pub const TUPLE_COUNT: u64 = 0xe6;
 pub const RUN: u64 = 0xe7;
 pub const IS_MASTER_FORMER: u64 = 0xe8;
+pub const BEGIN_KEY: u64 = 0x37;
+pub const END_KEY: u64 = 0x38;

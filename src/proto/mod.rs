@@ -2,6 +2,7 @@
 
 pub mod auth;
 mod batch;
+mod call_16;
 mod consensus;
 mod decimal;
 mod dml;
@@ -27,8 +28,9 @@ mod vclock;
 pub mod vshard;
 
 pub use batch::Batch;
+pub use call_16::Calls16;
 pub use consensus::{Announcement, Office, Ruling, Verdict, Vote, Wait};
-pub use decimal::Decimal;
+pub use decimal::{Decimal, Precision};
 pub use dml::{Dml, Operations, Write};
 pub use error::{Code, Error, Result};
 pub use greeting::{Greeting, Salt, Version};
@@ -37,7 +39,7 @@ pub use ids::{
     IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Round, RunId, SequenceId, SpaceId, Term,
     UserId,
 };
-pub use inspect::check_values;
+pub use inspect::{check_values, check_values_of};
 #[cfg(feature = "http")]
 pub use loose::loosely;
 pub use request::{Command, Login, Names, Request, Watch, encode_call, encode_linearizable};

@@ -33,8 +33,11 @@ pub enum Token<'a> {
 
 pub const EXT_DECIMAL: i8 = 1;
 pub const EXT_UUID: i8 = 2;
+pub const EXT_ERROR: i8 = 3;
 pub const EXT_DATETIME: i8 = 4;
 pub const EXT_INTERVAL: i8 = 6;
+/// Between two Tarantool 3 nodes: the id of a format, then the array.
+pub const EXT_TUPLE: i8 = 7;
 
 /// MessagePack that is usually part of a request or a row.
 pub type Encoded<'a> = std::borrow::Cow<'a, [u8]>;

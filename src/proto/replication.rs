@@ -54,6 +54,11 @@ impl Ballot {
     const SHOWN: u64 = 0xe3;
     const RUN: u64 = 0xe4;
 
+    /// Every later release names its run.
+    pub fn is_first_lycosa(&self) -> bool {
+        self.is_lycosa && self.run.is_none()
+    }
+
     pub fn is_writable(&self) -> bool {
         !self.is_read_only && !self.is_configured_read_only
     }

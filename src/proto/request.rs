@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, Token};
 use super::replication::Attach;
-use super::{Code, Dml, Error, Header, Kind, Result, Salt, Select, SpaceId, StreamId, SyncId};
+use super::{
+    Code, Dml, Error, Header, Kind, Precision, Result, Salt, Select, SpaceId, StreamId, SyncId,
+};
 use super::{auth, frame, inspect, key, method};
 
 #[derive(Debug)]
@@ -25,12 +27,14 @@ pub struct Names {
     pub index: Option<Box<str>>,
     /// The function that was called, if the command stands for a method of a space.
     pub method: Option<String>,
+    /// No name, but as rare: it holds a decimal that only [`Precision::Wide`] can.
+    pub has_wide_decimal: bool,
 }
 
 impl Names {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        matches!(self, Self { space: None, index: None, method: None })
+        matches!(self, Self { space: None, index: None, method: None, has_wide_decimal: false })
     }
 
     /// Takes the value of a body key that its request has no other use for.
@@ -96,15 +100,18 @@ impl<'a> Request<'a> {
         // These check their values as they decode them, which leaves only the depth of a long body.
         let is_checked =
             (kind == Kind::SELECT || kind.is_dml()) && body.len() <= inspect::MAX_DEPTH;
-        if !is_checked && let Err(error) = inspect::check_values(body) {
-            return (Err(error), None);
-        }
-        let command = match kind {
-            Kind::SELECT => Select::decode(body, &mut names).map(Command::Select),
-            _ if kind.is_dml() => Dml::decode_named(kind, body, &mut names, inspect::checked_value)
+        let mut command = match kind {
+            _ if !is_checked => inspect::check_values(body)
+                .and_then(|()| Command::decode_checked(kind, body, &mut names)),
+            Kind::SELECT => {
+                Select::decode_with(body, &mut names, inspect::checked_value).map(Command::Select)
+            }
+            _ => Dml::decode_named(kind, body, &mut names, inspect::checked_value)
                 .map(Command::Write),
-            _ => Command::decode_rare(kind, body, &mut names),
         };
+        if command.is_err() {
+            command = Command::decode_again(kind, body, &mut names);
+        }
         (command, (!names.is_empty()).then(|| Box::new(names)))
     }
 }
@@ -116,14 +123,26 @@ impl<'a> Command<'a> {
         Some(method::decode(function, arguments, &mut names)?.map(|command| (command, names)))
     }
 
-    fn decode_rare(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
+    /// For a body that has failed. The full check names the value at fault, and may find it merely wide.
+    #[cold]
+    fn decode_again(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
+        inspect::check_values_of(body, Precision::Wide)?;
+        names.has_wide_decimal = inspect::check_values(body).is_err();
+        Self::decode_checked(kind, body, names)
+    }
+
+    fn decode_checked(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
         let unsupported = |what| Err(Error::unsupported(what));
         match kind {
+            Kind::SELECT => Select::decode_with(body, names, Reader::value).map(Self::Select),
+            _ if kind.is_dml() => {
+                Dml::decode_named(kind, body, names, Reader::value).map(Self::Write)
+            }
             Kind::PING => Ok(Self::Ping),
             Kind::ID => Ok(Self::Id),
             Kind::VOTE => Ok(Self::Vote),
             Kind::AUTH => Login::decode(body).map(Self::Login),
-            Kind::CALL => decode_call(body, names),
+            Kind::CALL | Kind::CALL_16 => decode_call(body, names),
             Kind::BEGIN | Kind::COMMIT => decode_transaction_border(kind, body),
             Kind::ROLLBACK => Ok(Self::Rollback),
             Kind::WATCH => decode_watch(Watch::Next, body),
@@ -132,9 +151,6 @@ impl<'a> Command<'a> {
             _ if kind.attaches() => Ok(Self::Attach(Box::new(Attach::decode(kind, body)?))),
             Kind::EVAL => unsupported("EVAL: it has no Lua; use CALL or the data requests"),
             Kind::EXECUTE | Kind::PREPARE => unsupported("SQL: use the data requests"),
-            Kind::CALL_16 => {
-                unsupported("the CALL of Tarantool 1.6: turn off the client's call_16")
-            }
             kind => Err(kind.unknown()),
         }
     }

@@ -30,6 +30,7 @@ impl Kind {
     pub const BEGIN: Self = Self(14);
     pub const COMMIT: Self = Self(15);
     pub const ROLLBACK: Self = Self(16);
+    pub const DELETE_RANGE: Self = Self(18);
     pub const RAFT: Self = Self(30);
     pub const PROMOTE: Self = Self(31);
     pub const DEMOTE: Self = Self(32);
@@ -72,7 +73,7 @@ impl Kind {
 }
 
 /// The number by which a client matches a reply to its request.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SyncId(pub u64);
 
 /// A sequence of one connection's requests, in which a transaction can be open.

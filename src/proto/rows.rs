@@ -120,6 +120,7 @@ impl<'a> Statement<'a> {
     fn decode(mut row: RowRef<'a>) -> Self {
         let dml = match row.header.kind {
             kind if kind.is_dml() => Dml::decode(kind, row.body).map(Some),
+            Kind::DELETE_RANGE => Dml::decode_range(row.body).map(Some),
             // A body after a NOP would be read back from the file as the next row.
             Kind::NOP => {
                 row.body = &[];

@@ -1,6 +1,5 @@
 //! A request to read tuples.
 
-use super::inspect::checked_value;
 use super::msgpack::{self, Encode, Encoded, Reader};
 use super::{Error, IndexId, Result, SpaceId, key};
 
@@ -86,12 +85,16 @@ impl<'a> Select<'a> {
         }
     }
 
+    /// `value` steps over one value, as strictly as the caller needs.
     #[inline(always)]
-    pub(super) fn decode(body: &'a [u8], names: &mut super::Names) -> Result<Self> {
+    pub(super) fn decode_with(
+        body: &'a [u8],
+        names: &mut super::Names,
+        value: impl Fn(&mut Reader<'a>) -> Result<&'a [u8], msgpack::Malformed>,
+    ) -> Result<Self> {
         let mut select = Self::by_key(SpaceId::default(), IndexId::PRIMARY, Encoded::Borrowed(&[]));
         let (mut space, mut limit) = (None, None);
-        let array =
-            |reader: &mut Reader<'a>| reader.clone().array().and_then(|_| checked_value(reader));
+        let array = |reader: &mut Reader<'a>| reader.clone().array().and_then(|_| value(reader));
         msgpack::body_entries(body, |name, reader| {
             match name {
                 key::SPACE_ID => space = Some(SpaceId(reader.uint()?)),
@@ -105,7 +108,7 @@ impl<'a> Select<'a> {
                     select.after = Some(After::Position(reader.blob()?.into()).into())
                 }
                 key::AFTER_TUPLE => select.after = Some(After::Tuple(array(reader)?.into()).into()),
-                _ => names.read(name, checked_value(reader)?)?,
+                _ => names.read(name, value(reader)?)?,
             }
             Ok(())
         })?;

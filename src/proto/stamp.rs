@@ -65,6 +65,7 @@ fn digest(kind: Kind, body: &[u8]) -> u32 {
         Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
             [&space.0.to_le_bytes(), tuple, &[]]
         }
+        Write::DeleteRange { begin, end } => [&space.0.to_le_bytes(), begin, end],
         Write::Delete { key, .. } => [&space.0.to_le_bytes(), key, &[]],
         Write::Update { key, operations, .. } => [&space.0.to_le_bytes(), key, &operations.list],
     };

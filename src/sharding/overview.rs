@@ -6,26 +6,29 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::balance::{self, Holdings};
+use super::layout;
 use super::routes::{self, Route};
 use crate::config::Config;
 use crate::proto::vshard::{Bucket, BucketId, Fault, Holding, MemberId, SetId, Status};
+use crate::storage::Space;
 
 /// Further ones are only counted.
 const MAX_LISTED: usize = 10;
 
 /// What one replica set's master has said.
-#[derive(Debug)]
-pub struct Account {
+pub(crate) struct Account {
     pub master: MemberId,
     /// The other members that take themselves for the master.
     pub rivals: Vec<MemberId>,
     pub rows: Vec<Bucket>,
+    /// Without their tuples.
+    pub spaces: Vec<Space>,
     /// See [`Config::balance_plan`]. vshard does not tell.
     pub plan: Option<String>,
     pub troubles: Vec<String>,
 }
 
-pub type Accounts = BTreeMap<SetId, Result<Account, Fault>>;
+pub(crate) type Accounts = BTreeMap<SetId, Result<Account, Fault>>;
 
 /// The state of a sharded cluster.
 #[derive(Debug, Serialize, Deserialize)]
@@ -91,7 +94,7 @@ fn holdings(rows: &Rows) -> Holdings {
 
 impl Overview {
     /// The masters are asked twice, since a bucket on the move can be in both or neither of two answers.
-    pub fn new(config: &Config, earlier: &Accounts, accounts: &Accounts) -> Self {
+    pub(crate) fn new(config: &Config, earlier: &Accounts, accounts: &Accounts) -> Self {
         let (before, rows) = (by_bucket(earlier), by_bucket(accounts));
         let (holdings, is_whole) = (holdings(&rows), accounts.values().all(Result::is_ok));
         let targets = balance::targets(&config.sharding, &holdings);
@@ -100,6 +103,7 @@ impl Overview {
         let to_move = moves.values().flat_map(BTreeMap::values).filter(|_| is_whole).sum();
 
         let mut problems = problems_of_sets(config, accounts);
+        problems.extend(problems_of_spaces(config, accounts));
         problems.extend(problems_of_buckets(config, &before, &rows, is_whole));
         if to_move > 0 && config.rebalancer().is_none() {
             problems.push("the buckets are out of balance, and nobody rebalances; set rebalancer_mode = \"auto\"".into());
@@ -160,6 +164,14 @@ fn problems_of_sets(config: &Config, accounts: &Accounts) -> Vec<String> {
     problems
 }
 
+/// Each set is compared with the first.
+fn problems_of_spaces(config: &Config, accounts: &Accounts) -> Vec<String> {
+    let mut sets =
+        accounts.iter().filter_map(|(id, it)| Some((id.as_str(), &it.as_ref().ok()?.spaces[..])));
+    let Some(first) = sets.next() else { return Vec::new() };
+    sets.flat_map(|other| layout::differences([first, other], &config.shard_index)).collect()
+}
+
 /// `is_whole`: every set has answered.
 fn problems_of_buckets(config: &Config, before: &Rows, rows: &Rows, is_whole: bool) -> Vec<String> {
     let mut problems = Vec::new();
@@ -189,7 +201,7 @@ fn problems_of_buckets(config: &Config, before: &Rows, rows: &Rows, is_whole: bo
             0 => {}
             _ if rows.is_empty() => problems.push("there are no buckets yet; run `lycosa shards --bootstrap`".into()),
             count => problems.push(format!(
-                "no replica set holds {count} buckets, among them {}; check that bucket_count and sharding are the storages' own",
+                "no replica set holds {count} buckets, among them {}; after a bootstrap that was cut short, run `lycosa shards --bootstrap` again, or else check that bucket_count and sharding are the storages' own",
                 missing.iter().take(MAX_LISTED).join(", ")
             )),
         }

@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use super::field::FieldType;
 use super::index::{Index, Span};
-use super::schema::system;
+use super::schema::{Scope, system};
 use super::space::Space;
 use super::tree::Direction;
 use super::tuple::Tuple;
@@ -111,9 +111,32 @@ impl ShardIndex {
         })
     }
 
-    /// The space has an index of this name, and so looks sharded, but is not.
+    /// The space has an index or a field of this name, and so looks sharded, but is not.
     pub fn is_misfit_in(&self, space: &Space) -> bool {
-        matches!(self, Self::Named(_)) && self.find(space).is_some() && self.of(space).is_none()
+        let Self::Named(name) = self else { return false };
+        let has_field = space.def.scope == Scope::Replicated
+            && space.def.fields.iter().any(|field| field.name == *name);
+        (has_field && space.primary().is_ok() || self.find(space).is_some())
+            && self.of(space).is_none()
+    }
+
+    /// Each bucket id that the tuples of `space` name, once and encoded.
+    pub fn buckets_in<'a>(&self, space: &'a Space) -> impl Iterator<Item = Vec<u8>> + use<'a> {
+        let (index, mut lower) = (self.of(space), Bound::Unbounded);
+        std::iter::from_fn(move || {
+            let span = Span {
+                lower: lower.clone(),
+                upper: Bound::Unbounded,
+                direction: Direction::Forward,
+            };
+            let tuple = index?.within(&span).ok()?.next()?;
+            let key = index?.order.position_of(index?.order.entries(tuple).next()?);
+            let id = crate::proto::msgpack::items(&key).next()?.to_vec();
+            lower = Bound::Excluded(encoded(|out| out.array(1).raw(&id)));
+            Some(id)
+        })
+        // In a multikey index the first entry of a tuple need not be the one that was found.
+        .take(space.len())
     }
 
     pub fn tuples<'a>(

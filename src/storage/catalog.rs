@@ -276,10 +276,15 @@ impl Registry {
         self.bindings.get(&space)
     }
 
-    pub fn read(catalog: &Catalog, instance: InstanceUuid) -> Result<Arc<Self>> {
+    /// `earlier` has the users that connections may have logged in as.
+    pub fn read(catalog: &Catalog, instance: InstanceUuid, earlier: &Access) -> Result<Arc<Self>> {
         let tuples = |space| catalog.tuples(space);
-        let access =
-            Access::parse(tuples(system::USER), tuples(system::PRIV), tuples(system::FUNC))?;
+        let access = Access::parse(
+            earlier,
+            tuples(system::USER),
+            tuples(system::PRIV),
+            tuples(system::FUNC),
+        )?;
         let membership = Membership::parse(tuples(system::SCHEMA), tuples(system::CLUSTER))?;
         let sequences = tuples(system::SEQUENCE)
             .map(Sequence::parse)

@@ -1,11 +1,12 @@
 //! Carrying out one write request on one space.
 
-use super::schema::Engine;
+use super::portability;
+use super::schema::{Engine, Scope};
 use super::space::{OnExisting, Space};
 use super::tuple::Tuple;
 use super::update::{Dialect, OnFailure, Program};
 use crate::proto::msgpack::Encoded;
-use crate::proto::{Code, Error, IndexId, Operations, Result, UserId, Write};
+use crate::proto::{Code, Error, IndexId, Operations, Result, UserId, Version, Write};
 
 /// A client that asks for a write, and the limits that it is held to.
 #[derive(Debug, Clone, Copy)]
@@ -18,6 +19,19 @@ pub struct Writer {
 pub struct Quota {
     pub tuple_size: usize,
     pub memory: usize,
+    pub dialect: Dialect,
+    /// The oldest release among the peers, if it lacks something that lycosa has.
+    pub oldest_peer: Option<Version>,
+}
+
+#[cfg(any(test, fuzzing))]
+impl Quota {
+    pub const UNLIMITED: Self = Self {
+        tuple_size: usize::MAX,
+        memory: usize::MAX,
+        dialect: Dialect::OURS,
+        oldest_peer: None,
+    };
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -30,6 +44,26 @@ pub enum Source {
 impl Source {
     fn is_client(self) -> bool {
         matches!(self, Self::Client(_))
+    }
+
+    fn dialect(self) -> Dialect {
+        match self {
+            Self::Client(writer) => writer.quota.dialect,
+            Self::Log(dialect) => dialect,
+        }
+    }
+
+    /// The release that a client's write to `space` must not stop.
+    #[inline]
+    fn oldest_peer(self, space: &Space) -> Option<Version> {
+        let Self::Client(writer) = self else { return None };
+        writer.quota.oldest_peer.filter(|_| space.def.scope == Scope::Replicated)
+    }
+
+    /// Whether a key may name a tuple that has its [twin](super::index::Index::twin_of).
+    #[inline]
+    fn meets_twins(self, space: &Space) -> bool {
+        space.may_have_twins() && !self.dialect().is_first_lycosa
     }
 }
 
@@ -70,9 +104,14 @@ pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effec
         (_, Source::Log(_)) => {}
     }
     match write {
-        Write::Insert { tuple } => put(space, admit(space, tuple, source)?, OnExisting::Refuse),
-        Write::Replace { tuple } => put(space, admit(space, tuple, source)?, OnExisting::Replace),
-        Write::Delete { index, key } => delete(space, *index, key),
+        Write::Insert { tuple } => {
+            put(space, admit(space, tuple, source)?, OnExisting::Refuse, source)
+        }
+        Write::Replace { tuple } => {
+            put(space, admit(space, tuple, source)?, OnExisting::Replace, source)
+        }
+        Write::Delete { index, key } => delete(space, *index, key, source),
+        Write::DeleteRange { .. } => Err(Error::unsupported("DELETE_RANGE here")),
         Write::Update { index, key, operations } => update(space, *index, key, operations, source),
         Write::Upsert { tuple, operations } => match upsert(space, tuple, operations, source) {
             // Vinyl logs an UPSERT before it has read the old tuple, and drops it later if it fails.
@@ -94,6 +133,9 @@ fn admit(space: &Space, tuple: &[u8], source: Source) -> Result<Tuple> {
     if source.is_client() {
         space.check_rectangles(tuple)?;
     }
+    if let Some(peer) = source.oldest_peer(space) {
+        portability::check_tuple(peer, space, tuple)?;
+    }
     match source {
         Source::Client(writer) if tuple.len() > writer.quota.tuple_size => Err(Code::MEMTX_MAX_TUPLE_SIZE.error(format!(
             "Failed to allocate {} bytes for tuple: tuple is too large. Check 'memtx_max_tuple_size' configuration option.",
@@ -104,8 +146,32 @@ fn admit(space: &Space, tuple: &[u8], source: Source) -> Result<Tuple> {
 }
 
 #[inline]
-fn put(space: &mut Space, mut new: Tuple, on_existing: OnExisting) -> Result<Effect> {
-    Ok(Effect { old: space.put(&mut new, on_existing)?, new: Some(new), record: Record::Request })
+fn put(
+    space: &mut Space,
+    mut new: Tuple,
+    on_existing: OnExisting,
+    source: Source,
+) -> Result<Effect> {
+    let old = match source.meets_twins(space) {
+        true => space.put_among_twins(&mut new, on_existing)?,
+        false => space.put(&mut new, on_existing)?,
+    };
+    Ok(Effect { old, new: Some(new), record: Record::Request })
+}
+
+fn find_for(space: &Space, index: IndexId, key: &[u8], source: Source) -> Result<Option<Tuple>> {
+    match find(space, index, key)? {
+        None if source.meets_twins(space) => {
+            Ok(space.index(index)?.twin_of(key, &|_| false).cloned())
+        }
+        found => Ok(found),
+    }
+}
+
+/// Whether the request's own key may go into the log.
+fn is_loggable(space: &Space, index: IndexId, key: &[u8], source: Source) -> bool {
+    index == IndexId::PRIMARY
+        && source.oldest_peer(space).is_none_or(|peer| portability::takes_key(peer, space, key))
 }
 
 pub fn find(space: &Space, index: IndexId, key: &[u8]) -> Result<Option<Tuple>> {
@@ -119,18 +185,16 @@ fn primary_key(space: &Space, tuple: &Tuple) -> Result<Encoded<'static>> {
     Ok(order.position_of(order.entry(tuple)).into())
 }
 
-fn miss(index: IndexId) -> Effect {
-    Effect {
-        record: if index == IndexId::PRIMARY { Record::Request } else { Record::Nop },
-        ..Effect::default()
-    }
+fn miss(is_loggable: bool) -> Effect {
+    Effect { record: if is_loggable { Record::Request } else { Record::Nop }, ..Effect::default() }
 }
 
-fn delete(space: &mut Space, index: IndexId, key: &[u8]) -> Result<Effect> {
-    let Some(old) = find(space, index, key)? else { return Ok(miss(index)) };
-    let record = match index {
-        IndexId::PRIMARY => Record::Request,
-        _ => Record::instead(Write::Delete {
+fn delete(space: &mut Space, index: IndexId, key: &[u8], source: Source) -> Result<Effect> {
+    let is_loggable = is_loggable(space, index, key, source);
+    let Some(old) = find_for(space, index, key, source)? else { return Ok(miss(is_loggable)) };
+    let record = match is_loggable {
+        true => Record::Request,
+        false => Record::instead(Write::Delete {
             index: IndexId::PRIMARY,
             key: primary_key(space, &old)?,
         }),
@@ -146,11 +210,12 @@ fn update(
     operations: &Operations,
     source: Source,
 ) -> Result<Effect> {
-    let Some(old) = find(space, index, key)? else { return Ok(miss(index)) };
+    let is_loggable = is_loggable(space, index, key, source);
+    let Some(old) = find_for(space, index, key, source)? else { return Ok(miss(is_loggable)) };
     let updated = Program::parse(operations, &space.format)?.run(
         old.bytes(),
         &space.format,
-        OnFailure::Fail,
+        (OnFailure::Fail, source.dialect()),
         source.is_client(),
     )?;
     let new = admit(space, &updated.tuple, source)?;
@@ -162,19 +227,19 @@ fn update(
             space.def.name
         )));
     }
-    let record = match index {
+    let record = match is_loggable {
         _ if !updated.is_portable => {
             Record::instead(Write::Replace { tuple: updated.tuple.into() })
         }
-        IndexId::PRIMARY => Record::Request,
-        _ => {
+        true => Record::Request,
+        false => {
             let key = primary_key(space, &old)?;
             let Operations { list, index_base } = operations;
             let operations = Operations { list: list.to_vec().into(), index_base: *index_base };
             Record::instead(Write::Update { index: IndexId::PRIMARY, key, operations })
         }
     };
-    Ok(Effect { record, ..put(space, new, OnExisting::Replace)? })
+    Ok(Effect { record, ..put(space, new, OnExisting::Replace, source)? })
 }
 
 fn upsert(
@@ -184,13 +249,20 @@ fn upsert(
     source: Source,
 ) -> Result<Effect> {
     let fresh = admit(space, tuple, source)?;
-    let old = space.primary()?.get_like(&fresh).cloned();
+    let primary = space.primary()?;
+    let twin = || source.meets_twins(space).then(|| primary.twin_of_tuple(&fresh, &|_| false))?;
+    let old = primary.get_like(&fresh).or_else(twin).cloned();
     let program = Program::parse(operations, &space.format)?;
-    let Some(old) = old else { return put(space, fresh, OnExisting::Refuse) };
+    let Some(old) = old else {
+        let record = match program.is_portable() {
+            true => Record::Request,
+            false => Record::instead(Write::Replace { tuple: tuple.to_vec().into() }),
+        };
+        return Ok(Effect { record, ..put(space, fresh, OnExisting::Refuse, source)? });
+    };
 
-    let dialect = if let Source::Log(dialect) = source { dialect } else { Dialect::Current };
-    let updated =
-        program.run(old.bytes(), &space.format, OnFailure::Skip(dialect), source.is_client())?;
+    let rules = (OnFailure::Skip, source.dialect());
+    let updated = program.run(old.bytes(), &space.format, rules, source.is_client())?;
     let new = admit(space, &updated.tuple, source)?;
     // Where an UPDATE would be refused for this, an UPSERT silently does nothing.
     if !space.primary()?.have_same_key(&old, &new) {
@@ -201,5 +273,5 @@ fn upsert(
         true => Record::Request,
         false => Record::instead(Write::Replace { tuple: updated.tuple.into() }),
     };
-    Ok(Effect { record, ..put(space, new, OnExisting::Replace)? })
+    Ok(Effect { record, ..put(space, new, OnExisting::Replace, source)? })
 }

@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use crate::proto::Decimal;
 use crate::proto::msgpack::{EXT_DATETIME, EXT_DECIMAL, EXT_INTERVAL, EXT_UUID, Token};
+use crate::proto::{Decimal, Precision};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FieldType {
@@ -28,6 +28,10 @@ pub enum FieldType {
     Sized {
         bits: u8,
         is_signed: bool,
+    },
+    /// `decimal32` to `decimal256`, by their digits. The field has the scale.
+    FixedDecimal {
+        digits: u8,
     },
     /// `float32` and `float64`, which take no other encoding.
     Float {
@@ -62,6 +66,10 @@ const NAMES: &[(&str, FieldType)] = &[
     ("uint64", FieldType::Sized { bits: 64, is_signed: false }),
     ("float32", FieldType::Float { bits: 32 }),
     ("float64", FieldType::Float { bits: 64 }),
+    ("decimal32", FieldType::FixedDecimal { digits: 9 }),
+    ("decimal64", FieldType::FixedDecimal { digits: 18 }),
+    ("decimal128", FieldType::FixedDecimal { digits: 38 }),
+    ("decimal256", FieldType::FixedDecimal { digits: 76 }),
     ("*", FieldType::Any),
     ("num", FieldType::Unsigned),
     ("str", FieldType::String),
@@ -98,7 +106,10 @@ impl FieldType {
             Token::Bin(_) => Self::Varbinary,
             Token::Array(_) => Self::Array,
             Token::Map(_) => Self::Map,
-            Token::Ext(EXT_DECIMAL, bytes) if Decimal::decode(bytes).is_some() => Self::Decimal,
+            Token::Ext(EXT_DECIMAL, bytes) if Decimal::decode(bytes).is_some() => match self {
+                Self::FixedDecimal { .. } => self,
+                _ => Self::Decimal,
+            },
             Token::Ext(EXT_UUID, bytes) if bytes.len() == 16 => Self::Uuid,
             Token::Ext(EXT_DATETIME, bytes) if matches!(bytes.len(), 8 | 16) => Self::Datetime,
             Token::Ext(EXT_INTERVAL, _) => Self::Interval,
@@ -119,7 +130,11 @@ impl FieldType {
                 Self::Unsigned | Self::Integer | Self::Double | Self::Decimal
             ),
             Self::Integer => matches!(other.unsized_form(), Self::Unsigned | Self::Integer),
-            Self::Unsigned | Self::Double => other.unsized_form() == self,
+            Self::Double => other.unsized_form() == self || Self::Integer.contains(other),
+            Self::Unsigned | Self::Decimal => other.unsized_form() == self,
+            Self::FixedDecimal { digits } => {
+                matches!(other, Self::FixedDecimal { digits: fewer } if fewer <= digits)
+            }
             _ => self.range().zip(other.range()).is_some_and(|(ours, theirs)| {
                 ours.start() <= theirs.start() && theirs.end() <= ours.end()
             }),
@@ -133,6 +148,7 @@ impl FieldType {
             Self::Sized { is_signed: true, .. } => Self::Integer,
             Self::Sized { is_signed: false, .. } => Self::Unsigned,
             Self::Float { .. } => Self::Double,
+            Self::FixedDecimal { .. } => Self::Decimal,
             other => other,
         }
     }
@@ -294,10 +310,15 @@ impl Number<'_> {
 
     /// Whether Tarantool takes a float and a decimal for equal.
     pub fn is_like(self, other: Self) -> bool {
-        matches!(
-            (self, other),
-            (Self::Float(_), Self::Decimal(_)) | (Self::Decimal(_), Self::Float(_))
-        ) && self.rounded() == other.rounded()
+        match (self, other) {
+            (Self::Float(float), Self::Decimal(bytes))
+            | (Self::Decimal(bytes), Self::Float(float)) => {
+                let pair =
+                    Decimal::operand_from(float, Precision::Wide).zip(Decimal::decode(bytes));
+                pair.is_some_and(|(a, b)| a.compare(&b).is_eq())
+            }
+            _ => false,
+        }
     }
 
     fn cmp_as_decimals(self, other: Self) -> Ordering {

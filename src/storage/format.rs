@@ -1,11 +1,13 @@
 //! What a space demands of its tuples: its declared fields, and those that its indexes need.
 
+use std::collections::HashSet;
+
 use super::field::{FieldType, encoding_name};
 use super::key::Part;
 use super::path::Step;
 use super::schema::SpaceDef;
 use crate::proto::msgpack::{self, Encode, NIL, Preview, Reader, Token};
-use crate::proto::{Code, Error, Result};
+use crate::proto::{Code, Decimal, Error, Result};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Format {
@@ -25,12 +27,20 @@ pub struct Rule {
     name: Option<String>,
     pub kind: FieldType,
     is_nullable: bool,
+    scale: Option<i64>,
     inner: Vec<(Step, Rule)>,
 }
 
 impl Rule {
     fn lax(label: String) -> Self {
-        Self { label, name: None, kind: FieldType::Any, is_nullable: true, inner: Vec::new() }
+        Self {
+            label,
+            name: None,
+            kind: FieldType::Any,
+            is_nullable: true,
+            scale: None,
+            inner: Vec::new(),
+        }
     }
 
     pub fn inner(&self, step: &Step) -> Option<&Self> {
@@ -38,12 +48,12 @@ impl Rule {
     }
 
     /// Where the format and the indexes disagree, the stricter demand holds.
-    fn narrow(&mut self, new: FieldType, is_on_path: bool) -> Result<()> {
+    fn narrow(&mut self, new: FieldType, is_indexed: bool) -> Result<()> {
         let (label, old) = (&self.label, self.kind);
         if old.contains(new) {
             self.kind = new;
         } else if new.contains(old) {
-        } else if self.name.is_some() && !is_on_path {
+        } else if self.name.is_some() && !is_indexed {
             let text = format!(
                 "Field {label} has type '{old}' in space format, but type '{new}' in index definition"
             );
@@ -56,7 +66,8 @@ impl Rule {
         Ok(())
     }
 
-    fn add(&mut self, part: &Part) -> Result<()> {
+    /// `is_indexed` says that an earlier part has this field.
+    fn add(&mut self, part: &Part, is_indexed: bool) -> Result<()> {
         let (mut rule, mut label) = (self, Step::Index(part.field).to_string());
         for step in &part.path {
             rule.narrow(
@@ -79,7 +90,7 @@ impl Rule {
         }
         // On a path, Tarantool lets the last index have its way.
         rule.is_nullable = part.is_nullable && (rule.is_nullable || !part.path.is_empty());
-        rule.narrow(part.kind, false)
+        rule.narrow(part.kind, is_indexed)
     }
 
     fn missing(&self) -> Error {
@@ -97,6 +108,7 @@ impl Rule {
             {
                 return Err(self.mismatch(&token, value.map_or(NIL, |value| value.rest())));
             }
+            Some(Token::Ext(_, bytes)) => self.check_scale(bytes)?,
             _ => {}
         }
         for (step, rule) in &self.inner {
@@ -115,6 +127,34 @@ impl Rule {
             }
         }
         Ok(())
+    }
+
+    fn check_scale(&self, decimal: &[u8]) -> Result<()> {
+        let (FieldType::FixedDecimal { digits }, Some(scale)) = (self.kind, self.scale) else {
+            return Ok(());
+        };
+        match Decimal::decode(decimal).is_some_and(|it| it.fits_fixed_point(digits, scale)) {
+            true => Ok(()),
+            false => Err(Code::FIELD_IRREPRESENTABLE_VALUE.error(format!(
+                "The value does not fit in field type: field {} has {digits} digits, {scale} of them after the point",
+                self.label
+            ))),
+        }
+    }
+
+    fn visit(&self, value: Reader, visit: &mut impl FnMut(FieldType, Token)) {
+        if let Some(token) = value.peek().ok().filter(|it| !(self.is_nullable && *it == Token::Nil))
+        {
+            visit(self.kind, token);
+        }
+        for (step, rule) in &self.inner {
+            let items =
+                (*step == Step::Each).then(|| msgpack::items(value.rest()).map(Reader::new));
+            let one = (*step != Step::Each).then(|| step.descend(value.clone())).flatten();
+            for inner in items.into_iter().flatten().chain(one) {
+                rule.visit(inner, visit);
+            }
+        }
     }
 
     /// A reader past the value, if it is plain to see that it fits.
@@ -160,9 +200,16 @@ impl Format {
             format.defaults.extend(field.default.clone().map(|default| (number, default)));
             format.fields.push((
                 number,
-                Rule { name, kind: field.kind, is_nullable: field.is_nullable, ..Rule::lax(label) },
+                Rule {
+                    name,
+                    kind: field.kind,
+                    is_nullable: field.is_nullable,
+                    scale: field.scale,
+                    ..Rule::lax(label)
+                },
             ));
         }
+        let mut indexed = HashSet::new();
         for part in parts {
             let at = format
                 .fields
@@ -174,7 +221,7 @@ impl Format {
                     );
                     at
                 });
-            format.fields[at].1.add(part)?;
+            format.fields[at].1.add(part, part.path.is_empty() && !indexed.insert(part.field))?;
         }
         Ok(format)
     }
@@ -189,6 +236,15 @@ impl Format {
             .binary_search_by_key(&field, |(number, _)| *number)
             .ok()
             .map(|at| &self.fields[at].1)
+    }
+
+    /// Shows each value of `tuple` that has a rule, with its type, unless it is a permitted nil.
+    pub fn visit(&self, tuple: &[u8], visit: &mut impl FnMut(FieldType, Token)) {
+        for (number, value) in (0..).zip(msgpack::items(tuple)) {
+            if let Some(rule) = self.rule(number) {
+                rule.visit(Reader::new(value), visit);
+            }
+        }
     }
 
     /// `tuple` with defaults in place of its nil and absent fields, if that changes it.

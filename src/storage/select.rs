@@ -46,7 +46,7 @@ pub fn select(
     let after = request
         .after
         .as_ref()
-        .map(|after| position_bytes(after, index))
+        .map(|after| position_bytes(after, index, &space.indexes()[0]))
         .transpose()?
         .filter(|bytes| !bytes.is_empty());
     let after = after
@@ -148,13 +148,20 @@ fn invalid_position() -> Error {
 }
 
 /// Empty for the start.
-fn position_bytes(after: &After, index: &Index) -> Result<Vec<u8>> {
+fn position_bytes(after: &After, index: &Index, primary: &Index) -> Result<Vec<u8>> {
     match after {
         After::Position(text) => BASE64.decode(text).map_err(|_| invalid_position()),
         After::Tuple(_) if index.order.is_multikey() => {
             Err(Code::UNSUPPORTED.error("Multikey index does not support position by tuple"))
         }
-        After::Tuple(tuple) => Ok(index.order.position_of(index.order.entry(&Tuple::new(tuple)))),
+        After::Tuple(tuple) => {
+            let tuple = Tuple::new(tuple);
+            let key_in = |index: &Index| index.order.position_of(index.order.entry(&tuple));
+            if !index.order.may_repeat() && primary.order.position(&key_in(primary)).is_none() {
+                return Err(invalid_position());
+            }
+            Ok(key_in(index))
+        }
     }
 }
 
@@ -240,6 +247,9 @@ fn concerns(
                     Object::Sequence(Some(SequenceId(id))),
                     Privileges::READ | Privileges::WRITE | changing,
                 )
+        }
+        system::USER => {
+            names_user(1) || UserId(id) == UserId::PUBLIC || access.holds_role(user, UserId(id))
         }
         _ => names_user(0) || names_user(1),
     }

@@ -10,7 +10,6 @@ use super::schema::{IndexDef, Scope, SpaceDef};
 use super::space::Space;
 use super::tuple::Tuple;
 use super::update::{Dialect, OnFailure, Program};
-use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::{Code, Operations, Result, SpaceId};
 
 #[derive(Clone)]
@@ -43,22 +42,15 @@ impl Shape {
     /// With the primary index in this tuple of `_index`. Its collations are left out: keys are only
     /// extracted here, never ordered.
     pub fn keyed_by(&self, tuple: &Tuple) -> Self {
-        let binary: Vec<u8> = encoded(|out| {
-            out.array(6).uint(0u8).str("none").uint(1u8).str("BINARY").str("").map(0)
-        });
-        let binary = Tuple::new(&binary);
-        let index = self
-            .def
-            .as_ref()
-            .and_then(|(def, _)| IndexDef::parse(tuple, def, |_| Some(&binary)).ok());
+        let index = self.def().and_then(|def| IndexDef::parse_uncollated(tuple, def).ok());
         Self {
             primary: index.map(|index| KeyDef::new(&index.parts, true, &[]).into()),
             ..self.clone()
         }
     }
 
-    pub fn def(&self) -> Option<&SpaceDef> {
-        self.def.as_ref().map(|(def, _)| &**def)
+    pub fn def(&self) -> Option<&Arc<SpaceDef>> {
+        self.def.as_ref().map(|(def, _)| def)
     }
 
     /// Empty if it is unknown.
@@ -74,23 +66,22 @@ impl Shape {
         self.primary.as_ref().map(|order| order.position_of(order.entry(tuple)))
     }
 
-    /// What a logged UPDATE makes of `old`, or with a dialect, a logged UPSERT.
+    /// What a logged UPDATE makes of `old`, or with `OnFailure::Skip`, a logged UPSERT.
     pub fn updated(
         &self,
         old: &Tuple,
         operations: &Operations,
-        upsert: Option<Dialect>,
+        rules: (OnFailure, Dialect),
     ) -> Result<Tuple> {
         let Some((_, format)) = &self.def else {
             return Err(Code::NO_SUCH_SPACE.error(format!("Space '{}' no longer exists", self.id)));
         };
-        let on_failure = upsert.map_or(OnFailure::Fail, OnFailure::Skip);
         let new = Tuple::new(
-            &Program::parse(operations, format)?.run(old.bytes(), format, on_failure, false)?.tuple,
+            &Program::parse(operations, format)?.run(old.bytes(), format, rules, false)?.tuple,
         );
         let moves =
             |order: &Arc<KeyDef>| order.compare(order.entry(old), order.entry(&new)).is_ne();
-        Ok(if upsert.is_some() && self.primary.as_ref().is_some_and(moves) {
+        Ok(if rules.0 == OnFailure::Skip && self.primary.as_ref().is_some_and(moves) {
             old.clone()
         } else {
             new

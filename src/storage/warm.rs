@@ -60,6 +60,7 @@ impl<'a> From<&'a Dml<'_>> for Touch<'a> {
             Write::Delete { index, key } | Write::Update { index, key, .. } => {
                 (*index, Place::Key(key))
             }
+            Write::DeleteRange { begin, .. } => (IndexId::PRIMARY, Place::Key(begin)),
         };
         Self { space: *space, index, place, is_write: true }
     }

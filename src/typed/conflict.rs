@@ -56,12 +56,18 @@ pub fn resolver(
         let conflict = Conflict {
             space: met.space.name.clone(),
             index: met.index.clone(),
-            local: Tuple(met.local.clone()),
-            remote: Tuple(met.remote.clone()),
+            local: Tuple::stored(met.local.clone(), Some(&met.space)),
+            remote: Tuple::stored(met.remote.clone(), Some(&met.space)),
             origin: met.origin.get().into(),
             time: met.time.map(Into::into),
         };
-        let outcome = catch_unwind(AssertUnwindSafe(|| decide(&conflict)));
+        let decide = || match decide(&conflict)? {
+            Resolution::Replace(tuple) => {
+                tuple.placed(Some(&met.space), Some(&conflict.local)).map(Resolution::Replace)
+            }
+            other => Ok(other),
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(decide));
         match outcome.unwrap_or_else(|panic| Err(Error::panicked("it", &*panic))) {
             Ok(Resolution::Stop) => storage::Resolution::Stop,
             Ok(Resolution::KeepLocal) => storage::Resolution::Skip,

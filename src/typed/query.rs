@@ -11,10 +11,16 @@ use crate::storage::{Direction, Span};
 
 /// The name of a space whose rows are `T`s. It is usually a constant, and works with any node or client.
 ///
-/// A row is a struct or a Rust tuple, and is stored as a tuple of its fields in their order. Structs
-/// within it are stored as maps. When it is read, fields beyond those of `T` are ignored, and absent ones
-/// are `None` or their `#[serde(default)]`, so a master can add a field before its readers know of it.
-/// [`values`](crate::values) has Tarantool's own types.
+/// A row is a struct or a Rust tuple. Structs within it are stored as maps, and [`values`](crate::values)
+/// has Tarantool's own types.
+///
+/// A struct's fields are matched with the space's format by name, whatever their order and letter case.
+/// Those beyond the format, and a Rust tuple's, go by position. If the struct and the format each have a
+/// name that the other lacks, the read or write is refused.
+///
+/// So that a newer program can add a field, reading ignores those that `T` does not know, and takes an
+/// absent or null one for `None` or its `#[serde(default)]`. A replace keeps the format's fields that `T`
+/// does not know. On an embedded node it keeps those after a struct's last field too.
 pub struct Space<'a, T> {
     pub(crate) name: &'a str,
     rows: PhantomData<fn() -> T>,
@@ -82,6 +88,7 @@ impl<'a, T> Index<'a, T> {
     /// The rows between two keys, in the index's own order: `10..20`, `"a"..="m"`, `(1, 5)..`.
     ///
     /// A bound may have fewer parts than the index, and then stands for all keys that start with them.
+    /// A key that is null is in no range with a bound, as in SQL.
     pub fn range<K: Serialize>(self, keys: impl RangeBounds<K>) -> Query<'a, T> {
         let encode = |bound: Bound<&K>| -> Result<_> {
             Ok(match bound {

@@ -58,9 +58,16 @@ impl Transaction<'_> {
     /// Carries out any write.
     pub fn write<T>(&mut self, Write { request, .. }: Write<T>) -> Result<Written<T, ()>> {
         let space = self.0.space(&request.space)?;
-        let dml =
-            request.resolved(space.def.id, space.index_called(request.index.as_deref())?.def.id)?;
-        Ok(Written::new(self.0.write(&dml)?.map(Tuple), ()))
+        let def = space.def.clone();
+        let mut dml =
+            request.resolved(&def, space.index_called(request.index.as_deref())?.def.id)?;
+        if let proto::Write::Replace { tuple } = &mut dml.write
+            && let Some(row) = request.replacement(&def)?.filter(codec::Placed::may_lack_fields)
+            && let Some(old) = space.find_like(tuple)
+        {
+            *tuple = row.over(Some(old.bytes())).into();
+        }
+        Ok(Written::new(self.0.write(&dml)?.map(|tuple| Tuple::stored(tuple, Some(&def))), ()))
     }
 
     /// Removes every row of a space.
@@ -138,7 +145,7 @@ pub fn procedure<A: DeserializeOwned, R: Serialize>(
 ) -> Procedure {
     Arc::new(move |transaction, arguments| {
         let arguments =
-            codec::decode_row(arguments).map_err(|error| error.within("wrong arguments"))?;
+            codec::decode_row(arguments, &[]).map_err(|error| error.within("wrong arguments"))?;
         codec::encode_value(&body(transaction, arguments)?)
     })
 }

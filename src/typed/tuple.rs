@@ -1,27 +1,39 @@
 //! A row as it is stored.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Result, codec};
 use crate::storage;
+use crate::storage::schema::SpaceDef;
 
 /// A row as it is stored: a MessagePack array. Cloning it copies nothing.
 ///
 /// It displays as JSON, in the form of `lycosa export`.
 #[derive(Clone)]
-pub struct Tuple(pub(crate) storage::Tuple);
+pub struct Tuple(pub(crate) storage::Tuple, Names);
+
+/// What is known of the names of its fields.
+#[derive(Clone)]
+enum Names {
+    Unknown,
+    OfSpace(Arc<SpaceDef>),
+    OfValue(Arc<codec::Kind>),
+}
 
 impl Tuple {
-    /// The tuple that writing `row` would store.
+    /// A tuple with the fields of `row`, in their order.
     pub fn encode(row: &impl Serialize) -> Result<Self> {
-        codec::encode_row(row).map(|bytes| Self::of(&bytes))
+        let codec::Row { tuple, kind } = codec::encode_row(row)?;
+        Ok(Self(storage::Tuple::new(&tuple), Names::OfValue(kind.into())))
     }
 
     /// Reads it as a row of a [`Space`](crate::Space) is read. `T` may borrow its strings.
     pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        codec::decode_row(self.as_bytes())
+        let format = if let Names::OfSpace(space) = &self.1 { &space.fields[..] } else { &[] };
+        codec::decode_row(self.as_bytes(), format)
     }
 
     /// The MessagePack, as its writer sent it.
@@ -30,7 +42,19 @@ impl Tuple {
     }
 
     pub(crate) fn of(array: &[u8]) -> Self {
-        Self(storage::Tuple::new(array))
+        Self(storage::Tuple::new(array), Names::Unknown)
+    }
+
+    pub(crate) fn stored(tuple: storage::Tuple, space: Option<&Arc<SpaceDef>>) -> Self {
+        Self(tuple, space.cloned().map_or(Names::Unknown, Names::OfSpace))
+    }
+
+    /// As a tuple of `space`, with the fields of `old` that its Rust value did not know.
+    pub(crate) fn placed(&self, space: Option<&Arc<SpaceDef>>, old: Option<&Self>) -> Result<Self> {
+        let (Names::OfValue(kind), Some(def)) = (&self.1, space) else { return Ok(self.clone()) };
+        let row = codec::Row { tuple: self.as_bytes().to_vec(), kind: (**kind).clone() };
+        let tuple = row.place(&def.fields)?.over(old.map(Self::as_bytes));
+        Ok(Self::stored(storage::Tuple::new(&tuple), space))
     }
 }
 

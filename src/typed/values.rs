@@ -1,15 +1,18 @@
 //! Tarantool's own field types, for use in rows and keys.
 //!
-//! In a tuple each is a MessagePack extension. In a format for people, such as JSON, it is text, or
-//! for a [`Datetime`] a number of seconds.
+//! In a tuple each is a MessagePack extension. In a format for people, such as JSON, it is text.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::de::{self, Deserializer};
+use serde::ser::Error as _;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_bytes::ByteBuf;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 
 use super::{Error, ErrorKind};
 use crate::proto;
@@ -24,25 +27,77 @@ impl Extension {
     fn write<S: Serializer>(kind: i8, payload: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
         Self((kind, ByteBuf::from(payload))).serialize(serializer)
     }
+}
 
-    fn read<'de, D: Deserializer<'de>, T>(
-        (expected, name): (i8, &str),
-        parse: impl FnOnce(&[u8]) -> Option<T>,
-        deserializer: D,
-    ) -> Result<T, D::Error> {
-        let Self((kind, payload)) = Self::deserialize(deserializer)?;
-        let value = (kind == expected).then(|| parse(&payload)).flatten();
+/// One of these types, in each form that it may come in.
+trait Value: Sized {
+    const KIND: i8;
+    const NAME: &str;
+
+    fn from_payload(payload: &[u8]) -> Option<Self>;
+
+    fn from_text(text: &str) -> Result<Self, Error>;
+
+    fn from_number(_: f64) -> Option<Self> {
+        None
+    }
+
+    fn from_extension<E: de::Error>((kind, payload): (i8, ByteBuf)) -> Result<Self, E> {
+        let value = (kind == Self::KIND).then(|| Self::from_payload(&payload)).flatten();
         value.ok_or_else(|| {
-            de::Error::custom(format_args!("extension {kind} is not a valid {name}"))
+            E::custom(format_args!("extension {kind} is not a valid {}", Self::NAME))
         })
+    }
+
+    /// Within a tagged or untagged enum serde calls every format one for people, so that may hold an extension too.
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match deserializer.is_human_readable() {
+            true => deserializer.deserialize_any(AnyForm(PhantomData)),
+            false => Self::from_extension(Extension::deserialize(deserializer)?.0),
+        }
     }
 }
 
-fn parse_text<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(
-    deserializer: D,
-) -> Result<T, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+struct AnyForm<T>(PhantomData<T>);
+
+impl<'de, T: Value> de::Visitor<'de> for AnyForm<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "a {}", T::NAME)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        T::from_text(text).map_err(E::custom)
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
+        T::from_number(number).ok_or_else(|| E::invalid_value(de::Unexpected::Float(number), &self))
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_f64(number as f64)
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.visit_f64(number as f64)
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<T, D::Error> {
+        T::from_extension(Deserialize::deserialize(inner)?)
+    }
 }
+
+macro_rules! deserialize {
+    ($($value:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $value {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                Self::read(deserializer)
+            }
+        }
+    )*};
+}
+deserialize!(Uuid, Decimal, Datetime);
 
 /// A value of the type `uuid`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -80,16 +135,16 @@ impl Serialize for Uuid {
     }
 }
 
-impl<'de> Deserialize<'de> for Uuid {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match deserializer.is_human_readable() {
-            true => parse_text(deserializer),
-            false => Extension::read(
-                (EXT_UUID, "uuid"),
-                |bytes| uuid::Uuid::from_slice(bytes).ok().map(Self),
-                deserializer,
-            ),
-        }
+impl Value for Uuid {
+    const KIND: i8 = EXT_UUID;
+    const NAME: &str = "uuid";
+
+    fn from_payload(payload: &[u8]) -> Option<Self> {
+        uuid::Uuid::from_slice(payload).ok().map(Self)
+    }
+
+    fn from_text(text: &str) -> Result<Self, Error> {
+        text.parse()
     }
 }
 
@@ -133,7 +188,7 @@ impl FromStr for Decimal {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let decimal = proto::Decimal::parse(text).filter(proto::Decimal::is_portable);
+        let decimal = proto::Decimal::parse(text).filter(|it| it.fits(proto::Precision::Narrow));
         decimal.map(Self).ok_or_else(|| {
             Error::new(ErrorKind::Invalid, "not a decimal number of at most 38 digits")
         })
@@ -154,20 +209,22 @@ impl Serialize for Decimal {
     }
 }
 
-impl<'de> Deserialize<'de> for Decimal {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match deserializer.is_human_readable() {
-            true => parse_text(deserializer),
-            false => Extension::read(
-                (EXT_DECIMAL, "decimal"),
-                |bytes| proto::Decimal::decode(bytes).map(Self),
-                deserializer,
-            ),
-        }
+impl Value for Decimal {
+    const KIND: i8 = EXT_DECIMAL;
+    const NAME: &str = "decimal";
+
+    fn from_payload(payload: &[u8]) -> Option<Self> {
+        proto::Decimal::decode(payload).map(Self)
+    }
+
+    fn from_text(text: &str) -> Result<Self, Error> {
+        text.parse()
     }
 }
 
 /// A value of the type `datetime`, as a moment. A time zone is dropped on reading, and written as UTC.
+///
+/// Its text is that of RFC 3339. From JSON it also reads a number of seconds since 1970.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Datetime(pub SystemTime);
 
@@ -188,6 +245,28 @@ impl Datetime {
         if nanos < 0 { UNIX_EPOCH.checked_sub(distance) } else { UNIX_EPOCH.checked_add(distance) }
             .map(Self)
     }
+}
+
+impl Value for Datetime {
+    const KIND: i8 = EXT_DATETIME;
+    const NAME: &str = "datetime";
+
+    fn from_text(text: &str) -> Result<Self, Error> {
+        let time = OffsetDateTime::parse(text, &Rfc3339).map_err(|problem| {
+            Error::new(
+                ErrorKind::Invalid,
+                format!("not a time such as 2026-03-01T02:59:00Z: {problem}"),
+            )
+        })?;
+        Ok(Self(time.into()))
+    }
+
+    /// Seconds, by the digits that were written, which the float only comes close to.
+    fn from_number(seconds: f64) -> Option<Self> {
+        let text = seconds.to_string();
+        let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
+        Self::from_nanos(format!("{whole}{fraction:0<9.9}").parse().ok()?)
+    }
 
     /// Seconds, and then optionally nanoseconds and the zone, all little-endian.
     fn from_payload(payload: &[u8]) -> Option<Self> {
@@ -202,7 +281,9 @@ impl Datetime {
 impl Serialize for Datetime {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if serializer.is_human_readable() {
-            return serializer.serialize_f64(self.nanos() as f64 / Self::NANOS_PER_SECOND as f64);
+            let time = OffsetDateTime::from_unix_timestamp_nanos(self.nanos())
+                .map_err(S::Error::custom)?;
+            return serializer.serialize_str(&time.format(&Rfc3339).map_err(S::Error::custom)?);
         }
         let seconds = self.nanos().div_euclid(Self::NANOS_PER_SECOND) as i64;
         let nanos = self.nanos().rem_euclid(Self::NANOS_PER_SECOND) as u64;
@@ -212,16 +293,6 @@ impl Serialize for Datetime {
             payload[..1 + usize::from(nanos > 0)].as_flattened(),
             serializer,
         )
-    }
-}
-
-impl<'de> Deserialize<'de> for Datetime {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        if !deserializer.is_human_readable() {
-            return Extension::read((EXT_DATETIME, "datetime"), Self::from_payload, deserializer);
-        }
-        let nanos = f64::deserialize(deserializer)? * Self::NANOS_PER_SECOND as f64;
-        Self::from_nanos(nanos as i128).ok_or_else(|| de::Error::custom("the time is out of range"))
     }
 }
 
@@ -249,7 +320,11 @@ mod tests {
         assert!(tuple.decode::<(Decimal,)>().is_err());
 
         let json = serde_json::to_string(&row).unwrap();
-        assert_eq!(json, format!(r#"["{ID}","-2.70",1.0,-0.25]"#));
+        assert_eq!(
+            json,
+            format!(r#"["{ID}","-2.70","1970-01-01T00:00:01Z","1969-12-31T23:59:59.75Z"]"#)
+        );
+        assert_eq!(serde_json::from_str("[1, -0.25]").ok(), Some((row.2, row.3)));
         assert_eq!(serde_json::from_str(&json).ok(), Some(row));
         for text in ["", "NaN", "inf", "1e99", "1,5", &"9".repeat(100)] {
             assert!(text.parse::<Decimal>().is_err(), "{text}");

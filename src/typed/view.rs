@@ -44,8 +44,8 @@ impl View {
         query: impl Into<Query<'a, T>>,
     ) -> Result<impl Iterator<Item = Result<T>>> {
         let query = query.into();
-        let tuples = query.tuples_in(self.0.space(query.index.space.name)?)?;
-        Ok(tuples.map(|tuple| codec::decode_row(tuple.bytes())))
+        let space = self.0.space(query.index.space.name)?;
+        Ok(query.tuples_in(space)?.map(|tuple| codec::decode_row(tuple.bytes(), &space.def.fields)))
     }
 
     /// As [`iter`](Self::iter), with the rows as they are stored.
@@ -54,7 +54,8 @@ impl View {
         query: impl Into<Query<'a, T>>,
     ) -> Result<impl Iterator<Item = Tuple>> {
         let query = query.into();
-        Ok(query.tuples_in(self.0.space(query.index.space.name)?)?.cloned().map(Tuple))
+        let space = self.0.space(query.index.space.name)?;
+        Ok(query.tuples_in(space)?.map(|tuple| Tuple::stored(tuple.clone(), Some(&space.def))))
     }
 
     /// How many rows `query` asks for. For a whole space or index this takes no time.
@@ -84,7 +85,7 @@ impl<T> Index<'_, T> {
         let (index, key) = (space.index_called(self.name)?, codec::encode_key(key)?);
         index
             .get_cold(&index.order.exact(&key)?)
-            .map(|tuple| codec::decode_row(tuple.bytes()))
+            .map(|tuple| codec::decode_row(tuple.bytes(), &space.def.fields))
             .transpose()
     }
 }
@@ -95,14 +96,17 @@ impl<T> Query<'_, T> {
         space: &'s storage::Space,
     ) -> Result<impl Iterator<Item = &'s storage::Tuple> + use<'s, T>> {
         let span = self.span.as_ref().map_err(Clone::clone)?;
-        Ok(space.index_called(self.index.name)?.within(span)?.take(self.limit))
+        let index = space.index_called(self.index.name)?;
+        Ok(index.within(&span.without_nulls(index))?.take(self.limit))
     }
 
     pub(super) fn select_in(&self, space: &storage::Space) -> Result<Vec<T>>
     where
         T: DeserializeOwned,
     {
-        self.tuples_in(space)?.map(|tuple| codec::decode_row(tuple.bytes())).collect()
+        self.tuples_in(space)?
+            .map(|tuple| codec::decode_row(tuple.bytes(), &space.def.fields))
+            .collect()
     }
 
     pub(super) fn count_in(&self, space: &storage::Space) -> Result<usize> {

@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 
 use super::{Index, Position, Result, Space, Tuple, Work, codec};
 use crate::proto::msgpack::{self, Encode, Encoded};
-use crate::proto::{self, Dml, IndexId, Operations, SpaceId};
+use crate::proto::{self, Dml, IndexId, Operations};
+use crate::storage::schema::SpaceDef;
 
 /// One write as a value: for an actor to send, or for code that serves both a node and a client.
 ///
@@ -26,36 +27,51 @@ pub(crate) struct Request {
     pub space: String,
     pub index: Option<String>,
     /// A value that cannot be encoded fails the write.
-    write: Result<proto::Write<'static>>,
+    action: Result<Action>,
+}
+
+#[derive(Debug, Clone)]
+enum Action {
+    Insert(codec::Row),
+    Replace(codec::Row),
+    Upsert(codec::Row, Operations<'static>),
+    Update(Encoded<'static>, Operations<'static>),
+    Delete(Encoded<'static>),
 }
 
 impl Request {
-    pub fn resolved(&self, space: SpaceId, index: IndexId) -> Result<Dml<'_>> {
-        fn borrow<'a>(bytes: &'a Encoded) -> Encoded<'a> {
-            Encoded::Borrowed(bytes)
-        }
+    /// The fields of a REPLACE.
+    pub fn replacement(&self, space: &SpaceDef) -> Result<Option<codec::Placed<'_>>> {
+        let Ok(Action::Replace(row)) = &self.action else { return Ok(None) };
+        row.place(&space.fields).map(Some)
+    }
+
+    pub fn resolved(&self, space: &SpaceDef, index: IndexId) -> Result<Dml<'_>> {
+        let tuple = |row: &codec::Row| row.place(&space.fields).map(|row| row.over(None).into());
         fn operations<'a>(own: &'a Operations) -> Operations<'a> {
-            Operations { list: borrow(&own.list), index_base: own.index_base }
+            Operations { list: Encoded::Borrowed(&own.list), index_base: own.index_base }
         }
-        let write = match self.write.as_ref().map_err(Clone::clone)? {
-            proto::Write::Insert { tuple } => proto::Write::Insert { tuple: borrow(tuple) },
-            proto::Write::Replace { tuple } => proto::Write::Replace { tuple: borrow(tuple) },
-            proto::Write::Delete { key, .. } => proto::Write::Delete { index, key: borrow(key) },
-            proto::Write::Update { key, operations: own, .. } => {
-                proto::Write::Update { index, key: borrow(key), operations: operations(own) }
+        let write = match self.action.as_ref().map_err(Clone::clone)? {
+            Action::Insert(row) => proto::Write::Insert { tuple: tuple(row)? },
+            Action::Replace(row) => proto::Write::Replace { tuple: tuple(row)? },
+            Action::Upsert(row, own) => {
+                proto::Write::Upsert { tuple: tuple(row)?, operations: operations(own) }
             }
-            proto::Write::Upsert { tuple, operations: own } => {
-                proto::Write::Upsert { tuple: borrow(tuple), operations: operations(own) }
-            }
+            Action::Update(key, own) => proto::Write::Update {
+                index,
+                key: Encoded::Borrowed(key),
+                operations: operations(own),
+            },
+            Action::Delete(key) => proto::Write::Delete { index, key: Encoded::Borrowed(key) },
         };
-        Ok(Dml { space, write })
+        Ok(Dml { space: space.id, write })
     }
 }
 
 impl<T> Write<T> {
-    fn new(index: Index<T>, write: impl FnOnce() -> Result<proto::Write<'static>>) -> Self {
+    fn new(index: Index<T>, action: impl FnOnce() -> Result<Action>) -> Self {
         let (space, index) = (index.space.name.to_owned(), index.name.map(str::to_owned));
-        Self { request: Request { space, index, write: write() }, rows: PhantomData }
+        Self { request: Request { space, index, action: action() }, rows: PhantomData }
     }
 
     /// As a transaction that is free of the type of its rows, which need not move between threads.
@@ -69,27 +85,21 @@ impl<T> Write<T> {
     where
         T: Serialize,
     {
-        Self::new(space.into(), || {
-            Ok(proto::Write::Insert { tuple: codec::encode_row(row)?.into() })
-        })
+        Self::new(space.into(), || codec::encode_row(row).map(Action::Insert))
     }
 
-    /// Adds `row`, in place of any that has its primary key.
+    /// Adds `row`, in place of any that has its primary key. Of that one it keeps the fields that `T` does
+    /// not know, as [`Space`] describes.
     pub fn replace(space: Space<T>, row: &T) -> Self
     where
         T: Serialize,
     {
-        Self::new(space.into(), || {
-            Ok(proto::Write::Replace { tuple: codec::encode_row(row)?.into() })
-        })
+        Self::new(space.into(), || codec::encode_row(row).map(Action::Replace))
     }
 
     /// Changes the row that has `key` in a unique index, if there is one.
     pub fn update<'a>(index: impl Into<Index<'a, T>>, key: impl Serialize, update: Update) -> Self {
-        Self::new(index.into(), || {
-            let (index, key) = (IndexId::PRIMARY, checked_key(&key)?);
-            Ok(proto::Write::Update { index, key, operations: update.finish()? })
-        })
+        Self::new(index.into(), || Ok(Action::Update(checked_key(&key)?, update.finish()?)))
     }
 
     /// Adds `row`, or if its primary key is taken, changes the row that has it. As in Tarantool, it gives
@@ -98,19 +108,12 @@ impl<T> Write<T> {
     where
         T: Serialize,
     {
-        Self::new(space.into(), || {
-            Ok(proto::Write::Upsert {
-                tuple: codec::encode_row(row)?.into(),
-                operations: update.finish()?,
-            })
-        })
+        Self::new(space.into(), || Ok(Action::Upsert(codec::encode_row(row)?, update.finish()?)))
     }
 
     /// Removes the row that has `key` in a unique index, if there is one.
     pub fn delete<'a>(index: impl Into<Index<'a, T>>, key: impl Serialize) -> Self {
-        Self::new(index.into(), || {
-            Ok(proto::Write::Delete { index: IndexId::PRIMARY, key: checked_key(&key)? })
-        })
+        Self::new(index.into(), || checked_key(&key).map(Action::Delete))
     }
 }
 
@@ -306,7 +309,7 @@ impl Update {
 
     fn with(self, operator: &str, Field(field): Field, arguments: &impl Serialize) -> Self {
         let operations = self.operations.and_then(|mut out| {
-            let arguments = codec::encode_row(arguments)?;
+            let arguments = codec::encode_list(arguments)?;
             out.array(2 + msgpack::items(&arguments).count()).str(operator).raw(&field);
             msgpack::items(&arguments).for_each(|argument| _ = out.raw(argument));
             Ok(out)

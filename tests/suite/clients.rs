@@ -161,7 +161,11 @@ fn guest_has_no_rights_until_it_is_granted_some() {
     ] {
         assert_eq!(outcome.unwrap_err().0, 42);
     }
-    assert_eq!(ids(&guest.tuples(305)), [0], "it sees no other user's password hash");
+    assert_eq!(
+        ids(&guest.tuples(305)),
+        [0, 2],
+        "it sees the role public, but no other user's password hash"
+    );
     assert!(!ids(&guest.tuples(281)).contains(&SPACE.into()));
 
     server.client().insert(312, json!([1, 0, "space", SPACE, 3])).unwrap();
@@ -276,7 +280,7 @@ fn a_client_that_does_not_read_its_replies_delays_nobody_and_loses_none() {
 
 #[test]
 fn writes_are_refused_past_memtx_memory_and_accepted_again_after_a_delete() {
-    let server = Server::lycosa().with("memtx_memory", 1 << 20).with_space();
+    let server = Server::lycosa().with("memtx_memory", 1_080_000).with_space();
     let (mut client, filler) = (server.client(), "x".repeat(100_000));
     let refusal = (0..20).find_map(|id| client.insert(SPACE, json!([id, filler])).err()).unwrap();
     assert_eq!((refusal.0, server.tuples().len()), (2, 10));

@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
+use crate::collations::every_built_in_collation_has_the_same_equals_and_the_same_order;
 use crate::diff::diff_lists_the_keys_that_differ_and_never_a_write_in_flight;
 use crate::divergence::{
     a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides,
@@ -36,6 +37,9 @@ use crate::rejoin::{
     a_hole_that_force_recovery_left_is_filled_from_a_peer_on_each_node_that_it_has_reached,
     a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing,
 };
+use crate::releases::{
+    a_float_and_the_decimal_that_it_rounds_to_are_one_key, the_call_of_1_6_gives_tuples,
+};
 use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
 use crate::support::server::{Program, uris};
@@ -61,6 +65,10 @@ macro_rules! with_both_releases {
 }
 
 with_both_releases!(
+    no_random_request_stops_a_tarantool_follower,
+    every_built_in_collation_has_the_same_equals_and_the_same_order,
+    a_float_and_the_decimal_that_it_rounds_to_are_one_key,
+    the_call_of_1_6_gives_tuples,
     a_clock_that_is_ahead_keeps_no_node_an_orphan,
     a_copy_of_a_masters_directory_takes_no_writes_and_the_status_sees_twins,
     a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id,
@@ -563,27 +571,30 @@ fn locale_collations_sort_as_in_tarantool(tarantool: Program) {
 #[test]
 #[ignore = "needs a Tarantool 3 binary in TARANTOOL_BIN, Python with msgpack, and ../shared"]
 fn seeded_random_requests_get_the_replies_of_tarantool_3() {
-    let tarantool = || {
-        Server::new(Program::Tarantool(std::env::var_os("TARANTOOL_BIN").expect("TARANTOOL_BIN")))
-            .started()
-    };
-    let (mut theirs, ours, folder) =
-        (tarantool(), Server::lycosa().started(), tempfile::tempdir().unwrap());
-    let requests = run_python("random_requests.py", &["1", "60"]);
-    let mut recorded = Vec::new();
-    for (number, case) in requests.split("{\"case\"").skip(1).enumerate() {
-        let file = [folder.path().join(format!("{number}.jsonl"))];
-        fs::write(&file[0], format!("{{\"case\"{case}")).unwrap();
-        // Some of these cases crash Tarantool 3.3.0, and so have no replies to compare with.
-        if fixtures::run_cases("record", &theirs, &file).0 {
-            recorded.extend(file)
-        } else {
-            theirs = tarantool()
+    let tarantool = Program::Tarantool(std::env::var_os("TARANTOOL_BIN").expect("TARANTOOL_BIN"));
+    let [theirs, ours] =
+        [tarantool, Program::Lycosa].map(|it| Server::new(it).with("wal_mode", "none").started());
+    let folder = tempfile::tempdir().unwrap();
+    for seed in 1..=10 {
+        let file = [folder.path().join(format!("{seed}.jsonl"))];
+        fs::write(&file[0], run_python("random_requests.py", &[&seed.to_string(), "60"])).unwrap();
+        for (mode, server) in [("record", &theirs), ("check", &ours)] {
+            let (has_passed, output) = fixtures::run_cases(mode, server, &file);
+            assert!(has_passed, "{output}");
         }
     }
-    assert!(recorded.len() >= 50);
-    let (has_passed, output) = fixtures::run_cases("check", &ours, &recorded);
-    assert!(has_passed, "{output}");
+}
+
+fn no_random_request_stops_a_tarantool_follower(tarantool: Program) {
+    let (master, folder) = (Server::lycosa().with_space(), tempfile::tempdir().unwrap());
+    let follower = Server::new(tarantool).following(&[&master]).started();
+    follower.wait_for_upstream(1, "follow");
+    let file = [folder.path().join("requests.jsonl")];
+    fs::write(&file[0], run_python("random_requests.py", &["1", "60", "reckless"])).unwrap();
+    assert!(fixtures::run_cases("record", &master, &file).0);
+    assert!(master.vclock()["1"] > 1000);
+    master.client().fill([1]);
+    assert_eq!(converged(&[&master, &follower]).len(), 1);
 }
 
 fn a_replica_of_a_million_rows_joins_follows_is_killed_and_ends_identical(tarantool: Program) {

@@ -1,6 +1,6 @@
 //! A client with much slow work leaves the others their turns.
 
-use crate::support::client::{BEGIN, COMMIT, INSERT, PING, SELECT, select_body};
+use crate::support::client::{BEGIN, COMMIT, INSERT, PING, ROLLBACK, SELECT, select_body};
 use crate::support::*;
 
 const ENTRIES: u64 = 1_000_000;
@@ -69,16 +69,26 @@ fn a_commit_repeats_only_reads_of_changed_spaces_and_gives_up_on_too_many() {
 
 #[test]
 fn a_commit_takes_as_long_as_its_index_builds_need() {
-    let server = with_large_index();
-    let mut client = server.client();
+    let server = Server::lycosa().with_space();
+    server.client().create_space(OTHER, json!({}));
+    let (mut client, part) =
+        (server.client(), json!({"field": 1, "type": "unsigned", "path": "[*]"}));
+    let index = json!([SPACE, 2, "more", "tree", {"unique": false}, [part]]);
     client.stream = 1;
-    client.request(BEGIN, json!({})).unwrap();
-    let (started, part) =
-        (cpu_time(&server), json!({"field": 1, "type": "unsigned", "path": "[*]"}));
-    while cpu_time(&server) - started < 150 {
-        client.insert(288, json!([SPACE, 2, "more", "tree", {"unique": false}, [part]])).unwrap();
-        client.delete(288, json!([SPACE, 2])).unwrap();
+    // The space doubles until one build takes twice what a commit may, however fast this machine is.
+    for rows in (0..).map(|doublings| 1 << doublings) {
+        client.request(BEGIN, json!({})).unwrap();
+        let started = cpu_time(&server);
+        client.insert(288, index.clone()).unwrap();
+        if cpu_time(&server) - started >= 100 {
+            break;
+        }
+        client.request(ROLLBACK, json!({})).unwrap();
+        for id in rows..2 * rows {
+            client.insert(SPACE, json!([id, Vec::from_iter(0..ENTRIES / 10)])).unwrap();
+        }
     }
+    client.insert(OTHER, json!([1])).unwrap();
     client.request(COMMIT, json!({})).unwrap();
 }
 

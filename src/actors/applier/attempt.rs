@@ -16,6 +16,7 @@ use crate::proto::{Code, Error, Fork, ReplicaId, Vclock, Version};
 use crate::replication::enrolment::Approach;
 use crate::replication::links::{Failure, LinkId, LinkState};
 use crate::replication::probes::{self, Held, Probes};
+use crate::storage::Dialect;
 use crate::storage::files::WalPosition;
 
 /// With this many doublings, a Tarantool master is waited for a thousand times as long.
@@ -138,11 +139,11 @@ impl Attempt {
             .filter(|stamp| is_author(stamp.origin) && stamp.lsn < held.vclock.get(stamp.origin));
         let footing = Footing {
             offered,
-            oldest: ballot.oldest_vclock,
+            oldest: ballot.oldest_vclock.clone(),
             probes,
             unchecked: passed.copied().collect(),
             unsettled: clearance.unsettled,
-            dialect: version.into(),
+            dialect: Dialect::new(version, ballot.is_first_lycosa()),
             is_lycosa: ballot.is_lycosa,
             own: clearance.scope.own,
             master: (master, peer),

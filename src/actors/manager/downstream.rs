@@ -170,6 +170,7 @@ impl ReplicasetManager {
             partings += usize::from(is_expected);
             is_present(peer, follower) || is_expected && partings <= MAX_PARTINGS
         });
+        self.forget_departed_releases();
         let members = self.membership.members.values().map(|member| member.uuid);
         self.core.checkpointer.do_send(HoldOnlyFor(members.chain(self.served()).collect()));
     }
@@ -214,6 +215,7 @@ impl ReplicasetManager {
             Ok(thread) => thread,
             Err(error) => return self.refuse(handover, error.into()),
         };
+        self.note_release_of(request);
         self.note_request(request, handover.attached.is_believed());
         let follower = self.followers.entry(peer).or_default();
         let is_lasting = |error: &Error| matches!(error.code, Code::XLOG_GAP | Code::SPLIT_BRAIN);

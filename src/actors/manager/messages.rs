@@ -29,6 +29,8 @@ pub struct Standing {
     /// empty vclock for a new one, and may found a second replica set.
     pub recovering_to: Vclock,
     pub oldest_xlog: Vclock,
+    /// For the Store: the oldest release among the Tarantool peers.
+    pub oldest_peer: Option<crate::proto::Version>,
 }
 
 /// What a loading node is doing or waiting for.

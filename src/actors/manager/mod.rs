@@ -9,6 +9,7 @@ mod info;
 mod messages;
 mod options;
 mod rejoin;
+mod releases;
 mod role;
 mod twins;
 mod upstream;
@@ -30,6 +31,7 @@ use crate::proto::{InstanceUuid, ReplicaId, Result, Vclock, msgpack};
 use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{LinkId, Links, Quorum};
 use crate::storage::files::divergences::Divergences;
+use crate::storage::files::releases::Releases;
 use crate::storage::schema::Membership;
 use clearance::Unchecked;
 use downstream::Follower;
@@ -75,6 +77,7 @@ pub struct ReplicasetManager {
     is_disowned: bool,
     has_asked_for_name: bool,
     role: RoleMemory,
+    releases: Releases,
     /// What the Store has last been told with `TwinFound`.
     twin: Option<String>,
 
@@ -122,6 +125,7 @@ impl ReplicasetManager {
             is_disowned: false,
             has_asked_for_name: false,
             twin: None,
+            releases: Releases::new(),
             set_aside: Vec::new(),
             divergences: Divergences::default(),
             unchecked: HashMap::new(),
@@ -157,7 +161,8 @@ impl Handler<Loading> for ReplicasetManager {
             std::mem::replace(&mut report.activity, activity.clone()) != activity
         });
         self.phase = Phase::Loading { activity };
-        self.standing.send_replace(standing);
+        self.standing
+            .send_modify(|old| *old = Standing { oldest_peer: old.oldest_peer, ..standing });
     }
 }
 
@@ -186,6 +191,7 @@ impl Handler<StartReplication> for ReplicasetManager {
             former_followers.into_iter().map(|peer| (peer, watch::Sender::new(()))).collect();
         self.await_followers(ctx);
         self.standing.send_modify(|standing| standing.recovering_to = Vclock::default());
+        self.forget_departed_releases();
         self.find_set_aside();
         self.configure_links();
     }

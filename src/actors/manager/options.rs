@@ -87,8 +87,10 @@ impl ReplicasetManager {
         if !names.is_empty() {
             info!("{source} set {}", names.join(", "));
         }
-        let is_made_writable = !config.read_only && names.iter().any(|name| name == "read_only");
         let was_read_only = self.core.config().read_only;
+        // A change of `sharding` sets it without naming it.
+        let is_made_writable =
+            !config.read_only && (was_read_only || names.iter().any(|name| name == "read_only"));
         let wants_id = !config.replication_anon;
         let starts_registering =
             self.config.send_replace(Arc::new(config)).replication_anon && wants_id;

@@ -166,6 +166,7 @@ impl Handler<RecallRole> for ReplicasetManager {
         RecallRole { has_files }: RecallRole,
         _: &mut Context<Self>,
     ) -> Self::Result {
+        self.recall_releases();
         let Some(directory) = &self.core.directory else { return Ok(()) };
         let (stored, mut config) = (role::load(directory)?, self.core.config());
         if let Some(Role { read_only }) =

@@ -254,6 +254,9 @@ impl Handler<Identified> for ReplicasetManager {
         _: &mut Context<Self>,
     ) -> Self::Result {
         self.heed_ballot(peer, &ballot);
+        if self.membership.id_of(peer).is_some() {
+            self.note_release(peer, (!ballot.is_lycosa).then_some(version));
+        }
         let is_own = peer == self.core.instance && ballot.run == Some(self.core.run);
         let is_twin = peer == self.core.instance && !is_own;
         let leader = self.leaders.get_mut(&link)?;

@@ -81,6 +81,7 @@ impl Duty<'_> {
 
     /// Returns a position at which the replica is a member.
     async fn enrol(&self, join: &Join) -> Result<WalPosition, Stop> {
+        self.authorization.check().map_err(Stop::Refusal)?;
         let registered =
             ask(|reply| self.core.store.do_send(Register { join: join.clone(), reply }));
         registered.await.map_err(Stop::Refusal)
@@ -102,6 +103,7 @@ impl Duty<'_> {
     async fn send_tuples(&self, outbox: &mut Outbox, join: &Join) -> Result<ReadView, Stop> {
         let view = ask(|reply| self.core.store.do_send(TakeView { purpose: Purpose::Join, reply }));
         let view = view.await.map_err(Stop::Refusal)?;
+        self.authorization.check().map_err(Stop::Refusal)?;
         self.core.shipped.raise(view.vclock.replicated().get(self.own));
         let lineage = join
             .is_lycosa
@@ -125,6 +127,7 @@ impl Duty<'_> {
                 Dml::encode_tuple_body(tuple.space, tuple.bytes, out)
             });
             if outbox.buffer.len() >= CHUNK_SIZE {
+                self.authorization.check().map_err(Stop::Refusal)?;
                 let stalled = async {
                     tokio::time::sleep(STALL).await;
                     view.revoked().await

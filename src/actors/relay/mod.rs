@@ -126,8 +126,10 @@ async fn serve(
             core: &core,
             own: terms.membership.id_of(core.instance).unwrap_or(ReplicaId::LOCAL),
             holes: &terms.holes,
+            authorization: &attached.authorization,
             sync,
         };
+        duty.authorization.check().map_err(Stop::Refusal)?;
         match &attached.request {
             Attach::Join(join) => duty.join(outbox, join).await?,
             Attach::Fetch(join) => confirmed = Some(duty.fetch(outbox, join).await?.into()),
@@ -158,6 +160,7 @@ async fn serve(
                 attached: Attached {
                     sync,
                     request: Attach::Subscribe(subscribe),
+                    authorization: attached.authorization,
                     is_trusted,
                     confirmed,
                 },
@@ -208,5 +211,6 @@ struct Duty<'a> {
     /// 0 on an anonymous replica.
     own: ReplicaId,
     holes: &'a Holes,
+    authorization: &'a super::store::Authorization,
     sync: SyncId,
 }

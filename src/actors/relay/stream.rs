@@ -43,6 +43,10 @@ impl Stream {
         self.cursor.distance_to(end).is_some_and(|distance| distance <= bytes)
     }
 
+    pub fn has_reached(&self, end: &WalPosition) -> bool {
+        self.outflow.vclock().covers(&end.vclock)
+    }
+
     /// Appends one turn's frames.
     pub fn read(&mut self, end: &WalPosition, out: &mut Vec<u8>) -> Result<Turn, Stop> {
         let turn = self.take_turn(end, out);

@@ -15,7 +15,7 @@ use super::{CHUNK_SIZE, Downstream, Duty, Stop, Terms};
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerIsAhead;
 use crate::actors::now;
-use crate::actors::store::{Acked, PeerHolds, Testimony};
+use crate::actors::store::{Acked, PeerHolds, Revocation, Testimony};
 use crate::client::{Connection, Inbox, Outbox};
 use crate::config::ElectionMode;
 use crate::proto::replication::{Extras, Lineage, Position, Subscribe, Subscribed};
@@ -62,7 +62,7 @@ impl Subscription<'_> {
     /// Returns without an error once the log has been closed and all of it is sent.
     pub async fn serve(&self, Connection { inbox, outbox }: &mut Connection) -> Result<(), Stop> {
         let Self {
-            duty: Duty { core, own, holes, sync },
+            duty: Duty { core, own, holes, sync, .. },
             request,
             terms: Terms { membership, accepted, .. },
             ..
@@ -165,6 +165,12 @@ impl Subscription<'_> {
             let question = (bulletin.round, bulletin.wants_acks);
             is_challenged |= is_voter && mem::replace(&mut asked, question) != question;
             let end = position.borrow_and_update().clone();
+            let end = match self.duty.authorization.revocation() {
+                None => end,
+                // A member gets the rows that took the right away, or the user would live on there.
+                Some(Revocation { end, .. }) if is_voter && !stream.has_reached(&end) => end,
+                Some(Revocation { reason, .. }) => return Err(Stop::Refusal(reason)),
+            };
             let turn = if stream.is_within(MAX_QUICK_READ, &end) {
                 stream.read(&end, &mut outbox.buffer)
             } else {
@@ -204,6 +210,7 @@ impl Subscription<'_> {
                 Ok(()) = bulletins.changed(), if is_voter => {}
                 () = self.challenge.notified() => is_challenged = true,
                 () = heartbeats.wait() => {}
+                () = self.duty.authorization.revoked() => {}
             }
         }
     }

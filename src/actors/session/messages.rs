@@ -4,15 +4,16 @@ use actix::{Addr, Message};
 use tokio::sync::oneshot;
 
 use super::Session;
-use crate::actors::store::Streams;
+use crate::actors::store::{Authorization, Streams};
 use crate::actors::wal_writer::BatchId;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Batch, Error, Salt, SyncId, UserId, Vclock};
+use crate::proto::{Batch, Error, Salt, SyncId, Vclock};
+use crate::storage::schema::Account;
 
 /// Who is asking. It travels to the Store and back with each batch.
 pub struct Caller {
-    pub user: UserId,
+    pub account: Account,
     /// The connection came through the control socket.
     pub is_operator: bool,
     pub salt: Salt,
@@ -40,6 +41,7 @@ pub struct Executed {
 pub struct Attached {
     pub sync: SyncId,
     pub request: Attach,
+    pub authorization: Authorization,
     /// Its user may register members.
     pub is_trusted: bool,
     /// What the copy that has just been fetched on this connection has as confirmed.

@@ -29,9 +29,10 @@ use crate::proto::msgpack::{Encode, encoded};
 
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Batch, Command, Error, Greeting, Header, Kind, Request, Salt, SyncId, UserId, Version, Watch,
+    Batch, Calls16, Command, Error, Greeting, Header, Kind, Request, Salt, SyncId, Version, Watch,
     frame,
 };
+use crate::storage::schema::Account;
 use watchers::{BALLOT, SHUTDOWN, Watchers};
 
 pub use messages::*;
@@ -74,6 +75,7 @@ pub struct Session {
     caller: Option<Caller>,
     login_watch: Option<SpawnHandle>,
     watchers: Watchers,
+    calls_16: Calls16,
     is_expiry_scheduled: bool,
     input: Input,
     unparsed: BytesMut,
@@ -108,13 +110,13 @@ impl Session {
         let greeting =
             Greeting { version: Version::OURS, instance: core.instance, salt: salt.clone() };
         let is_operator = stranger.is_none();
-        let user = if is_operator { UserId::ADMIN } else { UserId::GUEST };
+        let account = if is_operator { Account::ADMIN } else { Account::GUEST };
         Ok(Self {
             core,
             peer,
             socket: Some(socket),
             caller: Some(Caller {
-                user,
+                account,
                 is_operator,
                 salt,
                 last_held: BatchId::default(),
@@ -122,6 +124,7 @@ impl Session {
             }),
             login_watch: None,
             watchers: Watchers::default(),
+            calls_16: Calls16::default(),
             is_expiry_scheduled: false,
             input: Input::Open,
             unparsed: BytesMut::new(),
@@ -250,6 +253,7 @@ impl Session {
                     return self.watch(watch, key, header.sync);
                 }
             }
+            Kind::CALL_16 => self.calls_16.expect(header.sync, body),
             kind if kind.attaches() => self.input = Input::Paused,
             _ => {}
         }
@@ -359,6 +363,7 @@ impl Session {
 
     fn queue(&mut self, replies: Vec<u8>, count: usize) {
         self.in_progress -= count;
+        let replies = self.calls_16.convert(replies);
         if self.output.is_empty() {
             self.output = replies;
             return;
@@ -451,7 +456,7 @@ impl Handler<Executed> for Session {
 
     fn handle(&mut self, executed: Executed, ctx: &mut Context<Self>) {
         self.queue(executed.replies, executed.answered + executed.rest.len());
-        if executed.caller.user != UserId::GUEST
+        if executed.caller.account != Account::GUEST
             && let Some(login_watch) = self.login_watch.take()
         {
             self.stranger = None;

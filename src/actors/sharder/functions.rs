@@ -13,7 +13,8 @@ use super::{Client, Storage, rows};
 use crate::config::Form;
 use crate::proto::msgpack::{self, NIL};
 use crate::proto::vshard::{
-    Bucket, BucketId, Chunk, Fault, FaultKind, PAGE, Seconds, Status, Values, misuse,
+    BOOTSTRAP_MARK, Bucket, BucketId, Chunk, Fault, FaultKind, PAGE, Seconds, Status, Values,
+    misuse,
 };
 use crate::proto::{Error, Result};
 
@@ -194,6 +195,7 @@ impl Storage {
             "info" => one(self
                 .introduce(arguments.get::<Option<_>>(0, "a map of options")?.unwrap_or_default())
                 .await?),
+            BOOTSTRAP_MARK => one(self.mark_bootstrap(arguments.get(0, "a boolean")?).await?),
             "shards" => one(self.cluster().overview().await),
             "storage_ref" => one(self.add_ref(&client, id()?, seconds(1)?).await?),
             "storage_ref_make_with_buckets" => {

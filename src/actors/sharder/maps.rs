@@ -182,7 +182,7 @@ impl Storage {
     ) -> Result<Values, Fault> {
         let _place = self.take_ref(client, id, FaultKind::STORAGE_REF_USE)?;
         let results =
-            self.run::<Values>(Job::Call { user: client.user, function, arguments }).await;
+            self.run::<Values>(Job::Call { rights: client.rights, function, arguments }).await;
         let results = results.map_err(|fault| Fault::thrown(fault.to_error()))?;
         Ok(Values::encoded(Values::yes().items().chain(results.items().take(1))))
     }

@@ -34,7 +34,7 @@ use crate::client::shards::Cluster;
 use crate::config::{Config, Form};
 use crate::proto::reply::Reply;
 use crate::proto::vshard::{BucketId, Fault, Generation, Values};
-use crate::proto::{Error, Result, UserId};
+use crate::proto::{Error, Result};
 use crate::sharding::access::Hints;
 use crate::sharding::intake::Intakes;
 use maps::Traffic;
@@ -62,8 +62,7 @@ pub struct DescribeRole;
 #[derive(Clone)]
 pub struct Client {
     pub session: Addr<Session>,
-    /// Whose rights the function runs with.
-    pub user: UserId,
+    pub rights: super::store::Rights,
 }
 
 /// What the Sharder publishes for the Store.
@@ -244,7 +243,10 @@ impl Handler<ShardCall> for Sharder {
             Some(name) => {
                 let (router, name) = (self.router(), name.to_owned());
                 self.storage.spawn(async move {
-                    answer(async { router?.serve(&name, arguments).await }.await)
+                    answer(
+                        async { router?.serve(&name, arguments, caller.rights.is_superuser).await }
+                            .await,
+                    )
                 })
             }
             None => self.storage.spawn(async move {

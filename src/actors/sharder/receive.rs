@@ -82,7 +82,8 @@ impl Master {
         if is_from_lua {
             // vshard does not wait until its replicas have `sending`.
             let request = Request::storage("sync", &[Seconds(REPLICA_PATIENCE / 2)]);
-            cluster.set(sender)?.call_master(&request, REPLICA_PATIENCE).await?;
+            let (_, line) = cluster.set(sender)?.call_master(&request, REPLICA_PATIENCE).await?;
+            self.check_spaces(sender, &line, REPLICA_PATIENCE).await?;
         }
         Ok(())
     }

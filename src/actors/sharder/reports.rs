@@ -15,7 +15,9 @@ use crate::proto::vshard::{
     BucketId, ChunkBuilder, Fault, Health, Info, InfoOptions, Mode, Page, Sighting, Status,
     Upstream, Values,
 };
-use crate::sharding::access;
+use crate::sharding::{access, layout};
+use crate::storage::Space;
+use crate::storage::buckets::{self, Buckets, ShardIndex};
 
 /// The reply to `bucket_collect` is built whole in memory.
 const MAX_COLLECTED_SIZE: usize = 1 << 30;
@@ -133,13 +135,10 @@ impl Storage {
 
     async fn troubles(&self) -> Vec<String> {
         let config = self.core.config();
-        let misfits = self.transact(move |atomic| {
-            let misfits = atomic.spaces().filter(|space| config.shard_index.is_misfit_in(space));
-            Ok(Vec::from_iter(misfits.map(|space| {
-                format!("the tuples of the space {:?} do not move with their buckets; its shard_index must start with an unsigned, integer or number", space.def.name)
-            })))
-        });
-        let misfits = timeout(SCHEMA_PATIENCE, misfits).await.into_iter().flatten().flatten();
+        let spaces = timeout(SCHEMA_PATIENCE, self.spaces()).await.into_iter().flatten().next();
+        let spaces = spaces.unwrap_or_default();
+        let misfits = layout::misfits(&spaces, &config.shard_index).into_iter();
+        let misfits = misfits.chain(strays(&spaces, &config.shard_index));
         let reason = self.core.events.borrow().reason.clone().filter(|_| self.shelf().is_master);
         let read_only = reason.map(|reason| format!("it is the master, but read-only: {reason}"));
         read_only.into_iter().chain(self.services.troubles()).chain(misfits).collect()
@@ -206,6 +205,28 @@ impl Storage {
         }
         Ok(info)
     }
+}
+
+/// A problem for each space with tuples that no router can reach, since their bucket is elsewhere.
+fn strays(spaces: &[Space], index: &ShardIndex) -> Vec<String> {
+    let buckets = spaces.iter().find(|space| space.def.name == buckets::NAME).and_then(Buckets::of);
+    // Before the bootstrap no tuple has its bucket yet.
+    let Some(buckets) = buckets.filter(|buckets| buckets.len() > 0) else { return Vec::new() };
+    let describe = |space: &Space| {
+        let is_here = |id: &Vec<u8>| {
+            msgpack::deserialize::<f64>(id)
+                .is_ok_and(|id| id.fract() == 0.0 && buckets.get(BucketId(id as u32)).is_some())
+        };
+        let mut absent = index.buckets_in(space).filter(|id| !is_here(id));
+        let first = absent.next()?;
+        Some(format!(
+            "the space {:?} has tuples of {} buckets that are not here, such as {}; write them through a router with the right bucket id, then delete them here",
+            space.def.name,
+            1 + absent.count(),
+            msgpack::Preview(&first)
+        ))
+    };
+    spaces.iter().filter_map(describe).collect()
 }
 
 impl Master {

@@ -6,11 +6,18 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use super::Storage;
+use std::time::Duration;
+
 use crate::actors::stopping;
 use crate::actors::store::{Job, Transact, no_schema};
+use crate::client::shards::Line;
+use crate::proto::msgpack::{Encode, encoded};
+use crate::proto::vshard::{BOOTSTRAP_MARK, SetId};
 use crate::proto::vshard::{Bucket, BucketId, Fault, Mode};
 use crate::proto::{Dml, Write};
+use crate::sharding::layout;
 use crate::storage::buckets::{self, Buckets};
+use crate::storage::schema::system;
 use crate::storage::{Atomic, Space};
 use crate::typed::{Error, Transaction};
 
@@ -47,6 +54,44 @@ impl Storage {
             Err(fault) => Err(Error::abort(fault)),
         };
         self.run(Job::Closure(Box::new(work))).await
+    }
+
+    /// All of them, as committed at one moment.
+    pub(super) async fn spaces(&self) -> Result<Vec<Space>, Fault> {
+        let work = |it: &mut Transaction| Ok(Box::new(Vec::from_iter(it.0.spaces().cloned())) as _);
+        self.run(Job::Read(Box::new(work))).await
+    }
+
+    /// Refuses to exchange tuples with the master of `other` unless both sets mean the same by them.
+    pub(super) async fn check_spaces(
+        &self,
+        other: &SetId,
+        line: &Line,
+        patience: Duration,
+    ) -> Result<(), Fault> {
+        let (ours, theirs) = tokio::try_join!(self.spaces(), line.spaces(patience))?;
+        let (own, index) = (self.shelf().post()?.set.clone(), &self.core.config().shard_index);
+        let mut problems = layout::misfits(ours.iter().chain(&theirs), index);
+        problems
+            .extend(layout::differences([(own.as_str(), &ours), (other.as_str(), &theirs)], index));
+        problems.into_iter().next().map_or(Ok(()), |problem| Err(Fault::plain(problem)))
+    }
+
+    /// See [`BOOTSTRAP_MARK`].
+    pub(super) async fn mark_bootstrap(&self, is_under_way: Option<bool>) -> Result<bool, Fault> {
+        self.transact(move |atomic| {
+            let key: Vec<u8> = encoded(|out| out.array(1).str(BOOTSTRAP_MARK));
+            let was_marked = atomic.space("_schema")?.find_like(&key).is_some();
+            let dml = match is_under_way.filter(|it| *it != was_marked) {
+                Some(true) => {
+                    Dml { space: system::SCHEMA, write: Write::Replace { tuple: key.into() } }
+                }
+                Some(false) => Dml::delete(system::SCHEMA, key.into()),
+                None => return Ok(was_marked),
+            };
+            Ok(atomic.write_unmetered(&dml).map(|_| was_marked)?)
+        })
+        .await
     }
 
     /// Returns once all that was pending has committed.

@@ -113,6 +113,7 @@ impl Transfer<'_> {
                 None,
             ));
         }
+        self.master.check_spaces(receiver, &line, self.patience(STEP_PATIENCE)).await?;
         self.await_replicas_at(&line).await.map(|()| line)
     }
 

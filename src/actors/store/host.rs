@@ -8,21 +8,29 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tracing::error;
 
 use super::commits::Waiter;
-use super::routed::Function;
+use super::routed::{Function, Rights};
 use super::{Data, Store, WriteRules};
-use crate::proto::vshard::Values;
+use crate::proto::vshard::{Mode, Values};
 use crate::proto::{self, UserId, reply};
 use crate::storage::{Database, Visibility, Writer};
 use crate::typed::{Error, ErrorKind, Position, Result, Transaction, Work};
 
 type Value = Box<dyn Any + Send>;
+/// A variant of [`Job`] that takes a closure.
+pub type JobKind = fn(Work<Value>) -> Job;
 pub type Outcome = oneshot::Receiver<Result<(Value, Position)>>;
 
 pub enum Job {
-    /// As `admin`.
+    /// As `admin`, like the next three. It runs on a read-only node too.
     Closure(Work<Value>),
+    /// A closure that may write, and so must not decide anything by a follower's data.
+    Write(Work<Value>),
+    /// One write. If it is refused as read-only, it has seen no data.
+    Statement(Work<Value>),
+    /// A closure that only reads. It sees the committed data, and so waits for nothing.
+    Read(Work<Value>),
     /// For a map-reduce. It gives [`Values`].
-    Call { user: UserId, function: String, arguments: Values },
+    Call { rights: Rights, function: String, arguments: Values },
 }
 
 /// A transaction. Answered once all that it has seen and written has committed, even if it
@@ -64,11 +72,14 @@ impl Drop for Promise {
     }
 }
 
+fn position(database: &Database) -> Position {
+    let replicaset = database.membership(Visibility::Committed).replicaset;
+    Position::new(replicaset, database.vclock(Visibility::Committed))
+}
+
 impl Finished {
     pub fn release(mut self, database: &Database) {
-        let replicaset = database.membership(Visibility::Committed).replicaset;
-        let position = Position::new(replicaset, database.vclock(Visibility::Committed));
-        self.reply.send(self.outcome.map(|value| (value, position)));
+        self.reply.send(self.outcome.map(|value| (value, position(database))));
     }
 
     pub fn fail(mut self, error: &proto::Error) {
@@ -88,9 +99,22 @@ impl Data {
 
     fn serve_host(&mut self, Transact { job, reply, credit }: Transact) {
         self.look_for_dropped_views();
+        let needs_master = matches!(job, Job::Write(_));
+        if needs_master && let Err(refusal) = self.origin() {
+            _ = reply.send(Err(proto::Error::from(refusal).into()));
+            return;
+        }
+        let job = match job {
+            Job::Read(work) => {
+                _ = reply.send(self.read_committed(work));
+                return;
+            }
+            job => job,
+        };
+        let is_single = matches!(job, Job::Statement(_));
         let outcome = self.run(job);
         if let Err(refusal) = &outcome
-            && self.is_misdirected(refusal.kind() == ErrorKind::ReadOnly)
+            && self.is_misdirected(is_single && refusal.kind() == ErrorKind::ReadOnly)
         {
             _ = reply.send(Err(refusal.clone()));
             return;
@@ -99,16 +123,32 @@ impl Data {
         self.submit(Waiter::Host(Finished { outcome, reply, _credit: credit }));
     }
 
+    fn read_committed(&self, work: Work<Value>) -> Result<(Value, Position)> {
+        let (WriteRules { origin, quota, now }, user) = (WriteRules::of(self), UserId::ADMIN);
+        let mut fork = self.database.fork(Visibility::Committed);
+        let value =
+            fork.transact(Writer { user, quota }, &origin, now, |it| work(&mut Transaction(it)));
+        let value = value.unwrap_or_else(|panic| Err(Error::panicked("the read", &*panic)))?;
+        Ok((value, position(&self.database)))
+    }
+
     fn run(&mut self, job: Job) -> Result<Value> {
         match job {
-            Job::Closure(work) => self.transact(UserId::ADMIN, "the transaction", work),
-            Job::Call { user, function, arguments } => {
+            Job::Closure(work) | Job::Write(work) | Job::Statement(work) | Job::Read(work) => {
+                self.transact(UserId::ADMIN, "the transaction", work)
+            }
+            Job::Call { rights, function, arguments } => {
                 let (function, rules) = (
                     Function::named(&function, &arguments.0, &self.core.hooks)?,
                     WriteRules::of(self),
                 );
                 let results = reply::Data::collect(|results| {
-                    self.invoke(function, (user, &rules), Visibility::Latest, results)
+                    self.invoke(
+                        function,
+                        (rights, Mode::Write, &rules),
+                        Visibility::Latest,
+                        results,
+                    )
                 });
                 Ok(Box::new(Values(results?)))
             }

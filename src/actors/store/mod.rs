@@ -6,6 +6,7 @@
 
 mod alarm;
 mod arrivals;
+mod authorizations;
 #[cfg(feature = "http")]
 mod census;
 mod claims;
@@ -42,10 +43,11 @@ use super::manager::MembershipChanged;
 use super::session::Responder;
 use super::{Core, Vital, now, stopping};
 use crate::proto::replication::Join;
-use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Timestamp};
+use crate::proto::{Code, InstanceUuid, Precision, ReplicaId, Result, Timestamp, Version};
 use crate::replication::consensus::Request;
 use crate::replication::gate::{Author, Gate, ReadOnly, Witness};
-use crate::storage::{Database, Quota, TransactionMemory, Visibility};
+use crate::storage::{Database, Dialect, Quota, TransactionMemory, Visibility};
+use authorizations::Authorizations;
 use commits::{Commits, Waiter};
 use conflicts::Conflicts;
 use consensus::Council;
@@ -54,6 +56,7 @@ use reads::{PendingRead, Reader};
 use shelf::Stock;
 use streams::Setbacks;
 
+pub use authorizations::{Authorization, Revocation};
 #[cfg(feature = "http")]
 pub use census::{Census, SpaceSize};
 pub use claims::{
@@ -63,11 +66,12 @@ pub use claims::{
 pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
 pub use events::Events;
 pub use guest::GuestHasRights;
-pub use host::{Job, Outcome, Transact};
+pub use host::{Job, JobKind, Outcome, Transact};
 pub use messages::*;
 pub use publisher::Outlets;
 pub use reads::Linearize;
 pub use rejoin::{Freeze, Replacement, Suspend, Thaw};
+pub use routed::Rights;
 pub use shelf::{Audited, Reign, Shelf, no_schema};
 pub use stalls::Pulse;
 pub use streams::Streams;
@@ -119,6 +123,7 @@ struct Data {
     transaction_memory: TransactionMemory,
     memory: memory::Memory,
     conflicts: Conflicts,
+    authorizations: Authorizations,
     /// The other members when this data was loaded, who may hold rows of an earlier run.
     elders: Vec<InstanceUuid>,
     /// The data is about to be replaced, so every write waits, local ones too.
@@ -139,6 +144,8 @@ impl WriteRules {
         let quota = Quota {
             tuple_size: data.core.config().memtx_max_tuple_size,
             memory: data.memory_limit(),
+            dialect: data.dialect(),
+            oldest_peer: data.core.standing.borrow().oldest_peer,
         };
         Self { origin: data.origin().map_err(Into::into), quota, now: now() }
     }
@@ -290,6 +297,20 @@ impl Data {
         }
     }
 
+    /// A schema is upgraded only once every member has been, so its label vouches for those that this node never sees.
+    fn dialect(&self) -> Dialect {
+        let label = Version::parse(&self.database.membership(Visibility::Committed).schema_label);
+        let oldest = self
+            .core
+            .standing
+            .borrow()
+            .oldest_peer
+            .into_iter()
+            .chain([label.unwrap_or_default()])
+            .min();
+        if oldest >= Some(Precision::WIDE_SINCE) { Dialect::WIDE } else { Dialect::OURS }
+    }
+
     fn memory_limit(&self) -> usize {
         self.core.config.borrow().memtx_memory.unwrap_or(self.default_memory)
     }
@@ -301,6 +322,7 @@ impl Data {
         if was_barred && self.council.bar.is_none() {
             self.name_itself();
         }
+        self.review_authorizations();
         self.log_alarm();
         self.reinstate();
         self.restock(false);
@@ -413,6 +435,7 @@ impl Handler<Open> for Store {
             transaction_memory: TransactionMemory::default(),
             memory: memory::Memory::default(),
             conflicts: Conflicts::default(),
+            authorizations: Authorizations::default(),
             is_suspended: false,
             alarm: None,
         });

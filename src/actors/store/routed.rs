@@ -9,10 +9,27 @@ use super::{Data, WriteRules};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply;
 use crate::proto::vshard::{Fault, Mode, Routed};
-use crate::proto::{Code, Command, Error, Names, Result, UserId, Write};
+use crate::proto::{Command, Error, Names, Result, Write};
+use crate::sharding::reach;
 use crate::storage::buckets::{self, Buckets};
+use crate::storage::schema::Account;
 use crate::storage::{Database, Visibility, Writer};
 use crate::typed::{Hooks, Procedure};
+
+/// Those of whoever has called a function `vshard.*`.
+#[derive(Debug, Clone, Copy)]
+pub struct Rights {
+    pub caller: Account,
+    /// The function's owner, if it is `setuid`.
+    pub effective: Account,
+    /// The caller has every right on this node.
+    pub is_superuser: bool,
+}
+
+impl Rights {
+    pub const ADMIN: Self =
+        Self { caller: Account::ADMIN, effective: Account::ADMIN, is_superuser: true };
+}
 
 pub enum Function<'a> {
     Method(&'a str, Command<'a>, Names),
@@ -41,12 +58,11 @@ impl Data {
         self.core.notices.borrow().check_enabled()
     }
 
-    /// Returns whether the function may write. In vshard it may in either mode, even while the bucket moves.
     pub(super) fn check_bucket(
         &self,
         Routed { bucket, mode, .. }: &Routed,
         visibility: Visibility,
-    ) -> Result<bool, Fault> {
+    ) -> Result<(), Fault> {
         let (shelf, notices) = (&self.stock.shelf, self.core.notices.borrow());
         let buckets = match visibility {
             Visibility::Committed => shelf.buckets()?,
@@ -61,7 +77,7 @@ impl Data {
         notices.hints.check(&row, *mode)?;
         match *mode == Mode::Write && !shelf.is_master {
             true => Err(shelf.post()?.non_master()),
-            false => Ok(row.status.is_writable()),
+            false => Ok(()),
         }
     }
 
@@ -69,10 +85,13 @@ impl Data {
     pub(super) fn invoke(
         &mut self,
         function: Function,
-        (user, rules): (UserId, &WriteRules),
+        (rights, mode, rules): (Rights, Mode, &WriteRules),
         visibility: Visibility,
         results: &mut reply::Data,
     ) -> Result<()> {
+        let access = self.database.access(Visibility::Latest);
+        let (caller, user) = (access.user_of(rights.caller)?, access.user_of(rights.effective)?);
+        let refusal = (mode == Mode::Read).then(reach::write_in_read_mode);
         let (name, mut command, names) = match function {
             Function::Method(name, command, names) => (name, command, names),
             Function::Procedure(name, procedure, arguments) => {
@@ -80,7 +99,10 @@ impl Data {
                     rules,
                     user,
                     format_args!("the procedure '{name}'"),
-                    |it| procedure(it, arguments),
+                    |it| {
+                        it.0.refusal = refusal;
+                        procedure(it, arguments)
+                    },
                 );
                 let value = value.map_err(|error| error.into_wire())?;
                 if value != NIL {
@@ -89,6 +111,8 @@ impl Data {
                 return Ok(());
             }
         };
+        // The owner's rights are lent for the application's rows alone.
+        let user = if reach::check_ordinary(name).is_ok() { user } else { caller };
         let database = &mut self.database;
         let resolve = |space, index| {
             database.resolve(&names, space, index).map_err(|_| Error::no_such_procedure(name))
@@ -112,19 +136,12 @@ impl Data {
             }
             _ => return Err(Error::no_such_procedure(name)),
         };
+        refusal.map_or(Ok(()), Err)?;
+        self.check_direct_write(dml)?;
+        let database = &mut self.database;
         let answer =
             database.write(dml, Writer { user, quota: rules.quota }, &rules.origin, rules.now)?;
         database.tuple(answer).into_iter().for_each(|tuple| results.push(tuple.bytes()));
         Ok(())
-    }
-}
-
-impl WriteRules {
-    /// For a read call whose bucket is on its way elsewhere, where the write would be lost.
-    pub(super) fn without_writes(&self) -> Self {
-        let refusal = Code::READONLY.error(
-            "The bucket is being moved; make the call in 'write' mode, which waits for that",
-        );
-        Self { origin: self.origin.clone().and(Err(refusal)), ..*self }
     }
 }

@@ -9,9 +9,12 @@ use super::{Data, Execute, Store};
 use crate::actors::wal_writer::BatchId;
 use crate::config::Post;
 use crate::proto::vshard::Fault;
+use crate::proto::{Code, Dml, Error};
 use crate::proto::{Office, UserId};
+use crate::storage::Database;
 use crate::storage::Space;
 use crate::storage::buckets::{self, Buckets};
+use crate::storage::schema::system;
 
 /// Counts the unbroken stretches in which this node has been a master that can write.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -147,6 +150,26 @@ impl Data {
             self.stock.declaration = self.commits.next_batch();
             self.append(Waiter::Nobody);
         }
+    }
+
+    /// Refuses a client's write that would be lost on a router, or would undo a storage's books.
+    #[inline]
+    pub(super) fn check_direct_write(&self, dml: &Dml) -> Result<(), Error> {
+        if system::contains(dml.space) {
+            self.core.config.borrow().check_router_write(dml.space)?;
+        }
+        let Some(buckets) = &self.stock.shelf.buckets else { return Ok(()) };
+        let target = match dml.space {
+            system::TRUNCATE | system::INDEX => Database::subject_of(dml),
+            space => Some(space),
+        };
+        if target == Some(buckets.def.id) && self.stock.shelf.post.is_some() {
+            return Err(Code::UNSUPPORTED.error(
+                "A client cannot change _bucket, which says who owns the data; use \
+                 vshard.storage.bucket_send, bucket_pin, bucket_force_create or bucket_force_drop",
+            ));
+        }
+        Ok(())
     }
 
     /// A new master takes no write for a bucket before it has asked whether another set has a later copy.

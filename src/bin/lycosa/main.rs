@@ -9,6 +9,7 @@ mod diff;
 mod export;
 mod files;
 mod log;
+mod pipe;
 mod router;
 mod run;
 mod schema;

@@ -11,6 +11,7 @@ use itertools::Itertools;
 use lycosa::{ChangeEvent, Changes, Client, Commit, Position, Subscription};
 
 use crate::arguments::{address, flag, option};
+use crate::pipe::Pipe;
 use crate::{Outcome, catch_stop_signals};
 
 /// The position file is written at most this often, since each time costs two syncs.
@@ -19,7 +20,8 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(200);
 const NOTES: &str = "Each line is one transaction, with its position and its changes. It follows as an anonymous \
 replica, so the user needs the role 'replication', and it reconnects by itself.
 
-The position file never runs ahead of what has been printed. After SIGTERM or SIGINT it is exact; after a crash, \
+The position file never runs ahead of what has been printed. Into a pipe, each line waits until the reader has taken \
+the last, and counts only once it is taken. After SIGTERM or SIGINT it is exact; after a crash, \
 the last lines may come again.
 
 Examples:
@@ -53,6 +55,7 @@ pub async fn run(arguments: &ArgMatches) -> Outcome {
 
     let mut output = Output {
         lines: BufWriter::with_capacity(1 << 16, io::stdout().lock()),
+        pipe: file.map(|_| Pipe::of_stdout()).transpose()?.flatten(),
         file,
         unsaved: None,
         saved_at: None,
@@ -79,23 +82,40 @@ async fn print(mut changes: Changes, output: &mut Output<'_>) -> Outcome {
         if output.unsaved.is_some() && due <= Instant::now() {
             output.save()?;
         }
-        tokio::select! {
+        let event = tokio::select! {
             biased;
             _ = &mut stop => return Ok(()),
-            event = changes.recv() => output.print(&event?)?,
-            () = tokio::time::sleep_until(due.into()), if output.unsaved.is_some() => {}
+            event = changes.recv() => event?,
+            () = tokio::time::sleep_until(due.into()), if output.unsaved.is_some() => continue,
+        };
+        output.print(&event)?;
+        let is_taken = match &output.pipe {
+            None => true,
+            Some(pipe) => {
+                output.lines.flush()?;
+                tokio::select! {
+                    biased;
+                    drained = pipe.drain() => drained.map(|()| true)?,
+                    _ = &mut stop => false,
+                }
+            }
+        };
+        if !is_taken {
+            return Ok(());
         }
-        while changes.has_next() {
-            output.print(&changes.recv().await?)?;
+        output.unsaved = event.position().filter(|_| output.file.is_some()).cloned();
+        if !changes.has_next() {
+            output.lines.flush()?;
         }
-        output.lines.flush()?;
     }
 }
 
 struct Output<'a> {
     lines: BufWriter<io::StdoutLock<'static>>,
     file: Option<&'a Path>,
-    /// Of the last event that went into `lines`.
+    /// Where they go, if the position must wait for their reader.
+    pipe: Option<Pipe>,
+    /// Of the last event that went into `lines`, and out of the pipe.
     unsaved: Option<Position>,
     saved_at: Option<Instant>,
 }
@@ -118,12 +138,14 @@ impl Output<'_> {
             }
             _ => {}
         }
-        self.unsaved = event.position().filter(|_| self.file.is_some()).cloned();
         Ok(())
     }
 
     fn save(&mut self) -> Outcome {
-        self.lines.flush()?;
+        // What a pipe's reader has taken counts even if it has gone since.
+        if self.pipe.is_none() {
+            self.lines.flush()?;
+        }
         if let (Some(path), Some(position)) = (self.file, self.unsaved.take()) {
             // Where the lines go to a file, they must be on its disk before the position is. A pipe refuses.
             _ = rustix::fs::fdatasync(self.lines.get_ref());

@@ -11,13 +11,12 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{error, info, warn};
 
 use super::Core;
-use super::calls::{Options, Retries};
-use crate::client::shards::{Cluster, Peer, Request, Set, is_misdirected};
+use super::calls::Options;
+use crate::client::shards::{Cluster, Peer, Request, Set};
 use crate::config::Discovery;
 use crate::proto::vshard::{
     Bucket, BucketId, Fault, FaultKind, Info, InfoOptions, Page, SetId, Sighting, Upstream,
 };
-use crate::sharding::balance;
 use crate::sharding::routes::{self, Fitness, Route};
 
 /// Between two rounds while some bucket is unknown or doubled, and while none is.
@@ -174,37 +173,6 @@ impl Core {
             }
         }
         poll
-    }
-
-    /// Every master must answer first, so that it is rarely cut short.
-    pub(super) async fn bootstrap(&self, patience: Duration) -> Result<(), Fault> {
-        let (cluster, count) =
-            (self.cluster.load_full(), Request::storage("buckets_count", &[(); 0]));
-        let mut retries = Retries::within(patience);
-        for set in cluster.sets.values() {
-            let reply = loop {
-                match set.call_master(&count, retries.left()).await {
-                    Err(fault) if is_misdirected(&fault) => retries.pause(fault).await?,
-                    answer => break answer?.0,
-                }
-            };
-            if reply.get::<u32>(0, "a count")? > 0 {
-                return Err(Fault::non_empty());
-            }
-        }
-        let weights = cluster.config.sharding.sets.iter().map(|(id, set)| (id, set.weight));
-        let mut first = 1;
-        for (set, share) in balance::shares(cluster.config.bucket_count, weights)
-            .into_iter()
-            .filter(|(_, share)| *share > 0)
-        {
-            let request = Request::storage("bucket_force_create", &(first, share));
-            cluster.set(&set)?.call_master(&request, patience).await?;
-            info!("the buckets {first} to {} are on {set}", first + share - 1);
-            first += share;
-        }
-        self.wakeup.notify_one();
-        Ok(())
     }
 
     pub(super) fn is_up(&self, peer: &Peer) -> bool {

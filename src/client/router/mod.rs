@@ -1,5 +1,6 @@
 //! The router of a sharded cluster.
 
+mod bootstrap;
 mod calls;
 mod discovery;
 mod map;
@@ -193,6 +194,7 @@ impl Router {
         function: &str,
         arguments: Vec<u8>,
     ) -> Result<R> {
+        crate::sharding::reach::check_mode(function, mode)?;
         let routed = Routed { bucket, mode, function, arguments: &arguments };
         first(&self.core.call(&routed, self.options).await?.checked()?)
     }
@@ -245,7 +247,7 @@ impl Router {
 
 /// `()` stands for none.
 fn arguments_of(arguments: &impl Serialize) -> Result<Vec<u8>> {
-    codec::encode_row(arguments).or_else(|error| match codec::encode_value(arguments) {
+    codec::encode_list(arguments).or_else(|error| match codec::encode_value(arguments) {
         Ok(value) if value == NIL => Ok(Values::none().0),
         _ => Err(error),
     })

@@ -13,6 +13,7 @@ use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
 use crate::proto::vshard::{BucketId, Fault, FaultKind, Mode, Routed, Seconds, Values, misuse};
 use crate::proto::{Code, Error, Result};
 use crate::sharding::hash::Hash;
+use crate::sharding::reach;
 use crate::sharding::routes::{Favourite, Preference, Route};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -49,7 +50,20 @@ fn manner(mode: Mode, prefer_replica: bool, balance: bool) -> Manner {
 
 impl Router {
     /// `function` is without its prefix.
-    pub(crate) async fn serve(&self, function: &str, arguments: Values) -> Result<Values> {
+    pub(crate) async fn serve(
+        &self,
+        function: &str,
+        arguments: Values,
+        is_superuser: bool,
+    ) -> Result<Values> {
+        let position_of_name = match function {
+            "map_callrw" => Some(0),
+            "call" => Some(2),
+            _ => function.starts_with("call").then_some(1),
+        };
+        if let Some(position) = position_of_name.filter(|_| !is_superuser) {
+            reach::check_ordinary(arguments.get(position, "a function's name")?)?;
+        }
         let bucket_id =
             |hash: Hash| Ok(Values::of(&[hash.bucket(arguments.raw(0), self.bucket_count())?]));
         match function {
@@ -109,6 +123,7 @@ impl Router {
             function: arguments.get(position, "a function's name")?,
             arguments: arguments.list(position + 1)?,
         };
+        reach::check_mode(routed.function, routed.mode)?;
         let options = Options {
             timeout: given.timeout(),
             head_start: given.request_timeout.map(|timeout| timeout.0),

@@ -63,11 +63,13 @@ impl Set {
             let fault = match info {
                 Ok(info) if info.is_master => {
                     let rows = rows_of(&master.call(&all_rows(), PATIENCE).await?)?;
+                    let spaces = master.line().await?.spaces(PATIENCE).await?;
                     let rivals = self.rivals_of(&master).await;
                     return Ok(Account {
                         master: master.id.clone(),
                         rivals,
                         rows,
+                        spaces,
                         plan: info.plan,
                         troubles: info.troubles,
                     });

@@ -8,12 +8,15 @@ use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use crate::client::Remote;
+use crate::client::definitions::{query_all, tuples_of};
 use crate::client::link::{Broken, Link};
 use crate::config::{Address, Config, Identification, MemberConfig};
 use crate::proto::msgpack::Encode;
 use crate::proto::vshard::{self, Fault, Info, InfoOptions, MemberId, Values};
 use crate::proto::{self, Code, Error, Header, InstanceUuid, Kind, reply};
 use crate::sharding::routes::Fitness;
+use crate::storage::schema::system;
+use crate::storage::{Space, Tuple};
 
 /// A failure to connect is repeated to all who ask within this time.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
@@ -94,7 +97,7 @@ impl Peer {
             .map(|link| Line { member: self.id.clone(), link })
     }
 
-    async fn line(&self) -> Result<Line, Fault> {
+    pub(super) async fn line(&self) -> Result<Line, Fault> {
         if let Some(line) = self.open_line() {
             return Ok(line);
         }
@@ -181,24 +184,45 @@ impl Line {
         Arc::ptr_eq(&self.link, &other.link)
     }
 
+    /// Its spaces, without their tuples. What cannot be understood is left out.
+    pub async fn spaces(&self, patience: Duration) -> Result<Vec<Space>, Fault> {
+        let read = |space| self.exchange(Kind::SELECT, query_all(space), patience);
+        let (spaces, indexes) = tokio::try_join!(read(system::SPACE), read(system::INDEX))?;
+        let indexes = tuples_of(&indexes)?;
+        let build = |tuple: &Tuple| {
+            let own = indexes.iter().filter(|index| index.field(0) == tuple.field(0));
+            Space::of_definitions(tuple, own).ok()
+        };
+        Ok(tuples_of(&spaces)?.iter().filter_map(build).collect())
+    }
+
     pub async fn call(&self, Request(body): &Request, patience: Duration) -> Result<Values, Fault> {
+        let row = self.exchange(Kind::CALL, body.clone(), patience).await?;
+        Values(reply::data_of(&row.body)?.to_vec()).checked()
+    }
+
+    async fn exchange(
+        &self,
+        kind: Kind,
+        body: Vec<u8>,
+        patience: Duration,
+    ) -> Result<proto::Row, Fault> {
         let (member, mut is_sent) = (&self.member, false);
-        let exchange = self.link.exchange(Header::of(Kind::CALL), body.clone(), || is_sent = true);
+        let exchange = self.link.exchange(Header::of(kind), body, || is_sent = true);
         let lost = |cause: &dyn std::fmt::Display| {
             Fault::from(
                 Code::NO_CONNECTION.error(format!("lost the connection to {member}: {cause}")),
             )
         };
-        let row = match tokio::time::timeout(patience, exchange).await {
-            Ok(Ok(row)) => row.into_result().map_err(|error| self.refusal(error))?,
-            Ok(Err(Broken::NotSent)) => return Err(lost(&"it had closed").undelivered()),
-            Ok(Err(Broken::Unanswered(cause))) => return Err(lost(&cause).in_doubt()),
+        match tokio::time::timeout(patience, exchange).await {
+            Ok(Ok(row)) => row.into_result().map_err(|error| self.refusal(error)),
+            Ok(Err(Broken::NotSent)) => Err(lost(&"it had closed").undelivered()),
+            Ok(Err(Broken::Unanswered(cause))) => Err(lost(&cause).in_doubt()),
             Err(_) => {
                 let late = Fault::timeout(format_args!("waiting for {member}"));
-                return Err(if is_sent { late.in_doubt() } else { late.undelivered() });
+                Err(if is_sent { late.in_doubt() } else { late.undelivered() })
             }
-        };
-        Values(reply::data_of(&row.body)?.to_vec()).checked()
+        }
     }
 
     /// A storage that has not got its schema yet knows neither the functions nor the right to call them.

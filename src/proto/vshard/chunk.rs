@@ -4,10 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{BucketId, Generation, PAGE, SetId, Values, misuse};
 use crate::proto::Result;
-use crate::proto::msgpack::{self, Encode, Malformed, Reader, Token};
+use crate::proto::msgpack::{self, EXT_TUPLE, Encode, Malformed, Reader, Token};
 
-/// Between two Tarantool 3 nodes: the id of a format, then the array.
-const EXT_TUPLE: i8 = 7;
 /// With one more tuple, well within what a server takes in one request.
 const MAX_SIZE: usize = 4 << 20;
 

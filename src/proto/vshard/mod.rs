@@ -198,6 +198,10 @@ impl<'a> Routed<'a> {
     }
 }
 
+/// A function of `_call` that only lycosa has, and the row of `_schema` that it sets, clears or reads.
+/// The row is there while a bootstrap is under way.
+pub const BOOTSTRAP_MARK: &str = "bootstrap_under_way";
+
 /// The reply to `info`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

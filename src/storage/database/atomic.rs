@@ -4,9 +4,8 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use super::write::subject_of;
 use super::{Before, Database, Visibility};
-use crate::proto::{Code, Dml, Error, ReplicaId, Result, SpaceId, Timestamp, Wait};
+use crate::proto::{Code, Dml, Error, ReplicaId, Result, SpaceId, Timestamp, Wait, Write};
 use crate::storage::dml::Writer;
 use crate::storage::schema::{Privileges, system};
 use crate::storage::space::Space;
@@ -24,6 +23,8 @@ pub struct Atomic<'a> {
     /// Where its rows start in the journal.
     start: usize,
     is_writing: &'a Cell<bool>,
+    /// Why it may write nothing, not even to a local space.
+    pub refusal: Option<Error>,
 }
 
 impl Database {
@@ -36,7 +37,8 @@ impl Database {
         work: impl FnOnce(Atomic) -> Result<T, E>,
     ) -> thread::Result<Result<T, E>> {
         let (before, start, is_writing) = (self.mark(), self.journal.len(), &Cell::new(false));
-        let atomic = Atomic { database: self, writer, origin, now, start, is_writing };
+        let atomic =
+            Atomic { database: self, writer, origin, now, start, is_writing, refusal: None };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(atomic)));
         // Only a panic between two writes leaves the indexes in order.
         assert!(!is_writing.get(), "a write panicked");
@@ -66,7 +68,8 @@ impl Database {
     /// A Tarantool peer can check or index existing tuples only at the start of a transaction.
     pub(super) fn check_order(&self, dml: &Dml, has_written: impl FnOnce() -> bool) -> Result<()> {
         if matches!(dml.space, system::SPACE | system::INDEX)
-            && subject_of(dml).is_some_and(|id| self.catalog.tuples(id).next().is_some())
+            && !matches!(dml.write, Write::Delete { .. })
+            && Self::subject_of(dml).is_some_and(|id| self.catalog.tuples(id).next().is_some())
             && has_written()
         {
             return Err(Error::unsupported(
@@ -121,6 +124,7 @@ impl Atomic<'_> {
 
     /// Returns the tuple that a client would be answered with.
     pub fn write(&mut self, dml: &Dml) -> Result<Option<Tuple>> {
+        self.refusal.clone().map_or(Ok(()), Err)?;
         let size = self.database.journal.len() - self.start;
         if size > MAX_SIZE {
             return Err(Code::MEMORY_ISSUE

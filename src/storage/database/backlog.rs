@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::Database;
 use crate::proto::{Dml, Error, Header, SpaceId, Statement, Wait, Write};
+use crate::storage::Dialect;
 use crate::storage::index::Arrival;
 use crate::storage::schema::{Engine, system};
 use crate::storage::space::{OnExisting, Space};
@@ -47,22 +48,29 @@ fn whole_tuple<'a>(statement: &'a Statement) -> Option<(SpaceId, &'a [u8], OnExi
 
 impl Database {
     /// `id`, if a tuple that is put there has no effect beyond its indexes, and stands for good.
-    fn plain_space(&self, id: SpaceId) -> Option<&Space> {
+    fn plain_space(&self, id: SpaceId, dialect: Dialect) -> Option<&Space> {
         self.catalog.find(id).filter(|space| {
             !system::contains(id)
                 && space.def.engine == Engine::Memtx
                 && !space.def.is_synchronous
                 && self.schema.registry.binding(id).is_none()
-                && space.primary().is_ok_and(|primary| primary.order.is_transitive())
+                && space.primary().is_ok()
+                && !space.may_have_twins()
+                && !(dialect.is_first_lycosa && space.has_collated_key())
         })
     }
 
     /// Adds the block from `offset` to `backlog`, if all its statements qualify; otherwise none of
     /// them. No change may be pending.
-    pub fn defer(&mut self, block: &[Statement], offset: u64, backlog: &mut Backlog) -> bool {
+    pub fn defer(
+        &mut self,
+        (block, dialect): (&[Statement], Dialect),
+        offset: u64,
+        backlog: &mut Backlog,
+    ) -> bool {
         let runs =
             block.chunk_by(|a, b| a.write().map(|dml| dml.space) == b.write().map(|dml| dml.space));
-        let space_of = |run: &[Statement]| self.plain_space(run[0].write()?.space);
+        let space_of = |run: &[Statement]| self.plain_space(run[0].write()?.space, dialect);
         let mut vclock = self.journal.vclock.clone();
         let mut qualifies = |space: &Space, statement: &Statement| {
             let header @ Header { origin, lsn, .. } = statement.row.header;
@@ -101,6 +109,7 @@ impl Database {
     /// Empties `backlog` into the indexes. An error comes with the offset of the block that caused
     /// it, or where that cannot be told, of the last. The data is then of no further use.
     pub fn flush(&mut self, backlog: &mut Backlog) -> Result<(), (u64, Error)> {
+        backlog.spaces.keys().for_each(|id| self.spellings.forget(*id));
         let (before, mut source) = (self.memory(), backlog.offsets.len().saturating_sub(1) as u32);
         for (id, (arrivals, memory)) in backlog.spaces.drain() {
             let absorbed =

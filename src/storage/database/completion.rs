@@ -5,11 +5,55 @@
 
 use super::Database;
 use crate::proto::msgpack::{self, Encode, Encoded, Reader, Token};
-use crate::proto::{Dml, Result, SequenceId, UserId, Write};
+use crate::proto::{Code, Dml, Result, SequenceId, UserId, Write};
 use crate::storage::path::{self, Step};
 use crate::storage::pending::Change;
-use crate::storage::schema::{Privileges, integer, system};
+use crate::storage::schema::{Binding, Privileges, Sequence, integer, system};
+use crate::storage::space::Space;
+use crate::storage::tree::Direction;
 use crate::storage::tuple::Tuple;
+
+/// How many taken keys in a row a sequence passes over, where it cannot jump past them all.
+const MAX_TAKEN: usize = 10_000;
+
+/// The next value with which `fill` gives a tuple whose key is free. A sequence may be behind the keys
+/// if it was added to a space that had tuples, or has been reset.
+fn next_free(
+    space: &Space,
+    (sequence, binding): (&Sequence, &Binding),
+    last: Option<i64>,
+    fill: impl Fn(i64) -> Vec<u8>,
+) -> Result<i64> {
+    let (is_taken, mut value) =
+        (|value| space.find_like(&fill(value)).is_some(), sequence.next(last)?);
+    if !is_taken(value) && (last.is_some() || !binding.is_generated) {
+        return Ok(value);
+    }
+    let primary = space.primary()?;
+    let path = primary.def.parts[0].full_path();
+    let ends = [Direction::Forward, Direction::Backward].into_iter().filter_map(|direction| {
+        let (_, tuple) = primary
+            .entries
+            .walk(direction, None, |_, _| direction == Direction::Backward)
+            .next()?;
+        integer(path::follow(&path, Reader::new(tuple.bytes()))?.peek().ok()?).ok()
+    });
+    for end in ends.filter(|_| binding.path.is_empty() || binding.path == path) {
+        if end == value || sequence.is_ahead(end, Some(value)) {
+            value = sequence.next(Some(end)).unwrap_or(value);
+        }
+    }
+    for _ in 0..MAX_TAKEN {
+        if !is_taken(value) {
+            return Ok(value);
+        }
+        value = sequence.next(Some(value))?;
+    }
+    Err(Code::TUPLE_FOUND.error(format!(
+        "Duplicate key exists in space '{}' for the next {MAX_TAKEN} values of its sequence; set that in _sequence_data",
+        space.def.name
+    )))
+}
 
 impl Database {
     /// A client's request with its tuple filled in, if anything was missing. A value that is taken
@@ -73,11 +117,13 @@ impl Database {
 
         let (id, last) = (sequence.id, self.catalog.sequence_value(sequence.id));
         if field.peek()? == Token::Nil && user.is_some() {
-            let (value, at) = (sequence.next(last)?, tuple.len() - field.rest().len());
+            let at = tuple.len() - field.rest().len();
+            let fill = |value: i64| -> Vec<u8> {
+                msgpack::encoded(|out| out.raw(&tuple[..at]).int(value).raw(&tuple[at + 1..]))
+            };
+            let value = next_free(self.catalog.space(dml.space)?, (sequence, binding), last, fill)?;
             self.set_sequence(id, Some(value));
-            return Ok(Some(msgpack::encoded(|out| {
-                out.raw(&tuple[..at]).int(value).raw(&tuple[at + 1..])
-            })));
+            return Ok(Some(fill(value)));
         }
         if let Some(value) =
             integer(field.peek()?).ok().filter(|value| sequence.is_ahead(*value, last))

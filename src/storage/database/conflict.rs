@@ -73,7 +73,7 @@ impl Database {
             Resolution::Replace(tuple) => {
                 let write = Write::Replace { tuple: tuple.bytes().to_vec().into() };
                 let replacement = Dml { space: dml.space, write };
-                match self.execute(&replacement, Source::Log(Dialect::Current)) {
+                match self.execute(&replacement, Source::Log(Dialect::OURS)) {
                     Ok(_) => Ok(Record::Instead(replacement.write.into())),
                     Err(refusal) => Err(duplicate.code.error(format!(
                         "{duplicate}, and the resolver's tuple cannot be stored: {refusal}"

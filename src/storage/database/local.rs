@@ -1,10 +1,15 @@
 //! Carrying what no peer has over into data that has been fetched anew.
 
+use itertools::Itertools;
+
 use super::{Database, Visibility};
-use crate::proto::{ReplicaId, SpaceId};
-use crate::storage::ddl;
+use crate::proto::msgpack::{Encode, encoded};
+use crate::proto::{Dml, IndexId, Operations, ReplicaId, SpaceId, UserId, Write};
+use crate::storage::catalog::Registry;
+use crate::storage::dml::Source;
 use crate::storage::schema::{Scope, system};
 use crate::storage::space::{OnExisting, Space};
+use crate::storage::{Dialect, ddl};
 
 impl Database {
     /// Takes the place of `old`, with the tuples of its local and temporary spaces. Neither may have
@@ -25,10 +30,40 @@ impl Database {
         if old.vote.term >= self.vote.term {
             self.vote = old.vote;
         }
+        let users = old.access(Visibility::Committed);
+        if let Ok(registry) = Registry::read(&self.catalog, self.instance, users) {
+            self.schema.registry = registry;
+        }
+        let owners = old.spaces().map(|space| space.def.owner).unique();
+        for owner in owners.filter(|owner| old.is_dropped_in(self, *owner)).collect_vec() {
+            self.disown_unrecorded_spaces(owner);
+        }
         // Clients must load the schema again.
         self.schema.version = old.schema.version + 1;
         self.settle();
         left_behind
+    }
+
+    /// Whether `user` of this data is gone from `later`, though another may have its id there.
+    pub(super) fn is_dropped_in(&self, later: &Self, user: UserId) -> bool {
+        let account = self.access(Visibility::Latest).account(user);
+        account.is_ok_and(|account| later.access(Visibility::Latest).user_of(account).is_err())
+    }
+
+    /// The master that dropped `owner` knew nothing of these, and the next holder of the id must not get them.
+    pub(super) fn disown_unrecorded_spaces(&mut self, owner: UserId) {
+        let owned =
+            self.spaces().filter(|space| !space.def.is_recorded && space.def.owner == owner);
+        for id in owned.map(|space| space.def.id).collect_vec() {
+            let list =
+                encoded(|out| out.array(1).array(3).str("=").uint(1u8).uint(UserId::ADMIN.0));
+            let write = Write::Update {
+                index: IndexId::PRIMARY,
+                key: encoded(|out| out.array(1).uint(id.0)),
+                operations: Operations { list, index_base: 0 },
+            };
+            _ = self.execute(&Dml { space: system::SPACE, write }, Source::Log(Dialect::OURS));
+        }
     }
 
     /// Returns how many tuples it has taken, as the next does.

@@ -15,6 +15,7 @@ mod members;
 mod memory;
 mod queue;
 mod replay;
+mod spellings;
 mod transaction;
 mod write;
 
@@ -28,6 +29,7 @@ use super::journal::Journal;
 use super::ledger::{Bookmark, Ledger};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
+use super::portability;
 use super::schema::{Access, Engine, Membership, Privileges, Scope, system};
 use super::select::select;
 use super::space::Space;
@@ -58,6 +60,7 @@ pub struct Database {
     /// Met since they were last taken, each with what came of it.
     conflicts: Vec<(Conflict, Resolution)>,
     is_pinned_by_views: bool,
+    spellings: spellings::Spellings,
 }
 
 /// What readers see.
@@ -110,7 +113,8 @@ impl Database {
         // Differs after most restarts with another schema, for clients that keep theirs.
         let version =
             (catalog.tuples(system::SPACE).count() + catalog.tuples(system::INDEX).count()) as u64;
-        let schema = Schema { registry: Registry::read(&catalog, instance)?, version };
+        let schema =
+            Schema { registry: Registry::read(&catalog, instance, &Access::default())?, version };
         let ledger = Ledger::restore(politics.summary.as_ref(), &vclock);
         Ok(Self { vote: politics.vote, ..Self::settled(instance, catalog, schema, vclock, ledger) })
     }
@@ -142,6 +146,7 @@ impl Database {
             committed,
             conflicts: Vec::new(),
             is_pinned_by_views: false,
+            spellings: Default::default(),
         }
     }
 
@@ -291,6 +296,9 @@ impl Database {
         let (before, memory_before) = (self.pending.count(), self.catalog.memory());
         let Effect { old, new, record } =
             self.catalog.modify(dml.space, |space| dml::execute(space, &dml.write, source))?;
+        if let Some(new) = new.as_ref().filter(|_| !self.spellings.is_empty()) {
+            self.spellings.note(self.catalog.space(dml.space)?, new);
+        }
         let system_tuples = system::contains(dml.space).then(|| (old.clone(), new.clone()));
         let change = (old.is_some() || new.is_some()).then(|| {
             self.pending.push(Change::Tuple { space: dml.space, old, new });
@@ -316,11 +324,19 @@ impl Database {
         source: Source,
         memory_before: usize,
     ) -> Result<()> {
-        let client = if let Source::Client(writer) = source { Some(writer.user) } else { None };
-        let space = dml.space;
+        let writer = if let Source::Client(writer) = source { Some(writer) } else { None };
+        let (space, client) = (dml.space, writer.map(|writer| writer.user));
+        let quota = writer.map(|writer| writer.quota).filter(|_| new.is_some());
         let change = SystemChange { space, old, new, client, registry: &self.schema.registry };
-        if let Some((id, redefined)) = change.plan(&self.catalog)? {
+        let plan = change.plan(&self.catalog)?;
+        if let Some((peer, new)) = quota.and_then(|quota| quota.oldest_peer).zip(new) {
+            portability::check_row(peer, (space, new), |id| self.catalog.find(id))?;
+        }
+        if let Some((id, redefined)) = plan {
             self.check_selection(self.catalog.find(id), redefined.as_ref())?;
+            if let (Some(quota), Some(redefined)) = (quota, &redefined) {
+                portability::check_space(quota, redefined)?;
+            }
             let after = redefined.clone().map(Box::new);
             let before = self.catalog.install(id, redefined).map(Box::new);
             self.pending.push(Change::Space { id, before, after });
@@ -330,13 +346,17 @@ impl Database {
             }
             self.schema.version += u64::from(space != system::TRUNCATE);
         } else if Registry::depends_on(space) && old.or(new).is_some() {
-            let registry = Registry::read(&self.catalog, self.instance)?;
+            let registry =
+                Registry::read(&self.catalog, self.instance, &self.schema.registry.access)?;
             change.check_registry(&registry)?;
             self.schema.registry = registry;
             // The views show a user more or less after a grant, so clients must load them again.
             self.schema.version += u64::from(space == system::PRIV);
             if let (system::SEQUENCE, Some(dropped), None) = (space, old, new) {
                 self.set_sequence(SequenceId(ddl::subject(dropped.bytes())?.0), None);
+            }
+            if let (system::USER, Some(dropped), None) = (space, old, new) {
+                self.disown_unrecorded_spaces(UserId(ddl::subject(dropped.bytes())?.0));
             }
         }
         self.mirror_sequence_data(dml, new);
@@ -433,6 +453,7 @@ impl Database {
     pub fn roll_back(&mut self) {
         self.pending.undo(self.written.changes, &mut self.catalog);
         self.schema = self.written.schema.clone();
+        self.spellings.clear();
         self.ledger.rewind(&self.written.ledger, &self.written.vclock);
         self.journal.truncate(0);
         self.journal.vclock = self.written.vclock.clone();

@@ -1,14 +1,16 @@
 //! Applying rows that some node has logged already: a peer's, or this node's own at recovery.
 
+use std::ops::Bound;
+
 use super::{Before, Database, OnConflict, Resolution, Schema, Visibility};
 use crate::proto::{
-    Code, Error, Fork, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId, Stamp,
-    Statement, Vclock, Wait,
+    Code, Dml, Error, Fork, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId,
+    Stamp, Statement, Vclock, Wait, Write, msgpack,
 };
-use crate::storage::WARM_BATCH;
 use crate::storage::dml::{Record, Source};
 use crate::storage::ledger::{Admission, wait_of};
 use crate::storage::update::Dialect;
+use crate::storage::{Direction, Span, WARM_BATCH};
 
 /// How a peer's rows have come, and are to be taken.
 #[derive(Clone, Copy)]
@@ -149,7 +151,7 @@ impl Database {
                 let executed = if is_void {
                     Ok(Record::Nop)
                 } else {
-                    database.execute_logged(statement, dialect)
+                    database.execute_logged(statement, dialect, true)
                 };
                 let record = match (executed, statement.write()) {
                     (Err(error), Some(dml)) if error.code == Code::TUPLE_FOUND => {
@@ -193,7 +195,12 @@ impl Database {
     }
 
     #[inline]
-    fn execute_logged(&mut self, statement: &Statement, dialect: Dialect) -> Result<Record> {
+    fn execute_logged(
+        &mut self,
+        statement: &Statement,
+        dialect: Dialect,
+        is_from_peer: bool,
+    ) -> Result<Record> {
         let Some(dml) = statement.dml.as_ref().map_err(Error::clone)? else {
             return Ok(Record::Request);
         };
@@ -204,7 +211,27 @@ impl Database {
             return Ok(Record::Nop);
         }
         self.follow_sequence(dml)?;
-        self.execute(dml, Source::Log(dialect)).map(|(_, record)| record)
+        if let Write::DeleteRange { begin, end } = &dml.write {
+            return self.delete_range(dml.space, begin, end).map(|()| Record::Request);
+        }
+        let respelled = dialect.is_first_lycosa.then(|| self.execute_respelled(dml, is_from_peer));
+        respelled
+            .flatten()
+            .unwrap_or_else(|| self.execute(dml, Source::Log(dialect)).map(|(_, record)| record))
+    }
+
+    #[cold]
+    fn delete_range(&mut self, id: SpaceId, begin: &[u8], end: &[u8]) -> Result<()> {
+        let space = self.catalog.space(id)?;
+        let is_open = msgpack::items(end).next().is_none();
+        let upper = if is_open { Bound::Unbounded } else { Bound::Excluded(end.to_vec()) };
+        let span =
+            Span { lower: Bound::Included(begin.to_vec()), upper, direction: Direction::Forward };
+        let keys: Vec<_> =
+            space.primary()?.within(&span)?.filter_map(|it| space.key_of(it)).collect();
+        keys.into_iter().try_for_each(|key| {
+            self.execute(&Dml::delete(id, key.into()), Source::Log(Dialect::OURS)).map(drop)
+        })
     }
 
     #[inline]
@@ -244,7 +271,7 @@ impl Database {
                     self.undo_doomed();
                 }
                 self.vote = statement.vote().unwrap_or(self.vote);
-                self.execute_logged(statement, dialect)
+                self.execute_logged(statement, dialect, false)
                     .map(drop)
                     .or_else(|error| on_error(header, error))?;
             }

@@ -11,7 +11,7 @@ use crate::proto::msgpack::Encoded;
 use crate::proto::reply::{Reply, data_of};
 use crate::proto::{
     Header, Kind, Lsn, ReplicasetUuid, Row, RowRef, Rows, Ruling, Shape, SyncId, Term, Verdict,
-    msgpack,
+    Version, msgpack,
 };
 use crate::proto::{Operations, Write};
 use crate::storage::Dialect;
@@ -24,8 +24,7 @@ fn pack(value: &Json) -> Encoded<'static> {
 }
 
 fn write(database: &mut Database, space: SpaceId, write: Write) -> Result<Option<Tuple>> {
-    let writer =
-        Writer { user: UserId::ADMIN, quota: Quota { tuple_size: usize::MAX, memory: usize::MAX } };
+    let writer = Writer { user: UserId::ADMIN, quota: Quota::UNLIMITED };
     database
         .write(&Dml { space, write }, writer, &Ok(ReplicaId::new(1).unwrap()), UNIX_EPOCH.into())
         .map(|answer| database.tuple(answer).cloned())
@@ -231,7 +230,7 @@ fn a_replicated_transaction_applies_whole_or_not_at_all() {
     let (mut database, conflicting) = (database(), transaction(1, &[[1, 0, 1], [1, 0, 2]]));
     let (vclock, memory) = (database.vclock(Visibility::Latest).clone(), database.memory());
     assert_eq!(
-        database.replicate(&conflicting, Dialect::Current.into()).unwrap_err().code,
+        database.replicate(&conflicting, Dialect::OURS.into()).unwrap_err().code,
         Code::TUPLE_FOUND
     );
     assert_shows(&mut database, Visibility::Latest, &Model::new(), 1);
@@ -243,7 +242,7 @@ fn a_replicated_transaction_applies_whole_or_not_at_all() {
             &conflicting,
             Arrival {
                 on_conflict: OnConflict { skips: true, resolver: None },
-                ..Dialect::Current.into()
+                ..Dialect::OURS.into()
             },
         )
         .unwrap();
@@ -254,7 +253,7 @@ fn a_replicated_transaction_applies_whole_or_not_at_all() {
 fn known_rows_are_dropped_and_a_hole_is_refused() {
     let mut database = database();
     let mut replicate = |first_lsn, tuples: &[_]| {
-        database.replicate(&transaction(first_lsn, tuples), Dialect::Current.into())
+        database.replicate(&transaction(first_lsn, tuples), Dialect::OURS.into())
     };
     replicate(1, &[[1, 0, 1]]).unwrap();
     replicate(1, &[[1, 0, 1]]).unwrap();
@@ -278,6 +277,68 @@ fn an_update_that_the_releases_disagree_on_is_logged_as_its_result() {
     }
     let kinds: Vec<_> = logged(&mut database).into_iter().map(|(kind, ..)| kind).collect();
     assert_eq!(kinds, [Kind::REPLACE, Kind::UPDATE, Kind::REPLACE, Kind::REPLACE]);
+}
+
+#[test]
+fn a_multikey_index_whose_first_part_is_a_plain_number_goes_by_that_part_too() {
+    let mut database = database();
+    let parts =
+        json!([{"field": 1, "type": "unsigned"}, {"field": 3, "type": "unsigned", "path": "[*]"}]);
+    replace(&mut database, system::INDEX, json!([SPACE, 3, "tags", "tree", {}, parts])).unwrap();
+    for id in [2, 1, 3] {
+        replace(&mut database, SPACE, json!([id, id, id, [7]])).unwrap();
+    }
+    let found: Vec<Json> = read_from(&mut database, Visibility::Latest, SPACE, 3, 5, json!([2]));
+    assert_eq!(found, [json!([2, 2, 2, [7]]), json!([3, 3, 3, [7]])]);
+}
+
+/// Applies the next row of origin 2.
+fn receive(database: &mut Database, release: Version, write: Write) {
+    let (dml, origin) = (Dml { space: SPACE, write }, ReplicaId::new(2).unwrap());
+    let lsn = Lsn(database.vclock(Visibility::Latest).get(origin).0 + 1);
+    let (mut rows, mut body) = (Rows::default(), Vec::new());
+    dml.encode_body(&mut body);
+    rows.push(RowRef { header: &Header { origin, lsn, ..Header::of(dml.kind()) }, body: &body });
+    database.replicate(&rows, Dialect::from(release).into()).unwrap();
+}
+
+#[test]
+fn an_upsert_is_run_by_the_rules_of_the_release_that_logged_it() {
+    // The tuple is [1, 1, 1, 100, x'61'], and the results are its last fields.
+    let tuple = || Encoded::from(b"\x95\x01\x01\x01\x64\xc4\x01a".to_vec());
+    let cases: [(_, _, [&[u8]; 2]); 3] = [
+        (json!([["=", 6, 1]]), (2, 8, 1), [b"\x64\xc4\x01a", b"\x64\xc4\x01a\xc0\x01"]),
+        (json!([["+", 3, 7], ["+", 3, 3]]), (3, 0, 0), [b"\x6b\xc4\x01a", b"\x6e\xc4\x01a"]),
+        (json!([[":", 4, 0, 1, "b"]]), (3, 2, 0), [b"\x64\xc4\x01a", b"\x64\xc4\x01b"]),
+    ];
+    for (list, since, results) in cases {
+        for release in [(2, 7, 3), (2, 8, 1), (2, 11, 9), (3, 0, 0), (3, 1, 2), (3, 2, 0)] {
+            let mut database = database();
+            write(&mut database, SPACE, Write::Replace { tuple: tuple() }).unwrap();
+            let operations = Operations { list: pack(&list), index_base: 0 };
+            let upsert = Write::Upsert { tuple: tuple(), operations };
+            receive(&mut database, Version::new(release.0, release.1, release.2), upsert);
+            let found = database.catalog.tuples(SPACE).next().unwrap();
+            assert_eq!(&found.bytes()[4..], results[usize::from(release >= since)], "{release:?}");
+        }
+    }
+}
+
+#[test]
+fn a_delete_range_removes_the_keys_from_its_beginning_up_to_its_end() {
+    for (begin, end, left) in [
+        (json!([2]), json!([4]), vec![1, 4, 5]),
+        (json!([]), json!([2]), vec![2, 3, 4, 5]),
+        (json!([4]), json!([]), vec![1, 2, 3]),
+        (json!([4]), json!([2]), vec![1, 2, 3, 4, 5]),
+    ] {
+        let mut database = database();
+        (1..=5).for_each(|id| _ = replace(&mut database, SPACE, json!([id, 0, id])).unwrap());
+        let write = Write::DeleteRange { begin: pack(&begin), end: pack(&end) };
+        receive(&mut database, Version::new(3, 8, 0), write);
+        let model = left.into_iter().map(|id| (id, [id, 0, id])).collect();
+        assert_shows(&mut database, Visibility::Latest, &model, 0);
+    }
 }
 
 /// The index is modelled by a `BTreeMap` from its key, then the primary key, to the tuple.
@@ -382,12 +443,12 @@ fn a_log_gives_the_same_data_whether_its_rows_are_applied_in_turn_or_sorted() {
                 _ = write(&mut written, space, request);
             }
             let rows = Rows::of_block(written.take_rows()).unwrap();
-            if recovered.defer(&rows.statements(), offset, &mut backlog) {
+            if recovered.defer((&rows.statements(), Dialect::OURS), offset, &mut backlog) {
                 deferred += 1;
                 continue;
             }
             recovered.flush(&mut backlog).unwrap();
-            recovered.replay(&rows.statements(), Dialect::Current, |_, error| Err(error)).unwrap();
+            recovered.replay(&rows.statements(), Dialect::OURS, |_, error| Err(error)).unwrap();
             recovered.settle();
         }
         recovered.flush(&mut backlog).unwrap();
@@ -419,7 +480,11 @@ fn a_sorted_row_whose_key_is_taken_is_traced_to_its_block() {
             database.settle();
             for (lsn, tuple) in (1..).zip([[2, 0, 2], third, [4, 0, 4]]) {
                 let rows = transaction(lsn, &[tuple]);
-                assert!(database.defer(&rows.statements(), 10 * lsn, &mut backlog));
+                assert!(database.defer(
+                    (&rows.statements(), Dialect::OURS),
+                    10 * lsn,
+                    &mut backlog
+                ));
             }
             let (offset, error) = database.flush(&mut backlog).unwrap_err();
             assert_eq!((offset, error.code), (blamed, Code::TUPLE_FOUND), "{residents} {third:?}");
@@ -436,7 +501,7 @@ fn a_backlog_grows_while_its_rows_are_new_and_stays_small_while_they_overwrite()
             let tuple = json!([(row % distinct_keys).to_string(), "x".repeat(100_000)]);
             replace(&mut written, WORDS, tuple).unwrap();
             let rows = Rows::of_block(written.take_rows()).unwrap();
-            assert!(recovered.defer(&rows.statements(), 0, &mut backlog));
+            assert!(recovered.defer((&rows.statements(), Dialect::OURS), 0, &mut backlog));
             *lengths.last_mut().unwrap() += 1;
             if backlog.is_full() {
                 recovered.flush(&mut backlog).unwrap();
@@ -526,10 +591,10 @@ fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery
             assert_shows(&mut database, Visibility::Committed, &written.0, random.u64(0..8));
         }
         let rows = Rows::of_block(log).unwrap();
-        recovered.replay(&rows.statements(), Dialect::Current, |_, error| Err(error)).unwrap();
+        recovered.replay(&rows.statements(), Dialect::OURS, |_, error| Err(error)).unwrap();
         recovered.settle();
         loop {
-            let progress = follower.replicate(&rows, Dialect::Current.into()).unwrap();
+            let progress = follower.replicate(&rows, Dialect::OURS.into()).unwrap();
             follower.settle();
             follower.enact();
             if progress == Progress::Done {

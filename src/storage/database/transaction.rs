@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use foldhash::quality::RandomState;
 
 use super::forks::{ForkCell, Share, TransactionMemory, lock};
-use super::{Before, Database, Visibility};
+use super::{Before, Database, Schema, Visibility};
 use crate::proto::reply::{Data, Reply};
 use crate::proto::{
     After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId, Wait,
@@ -46,6 +46,7 @@ pub(super) struct Fork {
     database: Box<Database>,
     /// The spaces as they were before its first statement.
     base: SpaceMap,
+    base_schema: Schema,
     steps: Vec<Step>,
     pub share: Share,
     pub has_writes: bool,
@@ -102,6 +103,7 @@ impl Transaction {
                 let database = Box::new(database.fork(visibility));
                 self.pool.register(Fork {
                     base: database.catalog.spaces.clone(),
+                    base_schema: database.schema.clone(),
                     database,
                     steps: Vec::new(),
                     share,
@@ -223,6 +225,25 @@ impl Fork {
         written
     }
 
+    /// The statements name spaces and users by id, and must not be run again on the next holders of those.
+    fn has_lost_its_ids(&self, database: &Database) -> bool {
+        let (then, now) = (&self.base_schema, &database.schema);
+        if then.version == now.version && Arc::ptr_eq(&then.registry, &now.registry) {
+            return false;
+        }
+        let is_replaced = |step: &Step| {
+            let (user, space) = match step {
+                Step::Read { user, select, .. } => (*user, select.space),
+                Step::Write { writer, dml, .. } => (writer.user, dml.space),
+            };
+            let spaces = self.base.get(space).zip(database.catalog.find(space));
+            self.database.is_dropped_in(database, user)
+                || spaces.is_some_and(|(then, now)| !then.has_become(now))
+        };
+        // A definition may hold any id.
+        self.has_changed_schema || self.steps.iter().any(is_replaced)
+    }
+
     /// A read of a space that nobody else has written would give what it gave before. The fork goes
     /// here, since each change to the real data would copy the nodes that the two share.
     fn into_steps_to_repeat(mut self, database: &Database) -> (Vec<Step>, RandomState) {
@@ -244,6 +265,11 @@ impl Fork {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<()> {
+        if self.has_lost_its_ids(database) {
+            return Err(Code::TRANSACTION_CONFLICT.error(
+                "Transaction has been aborted by conflict: the schema has changed; run it again",
+            ));
+        }
         let (steps, hasher) = self.into_steps_to_repeat(database);
         let patience = MAX_COMMIT_TIME + TIME_PER_STATEMENT * steps.len() as u32;
         let mut deadline = Instant::now() + patience;

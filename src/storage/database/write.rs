@@ -127,7 +127,9 @@ impl Database {
     /// A truncation waits as a write to its space does.
     #[inline]
     fn is_synchronous(&self, dml: &Dml, space: &SpaceDef) -> bool {
-        let emptied = (dml.space == system::TRUNCATE).then(|| self.catalog.find(subject_of(dml)?));
+        let is_truncation =
+            dml.space == system::TRUNCATE && !matches!(dml.write, Write::Delete { .. });
+        let emptied = is_truncation.then(|| self.catalog.find(Self::subject_of(dml)?));
         let space = emptied.flatten().map_or(space, |emptied| &emptied.def);
         space.is_synchronous || self.ledger.is_synchronous_by_default && !space.is_asynchronous
     }
@@ -139,6 +141,7 @@ impl Database {
             Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
                 &tuple[..]
             }
+            Write::DeleteRange { .. } => return Scope::Replicated,
             Write::Update { index, key, .. } | Write::Delete { index, key } => {
                 found = self
                     .catalog
@@ -164,6 +167,18 @@ impl Database {
             }
             None if dml.space == system::SPACE && is_new_and_unrecorded() => Scope::Temporary,
             _ => Scope::Replicated,
+        }
+    }
+
+    /// The space that a write to `_space`, `_index` or `_truncate` is about.
+    pub fn subject_of(dml: &Dml) -> Option<SpaceId> {
+        match &dml.write {
+            Write::Insert { tuple }
+            | Write::Replace { tuple }
+            | Write::Upsert { tuple, .. }
+            | Write::Update { key: tuple, .. }
+            | Write::Delete { key: tuple, .. } => ddl::subject(tuple).ok(),
+            Write::DeleteRange { .. } => None,
         }
     }
 
@@ -212,7 +227,7 @@ impl Database {
         now: Timestamp,
     ) -> Result<Header> {
         let wait = self.ledger.admit_own(origin, self.ledger.is_synchronous_by_default)?;
-        let (_, record) = self.execute(&dml, Source::Log(Dialect::Current))?;
+        let (_, record) = self.execute(&dml, Source::Log(Dialect::OURS))?;
         Ok(self.journal.add_own((origin, wait), &dml, record, now))
     }
 }
@@ -221,16 +236,5 @@ fn add_to_second_field(amount: u64) -> Operations<'static> {
     Operations {
         list: encoded(|out| out.array(1).array(3).str("+").uint(1u8).uint(amount)),
         index_base: 0,
-    }
-}
-
-/// The space that a write to `_space`, `_index` or `_truncate` is about, unless the write is a deletion.
-pub(super) fn subject_of(dml: &Dml) -> Option<SpaceId> {
-    match &dml.write {
-        Write::Insert { tuple }
-        | Write::Replace { tuple }
-        | Write::Upsert { tuple, .. }
-        | Write::Update { key: tuple, .. } => ddl::subject(tuple).ok(),
-        Write::Delete { .. } => None,
     }
 }

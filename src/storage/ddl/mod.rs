@@ -9,10 +9,12 @@ mod objects;
 use std::sync::Arc;
 
 use super::catalog::{Catalog, Registry};
-use super::schema::{Engine, IndexDef, Object, Privileges, Scope, SpaceDef, system};
+use super::schema::{
+    Engine, IndexDef, Object, Privileges, Scope, SpaceDef, Strictness, small_number, system,
+};
 use super::space::Space;
 use super::tuple::Tuple;
-use crate::proto::msgpack::{self, Malformed, Token};
+use crate::proto::msgpack::{self, Malformed, Reader};
 use crate::proto::{Code, Error, IndexId, Result, SpaceId, UserId};
 
 pub use clock::BuildClock;
@@ -36,11 +38,9 @@ pub fn subject(tuple: &[u8]) -> Result<SpaceId> {
     Ok(SpaceId(number(tuple, 0)?))
 }
 
-fn number(tuple: &[u8], field: u32) -> Result<u32, Malformed> {
-    match msgpack::item(tuple, field) {
-        Some(Token::Uint(value)) => value.try_into().map_err(|_| Malformed),
-        _ => Err(Malformed),
-    }
+fn number(tuple: &[u8], field: u32) -> Result<u32> {
+    let value = msgpack::items(tuple).nth(field as usize).ok_or(Malformed)?;
+    small_number(&mut Reader::new(value), field + 1)
 }
 
 impl SystemChange<'_> {
@@ -51,7 +51,8 @@ impl SystemChange<'_> {
         let space = match (self.space, self.client) {
             (system::SPACE, _) => clock::timed(|| self.define_space(catalog.find(id()?), catalog))?,
             (system::INDEX, _) => {
-                let (space, index) = (catalog.space(id()?)?, IndexId(number(tuple.bytes(), 1)?));
+                let (id, index) = (id()?, IndexId(number(tuple.bytes(), 1)?));
+                let space = catalog.space(id)?;
                 Some(clock::timed(|| self.define_index(space, index, catalog))?)
             }
             // The row counts truncations. It is deleted when its space is dropped.
@@ -69,6 +70,10 @@ impl SystemChange<'_> {
             (_, None) => return Ok(None),
         };
         Ok(Some((id()?, space)))
+    }
+
+    fn strictness(&self) -> Strictness {
+        if self.client.is_some() { Strictness::Request } else { Strictness::Log }
     }
 
     /// The right that making, dropping or altering something takes.
@@ -103,15 +108,25 @@ impl SystemChange<'_> {
     }
 
     fn define_space(&self, old: Option<&Space>, catalog: &Catalog) -> Result<Option<Space>> {
-        let def = self.new.map(SpaceDef::parse).transpose()?.map(Arc::new);
+        let refuse = if old.is_some() { SpaceDef::cannot_alter } else { SpaceDef::cannot_create };
+        let def = self.new.map(|tuple| SpaceDef::read(tuple, self.strictness(), refuse));
+        let def = def.transpose()?.map(Arc::new);
         if let Some(subject) = old.map(|old| &old.def).or(def.as_ref()) {
             self.check_client(self.needed(), subject, def.as_ref().and_then(|def| def.refusal()))?;
         }
         if self.client.is_some() {
             check_space_request(old, def.as_deref(), catalog)?;
+            self.check_owner_exists()?;
         }
+        let check_fields = |def: &SpaceDef| match self.client {
+            Some(_) => def.check_fields(|id| catalog.collation(id).is_some()),
+            None => Ok(()),
+        };
         match (old, def) {
-            (None, Some(def)) => Space::build(def, Vec::new(), Vec::new()).map(Some),
+            (None, Some(def)) => {
+                check_fields(&def)?;
+                Space::build(def, Vec::new(), Vec::new()).map(Some)
+            }
             (Some(old), Some(def)) => {
                 let is_temporary = |def: &SpaceDef| def.scope == Scope::Temporary;
                 if def.engine != old.def.engine {
@@ -129,10 +144,11 @@ impl SystemChange<'_> {
                         "can not change data-temporariness of a non-empty space",
                     ));
                 }
-                if (def.scope == Scope::Local) != (old.def.scope == Scope::Local) {
+                if self.client.is_some() && def.is_local != old.def.is_local {
                     return Err(cannot_alter(&old.def, "replication group is immutable"));
                 }
-                old.redefined(def, old.index_defs(), self.checks_tuples()).map(Some)
+                check_fields(&def)?;
+                self.redefine(old, def, old.index_defs()).map(Some)
             }
             (Some(old), None) if !old.indexes().is_empty() => Err(Code::DROP_SPACE
                 .error(format!("Can't drop space '{}': the space has indexes", old.def.name))),
@@ -162,7 +178,9 @@ impl SystemChange<'_> {
         self.check_client(self.needed(), &space.def, None)?;
         let def = self
             .new
-            .map(|tuple| IndexDef::parse(tuple, &space.def, |id| catalog.collation(id)))
+            .map(|tuple| {
+                IndexDef::read(tuple, &space.def, self.strictness(), |id| catalog.collation(id))
+            })
             .transpose()?;
         if self.client.is_some()
             && def.is_none()
@@ -175,7 +193,19 @@ impl SystemChange<'_> {
             ));
         }
         defs.extend(def.map(Arc::new));
-        space.redefined(space.def.clone(), defs, self.checks_tuples())
+        self.redefine(space, space.def.clone(), defs)
+    }
+
+    fn redefine(
+        &self,
+        old: &Space,
+        def: Arc<SpaceDef>,
+        indexes: Vec<Arc<IndexDef>>,
+    ) -> Result<Space> {
+        if self.checks_tuples() {
+            IndexDef::check_actions(&def, &indexes)?;
+        }
+        old.redefined(def, indexes, self.checks_tuples())
     }
 
     fn truncate(&self, space: &Space) -> Result<Space> {
@@ -184,7 +214,7 @@ impl SystemChange<'_> {
             return Err(Code::TRUNCATE_SYSTEM_SPACE.error(text));
         }
         self.check_client(Privileges::WRITE, &space.def, space.def.refusal())?;
-        Space::build(space.def.clone(), space.index_defs(), Vec::new())
+        space.truncated()
     }
 
     /// Refuses a change that would cut this node off from its replica set or from its operator.
@@ -213,21 +243,10 @@ fn check_space_request(
     catalog: &Catalog,
 ) -> Result<()> {
     match (old, new) {
-        (_, Some(SpaceDef { flaw: Some(flaw), .. })) => Err(flaw.clone()),
         (None, Some(new)) if new.engine == Engine::Vinyl => Err(Error::unsupported(format_args!(
             "creating a vinyl space: '{}' would be in memory, so make it memtx",
             new.name
         ))),
-        (_, Some(new))
-            if new
-                .fields
-                .iter()
-                .filter_map(|field| field.collation)
-                .any(|id| catalog.collation(id).is_none()) =>
-        {
-            Err(Code::WRONG_COLLATION_OPTIONS
-                .error("Wrong collation options: collation was not found by ID"))
-        }
         (Some(old), None) if old.indexes().is_empty() => {
             let is_counted = |tuple: &Tuple| subject(tuple.bytes()) == Ok(old.def.id);
             let reason = match old.def.id {
@@ -246,5 +265,5 @@ fn check_space_request(
 }
 
 fn cannot_alter(space: &SpaceDef, reason: &str) -> Error {
-    Code::ALTER_SPACE.error(format!("Can't modify space '{}': {reason}", space.name))
+    SpaceDef::cannot_alter(&space.name, reason)
 }

@@ -13,7 +13,6 @@ use crate::storage::tuple::Tuple;
 
 /// The ids of `guest`, `admin`, `public`, `replication` and `super`.
 const BUILT_IN_USERS: [u32; 5] = [0, 1, 2, 3, 31];
-const PUBLIC: UserId = UserId(2);
 
 /// Whether some tuple of the system space `space` has the number `value` in `field`.
 fn is_named_in(catalog: &Catalog, space: SpaceId, field: u32, value: u32) -> bool {
@@ -50,6 +49,9 @@ impl SystemChange<'_> {
         user: UserId,
     ) -> Result<()> {
         let access = &self.registry.access;
+        if matches!(self.space, system::USER | system::FUNC | system::SEQUENCE) {
+            self.check_owner_exists()?;
+        }
         match self.space {
             system::USER => self.check_user(tuple, catalog, user),
             system::PRIV => self.check_grant(self.new.unwrap_or(tuple), catalog, user),
@@ -88,6 +90,19 @@ impl SystemChange<'_> {
             }
             system::COLLATION => self.check_collation(tuple, catalog, user),
             _ => Ok(()),
+        }
+    }
+
+    /// Whoever got that id later would own the object. A user may own itself.
+    pub(super) fn check_owner_exists(&self) -> Result<()> {
+        let Some(new) =
+            self.new.filter(|new| self.old.is_none_or(|old| old.field(1) != new.field(1)))
+        else {
+            return Ok(());
+        };
+        match (number(new.bytes(), 0)?, number(new.bytes(), 1)?) {
+            (id, owner) if self.space == system::USER && id == owner => Ok(()),
+            (_, owner) => self.registry.access.account(UserId(owner)).map(drop),
         }
     }
 
@@ -136,12 +151,16 @@ impl SystemChange<'_> {
             (system::PRIV, 0),
             (system::PRIV, 1),
         ];
+        let owns_another =
+            |user: &Tuple| user.field(1) == Token::Uint(id.into()) && !user.is(tuple);
         match self.new {
             None if BUILT_IN_USERS.contains(&id) => cannot_drop("the user or the role is a system"),
             None if places
                 .iter()
                 .any(|(space, field)| is_named_in(catalog, *space, *field, id))
-                || has_grants(catalog, object) =>
+                || catalog.tuples(system::USER).any(owns_another)
+                || has_grants(catalog, Object::User(Some(UserId(id))))
+                || has_grants(catalog, Object::Role(Some(UserId(id)))) =>
             {
                 cannot_drop("the user has objects")
             }
@@ -195,8 +214,8 @@ impl SystemChange<'_> {
         if !is_almighty && grantors.into_iter().flatten().any(|grantor| grantor != user) {
             return denied(access.name_of(user)?);
         }
-        let is_public =
-            grant.object == Object::Role(Some(PUBLIC)) && grant.privileges == Privileges::EXECUTE;
+        let is_public = grant.object == Object::Role(Some(UserId::PUBLIC))
+            && grant.privileges == Privileges::EXECUTE;
         if ![owner, UserId::ADMIN].contains(&grant.grantor) && !is_public {
             return denied(grantor);
         }

@@ -65,8 +65,9 @@ impl BlockHeader {
         Some(Self { encoding, payload_len, checksum })
     }
 
+    /// The checksum of zeros is zero, so a header that a power cut has torn would match them. No payload starts with one.
     pub fn matches(&self, payload: &[u8]) -> bool {
-        checksum(payload) == self.checksum
+        payload.first().is_some_and(|first| *first != 0) && checksum(payload) == self.checksum
     }
 }
 
@@ -126,6 +127,16 @@ mod tests {
     #[test]
     fn the_checksum_is_tarantools() {
         assert_eq!(checksum(b"123456789"), 0x58e3_fa20);
+    }
+
+    #[test]
+    fn a_block_that_ends_in_zeros_from_any_byte_on_is_not_intact() {
+        let mut block = Vec::new();
+        put(&mut block, Encoding::Plain, [&[0x80; 300][..]]);
+        for len in 0..block.len() {
+            let torn = [&block[..len], &[0; 400]].concat();
+            assert_eq!(find_intact(&torn), None, "{len}");
+        }
     }
 
     #[test]

@@ -110,7 +110,7 @@ impl Cursor {
 
     /// The rules of the file that the last rows came from.
     pub fn dialect(&self) -> Dialect {
-        self.reader.as_ref().map_or(Dialect::Current, |reader| reader.meta.writer.into())
+        self.reader.as_ref().map_or(Dialect::OURS, |reader| reader.meta.dialect())
     }
 
     /// Of the last rows before the file that it is in.

@@ -260,7 +260,13 @@ impl Directory {
     }
 
     pub fn remove(&self, kind: FileKind, signature: Signature) -> Result<(), FileError> {
-        self.unlink(&self.file(kind, signature))
+        let path = self.file(kind, signature);
+        // Tarantool 3.5 may write one beside a snapshot. It goes first, or nothing would ever remove it.
+        let sort_data = path.with_extension("sortdata");
+        if kind == FileKind::Snapshot && sort_data.exists() {
+            self.unlink(&sort_data)?;
+        }
+        self.unlink(&path)
     }
 
     fn unlink(&self, path: &Path) -> Result<(), FileError> {

@@ -3,12 +3,15 @@
 use super::FileKind;
 use super::backup_mark::BackupMark;
 use crate::proto::{InstanceUuid, Stamps, Vclock, Version};
+use crate::storage::Dialect;
 
 const FORMAT: &str = "0.13";
 /// Tarantool 1.6, with the same blocks.
 const OLD_FORMAT: &str = "0.12";
 /// The stamps follow this in the version, which is free text. Tarantool warns of a line that it does not know.
 const STAMPS_LABEL: &str = " after ";
+/// In the version of every lycosa but the first: it orders keys as Tarantool does.
+const COLLATIONS: &str = "icu=72";
 /// These two start words of the version. They come before the stamps, which take the rest of the line.
 const ROWS_LABEL: &str = "rows=";
 const BACKUP_LABEL: &str = "backup=";
@@ -19,6 +22,7 @@ pub struct Meta {
     pub writer: Version,
     /// The file is lycosa's, not Tarantool's.
     pub is_ours: bool,
+    pub is_first_lycosa: bool,
     pub instance: InstanceUuid,
     pub vclock: Vclock,
     /// Of the last rows before `vclock`.
@@ -41,7 +45,21 @@ impl Meta {
 
     pub fn new(instance: InstanceUuid, vclock: Vclock, stamps: Stamps) -> Self {
         let (writer, (previous, row_count, backup)) = (Version::OURS, Default::default());
-        Self { writer, is_ours: true, instance, vclock, stamps, previous, row_count, backup }
+        Self {
+            writer,
+            is_ours: true,
+            is_first_lycosa: false,
+            instance,
+            vclock,
+            stamps,
+            previous,
+            row_count,
+            backup,
+        }
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        Dialect::new(self.writer, self.is_first_lycosa)
     }
 
     pub fn encode(&self, kind: FileKind) -> Vec<u8> {
@@ -54,7 +72,7 @@ impl Meta {
         let previous =
             previous.as_ref().map(|vclock| format!("PrevVClock: {vclock}\n")).unwrap_or_default();
         let (title, release) = (title(kind), env!("CARGO_PKG_VERSION"));
-        format!("{title}\n{FORMAT}\nVersion: {writer}-lycosa-{release}{rows}{backup}{stamps}\nInstance: {instance}\nVClock: {vclock}\n{previous}\n")
+        format!("{title}\n{FORMAT}\nVersion: {writer}-lycosa-{release} {COLLATIONS}{rows}{backup}{stamps}\nInstance: {instance}\nVClock: {vclock}\n{previous}\n")
             .into_bytes()
     }
 
@@ -72,9 +90,11 @@ impl Meta {
             lines.clone().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).map(str::trim)
         };
         let word = |label| value("Version")?.split(' ').find_map(|word| word.strip_prefix(label));
+        let is_ours = value("Version").is_some_and(|version| version.contains("lycosa"));
         let meta = Self {
             writer: value("Version").and_then(Version::parse).unwrap_or_default(),
-            is_ours: value("Version").is_some_and(|version| version.contains("lycosa")),
+            is_ours,
+            is_first_lycosa: is_ours && word(COLLATIONS).is_none(),
             instance: value("Instance")
                 .or(value("Server"))
                 .and_then(|text| text.parse().ok())

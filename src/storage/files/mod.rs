@@ -19,6 +19,7 @@ mod records;
 pub mod recovery;
 mod redo;
 pub mod rejoin;
+pub mod releases;
 pub mod role;
 pub mod snapshot;
 #[cfg(feature = "cli")]

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod span;
+mod twins;
 
 use std::cmp::Ordering;
 use std::sync::Arc;

@@ -1,10 +1,12 @@
 //! Reading between two keys.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ops::Bound;
 
 use super::Index;
 use crate::proto::Result;
+use crate::proto::msgpack::{self, Encode, NIL};
 use crate::storage::key::{Entry, Key};
 use crate::storage::tree::Direction;
 use crate::storage::tuple::Tuple;
@@ -20,6 +22,30 @@ pub struct Span {
 impl Span {
     pub fn is_whole(&self) -> bool {
         matches!((&self.lower, &self.upper), (Bound::Unbounded, Bound::Unbounded))
+    }
+
+    /// A nil is neither before nor after a value, so an open end stops short of it. That is also so for the part
+    /// after a prefix that both bounds share.
+    pub fn without_nulls(&self, index: &Index) -> Cow<'_, Self> {
+        let open = |bound: &Bound<Vec<u8>>, other: &Bound<Vec<u8>>, is_upper: bool| {
+            let prefix: Vec<_> = match bound {
+                Bound::Unbounded => Vec::new(),
+                Bound::Included(key) => msgpack::items(key).collect(),
+                Bound::Excluded(_) => return None,
+            };
+            let part = index.def.parts.get(prefix.len()).filter(|part| part.is_nullable)?;
+            let (Bound::Included(other) | Bound::Excluded(other)) = other else { return None };
+            let other: Vec<_> = msgpack::items(other).collect();
+            let value = other.strip_prefix(&prefix[..])?.first()?;
+            let key =
+                msgpack::encoded(|out| out.array(prefix.len() + 1).raw(&prefix.concat()).raw(NIL));
+            (*value != NIL && part.is_descending == is_upper).then_some(Bound::Excluded(key))
+        };
+        match (open(&self.lower, &self.upper, false), open(&self.upper, &self.lower, true)) {
+            (Some(lower), _) => Cow::Owned(Self { lower, ..self.clone() }),
+            (_, Some(upper)) => Cow::Owned(Self { upper, ..self.clone() }),
+            _ => Cow::Borrowed(self),
+        }
     }
 
     /// The bound at which reading starts, and the one at which it ends.
@@ -59,7 +85,7 @@ impl Index {
                 Bound::Included(key) => (key, true),
                 Bound::Excluded(key) => (key, false),
                 // Every entry equals the empty key.
-                Bound::Unbounded => (crate::proto::msgpack::EMPTY_ARRAY, true),
+                Bound::Unbounded => (msgpack::EMPTY_ARRAY, true),
             };
             let (key, direction) = (self.order.prefix(key)?, span.direction);
             Ok(Cut { index: self, key, follows_equals: is_included == is_upper, direction })

@@ -49,8 +49,9 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Larger ones sort among the integers, and are found as twins.
     fn is_like(self, other: Value) -> bool {
-        matches!((self.scalar, other.scalar), (Scalar::Number(a), Scalar::Number(b)) if a.is_like(b))
+        matches!((self.scalar, other.scalar), (Scalar::Number(a), Scalar::Number(b)) if a.is_like(b) && a.to_f64().abs() < 1e15)
     }
 
     /// Tarantool hashes a decimal or a fraction by its bytes. So its HASH index can hold equal numbers
@@ -209,6 +210,7 @@ impl KeyDef {
             .collect();
         let multikey = own.iter().position(|part| part.around_each().is_some());
         let is_hint_exact = parts[0].kind == FieldType::Unsigned
+            && multikey.is_none()
             && !parts[0].is_nullable
             && parts[0].path.is_empty();
         let rounds_floats = own.len() == 1
@@ -231,9 +233,10 @@ impl KeyDef {
         &self.parts[..self.own_len]
     }
 
-    /// Whether two keys that collide with a third also collide with each other.
-    pub fn is_transitive(&self) -> bool {
-        !self.rounds_floats
+    /// It is unique, and a part may hold both floats and decimals.
+    pub fn may_have_twins(&self) -> bool {
+        let is_mixed = |part: &Part| matches!(part.kind, FieldType::Number | FieldType::Scalar);
+        self.is_unique && !self.parts[0].is_hashed && self.own().iter().any(is_mixed)
     }
 
     #[inline]
@@ -275,6 +278,12 @@ impl KeyDef {
             }
         };
         entries.filter(|entry| self.admits(*entry))
+    }
+
+    /// Whether an entry of `tuple` has nil in a part that is not nullable.
+    pub fn lacks_a_part(&self, tuple: &Tuple) -> bool {
+        let required = || self.own().iter().filter(|part| !part.is_nullable);
+        self.entries(tuple).any(|entry| required().any(|part| part.token(entry) == Token::Nil))
     }
 
     #[inline]
@@ -364,6 +373,11 @@ impl KeyDef {
             part.compare_tokens(part.token(entry), theirs.token().unwrap_or(Token::Nil))
         });
         orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    }
+
+    /// Otherwise its positions lack the primary key.
+    pub fn may_repeat(&self) -> bool {
+        self.may_repeat
     }
 
     /// Whether at most one entry equals `key`.

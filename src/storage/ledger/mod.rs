@@ -87,7 +87,7 @@ pub fn wait_of(
     let mut writes = transaction.iter().filter_map(Statement::write);
     match transaction.last().map_or(Wait::Nothing, |last| last.row.header.wait()) {
         Wait::Nothing
-            if dialect == Dialect::Strict && writes.any(|dml| is_synchronous(dml.space)) =>
+            if !dialect.flags_synchronous_rows() && writes.any(|dml| is_synchronous(dml.space)) =>
         {
             Wait::Quorum
         }

@@ -10,6 +10,7 @@ use super::{Options, Sequence, SpaceDef, identifier};
 use crate::proto::auth::{self, PasswordHash};
 use crate::proto::msgpack::{Reader, Token};
 use crate::proto::{Code, Error, Login, Result, Salt, SequenceId, SpaceId, UserId};
+use crate::storage::serial;
 use crate::storage::tuple::Tuple;
 
 /// Users and roles together. Tarantool's limit: a replica of its kind could not apply one more.
@@ -149,8 +150,28 @@ impl Grant {
     }
 }
 
+/// A user, for whoever remembers one. Its id may pass to another user once it is dropped, and this does not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Account {
+    id: UserId,
+    serial: u64,
+}
+
+impl Account {
+    /// These two cannot be dropped.
+    pub const GUEST: Self = Self { id: UserId::GUEST, serial: 0 };
+    pub const ADMIN: Self = Self { id: UserId::ADMIN, serial: 0 };
+
+    /// Without asking whether it still exists; see [`Access::user_of`].
+    pub fn unchecked_id(self) -> UserId {
+        self.id
+    }
+}
+
 #[derive(Default)]
 struct User {
+    /// See [`Account`].
+    serial: u64,
     name: String,
     is_role: bool,
     password: Option<PasswordHash>,
@@ -171,16 +192,19 @@ struct Function {
 pub struct Access {
     users: BTreeMap<UserId, User>,
     functions: HashMap<String, Function>,
+    edition: u64,
 }
 
 impl Access {
+    /// A user keeps its [`Account`] if `earlier` has it under the same id and name.
     pub(in crate::storage) fn parse<'a>(
+        earlier: &Self,
         users: impl Iterator<Item = &'a Tuple>,
         grants: impl Iterator<Item = &'a Tuple>,
         functions: impl Iterator<Item = &'a Tuple>,
     ) -> Result<Self> {
-        let mut access =
-            Self { users: users.map(parse_user).collect::<Result<_>>()?, ..Self::default() };
+        let users = users.map(parse_user).collect::<Result<_>>()?;
+        let mut access = Self { users, edition: serial::next(), ..Self::default() };
         if access.users.len() > MAX_USERS {
             return Err(Code::USER_MAX.error(format!(
                 "A limit on the total number of users has been reached: {MAX_USERS}"
@@ -197,6 +221,11 @@ impl Access {
             .filter_map(|tuple| Grant::parse(tuple).ok())
             .into_group_map_by(|grant| grant.grantee);
         for (id, user) in &mut access.users {
+            user.serial = match earlier.users.get(id) {
+                _ if matches!(*id, UserId::GUEST | UserId::ADMIN) => 0,
+                Some(old) if (&old.name, old.is_role) == (&user.name, user.is_role) => old.serial,
+                _ => access.edition,
+            };
             let mut holders = vec![*id];
             while let Some(holder) = holders.pop() {
                 for Grant { object, privileges, .. } in grants.get(&holder).into_iter().flatten() {
@@ -227,6 +256,26 @@ impl Access {
             .ok_or_else(|| Code::NO_SUCH_USER.error(format!("User '{id}' is not found")))
     }
 
+    /// It differs after any change to the users, the grants or the functions.
+    #[inline]
+    pub fn edition(&self) -> u64 {
+        self.edition
+    }
+
+    pub fn account(&self, id: UserId) -> Result<Account> {
+        self.user(id).map(|user| Account { id, serial: user.serial })
+    }
+
+    #[inline]
+    pub fn user_of(&self, Account { id, serial }: Account) -> Result<UserId> {
+        if serial == 0 || self.users.get(&id).is_some_and(|user| user.serial == serial) {
+            return Ok(id);
+        }
+        Err(Code::NO_SUCH_USER.error(format!(
+            "User '{id}' is not found: it has been dropped or renamed since the login; log in again"
+        )))
+    }
+
     pub fn name_of(&self, id: UserId) -> Result<&str> {
         self.user(id).map(|user| user.name.as_str())
     }
@@ -255,7 +304,7 @@ impl Access {
         })
     }
 
-    pub fn log_in(&self, login: &Login, salt: &Salt) -> Result<UserId> {
+    pub fn log_in(&self, login: &Login, salt: &Salt) -> Result<Account> {
         let refusal =
             || Code::CREDS_MISMATCH.error("User not found or supplied credentials are invalid");
         if let Some((method, _)) = login.proof.as_ref().filter(|(method, _)| method != auth::METHOD)
@@ -280,7 +329,7 @@ impl Access {
         if !user.universe.contains(Privileges::SESSION) {
             return Err(denied(Privileges::SESSION, "universe", "", user));
         }
-        Ok(*id)
+        self.account(*id)
     }
 
     /// What `user` may do with `object`, by any route but ownership.

@@ -11,7 +11,7 @@ use crate::proto::{InstanceUuid, ReplicasetUuid, SpaceId, UserId};
 const VERSION: [u8; 3] = [2, 11, 5];
 const LAST_SYSTEM_ID: u32 = 511;
 const OWNER: u32 = UserId::ADMIN.0;
-const PUBLIC: UserId = UserId(2);
+const PUBLIC: UserId = UserId::PUBLIC;
 const REPLICATION: UserId = UserId(3);
 const SUPER: UserId = UserId(31);
 
@@ -83,6 +83,16 @@ const TABLES: &[Table] = &[
     Table { id: SESSION_SETTINGS, name: "_session_settings", indexes: &[BY_FIRST],
         fields: "name:string value:any" },
 ];
+
+/// The languages that have three collations each, in the order of Tarantool's ids. Where the locale
+/// differs from the name, it follows a colon.
+const LANGUAGES: &str = "af am ar as az be bn bs bs_Cyrl ca cs cy da de__phonebook:de_DE_u_co_phonebk \
+    de_AT_phonebook:de_AT_u_co_phonebk dsb ee eo es es__traditional:es_u_co_trad et fa fi \
+    fi__phonebook:fi_u_co_phonebk fil fo fr_CA gu ha haw he hi hr hu hy ig is ja kk kl kn ko kok ky lkt \
+    ln lt lv mk ml mr mt nb nn nso om or pa pl ro sa se si si__dictionary:si_u_co_dict sk sl sq sr \
+    sr_Latn sv sv__reformed:sv_u_co_reformed ta te th tn to tr ug_Cyrl:ug uk ur vi vo wae wo yo zh \
+    zh__big5han:zh_u_co_big5han zh__gb2312han:zh_u_co_gb2312 zh__pinyin:zh_u_co_pinyin \
+    zh__stroke:zh_u_co_stroke zh__zhuyin:zh_u_co_zhuyin";
 
 /// Encoded tuples, each with its space.
 #[derive(Default)]
@@ -173,10 +183,17 @@ impl Tuples {
             ("unicode_ci", Some("primary")),
             ("binary", None),
         ];
-        for (id, (name, strength)) in (0u32..).zip(collations) {
+        let mut collations = Vec::from(collations.map(|(name, it)| (name.to_owned(), "", it)));
+        for language in LANGUAGES.split_whitespace() {
+            let (name, locale) = language.split_once(':').unwrap_or((language, language));
+            for (level, strength) in (1..).zip(["primary", "secondary", "tertiary"]) {
+                collations.push((format!("unicode_{name}_s{level}"), locale, Some(strength)));
+            }
+        }
+        for (id, (name, locale, strength)) in (0u32..).zip(collations) {
             let tuple = self.add(system::COLLATION, 6).uint(id).str(name).uint(OWNER);
             match strength {
-                Some(strength) => tuple.str("ICU").str("").map(1).str("strength").str(strength),
+                Some(strength) => tuple.str("ICU").str(locale).map(1).str("strength").str(strength),
                 None => tuple.str("BINARY").str("").map(0),
             };
         }

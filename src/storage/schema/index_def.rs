@@ -1,12 +1,14 @@
 //! A tuple of `_index`.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Collation, Options, SpaceDef, identifier};
-use crate::proto::msgpack::{Reader, Token};
+use super::options::{Known, NullableAction, Value};
+use super::{Collation, Options, SpaceDef, Strictness, ensure, identifier, is_too_long};
+use crate::proto::msgpack::{self, Encode, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 use crate::storage::field::FieldType;
 use crate::storage::key::Part;
@@ -15,6 +17,32 @@ use crate::storage::tuple::Tuple;
 
 const MAX_ID: IndexId = IndexId(127);
 const MAX_PARTS: u32 = 255;
+const MAX_FIELD: u32 = i16::MAX as u32;
+
+const INDEX_OPTIONS: &Known = &[
+    ("unique", Value::Flag),
+    ("hint", Value::Flag),
+    ("func", Value::Unsigned),
+    ("dimension", Value::Integer),
+    ("distance", Value::OneOf(&["euclid", "manhattan"])),
+    ("range_size", Value::Integer),
+    ("page_size", Value::Integer),
+    ("run_count_per_level", Value::Integer),
+    ("run_size_ratio", Value::Number),
+    ("bloom_fpr", Value::Number),
+    ("lsn", Value::Integer),
+    ("sql", Value::Any),
+];
+const PART_OPTIONS: &Known = &[
+    ("field", Value::Unsigned),
+    ("type", Value::Text),
+    ("path", Value::Text),
+    ("collation", Value::Unsigned),
+    ("is_nullable", Value::Flag),
+    ("nullable_action", Value::Text),
+    ("exclude_null", Value::Flag),
+    ("sort_order", Value::OneOf(&["asc", "desc", "undef"])),
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum IndexKind {
@@ -38,6 +66,8 @@ pub struct IndexDef {
     pub kind: IndexKind,
     pub is_unique: bool,
     pub parts: Vec<Part>,
+    /// One for each part.
+    actions: Vec<NullableAction>,
     /// Its parts are of what a Lua function returns, not of the tuple.
     pub is_functional: bool,
     /// Of an RTREE index.
@@ -53,149 +83,173 @@ impl IndexDef {
         space: &SpaceDef,
         collation: impl Fn(u32) -> Option<&'a Tuple>,
     ) -> Result<Self> {
+        Self::read(tuple, space, Strictness::Log, collation)
+    }
+
+    /// Of several faults it reports the one that Tarantool does.
+    pub fn read<'a>(
+        tuple: &Tuple,
+        space: &SpaceDef,
+        strictness: Strictness,
+        collation: impl Fn(u32) -> Option<&'a Tuple>,
+    ) -> Result<Self> {
         let mut reader = Reader::new(tuple.bytes());
-        reader.array()?;
+        let count = reader.array()?;
+        strictness.require(|| {
+            ensure(count == 6, || {
+                Code::WRONG_INDEX_RECORD
+                    .error(format!("Wrong record in _index space: got {count} fields, expected 6"))
+            })
+        })?;
         reader.skip(1)?;
-        let (id, name) = (IndexId(reader.uint()?), identifier(&mut reader)?);
-        let (kind, unsupported) = match reader.text()?.to_ascii_lowercase().as_str() {
-            "tree" => (IndexKind::Tree, None),
-            "hash" => (IndexKind::Hash, None),
-            "bitset" => (IndexKind::Bitset, Some("BITSET indexes")),
-            "rtree" => (IndexKind::Rtree, Some("RTREE indexes")),
-            _ => {
-                let text = format!(
-                    "Unsupported index type supplied for index '{name}' in space '{}'",
-                    space.name
-                );
-                return Err(Code::INDEX_TYPE.error(text));
-            }
-        };
+        let (id, mut name) = (IndexId(reader.uint()?), Reader::new(reader.value()?));
+        let kinds = [IndexKind::Tree, IndexKind::Hash, IndexKind::Bitset, IndexKind::Rtree];
+        let kind = reader.blob()?;
+        let kind =
+            kinds.into_iter().find(|it| it.to_string().as_bytes().eq_ignore_ascii_case(kind));
         let options = Options::read(&mut reader)?;
         let wrong =
             |problem| Code::WRONG_INDEX_OPTIONS.error(format!("Wrong index options: {problem}"));
-        let is_unique = options.flag("unique").map_err(wrong)?.unwrap_or(true);
-        let dimension = options.number("dimension").map_err(wrong)?.unwrap_or(2);
-        let mut def = Self {
+        strictness.require(|| check_options(options)).map_err(wrong)?;
+        ensure(!is_too_long(&name), || invalid("", space, "index name is too long"))?;
+        let name = identifier(&mut name)?;
+        let (parts, count) = (reader.rest(), reader.array()?);
+        ensure(count > 0, || invalid(&name, space, "part count must be positive"))?;
+        ensure(count <= MAX_PARTS, || invalid(&name, space, "too many key parts"))?;
+        let is_functional = options.number("func").map_err(wrong)?.is_some_and(|id| id != 0);
+        let def = Self {
             id,
             name,
-            kind,
-            is_unique,
-            parts: Vec::new(),
-            is_functional: false,
-            dimension,
-            unsupported,
+            kind: kind.unwrap_or(IndexKind::Tree),
+            is_unique: options.flag("unique").map_err(wrong)?.unwrap_or(true),
+            actions: msgpack::items(parts)
+                .map(|part| Options::read(&mut Reader::new(part)).unwrap_or(Options::NONE).action())
+                .collect(),
+            parts: read_parts(&mut reader, (count, kind), strictness, collation)?,
+            is_functional,
+            dimension: options.float("dimension").map_or(2, |dimension| dimension as u32),
+            unsupported: match kind {
+                _ if is_functional => Some("functional indexes"),
+                Some(IndexKind::Bitset) => Some("BITSET indexes"),
+                Some(IndexKind::Rtree) => Some("RTREE indexes"),
+                _ => None,
+            },
         };
-        if options.number("func").map_err(wrong)?.is_some_and(|function| function != 0) {
-            (def.is_functional, def.unsupported) = (true, Some("functional indexes"));
+        // Such an index is only kept, so nothing here depends on its parts.
+        if strictness == Strictness::Log && def.unsupported.is_some() && id != IndexId::PRIMARY {
+            return Ok(def);
         }
-
-        let part_count = reader.array()?;
-        if part_count > MAX_PARTS {
-            return Err(def.invalid(space, "too many key parts"));
-        }
-        for ordinal in 1..=part_count {
-            let wrong = |problem| {
-                Code::WRONG_INDEX_PARTS.error(format!("Wrong index part {ordinal}: {problem}"))
-            };
-            let (mut part, collation_id) = read_part(reader.value()?).map_err(wrong)?;
-            part.is_hashed = kind == IndexKind::Hash;
-            if let Some(id) = collation_id {
-                part.collation = Collation::parse(
-                    collation(id).ok_or_else(|| wrong("collation not found by id".into()))?,
-                )?
-                .map(Arc::new);
-            }
-            let array_of = |part: &Part| {
-                part.around_each().map(|(to_array, _)| (part.field, to_array.to_vec()))
-            };
-            if !def.parts.iter().chain([&part]).filter_map(array_of).all_equal() {
-                return Err(wrong("incompatible multikey index path".into()));
-            }
-            def.parts.push(part);
-        }
-        def.check(space)?;
-        Ok(def)
+        def.check_parts(space, strictness)?;
+        def.check_kind(space, kind)?;
+        strictness.require(|| {
+            let has_hint = options.flag("hint") == Ok(Some(true));
+            let problem = "hint is only reasonable with memtx tree index";
+            ensure(!has_hint || def.kind != IndexKind::Hash, || def.invalid(space, problem))
+        })?;
+        def.refusal(space).filter(|_| id == IndexId::PRIMARY).map_or(Ok(def), Err)
     }
 
-    fn check(&self, space: &SpaceDef) -> Result<()> {
-        let invalid = |problem: &str| Err(self.invalid(space, problem));
+    /// For keys that are only extracted, and never ordered.
+    pub fn parse_uncollated(tuple: &Tuple, space: &SpaceDef) -> Result<Self> {
+        let binary = Tuple::new(
+            Vec::new().array(6).uint(0u8).str("none").uint(1u8).str("BINARY").str("").map(0),
+        );
+        Self::parse(tuple, space, |_| Some(&binary))
+    }
+
+    /// For a request. Once a field has an unusual action, all later parts on it must have that one.
+    pub fn check_actions(space: &SpaceDef, indexes: &[Arc<Self>]) -> Result<()> {
+        let declared = (0..).zip(&space.fields).map(|(at, field)| ((at, &[][..]), &field.action));
+        let indexes = indexes.iter().sorted_by_key(|index| index.id);
+        let parts = indexes.flat_map(|index| index.parts.iter().zip(&index.actions));
+        let mut actions = HashMap::new();
+        for (place, action) in
+            declared.chain(parts.map(|(part, it)| ((part.field, &part.path[..]), it)))
+        {
+            if let Some(NullableAction(Some(earlier))) =
+                actions.insert(place, action).filter(|it| *it != action)
+            {
+                return Err(Code::ACTION_MISMATCH.error(format!(
+                    "Field {} contains {earlier} on conflict action, but {} in index parts",
+                    u64::from(place.0) + 1,
+                    action.0.as_deref().unwrap_or("default")
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn is_multikey(&self) -> bool {
+        self.parts.iter().any(|part| part.around_each().is_some())
+    }
+
+    fn check_parts(&self, space: &SpaceDef, strictness: Strictness) -> Result<()> {
         let is_primary = self.id == IndexId::PRIMARY;
+        let problem = if self.id > MAX_ID {
+            "index id too big"
+        } else if is_primary && !self.is_unique {
+            "primary key must be unique"
+        } else if is_primary && self.is_multikey() {
+            "primary key cannot be multikey"
+        } else if is_primary && self.is_functional {
+            "primary key can not use a function"
+        } else if strictness == Strictness::Request
+            && self.parts.iter().any(|part| part.field > MAX_FIELD)
+        {
+            "field no is too big"
+        } else if !self.parts.iter().map(|part| (part.field, &part.path)).all_unique() {
+            "same key part is indexed twice"
+        } else {
+            return Ok(());
+        };
+        Err(self.invalid(space, problem))
+    }
+
+    /// `kind` is `None` if its name is unknown.
+    fn check_kind(&self, space: &SpaceDef, kind: Option<IndexKind>) -> Result<()> {
+        use FieldType::{Array, String, Unsigned, Varbinary};
+        use IndexKind::{Bitset, Hash, Rtree, Tree};
+
         let is_nullable = self.parts.iter().any(|part| part.is_nullable);
-        if self.id > MAX_ID {
-            return invalid("index id too big");
-        }
-        if let Some(refusal) = self.refusal(space) {
-            return if is_primary {
-                Err(refusal)
-            } else {
-                self.check_unbuilt().map_err(|problem| self.invalid(space, problem))
-            };
-        }
-        let is_multikey = self.parts.iter().any(|part| part.around_each().is_some());
-        if is_primary && !self.is_unique {
-            return invalid("primary key must be unique");
-        }
-        if self.parts.is_empty() {
-            return invalid("part count must be positive");
-        }
-        if !self.parts.iter().map(|part| (part.field, &part.path)).all_unique() {
-            return invalid("same key part is indexed twice");
-        }
-        if let Some(part) = self.parts.iter().find(|part| !part.kind.is_indexable()) {
-            return invalid(&format!("field type '{}' is not supported", part.kind));
-        }
-        if self.parts.iter().any(|part| part.excludes_null && !part.is_nullable) {
-            return invalid("exclude_null=true and is_nullable=false are incompatible");
-        }
-        if is_primary && is_multikey {
-            return invalid("primary key cannot be multikey");
-        }
-        if is_primary && is_nullable {
+        if is_nullable && self.id == IndexId::PRIMARY {
             let text =
                 format!("Primary index of space '{}' can not contain nullable parts", space.name);
             return Err(Code::NULLABLE_PRIMARY.error(text));
         }
-        match self.kind {
-            IndexKind::Hash if is_nullable => {
-                Err(Code::UNSUPPORTED.error("HASH does not support nullable parts"))
-            }
-            IndexKind::Hash if self.parts.iter().any(|part| part.is_descending) => {
-                invalid("sort_order is only supported by memtx TREE index")
-            }
-            IndexKind::Hash if !self.is_unique => invalid("HASH index must be unique"),
-            IndexKind::Hash if is_multikey => invalid("HASH index cannot be multikey"),
-            _ => Ok(()),
+        if is_nullable && kind != Some(Tree) {
+            let kind = kind.map_or("This index type".into(), |kind| kind.to_string());
+            return Err(Code::UNSUPPORTED.error(format!("{kind} does not support nullable parts")));
         }
-    }
-
-    /// The little that is needed for a Tarantool peer to accept the definition.
-    fn check_unbuilt(&self) -> Result<(), &'static str> {
-        match (self.kind, &self.parts[..]) {
-            (IndexKind::Tree | IndexKind::Hash, _) => Ok(()),
-            _ if self.is_unique => Err("BITSET and RTREE indexes can not be unique"),
-            (_, [Part { is_nullable: true, .. }]) => {
-                Err("BITSET and RTREE indexes do not support nullable parts")
+        let Some(kind) = kind else {
+            return Err(Code::INDEX_TYPE.error(format!(
+                "Unsupported index type supplied for index '{}' in space '{}'",
+                self.name, space.name
+            )));
+        };
+        let unindexable = self.parts.iter().find(|part| !part.kind.is_indexable());
+        let problem = match (kind, self.parts[0].kind, unindexable) {
+            (Hash, ..) if !self.is_unique => "HASH index must be unique".into(),
+            (Bitset | Rtree, ..) if self.parts.len() > 1 => {
+                format!("{kind} index key can not be multipart")
             }
-            (IndexKind::Rtree, [Part { kind: FieldType::Array, .. }]) => Ok(()),
-            (IndexKind::Rtree, _) => Err("RTREE index must have one part, of type ARRAY"),
-            (
-                _,
-                [
-                    Part {
-                        kind: FieldType::Unsigned | FieldType::String | FieldType::Varbinary,
-                        ..
-                    },
-                ],
-            ) => Ok(()),
-            _ => Err("BITSET index must have one part, of type NUM or STR or VARBINARY"),
-        }
+            (Bitset | Rtree, ..) if self.is_unique => format!("{kind} index can not be unique"),
+            (Hash | Bitset | Rtree, ..) if self.is_multikey() => {
+                format!("{kind} index cannot be multikey")
+            }
+            (Hash | Bitset | Rtree, ..) if self.is_functional => {
+                format!("{kind} index can not use a function")
+            }
+            (Rtree, Array, _) | (Bitset, Unsigned | String | Varbinary, _) => return Ok(()),
+            (Rtree, ..) => "RTREE index field type must be ARRAY".into(),
+            (Bitset, ..) => "BITSET index field type must be NUM or STR or VARBINARY".into(),
+            (.., Some(part)) => format!("field type '{}' is not supported", part.kind),
+            (.., None) => return Ok(()),
+        };
+        Err(self.invalid(space, &problem))
     }
 
     pub fn invalid(&self, space: &SpaceDef, problem: &str) -> Error {
-        Code::MODIFY_INDEX.error(format!(
-            "Can't create or modify index '{}' in space '{}': {problem}",
-            self.name, space.name
-        ))
+        invalid(&self.name, space, problem)
     }
 
     /// Why this index cannot be queried, if it cannot.
@@ -210,23 +264,80 @@ impl IndexDef {
     }
 }
 
-/// A part is `[field, type]` or a map of options. Its collation is returned by id.
-fn read_part(bytes: &[u8]) -> Result<(Part, Option<u32>), String> {
-    let mut reader = Reader::new(bytes);
-    let (field, kind, options) = match reader.token() {
-        Ok(Token::Array(2..)) => (reader.uint().ok(), reader.text().ok(), Options(&[])),
-        Ok(Token::Map(_)) => {
-            (Options(bytes).number("field")?, Options(bytes).text("type")?, Options(bytes))
+fn invalid(name: &str, space: &SpaceDef, problem: &str) -> Error {
+    let space = &space.name;
+    Code::MODIFY_INDEX
+        .error(format!("Can't create or modify index '{name}' in space '{space}': {problem}"))
+}
+
+/// Tarantool checks vinyl's options for an index of any engine.
+fn check_options(options: Options) -> Result<(), String> {
+    options.check(INDEX_OPTIONS)?;
+    let page_size = options.float("page_size").unwrap_or(8192.0);
+    let range_size = options.float("range_size").filter(|size| *size > 0.0).unwrap_or(f64::MAX);
+    let is_above = |name, least| options.float(name).is_none_or(|value| value > least);
+    ensure(
+        page_size > 0.0 && page_size <= range_size,
+        || "page_size must be greater than 0 and less than or equal to range_size",
+    )?;
+    ensure(is_above("run_count_per_level", 0.0), || "run_count_per_level must be greater than 0")?;
+    ensure(is_above("run_size_ratio", 1.0), || "run_size_ratio must be greater than 1")?;
+    ensure(options.float("bloom_fpr").is_none_or(|rate| rate > 0.0 && rate <= 1.0), || {
+        "bloom_fpr must be greater than 0 and less than or equal to 1".into()
+    })
+}
+
+fn read_parts<'a>(
+    reader: &mut Reader,
+    (count, kind): (u32, Option<IndexKind>),
+    strictness: Strictness,
+    collation: impl Fn(u32) -> Option<&'a Tuple>,
+) -> Result<Vec<Part>> {
+    let (mut parts, has_pairs) = (Vec::new(), matches!(reader.peek()?, Token::Array(_)));
+    for ordinal in 1..=count {
+        let wrong = |problem: String| {
+            Code::WRONG_INDEX_PARTS.error(format!("Wrong index part {ordinal}: {problem}"))
+        };
+        let is_pair = matches!(reader.peek()?, Token::Array(_));
+        let expected = if has_pairs { "expected an array" } else { "expected a map" };
+        strictness.require(|| ensure(is_pair == has_pairs, || wrong(expected.into())))?;
+        let (mut part, collation_id) =
+            read_part(reader.value()?, kind, strictness).map_err(wrong)?;
+        if let Some(id) = collation_id {
+            let found = collation(id).ok_or_else(|| wrong("collation not found by id".into()))?;
+            part.collation = Collation::parse(found)?.map(Arc::new);
         }
+        parts.push(part);
+        let array_of =
+            |part: &Part| part.around_each().map(|(to_array, _)| (part.field, to_array.to_vec()));
+        let is_one_array = parts.iter().filter_map(array_of).all_equal();
+        ensure(is_one_array, || wrong("incompatible multikey index path".into()))?;
+    }
+    Ok(parts)
+}
+
+/// A part is `[field, type]` or a map of options. Its collation is returned by id.
+fn read_part(
+    bytes: &[u8],
+    index: Option<IndexKind>,
+    strictness: Strictness,
+) -> Result<(Part, Option<u32>), String> {
+    let mut reader = Reader::new(bytes);
+    let (field, kind, options) = match (Options::read(&mut reader.clone()), reader.token()) {
+        (Ok(options), _) => (options.number("field")?.or(Some(0)), options.text("type")?, options),
+        (_, Ok(Token::Array(2..))) => (reader.uint().ok(), reader.text().ok(), Options::NONE),
         _ => return Err("expected a map, or an array of a field number and a type".into()),
     };
-    let field = field.ok_or("field number is missing")?;
+    let field = field.ok_or("field id must be an integer")?;
     let kind = kind.and_then(FieldType::named).ok_or("unknown field type")?;
-    let is_descending = match options.text("sort_order")? {
-        None | Some("asc" | "undef") => false,
-        Some("desc") => true,
-        Some(_) => return Err("unknown sort order".into()),
-    };
+    let order = options.text("sort_order")?.unwrap_or("undef").to_ascii_lowercase();
+    strictness.require(|| {
+        options.check(PART_OPTIONS)?;
+        options.check_nullable_action()?;
+        ensure(index == Some(IndexKind::Tree) || order == "undef", || {
+            String::from("unordered indexes do not support sort_order")
+        })
+    })?;
     // Collation 0 is none at all.
     let collation = options.number("collation")?.filter(|id| *id != 0);
     if collation.is_some() && !matches!(kind, FieldType::String | FieldType::Scalar) {
@@ -237,19 +348,15 @@ fn read_part(bytes: &[u8]) -> Result<(Part, Option<u32>), String> {
     if path.iter().filter(|step| **step == Step::Each).count() > 1 {
         return Err("no more than one array index placeholder [*] is allowed in JSON path".into());
     }
-    let is_nullable = options.flag("is_nullable")? == Some(true);
-    let excludes_null = options.flag("exclude_null")? == Some(true);
-    Ok((
-        Part {
-            field,
-            path,
-            kind,
-            collation: None,
-            is_nullable,
-            excludes_null,
-            is_descending,
-            is_hashed: false,
-        },
-        collation,
-    ))
+    let part = Part {
+        field,
+        path,
+        kind,
+        collation: None,
+        is_nullable: options.flag("is_nullable")? == Some(true),
+        excludes_null: options.flag("exclude_null")? == Some(true),
+        is_descending: order == "desc",
+        is_hashed: index == Some(IndexKind::Hash),
+    };
+    Ok((part, collation))
 }

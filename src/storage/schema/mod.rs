@@ -2,73 +2,62 @@
 
 mod access;
 pub(super) mod bootstrap;
-mod collation;
 mod index_def;
 mod membership;
+mod options;
 mod sequence;
 mod space_def;
 pub mod system;
 
-pub use access::{Access, Grant, Object, Owned, Privileges};
-pub use collation::Collation;
+pub use super::collation::Collation;
+pub use access::{Access, Account, Grant, Object, Owned, Privileges};
 pub use index_def::{IndexDef, IndexKind};
 pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};
 pub use sequence::{Binding, Sequence, integer};
-pub use space_def::{Engine, Scope, SpaceDef};
+pub use space_def::{Engine, FieldDef, Scope, SpaceDef};
 
-use crate::proto::msgpack::{Malformed, Reader};
+pub(super) use options::Options;
+
+use crate::proto::msgpack::Reader;
 use crate::proto::{Code, Result};
 
 const MAX_NAME_LEN: usize = 65_000;
 
-/// A map with string keys, such as the options of a space. Unknown keys are ignored.
-#[derive(Clone, Copy)]
-struct Options<'a>(&'a [u8]);
+/// How strictly a definition is read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Strictness {
+    /// Whatever Tarantool 3 would refuse is refused, with its error, since the row would stop such a follower.
+    Request,
+    /// Any release may have accepted the row, so it need only make sense.
+    Log,
+}
 
-impl<'a> Options<'a> {
-    fn read(reader: &mut Reader<'a>) -> Result<Self, Malformed> {
-        reader.clone().map()?;
-        reader.value().map(Self)
-    }
-
-    /// A reader at the value of `name`.
-    fn get(self, name: &str) -> Option<Reader<'a>> {
-        let mut reader = Reader::new(self.0);
-        for _ in 0..reader.map().ok()? {
-            if Reader::new(reader.value().ok()?).text() == Ok(name) {
-                return Some(reader);
-            }
-            reader.skip(1).ok()?;
-        }
-        None
-    }
-
-    /// The error is a phrase for the caller's own message.
-    fn typed<T>(
-        self,
-        name: &str,
-        type_name: &str,
-        read: impl FnOnce(&mut Reader<'a>) -> Result<T, Malformed>,
-    ) -> Result<Option<T>, String> {
-        let value = self.get(name).map(|mut reader| read(&mut reader));
-        value.transpose().map_err(|_| format!("'{name}' must be {type_name}"))
-    }
-
-    fn flag(self, name: &str) -> Result<Option<bool>, String> {
-        self.typed(name, "boolean", Reader::bool)
-    }
-
-    fn number(self, name: &str) -> Result<Option<u32>, String> {
-        self.typed(name, "unsigned", Reader::uint)
-    }
-
-    fn text(self, name: &str) -> Result<Option<&'a str>, String> {
-        self.typed(name, "string", Reader::text)
+impl Strictness {
+    /// Runs `check` for a request.
+    fn require<E>(self, check: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+        if self == Self::Request { check() } else { Ok(()) }
     }
 }
 
+fn ensure<E>(holds: bool, error: impl FnOnce() -> E) -> Result<(), E> {
+    if holds { Ok(()) } else { Err(error()) }
+}
+
+fn is_too_long(name: &Reader) -> bool {
+    name.clone().blob().is_ok_and(|name| name.len() > MAX_NAME_LEN)
+}
+
+/// Reads the field with this ordinal, which the system space's format lets be any unsigned number.
+pub(super) fn small_number(reader: &mut Reader, ordinal: u32) -> Result<u32> {
+    reader.uint::<u64>()?.try_into().map_err(|_| {
+        Code::FIELD_TYPE.error(format!(
+            "Tuple field {ordinal} type does not match one required by operation: expected uint32_t, got uint64_t"
+        ))
+    })
+}
+
 /// Reads the name of a space, an index, a field or a user.
-fn identifier(reader: &mut Reader) -> Result<String> {
+pub(super) fn identifier(reader: &mut Reader) -> Result<String> {
     let bytes = reader.blob()?;
     match str::from_utf8(bytes) {
         Ok(name)

@@ -1,14 +1,49 @@
 //! A tuple of `_space`.
 
-use std::collections::HashSet;
+use itertools::Itertools;
 
-use super::{Options, identifier, system};
-use crate::proto::msgpack::{Reader, Token};
+use super::options::{Known, NullableAction, Value};
+use super::{Options, Strictness, ensure, identifier, is_too_long, small_number, system};
+use crate::proto::msgpack::{NIL, Reader, Token};
 use crate::proto::{Code, Error, Result, SpaceId, UserId};
 use crate::storage::field::{FieldType, encoding_name};
 use crate::storage::tuple::Tuple;
 
 const MAX_ID: SpaceId = SpaceId(i32::MAX as u32 - 1);
+const MAX_ENGINE_NAME_LEN: usize = 16;
+
+const SPACE_OPTIONS: &Known = &[
+    // Tarantool 3.3 takes any other word for "data-temporary", so that a slip of the pen loses the data.
+    ("type", Value::OneOf(&["normal", "data-temporary", "temporary"])),
+    ("temporary", Value::Flag),
+    ("group_id", Value::Unsigned),
+    ("is_sync", Value::Flag),
+    ("defer_deletes", Value::Flag),
+    ("view", Value::Flag),
+    ("sql", Value::Text),
+    ("constraint", Value::Map),
+    ("foreign_key", Value::Map),
+    ("checks", Value::Any),
+];
+const FIELD_OPTIONS: &Known = &[
+    ("name", Value::Text),
+    ("type", Value::Text),
+    ("is_nullable", Value::Flag),
+    ("nullable_action", Value::Text),
+    ("collation", Value::Unsigned),
+    ("compression", Value::Text),
+    ("default_func", Value::Unsigned),
+    ("constraint", Value::Map),
+    ("foreign_key", Value::Map),
+];
+/// These are looked at only after the field's name.
+const FIELD_WORDS: &Known = &[
+    (
+        "nullable_action",
+        Value::OneOf(&["none", "rollback", "abort", "fail", "ignore", "replace", "default"]),
+    ),
+    ("compression", Value::OneOf(&["none"])),
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
@@ -39,6 +74,9 @@ pub struct FieldDef {
     pub kind: FieldType,
     pub is_nullable: bool,
     pub collation: Option<u32>,
+    pub action: NullableAction,
+    /// Of a decimal of a fixed size.
+    pub scale: Option<i64>,
     /// Encoded.
     pub default: Option<Vec<u8>>,
 }
@@ -53,6 +91,8 @@ pub struct SpaceDef {
     pub engine: Engine,
     pub exact_field_count: Option<u32>,
     pub scope: Scope,
+    /// It is in the local replication group, which a temporary space may be too.
+    pub is_local: bool,
     /// False for a space whose definition is as temporary as its data.
     pub is_recorded: bool,
     pub is_synchronous: bool,
@@ -61,156 +101,208 @@ pub struct SpaceDef {
     pub fields: Vec<FieldDef>,
     /// A rule of this space that lycosa keeps but cannot enforce.
     unsupported: Option<&'static str>,
-    /// Why Tarantool 3 would not create such a space. In a log it may be all the same: the releases differ.
-    pub flaw: Option<Error>,
 }
 
+/// Makes an error of a space's name and a problem.
+type Refuse = fn(&str, &str) -> Error;
+
 impl SpaceDef {
+    pub fn cannot_create(name: &str, problem: &str) -> Error {
+        Code::CREATE_SPACE.error(format!("Failed to create space '{name}': {problem}"))
+    }
+
+    pub fn cannot_alter(name: &str, problem: &str) -> Error {
+        Code::ALTER_SPACE.error(format!("Can't modify space '{name}': {problem}"))
+    }
+
     pub fn parse(tuple: &Tuple) -> Result<Self> {
+        Self::read(tuple, Strictness::Log, Self::cannot_create)
+    }
+
+    /// Of several faults it reports the one that Tarantool does.
+    pub fn read(tuple: &Tuple, strictness: Strictness, refuse: Refuse) -> Result<Self> {
         let mut reader = Reader::new(tuple.bytes());
         reader.array()?;
-        let (id, owner) = (SpaceId(reader.uint()?), UserId(reader.uint()?));
+        let (id, owner) = (small_number(&mut reader, 1), small_number(&mut reader, 2));
+        ensure(!is_too_long(&reader), || refuse("", "space name is too long"))?;
         let name = identifier(&mut reader)?;
-        if id > MAX_ID {
-            return Err(Code::CREATE_SPACE
-                .error(format!("Failed to create space '{name}': space id is too big")));
-        }
-        let engine = match (reader.text()?, system::source_of_view(id)) {
-            ("memtx", _) => Engine::Memtx,
-            ("sysview", Some(source)) => Engine::View { source },
-            ("blackhole" | "service", _) => Engine::Inert,
-            ("vinyl", _) => Engine::Vinyl,
-            (engine, _) => {
-                return Err(
-                    Code::NO_SUCH_ENGINE.error(format!("Space engine '{engine}' does not exist"))
-                );
-            }
-        };
-        let exact_field_count = Some(reader.uint()?).filter(|count| *count != 0);
+        let id = SpaceId(id?);
+        ensure(id <= MAX_ID, || refuse(&name, "space id is too big"))?;
+        strictness.require(|| ensure(id.0 != 0, || refuse(&name, "space id 0 is reserved")))?;
+        let (owner, mut engine) = (UserId(owner?), Reader::new(reader.value()?));
+        let exact_field_count = Some(small_number(&mut reader, 5)?).filter(|count| *count != 0);
+        let is_short = engine.clone().blob()?.len() <= MAX_ENGINE_NAME_LEN;
+        ensure(is_short, || refuse(&name, "space engine name is too long"))?;
+        let (engine, options) = (identifier(&mut engine)?, Options::read(&mut reader)?);
         let mut def = Self {
             tuple: tuple.clone(),
             id,
             owner,
             name,
-            engine,
+            engine: Engine::Memtx,
             exact_field_count,
             scope: Scope::Replicated,
+            is_local: false,
             is_recorded: true,
             is_synchronous: false,
             is_asynchronous: false,
             fields: Vec::new(),
             unsupported: None,
-            flaw: None,
         };
-        def.read_options(Options::read(&mut reader)?)?;
-        def.read_format(&mut reader)?;
-        if exact_field_count.is_some_and(|count: u32| (count as usize) < def.fields.len()) {
-            def.flaw = Some(
-                def.cannot_create("exact_field_count must be either 0 or >= formatted field count"),
-            );
+        for ordinal in 1..=reader.array()? {
+            def.read_field(&mut reader, ordinal, strictness)?;
+        }
+        strictness.require(|| {
+            let has_room = exact_field_count.is_none_or(|count| count as usize >= def.fields.len());
+            let problem = "exact_field_count must be either 0 or >= formatted field count";
+            ensure(has_room, || refuse(&def.name, problem))
+        })?;
+        def.read_options(options, strictness, refuse)?;
+        if let Some(name) = def.fields.iter().map(|field| &field.name).duplicates().next() {
+            let text = format!("Space field '{name}' is duplicate");
+            return Err(Code::SPACE_FIELD_IS_DUPLICATE.error(text));
+        }
+        def.engine = match (&*engine, system::source_of_view(id)) {
+            ("memtx", _) => Engine::Memtx,
+            ("sysview", Some(source)) => Engine::View { source },
+            ("blackhole" | "service", _) => Engine::Inert,
+            ("vinyl", _) => Engine::Vinyl,
+            _ => {
+                let text = format!("Space engine '{engine}' does not exist");
+                return Err(Code::NO_SUCH_ENGINE.error(text));
+            }
+        };
+        if strictness == Strictness::Log {
+            for FieldDef { kind, default, .. } in &mut def.fields {
+                default.take_if(|value| !fits(*kind, value) || value == NIL);
+            }
         }
         Ok(def)
     }
 
-    fn read_options(&mut self, options: Options) -> Result<()> {
+    fn read_options(
+        &mut self,
+        options: Options,
+        strictness: Strictness,
+        refuse: Refuse,
+    ) -> Result<()> {
         let wrong =
             |problem| Code::WRONG_SPACE_OPTIONS.error(format!("Wrong space options: {problem}"));
-        let kind = options.text("type").map_err(wrong)?;
-        let is_temporary = options.flag("temporary").map_err(wrong)? == Some(true);
-        self.scope = match options.number("group_id").map_err(wrong)?.unwrap_or(0) {
-            0 | 1 if is_temporary || kind.is_some_and(|kind| kind != "normal") => Scope::Temporary,
-            0 => Scope::Replicated,
-            1 => Scope::Local,
+        let kind = options.text("type").map_err(wrong)?.map(str::to_ascii_lowercase);
+        let is_temporary = options.flag("temporary").map_err(wrong)?;
+        let is_single = kind.is_none() || is_temporary.is_none();
+        let check = || {
+            options.check(SPACE_OPTIONS)?;
+            ensure(is_single, || "only one of 'type' or 'temporary' may be specified".into())
+        };
+        strictness.require(check).map_err(wrong)?;
+        let is_temporary =
+            is_temporary == Some(true) || kind.as_ref().is_some_and(|kind| kind != "normal");
+        self.is_local = match options.number("group_id").map_err(wrong)?.unwrap_or(0) {
+            0 => false,
+            1 => true,
             group => {
-                return Err(Code::NO_SUCH_GROUP
-                    .error(format!("Replication group '{group}' does not exist")));
+                let text = format!("Replication group '{group}' does not exist");
+                return Err(Code::NO_SUCH_GROUP.error(text));
             }
         };
+        self.scope = match (is_temporary, self.is_local) {
+            (true, _) => Scope::Temporary,
+            (false, true) => Scope::Local,
+            (false, false) => Scope::Replicated,
+        };
+        if options.flag("view").map_err(wrong)? == Some(true) {
+            strictness.require(|| match options.text("sql") {
+                Ok(None | Some("")) => Err(Code::VIEW_MISSING_SQL
+                    .error("Space declared as a view must have SQL statement")),
+                _ => Err(Error::unsupported("SQL views")),
+            })?;
+        }
         let is_sync = options.flag("is_sync").map_err(wrong)?;
         (self.is_synchronous, self.is_asynchronous) =
             (is_sync == Some(true), is_sync == Some(false));
-        if self.is_synchronous && self.scope == Scope::Local {
-            return Err(Code::CREATE_SPACE.error(format!(
-                "Failed to create space '{}': local space can't be synchronous",
-                self.name
-            )));
-        }
-        if options.flag("view").map_err(wrong)? == Some(true) {
-            self.flaw = Some(Error::unsupported("SQL views"));
-        }
-        self.is_recorded = kind != Some("temporary");
+        strictness.require(|| {
+            let is_both = self.is_synchronous && self.is_local;
+            ensure(!is_both, || refuse(&self.name, "local space can't be synchronous"))
+        })?;
+        self.is_recorded = kind.as_deref() != Some("temporary");
         self.note_constraints(options);
         Ok(())
     }
 
-    fn read_format(&mut self, reader: &mut Reader) -> Result<()> {
-        let mut names = HashSet::new();
-        for ordinal in 1..=reader.array()? {
-            let wrong = |problem: String| {
-                Code::WRONG_SPACE_FORMAT
-                    .error(format!("Wrong space format field {ordinal}: {problem}"))
-            };
-            let options = Options::read(reader).map_err(|_| wrong("expected a map".into()))?;
-            options.text("name").map_err(wrong)?;
-            let name = identifier(
-                &mut options.get("name").ok_or_else(|| wrong("field name is missing".into()))?,
+    fn read_field(
+        &mut self,
+        reader: &mut Reader,
+        ordinal: u32,
+        strictness: Strictness,
+    ) -> Result<()> {
+        let wrong = |problem: String| {
+            Code::WRONG_SPACE_FORMAT.error(format!("Wrong space format field {ordinal}: {problem}"))
+        };
+        let options = Options::read(reader).map_err(|_| wrong("expected a map".into()))?;
+        strictness.require(|| options.check_values(FIELD_OPTIONS)).map_err(wrong)?;
+        let name = options.get("name").filter(|name| name.peek() != Ok(Token::Str(b"")));
+        let mut name = name.ok_or_else(|| wrong("field name is missing".into()))?;
+        ensure(!is_too_long(&name), || wrong("field name is too long".into()))?;
+        let name = identifier(&mut name)?;
+        let kind = FieldType::named(options.text("type").map_err(wrong)?.unwrap_or("any"));
+        let kind = kind.ok_or_else(|| wrong("unknown field type".into()))?;
+        let is_nullable = options.flag("is_nullable").map_err(wrong)? == Some(true);
+        // Collation 0 is none at all.
+        let collation = options.number("collation").map_err(wrong)?.filter(|id| *id != 0);
+        let scale = options.get("scale").and_then(|mut it| super::integer(it.token().ok()?).ok());
+        let check = || {
+            options.check_values(FIELD_WORDS)?;
+            options.check_nullable_action()?;
+            let is_text = matches!(kind, FieldType::String | FieldType::Scalar | FieldType::Any);
+            ensure(
+                is_text || collation.is_none(),
+                || "collation is reasonable only for 'string', 'scalar', and 'any' fields",
             )?;
-            let kind = FieldType::named(options.text("type").map_err(wrong)?.unwrap_or("any"));
-            let kind = kind.ok_or_else(|| wrong("unknown field type".into()))?;
-            let is_nullable = options.flag("is_nullable").map_err(wrong)? == Some(true);
-            if !names.insert(name.clone()) {
-                return Err(Code::SPACE_FIELD_IS_DUPLICATE
-                    .error(format!("Space field '{name}' is duplicate")));
-            }
-            if options.get("default_func").is_some() {
-                self.unsupported = Some("default values from Lua functions");
-            }
-            let collation = options.number("collation").map_err(wrong)?;
-            if collation.is_some()
-                && !matches!(kind, FieldType::String | FieldType::Scalar | FieldType::Any)
-            {
-                self.flaw = Some(wrong(
-                    "collation is reasonable only for 'string', 'scalar', and 'any' fields".into(),
-                ));
-            }
-            let action = options.text("nullable_action").map_err(wrong)?;
-            if action.is_some_and(|action| action.eq_ignore_ascii_case("none") != is_nullable) {
-                self.flaw =
-                    Some(wrong("conflicting nullability and nullable action properties".into()));
-            }
-            let default =
-                self.read_default(options, action.is_some(), kind, &format!("{ordinal} ({name})"));
-            self.note_constraints(options);
-            self.fields.push(FieldDef { name, kind, is_nullable, collation, default });
+            let needs_scale = matches!(kind, FieldType::FixedDecimal { .. });
+            ensure(scale.is_some() || !needs_scale, || "scale is not specified".into())
+        };
+        strictness.require(check).map_err(wrong)?;
+        if options.number("default_func").is_ok_and(|id| id.is_some_and(|id| id != 0)) {
+            self.unsupported = Some("default values from Lua functions");
         }
+        let default = options.get("default").and_then(|mut value| match value.peek().ok()? {
+            // In a table that the SQL of Tarantool 2 has made, the same key holds an expression's text.
+            text @ Token::Str(_)
+                if options.get("nullable_action").is_some() && kind.accepts(&text) =>
+            {
+                None
+            }
+            _ => value.value().ok().map(<[u8]>::to_vec),
+        });
+        self.note_constraints(options);
+        self.fields.push(FieldDef {
+            name,
+            kind,
+            is_nullable,
+            collation,
+            action: options.action(),
+            scale,
+            default,
+        });
         Ok(())
     }
 
-    /// In a table that the SQL of Tarantool 2 has made, the same key holds an expression's text.
-    fn read_default(
-        &mut self,
-        options: Options,
-        is_from_sql: bool,
-        kind: FieldType,
-        label: &str,
-    ) -> Option<Vec<u8>> {
-        let mut value = options.get("default")?;
-        match value.peek().ok()? {
-            Token::Nil => None,
-            Token::Str(_) if is_from_sql => None,
-            token if kind.accepts(&token) => value.value().ok().map(<[u8]>::to_vec),
-            token => {
-                self.flaw = Some(Code::DEFAULT_VALUE_TYPE.error(format!(
-                    "Type of the default value does not match tuple field {label} type: expected {kind}, got {}",
-                    encoding_name(&token)
+    /// For a request. Tarantool looks at these last.
+    pub fn check_fields(&self, has_collation: impl Fn(u32) -> bool) -> Result<()> {
+        for (ordinal, FieldDef { name, kind, collation, default, .. }) in (1..).zip(&self.fields) {
+            ensure(collation.is_none_or(&has_collation), || {
+                Code::WRONG_COLLATION_OPTIONS
+                    .error("Wrong collation options: collation was not found by ID")
+            })?;
+            if let Some(value) = default.as_ref().filter(|value| !fits(*kind, value)) {
+                return Err(Code::DEFAULT_VALUE_TYPE.error(format!(
+                    "Type of the default value does not match tuple field {ordinal} ({name}) type: expected {kind}, got {}",
+                    encoding_name(&Reader::new(value).peek()?)
                 )));
-                None
             }
         }
-    }
-
-    fn cannot_create(&self, problem: &str) -> Error {
-        Code::CREATE_SPACE.error(format!("Failed to create space '{}': {problem}", self.name))
+        Ok(())
     }
 
     fn note_constraints(&mut self, options: Options) {
@@ -227,4 +319,8 @@ impl SpaceDef {
         self.unsupported
             .map(|what| Error::unsupported(format_args!("{what} (space '{}')", self.name)))
     }
+}
+
+fn fits(kind: FieldType, value: &[u8]) -> bool {
+    Reader::new(value).peek().is_ok_and(|token| kind.accepts(&token))
 }

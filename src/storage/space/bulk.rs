@@ -32,6 +32,16 @@ impl Space {
         Ok(space)
     }
 
+    /// An empty one, from its tuple of `_space` and those of `_index`, without their collations.
+    pub fn of_definitions<'a>(
+        space: &Tuple,
+        indexes: impl Iterator<Item = &'a Tuple>,
+    ) -> Result<Self> {
+        let def = Arc::new(SpaceDef::parse(space)?);
+        let indexes = indexes.map(|tuple| IndexDef::parse_uncollated(tuple, &def).map(Arc::new));
+        Self::empty(def.clone(), indexes.collect::<Result<_>>()?)
+    }
+
     /// For a space that has a primary index.
     #[inline]
     pub fn arrival(

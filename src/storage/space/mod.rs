@@ -7,10 +7,10 @@ use std::sync::{Arc, Weak};
 
 use super::format::Format;
 use super::index::{Collision, Index};
-use super::path;
 use super::schema::{IndexDef, IndexKind, SpaceDef, system};
 use super::tree::{Family, LeafCursor, Tree};
 use super::tuple::Tuple;
+use super::{path, serial};
 use crate::proto::msgpack::{self, NIL, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 
@@ -28,11 +28,15 @@ pub struct Space {
     indexes: Vec<Index>,
     /// Secondary indexes of a kind that lycosa cannot build. They hold nothing.
     unbuilt: Vec<Arc<IndexDef>>,
+    /// Some index may have [twins](Index::twin_of).
+    may_have_twins: bool,
     tuple_memory: usize,
     /// Shared by all its clones and redefinitions, up to a truncation.
     content: Arc<()>,
     /// Its memory as its catalog last counted it.
     counted: usize,
+    /// Kept through every change of the space, and unlike its id never given to another.
+    serial: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,16 +58,18 @@ impl Space {
                 .filter(|index| !index.is_functional)
                 .flat_map(|index| &index.parts),
         )?);
-        let indexes =
+        let indexes: Vec<_> =
             built.iter().map(|index| Index::empty(index.clone(), &built[0].parts)).collect();
         Ok(Self {
             def,
             format,
+            may_have_twins: indexes.iter().any(|index| index.order.may_have_twins()),
             indexes,
             unbuilt,
             tuple_memory: 0,
             content: Arc::default(),
             counted: 0,
+            serial: serial::next(),
         })
     }
 
@@ -74,7 +80,7 @@ impl Space {
         index_defs: Vec<Arc<IndexDef>>,
         checks_tuples: bool,
     ) -> Result<Self> {
-        let mut space = Self::empty(def, index_defs)?;
+        let mut space = Self { serial: self.serial, ..Self::empty(def, index_defs)? };
         if space.indexes.is_empty() {
             return Ok(space);
         }
@@ -96,11 +102,24 @@ impl Space {
                     .map_err(|collision| duplicate(&space.def, index, &collision))?,
             }
         }
+        if checks_tuples && misfit.is_none() && space.may_have_twins {
+            space.tuples().try_for_each(|tuple| space.check_twins(tuple, Some(tuple)))?;
+        }
         misfit.map_or(Ok(space), Err)
     }
 
+    pub fn truncated(&self) -> Result<Self> {
+        Ok(Self { serial: self.serial, ..Self::empty(self.def.clone(), self.index_defs())? })
+    }
+
+    /// False if this one has been dropped, and `later` has got its id.
+    pub fn has_become(&self, later: &Self) -> bool {
+        self.serial == later.serial
+    }
+
     pub fn uses_collation(&self, id: u32) -> bool {
-        let mut parts = self.indexes.iter().flat_map(|index| &index.def.parts);
+        let indexes = self.index_defs();
+        let mut parts = indexes.iter().flat_map(|index| &index.parts);
         parts.any(|part| part.collation.as_ref().is_some_and(|collation| collation.id == id))
             || self.def.fields.iter().any(|field| field.collation == Some(id))
     }
@@ -191,6 +210,12 @@ impl Space {
 
     pub fn key_of(&self, tuple: &Tuple) -> Option<Vec<u8>> {
         self.primary().ok().map(|index| index.order.position_of(index.order.entry(tuple)))
+    }
+
+    /// The tuple that has the primary key of `tuple`, which need not fit the format.
+    pub fn find_like(&self, tuple: &[u8]) -> Option<&Tuple> {
+        let (primary, key) = (self.primary().ok()?, self.key_of(&Tuple::new(tuple))?);
+        primary.get(&primary.order.exact(&key).ok()?)
     }
 
     /// In the order of the primary key.
@@ -284,6 +309,46 @@ impl Space {
         }
         self.account(old.as_ref(), Some(new));
         Ok(old)
+    }
+
+    #[inline]
+    pub fn may_have_twins(&self) -> bool {
+        self.may_have_twins
+    }
+
+    pub fn has_collated_key(&self) -> bool {
+        self.primary().is_ok_and(|it| it.def.parts.iter().any(|part| part.collation.is_some()))
+    }
+
+    /// Fails if a tuple other than `old` has a twin of a unique key of `new`.
+    fn check_twins(&self, new: &Tuple, old: Option<&Tuple>) -> Result<()> {
+        self.indexes.iter().try_for_each(|index| {
+            let twin = index.twin_of_tuple(new, &|tuple| old.is_some_and(|old| old.is(tuple)));
+            let collision = twin.map(|twin| Collision { old: twin.clone(), new: new.clone() });
+            collision.map_or(Ok(()), |collision| Err(duplicate(&self.def, index, &collision)))
+        })
+    }
+
+    /// As [`put`](Self::put), where a key and its twin are one.
+    #[cold]
+    pub fn put_among_twins(
+        &mut self,
+        new: &mut Tuple,
+        on_existing: OnExisting,
+    ) -> Result<Option<Tuple>> {
+        let primary = self.primary()?;
+        let equal = primary.get_like(new);
+        let twin = primary.twin_of_tuple(new, &|_| equal.is_some()).cloned();
+        let old = equal.or(twin.as_ref()).filter(|_| on_existing == OnExisting::Replace);
+        self.check_twins(new, old)?;
+        self.exchange(twin.as_ref(), None);
+        match self.put(new, on_existing) {
+            Ok(old) => Ok(old.or(twin)),
+            Err(error) => {
+                self.exchange(None, twin.as_ref());
+                Err(error)
+            }
+        }
     }
 
     /// Fails if some tuple has the primary key of `new`.

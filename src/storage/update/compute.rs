@@ -2,19 +2,33 @@
 
 use super::parse::{Action, Operation};
 use crate::proto::msgpack::{Encode, Token};
-use crate::proto::{Decimal, Result};
+use crate::proto::{Decimal, Precision, Result};
 use crate::storage::field::Number;
 
+/// The decimals among the operands of an addition.
+pub fn decimals(operation: &Operation, old: Token) -> impl Iterator<Item = Decimal> {
+    let operands = match operation.action {
+        Action::Add(argument) => [Some(argument), operation.number(old).ok()],
+        _ => [None, None],
+    };
+    let decode = |number| {
+        if let Some(Number::Decimal(bytes)) = number { Decimal::decode(bytes) } else { None }
+    };
+    operands.map(decode).into_iter().flatten()
+}
+
 /// The encoded new value.
-pub fn compute(operation: &Operation, old: Token) -> Result<Vec<u8>> {
+pub fn compute(operation: &Operation, old: Token, precision: Precision) -> Result<Vec<u8>> {
     let mut out = Vec::new();
     match (operation.action, old) {
-        (Action::Add(argument), _) => add(operation, operation.number(old)?, argument, &mut out)?,
+        (Action::Add(argument), _) => {
+            add(operation, operation.number(old)?, argument, precision, &mut out)?
+        }
         (Action::Bitwise(combine, argument), Token::Uint(old)) => {
             _ = out.uint(combine(old, argument))
         }
         (Action::Bitwise(..), _) => return Err(operation.wrong_type("a positive integer")),
-        (Action::Splice { offset, length, text }, Token::Str(bytes) | Token::Bin(bytes)) => {
+        (Action::Splice { offset, length, text, .. }, Token::Str(bytes) | Token::Bin(bytes)) => {
             let new =
                 splice(bytes, offset, length, text).ok_or_else(|| operation.out_of_bound())?;
             if matches!(old, Token::Str(_)) {
@@ -28,7 +42,13 @@ pub fn compute(operation: &Operation, old: Token) -> Result<Vec<u8>> {
     Ok(out)
 }
 
-fn add(operation: &Operation, old: Number, argument: Number, out: &mut Vec<u8>) -> Result<()> {
+fn add(
+    operation: &Operation,
+    old: Number,
+    argument: Number,
+    precision: Precision,
+    out: &mut Vec<u8>,
+) -> Result<()> {
     let is_subtraction = operation.symbol == '-';
     match (old, argument) {
         (Number::Integer(a), Number::Integer(b)) => {
@@ -41,13 +61,15 @@ fn add(operation: &Operation, old: Number, argument: Number, out: &mut Vec<u8>) 
         }
         (Number::Decimal(_), _) | (_, Number::Decimal(_)) => {
             let operand = |number| match number {
-                Number::Float(value) => Decimal::operand_from(value),
+                Number::Float(value) => Decimal::operand_from(value, precision),
                 number => number.to_decimal(),
             };
             let (a, b) = operand(old)
                 .zip(operand(argument))
                 .ok_or_else(|| operation.wrong_type("a number convertible to decimal"))?;
-            a.sum(b, is_subtraction).ok_or_else(|| operation.decimal_overflow())?.encode(out);
+            a.sum(b, is_subtraction, precision)
+                .ok_or_else(|| operation.decimal_overflow())?
+                .encode(out);
         }
         _ => {
             let (a, b) = (old.to_f64(), argument.to_f64());

@@ -4,11 +4,12 @@ use std::borrow::Cow;
 
 use itertools::Itertools;
 
-use super::Updated;
-use super::compute::compute;
+use super::compute::{compute, decimals};
+use super::dialect::Extension;
 use super::parse::{Action, Operation};
+use super::{Dialect, OnFailure, Updated};
 use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
-use crate::proto::{Error, Result};
+use crate::proto::{Error, Precision, Result};
 use crate::storage::field::FieldType;
 use crate::storage::format::{Format, Rule};
 use crate::storage::path::Step;
@@ -31,18 +32,34 @@ struct Trail {
     reshapes: bool,
 }
 
-/// Keeps track of the operations that only the current dialect allows, and of their cost.
+/// Keeps track of the operations that not every release carries out alike, and of their cost.
 struct Leeway {
-    is_given: bool,
+    dialect: Dialect,
+    on_failure: OnFailure,
+    is_for_client: bool,
     was_needed: bool,
     /// How many items have been moved or searched.
     work: usize,
 }
 
 impl Leeway {
-    fn ask(&mut self) -> bool {
+    /// An UPDATE that its release refused is in no log.
+    fn ask(&mut self, extension: Extension) -> bool {
         self.was_needed = true;
-        self.is_given
+        self.on_failure == OnFailure::Fail || self.dialect.allows(extension)
+    }
+
+    fn compute(&mut self, operation: &Operation, old: Token) -> Result<Vec<u8>> {
+        if decimals(operation, old).next().is_none() {
+            return compute(operation, old, Precision::Narrow);
+        }
+        let [narrow, wide] =
+            [Precision::Narrow, Precision::Wide].map(|it| compute(operation, old, it));
+        self.was_needed |= narrow != wide;
+        // A client must not cut the digits that a later release has stored.
+        let is_wide = self.dialect.precision() == Precision::Wide
+            || self.is_for_client && decimals(operation, old).any(|it| !it.fits(Precision::Narrow));
+        if is_wide { wide } else { narrow }
     }
 }
 
@@ -204,8 +221,13 @@ impl<'a> Map<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(tuple: &'a [u8], allows_extensions: bool) -> Self {
-        let dialect = Leeway { is_given: allows_extensions, was_needed: false, work: 0 };
+    pub fn new(
+        tuple: &'a [u8],
+        dialect: Dialect,
+        on_failure: OnFailure,
+        is_for_client: bool,
+    ) -> Self {
+        let dialect = Leeway { dialect, on_failure, is_for_client, was_needed: false, work: 0 };
         Self {
             fields: msgpack::items(tuple).map(Node::untouched).collect(),
             dialect,
@@ -238,7 +260,9 @@ impl<'a> Draft<'a> {
         self.dialect.was_needed |=
             earlier.clone().any(|trail| trail.reshapes || operation.reshapes() || is_nested(trail));
         let neighbours = earlier.filter(|trail| trail.steps.starts_with(&steps[..steps.len() - 1]));
-        if neighbours.exactly_one().is_ok_and(|trail| trail.steps == steps) && !self.dialect.ask() {
+        if neighbours.exactly_one().is_ok_and(|trail| trail.steps == steps)
+            && !self.dialect.ask(Extension::SecondChange)
+        {
             return Ok(());
         }
         // A first operation that fails has not touched the field, as far as the order of keys goes.
@@ -270,7 +294,7 @@ impl<'a> Draft<'a> {
             .any(|trail| trail.field == at || trail.field > at && operation.reshapes());
         match operation.action {
             Action::Assign(_) | Action::Insert(_) if at > len => {
-                if !self.dialect.ask() {
+                if !self.dialect.ask(Extension::PastTheEnd) {
                     return Ok(());
                 }
                 self.padding += at - len;
@@ -282,7 +306,7 @@ impl<'a> Draft<'a> {
                 self.fields.resize(at, Node::untouched(NIL));
             }
             Action::Delete(_) if at >= len => {
-                self.dialect.ask();
+                self.dialect.was_needed = true;
                 return Ok(());
             }
             _ => {}
@@ -299,7 +323,7 @@ fn descend<'a>(
     operation: &Operation<'a>,
     dialect: &mut Leeway,
 ) -> Result<()> {
-    if matches!(node, Node::Value(_, State::Assigned)) && !dialect.ask() {
+    if matches!(node, Node::Value(_, State::Assigned)) && !dialect.ask(Extension::SecondChange) {
         return Ok(());
     }
     let was_open = !matches!(node, Node::Value(..));
@@ -408,9 +432,10 @@ fn change_value<'a>(
         *node = Node::Value(value.into(), State::Assigned);
         return Ok(());
     }
-    let is_extension = state != State::Untouched || matches!(old, Token::Bin(_));
-    let value = compute(operation, old)?;
-    if !is_extension || dialect.ask() {
+    let value = dialect.compute(operation, old)?;
+    if (state == State::Untouched || dialect.ask(Extension::SecondChange))
+        && (!matches!(old, Token::Bin(_)) || dialect.ask(Extension::BinarySplice))
+    {
         *node = Node::Value(value.into(), State::Computed);
     }
     Ok(())

@@ -1,43 +1,31 @@
 //! The operations of UPDATE and UPSERT.
 
 mod compute;
+mod dialect;
 mod draft;
 mod parse;
 
 use super::format::Format;
-use crate::proto::{Code, Result, Version};
+use crate::proto::{Code, Result};
 use draft::Draft;
 
+pub use dialect::Dialect;
 pub use parse::Program;
 
 /// The items of arrays and maps that the operations of one request may move or search between them.
 const MAX_WORK: usize = 1 << 24;
 
-/// Whose rules a request is run by. The log holds requests, so the same row can give two results.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Dialect {
-    /// Tarantool 2.6 and older: no reaching past the end, no second change to a field.
-    Strict,
-    Current,
-}
-
-impl From<Version> for Dialect {
-    fn from(version: Version) -> Self {
-        if version < Version::new(2, 7, 0) { Self::Strict } else { Self::Current }
-    }
-}
-
 /// What a failed operation does to the request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OnFailure {
     Fail,
-    /// As in an UPSERT; so are the operations that this dialect does not allow.
-    Skip(Dialect),
+    /// As in an UPSERT; so are the operations that the dialect does not allow.
+    Skip,
 }
 
 pub struct Updated {
     pub tuple: Vec<u8>,
-    /// Both dialects give this result. If not, the log must hold the result instead of the request.
+    /// Every release gives this result. If not, the log must hold the result instead of the request.
     pub is_portable: bool,
 }
 
@@ -47,17 +35,20 @@ impl Program<'_> {
         &self,
         tuple: &[u8],
         format: &Format,
-        on_failure: OnFailure,
+        (on_failure, dialect): (OnFailure, Dialect),
         is_bounded: bool,
     ) -> Result<Updated> {
-        let mut draft = Draft::new(tuple, on_failure != OnFailure::Skip(Dialect::Strict));
-        for operation in &self.operations {
+        let mut draft = Draft::new(tuple, dialect, on_failure, is_bounded);
+        let mut is_harmless = true;
+        for (number, operation) in self.operations.iter().enumerate() {
             match draft.apply(operation) {
                 // Tarantool would not skip what only lycosa cannot do.
                 Err(error) if on_failure == OnFailure::Fail || error.code == Code::UNSUPPORTED => {
                     return Err(error);
                 }
-                _ => {}
+                // Tarantool 2.6 crashes on a path into a value that an earlier operation has changed.
+                Err(_) => is_harmless &= number == 0 || operation.path.is_none(),
+                Ok(()) => {}
             }
             if is_bounded && draft.work() > MAX_WORK {
                 return Err(Code::ILLEGAL_PARAMS.error(
@@ -65,6 +56,10 @@ impl Program<'_> {
                 ));
             }
         }
-        Ok(draft.finish(format, tuple.len()))
+        let updated = draft.finish(format, tuple.len());
+        Ok(Updated {
+            is_portable: updated.is_portable && self.is_portable() && is_harmless,
+            ..updated
+        })
     }
 }

@@ -37,6 +37,8 @@ pub(super) enum Action<'a> {
         offset: i64,
         length: i64,
         text: &'a [u8],
+        /// `text` came as varbinary.
+        is_binary: bool,
     },
 }
 
@@ -53,6 +55,16 @@ impl<'a> Program<'a> {
                 .zip(msgpack::items(&operations.list))
                 .map(parse)
                 .collect::<Result<_>>()?,
+        })
+    }
+}
+
+impl Program<'_> {
+    /// Whether every release can read it, as an UPSERT's must be even if it is not run.
+    pub fn is_portable(&self) -> bool {
+        self.operations.iter().all(|operation| match operation.action {
+            Action::Splice { is_binary, .. } => !is_binary,
+            _ => true,
         })
     }
 }
@@ -146,6 +158,7 @@ impl<'a> Operation<'a> {
                 offset: rebase(self.small_integer(reader.token()?)?, index_base)
                     .ok_or_else(|| self.out_of_bound())?,
                 length: self.small_integer(reader.token()?)?,
+                is_binary: matches!(reader.peek()?, Token::Bin(_)),
                 text: reader.blob().map_err(|_| self.wrong_type("a string or varbinary"))?,
             },
         })

@@ -3,6 +3,7 @@
 //! `rmp-serde` does the values. The outermost level differs from what it offers: a row is an array
 //! though the structs within it are maps, and it may have more or fewer fields than its Rust type.
 
+mod fields;
 mod read;
 mod write;
 
@@ -11,6 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::{Error, ErrorKind, Result};
 use crate::proto::check_values;
 use crate::proto::msgpack::{self, Preview, Reader};
+use crate::storage::schema::FieldDef;
+
+pub use fields::{Kind, Placed, Row};
 
 fn unencodable(problem: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Encoding, format!("cannot encode a value: {problem}"))
@@ -29,8 +33,14 @@ pub fn encode_value(value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
     checked(rmp_serde::to_vec_named(value).map_err(unencodable)?)
 }
 
-pub fn encode_row(row: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
-    checked(row.serialize(write::Row::default()).map_err(unencodable)?)
+pub fn encode_row(row: &(impl Serialize + ?Sized)) -> Result<Row> {
+    let Row { tuple, kind } = row.serialize(write::Row::default()).map_err(unencodable)?;
+    Ok(Row { tuple: checked(tuple)?, kind })
+}
+
+/// As a row whose fields stay in their order.
+pub fn encode_list(values: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
+    encode_row(values).map(|row| row.tuple)
 }
 
 /// A Rust tuple or a sequence gives the parts. Any other value is the only part.
@@ -46,9 +56,18 @@ pub fn encode_key(key: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// A nil that its field's type does not take counts as absent, so that `#[serde(default)]` applies.
 #[inline]
-pub fn decode_row<'a, T: Deserialize<'a>>(tuple: &'a [u8]) -> Result<T> {
-    T::deserialize(read::Row(tuple)).map_err(|problem| undecodable::<T>(tuple, problem))
+pub fn decode_row<'a, T: Deserialize<'a>>(tuple: &'a [u8], format: &[FieldDef]) -> Result<T> {
+    let mut absent = Vec::new();
+    loop {
+        let refused_nil = &std::cell::Cell::new(None);
+        let decoded = T::deserialize(read::Row { tuple, format, absent: &absent, refused_nil });
+        match refused_nil.get().filter(|_| decoded.is_err()) {
+            Some(position) => absent.push(position),
+            None => return decoded.map_err(|problem| undecodable::<T>(tuple, problem)),
+        }
+    }
 }
 
 pub fn decode_value<'a, T: Deserialize<'a>>(value: &'a [u8]) -> Result<T> {
@@ -85,16 +104,16 @@ mod tests {
     }
 
     fn read<T: serde::de::DeserializeOwned>(tuple: Json) -> Result<T> {
-        decode_row(&msgpack::serialize(&tuple))
+        decode_row(&msgpack::serialize(&tuple), &[])
     }
 
     #[test]
     fn a_row_is_an_array_whose_fields_keep_their_places_and_whose_structs_are_maps() {
         let row = Outer { id: 1, note: None, inner: Some(Inner { depth: 2 }), count: 3 };
         let tuple = json!([1, null, {"depth": 2}, 3]);
-        assert_eq!(encode_row(&row).unwrap(), msgpack::serialize(&tuple));
+        assert_eq!(encode_list(&row).unwrap(), msgpack::serialize(&tuple));
         assert_eq!(read::<Outer>(tuple.clone()).unwrap(), row);
-        assert_eq!(encode_row(&tuple).unwrap(), msgpack::serialize(&tuple));
+        assert_eq!(encode_list(&tuple).unwrap(), msgpack::serialize(&tuple));
         assert_eq!(read::<Json>(tuple.clone()).unwrap(), tuple);
     }
 
@@ -118,7 +137,8 @@ mod tests {
 
     #[test]
     fn what_has_no_order_of_fields_is_no_row() {
-        for row in [encode_row(&BTreeMap::from([("id", 1)])), encode_row(&5), encode_row("text")] {
+        for row in [encode_list(&BTreeMap::from([("id", 1)])), encode_list(&5), encode_list("text")]
+        {
             assert_eq!(row.unwrap_err().kind(), ErrorKind::Encoding);
         }
     }

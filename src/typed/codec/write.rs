@@ -3,16 +3,18 @@
 use rmp_serde::encode::Error;
 use serde::ser::{self, Error as _, Impossible, Serialize};
 
-use crate::proto::msgpack::{Encode, NIL};
+use super::Kind;
+use crate::proto::msgpack::Encode;
 
 #[derive(Default)]
 pub struct Row {
     fields: Vec<u8>,
     count: usize,
+    kind: Kind,
 }
 
-type Encoded = Result<Vec<u8>, Error>;
-type Never = Impossible<Vec<u8>, Error>;
+type Encoded = Result<super::Row, Error>;
+type Never = Impossible<super::Row, Error>;
 
 impl Row {
     fn push(&mut self, field: &(impl Serialize + ?Sized)) -> Result<(), Error> {
@@ -24,7 +26,7 @@ impl Row {
         const MAX_HEAD_LEN: usize = 5;
         let mut tuple = Vec::with_capacity(MAX_HEAD_LEN + self.fields.len());
         tuple.array(self.count).raw(&self.fields);
-        Ok(tuple)
+        Ok(super::Row { tuple, kind: self.kind })
     }
 }
 
@@ -41,7 +43,7 @@ fn not_a_row() -> Error {
 }
 
 impl ser::Serializer for Row {
-    type Ok = Vec<u8>;
+    type Ok = super::Row;
     type Error = Error;
     type SerializeSeq = Self;
     type SerializeTuple = Self;
@@ -56,15 +58,15 @@ impl ser::Serializer for Row {
     }
 
     fn serialize_tuple(self, _: usize) -> Result<Self, Error> {
-        Ok(self)
+        Ok(Self { kind: Kind::Tuple, ..self })
     }
 
-    fn serialize_tuple_struct(self, _: &str, _: usize) -> Result<Self, Error> {
-        Ok(self)
+    fn serialize_tuple_struct(self, _: &str, len: usize) -> Result<Self, Error> {
+        self.serialize_tuple(len)
     }
 
-    fn serialize_struct(self, _: &str, _: usize) -> Result<Self, Error> {
-        Ok(self)
+    fn serialize_struct(self, _: &str, len: usize) -> Result<Self, Error> {
+        Ok(Self { kind: Kind::Struct(Vec::with_capacity(len)), ..self })
     }
 
     fn serialize_unit(self) -> Encoded {
@@ -94,15 +96,15 @@ impl ser::Serializer for Row {
     }
 
     refuse! {
-        serialize_bool(bool) -> Vec<u8>; serialize_char(char) -> Vec<u8>;
-        serialize_i8(i8) -> Vec<u8>; serialize_i16(i16) -> Vec<u8>;
-        serialize_i32(i32) -> Vec<u8>; serialize_i64(i64) -> Vec<u8>;
-        serialize_u8(u8) -> Vec<u8>; serialize_u16(u16) -> Vec<u8>;
-        serialize_u32(u32) -> Vec<u8>; serialize_u64(u64) -> Vec<u8>;
-        serialize_f32(f32) -> Vec<u8>; serialize_f64(f64) -> Vec<u8>;
-        serialize_str(&str) -> Vec<u8>; serialize_bytes(&[u8]) -> Vec<u8>;
-        serialize_none() -> Vec<u8>; serialize_unit_struct(&str) -> Vec<u8>;
-        serialize_unit_variant(&str, u32, &str) -> Vec<u8>;
+        serialize_bool(bool) -> super::Row; serialize_char(char) -> super::Row;
+        serialize_i8(i8) -> super::Row; serialize_i16(i16) -> super::Row;
+        serialize_i32(i32) -> super::Row; serialize_i64(i64) -> super::Row;
+        serialize_u8(u8) -> super::Row; serialize_u16(u16) -> super::Row;
+        serialize_u32(u32) -> super::Row; serialize_u64(u64) -> super::Row;
+        serialize_f32(f32) -> super::Row; serialize_f64(f64) -> super::Row;
+        serialize_str(&str) -> super::Row; serialize_bytes(&[u8]) -> super::Row;
+        serialize_none() -> super::Row; serialize_unit_struct(&str) -> super::Row;
+        serialize_unit_variant(&str, u32, &str) -> super::Row;
         serialize_map(Option<usize>) -> Never;
         serialize_tuple_variant(&str, u32, &str, usize) -> Never;
         serialize_struct_variant(&str, u32, &str, usize) -> Never;
@@ -112,7 +114,7 @@ impl ser::Serializer for Row {
 macro_rules! lists {
     ($($list:ident::$method:ident),*) => {$(
         impl ser::$list for Row {
-            type Ok = Vec<u8>;
+            type Ok = super::Row;
             type Error = Error;
 
             fn $method<T: Serialize + ?Sized>(&mut self, field: &T) -> Result<(), Error> {
@@ -133,18 +135,23 @@ lists!(
 );
 
 impl ser::SerializeStruct for Row {
-    type Ok = Vec<u8>;
+    type Ok = super::Row;
     type Error = Error;
 
-    fn serialize_field<T: Serialize + ?Sized>(&mut self, _: &str, field: &T) -> Result<(), Error> {
+    fn serialize_field<T: Serialize + ?Sized>(
+        &mut self,
+        name: &'static str,
+        field: &T,
+    ) -> Result<(), Error> {
+        if let Kind::Struct(names) = &mut self.kind {
+            names.push(name);
+        }
         self.push(field)
     }
 
     /// The fields after it must keep their places.
-    fn skip_field(&mut self, _: &str) -> Result<(), Error> {
-        self.count += 1;
-        self.fields.raw(NIL);
-        Ok(())
+    fn skip_field(&mut self, name: &'static str) -> Result<(), Error> {
+        self.serialize_field(name, &())
     }
 
     fn end(self) -> Encoded {

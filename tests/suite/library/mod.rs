@@ -3,6 +3,7 @@
 mod actors;
 pub mod client;
 mod consensus;
+mod fields;
 mod healing;
 mod memory;
 mod procedures;

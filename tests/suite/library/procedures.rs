@@ -6,6 +6,8 @@ use lycosa::{Client, Error, Transaction};
 use super::*;
 use crate::support::{self, assert_has, json};
 
+const SECRETS: Space<(u64, String)> = Space::new("secrets");
+
 async fn node_with_procedures() -> Embedded {
     let hatch = |transaction: &mut Transaction, (id, fate): (u64, Option<String>)| {
         transaction.insert(SPIDERS, &spider(id))?;
@@ -91,5 +93,58 @@ fn a_call_needs_the_right_to_call_and_runs_with_the_callers_rights() {
         db.configure("read_only", true).await.unwrap();
         assert_eq!(kind(admin.call_any::<Spider>("hatch", (1,)).await), ErrorKind::ReadOnly);
         assert_eq!(admin.call_any::<(String, u32)>("census", ()).await.unwrap().1, 0);
+    });
+}
+
+#[test]
+fn the_error_of_a_procedure_shows_no_row_that_is_never_confirmed() {
+    let db = run(async {
+        let db = Embedded::master(|node| {
+            node.procedure("peek", |transaction, ()| -> lycosa::Result<()> {
+                Err(Error::abort(format!("found {:?}", transaction.get(SECRETS, 1)?)))
+            })
+        })
+        .await;
+        db.declare(&Schema::new().space(notes("secrets").synchronous())).await.unwrap();
+        db.promote().await.unwrap();
+        db.configure("replication_synchro_timeout", 0.2).await.unwrap();
+        db.configure("replication_synchro_quorum", 2).await.unwrap();
+        db
+    });
+    let mut client = support::Client::connect(&db.node.addresses()[0]).unwrap();
+    client.log_in("admin", PASSWORD).unwrap();
+    let outcomes = client.pipeline(
+        [("box.space.secrets:insert", json!([[1, "unconfirmed"]])), ("peek", json!([]))]
+            .map(|(name, arguments)| (support::client::CALL, json!({"34": name, "33": arguments}))),
+    );
+    for outcome in outcomes {
+        assert!(!outcome.unwrap_err().1.contains("\"unconfirmed\""));
+    }
+}
+
+#[test]
+fn a_procedure_that_is_called_in_read_mode_writes_nothing() {
+    run(async {
+        let address = support::server::unused_address();
+        let member = json!({"uri": format!("storage:secret@{address}"), "master": true});
+        let sharding = json!({"a": {"replicas": {"a1": member}}});
+        let folder = tempfile::tempdir().unwrap();
+        let node = Node::builder().data_dir(folder.path()).sharding(&sharding, "a1");
+        let node = node.procedure("hatch", |transaction, ()| {
+            transaction.insert(SPIDERS, &spider(1)).map(drop)
+        });
+        let node = node.admin_password(PASSWORD).start().unwrap();
+        node.handle().declare(&schema()).await.unwrap();
+        let mut client = support::Client::connect(&address).unwrap();
+        client.log_in("admin", PASSWORD).unwrap();
+        support::wait_until("a bucket", || {
+            client.call("vshard.storage.bucket_force_create", json!([1])) == Ok(json!(true))
+        });
+        let mut call = |mode| {
+            let body = json!({"34": "vshard.storage.call", "33": [1, mode, "hatch", []]});
+            client.request(support::client::CALL, body).unwrap()
+        };
+        assert_has(call("read")[1]["message"].to_string(), "may not write");
+        assert_eq!(call("write")[0], true);
     });
 }

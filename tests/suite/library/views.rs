@@ -109,10 +109,8 @@ fn any_node_can_wait_for_a_write_but_not_for_one_of_another_replica_set() {
             assert_eq!(reader.get(SPIDERS, id).unwrap(), Some(spider(id)));
         }
         blind.wait_for(&master.position().unwrap()).await.unwrap();
-        assert_eq!(
-            blind.transaction(|transaction| transaction.count(SPIDERS)).await.unwrap().0,
-            100
-        );
+        let client = lycosa::Client::connect([blind.uri()]).await.unwrap();
+        assert_eq!(client.select(SPIDERS).await.unwrap().len(), 100);
         assert_eq!(kind(blind.view()), ErrorKind::Unsupported);
 
         let stranger = Embedded::master(|node| node.in_memory()).await;

@@ -1,6 +1,7 @@
 //! vshard's protocol: storages, routers and the moving of buckets.
 
 mod growth;
+mod guards;
 mod manual;
 mod rebalancing;
 mod recordings;

@@ -85,18 +85,19 @@ fn map_reduce_meets_every_row_once_throughout_a_rebalance() {
 #[test]
 fn a_space_that_the_receiver_lacks_stops_the_rebalance_and_is_named() {
     let mut cluster = Cluster::of(&[1, 1], 4).bootstrapped();
-    let mut client = cluster.node(A1).client();
-    client.create_space(700, json!({}));
-    client
-        .insert(288, json!([700, 1, "bucket_id", "tree", {"unique": false}, [[1, "unsigned"]]]))
-        .unwrap();
+    let create = |node: &Server| {
+        let index = json!([700, 1, "bucket_id", "tree", {"unique": false}, [[1, "unsigned"]]]);
+        node.client().create_space(700, json!({}));
+        node.client().insert(288, index).unwrap();
+    };
+    create(cluster.node(A1));
     cluster.sets[A].options["weight"] = 0.into();
     cluster.options["rebalancer_mode"] = "auto".into();
     cluster.configure_all();
     wait_until("the cause", || {
         shards(&[&cluster.node(B1).uri()]).1.contains("Space 's700' does not exist")
     });
-    cluster.node(B1).client().create_space(700, json!({}));
+    create(cluster.node(B1));
     cluster.settled(&[0, 4]);
 }
 

@@ -184,17 +184,12 @@ fn a_chunk_that_comes_after_the_bucket_has_moved_on_leaves_no_trace() {
 
 #[test]
 fn the_tuples_of_a_sent_bucket_are_kept_while_no_other_set_serves_it() {
-    let cluster = Cluster::of(&[1, 1], 4).bootstrapped();
+    let mut cluster = Cluster::of(&[1, 1], 4).bootstrapped();
     cluster.fill(A, 1, 10);
-    let mut client = cluster.node(A1).client();
-    client
-        .call("box.space._bucket:replace", json!([[1, "sent", set_id(B), {"generation": 1}]]))
-        .unwrap();
+    cluster.plant_bucket(A1, json!([1, "sent", set_id(B), {"generation": 1}]));
     cluster.node(A1).wait_for_log("no other replica set serves it");
     assert_eq!(cluster.tuples(A1, 1).len(), 10);
-    client
-        .call("box.space._bucket:replace", json!([[1, "active", null, {"generation": 1}]]))
-        .unwrap();
+    cluster.plant_bucket(A1, json!([1, "active", null, {"generation": 1}]));
     assert_eq!(cluster.settled(&[2, 2]).len(), 10);
 }
 
@@ -252,7 +247,7 @@ fn tuples_arrive_as_the_bytes_that_they_were() {
     let tuples: [&[u8]; 3] = [
         b"\x93\xc4\x02\x00\xff\x01\xcb\x40\x00\x00\x00\x00\x00\x00\x00",
         b"\x93\xa2\x00\xff\xcd\x00\x01\x82\x02\xca\x3f\x80\x00\x00\x01\xc0",
-        b"\xdc\x00\x03\xcb\x40\x08\x00\x00\x00\x00\x00\x00\x01\xd4\x07\x01",
+        b"\xdc\x00\x03\xcb\x40\x08\x00\x00\x00\x00\x00\x00\x01\xd4\x2a\x01",
     ];
     let mut client = cluster.node(A1).client();
     for tuple in tuples {
@@ -271,20 +266,21 @@ fn tuples_arrive_as_the_bytes_that_they_were() {
 }
 
 #[test]
-fn a_write_in_read_mode_is_refused_while_its_bucket_moves() {
+fn a_write_in_read_mode_is_refused_and_a_read_is_served_while_its_bucket_moves() {
     let cluster = Cluster::of(&[1, 1], 4).bootstrapped();
     let write = |key: u64| {
         cluster.call(A1, "call", json!([1, "read", "box.space.kv:insert", [[key, 1]]])).unwrap()
     };
-    assert_eq!(write(1)[0], true);
+    assert_has(write(1)[1]["message"].to_string(), "may not write");
+    assert_eq!(cluster.write(A1, 1, 1).unwrap()[0], true);
     let trap = cluster.trap(FIRST_CHUNK);
     let mut sending = cluster.begin_send(1, A, B);
     trap.first_catch();
-    assert_has(write(2)[1]["message"].to_string(), "being moved");
+    assert_eq!(write(2)[0], false);
     assert_eq!(fault(cluster.write(A1, 1, 3)), "TRANSFER_IS_IN_PROGRESS");
     assert_eq!(
         cluster.call(A1, "call", json!([1, "read", "box.space.kv:get", [1]])),
-        Ok(json!([true, [1, 1]]))
+        Ok(json!([true, [1, 1, "x"]]))
     );
     trap.open();
     assert_eq!(sending.receive().unwrap().outcome(), yes());
@@ -319,7 +315,10 @@ fn no_tuple_goes_into_a_space_that_is_not_sharded_there_and_one_that_only_looks_
         .client()
         .update(288, json!([KV, 1]), json!([["=", 5, [[1, "scalar"]]]]))
         .unwrap();
-    assert_has(cluster.send(1, A, B).unwrap()[1]["message"].to_string(), "not sharded here");
+    assert_has(
+        cluster.send(1, A, B).unwrap()[1]["message"].to_string(),
+        "do not move with their buckets",
+    );
     assert_eq!(cluster.settled(&[2, 2]).len(), 3);
-    assert_has(shards(&[&cluster.node(A1).uri()]).1, "the tuples of the space \"kv\" do not move");
+    assert_has(shards(&[&cluster.node(A1).uri()]).1, "do not move with their buckets");
 }

@@ -164,6 +164,16 @@ impl Cluster {
         self.node_mut(at).wait_until_loaded();
     }
 
+    /// Only a node that is no storage lets a client write to `_bucket`.
+    pub fn plant_bucket(&mut self, at: At, row: Json) {
+        let node = self.node_mut(at);
+        node.unset("sharding");
+        node.restart();
+        node.client().call("box.space._bucket:replace", json!([row])).unwrap();
+        node.stop();
+        self.start(at);
+    }
+
     /// Returns once its master may move buckets, and has the space [`KV`].
     pub fn start_set(&mut self, set: usize) {
         let members = 0..self.sets[set].members.len();

@@ -80,6 +80,10 @@ impl Server {
         self.options.insert(option.to_owned(), value.into());
     }
 
+    pub fn unset(&mut self, option: &str) {
+        self.options.remove(option);
+    }
+
     pub fn on_a_disk_of(self, bytes: u64) -> Self {
         let directory = self.data_dir().into();
         // The ring would go past the library.

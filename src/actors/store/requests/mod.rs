@@ -25,8 +25,8 @@ use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::vshard;
 use crate::proto::{
-    Batch, Code, Command, Dml, Error, IndexId, Names, Request, Result, Select, SpaceId, StreamId,
-    UserId, Write,
+    Batch, Code, Command, Dml, Error, IndexId, Names, Precision, Request, Result, Select, SpaceId,
+    StreamId, UserId, Write,
 };
 use crate::replication::consensus::Request as Motion;
 use crate::storage::schema::Privileges;
@@ -141,11 +141,21 @@ impl Turn<'_> {
         served
     }
 
+    /// The user of this connection, unless it has been dropped. Even a drop that is pending counts,
+    /// since writes are held to the latest rights.
+    #[inline]
+    fn user(&self) -> Result<UserId> {
+        match &self.data {
+            Ok(data) => data.database.access(Visibility::Latest).user_of(self.caller.account),
+            Err(_) => Ok(self.caller.account.unchecked_id()),
+        }
+    }
+
     fn warm(&self, requests: &[Request]) {
         let touches =
             requests.iter().filter_map(|request| Touch::of(request.command.as_ref().ok()?));
-        if let Ok(data) = &self.data {
-            data.database.warm(Some(self.caller.user), touches);
+        if let (Ok(data), Ok(user)) = (&self.data, self.user()) {
+            data.database.warm(Some(user), touches);
         }
     }
 
@@ -189,6 +199,13 @@ impl Turn<'_> {
 
     fn run(&mut self, command: &mut Command, context: Context) -> Result<()> {
         let reply = context.reply;
+        if context.names.is_some_and(|names| names.has_wide_decimal)
+            && self.data()?.dialect().precision() == Precision::Narrow
+        {
+            return Err(Error::invalid_msgpack(
+                "packet body: a decimal has over 38 digits, which takes a replica set with the schema of Tarantool 3.5 or later; round it",
+            ));
+        }
         match command {
             Command::Write(dml) => {
                 let index = match &mut dml.write {
@@ -220,7 +237,7 @@ impl Turn<'_> {
             Command::Id => reply.features(self.answer()),
             Command::Vote => {
                 let (mut ballot, events) = (self.core.ballot(), self.core.events.borrow().clone());
-                if self.caller.user != UserId::GUEST || events.is_open_to_guest {
+                if self.user().is_ok_and(|user| user != UserId::GUEST) || events.is_open_to_guest {
                     ballot.leader_address = events.leader_address.as_deref().map(str::to_owned);
                 }
                 let shown =
@@ -230,7 +247,7 @@ impl Turn<'_> {
             }
             Command::Login(login) => {
                 let salt = self.caller.salt.clone();
-                self.caller.user =
+                self.caller.account =
                     self.data()?.database.access(Visibility::Committed).log_in(login, &salt)?;
                 reply.ok(self.answer());
             }
@@ -244,14 +261,22 @@ impl Turn<'_> {
                 None => self.call(function, arguments, reply)?,
             },
             Command::Attach(request) => {
-                let is_trusted = self.authorize(request)?;
+                let (is_trusted, account) = (self.authorize(request)?, self.caller.account);
+                let authorization = self.data()?.authorizations.issue(account);
                 let mut request = Attach::clone(request);
                 if let Attach::Join(join) | Attach::Register(join, _) = &mut request {
                     // Naming a member is a write to `_cluster`.
                     join.name.take_if(|_| !is_trusted);
                 }
                 self.attach = Some(
-                    Attached { sync: reply.sync, request, is_trusted, confirmed: None }.into(),
+                    Attached {
+                        sync: reply.sync,
+                        request,
+                        authorization,
+                        is_trusted,
+                        confirmed: None,
+                    }
+                    .into(),
                 );
                 self.answered += 1;
             }
@@ -266,7 +291,7 @@ impl Turn<'_> {
         space: &mut SpaceId,
         index: Option<&mut IndexId>,
     ) -> Result<UserId> {
-        let user = self.caller.user;
+        let user = self.user()?;
         let Some(names) = context.names else { return Ok(user) };
         let data = self.data.as_deref().map_err(Error::clone)?;
         let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
@@ -301,6 +326,7 @@ impl Turn<'_> {
         let WriteRules { origin, quota, now } =
             self.rules.get_or_insert_with(|| WriteRules::of(data));
         let writer = Writer { user, quota: *quota };
+        data.check_direct_write(dml)?;
         let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
         let (visibility, sync) =
             (if transaction.is_some() { own } else { Visibility::Latest }, context.reply.sync);
@@ -380,7 +406,7 @@ impl Turn<'_> {
         let (stream, data) =
             (context.stream_for("BEGIN")?, self.data.as_deref().map_err(Error::clone)?);
         // An open transaction keeps old data alive, which is not for a stranger to do.
-        if self.caller.user == UserId::GUEST && !data.events.borrow().is_open_to_guest {
+        if self.user()? == UserId::GUEST && !data.events.borrow().is_open_to_guest {
             return Err(Code::ACCESS_DENIED.error(
                 "A transaction is denied for user 'guest', who may write nothing; log in first",
             ));
@@ -422,7 +448,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Its reply is held even if it only reads, since it sees pending writes.
+    /// Its reply is held even if it only reads or fails, since it sees pending writes.
     fn run_procedure(
         &mut self,
         name: &str,
@@ -430,9 +456,9 @@ impl Turn<'_> {
         arguments: &[u8],
         context: &Context,
     ) -> Result<()> {
+        let caller = self.user()?;
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let user =
-            data.database.access(Visibility::Committed).check_call(self.caller.user, name)?;
+        let user = data.database.access(Visibility::Committed).check_call(caller, name)?;
         if self.caller.streams.current(context.stream, data.setbacks)?.is_some() {
             return Err(Error::unsupported(
                 "calling a procedure within a transaction: it is one itself",
@@ -441,12 +467,6 @@ impl Turn<'_> {
         let result = data.transact(user, format_args!("the procedure '{name}'"), |transaction| {
             procedure(transaction, arguments)
         });
-        let result = match result {
-            Err(refusal) if data.is_misdirected(refusal.is(Code::READONLY)) => {
-                return Err(refusal.into_wire());
-            }
-            result => result,
-        };
         let reply = Reply {
             schema_version: data.database.schema_version(Visibility::Latest),
             ..context.reply
@@ -461,7 +481,7 @@ impl Turn<'_> {
 
     fn call(&mut self, function: &str, arguments: &[u8], reply: Reply) -> Result<()> {
         // While the node loads there are no users yet, and its operator most needs to look and to steer.
-        let (user, is_operator) = (self.caller.user, self.caller.is_operator);
+        let (user, is_operator) = (self.user()?, self.caller.is_operator);
         match self.data() {
             Ok(data) => {
                 _ = data.database.access(Visibility::Committed).check_call(user, function)?
@@ -498,7 +518,7 @@ impl Turn<'_> {
     /// A JOIN that would end in a refusal to register is refused before any data is sent.
     /// Returns whether the user may register members, and so is believed when it speaks for one.
     fn authorize(&mut self, request: &Attach) -> Result<bool> {
-        let user = self.caller.user;
+        let user = self.user()?;
         let data = self.data()?;
         data.database.access(Visibility::Committed).check_universe(user, Privileges::READ)?;
         let membership = data.database.membership(Visibility::Committed);

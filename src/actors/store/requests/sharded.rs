@@ -3,12 +3,13 @@
 use super::{Context, Turn};
 use crate::actors::sharder::{Client, ShardCall};
 use crate::actors::store::WriteRules;
-use crate::actors::store::routed::Function;
+use crate::actors::store::routed::{Function, Rights};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::{self, Fault, Mode, Routed, Values};
-use crate::proto::{Error, Result, UserId};
+use crate::proto::{Error, Result};
 use crate::storage::Visibility;
+use crate::storage::schema::Privileges;
 
 const TRUE: &[u8] = &[0xc3];
 const FALSE: &[u8] = &[0xc2];
@@ -20,13 +21,17 @@ enum Failure {
 }
 
 impl Turn<'_> {
-    /// Returns the user whose rights the function runs with.
-    fn check_shard_call(&mut self, function: &str) -> Result<UserId> {
-        let user = self.caller.user;
+    fn check_shard_call(&mut self, function: &str) -> Result<Rights> {
+        let (user, caller) = (self.user()?, self.caller.account);
         // After this error a router tries another member.
         let data =
             self.data().map_err(|refusal| Fault::storage_disabled(&refusal.message).raised())?;
-        data.database.access(Visibility::Committed).check_call(user, function)
+        let access = data.database.access(Visibility::Committed);
+        Ok(Rights {
+            caller,
+            effective: access.account(access.check_call(user, function)?)?,
+            is_superuser: access.check_universe(user, Privileges::EVERYTHING).is_ok(),
+        })
     }
 
     pub(super) fn pass_to_sharder(
@@ -37,9 +42,9 @@ impl Turn<'_> {
     ) -> Result<()> {
         // A replica that waits for its master has no users yet.
         let is_steering = self.caller.is_operator && function == "vshard.storage.cfg";
-        let user = if is_steering { UserId::ADMIN } else { self.check_shard_call(function)? };
+        let rights = if is_steering { Rights::ADMIN } else { self.check_shard_call(function)? };
         let (caller, arguments) =
-            (Client { session: self.held.session.clone(), user }, Values(arguments.to_vec()));
+            (Client { session: self.held.session.clone(), rights }, Values(arguments.to_vec()));
         self.core.sharder.do_send(ShardCall {
             function: function.to_owned(),
             arguments,
@@ -51,7 +56,7 @@ impl Turn<'_> {
 
     /// The results are true and then the function's, or a [`Failure`].
     pub(super) fn call_for_router(&mut self, arguments: &[u8], context: &Context) -> Result<()> {
-        let (user, own) = (self.check_shard_call(vshard::CALL)?, self.visibility(context));
+        let (rights, own) = (self.check_shard_call(vshard::CALL)?, self.visibility(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         data.check_enabled().map_err(|fault| fault.raised())?;
         if self.caller.streams.current(context.stream, data.setbacks)?.is_some() {
@@ -63,12 +68,12 @@ impl Turn<'_> {
         let visibility = if only_reads { own } else { Visibility::Latest };
         let rules = &*self.rules.get_or_insert_with(|| WriteRules::of(data));
         let admit = || {
-            let may_write = data.check_bucket(&routed, visibility).map_err(Failure::Refused)?;
+            data.check_bucket(&routed, visibility).map_err(Failure::Refused)?;
             match &rules.origin {
                 Err(read_only) if routed.mode == Mode::Write => {
                     Err(Failure::Threw(read_only.clone()))
                 }
-                _ => Ok((function.map_err(Failure::Threw)?, may_write)),
+                _ => function.map_err(Failure::Threw),
             }
         };
         let admitted = admit();
@@ -77,9 +82,8 @@ impl Turn<'_> {
             if is_held { &mut self.held.replies } else { &mut self.replies },
             |results| {
                 results.push(TRUE);
-                let outcome = admitted.and_then(|(function, may_write)| {
-                    let rules = if may_write { rules } else { &rules.without_writes() };
-                    data.invoke(function, (user, rules), visibility, results)
+                let outcome = admitted.and_then(|function| {
+                    data.invoke(function, (rights, routed.mode, rules), visibility, results)
                         .map_err(Failure::Threw)
                 });
                 if let Err(failure) = outcome {

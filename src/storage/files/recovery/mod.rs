@@ -20,7 +20,7 @@ use super::backup_mark::BackupMark;
 use super::meta::Meta;
 use super::reader::FileReader;
 use super::{Directory, FileError, FileKind, Signature, manifest};
-use crate::proto::{Code, Error, Fork, Header, InstanceUuid, ReplicaId, Rows, Vclock};
+use crate::proto::{Error, Fork, Header, InstanceUuid, ReplicaId, Rows, Vclock};
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::read_ahead;
 use crate::storage::{Backlog, Database, Visibility};
@@ -242,7 +242,7 @@ impl<'a> Recovery<'a> {
         is_live: bool,
         mut reach: impl FnMut(u64),
     ) -> Result<(), FileError> {
-        let (path, dialect) = (reader.path.clone(), reader.meta.writer.into());
+        let (path, dialect) = (reader.path.clone(), reader.meta.dialect());
         let Self { database, cancel, findings, trail, sorts_runs, .. } = self;
         let mut scan = Scan::new(&mut reader, trail, Findings::new(findings.options), is_live);
         let mut backlog = Backlog::default();
@@ -252,14 +252,14 @@ impl<'a> Recovery<'a> {
             // A row in a backlog cannot be undone.
             let is_deferred = *sorts_runs
                 && database.ledger().is_empty()
-                && database.defer(&statements, offset, &mut backlog);
+                && database.defer((&statements, dialect), offset, &mut backlog);
             if !is_deferred || backlog.is_full() {
                 database.flush(&mut backlog).map_err(bad_row)?;
             }
             if !is_deferred {
                 database.replay(&statements, dialect, |&Header { origin, lsn, .. }, source| {
                     match source.code {
-                        Code::UNSUPPORTED => findings.meet(
+                        code if code.is_beyond_lycosa() => findings.meet(
                             Finding::UnsupportedRow,
                             FileError::Unloadable { path: path.clone(), source },
                         ),

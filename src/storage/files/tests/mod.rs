@@ -101,8 +101,7 @@ fn lock_on(disk: &Simulated, path: &std::path::Path) -> Result<Arc<Directory>, F
 }
 
 fn replace(database: &mut Database, space: SpaceId, tuple: Json) {
-    let writer =
-        Writer { user: UserId::ADMIN, quota: Quota { tuple_size: usize::MAX, memory: usize::MAX } };
+    let writer = Writer { user: UserId::ADMIN, quota: Quota::UNLIMITED };
     let write = Write::Replace { tuple: msgpack::serialize(&tuple).into() };
     database.write(&Dml { space, write }, writer, &Ok(origin()), UNIX_EPOCH.into()).unwrap();
 }

@@ -157,6 +157,9 @@ impl Printer<'_> {
             // They hold password hashes, and the output gets pasted into chats.
             _ if *space == system::USER => write!(line, ", \"hidden\": true"),
             Write::Insert { tuple } | Write::Replace { tuple } => put("tuple", tuple, line),
+            Write::DeleteRange { begin, end } => {
+                put("begin", begin, line).and_then(|()| put("end", end, line))
+            }
             Write::Delete { index, key } => {
                 write!(line, ", \"index\": {index}").and_then(|()| put("key", key, line))
             }
@@ -184,6 +187,7 @@ fn name_of(kind: Kind) -> Json {
         Kind::UPDATE => "update",
         Kind::DELETE => "delete",
         Kind::UPSERT => "upsert",
+        Kind::DELETE_RANGE => "delete_range",
         Kind::NOP => "nop",
         Kind::RAFT => "raft",
         Kind::PROMOTE => "promote",

@@ -142,7 +142,7 @@ impl Replay {
     fn replay(&mut self, xlog: &Held, progress: &mut Progress) -> Result<(), ToolError> {
         let before = progress.done();
         let mut reader = xlog.read()?;
-        let (path, dialect) = (reader.path.clone(), reader.meta.writer.into());
+        let (path, dialect) = (reader.path.clone(), reader.meta.dialect());
         if !self.read.reaches(&reader.meta.vclock) {
             return Err(FileError::Gap {
                 path,

@@ -1,5 +1,9 @@
 //! A tuple of `_collation`: an order of strings, from ICU.
 
+mod marks;
+mod tables;
+
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt;
 
@@ -8,14 +12,18 @@ use icu_collator::preferences::{CollationCaseFirst, CollationNumericOrdering};
 use icu_collator::{Collator, CollatorBorrowed, CollatorPreferences};
 use icu_locale_core::Locale;
 
-use super::{Options, identifier};
+use super::schema::{Options, identifier};
 use crate::proto::msgpack::Reader;
 use crate::proto::{Code, Result};
 use crate::storage::tuple::Tuple;
+use tables::Tables;
 
 pub struct Collation {
     pub id: u32,
-    collator: CollatorBorrowed<'static>,
+    collator: Collator,
+    normalises: bool,
+    /// With the crate's own tables, for the logs of lycosa's first release.
+    first_release: CollatorBorrowed<'static>,
 }
 
 impl Collation {
@@ -34,14 +42,11 @@ impl Collation {
             "ICU" => {}
             _ => return Err(cannot("unknown collation type")),
         }
-        let (mut locale, options) = (locale(reader.text()?), Options::read(&mut reader)?);
-        // ICU offers accents in French order only as a locale. Beside another language's rules the
-        // option is passed over, which changes some strings' order but never which are equal.
-        if choice(options, "french_collation", &[("on", true), ("off", false)])? == Some(true)
-            && matches!(locale.id.language.as_str(), "und" | "fr" | "en")
-        {
-            locale.id = icu_locale_core::langid!("fr-CA");
-        }
+        let (locale, options) = (locale(reader.text()?), Options::read(&mut reader)?);
+        let (mut tables, switch) = (Tables::of(&locale), [("on", true), ("off", false)]);
+        tables.has_backward_accents = choice(options, "french_collation", &switch)?;
+        let normalises =
+            choice(options, "normalization_mode", &switch)?.unwrap_or(tables.normalises);
         let mut preferences = CollatorPreferences::from(locale);
         let case_first = [
             ("off", CollationCaseFirst::False),
@@ -71,30 +76,47 @@ impl Collation {
         settings.alternate_handling = choice(options, "alternate_handling", &alternates)?;
         settings.case_level =
             choice(options, "case_level", &[("on", CaseLevel::On), ("off", CaseLevel::Off)])?;
-        let collator =
-            Collator::try_new(preferences, settings).map_err(|error| cannot(&error.to_string()))?;
-        Ok(Some(Self { id, collator }))
+        let cannot = |error: icu_provider::DataError| cannot(&error.to_string());
+        Ok(Some(Self {
+            id,
+            collator: Collator::try_new_unstable(&tables, preferences, settings).map_err(cannot)?,
+            normalises,
+            first_release: Collator::try_new(preferences, settings).map_err(cannot)?,
+        }))
+    }
+
+    fn prepared<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
+        if self.normalises { text.into() } else { marks::pin(text) }
     }
 
     pub fn compare(&self, a: &[u8], b: &[u8]) -> Ordering {
-        self.collator.compare_utf8(a, b)
+        self.collator.as_borrowed().compare_utf8(&self.prepared(a), &self.prepared(b))
     }
 
     /// Its bytes sort as the text does. It differs between ICU versions, so it is never stored.
     pub fn sort_key(&self, text: &[u8]) -> Vec<u8> {
-        let mut key = Vec::new();
-        let Ok(()) = self.collator.write_sort_key_utf8_to(text, &mut key);
-        key
+        sort_key(&self.collator.as_borrowed(), &self.prepared(text))
+    }
+
+    pub fn first_release_sort_key(&self, text: &[u8]) -> Vec<u8> {
+        sort_key(&self.first_release, text)
     }
 }
 
-/// Like ICU's C library, this takes the root order for a locale that it does not know.
+fn sort_key(collator: &CollatorBorrowed, text: &[u8]) -> Vec<u8> {
+    let mut key = Vec::new();
+    let Ok(()) = collator.write_sort_key_utf8_to(text, &mut key);
+    key
+}
+
+/// ICU's C library also takes its own older spellings.
 fn locale(name: &str) -> Locale {
     let name = name.replace('_', "-").replace("@collation=", "-u-co-");
     let name = name
         .replace("phonebook", "phonebk")
         .replace("traditional", "trad")
-        .replace("dictionary", "dict");
+        .replace("dictionary", "dict")
+        .replace("gb2312han", "gb2312");
     name.parse().unwrap_or(Locale::UNKNOWN)
 }
 

@@ -1,0 +1,55 @@
+//! The rules that differ between releases. The log holds requests, so the same row can give two results.
+
+use crate::proto::{Precision, Version};
+
+/// Whose rules a logged request is run by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Dialect {
+    release: Version,
+    /// It is lycosa's first release, whose collations are a later ICU's, and which holds a float and
+    /// a decimal apart in a key of several parts.
+    pub is_first_lycosa: bool,
+}
+
+/// What an UPSERT of an older release skips.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Extension {
+    PastTheEnd,
+    SecondChange,
+    BinarySplice,
+}
+
+impl From<Version> for Dialect {
+    fn from(release: Version) -> Self {
+        Self { release, is_first_lycosa: false }
+    }
+}
+
+impl Dialect {
+    /// Any release gives the same result for the requests that lycosa logs.
+    pub const OURS: Self = Self { release: Version::OURS, is_first_lycosa: false };
+    /// For clients of a replica set in which every member has wide decimals.
+    pub const WIDE: Self = Self { release: Precision::WIDE_SINCE, is_first_lycosa: false };
+
+    pub fn new(release: Version, is_first_lycosa: bool) -> Self {
+        Self { release, is_first_lycosa }
+    }
+
+    pub fn allows(self, extension: Extension) -> bool {
+        let since = match extension {
+            Extension::PastTheEnd => Version::new(2, 8, 1),
+            Extension::SecondChange => Version::new(3, 0, 0),
+            Extension::BinarySplice => Version::new(3, 2, 0),
+        };
+        self.release >= since
+    }
+
+    pub fn precision(self) -> Precision {
+        if self.release >= Precision::WIDE_SINCE { Precision::Wide } else { Precision::Narrow }
+    }
+
+    /// Otherwise a row is synchronous if its space is, and does not say so.
+    pub fn flags_synchronous_rows(self) -> bool {
+        self.release >= Version::new(2, 7, 0)
+    }
+}
