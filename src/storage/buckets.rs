@@ -2,15 +2,16 @@
 
 use std::ops::Bound;
 
+use super::dml;
 use super::field::FieldType;
 use super::index::{Index, Span};
 use super::schema::{Scope, system};
 use super::space::Space;
 use super::tree::Direction;
 use super::tuple::Tuple;
-use crate::proto::IndexId;
-use crate::proto::msgpack::{Encode, encoded};
+use crate::proto::msgpack::{self, Encode, encoded};
 use crate::proto::vshard::{Bucket, BucketId, Status};
+use crate::proto::{IndexId, Write};
 
 pub const NAME: &str = "_bucket";
 pub const STATUS_INDEX: &str = "status";
@@ -120,6 +121,25 @@ impl ShardIndex {
             && self.of(space).is_none()
     }
 
+    /// The buckets of the tuples that `write` would put into `space`, or take out of it.
+    pub fn touched_by(&self, space: &Space, write: &Write) -> Vec<BucketId> {
+        let Some(order) = self.of(space).map(|index| &index.order) else { return Vec::new() };
+        let (old, new) = match write {
+            Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
+                (space.find_like(tuple).cloned(), Some(Tuple::new(tuple)))
+            }
+            Write::Update { index, key, .. } | Write::Delete { index, key } => {
+                (dml::find(space, *index, key).ok().flatten(), None)
+            }
+            Write::DeleteRange { .. } => (None, None),
+        };
+        let bucket = |tuple: Tuple| {
+            let key = order.position_of(order.entries(&tuple).next()?);
+            msgpack::seek(&key, 0)?.uint().ok().map(BucketId)
+        };
+        old.into_iter().chain(new).filter_map(bucket).collect()
+    }
+
     /// Each bucket id that the tuples of `space` name, once and encoded.
     pub fn buckets_in<'a>(&self, space: &'a Space) -> impl Iterator<Item = Vec<u8>> + use<'a> {
         let (index, mut lower) = (self.of(space), Bound::Unbounded);
@@ -131,7 +151,7 @@ impl ShardIndex {
             };
             let tuple = index?.within(&span).ok()?.next()?;
             let key = index?.order.position_of(index?.order.entries(tuple).next()?);
-            let id = crate::proto::msgpack::items(&key).next()?.to_vec();
+            let id = msgpack::items(&key).next()?.to_vec();
             lower = Bound::Excluded(encoded(|out| out.array(1).raw(&id)));
             Some(id)
         })

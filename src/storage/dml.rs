@@ -7,6 +7,7 @@ use super::tuple::Tuple;
 use super::update::{Dialect, OnFailure, Program};
 use crate::proto::msgpack::Encoded;
 use crate::proto::{Code, Error, IndexId, Operations, Result, UserId, Version, Write};
+use crate::storage::Author;
 
 /// A client that asks for a write, and the limits that it is held to.
 #[derive(Debug, Clone, Copy)]
@@ -63,7 +64,7 @@ impl Source {
     /// Whether a key may name a tuple that has its [twin](super::index::Index::twin_of).
     #[inline]
     fn meets_twins(self, space: &Space) -> bool {
-        space.may_have_twins() && !self.dialect().is_first_lycosa
+        space.may_have_twins() && self.dialect().author != Author::FirstLycosa
     }
 }
 

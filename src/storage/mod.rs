@@ -54,5 +54,5 @@ pub use shape::{Shape, Shapes};
 pub use space::Space;
 pub use tree::{Direction, copied_on_write};
 pub use tuple::{Evacuation, Fragmentation, Tuple, flush_stock, slab_memory};
-pub use update::{Dialect, OnFailure};
+pub use update::{Author, Dialect, OnFailure};
 pub use warm::{Touch, WARM_BATCH};

@@ -175,7 +175,12 @@ fn a_new_replica_set_starts_with_the_schema_that_both_releases_open() {
     let (mut theirs, mut ours) = (loaded(&mut recorded), fresh.client());
     ours.update(304, json!([1]), json!([["=", 4, {}]])).unwrap();
     for space in ids(&theirs.tuples(280)).into_iter().map(|id| id as u32).filter(|id| *id != 257) {
-        assert_eq!(ours.tuples(space), theirs.tuples(space), "space {space}");
+        let mut tuples = ours.tuples(space);
+        // The recorded schema has only the first collations. A live Tarantool is compared with the rest.
+        if matches!(space, 276 | 277) {
+            tuples.truncate(4);
+        }
+        assert_eq!(tuples, theirs.tuples(space), "space {space}");
     }
 }
 

@@ -16,6 +16,7 @@ use crate::proto::{Code, Error, Fork, ReplicaId, Vclock, Version};
 use crate::replication::enrolment::Approach;
 use crate::replication::links::{Failure, LinkId, LinkState};
 use crate::replication::probes::{self, Held, Probes};
+use crate::storage::Author;
 use crate::storage::Dialect;
 use crate::storage::files::WalPosition;
 
@@ -143,7 +144,7 @@ impl Attempt {
             probes,
             unchecked: passed.copied().collect(),
             unsettled: clearance.unsettled,
-            dialect: Dialect::new(version, ballot.is_first_lycosa()),
+            dialect: Dialect::new(version, Author::new(ballot.is_lycosa, ballot.is_first_lycosa())),
             is_lycosa: ballot.is_lycosa,
             own: clearance.scope.own,
             master: (master, peer),

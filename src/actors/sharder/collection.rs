@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 
+use super::Notices;
 use super::master::Master;
 use super::recovery::MAX_SURVEYS;
 use super::rows;
@@ -43,6 +44,11 @@ impl Master {
             return Ok(());
         }
         let (survey, trouble) = self.survey(row).await;
+        let is_unclaimed = trouble.is_none() && survey.heir_of(row).is_none();
+        self.notices.send_if_modified(|Notices { unclaimed, .. }| {
+            let key = (row.id, row.generation);
+            if is_unclaimed { unclaimed.insert(key) } else { unclaimed.remove(&key) }
+        });
         survey.heir_of(row).map(drop).ok_or_else(|| {
             let reason =
                 "it is sent, but no other replica set serves it; if that lasts, see docs/alarms.md";

@@ -71,6 +71,8 @@ pub struct Notices {
     pub hints: Hints,
     /// The last reign whose first audit is over.
     pub audited: Reign,
+    /// The buckets that were sent, and that no other set served when they were last asked.
+    pub unclaimed: BTreeSet<(BucketId, Generation)>,
     is_disabled: bool,
 }
 

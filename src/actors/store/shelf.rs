@@ -8,8 +8,8 @@ use super::commits::Waiter;
 use super::{Data, Execute, Store};
 use crate::actors::wal_writer::BatchId;
 use crate::config::Post;
-use crate::proto::vshard::Fault;
-use crate::proto::{Code, Dml, Error};
+use crate::proto::vshard::{Bucket, Fault, Status};
+use crate::proto::{Code, Dml, Error, Write};
 use crate::proto::{Office, UserId};
 use crate::storage::Database;
 use crate::storage::Space;
@@ -62,12 +62,20 @@ pub struct Stock {
     pub is_declared: bool,
     /// Clients wait while this batch is pending, since it may create their user.
     declaration: BatchId,
+    has_moving_buckets: bool,
 }
 
 impl Stock {
     pub fn new(published: watch::Sender<Shelf>) -> Self {
         let (shelf, last_reign, declaration) = Default::default();
-        Self { shelf, published, last_reign, is_declared: false, declaration }
+        Self {
+            shelf,
+            published,
+            last_reign,
+            is_declared: false,
+            declaration,
+            has_moving_buckets: false,
+        }
     }
 }
 
@@ -108,6 +116,9 @@ impl Data {
         };
         if !is_current {
             shelf.buckets = self.database.committed_space(buckets::NAME);
+            let buckets = shelf.buckets.as_ref().and_then(Buckets::of);
+            self.stock.has_moving_buckets =
+                buckets.is_some_and(|it| it.has_any(|status| !status.is_writable()).is_some());
         }
         if has_changed || !is_current {
             self.stock.published.send_replace(self.stock.shelf.clone());
@@ -158,18 +169,48 @@ impl Data {
         if system::contains(dml.space) {
             self.core.config.borrow().check_router_write(dml.space)?;
         }
-        let Some(buckets) = &self.stock.shelf.buckets else { return Ok(()) };
+        let Shelf { post: Some(_), buckets: Some(space), .. } = &self.stock.shelf else {
+            return Ok(());
+        };
+        let buckets = Buckets { space };
         let target = match dml.space {
             system::TRUNCATE | system::INDEX => Database::subject_of(dml),
             space => Some(space),
         };
-        if target == Some(buckets.def.id) && self.stock.shelf.post.is_some() {
+        if target == Some(buckets.space.def.id) && !self.reclaims_bucket(dml, buckets) {
             return Err(Code::UNSUPPORTED.error(
                 "A client cannot change _bucket, which says who owns the data; use \
                  vshard.storage.bucket_send, bucket_pin, bucket_force_create or bucket_force_drop",
             ));
         }
-        Ok(())
+        if self.stock.has_moving_buckets { self.check_tuples_stay(dml, buckets) } else { Ok(()) }
+    }
+
+    /// Whether it makes a bucket active again that was sent, and that no other set has.
+    fn reclaims_bucket(&self, dml: &Dml, buckets: Buckets) -> bool {
+        let Write::Replace { tuple } = &dml.write else { return false };
+        let is_unclaimed = |new: Bucket| {
+            let old = buckets.get(new.id).filter(|old| old.status == Status::Sent);
+            new.status == Status::Active
+                && old.is_some_and(|old| {
+                    self.core.notices.borrow().unclaimed.contains(&(old.id, old.generation))
+                })
+        };
+        dml.space == buckets.space.def.id && Bucket::decode(tuple).is_ok_and(is_unclaimed)
+    }
+
+    /// A write that bypasses the router, or names another bucket to it, would be lost in the move.
+    #[cold]
+    fn check_tuples_stay(&self, dml: &Dml, buckets: Buckets) -> Result<(), Error> {
+        let Some(space) = self.database.latest_space_by_id(dml.space) else { return Ok(()) };
+        let touched = self.core.config().shard_index.touched_by(space, &dml.write);
+        let mut rows = touched.into_iter().filter_map(|bucket| buckets.get(bucket));
+        rows.find(|row| !row.status.is_writable()).map_or(Ok(()), |Bucket { id, status, .. }| {
+            Err(Code::UNSUPPORTED.error(format!(
+                "The tuple is in bucket {id}, which is {}; write it through a router, with that bucket id",
+                status.name()
+            )))
+        })
     }
 
     /// A new master takes no write for a bucket before it has asked whether another set has a later copy.

@@ -7,8 +7,8 @@ use crate::run;
 const NOTES: &str = "It serves vshard.router.callrw, callro, map_callrw, bootstrap, info and the others to any Tarantool \
 client. It takes the options of `lycosa run`, so one file can configure it and the storages.
 
-It keeps no files unless it is given a data_dir. Clients log in as admin, with LYCOSA_ADMIN_PASSWORD, or as users \
-that are created on it.
+It keeps no files unless it is given a data_dir. Clients log in as admin, with LYCOSA_ADMIN_PASSWORD, or with a \
+data_dir as users that are created on it. It holds no spaces.
 
 Example:
   LYCOSA_ADMIN_PASSWORD=secret lycosa router --config cluster.toml --listen 127.0.0.1:3300";

@@ -18,6 +18,17 @@ use crate::proto::{Code, Result};
 use crate::storage::tuple::Tuple;
 use tables::Tables;
 
+/// Whether it came with Unicode 15.0, and is neither an ideograph nor an emoji, which equal nothing else. To
+/// ICU 71, which Tarantool's own builds bundle, such a character equals only itself.
+pub fn is_new_in_icu_72(character: char) -> bool {
+    matches!(
+        u32::from(character),
+        0xcf3 | 0xece | 0x10efd..=0x10eff | 0x1123f..=0x11241 | 0x11b00..=0x11b09 | 0x11f00..=0x11f59
+            | 0x1342f | 0x13439..=0x13455 | 0x1b132 | 0x1b155 | 0x1d2c0..=0x1d2d3 | 0x1df25..=0x1df2a
+            | 0x1e030..=0x1e06d | 0x1e08f | 0x1e4d0..=0x1e4f9
+    )
+}
+
 pub struct Collation {
     pub id: u32,
     collator: Collator,

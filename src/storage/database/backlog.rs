@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::Database;
 use crate::proto::{Dml, Error, Header, SpaceId, Statement, Wait, Write};
+use crate::storage::Author;
 use crate::storage::Dialect;
 use crate::storage::index::Arrival;
 use crate::storage::schema::{Engine, system};
@@ -56,7 +57,7 @@ impl Database {
                 && self.schema.registry.binding(id).is_none()
                 && space.primary().is_ok()
                 && !space.may_have_twins()
-                && !(dialect.is_first_lycosa && space.has_collated_key())
+                && !(dialect.author == Author::FirstLycosa && space.has_collated_key())
         })
     }
 

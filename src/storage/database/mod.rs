@@ -393,6 +393,10 @@ impl Database {
         self.catalog.find_named(name)
     }
 
+    pub fn latest_space_by_id(&self, id: SpaceId) -> Option<&Space> {
+        self.catalog.find(id)
+    }
+
     /// A copy that later changes do not reach.
     pub fn committed_space(&self, name: &str) -> Option<Space> {
         self.pending.space_without(&self.catalog, name)

@@ -7,6 +7,7 @@ use crate::proto::{
     Code, Dml, Error, Fork, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId,
     Stamp, Statement, Vclock, Wait, Write, msgpack,
 };
+use crate::storage::Author;
 use crate::storage::dml::{Record, Source};
 use crate::storage::ledger::{Admission, wait_of};
 use crate::storage::update::Dialect;
@@ -214,9 +215,12 @@ impl Database {
         if let Write::DeleteRange { begin, end } = &dml.write {
             return self.delete_range(dml.space, begin, end).map(|()| Record::Request);
         }
-        let respelled = dialect.is_first_lycosa.then(|| self.execute_respelled(dml, is_from_peer));
+        let respelled = match dialect.author {
+            Author::FirstLycosa => self.execute_respelled(dml, is_from_peer),
+            Author::Tarantool if is_from_peer => self.check_spelling(dml).err().map(Err),
+            _ => None,
+        };
         respelled
-            .flatten()
             .unwrap_or_else(|| self.execute(dml, Source::Log(dialect)).map(|(_, record)| record))
     }
 

@@ -1,7 +1,7 @@
-//! Rows that lycosa's first release has logged for a collated primary key.
+//! Rows for a collated primary key, from a program whose collations differ from ours.
 //!
-//! That release takes more strings for equal, such as `O'Brien` and `O’Brien`. To give the same data, its
-//! rows must find the tuple that has the other spelling.
+//! lycosa's first release takes more strings for equal, such as `O'Brien` and `O’Brien`. To give the same
+//! data, its rows must find the tuple that has the other spelling. A Tarantool with an older ICU takes fewer.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use itertools::Itertools;
 use super::Database;
 use crate::proto::msgpack::{self, Encode, Reader};
 use crate::proto::{Code, Dml, IndexId, Result, SpaceId, Write};
+use crate::storage::collation;
 use crate::storage::dml::{Record, Source};
 use crate::storage::index::Index;
 use crate::storage::key::{KeyDef, Part};
@@ -111,7 +112,37 @@ impl Spellings {
     }
 }
 
+fn primary_key(space: &Space, dml: &Dml) -> Option<Vec<u8>> {
+    match &dml.write {
+        Write::Replace { tuple } | Write::Upsert { tuple, .. } => space.key_of(&Tuple::new(tuple)),
+        Write::Delete { index: IndexId::PRIMARY, key }
+        | Write::Update { index: IndexId::PRIMARY, key, .. } => Some(key.to_vec()),
+        _ => None,
+    }
+}
+
 impl Database {
+    /// Refuses a Tarantool's row that meets a tuple here, and with ICU 71 would meet none.
+    #[inline]
+    pub(super) fn check_spelling(&self, dml: &Dml) -> Result<()> {
+        let doubtful = || {
+            let space = self.catalog.find(dml.space).filter(|space| space.has_collated_key())?;
+            let (primary, theirs) = (space.primary().ok()?, primary_key(space, dml)?);
+            let ours = space.key_of(primary.get(&primary.order.exact(&theirs).ok()?)?)?;
+            let newest = |key| {
+                let texts = msgpack::items(key).filter_map(|part| Reader::new(part).text().ok());
+                texts.flat_map(str::chars).filter(|it| collation::is_new_in_icu_72(*it))
+            };
+            newest(&ours).ne(newest(&theirs)).then_some(&space.def.name)
+        };
+        doubtful().map_or(Ok(()), |space| {
+            Err(Code::UNSUPPORTED.error(format!(
+                "Two keys of space '{space}' differ in a character of Unicode 15, and are one here but two \
+                 before ICU 72; delete one of them on the peer, then run 'lycosa rejoin' here"
+            )))
+        })
+    }
+
     /// `None` unless the row means another tuple there than here. `is_from_peer`: it is to be logged again.
     #[cold]
     pub(super) fn execute_respelled(
@@ -120,14 +151,7 @@ impl Database {
         is_from_peer: bool,
     ) -> Option<Result<Record>> {
         let space = self.catalog.find(dml.space).filter(|space| space.has_collated_key())?;
-        let key = match &dml.write {
-            Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
-                space.key_of(&Tuple::new(tuple))?
-            }
-            Write::Delete { index: IndexId::PRIMARY, key }
-            | Write::Update { index: IndexId::PRIMARY, key, .. } => key.to_vec(),
-            _ => return None,
-        };
+        let key = primary_key(space, dml)?;
         let old = self.spellings.other(space, &key)?;
         let (index, key) = (IndexId::PRIMARY, space.key_of(&old)?.into());
         let writes = match dml.detached().0.write {

@@ -325,6 +325,28 @@ fn an_upsert_is_run_by_the_rules_of_the_release_that_logged_it() {
 }
 
 #[test]
+fn a_tarantools_row_displaces_no_tuple_whose_key_may_be_another_one_to_it() {
+    let mut database = database();
+    let words = SpaceId(600);
+    replace(&mut database, system::SPACE, json!([words, 1, "w", "memtx", 0, {}, []])).unwrap();
+    let part = json!({"field": 0, "type": "string", "collation": 2});
+    replace(&mut database, system::INDEX, json!([words, 0, "pk", "tree", {}, [part]])).unwrap();
+    let mut outcomes = Vec::new();
+    for (lsn, word) in (1..).zip(["да", "ДА", "д\u{1e030}"]) {
+        let (mut rows, mut body) = (Rows::default(), Vec::new());
+        Dml::encode_tuple_body(words, &msgpack::serialize(&[word]), &mut body);
+        let (origin, lsn) = (ReplicaId::new(2).unwrap(), Lsn(lsn));
+        rows.push(RowRef {
+            header: &Header { origin, lsn, ..Header::of(Kind::REPLACE) },
+            body: &body,
+        });
+        let dialect = Dialect::new(Version::OURS, crate::storage::Author::Tarantool);
+        outcomes.push(database.replicate(&rows, dialect.into()).err().map(|error| error.code));
+    }
+    assert_eq!(outcomes, [None, None, Some(Code::UNSUPPORTED)]);
+}
+
+#[test]
 fn a_delete_range_removes_the_keys_from_its_beginning_up_to_its_end() {
     for (begin, end, left) in [
         (json!([2]), json!([4]), vec![1, 4, 5]),

@@ -3,6 +3,7 @@
 use super::FileKind;
 use super::backup_mark::BackupMark;
 use crate::proto::{InstanceUuid, Stamps, Vclock, Version};
+use crate::storage::Author;
 use crate::storage::Dialect;
 
 const FORMAT: &str = "0.13";
@@ -59,7 +60,7 @@ impl Meta {
     }
 
     pub fn dialect(&self) -> Dialect {
-        Dialect::new(self.writer, self.is_first_lycosa)
+        Dialect::new(self.writer, Author::new(self.is_ours, self.is_first_lycosa))
     }
 
     pub fn encode(&self, kind: FileKind) -> Vec<u8> {

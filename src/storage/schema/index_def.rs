@@ -157,23 +157,25 @@ impl IndexDef {
         Self::parse(tuple, space, |_| Some(&binary))
     }
 
-    /// For a request. Once a field has an unusual action, all later parts on it must have that one.
+    /// For a request. The format and the parts may not ask for two actions on one field, other than the default.
     pub fn check_actions(space: &SpaceDef, indexes: &[Arc<Self>]) -> Result<()> {
+        use NullableAction::{Default, None};
+
         let declared = (0..).zip(&space.fields).map(|(at, field)| ((at, &[][..]), &field.action));
+        let mut actions: HashMap<_, _> = declared.collect();
         let indexes = indexes.iter().sorted_by_key(|index| index.id);
-        let parts = indexes.flat_map(|index| index.parts.iter().zip(&index.actions));
-        let mut actions = HashMap::new();
-        for (place, action) in
-            declared.chain(parts.map(|(part, it)| ((part.field, &part.path[..]), it)))
-        {
-            if let Some(NullableAction(Some(earlier))) =
-                actions.insert(place, action).filter(|it| *it != action)
-            {
-                return Err(Code::ACTION_MISMATCH.error(format!(
-                    "Field {} contains {earlier} on conflict action, but {} in index parts",
-                    u64::from(place.0) + 1,
-                    action.0.as_deref().unwrap_or("default")
-                )));
+        for (part, action) in indexes.flat_map(|index| index.parts.iter().zip(&index.actions)) {
+            let held = actions.entry((part.field, &part.path)).or_insert(action);
+            match (*held, action) {
+                (Default, None) if part.path.is_empty() => {}
+                (Default, _) | (None, Default) => *held = action,
+                _ if action == &Default || *held == action => {}
+                _ => {
+                    return Err(Code::ACTION_MISMATCH.error(format!(
+                        "Field {} has another on conflict action in the index parts",
+                        u64::from(part.field) + 1
+                    )));
+                }
             }
         }
         Ok(())

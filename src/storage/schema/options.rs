@@ -19,9 +19,15 @@ pub enum Value {
 /// The options that Tarantool 3 has for one kind of object.
 pub type Known = [(&'static str, Value)];
 
-/// What the SQL of Tarantool does about a nil, if it is not the usual thing: `abort`, for one.
-#[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct NullableAction(pub Option<String>);
+/// What the SQL of Tarantool does about a nil.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum NullableAction {
+    /// Nothing, since nil is allowed.
+    None,
+    Default,
+    /// Such as `abort`.
+    Other(String),
+}
 
 impl Value {
     fn accepts(self, token: Token) -> bool {
@@ -127,7 +133,11 @@ impl<'a> Options<'a> {
 
     pub fn action(self) -> NullableAction {
         let action = self.text("nullable_action").ok().flatten().map(str::to_ascii_lowercase);
-        NullableAction(action.filter(|action| action != "none" && action != "default"))
+        match action {
+            _ if self.flag("is_nullable") == Ok(Some(true)) => NullableAction::None,
+            Some(action) if action != "default" => NullableAction::Other(action),
+            _ => NullableAction::Default,
+        }
     }
 
     /// Tarantool's SQL says with `nullable_action` what `is_nullable` says, and the two must agree.

@@ -6,9 +6,27 @@ use crate::proto::{Precision, Version};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Dialect {
     release: Version,
-    /// It is lycosa's first release, whose collations are a later ICU's, and which holds a float and
-    /// a decimal apart in a key of several parts.
-    pub is_first_lycosa: bool,
+    pub author: Author,
+}
+
+/// The program that has logged a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Author {
+    Lycosa,
+    /// lycosa's first release, whose collations are a later ICU's, and which holds a float and a
+    /// decimal apart in a key of several parts.
+    FirstLycosa,
+    Tarantool,
+}
+
+impl Author {
+    pub fn new(is_lycosa: bool, is_first_release: bool) -> Self {
+        match (is_lycosa, is_first_release) {
+            (false, _) => Self::Tarantool,
+            (true, true) => Self::FirstLycosa,
+            (true, false) => Self::Lycosa,
+        }
+    }
 }
 
 /// What an UPSERT of an older release skips.
@@ -21,18 +39,18 @@ pub enum Extension {
 
 impl From<Version> for Dialect {
     fn from(release: Version) -> Self {
-        Self { release, is_first_lycosa: false }
+        Self { release, author: Author::Lycosa }
     }
 }
 
 impl Dialect {
     /// Any release gives the same result for the requests that lycosa logs.
-    pub const OURS: Self = Self { release: Version::OURS, is_first_lycosa: false };
+    pub const OURS: Self = Self { release: Version::OURS, author: Author::Lycosa };
     /// For clients of a replica set in which every member has wide decimals.
-    pub const WIDE: Self = Self { release: Precision::WIDE_SINCE, is_first_lycosa: false };
+    pub const WIDE: Self = Self { release: Precision::WIDE_SINCE, author: Author::Lycosa };
 
-    pub fn new(release: Version, is_first_lycosa: bool) -> Self {
-        Self { release, is_first_lycosa }
+    pub fn new(release: Version, author: Author) -> Self {
+        Self { release, author }
     }
 
     pub fn allows(self, extension: Extension) -> bool {

@@ -9,7 +9,7 @@ use super::format::Format;
 use crate::proto::{Code, Result};
 use draft::Draft;
 
-pub use dialect::Dialect;
+pub use dialect::{Author, Dialect};
 pub use parse::Program;
 
 /// The items of arrays and maps that the operations of one request may move or search between them.

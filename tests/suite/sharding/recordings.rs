@@ -15,7 +15,7 @@ use lycosa::Node;
 use rmpv::Value;
 
 use super::*;
-use crate::support::client::{CALL, ID, WATCH};
+use crate::support::client::{CALL, ID, SELECT, WATCH};
 use crate::support::proxy::{Proxy, Trap};
 use crate::support::server::{PASSWORD, unused_address};
 
@@ -355,9 +355,10 @@ impl Mock {
             socket.read_exact(&mut payload).ok()?;
             let (request, mock, writer) = (values(&payload), self.clone(), writer.clone());
             thread::spawn(move || {
-                let is_call = request[0]["0"] == CALL;
-                let body = if is_call {
+                let body = if request[0]["0"] == CALL {
                     json!({"48": mock.results(request_form(&request[1]))?})
+                } else if request[0]["0"] == SELECT {
+                    json!({"48": []})
                 } else {
                     json!({})
                 };
@@ -395,7 +396,10 @@ impl Peer {
             }
         });
         // What lycosa asks beyond vshard: a sender and a receiver that the other's replicas are up to
-        // date, and a new master whether its buckets have later copies.
+        // date, a new master whether its buckets have later copies, and a router to note a bootstrap.
+        for is_under_way in [json!(true), json!(false), Json::Null] {
+            peer.say("_call", json!(["bootstrap_under_way", is_under_way]), json!([false]));
+        }
         peer.say("sync", json!([0]), json!([true]));
         peer.say("buckets_info", json!([]), json!([{}]));
         peer

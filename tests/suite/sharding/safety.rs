@@ -189,7 +189,8 @@ fn the_tuples_of_a_sent_bucket_are_kept_while_no_other_set_serves_it() {
     cluster.plant_bucket(A1, json!([1, "sent", set_id(B), {"generation": 1}]));
     cluster.node(A1).wait_for_log("no other replica set serves it");
     assert_eq!(cluster.tuples(A1, 1).len(), 10);
-    cluster.plant_bucket(A1, json!([1, "active", null, {"generation": 1}]));
+    let active = json!([[1, "active", null, {"generation": 1}]]);
+    cluster.node(A1).client().call("box.space._bucket:replace", active).unwrap();
     assert_eq!(cluster.settled(&[2, 2]).len(), 10);
 }
 
@@ -278,6 +279,12 @@ fn a_write_in_read_mode_is_refused_and_a_read_is_served_while_its_bucket_moves()
     trap.first_catch();
     assert_eq!(write(2)[0], false);
     assert_eq!(fault(cluster.write(A1, 1, 3)), "TRANSFER_IS_IN_PROGRESS");
+    let mut direct = cluster.node(A1).client();
+    for outcome in [direct.insert(KV, json!([4, 1])), direct.delete(KV, json!([1]))] {
+        assert_has(outcome.unwrap_err().1, "through a router");
+    }
+    let misrouted = json!([2, "write", "box.space.kv:insert", [[5, 1]]]);
+    assert_eq!(cluster.call(A1, "call", misrouted).unwrap()[0], false);
     assert_eq!(
         cluster.call(A1, "call", json!([1, "read", "box.space.kv:get", [1]])),
         Ok(json!([true, [1, 1, "x"]]))
