@@ -16,9 +16,9 @@ pub fn encode_json(text: &str) -> Result<Vec<u8>, serde_json::Error> {
     serde_json::from_str(&with_exact_integers(text)).map(|Encoded(value)| value)
 }
 
-/// `text` with a `$dec` for each integer that 64 bits cannot hold, and that the parser would round to a float.
+/// `text` with a `$dec` for each number whose whole part the parser would round, and that has no exponent.
 pub fn with_exact_integers(text: &str) -> Cow<'_, str> {
-    const FEWEST_DIGITS: usize = 19;
+    const FEWEST_DIGITS: usize = 16;
     if !text.split(|c: char| !c.is_ascii_digit()).any(|digits| digits.len() >= FEWEST_DIGITS) {
         return text.into();
     }
@@ -30,8 +30,15 @@ pub fn with_exact_integers(text: &str) -> Cow<'_, str> {
         let Some(Ok(_)) = values.next() else { break };
         let value;
         (value, rest) = rest.split_at(values.byte_offset());
-        let is_integer = value.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
-        match is_integer && value.parse::<i64>().is_err() && value.parse::<u64>().is_err() {
+        let is_rounded = match value.split_once('.') {
+            _ if value.contains(['"', 'e', 'E']) => false,
+            None => value.parse::<i64>().is_err() && value.parse::<u64>().is_err(),
+            Some((whole, _)) => {
+                let float = value.parse::<f64>().unwrap_or_default();
+                whole.len() >= FEWEST_DIGITS && float.trunc().to_string() != whole
+            }
+        };
+        match is_rounded {
             true => exact += &format!(r#"{{"$dec": "{value}"}}"#),
             false => exact += value,
         }
@@ -143,10 +150,10 @@ mod tests {
             crate::admin::show(&encode_json(text).unwrap()),
             text.replace("072011e", "07201e")
         );
-        let long = r#"[123456789012345678901234, -9223372036854775809, 18446744073709551615, "a\" 123456789012345678901234", 1.0000000000000000000001]"#;
+        let long = r#"[123456789012345678901234, -9223372036854775809, 18446744073709551615, "a\" 123456789012345678901234", 1.0000000000000000000001, 12345678901234567890123.45]"#;
         assert_eq!(
             crate::admin::show(&encode_json(long).unwrap()),
-            r#"[{"$dec": "123456789012345678901234"}, {"$dec": "-9223372036854775809"}, 18446744073709551615, "a\" 123456789012345678901234", 1.0]"#
+            r#"[{"$dec": "123456789012345678901234"}, {"$dec": "-9223372036854775809"}, 18446744073709551615, "a\" 123456789012345678901234", 1.0, {"$dec": "12345678901234567890123.45"}]"#
         );
         for bad in [
             r#"{"$dec": "x"}"#,

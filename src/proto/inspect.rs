@@ -58,7 +58,9 @@ pub fn check_values_of(body: &[u8], precision: Precision) -> Result<()> {
 fn bad_extension(kind: i8) -> Error {
     let problem = match kind {
         EXT_DECIMAL => "a decimal is malformed, or has more digits than any Tarantool takes",
-        EXT_DATETIME => "a datetime is malformed or out of range; its epoch must be in seconds",
+        EXT_DATETIME => {
+            "a datetime is malformed or out of range; it has 8 or 16 bytes, and its epoch must be in seconds"
+        }
         _ => "an extension is malformed",
     };
     Error::invalid_msgpack(&format!("packet body: {problem}"))

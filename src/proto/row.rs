@@ -31,6 +31,8 @@ impl Kind {
     pub const COMMIT: Self = Self(15);
     pub const ROLLBACK: Self = Self(16);
     pub const DELETE_RANGE: Self = Self(18);
+    /// lycosa's own, between two of its nodes: the rows that follow were logged by this program.
+    pub const DIALECT: Self = Self(0xe0);
     pub const RAFT: Self = Self(30);
     pub const PROMOTE: Self = Self(31);
     pub const DEMOTE: Self = Self(32);

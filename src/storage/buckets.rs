@@ -2,16 +2,15 @@
 
 use std::ops::Bound;
 
-use super::dml;
 use super::field::FieldType;
 use super::index::{Index, Span};
 use super::schema::{Scope, system};
 use super::space::Space;
 use super::tree::Direction;
 use super::tuple::Tuple;
+use crate::proto::IndexId;
 use crate::proto::msgpack::{self, Encode, encoded};
 use crate::proto::vshard::{Bucket, BucketId, Status};
-use crate::proto::{IndexId, Write};
 
 pub const NAME: &str = "_bucket";
 pub const STATUS_INDEX: &str = "status";
@@ -121,23 +120,10 @@ impl ShardIndex {
             && self.of(space).is_none()
     }
 
-    /// The buckets of the tuples that `write` would put into `space`, or take out of it.
-    pub fn touched_by(&self, space: &Space, write: &Write) -> Vec<BucketId> {
-        let Some(order) = self.of(space).map(|index| &index.order) else { return Vec::new() };
-        let (old, new) = match write {
-            Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
-                (space.find_like(tuple).cloned(), Some(Tuple::new(tuple)))
-            }
-            Write::Update { index, key, .. } | Write::Delete { index, key } => {
-                (dml::find(space, *index, key).ok().flatten(), None)
-            }
-            Write::DeleteRange { .. } => (None, None),
-        };
-        let bucket = |tuple: Tuple| {
-            let key = order.position_of(order.entries(&tuple).next()?);
-            msgpack::seek(&key, 0)?.uint().ok().map(BucketId)
-        };
-        old.into_iter().chain(new).filter_map(bucket).collect()
+    pub fn bucket_of(&self, space: &Space, tuple: &Tuple) -> Option<BucketId> {
+        let order = &self.of(space)?.order;
+        let key = order.position_of(order.entries(tuple).next()?);
+        msgpack::seek(&key, 0)?.uint().ok().map(BucketId)
     }
 
     /// Each bucket id that the tuples of `space` name, once and encoded.

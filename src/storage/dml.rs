@@ -21,8 +21,10 @@ pub struct Quota {
     pub tuple_size: usize,
     pub memory: usize,
     pub dialect: Dialect,
-    /// The oldest release among the peers, if it lacks something that lycosa has.
+    /// The oldest release among the Tarantool peers.
     pub oldest_peer: Option<Version>,
+    /// It is the Sharder, which writes the tuples of buckets that are on their way.
+    pub may_move_buckets: bool,
 }
 
 #[cfg(any(test, fuzzing))]
@@ -32,6 +34,7 @@ impl Quota {
         memory: usize::MAX,
         dialect: Dialect::OURS,
         oldest_peer: None,
+        may_move_buckets: false,
     };
 }
 

@@ -3,7 +3,8 @@
 use super::ddl;
 use super::dml::Quota;
 use super::field::FieldType;
-use super::schema::{Binding, Grant, IndexDef, Object, Scope, SpaceDef, system};
+use super::key::Part;
+use super::schema::{Binding, Grant, IndexDef, IndexKind, Object, Scope, SpaceDef, system};
 use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, EXT_DATETIME, EXT_UUID, Reader, Token};
@@ -15,14 +16,21 @@ type Feature = (&'static str, Version);
 const V2_8: Version = Version::new(2, 8, 1);
 const V2_10: Version = Version::new(2, 10, 0);
 const V3: Version = Version::new(3, 0, 0);
+/// For what no release has.
+const NEVER: Version = Version::new(99, 0, 0);
 
 fn refuse(peer: Version, features: impl IntoIterator<Item = Feature>) -> Result<()> {
     let Some((feature, since)) = features.into_iter().find(|(_, since)| peer < *since) else {
         return Ok(());
     };
+    let remedy = if since == NEVER {
+        "leave that out".into()
+    } else {
+        format!("upgrade it to {since} or later")
+    };
     Err(Code::UNSUPPORTED.error(format!(
         "Tarantool {peer}, which is in this replica set, does not support {feature}, and its \
-         replication would stop; upgrade it to {since} or later, or remove that member"
+         replication would stop; {remedy}, or remove that member"
     )))
 }
 
@@ -32,6 +40,9 @@ fn of_value(kind: FieldType, value: Token) -> Option<Feature> {
         (FieldType::Scalar, Token::Ext(EXT_DATETIME, _)) => ("a datetime in a scalar field", V2_10),
         (FieldType::Double, Token::Uint(_) | Token::Int(_) | Token::F32(_)) => {
             ("an integer or a float32 in a double field", V3)
+        }
+        (FieldType::Any, Token::Ext(kind, _)) if !(1..32).contains(&kind) => {
+            ("an extension type outside 1 to 31 in a field of type any", NEVER)
         }
         (FieldType::Any, Token::Nil) => ("nil in a field that is not nullable", V3),
         _ => return None,
@@ -61,7 +72,8 @@ fn of_pair(wider: FieldType, narrower: FieldType) -> Option<Feature> {
 
 /// A release refuses an option that it does not know, whatever its value.
 fn of_options(map: &[u8]) -> impl Iterator<Item = Feature> {
-    const OPTIONS: [Feature; 6] = [
+    const OPTIONS: [Feature; 7] = [
+        ("takes_raw_args", V2_10),
         ("hint", Version::new(2, 6, 1)),
         ("exclude_null", V2_8),
         ("defer_deletes", V2_10),
@@ -95,6 +107,9 @@ fn of_index(index: &IndexDef, space: &Space) -> Vec<Feature> {
     for part in &index.parts {
         let is_nullable =
             || space.def.fields.get(part.field as usize).is_some_and(|it| it.is_nullable);
+        if index.kind == IndexKind::Bitset && part.kind == FieldType::Varbinary {
+            features.push(("a BITSET index on varbinary", V2_8));
+        }
         features.extend(part.is_descending.then_some(("a descending index part", V3)));
         let others = defs.iter().flat_map(|other| &other.parts);
         let others = others.filter(|it| (it.field, &it.path) == (part.field, &part.path));
@@ -111,14 +126,33 @@ fn of_index(index: &IndexDef, space: &Space) -> Vec<Feature> {
 
 /// For a tuple that has passed the format of `space`.
 pub fn check_tuple(peer: Version, space: &Space, tuple: &[u8]) -> Result<()> {
-    if peer < V3 {
-        let mut features = Vec::new();
-        space.format.visit(tuple, &mut |kind, value| features.extend(of_value(kind, value)));
-        refuse(peer, features)?;
+    let mut features = Vec::new();
+    space.format.visit(tuple, &mut |kind, value| features.extend(of_value(kind, value)));
+    // Beside a decimal, Tarantool takes such a float for one that it is not.
+    for index in space.indexes().iter().filter(|index| index.order.may_have_twins()) {
+        let has_float = |is_so: fn(f64) -> bool| {
+            index.order.has_part(&Tuple::new(tuple), |part, value| match value {
+                _ if !matches!(part.kind, FieldType::Number | FieldType::Scalar) => false,
+                Token::F32(value) => is_so(value.into()),
+                Token::F64(value) => is_so(value),
+                _ => false,
+            })
+        };
+        if has_float(|value| value != 0.0 && value.abs() < 1e-23) {
+            features.push((
+                "a float below 1e-23 in a unique key that may hold decimals",
+                Precision::WIDE_SINCE,
+            ));
+        }
+        if has_float(|value| !value.is_finite()) {
+            features.push(("infinity and NaN in a unique key that may hold decimals", V2_10));
+        }
     }
+    refuse(peer, features)?;
     // Every release takes such a tuple if another index lets the same path be nil, and crashes on comparing it.
     let mut indexes = space.indexes().iter().filter(|index| has_paths(&index.def));
-    match indexes.find(|index| index.order.lacks_a_part(&Tuple::new(tuple))) {
+    let is_missing = |part: &Part, value: Token| !part.is_nullable && value == Token::Nil;
+    match indexes.find(|index| index.order.has_part(&Tuple::new(tuple), is_missing)) {
         None => Ok(()),
         Some(index) => Err(Code::FIELD_MISSING.error(format!(
             "A tuple has no value for a part of the index '{}' that is not nullable, which would crash \
@@ -177,6 +211,10 @@ pub fn check_row<'a>(
             let parts = msgpack::items(field(tuple, 5)).flat_map(of_options);
             let parts = parts.filter(|(name, _)| *name != "type");
             return refuse(peer, parts.chain(of_options(field(tuple, 4))));
+        }
+        system::FUNC => return refuse(peer, of_options(field(tuple, 15))),
+        _ if system::OF_SQL.contains(&table) => {
+            Some(("rows of SQL's system spaces from a client", NEVER))
         }
         system::PRIV => (Grant::parse(tuple)?.object == Object::Other)
             .then_some(("grants of lua_call, lua_eval and sql", V3)),

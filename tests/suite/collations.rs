@@ -40,7 +40,8 @@ const BLOCKS: [(u32, u32); 30] = [
     (0x20000, 0x323af),
 ];
 const KNOWN: &str = "O'Brien O’Brien e\u{302}\u{323} e\u{323}\u{302} ê\u{323} ệ ch Ch cz dz dž lj ll ng ny aa å ae ä ß \
-    ss v w V W i ı I İ y ij côte coté й и\u{306} ё ぁ あ ア ｱ かー カア 一 ⼀";
+    ss v w V W i ı I İ y ij côte coté й и\u{306} ё ぁ あ ア ｱ かー カア 一 ⼀ \
+    \u{105c8} \u{105c9} \u{105d2} \u{105d2}\u{307} \u{16120}z \u{16121} \u{16122} \u{1611e}\u{1611e}";
 
 fn strings(random: &mut fastrand::Rng, count: usize) -> Vec<String> {
     let mut word = |_| {
@@ -115,10 +116,13 @@ fn two_apostrophes_are_two_keys_except_in_the_logs_of_the_first_release() {
     for name in ["O'Brien", "O'Hara", "O'Neil", "O'Toole"] {
         client.request(INSERT, json!({"16": SPACE, "33": [name, 1]})).unwrap();
     }
-    client.request(REPLACE, json!({"16": SPACE, "33": ["O’Brien", 2]})).unwrap();
+    let mut replica = Server::lycosa().following(&[&server]).started();
+    converged(&[&server, &replica]);
+    replica.stop();
     client.delete(SPACE, json!(["O’Hara"])).unwrap();
     client.update(SPACE, json!(["o’neil"]), json!([["+", 1, 2]])).unwrap();
     client.upsert(SPACE, json!(["O’Toole", 0]), json!([["+", 1, 3]])).unwrap();
+    client.request(REPLACE, json!({"16": SPACE, "33": ["O’Brien", 2]})).unwrap();
     server.restart();
     assert_eq!(server.tuples().len(), 6);
 
@@ -135,4 +139,7 @@ fn two_apostrophes_are_two_keys_except_in_the_logs_of_the_first_release() {
         server.tuples(),
         [json!(["O'Neil", 3]), json!(["O'Toole", 4]), json!(["O’Brien", 2])]
     );
+    replica.start();
+    assert_has(replica.wait_for_upstream(1, "stopped").to_string(), "lycosa rejoin");
+    assert_eq!(replica.tuples()[1..], server.tuples()[..2]);
 }

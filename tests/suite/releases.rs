@@ -134,7 +134,7 @@ fn a_float_and_the_decimal_that_it_rounds_to_are_one_key_here() {
 fn writes_that_would_stop_an_older_follower_are_refused_until_it_is_removed() {
     let mut master = Server::lycosa().with_space();
     let mut client = master.client();
-    let format = json!([{"name": "k", "type": "scalar"}, {"name": "d", "type": "double"}]);
+    let format = json!([{"name": "k", "type": "scalar"}, {"name": "d", "type": "double"}, {"name": "x", "is_nullable": true}]);
     client.insert(280, json!([600, 1, "typed", "memtx", 0, {}, format])).unwrap();
     client.insert(288, json!([600, 0, "pk", "tree", {}, [[0, "scalar"]]])).unwrap();
     let mut old =
@@ -148,6 +148,7 @@ fn writes_that_would_stop_an_older_follower_are_refused_until_it_is_removed() {
         (280, json!([601, 1, "a", "memtx", 0, {}, [{"name": "t", "type": "datetime"}]])),
         (280, json!([602, 1, "b", "memtx", 0, {"type": "normal"}, []])),
         (288, json!([SPACE, 1, "sk", "tree", {"unique": false}, [part]])),
+        (600, json!([2, 1.5, {"$ext": [-1, [0, 0, 0, 1]]}])),
     ];
     let attempt = |master: &Server| {
         let requests =

@@ -181,7 +181,7 @@ impl Subscription<'_> {
 
     async fn receive(&self, inbox: &mut Inbox) -> Result<Infallible, Failure> {
         let Attempt { core, upstream, .. } = self.attempt;
-        let mut inflow = Inflow::default();
+        let (mut inflow, mut dialect) = (Inflow::default(), self.dialect);
         loop {
             let mut sent_at = None;
             // The rows that came before an error still count.
@@ -198,7 +198,7 @@ impl Subscription<'_> {
                 let credit = credit.await.map_err(|_| stopping())?;
                 core.store.do_send(Apply {
                     transactions,
-                    dialect: self.dialect,
+                    dialect,
                     offered: self.offered.clone(),
                     sender: Sender { id: self.master.0, uuid: self.master.1 },
                     feed: self.feed.clone(),
@@ -206,8 +206,10 @@ impl Subscription<'_> {
                 });
             }
             self.pass_announcement_on();
-            decoded?;
-            self.fill(inbox).await?;
+            match decoded? {
+                ControlFlow::Break(next) => dialect = next,
+                ControlFlow::Continue(()) => self.fill(inbox).await?,
+            }
         }
     }
 
@@ -248,14 +250,18 @@ impl Subscription<'_> {
         Remote::greeted(address, core.config().patience()).await?.ballot().await
     }
 
+    /// Stops early where the dialect changes.
     fn decode(
         &self,
         inbox: &mut Inbox,
         inflow: &mut Inflow,
         sent_at: &mut Option<Timestamp>,
-    ) -> Result<(), Failure> {
+    ) -> Result<ControlFlow<Dialect>, Failure> {
         let mut probes = self.probes.borrow_mut();
-        let visited = inbox.visit_buffered(|row| {
+        inbox.visit_buffered(|row| {
+            if row.header.kind == Kind::DIALECT {
+                return Ok(ControlFlow::Break(Dialect::decode(row.body).map_err(Error::from)?));
+            }
             match probes.sift(row) {
                 Sifted::Fresh => {
                     *sent_at = row.header.timestamp.or(*sent_at);
@@ -267,9 +273,8 @@ impl Subscription<'_> {
                 }
                 Sifted::Sample(_) | Sifted::Repeat => {}
             }
-            Ok(ControlFlow::<()>::Continue(()))
-        });
-        visited.map(drop)
+            Ok(ControlFlow::Continue(()))
+        })
     }
 
     #[inline]

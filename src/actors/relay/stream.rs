@@ -6,6 +6,7 @@ use super::{CHUNK_SIZE, Stop};
 use crate::actors::{Core, Shipped};
 use crate::proto::{ReplicaId, Result, Rows, Timestamp, Vclock};
 use crate::replication::outflow::Outflow;
+use crate::storage::Dialect;
 use crate::storage::files::{Cursor, Directory, FileError, Step, WalPosition};
 
 /// The blocks read in one turn even if none has rows to send, so that the relay can be ended in between.
@@ -17,6 +18,8 @@ pub struct Stream {
     pub outflow: Outflow,
     own: ReplicaId,
     shipped: Shipped,
+    /// What the follower takes the rows for, if it can be told otherwise.
+    pub dialect: Option<Dialect>,
 }
 
 #[derive(Default)]
@@ -35,7 +38,7 @@ impl Stream {
     ) -> Result<Self, Stop> {
         let cursor = open(core.directory()?.clone(), outflow.vclock())?;
         outflow.compare(&cursor.stamps_before_file()).map_err(Stop::Refusal)?;
-        Ok(Self { cursor, outflow, own, shipped: core.shipped.clone() })
+        Ok(Self { cursor, outflow, own, shipped: core.shipped.clone(), dialect: None })
     }
 
     /// Whether reaching `end` takes no other file, and no more than `bytes`.
@@ -64,6 +67,12 @@ impl Stream {
                 }
                 Step::Rows(rows) => {
                     turn.first_written = turn.first_written.or_else(|| self.first_written(&rows));
+                    // An xlog from before an upgrade, or from Tarantool, has rows that go by other rules.
+                    let dialect = self.cursor.dialect();
+                    if let Some(known) = self.dialect.as_mut().filter(|known| **known != dialect) {
+                        *known = dialect;
+                        dialect.announce(out);
+                    }
                     self.outflow.forward(&rows, out)?;
                 }
                 Step::End => {

@@ -23,6 +23,7 @@ use crate::proto::{Error, Lsn, ReplicaId, Result, Round, Vclock};
 use crate::replication::consensus::Ack;
 use crate::replication::lag::Lag;
 use crate::replication::outflow::Outflow;
+use crate::storage::Dialect;
 use crate::storage::files::{Cursor, WalPosition};
 
 /// Acknowledgements come with every write. The Checkpointer hears of them at most this often.
@@ -108,7 +109,10 @@ impl Subscription<'_> {
                     Cursor::open(directory, from, &end)
                 })
             });
-            let stream = heartbeats.during(open, outbox).await??;
+            let mut stream = heartbeats.during(open, outbox).await??;
+            // The first release names no run.
+            stream.dialect =
+                self.request.extras.as_ref().and_then(|it| it.run).map(|_| Dialect::OURS);
             self.send(stream, (heartbeats, worker), (&start.vclock, &progress), outbox).await
         };
         let reported = if self.is_believed { request.vclock.get(own) } else { Lsn::MAX };

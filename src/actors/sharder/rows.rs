@@ -49,9 +49,9 @@ impl Storage {
         &self,
         work: impl FnOnce(&mut Atomic) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
-        let work = |transaction: &mut Transaction| match work(&mut transaction.0) {
-            Ok(value) => Ok(Box::new(value) as Box<dyn Any + Send>),
-            Err(fault) => Err(Error::abort(fault)),
+        let work = |Transaction(atomic): &mut Transaction| {
+            atomic.allow_moving_buckets();
+            work(atomic).map(|value| Box::new(value) as Box<dyn Any + Send>).map_err(Error::abort)
         };
         self.run(Job::Closure(Box::new(work))).await
     }

@@ -146,6 +146,7 @@ impl WriteRules {
             memory: data.memory_limit(),
             dialect: data.dialect(),
             oldest_peer: data.core.standing.borrow().oldest_peer,
+            may_move_buckets: false,
         };
         Self { origin: data.origin().map_err(Into::into), quota, now: now() }
     }

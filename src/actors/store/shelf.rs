@@ -8,6 +8,7 @@ use super::commits::Waiter;
 use super::{Data, Execute, Store};
 use crate::actors::wal_writer::BatchId;
 use crate::config::Post;
+use crate::proto::auth::PasswordHash;
 use crate::proto::vshard::{Bucket, Fault, Status};
 use crate::proto::{Code, Dml, Error, Write};
 use crate::proto::{Office, UserId};
@@ -62,20 +63,15 @@ pub struct Stock {
     pub is_declared: bool,
     /// Clients wait while this batch is pending, since it may create their user.
     declaration: BatchId,
-    has_moving_buckets: bool,
+    /// The user and password of this storage's `uri`. They log in even before the master has stored them,
+    /// which after a restart it can do only once its links work.
+    pub login: Option<(String, PasswordHash)>,
 }
 
 impl Stock {
     pub fn new(published: watch::Sender<Shelf>) -> Self {
         let (shelf, last_reign, declaration) = Default::default();
-        Self {
-            shelf,
-            published,
-            last_reign,
-            is_declared: false,
-            declaration,
-            has_moving_buckets: false,
-        }
+        Self { shelf, published, last_reign, is_declared: false, login: None, declaration }
     }
 }
 
@@ -83,6 +79,11 @@ impl Data {
     pub(super) fn revise_post(&mut self) {
         let (post, stock) = (self.core.config().post(), &mut self.stock);
         stock.is_declared = false;
+        let config = self.core.config();
+        stock.login = post.as_ref().filter(|_| config.manages_access()).and_then(|post| {
+            let (user, password) = config.entries_of(post).1.address.login.as_ref()?;
+            Some((user.clone(), PasswordHash::of(password.get().ok()?.expose())))
+        });
         let has_changed = std::mem::replace(&mut stock.shelf.post, post) != stock.shelf.post;
         // Whether it is the master depends on whether it can write under the new options.
         self.deliberate();
@@ -116,9 +117,10 @@ impl Data {
         };
         if !is_current {
             shelf.buckets = self.database.committed_space(buckets::NAME);
-            let buckets = shelf.buckets.as_ref().and_then(Buckets::of);
-            self.stock.has_moving_buckets =
-                buckets.is_some_and(|it| it.has_any(|status| !status.is_writable()).is_some());
+            let buckets = self.database.latest_space(buckets::NAME).and_then(Buckets::of);
+            let moving = buckets.and_then(|it| it.has_any(|status| !status.is_writable()));
+            self.database
+                .set_moving_buckets(moving.map(|_| self.core.config().shard_index.clone()));
         }
         if has_changed || !is_current {
             self.stock.published.send_replace(self.stock.shelf.clone());
@@ -174,7 +176,7 @@ impl Data {
         };
         let buckets = Buckets { space };
         let target = match dml.space {
-            system::TRUNCATE | system::INDEX => Database::subject_of(dml),
+            system::TRUNCATE | system::INDEX | system::SPACE => Database::subject_of(dml),
             space => Some(space),
         };
         if target == Some(buckets.space.def.id) && !self.reclaims_bucket(dml, buckets) {
@@ -183,7 +185,7 @@ impl Data {
                  vshard.storage.bucket_send, bucket_pin, bucket_force_create or bucket_force_drop",
             ));
         }
-        if self.stock.has_moving_buckets { self.check_tuples_stay(dml, buckets) } else { Ok(()) }
+        Ok(())
     }
 
     /// Whether it makes a bucket active again that was sent, and that no other set has.
@@ -197,20 +199,6 @@ impl Data {
                 })
         };
         dml.space == buckets.space.def.id && Bucket::decode(tuple).is_ok_and(is_unclaimed)
-    }
-
-    /// A write that bypasses the router, or names another bucket to it, would be lost in the move.
-    #[cold]
-    fn check_tuples_stay(&self, dml: &Dml, buckets: Buckets) -> Result<(), Error> {
-        let Some(space) = self.database.latest_space_by_id(dml.space) else { return Ok(()) };
-        let touched = self.core.config().shard_index.touched_by(space, &dml.write);
-        let mut rows = touched.into_iter().filter_map(|bucket| buckets.get(bucket));
-        rows.find(|row| !row.status.is_writable()).map_or(Ok(()), |Bucket { id, status, .. }| {
-            Err(Code::UNSUPPORTED.error(format!(
-                "The tuple is in bucket {id}, which is {}; write it through a router, with that bucket id",
-                status.name()
-            )))
-        })
     }
 
     /// A new master takes no write for a bucket before it has asked whether another set has a later copy.

@@ -72,9 +72,18 @@ async fn key(session: &mut Session, arguments: &ArgMatches) -> Outcome<Vec<u8>> 
         Some("uuid") => json!({"$uuid": text}),
         Some("decimal") => json!({"$dec": text}),
         Some("double") => json!({"$f64": text}),
-        _ => serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
+        _ => match serde_json::from_str::<serde_json::Value>(text) {
+            // Only a decimal can have all of these digits.
+            Ok(number) if number.is_f64() && significant_digits(text) > 17 => json!({"$dec": text}),
+            parsed => parsed.unwrap_or_else(|_| json!(text)),
+        },
     };
     Ok(encode_json(&value.to_string()).map_err(|_| format!("{text:?} is not of the key's type"))?)
+}
+
+fn significant_digits(number: &str) -> usize {
+    let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
+    mantissa.trim_start_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit).count()
 }
 
 fn place(arguments: &ArgMatches) -> Place<'_> {

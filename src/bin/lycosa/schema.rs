@@ -98,6 +98,14 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
     let (fields, mut key) =
         (arguments.all::<(String, Type, bool)>("FIELD"), arguments.all::<String>("key"));
     key.extend(key.is_empty().then(|| fields[0].0.clone()));
+    let is_countable = |(name, kind, _): &(String, Type, bool)| {
+        *name != key[0] || matches!(kind, Type::Unsigned | Type::Integer)
+    };
+    if arguments.get_flag("auto-increment") && !fields.iter().all(is_countable) {
+        return Err(
+            "--auto-increment needs a key that starts with an unsigned or an integer".into()
+        );
+    }
     let mut space =
         SpaceSchema::new(arguments.text("SPACE")).primary_key(key.iter().map(String::as_str));
     for (name, kind, is_optional) in &fields {

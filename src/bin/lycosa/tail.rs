@@ -88,20 +88,16 @@ async fn print(mut changes: Changes, output: &mut Output<'_>) -> Outcome {
             event = changes.recv() => event?,
             () = tokio::time::sleep_until(due.into()), if output.unsaved.is_some() => continue,
         };
-        output.print(&event)?;
-        let is_taken = match &output.pipe {
-            None => true,
-            Some(pipe) => {
+        for line in lines(&event) {
+            writeln!(output.lines, "{line}")?;
+            if let Some(pipe) = &output.pipe {
                 output.lines.flush()?;
                 tokio::select! {
                     biased;
-                    drained = pipe.drain() => drained.map(|()| true)?,
-                    _ = &mut stop => false,
+                    drained = pipe.drain() => drained?,
+                    _ = &mut stop => return Ok(()),
                 }
             }
-        };
-        if !is_taken {
-            return Ok(());
         }
         output.unsaved = event.position().filter(|_| output.file.is_some()).cloned();
         if !changes.has_next() {
@@ -120,27 +116,23 @@ struct Output<'a> {
     saved_at: Option<Instant>,
 }
 
-impl Output<'_> {
-    fn print(&mut self, event: &ChangeEvent) -> io::Result<()> {
-        match event {
-            ChangeEvent::Content(rows) => rows.iter().try_for_each(|row| {
-                writeln!(self.lines, r#"{{"content": true, "changes": [{row}]}}"#)
-            })?,
-            ChangeEvent::Commit(Commit { changes, position, origin, time, .. }) => {
-                let (time, changes) = (
-                    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
-                    changes.iter().format(", "),
-                );
-                writeln!(
-                    self.lines,
-                    r#"{{"position": "{position}", "origin": {origin}, "time": {time:.6}, "changes": [{changes}]}}"#
-                )?
-            }
-            _ => {}
+fn lines(event: &ChangeEvent) -> Vec<String> {
+    match event {
+        ChangeEvent::Content(rows) => {
+            rows.iter().map(|row| format!(r#"{{"content": true, "changes": [{row}]}}"#)).collect()
         }
-        Ok(())
+        ChangeEvent::Commit(Commit { changes, position, origin, time, .. }) => {
+            let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+            let changes = changes.iter().format(", ");
+            vec![format!(
+                r#"{{"position": "{position}", "origin": {origin}, "time": {time:.6}, "changes": [{changes}]}}"#
+            )]
+        }
+        _ => Vec::new(),
     }
+}
 
+impl Output<'_> {
     fn save(&mut self) -> Outcome {
         // What a pipe's reader has taken counts even if it has gone since.
         if self.pipe.is_none() {

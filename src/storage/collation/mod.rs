@@ -97,7 +97,11 @@ impl Collation {
     }
 
     fn prepared<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
-        if self.normalises { text.into() } else { marks::pin(text) }
+        match marks::keep_composed(text) {
+            composed if self.normalises => composed,
+            Cow::Borrowed(text) => marks::pin(text),
+            Cow::Owned(text) => marks::pin(&text).into_owned().into(),
+        }
     }
 
     pub fn compare(&self, a: &[u8], b: &[u8]) -> Ordering {

@@ -122,6 +122,10 @@ impl Atomic<'_> {
         written
     }
 
+    pub fn allow_moving_buckets(&mut self) {
+        self.writer.quota.may_move_buckets = true;
+    }
+
     /// Returns the tuple that a client would be answered with.
     pub fn write(&mut self, dml: &Dml) -> Result<Option<Tuple>> {
         self.refusal.clone().map_or(Ok(()), Err)?;

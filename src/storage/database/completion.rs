@@ -66,11 +66,14 @@ impl Database {
         };
         let with_defaults = self.catalog.space(dml.space)?.format.with_defaults(tuple);
         let tuple = with_defaults.as_deref().unwrap_or(tuple);
-        let Some(tuple) =
-            self.run_sequence(dml, tuple, Some(user))?.or(with_defaults).map(Encoded::Owned)
-        else {
-            return Ok(None);
-        };
+        if let Some(tuple) = self.run_sequence(dml, tuple, Some(user))? {
+            // Even for a REPLACE, since the key may be taken before a transaction commits, or on another master.
+            return Ok(Some(Dml {
+                space: dml.space,
+                write: Write::Insert { tuple: tuple.into() },
+            }));
+        }
+        let Some(tuple) = with_defaults.map(Encoded::Owned) else { return Ok(None) };
         let write = match &dml.write {
             Write::Upsert { operations, .. } => {
                 Write::Upsert { tuple, operations: operations.clone() }

@@ -22,6 +22,7 @@ mod write;
 use std::mem;
 use std::sync::Arc;
 
+use super::buckets::{self, Buckets, ShardIndex};
 use super::catalog::{Catalog, Politics, ReadView, Registry, Selection};
 use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source};
@@ -61,6 +62,7 @@ pub struct Database {
     conflicts: Vec<(Conflict, Resolution)>,
     is_pinned_by_views: bool,
     spellings: spellings::Spellings,
+    moving_buckets: Option<ShardIndex>,
 }
 
 /// What readers see.
@@ -147,6 +149,7 @@ impl Database {
             conflicts: Vec::new(),
             is_pinned_by_views: false,
             spellings: Default::default(),
+            moving_buckets: None,
         }
     }
 
@@ -309,10 +312,40 @@ impl Database {
                 self.change_schema(dml, old.as_ref(), new.as_ref(), source, memory_before)
             }
             None if change.is_none() => Ok(()),
+            None if self.moving_buckets.is_some() => self
+                .check_buckets(dml.space, before, source)
+                .and_then(|()| self.check_memory(source, memory_before)),
             None => self.check_memory(source, memory_before),
         };
         checked.inspect_err(|_| self.pending.undo(before, &mut self.catalog))?;
         Ok((change, record))
+    }
+
+    /// With the `shard_index`, for as long as some bucket is not writable.
+    pub fn set_moving_buckets(&mut self, index: Option<ShardIndex>) {
+        self.moving_buckets = index;
+    }
+
+    /// A write that bypasses the router, or names another bucket to it, would be lost in a move.
+    #[cold]
+    fn check_buckets(&self, space: SpaceId, change: ChangeCount, source: Source) -> Result<()> {
+        let buckets = self.latest_space(buckets::NAME).and_then(Buckets::of);
+        let (Source::Client(writer), Some(index), Some(buckets)) =
+            (source, &self.moving_buckets, buckets)
+        else {
+            return Ok(());
+        };
+        let (space, (old, new)) = (self.catalog.space(space)?, self.pending.tuples_at(change));
+        let mut rows =
+            old.into_iter().chain(new).filter_map(|it| buckets.get(index.bucket_of(space, it)?));
+        match rows.find(|row| !row.status.is_writable() && !writer.quota.may_move_buckets) {
+            None => Ok(()),
+            Some(row) => Err(Code::UNSUPPORTED.error(format!(
+                "The tuple is in bucket {}, which is {}; write it through a router, with that bucket id",
+                row.id,
+                row.status.name()
+            ))),
+        }
     }
 
     /// The caller undoes the changes on an error, so `schema` is set only when nothing can fail.
@@ -391,10 +424,6 @@ impl Database {
     #[inline]
     pub fn latest_space(&self, name: &str) -> Option<&Space> {
         self.catalog.find_named(name)
-    }
-
-    pub fn latest_space_by_id(&self, id: SpaceId) -> Option<&Space> {
-        self.catalog.find(id)
     }
 
     /// A copy that later changes do not reach.

@@ -157,8 +157,8 @@ impl Database {
         let writes = match dml.detached().0.write {
             Write::Replace { .. } if is_from_peer => {
                 return Some(Err(Code::UNSUPPORTED.error(format!(
-                    "The peer runs lycosa's first release, and has replaced a tuple of space '{}' whose \
-                     key is another one to Tarantool; upgrade the peer, then run 'lycosa rejoin' here",
+                    "lycosa's first release has replaced a tuple of space '{}' whose key is another one \
+                     to Tarantool; once the peer is upgraded, run 'lycosa rejoin' here",
                     space.def.name
                 ))));
             }

@@ -1,18 +1,29 @@
 //! The rules for clients' changes to users, grants, functions, sequences and collations.
 
 use super::{SystemChange, cannot_alter, number};
-use crate::proto::msgpack::{Reader, Token};
+use crate::proto::msgpack::{self, Reader, Token};
 use crate::proto::{Code, Error, Result, SequenceId, SpaceId, UserId};
 use crate::storage::catalog::Catalog;
 use crate::storage::field::FieldType;
 use crate::storage::schema::{
-    Binding, Collation, Grant, Object, Owned, Privileges, Sequence, system,
+    Binding, Collation, Grant, Known, Object, Options, Owned, Privileges, Sequence, Value, system,
 };
 use crate::storage::space::Space;
 use crate::storage::tuple::Tuple;
 
 /// The ids of `guest`, `admin`, `public`, `replication` and `super`.
 const BUILT_IN_USERS: [u32; 5] = [0, 1, 2, 3, 31];
+
+const FUNCTION_OPTIONS: &Known = &[("is_multikey", Value::Flag), ("takes_raw_args", Value::Flag)];
+const COLLATION_OPTIONS: &Known = &[
+    ("strength", Value::Text),
+    ("case_first", Value::Text),
+    ("case_level", Value::Text),
+    ("french_collation", Value::Text),
+    ("numeric_collation", Value::Text),
+    ("alternate_handling", Value::Text),
+    ("normalization_mode", Value::Text),
+];
 
 /// Whether some tuple of the system space `space` has the number `value` in `field`.
 fn is_named_in(catalog: &Catalog, space: SpaceId, field: u32, value: u32) -> bool {
@@ -52,6 +63,7 @@ impl SystemChange<'_> {
         if matches!(self.space, system::USER | system::FUNC | system::SEQUENCE) {
             self.check_owner_exists()?;
         }
+        self.check_options()?;
         match self.space {
             system::USER => self.check_user(tuple, catalog, user),
             system::PRIV => self.check_grant(self.new.unwrap_or(tuple), catalog, user),
@@ -107,6 +119,19 @@ impl SystemChange<'_> {
     }
 
     /// A function may run with its owner's rights, so nobody may make one in another's name.
+    /// An option that Tarantool does not know would stop such a follower.
+    fn check_options(&self) -> Result<()> {
+        let (position, known, code, title) = match self.space {
+            system::FUNC => (15, FUNCTION_OPTIONS, Code::WRONG_SPACE_OPTIONS, "function"),
+            system::COLLATION => (5, COLLATION_OPTIONS, Code::WRONG_COLLATION_OPTIONS, "collation"),
+            _ => return Ok(()),
+        };
+        let options =
+            self.new.and_then(|new| Options::read(&mut msgpack::seek(new.bytes(), position)?).ok());
+        let checked = options.map_or(Ok(()), |options| options.check(known));
+        checked.map_err(|problem| code.error(format!("Wrong {title} options: {problem}")))
+    }
+
     fn check_owner(&self, user: UserId) -> Result<()> {
         match self.new.map(owned).transpose()? {
             Some((_, owner, _)) if owner != user => {

@@ -280,10 +280,10 @@ impl KeyDef {
         entries.filter(|entry| self.admits(*entry))
     }
 
-    /// Whether an entry of `tuple` has nil in a part that is not nullable.
-    pub fn lacks_a_part(&self, tuple: &Tuple) -> bool {
-        let required = || self.own().iter().filter(|part| !part.is_nullable);
-        self.entries(tuple).any(|entry| required().any(|part| part.token(entry) == Token::Nil))
+    /// Whether `is_so` holds for some part of some entry of `tuple`.
+    pub fn has_part(&self, tuple: &Tuple, is_so: impl Fn(&Part, Token) -> bool) -> bool {
+        self.entries(tuple)
+            .any(|entry| self.own().iter().any(|part| is_so(part, part.token(entry))))
     }
 
     #[inline]

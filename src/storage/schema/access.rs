@@ -304,7 +304,13 @@ impl Access {
         })
     }
 
-    pub fn log_in(&self, login: &Login, salt: &Salt) -> Result<Account> {
+    /// `spare` is a second password for one user.
+    pub fn log_in(
+        &self,
+        login: &Login,
+        salt: &Salt,
+        spare: Option<&(String, PasswordHash)>,
+    ) -> Result<Account> {
         let refusal =
             || Code::CREDS_MISMATCH.error("User not found or supplied credentials are invalid");
         if let Some((method, _)) = login.proof.as_ref().filter(|(method, _)| method != auth::METHOD)
@@ -319,7 +325,8 @@ impl Access {
             .ok_or_else(refusal)?;
         let is_proven = match &login.proof {
             Some((_, scramble)) => {
-                user.password.as_ref().is_some_and(|hash| hash.accepts(salt, scramble))
+                let spare = spare.filter(|(name, _)| *name == user.name).map(|(_, hash)| hash);
+                user.password.iter().chain(spare).any(|hash| hash.accepts(salt, scramble))
             }
             None => *id == UserId::GUEST,
         };

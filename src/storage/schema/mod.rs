@@ -16,7 +16,7 @@ pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name
 pub use sequence::{Binding, Sequence, integer};
 pub use space_def::{Engine, FieldDef, Scope, SpaceDef};
 
-pub(super) use options::Options;
+pub(super) use options::{Known, Options, Value};
 
 use crate::proto::msgpack::Reader;
 use crate::proto::{Code, Result};

@@ -14,6 +14,8 @@ pub const PRIV: SpaceId = SpaceId(312);
 pub const CLUSTER: SpaceId = SpaceId(320);
 pub const TRUNCATE: SpaceId = SpaceId(330);
 pub const SPACE_SEQUENCE: SpaceId = SpaceId(340);
+/// `_trigger`, `_fk_constraint` and `_ck_constraint`.
+pub const OF_SQL: [SpaceId; 3] = [SpaceId(328), SpaceId(356), SpaceId(364)];
 
 pub fn contains(id: SpaceId) -> bool {
     (257..511).contains(&id.0)

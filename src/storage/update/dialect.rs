@@ -1,6 +1,9 @@
 //! The rules that differ between releases. The log holds requests, so the same row can give two results.
 
-use crate::proto::{Precision, Version};
+use serde::{Deserialize, Serialize};
+
+use crate::proto::msgpack::{self, Encode, Malformed};
+use crate::proto::{Header, Kind, Precision, Version, frame};
 
 /// Whose rules a logged request is run by.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -10,7 +13,7 @@ pub struct Dialect {
 }
 
 /// The program that has logged a request.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Author {
     Lycosa,
     /// lycosa's first release, whose collations are a later ICU's, and which holds a float and a
@@ -51,6 +54,18 @@ impl Dialect {
 
     pub fn new(release: Version, author: Author) -> Self {
         Self { release, author }
+    }
+
+    /// Appends the frame by which a relay tells its follower that the next rows are in this dialect.
+    pub fn announce(self, out: &mut Vec<u8>) {
+        let value = msgpack::serialize(&(self.release.to_string(), self.author));
+        frame::put(out, &Header::of(Kind::DIALECT), |out| _ = out.map(1).uint(0u8).raw(&value));
+    }
+
+    pub fn decode(body: &[u8]) -> Result<Self, Malformed> {
+        let (_, value) = msgpack::pairs(body).next().ok_or(Malformed)?;
+        let (release, author) = msgpack::deserialize(value).map_err(|_| Malformed)?;
+        Ok(Self { release: Version::parse(release).ok_or(Malformed)?, author })
     }
 
     pub fn allows(self, extension: Extension) -> bool {

@@ -11,25 +11,41 @@ fn is_same(a: &str, b: &str) -> bool {
     a == b || letters(a).eq(letters(b))
 }
 
-/// For each field of `format`, its position among `names`. `None` if every name is in its own place.
-#[inline]
-pub fn places(names: &[&str], format: &[FieldDef]) -> Result<Option<Vec<Option<usize>>>, String> {
-    if names.iter().zip(format).all(|(name, field)| is_same(name, &field.name)) {
-        return Ok(None);
+/// How the names of a struct fit a format, if they are not in its order.
+pub struct Fit {
+    /// For each field of the format, its position among the names.
+    pub places: Vec<Option<usize>>,
+    /// The positions of the other names, which go after the format's fields.
+    pub rest: Vec<usize>,
+}
+
+impl Fit {
+    #[inline]
+    pub fn of(names: &[&str], format: &[FieldDef]) -> Option<Self> {
+        if names.iter().zip(format).all(|(name, field)| is_same(name, &field.name)) {
+            return None;
+        }
+        let find = |field: &FieldDef| {
+            let exact = names.iter().position(|name| *name == field.name);
+            exact.or_else(|| names.iter().position(|name| is_same(name, &field.name)))
+        };
+        let places: Vec<_> = format.iter().map(find).collect();
+        let rest = (0..names.len()).filter(|at| !places.contains(&Some(*at))).collect();
+        Some(Self { places, rest })
     }
-    let find = |field: &FieldDef| {
-        let exact = names.iter().position(|name| *name == field.name);
-        exact.or_else(|| names.iter().position(|name| is_same(name, &field.name)))
-    };
-    let places: Vec<_> = format.iter().map(find).collect();
-    let stranger = (0..names.len()).find(|at| !places.contains(&Some(*at)));
-    // With one left over on each side, they may be one field under two names.
-    match stranger.zip(places.iter().position(Option::is_none)) {
-        None => Ok(Some(places)),
-        Some((ours, theirs)) => Err(format!(
+
+    /// With one left over on each side, they may be one field under two names.
+    pub fn ambiguity(&self, names: &[&str], format: &[FieldDef]) -> Option<String> {
+        let (ours, theirs) = self.rest.first().zip(self.places.iter().position(Option::is_none))?;
+        Some(format!(
             "the space's format has no field `{}`, and the struct none named `{}`; match them with #[serde(rename)], or declare the field",
-            names[ours], format[theirs].name
-        )),
+            names[*ours], format[theirs].name
+        ))
+    }
+
+    /// The position of the name for each field of a tuple.
+    pub fn positions(self) -> impl Iterator<Item = Option<usize>> {
+        self.places.into_iter().chain(self.rest.into_iter().map(Some))
     }
 }
 
@@ -61,16 +77,12 @@ pub struct Placed<'a> {
 impl Row {
     pub fn place(&self, format: &[FieldDef]) -> Result<Placed<'_>> {
         let values: Vec<_> = msgpack::items(&self.tuple).collect();
-        let places = match &self.kind {
-            Kind::Struct(names) => places(names, format).map_err(unencodable)?,
-            Kind::Sequence | Kind::Tuple => None,
-        };
-        let mut fields: Vec<_> = match places {
+        let names = if let Kind::Struct(names) = &self.kind { &names[..] } else { &[] };
+        let mut fields: Vec<_> = match Fit::of(names, format) {
             None => values.into_iter().map(Some).collect(),
-            Some(places) => {
-                let unnamed = (0..values.len()).filter(|at| !places.contains(&Some(*at)));
-                let places = places.iter().copied().chain(unnamed.map(Some));
-                places.map(|at| at.map(|at| values[at])).collect()
+            Some(fit) => {
+                fit.ambiguity(names, format).map_or(Ok(()), Err).map_err(unencodable)?;
+                fit.positions().map(|at| at.map(|at| values[at])).collect()
             }
         };
         if !matches!(self.kind, Kind::Sequence) {

@@ -59,12 +59,12 @@ pub fn encode_key(key: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
 /// A nil that its field's type does not take counts as absent, so that `#[serde(default)]` applies.
 #[inline]
 pub fn decode_row<'a, T: Deserialize<'a>>(tuple: &'a [u8], format: &[FieldDef]) -> Result<T> {
-    let mut absent = Vec::new();
+    let mut refused = Vec::new();
     loop {
-        let refused_nil = &std::cell::Cell::new(None);
-        let decoded = T::deserialize(read::Row { tuple, format, absent: &absent, refused_nil });
-        match refused_nil.get().filter(|_| decoded.is_err()) {
-            Some(position) => absent.push(position),
+        let pending = &std::cell::Cell::new(None);
+        let decoded = T::deserialize(read::Row { tuple, format, refused: &refused, pending });
+        match pending.get().filter(|offer| decoded.is_err() && !refused.contains(offer)) {
+            Some(offer) => refused.push(offer),
             None => return decoded.map_err(|problem| undecodable::<T>(tuple, problem)),
         }
     }

@@ -8,17 +8,26 @@ use serde::de::value::{BorrowedStrDeserializer, U64Deserializer};
 use serde::de::{self, DeserializeSeed, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::forward_to_deserialize_any;
 
-use super::fields::places;
+use super::fields::Fit;
 use crate::proto::msgpack::{self, NIL, Reader};
 use crate::storage::schema::FieldDef;
 
 pub struct Row<'a, 'r> {
     pub tuple: &'a [u8],
     pub format: &'r [FieldDef],
-    /// The positions that a struct is not to be shown.
-    pub absent: &'r [u32],
-    /// Set to the position of a nil that a struct's field does not take.
-    pub refused_nil: &'r Cell<Option<u32>>,
+    /// What earlier tries have shown that a struct is not to be offered.
+    pub refused: &'r [Offer],
+    /// The offer that the struct is considering. If the read fails, it has refused that.
+    pub pending: &'r Cell<Option<Offer>>,
+}
+
+/// serde tells neither which fields take nil, nor which names are aliases. Both show only in a refusal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Offer {
+    /// The nil at this position of the tuple.
+    Nil(u32),
+    /// A name that the format lacks. An alias of a field that is already set is refused as a duplicate.
+    Name(&'static str),
 }
 
 struct Fields<'a, 'r> {
@@ -28,8 +37,10 @@ struct Fields<'a, 'r> {
     present: u32,
     offered: u32,
     taken: u32,
-    /// The struct's name for each field of the format, if they are not in its own order.
+    /// The struct's name for each field of the tuple, if they are not in its own order.
     names: Vec<Option<&'static str>>,
+    /// A name that is offered last, and the error for the case that it is a field of its own.
+    ambiguous: Option<(&'static str, String)>,
 }
 
 impl<'a, 'r> Row<'a, 'r> {
@@ -44,6 +55,7 @@ impl<'a, 'r> Row<'a, 'r> {
             offered: offered(present),
             taken: 0,
             names: Vec::new(),
+            ambiguous: None,
         })
     }
 }
@@ -63,10 +75,15 @@ impl<'de> de::Deserializer<'de> for Row<'de, '_> {
         names: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let places = places(names, self.format).map_err(Error::custom)?.unwrap_or_default();
-        let fields = self.fields(|present| present.min(names.len().max(places.len()) as u32))?;
-        let names = places.into_iter().map(|at| at.map(|at| names[at])).collect();
-        visitor.visit_map(Fields { names, ..fields })
+        let Some(mut fit) = Fit::of(names, self.format) else {
+            return visitor.visit_map(self.fields(|present| present.min(names.len() as u32))?);
+        };
+        fit.rest.retain(|at| !self.refused.contains(&Offer::Name(names[*at])));
+        let ambiguous = fit.ambiguity(names, self.format).map(|error| (names[fit.rest[0]], error));
+        fit.rest.retain(|_| ambiguous.is_none());
+        let names: Vec<_> = fit.positions().map(|at| at.map(|at| names[at])).collect();
+        let fields = self.fields(|present| present.min(names.len() as u32))?;
+        visitor.visit_map(Fields { names, ambiguous, ..fields })
     }
 
     #[inline]
@@ -144,21 +161,30 @@ impl<'de> MapAccess<'de> for Fields<'de, '_> {
     ) -> Result<Option<S::Value>, Error> {
         while self.taken < self.offered {
             match self.names.get(self.taken as usize) {
-                _ if self.row.absent.contains(&self.taken) => {}
+                _ if self.row.refused.contains(&Offer::Nil(self.taken)) => {}
                 Some(None) => {}
                 Some(Some(name)) => {
+                    if self.taken as usize >= self.row.format.len() {
+                        self.row.pending.set(Some(Offer::Name(name)));
+                    }
                     return seed.deserialize(BorrowedStrDeserializer::new(name)).map(Some);
                 }
                 None => return seed.deserialize(U64Deserializer::new(self.taken.into())).map(Some),
             }
             self.take(PhantomData::<IgnoredAny>)?;
         }
-        Ok(None)
+        let Some((name, _)) = self.ambiguous else { return Ok(None) };
+        self.row.pending.set(Some(Offer::Name(name)));
+        seed.deserialize(BorrowedStrDeserializer::new(name)).map(Some)
     }
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        let nil = self.reader.rest().starts_with(NIL).then_some(self.taken);
-        self.take(seed).inspect_err(|_| self.row.refused_nil.set(nil))
+        self.row.pending.set(None);
+        if let Some((_, error)) = self.ambiguous.take_if(|_| self.taken >= self.offered) {
+            return Err(Error::custom(error));
+        }
+        let nil = self.reader.rest().starts_with(NIL).then_some(Offer::Nil(self.taken));
+        self.take(seed).inspect_err(|_| self.row.pending.set(nil))
     }
 }

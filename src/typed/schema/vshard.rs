@@ -30,7 +30,7 @@ const FUNCTIONS: [&str; 14] = [
 
 impl Transaction<'_> {
     /// Writes nothing if all is there. The user of `uri` gets the password that stands there, or nobody
-    /// with this configuration could log in. `admin` keeps its own.
+    /// with this configuration could log in.
     pub(crate) fn declare_storage(&mut self, config: &Config, post: &Post) -> Result<()> {
         let existing = self.existing()?;
         let space = SpaceSchema {
@@ -50,7 +50,7 @@ impl Transaction<'_> {
                 },
                 privileges: Privileges::EXECUTE,
             };
-            let password = (!matches!(name.as_str(), "admin" | "guest")).then(|| password.get());
+            let password = (name != "guest").then(|| password.get());
             let password = password.transpose().map_err(|problem| Code::CFG.error(problem))?;
             let grants =
                 FUNCTIONS.map(call).into_iter().chain([Grant::role("replication")]).collect();

@@ -179,3 +179,25 @@ proptest! {
         prop_assert_eq!(serde_json::from_str::<Datetime>(&seconds).unwrap().0, UNIX_EPOCH + Duration::from_millis(milliseconds));
     }
 }
+
+#[test]
+fn a_field_beyond_the_format_and_an_alias_are_read_back() {
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Wider {
+        id: u64,
+        extra: u64,
+        text: String,
+    }
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Renamed {
+        #[serde(alias = "key", alias = "number")]
+        id: u64,
+    }
+    run(async {
+        let db = Embedded::master(|node| node).await;
+        let row = Wider { id: 1, extra: 7, text: "a".into() };
+        db.insert(Space::new("notes"), &row).await.unwrap();
+        assert_eq!(db.get(Space::new("notes"), 1).unwrap(), Some(row));
+        assert_eq!(db.get(Space::new("notes"), 1).unwrap(), Some(Renamed { id: 1 }));
+    });
+}

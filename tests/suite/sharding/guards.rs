@@ -160,3 +160,17 @@ fn a_new_password_in_the_uri_becomes_the_users() {
     assert_eq!(written, Ok(json!([[1, 1]])));
     cluster.settled(&[2]);
 }
+
+#[test]
+fn a_new_password_in_the_uri_may_come_with_a_restart_of_every_member() {
+    let mut cluster = Cluster::of(&[2], 2).bootstrapped();
+    let config: Json =
+        cluster.config().to_string().replace("storage:secret", "storage:new").parse().unwrap();
+    for at in [A1, A2] {
+        cluster.node_mut(at).stop();
+        Cluster::give(&config, cluster.node_mut(at));
+    }
+    [A1, A2].into_iter().for_each(|at| cluster.node_mut(at).start());
+    cluster.node(A1).wait_until_writable();
+    cluster.node(A2).wait_for_upstream(1, "follow");
+}

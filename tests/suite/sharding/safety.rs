@@ -274,13 +274,20 @@ fn a_write_in_read_mode_is_refused_and_a_read_is_served_while_its_bucket_moves()
     };
     assert_has(write(1)[1]["message"].to_string(), "may not write");
     assert_eq!(cluster.write(A1, 1, 1).unwrap()[0], true);
+    assert_eq!(cluster.write(A1, 2, 8).unwrap()[0], true);
+    let mut open = cluster.node(A1).client();
+    open.stream = 1;
+    open.request(client::BEGIN, json!({})).unwrap();
+    open.insert(KV, json!([9, 1])).unwrap();
     let trap = cluster.trap(FIRST_CHUNK);
     let mut sending = cluster.begin_send(1, A, B);
     trap.first_catch();
+    assert_eq!(open.request(client::COMMIT, json!({})).unwrap_err().0, 97);
     assert_eq!(write(2)[0], false);
     assert_eq!(fault(cluster.write(A1, 1, 3)), "TRANSFER_IS_IN_PROGRESS");
     let mut direct = cluster.node(A1).client();
-    for outcome in [direct.insert(KV, json!([4, 1])), direct.delete(KV, json!([1]))] {
+    let moved = direct.update(KV, json!([8]), json!([["=", 1, 1]]));
+    for outcome in [direct.insert(KV, json!([4, 1])), direct.delete(KV, json!([1])), moved] {
         assert_has(outcome.unwrap_err().1, "through a router");
     }
     let misrouted = json!([2, "write", "box.space.kv:insert", [[5, 1]]]);
@@ -291,7 +298,7 @@ fn a_write_in_read_mode_is_refused_and_a_read_is_served_while_its_bucket_moves()
     );
     trap.open();
     assert_eq!(sending.receive().unwrap().outcome(), yes());
-    assert_eq!(cluster.settled(&[1, 3]), [1].into());
+    assert_eq!(cluster.settled(&[1, 3]), [1, 8].into());
 }
 
 #[test]

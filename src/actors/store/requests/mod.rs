@@ -203,7 +203,7 @@ impl Turn<'_> {
             && self.data()?.dialect().precision() == Precision::Narrow
         {
             return Err(Error::invalid_msgpack(
-                "packet body: a decimal has over 38 digits, which takes a replica set with the schema of Tarantool 3.5 or later; round it",
+                "packet body: a decimal has over 38 digits or places, which takes a replica set with the schema of Tarantool 3.5 or later; round it",
             ));
         }
         match command {
@@ -247,8 +247,9 @@ impl Turn<'_> {
             }
             Command::Login(login) => {
                 let salt = self.caller.salt.clone();
-                self.caller.account =
-                    self.data()?.database.access(Visibility::Committed).log_in(login, &salt)?;
+                let data = self.data()?;
+                let access = data.database.access(Visibility::Committed);
+                self.caller.account = access.log_in(login, &salt, data.stock.login.as_ref())?;
                 reply.ok(self.answer());
             }
             Command::Call { function, arguments } => match self.core.hooks.procedures.get(function)
