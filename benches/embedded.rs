@@ -17,7 +17,7 @@ use lycosa::{Builder, Handle, Node, Space, Subscription};
 use serde::Deserialize;
 
 use support::server::{PASSWORD, Program};
-use support::{PATIENCE, Server};
+use support::{Server, TIMEOUT};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -56,7 +56,7 @@ async fn run(target: &Target, workload: Workload) -> Report {
 
 async fn filled(uri: &str) -> Target {
     let rows = Rows::new(Layout::Integer, ROWS, 93).unwrap();
-    let target = Target::open(uri, SPACE.as_ref(), rows, true, PATIENCE).await.unwrap();
+    let target = Target::open(uri, SPACE.as_ref(), rows, true, TIMEOUT).await.unwrap();
     run(&target, workload(Operation::Replace, 4, 256).filling()).await;
     target
 }

@@ -34,7 +34,7 @@ const SPIDERS: Space<Spider> = Space::new("spiders");
 const BY_GENUS: Index<Spider> = SPIDERS.index("genus");
 
 /// How long a write waits for this replica to have it.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn schema() -> Schema {
     Schema::new().space(
@@ -96,7 +96,7 @@ async fn store(
 ) -> Reply<HttpResponse> {
     let written = client.replace(SPIDERS, &Spider { id: *id, ..spider }).await?;
     let position = written.position().await?;
-    let is_here = tokio::time::timeout(PATIENCE, replica.wait_for(&position)).await;
+    let is_here = tokio::time::timeout(TIMEOUT, replica.wait_for(&position)).await;
     let status = if matches!(is_here, Ok(Ok(()))) { StatusCode::OK } else { StatusCode::ACCEPTED };
     Ok(HttpResponse::build(status).json(json!({"position": position})))
 }

@@ -8,7 +8,7 @@ use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, 
 
 use crate::Contender;
 use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
-use crate::support::{Json, PATIENCE, Server, json, mesh, wait_for, wait_until};
+use crate::support::{Json, Server, TIMEOUT, json, mesh, wait_for, wait_until};
 use crate::table::Figure;
 
 const TUPLE_SIZE: usize = 93;
@@ -71,7 +71,7 @@ impl Trial<'_> {
 
     fn open(&self, server: &Server, layout: Layout, is_fresh: bool) -> Target {
         let rows = Rows::new(layout, self.rows, TUPLE_SIZE).unwrap();
-        block_on(Target::open(&server.uri(), "bench", rows, is_fresh, PATIENCE)).unwrap()
+        block_on(Target::open(&server.uri(), "bench", rows, is_fresh, TIMEOUT)).unwrap()
     }
 
     fn workload(&self, operation: Operation) -> Workload {
@@ -157,7 +157,7 @@ fn during(
     work: impl FnOnce() + Send,
 ) -> (Report, f64) {
     let steady =
-        Workload { rate: Some(FIXED_RATE), length: Length::Time(PATIENCE), ..trial.writes() };
+        Workload { rate: Some(FIXED_RATE), length: Length::Time(TIMEOUT), ..trial.writes() };
     let (progress, before) = (Arc::new(Progress::default()), reset_peak(server));
     settle();
     let report = thread::scope(|scope| {

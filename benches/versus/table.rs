@@ -110,14 +110,14 @@ impl fmt::Display for Table {
             if let Some(times) =
                 medians[1..].iter().map(ratio).min_by(f64::total_cmp).filter(|_| has_peers)
             {
-                let verdict =
+                let decision =
                     |goal| format!("{goal:.2}{}", if times < goal { ", missed" } else { "" });
                 cells.push(if goal.is_some() || medians.iter().all(|median| *median > 0.0) {
                     format!("{times:.2}")
                 } else {
                     String::new()
                 });
-                cells.push(goal.map(verdict).unwrap_or_default());
+                cells.push(goal.map(decision).unwrap_or_default());
             }
             write!(f, "\n| {title} | {} |", cells.join(" | "))?;
         }

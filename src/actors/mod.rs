@@ -55,10 +55,10 @@ pub struct Core {
     pub position: watch::Receiver<WalPosition>,
     /// Published by the Store, like the next two.
     pub events: watch::Receiver<store::Events>,
-    pub bulletin: watch::Receiver<store::Bulletin>,
-    pub shelf: watch::Receiver<store::Shelf>,
+    pub raft_state: watch::Receiver<store::RaftState>,
+    pub bucket_view: watch::Receiver<store::BucketView>,
     /// Published by the Sharder.
-    pub notices: watch::Receiver<sharder::Notices>,
+    pub sharder_state: watch::Receiver<sharder::SharderState>,
     /// Tells long work on blocking threads that the node is stopping.
     pub cancel: Arc<AtomicBool>,
     pub shipped: Shipped,
@@ -108,7 +108,7 @@ impl Core {
     /// Made from published values alone, so that it is at hand while the node loads.
     pub fn ballot(&self) -> Ballot {
         let (standing, events) = (self.standing.borrow().clone(), self.events.borrow().clone());
-        let store::Bulletin { queue_term, is_imposed, .. } = *self.bulletin.borrow();
+        let store::RaftState { queue_term, is_imposed, .. } = *self.raft_state.borrow();
         let mut vclock = self.position().vclock;
         vclock.merge(&standing.recovering_to);
         let is_anonymous = self.config().replication_anon
@@ -134,12 +134,12 @@ impl Core {
 
 /// Held by an actor that the node cannot do without. A panic drops the actor and nothing else, so
 /// without this the node would run on, silently not writing or not replicating.
-pub struct Vital {
+pub struct DeathGuard {
     name: &'static str,
     deaths: Option<mpsc::UnboundedSender<Death>>,
 }
 
-impl Vital {
+impl DeathGuard {
     pub fn new(name: &'static str, core: &Core) -> Self {
         Self { name, deaths: Some(core.deaths.clone()) }
     }
@@ -150,7 +150,7 @@ impl Vital {
     }
 }
 
-impl Drop for Vital {
+impl Drop for DeathGuard {
     fn drop(&mut self) {
         if let Some(deaths) = &self.deaths {
             _ = deaths.send(Death::Actor(self.name));
@@ -198,7 +198,7 @@ impl Drop for Thread {
     fn drop(&mut self) {
         if let Some(arbiter) = self.0.take() {
             arbiter.stop();
-            // A panic there has been reported already, by a `Vital`.
+            // A panic there has been reported already, by a `DeathGuard`.
             _ = arbiter.join();
         }
     }

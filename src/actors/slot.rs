@@ -13,7 +13,9 @@ pub struct Slot(Option<AbortHandle>);
 
 impl Slot {
     pub fn cancel(&mut self) {
-        self.0.take().into_iter().for_each(|running| running.abort());
+        if let Some(running) = self.0.take() {
+            running.abort();
+        }
     }
 
     pub fn run<A: Actor<Context = Context<A>>, T>(

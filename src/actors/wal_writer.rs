@@ -13,7 +13,7 @@ use tracing::{error, info, warn};
 
 use super::checkpointer::{Collect, LogIsLarge};
 use super::store::{WriteFailed, Written};
-use super::{Core, Vital};
+use super::{Core, DeathGuard};
 use crate::config::WalIo;
 use crate::proto::{Stamps, Vclock};
 use crate::storage::disk::{Disk, Mixed, Plain, Ring};
@@ -88,12 +88,12 @@ pub struct WalWriter {
     failure: Option<String>,
     /// The size of the write that failed last, while a probe is due.
     probe_size: Option<usize>,
-    _vital: Vital,
+    _death_guard: DeathGuard,
 }
 
 impl WalWriter {
     pub fn new(core: Core, position: watch::Sender<WalPosition>) -> Self {
-        let _vital = Vital::new("WalWriter", &core);
+        let _death_guard = DeathGuard::new("WalWriter", &core);
         Self {
             core,
             wal: None,
@@ -103,7 +103,7 @@ impl WalWriter {
             has_asked_for_checkpoint: false,
             failure: None,
             probe_size: None,
-            _vital,
+            _death_guard,
         }
     }
 

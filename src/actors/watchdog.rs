@@ -11,18 +11,18 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Core;
-use super::store::{Bulletin, Pulse};
-use crate::proto::{Announcement, Office};
+use super::store::{HealthCheck, RaftState};
+use crate::proto::{Announcement, RaftRole};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
 /// Ends when the Store does. Its next turn publishes its own state again.
-pub async fn watch_store(core: Core, bulletin: watch::Sender<Bulletin>) {
+pub async fn watch_store(core: Core, raft_state: watch::Sender<RaftState>) {
     loop {
         sleep(INTERVAL).await;
         let (asked, built) = (Instant::now(), core.meters.builds.total());
         let _busy = core.meters.store_busy.enter();
-        let mut answer = pin!(core.store.send(Pulse));
+        let mut answer = pin!(core.store.send(HealthCheck));
         let outcome = loop {
             if let Ok(outcome) = timeout(INTERVAL, &mut answer).await {
                 break outcome;
@@ -32,7 +32,7 @@ pub async fn watch_store(core: Core, bulletin: watch::Sender<Bulletin>) {
             let excused = core.meters.builds.total().map_or(Duration::MAX, |total| total - built);
             let limit = core.config().stall_limit();
             if asked.elapsed().saturating_sub(excused) >= limit
-                && bulletin.send_if_modified(step_down)
+                && raft_state.send_if_modified(step_down)
             {
                 warn!(
                     "this node has served no request for {limit:?}; the others may elect a new leader"
@@ -45,8 +45,8 @@ pub async fn watch_store(core: Core, bulletin: watch::Sender<Bulletin>) {
     }
 }
 
-fn step_down(Bulletin { announcement, .. }: &mut Bulletin) -> bool {
-    let is_leader = announcement.office == Office::Leader;
+fn step_down(RaftState { announcement, .. }: &mut RaftState) -> bool {
+    let is_leader = announcement.role == RaftRole::Leader;
     if is_leader {
         *announcement = Announcement::follower(announcement.vote);
     }

@@ -23,7 +23,7 @@ use crate::storage::files::tools::{self, ToolError, backup, restore, time_text};
 use crate::typed::{Position, Result};
 
 /// For a peer to answer, and then for a replica to get the rows that were on their way.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What `lycosa backup` reports.
@@ -90,7 +90,7 @@ impl Target {
                 sleep(POLL_INTERVAL).await;
             }
         };
-        _ = timeout(PATIENCE, catch_up).await;
+        _ = timeout(TIMEOUT, catch_up).await;
         Ok(freshness)
     }
 
@@ -105,7 +105,7 @@ impl Target {
     async fn ballot_of(&self, peer: &str, uuid: Option<&str>) -> Result<Ballot, String> {
         let address = self.address.neighbour(peer).ok_or("that is no address")?;
         let mut peer =
-            Remote::greeted(&address, PATIENCE).await.map_err(|error| error.to_string())?;
+            Remote::greeted(&address, TIMEOUT).await.map_err(|error| error.to_string())?;
         if uuid.is_some_and(|uuid| uuid != peer.greeting.instance.to_string()) {
             return Err("another node has that address".into());
         }

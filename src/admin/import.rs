@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::json::{Encoded, from_hex, with_exact_integers};
 use super::tuples::writing;
-use super::{CALL_PATIENCE, Session, invalid};
+use super::{CALL_TIMEOUT, Session, invalid};
 use crate::proto::msgpack::Reader;
 use crate::proto::{Code, Dml, Header, Kind, Row, SpaceId, StreamId, SyncId, Write, frame};
 use crate::storage::progress::{Progress, Unit};
@@ -251,12 +251,12 @@ impl Importer<'_> {
             while replies.len() < count {
                 match connection.inbox.buffered_reply()? {
                     Some(reply) => replies.push(reply.into_result()),
-                    None => connection.inbox.fill(CALL_PATIENCE).await?,
+                    None => connection.inbox.fill(CALL_TIMEOUT).await?,
                 }
             }
             Ok(replies)
         };
-        let ((), replies) = tokio::try_join!(connection.outbox.flush(CALL_PATIENCE), receive)?;
+        let ((), replies) = tokio::try_join!(connection.outbox.flush(CALL_TIMEOUT), receive)?;
         let reply = replies.into_iter().reduce(Result::and).expect("there is at least one");
         reply.map_err(|error| self.session.explain(error))
     }

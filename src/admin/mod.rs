@@ -27,9 +27,9 @@ pub use import::Import;
 pub use json::encode_json;
 pub use tuples::{ITERATORS, Place};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A checkpoint of a large node takes its time.
-const CALL_PATIENCE: Duration = Duration::from_secs(3600);
+const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
 const LOGIN_REMEDY: &str = "give user:password@ before the address, or the data directory";
 
@@ -66,7 +66,7 @@ impl Target {
     }
 
     async fn connect(&self) -> Result<Remote> {
-        let connected = Remote::logged_in(&self.address, CONNECT_PATIENCE).await;
+        let connected = Remote::logged_in(&self.address, CONNECT_TIMEOUT).await;
         connected.map_err(|error| match (&self.directory, error.code.refuses_user()) {
             (Some(_), _) => Error::new(
                 ErrorKind::Unavailable,
@@ -82,7 +82,7 @@ impl Target {
     /// Connects and logs in.
     pub async fn open(&self) -> Result<Session> {
         Ok(Session {
-            remote: self.connect().await?.with_patience(CALL_PATIENCE),
+            remote: self.connect().await?.with_time_limit(CALL_TIMEOUT),
             is_guest: self.address.user() == "guest",
         })
     }
@@ -100,7 +100,7 @@ impl Target {
                 format!("{} is read-only: {reason}; name the master", self.label),
             ));
         }
-        Ok(crate::Client::of(vec![self.address.clone()]).with_timeout(CALL_PATIENCE))
+        Ok(crate::Client::of(vec![self.address.clone()]).with_timeout(CALL_TIMEOUT))
     }
 }
 

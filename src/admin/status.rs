@@ -9,7 +9,7 @@ use super::Target;
 use crate::replication::overview::{Answer, ReplicasetStatus};
 use crate::typed::{Error, ErrorKind, Result};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// Every member can name several addresses for each other.
 const MAX_ASKED: usize = 128;
 
@@ -35,12 +35,12 @@ impl Target {
             Error::new(
                 ErrorKind::Unavailable,
                 format!(
-                    "{} does not answer within {PATIENCE:?}; if it is loading, name its data directory, and if it uses TLS, add ?transport=ssl",
+                    "{} does not answer within {TIMEOUT:?}; if it is loading, name its data directory, and if it uses TLS, add ?transport=ssl",
                     self.label
                 ),
             )
         };
-        tokio::time::timeout(PATIENCE, ask).await.map_err(late)?
+        tokio::time::timeout(TIMEOUT, ask).await.map_err(late)?
     }
 
     /// For an address in this node's `replication`. A control socket has no login that would do there.

@@ -17,13 +17,13 @@ const STANDSTILL: Duration = Duration::from_millis(200);
 struct Party {
     session: Session,
     answer: Answer,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Party {
-    async fn of(target: &Target, patience: Duration) -> Result<Self> {
+    async fn of(target: &Target, time_limit: Duration) -> Result<Self> {
         let answer = target.answer().await?;
-        Ok(Self { session: target.open().await?, answer, patience })
+        Ok(Self { session: target.open().await?, answer, time_limit })
     }
 
     async fn refresh(&mut self) -> Result<()> {
@@ -33,7 +33,7 @@ impl Party {
 
     async fn set_read_only(&mut self, is_read_only: bool) -> Result<()> {
         let options = [json!({"read_only": is_read_only})];
-        let set = timeout(self.patience, self.session.call_json("box.cfg", &options)).await;
+        let set = timeout(self.time_limit, self.session.call_json("box.cfg", &options)).await;
         let set = set
             .unwrap_or_else(|_| Err(Error::new(ErrorKind::OutcomeUnknown, "it does not answer")));
         set.map(drop).map_err(|error| {
@@ -88,15 +88,15 @@ fn objection(old: &Answer, new: &Answer) -> Option<String> {
 
 impl Target {
     /// Makes this master read-only, waits until `successor` has all its rows, and makes that writable. If it does not
-    /// get them within `patience` and before the `interruption`, this one takes writes again.
+    /// get them within `time_limit` and before the `interruption`, this one takes writes again.
     pub async fn switch_over(
         &self,
         successor: &Self,
-        patience: Duration,
+        time_limit: Duration,
         interruption: impl Future,
     ) -> Result<()> {
         let (mut old, mut new) =
-            (Party::of(self, patience).await?, Party::of(successor, patience).await?);
+            (Party::of(self, time_limit).await?, Party::of(successor, time_limit).await?);
         objection(&old.answer, &new.answer).map_or(Ok(()), |objection| Err(invalid(objection)))?;
         if old.session.space_id(buckets::NAME).await.is_ok() {
             return Err(invalid(
@@ -123,16 +123,16 @@ impl Target {
         let late = || {
             Error::new(
                 ErrorKind::Unavailable,
-                format!("{} has not caught up within {patience:?}", successor.label),
+                format!("{} has not caught up within {time_limit:?}", successor.label),
             )
         };
         let caught_up = tokio::select! {
-            outcome = timeout(patience, catch_up) => outcome.unwrap_or_else(|_| Err(late())),
+            outcome = timeout(time_limit, catch_up) => outcome.unwrap_or_else(|_| Err(late())),
             _ = interruption => Err(Error::new(ErrorKind::Unavailable, "interrupted")),
         };
         if let Err(cause) = caught_up {
             // On a new connection, since a reply may be due on the old one.
-            let undo = async { Party::of(self, patience).await?.set_read_only(false).await };
+            let undo = async { Party::of(self, time_limit).await?.set_read_only(false).await };
             return Err(match undo.await {
                 Ok(()) => cause.within(format_args!("{} stays the master", self.label)),
                 Err(error) => error.within(format_args!("{cause}, and now nobody may take writes")),

@@ -30,12 +30,12 @@ pub struct Change {
     pub(super) operation: Operation,
     pub(super) old: Option<Tuple>,
     pub(super) new: Option<Tuple>,
-    request: Option<Box<Request>>,
+    request: Option<Box<LoggedWrite>>,
 }
 
 /// The parts of a logged request that are no whole row.
 #[derive(Clone)]
-enum Request {
+enum LoggedWrite {
     Delete { key: Tuple },
     Update { key: Tuple, operations: Operations<'static>, dialect: Dialect },
     Upsert { tuple: Tuple, operations: Operations<'static>, dialect: Dialect },
@@ -111,17 +111,25 @@ impl Change {
             proto::Write::Insert { tuple } => (Operation::Insert, Some(row(tuple)), None),
             proto::Write::Replace { tuple } => (Operation::Replace, Some(row(tuple)), None),
             proto::Write::Delete { key, .. } => {
-                (Operation::Delete, None, Some(Request::Delete { key: Tuple::of(key) }))
+                (Operation::Delete, None, Some(LoggedWrite::Delete { key: Tuple::of(key) }))
             }
             proto::Write::Update { key, operations, .. } => (
                 Operation::Update,
                 None,
-                Some(Request::Update { key: Tuple::of(key), operations: own(operations), dialect }),
+                Some(LoggedWrite::Update {
+                    key: Tuple::of(key),
+                    operations: own(operations),
+                    dialect,
+                }),
             ),
             proto::Write::Upsert { tuple, operations } => (
                 Operation::Upsert,
                 None,
-                Some(Request::Upsert { tuple: row(tuple), operations: own(operations), dialect }),
+                Some(LoggedWrite::Upsert {
+                    tuple: row(tuple),
+                    operations: own(operations),
+                    dialect,
+                }),
             ),
             proto::Write::DeleteRange { .. } => {
                 return Err(proto::Error::unsupported(format_args!(
@@ -176,7 +184,9 @@ impl Change {
     /// where the index ignores case, do so too.
     pub fn key(&self) -> Option<Tuple> {
         match self.request.as_deref() {
-            Some(Request::Delete { key } | Request::Update { key, .. }) => Some(key.clone()),
+            Some(LoggedWrite::Delete { key } | LoggedWrite::Update { key, .. }) => {
+                Some(key.clone())
+            }
             _ => self.shape.key_of(&self.subject()?.0).map(|key| Tuple::of(&key)),
         }
     }
@@ -184,13 +194,13 @@ impl Change {
     /// The row that this change's key has after it, if it had `previous` before.
     pub fn apply(&self, previous: Option<&Tuple>) -> Result<Option<Tuple>> {
         let (operations, rules) = match (self.request.as_deref(), previous) {
-            (Some(Request::Update { operations, dialect, .. }), _) => {
+            (Some(LoggedWrite::Update { operations, dialect, .. }), _) => {
                 (operations, (OnFailure::Fail, *dialect))
             }
-            (Some(Request::Upsert { operations, dialect, .. }), Some(_)) => {
+            (Some(LoggedWrite::Upsert { operations, dialect, .. }), Some(_)) => {
                 (operations, (OnFailure::Skip, *dialect))
             }
-            (Some(Request::Upsert { tuple, .. }), None) => return Ok(Some(tuple.clone())),
+            (Some(LoggedWrite::Upsert { tuple, .. }), None) => return Ok(Some(tuple.clone())),
             _ if self.operation == Operation::Alter => return Ok(previous.cloned()),
             _ => return Ok(self.new.clone()),
         };
@@ -204,9 +214,9 @@ impl Change {
     fn subject(&self) -> Option<&Tuple> {
         match self.request.as_deref() {
             Some(
-                Request::Delete { key: tuple }
-                | Request::Update { key: tuple, .. }
-                | Request::Upsert { tuple, .. },
+                LoggedWrite::Delete { key: tuple }
+                | LoggedWrite::Update { key: tuple, .. }
+                | LoggedWrite::Upsert { tuple, .. },
             ) => Some(tuple),
             None => self.new.as_ref().or(self.old.as_ref()),
         }
@@ -222,10 +232,10 @@ impl Change {
 
     fn operations(&self) -> Option<&Operations<'static>> {
         match self.request.as_deref()? {
-            Request::Update { operations, .. } | Request::Upsert { operations, .. } => {
+            LoggedWrite::Update { operations, .. } | LoggedWrite::Upsert { operations, .. } => {
                 Some(operations)
             }
-            Request::Delete { .. } => None,
+            LoggedWrite::Delete { .. } => None,
         }
     }
 

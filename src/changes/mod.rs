@@ -3,9 +3,9 @@
 
 mod change;
 mod content;
-mod hindsight;
 mod history;
 mod reader;
+mod schema_check;
 mod stream;
 mod withheld;
 

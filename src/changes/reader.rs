@@ -3,8 +3,8 @@
 use std::mem;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use super::hindsight::{Hindsight, Redefinition};
 use super::history::Batch;
+use super::schema_check::{Redefinition, SchemaCheck};
 use super::withheld::{Transaction, Withheld};
 use super::{Change, ChangeEvent, Commit, Operation};
 use crate::proto::msgpack::Token;
@@ -25,7 +25,7 @@ pub struct Reader {
     wanted: Vec<String>,
     /// They follow the definitions that pass by.
     shapes: Shapes,
-    hindsight: Hindsight,
+    schema_check: SchemaCheck,
     withheld: Withheld,
     /// What the node holds.
     selection: Selection,
@@ -44,13 +44,13 @@ impl Reader {
         (shapes, known_at): (Shapes, Vclock),
         selection: Selection,
     ) -> Result<Self> {
-        let hindsight = Hindsight::new(known_at);
+        let schema_check = SchemaCheck::new(known_at);
         let reader = Self {
             withheld: Withheld::blind_up_to(position.vclock.clone()),
             position,
             wanted,
             shapes,
-            hindsight,
+            schema_check,
             selection,
             doubt: None,
             events: Vec::new(),
@@ -111,7 +111,7 @@ impl Reader {
 
     pub fn read_batch(&mut self, batch: &Batch) -> Result<()> {
         self.withheld = Withheld::default();
-        (self.shapes, self.hindsight.known_at) = (batch.shapes.clone(), Vclock::default());
+        (self.shapes, self.schema_check.known_at) = (batch.shapes.clone(), Vclock::default());
         for transaction in
             batch.changes.split_inclusive(|change| matches!(change, storage::Change::End { .. }))
         {
@@ -192,7 +192,7 @@ impl Reader {
                 first.lsn,
             )));
         }
-        let wait = storage::ledger::wait_of(transaction, dialect, |id| {
+        let wait = storage::limbo::wait_of(transaction, dialect, |id| {
             self.shapes.get(id).def().is_some_and(|def| def.is_synchronous)
         });
         if wait == Wait::Nothing && self.withheld.is_idle() {
@@ -218,8 +218,9 @@ impl Reader {
             let shape = self.shapes.get(dml.space);
             if system::contains(dml.space) || self.wants(&shape) {
                 let change = Change::of_request(shape, &dml.write, dialect)?;
-                if dml.space == system::SPACE && self.hindsight.applies_to(statement.row.header) {
-                    self.check_in_hindsight(&change)?;
+                if dml.space == system::SPACE && self.schema_check.applies_to(statement.row.header)
+                {
+                    self.check_schema_history(&change)?;
                 }
                 changes.extend(self.interpret(change, true)?);
             }
@@ -256,7 +257,7 @@ impl Reader {
     }
 
     /// For a change to `_space` that is older than the definitions.
-    fn check_in_hindsight(&mut self, change: &Change) -> Result<()> {
+    fn check_schema_history(&mut self, change: &Change) -> Result<()> {
         let Some(id) = change.number(0).map(SpaceId) else { return Ok(()) };
         let (before, is_filtered) = (self.shapes.get(id), !self.wanted.is_empty());
         let is_chosen = |name: &String| {
@@ -273,7 +274,7 @@ impl Reader {
             was_taken: before.def().is_some() && self.wants(&before) && (is_filtered || is_drop),
             is_chosen: self.wanted.iter().any(is_chosen),
         };
-        match self.hindsight.casts_doubt(redefinition) {
+        match self.schema_check.casts_doubt(redefinition) {
             true => Err(self.give_up(format_args!("space {id} or one of its name was dropped or redefined since, and the log does not say which rows were whose"))),
             false => Ok(()),
         }
@@ -311,10 +312,9 @@ impl Reader {
                 Operation::Truncate
             }
             (system::INDEX, _) if change.number(1) == Some(0) => {
-                change
-                    .new
-                    .iter()
-                    .for_each(|new| self.shapes.set(id, Some(before.keyed_by(&new.0))));
+                if let Some(new) = &change.new {
+                    self.shapes.set(id, Some(before.keyed_by(&new.0)));
+                }
                 return Ok(None);
             }
             (system::TRUNCATE, operation) if operation != Operation::Delete => Operation::Truncate,

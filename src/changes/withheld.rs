@@ -1,10 +1,10 @@
-//! Keeping a log's synchronous transactions from a stream until their verdict.
+//! Keeping a log's synchronous transactions from a stream until their decision.
 
 use std::collections::VecDeque;
 
-use crate::proto::{Header, Lsn, Rows, Ruling, Statement, Vclock, Verdict, Wait};
+use crate::proto::{Decision, Header, Lsn, Rows, Statement, SynchroOp, Vclock, Wait};
 
-/// A log's transactions from the first undecided one on. Unlike a node's ledger, it may start in the middle
+/// A log's transactions from the first undecided one on. Unlike a node's limbo, it may start in the middle
 /// of the queue. A transaction that waits for its turn then shares the fate of one that is not known.
 #[derive(Default)]
 pub struct Withheld {
@@ -19,7 +19,7 @@ pub struct Withheld {
 struct BlindSpot {
     /// Undecided transactions may lie anywhere before this.
     end: Vclock,
-    /// The log has their verdicts by here, if that is known.
+    /// The log has their decisions by here, if that is known.
     decided_by: Option<Vclock>,
 }
 
@@ -74,8 +74,8 @@ impl Withheld {
     ) -> Result<(), Undecidable> {
         statements
             .iter()
-            .filter_map(Statement::verdict)
-            .try_for_each(|verdict| self.decide(&verdict))?;
+            .filter_map(Statement::decision)
+            .try_for_each(|decision| self.decide(&decision))?;
         let awaits = match wait {
             Wait::Quorum => Awaits::Quorum,
             Wait::Turn if self.blind_spot.is_some() => Awaits::BlindSpot,
@@ -106,21 +106,21 @@ impl Withheld {
         }
     }
 
-    fn decide(&mut self, Verdict { ruling, owner, lsn, .. }: &Verdict) -> Result<(), Undecidable> {
+    fn decide(&mut self, Decision { op, owner, lsn, .. }: &Decision) -> Result<(), Undecidable> {
         let blind_end = self.blind_spot.as_ref().map_or(Lsn(0), |spot| spot.end.get(*owner));
-        if *lsn > blind_end || *lsn == blind_end && *ruling != Ruling::Rollback {
+        if *lsn > blind_end || *lsn == blind_end && *op != SynchroOp::Rollback {
             self.close_blind_spot();
         }
         let mut is_undoing = false;
         for transaction in &mut self.transactions {
             let is_owners = transaction.last.origin == *owner;
-            match (transaction.awaits, ruling) {
+            match (transaction.awaits, op) {
                 (Awaits::Nothing, _) => {}
-                (_, Ruling::Rollback) => is_undoing |= is_owners && transaction.last.lsn >= *lsn,
+                (_, SynchroOp::Rollback) => is_undoing |= is_owners && transaction.last.lsn >= *lsn,
                 (Awaits::Quorum, _) if is_owners && transaction.last.lsn <= *lsn => {
                     transaction.awaits = Awaits::Nothing
                 }
-                (_, Ruling::Confirm) => break,
+                (_, SynchroOp::Confirm) => break,
                 (Awaits::BlindSpot, _) => return Err(Undecidable),
                 (Awaits::Quorum, _) => is_undoing = true,
             }
@@ -128,7 +128,7 @@ impl Withheld {
                 (transaction.is_undone, transaction.awaits) = (true, Awaits::Nothing);
             }
         }
-        if *ruling != Ruling::Confirm {
+        if *op != SynchroOp::Confirm {
             self.close_blind_spot();
         }
         Ok(())
@@ -149,10 +149,10 @@ mod tests {
 
     enum Row {
         Queued,
-        Verdict(Ruling, u64),
+        Decision(SynchroOp, u64),
     }
     use Row::Queued;
-    use Ruling::{Confirm, Promote, Rollback};
+    use SynchroOp::{Confirm, Promote, Rollback};
 
     fn at(lsn: u64) -> Vclock {
         format!("{{1: {lsn}}}").parse().unwrap()
@@ -165,9 +165,9 @@ mod tests {
             let (mut body, mut rows) = (Vec::new(), Rows::default());
             let (kind, wait) = match row {
                 Queued => (Kind::NOP, Wait::Turn),
-                Row::Verdict(ruling, lsn) => {
-                    Verdict::new(*ruling, origin, Lsn(*lsn)).encode_body(&mut body);
-                    (ruling.kind(), Wait::Nothing)
+                Row::Decision(op, lsn) => {
+                    Decision::new(*op, origin, Lsn(*lsn)).encode_body(&mut body);
+                    (op.kind(), Wait::Nothing)
                 }
             };
             let header = Header { origin, lsn: Lsn(lsn), ..Header::of(kind) };
@@ -181,24 +181,24 @@ mod tests {
 
     #[test]
     fn a_queued_transaction_shares_the_fate_of_those_before_the_start() {
-        let verdict = Row::Verdict;
+        let decision = Row::Decision;
         for (log, expected) in [
             (vec![Queued], Some(vec![])),
-            (vec![Queued, verdict(Confirm, 10), Queued], Some(vec![11, 13])),
-            (vec![Queued, verdict(Confirm, 9), Queued], Some(vec![])),
-            (vec![verdict(Confirm, 9), Queued, verdict(Rollback, 10), Queued], Some(vec![14])),
-            (vec![Queued, verdict(Confirm, 9), verdict(Rollback, 12)], Some(vec![11])),
-            (vec![Queued, verdict(Promote(Term(3)), 10)], Some(vec![11])),
-            (vec![Queued, verdict(Promote(Term(3)), 9)], None),
+            (vec![Queued, decision(Confirm, 10), Queued], Some(vec![11, 13])),
+            (vec![Queued, decision(Confirm, 9), Queued], Some(vec![])),
+            (vec![decision(Confirm, 9), Queued, decision(Rollback, 10), Queued], Some(vec![14])),
+            (vec![Queued, decision(Confirm, 9), decision(Rollback, 12)], Some(vec![11])),
+            (vec![Queued, decision(Promote(Term(3)), 10)], Some(vec![11])),
+            (vec![Queued, decision(Promote(Term(3)), 9)], None),
         ] {
             assert_eq!(standing(Withheld::blind_up_to(at(10)), &log), expected);
         }
     }
 
     #[test]
-    fn a_node_that_shows_the_start_has_logged_the_verdicts_on_all_before_it() {
+    fn a_node_that_shows_the_start_has_logged_the_decisions_on_all_before_it() {
         for (last, expected) in
-            [(Row::Verdict(Confirm, 9), vec![11]), (Row::Verdict(Rollback, 9), vec![])]
+            [(Row::Decision(Confirm, 9), vec![11]), (Row::Decision(Rollback, 9), vec![])]
         {
             let mut withheld = Withheld::blind_up_to(at(10));
             withheld.learn(&at(12), &at(12));

@@ -20,18 +20,18 @@ impl From<io::Error> for Error {
     }
 }
 
-/// Fails if `work` takes longer than `patience`. `what` completes "timed out ...".
+/// Fails if `work` takes longer than `time_limit`. `what` completes "timed out ...".
 pub async fn within<T, E>(
-    patience: Duration,
+    time_limit: Duration,
     what: &str,
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T>
 where
     Error: From<E>,
 {
-    match tokio::time::timeout(patience, work).await {
+    match tokio::time::timeout(time_limit, work).await {
         Ok(done) => Ok(done?),
-        Err(_) => Err(Code::TIMEOUT.error(format!("timed out {what} after {patience:?}"))),
+        Err(_) => Err(Code::TIMEOUT.error(format!("timed out {what} after {time_limit:?}"))),
     }
 }
 
@@ -67,14 +67,14 @@ impl Connection {
 
     /// Sends what is buffered, then waits for the peer to close. Closing first, with its bytes
     /// unread, would reset the connection and could take our last frames with it.
-    pub async fn finish(mut self, patience: Duration) {
+    pub async fn finish(mut self, time_limit: Duration) {
         let finish = async {
-            self.outbox.flush(patience).await?;
+            self.outbox.flush(time_limit).await?;
             self.outbox.socket.shutdown().await?;
             tokio::io::copy(&mut self.inbox.socket, &mut tokio::io::sink()).await?;
             Ok::<_, Error>(())
         };
-        _ = tokio::time::timeout(patience, finish).await;
+        _ = tokio::time::timeout(time_limit, finish).await;
     }
 }
 
@@ -112,11 +112,11 @@ impl Inbox {
     }
 
     /// Waits for more bytes.
-    pub async fn fill(&mut self, patience: Duration) -> Result<()> {
+    pub async fn fill(&mut self, time_limit: Duration) -> Result<()> {
         if self.buffer.capacity() - self.buffer.len() < READ_SIZE / 4 {
             self.buffer.reserve(READ_SIZE);
         }
-        match within(patience, "waiting for the peer", self.socket.read_buf(&mut self.buffer))
+        match within(time_limit, "waiting for the peer", self.socket.read_buf(&mut self.buffer))
             .await?
         {
             0 => Err(Code::NO_CONNECTION.error("the peer closed the connection")),
@@ -124,26 +124,26 @@ impl Inbox {
         }
     }
 
-    pub async fn next(&mut self, patience: Duration) -> Result<Row> {
+    pub async fn next(&mut self, time_limit: Duration) -> Result<Row> {
         loop {
             match self.buffered()? {
                 Some(row) => return Ok(row),
-                None => self.fill(patience).await?,
+                None => self.fill(time_limit).await?,
             }
         }
     }
 }
 
 impl Outbox {
-    /// `patience` bounds each wait for room in the socket, not the whole flush.
-    pub async fn flush(&mut self, patience: Duration) -> Result<()> {
+    /// `time_limit` bounds each wait for room in the socket, not the whole flush.
+    pub async fn flush(&mut self, time_limit: Duration) -> Result<()> {
         let mut unsent = &self.buffer[..];
         while !unsent.is_empty() {
-            within(patience, "waiting for the peer to read", self.socket.write_buf(&mut unsent))
+            within(time_limit, "waiting for the peer to read", self.socket.write_buf(&mut unsent))
                 .await?;
         }
         self.buffer.clear();
         // TLS may have kept the last bytes back. Otherwise this is ready at once, and no timer is set.
-        within(patience, "waiting for the peer to read", self.socket.flush()).await
+        within(time_limit, "waiting for the peer to read", self.socket.flush()).await
     }
 }

@@ -22,11 +22,11 @@ pub struct Link {
     pub definitions: ArcSwapOption<Definitions>,
     /// Held while they are fetched, so that many requests cause one fetch.
     pub fetching: tokio::sync::Mutex<()>,
-    requests: mpsc::UnboundedSender<Request>,
+    requests: mpsc::UnboundedSender<Outgoing>,
     credits: Arc<Semaphore>,
 }
 
-struct Request {
+struct Outgoing {
     header: Header,
     body: Vec<u8>,
     waiter: Waiter,
@@ -44,11 +44,11 @@ pub enum Broken {
 }
 
 impl Link {
-    /// The connection closes when this is dropped, or after a ping that is unanswered for most of `patience`.
-    pub fn start(address: Address, remote: Remote, patience: Duration) -> Self {
+    /// The connection closes when this is dropped, or after a ping that is unanswered for most of `time_limit`.
+    pub fn start(address: Address, remote: Remote, time_limit: Duration) -> Self {
         let (requests, queue) = mpsc::unbounded_channel();
         let instance = remote.greeting.instance;
-        tokio::spawn(drive(remote.connection, queue, patience));
+        tokio::spawn(drive(remote.connection, queue, time_limit));
         let (definitions, fetching) = Default::default();
         Self {
             address,
@@ -73,7 +73,7 @@ impl Link {
     ) -> Result<Row, Broken> {
         let credit = self.credits.clone().acquire_owned().await.ok();
         let (reply, answer) = oneshot::channel();
-        let request = Request { header, body, waiter: Waiter { reply, _credit: credit } };
+        let request = Outgoing { header, body, waiter: Waiter { reply, _credit: credit } };
         self.requests.send(request).map_err(|_| Broken::NotSent)?;
         on_sent();
         answer.await.unwrap_or_else(|_| {
@@ -84,7 +84,7 @@ impl Link {
     /// For a request that has no reply worth waiting for.
     pub fn tell(&self, header: Header) {
         let waiter = Waiter { reply: oneshot::channel().0, _credit: None };
-        _ = self.requests.send(Request { header, body: Vec::new(), waiter });
+        _ = self.requests.send(Outgoing { header, body: Vec::new(), waiter });
     }
 }
 
@@ -96,13 +96,13 @@ struct InFlight {
 
 async fn drive(
     Connection { inbox, outbox }: Connection,
-    mut queue: mpsc::UnboundedReceiver<Request>,
-    patience: Duration,
+    mut queue: mpsc::UnboundedReceiver<Outgoing>,
+    time_limit: Duration,
 ) {
     let in_flight = InFlight::default();
     let failure = tokio::select! {
-        Err(failure) = in_flight.receive(inbox, patience) => failure,
-        sent = in_flight.send(outbox, &mut queue, patience) => match sent {
+        Err(failure) = in_flight.receive(inbox, time_limit) => failure,
+        sent = in_flight.send(outbox, &mut queue, time_limit) => match sent {
             Ok(()) => return,
             Err(failure) => failure,
         },
@@ -111,7 +111,7 @@ async fn drive(
     for (_, waiter) in in_flight.waiters().drain() {
         _ = waiter.reply.send(Err(Broken::Unanswered(failure.clone())));
     }
-    while let Some(Request { waiter, .. }) = queue.recv().await {
+    while let Some(Outgoing { waiter, .. }) = queue.recv().await {
         _ = waiter.reply.send(Err(Broken::NotSent));
     }
 }
@@ -125,8 +125,8 @@ impl InFlight {
     async fn send(
         &self,
         mut outbox: Outbox,
-        queue: &mut mpsc::UnboundedReceiver<Request>,
-        patience: Duration,
+        queue: &mut mpsc::UnboundedReceiver<Outgoing>,
+        time_limit: Duration,
     ) -> Result<()> {
         let (mut batch, mut sync) = (Vec::new(), 0);
         loop {
@@ -134,7 +134,7 @@ impl InFlight {
                 count = queue.recv_many(&mut batch, MAX_IN_FLIGHT) => if count == 0 { return Ok(()) },
                 () = self.silence.notified() => frame::put(&mut outbox.buffer, &Header::of(Kind::PING), |_| {}),
             }
-            for Request { header, body, waiter } in batch.drain(..) {
+            for Outgoing { header, body, waiter } in batch.drain(..) {
                 sync += 1;
                 frame::put_with(&mut outbox.buffer, |out| {
                     Header { sync: SyncId(sync), ..header }.encode_request(out);
@@ -142,16 +142,16 @@ impl InFlight {
                 });
                 self.waiters().insert(sync, waiter);
             }
-            outbox.flush(patience).await?;
+            outbox.flush(time_limit).await?;
         }
     }
 
-    async fn receive(&self, mut inbox: Inbox, patience: Duration) -> Result<Infallible> {
+    async fn receive(&self, mut inbox: Inbox, time_limit: Duration) -> Result<Infallible> {
         loop {
-            match inbox.fill(patience / 4).await {
+            match inbox.fill(time_limit / 4).await {
                 Err(error) if error.code == Code::TIMEOUT => {
                     self.silence.notify_one();
-                    inbox.fill(patience / 2).await?;
+                    inbox.fill(time_limit / 2).await?;
                 }
                 filled => filled?,
             }

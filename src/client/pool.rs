@@ -23,7 +23,7 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_millis(250);
 
 /// A connection is shared, so one hasty request must not make it give up on a server that pauses.
-const MIN_PATIENCE: Duration = Duration::from_secs(4);
+const MIN_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Need {
@@ -54,13 +54,13 @@ impl Slot {
 }
 
 /// How one try at a request has failed.
-pub enum Setback {
+pub enum AttemptError {
     /// Nothing has happened, and another try may do.
     Retry(Error),
     Final(Error),
 }
 
-impl<E: Into<Error>> From<E> for Setback {
+impl<E: Into<Error>> From<E> for AttemptError {
     fn from(error: E) -> Self {
         Self::Final(error.into())
     }
@@ -76,11 +76,11 @@ pub struct Attempt {
 
 impl Attempt {
     /// For a request that changes nothing.
-    pub async fn read(&self, header: Header, body: Vec<u8>) -> Result<Row, Setback> {
+    pub async fn read(&self, header: Header, body: Vec<u8>) -> Result<Row, AttemptError> {
         self.outcome(self.link.exchange(header, body, || {}).await)
     }
 
-    pub async fn write(&self, header: Header, body: Vec<u8>) -> Result<Row, Setback> {
+    pub async fn write(&self, header: Header, body: Vec<u8>) -> Result<Row, AttemptError> {
         let reply = self
             .link
             .exchange(header, body, || self.is_committed.store(true, Ordering::Relaxed))
@@ -94,9 +94,9 @@ impl Attempt {
         }
     }
 
-    fn outcome(&self, reply: Result<Row, Broken>) -> Result<Row, Setback> {
+    fn outcome(&self, reply: Result<Row, Broken>) -> Result<Row, AttemptError> {
         let lost = |cause: &dyn std::fmt::Display| {
-            Setback::Retry(Error::new(
+            AttemptError::Retry(Error::new(
                 ErrorKind::Unavailable,
                 format!("lost the connection to {}: {cause}", self.link.address),
             ))
@@ -121,12 +121,12 @@ impl Pool {
         Self { addresses, leaders: Mutex::default(), slots: Default::default() }
     }
 
-    /// Tries `request` until it has an outcome or `patience` is over; with `pinned`, on that link alone.
-    pub async fn run<T, F: Future<Output = Result<T, Setback>>>(
+    /// Tries `request` until it has an outcome or `time_limit` is over; with `pinned`, on that link alone.
+    pub async fn run<T, F: Future<Output = Result<T, AttemptError>>>(
         &self,
         need: Need,
         pinned: Option<&Arc<Link>>,
-        patience: Duration,
+        time_limit: Duration,
         request: impl Fn(Attempt) -> F,
     ) -> Result<T> {
         let (is_committed, mut last) = (Arc::new(AtomicBool::new(false)), None);
@@ -134,22 +134,24 @@ impl Pool {
             loop {
                 let link = match pinned {
                     Some(link) => link.clone(),
-                    None => self.link(need, patience).await?,
+                    None => self.link(need, time_limit).await?,
                 };
                 match request(Attempt { link: link.clone(), is_committed: is_committed.clone() })
                     .await
                 {
                     Ok(done) => return Ok(done),
-                    Err(Setback::Retry(error)) if pinned.is_none() => last = Some(error),
-                    Err(Setback::Retry(error) | Setback::Final(error)) => return Err(error),
+                    Err(AttemptError::Retry(error)) if pinned.is_none() => last = Some(error),
+                    Err(AttemptError::Retry(error) | AttemptError::Final(error)) => {
+                        return Err(error);
+                    }
                 }
                 if link.is_open() {
                     sleep(RETRY_PAUSE).await;
                 }
             }
         };
-        let Ok(outcome) = timeout(patience, attempts).await else {
-            let late = format!("no answer within {patience:?}");
+        let Ok(outcome) = timeout(time_limit, attempts).await else {
+            let late = format!("no answer within {time_limit:?}");
             let problem = self.slots[need as usize]
                 .problem
                 .lock()
@@ -171,7 +173,7 @@ impl Pool {
         }
     }
 
-    async fn link(&self, need: Need, patience: Duration) -> Result<Arc<Link>> {
+    async fn link(&self, need: Need, time_limit: Duration) -> Result<Arc<Link>> {
         let at_hand = || self.slots[need as usize..].iter().rev().find_map(Slot::open_link);
         if let Some(link) = at_hand() {
             return Ok(link);
@@ -181,7 +183,7 @@ impl Pool {
         loop {
             let found = match at_hand() {
                 Some(link) => Ok(link),
-                None => self.search(need, patience).await,
+                None => self.search(need, time_limit).await,
             };
             *slot.problem.lock().unwrap_or_else(PoisonError::into_inner) =
                 found.as_ref().err().cloned();
@@ -207,22 +209,22 @@ impl Pool {
     }
 
     /// Asks all addresses at once.
-    async fn search(&self, need: Need, patience: Duration) -> Result<Arc<Link>> {
+    async fn search(&self, need: Need, time_limit: Duration) -> Result<Arc<Link>> {
         let learnt = self.leaders.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let mut asked = [self.addresses.clone(), learnt].concat();
         let mut probes: FuturesUnordered<_> =
-            asked.iter().map(|address| probe(address.clone(), patience)).collect();
+            asked.iter().map(|address| probe(address.clone(), time_limit)).collect();
         let (mut fallback, mut problems, mut deadline) =
-            (None, Vec::new(), Instant::now() + patience.max(MIN_PATIENCE) / 4);
+            (None, Vec::new(), Instant::now() + time_limit.max(MIN_TIMEOUT) / 4);
         while let Ok(Some((address, outcome))) = timeout_at(deadline, probes.next()).await {
             match outcome {
                 Ok((remote, ballot)) if ballot.is_writable() => {
-                    return Ok(self.adopt(Need::Writable, &address, remote, patience));
+                    return Ok(self.adopt(Need::Writable, &address, remote, time_limit));
                 }
                 Ok((remote, ballot)) => {
                     if let Some(leader) = self.learn(&address, &ballot) {
                         asked.push(leader.clone());
-                        probes.push(probe(leader, patience));
+                        probes.push(probe(leader, time_limit));
                     }
                     if need == Need::Any && fallback.is_none() {
                         (fallback, deadline) =
@@ -234,7 +236,7 @@ impl Pool {
             }
         }
         if let Some((address, remote)) = fallback {
-            return Ok(self.adopt(Need::Any, &address, remote, patience));
+            return Ok(self.adopt(Need::Any, &address, remote, time_limit));
         }
         let kinds: Vec<_> =
             problems.iter().map(|(_, error)| Error::from(error.clone()).kind()).collect();
@@ -256,17 +258,20 @@ impl Pool {
         role: Need,
         address: &Address,
         remote: Remote,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Arc<Link> {
-        let link = Arc::new(Link::start(address.clone(), remote, patience.max(MIN_PATIENCE)));
+        let link = Arc::new(Link::start(address.clone(), remote, time_limit.max(MIN_TIMEOUT)));
         self.slots[role as usize].link.store(Some(link.clone()));
         link
     }
 }
 
-async fn probe(address: Address, patience: Duration) -> (Address, proto::Result<(Remote, Ballot)>) {
+async fn probe(
+    address: Address,
+    time_limit: Duration,
+) -> (Address, proto::Result<(Remote, Ballot)>) {
     let outcome = async {
-        let mut remote = Remote::logged_in(&address, patience).await?;
+        let mut remote = Remote::logged_in(&address, time_limit).await?;
         let ballot = remote.ballot().await?;
         match ballot.is_booted || ballot.is_configured_read_only {
             true => Ok((remote, ballot)),

@@ -15,40 +15,40 @@ use crate::proto::{Code, Greeting, Header, Kind, Login, Result, Row, frame};
 pub struct Remote {
     pub connection: Connection,
     pub greeting: Greeting,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Remote {
-    /// Connects as `guest`. No step, now or later, waits longer than `patience` for the server.
-    pub async fn greeted(address: &Address, patience: Duration) -> Result<Self> {
-        let mut socket = within(patience, "connecting", socket::connect(address)).await?;
+    /// Connects as `guest`. No step, now or later, waits longer than `time_limit` for the server.
+    pub async fn greeted(address: &Address, time_limit: Duration) -> Result<Self> {
+        let mut socket = within(time_limit, "connecting", socket::connect(address)).await?;
         let mut greeting = [0; Greeting::LEN];
         let read =
-            within(patience, "waiting for the greeting", socket.read_exact(&mut greeting)).await;
+            within(time_limit, "waiting for the greeting", socket.read_exact(&mut greeting)).await;
         read.map_err(|error| match error.code == Code::TIMEOUT && address.tls.is_none() {
             // Such a server waits for the client to speak first.
             true => Code::TIMEOUT.error(format!("{error} (if it uses TLS, add ?transport=ssl)")),
             false => error,
         })?;
         let greeting = Greeting::decode(&greeting)?;
-        Ok(Self { connection: Connection::new(socket, BytesMut::new()), greeting, patience })
+        Ok(Self { connection: Connection::new(socket, BytesMut::new()), greeting, time_limit })
     }
 
-    pub async fn logged_in(address: &Address, patience: Duration) -> Result<Self> {
-        let mut client = Self::greeted(address, patience).await?;
+    pub async fn logged_in(address: &Address, time_limit: Duration) -> Result<Self> {
+        let mut client = Self::greeted(address, time_limit).await?;
         client.log_in(address).await?;
         Ok(client)
     }
 
     #[cfg(feature = "cli")]
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn with_time_limit(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
     }
 
     pub async fn request(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> Result<Row> {
         encode(&mut self.connection.outbox.buffer);
-        self.connection.outbox.flush(self.patience).await?;
-        self.connection.inbox.next(self.patience).await
+        self.connection.outbox.flush(self.time_limit).await?;
+        self.connection.inbox.next(self.time_limit).await
     }
 
     pub async fn log_in(&mut self, address: &Address) -> Result<()> {

@@ -25,7 +25,7 @@ const ACK_INTERVAL: Duration = Duration::from_millis(100);
 struct Tail {
     addresses: Vec<Address>,
     instance: InstanceUuid,
-    patience: Duration,
+    time_limit: Duration,
     reader: Reader,
     out: Chunks,
 }
@@ -34,12 +34,12 @@ struct Tail {
 pub async fn open(
     mut addresses: Vec<Address>,
     Subscription { start, spaces }: Subscription,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<Changes> {
     let (instance, mut failure) = (InstanceUuid::random(), Error::stopped());
     for _ in 0..addresses.len() {
         let begin = async {
-            let mut remote = Remote::logged_in(&addresses[0], patience).await?;
+            let mut remote = Remote::logged_in(&addresses[0], time_limit).await?;
             let (before, mut replies) = (remote.ballot().await?, Vec::new());
             for space in Definitions::SOURCES {
                 replies.push(remote.ask(Kind::SELECT, |out| out.extend(query_all(space))).await?);
@@ -74,7 +74,7 @@ pub async fn open(
                 let (out, changes) = Changes::channel(|| {
                     Error::new(ErrorKind::Stopped, "the client's runtime has stopped")
                 });
-                let tail = Tail { addresses, instance, patience, reader, out: out.clone() };
+                let tail = Tail { addresses, instance, time_limit, reader, out: out.clone() };
                 let fetching = matches!(start, Start::Content).then_some(remote);
                 tokio::spawn(async move {
                     tokio::select! {
@@ -137,7 +137,7 @@ impl Tail {
             // What one server no longer has, another may, but one that is down is not awaited for ever.
             let is_hopeless = self.addresses.iter().all(|address| refusers.contains(address));
             if let Some((refusal, _)) =
-                refusal.take_if(|(_, since)| is_hopeless || since.elapsed() > self.patience)
+                refusal.take_if(|(_, since)| is_hopeless || since.elapsed() > self.time_limit)
             {
                 return Err(refusal);
             }
@@ -184,15 +184,17 @@ impl Tail {
             if flow.is_break() {
                 return Ok(());
             }
-            inbox.fill(self.patience).await?;
+            inbox.fill(self.time_limit).await?;
         }
     }
 
     async fn follow(&mut self, is_troubled: &mut bool) -> Result<Infallible> {
-        let mut remote = Remote::logged_in(&self.addresses[0], self.patience).await?;
+        let mut remote = Remote::logged_in(&self.addresses[0], self.time_limit).await?;
         self.reader.rewind();
         let ballot = remote.ballot().await?;
-        ballot.shown.iter().for_each(|shown| self.reader.learn_decided(shown, &ballot.vclock));
+        if let Some(shown) = &ballot.shown {
+            self.reader.learn_decided(shown, &ballot.vclock);
+        }
         let position = &mut self.reader.position;
         // Tarantool 3 serves only those who can name its replica set.
         let schema = tuples_of(
@@ -217,12 +219,12 @@ impl Tail {
             info!("a change stream goes on from {position}");
         }
         let (acks, news) = watch::channel(replication::Position::at(position.vclock.clone()));
-        let (connection, patience) = (&mut remote.connection, self.patience);
+        let (connection, time_limit) = (&mut remote.connection, self.time_limit);
         tokio::select! {
             // Rows that have arrived count, even if the connection is known to be broken.
             biased;
             failed = self.receive(&mut connection.inbox, remote.greeting.version.into(), acks) => failed,
-            never = acknowledge(&mut connection.outbox, news, patience) => match never {},
+            never = acknowledge(&mut connection.outbox, news, time_limit) => match never {},
         }
     }
 
@@ -271,7 +273,7 @@ impl Tail {
                 ack.vclock = self.reader.position.vclock.clone();
                 false
             });
-            inbox.fill(self.patience).await?;
+            inbox.fill(self.time_limit).await?;
         }
     }
 }
@@ -280,12 +282,12 @@ impl Tail {
 async fn acknowledge(
     outbox: &mut Outbox,
     mut acks: watch::Receiver<replication::Position>,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Infallible {
     loop {
         _ = tokio::time::timeout(ACK_INTERVAL, acks.changed()).await;
         acks.borrow_and_update().encode(SyncId(0), &mut outbox.buffer);
-        if outbox.flush(patience).await.is_err() {
+        if outbox.flush(time_limit).await.is_err() {
             return std::future::pending().await;
         }
     }

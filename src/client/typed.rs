@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::definitions::{Definitions, query_all, start_of, tuples_of};
 use super::link::Link;
-use super::pool::{Attempt, Need, Pool, Setback};
+use super::pool::{Attempt, AttemptError, Need, Pool};
 use super::tail;
 use crate::changes::{Changes, Subscription};
 use crate::config::Address;
@@ -234,7 +234,7 @@ impl Client {
         header: Header,
         (space, primary): (SpaceId, &storage::Index),
         row: &codec::Placed<'_>,
-    ) -> Result<Row, Setback> {
+    ) -> Result<Row, AttemptError> {
         let tuple = row.over(None);
         let key = primary.order.position_of(primary.order.entry(&storage::Tuple::new(&tuple)));
         let known = || (0u32..).zip(&row.fields).filter_map(|(at, value)| Some((at, (*value)?)));
@@ -258,7 +258,7 @@ impl Client {
                 }
             }
             match self.send(attempt, header, &insert).await {
-                Err(Setback::Final(error))
+                Err(AttemptError::Final(error))
                     if error.kind() == ErrorKind::DuplicateKey && is_whole && races < MAX_RACES =>
                 {
                     races += 1
@@ -355,7 +355,7 @@ impl Client {
         }
     }
 
-    async fn run<T, F: Future<Output = Result<T, Setback>>>(
+    async fn run<T, F: Future<Output = Result<T, AttemptError>>>(
         &self,
         need: Need,
         request: impl Fn(Attempt) -> F,
@@ -364,9 +364,9 @@ impl Client {
         let checked = |attempt: Attempt| async move {
             let link = attempt.link.clone();
             match request(attempt).await {
-                Err(Setback::Final(error)) if error.is(Code::LOADING) => {
+                Err(AttemptError::Final(error)) if error.is(Code::LOADING) => {
                     self.pool.demote(&link, Need::Any);
-                    Err(Setback::Retry(error))
+                    Err(AttemptError::Retry(error))
                 }
                 outcome => outcome,
             }
@@ -383,7 +383,7 @@ impl Client {
     }
 
     /// Looks the names up, in newer definitions if the server's have changed.
-    async fn run_on<T, F: Future<Output = Result<T, Setback>>>(
+    async fn run_on<T, F: Future<Output = Result<T, AttemptError>>>(
         &self,
         need: Need,
         (space, index): (&str, Option<&str>),
@@ -406,7 +406,7 @@ impl Client {
                 )
                 .await
                 {
-                    Err(Setback::Final(error)) if error.is(Code::WRONG_SCHEMA_VERSION) => {}
+                    Err(AttemptError::Final(error)) if error.is(Code::WRONG_SCHEMA_VERSION) => {}
                     outcome => return outcome,
                 }
                 definitions = Some(attempt.definitions_after(Some(known)).await?);
@@ -415,7 +415,12 @@ impl Client {
         .await
     }
 
-    async fn send(&self, attempt: &Attempt, header: Header, dml: &Dml<'_>) -> Result<Row, Setback> {
+    async fn send(
+        &self,
+        attempt: &Attempt,
+        header: Header,
+        dml: &Dml<'_>,
+    ) -> Result<Row, AttemptError> {
         let (header, mut body) = (Header { kind: dml.kind(), ..header }, Vec::new());
         dml.encode_body(&mut body);
         // What is lost within a transaction is undone with it.
@@ -425,9 +430,9 @@ impl Client {
             attempt.write(header, body).await
         };
         match reply {
-            Err(Setback::Final(error)) if error.kind() == ErrorKind::ReadOnly => {
+            Err(AttemptError::Final(error)) if error.kind() == ErrorKind::ReadOnly => {
                 self.pool.demote(&attempt.link, Need::Writable);
-                Err(Setback::Retry(error))
+                Err(AttemptError::Retry(error))
             }
             reply => reply,
         }
@@ -445,7 +450,7 @@ impl Client {
             let reply = attempt.write(Header { kind: Kind::CALL, ..self.header(0) }, body).await;
             // It is not sent again: a Lua function may have done some of its work before it was refused.
             match reply {
-                Err(Setback::Final(error)) if error.is(Code::LOADING) => {
+                Err(AttemptError::Final(error)) if error.is(Code::LOADING) => {
                     self.pool.demote(&attempt.link, Need::Any);
                     Err(Error::new(
                         ErrorKind::OutcomeUnknown,
@@ -453,7 +458,7 @@ impl Client {
                     )
                     .into())
                 }
-                Err(Setback::Final(error)) if error.kind() == ErrorKind::ReadOnly => {
+                Err(AttemptError::Final(error)) if error.kind() == ErrorKind::ReadOnly => {
                     self.pool.demote(&attempt.link, Need::Writable);
                     Err(error.into())
                 }
@@ -479,10 +484,10 @@ impl Client {
             let attempt = &attempt;
             let tuples = Existing::SPACES.map(|space| async move {
                 match attempt.read(Header::of(Kind::SELECT), query_all(space)).await {
-                    Err(Setback::Final(error)) if error.kind() == ErrorKind::AccessDenied => {
+                    Err(AttemptError::Final(error)) if error.kind() == ErrorKind::AccessDenied => {
                         Ok(Vec::new())
                     }
-                    reply => Ok::<_, Setback>(tuples_of(&reply?)?),
+                    reply => Ok::<_, AttemptError>(tuples_of(&reply?)?),
                 }
             });
             let tuples =
@@ -498,7 +503,7 @@ impl Attempt {
     async fn definitions_after(
         &self,
         stale: Option<Arc<Definitions>>,
-    ) -> Result<Arc<Definitions>, Setback> {
+    ) -> Result<Arc<Definitions>, AttemptError> {
         let _turn = self.link.fetching.lock().await;
         let is_newer =
             |known: &Arc<_>| stale.as_ref().is_none_or(|stale| !Arc::ptr_eq(stale, known));

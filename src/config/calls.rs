@@ -95,7 +95,7 @@ impl Config {
         })?;
         let mut config = self.clone();
         match form {
-            Form::Router if self.post().is_some() => {
+            Form::Router if self.shard_identity().is_some() => {
                 return Err(incorrect(
                     "sharding",
                     "this node is a storage; CALL vshard.storage.cfg",
@@ -127,17 +127,18 @@ impl Config {
         }
         if form != Form::Box || changes.contains_key("sharding") {
             let id = (form == Form::Storage).then(|| argument(1));
-            config.take_post(id, identity)?;
-            if let Some(post) = config.post().filter(|_| form == Form::Storage) {
+            config.take_shard_identity(id, identity)?;
+            if let Some(shard_identity) = config.shard_identity().filter(|_| form == Form::Storage)
+            {
                 // As in vshard, the call decides these whatever they were. An elective set's role is not its to decide.
-                let decided = if post.is_elective {
+                let decided = if shard_identity.is_elective {
                     &["replication"][..]
                 } else {
                     &["replication", "read_only"]
                 };
                 config.given.retain(|name| !decided.contains(name) || changes.contains_key(*name));
             }
-            config.derive_from_post(false).map_err(refusal)?;
+            config.derive_from_shard_identity(false).map_err(refusal)?;
         }
         self.check_successor(&config)?;
         let mut names: Vec<_> = changes.into_keys().collect();
@@ -183,7 +184,7 @@ impl Config {
     }
 
     /// `id` is what the caller takes this node for.
-    fn take_post(&mut self, id: Option<&[u8]>, identity: &Identity) -> Result<()> {
+    fn take_shard_identity(&mut self, id: Option<&[u8]>, identity: &Identity) -> Result<()> {
         if self.is_router || self.sharding.sets.is_empty() {
             return Ok(());
         }

@@ -3,9 +3,9 @@
 mod address;
 mod calls;
 mod inapplicable;
-mod post;
 mod quorum;
 mod secret;
+mod shard_identity;
 mod sources;
 mod tls;
 mod topology;
@@ -32,9 +32,9 @@ use values::{
 
 pub use address::{Address, CONTROL_SOCKET, Endpoint};
 pub use calls::{Form, Identity};
-pub use post::Post;
 pub use quorum::QuorumFormula;
 pub use secret::{Password, Secret};
+pub use shard_identity::ShardIdentity;
 pub use sources::ConfigError;
 pub use tls::Tls;
 pub use topology::{MemberConfig, SetConfig, Topology};
@@ -398,7 +398,7 @@ impl Config {
     /// Sets the options that follow from others, for a node that is about to start.
     pub(crate) fn complete(&mut self) -> Result<(), ConfigError> {
         self.check_sharding()?;
-        self.derive_from_post(true)?;
+        self.derive_from_shard_identity(true)?;
         self.in_memory |=
             self.is_router && !self.is_given("data_dir") && !self.is_given("in_memory");
         self.check_combinations()?;
@@ -481,13 +481,13 @@ impl Config {
     }
 
     /// How long a peer may be silent before its link is dropped.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn disconnect_timeout(&self) -> Duration {
         4 * self.replication_timeout
     }
 
     /// How long its Store or its disk may be stuck before a leader makes way.
     pub(crate) fn stall_limit(&self) -> Duration {
-        self.patience().max(MIN_STALL)
+        self.disconnect_timeout().max(MIN_STALL)
     }
 
     /// Sets it as the call did that the node remembers.

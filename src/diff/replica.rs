@@ -13,7 +13,7 @@ use crate::proto::{
 use crate::storage::{Database, Selection, Visibility};
 
 /// For a node that has the rows, and is searching its log for them.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const ACK_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Replica {
@@ -76,13 +76,13 @@ impl Replica {
             {
                 return Ok(());
             }
-            if progressed.elapsed() >= wait + PATIENCE {
+            if progressed.elapsed() >= wait + TIMEOUT {
                 return Err(Code::TIMEOUT.error("the node does not send the rows of its log"));
             }
             let ack = Position { vclock_sync, ..Position::at(self.vclock().clone()) };
             let connection = &mut self.remote.connection;
             ack.encode(SyncId(0), &mut connection.outbox.buffer);
-            connection.outbox.flush(PATIENCE).await?;
+            connection.outbox.flush(TIMEOUT).await?;
             match connection.inbox.fill(ACK_INTERVAL).await {
                 Err(silence) if silence.code == Code::TIMEOUT => {}
                 filled => filled?,
@@ -92,7 +92,7 @@ impl Replica {
 
     /// On diverged nodes `goal` may lie inside a transaction, whose start is then `unfinished` for good.
     async fn is_behind_node(&self, goal: &Vclock, unfinished: &Rows) -> Result<bool> {
-        let node = Remote::greeted(&self.address, PATIENCE).await?.ballot().await?.vclock;
+        let node = Remote::greeted(&self.address, TIMEOUT).await?.ballot().await?.vclock;
         let is_behind =
             goal.components().any(|(id, lsn)| lsn.min(node.get(id)) > self.vclock().get(id));
         Ok(is_behind && unfinished.is_empty())

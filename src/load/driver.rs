@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::report::Tally;
 use super::wire::Wire;
-use super::workload::{Length, Request, Requests, Share, Workload};
+use super::workload::{Length, LoadRequest, Requests, Share, Workload};
 use super::{Progress, Result, Server};
 use crate::client::MAX_FRAME;
 use crate::proto::{Code, Header, SyncId, frame, reply};
@@ -50,7 +50,7 @@ struct Connection {
 
 struct InFlight {
     sync: SyncId,
-    request: Request,
+    request: LoadRequest,
     /// At a fixed rate, when it should have been sent: a stall then counts for all that it delays.
     since: Instant,
 }
@@ -122,7 +122,7 @@ impl Driver {
             for position in self.readable(wait.min(MAX_WAIT))? {
                 progress.answered.fetch_add(self.receive(position)?, Ordering::Relaxed);
             }
-            self.check_patience()?;
+            self.check_time_limit()?;
         }
     }
 
@@ -207,14 +207,14 @@ impl Driver {
         Ok(count)
     }
 
-    fn check_patience(&self) -> Result<()> {
-        let (patience, waiting) = (
-            self.server.patience,
+    fn check_time_limit(&self) -> Result<()> {
+        let (time_limit, waiting) = (
+            self.server.time_limit,
             self.connections.iter().filter(|connection| !connection.is_idle()),
         );
         match waiting.map(|connection| connection.heard).min() {
-            Some(heard) if heard.elapsed() > patience => Err(self.server.cannot("read a reply")(
-                Code::TIMEOUT.error(format!("none has come for {patience:?}")),
+            Some(heard) if heard.elapsed() > time_limit => Err(self.server.cannot("read a reply")(
+                Code::TIMEOUT.error(format!("none has come for {time_limit:?}")),
             )),
             _ => Ok(()),
         }

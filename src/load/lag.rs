@@ -107,10 +107,10 @@ impl<'a> Replica<'a> {
         if held.signature() != self.standing.0 {
             self.standing = (held.signature(), Instant::now());
         }
-        let patience = self.replica.patience;
-        if !self.marks.is_empty() && self.standing.1.elapsed() > patience {
+        let time_limit = self.replica.time_limit;
+        if !self.marks.is_empty() && self.standing.1.elapsed() > time_limit {
             return Err(
-                self.is_not_following(&format!("is behind, and has not moved for {patience:?}"))
+                self.is_not_following(&format!("is behind, and has not moved for {time_limit:?}"))
             );
         }
         Ok(self.marks.is_empty())

@@ -71,17 +71,17 @@ type Result<T> = std::result::Result<T, LoadError>;
 #[derive(Clone)]
 struct Server {
     address: Address,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Server {
-    fn new(address: &str, patience: Duration) -> Result<Self> {
+    fn new(address: &str, time_limit: Duration) -> Result<Self> {
         let invalid = |problem| LoadError::Request(format!("an address is invalid: {problem}"));
-        Ok(Self { address: address.parse().map_err(invalid)?, patience })
+        Ok(Self { address: address.parse().map_err(invalid)?, time_limit })
     }
 
     async fn connect(&self) -> Result<Remote> {
-        Remote::logged_in(&self.address, self.patience).await.map_err(self.cannot("connect"))
+        Remote::logged_in(&self.address, self.time_limit).await.map_err(self.cannot("connect"))
     }
 
     fn cannot<E: Into<proto::Error>>(&self, action: &'static str) -> impl Fn(E) -> LoadError {
@@ -136,16 +136,16 @@ impl Target {
         name: &str,
         rows: Rows,
         is_fresh: bool,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Self> {
-        let server = Server::new(address, patience)?;
+        let server = Server::new(address, time_limit)?;
         let space = space::find_or_create(&server, name, rows.layout, is_fresh).await?;
         Ok(Self { server, replicas: Vec::new(), space, rows })
     }
 
     /// Reports this replica's lag from now on. Without a login or TLS of its own, it gets the server's.
     pub fn watch_replica(&mut self, address: &str) -> Result<()> {
-        let mut replica = Server::new(address, self.server.patience)?;
+        let mut replica = Server::new(address, self.server.time_limit)?;
         replica.address.login = replica.address.login.or(self.server.address.login.clone());
         replica.address.tls = replica.address.tls.or(self.server.address.tls.clone());
         self.replicas.push(replica);

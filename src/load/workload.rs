@@ -169,7 +169,7 @@ impl Workload {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Request {
+pub(super) struct LoadRequest {
     pub operation: Operation,
     key: Key,
     version: Version,
@@ -219,7 +219,7 @@ impl Requests {
         }
     }
 
-    pub fn draw(&mut self) -> Request {
+    pub fn draw(&mut self) -> LoadRequest {
         let row = match (self.workload.length, &self.ranks) {
             (Length::EachRow, _) => self.share.number(self.drawn) as u32,
             (_, Some(ranks)) => {
@@ -228,15 +228,15 @@ impl Requests {
             (_, None) => self.random.random_range(0..self.rows.count),
         };
         self.drawn += 1;
-        Request {
+        LoadRequest {
             operation: self.workload.mix.draw(&mut self.random),
             key: Key::of_row(row),
             version: Version::new(self.random.random()),
         }
     }
 
-    pub fn encode(&mut self, request: Request, sync: SyncId, out: &mut Vec<u8>) {
-        let (Request { operation, key, version }, space) = (request, self.space);
+    pub fn encode(&mut self, request: LoadRequest, sync: SyncId, out: &mut Vec<u8>) {
+        let (LoadRequest { operation, key, version }, space) = (request, self.space);
         let header = |kind| Header { sync, ..Header::of(kind) };
         let scratch = &mut self.scratch;
         scratch.clear();
@@ -266,8 +266,8 @@ impl Requests {
     }
 
     /// Fails with what is wrong, unless the array `tuples` answers `request`.
-    pub fn check(&mut self, request: Request, tuples: &[u8]) -> Result<(), String> {
-        let Request { operation, key: asked, version: written } = request;
+    pub fn check(&mut self, request: LoadRequest, tuples: &[u8]) -> Result<(), String> {
+        let LoadRequest { operation, key: asked, version: written } = request;
         let is_write = matches!(operation, Operation::Replace | Operation::Update);
         let expected = match operation {
             Operation::Scan => {
@@ -355,7 +355,7 @@ mod tests {
             for at in answer {
                 requests.rows.put_tuple(keys[*at], Version::new(version), &mut tuples);
             }
-            let request = Request { operation, key: keys[asked], version: Version::new(1) };
+            let request = LoadRequest { operation, key: keys[asked], version: Version::new(1) };
             assert_eq!(
                 requests.check(request, &tuples).is_ok(),
                 is_right,

@@ -17,12 +17,12 @@ use crate::actors::manager::{
     LinkReport, Reconfigure, Reload, ReplicasetManager, Report, Resume, StartRejoin,
 };
 use crate::actors::session::Responder;
-use crate::actors::store::{self, Events, Job, JobKind, Linearize, Petition, Store};
+use crate::actors::store::{self, Events, Job, JobKind, Linearize, PromoteRequest, Store};
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
 use crate::config::{Config, Form};
 use crate::proto::{Code, InstanceUuid, msgpack};
-use crate::replication::consensus::Request;
+use crate::replication::consensus::RoleChange;
 use crate::replication::links::LinkState;
 use crate::storage::Committed;
 use crate::storage::files::WalPosition;
@@ -276,7 +276,7 @@ impl Handle {
                 "cannot follow {address}; mend that, or start this replica afresh"
             )))
         };
-        let verdict = |report: &Report| {
+        let decision = |report: &Report| {
             report
                 .links
                 .iter()
@@ -287,7 +287,7 @@ impl Handle {
         };
         let mut report = self.0.links.clone();
         let stranded =
-            async { verdict(&*report.wait_for(|report| verdict(report).is_some()).await.ok()?) };
+            async { decision(&*report.wait_for(|report| decision(report).is_some()).await.ok()?) };
         self.while_running(stranded).await.unwrap_or_else(|stopped| stopped)
     }
 
@@ -396,13 +396,15 @@ impl Handle {
     /// Makes this node the one that writes, as CALL `box.ctl.promote` does: by an election, if they are on.
     pub async fn promote(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| self.0.store.do_send(Petition(Request::Promote, responder))).await
+        self.ask(|responder| self.0.store.do_send(PromoteRequest(RoleChange::Promote, responder)))
+            .await
     }
 
     /// Finishes the writes in progress and steps down, as CALL `box.ctl.demote` does.
     pub async fn demote(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| self.0.store.do_send(Petition(Request::Demote, responder))).await
+        self.ask(|responder| self.0.store.do_send(PromoteRequest(RoleChange::Demote, responder)))
+            .await
     }
 
     /// The node's UUID.

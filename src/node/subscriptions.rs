@@ -193,6 +193,8 @@ struct Subscriber<M: Message<Result = ()> + Send> {
 
 impl<M: Message<Result = ()> + Send> Drop for Subscriber<M> {
     fn drop(&mut self) {
-        self.farewell.take().into_iter().for_each(|farewell| self.actor.do_send(farewell()));
+        if let Some(farewell) = self.farewell.take() {
+            self.actor.do_send(farewell());
+        }
     }
 }

@@ -16,8 +16,8 @@ use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
 use crate::actors::manager::{ReplicasetManager, Report, Standing};
-use crate::actors::sharder::{Notices, Sharder};
-use crate::actors::store::{Bulletin, Events, Outlets, Shelf, Store};
+use crate::actors::sharder::{Sharder, SharderState};
+use crate::actors::store::{BucketView, Events, HostChannels, RaftState, Store};
 use crate::actors::streamer::Streamer;
 use crate::actors::wal_writer::WalWriter;
 use crate::actors::watchdog::watch_store;
@@ -37,13 +37,13 @@ pub struct Parts {
     deaths: mpsc::UnboundedReceiver<Death>,
     store: (Store, AddressReceiver<Store>),
     /// For the watchdog.
-    bulletin: watch::Sender<Bulletin>,
+    raft_state: watch::Sender<RaftState>,
     wal: (WalWriter, AddressReceiver<WalWriter>),
     checkpointer: (Checkpointer, AddressReceiver<Checkpointer>),
     streamer: (Streamer, AddressReceiver<Streamer>),
     gateway: (Gateway, AddressReceiver<Gateway>),
     /// It is made on its own thread, which it cannot leave.
-    sharder: (watch::Sender<Notices>, AddressReceiver<Sharder>),
+    sharder: (watch::Sender<SharderState>, AddressReceiver<Sharder>),
     /// It needs the appliers' thread, which only the node's own can start.
     manager:
         (Box<dyn FnOnce(Thread) -> ReplicasetManager + Send>, AddressReceiver<ReplicasetManager>),
@@ -60,12 +60,12 @@ pub fn wire(
     let ((checkpointer, checkpointer_mailbox), (manager, manager_mailbox)) = (mailbox(), mailbox());
     let ((streamer, streamer_mailbox), (gateway, gateway_mailbox)) = (mailbox(), mailbox());
     let (sharder, sharder_mailbox) = mailbox();
-    let (publish_shelf, shelf) = watch::channel(Shelf::default());
-    let (publish_notices, notices) = watch::channel(Notices::default());
+    let (publish_bucket_view, bucket_view) = watch::channel(BucketView::default());
+    let (publish_sharder_state, sharder_state) = watch::channel(SharderState::default());
     let (publish_standing, standing) =
         watch::channel(Standing { is_member: has_files, ..Standing::default() });
     let (publish_events, events) = watch::channel(Events::loading(config.read_only));
-    let (publish_bulletin, bulletin) = watch::channel(Bulletin::default());
+    let (publish_raft_state, raft_state) = watch::channel(RaftState::default());
     let (publish_config, config) = watch::channel(Arc::new(config));
     let (publish_position, position) = watch::channel(WalPosition::default());
     let (publish_links, links) = watch::channel(Report::default());
@@ -81,24 +81,24 @@ pub fn wire(
         checkpointer,
         manager,
         sharder,
-        shelf,
-        notices,
+        bucket_view,
+        sharder_state,
         config,
         standing,
         position,
         events,
-        bulletin,
+        raft_state,
         cancel: Arc::default(),
         shipped: Shipped::default(),
         meters: Arc::default(),
         deaths: report_death,
     };
-    let outlets = Outlets { view: Arc::default(), history: publish_history };
+    let host_channels = HostChannels { view: Arc::default(), history: publish_history };
     // Not `core` itself, which would keep the directory locked for as long as any handle lives.
     let handle = Handle(Arc::new(Shared {
         instance,
         has_views,
-        view: outlets.view.clone(),
+        view: host_channels.view.clone(),
         history: history.clone(),
         state,
         links,
@@ -134,17 +134,17 @@ pub fn wire(
         store: (
             Store::new(
                 core.clone(),
-                (publish_events, publish_bulletin.clone(), publish_shelf),
-                has_views.then_some(outlets),
+                (publish_events, publish_raft_state.clone(), publish_bucket_view),
+                has_views.then_some(host_channels),
             ),
             store_mailbox,
         ),
-        bulletin: publish_bulletin,
+        raft_state: publish_raft_state,
         wal: (WalWriter::new(core.clone(), publish_position), wal_mailbox),
         checkpointer: (Checkpointer::new(core.clone()), checkpointer_mailbox),
         streamer: (Streamer::new(core.clone(), history), streamer_mailbox),
         gateway: (Gateway(handle.clone()), gateway_mailbox),
-        sharder: (publish_notices, sharder_mailbox),
+        sharder: (publish_sharder_state, sharder_mailbox),
         manager: (Box::new(manager), manager_mailbox),
         core,
         has_files,
@@ -173,10 +173,10 @@ impl Parts {
         checkpointer.run_actor(self.checkpointer.0, self.checkpointer.1);
         // No work on that thread waits for the disk.
         let (appliers, watchdog) =
-            (Thread::start("appliers")?, watch_store(self.core.clone(), self.bulletin));
+            (Thread::start("appliers")?, watch_store(self.core.clone(), self.raft_state));
         appliers.run(|| _ = actix_rt::spawn(watchdog));
-        let (core, (notices, mailbox)) = (self.core, self.sharder);
-        shards.run(|| _ = Context::with_receiver(mailbox).run(Sharder::new(core, notices)));
+        let (core, (sharder_state, mailbox)) = (self.core, self.sharder);
+        shards.run(|| _ = Context::with_receiver(mailbox).run(Sharder::new(core, sharder_state)));
         Context::with_receiver(self.manager.1).run(self.manager.0(appliers));
         Ok((Threads(threads), self.deaths))
     }

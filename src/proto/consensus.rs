@@ -15,8 +15,8 @@ pub enum Wait {
 
 /// A row that decides synchronous transactions, each of which is named by its last LSN.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Verdict {
-    pub ruling: Ruling,
+pub struct Decision {
+    pub op: SynchroOp,
     /// Whose transactions they are. 0 if the queue has no owner.
     pub owner: ReplicaId,
     pub lsn: Lsn,
@@ -29,7 +29,7 @@ pub struct Verdict {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ruling {
+pub enum SynchroOp {
     /// Those up to this one stand.
     Confirm,
     /// This one and all after it are undone.
@@ -40,7 +40,7 @@ pub enum Ruling {
     Demote(Term),
 }
 
-impl Ruling {
+impl SynchroOp {
     pub fn kind(self) -> Kind {
         match self {
             Self::Confirm => Kind::SYNC_CONFIRM,
@@ -59,49 +59,55 @@ impl Ruling {
     }
 }
 
-impl Verdict {
-    pub fn new(ruling: Ruling, owner: ReplicaId, lsn: Lsn) -> Self {
-        Self { ruling, owner, lsn, confirmed: None, basis: None, is_imposed: false }
+impl Decision {
+    pub fn new(op: SynchroOp, owner: ReplicaId, lsn: Lsn) -> Self {
+        Self { op, owner, lsn, confirmed: None, basis: None, is_imposed: false }
     }
 
     /// `None` for a row of another kind.
     #[inline]
     pub fn decode(kind: Kind, body: &[u8]) -> Option<Result<Self>> {
-        let ruling: fn(Term) -> Ruling = match kind {
-            Kind::SYNC_CONFIRM => |_| Ruling::Confirm,
-            Kind::SYNC_ROLLBACK => |_| Ruling::Rollback,
-            Kind::PROMOTE => Ruling::Promote,
-            Kind::DEMOTE => Ruling::Demote,
+        let op: fn(Term) -> SynchroOp = match kind {
+            Kind::SYNC_CONFIRM => |_| SynchroOp::Confirm,
+            Kind::SYNC_ROLLBACK => |_| SynchroOp::Rollback,
+            Kind::PROMOTE => SynchroOp::Promote,
+            Kind::DEMOTE => SynchroOp::Demote,
             _ => return None,
         };
-        Some(Self::decode_body(ruling, body))
+        Some(Self::decode_body(op, body))
     }
 
-    fn decode_body(ruling: fn(Term) -> Ruling, body: &[u8]) -> Result<Self> {
-        let mut verdict = Self::new(ruling(Term(0)), ReplicaId::LOCAL, Lsn(0));
+    fn decode_body(op: fn(Term) -> SynchroOp, body: &[u8]) -> Result<Self> {
+        let mut decision = Self::new(op(Term(0)), ReplicaId::LOCAL, Lsn(0));
         Reader::new(body).map()?;
         msgpack::body_entries(body, |key, reader| {
             match key {
-                key::REPLICA_ID => verdict.owner = ReplicaId::decode(reader)?,
-                key::LSN => verdict.lsn = Lsn::decode(reader)?,
-                key::TERM => verdict.ruling = ruling(Term::decode(reader)?),
-                key::VCLOCK => verdict.confirmed = Some(Vclock::decode(reader)?.into()),
-                key::IS_IMPOSED => verdict.is_imposed = reader.bool()?,
-                key::BASIS => verdict.basis = Some(Vclock::decode(reader)?.into()),
+                key::REPLICA_ID => decision.owner = ReplicaId::decode(reader)?,
+                key::LSN => decision.lsn = Lsn::decode(reader)?,
+                key::TERM => decision.op = op(Term::decode(reader)?),
+                key::VCLOCK => decision.confirmed = Some(Vclock::decode(reader)?.into()),
+                key::IS_IMPOSED => decision.is_imposed = reader.bool()?,
+                key::BASIS => decision.basis = Some(Vclock::decode(reader)?.into()),
                 _ => reader.skip(1)?,
             }
             Ok(())
         })?;
-        Ok(verdict)
+        Ok(decision)
     }
 
     pub fn encode_body(&self, out: &mut Vec<u8>) {
         let mut map = SmallMap::begin(out);
         map.key(key::REPLICA_ID).uint(self.owner.get());
         map.key(key::LSN).uint(self.lsn.0);
-        self.ruling.term().into_iter().for_each(|term| _ = map.key(key::TERM).uint(term.0));
-        self.confirmed.iter().for_each(|confirmed| confirmed.encode(map.key(key::VCLOCK)));
-        self.basis.iter().for_each(|basis| basis.encode(map.key(key::BASIS)));
+        if let Some(term) = self.op.term() {
+            map.key(key::TERM).uint(term.0);
+        }
+        if let Some(confirmed) = &self.confirmed {
+            confirmed.encode(map.key(key::VCLOCK));
+        }
+        if let Some(basis) = &self.basis {
+            basis.encode(map.key(key::BASIS));
+        }
         if self.is_imposed {
             map.key(key::IS_IMPOSED).bool(true);
         }
@@ -137,19 +143,21 @@ impl Vote {
 
     fn encode_into(self, map: &mut SmallMap) {
         map.key(TERM).uint(self.term.0);
-        self.candidate.into_iter().for_each(|id| _ = map.key(VOTE).uint(id.get()));
+        if let Some(id) = self.candidate {
+            map.key(VOTE).uint(id.get());
+        }
     }
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Office {
+pub enum RaftRole {
     #[default]
     Follower = 1,
     Candidate = 2,
     Leader = 3,
 }
 
-impl Office {
+impl RaftRole {
     pub fn name(self) -> &'static str {
         match self {
             Self::Follower => "follower",
@@ -171,7 +179,7 @@ const IS_LEADER_SEEN: u64 = 5;
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Announcement {
     pub vote: Vote,
-    pub office: Office,
+    pub role: RaftRole,
     /// Of a candidate.
     pub vclock: Option<Box<Vclock>>,
     pub leader: Option<ReplicaId>,
@@ -189,9 +197,13 @@ impl Announcement {
         frame::put(out, &Header { is_local: true, ..Header::of(Kind::RAFT) }, |out| {
             let mut map = SmallMap::begin(out);
             self.vote.encode_into(&mut map);
-            map.key(STATE).uint(self.office as u8);
-            self.vclock.iter().for_each(|vclock| vclock.encode(map.key(VCLOCK)));
-            self.leader.into_iter().for_each(|id| _ = map.key(LEADER_ID).uint(id.get()));
+            map.key(STATE).uint(self.role as u8);
+            if let Some(vclock) = &self.vclock {
+                vclock.encode(map.key(VCLOCK));
+            }
+            if let Some(id) = self.leader {
+                map.key(LEADER_ID).uint(id.get());
+            }
             if self.sees_leader {
                 map.key(IS_LEADER_SEEN).bool(true);
             }
@@ -201,11 +213,11 @@ impl Announcement {
     /// For one that the member `sender` has sent.
     pub fn decode_from(sender: ReplicaId, body: &[u8]) -> Result<Self> {
         let announcement = Self::decode(body)?;
-        let Self { vote, office, vclock, .. } = &announcement;
-        let problem = match office {
+        let Self { vote, role, vclock, .. } = &announcement;
+        let problem = match role {
             _ if sender == ReplicaId::LOCAL => "its sender has no id",
             _ if vote.term == Term(0) => "term can't be zero",
-            Office::Candidate if vote.candidate != Some(sender) || vclock.is_none() => {
+            RaftRole::Candidate if vote.candidate != Some(sender) || vclock.is_none() => {
                 "a candidate must vote for itself and send its vclock"
             }
             _ => return Ok(announcement),
@@ -224,10 +236,10 @@ impl Announcement {
                 VOTE => message.vote.candidate = member(reader)?,
                 STATE => {
                     let number = reader.uint::<u8>()?;
-                    let mut offices =
-                        [Office::Follower, Office::Candidate, Office::Leader].into_iter();
-                    message.office =
-                        offices.find(|office| *office as u8 == number).ok_or(msgpack::Malformed)?;
+                    let mut roles =
+                        [RaftRole::Follower, RaftRole::Candidate, RaftRole::Leader].into_iter();
+                    message.role =
+                        roles.find(|role| *role as u8 == number).ok_or(msgpack::Malformed)?;
                 }
                 VCLOCK => message.vclock = Some(Vclock::decode(reader)?.into()),
                 LEADER_ID => message.leader = member(reader)?,

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use itertools::Itertools;
 
 use super::msgpack::Malformed;
-use super::{Error, Fork, InstanceUuid, Lsn, ReplicaId, Vclock};
+use super::{Error, ForkPoint, InstanceUuid, Lsn, ReplicaId, Vclock};
 
 /// Past this many, the one with the highest LSN is forgotten.
 const MAX_HOLES: usize = 256;
@@ -17,7 +17,7 @@ pub struct Hole {
     /// The node that was salvaged.
     pub made_by: InstanceUuid,
     /// The first row that it dropped.
-    pub first: Fork,
+    pub first: ForkPoint,
 }
 
 impl Hole {
@@ -39,7 +39,7 @@ impl Holes {
 
     /// One whose row a node with the holes `theirs` holds at `vclock`. Rows up to `accepted` do not count.
     pub fn filled_at(&self, vclock: &Vclock, theirs: &Self, accepted: &Vclock) -> Option<Hole> {
-        self.0.iter().copied().find(|hole @ Hole { first: Fork { origin, lsn }, .. }| {
+        self.0.iter().copied().find(|hole @ Hole { first: ForkPoint { origin, lsn }, .. }| {
             accepted.get(*origin) < *lsn && *lsn <= vclock.get(*origin) && !theirs.0.contains(hole)
         })
     }
@@ -60,8 +60,10 @@ impl FromStr for Holes {
     fn from_str(text: &str) -> Result<Self, Malformed> {
         let hole = |text: &str| {
             let (made_by, origin, lsn) = text.split(':').collect_tuple()?;
-            let first =
-                Fork { origin: ReplicaId::new(origin.parse().ok()?)?, lsn: Lsn(lsn.parse().ok()?) };
+            let first = ForkPoint {
+                origin: ReplicaId::new(origin.parse().ok()?)?,
+                lsn: Lsn(lsn.parse().ok()?),
+            };
             Some(Hole { made_by: made_by.parse().ok()?, first })
         };
         text.split_terminator(',')

@@ -29,7 +29,7 @@ pub mod vshard;
 
 pub use batch::Batch;
 pub use call_16::Calls16;
-pub use consensus::{Announcement, Office, Ruling, Verdict, Vote, Wait};
+pub use consensus::{Announcement, Decision, RaftRole, SynchroOp, Vote, Wait};
 pub use decimal::{Decimal, Precision};
 pub use dml::{Dml, Operations, Write};
 pub use error::{Code, Error, Result};
@@ -46,5 +46,5 @@ pub use request::{Command, Login, Names, Request, Watch, encode_call, encode_lin
 pub use row::{Header, Kind, Row, StreamId, SyncId, Timestamp};
 pub use rows::{MAX_TRANSACTION_SIZE, RowRef, Rows, Statement};
 pub use select::{After, Query, Select, Shape};
-pub use stamp::{Fork, Stamp, Stamps};
+pub use stamp::{ForkPoint, Stamp, Stamps};
 pub use vclock::Vclock;

@@ -72,10 +72,12 @@ impl Ballot {
         map.key(Self::IS_LYCOSA).bool(self.is_lycosa);
         map.key(Self::CAN_LEAD).bool(self.can_lead);
         map.uint_unless_zero(Self::ELECTED_TERM, self.elected_term.0);
-        self.leader_address
-            .iter()
-            .for_each(|address| _ = map.key(Self::LEADER_ADDRESS).str(address));
-        self.shown.iter().for_each(|shown| shown.encode(map.key(Self::SHOWN)));
+        if let Some(address) = &self.leader_address {
+            map.key(Self::LEADER_ADDRESS).str(address);
+        }
+        if let Some(shown) = &self.shown {
+            shown.encode(map.key(Self::SHOWN));
+        }
         map.uint_unless_zero(Self::RUN, self.run.map_or(0, |run| run.0));
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
@@ -239,8 +241,12 @@ impl Attach {
             let mut map = SmallMap::begin(out);
             map.key(key::INSTANCE_UUID).str(join.instance.to_string());
             map.key(key::SERVER_VERSION).uint(Version::OURS.0);
-            join.name.iter().for_each(|name| _ = map.key(key::INSTANCE_NAME).str(name));
-            vclock.into_iter().for_each(|vclock| vclock.encode(map.key(key::VCLOCK)));
+            if let Some(name) = &join.name {
+                map.key(key::INSTANCE_NAME).str(name);
+            }
+            if let Some(vclock) = vclock {
+                vclock.encode(map.key(key::VCLOCK));
+            }
             if join.is_lycosa {
                 map.key(key::STAMPS).str("");
             }
@@ -394,7 +400,9 @@ impl Subscribed {
             if let Some(name) = &self.replicaset_name {
                 map.key(key::REPLICASET_NAME).str(name);
             }
-            self.lineage.iter().for_each(|lineage| lineage.encode(&mut map));
+            if let Some(lineage) = &self.lineage {
+                lineage.encode(&mut map);
+            }
             self.vclock.encode(map.key(key::VCLOCK));
         });
     }
@@ -454,11 +462,15 @@ impl Position {
                     map.key(key::VCLOCK_SYNC).uint(number);
                 }
                 map.uint_unless_zero(key::TERM, self.term.0);
-                self.queue_term.iter().for_each(|term| _ = map.key(key::QUEUE_TERM).uint(term.0));
-                self.tuple_count
-                    .iter()
-                    .for_each(|count| _ = map.key(key::TUPLE_COUNT).uint(*count));
-                self.lineage.iter().for_each(|lineage| lineage.encode(&mut map));
+                if let Some(term) = &self.queue_term {
+                    map.key(key::QUEUE_TERM).uint(term.0);
+                }
+                if let Some(count) = &self.tuple_count {
+                    map.key(key::TUPLE_COUNT).uint(*count);
+                }
+                if let Some(lineage) = &self.lineage {
+                    lineage.encode(&mut map);
+                }
             },
         );
     }
@@ -486,7 +498,9 @@ pub fn encode_heartbeat(
     out: &mut Vec<u8>,
 ) {
     frame::put(out, &Header { sync, origin: master, timestamp, ..Header::of(Kind::OK) }, |out| {
-        round.into_iter().for_each(|round| _ = out.map(1).uint(key::VCLOCK_SYNC).uint(round.0))
+        if let Some(round) = round {
+            out.map(1).uint(key::VCLOCK_SYNC).uint(round.0);
+        }
     });
 }
 

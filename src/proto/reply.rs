@@ -54,7 +54,9 @@ impl Reply {
     /// Answers with one value or none.
     pub fn value(self, value: Option<&[u8]>, out: &mut Vec<u8>) {
         self.data(out, |data| {
-            value.into_iter().for_each(|value| data.push(value));
+            if let Some(value) = value {
+                data.push(value);
+            }
             Ok(())
         });
     }
@@ -149,7 +151,9 @@ pub fn event(sync: SyncId, name: &str, value: Option<&[u8]>, out: &mut Vec<u8>) 
     frame::put_with(out, |out| {
         out.map(2).uint(key::TYPE).uint(Kind::EVENT.0).uint(key::SYNC).uint(sync.0);
         out.map(1 + value.iter().len()).uint(key::EVENT_KEY).str(name);
-        value.into_iter().for_each(|value| _ = out.uint(key::EVENT_DATA).raw(value));
+        if let Some(value) = value {
+            out.uint(key::EVENT_DATA).raw(value);
+        }
     });
 }
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::msgpack::{Malformed, Reader};
-use super::{Dml, Header, Kind, Result, Row, Verdict, Vote};
+use super::{Decision, Dml, Header, Kind, Result, Row, Vote};
 
 /// A transaction from a peer is held in memory whole before any of it is used.
 pub const MAX_TRANSACTION_SIZE: usize = 1 << 30;
@@ -127,8 +127,8 @@ impl<'a> Statement<'a> {
                 Ok(None)
             }
             Kind::RAFT => Vote::decode(row.body).map(|_| None),
-            kind => Verdict::decode(kind, row.body)
-                .map_or_else(|| Err(kind.unknown()), |verdict| verdict.map(|_| None)),
+            kind => Decision::decode(kind, row.body)
+                .map_or_else(|| Err(kind.unknown()), |decision| decision.map(|_| None)),
         };
         Self { row, dml }
     }
@@ -140,8 +140,8 @@ impl<'a> Statement<'a> {
     }
 
     #[inline]
-    pub fn verdict(&self) -> Option<Verdict> {
-        Verdict::decode(self.row.header.kind, self.row.body)?.ok()
+    pub fn decision(&self) -> Option<Decision> {
+        Decision::decode(self.row.header.kind, self.row.body)?.ok()
     }
 
     #[inline]

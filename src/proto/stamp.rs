@@ -45,13 +45,13 @@ impl Stamp {
     }
 
     /// Fails if the two are of different rows under one LSN.
-    pub fn check(&self, other: &Self) -> Result<(), Fork> {
+    pub fn check(&self, other: &Self) -> Result<(), ForkPoint> {
         fn differ<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
             a.zip(b).is_some_and(|(a, b)| a != b)
         }
         let is_other = differ(self.time, other.time) || differ(self.digest, other.digest);
         match is_other && self.is_at(other.origin, other.lsn) {
-            true => Err(Fork { origin: self.origin, lsn: self.lsn }),
+            true => Err(ForkPoint { origin: self.origin, lsn: self.lsn }),
             false => Ok(()),
         }
     }
@@ -108,22 +108,22 @@ impl Stamps {
         self.iter().filter(|stamp| stamp.lsn > position.get(stamp.origin)).copied().collect()
     }
 
-    pub fn check(&self, other: &Stamp) -> Result<(), Fork> {
+    pub fn check(&self, other: &Stamp) -> Result<(), ForkPoint> {
         self.iter().try_for_each(|stamp| stamp.check(other))
     }
 
     /// For rows that `later` has gone past, and can no longer show. An author's next rows are not older,
     /// unless its clock was set back, so this is a last resort.
-    pub fn check_order(&self, later: &Self) -> Result<(), Fork> {
+    pub fn check_order(&self, later: &Self) -> Result<(), ForkPoint> {
         // The bits of positive floats are in the order of their values.
         let is_reversed = |(a, b): &(&Stamp, &Stamp)| {
             a.origin == b.origin && a.lsn < b.lsn && a.time.zip(b.time).is_some_and(|(a, b)| a > b)
         };
         let reversed = self.0.iter().cartesian_product(later.0.iter()).find(is_reversed);
-        reversed.map_or(Ok(()), |(&Stamp { origin, lsn, .. }, _)| Err(Fork { origin, lsn }))
+        reversed.map_or(Ok(()), |(&Stamp { origin, lsn, .. }, _)| Err(ForkPoint { origin, lsn }))
     }
 
-    pub fn check_all(&self, others: &Self) -> Result<(), Fork> {
+    pub fn check_all(&self, others: &Self) -> Result<(), ForkPoint> {
         others.iter().try_for_each(|other| self.check(other))
     }
 }
@@ -170,12 +170,12 @@ impl FromStr for Stamps {
 
 /// An LSN under which two nodes hold different rows. They may differ before it too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Fork {
+pub struct ForkPoint {
     pub origin: ReplicaId,
     pub lsn: Lsn,
 }
 
-impl Fork {
+impl ForkPoint {
     pub const REMEDY: &str = "compare them with 'lycosa diff', then run 'lycosa rejoin' on the one \
                               whose data is to go, or empty its directory";
 
@@ -195,8 +195,8 @@ impl Fork {
     }
 }
 
-impl From<Fork> for Error {
-    fn from(fork: Fork) -> Self {
+impl From<ForkPoint> for Error {
+    fn from(fork: ForkPoint) -> Self {
         fork.because("that member lost rows and used their LSNs again")
     }
 }
@@ -242,7 +242,7 @@ mod tests {
         for text in ["1:2", "32:1::", "1:1:x:", "1:1::fffffffff"] {
             assert_eq!(text.parse::<Stamps>(), Err(Malformed), "{text}");
         }
-        let fork = Fork { origin: other.origin, lsn: Lsn(9) };
-        assert_eq!(Fork::named_by(&fork.into()), Some(fork));
+        let fork = ForkPoint { origin: other.origin, lsn: Lsn(9) };
+        assert_eq!(ForkPoint::named_by(&fork.into()), Some(fork));
     }
 }

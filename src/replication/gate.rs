@@ -5,21 +5,21 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::consensus::Bar;
-use crate::proto::{Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, Vclock};
+use super::consensus::WriteBlock;
+use crate::proto::{Code, Error, ForkPoint, InstanceUuid, Lsn, ReplicaId, Vclock};
 
 pub const TWIN_REMEDY: &str =
     "stop the one that runs from a copied directory, and empty that to let it join as a new member";
 
 /// What shows that this node once wrote rows that it no longer has.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Witness {
+pub enum Evidence {
     Peer(InstanceUuid),
     /// The header of an xlog that followed the lost one.
     Marker(PathBuf),
 }
 
-impl fmt::Display for Witness {
+impl fmt::Display for Evidence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Peer(peer) => write!(f, "instance {peer}"),
@@ -28,7 +28,7 @@ impl fmt::Display for Witness {
     }
 }
 
-/// The member that a [`Bar`] names.
+/// The member that a [`WriteBlock`] names.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Leader {
     pub id: ReplicaId,
@@ -45,33 +45,35 @@ impl fmt::Display for Leader {
     }
 }
 
-fn explain(bar: Bar, leader: Option<&Leader>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+fn explain(block: WriteBlock, leader: Option<&Leader>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let name = leader.map(ToString::to_string).unwrap_or_default();
-    match bar {
-        Bar::Election { office, term, leader } => {
-            write!(f, "state is election {} with term {term}", office.name())?;
+    match block {
+        WriteBlock::Election { role, term, leader } => {
+            write!(f, "state is election {} with term {term}", role.name())?;
             match leader {
                 Some(_) => write!(f, ", leader is {name}"),
                 None => f.write_str("; there is no leader now, and an election needs a quorum of members that follow each other"),
             }
         }
-        Bar::Claiming { term } => write!(
+        WriteBlock::Claiming { term } => write!(
             f,
             "it is the leader of term {term}, and waits until a quorum has the last leader's transactions"
         ),
-        Bar::Owner { term, .. } => write!(f, "synchro queue with term {term} belongs to {name}"),
-        Bar::Frozen { term, is_fenced, .. } => write!(
+        WriteBlock::Owner { term, .. } => {
+            write!(f, "synchro queue with term {term} belongs to {name}")
+        }
+        WriteBlock::Frozen { term, is_fenced, .. } => write!(
             f,
             "synchro queue with term {term} belongs to {name} and is frozen {}; run 'lycosa promote' on the node that is to write",
             if is_fenced { "due to fencing" } else { "until promotion" }
         ),
-        Bar::Resigning => f.write_str("it is giving up the synchro queue"),
+        WriteBlock::Resigning => f.write_str("it is giving up the synchro queue"),
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ReadOnly {
-    Barred(Bar, Option<Leader>),
+    Blocked(WriteBlock, Option<Leader>),
     Configured,
     /// It is configured so, and has been asked to take the queue.
     Unfit,
@@ -85,12 +87,12 @@ pub enum ReadOnly {
     MissingOwnRows {
         has: Lsn,
         wrote: Lsn,
-        witness: Witness,
+        evidence: Evidence,
     },
     /// A peer holds more of its own rows than it does, though it has written since it started.
     Diverged {
         since: Lsn,
-        witness: Witness,
+        evidence: Evidence,
     },
     Removed,
     /// Its peers do not list it, though its own `_cluster` does.
@@ -115,15 +117,15 @@ impl ReadOnly {
     }
 
     pub fn leader_address(&self) -> Option<&Arc<str>> {
-        let Self::Barred(_, leader) = self else { return None };
+        let Self::Blocked(_, leader) = self else { return None };
         leader.as_ref()?.address.as_ref()
     }
 
     /// For `box.info.ro_reason`.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Barred(Bar::Election { .. }, _) => "election",
-            Self::Barred(..) => "synchro",
+            Self::Blocked(WriteBlock::Election { .. }, _) => "election",
+            Self::Blocked(..) => "synchro",
             Self::Configured | Self::Unfit | Self::Superseded => "config",
             Self::Twin(_) => "twin",
             Self::Orphan | Self::MissingOwnRows { .. } => "orphan",
@@ -138,7 +140,7 @@ impl ReadOnly {
 impl fmt::Display for ReadOnly {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Barred(bar, leader) => explain(*bar, leader.as_ref(), f),
+            Self::Blocked(block, leader) => explain(*block, leader.as_ref(), f),
             Self::Configured => f.write_str("box.cfg.read_only is true"),
             Self::Unfit => f.write_str(
                 "box.cfg.read_only is true, so nobody could write once it is promoted; \
@@ -157,15 +159,15 @@ impl fmt::Display for ReadOnly {
                 "it is an orphan: it has not caught up with the peers in 'replication'; \
                  bring them up, take them off the list, or lower replication_connect_quorum",
             ),
-            Self::MissingOwnRows { has, wrote, witness } => {
+            Self::MissingOwnRows { has, wrote, evidence } => {
                 write!(f, "it has its own rows up to LSN {has}, but once wrote up to {wrote}; ")?;
-                match witness {
-                    Witness::Peer(peer) => write!(
+                match evidence {
+                    Evidence::Peer(peer) => write!(
                         f,
                         "instance {peer} holds them and will send them if it is in 'replication'; \
                          if it is gone for good, restart this node"
                     ),
-                    Witness::Marker(path) => {
+                    Evidence::Marker(path) => {
                         write!(
                             f,
                             "if no peer sends them, restore the missing xlog, or delete {} and restart to accept the loss",
@@ -174,10 +176,10 @@ impl fmt::Display for ReadOnly {
                     }
                 }
             }
-            Self::Diverged { since, witness } => write!(
+            Self::Diverged { since, evidence } => write!(
                 f,
-                "it lost rows and has used their LSNs again from {since} on, so its data differs from that of {witness}; {}",
-                Fork::REMEDY
+                "it lost rows and has used their LSNs again from {since} on, so its data differs from that of {evidence}; {}",
+                ForkPoint::REMEDY
             ),
             Self::Disowned => f.write_str(
                 "it was deleted from _cluster while it was away, or the member that registered it has lost rows; \
@@ -210,10 +212,10 @@ pub struct Author<'a> {
 impl Author<'_> {
     /// Fails if a peer at `vclock` holds own LSNs that were given since the start, and are past `shipped`,
     /// the last that has left this node. It must then hold rows from before the start under them.
-    pub fn check_peer(&self, vclock: &Vclock, shipped: Lsn) -> Result<(), Fork> {
+    pub fn check_peer(&self, vclock: &Vclock, shipped: Lsn) -> Result<(), ForkPoint> {
         match self.id.zip(self.resumed_at) {
             Some((origin, lsn)) if vclock.get(origin) >= lsn && vclock.get(origin) > shipped => {
-                Err(Fork { origin, lsn })
+                Err(ForkPoint { origin, lsn })
             }
             _ => Ok(()),
         }
@@ -238,20 +240,20 @@ pub struct Gate {
     /// The members that it is yet to put on record as former masters.
     pub lost_masters: BTreeSet<InstanceUuid>,
     /// The own LSNs that exist elsewhere, and were ahead when that became known.
-    claims: Vec<(Lsn, Witness)>,
+    claims: Vec<(Lsn, Evidence)>,
 }
 
 impl Gate {
-    /// Notes that `witness` has seen this node's rows up to `lsn`.
-    pub fn witness(&mut self, lsn: Lsn, witness: Witness) {
-        match self.claims.iter_mut().find(|(_, known)| *known == witness) {
+    /// Notes that `evidence` has seen this node's rows up to `lsn`.
+    pub fn evidence(&mut self, lsn: Lsn, evidence: Evidence) {
+        match self.claims.iter_mut().find(|(_, known)| *known == evidence) {
             Some((known, _)) => *known = lsn.max(*known),
-            None => self.claims.push((lsn, witness)),
+            None => self.claims.push((lsn, evidence)),
         }
     }
 
-    pub fn retract(&mut self, is_due: impl Fn(&Witness) -> bool) {
-        self.claims.retain(|(_, witness)| !is_due(witness));
+    pub fn retract(&mut self, is_due: impl Fn(&Evidence) -> bool) {
+        self.claims.retain(|(_, evidence)| !is_due(evidence));
     }
 
     /// What keeps this node from writing even where the operator allows it.
@@ -268,8 +270,10 @@ impl Gate {
         let has = author.vclock.get(own);
         let highest = self.claims.iter().filter(|(lsn, _)| *lsn > has).max_by_key(|(lsn, _)| *lsn);
         match (highest.cloned(), author.resumed_at) {
-            (Some((_, witness)), Some(since)) => Err(ReadOnly::Diverged { since, witness }),
-            (Some((wrote, witness)), None) => Err(ReadOnly::MissingOwnRows { has, wrote, witness }),
+            (Some((_, evidence)), Some(since)) => Err(ReadOnly::Diverged { since, evidence }),
+            (Some((wrote, evidence)), None) => {
+                Err(ReadOnly::MissingOwnRows { has, wrote, evidence })
+            }
             (None, _) if self.is_orphan => Err(ReadOnly::Orphan),
             (None, _) => Ok(own),
         }
@@ -296,26 +300,26 @@ mod tests {
 
     #[test]
     fn writes_are_refused_until_the_highest_witnessed_own_row_is_back() {
-        let (peer, mut gate) = (Witness::Peer(InstanceUuid::random()), Gate::default());
-        gate.witness(Lsn(8), peer.clone());
-        gate.witness(Lsn(5), peer.clone());
-        gate.witness(Lsn(6), Witness::Peer(InstanceUuid::random()));
+        let (peer, mut gate) = (Evidence::Peer(InstanceUuid::random()), Gate::default());
+        gate.evidence(Lsn(8), peer.clone());
+        gate.evidence(Lsn(5), peer.clone());
+        gate.evidence(Lsn(6), Evidence::Peer(InstanceUuid::random()));
         assert_eq!(
             gate.check(false, author("{1: 7, 2: 99}", None)),
-            Err(ReadOnly::MissingOwnRows { has: Lsn(7), wrote: Lsn(8), witness: peer })
+            Err(ReadOnly::MissingOwnRows { has: Lsn(7), wrote: Lsn(8), evidence: peer })
         );
         assert_eq!(gate.check(false, author("{1: 8}", None)).ok(), ReplicaId::new(1));
     }
 
     #[test]
     fn a_claim_that_comes_after_a_write_is_a_divergence_for_as_long_as_it_stands() {
-        let (peer, mut gate) = (Witness::Peer(InstanceUuid::random()), Gate::default());
-        gate.witness(Lsn(8), peer.clone());
+        let (peer, mut gate) = (Evidence::Peer(InstanceUuid::random()), Gate::default());
+        gate.evidence(Lsn(8), peer.clone());
         assert_eq!(
             gate.check(true, author("{1: 7}", Some(6))),
-            Err(ReadOnly::Diverged { since: Lsn(6), witness: peer.clone() })
+            Err(ReadOnly::Diverged { since: Lsn(6), evidence: peer.clone() })
         );
-        gate.retract(|witness| *witness == peer);
+        gate.retract(|evidence| *evidence == peer);
         assert!(gate.check(false, author("{1: 7}", Some(6))).is_ok());
     }
 

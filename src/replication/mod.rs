@@ -3,7 +3,6 @@
 pub mod admission;
 pub mod bootstrap;
 pub mod consensus;
-pub mod enrolment;
 pub mod gate;
 pub mod inflow;
 pub mod lag;
@@ -13,5 +12,6 @@ pub mod outflow;
 pub mod overview;
 pub mod pace;
 pub mod probes;
+pub mod registration;
 pub mod rejoin;
 pub mod retention;

@@ -2,8 +2,8 @@
 
 use crate::proto::replication::Subscribe;
 use crate::proto::{
-    Announcement, Error, Header, Kind, Lsn, ReplicaId, Result, RowRef, Rows, Stamp, Stamps, SyncId,
-    Term, Vclock, Verdict, Vote, frame,
+    Announcement, Decision, Error, Header, Kind, Lsn, ReplicaId, Result, RowRef, Rows, Stamp,
+    Stamps, SyncId, Term, Vclock, Vote, frame,
 };
 
 pub struct Outflow {
@@ -75,9 +75,9 @@ impl Outflow {
     #[inline]
     fn is_omitted(&self, row: &RowRef) -> bool {
         row.header.kind == Kind::SYNC_CONFIRM
-            && Verdict::decode(row.header.kind, row.body)
+            && Decision::decode(row.header.kind, row.body)
                 .and_then(Result::ok)
-                .is_some_and(|verdict| verdict.lsn <= self.confirmed.get(verdict.owner))
+                .is_some_and(|decision| decision.lsn <= self.confirmed.get(decision.owner))
     }
 
     pub fn vclock(&self) -> &Vclock {
@@ -102,8 +102,8 @@ impl Outflow {
     /// Tarantool must hear of a term before it gets the row that starts it.
     #[inline]
     fn announce_term_of(&mut self, row: &RowRef, out: &mut Vec<u8>) {
-        if let Some(Ok(verdict)) = Verdict::decode(row.header.kind, row.body)
-            && let Some(term) = verdict.ruling.term()
+        if let Some(Ok(decision)) = Decision::decode(row.header.kind, row.body)
+            && let Some(term) = decision.op.term()
             && self.announced.as_ref().is_some_and(|last| last.vote.term < term)
         {
             self.announce(&Announcement::follower(Vote::uncast(term)), out);

@@ -10,7 +10,7 @@ const MIN_GUESSED: Duration = Duration::from_millis(5);
 
 /// How a follower's last subscription ended.
 #[derive(Debug, Clone, Copy)]
-pub struct Parting {
+pub struct LastDisconnect {
     /// For how long it had been idle.
     pub silence: Duration,
     /// From then to the next one.
@@ -19,10 +19,12 @@ pub struct Parting {
 
 /// The follower's own period, as far as it is known. Tarantool does not state it, but hangs up after four
 /// periods and comes back after one.
-pub fn followers_period(request: &Subscribe, parting: Option<Parting>) -> Duration {
+pub fn followers_period(request: &Subscribe, parting: Option<LastDisconnect>) -> Duration {
     match (&request.extras, parting) {
         (Some(extras), _) => extras.heartbeat_period.max(MIN_STATED),
-        (None, Some(Parting { silence, pause })) => (silence / 4).max(pause).max(MIN_GUESSED),
+        (None, Some(LastDisconnect { silence, pause })) => {
+            (silence / 4).max(pause).max(MIN_GUESSED)
+        }
         (None, None) => Duration::MAX,
     }
 }

@@ -2,11 +2,11 @@
 //! Tarantool gives no help, so it is asked again for the last row that both hold.
 
 use crate::proto::replication::Ballot;
-use crate::proto::{Fork, Lsn, ReplicaId, RowRef, Stamp, Stamps, Vclock};
+use crate::proto::{ForkPoint, Lsn, ReplicaId, RowRef, Stamp, Stamps, Vclock};
 
 /// With a lycosa master whose xlogs start at `oldest`. It cannot look up a row from before there, and this
 /// node would then rejoin, and give up what may be the only copy.
-pub fn compare_last_rows(ours: &Stamps, theirs: &Stamps, oldest: &Vclock) -> Result<(), Fork> {
+pub fn compare_last_rows(ours: &Stamps, theirs: &Stamps, oldest: &Vclock) -> Result<(), ForkPoint> {
     let gone = ours.iter().filter(|stamp| stamp.lsn < oldest.get(stamp.origin));
     ours.check_all(theirs).and(Stamps::from_iter(gone.copied()).check_order(theirs))
 }

@@ -23,7 +23,7 @@ pub struct Candidate<'a> {
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Outlook {
+pub enum RejoinPlan {
     /// The logs of the peers will do, or a rejoin is no remedy.
     #[default]
     NotNeeded,
@@ -31,7 +31,7 @@ pub enum Outlook {
     Soon,
     Now(LinkId),
     /// Needed, but this node holds rows that the peers in question do not.
-    Barred,
+    Blocked,
 }
 
 #[derive(Debug, Default)]
@@ -74,7 +74,7 @@ impl Rejoin {
         held: &Vclock,
         delay: Duration,
         now: Instant,
-    ) -> Outlook {
+    ) -> RejoinPlan {
         let needs_join = |(peer, ballot): &(&Candidate, &Ballot)| {
             peer.has_dropped_rows
                 || !peers.iter().any(|other| other.can_bridge_to(&ballot.oldest_vclock))
@@ -89,26 +89,26 @@ impl Rejoin {
         };
         self.stall.take_if(|stall| sources.is_empty() || is_closing_in(stall));
         if sources.is_empty() {
-            return Outlook::NotNeeded;
+            return RejoinPlan::NotNeeded;
         }
         let stall = self.stall.get_or_insert_with(|| Stall { since: now, held: held.clone() });
         if peers
             .iter()
             .any(|peer| matches!(peer.state, LinkState::Diverged(_)) && !peer.has_dropped_rows)
         {
-            return Outlook::Barred;
+            return RejoinPlan::Blocked;
         }
         let is_absent = |peer: &Candidate| {
             matches!(peer.state, LinkState::Connect | LinkState::Disconnected(_))
         };
         let delays = if peers.iter().any(is_absent) { DELAYS_FOR_ABSENT_PEER } else { 1 };
         if now.duration_since(stall.since) < delay * (delays << self.failures) {
-            return Outlook::Soon;
+            return RejoinPlan::Soon;
         }
         let complete = sources.iter().filter(|(_, ballot)| ballot.vclock.covers(&stall.held));
         let best =
             complete.max_by_key(|(_, ballot)| (!ballot.is_anonymous, ballot.vclock.signature()));
-        best.map_or(Outlook::Barred, |(peer, _)| Outlook::Now(peer.link))
+        best.map_or(RejoinPlan::Blocked, |(peer, _)| RejoinPlan::Now(peer.link))
     }
 }
 
@@ -149,39 +149,42 @@ mod tests {
     }
 
     /// After reviews at each of these positions, one delay apart.
-    fn outlook(peers: &[Candidate], positions: &[&str]) -> Outlook {
+    fn plan(peers: &[Candidate], positions: &[&str]) -> RejoinPlan {
         let (mut rejoin, start) = (Rejoin::default(), Instant::now());
         let review = |(held, step): (&&str, u32)| {
             rejoin.review(peers, &held.parse().unwrap(), DELAY, start + DELAY * step)
         };
-        positions.iter().zip(0..).map(review).fold(Outlook::NotNeeded, |_, last| last)
+        positions.iter().zip(0..).map(review).fold(RejoinPlan::NotNeeded, |_, last| last)
     }
 
     #[test]
     fn a_node_behind_the_oldest_xlog_rejoins_once_it_has_stopped_closing_in() {
-        let (peers, now) = ([gap("{1: 50}", "{1: 90, 2: 7}")], Outlook::Now(LinkId::default()));
-        assert_eq!(outlook(&peers, &["{1: 5}"]), Outlook::Soon);
-        assert_eq!(outlook(&peers, &["{1: 5}", "{1: 6}"]), Outlook::Soon);
-        assert_eq!(outlook(&peers, &["{1: 5, 2: 7}", "{1: 5, 2: 9}"]), now);
-        assert_eq!(outlook(&peers, &["{1: 50}", "{1: 50}"]), Outlook::NotNeeded);
+        let (peers, now) = ([gap("{1: 50}", "{1: 90, 2: 7}")], RejoinPlan::Now(LinkId::default()));
+        assert_eq!(plan(&peers, &["{1: 5}"]), RejoinPlan::Soon);
+        assert_eq!(plan(&peers, &["{1: 5}", "{1: 6}"]), RejoinPlan::Soon);
+        assert_eq!(plan(&peers, &["{1: 5, 2: 7}", "{1: 5, 2: 9}"]), now);
+        assert_eq!(plan(&peers, &["{1: 50}", "{1: 50}"]), RejoinPlan::NotNeeded);
     }
 
     #[test]
     fn another_peer_puts_it_off_only_if_it_may_have_the_rows() {
-        let with = |other| outlook(&[gap("{1: 50}", "{1: 90}"), other], &["{1: 5}"; 2]);
-        assert_eq!(with(peer(LinkState::Sync, "{}", "{1: 60}")), Outlook::NotNeeded);
+        let with = |other| plan(&[gap("{1: 50}", "{1: 90}"), other], &["{1: 5}"; 2]);
+        assert_eq!(with(peer(LinkState::Sync, "{}", "{1: 60}")), RejoinPlan::NotNeeded);
         assert_eq!(
             with(peer(LinkState::Disconnected(Code::SYSTEM.error("")), "{}", "{}")),
-            Outlook::Soon
+            RejoinPlan::Soon
         );
-        assert_eq!(with(peer(LinkState::Follow, "{}", "{1: 5}")), Outlook::Now(LinkId::default()));
+        assert_eq!(
+            with(peer(LinkState::Follow, "{}", "{1: 5}")),
+            RejoinPlan::Now(LinkId::default())
+        );
     }
 
     #[test]
     fn rows_that_the_source_lacks_bar_it() {
         let source = gap("{1: 50}", "{1: 90, 2: 7}");
-        assert_eq!(outlook(&[source], &["{1: 5, 2: 8}"; 9]), Outlook::Barred);
+        assert_eq!(plan(&[source], &["{1: 5, 2: 8}"; 9]), RejoinPlan::Blocked);
         let diverged = peer(LinkState::Diverged(Code::SPLIT_BRAIN.error("")), "{}", "{1: 90}");
-        assert_eq!(outlook(&[source, diverged], &["{1: 5}"; 9]), Outlook::Barred);
+        assert_eq!(plan(&[source, diverged], &["{1: 5}"; 9]), RejoinPlan::Blocked);
     }
 }

@@ -59,7 +59,9 @@ impl Retention {
         if self.followers.len() > MAX_FOLLOWERS {
             let guests = self.followers.iter().filter(|(_, follower)| follower.is_anonymous);
             let gone = guests.filter_map(|(peer, guest)| Some((guest.presumed_until?, *peer)));
-            gone.min().into_iter().for_each(|(_, peer)| _ = self.followers.remove(&peer));
+            if let Some((_, peer)) = gone.min() {
+                _ = self.followers.remove(&peer);
+            }
         }
         old.is_none_or(|old| {
             old.presumed_until.is_some()

@@ -85,13 +85,13 @@ pub fn moves(topology: &Topology, holdings: &Holdings, threshold: f64) -> Moves 
 }
 
 /// A donor's part of the [`Moves`], dealt round the receivers.
-pub struct Dealer {
+pub struct Dispenser {
     /// The next is first.
     debts: std::collections::VecDeque<(SetId, u32)>,
     failures: BTreeMap<SetId, u32>,
 }
 
-impl Dealer {
+impl Dispenser {
     /// A receiver is left out after this many, so that one bad bucket does not hold up the others.
     const MAX_FAILURES: u32 = 3;
 
@@ -159,7 +159,7 @@ mod tests {
     #[test]
     fn a_receiver_that_keeps_failing_is_left_out_and_the_others_get_their_due() {
         let (mut dealer, mut dealt) =
-            (Dealer::new([("a".into(), 9), ("b".into(), 4)].into()), String::new());
+            (Dispenser::new([("a".into(), 9), ("b".into(), 4)].into()), String::new());
         while let Some(receiver) = dealer.deal() {
             dealt += receiver.as_str();
             if receiver.as_str() == "a" {

@@ -9,4 +9,4 @@ pub mod overview;
 pub mod ownership;
 pub mod reach;
 pub mod routes;
-pub mod turnstile;
+pub mod scheduler;

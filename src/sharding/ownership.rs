@@ -1,11 +1,11 @@
 //! Whose a bucket is, judged from this replica set's row and from those of the others.
 
-use crate::proto::vshard::{Bucket, Generation, SetId, Sighting, Status};
+use crate::proto::vshard::{Bucket, BucketStat, Generation, SetId, Status};
 
 /// What the masters of the other replica sets say of one bucket.
 #[derive(Debug, Default)]
 pub struct Survey {
-    pub sightings: Vec<(SetId, Sighting)>,
+    pub sightings: Vec<(SetId, BucketStat)>,
     /// Every set has answered, and the bucket's peer is one of them.
     pub is_complete: bool,
 }
@@ -141,7 +141,7 @@ mod tests {
         let sighting = |&(set, status, generation): &(&str, _, _)| {
             (
                 set.trim_end_matches('!').into(),
-                Sighting { row: row(status, generation), is_transferring: set.ends_with('!') },
+                BucketStat { row: row(status, generation), is_transferring: set.ends_with('!') },
             )
         };
         Survey { sightings: seen.iter().map(sighting).collect(), is_complete }

@@ -155,7 +155,7 @@ pub struct Preference {
 
 /// What a router has lately learnt of a member.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Fitness {
+pub struct MemberHealth {
     /// Checks in a row that have had no answer.
     pub failures: usize,
     /// It has refused or dawdled since its last good check.
@@ -163,7 +163,7 @@ pub struct Fitness {
     pub is_lagging: bool,
 }
 
-impl Fitness {
+impl MemberHealth {
     pub fn is_up(self, max_failures: usize) -> bool {
         !self.is_shunned && self.failures < max_failures
     }

@@ -13,8 +13,8 @@ use super::space::{Space, SpaceMap};
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
 use crate::proto::{
-    Code, Error, Header, IndexId, InstanceUuid, Kind, ReplicaId, Result, SequenceId, SpaceId,
-    Stamps, Vclock, Verdict, Vote,
+    Code, Decision, Error, Header, IndexId, InstanceUuid, Kind, ReplicaId, Result, SequenceId,
+    SpaceId, Stamps, Vclock, Vote,
 };
 
 /// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
@@ -202,7 +202,7 @@ impl Catalog {
         self.find(id).into_iter().flat_map(Space::tuples)
     }
 
-    pub fn view(&self, vclock: Vclock, stamps: Stamps, politics: Politics) -> ReadView {
+    pub fn view(&self, vclock: Vclock, stamps: Stamps, consensus_meta: ConsensusMeta) -> ReadView {
         let spaces = self
             .spaces()
             .filter(|space| space.def.scope != Scope::Temporary)
@@ -212,7 +212,7 @@ impl Catalog {
         ReadView {
             vclock,
             stamps,
-            politics,
+            consensus_meta,
             spaces: spaces.collect(),
             revocation: self.read_views.subscribe(),
         }
@@ -310,28 +310,30 @@ impl Registry {
 pub struct ReadView {
     pub vclock: Vclock,
     pub stamps: Stamps,
-    pub politics: Politics,
+    pub consensus_meta: ConsensusMeta,
     spaces: Vec<Space>,
     revocation: watch::Receiver<()>,
 }
 
 /// What a snapshot or a join carries of elections and of the synchronous queue.
 #[derive(Debug, Default, Clone)]
-pub struct Politics {
+pub struct ConsensusMeta {
     pub vote: Vote,
-    /// See [`Ledger::summary`](super::ledger::Ledger::summary).
-    pub summary: Option<Verdict>,
+    /// See [`Limbo::summary`](super::limbo::Limbo::summary).
+    pub summary: Option<Decision>,
 }
 
-impl Politics {
+impl ConsensusMeta {
     /// None before the first election or promotion, so that Tarantool 2.6 can still read the rest.
     pub fn rows(&self) -> Vec<(Header, Vec<u8>)> {
         let (mut vote, mut summary) = (Vec::new(), Vec::new());
         self.vote.encode_body(&mut vote);
-        self.summary.iter().for_each(|verdict| verdict.encode_body(&mut summary));
+        if let Some(decision) = &self.summary {
+            decision.encode_body(&mut summary);
+        }
         let vote = (Header { is_local: true, ..Header::of(Kind::RAFT) }, vote);
-        let summary = self.summary.as_ref().map(|verdict| {
-            (Header { origin: verdict.owner, ..Header::of(Kind::PROMOTE) }, summary)
+        let summary = self.summary.as_ref().map(|decision| {
+            (Header { origin: decision.owner, ..Header::of(Kind::PROMOTE) }, summary)
         });
         (self.vote != Vote::default()).then_some(vote).into_iter().chain(summary).collect()
     }
@@ -375,8 +377,8 @@ impl ReadView {
                 );
             }
         }
-        let (vclock, stamps, politics) = Default::default();
-        Self { vclock, stamps, politics, ..self }
+        let (vclock, stamps, consensus_meta) = Default::default();
+        Self { vclock, stamps, consensus_meta, ..self }
     }
 
     /// How many tuples a snapshot has.

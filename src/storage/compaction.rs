@@ -33,8 +33,8 @@ struct NodeCursor {
 
 impl Compaction {
     pub(super) fn new(evacuation: Arc<Evacuation>, catalog: &Catalog) -> Self {
-        // This thread's stock may have slots of the closed slabs.
-        tuple::flush_stock();
+        // This thread's list may have slots of the closed slabs.
+        tuple::flush_free_lists();
         let cursor = |_| {
             let indexes = catalog.spaces().flat_map(|space| {
                 (0..space.indexes().len()).map(|position| (space.def.id, position))

@@ -43,9 +43,9 @@ impl Journal {
             let last = (origin, self.vclock.get(origin));
             let stamp =
                 |row: RowRef| ((row.header.origin, row.header.lsn) == last).then(|| Stamp::of(row));
-            Rows::find_in(&self.rows[at..], stamp)
-                .into_iter()
-                .for_each(|stamp| self.stamps.set(stamp));
+            if let Some(stamp) = Rows::find_in(&self.rows[at..], stamp) {
+                self.stamps.set(stamp);
+            }
         }
         // The next batch is likely to be as large, and then is not copied as it grows.
         let room = Vec::with_capacity(self.rows.len().min(1 << 20));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::catalog::{Catalog, Politics, Selection};
+use super::catalog::{Catalog, ConsensusMeta, Selection};
 use super::database::Database;
 use super::ddl;
 use super::schema::{IndexDef, SpaceDef, bootstrap, integer, system};
@@ -11,8 +11,8 @@ use super::space::Space;
 use super::tuple::Tuple;
 use crate::proto::msgpack::Token;
 use crate::proto::{
-    Code, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, RowRef, Rows, SequenceId,
-    SpaceId, Vclock, Verdict, Vote, Write,
+    Code, Decision, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, RowRef, Rows,
+    SequenceId, SpaceId, Vclock, Vote, Write,
 };
 
 /// Collects tuples in any order, then sorts each index once and builds it from full nodes.
@@ -22,7 +22,7 @@ pub struct Loader {
     selection: Selection,
     /// The spaces that have turned out to be outside it.
     left_out: BTreeSet<SpaceId>,
-    politics: Politics,
+    consensus_meta: ConsensusMeta,
 }
 
 impl Loader {
@@ -66,10 +66,10 @@ impl Loader {
                 }
                 Ok(())
             }
-            Kind::RAFT => Vote::decode(row.body).map(|vote| self.politics.vote = vote),
-            Kind::PROMOTE => Verdict::decode(Kind::PROMOTE, row.body)
+            Kind::RAFT => Vote::decode(row.body).map(|vote| self.consensus_meta.vote = vote),
+            Kind::PROMOTE => Decision::decode(Kind::PROMOTE, row.body)
                 .transpose()
-                .map(|summary| self.politics.summary = summary),
+                .map(|summary| self.consensus_meta.summary = summary),
             // The markers around those two in a join.
             Kind::JOIN_META | Kind::JOIN_SNAPSHOT => Ok(()),
             kind => Err(kind.unknown()),
@@ -78,11 +78,11 @@ impl Loader {
 
     /// Takes over what another loader has collected.
     pub fn append(&mut self, part: Self) {
-        let Politics { vote, summary } = part.politics;
+        let ConsensusMeta { vote, summary } = part.consensus_meta;
         if vote != Vote::default() {
-            self.politics.vote = vote;
+            self.consensus_meta.vote = vote;
         }
-        self.politics.summary = summary.or(self.politics.summary.take());
+        self.consensus_meta.summary = summary.or(self.consensus_meta.summary.take());
         for (space, tuples) in part.tuples {
             self.tuples.entry(space).or_default().extend(tuples);
         }
@@ -155,6 +155,6 @@ impl Loader {
             );
         }
         catalog.selection = self.selection;
-        Database::new(catalog, instance, vclock, &self.politics)
+        Database::new(catalog, instance, vclock, &self.consensus_meta)
     }
 }

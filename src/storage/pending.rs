@@ -105,7 +105,9 @@ impl Shadow {
     }
 
     fn remove(&mut self, space: &Space, old: Option<&Tuple>, new: Option<&Tuple>) {
-        new.into_iter().for_each(|new| _ = self.added.remove(&new.identity()));
+        if let Some(new) = new {
+            _ = self.added.remove(&new.identity());
+        }
         let Some(old) = old else { return };
         for (index, tree) in space.indexes().iter().zip(&mut self.displaced) {
             index

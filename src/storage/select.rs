@@ -75,7 +75,9 @@ pub fn select(
     if is_plain && sees_all && range.is_equality() && index.order.names_one(&key) {
         let found = index.get(&key);
         if shadow.is_none_or(|shadow| found.is_some_and(|tuple| shadow.is_committed(tuple))) {
-            found.into_iter().for_each(|tuple| reply.push(tuple.bytes()));
+            if let Some(tuple) = found {
+                reply.push(tuple.bytes());
+            }
             return Ok(());
         }
     }

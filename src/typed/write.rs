@@ -17,13 +17,13 @@ use crate::storage::schema::SpaceDef;
 /// [`Transaction`](crate::Transaction) make one and carry it out.
 #[must_use]
 pub struct Write<T> {
-    pub(crate) request: Request,
+    pub(crate) request: WriteRequest,
     rows: PhantomData<fn() -> T>,
 }
 
 /// A write whose names have not been looked up.
 #[derive(Debug, Clone)]
-pub(crate) struct Request {
+pub(crate) struct WriteRequest {
     pub space: String,
     pub index: Option<String>,
     /// A value that cannot be encoded fails the write.
@@ -39,7 +39,7 @@ enum Action {
     Delete(Encoded<'static>),
 }
 
-impl Request {
+impl WriteRequest {
     /// The fields of a REPLACE.
     pub fn replacement(&self, space: &SpaceDef) -> Result<Option<codec::Placed<'_>>> {
         let Ok(Action::Replace(row)) = &self.action else { return Ok(None) };
@@ -71,7 +71,7 @@ impl Request {
 impl<T> Write<T> {
     fn new(index: Index<T>, action: impl FnOnce() -> Result<Action>) -> Self {
         let (space, index) = (index.space.name.to_owned(), index.name.map(str::to_owned));
-        Self { request: Request { space, index, action: action() }, rows: PhantomData }
+        Self { request: WriteRequest { space, index, action: action() }, rows: PhantomData }
     }
 
     /// As a transaction that is free of the type of its rows, which need not move between threads.

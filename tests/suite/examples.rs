@@ -38,7 +38,7 @@ impl Drop for Example {
 /// Returns the status, and the connection at the start of the body. HTTP/1.0 has no chunks to decode.
 fn request(address: &str, line: &str, header: &str, body: &str) -> (u16, BufReader<TcpStream>) {
     let mut socket = TcpStream::connect(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let len = body.len();
     let text = format!(
         "{line} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len}\r\n{header}\r\n{body}"

@@ -66,7 +66,7 @@ fn check(history: &[Operation<Register>]) -> CheckResult {
         Access::Read(_) => true,
     };
     let history = Vec::from_iter(history.iter().filter(matters).cloned());
-    porcupine_rs::check_operations_timeout(&history, PATIENCE)
+    porcupine_rs::check_operations_timeout(&history, TIMEOUT)
 }
 
 /// What the clients share.

@@ -352,7 +352,7 @@ fn a_service_manager_hears_when_the_node_is_ready_and_can_have_its_log_as_json()
     let mut server = Server::lycosa().with("log_format", "json");
     let path = server.data_dir().with_file_name("notify");
     let (socket, mut command) = (UnixDatagram::bind(&path).unwrap(), server.command());
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let hear = || {
         let mut message = [0; 64];
         socket

@@ -4,18 +4,18 @@ use std::convert::Infallible;
 
 use tokio::sync::watch;
 
-use super::follow::{Footing, Phase, follow, stale_subscription};
+use super::follow::{Phase, SubscribeStart, follow, stale_subscription};
 use super::{Upstream, join};
-use crate::actors::manager::{Clearance, Identified, LinkSubscribed, RegisterAnswered};
-use crate::actors::store::{PeerHolds, Testimony};
+use crate::actors::manager::{Identified, LinkSubscribed, RegisterAnswered, SubscribePermit};
+use crate::actors::store::{Accuracy, PeerHolds};
 use crate::actors::{Core, stopping};
 use crate::client::Remote;
 use crate::config::Address;
 use crate::proto::replication::{Ballot, Extras, Join, Lineage, Subscribe, Subscribed};
-use crate::proto::{Code, Error, Fork, ReplicaId, Vclock, Version};
-use crate::replication::enrolment::Approach;
+use crate::proto::{Code, Error, ForkPoint, ReplicaId, Vclock, Version};
 use crate::replication::links::{Failure, LinkId, LinkState};
 use crate::replication::probes::{self, Held, Probes};
+use crate::replication::registration::Approach;
 use crate::storage::Author;
 use crate::storage::Dialect;
 use crate::storage::files::WalPosition;
@@ -29,12 +29,12 @@ pub struct Attempt {
     pub link: LinkId,
     pub address: Address,
     pub upstream: watch::Sender<Upstream>,
-    pub lessons: Lessons,
+    pub retry_state: RetryState,
 }
 
 /// What earlier attempts have taught about a Tarantool master.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Lessons {
+pub struct RetryState {
     has_compared: bool,
     /// In a row. A gap may lie in no rows but those that were asked for again.
     gaps: u32,
@@ -42,7 +42,7 @@ pub struct Lessons {
     timeouts: u32,
 }
 
-impl Lessons {
+impl RetryState {
     /// `reached` is how far the attempt came.
     pub fn learn(&mut self, failure: &LinkState, reached: Phase) {
         let code = failure.error().map(|error| error.code);
@@ -69,17 +69,17 @@ impl Lessons {
 impl Attempt {
     pub async fn run(self) -> Result<Infallible, Failure> {
         let Self { core, link, address, .. } = &self;
-        let mut remote = Remote::greeted(address, core.config().patience()).await?;
+        let mut remote = Remote::greeted(address, core.config().disconnect_timeout()).await?;
         let (peer, version) = (remote.greeting.instance, remote.greeting.version);
         let ballot = remote.ballot().await?;
         let identified = Identified { link: *link, peer, version, ballot: ballot.clone() };
-        let Some(clearance) = core.manager.send(identified).await.map_err(|_| stopping())? else {
+        let Some(permit) = core.manager.send(identified).await.map_err(|_| stopping())? else {
             // The manager is closing this link.
             return std::future::pending().await;
         };
-        let clearance = clearance?;
+        let permit = permit?;
         remote.log_in(address).await?;
-        match clearance.approach {
+        match permit.approach {
             Approach::Register => self.register(&mut remote).await?,
             Approach::Wait => {
                 return Err(Code::LOADING
@@ -92,13 +92,13 @@ impl Attempt {
         // The peer may have been loading, and probes and rejoins go by where it really is.
         let ballot = remote.ballot().await?;
         let held = core.position();
-        let (request, probes) = self.request(&held, &ballot, &clearance);
+        let (request, probes) = self.request(&held, &ballot, &permit);
         let Subscribed { master, replicaset, vclock: offered, lineage, .. } =
             Subscribed::decode(&remote.request(|out| request.encode(out)).await?)?;
-        if let Some(theirs) = replicaset.filter(|theirs| *theirs != clearance.replicaset) {
-            return Err(Error::other_replicaset(clearance.replicaset, theirs).into());
+        if let Some(theirs) = replicaset.filter(|theirs| *theirs != permit.replicaset) {
+            return Err(Error::other_replicaset(permit.replicaset, theirs).into());
         }
-        let (ours, accepted) = (&clearance.holes, &clearance.accepted);
+        let (ours, accepted) = (&permit.holes, &permit.accepted);
         let holes = lineage.as_ref().map(|Lineage { holes: theirs, .. }| {
             (
                 ours.filled_at(&offered, theirs, accepted),
@@ -114,9 +114,9 @@ impl Attempt {
             fills_hole,
         });
         if request.is_anonymous {
-            check_not_ahead(&held.vclock, master, &offered, &ballot, &clearance.accepted)?;
+            check_not_ahead(&held.vclock, master, &offered, &ballot, &permit.accepted)?;
         }
-        let holds = PeerHolds { peer, vclock: offered.clone(), testimony: Testimony::Exact };
+        let holds = PeerHolds { peer, vclock: offered.clone(), accuracy: Accuracy::Exact };
         core.store.send(holds).await.map_err(|_| stopping())?.map_err(Error::from)?;
         let hole = there
             .map(|hole| hole.in_data_of(peer))
@@ -128,57 +128,57 @@ impl Attempt {
             ..Upstream::default()
         });
 
-        let theirs = lineage.unwrap_or_default().stamps.after(&clearance.accepted);
-        let ours = held.stamps.after(&clearance.accepted);
+        let theirs = lineage.unwrap_or_default().stamps.after(&permit.accepted);
+        let ours = held.stamps.after(&permit.accepted);
         probes::compare_last_rows(&ours, &theirs, &ballot.oldest_vclock).map_err(Error::from)?;
         if wanted.is_some_and(|(own, lsn)| offered.get(own) < lsn) {
             return Err(stale_subscription());
         }
-        let is_author = |origin| origin == master || Some(origin) == clearance.scope.own;
+        let is_author = |origin| origin == master || Some(origin) == permit.scope.own;
         let passed = theirs
             .iter()
             .filter(|stamp| is_author(stamp.origin) && stamp.lsn < held.vclock.get(stamp.origin));
-        let footing = Footing {
+        let subscribe_start = SubscribeStart {
             offered,
             oldest: ballot.oldest_vclock.clone(),
             probes,
             unchecked: passed.copied().collect(),
-            unsettled: clearance.unsettled,
+            unsettled: permit.unsettled,
             dialect: Dialect::new(version, Author::new(ballot.is_lycosa, ballot.is_first_lycosa())),
             is_lycosa: ballot.is_lycosa,
-            own: clearance.scope.own,
+            own: permit.scope.own,
             master: (master, peer),
             held,
         };
-        follow(&self, footing, &mut remote.connection).await
+        follow(&self, subscribe_start, &mut remote.connection).await
     }
 
     fn request(
         &self,
         WalPosition { vclock, stamps, .. }: &WalPosition,
         ballot: &Ballot,
-        clearance: &Clearance,
+        permit: &SubscribePermit,
     ) -> (Subscribe, Probes) {
-        let (accepted, mut scope) = (&clearance.accepted, clearance.scope.clone());
-        scope.has_others = !self.lessons.has_compared;
-        let (probes, vclock) = match ballot.is_lycosa || self.lessons.skips_probes() {
+        let (accepted, mut scope) = (&permit.accepted, permit.scope.clone());
+        scope.has_others = !self.retry_state.has_compared;
+        let (probes, vclock) = match ballot.is_lycosa || self.retry_state.skips_probes() {
             true => (Probes::default(), vclock.clone()),
             false => Probes::plan(&Held { vclock, stamps, accepted }, ballot, scope),
         };
         let extras = Extras {
-            lineage: Lineage { stamps: stamps.after(accepted), holes: clearance.holes.clone() },
+            lineage: Lineage { stamps: stamps.after(accepted), holes: permit.holes.clone() },
             heartbeat_period: self.core.config().replication_timeout,
             run: Some(self.core.run),
-            is_master_former: clearance.is_master_former,
+            is_master_former: permit.is_master_former,
         };
         let request = Subscribe {
-            replicaset: Some(clearance.replicaset),
+            replicaset: Some(permit.replicaset),
             instance: self.core.instance,
             vclock,
             version: Version::OURS,
             // This node's own id is never filtered out: whether it has lost rows, only the peer can tell.
             filter: Vec::new(),
-            is_anonymous: clearance.approach == Approach::Anonymous,
+            is_anonymous: permit.approach == Approach::Anonymous,
             extras: ballot.is_lycosa.then_some(extras),
         };
         (request, probes)
@@ -215,7 +215,7 @@ fn check_not_ahead(
     let (ours, theirs) = (held.get(master), offered.get(master));
     match ballot.is_writable() {
         _ if master == ReplicaId::LOCAL || ours <= theirs.max(accepted.get(master)) => Ok(()),
-        true => Err(Fork { origin: master, lsn: theirs.next() }.because("that member has lost the row, and takes writes")),
+        true => Err(ForkPoint { origin: master, lsn: theirs.next() }.because("that member has lost the row, and takes writes")),
         false => Err(Code::LOADING.error(format!(
             "this replica has the master's rows up to LSN {ours}, and the master only to {theirs}; it may yet get them back"
         ))),

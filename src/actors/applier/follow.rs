@@ -12,7 +12,7 @@ use tokio::sync::{Notify, Semaphore, watch};
 use super::attempt::Attempt;
 use crate::actors::checkpointer::blocking;
 use crate::actors::manager::LinkChanged;
-use crate::actors::store::{Apply, Bulletin, Feed, Heard};
+use crate::actors::store::{Apply, Feed, RaftMessage, RaftState};
 use crate::actors::{now, stopping};
 use crate::client::{Connection, Inbox, Outbox, Remote};
 use crate::config::ElectionMode;
@@ -44,7 +44,7 @@ pub fn stale_subscription() -> Failure {
 const HEARTBEATS_FOR_ROWS: u32 = 3;
 
 /// Where a subscription starts.
-pub struct Footing {
+pub struct SubscribeStart {
     pub held: WalPosition,
     pub own: Option<ReplicaId>,
     pub master: (ReplicaId, InstanceUuid),
@@ -54,7 +54,7 @@ pub struct Footing {
     pub probes: Probes,
     /// Of the master's rows, to be looked up in this node's log.
     pub unchecked: Vec<Stamp>,
-    /// See [`Clearance::unsettled`](crate::actors::manager::Clearance::unsettled).
+    /// See [`SubscribePermit::unsettled`](crate::actors::manager::SubscribePermit::unsettled).
     pub unsettled: Option<watch::Receiver<()>>,
     pub dialect: Dialect,
     pub is_lycosa: bool,
@@ -62,10 +62,10 @@ pub struct Footing {
 
 pub async fn follow(
     attempt: &Attempt,
-    footing: Footing,
+    subscribe_start: SubscribeStart,
     Connection { inbox, outbox }: &mut Connection,
 ) -> Result<Infallible, Failure> {
-    let Footing {
+    let SubscribeStart {
         held,
         own,
         master,
@@ -76,7 +76,7 @@ pub async fn follow(
         unsettled,
         dialect,
         is_lycosa,
-    } = footing;
+    } = subscribe_start;
     let (feed, outcomes) = Feed::new();
     let gap =
         (!held.vclock.covers(&oldest)).then(|| Error::gap(&held.vclock.replicated(), &oldest));
@@ -169,13 +169,15 @@ impl Subscription<'_> {
     fn report(&self, announcement: Option<Announcement>) {
         let Attempt { core, address, .. } = self.attempt;
         let (peer, address) = (self.master.1, address.endpoint.to_string().into());
-        core.store.do_send(Heard { peer, address, announcement });
+        core.store.do_send(RaftMessage { peer, address, announcement });
     }
 
     /// Not before the link is known to work, or one that fails at each attempt would count as healthy.
     fn pass_announcement_on(&self) {
-        if self.attempt.upstream.borrow().phase >= Phase::Sync {
-            self.announcement.take().into_iter().for_each(|newest| self.report(Some(newest)));
+        if self.attempt.upstream.borrow().phase >= Phase::Sync
+            && let Some(newest) = self.announcement.take()
+        {
+            self.report(Some(newest));
         }
     }
 
@@ -216,20 +218,22 @@ impl Subscription<'_> {
     /// Tarantool cannot be told how often to send heartbeats, and 2.6 sends none while it searches its
     /// log. So when it is silent it is asked on the side, and a link that withholds nothing is kept.
     async fn fill(&self, inbox: &mut Inbox) -> Result<(), Error> {
-        let Attempt { core, lessons, .. } = self.attempt;
+        let Attempt { core, retry_state, .. } = self.attempt;
         // In elections, a link that has gone silent must not pass for one to a live leader.
         let (mut excuses, is_lenient) = (
-            lessons.excuses(),
+            retry_state.excuses(),
             !self.is_lycosa && core.config().election_mode == ElectionMode::Off,
         );
         loop {
-            let silence = match inbox.fill(core.config().patience()).await {
+            let silence = match inbox.fill(core.config().disconnect_timeout()).await {
                 Err(silence) if silence.code == Code::TIMEOUT && is_lenient => silence,
                 filled => return filled,
             };
             let mut held = core.position().vclock;
             let has_all_offered = held.covers(&self.offered) && !self.probes.borrow().is_awaiting();
-            self.own.into_iter().for_each(|own| held.set(own, Lsn::MAX));
+            if let Some(own) = self.own {
+                held.set(own, Lsn::MAX);
+            }
             match self.ballot().await {
                 Ok(ballot) if has_all_offered && held.covers(&ballot.vclock) => self.note_level(),
                 Ok(_) if excuses > 0 => excuses -= 1,
@@ -247,7 +251,7 @@ impl Subscription<'_> {
 
     async fn ballot(&self) -> Result<Ballot, Error> {
         let Attempt { core, address, .. } = self.attempt;
-        Remote::greeted(address, core.config().patience()).await?.ballot().await
+        Remote::greeted(address, core.config().disconnect_timeout()).await?.ballot().await
     }
 
     /// Stops early where the dialect changes.
@@ -303,7 +307,7 @@ impl Subscription<'_> {
         Ok(())
     }
 
-    /// Beside the stream, since a search of the log may outlast the master's patience.
+    /// Beside the stream, since a search of the log may outlast the master's timeout.
     async fn look_up(&self) -> Result<Infallible, Failure> {
         loop {
             self.check_unchecked().await?;
@@ -381,7 +385,7 @@ impl Subscription<'_> {
                 self.enter(if is_level { Phase::Follow } else { Phase::Sync });
             }
             // After the vclock: rows that were taken after a vote must not be acknowledged in the old term.
-            let Bulletin { term, queue_term, .. } = *core.bulletin.borrow();
+            let RaftState { term, queue_term, .. } = *core.raft_state.borrow();
             Position {
                 timestamp,
                 vclock_sync: self.heartbeat_number.get(),
@@ -390,7 +394,7 @@ impl Subscription<'_> {
                 ..Position::at(vclock)
             }
             .encode(SyncId(0), &mut outbox.buffer);
-            outbox.flush(config.patience()).await?;
+            outbox.flush(config.disconnect_timeout()).await?;
         }
     }
 

@@ -18,7 +18,7 @@ use crate::storage::progress::{Progress, Unit};
 use crate::storage::{Database, Dialect, Loader, Selection, Visibility};
 
 /// A join has no heartbeats, and a master may pause between its stages.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Joined {
     pub database: Database,
@@ -70,7 +70,7 @@ pub async fn load(
     request: Attach,
     selection: Selection,
 ) -> Result<(Remote, Joined, Vclock), JoinFailure> {
-    let mut remote = Remote::logged_in(address, PATIENCE).await?;
+    let mut remote = Remote::logged_in(address, TIMEOUT).await?;
     let Position { vclock: start, lineage, tuple_count, .. } =
         Position::decode(&remote.request(|out| request.encode(out)).await?)?;
     info!(vclock = %start, "joining {address}");
@@ -89,7 +89,7 @@ pub async fn load(
 pub async fn register(remote: &mut Remote, join: Join, vclock: Vclock) -> Result<()> {
     let Connection { inbox, outbox } = &mut remote.connection;
     Attach::Register(join, vclock).encode(&mut outbox.buffer);
-    outbox.flush(PATIENCE).await?;
+    outbox.flush(TIMEOUT).await?;
     stage(inbox, Progress::new("registering", Unit::Rows, None), |_| Ok(()))
         .await
         .map(drop)
@@ -108,7 +108,7 @@ async fn join_as_member(address: &Address, join: Join) -> Result<Joined, JoinFai
         inflow.push(row)?;
         database.replicate(&inflow.take(), dialect.into())?;
         database.settle();
-        database.enact();
+        database.apply_decision();
         Ok(())
     })
     .await?;
@@ -156,6 +156,6 @@ async fn stage(
             return Ok(position);
         }
         progress.reach(count);
-        inbox.fill(PATIENCE).await?;
+        inbox.fill(TIMEOUT).await?;
     }
 }

@@ -13,11 +13,11 @@ use tokio::sync::watch;
 
 use super::manager::LinkChanged;
 use super::slot::Slot;
-use super::{Core, Vital};
+use super::{Core, DeathGuard};
 use crate::config::Address;
 use crate::proto::{Code, Lsn, ReplicaId, Vclock};
 use crate::replication::links::{Failure, LinkId, LinkState};
-use attempt::{Attempt, Lessons};
+use attempt::{Attempt, RetryState};
 use follow::Phase;
 
 /// A diverged link is tried this many times less often: each try may cost the peer a search of its log.
@@ -84,7 +84,7 @@ pub struct Applier {
     running: Slot,
     /// `None` during an attempt.
     failed_at: Option<Instant>,
-    vital: Vital,
+    vital: DeathGuard,
 }
 
 impl Applier {
@@ -94,9 +94,9 @@ impl Applier {
         address: Address,
         upstream: watch::Sender<Upstream>,
     ) -> Self {
-        let vital = Vital::new("Applier", &core);
+        let vital = DeathGuard::new("Applier", &core);
         Self {
-            attempt: Attempt { core, link, address, upstream, lessons: Lessons::default() },
+            attempt: Attempt { core, link, address, upstream, retry_state: RetryState::default() },
             running: Slot::default(),
             failed_at: None,
             vital,
@@ -111,14 +111,14 @@ impl Applier {
     }
 
     fn failed(&mut self, failure: Failure, ctx: &mut Context<Self>) {
-        let Attempt { core, link, upstream, lessons, .. } = &mut self.attempt;
+        let Attempt { core, link, upstream, retry_state, .. } = &mut self.attempt;
         let reached = upstream.borrow().phase;
         upstream
             .send_modify(|upstream| (upstream.offered, upstream.phase) = (None, Phase::Connecting));
         self.failed_at = Some(Instant::now());
         let is_outdated = matches!(failure, Failure::Promotion(_));
         let (state, pause) = (LinkState::from(failure), core.config().replication_timeout);
-        lessons.learn(&state, reached);
+        retry_state.learn(&state, reached);
         match state {
             LinkState::Stopped(_) => self.running.cancel(),
             LinkState::Diverged(_) => {

@@ -22,18 +22,18 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Order {
     pub source: Address,
     pub is_anonymous: bool,
-    pub ground: Ground,
+    pub ground: RejoinReason,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ground {
+pub enum RejoinReason {
     Behind,
     Operator,
     /// The source has the PROMOTE of a later term.
     Outdated,
 }
 
-impl Ground {
+impl RejoinReason {
     /// The rows that the source lacks are given up.
     pub fn drops_rows(self) -> bool {
         self != Self::Behind
@@ -91,8 +91,8 @@ async fn fetch(core: &Core, Order { source, is_anonymous, ground }: &Order) -> R
     {
         return Err(Error::other_replicaset(ours, theirs));
     }
-    let (tenure, own) = (database.ledger().tenure(), core.bulletin.borrow().queue_term);
-    if *ground == Ground::Outdated && (tenure.is_imposed || tenure.term <= own) {
+    let (ownership, own) = (database.limbo().ownership(), core.raft_state.borrow().queue_term);
+    if *ground == RejoinReason::Outdated && (ownership.is_imposed || ownership.term <= own) {
         return Err(
             Code::LOADING.error("its data is not of a leader who was elected after this node's")
         );
@@ -106,11 +106,11 @@ async fn fetch(core: &Core, Order { source, is_anonymous, ground }: &Order) -> R
 
 /// This node's last rows may still be on their way there.
 async fn await_cover(core: &Core, source: &Address, held: &Vclock) -> Result<()> {
-    let (patience, started) = (core.config().patience(), Instant::now());
-    let mut remote = Remote::greeted(source, patience).await?;
+    let (time_limit, started) = (core.config().disconnect_timeout(), Instant::now());
+    let mut remote = Remote::greeted(source, time_limit).await?;
     loop {
         match check_cover(&remote.ballot().await?.vclock, held) {
-            Err(_) if started.elapsed() < patience => tokio::time::sleep(POLL_INTERVAL).await,
+            Err(_) if started.elapsed() < time_limit => tokio::time::sleep(POLL_INTERVAL).await,
             outcome => return outcome,
         }
     }

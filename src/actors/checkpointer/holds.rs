@@ -31,7 +31,7 @@ pub struct Hold {
 /// An anonymous replica has disconnected. Its files are held for `replication_anon_ttl`.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct SeeOff(pub InstanceUuid);
+pub struct FollowerLeft(pub InstanceUuid);
 
 /// Of the peers that are not anonymous, nothing is held for any but these.
 #[derive(Message)]
@@ -205,10 +205,10 @@ impl Handler<Hold> for Checkpointer {
     }
 }
 
-impl Handler<SeeOff> for Checkpointer {
+impl Handler<FollowerLeft> for Checkpointer {
     type Result = ();
 
-    fn handle(&mut self, SeeOff(peer): SeeOff, ctx: &mut Context<Self>) {
+    fn handle(&mut self, FollowerLeft(peer): FollowerLeft, ctx: &mut Context<Self>) {
         let Some(holds) = &mut self.holds else { return };
         holds
             .retention

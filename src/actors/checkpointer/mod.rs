@@ -15,13 +15,13 @@ use tracing::{error, info};
 use super::session::Responder;
 use super::slot::Slot;
 use super::store::{Purpose, TakeView};
-use super::{Core, Vital, ask};
+use super::{Core, DeathGuard, ask};
 use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
 use crate::storage::ReadView;
 use crate::storage::files::{FileError, FileKind, Signature, snapshot};
 use holds::Holds;
 
-pub use holds::{Collect, Hold, HoldOnlyFor, SeeOff};
+pub use holds::{Collect, FollowerLeft, Hold, HoldOnlyFor};
 
 /// The node has loaded. `peers` are the other members of its replica set.
 /// Answered with those that have followed this node.
@@ -65,7 +65,7 @@ pub struct Checkpointer {
     queued: Vec<Responder>,
     last_started: Instant,
     timer: Slot,
-    _vital: Vital,
+    _death_guard: DeathGuard,
 }
 
 impl From<FileError> for Error {
@@ -113,7 +113,7 @@ async fn checkpoint(core: Core) -> Result<()> {
 impl Checkpointer {
     pub fn new(core: Core) -> Self {
         Self {
-            _vital: Vital::new("Checkpointer", &core),
+            _death_guard: DeathGuard::new("Checkpointer", &core),
             core,
             holds: None,
             is_paused: true,
@@ -134,7 +134,9 @@ impl Checkpointer {
             return;
         }
         if self.is_paused {
-            self.awaiting_pause.take().into_iter().for_each(|reply| _ = reply.send(Ok(())));
+            if let Some(reply) = self.awaiting_pause.take() {
+                _ = reply.send(Ok(()));
+            }
         } else if self.is_log_large || !self.queued.is_empty() {
             self.begin(ctx);
         } else if interval != Duration::ZERO && self.holds.is_some() {

@@ -10,7 +10,7 @@ use tracing::{debug, info, warn};
 use crate::client::socket::{self, Plain, Socket};
 use crate::config::Tls;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// A peer with a wrong certificate tries again and again.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -53,11 +53,11 @@ impl Handshakes {
         let (acceptor, last_warning) = (self.current(), self.last_warning.clone());
         async move {
             let failure =
-                match tokio::time::timeout(PATIENCE, socket::accept_tls(&acceptor, plain)).await {
+                match tokio::time::timeout(TIMEOUT, socket::accept_tls(&acceptor, plain)).await {
                     Ok(Ok(socket)) => return Some(socket),
                     Ok(Err(failure)) => failure,
                     Err(_) => io::Error::other(format!(
-                        "no TLS handshake within {PATIENCE:?}; the client needs transport=ssl"
+                        "no TLS handshake within {TIMEOUT:?}; the client needs transport=ssl"
                     )),
                 };
             // A load balancer's check connects and leaves.

@@ -2,7 +2,7 @@
 
 pub mod descriptors;
 mod handshakes;
-mod strangers;
+mod unauthenticated;
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -29,9 +29,9 @@ use crate::proto::reply::Reply;
 use crate::proto::{Code, Greeting, Salt, SyncId, Version};
 use crate::storage::files::Directory;
 use handshakes::Handshakes;
-use strangers::Shortage;
+use unauthenticated::Shortage;
 
-pub use strangers::Stranger;
+pub use unauthenticated::Unauthenticated;
 
 const BACKLOG: i32 = 4096;
 /// After a failed `accept`, which would fail again at once while descriptors are short.
@@ -161,26 +161,27 @@ impl Listener {
                 }
                 (Ok((plain, peer, None)), Some(handshakes)) => {
                     let handshake = handshakes.begin(plain, peer.clone());
-                    let stranger = Stranger::new(core.instance);
+                    let unauthenticated = Unauthenticated::new(core.instance);
                     actix_rt::spawn(async move {
                         let socket = tokio::select! {
                             _ = stop.wait_for(|stop| *stop) => None,
-                            () = stranger.evicted() => None,
+                            () = unauthenticated.evicted() => None,
                             socket = handshake => socket,
                         };
                         if let Some(socket) = socket {
-                            start_session(core, socket, peer, Some(stranger), stop)
+                            start_session(core, socket, peer, Some(unauthenticated), stop)
                         }
                     });
                     None
                 }
                 (Ok((plain, peer, None)), None) => {
-                    let stranger = (!is_control).then(|| Stranger::new(core.instance));
-                    start_session(core, plain.into(), peer, stranger, stop);
+                    let unauthenticated =
+                        (!is_control).then(|| Unauthenticated::new(core.instance));
+                    start_session(core, plain.into(), peer, unauthenticated, stop);
                     None
                 }
                 (Err(error), _) => {
-                    if !strangers::evict(Shortage::Descriptors).await {
+                    if !unauthenticated::evict(Shortage::Descriptors).await {
                         tokio::time::sleep(ACCEPT_PAUSE).await;
                     }
                     Some(format!("{error}; close some, or raise the open file limit"))
@@ -203,13 +204,13 @@ async fn make_room(
     let config = core.config();
     // The listeners hold a receiver each.
     while stop.receiver_count() > config.max_connections + config.listen.len() {
-        if !strangers::evict(Shortage::Connections(core.instance)).await {
+        if !unauthenticated::evict(Shortage::Connections(core.instance)).await {
             let limit = config.max_connections;
             return Ok((plain, Some(format!("Too many connections: max_connections is {limit}"))));
         }
     }
     while descriptors::is_reserved(&plain, &config) {
-        if !strangers::evict(Shortage::Descriptors).await {
+        if !unauthenticated::evict(Shortage::Descriptors).await {
             let reason = format!(
                 "Too many connections: the rest of the open file limit of {} is kept for the node's own files; raise it with ulimit -n",
                 descriptors::limit()
@@ -221,15 +222,15 @@ async fn make_room(
     Ok((plain, None))
 }
 
-/// Without a `stranger`, it is the operator's.
+/// Without a `unauthenticated`, it is the operator's.
 fn start_session(
     core: Core,
     socket: Socket,
     peer: String,
-    stranger: Option<Stranger>,
+    unauthenticated: Option<Unauthenticated>,
     stop: watch::Receiver<bool>,
 ) {
-    match Session::new(core, socket, peer, stranger, stop) {
+    match Session::new(core, socket, peer, unauthenticated, stop) {
         Ok(session) => _ = session.start(),
         Err(error) => warn!("cannot start a session: {error}"),
     }

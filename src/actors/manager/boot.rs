@@ -319,7 +319,7 @@ fn join_remedy(error: &proto::Error) -> &'static str {
 }
 
 async fn ask(address: &Address, config: &Config) -> Answer {
-    let mut client = Remote::greeted(address, config.patience()).await?;
+    let mut client = Remote::greeted(address, config.disconnect_timeout()).await?;
     Ok((client.greeting.instance, client.ballot().await?))
 }
 

@@ -7,7 +7,7 @@ use tracing::{error, info, warn};
 use super::{PeerJoined, ReplicasetManager};
 use crate::actors::session::Responder;
 use crate::actors::store::AcceptDivergence;
-use crate::proto::{Code, Error, Fork, InstanceUuid, Result, msgpack};
+use crate::proto::{Code, Error, ForkPoint, InstanceUuid, Result, msgpack};
 use crate::replication::links::LinkState;
 use crate::storage::files::divergences::{Cause, Divergence, Divergences};
 
@@ -51,11 +51,12 @@ impl ReplicasetManager {
     /// Tarantool takes this node's next rows unchecked, and its last row then matches.
     pub(super) fn note_fork_with_tarantool(&mut self, peer: InstanceUuid, error: &Error) {
         let held = self.core.position().vclock;
-        let has_sequel =
-            |fork: &Fork| Some(fork.origin) == self.own_id() || fork.lsn < held.get(fork.origin);
+        let has_sequel = |fork: &ForkPoint| {
+            Some(fork.origin) == self.own_id() || fork.lsn < held.get(fork.origin)
+        };
         let is_news = self.membership.id_of(peer).is_some()
             && self.divergences.from(peer, &held, false).is_none();
-        if let Some(fork) = Fork::named_by(error).filter(|fork| is_news && has_sequel(fork)) {
+        if let Some(fork) = ForkPoint::named_by(error).filter(|fork| is_news && has_sequel(fork)) {
             self.change_divergences(|known| {
                 known.add(Divergence { peer, cause: Cause::Reused, fork })
             });
@@ -65,7 +66,7 @@ impl ReplicasetManager {
 
     fn accept_divergence(&mut self) {
         let mut reached = self.core.position().vclock.replicated();
-        let ballots = self.leaders.values().filter_map(|leader| leader.ballot.as_ref());
+        let ballots = self.applier_handles.values().filter_map(|handle| handle.ballot.as_ref());
         ballots.for_each(|ballot| reached.merge(&ballot.vclock));
         self.followers.values().for_each(|follower| reached.merge(&follower.subscribed_at));
         warn!("the operator has accepted that rows up to {reached} may differ from the peers'");

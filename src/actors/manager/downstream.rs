@@ -7,16 +7,16 @@ use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
 use super::{AwaitRelays, Handover, RelayEnded, ReplicasetManager, WatchAcks};
-use crate::actors::checkpointer::{Collect, HoldOnlyFor, SeeOff};
-use crate::actors::relay::{self, Challenge, Dismiss, Downstream, Relay, Terms};
-use crate::actors::store::{PeerHolds, Testimony};
+use crate::actors::checkpointer::{Collect, FollowerLeft, HoldOnlyFor};
+use crate::actors::relay::{self, Challenge, Dismiss, Downstream, Relay, RelayParams};
+use crate::actors::store::{Accuracy, PeerHolds};
 use crate::actors::{Thread, stopping};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
 use crate::proto::{Code, Error, InstanceUuid, Result, Vclock};
 use crate::replication::admission::{self, Master};
-use crate::replication::enrolment::Enrolment;
-use crate::replication::pace::{Parting, followers_period};
+use crate::replication::pace::{LastDisconnect, followers_period};
+use crate::replication::registration::Registration;
 
 /// When a peer connects a second time, its first connection has this long to show that it is alive.
 const CHALLENGE_TIME: Duration = Duration::from_secs(1);
@@ -78,14 +78,14 @@ impl ReplicasetManager {
         if !self.is_running() {
             return Err(stopping());
         }
-        self.healing.check_serves(matches!(request, Attach::Subscribe(_)))?;
+        self.rejoin_state.check_serves(matches!(request, Attach::Subscribe(_)))?;
         let config = self.core.config();
         let followed = self.links.iter().filter(|link| link.state.is_working());
         let master = Master {
             instance: self.core.instance,
             membership: &self.membership,
             wal_mode: config.wal_mode,
-            is_anonymous: self.enrolment != Enrolment::Member,
+            is_anonymous: self.registration != Registration::Member,
             is_partial: !config.replication_spaces.is_empty(),
             served: &self.served(),
             anonymous_count: self.anonymous_followers().count(),
@@ -110,11 +110,12 @@ impl ReplicasetManager {
     ) {
         // It will ask again and again, and its own log says why it is refused.
         debug!(peer = %attached.request.instance(), %address, "refused a replica: {error}");
-        let (Ok(socket), patience) = (socket.attach(), self.core.config().patience()) else {
+        let (Ok(socket), time_limit) = (socket.attach(), self.core.config().disconnect_timeout())
+        else {
             return;
         };
         actix_rt::spawn(async move {
-            relay::refuse(Connection::new(socket, input), &attached, error, patience).await
+            relay::refuse(Connection::new(socket, input), &attached, error, time_limit).await
         });
     }
 
@@ -176,8 +177,10 @@ impl ReplicasetManager {
     }
 
     fn report_if_relays_ended(&mut self) {
-        if self.served().is_empty() {
-            self.awaiting_relays.take().into_iter().for_each(|reply| _ = reply.send(Ok(())));
+        if self.served().is_empty()
+            && let Some(reply) = self.awaiting_relays.take()
+        {
+            _ = reply.send(Ok(()));
         }
     }
 }
@@ -203,8 +206,8 @@ impl ReplicasetManager {
                 && handover.attached.is_believed()
                 && error.code == Code::TOO_EARLY_SUBSCRIBE
             {
-                let (vclock, testimony) = (request.vclock.clone(), Testimony::AtLeast);
-                self.core.store.do_send(PeerHolds { peer, vclock, testimony });
+                let (vclock, accuracy) = (request.vclock.clone(), Accuracy::AtLeast);
+                self.core.store.do_send(PeerHolds { peer, vclock, accuracy });
             }
             return self.refuse(handover, error);
         }
@@ -242,21 +245,21 @@ impl ReplicasetManager {
             let parting = follower
                 .parting
                 .take()
-                .map(|(at, silence)| Parting { silence, pause: at.elapsed() });
+                .map(|(at, silence)| LastDisconnect { silence, pause: at.elapsed() });
             (is_joining, period) = (false, followers_period(request, parting));
             (follower.is_tarantool, follower.subscribed_at) =
                 (request.extras.is_none(), request.vclock.clone());
         }
         let ((sender, downstream), started) = (watch::channel(None), Instant::now());
         let (membership, accepted) = (self.membership.clone(), self.divergences.accepted().clone());
-        let terms = Terms {
+        let params = RelayParams {
             membership,
             holes: self.divergences.holes.clone(),
             accepted,
             period,
             downstream: sender,
         };
-        let address = thread.start_actor(Relay::new(self.core.clone(), handover, terms));
+        let address = thread.start_actor(Relay::new(self.core.clone(), handover, params));
         follower.relay = Some(RelayHandle {
             address,
             downstream,
@@ -284,7 +287,7 @@ impl Handler<RelayEnded> for ReplicasetManager {
             self.note_fork_with_tarantool(peer, error);
         }
         if relay.is_anonymous {
-            self.core.checkpointer.do_send(SeeOff(peer));
+            self.core.checkpointer.do_send(FollowerLeft(peer));
         }
         // The ballot may promise xlogs that have been deleted by hand.
         if error.as_ref().is_some_and(|error| error.code == Code::XLOG_GAP) {

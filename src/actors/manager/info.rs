@@ -10,11 +10,12 @@ use super::{DescribeUpstream, Phase, ReplicasetManager, Retained};
 use crate::actors::meters::Meters;
 use crate::actors::store::{self, StoreStatus};
 use crate::proto::{
-    Code, Error, Fork, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock, Version, vshard,
+    Code, Error, ForkPoint, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock, Version,
+    vshard,
 };
-use crate::replication::consensus::Mandate;
-use crate::replication::enrolment::Enrolment;
+use crate::replication::consensus::ElectionState;
 use crate::replication::links::{Link, LinkState};
+use crate::replication::registration::Registration;
 use crate::storage::files::conflicts;
 use crate::storage::slab_memory;
 
@@ -97,31 +98,31 @@ struct Upstream {
     #[serde(skip_serializing_if = "Option::is_none")]
     lag: Option<f64>,
     #[serde(flatten)]
-    trouble: Option<Trouble>,
+    trouble: Option<LinkError>,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "status", rename_all = "lowercase")]
 enum Downstream {
     Follow { vclock: Vclock, idle: f64, lag: f64 },
-    Stopped(Trouble),
-    Diverged(Trouble),
+    Stopped(LinkError),
+    Diverged(LinkError),
 }
 
 #[derive(Serialize)]
-struct Trouble {
+struct LinkError {
     message: String,
     /// Of a divergence.
     #[serde(skip_serializing_if = "Option::is_none")]
-    position: Option<Fork>,
+    position: Option<ForkPoint>,
     #[serde(skip_serializing_if = "Option::is_none")]
     remedy: Option<&'static str>,
 }
 
-impl From<&Error> for Trouble {
+impl From<&Error> for LinkError {
     fn from(error: &Error) -> Self {
-        let position = Fork::named_by(error);
-        Self { message: error.to_string(), position, remedy: position.map(|_| Fork::REMEDY) }
+        let position = ForkPoint::named_by(error);
+        Self { message: error.to_string(), position, remedy: position.map(|_| ForkPoint::REMEDY) }
     }
 }
 
@@ -232,7 +233,7 @@ impl ReplicasetManager {
         Info {
             version: format!("{}-lycosa-{}", Version::OURS, env!("CARGO_PKG_VERSION")),
             package: "lycosa",
-            id: id.or((self.enrolment != Enrolment::Member).then_some(ReplicaId::LOCAL)),
+            id: id.or((self.registration != Registration::Member).then_some(ReplicaId::LOCAL)),
             uuid: self.core.instance,
             name: id.and_then(|id| self.membership.members[&id].name.clone()),
             pid: std::process::id(),
@@ -257,7 +258,7 @@ impl ReplicasetManager {
             replication,
             replication_unidentified,
             replication_anon: Anonymous { count: anonymous.len(), replicas: anonymous },
-            election: store.as_ref().map(|store| self.election(store.synchro.mandate)),
+            election: store.as_ref().map(|store| self.election(store.synchro.election_state)),
             synchro: store.as_ref().map(|store| Synchro::from(&store.synchro)),
             gc: self.retained.clone(),
             conflicts: Conflicts {
@@ -287,14 +288,14 @@ impl ReplicasetManager {
         }
     }
 
-    fn election(&self, Mandate { vote, office, leader }: Mandate) -> Election {
+    fn election(&self, ElectionState { vote, role, leader }: ElectionState) -> Election {
         let member = leader.and_then(|id| self.membership.members.get(&id));
         let link = self.links.iter().find(|link| leader.is_some() && link.peer_id == leader);
         let own = (leader.is_some() && leader == self.own_id()).then_some(0.0);
         Election {
             mode: self.core.config().election_mode.name(),
             may_stand: self.core.config().election_mode.may_lead() && !self.core.config().read_only,
-            state: office.name(),
+            state: role.name(),
             term: vote.term,
             vote: vote.candidate.unwrap_or_default(),
             leader: leader.unwrap_or_default(),
@@ -338,7 +339,7 @@ impl ReplicasetManager {
 
     fn upstream(&self, link: &Link) -> Upstream {
         let progress = self
-            .leaders
+            .applier_handles
             .get(&link.id)
             .map(|leader| leader.upstream.borrow().clone())
             .unwrap_or_default();
@@ -348,12 +349,12 @@ impl ReplicasetManager {
             idle: progress.heard.elapsed().as_secs_f64(),
             lag: progress.lag.filter(|_| link.state.error().is_none()).map(|lag| lag.as_secs_f64()),
             trouble: link.state.error().map(|error| match link.state {
-                LinkState::Stopped(_) => Trouble {
+                LinkState::Stopped(_) => LinkError {
                     remedy: Some("remove the cause, then run 'lycosa resume'"),
                     ..error.into()
                 },
                 _ if error.code == Code::XLOG_GAP => {
-                    Trouble { remedy: Some(self.healing.remedy()), ..error.into() }
+                    LinkError { remedy: Some(self.rejoin_state.remedy()), ..error.into() }
                 }
                 _ => error.into(),
             }),

@@ -13,9 +13,9 @@ use crate::config::{Config, Form};
 use crate::proto::replication::Ballot;
 use crate::proto::vshard;
 use crate::proto::{Holes, InstanceUuid, ReplicaId, ReplicasetUuid, Result, Vclock, Version};
-use crate::replication::enrolment::Approach;
 use crate::replication::links::{LinkId, LinkState, Quorum};
 use crate::replication::probes::Scope;
+use crate::replication::registration::Approach;
 use crate::storage::files::divergences::Divergences;
 use crate::storage::schema::Membership;
 
@@ -124,7 +124,7 @@ pub struct WatchAcks(pub InstanceUuid);
 pub struct DescribeUpstream(pub Option<InstanceUuid>);
 
 /// What a link needs in order to subscribe.
-pub struct Clearance {
+pub struct SubscribePermit {
     pub replicaset: ReplicasetUuid,
     pub approach: Approach,
     /// Set while the peer may still be applying rows that this node sent before it restarted, and
@@ -139,7 +139,7 @@ pub struct Clearance {
 
 /// From an Applier that has been greeted. Answered with `None` if the link is to go no further.
 #[derive(Message)]
-#[rtype(result = "Option<Result<Clearance>>")]
+#[rtype(result = "Option<Result<SubscribePermit>>")]
 pub struct Identified {
     pub link: LinkId,
     pub peer: InstanceUuid,

@@ -1,13 +1,13 @@
 //! The ReplicasetManager: owns the options, the membership, the links and the relays.
 
 pub mod boot;
-mod clearance;
 mod divergence;
 mod downstream;
-mod enrolment;
 mod info;
 mod messages;
 mod options;
+mod permit;
+mod registration;
 mod rejoin;
 mod releases;
 mod role;
@@ -25,19 +25,19 @@ use tracing::info;
 
 use super::session::Responder;
 use super::store::Retract;
-use super::{Core, Thread, Vital};
+use super::{Core, DeathGuard, Thread};
 use crate::config::Config;
 use crate::proto::{InstanceUuid, ReplicaId, Result, Vclock, msgpack};
-use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{LinkId, Links, Quorum};
+use crate::replication::registration::Registration;
 use crate::storage::files::divergences::Divergences;
 use crate::storage::files::releases::Releases;
 use crate::storage::schema::Membership;
-use clearance::Unchecked;
 use downstream::Follower;
-use rejoin::Healing;
+use permit::Unchecked;
+use rejoin::RejoinState;
 use role::RoleMemory;
-use upstream::{Leader, PendingCall};
+use upstream::{ApplierHandle, PendingCall};
 
 pub use divergence::Resume;
 pub use messages::*;
@@ -60,20 +60,20 @@ pub struct ReplicasetManager {
     standing: watch::Sender<Standing>,
 
     links: Links,
-    leaders: HashMap<LinkId, Leader>,
+    applier_handles: HashMap<LinkId, ApplierHandle>,
     /// All appliers share it.
     applier_thread: Thread,
     /// What the links must meet before the node stops being an orphan, while it is one.
     awaited_quorum: Option<Quorum>,
-    /// See [`Clearance::unsettled`].
+    /// See [`SubscribePermit::unsettled`].
     unsettled: HashMap<InstanceUuid, watch::Sender<()>>,
     pending_calls: Vec<PendingCall>,
     reports: watch::Sender<Report>,
-    enrolment: Enrolment,
+    registration: Registration,
     /// The `box.cfg` call that waits for this node to get an id.
     awaiting_id: Option<Responder>,
     /// A position at which this node was a member. A peer that has come as far must know it.
-    enrolled_by: Vclock,
+    registered_by: Vclock,
     is_disowned: bool,
     has_asked_for_name: bool,
     role: RoleMemory,
@@ -83,14 +83,14 @@ pub struct ReplicasetManager {
 
     divergences: Divergences,
     unchecked: HashMap<InstanceUuid, Unchecked>,
-    healing: Healing,
+    rejoin_state: RejoinState,
     /// The folders that rejoins have left, and that nobody had acknowledged at the last look.
     set_aside: Vec<PathBuf>,
     retained: Retained,
 
     followers: BTreeMap<InstanceUuid, Follower>,
     awaiting_relays: Option<oneshot::Sender<Result<()>>>,
-    _vital: Vital,
+    _death_guard: DeathGuard,
 }
 
 impl ReplicasetManager {
@@ -103,7 +103,7 @@ impl ReplicasetManager {
         applier_thread: Thread,
     ) -> Self {
         Self {
-            _vital: Vital::new("ReplicasetManager", &core),
+            _death_guard: DeathGuard::new("ReplicasetManager", &core),
             role: RoleMemory::new(core.config().read_only),
             core,
             config,
@@ -113,15 +113,15 @@ impl ReplicasetManager {
             membership: Membership::default(),
             standing,
             links: Links::default(),
-            leaders: HashMap::new(),
+            applier_handles: HashMap::new(),
             applier_thread,
             awaited_quorum: None,
             unsettled: HashMap::new(),
             pending_calls: Vec::new(),
             reports,
-            enrolment: Enrolment::Member,
+            registration: Registration::Member,
             awaiting_id: None,
-            enrolled_by: Vclock::default(),
+            registered_by: Vclock::default(),
             is_disowned: false,
             has_asked_for_name: false,
             twin: None,
@@ -129,7 +129,7 @@ impl ReplicasetManager {
             set_aside: Vec::new(),
             divergences: Divergences::default(),
             unchecked: HashMap::new(),
-            healing: Healing::default(),
+            rejoin_state: RejoinState::default(),
             retained: Retained::default(),
             followers: BTreeMap::new(),
             awaiting_relays: None,
@@ -141,7 +141,7 @@ impl ReplicasetManager {
     }
 
     fn has_links(&self) -> bool {
-        self.is_running() && !self.healing.is_under_way()
+        self.is_running() && !self.rejoin_state.is_under_way()
     }
 
     fn own_id(&self) -> Option<ReplicaId> {
@@ -183,9 +183,9 @@ impl Handler<StartReplication> for ReplicasetManager {
     ) {
         (self.phase, self.membership, self.awaited_quorum) =
             (Phase::Running { wal_io }, membership, quorum);
-        (self.divergences, self.enrolled_by) = (divergences, self.core.position().vclock);
+        (self.divergences, self.registered_by) = (divergences, self.core.position().vclock);
         if is_anonymous {
-            self.enrolment = Enrolment::Anonymous;
+            self.registration = Registration::Anonymous;
         }
         self.unsettled =
             former_followers.into_iter().map(|peer| (peer, watch::Sender::new(()))).collect();
@@ -202,7 +202,7 @@ impl Handler<StopReplication> for ReplicasetManager {
 
     fn handle(&mut self, _: StopReplication, _: &mut Context<Self>) {
         (self.phase, self.awaited_quorum) = (Phase::Stopping, None);
-        self.healing = Healing::default();
+        self.rejoin_state = RejoinState::default();
         self.configure_links();
     }
 }
@@ -224,7 +224,7 @@ impl Handler<MembershipChanged> for ReplicasetManager {
             info!(%id, uuid = %member.uuid, "a member was registered");
         }
         if old.id_of(self.core.instance) != new.id_of(self.core.instance) {
-            self.enrolled_by = self.core.position().vclock;
+            self.registered_by = self.core.position().vclock;
         }
         self.change_divergences(|known| known.forget(|peer| new.id_of(peer).is_none()));
         self.unchecked.retain(|peer, _| new.id_of(*peer).is_some());

@@ -26,7 +26,7 @@ impl Handler<Reconfigure> for ReplicasetManager {
         // What follows from `sharding` is configured, and is given again at the next start.
         if let Ok((config, _)) = &changed
             && !config.is_given("read_only")
-            && config.post().is_some()
+            && config.shard_identity().is_some()
         {
             self.role.configured = config.read_only;
         }
@@ -107,7 +107,7 @@ impl ReplicasetManager {
             self.configure_links();
             self.register(responder, ctx);
         } else if self.has_links() && names.iter().any(|name| name == "replication") {
-            self.enrolment.answered(false);
+            self.registration.answered(false);
             self.answer_when_linked(responder, ctx);
             self.configure_links();
         } else {

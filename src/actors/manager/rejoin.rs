@@ -7,18 +7,18 @@ use tokio::sync::oneshot;
 use tracing::{error, warn};
 
 use super::{AwaitRelays, DismissRelays, ReplicasetManager};
-use crate::actors::applier::rejoin::{Ground, Order, rejoin};
+use crate::actors::applier::rejoin::{Order, RejoinReason, rejoin};
 use crate::actors::session::Responder;
-use crate::actors::{Vital, stopping};
+use crate::actors::{DeathGuard, stopping};
 use crate::config::{Address, ElectionMode};
 use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
-use crate::replication::enrolment::Enrolment;
 use crate::replication::links::{Link, LinkId, LinkState, Quorum};
-use crate::replication::rejoin::{Candidate, Outlook, Rejoin, source_for_operator};
+use crate::replication::registration::Registration;
+use crate::replication::rejoin::{Candidate, Rejoin, RejoinPlan, source_for_operator};
 use crate::storage::files;
 use crate::storage::files::divergences::{Cause, Divergences};
 
-const BARRED: &str = "this node holds rows that its peers lack, so it does not join again by itself; \
+const BLOCKED: &str = "this node holds rows that its peers lack, so it does not join again by itself; \
                       let a peer follow it, or run 'lycosa rejoin' to give those rows up";
 
 /// CALL `box.ctl.rejoin`. Answered once the node has the new data.
@@ -53,9 +53,9 @@ pub struct Acknowledge(pub Responder);
 struct RejoinEnded(Order, Result<Divergences>);
 
 #[derive(Default)]
-pub struct Healing {
+pub struct RejoinState {
     rule: Rejoin,
-    outlook: Outlook,
+    plan: RejoinPlan,
     run: Option<Run>,
     failed_at: Option<Instant>,
 }
@@ -68,7 +68,7 @@ struct Run {
     _abandon: oneshot::Sender<()>,
 }
 
-impl Healing {
+impl RejoinState {
     pub fn is_under_way(&self) -> bool {
         self.run.is_some()
     }
@@ -83,12 +83,12 @@ impl Healing {
 
     /// For a link that has met a gap.
     pub fn remedy(&self) -> &'static str {
-        match self.outlook {
-            Outlook::Barred => BARRED,
-            Outlook::Soon | Outlook::Now(_) => {
+        match self.plan {
+            RejoinPlan::Blocked => BLOCKED,
+            RejoinPlan::Soon | RejoinPlan::Now(_) => {
                 "none: unless a peer supplies the rows, this node joins again by itself"
             }
-            Outlook::NotNeeded => {
+            RejoinPlan::NotNeeded => {
                 "if this lasts, an xlog of the peer is deleted, or damaged as its log says; put it back, or run 'lycosa rejoin'"
             }
         }
@@ -101,13 +101,13 @@ fn busy() -> Error {
 
 impl ReplicasetManager {
     fn candidate<'a>(&'a self, link: &'a Link) -> Option<Candidate<'a>> {
-        let leader = self.leaders.get(&link.id)?;
-        let ballot = leader.ballot.as_ref();
+        let handle = self.applier_handles.get(&link.id)?;
+        let ballot = handle.ballot.as_ref();
         let known = link.peer.zip(ballot).and_then(|(peer, ballot)| {
             self.divergences.from(peer, &ballot.vclock, ballot.is_lycosa)
         });
         let is_dropped =
-            leader.fills_hole || known.is_some_and(|known| known.cause == Cause::Dropped);
+            handle.fills_hole || known.is_some_and(|known| known.cause == Cause::Dropped);
         let has_dropped_rows = is_dropped && matches!(link.state, LinkState::Diverged(_));
         Some(Candidate { link: link.id, state: &link.state, ballot, has_dropped_rows })
     }
@@ -119,59 +119,64 @@ impl ReplicasetManager {
     /// Returns whether a rejoin is to come, or has begun.
     pub(super) fn review_rejoin(&mut self) -> bool {
         let (mut rule, held) =
-            (std::mem::take(&mut self.healing.rule), self.core.position().vclock);
-        let outlook = rule.review(
+            (std::mem::take(&mut self.rejoin_state.rule), self.core.position().vclock);
+        let plan = rule.review(
             &self.candidates(),
             &held,
             self.core.config().replication_rejoin_delay,
             Instant::now(),
         );
-        self.healing.rule = rule;
-        if std::mem::replace(&mut self.healing.outlook, outlook) != outlook
-            && outlook == Outlook::Barred
+        self.rejoin_state.rule = rule;
+        if std::mem::replace(&mut self.rejoin_state.plan, plan) != plan
+            && plan == RejoinPlan::Blocked
         {
-            error!("{BARRED}");
+            error!("{BLOCKED}");
         }
-        if let Outlook::Now(source) = outlook {
-            self.begin_rejoin(source, Ground::Behind, None);
+        if let RejoinPlan::Now(source) = plan {
+            self.begin_rejoin(source, RejoinReason::Behind, None);
         }
-        matches!(outlook, Outlook::Soon | Outlook::Now(_))
+        matches!(plan, RejoinPlan::Soon | RejoinPlan::Now(_))
     }
 
     /// A leader is elected only with every confirmed write. So what this node holds against the history
     /// of a later term was never confirmed, and can be set aside. Without elections nothing says that.
     pub(super) fn yield_if_outdated(&mut self, link: LinkId, has_refused_promotion: bool) {
-        let own = self.core.bulletin.borrow().queue_term;
-        let ballot = self.leaders.get(&link).and_then(|leader| leader.ballot.as_ref());
+        let own = self.core.raft_state.borrow().queue_term;
+        let ballot = self.applier_handles.get(&link).and_then(|handle| handle.ballot.as_ref());
         let is_outdated = ballot.is_some_and(|ballot| match ballot.is_lycosa {
             true => ballot.elected_term > own,
             // Tarantool does not say whether it was elected, but only whether it can be.
             false => has_refused_promotion && ballot.can_lead,
         });
         let config = self.core.config();
-        let is_rested =
-            self.healing.failed_at.is_none_or(|at| at.elapsed() >= config.replication_rejoin_delay);
+        let is_rested = self
+            .rejoin_state
+            .failed_at
+            .is_none_or(|at| at.elapsed() >= config.replication_rejoin_delay);
         if is_outdated && is_rested && self.has_links() && config.election_mode != ElectionMode::Off
         {
-            self.begin_rejoin(link, Ground::Outdated, None);
+            self.begin_rejoin(link, RejoinReason::Outdated, None);
         }
     }
 
-    fn begin_rejoin(&mut self, source: LinkId, ground: Ground, responder: Option<Responder>) {
+    fn begin_rejoin(&mut self, source: LinkId, ground: RejoinReason, responder: Option<Responder>) {
         let Some(source) = self.links.get(source).map(|link| link.address.clone()) else { return };
-        let order = Order { source, is_anonymous: self.enrolment != Enrolment::Member, ground };
+        let order =
+            Order { source, is_anonymous: self.registration != Registration::Member, ground };
         let reason = match ground {
-            Ground::Behind => "since no peer's WAL can make this node whole",
-            Ground::Operator => "as the operator asks",
-            Ground::Outdated => "since a later leader was elected without rows that this node has",
+            RejoinReason::Behind => "since no peer's WAL can make this node whole",
+            RejoinReason::Operator => "as the operator asks",
+            RejoinReason::Outdated => {
+                "since a later leader was elected without rows that this node has"
+            }
         };
         warn!("joining {} again, {reason}; the old files will be set aside", order.source);
         let (core, (_abandon, abandoned)) = (self.core.clone(), oneshot::channel());
-        self.healing.run = Some(Run { is_exchanging: false, responder, _abandon });
+        self.rejoin_state.run = Some(Run { is_exchanging: false, responder, _abandon });
         self.reports.send_modify(|report| report.will_rejoin = true);
         self.configure_links();
         let run = async move {
-            let mut vital = Vital::new("rejoin", &core);
+            let mut vital = DeathGuard::new("rejoin", &core);
             tokio::select! {
                 biased;
                 _ = abandoned => {}
@@ -199,7 +204,7 @@ impl ReplicasetManager {
         };
         self.links
             .iter()
-            .filter(|link| self.leaders.contains_key(&link.id))
+            .filter(|link| self.applier_handles.contains_key(&link.id))
             .find(is_named)
             .map(|link| link.id)
     }
@@ -214,8 +219,8 @@ impl Handler<StartRejoin> for ReplicasetManager {
             .map_or_else(|| source_for_operator(&self.candidates()), |name| self.link_named(name));
         let refusal = match link {
             _ if !self.is_running() => stopping(),
-            _ if self.healing.is_under_way() => busy(),
-            Some(link) => return self.begin_rejoin(link, Ground::Operator, Some(responder)),
+            _ if self.rejoin_state.is_under_way() => busy(),
+            Some(link) => return self.begin_rejoin(link, RejoinReason::Operator, Some(responder)),
             None if source.is_some() => Code::ILLEGAL_PARAMS
                 .error("No peer in 'replication' has that address, UUID or name"),
             None => Code::ILLEGAL_PARAMS.error(
@@ -230,7 +235,7 @@ impl Handler<DismissRelays> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, DismissRelays(reply): DismissRelays, ctx: &mut Context<Self>) {
-        let Some(run) = &mut self.healing.run else { return };
+        let Some(run) = &mut self.rejoin_state.run else { return };
         run.is_exchanging = true;
         self.followers.keys().for_each(|peer| self.dismiss(*peer, busy()));
         self.handle(AwaitRelays(reply), ctx);
@@ -241,13 +246,13 @@ impl Handler<RejoinEnded> for ReplicasetManager {
     type Result = ();
 
     fn handle(&mut self, RejoinEnded(order, outcome): RejoinEnded, _: &mut Context<Self>) {
-        let Some(Run { responder, .. }) = self.healing.run.take() else { return };
+        let Some(Run { responder, .. }) = self.rejoin_state.run.take() else { return };
         self.find_set_aside();
-        self.healing.rule.ended(outcome.is_err());
-        self.healing.failed_at = outcome.is_err().then(Instant::now);
+        self.rejoin_state.rule.ended(outcome.is_err());
+        self.rejoin_state.failed_at = outcome.is_err().then(Instant::now);
         match &outcome {
             Ok(inherited) => {
-                (self.divergences, self.enrolled_by) =
+                (self.divergences, self.registered_by) =
                     (inherited.clone(), self.core.position().vclock);
                 self.unchecked.clear();
                 self.followers.values_mut().for_each(|follower| follower.error = None);
@@ -260,9 +265,9 @@ impl Handler<RejoinEnded> for ReplicasetManager {
             ),
         }
         self.configure_links();
-        responder
-            .into_iter()
-            .for_each(|responder| responder.returns(outcome.as_ref().map(|_| None)));
+        if let Some(responder) = responder {
+            responder.returns(outcome.as_ref().map(|_| None));
+        }
     }
 }
 

@@ -61,10 +61,10 @@ impl ReplicasetManager {
 
     /// For a link that has just failed. It seemed to work at the takeover if its master had only just hung.
     pub(super) fn take_over_if_hung(&self, link: LinkId) {
-        let Some(leader) = self.leaders.get(&link) else { return };
-        let heard = leader.upstream.borrow().heard;
+        let Some(handle) = self.applier_handles.get(&link) else { return };
+        let heard = handle.upstream.borrow().heard;
         let was_hung = self.role.writable_since.is_some_and(|since| heard < since)
-            && heard.elapsed() >= self.core.config().patience() / 2;
+            && heard.elapsed() >= self.core.config().disconnect_timeout() / 2;
         let peer = self.links.get(link).and_then(|link| link.peer);
         if let Some(peer) = peer.filter(|peer| was_hung && self.has_written(*peer)) {
             self.core.store.do_send(Supersede(vec![peer]));

@@ -15,7 +15,7 @@ use crate::replication::gate::TWIN_REMEDY;
 use crate::replication::links::LinkId;
 
 /// For the node that a link leads to, which may well be dead.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Whether this node must leave the writing to its twin. One that already writes goes on, unless the
 /// twin writes too and was there first.
@@ -27,15 +27,15 @@ impl ReplicasetManager {
     /// For a link that has reached another process with this node's UUID. Gives the link's error.
     pub(super) fn meet_twin(&mut self, link: LinkId, ballot: &Ballot) -> Error {
         let is_starting = self.awaited_quorum.is_some();
-        if let Some(leader) = self.leaders.get_mut(&link) {
-            leader.is_twin |= yields(self.core.run, is_starting, ballot);
+        if let Some(handle) = self.applier_handles.get_mut(&link) {
+            handle.is_twin |= yields(self.core.run, is_starting, ballot);
         }
         Code::CFG.error(format!("it is a twin of this node, with the same UUID; {TWIN_REMEDY}"))
     }
 
     /// A twin counts even once it is down, since it may hold rows under this node's next LSNs.
     pub(super) fn review_twins(&mut self) {
-        let is_twin = |id| self.leaders.get(id).is_some_and(|leader| leader.is_twin);
+        let is_twin = |id| self.applier_handles.get(id).is_some_and(|handle| handle.is_twin);
         let link = self.links.iter().find(|link| is_twin(&link.id));
         let twin = link.map(|link| link.address.endpoint.to_string());
         if self.twin != twin {
@@ -50,7 +50,7 @@ impl ReplicasetManager {
         let run = subscribe.extras.as_ref()?.run?;
         let mut working = self.links.iter().filter(|link| link.state.is_working());
         let link = working.find(|link| link.peer == Some(subscribe.instance))?;
-        let followed = self.leaders.get(&link.id)?.ballot.as_ref()?.run;
+        let followed = self.applier_handles.get(&link.id)?.ballot.as_ref()?.run;
         (followed != Some(run)).then(|| (link.address.clone(), run))
     }
 
@@ -63,11 +63,11 @@ impl ReplicasetManager {
     ) {
         let peer = handover.attached.request.instance();
         let ask = async move {
-            let mut remote = Remote::greeted(&address, PATIENCE).await?;
+            let mut remote = Remote::greeted(&address, TIMEOUT).await?;
             let ballot = remote.ballot().await?;
             Ok::<_, Error>(remote.greeting.instance == peer && ballot.run != Some(run))
         };
-        let asked = within(PATIENCE, "asking", ask).into_actor(self);
+        let asked = within(TIMEOUT, "asking", ask).into_actor(self);
         ctx.spawn(asked.map(|is_twin, manager, ctx| match is_twin {
             Ok(true) => manager.refuse(handover, admission::duplicate()),
             _ => manager.serve(handover, ctx),

@@ -9,12 +9,12 @@ use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::{
-    Clearance, Identified, LinkChanged, LinkReport, LinkSubscribed, PeerIsAhead, ReplicasetManager,
-    Report,
+    Identified, LinkChanged, LinkReport, LinkSubscribed, PeerIsAhead, ReplicasetManager, Report,
+    SubscribePermit,
 };
 use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
-use crate::actors::store::{CaughtUp, Disowned, PeerHolds, Testimony};
+use crate::actors::store::{Accuracy, CaughtUp, Disowned, PeerHolds};
 use crate::config::ElectionMode;
 use crate::proto::replication::{Attach, Ballot};
 use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Vclock};
@@ -22,7 +22,7 @@ use crate::replication::links::{Effect, Link, LinkState, Peer, Quorum};
 use crate::storage::files::manifest;
 
 /// The applier of one link.
-pub struct Leader {
+pub struct ApplierHandle {
     pub applier: Addr<Applier>,
     pub upstream: watch::Receiver<Upstream>,
     /// From its last attempt that got one.
@@ -68,9 +68,9 @@ impl ReplicasetManager {
                         address,
                         sender,
                     ));
-                    self.leaders.insert(
+                    self.applier_handles.insert(
                         link,
-                        Leader {
+                        ApplierHandle {
                             applier,
                             upstream,
                             ballot: None,
@@ -82,16 +82,15 @@ impl ReplicasetManager {
                 }
                 Effect::Readdress(link, address) => {
                     info!("{address} leads to a peer that is followed already; that link is kept");
-                    self.leaders
-                        .get(&link)
-                        .into_iter()
-                        .for_each(|leader| leader.applier.do_send(Readdress(address.clone())));
+                    if let Some(handle) = self.applier_handles.get(&link) {
+                        handle.applier.do_send(Readdress(address.clone()));
+                    }
                 }
-                Effect::Close(link) => self
-                    .leaders
-                    .remove(&link)
-                    .into_iter()
-                    .for_each(|leader| leader.applier.do_send(CloseLink)),
+                Effect::Close(link) => {
+                    if let Some(handle) = self.applier_handles.remove(&link) {
+                        handle.applier.do_send(CloseLink);
+                    }
+                }
             }
         }
         self.review_links();
@@ -122,50 +121,49 @@ impl ReplicasetManager {
                 }
                 _ => continue,
             };
-            self.leaders
-                .get(&link.id)
-                .into_iter()
-                .for_each(|leader| leader.applier.do_send(RetryNow { unless_within }));
+            if let Some(handle) = self.applier_handles.get(&link.id) {
+                handle.applier.do_send(RetryNow { unless_within });
+            }
         }
     }
 
     pub(super) fn retry_links(&self, is_due: impl Fn(&Link) -> bool) {
-        let leaders = self
+        let applier_handles = self
             .links
             .iter()
             .filter(|link| is_due(link))
-            .filter_map(|link| self.leaders.get(&link.id));
-        leaders
-            .for_each(|leader| leader.applier.do_send(RetryNow { unless_within: Duration::ZERO }));
+            .filter_map(|link| self.applier_handles.get(&link.id));
+        applier_handles
+            .for_each(|handle| handle.applier.do_send(RetryNow { unless_within: Duration::ZERO }));
     }
 
     fn fetch_own_rows(&self, peer: InstanceUuid, vclock: &Vclock) {
         let is_ahead =
             |own: &ReplicaId| vclock.get(*own) > self.core.position.borrow().vclock.get(*own);
         let Some(own) = self.own_id().filter(is_ahead) else { return };
-        for leader in self
+        for handle in self
             .links
             .iter()
             .filter(|link| link.peer == Some(peer))
-            .filter_map(|link| self.leaders.get(&link.id))
+            .filter_map(|link| self.applier_handles.get(&link.id))
         {
-            leader.applier.do_send(FetchOwnRows { own, lsn: vclock.get(own) });
+            handle.applier.do_send(FetchOwnRows { own, lsn: vclock.get(own) });
         }
     }
 
     /// Ends the waits that the links' states now allow to end.
     pub(super) fn review_links(&mut self) {
-        if self.healing.is_under_way() {
+        if self.rejoin_state.is_under_way() {
             return;
         }
-        let is_disowned = self.leaders.values().any(|leader| leader.denials > 1);
+        let is_disowned = self.applier_handles.values().any(|handle| handle.denials > 1);
         if std::mem::replace(&mut self.is_disowned, is_disowned) != is_disowned {
             self.core.store.do_send(Disowned(is_disowned));
         }
         self.review_twins();
         self.review_awaited_followers();
         let will_rejoin = self.review_rejoin();
-        if self.healing.is_under_way() {
+        if self.rejoin_state.is_under_way() {
             return;
         }
         let links = self
@@ -246,7 +244,7 @@ fn log_change(Link { address, .. }: &Link, state: &LinkState) {
 }
 
 impl Handler<Identified> for ReplicasetManager {
-    type Result = Option<Result<Clearance>>;
+    type Result = Option<Result<SubscribePermit>>;
 
     fn handle(
         &mut self,
@@ -259,9 +257,9 @@ impl Handler<Identified> for ReplicasetManager {
         }
         let is_own = peer == self.core.instance && ballot.run == Some(self.core.run);
         let is_twin = peer == self.core.instance && !is_own;
-        let leader = self.leaders.get_mut(&link)?;
-        leader.ballot = Some(ballot.clone());
-        leader.is_twin &= is_twin;
+        let handle = self.applier_handles.get_mut(&link)?;
+        handle.ballot = Some(ballot.clone());
+        handle.is_twin &= is_twin;
         let twin = is_twin.then(|| self.meet_twin(link, &ballot));
         let mut effects = Vec::new();
         let found = Peer { uuid: peer, is_own, is_empty: !ballot.is_booted };
@@ -287,8 +285,8 @@ impl Handler<LinkSubscribed> for ReplicasetManager {
     ) {
         self.links.subscribed(link, peer_id);
         self.role.followed.insert(peer_id);
-        if let Some(leader) = self.leaders.get_mut(&link) {
-            (leader.ballot, leader.fills_hole) = (Some(ballot), fills_hole);
+        if let Some(handle) = self.applier_handles.get_mut(&link) {
+            (handle.ballot, handle.fills_hole) = (Some(ballot), fills_hole);
         }
     }
 }
@@ -302,11 +300,9 @@ impl Handler<LinkChanged> for ReplicasetManager {
         _: &mut Context<Self>,
     ) {
         // A failure that repeats with every retry is logged once.
-        self.links
-            .get(link)
-            .filter(|link| link.state != state)
-            .into_iter()
-            .for_each(|link| log_change(link, &state));
+        if let Some(link) = self.links.get(link).filter(|link| link.state != state) {
+            log_change(link, &state);
+        }
         self.note_outcome(link, &state);
         let has_worked = self.links.get(link).is_some_and(|link| link.state.is_working());
         if has_worked && matches!(state, LinkState::Disconnected(_)) {
@@ -327,6 +323,6 @@ impl Handler<PeerIsAhead> for ReplicasetManager {
 
     fn handle(&mut self, PeerIsAhead { peer, vclock }: PeerIsAhead, _: &mut Context<Self>) {
         self.fetch_own_rows(peer, &vclock);
-        self.core.store.do_send(PeerHolds { peer, vclock, testimony: Testimony::AtLeast });
+        self.core.store.do_send(PeerHolds { peer, vclock, accuracy: Accuracy::AtLeast });
     }
 }

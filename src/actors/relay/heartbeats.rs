@@ -23,8 +23,8 @@ impl<'a> Heartbeats<'a> {
     }
 
     pub fn period(&self) -> Duration {
-        let Subscription { duty, terms, .. } = self.subscription;
-        duty.core.config.borrow().replication_timeout.min(terms.period)
+        let Subscription { context, params, .. } = self.subscription;
+        context.core.config.borrow().replication_timeout.min(params.period)
     }
 
     pub fn is_due(&self) -> bool {
@@ -38,11 +38,11 @@ impl<'a> Heartbeats<'a> {
 
     /// Appends one. It has the time only if the follower has been sent every row.
     pub fn put(&mut self, round: Round, is_at_end: bool, out: &mut Vec<u8>) {
-        let Subscription { duty, request, .. } = self.subscription;
+        let Subscription { context, request, .. } = self.subscription;
         // Tarantool 2.6 takes a heartbeat without a time for one sent in 1970.
         let is_old = request.version < Version::new(2, 11, 0);
         let round = Some(round).filter(|round| round.0 > 0 && !is_old);
-        encode_heartbeat(duty.own, (is_at_end || is_old).then(now), round, duty.sync, out);
+        encode_heartbeat(context.own, (is_at_end || is_old).then(now), round, context.sync, out);
         self.last = Instant::now();
     }
 
@@ -52,8 +52,8 @@ impl<'a> Heartbeats<'a> {
         work: impl Future<Output = T>,
         outbox: &mut Outbox,
     ) -> Result<T, Stop> {
-        let (mut work, Subscription { duty, challenge, .. }) = (pin!(work), self.subscription);
-        let round = duty.core.bulletin.borrow().round;
+        let (mut work, Subscription { context, challenge, .. }) = (pin!(work), self.subscription);
+        let round = context.core.raft_state.borrow().round;
         loop {
             tokio::select! {
                 biased;

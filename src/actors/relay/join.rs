@@ -6,7 +6,7 @@ use std::time::Duration;
 use tracing::info;
 
 use super::stream::Stream;
-use super::{CHUNK_SIZE, Duty, Stop};
+use super::{CHUNK_SIZE, RelayContext, Stop};
 use crate::actors::ask;
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerJoined;
@@ -19,17 +19,17 @@ use crate::storage::ReadView;
 use crate::storage::files::{Cursor, WalPosition};
 
 /// A join has no heartbeats, and the replica stops reading while it builds indexes or writes its snapshot.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 /// A replica that reads a chunk within this time may finish its join, even if writes wait for that.
 const STALL: Duration = Duration::from_secs(1);
 
-impl Duty<'_> {
+impl RelayContext<'_> {
     pub async fn join(&self, outbox: &mut Outbox, join: &Join) -> Result<(), Stop> {
         let held = self.core.position();
         // Before the view is taken, so that no checkpoint can remove the rows that follow it.
         self.hold(join, &held.vclock, false).await;
         let start = self.send_tuples(outbox, join).await?.vclock;
-        let end = self.enrol(join).await?;
+        let end = self.ensure_registered(join).await?;
         Position::at(end.vclock.clone()).encode(self.sync, &mut outbox.buffer);
         let outflow = Outflow::after(&start, join.is_lycosa, self.sync);
         let stream = Stream::open(self.core, self.own, outflow, |directory, from| {
@@ -47,11 +47,11 @@ impl Duty<'_> {
     /// Returns the last transaction of each origin that the copy has as confirmed.
     pub async fn fetch(&self, outbox: &mut Outbox, join: &Join) -> Result<Vclock, Stop> {
         self.hold(join, &self.core.position().vclock, true).await;
-        let ReadView { vclock, politics, .. } = self.send_tuples(outbox, join).await?;
+        let ReadView { vclock, consensus_meta, .. } = self.send_tuples(outbox, join).await?;
         // Tarantool 2.6 subscribes from this position, and Tarantool 3 from the first.
         Position::at(vclock).encode(self.sync, &mut outbox.buffer);
         flush(outbox).await?;
-        Ok(politics
+        Ok(consensus_meta
             .summary
             .and_then(|summary| summary.confirmed)
             .map_or_else(Vclock::default, |confirmed| *confirmed))
@@ -64,7 +64,7 @@ impl Duty<'_> {
         from: &Vclock,
     ) -> Result<(), Stop> {
         self.hold(join, from, false).await;
-        let end = self.enrol(join).await?;
+        let end = self.ensure_registered(join).await?;
         let outflow = Outflow::after(from, join.is_lycosa, self.sync);
         let stream = Stream::open(self.core, self.own, outflow, |directory, from| {
             Cursor::open(directory, from, &end)
@@ -80,7 +80,7 @@ impl Duty<'_> {
     }
 
     /// Returns a position at which the replica is a member.
-    async fn enrol(&self, join: &Join) -> Result<WalPosition, Stop> {
+    async fn ensure_registered(&self, join: &Join) -> Result<WalPosition, Stop> {
         self.authorization.check().map_err(Stop::Refusal)?;
         let registered =
             ask(|reply| self.core.store.do_send(Register { join: join.clone(), reply }));
@@ -111,10 +111,10 @@ impl Duty<'_> {
         let tuple_count = join.is_lycosa.then(|| view.replicated_len() as u64);
         Position { lineage, tuple_count, ..Position::at(view.vclock.clone()) }
             .encode(self.sync, &mut outbox.buffer);
-        let politics = view.politics.rows();
-        if !politics.is_empty() && join.version.has_elections() {
+        let consensus_meta = view.consensus_meta.rows();
+        if !consensus_meta.is_empty() && join.version.has_elections() {
             let marker = |kind| (Header::of(kind), Vec::new());
-            let rows = [marker(Kind::JOIN_META)].into_iter().chain(politics);
+            let rows = [marker(Kind::JOIN_META)].into_iter().chain(consensus_meta);
             for (header, body) in rows.chain([marker(Kind::JOIN_SNAPSHOT)]) {
                 frame::put(&mut outbox.buffer, &Header { sync: self.sync, ..header }, |out| {
                     out.extend(body)
@@ -147,7 +147,7 @@ impl Duty<'_> {
 
 /// The SUBSCRIBE that follows any of these, if the replica sends it on the same connection.
 pub async fn sequel(inbox: &mut Inbox) -> Result<Option<(SyncId, Subscribe)>, Stop> {
-    let next = inbox.next(PATIENCE).await.ok().filter(|row| row.header.kind == Kind::SUBSCRIBE);
+    let next = inbox.next(TIMEOUT).await.ok().filter(|row| row.header.kind == Kind::SUBSCRIBE);
     next.map(|row| Ok((row.header.sync, Subscribe::decode(&row.body)?)))
         .transpose()
         .map_err(Stop::Refusal)
@@ -159,5 +159,5 @@ fn held_too_much() -> Error {
 }
 
 async fn flush(outbox: &mut Outbox) -> Result<(), Stop> {
-    outbox.flush(PATIENCE).await.map_err(Stop::Broken)
+    outbox.flush(TIMEOUT).await.map_err(Stop::Broken)
 }

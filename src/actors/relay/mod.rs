@@ -18,7 +18,7 @@ use tokio::sync::{Notify, watch};
 use super::manager::{Handover, RelayEnded};
 use super::session::Attached;
 use super::store::Acked;
-use super::{Core, Vital};
+use super::{Core, DeathGuard};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
@@ -50,7 +50,7 @@ pub struct Challenge;
 pub struct Dismiss(pub Error);
 
 /// What the manager knew when it admitted the request.
-pub struct Terms {
+pub struct RelayParams {
     pub membership: Membership,
     pub holes: Holes,
     /// Rows up to here may differ from the follower's.
@@ -64,15 +64,15 @@ pub struct Relay {
     peer: InstanceUuid,
     core: Core,
     /// Taken when the actor starts.
-    work: Option<(Handover, Terms)>,
+    work: Option<(Handover, RelayParams)>,
     challenge: Arc<Notify>,
-    vital: Vital,
+    vital: DeathGuard,
 }
 
 impl Relay {
-    pub fn new(core: Core, handover: Handover, terms: Terms) -> Self {
-        let (peer, vital) = (handover.attached.request.instance(), Vital::new("Relay", &core));
-        Self { peer, core, work: Some((handover, terms)), challenge: Arc::default(), vital }
+    pub fn new(core: Core, handover: Handover, params: RelayParams) -> Self {
+        let (peer, vital) = (handover.attached.request.instance(), DeathGuard::new("Relay", &core));
+        Self { peer, core, work: Some((handover, params)), challenge: Arc::default(), vital }
     }
 
     fn end(&mut self, outcome: Result<Option<Box<Handover>>>, ctx: &mut Context<Self>) {
@@ -87,8 +87,8 @@ impl Actor for Relay {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        let Some((handover, terms)) = self.work.take() else { return };
-        let serve = serve(self.core.clone(), handover, terms, self.challenge.clone());
+        let Some((handover, params)) = self.work.take() else { return };
+        let serve = serve(self.core.clone(), handover, params, self.challenge.clone());
         ctx.spawn(serve.into_actor(self).map(|outcome, relay, ctx| relay.end(outcome, ctx)));
     }
 }
@@ -113,7 +113,7 @@ impl Handler<Dismiss> for Relay {
 async fn serve(
     core: Core,
     handover: Handover,
-    terms: Terms,
+    params: RelayParams,
     challenge: Arc<Notify>,
 ) -> Result<Option<Box<Handover>>> {
     let Handover { socket, input, address, attached } = handover;
@@ -122,26 +122,26 @@ async fn serve(
     let mut confirmed = None;
     let outcome = async {
         let outbox = &mut connection.outbox;
-        let duty = Duty {
+        let context = RelayContext {
             core: &core,
-            own: terms.membership.id_of(core.instance).unwrap_or(ReplicaId::LOCAL),
-            holes: &terms.holes,
+            own: params.membership.id_of(core.instance).unwrap_or(ReplicaId::LOCAL),
+            holes: &params.holes,
             authorization: &attached.authorization,
             sync,
         };
-        duty.authorization.check().map_err(Stop::Refusal)?;
+        context.authorization.check().map_err(Stop::Refusal)?;
         match &attached.request {
-            Attach::Join(join) => duty.join(outbox, join).await?,
-            Attach::Fetch(join) => confirmed = Some(duty.fetch(outbox, join).await?.into()),
-            Attach::Register(join, from) => duty.register(outbox, join, from).await?,
+            Attach::Join(join) => context.join(outbox, join).await?,
+            Attach::Fetch(join) => confirmed = Some(context.fetch(outbox, join).await?.into()),
+            Attach::Register(join, from) => context.register(outbox, join, from).await?,
             Attach::Subscribe(request) => {
                 let is_believed = attached.is_believed();
                 let subscription = subscribe::Subscription {
-                    duty,
+                    context,
                     request,
                     is_believed,
                     confirmed: attached.confirmed.as_deref(),
-                    terms: &terms,
+                    params: &params,
                     challenge: &challenge,
                 };
                 return subscription.serve(&mut connection).await.map(|()| None);
@@ -167,11 +167,11 @@ async fn serve(
             })))
         }
         Ok(None) => {
-            connection.finish(core.config().patience()).await;
+            connection.finish(core.config().disconnect_timeout()).await;
             Ok(None)
         }
         Err(Stop::Refusal(error)) => {
-            refuse(connection, &attached, error.clone(), core.config().patience()).await;
+            refuse(connection, &attached, error.clone(), core.config().disconnect_timeout()).await;
             Err(error)
         }
         Err(Stop::Broken(error)) => Err(error),
@@ -197,16 +197,16 @@ pub async fn refuse(
     mut connection: Connection,
     Attached { sync, request, .. }: &Attached,
     error: Error,
-    patience: Duration,
+    time_limit: Duration,
 ) {
     Reply { sync: *sync, schema_version: 0 }
         .error(&admission::phrase_for(request, error), &mut connection.outbox.buffer);
-    connection.finish(patience).await;
+    connection.finish(time_limit).await;
 }
 
 /// What serving any request takes.
 #[derive(Clone, Copy)]
-struct Duty<'a> {
+struct RelayContext<'a> {
     core: &'a Core,
     /// 0 on an anonymous replica.
     own: ReplicaId,

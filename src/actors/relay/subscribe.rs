@@ -11,11 +11,11 @@ use tokio::time::sleep;
 use super::heartbeats::Heartbeats;
 use super::stream::{Stream, Turn};
 use super::worker::Worker;
-use super::{CHUNK_SIZE, Downstream, Duty, Stop, Terms};
+use super::{CHUNK_SIZE, Downstream, RelayContext, RelayParams, Stop};
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerIsAhead;
 use crate::actors::now;
-use crate::actors::store::{Acked, PeerHolds, Revocation, Testimony};
+use crate::actors::store::{Accuracy, Acked, PeerHolds, Revocation};
 use crate::client::{Connection, Inbox, Outbox};
 use crate::config::ElectionMode;
 use crate::proto::replication::{Extras, Lineage, Position, Subscribe, Subscribed};
@@ -35,12 +35,12 @@ const LAG_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_QUICK_READ: u64 = 1 << 20;
 
 pub struct Subscription<'a> {
-    pub duty: Duty<'a>,
+    pub context: RelayContext<'a>,
     pub request: &'a Subscribe,
     pub is_believed: bool,
     /// See [`Outflow::omit_confirmations`].
     pub confirmed: Option<&'a Vclock>,
-    pub terms: &'a Terms,
+    pub params: &'a RelayParams,
     pub challenge: &'a Notify,
 }
 
@@ -63,14 +63,14 @@ impl Subscription<'_> {
     /// Returns without an error once the log has been closed and all of it is sent.
     pub async fn serve(&self, Connection { inbox, outbox }: &mut Connection) -> Result<(), Stop> {
         let Self {
-            duty: Duty { core, own, holes, sync, .. },
+            context: RelayContext { core, own, holes, sync, .. },
             request,
-            terms: Terms { membership, accepted, .. },
+            params: RelayParams { membership, accepted, .. },
             ..
         } = *self;
         let (peer, vclock) = (request.instance, request.vclock.clone());
         let standing = match self.is_believed {
-            true => core.store.send(PeerHolds { peer, vclock, testimony: Testimony::Exact }).await,
+            true => core.store.send(PeerHolds { peer, vclock, accuracy: Accuracy::Exact }).await,
             false => Ok(Ok(())),
         };
 
@@ -127,8 +127,8 @@ impl Subscription<'_> {
 
     /// Fails if the follower's data is known to differ from this node's at `start`.
     fn outflow(&self, start: &WalPosition) -> Result<Outflow, Error> {
-        let (Duty { core, holes, sync, .. }, request) = (self.duty, self.request);
-        let (Terms { membership, accepted, .. }, peer) = (self.terms, request.instance);
+        let (RelayContext { core, holes, sync, .. }, request) = (self.context, self.request);
+        let (RelayParams { membership, accepted, .. }, peer) = (self.params, request.instance);
         if let Some(Extras { lineage: Lineage { holes: theirs, .. }, .. }) = &request.extras {
             let here = holes
                 .filled_at(&request.vclock, theirs, accepted)
@@ -157,19 +157,19 @@ impl Subscription<'_> {
         (start, progress): (&Vclock, &Progress),
         outbox: &mut Outbox,
     ) -> Result<(), Stop> {
-        let core = self.duty.core;
+        let core = self.context.core;
         let (mut position, mut config) = (core.position.clone(), core.config.clone());
         let (mut has_caught_up, mut is_challenged, mut is_shown) = (false, false, false);
-        let (mut bulletins, mut asked) = (core.bulletin.clone(), (Round::default(), false));
+        let (mut raft_states, mut asked) = (core.raft_state.clone(), (Round::default(), false));
         let (is_voter, mut announced_at) = (!self.request.is_anonymous, Instant::now());
-        stream.outflow.announce(&bulletins.borrow().announcement, &mut outbox.buffer);
+        stream.outflow.announce(&raft_states.borrow().announcement, &mut outbox.buffer);
         loop {
             // In this order, so that a new term is announced after the rows that were written before it.
-            let bulletin = bulletins.borrow_and_update().clone();
-            let question = (bulletin.round, bulletin.wants_acks);
+            let raft_state = raft_states.borrow_and_update().clone();
+            let question = (raft_state.round, raft_state.wants_acks);
             is_challenged |= is_voter && mem::replace(&mut asked, question) != question;
             let end = position.borrow_and_update().clone();
-            let end = match self.duty.authorization.revocation() {
+            let end = match self.context.authorization.revocation() {
                 None => end,
                 // A member gets the rows that took the right away, or the user would live on there.
                 Some(Revocation { end, .. }) if is_voter && !stream.has_reached(&end) => end,
@@ -190,16 +190,16 @@ impl Subscription<'_> {
             progress.is_compared.set(stream.outflow.vclock().covers(start));
             // Not before the first turn, so that a follower that is refused at once never seems to follow.
             if !mem::replace(&mut is_shown, true) {
-                self.terms.downstream.send_replace(Some(progress.downstream()));
+                self.params.downstream.send_replace(Some(progress.downstream()));
             }
             config.mark_unchanged();
             if is_at_end || announced_at.elapsed() >= heartbeats.period() {
-                stream.outflow.announce(&bulletin.announcement, &mut outbox.buffer);
+                stream.outflow.announce(&raft_state.announcement, &mut outbox.buffer);
                 announced_at = Instant::now();
             }
             // The follower leaves `sync` on a small lag, which old rows alone would never show it.
             if mem::take(&mut is_challenged) || heartbeats.is_due() || is_at_end && !has_caught_up {
-                heartbeats.put(bulletin.round, is_at_end, &mut outbox.buffer);
+                heartbeats.put(raft_state.round, is_at_end, &mut outbox.buffer);
                 has_caught_up |= is_at_end;
             }
             // A follower that is slow but alive goes on acknowledging; `receive` notices a dead one.
@@ -211,10 +211,10 @@ impl Subscription<'_> {
             tokio::select! {
                 changed = position.changed() => if changed.is_err() { return Ok(()) },
                 Ok(()) = config.changed() => {}
-                Ok(()) = bulletins.changed(), if is_voter => {}
+                Ok(()) = raft_states.changed(), if is_voter => {}
                 () = self.challenge.notified() => is_challenged = true,
                 () = heartbeats.wait() => {}
-                () = self.duty.authorization.revoked() => {}
+                () = self.context.authorization.revoked() => {}
             }
         }
     }
@@ -226,10 +226,10 @@ impl Subscription<'_> {
         mut reported: Lsn,
         progress: &Progress,
     ) -> Result<Infallible> {
-        let Duty { core, own, .. } = self.duty;
+        let RelayContext { core, own, .. } = self.context;
         let mut passed_on = None;
         loop {
-            let mut newest = inbox.next(core.config().patience()).await?;
+            let mut newest = inbox.next(core.config().disconnect_timeout()).await?;
             while let Some(row) = inbox.buffered()? {
                 newest = row;
             }
@@ -247,7 +247,7 @@ impl Subscription<'_> {
             let is_news = passed_on.is_none_or(|(at, last): (Instant, _)| {
                 let config = core.config.borrow();
                 last != (term, round)
-                    || core.bulletin.borrow().wants_acks
+                    || core.raft_state.borrow().wants_acks
                     || config.election_mode != ElectionMode::Off
                         && at.elapsed() >= config.replication_timeout / 2
             });
@@ -257,7 +257,7 @@ impl Subscription<'_> {
                 core.store.do_send(Acked { peer: self.request.instance, ack });
             }
             progress.lag.borrow_mut().acknowledge(vclock);
-            self.terms.downstream.send_if_modified(|shown| {
+            self.params.downstream.send_if_modified(|shown| {
                 shown.as_mut().map(|shown| *shown = progress.downstream()).is_some()
             });
         }
@@ -265,11 +265,11 @@ impl Subscription<'_> {
 
     /// Apart from the sending, so that the lag grows also while the follower neither reads nor answers.
     async fn measure_lag(&self, lag: &RefCell<Lag>) -> Infallible {
-        let mut position = self.duty.core.position.clone();
+        let mut position = self.context.core.position.clone();
         loop {
             let now = Instant::now();
             lag.borrow_mut().note_position(&position.borrow_and_update().vclock, now);
-            self.terms.downstream.send_if_modified(|shown| {
+            self.params.downstream.send_if_modified(|shown| {
                 if let Some(shown) = shown {
                     shown.lag = lag.borrow().at(now);
                 }
@@ -285,13 +285,13 @@ impl Subscription<'_> {
     }
 
     async fn release_files(&self) -> Infallible {
-        let (mut acks, mut held) = (self.terms.downstream.subscribe(), None);
+        let (mut acks, mut held) = (self.params.downstream.subscribe(), None);
         loop {
             _ = acks.changed().await;
             let acked =
                 acks.borrow_and_update().as_ref().map(|downstream| downstream.vclock.clone());
             if let Some(vclock) = acked.filter(|acked| held.as_ref() != Some(acked)) {
-                self.duty.core.checkpointer.do_send(self.hold(vclock.clone()));
+                self.context.core.checkpointer.do_send(self.hold(vclock.clone()));
                 held = Some(vclock);
                 sleep(HOLD_INTERVAL).await;
             }
@@ -299,7 +299,7 @@ impl Subscription<'_> {
     }
 }
 
-/// Takes a turn on another thread, since a cold disk or one huge block may outlast the follower's patience.
+/// Takes a turn on another thread, since a cold disk or one huge block may outlast the follower's timeout.
 async fn read_aside(
     mut stream: Stream,
     end: WalPosition,

@@ -20,7 +20,7 @@ use tokio_util::io::poll_read_buf;
 use tracing::{debug, warn};
 
 use super::Core;
-use super::listener::{Stranger, descriptors};
+use super::listener::{Unauthenticated, descriptors};
 use super::manager::{Handover, Standing};
 use super::store::{Events, Execute, Streams};
 use super::wal_writer::BatchId;
@@ -93,23 +93,23 @@ pub struct Session {
     /// are also counted against `max_connections`, so it is lent to the future that waits for it.
     stop: Option<watch::Receiver<bool>>,
     /// `None` once its user has logged in. It is last, so that whoever waits for it finds the rest gone.
-    stranger: Option<Stranger>,
+    unauthenticated: Option<Unauthenticated>,
 }
 
 impl Session {
-    /// Without a `stranger`, it is the operator's.
+    /// Without a `unauthenticated`, it is the operator's.
     pub fn new(
         core: Core,
         socket: Socket,
         peer: String,
-        stranger: Option<Stranger>,
+        unauthenticated: Option<Unauthenticated>,
         stop: watch::Receiver<bool>,
     ) -> io::Result<Self> {
         let mut salt = Salt([0; 32]);
         getrandom::fill(&mut salt.0).map_err(|error| io::Error::other(error.to_string()))?;
         let greeting =
             Greeting { version: Version::OURS, instance: core.instance, salt: salt.clone() };
-        let is_operator = stranger.is_none();
+        let is_operator = unauthenticated.is_none();
         let account = if is_operator { Account::ADMIN } else { Account::GUEST };
         Ok(Self {
             core,
@@ -136,7 +136,7 @@ impl Session {
             sent: 0,
             attach: None,
             stop: Some(stop),
-            stranger,
+            unauthenticated,
         })
     }
 
@@ -216,7 +216,8 @@ impl Session {
     }
 
     fn parse_from(&mut self, input: &mut &[u8], max_requests: usize, max_len: usize) -> Parsed {
-        let is_trusted = self.stranger.is_none() || self.core.events.borrow().is_open_to_guest;
+        let is_trusted =
+            self.unauthenticated.is_none() || self.core.events.borrow().is_open_to_guest;
         let max_len = if is_trusted { max_len } else { MAX_REQUEST_BEFORE_LOGIN };
         while self.input == Input::Open && self.received.len() < max_requests {
             if self.output.len() - self.sent >= MAX_UNSENT {
@@ -299,21 +300,21 @@ impl Session {
 
     #[inline]
     fn note_request(&mut self, is_peer: bool) {
-        if let Some(stranger) = &mut self.stranger {
-            stranger.note_request(is_peer);
+        if let Some(unauthenticated) = &mut self.unauthenticated {
+            unauthenticated.note_request(is_peer);
         }
     }
 
     /// Closes the connection if it has no rights when its time is up, or when another needs its place.
     fn await_login(&mut self, ctx: &mut Context<Self>) {
-        let Some(stranger) = &self.stranger else { return };
-        let verdict = stranger.verdict(self.core.clone()).into_actor(self);
-        self.login_watch = Some(ctx.spawn(verdict.map(|verdict, session, ctx| match verdict {
-            _ if session.stranger.is_none() => {}
+        let Some(unauthenticated) = &self.unauthenticated else { return };
+        let decision = unauthenticated.decision(self.core.clone()).into_actor(self);
+        self.login_watch = Some(ctx.spawn(decision.map(|decision, session, ctx| match decision {
+            _ if session.unauthenticated.is_none() => {}
             Some(reason) => session.expel(&reason, ctx),
             None => {
                 // It is looked at again later, since `guest` may lose its rights.
-                session.stranger = Some(Stranger::with_rights(session.core.instance));
+                session.unauthenticated = Some(Unauthenticated::with_rights(session.core.instance));
                 session.await_login(ctx);
             }
         })));
@@ -333,7 +334,9 @@ impl Session {
             && !mem::replace(&mut self.is_expiry_scheduled, true)
         {
             ctx.run_later(EXPIRY_INTERVAL, |session, ctx| {
-                session.caller.iter_mut().for_each(|caller| caller.streams.expire(Instant::now()));
+                if let Some(caller) = &mut session.caller {
+                    caller.streams.expire(Instant::now());
+                }
                 session.is_expiry_scheduled = false;
                 session.schedule_expiry(ctx);
             });
@@ -459,7 +462,7 @@ impl Handler<Executed> for Session {
         if executed.caller.account != Account::GUEST
             && let Some(login_watch) = self.login_watch.take()
         {
-            self.stranger = None;
+            self.unauthenticated = None;
             ctx.cancel_future(login_watch);
         }
         self.held_size += executed.held_size;

@@ -10,23 +10,24 @@ use tokio::time::{sleep, timeout};
 use super::master::Master;
 use crate::actors::store::Audited;
 use crate::client::shards::Set;
-use crate::proto::vshard::{BucketId, Sighting};
+use crate::proto::vshard::{BucketId, BucketStat};
 use crate::sharding::ownership::Survey;
 
 /// The longest that a replica set which hangs holds up this one's writes.
-const FIRST_PATIENCE: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const INTERVAL: Duration = Duration::from_secs(1);
 
 impl Master {
     /// Goes on until every set has answered, and for as long as any bucket here is outdated.
     pub(super) async fn audit(&self) {
-        let (service, mut patience) = (self.services.start("audit"), FIRST_PATIENCE);
+        let (service, mut time_limit) = (self.services.start("audit"), FIRST_TIMEOUT);
         loop {
             let is_complete =
-                self.compare_generations(std::mem::replace(&mut patience, PATIENCE)).await;
+                self.compare_generations(std::mem::replace(&mut time_limit, TIMEOUT)).await;
             self.core.store.do_send(Audited);
-            let outdated: Vec<_> = self.notices.borrow().hints.usurped.keys().copied().collect();
+            let outdated: Vec<_> =
+                self.sharder_state.borrow().hints.usurped.keys().copied().collect();
             if is_complete && outdated.is_empty() {
                 return;
             }
@@ -42,26 +43,27 @@ impl Master {
         }
     }
 
-    async fn compare_generations(&self, patience: Duration) -> bool {
-        // The rows that began this reign may be pending still.
-        _ = timeout(patience, self.flush()).await;
-        let is_empty = !self.shelf().buckets().is_ok_and(|buckets| buckets.len() > 0);
+    async fn compare_generations(&self, time_limit: Duration) -> bool {
+        // The rows that began this epoch may be pending still.
+        _ = timeout(time_limit, self.flush()).await;
+        let is_empty = !self.bucket_view().buckets().is_ok_and(|buckets| buckets.len() > 0);
         let (mut surveys, mut is_complete) = (BTreeMap::<BucketId, Survey>::new(), true);
         if !is_empty {
-            let ask = async |set: Arc<Set>| set.rows(patience).await;
-            for (set, answer) in self.cluster().for_each(Some(&self.post.set), ask).await {
+            let ask = async |set: Arc<Set>| set.rows(time_limit).await;
+            for (set, answer) in self.cluster().for_each(Some(&self.shard_identity.set), ask).await
+            {
                 is_complete &= answer.is_ok();
                 for row in answer.into_iter().flatten() {
                     surveys
                         .entry(row.id)
                         .or_default()
                         .sightings
-                        .push((set.clone(), Sighting { row, is_transferring: false }));
+                        .push((set.clone(), BucketStat { row, is_transferring: false }));
                 }
             }
         }
-        let shelf = self.shelf();
-        let own = shelf
+        let bucket_view = self.bucket_view();
+        let own = bucket_view
             .buckets()
             .into_iter()
             .flat_map(|buckets| buckets.from(BucketId(0)))
@@ -70,12 +72,12 @@ impl Master {
             let (owner, generation) = surveys.get(&row.id)?.usurper_of(&row)?;
             Some((row.id, (owner.clone(), generation)))
         });
-        self.notices.send_modify(|notices| {
+        self.sharder_state.send_modify(|sharder_state| {
             if is_complete {
-                notices.hints.usurped.clear();
+                sharder_state.hints.usurped.clear();
             }
-            notices.hints.usurped.extend(usurped);
-            notices.audited = self.reign;
+            sharder_state.hints.usurped.extend(usurped);
+            sharder_state.audited = self.epoch;
         });
         is_complete
     }

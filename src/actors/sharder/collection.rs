@@ -4,20 +4,20 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 
-use super::Notices;
+use super::SharderState;
 use super::master::Master;
 use super::recovery::MAX_SURVEYS;
 use super::rows;
-use super::send::REPLICA_PATIENCE;
+use super::send::REPLICA_TIMEOUT;
 use super::services::Round;
-use crate::client::shards::Request;
+use crate::client::shards::StorageCall;
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::vshard::{Bucket, Fault, Objections, PAGE, Status};
 use crate::proto::{Dml, IndexId, Write};
 use crate::storage::Atomic;
 use crate::storage::buckets::ShardIndex;
 
-const TEST_PATIENCE: Duration = Duration::from_secs(5);
+const TEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Master {
     pub(super) async fn collect(&self) {
@@ -45,7 +45,7 @@ impl Master {
         }
         let (survey, trouble) = self.survey(row).await;
         let is_unclaimed = trouble.is_none() && survey.heir_of(row).is_none();
-        self.notices.send_if_modified(|Notices { unclaimed, .. }| {
+        self.sharder_state.send_if_modified(|SharderState { unclaimed, .. }| {
             let key = (row.id, row.generation);
             if is_unclaimed { unclaimed.insert(key) } else { unclaimed.remove(&key) }
         });
@@ -63,12 +63,12 @@ impl Master {
         let checked: Vec<_> = stream::iter(sent).map(check).buffered(MAX_SURVEYS).collect().await;
         let mut rows: Vec<_> = checked.iter().flatten().take(PAGE).cloned().collect();
         if !rows.is_empty() {
-            self.await_replicas(&self.post, REPLICA_PATIENCE).await?;
-            let request = Request::service(
+            self.await_replicas(&self.shard_identity, REPLICA_TIMEOUT).await?;
+            let request = StorageCall::service(
                 "bucket_test_gc",
                 &[Vec::from_iter(rows.iter().map(|row| row.id))],
             );
-            for (_, reply) in self.ask_replicas(&request, TEST_PATIENCE).await? {
+            for (_, reply) in self.ask_replicas(&request, TEST_TIMEOUT).await? {
                 let Objections { bids_not_ok } = reply.get(0, "a map")?;
                 rows.retain(|row| !bids_not_ok.contains(&row.id));
             }
@@ -85,8 +85,8 @@ impl Master {
     pub(super) async fn delete(&self, row: &Bucket) -> Result<(), Fault> {
         // First, so that routers are sent on from the moment that the row is gone.
         if let Some(peer) = &row.peer {
-            self.notices.send_modify(|notices| {
-                _ = notices.hints.departed.insert(row.id, (peer.clone(), Instant::now()))
+            self.sharder_state.send_modify(|sharder_state| {
+                _ = sharder_state.hints.departed.insert(row.id, (peer.clone(), Instant::now()))
             });
         }
         self.handed_over.borrow_mut().remove(&(row.id, row.generation));
@@ -102,11 +102,11 @@ impl Master {
 /// Returns whether that was the last of it, and so its row has gone too.
 fn delete_some(atomic: &mut Atomic, row: &Bucket, index: &ShardIndex) -> Result<bool, Fault> {
     rows::expect(atomic, row.id, Some(row))?;
-    let doomed = atomic.spaces().flat_map(|space| {
+    let to_undo = atomic.spaces().flat_map(|space| {
         let deletion = |tuple| Some(Dml::delete(space.def.id, space.key_of(tuple)?.into()));
         index.tuples(space, row.id).filter_map(deletion)
     });
-    let deletions: Vec<_> = doomed.take(PAGE).collect();
+    let deletions: Vec<_> = to_undo.take(PAGE).collect();
     deletions.iter().try_for_each(|deletion| atomic.write(deletion).map(drop))?;
     if deletions.len() < PAGE {
         rows::write(

@@ -74,7 +74,8 @@ impl Storage {
         let outcome = match function {
             "cfg" => self.configure(arguments).await,
             "enable" | "disable" => {
-                self.notices.send_modify(|notices| notices.is_disabled = function == "disable");
+                self.sharder_state
+                    .send_modify(|sharder_state| sharder_state.is_disabled = function == "disable");
                 Ok(Values::none())
             }
             "info" => {
@@ -82,9 +83,9 @@ impl Storage {
                 one(self.describe(with_services).await.map_err(|fault| fault.raised())?)
             }
             _ => {
-                self.shelf()
+                self.bucket_view()
                     .buckets()
-                    .and_then(|_| self.notices.borrow().check_enabled())
+                    .and_then(|_| self.sharder_state.borrow().check_enabled())
                     .map_err(|fault| fault.raised())?;
                 match function {
                     "_call" => {
@@ -114,7 +115,7 @@ impl Storage {
         let bucket = || arguments.get::<BucketId>(0, "a bucket id");
         match function {
             "bucket_stat" => Ok(self.stat(bucket()?)?),
-            "buckets_count" => one(self.shelf().buckets()?.len()),
+            "buckets_count" => one(self.bucket_view().buckets()?.len()),
             "buckets_info" => Ok(self.list(arguments.get(0, "a bucket id")?)?),
             "buckets_discovery" => match options(&arguments, 0)? {
                 Some(options) => one(self.page(options.from.unwrap_or(BucketId(1)), PAGE)?),
@@ -123,11 +124,11 @@ impl Storage {
             "bucket_collect" => Ok(self.tuples_of(bucket()?).await?),
             "sharded_spaces" => one(self.sharded_spaces().await?),
             "sync" => {
-                let patience: Option<Seconds> = arguments.get(0, "a timeout")?;
+                let time_limit: Option<Seconds> = arguments.get(0, "a timeout")?;
                 yes(self
                     .await_replicas(
-                        self.shelf().post()?,
-                        patience.map_or(self.core.config().sync_timeout, |given| given.0),
+                        self.bucket_view().shard_identity()?,
+                        time_limit.map_or(self.core.config().sync_timeout, |given| given.0),
                     )
                     .await?)
             }
@@ -147,7 +148,7 @@ impl Storage {
             }
             "bucket_recv" => {
                 let (chunk, master) = (Chunk::decode(arguments)?, self.synced_master().await?);
-                yes(master.while_reigning(master.receive(chunk, client.session)).await?)
+                yes(master.while_master(master.receive(chunk, client.session)).await?)
             }
             "rebalancer_request_state" => one(self.synced_master().await?.holding()?),
             "rebalancer_apply_routes" => {
@@ -175,7 +176,7 @@ impl Storage {
                 .config
                 .sharding
                 .sets
-                .get(&self.shelf().post()?.set)
+                .get(&self.bucket_view().shard_identity()?.set)
                 .is_some_and(|set| set.is_locked)),
             _ => Err(Error::no_such_procedure(&format!("vshard.storage.{function}")).into()),
         }
@@ -222,9 +223,9 @@ impl Storage {
             }
             "bucket_test_gc" => one(self.test_collection(buckets(0)?).await?),
             "storage_bucket_checkpoint" => {
-                let mut shelf = self.core.shelf.clone();
+                let mut bucket_view = self.core.bucket_view.clone();
                 let demoted = timeout(seconds(0)?, async {
-                    _ = shelf.wait_for(|shelf| !shelf.is_master).await
+                    _ = bucket_view.wait_for(|bucket_view| !bucket_view.is_master).await
                 });
                 demoted.await.map_err(|_| Fault::timeout("waiting for non-master"))?;
                 self.flush().await?;
@@ -242,14 +243,15 @@ impl Storage {
 
     /// A master that steps down waits a little for its replicas, so that the next one lacks nothing.
     async fn configure(&self, arguments: Values) -> Outcome {
-        let was_master = self.shelf().is_master;
+        let was_master = self.bucket_view().is_master;
         self.reconfigure(Form::Storage, arguments).await?;
-        let patience = self.core.config().sync_timeout;
+        let time_limit = self.core.config().sync_timeout;
         // A node that is loading, or has no quorum, does not get to it in time. It is configured all the same.
-        _ = timeout(patience.max(Duration::from_secs(1)), self.flush()).await;
-        let shelf = self.shelf();
-        if let Some(post) = shelf.post.as_ref().filter(|_| was_master && !shelf.is_master)
-            && let Err(fault) = self.await_replicas(post, patience).await
+        _ = timeout(time_limit.max(Duration::from_secs(1)), self.flush()).await;
+        let bucket_view = self.bucket_view();
+        if let Some(shard_identity) =
+            bucket_view.shard_identity.as_ref().filter(|_| was_master && !bucket_view.is_master)
+            && let Err(fault) = self.await_replicas(shard_identity, time_limit).await
         {
             warn!("this storage has stepped down, but: {fault}");
         }
@@ -264,9 +266,9 @@ impl Storage {
             ))
             .into());
         }
-        let shelf = self.shelf();
-        if !shelf.is_master {
-            return Err(shelf.post()?.non_master().into());
+        let bucket_view = self.bucket_view();
+        if !bucket_view.is_master {
+            return Err(bucket_view.shard_identity()?.non_master().into());
         }
         for start in (first.0..end).step_by(CREATION_STEP) {
             let created = self.transact(move |atomic| {
@@ -291,11 +293,11 @@ impl Storage {
 
     async fn force_drop(self: &Rc<Self>, bucket: BucketId) -> Outcome {
         let master = self.master()?;
-        match self.shelf().buckets()?.get(bucket) {
+        match self.bucket_view().buckets()?.get(bucket) {
             None => yes(()),
             Some(row) if row.status == Status::Garbage => yes(master.delete(&row).await?),
             Some(row) if row.status.is_writable() => yes(master
-                .while_reigning(master.surrender(row))
+                .while_master(master.surrender(row))
                 .await
                 .map_err(|fault| fault.raised())?),
             Some(row) => Err(cannot_delete(&row).raised().into()),

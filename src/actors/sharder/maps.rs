@@ -12,7 +12,7 @@ use super::{Client, Storage};
 use crate::actors::session::Session;
 use crate::actors::store::Job;
 use crate::proto::vshard::{BucketId, Coverage, Fault, FaultKind, Moved, Values};
-use crate::sharding::turnstile::{Party, Refs, Turnstile};
+use crate::sharding::scheduler::{Party, Refs, Scheduler};
 
 /// How often a transfer that waits looks for refs that have expired.
 const EXPIRY_FOR_MOVES: Duration = Duration::from_millis(10);
@@ -23,23 +23,23 @@ const MAX_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Traffic {
-    turnstile: RefCell<Turnstile>,
+    scheduler: RefCell<Scheduler>,
     has_moved: Notify,
     refs: RefCell<Refs<Addr<Session>, Place>>,
     last_expiry: Cell<Option<Instant>>,
 }
 
-/// In the turnstile, or in the queue before it.
+/// In the scheduler, or in the queue before it.
 pub struct Place {
     traffic: Weak<Traffic>,
     party: Party,
-    leave: fn(&mut Turnstile, Party),
+    leave: fn(&mut Scheduler, Party),
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
         if let Some(traffic) = self.traffic.upgrade() {
-            (self.leave)(&mut traffic.turnstile.borrow_mut(), self.party);
+            (self.leave)(&mut traffic.scheduler.borrow_mut(), self.party);
             traffic.has_moved.notify_waiters();
         }
     }
@@ -55,25 +55,25 @@ impl Traffic {
 }
 
 impl Storage {
-    pub(super) async fn enter(&self, party: Party, patience: Duration) -> Result<Place, Fault> {
+    pub(super) async fn enter(&self, party: Party, time_limit: Duration) -> Result<Place, Fault> {
         let (traffic, config) = (&self.traffic, self.core.config());
         let (quota, interval, rivals) = match party {
             Party::Move => (config.sched_move_quota, EXPIRY_FOR_MOVES, "map-reduce calls"),
             Party::Map => (config.sched_ref_quota, EXPIRY_FOR_MAPS, "a bucket's transfer"),
         };
         let place = |leave| Place { traffic: Rc::downgrade(traffic), party, leave };
-        traffic.turnstile.borrow_mut().arrive(party);
-        let _in_queue = place(Turnstile::stop_waiting);
+        traffic.scheduler.borrow_mut().arrive(party);
+        let _in_queue = place(Scheduler::stop_waiting);
         let turn = async {
             loop {
                 traffic.expire(interval);
-                if traffic.turnstile.borrow_mut().try_enter(party, quota) {
-                    return place(Turnstile::leave);
+                if traffic.scheduler.borrow_mut().try_enter(party, quota) {
+                    return place(Scheduler::leave);
                 }
                 _ = timeout(interval, traffic.has_moved.notified()).await;
             }
         };
-        timeout(patience, turn)
+        timeout(time_limit, turn)
             .await
             .map_err(|_| Fault::timeout(format_args!("waiting for {rivals} to end")))
     }
@@ -85,18 +85,21 @@ impl Storage {
         id: u64,
         lifetime: Duration,
     ) -> Result<usize, Fault> {
-        let (started, patience) = (Instant::now(), lifetime.min(MAX_WAIT));
-        let (place, mut shelf) = (self.enter(Party::Map, patience).await?, self.core.shelf.clone());
+        let (started, time_limit) = (Instant::now(), lifetime.min(MAX_WAIT));
+        let (place, mut bucket_view) =
+            (self.enter(Party::Map, time_limit).await?, self.core.bucket_view.clone());
         let at_rest = async {
-            let found = shelf.wait_for(|shelf| {
-                !shelf
+            let found = bucket_view.wait_for(|bucket_view| {
+                !bucket_view
                     .buckets()
                     .is_ok_and(|buckets| buckets.has_any(|status| !status.is_writable()).is_some())
             });
             found.await.map(drop)
         };
-        if !matches!(timeout(patience.saturating_sub(started.elapsed()), at_rest).await, Ok(Ok(())))
-        {
+        if !matches!(
+            timeout(time_limit.saturating_sub(started.elapsed()), at_rest).await,
+            Ok(Ok(()))
+        ) {
             return Err(Fault::timeout("waiting for all buckets to be active or collected"));
         }
         self.traffic.refs.borrow_mut().add(
@@ -105,7 +108,7 @@ impl Storage {
             started + lifetime,
             place,
         )?;
-        Ok(self.shelf().buckets()?.len())
+        Ok(self.bucket_view().buckets()?.len())
     }
 
     pub(super) fn take_ref(
@@ -118,18 +121,18 @@ impl Storage {
     }
 
     fn moved(&self, ids: &[BucketId]) -> Result<Vec<Moved>, Fault> {
-        let (shelf, notices) = (self.shelf(), self.notices.borrow());
-        let buckets = shelf.buckets()?;
+        let (bucket_view, sharder_state) = (self.bucket_view(), self.sharder_state.borrow());
+        let buckets = bucket_view.buckets()?;
         let moved = |&id: &BucketId| match buckets.get(id) {
             None => Some(Moved {
                 id,
-                dst: notices.hints.forwarding_address(id, Instant::now()).cloned(),
+                dst: sharder_state.hints.forwarding_address(id, Instant::now()).cloned(),
                 status: None,
             }),
             Some(row) if row.status.is_gone() => {
                 Some(Moved { id, dst: row.peer, status: Some(row.status.name().into()) })
             }
-            Some(row) => notices.hints.usurper_of(&row).map(|owner| Moved {
+            Some(row) => sharder_state.hints.usurper_of(&row).map(|owner| Moved {
                 id,
                 dst: Some(owner.clone()),
                 status: None,

@@ -1,4 +1,4 @@
-//! A reign: the one place where a master's services start and stop.
+//! A master's epoch: the one place where a master's services start and stop.
 
 use std::ops::Deref;
 use std::rc::Rc;
@@ -8,24 +8,24 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::Storage;
-use crate::actors::store::Reign;
-use crate::client::shards::Request;
-use crate::config::Post;
+use crate::actors::store::MasterEpoch;
+use crate::client::shards::StorageCall;
+use crate::config::ShardIdentity;
 use crate::proto::msgpack::NIL;
 use crate::proto::vshard::{Bucket, SetId};
-use crate::proto::vshard::{BucketId, Fault, Sighting, Values};
+use crate::proto::vshard::{BucketId, BucketStat, Fault, Values};
 use crate::sharding::ownership::Survey;
 
 /// How long a call waits for a new master to be sure of its rows, before it is refused.
 const SYNC_GRACE: Duration = Duration::from_millis(500);
-const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The storage, during one reign.
+/// The storage, during one epoch.
 #[derive(Clone)]
 pub struct Master {
     storage: Rc<Storage>,
-    pub post: Post,
-    pub reign: Reign,
+    pub shard_identity: ShardIdentity,
+    pub epoch: MasterEpoch,
 }
 
 impl Deref for Master {
@@ -47,40 +47,47 @@ impl Drop for Mark<'_> {
 
 impl Storage {
     pub(super) fn master(self: &Rc<Self>) -> Result<Master, Fault> {
-        let shelf = self.core.shelf.borrow();
-        let post = shelf.post()?.clone();
-        match shelf.reign {
-            Some(reign) => Ok(Master { storage: self.clone(), post, reign }),
-            None if shelf.is_master => Err(Fault::not_synced(&post.member, &post.set)),
-            None => Err(post.non_master()),
+        let bucket_view = self.core.bucket_view.borrow();
+        let shard_identity = bucket_view.shard_identity()?.clone();
+        match bucket_view.epoch {
+            Some(epoch) => Ok(Master { storage: self.clone(), shard_identity, epoch }),
+            None if bucket_view.is_master => {
+                Err(Fault::not_synced(&shard_identity.member, &shard_identity.set))
+            }
+            None => Err(shard_identity.non_master()),
         }
     }
 
     /// A master that may move buckets, and speak for them.
     pub(super) async fn synced_master(self: &Rc<Self>) -> Result<Master, Fault> {
         let master = self.master()?;
-        timeout(SYNC_GRACE, master.until_synced())
-            .await
-            .map_err(|_| Fault::not_synced(&master.post.member, &master.post.set))?;
+        timeout(SYNC_GRACE, master.until_synced()).await.map_err(|_| {
+            Fault::not_synced(&master.shard_identity.member, &master.shard_identity.set)
+        })?;
         Ok(master)
     }
 
     pub(super) async fn govern(self: Rc<Self>) {
-        let mut shelf = self.core.shelf.clone();
-        while shelf.wait_for(|shelf| shelf.reign.is_some()).await.map(drop).is_ok() {
+        let mut bucket_view = self.core.bucket_view.clone();
+        while bucket_view
+            .wait_for(|bucket_view| bucket_view.epoch.is_some())
+            .await
+            .map(drop)
+            .is_ok()
+        {
             let Ok(master) = self.master() else { continue };
             let services = async {
                 tokio::join!(master.audit(), async {
                     master.catch_up_with_predecessors().await;
-                    self.synced.send_replace(master.reign);
+                    self.synced.send_replace(master.epoch);
                     tokio::join!(master.recover(), master.collect(), master.rebalance())
                 });
                 std::future::pending::<Result<(), _>>().await
             };
-            _ = master.while_reigning(services).await;
+            _ = master.while_master(services).await;
             self.intakes.take();
             self.handed_over.take();
-            if shelf.has_changed().is_err() {
+            if bucket_view.has_changed().is_err() {
                 return;
             }
         }
@@ -89,25 +96,32 @@ impl Storage {
 
 impl Master {
     async fn until_synced(&self) {
-        _ = self.synced.subscribe().wait_for(|synced| *synced == self.reign).await;
+        _ = self.synced.subscribe().wait_for(|synced| *synced == self.epoch).await;
     }
 
-    /// Drops `work` when the reign ends.
-    pub async fn while_reigning<T>(
+    /// Drops `work` when the epoch ends.
+    pub async fn while_master<T>(
         &self,
         work: impl Future<Output = Result<T, Fault>>,
     ) -> Result<T, Fault> {
-        let mut shelf = self.core.shelf.clone();
-        let ended = async { _ = shelf.wait_for(|shelf| shelf.reign != Some(self.reign)).await };
+        let mut bucket_view = self.core.bucket_view.clone();
+        let ended = async {
+            _ = bucket_view.wait_for(|bucket_view| bucket_view.epoch != Some(self.epoch)).await
+        };
         tokio::select! {
             biased;
-            () = ended => Err(self.shelf().post()?.non_master()),
+            () = ended => Err(self.bucket_view().shard_identity()?.non_master()),
             outcome = work => outcome,
         }
     }
 
     pub fn is_locked(&self) -> bool {
-        self.core.config().sharding.sets.get(&self.post.set).is_some_and(|set| set.is_locked)
+        self.core
+            .config()
+            .sharding
+            .sets
+            .get(&self.shard_identity.set)
+            .is_some_and(|set| set.is_locked)
     }
 
     pub fn mark(&self, bucket: BucketId) -> Result<Mark<'_>, Fault> {
@@ -121,7 +135,7 @@ impl Master {
     pub async fn survey(&self, row: &Bucket) -> (Survey, Option<Fault>) {
         let cluster = self.cluster();
         let others: Vec<&SetId> =
-            cluster.sets.keys().filter(|set| **set != self.post.set).collect();
+            cluster.sets.keys().filter(|set| **set != self.shard_identity.set).collect();
         let answers = join_all(others.iter().map(|set| self.ask_about(row.id, set))).await;
         let (mut sightings, mut trouble) =
             (Vec::new(), row.peer.as_ref().and_then(|peer| cluster.set(peer).err()));
@@ -138,12 +152,12 @@ impl Master {
         &self,
         bucket: BucketId,
         set: &SetId,
-    ) -> Result<Option<Sighting>, Fault> {
-        let request = Request::service("recovery_bucket_stat", &[bucket]);
-        sighting_in(&self.cluster().set(set)?.call_master(&request, SURVEY_PATIENCE).await?.0)
+    ) -> Result<Option<BucketStat>, Fault> {
+        let request = StorageCall::service("recovery_bucket_stat", &[bucket]);
+        sighting_in(&self.cluster().set(set)?.call_master(&request, SURVEY_TIMEOUT).await?.0)
     }
 }
 
-pub fn sighting_in(reply: &Values) -> Result<Option<Sighting>, Fault> {
-    Ok(Some(reply.raw(0)).filter(|seen| *seen != NIL).map(Sighting::decode).transpose()?)
+pub fn sighting_in(reply: &Values) -> Result<Option<BucketStat>, Fault> {
+    Ok(Some(reply.raw(0)).filter(|seen| *seen != NIL).map(BucketStat::decode).transpose()?)
 }

@@ -27,8 +27,8 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 use super::manager::Reconfigure;
 use super::session::{Responder, Session};
-use super::store::{Reign, Shelf};
-use super::{Core, Vital, ask};
+use super::store::{BucketView, MasterEpoch};
+use super::{Core, DeathGuard, ask};
 use crate::client::Router;
 use crate::client::shards::Cluster;
 use crate::config::{Config, Form};
@@ -67,16 +67,16 @@ pub struct Client {
 
 /// What the Sharder publishes for the Store.
 #[derive(Default)]
-pub struct Notices {
+pub struct SharderState {
     pub hints: Hints,
-    /// The last reign whose first audit is over.
-    pub audited: Reign,
+    /// The last epoch whose first audit is over.
+    pub audited: MasterEpoch,
     /// The buckets that were sent, and that no other set served when they were last asked.
     pub unclaimed: BTreeSet<(BucketId, Generation)>,
     is_disabled: bool,
 }
 
-impl Notices {
+impl SharderState {
     pub fn check_enabled(&self) -> Result<(), Fault> {
         if self.is_disabled {
             Err(Fault::storage_disabled("storage is disabled explicitly"))
@@ -90,17 +90,17 @@ pub struct Sharder {
     storage: Rc<Storage>,
     /// Made at the start of a node that only routes, and on any other at the first call.
     router: Option<(Router, Arc<Config>)>,
-    _vital: Vital,
+    _death_guard: DeathGuard,
 }
 
 /// What the tasks share.
 pub struct Storage {
     core: Core,
-    notices: watch::Sender<Notices>,
+    sharder_state: watch::Sender<SharderState>,
     cluster: RefCell<Arc<Cluster>>,
     credits: Arc<Semaphore>,
-    /// The last reign in which this node has been sure of every earlier master's rows.
-    synced: watch::Sender<Reign>,
+    /// The last epoch in which this node has been sure of every earlier master's rows.
+    synced: watch::Sender<MasterEpoch>,
     /// The buckets that a task is sending or receiving.
     marks: watch::Sender<BTreeSet<BucketId>>,
     intakes: RefCell<Intakes<Addr<Session>>>,
@@ -114,8 +114,8 @@ pub struct Storage {
 }
 
 impl Storage {
-    fn shelf(&self) -> Shelf {
-        self.core.shelf.borrow().clone()
+    fn bucket_view(&self) -> BucketView {
+        self.core.bucket_view.borrow().clone()
     }
 
     fn cluster(&self) -> Arc<Cluster> {
@@ -132,7 +132,7 @@ impl Storage {
 
     /// A panic in a task would otherwise go unnoticed.
     fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        let mut vital = Vital::new("Sharder", &self.core);
+        let mut vital = DeathGuard::new("Sharder", &self.core);
         actix_rt::spawn(async move {
             task.await;
             vital.release();
@@ -153,9 +153,9 @@ impl Storage {
 
 impl Sharder {
     /// On its own thread.
-    pub fn new(core: Core, notices: watch::Sender<Notices>) -> Self {
+    pub fn new(core: Core, sharder_state: watch::Sender<SharderState>) -> Self {
         let storage = Storage {
-            notices,
+            sharder_state,
             cluster: RefCell::default(),
             credits: Semaphore::new(MAX_TRANSACTIONS).into(),
             synced: watch::Sender::default(),
@@ -169,7 +169,11 @@ impl Sharder {
             rebalancer_wakeup: Notify::new(),
             core,
         };
-        Self { _vital: Vital::new("Sharder", &storage.core), storage: storage.into(), router: None }
+        Self {
+            _death_guard: DeathGuard::new("Sharder", &storage.core),
+            storage: storage.into(),
+            router: None,
+        }
     }
 
     fn router(&mut self) -> Result<Router> {

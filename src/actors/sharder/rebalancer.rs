@@ -11,11 +11,11 @@ use tokio::time::sleep;
 use tracing::info;
 
 use super::master::Master;
-use crate::client::shards::{Request, Set};
+use crate::client::shards::{Set, StorageCall};
 use crate::proto::vshard::{Bucket, BucketId, Fault, Holding, SetId, Status};
-use crate::sharding::balance::{self, Dealer, Holdings};
+use crate::sharding::balance::{self, Dispenser, Holdings};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Between two looks at a cluster that is in balance.
 const IDLE_INTERVAL: Duration = Duration::from_secs(10);
 /// A donor that has failed shows why for this long, and takes no new plan meanwhile.
@@ -24,7 +24,7 @@ const DEFAULT_SEND_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 impl Master {
     fn is_rebalancer(&self) -> bool {
-        self.core.config().rebalancer() == Some(&self.post.set)
+        self.core.config().rebalancer() == Some(&self.shard_identity.set)
     }
 
     pub(super) async fn rebalance(&self) {
@@ -54,9 +54,9 @@ impl Master {
     /// Returns whether the cluster is in balance.
     async fn plan(&self) -> Result<bool, String> {
         let (cluster, request) =
-            (self.cluster(), &Request::storage("rebalancer_request_state", &[(); 0]));
+            (self.cluster(), &StorageCall::storage("rebalancer_request_state", &[(); 0]));
         let ask = async |set: Arc<Set>| {
-            Ok::<Holding, Fault>(set.call_master(request, PATIENCE).await?.0.get(0, "two counts")?)
+            Ok::<Holding, Fault>(set.call_master(request, TIMEOUT).await?.0.get(0, "two counts")?)
         };
         let mut holdings = Holdings::new();
         for (set, answer) in cluster.for_each(None, ask).await {
@@ -82,8 +82,8 @@ impl Master {
                 "{donor} is to send {}",
                 receivers.iter().map(|(set, count)| format!("{count} buckets to {set}")).join(", ")
             );
-            let request = Request::storage("rebalancer_apply_routes", &[receivers]);
-            let told = async { cluster.set(donor)?.call_master(&request, PATIENCE).await };
+            let request = StorageCall::storage("rebalancer_apply_routes", &[receivers]);
+            let told = async { cluster.set(donor)?.call_master(&request, TIMEOUT).await };
             told.await
                 .map_err(|fault| format!("replica set {donor} refuses to rebalance: {fault}"))?;
         }
@@ -94,14 +94,14 @@ impl Master {
         if !self.is_rebalancer_enabled.get() || self.is_applying_moves.get() {
             return Err(Fault::plain("Rebalancer is not active or is in progress"));
         }
-        let shelf = self.shelf();
-        let buckets = shelf.buckets()?;
+        let bucket_view = self.bucket_view();
+        let buckets = bucket_view.buckets()?;
         if let Some(status) =
             buckets.has_any(|status| status.is_in_transfer() || status == Status::Garbage)
         {
             return Err(Fault::plain(format!(
                 "Replica {} has {status} buckets during rebalancing",
-                self.post.member
+                self.shard_identity.member
             )));
         }
         let count = |status| buckets.with_status(status).count() as u32;
@@ -116,7 +116,7 @@ impl Master {
             return Err(Fault::plain("Rebalancer is not active or is in progress"));
         }
         self.clone().spawn(async move {
-            _ = self.while_reigning(self.apply_moves(debts)).await;
+            _ = self.while_master(self.apply_moves(debts)).await;
             self.is_applying_moves.set(false);
         });
         Ok(())
@@ -126,13 +126,13 @@ impl Master {
     async fn apply_moves(&self, debts: BTreeMap<SetId, u32>) -> Result<(), Fault> {
         let (service, config) = (self.services.start("routes_applier"), self.core.config());
         let timeout = config.rebalancer_bucket_send_timeout.unwrap_or(DEFAULT_SEND_TIMEOUT);
-        let dealer = RefCell::new(Dealer::new(debts));
+        let dealer = RefCell::new(Dispenser::new(debts));
         let next = Cell::new(BucketId(1));
         let (sent, has_failed) = (Cell::new(0), Cell::new(false));
         let take = || {
-            let shelf = self.shelf();
+            let bucket_view = self.bucket_view();
             let is_free = |row: &Bucket| row.status == Status::Active && !self.is_marked(row.id);
-            let bucket = shelf.buckets().ok()?.from(next.get()).find(is_free)?.id;
+            let bucket = bucket_view.buckets().ok()?.from(next.get()).find(is_free)?.id;
             next.set(BucketId(bucket.0.checked_add(1)?));
             let is_current =
                 self.core.config().sharding == config.sharding && self.is_rebalancer_enabled.get();

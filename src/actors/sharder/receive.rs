@@ -7,24 +7,24 @@ use actix::Addr;
 
 use super::master::Master;
 use super::rows;
-use super::send::REPLICA_PATIENCE;
+use super::send::REPLICA_TIMEOUT;
 use crate::actors::session::Session;
-use crate::client::shards::Request;
+use crate::client::shards::StorageCall;
 use crate::config::Config;
-use crate::proto::vshard::{Bucket, Chunk, Fault, Seconds, Sighting, Status};
+use crate::proto::vshard::{Bucket, BucketStat, Chunk, Fault, Seconds, Status};
 use crate::proto::{Code, Dml, Write};
-use crate::sharding::turnstile::Party;
+use crate::sharding::scheduler::Party;
 use crate::storage::Atomic;
 
 /// Short, since a router that holds a ref here may be waiting for the sender.
-const TURN_PATIENCE: Duration = Duration::from_secs(1);
+const TURN_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Master {
     pub(super) async fn receive(&self, chunk: Chunk, session: Addr<Session>) -> Result<(), Fault> {
         self.cluster().set(&chunk.sender)?;
         let _mark = self.mark(chunk.bucket)?;
         let (id, label) = (chunk.bucket, chunk.label);
-        let found = self.shelf().buckets()?.get(id);
+        let found = self.bucket_view().buckets()?.get(id);
         let before = self.intakes.borrow_mut().admit(&chunk, found.as_ref(), &session)?;
         let is_first = found.is_none();
         let row = Bucket {
@@ -36,14 +36,14 @@ impl Master {
         let _place = match is_first {
             true => {
                 self.check_welcome(&row, label.sequence.is_none()).await?;
-                Some(self.enter(Party::Move, TURN_PATIENCE).await?)
+                Some(self.enter(Party::Move, TURN_TIMEOUT).await?)
             }
             false => None,
         };
         let config = self.core.config();
         self.transact(move |atomic| take(atomic, &chunk, &row, is_first, &config)).await?;
         if !label.is_last {
-            self.await_replicas(&self.post, REPLICA_PATIENCE).await?;
+            self.await_replicas(&self.shard_identity, REPLICA_TIMEOUT).await?;
             self.intakes.borrow_mut().taken(id, before + 1, session, Instant::now());
         }
         Ok(())
@@ -70,7 +70,7 @@ impl Master {
                 Some(sender),
             )
         };
-        let is_sending = |seen: &Sighting| {
+        let is_sending = |seen: &BucketStat| {
             seen.row.status == Status::Sending && seen.row.generation == row.generation
         };
         match self.ask_about(row.id, sender).await {
@@ -81,9 +81,9 @@ impl Master {
         }
         if is_from_lua {
             // vshard does not wait until its replicas have `sending`.
-            let request = Request::storage("sync", &[Seconds(REPLICA_PATIENCE / 2)]);
-            let (_, line) = cluster.set(sender)?.call_master(&request, REPLICA_PATIENCE).await?;
-            self.check_spaces(sender, &line, REPLICA_PATIENCE).await?;
+            let request = StorageCall::storage("sync", &[Seconds(REPLICA_TIMEOUT / 2)]);
+            let (_, line) = cluster.set(sender)?.call_master(&request, REPLICA_TIMEOUT).await?;
+            self.check_spaces(sender, &line, REPLICA_TIMEOUT).await?;
         }
         Ok(())
     }

@@ -35,8 +35,8 @@ impl Master {
     }
 
     pub(super) fn unmarked(&self, is_wanted: fn(Status) -> bool) -> Vec<Bucket> {
-        let shelf = self.shelf();
-        let Ok(buckets) = shelf.buckets() else { return Vec::new() };
+        let bucket_view = self.bucket_view();
+        let Ok(buckets) = bucket_view.buckets() else { return Vec::new() };
         let rows = Status::ALL
             .into_iter()
             .filter(|status| is_wanted(*status))
@@ -59,7 +59,7 @@ impl Master {
             return Ok(());
         }
         // A chunk has come meanwhile, or another task has changed the row. The next round looks again.
-        let is_unchanged = self.shelf().buckets()?.get(row.id).as_ref() == Some(row);
+        let is_unchanged = self.bucket_view().buckets()?.get(row.id).as_ref() == Some(row);
         let Some(_mark) = self.mark(row.id).ok().filter(|_| is_unchanged) else { return Ok(()) };
         self.intakes.borrow_mut().forget(row.id);
         self.change(row, &steps[..]).await?;

@@ -11,8 +11,8 @@ use tokio::time::{sleep, timeout};
 use super::Storage;
 use super::master::Master;
 use crate::actors::manager::WatchAcks;
-use crate::client::shards::{Peer, Request};
-use crate::config::Post;
+use crate::client::shards::{Peer, StorageCall};
+use crate::config::ShardIdentity;
 use crate::proto::vshard::{self, BucketId, Fault, MemberId, Objections, Seconds, Status, Values};
 use crate::proto::{InstanceUuid, Vclock};
 
@@ -22,13 +22,13 @@ const CHECKPOINT_WAIT: Duration = Duration::from_secs(1);
 pub const REMEDY: &str = "bring it back, or take it out of sharding";
 
 impl Storage {
-    fn replicas(&self, post: &Post) -> Result<Vec<Arc<Peer>>, Fault> {
+    fn replicas(&self, shard_identity: &ShardIdentity) -> Result<Vec<Arc<Peer>>, Fault> {
         Ok(self
             .cluster()
-            .set(&post.set)?
+            .set(&shard_identity.set)?
             .peers
             .iter()
-            .filter(|peer| peer.id != post.member)
+            .filter(|peer| peer.id != shard_identity.member)
             .cloned()
             .collect())
     }
@@ -52,20 +52,20 @@ impl Storage {
     /// Returns once they all have logged what this node has now.
     pub(super) async fn await_replicas(
         &self,
-        post: &Post,
-        patience: Duration,
+        shard_identity: &ShardIdentity,
+        time_limit: Duration,
     ) -> Result<(), Fault> {
         let goal = &self.core.position().vclock;
         let wait = async |peer: Arc<Peer>| {
             let late = |_| {
                 Fault::timeout(format_args!(
                     "replica {} has not logged the rows of {}; {REMEDY}",
-                    peer.id, post.member
+                    peer.id, shard_identity.member
                 ))
             };
-            timeout(patience, self.await_ack(&peer, goal)).await.map_err(late)
+            timeout(time_limit, self.await_ack(&peer, goal)).await.map_err(late)
         };
-        try_join_all(self.replicas(post)?.into_iter().map(wait)).await.map(drop)
+        try_join_all(self.replicas(shard_identity)?.into_iter().map(wait)).await.map(drop)
     }
 
     async fn await_ack(&self, peer: &Peer, goal: &Vclock) {
@@ -94,17 +94,23 @@ impl Storage {
     /// A second master could have taken a write that the sender has not got.
     pub(super) async fn test_send(&self, buckets: &[BucketId]) -> Result<(), Fault> {
         self.flush().await?;
-        let shelf = self.shelf();
+        let bucket_view = self.bucket_view();
         buckets.iter().try_for_each(|bucket| {
-            let reason = match shelf.buckets()?.get(*bucket).map(|row| row.status) {
-                Some(Status::Readonly) if shelf.is_master => "This replica is a master too".into(),
+            let reason = match bucket_view.buckets()?.get(*bucket).map(|row| row.status) {
+                Some(Status::Readonly) if bucket_view.is_master => {
+                    "This replica is a master too".into()
+                }
                 Some(Status::Readonly) => return Ok(()),
                 status => format!(
                     "Bucket is '{}' instead of 'readonly'",
                     status.map_or("nil", Status::name)
                 ),
             };
-            Err(Fault::wrong_bucket(*bucket, reason, Some(&shelf.post()?.member.as_str().into())))
+            Err(Fault::wrong_bucket(
+                *bucket,
+                reason,
+                Some(&bucket_view.shard_identity()?.member.as_str().into()),
+            ))
         })
     }
 
@@ -113,8 +119,8 @@ impl Storage {
         mut buckets: Vec<BucketId>,
     ) -> Result<Objections, Fault> {
         self.flush().await?;
-        let shelf = self.shelf();
-        let rows = shelf.buckets()?;
+        let bucket_view = self.bucket_view();
+        let rows = bucket_view.buckets()?;
         buckets.retain(|id| {
             self.is_marked(*id) || rows.get(*id).is_some_and(|row| !row.status.is_gone())
         });
@@ -125,27 +131,30 @@ impl Storage {
 impl Master {
     pub(super) async fn ask_replicas(
         &self,
-        request: &Request,
-        patience: Duration,
+        request: &StorageCall,
+        time_limit: Duration,
     ) -> Result<Vec<(MemberId, Values)>, Fault> {
         let ask = async |peer: Arc<Peer>| {
-            peer.call(request, patience).await.map(|reply| (peer.id.clone(), reply))
+            peer.call(request, time_limit).await.map(|reply| (peer.id.clone(), reply))
         };
-        try_join_all(self.replicas(&self.post)?.into_iter().map(ask)).await
+        try_join_all(self.replicas(&self.shard_identity)?.into_iter().map(ask)).await
     }
 
     /// Returns once no other member can have a change of `_bucket` that is yet to arrive here.
     pub(super) async fn catch_up_with_predecessors(&self) {
         // What an elected leader lacks is never applied to its data.
-        if self.shelf().is_elected {
+        if self.bucket_view().is_elected {
             while self.flush().await.is_err() {
                 sleep(POLL_INTERVAL).await;
             }
             return;
         }
         let (mut service, mut done) = (self.services.start("master_sync"), BTreeSet::new());
-        while let Some(peer) =
-            self.replicas(&self.post).into_iter().flatten().find(|peer| !done.contains(&peer.id))
+        while let Some(peer) = self
+            .replicas(&self.shard_identity)
+            .into_iter()
+            .flatten()
+            .find(|peer| !done.contains(&peer.id))
         {
             match self.catch_up_with(&peer).await {
                 Ok(()) => _ = done.insert(peer.id.clone()),
@@ -161,7 +170,8 @@ impl Master {
     }
 
     async fn catch_up_with(&self, peer: &Peer) -> Result<(), Fault> {
-        let request = Request::service("storage_bucket_checkpoint", &[Seconds(CHECKPOINT_WAIT)]);
+        let request =
+            StorageCall::service("storage_bucket_checkpoint", &[Seconds(CHECKPOINT_WAIT)]);
         let goal = vshard::checkpoint_in(&peer.call(&request, 2 * CHECKPOINT_WAIT).await?)?;
         let mut position = self.core.position.clone();
         let arrived =

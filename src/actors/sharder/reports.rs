@@ -12,7 +12,7 @@ use crate::actors::manager::DescribeUpstream;
 use crate::proto::Code;
 use crate::proto::msgpack::{self, Encode, NIL};
 use crate::proto::vshard::{
-    BucketId, ChunkBuilder, Fault, Health, Info, InfoOptions, Mode, Page, Sighting, Status,
+    BucketId, BucketStat, ChunkBuilder, Fault, Health, Info, InfoOptions, Mode, Page, Status,
     Upstream, Values,
 };
 use crate::sharding::{access, layout};
@@ -23,7 +23,7 @@ use crate::storage::buckets::{self, Buckets, ShardIndex};
 const MAX_COLLECTED_SIZE: usize = 1 << 30;
 
 /// A report does not wait for a missing quorum.
-const SCHEMA_PATIENCE: Duration = Duration::from_millis(500);
+const SCHEMA_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Storage {
     /// An outdated copy is reported as it is, so that routers find out.
@@ -32,25 +32,25 @@ impl Storage {
         let error = access::check_status(&row, Mode::Read)
             .map_or_else(|fault| fault.encode(), |()| NIL.to_vec());
         Ok(Values::encoded([
-            &Sighting { row, is_transferring: self.is_marked(bucket) }.encode_stat()[..],
+            &BucketStat { row, is_transferring: self.is_marked(bucket) }.encode_stat()[..],
             &error,
         ]))
     }
 
     pub(super) fn list(&self, only: Option<BucketId>) -> Result<Values, Fault> {
-        let shelf = self.shelf();
-        let rows = shelf.buckets()?.from(only.unwrap_or(BucketId(0)));
+        let bucket_view = self.bucket_view();
+        let rows = bucket_view.buckets()?.from(only.unwrap_or(BucketId(0)));
         let rows: Vec<_> = rows.take_while(|row| only.is_none_or(|only| row.id == only)).collect();
         Ok(Values(msgpack::encoded(|out| {
             out.array(1).map(rows.len());
             rows.into_iter().fold(out, |out, row| {
-                out.uint(row.id.0).raw(&Sighting { row, is_transferring: false }.encode_info())
+                out.uint(row.id.0).raw(&BucketStat { row, is_transferring: false }.encode_info())
             })
         })))
     }
 
     pub(super) fn page(&self, from: BucketId, len: usize) -> Result<Page, Fault> {
-        let rows: Vec<_> = self.shelf().buckets()?.from(from).take(len).collect();
+        let rows: Vec<_> = self.bucket_view().buckets()?.from(from).take(len).collect();
         let next_from = rows
             .last()
             .filter(|_| rows.len() == len)
@@ -97,15 +97,16 @@ impl Storage {
     }
 
     async fn master_upstream(&self) -> Option<Upstream> {
-        let shelf = self.shelf();
-        if shelf.is_master {
+        let bucket_view = self.bucket_view();
+        if bucket_view.is_master {
             return Some(Upstream { status: "follow".into(), idle: 0.0, lag: 0.0 });
         }
-        let appointed = shelf.post?.master.and_then(|master| self.instance_of(&master));
+        let appointed =
+            bucket_view.shard_identity?.master.and_then(|master| self.instance_of(&master));
         let events = self.core.events.borrow().clone();
         let elected = events
             .state
-            .mandate
+            .election_state
             .leader
             .and_then(|id| events.membership.members.get(&id))
             .map(|member| member.uuid);
@@ -125,7 +126,7 @@ impl Storage {
         let known =
             self.core.events.borrow().membership.name_of(self.core.instance).map(str::to_owned);
         Ok(Info {
-            is_master: self.shelf().is_master,
+            is_master: self.bucket_view().is_master,
             name: known.or(self.core.config().instance_name.clone()),
             health,
             troubles: if options.with_troubles { self.troubles().await } else { Vec::new() },
@@ -135,21 +136,23 @@ impl Storage {
 
     async fn troubles(&self) -> Vec<String> {
         let config = self.core.config();
-        let spaces = timeout(SCHEMA_PATIENCE, self.spaces()).await.into_iter().flatten().next();
+        let spaces = timeout(SCHEMA_TIMEOUT, self.spaces()).await.into_iter().flatten().next();
         let spaces = spaces.unwrap_or_default();
         let misfits = layout::misfits(&spaces, &config.shard_index).into_iter();
         let misfits = misfits.chain(strays(&spaces, &config.shard_index));
-        let reason = self.core.events.borrow().reason.clone().filter(|_| self.shelf().is_master);
+        let reason =
+            self.core.events.borrow().reason.clone().filter(|_| self.bucket_view().is_master);
         let read_only = reason.map(|reason| format!("it is the master, but read-only: {reason}"));
         read_only.into_iter().chain(self.services.troubles()).chain(misfits).collect()
     }
 
     /// For `vshard.storage.info`.
     pub(super) async fn describe(&self, with_services: bool) -> Result<Json, Fault> {
-        let (shelf, config) = (self.shelf(), self.core.config());
-        let (post, key) = (shelf.post()?, config.identification_mode.field());
+        let (bucket_view, config) = (self.bucket_view(), self.core.config());
+        let (shard_identity, key) =
+            (bucket_view.shard_identity()?, config.identification_mode.field());
         let count =
-            |status| shelf.buckets().map_or(0, |buckets| buckets.with_status(status).count());
+            |status| bucket_view.buckets().map_or(0, |buckets| buckets.with_status(status).count());
         let mut alerts: Vec<_> = self
             .troubles()
             .await
@@ -157,17 +160,18 @@ impl Storage {
             .map(|trouble| ("SERVICE_IS_STUCK".to_owned(), trouble))
             .collect();
         let replication = match self.master_upstream().await.unwrap_or_else(Upstream::missing) {
-            _ if shelf.is_master => json!({"status": "master"}),
+            _ if bucket_view.is_master => json!({"status": "master"}),
             Upstream { status, lag, .. } if status == "follow" => {
                 json!({"status": status, "lag": lag})
             }
             Upstream { status, idle, .. } => {
-                let fault = Fault::unreachable_master(&post.set, &status);
+                let fault = Fault::unreachable_master(&shard_identity.set, &status);
                 alerts.push((fault.name().into(), fault.to_string()));
                 json!({"status": status, "idle": idle})
             }
         };
-        let disabled = shelf.buckets().and_then(|_| self.notices.borrow().check_enabled()).err();
+        let disabled =
+            bucket_view.buckets().and_then(|_| self.sharder_state.borrow().check_enabled()).err();
         alerts.extend(disabled.iter().map(|fault| (fault.name().into(), fault.to_string())));
         let sets = config.sharding.sets.iter().map(|(id, set)| {
             let master = match set.master() {
@@ -178,11 +182,11 @@ impl Storage {
             };
             (id.as_str().to_owned(), json!({key: id, "master": master}))
         });
-        let own = config.sharding.members().find(|(_, id, _)| **id == post.member);
+        let own = config.sharding.members().find(|(_, id, _)| **id == shard_identity.member);
         let mut info = json!({
             "replicasets": serde_json::Map::from_iter(sets),
             "bucket": {
-                "total": shelf.buckets().map_or(0, |buckets| buckets.len()),
+                "total": bucket_view.buckets().map_or(0, |buckets| buckets.len()),
                 "active": count(Status::Active) + count(Status::Pinned),
                 "pinned": count(Status::Pinned),
                 "readonly": count(Status::Readonly),
@@ -197,7 +201,7 @@ impl Storage {
             "identification_mode": config.identification_mode.name(),
             "is_enabled": disabled.is_none(),
         });
-        if config.sharding.sets.get(&post.set).is_some_and(|set| set.is_locked) {
+        if config.sharding.sets.get(&shard_identity.set).is_some_and(|set| set.is_locked) {
             info["bucket"]["lock"] = true.into();
         }
         if with_services {
@@ -233,13 +237,13 @@ impl Master {
     /// For `recovery_bucket_stat`. A transfer that has just given up may have left a change of the row pending.
     pub(super) async fn testify(&self, bucket: BucketId) -> Result<Values, Fault> {
         let was_marked = self.is_marked(bucket);
-        self.while_reigning(self.flush()).await?;
+        self.while_master(self.flush()).await?;
         let is_transferring = was_marked || self.is_marked(bucket);
         let seen = self
-            .shelf()
+            .bucket_view()
             .buckets()?
             .get(bucket)
-            .map(|row| Sighting { row, is_transferring }.encode_brief());
+            .map(|row| BucketStat { row, is_transferring }.encode_brief());
         Ok(Values::encoded(seen.as_deref()))
     }
 }

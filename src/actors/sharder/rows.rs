@@ -24,13 +24,13 @@ use crate::typed::{Error, Transaction};
 impl Storage {
     /// As committed.
     pub(super) fn row(&self, bucket: BucketId) -> Result<Bucket, Fault> {
-        let row = self.shelf().buckets()?.get(bucket);
-        row.ok_or_else(|| self.notices.borrow().hints.not_found(bucket, Instant::now()))
+        let row = self.bucket_view().buckets()?.get(bucket);
+        row.ok_or_else(|| self.sharder_state.borrow().hints.not_found(bucket, Instant::now()))
     }
 
     pub(super) fn writable_row(&self, bucket: BucketId) -> Result<Bucket, Fault> {
         let row = self.row(bucket)?;
-        self.notices.borrow().hints.check(&row, Mode::Write).map(|()| row)
+        self.sharder_state.borrow().hints.check(&row, Mode::Write).map(|()| row)
     }
 
     pub(super) async fn run<T: 'static>(&self, job: Job) -> Result<T, Fault> {
@@ -67,10 +67,11 @@ impl Storage {
         &self,
         other: &SetId,
         line: &Line,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<(), Fault> {
-        let (ours, theirs) = tokio::try_join!(self.spaces(), line.spaces(patience))?;
-        let (own, index) = (self.shelf().post()?.set.clone(), &self.core.config().shard_index);
+        let (ours, theirs) = tokio::try_join!(self.spaces(), line.spaces(time_limit))?;
+        let (own, index) =
+            (self.bucket_view().shard_identity()?.set.clone(), &self.core.config().shard_index);
         let mut problems = layout::misfits(ours.iter().chain(&theirs), index);
         problems
             .extend(layout::differences([(own.as_str(), &ours), (other.as_str(), &theirs)], index));

@@ -12,16 +12,16 @@ use tracing::debug;
 
 use super::master::{Master, sighting_in};
 use super::rows;
-use crate::client::shards::{Line, Request, rows_of};
+use crate::client::shards::{Line, StorageCall, rows_of};
 use crate::proto::vshard::{
     Bucket, BucketId, ChunkBuilder, Fault, Info, Label, Seconds, SetId, Status,
 };
-use crate::sharding::turnstile::Party;
+use crate::sharding::scheduler::Party;
 use crate::storage::Space;
 
 /// For one step at the other end, which may itself wait for replicas.
-const STEP_PATIENCE: Duration = Duration::from_secs(10);
-pub const REPLICA_PATIENCE: Duration = Duration::from_secs(5);
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+pub const REPLICA_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Transfer<'a> {
     master: &'a Master,
@@ -39,7 +39,7 @@ impl Master {
         let row = self.sendable(bucket, receiver)?;
         let _mark = self.mark(bucket)?;
         let transfer = Transfer { master: self, deadline: Instant::now() + timeout };
-        self.while_reigning(transfer.run(row, receiver)).await?;
+        self.while_master(transfer.run(row, receiver)).await?;
         debug!(%bucket, %receiver, "a bucket has been sent");
         Ok(())
     }
@@ -49,31 +49,35 @@ impl Master {
         match () {
             () if row.status == Status::Pinned => Err(Fault::pinned(bucket)),
             () if self.is_locked() => Err(Fault::set_is_locked()),
-            () if *receiver == self.post.set => Err(Fault::move_to_self(bucket, receiver)),
+            () if *receiver == self.shard_identity.set => {
+                Err(Fault::move_to_self(bucket, receiver))
+            }
             () => self.cluster().set(receiver).map(|_| row),
         }
     }
 }
 
 impl Transfer<'_> {
-    fn patience(&self, most: Duration) -> Duration {
+    fn time_limit(&self, most: Duration) -> Duration {
         most.min(self.deadline - Instant::now())
     }
 
     async fn await_replicas(&self) -> Result<(), Fault> {
-        self.master.await_replicas(&self.master.post, self.patience(REPLICA_PATIENCE)).await
+        self.master
+            .await_replicas(&self.master.shard_identity, self.time_limit(REPLICA_TIMEOUT))
+            .await
     }
 
     async fn await_replicas_at(&self, line: &Line) -> Result<(), Fault> {
-        let request = Request::storage("sync", &[Seconds(self.patience(REPLICA_PATIENCE))]);
-        line.call(&request, self.patience(STEP_PATIENCE)).await.map(drop)
+        let request = StorageCall::storage("sync", &[Seconds(self.time_limit(REPLICA_TIMEOUT))]);
+        line.call(&request, self.time_limit(STEP_TIMEOUT)).await.map(drop)
     }
 
     async fn run(&self, active: Bucket, receiver: &SetId) -> Result<(), Fault> {
         let master = self.master;
         // While the bucket still takes writes, so that a member which is down costs it nothing.
         let (line, ()) = tokio::try_join!(self.reach(active.id, receiver), self.await_replicas())?;
-        let _place = master.enter(Party::Move, self.patience(STEP_PATIENCE)).await?;
+        let _place = master.enter(Party::Move, self.time_limit(STEP_TIMEOUT)).await?;
 
         let readonly = active.with(Status::Readonly);
         master.change(&active, [readonly.clone()]).await?;
@@ -94,7 +98,7 @@ impl Transfer<'_> {
         master.change(&sending, [sending.with(Status::Sent)]).await?;
 
         let label = Label { generation: sending.generation, is_last: true, sequence: Some(chunks) };
-        line.call(&self.chunk(&mut ChunkBuilder::default(), sending.id, label), STEP_PATIENCE)
+        line.call(&self.chunk(&mut ChunkBuilder::default(), sending.id, label), STEP_TIMEOUT)
             .await?;
         master.handed_over.borrow_mut().insert((sending.id, sending.generation));
         Ok(())
@@ -103,9 +107,9 @@ impl Transfer<'_> {
     /// The connection to a master that is ready for the bucket.
     async fn reach(&self, bucket: BucketId, receiver: &SetId) -> Result<Line, Fault> {
         let (cluster, request) =
-            (self.master.cluster(), Request::service("recovery_bucket_stat", &[bucket]));
+            (self.master.cluster(), StorageCall::service("recovery_bucket_stat", &[bucket]));
         let (reply, line) =
-            cluster.set(receiver)?.call_master(&request, self.patience(STEP_PATIENCE)).await?;
+            cluster.set(receiver)?.call_master(&request, self.time_limit(STEP_TIMEOUT)).await?;
         if let Some(seen) = sighting_in(&reply)? {
             return Err(Fault::wrong_bucket(
                 bucket,
@@ -113,22 +117,22 @@ impl Transfer<'_> {
                 None,
             ));
         }
-        self.master.check_spaces(receiver, &line, self.patience(STEP_PATIENCE)).await?;
+        self.master.check_spaces(receiver, &line, self.time_limit(STEP_TIMEOUT)).await?;
         self.await_replicas_at(&line).await.map(|()| line)
     }
 
     /// A Lua replica that was the master may still be running a write.
     async fn await_writers(&self, bucket: BucketId) -> Result<(), Fault> {
         self.await_replicas().await?;
-        let options = BTreeMap::from([("timeout", Seconds(self.patience(REPLICA_PATIENCE)))]);
-        let request = Request::service("bucket_test_send", &([bucket], options));
-        self.master.ask_replicas(&request, self.patience(STEP_PATIENCE)).await.map(drop)
+        let options = BTreeMap::from([("timeout", Seconds(self.time_limit(REPLICA_TIMEOUT)))]);
+        let request = StorageCall::service("bucket_test_send", &([bucket], options));
+        self.master.ask_replicas(&request, self.time_limit(STEP_TIMEOUT)).await.map(drop)
     }
 
-    fn chunk(&self, tuples: &mut ChunkBuilder, bucket: BucketId, label: Label) -> Request {
-        Request::new(
+    fn chunk(&self, tuples: &mut ChunkBuilder, bucket: BucketId, label: Label) -> StorageCall {
+        StorageCall::new(
             "vshard.storage.bucket_recv",
-            &tuples.take(bucket, &self.master.post.set, label),
+            &tuples.take(bucket, &self.master.shard_identity.set, label),
         )
     }
 
@@ -144,7 +148,7 @@ impl Transfer<'_> {
         let mut send = async |tuples: &mut ChunkBuilder| {
             let label =
                 Label { generation: row.generation, is_last: false, sequence: Some(chunks) };
-            line.call(&self.chunk(tuples, row.id, label), self.patience(STEP_PATIENCE))
+            line.call(&self.chunk(tuples, row.id, label), self.time_limit(STEP_TIMEOUT))
                 .await
                 .map(|_| chunks += 1)
         };
@@ -165,7 +169,7 @@ impl Transfer<'_> {
     /// The receiver has a row by now, which any later master of this set will find and abide by.
     /// What is left to rule out is one that has come already, and found none.
     async fn confirm(&self, sending: &Bucket) -> Result<(), Fault> {
-        let (master, patience) = (self.master, self.patience(STEP_PATIENCE));
+        let (master, time_limit) = (self.master, self.time_limit(STEP_TIMEOUT));
         let rival = |member| {
             Fault::wrong_bucket(
                 sending.id,
@@ -174,14 +178,15 @@ impl Transfer<'_> {
             )
         };
         for (member, reply) in
-            master.ask_replicas(&Request::service("info", &[(); 0]), patience).await?
+            master.ask_replicas(&StorageCall::service("info", &[(); 0]), time_limit).await?
         {
             if reply.get::<Info>(0, "a map")?.is_master {
                 return Err(rival(member));
             }
         }
-        for (member, reply) in
-            master.ask_replicas(&Request::storage("buckets_info", &[sending.id]), patience).await?
+        for (member, reply) in master
+            .ask_replicas(&StorageCall::storage("buckets_info", &[sending.id]), time_limit)
+            .await?
         {
             // It has logged `sending`, and may not show it yet.
             let is_ours = |row: &Bucket| {

@@ -99,17 +99,17 @@ pub enum Round {
 impl Master {
     /// Makes a round after each change of `_bucket` or of the marks, and goes on while work is left.
     pub(super) async fn watch_buckets(&self, name: &'static str, round: impl AsyncFn() -> Round) {
-        let (mut service, mut shelf, mut marks) =
-            (self.services.start(name), self.core.shelf.clone(), self.marks.subscribe());
+        let (mut service, mut bucket_view, mut marks) =
+            (self.services.start(name), self.core.bucket_view.clone(), self.marks.subscribe());
         loop {
-            shelf.mark_unchanged();
+            bucket_view.mark_unchanged();
             marks.mark_unchanged();
             match round().await {
                 Round::Again(trouble) => service.retry(trouble).await,
                 Round::Done => {
                     service.succeed();
                     tokio::select! {
-                        Ok(()) = shelf.changed() => {}
+                        Ok(()) = bucket_view.changed() => {}
                         _ = marks.changed() => {}
                     }
                 }

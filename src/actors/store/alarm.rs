@@ -23,7 +23,7 @@ impl ActorFuture<Store> for Alarm {
         task: &mut task::Context,
     ) -> Poll<()> {
         loop {
-            let wanted = store.data.as_ref().and_then(|data| data.council.wakeup);
+            let wanted = store.data.as_ref().and_then(|data| data.raft.wakeup);
             if let Some(wanted) =
                 wanted.filter(|wanted| self.0.as_ref().is_none_or(|(set, _)| wanted < set))
             {

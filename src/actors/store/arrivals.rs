@@ -18,12 +18,12 @@ impl Store {
         while let Some(data) = self
             .data
             .as_mut()
-            .filter(|data| !data.database.ledger().is_undoing() && !data.holds_back_peers())
+            .filter(|data| !data.database.limbo().is_undoing() && !data.holds_back_peers())
             && let Some(batch) = self.parked_rows.pop_front()
         {
-            data.with_peers_rows(|data| data.apply(batch))
-                .into_iter()
-                .for_each(|rest| self.parked_rows.push_front(rest));
+            if let Some(rest) = data.with_peers_rows(|data| data.apply(batch)) {
+                self.parked_rows.push_front(rest);
+            }
         }
     }
 }
@@ -40,7 +40,7 @@ impl Data {
         }
         let skips = self.core.config.borrow().replication_skip_conflict;
         let on_conflict = OnConflict { skips, resolver: self.core.hooks.resolver.as_ref() };
-        let term = self.database.ledger().tenure().term;
+        let term = self.database.limbo().ownership().term;
         let progress = self.database.replicate(
             transactions,
             Arrival {
@@ -51,15 +51,17 @@ impl Data {
             },
         );
         self.conflicts.note(self.database.take_conflicts());
-        let is_handover = self.database.ledger().tenure().term != term;
+        let is_handover = self.database.limbo().ownership().term != term;
         if is_handover {
-            self.set_doomed_aside();
+            self.set_rejected_aside();
             // No acknowledgement may cover these rows and carry the old term.
-            self.publish_bulletin(Instant::now());
+            self.publish_raft_state(Instant::now());
         }
         let timestamp = transactions.last_header().and_then(|header| header.timestamp);
         let is_paused = progress == Ok(Progress::Paused);
-        progress.err().into_iter().for_each(|error| feed.fail(self.failure(error, transactions)));
+        if let Some(error) = progress.err() {
+            feed.fail(self.failure(error, transactions));
+        }
         let feed = feed.clone();
         let (rest, _credit) =
             if is_paused { (Some(batch), None) } else { (None, Some(batch.credit)) };
@@ -75,8 +77,9 @@ impl Data {
         let refused = statements
             .iter()
             .find(|statement| statement.row.header.lsn > held.get(statement.row.header.origin));
-        let term = refused.and_then(|statement| statement.verdict()?.ruling.term());
-        match error.code == Code::SPLIT_BRAIN && term > Some(self.database.ledger().tenure().term) {
+        let term = refused.and_then(|statement| statement.decision()?.op.term());
+        match error.code == Code::SPLIT_BRAIN && term > Some(self.database.limbo().ownership().term)
+        {
             true => Failure::Promotion(error),
             false => Failure::Row(error),
         }

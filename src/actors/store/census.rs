@@ -17,12 +17,12 @@ pub struct SpaceSize {
 /// The sizes include writes that are still pending. The status is `None` while the node is loading.
 #[derive(Message)]
 #[rtype(result = "(Option<StoreStatus>, Vec<SpaceSize>)")]
-pub struct Census;
+pub struct DescribeSpaces;
 
-impl Handler<Census> for Store {
-    type Result = MessageResult<Census>;
+impl Handler<DescribeSpaces> for Store {
+    type Result = MessageResult<DescribeSpaces>;
 
-    fn handle(&mut self, _: Census, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: DescribeSpaces, _: &mut Context<Self>) -> Self::Result {
         let spaces = self.data.iter().flat_map(|data| data.database.spaces());
         let sizes =
             spaces.filter(|space| !system::contains(space.def.id)).take(MAX_SPACES).map(|space| {

@@ -7,22 +7,22 @@ use super::commits::Waiter;
 use super::{Data, Store};
 use crate::actors::now;
 use crate::config::ElectionMode;
-use crate::proto::{Fork, InstanceUuid, Vclock};
-use crate::replication::gate::{ReadOnly, Witness};
+use crate::proto::{ForkPoint, InstanceUuid, Vclock};
+use crate::replication::gate::{Evidence, ReadOnly};
 use crate::storage::Visibility;
 
 /// A peer is at `vclock`. If that is ahead in this node's own component, the node has lost rows, and
 /// writes no more until it has them again. Fails if it has given their LSNs to other rows.
 #[derive(Message)]
-#[rtype(result = "Result<(), Fork>")]
+#[rtype(result = "Result<(), ForkPoint>")]
 pub struct PeerHolds {
     pub peer: InstanceUuid,
     pub vclock: Vclock,
-    pub testimony: Testimony,
+    pub accuracy: Accuracy,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Testimony {
+pub enum Accuracy {
     /// The peer may be further, as one that is recovering is.
     AtLeast,
     /// It takes the place of whatever that peer said before.
@@ -71,8 +71,8 @@ impl Data {
 
     /// Elections and the queue's owner decide by themselves who writes.
     fn is_role_manual(&self) -> bool {
-        self.council.rules.mode == ElectionMode::Off
-            && self.database.ledger().tenure().owner.is_none()
+        self.raft.rules.mode == ElectionMode::Off
+            && self.database.limbo().ownership().owner.is_none()
     }
 
     pub(super) fn is_superseded(&self) -> bool {
@@ -109,10 +109,10 @@ impl Data {
     }
 
     /// Returns whether `vclock` is ahead.
-    pub(super) fn witness(&mut self, vclock: &Vclock, witness: Witness) -> bool {
+    pub(super) fn evidence(&mut self, vclock: &Vclock, evidence: Evidence) -> bool {
         let author = self.author();
         let ahead = author.id.filter(|own| vclock.get(*own) > author.vclock.get(*own));
-        ahead.inspect(|own| self.gate.witness(vclock.get(*own), witness)).is_some()
+        ahead.inspect(|own| self.gate.evidence(vclock.get(*own), evidence)).is_some()
     }
 
     pub(super) fn log_alarm(&mut self) {
@@ -152,22 +152,22 @@ impl Store {
 }
 
 impl Handler<PeerHolds> for Store {
-    type Result = Result<(), Fork>;
+    type Result = Result<(), ForkPoint>;
 
     fn handle(
         &mut self,
-        PeerHolds { peer, vclock, testimony }: PeerHolds,
+        PeerHolds { peer, vclock, accuracy }: PeerHolds,
         _: &mut Context<Self>,
     ) -> Self::Result {
         self.with_gate(|data| {
-            data.count_newcomer(|newcomer| *newcomer == peer && testimony == Testimony::Exact);
-            let is_ahead = data.witness(&vclock, Witness::Peer(peer));
-            if testimony == Testimony::Exact && !is_ahead {
-                data.gate.retract(|witness| *witness == Witness::Peer(peer));
+            data.count_newcomer(|newcomer| *newcomer == peer && accuracy == Accuracy::Exact);
+            let is_ahead = data.evidence(&vclock, Evidence::Peer(peer));
+            if accuracy == Accuracy::Exact && !is_ahead {
+                data.gate.retract(|evidence| *evidence == Evidence::Peer(peer));
             }
         });
         // Anyone else may name a position that it has merely been told of.
-        let data = self.data.as_ref().filter(|data| data.elders.contains(&peer));
+        let data = self.data.as_ref().filter(|data| data.members_at_boot.contains(&peer));
         data.iter().try_for_each(|data| data.author().check_peer(&vclock, self.core.shipped.get()))
     }
 }
@@ -176,7 +176,7 @@ impl Handler<Retract> for Store {
     type Result = ();
 
     fn handle(&mut self, Retract(peer): Retract, _: &mut Context<Self>) {
-        self.with_gate(|data| data.gate.retract(|witness| *witness == Witness::Peer(peer)));
+        self.with_gate(|data| data.gate.retract(|evidence| *evidence == Evidence::Peer(peer)));
     }
 }
 
@@ -194,7 +194,7 @@ impl Handler<AcceptDivergence> for Store {
     fn handle(&mut self, _: AcceptDivergence, _: &mut Context<Self>) {
         self.with_gate(|data| {
             data.database.forget_resumption();
-            data.gate.retract(|witness| matches!(witness, Witness::Peer(_)));
+            data.gate.retract(|evidence| matches!(evidence, Evidence::Peer(_)));
         });
     }
 }

@@ -12,7 +12,7 @@ use crate::actors::wal_writer::BatchId;
 use crate::proto::{Error, Result, Timestamp, Vote};
 use crate::replication::links::Failure;
 use crate::storage::files::WalPosition;
-use crate::storage::ledger::Ticket;
+use crate::storage::limbo::SeqNo;
 use crate::storage::{Database, Mark, ReadView, Visibility};
 
 pub enum Waiter {
@@ -33,7 +33,7 @@ pub enum Waiter {
     Done(oneshot::Sender<Result<()>>),
     Registered {
         /// An old member may be needed for the very quorum.
-        needs_verdict: bool,
+        needs_decision: bool,
         position: watch::Receiver<WalPosition>,
         reply: oneshot::Sender<Result<WalPosition>>,
     },
@@ -44,7 +44,7 @@ pub enum Waiter {
 /// Why the waiters behind some point of the queue get no good answer.
 pub struct Loss {
     /// Whoever has seen no more than this is not concerned.
-    pub safe: Ticket,
+    pub safe: SeqNo,
     /// For the first who is.
     pub first: Option<Error>,
     pub others: Error,
@@ -52,7 +52,7 @@ pub struct Loss {
 
 impl Loss {
     pub fn total(error: Error) -> Self {
-        Self { safe: Ticket::default(), first: None, others: error }
+        Self { safe: SeqNo::default(), first: None, others: error }
     }
 
     pub fn next_error(&mut self) -> Error {
@@ -62,13 +62,13 @@ impl Loss {
 
 impl Waiter {
     /// It shows somebody data that it has seen pending.
-    fn needs_verdict(&self) -> bool {
+    fn needs_decision(&self) -> bool {
         matches!(
             self,
             Self::Session(_)
                 | Self::Host(_)
                 | Self::View { .. }
-                | Self::Registered { needs_verdict: true, .. }
+                | Self::Registered { needs_decision: true, .. }
         )
     }
 
@@ -110,10 +110,10 @@ struct Commit {
     waiter: Waiter,
 }
 
-/// A batch that is written, and waits for a verdict.
+/// A batch that is written, and waits for a decision.
 struct Unconfirmed {
     batch: BatchId,
-    ticket: Ticket,
+    seq_no: SeqNo,
     size: usize,
     since: Instant,
     waiter: Waiter,
@@ -128,7 +128,7 @@ pub struct Commits {
     size: usize,
     unconfirmed_size: usize,
     /// No writes are taken until this batch is answered.
-    lull: BatchId,
+    write_barrier: BatchId,
 }
 
 impl Commits {
@@ -149,14 +149,14 @@ impl Commits {
         let Commit { batch, mark, size, waiter } =
             self.queue.pop_front_if(|commit| commit.batch <= up_to)?;
         self.size -= size;
-        let ticket = mark.ledger.end;
-        if !waiter.needs_verdict() || ticket == mark.ledger.decided && self.unconfirmed.is_empty() {
+        let seq_no = mark.limbo.end;
+        if !waiter.needs_decision() || seq_no == mark.limbo.decided && self.unconfirmed.is_empty() {
             return Some((mark, Some(waiter)));
         }
         self.unconfirmed_size += size;
         self.unconfirmed.push_back(Unconfirmed {
             batch,
-            ticket,
+            seq_no,
             size,
             since: Instant::now(),
             waiter,
@@ -170,8 +170,8 @@ impl Commits {
         Some(waiter)
     }
 
-    pub fn pop_confirmed(&mut self, decided: Ticket) -> Option<Waiter> {
-        self.pop_unconfirmed(|oldest| oldest.ticket <= decided)
+    pub fn pop_confirmed(&mut self, decided: SeqNo) -> Option<Waiter> {
+        self.pop_unconfirmed(|oldest| oldest.seq_no <= decided)
     }
 
     /// `is_late` is given the time at which the oldest was written.
@@ -180,8 +180,8 @@ impl Commits {
     }
 
     /// Those that have seen more than `kept`, oldest first.
-    pub fn take_undone(&mut self, kept: Ticket) -> Vec<Waiter> {
-        let first = self.unconfirmed.partition_point(|waiting| waiting.ticket <= kept);
+    pub fn take_undone(&mut self, kept: SeqNo) -> Vec<Waiter> {
+        let first = self.unconfirmed.partition_point(|waiting| waiting.seq_no <= kept);
         let undone = self.unconfirmed.drain(first..);
         undone
             .inspect(|undone| self.unconfirmed_size -= undone.size)
@@ -210,8 +210,8 @@ impl Commits {
     }
 
     /// The next batch is to find the synchronous queue empty when it is answered.
-    pub fn begin_lull(&mut self) {
-        self.lull = self.next_batch();
+    pub fn begin_write_barrier(&mut self) {
+        self.write_barrier = self.next_batch();
     }
 
     /// Whether a view waits to be handed out.
@@ -221,8 +221,8 @@ impl Commits {
         waiters.any(|waiter| matches!(waiter, Waiter::View { .. }))
     }
 
-    pub fn is_in_lull(&self) -> bool {
-        self.is_pending(self.lull)
+    pub fn is_in_write_barrier(&self) -> bool {
+        self.is_pending(self.write_barrier)
     }
 
     /// Nothing is on its way to the WAL.
@@ -235,7 +235,7 @@ impl Commits {
         self.size
     }
 
-    /// The bytes of this node's rows whose writers wait for a verdict.
+    /// The bytes of this node's rows whose writers wait for a decision.
     pub fn unconfirmed_size(&self) -> usize {
         self.unconfirmed_size
     }

@@ -17,17 +17,17 @@ use crate::actors::session::Responder;
 use crate::actors::{Core, now};
 use crate::config::ElectionMode;
 use crate::proto::{
-    Announcement, Error, InstanceUuid, Office, ReplicaId, Round, Ruling, Term, Verdict,
+    Announcement, Decision, Error, InstanceUuid, RaftRole, ReplicaId, Round, SynchroOp, Term,
 };
 use crate::replication::consensus::{
-    Ack, Action, Bar, Consensus, Facts, Mandate, Request, Rules, Wakeup,
+    Ack, Action, Consensus, ElectionState, NodeState, RoleChange, Rules, Wakeup, WriteBlock,
 };
 use crate::replication::gate::{Leader, ReadOnly};
 use crate::storage::{Before, Database, Visibility};
 
 /// What the Store publishes for the relays and the appliers.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct Bulletin {
+pub struct RaftState {
     /// For acknowledgements. It is published before any vote in it is cast.
     pub term: Term,
     /// Of the last PROMOTE or DEMOTE.
@@ -43,7 +43,7 @@ pub struct Bulletin {
 /// From an Applier: its peer's last RAFT message, or `None` once the subscription has ended.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Heard {
+pub struct RaftMessage {
     pub peer: InstanceUuid,
     /// Without a login.
     pub address: Arc<str>,
@@ -61,12 +61,12 @@ pub struct Acked {
 /// CALL `box.ctl.promote` or `box.ctl.demote`.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Petition(pub Request, pub Responder);
+pub struct PromoteRequest(pub RoleChange, pub Responder);
 
 /// For `box.info`.
 #[derive(Debug, Clone)]
 pub struct Synchro {
-    pub mandate: Mandate,
+    pub election_state: ElectionState,
     pub quorum: usize,
     pub owner: Option<ReplicaId>,
     pub term: Term,
@@ -78,32 +78,32 @@ pub struct Synchro {
 }
 
 /// [`Consensus`], and what its shell needs to keep.
-pub struct Council {
+pub struct RaftDriver {
     pub consensus: Consensus,
     pub rules: Rules,
     /// Whose ids those in `rules` are.
     members: BTreeMap<ReplicaId, InstanceUuid>,
     addresses: BTreeMap<ReplicaId, Arc<str>>,
-    /// The last node that this one has registered in its reign, until that subscribes or the members
+    /// The last node that this one has registered as the owner of the queue, until that subscribes or the members
     /// change again. It is in no quorum meanwhile. Any longer, and this node's quorums could miss the others'.
     newcomer: Option<InstanceUuid>,
     /// From peers whose registration has not come here yet. At most one for each link.
-    early: BTreeMap<InstanceUuid, Heard>,
+    early: BTreeMap<InstanceUuid, RaftMessage>,
     /// At most one for each request in progress.
-    petitioners: Vec<Responder>,
-    /// As of the last [`Data::deliberate`].
-    pub bar: Option<Bar>,
-    pub mandate: Mandate,
-    pub reigns: bool,
+    promote_callers: Vec<Responder>,
+    /// As of the last [`Data::step_raft`].
+    pub block: Option<WriteBlock>,
+    pub election_state: ElectionState,
+    pub owns_queue: bool,
     pub wakeup: Option<Instant>,
     pub is_log_stalled: bool,
     /// Of the builds that the queue's timeout has been extended for.
     pub build_time: Duration,
-    bulletin: watch::Sender<Bulletin>,
+    raft_state: watch::Sender<RaftState>,
 }
 
-impl Council {
-    pub fn new(core: &Core, database: &Database, bulletin: watch::Sender<Bulletin>) -> Self {
+impl RaftDriver {
+    pub fn new(core: &Core, database: &Database, raft_state: watch::Sender<RaftState>) -> Self {
         let rules = Rules::new(&core.config(), None, Vec::new());
         Self {
             consensus: Consensus::new(database.vote(), &rules, Instant::now(), fastrand::u64(..)),
@@ -112,18 +112,18 @@ impl Council {
             addresses: BTreeMap::new(),
             early: BTreeMap::new(),
             newcomer: None,
-            petitioners: Vec::new(),
-            bar: None,
-            mandate: Mandate::default(),
-            reigns: false,
+            promote_callers: Vec::new(),
+            block: None,
+            election_state: ElectionState::default(),
+            owns_queue: false,
             wakeup: None,
             is_log_stalled: false,
             build_time: Duration::ZERO,
-            bulletin,
+            raft_state,
         }
     }
 
-    fn hear(&mut self, heard: Heard) {
+    fn hear(&mut self, heard: RaftMessage) {
         match self.members.iter().find(|(_, uuid)| **uuid == heard.peer) {
             Some((id, _)) => {
                 self.addresses.insert(*id, heard.address);
@@ -139,88 +139,94 @@ impl Council {
         self.consensus =
             Consensus::new(database.vote(), &self.rules, Instant::now(), fastrand::u64(..));
         self.is_log_stalled = false;
-        self.dismiss_petitioners(Err(&ReadOnly::Rejoining.into()));
+        self.dismiss_promote_callers(Err(&ReadOnly::Rejoining.into()));
     }
 
-    pub fn dismiss_petitioners(&mut self, outcome: Result<(), &Error>) {
-        self.petitioners.drain(..).for_each(|responder| responder.returns(outcome.map(|()| None)));
+    pub fn dismiss_promote_callers(&mut self, outcome: Result<(), &Error>) {
+        self.promote_callers
+            .drain(..)
+            .for_each(|responder| responder.returns(outcome.map(|()| None)));
     }
 }
 
-pub(super) fn facts<'a>(
+pub(super) fn node_state<'a>(
     database: &'a Database,
     rules: &'a Rules,
     may_write: bool,
     now: Instant,
-) -> Facts<'a, Before> {
+) -> NodeState<'a, Before> {
     let (held, logged) = (database.vclock(Visibility::Latest), database.logged_vclock());
-    Facts { now, rules, ledger: database.ledger(), held, logged, may_write }
+    NodeState { now, rules, limbo: database.limbo(), held, logged, may_write }
 }
 
 impl Data {
     /// After a change of the options. One of the membership is noticed by itself.
     pub(super) fn revise_rules(&mut self) {
-        let Self { council, database, .. } = self;
+        let Self { raft, database, .. } = self;
         let members = database.membership(Visibility::Committed).members.iter();
         let members: BTreeMap<_, _> = members.map(|(id, member)| (*id, member.uuid)).collect();
-        for (id, _) in council.members.iter().filter(|(id, uuid)| members.get(id) != Some(uuid)) {
-            council.consensus.forget(*id);
+        for (id, _) in raft.members.iter().filter(|(id, uuid)| members.get(id) != Some(uuid)) {
+            raft.consensus.forget(*id);
         }
-        council.newcomer.take_if(|newcomer| {
+        raft.newcomer.take_if(|newcomer| {
             let is_other = |uuid: &&InstanceUuid| *uuid != newcomer;
-            !members.values().filter(is_other).eq(council.members.values().filter(is_other))
+            !members.values().filter(is_other).eq(raft.members.values().filter(is_other))
         });
         let own = database.own_id(Visibility::Committed);
-        let joined = members.iter().filter(|(_, uuid)| Some(**uuid) != council.newcomer);
-        council.rules = Rules::new(&self.core.config(), own, joined.map(|(id, _)| *id).collect());
-        council.members = members;
-        std::mem::take(&mut council.early).into_values().for_each(|heard| council.hear(heard));
+        let joined = members.iter().filter(|(_, uuid)| Some(**uuid) != raft.newcomer);
+        raft.rules = Rules::new(&self.core.config(), own, joined.map(|(id, _)| *id).collect());
+        raft.members = members;
+        std::mem::take(&mut raft.early).into_values().for_each(|heard| raft.hear(heard));
     }
 
     pub(super) fn welcome(&mut self, newcomer: InstanceUuid) {
-        self.council.newcomer = self.council.reigns.then_some(newcomer);
+        self.raft.newcomer = self.raft.owns_queue.then_some(newcomer);
         self.revise_rules();
     }
 
     pub(super) fn count_newcomer(&mut self, is_due: impl FnOnce(&mut InstanceUuid) -> bool) {
-        if self.council.newcomer.take_if(is_due).is_some() {
+        if self.raft.newcomer.take_if(is_due).is_some() {
             self.revise_rules();
         }
     }
 
-    /// Logs all the votes and verdicts that are due, and publishes what has changed. Rows that have been
+    /// Logs all the votes and decisions that are due, and publishes what has changed. Rows that have been
     /// added but not submitted go with the first of them.
-    pub(super) fn deliberate(&mut self) {
+    pub(super) fn step_raft(&mut self) {
         let members = self.database.membership(Visibility::Committed).members.iter();
-        if !members.map(|(id, member)| (id, &member.uuid)).eq(&self.council.members) {
+        if !members.map(|(id, member)| (id, &member.uuid)).eq(&self.raft.members) {
             self.revise_rules();
         }
         let (now, may_write) =
-            (Instant::now(), self.council.rules.own.is_some() && self.hazard().is_none());
+            (Instant::now(), self.raft.rules.own.is_some() && self.hazard().is_none());
         let mut wakeup = Wakeup::default();
-        self.database.set_synchronous_by_default(self.council.rules.mode != ElectionMode::Off);
-        self.council.consensus.set_abstaining(self.gate.is_restored);
+        self.database.set_synchronous_by_default(self.raft.rules.mode != ElectionMode::Off);
+        self.raft.consensus.set_abstaining(self.gate.is_restored);
         self.allow_for_builds(now);
         self.review_log(now, &mut wakeup);
         // While the data is exchanged or the node stops, not even a vote can be logged.
         while !self.is_suspended && !self.is_closed {
-            let facts = facts(&self.database, &self.council.rules, may_write, now);
-            let Some(action) = self.council.consensus.poll(&facts, &mut wakeup) else { break };
-            self.publish_bulletin(now);
+            let node_state = node_state(&self.database, &self.raft.rules, may_write, now);
+            let Some(action) = self.raft.consensus.poll(&node_state, &mut wakeup) else { break };
+            self.publish_raft_state(now);
             self.act(action);
         }
-        self.publish_bulletin(now);
-        let Self { council, database, .. } = self;
-        let facts = facts(database, &council.rules, may_write, now);
-        (council.bar, council.reigns) =
-            (council.consensus.bar(&facts), council.consensus.reigns(&facts));
-        let mandate = council.consensus.mandate(&council.rules);
-        log_change(std::mem::replace(&mut council.mandate, mandate), mandate, &council.rules);
-        let reigns = council.reigns;
-        self.count_newcomer(|_| !reigns);
+        self.publish_raft_state(now);
+        let Self { raft, database, .. } = self;
+        let node_state = node_state(database, &raft.rules, may_write, now);
+        (raft.block, raft.owns_queue) =
+            (raft.consensus.block(&node_state), raft.consensus.owns_queue(&node_state));
+        let election_state = raft.consensus.election_state(&raft.rules);
+        log_change(
+            std::mem::replace(&mut raft.election_state, election_state),
+            election_state,
+            &raft.rules,
+        );
+        let owns_queue = raft.owns_queue;
+        self.count_newcomer(|_| !owns_queue);
         self.expire_waiters(now, &mut wakeup);
         self.review_reads(now, &mut wakeup);
-        self.council.wakeup = wakeup.0;
+        self.raft.wakeup = wakeup.0;
     }
 
     fn act(&mut self, action: Action) {
@@ -229,10 +235,10 @@ impl Data {
                 self.database.write_vote(vote, now());
                 self.append(Waiter::Vote(vote));
             }
-            Action::Write(verdict) => {
-                let own = self.council.rules.own.expect("only a member writes verdicts");
-                log_verdict(&verdict);
-                self.database.write_verdict(&verdict, own, now());
+            Action::Write(decision) => {
+                let own = self.raft.rules.own.expect("only a member writes verdicts");
+                log_decision(&decision);
+                self.database.write_decision(&decision, own, now());
                 self.append(Waiter::Nobody);
             }
             Action::Answer(outcome) => self.answers.push(outcome),
@@ -240,82 +246,82 @@ impl Data {
     }
 
     /// After [`announce`](Self::announce), so that whoever is answered finds the node as the answer says.
-    pub(super) fn answer_petitioners(&mut self) {
+    pub(super) fn answer_promote_callers(&mut self) {
         for outcome in self.answers.drain(..) {
-            self.council.dismiss_petitioners(outcome.as_ref().copied());
+            self.raft.dismiss_promote_callers(outcome.as_ref().copied());
         }
     }
 
-    pub(super) fn publish_bulletin(&self, now: Instant) {
-        let Council { consensus, rules, bulletin, .. } = &self.council;
-        let facts = facts(&self.database, rules, false, now);
-        let new = Bulletin {
-            term: consensus.term().max(facts.ledger.tenure().term),
-            queue_term: facts.ledger.tenure().term,
-            is_imposed: facts.ledger.tenure().is_imposed,
+    pub(super) fn publish_raft_state(&self, now: Instant) {
+        let RaftDriver { consensus, rules, raft_state, .. } = &self.raft;
+        let node_state = node_state(&self.database, rules, false, now);
+        let new = RaftState {
+            term: consensus.term().max(node_state.limbo.ownership().term),
+            queue_term: node_state.limbo.ownership().term,
+            is_imposed: node_state.limbo.ownership().is_imposed,
             announcement: consensus
-                .announcement(&facts)
-                .unwrap_or_else(|| bulletin.borrow().announcement.clone()),
+                .announcement(&node_state)
+                .unwrap_or_else(|| raft_state.borrow().announcement.clone()),
             round: consensus.round(),
-            wants_acks: consensus.wants_acks(&facts) || !self.reads.is_empty(),
+            wants_acks: consensus.wants_acks(&node_state) || !self.reads.is_empty(),
         };
-        bulletin.send_if_modified(|old| std::mem::replace(old, new) != *old);
+        raft_state.send_if_modified(|old| std::mem::replace(old, new) != *old);
     }
 
     /// Why the elections or the queue keep this node from writing, if they do.
-    pub(super) fn barred(&self) -> Option<ReadOnly> {
-        let bar = self.council.bar?;
-        let leader = match bar {
-            Bar::Election { leader, .. } => leader,
-            Bar::Owner { owner, .. } | Bar::Frozen { owner, .. } => Some(owner),
-            Bar::Claiming { .. } | Bar::Resigning => None,
+    pub(super) fn write_block(&self) -> Option<ReadOnly> {
+        let block = self.raft.block?;
+        let leader = match block {
+            WriteBlock::Election { leader, .. } => leader,
+            WriteBlock::Owner { owner, .. } | WriteBlock::Frozen { owner, .. } => Some(owner),
+            WriteBlock::Claiming { .. } | WriteBlock::Resigning => None,
         };
         let leader = leader.map(|id| Leader {
             id,
-            uuid: self.council.members.get(&id).copied(),
-            address: self.council.addresses.get(&id).cloned(),
+            uuid: self.raft.members.get(&id).copied(),
+            address: self.raft.addresses.get(&id).cloned(),
         });
-        Some(ReadOnly::Barred(bar, leader))
+        Some(ReadOnly::Blocked(block, leader))
     }
 
     pub(super) fn synchro(&self) -> Synchro {
-        let ledger = self.database.ledger();
+        let limbo = self.database.limbo();
         Synchro {
-            mandate: self.council.mandate,
-            quorum: self.council.rules.quorum,
-            owner: ledger.tenure().owner.or(ledger.oldest().map(|entry| entry.origin)),
-            term: ledger.tenure().term,
-            len: ledger.undecided().len(),
+            election_state: self.raft.election_state,
+            quorum: self.raft.rules.quorum,
+            owner: limbo.ownership().owner.or(limbo.oldest().map(|entry| entry.origin)),
+            term: limbo.ownership().term,
+            len: limbo.undecided().len(),
             size: self.commits.unconfirmed_size(),
-            is_busy: ledger.is_undoing() || !self.council.petitioners.is_empty(),
-            is_unclaimed: ledger.tenure().owner.is_none()
+            is_busy: limbo.is_undoing() || !self.raft.promote_callers.is_empty(),
+            is_unclaimed: limbo.ownership().owner.is_none()
                 && self.database.spaces().any(|space| space.def.is_synchronous),
         }
     }
 
-    pub(super) fn petition(&mut self, request: Request, responder: Responder) {
+    pub(super) fn request_promotion(&mut self, request: RoleChange, responder: Responder) {
         // It would unseat a leader that writes, and then nobody would.
-        let Rules { is_read_only, mode, .. } = self.council.rules;
+        let Rules { is_read_only, mode, .. } = self.raft.rules;
         let is_unfit = is_read_only && mode != ElectionMode::Voter;
         let obstacle = self.hazard().or(is_unfit.then_some(ReadOnly::Unfit));
-        let called = match obstacle.filter(|_| request == Request::Promote) {
+        let called = match obstacle.filter(|_| request == RoleChange::Promote) {
             Some(hazard) => Err(hazard.into()),
-            None => self.council.consensus.call(request, Instant::now()),
+            None => self.raft.consensus.call(request, Instant::now()),
         };
         match called {
-            Ok(()) => self.council.petitioners.push(responder),
+            Ok(()) => self.raft.promote_callers.push(responder),
             Err(refusal) => responder.returns(Err(&refusal)),
         }
     }
 }
 
-fn log_change(old: Mandate, new: Mandate, rules: &Rules) {
+fn log_change(old: ElectionState, new: ElectionState, rules: &Rules) {
     let term = new.vote.term;
-    match (new.office, new.leader) {
+    match (new.role, new.leader) {
         _ if old == new || rules.mode == ElectionMode::Off => {}
-        (Office::Leader, _) => info!(%term, "this node is the leader"),
-        (Office::Candidate, _) => info!(%term, "standing for election"),
-        _ if old.office == Office::Leader => warn!(%term, "this node is the leader no longer"),
+        (RaftRole::Leader, _) => info!(%term, "this node is the leader"),
+        (RaftRole::Candidate, _) => info!(%term, "standing for election"),
+        _ if old.role == RaftRole::Leader => warn!(%term, "this node is the leader no longer"),
         (_, Some(leader)) if old.leader != new.leader => {
             info!(%term, "member {leader} is the leader")
         }
@@ -331,22 +337,22 @@ fn log_change(old: Mandate, new: Mandate, rules: &Rules) {
     }
 }
 
-fn log_verdict(Verdict { ruling, lsn, .. }: &Verdict) {
-    match ruling {
-        Ruling::Confirm => {}
-        Ruling::Rollback => warn!(
+fn log_decision(Decision { op, lsn, .. }: &Decision) {
+    match op {
+        SynchroOp::Confirm => {}
+        SynchroOp::Rollback => warn!(
             "no quorum within replication_synchro_timeout; undoing the transactions from LSN {lsn} on"
         ),
-        Ruling::Promote(term) => info!(%term, "this node owns the synchronous queue"),
-        Ruling::Demote(term) => info!(%term, "the synchronous queue has no owner"),
+        SynchroOp::Promote(term) => info!(%term, "this node owns the synchronous queue"),
+        SynchroOp::Demote(term) => info!(%term, "the synchronous queue has no owner"),
     }
 }
 
-impl Handler<Heard> for Store {
+impl Handler<RaftMessage> for Store {
     type Result = ();
 
-    fn handle(&mut self, heard: Heard, _: &mut Context<Self>) {
-        self.with_gate(|data| data.council.hear(heard));
+    fn handle(&mut self, heard: RaftMessage, _: &mut Context<Self>) {
+        self.with_gate(|data| data.raft.hear(heard));
     }
 }
 
@@ -356,18 +362,22 @@ impl Handler<Acked> for Store {
     fn handle(&mut self, Acked { peer, ack }: Acked, _: &mut Context<Self>) {
         self.with_gate(|data| {
             if let Some(id) = data.database.membership(Visibility::Committed).id_of(peer) {
-                data.council.consensus.acked(id, ack, Instant::now());
+                data.raft.consensus.acked(id, ack, Instant::now());
             }
         });
     }
 }
 
-impl Handler<Petition> for Store {
+impl Handler<PromoteRequest> for Store {
     type Result = ();
 
-    fn handle(&mut self, Petition(request, responder): Petition, _: &mut Context<Self>) {
+    fn handle(
+        &mut self,
+        PromoteRequest(request, responder): PromoteRequest,
+        _: &mut Context<Self>,
+    ) {
         match self.open_data() {
-            Some(data) => data.petition(request, responder),
+            Some(data) => data.request_promotion(request, responder),
             None => responder.returns(Err(&crate::actors::stopping())),
         }
         self.announce();

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::proto::InstanceUuid;
 use crate::proto::msgpack::{EXT_UUID, Encode, NIL, encoded};
-use crate::replication::consensus::Mandate;
+use crate::replication::consensus::ElectionState;
 use crate::storage::schema::Membership;
 
 /// What sessions need to know of the node without asking. The Store publishes it when it changes.
@@ -30,7 +30,7 @@ pub struct State {
     pub read_only: Option<&'static str>,
     pub is_configured_read_only: bool,
     pub schema_version: u64,
-    pub mandate: Mandate,
+    pub election_state: ElectionState,
 }
 
 impl Events {
@@ -40,7 +40,7 @@ impl Events {
             read_only: Some("loading"),
             is_configured_read_only,
             schema_version: 0,
-            mandate: Mandate::default(),
+            election_state: ElectionState::default(),
         };
         Self {
             state,
@@ -70,13 +70,13 @@ impl Events {
             "box.election" => encoded(|out| {
                 out.map(4)
                     .str("term")
-                    .uint(state.mandate.vote.term.0)
+                    .uint(state.election_state.vote.term.0)
                     .str("role")
-                    .str(state.mandate.office.name())
+                    .str(state.election_state.role.name())
                     .str("is_ro")
                     .bool(state.read_only.is_some())
                     .str("leader")
-                    .uint(state.mandate.leader.map_or(0, |id| id.get()))
+                    .uint(state.election_state.leader.map_or(0, |id| id.get()))
             }),
             "box.id" => encoded(|out| {
                 let replicaset = membership.replicaset.map(|uuid| uuid.0).unwrap_or_default();

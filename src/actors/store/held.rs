@@ -6,21 +6,21 @@ use super::commits::Loss;
 use crate::actors::session::{Answered, Session};
 use crate::proto::reply::Reply;
 use crate::proto::{Select, SyncId, UserId};
-use crate::storage::ledger::Ticket;
+use crate::storage::limbo::SeqNo;
 use crate::storage::{Database, Visibility};
 
 pub struct Held {
     pub session: Addr<Session>,
     pub replies: Vec<u8>,
-    requests: Vec<Request>,
+    requests: Vec<HeldRequest>,
 }
 
-struct Request {
+struct HeldRequest {
     sync: SyncId,
     /// Of its reply.
     end: usize,
     /// How much of the synchronous queue it has seen.
-    ticket: Ticket,
+    seq_no: SeqNo,
     read: Option<Box<HeldRead>>,
 }
 
@@ -39,10 +39,10 @@ impl Held {
     /// For the reply that has just been added.
     #[inline]
     pub fn note(&mut self, sync: SyncId, database: &Database, read: Option<Box<HeldRead>>) {
-        self.requests.push(Request {
+        self.requests.push(HeldRequest {
             sync,
             end: self.replies.len(),
-            ticket: database.ledger().end(),
+            seq_no: database.limbo().end(),
             read,
         });
     }
@@ -55,10 +55,10 @@ impl Held {
     pub fn fail(mut self, loss: &mut Loss, is_written: bool, database: &mut Database) {
         let (count, held_size) = (self.requests.len(), self.replies.len());
         let (good, lost) = self.requests.split_at(
-            self.requests.partition_point(|request| is_written && request.ticket <= loss.safe),
+            self.requests.partition_point(|request| is_written && request.seq_no <= loss.safe),
         );
         self.replies.truncate(good.last().map_or(0, |last| last.end));
-        for Request { sync, read, .. } in lost {
+        for HeldRequest { sync, read, .. } in lost {
             let schema_version = database.schema_version(Visibility::Committed);
             let reply = Reply { sync: *sync, schema_version };
             match read.as_deref() {

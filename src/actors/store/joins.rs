@@ -30,12 +30,12 @@ impl Handler<Register> for Store {
 
     fn handle(&mut self, Register { join, reply }: Register, _: &mut Context<Self>) {
         let Some(data) = self.open_data() else { return };
-        let origin = match data.database.ledger().is_undoing() {
+        let origin = match data.database.limbo().is_undoing() {
             true => Err(Code::LOADING.error("The synchronous queue is changing; try again")),
             false => data.origin().map_err(Into::into),
         };
         let is_new = data.database.membership(Visibility::Committed).id_of(join.instance).is_none();
-        let registered = match data.council.rules.quorum <= data.council.rules.members.len() {
+        let registered = match data.raft.rules.quorum <= data.raft.rules.members.len() {
             true => data.database.register(&join, &origin, now()),
             false => data.database.register_without_quorum(&join, &origin, now()),
         };
@@ -47,13 +47,13 @@ impl Handler<Register> for Store {
             data.welcome(join.instance);
         }
         // Tarantool cannot write its first snapshot if the join ends in an undecided transaction.
-        let needs_lull = data.council.reigns && !join.is_lycosa;
-        if needs_lull {
-            data.commits.begin_lull();
+        let needs_write_barrier = data.raft.owns_queue && !join.is_lycosa;
+        if needs_write_barrier {
+            data.commits.begin_write_barrier();
         }
-        let needs_verdict = is_new || needs_lull;
+        let needs_decision = is_new || needs_write_barrier;
         data.submit(Waiter::Registered {
-            needs_verdict,
+            needs_decision,
             position: data.core.position.clone(),
             reply,
         });

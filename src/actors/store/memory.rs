@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::compactor::Compactor;
 use super::{Data, Store};
-use crate::storage::{Budget, Pressure, copied_on_write, flush_stock};
+use crate::storage::{Budget, Pressure, copied_on_write, flush_free_lists};
 
 /// A reader lets go without a word, so what it held is looked at again this often.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -16,10 +16,10 @@ const URGENT_REVIEW_INTERVAL: Duration = Duration::from_millis(20);
 /// A review looks at all old tuples, so with many it comes no more often than this for each of their bytes.
 const REVIEW_NANOSECONDS_PER_BYTE: u32 = 2;
 /// How long writes wait for a join before it is ended, if its replica has stopped reading.
-const JOIN_PATIENCE: Duration = Duration::from_secs(5);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The old tuples that one turn looks at, which takes about a millisecond if it frees them all.
 const SWEEP_STEP: usize = 16 << 10;
-/// The thread gives its stock of free slots back this often, or each size that it ever freed would keep one.
+/// The thread gives its list of free slots back this often, or each size that it ever freed would keep one.
 const TURNS_PER_FLUSH: u64 = 16;
 
 #[derive(Default)]
@@ -34,8 +34,8 @@ pub struct Memory {
     measured: usize,
     /// The committed changes and the transactions' memory at the last check.
     checked: (usize, usize),
-    /// `Setbacks::of_data` at the last check.
-    setbacks: u64,
+    /// `Rollbacks::of_data` at the last check.
+    rollbacks: u64,
     review_at: Option<Instant>,
     turns: u64,
 }
@@ -64,7 +64,7 @@ impl Data {
             || is_committing && self.database.displaced_size() >= wal_queue_max_size.max(1 << 20)
     }
 
-    /// Whether rows from peers wait too. A view that is not handed out yet may need a verdict among them.
+    /// Whether rows from peers wait too. A view that is not handed out yet may need a decision among them.
     pub(super) fn holds_back_peers(&self) -> bool {
         self.memory.pressure == Pressure::Wait && !self.commits.has_view()
     }
@@ -110,7 +110,7 @@ impl Data {
             self.memory.waiting_since = (pressure == Pressure::Wait).then(Instant::now);
             log_pressure(pressure, self.memory.budget.retained);
         }
-        if self.memory.waiting_since.is_some_and(|since| since.elapsed() >= JOIN_PATIENCE) {
+        if self.memory.waiting_since.is_some_and(|since| since.elapsed() >= JOIN_TIMEOUT) {
             self.database.revoke_read_views();
         }
     }
@@ -206,8 +206,8 @@ impl Store {
     #[inline]
     pub(super) fn check_memory(&mut self) {
         let Some(data) = &mut self.data else { return };
-        if std::mem::replace(&mut data.memory.setbacks, data.setbacks.of_data)
-            != data.setbacks.of_data
+        if std::mem::replace(&mut data.memory.rollbacks, data.rollbacks.of_data)
+            != data.rollbacks.of_data
         {
             // They are lost anyway, and after a rejoin they hold data that nothing counts.
             data.transaction_memory.abort_oldest(usize::MAX);
@@ -238,7 +238,7 @@ impl Store {
         let Some(data) = self.open_data() else { return };
         data.memory.turns += 1;
         if data.memory.turns.is_multiple_of(TURNS_PER_FLUSH) {
-            flush_stock();
+            flush_free_lists();
         }
         if !data.database.retained().is_sweeping() && !data.memory.compactor.is_running() {
             return;

@@ -7,6 +7,7 @@
 mod alarm;
 mod arrivals;
 mod authorizations;
+mod bucket_view;
 #[cfg(feature = "http")]
 mod census;
 mod claims;
@@ -27,7 +28,6 @@ mod reads;
 mod rejoin;
 mod requests;
 mod routed;
-mod shelf;
 mod stalls;
 mod streams;
 mod turns;
@@ -41,39 +41,39 @@ use tracing::warn;
 
 use super::manager::MembershipChanged;
 use super::session::Responder;
-use super::{Core, Vital, now, stopping};
+use super::{Core, DeathGuard, now, stopping};
 use crate::proto::replication::Join;
 use crate::proto::{Code, InstanceUuid, Precision, ReplicaId, Result, Timestamp, Version};
-use crate::replication::consensus::Request;
-use crate::replication::gate::{Author, Gate, ReadOnly, Witness};
+use crate::replication::consensus::RoleChange;
+use crate::replication::gate::{Author, Evidence, Gate, ReadOnly};
 use crate::storage::{Database, Dialect, Quota, TransactionMemory, Visibility};
 use authorizations::Authorizations;
+use bucket_view::StorageRole;
 use commits::{Commits, Waiter};
 use conflicts::Conflicts;
-use consensus::Council;
+use consensus::RaftDriver;
 use publisher::Publisher;
 use reads::{PendingRead, Reader};
-use shelf::Stock;
-use streams::Setbacks;
+use streams::Rollbacks;
 
 pub use authorizations::{Authorization, Revocation};
+pub use bucket_view::{Audited, BucketView, MasterEpoch, no_schema};
 #[cfg(feature = "http")]
-pub use census::{Census, SpaceSize};
+pub use census::{DescribeSpaces, SpaceSize};
 pub use claims::{
-    AcceptDivergence, Disowned, FollowersHeard, PeerHolds, Reinstate, Retract, Supersede,
-    Testimony, TwinFound,
+    AcceptDivergence, Accuracy, Disowned, FollowersHeard, PeerHolds, Reinstate, Retract, Supersede,
+    TwinFound,
 };
-pub use consensus::{Acked, Bulletin, Heard, Petition, Synchro};
+pub use consensus::{Acked, PromoteRequest, RaftMessage, RaftState, Synchro};
 pub use events::Events;
 pub use guest::GuestHasRights;
 pub use host::{Job, JobKind, Outcome, Transact};
 pub use messages::*;
-pub use publisher::Outlets;
+pub use publisher::HostChannels;
 pub use reads::Linearize;
 pub use rejoin::{Freeze, Replacement, Suspend, Thaw};
 pub use routed::Rights;
-pub use shelf::{Audited, Reign, Shelf, no_schema};
-pub use stalls::Pulse;
+pub use stalls::HealthCheck;
 pub use streams::Streams;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
@@ -88,16 +88,16 @@ pub struct Store {
     parked: VecDeque<(Instant, Execute)>,
     /// The host's transactions that wait for room there. Its handle bounds them.
     parked_for_host: VecDeque<Transact>,
-    /// Peers' rows that wait while a verdict undoes something. Their credits bound them.
+    /// Peers' rows that wait while a decision undoes something. Their credits bound them.
     parked_rows: VecDeque<Apply>,
     turns: turns::Turns,
     is_draining: bool,
     events: watch::Sender<Events>,
-    bulletin: watch::Sender<Bulletin>,
-    shelf: watch::Sender<Shelf>,
+    raft_state: watch::Sender<RaftState>,
+    bucket_view: watch::Sender<BucketView>,
     /// Until there is data to publish.
-    outlets: Option<Outlets>,
-    _vital: Vital,
+    host_channels: Option<HostChannels>,
+    _death_guard: DeathGuard,
 }
 
 struct Data {
@@ -110,9 +110,9 @@ struct Data {
     /// The default of `memtx_memory`.
     default_memory: usize,
     events: watch::Sender<Events>,
-    setbacks: Setbacks,
-    council: Council,
-    stock: Stock,
+    rollbacks: Rollbacks,
+    raft: RaftDriver,
+    storage_role: StorageRole,
     /// The outcomes of promotions that are yet to be told.
     answers: Vec<Result<()>>,
     reads: Vec<PendingRead>,
@@ -125,7 +125,7 @@ struct Data {
     conflicts: Conflicts,
     authorizations: Authorizations,
     /// The other members when this data was loaded, who may hold rows of an earlier run.
-    elders: Vec<InstanceUuid>,
+    members_at_boot: Vec<InstanceUuid>,
     /// The data is about to be replaced, so every write waits, local ones too.
     is_suspended: bool,
     /// The alarm that the log last told of.
@@ -155,15 +155,15 @@ impl WriteRules {
 impl Store {
     pub fn new(
         core: Core,
-        (events, bulletin, shelf): (
+        (events, raft_state, bucket_view): (
             watch::Sender<Events>,
-            watch::Sender<Bulletin>,
-            watch::Sender<Shelf>,
+            watch::Sender<RaftState>,
+            watch::Sender<BucketView>,
         ),
-        outlets: Option<Outlets>,
+        host_channels: Option<HostChannels>,
     ) -> Self {
         Self {
-            _vital: Vital::new("Store", &core),
+            _death_guard: DeathGuard::new("Store", &core),
             core,
             data: None,
             parked: VecDeque::new(),
@@ -171,10 +171,10 @@ impl Store {
             parked_rows: VecDeque::new(),
             turns: turns::Turns::default(),
             is_draining: false,
-            bulletin,
-            shelf,
+            raft_state,
+            bucket_view,
             events,
-            outlets,
+            host_channels,
         }
     }
 
@@ -208,7 +208,9 @@ impl Store {
         while !self.is_turn_over()
             && self.parked.front().is_some_and(|(since, batch)| is_due(self, *since, batch))
         {
-            self.parked.pop_front().into_iter().for_each(|(_, batch)| self.serve(batch));
+            if let Some((_, batch)) = self.parked.pop_front() {
+                self.serve(batch);
+            }
         }
     }
 
@@ -222,7 +224,9 @@ impl Store {
     }
 
     fn announce(&mut self) {
-        self.data.iter_mut().for_each(Data::announce);
+        if let Some(value) = &mut self.data {
+            Data::announce(value);
+        }
     }
 
     /// The data, unless the node is loading or stopping. Dropping a message then is an answer too:
@@ -240,9 +244,11 @@ impl Data {
         match self.gate.check(config.read_only, author) {
             Err(reason) if reason.is_urgent() || author.id.is_none() => Err(reason),
             // An orphan does not stand, and that is what its operator needs to know.
-            Err(reason) if self.council.mandate.leader.is_none() && self.is_orphan() => Err(reason),
+            Err(reason) if self.raft.election_state.leader.is_none() && self.is_orphan() => {
+                Err(reason)
+            }
             Ok(_) if self.is_superseded() => Err(ReadOnly::Superseded),
-            checked => self.barred().map_or(checked, Err),
+            checked => self.write_block().map_or(checked, Err),
         }
     }
 
@@ -257,8 +263,8 @@ impl Data {
         let config = self.core.config.borrow();
         self.is_suspended
             || self.gate.awaits_followers && self.origin().is_ok()
-            || self.database.ledger().is_undoing()
-            || self.commits.is_in_lull()
+            || self.database.limbo().is_undoing()
+            || self.commits.is_in_write_barrier()
             || self.is_short_of_memory(config.wal_queue_max_size)
             || self.commits.size() >= config.wal_queue_max_size
             || (1..=self.commits.unconfirmed_size())
@@ -268,7 +274,7 @@ impl Data {
     /// Such a refusal shows nothing of the data, so it need not wait for a quorum. The writer had better
     /// go to the leader at once.
     fn is_misdirected(&self, is_refused_as_read_only: bool) -> bool {
-        is_refused_as_read_only && (self.database.has_unconfirmed() || self.council.is_log_stalled)
+        is_refused_as_read_only && (self.database.has_unconfirmed() || self.raft.is_log_stalled)
     }
 
     fn hazard(&self) -> Option<ReadOnly> {
@@ -318,19 +324,19 @@ impl Data {
 
     /// Draws the consequences of whatever has changed, and tells the watchers and the ReplicasetManager.
     fn announce(&mut self) {
-        let was_barred = self.council.bar.is_some();
-        self.deliberate();
-        if was_barred && self.council.bar.is_none() {
+        let was_blocked = self.raft.block.is_some();
+        self.step_raft();
+        if was_blocked && self.raft.block.is_none() {
             self.name_itself();
         }
         self.review_authorizations();
         self.log_alarm();
         self.reinstate();
-        self.restock(false);
+        self.publish_buckets(false);
         let refusal = self.origin().err();
         let leader_address = refusal.as_ref().and_then(ReadOnly::leader_address);
         let state = events::State {
-            mandate: self.council.mandate,
+            election_state: self.raft.election_state,
             status: if self.is_orphan() { "orphan" } else { "running" },
             read_only: refusal.as_ref().map(ReadOnly::name),
             is_configured_read_only: self.core.config.borrow().read_only,
@@ -360,7 +366,7 @@ impl Data {
             }
             has_changed
         });
-        self.answer_petitioners();
+        self.answer_promote_callers();
     }
 
     /// A member that has no name takes its `instance_name` as soon as it can write.
@@ -370,7 +376,7 @@ impl Data {
             return;
         };
         if self.database.membership(Visibility::Latest).members[&own].name.is_none()
-            && !self.database.ledger().is_undoing()
+            && !self.database.limbo().is_undoing()
         {
             match self.database.register(&Join::by(self.core.instance, Some(name)), &Ok(own), now())
             {
@@ -413,12 +419,15 @@ impl Handler<Open> for Store {
         gate.awaits_followers = awaits_followers;
         (gate.is_orphan, gate.is_restored, gate.is_anonymous) =
             (is_orphan, is_restored, is_anonymous);
-        let publisher = self.outlets.take().map(|outlets| Publisher::new(outlets, &mut database));
-        let (events, council) =
-            (self.events.clone(), Council::new(&self.core, &database, self.bulletin.clone()));
+        let publisher = self
+            .host_channels
+            .take()
+            .map(|host_channels| Publisher::new(host_channels, &mut database));
+        let (events, raft) =
+            (self.events.clone(), RaftDriver::new(&self.core, &database, self.raft_state.clone()));
         let (core, commits) = (self.core.clone(), Commits::default());
         let data = self.data.insert(Data {
-            elders: database.membership(Visibility::Committed).others(core.instance),
+            members_at_boot: database.membership(Visibility::Committed).others(core.instance),
             core,
             database,
             gate,
@@ -426,9 +435,9 @@ impl Handler<Open> for Store {
             publisher,
             default_memory,
             events,
-            setbacks: Setbacks::default(),
-            council,
-            stock: Stock::new(self.shelf.clone()),
+            rollbacks: Rollbacks::default(),
+            raft,
+            storage_role: StorageRole::new(self.bucket_view.clone()),
             answers: Vec::new(),
             reads: Vec::new(),
             undone: Vec::new(),
@@ -441,15 +450,15 @@ impl Handler<Open> for Store {
             alarm: None,
         });
         if let Some(loss) = loss {
-            data.witness(&loss.reached, Witness::Marker(loss.marker));
+            data.evidence(&loss.reached, Evidence::Marker(loss.marker));
         }
         if is_founder && data.core.config().election_mode.may_lead() {
             // Only a leader can register the others.
-            data.petition(Request::Promote, Responder::Host(oneshot::channel().0));
+            data.request_promotion(RoleChange::Promote, Responder::Host(oneshot::channel().0));
         }
         data.announce();
         data.name_itself();
-        data.revise_post();
+        data.revise_shard_identity();
         self.review_memory();
         self.resume();
     }
@@ -486,7 +495,9 @@ impl Handler<WriteFailed> for Store {
     type Result = ();
 
     fn handle(&mut self, WriteFailed { cause }: WriteFailed, _: &mut Context<Self>) {
-        self.data.iter_mut().for_each(|data| data.undo_unwritten(&cause));
+        if let Some(data) = &mut self.data {
+            data.undo_unwritten(&cause);
+        }
         self.resume();
     }
 }
@@ -508,7 +519,7 @@ impl Handler<OptionsChanged> for Store {
     fn handle(&mut self, _: OptionsChanged, _: &mut Context<Self>) {
         if let Some(data) = self.open_data() {
             data.revise_rules();
-            data.revise_post();
+            data.revise_shard_identity();
             data.announce();
             data.name_itself();
         }
@@ -525,7 +536,7 @@ impl Handler<Drain> for Store {
         self.resume();
         if let Some(data) = &mut self.data {
             data.is_closed = true;
-            data.council.dismiss_petitioners(Err(&stopping()));
+            data.raft.dismiss_promote_callers(Err(&stopping()));
             data.submit(Waiter::Done(reply));
         }
     }

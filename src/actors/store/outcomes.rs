@@ -1,4 +1,4 @@
-//! From a batch's rows to its answer: the WAL, then the verdict if it needs one.
+//! From a batch's rows to its answer: the WAL, then the decision if it needs one.
 
 use std::time::{Instant, SystemTime};
 
@@ -56,10 +56,10 @@ impl Data {
     }
 
     /// For a peer's PROMOTE or DEMOTE that has just been added.
-    pub(super) fn set_doomed_aside(&mut self) {
+    pub(super) fn set_rejected_aside(&mut self) {
         let (mut count, now) = (0, SystemTime::now());
-        let term = self.database.ledger().tenure().term;
-        for change in self.database.doomed() {
+        let term = self.database.limbo().ownership().term;
+        for change in self.database.to_undo() {
             count += 1;
             undone::put_line(&change, term, now, &mut self.undone);
         }
@@ -77,22 +77,22 @@ impl Data {
         let mut waiters = Vec::new();
         let mut in_doubt = Vec::new();
         while let Some((mark, waiter)) = self.commits.pop_written(up_to) {
-            let before = self.database.logged_ledger();
-            if mark.ledger.casts_doubt_on(before) {
+            let before = self.database.logged_limbo();
+            if mark.limbo.casts_doubt_on(before) {
                 in_doubt.push((before.decided, self.commits.take_undone(before.decided)));
             }
             self.database.commit(mark);
             if let Some(Waiter::Vote(vote)) = waiter {
-                self.council.consensus.logged(vote);
+                self.raft.consensus.logged(vote);
             }
-            let decided = self.database.logged_ledger().decided;
+            let decided = self.database.logged_limbo().decided;
             waiters
                 .extend(std::iter::from_fn(|| self.commits.pop_confirmed(decided)).chain(waiter));
         }
         // No mark may be left that counts the changes which go.
-        let kept = self.commits.is_empty().then(|| self.database.enact()).flatten();
+        let kept = self.commits.is_empty().then(|| self.database.apply_decision()).flatten();
         // The declaration may be among what is undone.
-        self.stock.is_declared &= kept.is_none();
+        self.storage_role.is_declared &= kept.is_none();
         let undone = kept.map(|kept| self.commits.take_undone(kept));
         if self.gate.is_anonymous && !self.core.config.borrow().replication_anon {
             self.gate.is_anonymous = self.database.own_id(Visibility::Committed).is_none();
@@ -109,47 +109,46 @@ impl Data {
         }
         if let Some(undone) = undone {
             let (safe, first) =
-                (self.database.logged_ledger().decided, self.council.reigns.then(timed_out));
+                (self.database.logged_limbo().decided, self.raft.owns_queue.then(timed_out));
             self.fail(undone, Loss { safe, first, others: rolled_back() });
         }
     }
 
     /// For waiters whose rows are written.
     fn fail(&mut self, waiters: impl IntoIterator<Item = Waiter>, mut loss: Loss) {
-        self.setbacks.of_queue += 1;
+        self.rollbacks.of_queue += 1;
         waiters.into_iter().for_each(|waiter| waiter.fail(&mut loss, true, &mut self.database));
     }
 
-    /// Answers those whom no verdict has reached in time. Their transactions stay queued.
+    /// Answers those whom no decision has reached in time. Their transactions stay queued.
     pub(super) fn expire_waiters(&mut self, now: Instant, wakeup: &mut Wakeup) {
         // An owner's own ROLLBACK comes first, unless it cannot be written.
-        let timeout = self.council.rules.queue_timeout * if self.council.reigns { 2 } else { 1 };
+        let timeout = self.raft.rules.queue_timeout * if self.raft.owns_queue { 2 } else { 1 };
         let is_over = self.is_closed || self.gate.is_rejoining;
-        // The verdict that is being written tells each of them more.
-        if self.database.ledger().is_undoing() && !is_over && !self.council.is_log_stalled {
+        // The decision that is being written tells each of them more.
+        if self.database.limbo().is_undoing() && !is_over && !self.raft.is_log_stalled {
             return;
         }
         while let Some(waiter) = self.commits.pop_late(|since| {
-            is_over
-                || wakeup.has_come(self.council.consensus.start_of_timeout(since) + timeout, now)
+            is_over || wakeup.has_come(self.raft.consensus.start_of_timeout(since) + timeout, now)
         }) {
-            let safe = self.database.logged_ledger().decided;
+            let safe = self.database.logged_limbo().decided;
             self.fail([waiter], Loss { safe, ..Loss::total(timed_out()) });
         }
     }
 
     pub(super) fn undo_unwritten(&mut self, cause: &str) {
         self.database.roll_back();
-        self.setbacks.of_data += 1;
+        self.rollbacks.of_data += 1;
         self.conflicts.forget_stops();
         self.core.wal.do_send(RolledBack);
         let mut loss = Loss::total(Code::WAL_IO.error(format!("Failed to write to disk: {cause}")));
         for waiter in self.commits.take_unwritten() {
             waiter.fail(&mut loss, false, &mut self.database);
         }
-        let council = &mut self.council;
-        council.consensus.log_failed(&council.rules, self.database.logged_vclock(), Instant::now());
-        // A verdict that was written before the failure is still to be carried out.
+        let raft = &mut self.raft;
+        raft.consensus.log_failed(&raft.rules, self.database.logged_vclock(), Instant::now());
+        // A decision that was written before the failure is still to be carried out.
         self.submit(Waiter::Nobody);
     }
 }

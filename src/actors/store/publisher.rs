@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::changes::History;
 use crate::storage::{Change, Committed, Compaction, Database, Mirror, Visibility};
 
-pub struct Outlets {
+pub struct HostChannels {
     /// `None` while the node loads, and once it has stopped.
     pub view: Arc<ArcSwapOption<Committed>>,
     /// Changed after the view, so whoever it wakes finds the view at least as far.
@@ -18,27 +18,29 @@ pub struct Outlets {
 }
 
 pub struct Publisher {
-    outlets: Outlets,
+    host_channels: HostChannels,
     mirror: Mirror,
     /// The batches in the history, oldest first. What they displaced counts as retained once they leave it.
     in_history: VecDeque<Arc<[Change]>>,
 }
 
 impl Publisher {
-    pub fn new(outlets: Outlets, database: &mut Database) -> Self {
+    pub fn new(host_channels: HostChannels, database: &mut Database) -> Self {
         let mirror = database.mirror();
         // The other way round this once: whoever has a view may start a stream from it.
-        outlets.history.send_replace(History::starting_at(&mirror.shown().vclock));
-        outlets.view.store(Some(mirror.shown().clone()));
-        Self { outlets, mirror, in_history: VecDeque::new() }
+        host_channels.history.send_replace(History::starting_at(&mirror.shown().vclock));
+        host_channels.view.store(Some(mirror.shown().clone()));
+        Self { host_channels, mirror, in_history: VecDeque::new() }
     }
 
     /// For other data altogether. The view is first, so that no stream of the new history starts from the old.
     pub fn restart(&mut self, database: &mut Database) {
         self.mirror = database.mirror();
         self.in_history.clear();
-        self.outlets.view.store(Some(self.mirror.shown().clone()));
-        self.outlets.history.send_modify(|history| history.break_off(&self.mirror.shown().vclock));
+        self.host_channels.view.store(Some(self.mirror.shown().clone()));
+        self.host_channels
+            .history
+            .send_modify(|history| history.break_off(&self.mirror.shown().vclock));
     }
 
     pub fn publish(&mut self, database: &mut Database, history_limit: usize) {
@@ -49,13 +51,13 @@ impl Publisher {
         }
         let (shapes, is_local) = (before.shapes.clone(), before.vclock.covers(vclock));
         let changes = self.mirror.advance(changes, vclock);
-        self.outlets.view.store(Some(self.mirror.shown().clone()));
+        self.host_channels.view.store(Some(self.mirror.shown().clone()));
         if is_local {
             return database.retained().add_displaced_by(&changes);
         }
         self.in_history.push_back(changes.clone());
         let mut gone = Vec::new();
-        self.outlets
+        self.host_channels
             .history
             .send_modify(|history| gone = history.push(shapes, changes, vclock, history_limit));
         for changes in self.in_history.drain(..gone.len()) {
@@ -74,7 +76,7 @@ impl Publisher {
         let [moves, _] = [moves, Vec::new()].map(|moves| {
             let deadline = Instant::now() + time / 2;
             let moves = self.mirror.compact(compaction, moves, &|| Instant::now() < deadline);
-            self.outlets.view.store(Some(self.mirror.shown().clone()));
+            self.host_channels.view.store(Some(self.mirror.shown().clone()));
             moves
         });
         database.retained().add_displaced_by(&moves);
@@ -84,7 +86,7 @@ impl Publisher {
 /// A handle that outlives its node keeps none of the data alive.
 impl Drop for Publisher {
     fn drop(&mut self) {
-        self.outlets.view.store(None);
-        self.outlets.history.send_modify(|history| history.clear());
+        self.host_channels.view.store(None);
+        self.host_channels.history.send_modify(|history| history.clear());
     }
 }

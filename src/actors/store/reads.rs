@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use actix::{Context, Handler, Message};
 
-use super::consensus::facts;
+use super::consensus::node_state;
 use super::{Data, Store};
 use crate::actors::session::Responder;
 use crate::actors::stopping;
@@ -31,34 +31,30 @@ pub enum Reader {
 
 impl Data {
     pub(super) fn linearize(&mut self, reader: Reader) {
-        if self.council.rules.own.is_none() {
+        if self.raft.rules.own.is_none() {
             let refusal = Error::unsupported("linearizable reads on a node that is no member");
             return self.finish_read(reader, Err(refusal));
         }
-        let deadline = Instant::now() + self.council.rules.queue_timeout;
-        self.reads.push(PendingRead {
-            read: self.council.consensus.begin_read(),
-            deadline,
-            reader,
-        });
+        let deadline = Instant::now() + self.raft.rules.queue_timeout;
+        self.reads.push(PendingRead { read: self.raft.consensus.begin_read(), deadline, reader });
     }
 
     pub(super) fn review_reads(&mut self, now: Instant, wakeup: &mut Wakeup) {
         for mut pending in std::mem::take(&mut self.reads) {
-            let Self { council, database, .. } = &self;
-            let (facts, shown) = (
-                facts(database, &council.rules, false, now),
+            let Self { raft, database, .. } = &self;
+            let (node_state, shown) = (
+                node_state(database, &raft.rules, false, now),
                 database.vclock(Visibility::Committed),
             );
             let outcome = if self.is_closed {
                 Err(stopping())
-            } else if council.consensus.may_read(&mut pending.read, shown, &facts) {
+            } else if raft.consensus.may_read(&mut pending.read, shown, &node_state) {
                 Ok(())
             } else if wakeup.has_come(pending.deadline, now) {
                 Err(Code::TIMEOUT.error(format!(
                     "Timeout exceeded: a linearizable read needs a leader, and {} members, this one \
                      included, that follow this node; see box.info",
-                    council.rules.read_quorum()
+                    raft.rules.read_quorum()
                 )))
             } else {
                 self.reads.push(pending);

@@ -57,13 +57,16 @@ impl Handler<Thaw> for Store {
         let Some(data) = self.open_data() else { return };
         if let Some(Replacement { database, is_forced }) = replacement {
             assert!(data.commits.is_empty(), "a suspended Store writes nothing");
-            data.elders = database.membership(Visibility::Committed).others(data.core.instance);
+            data.members_at_boot =
+                database.membership(Visibility::Committed).others(data.core.instance);
             data.database = *database;
-            data.setbacks.of_data += 1;
-            data.council.restart(&data.database);
+            data.rollbacks.of_data += 1;
+            data.raft.restart(&data.database);
             data.conflicts.forget_stops();
             data.core.shipped.reset();
-            data.publisher.iter_mut().for_each(|publisher| publisher.restart(&mut data.database));
+            if let Some(publisher) = &mut data.publisher {
+                publisher.restart(&mut data.database);
+            }
             data.gate.is_orphan |= is_forced;
             data.gate.retract(|_| is_forced);
         }

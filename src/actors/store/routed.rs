@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use super::shelf::no_schema;
+use super::bucket_view::no_schema;
 use super::{Data, WriteRules};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply;
@@ -54,8 +54,8 @@ impl<'a> Function<'a> {
 
 impl Data {
     pub(super) fn check_enabled(&self) -> Result<(), Fault> {
-        self.stock.shelf.buckets()?;
-        self.core.notices.borrow().check_enabled()
+        self.storage_role.bucket_view.buckets()?;
+        self.core.sharder_state.borrow().check_enabled()
     }
 
     pub(super) fn check_bucket(
@@ -63,20 +63,22 @@ impl Data {
         Routed { bucket, mode, .. }: &Routed,
         visibility: Visibility,
     ) -> Result<(), Fault> {
-        let (shelf, notices) = (&self.stock.shelf, self.core.notices.borrow());
+        let (bucket_view, sharder_state) =
+            (&self.storage_role.bucket_view, self.core.sharder_state.borrow());
         let buckets = match visibility {
-            Visibility::Committed => shelf.buckets()?,
+            Visibility::Committed => bucket_view.buckets()?,
             Visibility::Latest => self
                 .database
                 .latest_space(buckets::NAME)
                 .and_then(Buckets::of)
                 .ok_or_else(no_schema)?,
         };
-        let row =
-            buckets.get(*bucket).ok_or_else(|| notices.hints.not_found(*bucket, Instant::now()))?;
-        notices.hints.check(&row, *mode)?;
-        match *mode == Mode::Write && !shelf.is_master {
-            true => Err(shelf.post()?.non_master()),
+        let row = buckets
+            .get(*bucket)
+            .ok_or_else(|| sharder_state.hints.not_found(*bucket, Instant::now()))?;
+        sharder_state.hints.check(&row, *mode)?;
+        match *mode == Mode::Write && !bucket_view.is_master {
+            true => Err(bucket_view.shard_identity()?.non_master()),
             false => Ok(()),
         }
     }
@@ -141,7 +143,9 @@ impl Data {
         let database = &mut self.database;
         let answer =
             database.write(dml, Writer { user, quota: rules.quota }, &rules.origin, rules.now)?;
-        database.tuple(answer).into_iter().for_each(|tuple| results.push(tuple.bytes()));
+        if let Some(tuple) = database.tuple(answer) {
+            results.push(tuple.bytes());
+        }
         Ok(())
     }
 }

@@ -20,7 +20,7 @@ const FULL_MARGIN: usize = 16;
 /// From the watchdog and the health checks. It also wakes a Store that waits in vain for its log.
 #[derive(Message)]
 #[rtype(result = "Health")]
-pub struct Pulse;
+pub struct HealthCheck;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Health {
@@ -36,24 +36,24 @@ impl Data {
         let limit = self.core.config.borrow().stall_limit();
         let is_stalled = since.is_some_and(|since| wakeup.has_come(since + limit, now));
         let has_changed =
-            std::mem::replace(&mut self.council.is_log_stalled, is_stalled) != is_stalled;
+            std::mem::replace(&mut self.raft.is_log_stalled, is_stalled) != is_stalled;
         if has_changed {
-            self.council.consensus.set_log_stalled(is_stalled);
+            self.raft.consensus.set_log_stalled(is_stalled);
             // First, since the node's own log may be on that very disk.
-            self.publish_bulletin(now);
+            self.publish_raft_state(now);
             match is_stalled {
                 true => warn!("a write to the WAL has not ended in {limit:?}; check the disk"),
                 false => info!("the write to the WAL has ended"),
             }
         }
-        let rules = &self.council.rules;
+        let rules = &self.raft.rules;
         let has_deadline = rules.mode != ElectionMode::Off || self.database.has_unconfirmed();
         if has_deadline
             && since.is_some_and(|since| wakeup.has_come(since + rules.queue_timeout, now))
         {
             let mut loss = Loss::total(timed_out());
             for waiter in self.commits.abandon_unwritten() {
-                self.setbacks.of_queue += 1;
+                self.rollbacks.of_queue += 1;
                 waiter.fail(&mut loss, false, &mut self.database);
             }
         }
@@ -62,9 +62,9 @@ impl Data {
     /// The followers must repeat a build before they can acknowledge it.
     pub(super) fn allow_for_builds(&mut self, now: Instant) {
         let Some(total) = self.core.meters.builds.total() else { return };
-        let spent = total - std::mem::replace(&mut self.council.build_time, total);
+        let spent = total - std::mem::replace(&mut self.raft.build_time, total);
         if spent >= NOTABLE_BUILD {
-            self.council.consensus.extend_timeouts(now, 2 * spent);
+            self.raft.consensus.extend_timeouts(now, 2 * spent);
         }
     }
 
@@ -79,8 +79,8 @@ impl Data {
 impl Store {
     /// Writers that the hung log keeps out had better go to the new leader.
     fn refuse_parked(&mut self) {
-        let stalled = self.data.as_ref().filter(|data| data.council.is_log_stalled);
-        let Some(refusal) = stalled.and_then(Data::barred).map(Error::from) else { return };
+        let stalled = self.data.as_ref().filter(|data| data.raft.is_log_stalled);
+        let Some(refusal) = stalled.and_then(Data::write_block).map(Error::from) else { return };
         let (writes, others) = std::mem::take(&mut self.parked)
             .into_iter()
             .partition(|(_, batch)| batch.has_writes(&self.core.hooks));
@@ -96,10 +96,10 @@ impl Store {
     }
 }
 
-impl Handler<Pulse> for Store {
-    type Result = MessageResult<Pulse>;
+impl Handler<HealthCheck> for Store {
+    type Result = MessageResult<HealthCheck>;
 
-    fn handle(&mut self, _: Pulse, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, _: HealthCheck, _: &mut Context<Self>) -> Self::Result {
         self.announce();
         self.resume();
         self.refuse_parked();

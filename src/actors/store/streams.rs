@@ -14,7 +14,7 @@ pub struct Streams(HashMap<StreamId, Stream>);
 
 /// How often something has been taken away that an open transaction may have read.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Setbacks {
+pub struct Rollbacks {
     /// Failed writes and rejoins.
     pub of_data: u64,
     /// Synchronous transactions that were undone or given up on.
@@ -26,18 +26,18 @@ struct Stream {
     transaction: Result<Transaction>,
     deadline: Instant,
     /// As of BEGIN.
-    setbacks: Setbacks,
+    rollbacks: Rollbacks,
 }
 
 impl Stream {
-    fn abort_if_due(&mut self, now: Instant, setbacks: Setbacks) {
+    fn abort_if_due(&mut self, now: Instant, rollbacks: Rollbacks) {
         if self.transaction.is_ok() && now >= self.deadline {
             self.transaction =
                 Err(Code::TRANSACTION_TIMEOUT.error("Transaction has been aborted by timeout"));
-        } else if self.transaction.is_ok() && setbacks.of_data != self.setbacks.of_data {
+        } else if self.transaction.is_ok() && rollbacks.of_data != self.rollbacks.of_data {
             self.transaction = Err(Code::WAL_IO
                 .error("Transaction has been aborted by a failed write to disk, or by a rejoin"));
-        } else if setbacks.of_queue != self.setbacks.of_queue
+        } else if rollbacks.of_queue != self.rollbacks.of_queue
             && self.transaction.as_ref().is_ok_and(|open| open.has_seen_pending)
         {
             self.transaction = Err(Code::TRANSACTION_CONFLICT.error(
@@ -55,7 +55,7 @@ impl Streams {
         id: StreamId,
         transaction: Transaction,
         deadline: Instant,
-        setbacks: Setbacks,
+        rollbacks: Rollbacks,
     ) -> Result<()> {
         if self.0.contains_key(&id) {
             return Err(Code::ACTIVE_TRANSACTION
@@ -66,7 +66,7 @@ impl Streams {
                 "This connection has {MAX_OPEN} transactions open, which is the limit"
             )));
         }
-        self.0.insert(id, Stream { transaction: Ok(transaction), deadline, setbacks });
+        self.0.insert(id, Stream { transaction: Ok(transaction), deadline, rollbacks });
         Ok(())
     }
 
@@ -74,16 +74,20 @@ impl Streams {
     pub(super) fn current(
         &mut self,
         id: Option<StreamId>,
-        setbacks: Setbacks,
+        rollbacks: Rollbacks,
     ) -> Result<Option<&mut Transaction>> {
         let Some(stream) = id.and_then(|id| self.0.get_mut(&id)) else { return Ok(None) };
-        stream.abort_if_due(Instant::now(), setbacks);
+        stream.abort_if_due(Instant::now(), rollbacks);
         stream.transaction.as_mut().map(Some).map_err(|error: &mut Error| error.clone())
     }
 
-    pub(super) fn end(&mut self, id: StreamId, setbacks: Setbacks) -> Result<Option<Transaction>> {
+    pub(super) fn end(
+        &mut self,
+        id: StreamId,
+        rollbacks: Rollbacks,
+    ) -> Result<Option<Transaction>> {
         let Some(mut stream) = self.0.remove(&id) else { return Ok(None) };
-        stream.abort_if_due(Instant::now(), setbacks);
+        stream.abort_if_due(Instant::now(), rollbacks);
         stream.transaction.map(Some)
     }
 
@@ -93,6 +97,6 @@ impl Streams {
 
     /// Frees the old data that transactions past their timeout keep alive.
     pub fn expire(&mut self, now: Instant) {
-        self.0.values_mut().for_each(|stream| stream.abort_if_due(now, stream.setbacks));
+        self.0.values_mut().for_each(|stream| stream.abort_if_due(now, stream.rollbacks));
     }
 }

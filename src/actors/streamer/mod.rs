@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::checkpointer::blocking;
-use super::{Core, Vital};
+use super::{Core, DeathGuard};
 use crate::changes::{
     CHUNK_SIZE, Change, ChangeEvent, Chunks, Content, EVENT_SIZE, History, Reader, Recent,
 };
@@ -47,13 +47,13 @@ pub struct Streamer {
     core: Core,
     history: watch::Receiver<History>,
     spool_room: Arc<Semaphore>,
-    _vital: Vital,
+    _death_guard: DeathGuard,
 }
 
 impl Streamer {
     pub fn new(core: Core, history: watch::Receiver<History>) -> Self {
         Self {
-            _vital: Vital::new("Streamer", &core),
+            _death_guard: DeathGuard::new("Streamer", &core),
             core,
             history,
             spool_room: Semaphore::new(SPOOL_ROOM).into(),

@@ -89,14 +89,14 @@ pub async fn promote(arguments: &ArgMatches) -> Outcome {
 }
 
 pub async fn switchover(arguments: &ArgMatches) -> Outcome {
-    let patience = Duration::from_secs((*arguments.one::<u16>("timeout")).into());
+    let time_limit = Duration::from_secs((*arguments.one::<u16>("timeout")).into());
     // A terminal that closes must not leave the replica set without a master either.
     let (stop, mut hangup) = (crate::catch_stop_signals()?, signal(SignalKind::hangup())?);
     let interruption = async {
         tokio::select! { _ = stop => {} _ = hangup.recv() => {} }
     };
     let successor = Target::parse(arguments.text("SUCCESSOR"))?;
-    Ok(arguments.target()?.switch_over(&successor, patience, interruption).await?)
+    Ok(arguments.target()?.switch_over(&successor, time_limit, interruption).await?)
 }
 
 pub async fn remove_member(arguments: &ArgMatches) -> Outcome {

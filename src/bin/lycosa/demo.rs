@@ -18,7 +18,7 @@ const SPIDERS: Space<(u64, String)> = Space::new("spiders");
 const FIRST_ROWS: Range<u64> = 0..20_000;
 const MISSED_ROWS: Range<u64> = 20_000..320_000;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -103,8 +103,8 @@ fn spider(id: u64) -> (u64, String) {
 
 async fn pause(since: Instant, interval: Duration) -> Outcome {
     tokio::time::sleep(interval).await;
-    if since.elapsed() > PATIENCE {
-        Err(format!("the nodes did not catch up within {PATIENCE:?}").into())
+    if since.elapsed() > TIMEOUT {
+        Err(format!("the nodes did not catch up within {TIMEOUT:?}").into())
     } else {
         Ok(())
     }
@@ -157,14 +157,14 @@ impl Member {
     ) -> Outcome<Self> {
         let builder = Node::builder().data_dir(folder.join(name)).listen(listen).replication(peers);
         let node = builder.admin_password(password).start()?;
-        tokio::time::timeout(PATIENCE, node.loaded())
+        tokio::time::timeout(TIMEOUT, node.loaded())
             .await
             .map_err(|_| format!("node {name} did not start"))??;
         let address = node.addresses()[0].clone();
         let login = format!("admin:{password}@{address}");
         Ok(Self {
             name,
-            client: Client::new([&login])?.with_timeout(PATIENCE),
+            client: Client::new([&login])?.with_timeout(TIMEOUT),
             address,
             login,
             node,

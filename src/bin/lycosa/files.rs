@@ -123,10 +123,10 @@ pub fn verify(arguments: &ArgMatches) -> Outcome<ExitCode> {
             |column| column == 1,
         );
         let notes = found.notes.iter().map(|note| format!("note: {note}"));
-        let verdict = found.problems.is_empty().then(|| "No problems.".to_owned());
+        let decision = found.problems.is_empty().then(|| "No problems.".to_owned());
         let problems = found.problems.iter().map(|problem| format!("problem: {problem}"));
         print(
-            lines.into_iter().chain([String::new()]).chain(notes).chain(verdict).chain(problems),
+            lines.into_iter().chain([String::new()]).chain(notes).chain(decision).chain(problems),
         )?;
     }
     Ok(u8::from(!found.problems.is_empty()).into())

@@ -117,7 +117,9 @@ impl<S: Subscriber> Layer<S> for Bar {
             bar
         });
         bar.update(|state| {
-            tick.total.into_iter().for_each(|total| state.set_len(total));
+            if let Some(total) = tick.total {
+                state.set_len(total);
+            }
             state.set_pos(tick.done);
         });
         bar.set_message(tick.text);

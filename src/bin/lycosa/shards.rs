@@ -14,7 +14,7 @@ use crate::arguments::{address, flag, json, option};
 use crate::{Outcome, table};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// Further transfers are only counted.
 const MAX_LISTED: usize = 10;
 
@@ -49,14 +49,14 @@ impl Source {
     fn of(arguments: &ArgMatches) -> Outcome<Self> {
         let Some(path) = arguments.get_one::<PathBuf>("config") else {
             return Ok(Self::Node(
-                Client::new(arguments.get_one::<String>("ADDRESS"))?.with_timeout(PATIENCE),
+                Client::new(arguments.get_one::<String>("ADDRESS"))?.with_timeout(TIMEOUT),
             ));
         };
         let mut config = Config::for_router();
         config.read_file(path)?;
         config.set("discovery_mode", "off")?;
         config.check()?;
-        Ok(Self::Storages(Router::new(&config)?.with_timeout(PATIENCE)))
+        Ok(Self::Storages(Router::new(&config)?.with_timeout(TIMEOUT)))
     }
 
     async fn bootstrap(&self) -> Outcome {

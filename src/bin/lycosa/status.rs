@@ -40,14 +40,14 @@ pub async fn run(arguments: &ArgMatches) -> Outcome<ExitCode> {
             "FOLLOWS",
             "WAL KEPT",
         ];
-        let verdict = status.problems.is_empty().then(|| "No problems.".to_owned());
+        let decision = status.problems.is_empty().then(|| "No problems.".to_owned());
         let notes = status.notes.iter().map(|note| format!("note: {note}"));
         let problems = status.problems.iter().map(|problem| format!("problem: {problem}"));
         let lines = table::lines(head, status.members.iter().map(row), |column| {
             matches!(column, 0 | 5 | 6)
         });
         print(
-            lines.into_iter().chain([String::new()]).chain(notes).chain(verdict).chain(problems),
+            lines.into_iter().chain([String::new()]).chain(notes).chain(decision).chain(problems),
         )?;
     }
     Ok(u8::from(!status.problems.is_empty()).into())

@@ -11,11 +11,11 @@ use tracing::info;
 
 use super::Core;
 use super::calls::Retries;
-use crate::client::shards::{Request, Set, is_misdirected, rows_of};
+use crate::client::shards::{Set, StorageCall, is_misdirected, rows_of};
 use crate::proto::vshard::{BOOTSTRAP_MARK, Fault, Values};
 use crate::sharding::balance;
 
-async fn ask(set: &Set, request: &Request, retries: &mut Retries) -> Result<Values, Fault> {
+async fn ask(set: &Set, request: &StorageCall, retries: &mut Retries) -> Result<Values, Fault> {
     loop {
         match set.call_master(request, retries.left()).await {
             Err(fault) if is_misdirected(&fault) => retries.pause(fault).await?,
@@ -25,8 +25,9 @@ async fn ask(set: &Set, request: &Request, retries: &mut Retries) -> Result<Valu
 }
 
 /// Sets or clears the note, or with `None` only reads it. Gives whether it was there. vshard keeps none.
-async fn mark(set: &Set, is_under_way: Option<bool>, patience: Duration) -> Result<bool, Fault> {
-    match set.call_master(&Request::service(BOOTSTRAP_MARK, &[is_under_way]), patience).await {
+async fn mark(set: &Set, is_under_way: Option<bool>, time_limit: Duration) -> Result<bool, Fault> {
+    match set.call_master(&StorageCall::service(BOOTSTRAP_MARK, &[is_under_way]), time_limit).await
+    {
         Ok((reply, _)) => Ok(reply.get(0, "a boolean")?),
         Err(fault) if fault.is_in_doubt() || fault.is_undelivered() => Err(fault),
         Err(_) => Ok(false),
@@ -35,26 +36,26 @@ async fn mark(set: &Set, is_under_way: Option<bool>, patience: Duration) -> Resu
 
 impl Core {
     /// Every master must answer first, so that it is rarely cut short.
-    pub(super) async fn bootstrap(&self, patience: Duration) -> Result<(), Fault> {
-        let (cluster, mut retries) = (self.cluster.load_full(), Retries::within(patience));
+    pub(super) async fn bootstrap(&self, time_limit: Duration) -> Result<(), Fault> {
+        let (cluster, mut retries) = (self.cluster.load_full(), Retries::within(time_limit));
         let (mut has_buckets, mut is_cut_short) = (false, false);
         for set in cluster.sets.values() {
             let count =
-                ask(set, &Request::storage("buckets_count", &[(); 0]), &mut retries).await?;
+                ask(set, &StorageCall::storage("buckets_count", &[(); 0]), &mut retries).await?;
             has_buckets |= count.get::<u32>(0, "a count")? > 0;
         }
         let mut present = BTreeSet::new();
         for set in cluster.sets.values().filter(|_| has_buckets) {
-            is_cut_short |= mark(set, None, patience).await?;
+            is_cut_short |= mark(set, None, time_limit).await?;
         }
         if has_buckets && !is_cut_short {
             return Err(Fault::non_empty());
         }
         for set in cluster.sets.values() {
-            mark(set, Some(true), patience).await?;
+            mark(set, Some(true), time_limit).await?;
             if has_buckets {
                 let rows =
-                    ask(set, &Request::storage("buckets_info", &[(); 0]), &mut retries).await?;
+                    ask(set, &StorageCall::storage("buckets_info", &[(); 0]), &mut retries).await?;
                 present.extend(rows_of(&rows)?.iter().map(|row| row.id.0));
             }
         }
@@ -70,14 +71,14 @@ impl Core {
                 }
             });
             for (start, count) in runs.collect_vec() {
-                let request = Request::storage("bucket_force_create", &(start, count));
-                cluster.set(&set)?.call_master(&request, patience).await?;
+                let request = StorageCall::storage("bucket_force_create", &(start, count));
+                cluster.set(&set)?.call_master(&request, time_limit).await?;
                 info!("the buckets {start} to {} are on {set}", start + count - 1);
             }
             first += share;
         }
         for set in cluster.sets.values() {
-            mark(set, Some(false), patience).await?;
+            mark(set, Some(false), time_limit).await?;
         }
         self.wakeup.notify_one();
         Ok(())

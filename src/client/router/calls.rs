@@ -9,7 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Core;
-use crate::client::shards::{Peer, Request, Set, is_misdirected};
+use crate::client::shards::{Peer, Set, StorageCall, is_misdirected};
 use crate::config::Config;
 use crate::proto::Code;
 use crate::proto::vshard::{self, BucketId, Fault, FaultKind, Mode, Routed, Values};
@@ -86,7 +86,7 @@ impl Core {
         options: Options,
     ) -> Result<Values, Fault> {
         let (request, mut retries) =
-            (Request::new(vshard::CALL, &routed.encode()), Retries::within(options.timeout));
+            (StorageCall::new(vshard::CALL, &routed.encode()), Retries::within(options.timeout));
         loop {
             let attempt = async {
                 let set = self.route(routed.bucket, routed.mode, retries.left()).await?;
@@ -123,7 +123,7 @@ impl Core {
         &self,
         bucket: BucketId,
         mode: Mode,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Arc<Set>, Fault> {
         let known = || -> Result<_, Fault> {
             let (cluster, routes) = (self.cluster.load(), self.routes());
@@ -138,7 +138,7 @@ impl Core {
         if let Some(set) = known()? {
             return Ok(set);
         }
-        let trouble = self.locate(bucket, patience, false).await;
+        let trouble = self.locate(bucket, time_limit, false).await;
         known()?.ok_or_else(|| trouble.unwrap_or_else(|| Fault::no_route(bucket)))
     }
 
@@ -146,7 +146,7 @@ impl Core {
     pub(super) async fn read(
         &self,
         set: &Set,
-        request: &Request,
+        request: &StorageCall,
         options: Options,
     ) -> Result<(Values, Arc<Peer>), Fault> {
         let turn = options.is_balanced.then(|| self.counter.fetch_add(1, Ordering::Relaxed));

@@ -12,17 +12,17 @@ use tracing::{error, info, warn};
 
 use super::Core;
 use super::calls::Options;
-use crate::client::shards::{Cluster, Peer, Request, Set};
+use crate::client::shards::{Cluster, Peer, Set, StorageCall};
 use crate::config::Discovery;
 use crate::proto::vshard::{
-    Bucket, BucketId, Fault, FaultKind, Info, InfoOptions, Page, SetId, Sighting, Upstream,
+    Bucket, BucketId, BucketStat, Fault, FaultKind, Info, InfoOptions, Page, SetId, Upstream,
 };
-use crate::sharding::routes::{self, Fitness, Route};
+use crate::sharding::routes::{self, MemberHealth, Route};
 
 /// Between two rounds while some bucket is unknown or doubled, and while none is.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_INTERVAL: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Once one set has claimed a bucket, how long a call waits to hear whether another does too.
 const GRACE: Duration = Duration::from_millis(200);
 /// How many doubtful buckets are looked up at once, and how many doubled ones get an alert each.
@@ -88,7 +88,7 @@ impl Core {
             let claims: BTreeMap<_, _> =
                 claims.into_iter().filter_map(|(set, claims)| Some((set, claims.ok()?))).collect();
             let suspects = self.routes().discover(&claims);
-            let look_up = |bucket| self.locate(bucket, PATIENCE, true).map(drop);
+            let look_up = |bucket| self.locate(bucket, TIMEOUT, true).map(drop);
             stream::iter(suspects).for_each_concurrent(MAX_LOOKUPS, look_up).await;
             let is_complete = self.routes().iter().all(|(_, route)| matches!(route, Route::At(_)));
             if is_complete && mode == Discovery::Once {
@@ -107,9 +107,9 @@ impl Core {
         let last = BucketId(self.cluster.load().config.bucket_count);
         while let Some(from) = next {
             let request =
-                Request::storage("buckets_discovery", &[BTreeMap::from([("from", from)])]);
+                StorageCall::storage("buckets_discovery", &[BTreeMap::from([("from", from)])]);
             let page: Page = self
-                .read(&set, &request, Options::of_master(PATIENCE))
+                .read(&set, &request, Options::of_master(TIMEOUT))
                 .await?
                 .0
                 .get(0, "a page of buckets")?;
@@ -123,10 +123,10 @@ impl Core {
     pub(super) async fn locate(
         &self,
         bucket: BucketId,
-        patience: Duration,
+        time_limit: Duration,
         is_thorough: bool,
     ) -> Option<Fault> {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + time_limit;
         let first = self.poll(bucket, deadline, is_thorough).await;
         let is_contested =
             first.rows.iter().filter(|(_, row)| row.status.is_writable()).count() > 1;
@@ -145,11 +145,11 @@ impl Core {
     }
 
     async fn poll(&self, bucket: BucketId, mut deadline: Instant, is_thorough: bool) -> Poll {
-        let (request, patience) =
-            (&Request::storage("bucket_stat", &[bucket]), deadline - Instant::now());
+        let (request, time_limit) =
+            (&StorageCall::storage("bucket_stat", &[bucket]), deadline - Instant::now());
         let ask = |set: Arc<Set>| async move {
-            let answer = match self.read(&set, request, Options::of_master(patience)).await {
-                Ok((reply, peer)) => Sighting::decode(reply.raw(0))
+            let answer = match self.read(&set, request, Options::of_master(time_limit)).await {
+                Ok((reply, peer)) => BucketStat::decode(reply.raw(0))
                     .map(|seen| (Some(seen.row), set.is_master(&peer)))
                     .map_err(Fault::from),
                 Err(fault) if fault.is(FaultKind::WRONG_BUCKET) => Ok((None, true)),
@@ -164,7 +164,7 @@ impl Core {
             match answer {
                 Ok((row, is_from_master)) => {
                     if !is_thorough && row.as_ref().is_some_and(|row| row.status.is_readable()) {
-                        deadline = deadline.min(Instant::now() + GRACE.min(patience / 2));
+                        deadline = deadline.min(Instant::now() + GRACE.min(time_limit / 2));
                     }
                     poll.answered.extend(is_from_master.then(|| set.clone()));
                     poll.rows.extend(row.map(|row| (set, row)));
@@ -201,7 +201,11 @@ impl Core {
     }
 }
 
-fn fitness_after(old: Fitness, answer: &Result<Info, Fault>, lag_limit: Duration) -> Fitness {
+fn fitness_after(
+    old: MemberHealth,
+    answer: &Result<Info, Fault>,
+    lag_limit: Duration,
+) -> MemberHealth {
     match answer {
         Ok(Info { health, .. }) => {
             let keeps_up = |upstream: &Upstream| {
@@ -211,9 +215,9 @@ fn fitness_after(old: Fitness, answer: &Result<Info, Fault>, lag_limit: Duration
             let is_lagging = health
                 .as_ref()
                 .is_some_and(|health| !health.master_upstream.as_ref().is_some_and(keeps_up));
-            Fitness { is_lagging, ..Fitness::default() }
+            MemberHealth { is_lagging, ..MemberHealth::default() }
         }
-        Err(fault) if fault.is_in_doubt() => Fitness { failures: old.failures + 1, ..old },
-        Err(_) => Fitness { is_shunned: true, ..old },
+        Err(fault) if fault.is_in_doubt() => MemberHealth { failures: old.failures + 1, ..old },
+        Err(_) => MemberHealth { is_shunned: true, ..old },
     }
 }

@@ -11,11 +11,11 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::Core;
 use super::calls::{Retries, may_pass};
-use crate::client::shards::{Line, Request, Set};
+use crate::client::shards::{Line, Set, StorageCall};
 use crate::proto::vshard::{BucketId, Coverage, Fault, Mode, Seconds, SetId, Values};
 use crate::sharding::routes::Route;
 
-const UNREF_PATIENCE: Duration = Duration::from_secs(1);
+const UNREF_TIMEOUT: Duration = Duration::from_secs(1);
 /// A ref that takes longer may be waiting for a transfer whose receiver waits for another of these refs. That
 /// receiver gives up after a second, so calls that kept their refs could keep every bucket from moving.
 const GIVE_WAY_AFTER: Duration = Duration::from_millis(250);
@@ -34,8 +34,8 @@ struct Refs<'a> {
 impl Drop for Refs<'_> {
     fn drop(&mut self) {
         for (line, _) in std::mem::take(&mut self.held).into_values() {
-            let request = Request::service("storage_unref", &[self.id]);
-            self.core.runtime.spawn(async move { line.call(&request, UNREF_PATIENCE).await });
+            let request = StorageCall::service("storage_unref", &[self.id]);
+            self.core.runtime.spawn(async move { line.call(&request, UNREF_TIMEOUT).await });
         }
     }
 }
@@ -44,11 +44,11 @@ impl Set {
     /// A replica grants a ref too. Its reply is then an error, and its connection is where to give the ref back.
     async fn call_proven_master(
         &self,
-        request: &Request,
-        patience: Duration,
+        request: &StorageCall,
+        time_limit: Duration,
     ) -> Result<(Result<Values, Fault>, Line), Fault> {
-        let (reply, line) = self.call_master(request, patience).await?;
-        let proven = line.info(patience).await.and_then(|info| {
+        let (reply, line) = self.call_master(request, time_limit).await?;
+        let proven = line.info(time_limit).await.and_then(|info| {
             self.peer(&line.member).inspect(|peer| self.learn(peer, Some(info.is_master)));
             if info.is_master {
                 Ok(reply)
@@ -96,7 +96,7 @@ impl Core {
         };
         let (head, left) = (Values::of(&(refs.id, function)), retries.left());
         let call = |(set, (line, buckets)): (SetId, (Line, Vec<BucketId>))| {
-            let request = Request::encoded_service(
+            let request = StorageCall::encoded_service(
                 "storage_map",
                 head.items().chain([&arguments(&buckets).0[..]]),
             );
@@ -115,19 +115,19 @@ impl Core {
 impl Refs<'_> {
     /// Gives up the refs that it has, and returns their sets.
     async fn give_back(&mut self) -> Vec<SetId> {
-        let request = Request::service("storage_unref", &[self.id]);
-        join_all(self.held.values().map(|(line, _)| line.call(&request, UNREF_PATIENCE))).await;
+        let request = StorageCall::service("storage_unref", &[self.id]);
+        join_all(self.held.values().map(|(line, _)| line.call(&request, UNREF_TIMEOUT))).await;
         std::mem::take(&mut self.held).into_keys().collect()
     }
 
-    async fn take_all(&mut self, patience: Duration) -> Result<(), Failure> {
+    async fn take_all(&mut self, time_limit: Duration) -> Result<(), Failure> {
         let (cluster, request) = (
             self.core.cluster.load_full(),
-            &Request::service("storage_ref", &(self.id, Seconds(patience))),
+            &StorageCall::service("storage_ref", &(self.id, Seconds(time_limit))),
         );
         let ask = |set: &Arc<Set>| {
             let set = set.clone();
-            async move { (set.id.clone(), set.call_proven_master(request, patience).await) }
+            async move { (set.id.clone(), set.call_proven_master(request, time_limit).await) }
         };
         let (mut counts, mut failure) = (BTreeMap::new(), None);
         let mut pending = FuturesUnordered::from_iter(cluster.sets.values().map(ask));
@@ -209,18 +209,24 @@ impl Refs<'_> {
         &mut self,
         set: &SetId,
         buckets: &[BucketId],
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Coverage, Fault> {
         if let Some((line, _)) = self.held.get(set) {
-            let request = Request::service("storage_ref_check_with_buckets", &(self.id, buckets));
-            return Ok(line.call(&request, patience).await?.get(0, "a map")?);
+            let request =
+                StorageCall::service("storage_ref_check_with_buckets", &(self.id, buckets));
+            return Ok(line.call(&request, time_limit).await?.get(0, "a map")?);
         }
-        let request = Request::service(
+        let request = StorageCall::service(
             "storage_ref_make_with_buckets",
-            &(self.id, Seconds(patience), buckets),
+            &(self.id, Seconds(time_limit), buckets),
         );
-        let (reply, line) =
-            self.core.cluster.load_full().set(set)?.call_proven_master(&request, patience).await?;
+        let (reply, line) = self
+            .core
+            .cluster
+            .load_full()
+            .set(set)?
+            .call_proven_master(&request, time_limit)
+            .await?;
         self.held.insert(set.clone(), (line, Vec::new()));
         let coverage: Coverage = reply?.get(0, "a map")?;
         if !coverage.is_done {

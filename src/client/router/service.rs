@@ -38,14 +38,14 @@ impl CallOptions {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Manner {
+struct CallMode {
     mode: String,
     prefer_replica: bool,
     balance: bool,
 }
 
-fn manner(mode: Mode, prefer_replica: bool, balance: bool) -> Manner {
-    Manner { mode: mode.name().into(), prefer_replica, balance }
+fn manner(mode: Mode, prefer_replica: bool, balance: bool) -> CallMode {
+    CallMode { mode: mode.name().into(), prefer_replica, balance }
 }
 
 impl Router {
@@ -74,7 +74,7 @@ impl Router {
             "callbre" => self.serve_call(manner(Mode::Read, true, true), 1, &arguments).await,
             "call" => {
                 let plain =
-                    arguments.get(1, "a mode").map(|mode| Manner { mode, ..Manner::default() });
+                    arguments.get(1, "a mode").map(|mode| CallMode { mode, ..CallMode::default() });
                 self.serve_call(
                     plain.or_else(|_| arguments.get(1, "a mode, or a map with one"))?,
                     2,
@@ -112,7 +112,7 @@ impl Router {
     /// The function's name is at `position`, and then come its arguments and the options.
     async fn serve_call(
         &self,
-        manner: Manner,
+        manner: CallMode,
         position: usize,
         arguments: &Values,
     ) -> Result<Values> {

@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::proto::vshard::{Fault, FaultKind, MemberId, SetId, Values};
 
 pub use overview::rows_of;
-pub use peer::{Line, Peer, Request};
+pub use peer::{Line, Peer, StorageCall};
 
 /// How long a member that hangs can hold up the search for a master.
 const SEARCH_TIME: Duration = Duration::from_millis(500);
@@ -156,11 +156,11 @@ impl Set {
     /// Also gives the connection that answered.
     pub async fn call_master(
         &self,
-        request: &Request,
-        patience: Duration,
+        request: &StorageCall,
+        time_limit: Duration,
     ) -> Result<(Values, Line), Fault> {
         let (deadline, mut first) =
-            (tokio::time::Instant::now() + patience, None::<(Arc<Peer>, Fault)>);
+            (tokio::time::Instant::now() + time_limit, None::<(Arc<Peer>, Fault)>);
         loop {
             let found = tokio::time::timeout_at(deadline, self.master()).await;
             let master = found.map_err(|_| {

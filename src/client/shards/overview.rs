@@ -6,28 +6,28 @@ use std::time::Duration;
 use futures_util::future::{join_all, select_ok};
 use tokio::time::Instant;
 
-use super::{Cluster, Peer, Request, SEARCH_TIME, Set};
+use super::{Cluster, Peer, SEARCH_TIME, Set, StorageCall};
 use crate::proto::msgpack::{self, Malformed};
-use crate::proto::vshard::{Bucket, Fault, InfoOptions, MemberId, Sighting, Values};
+use crate::proto::vshard::{Bucket, BucketStat, Fault, InfoOptions, MemberId, Values};
 use crate::sharding::overview::{Account, Accounts, Overview};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// From a reply to `buckets_info`. Lua may send a map whose keys run from 1 as an array.
 pub fn rows_of(reply: &Values) -> Result<Vec<Bucket>, Malformed> {
     let rows = msgpack::pairs(reply.raw(0)).map(|(_, row)| row).chain(msgpack::items(reply.raw(0)));
-    rows.filter(|row| *row != msgpack::NIL).map(|row| Ok(Sighting::decode(row)?.row)).collect()
+    rows.filter(|row| *row != msgpack::NIL).map(|row| Ok(BucketStat::decode(row)?.row)).collect()
 }
 
-fn all_rows() -> Request {
-    Request::storage("buckets_info", &[(); 0])
+fn all_rows() -> StorageCall {
+    StorageCall::storage("buckets_info", &[(); 0])
 }
 
 impl Set {
     /// From the master, or while there is none, from any member.
-    pub async fn rows(&self, patience: Duration) -> Result<Vec<Bucket>, Fault> {
-        let (request, deadline) = (&all_rows(), Instant::now() + patience);
-        let reply = match self.call_master(request, patience / 2).await {
+    pub async fn rows(&self, time_limit: Duration) -> Result<Vec<Bucket>, Fault> {
+        let (request, deadline) = (&all_rows(), Instant::now() + time_limit);
+        let reply = match self.call_master(request, time_limit / 2).await {
             Ok((reply, _)) => reply,
             Err(_) => {
                 let calls = self
@@ -56,14 +56,14 @@ impl Set {
         let (mut master, mut has_retried) = (self.master().await?, false);
         loop {
             let info = master
-                .info(InfoOptions { with_troubles: true, ..Default::default() }, PATIENCE)
+                .info(InfoOptions { with_troubles: true, ..Default::default() }, TIMEOUT)
                 .await;
             // What was known of the master may be old, and a replica would answer just as well.
             self.learn(&master, info.as_ref().ok().map(|info| info.is_master));
             let fault = match info {
                 Ok(info) if info.is_master => {
-                    let rows = rows_of(&master.call(&all_rows(), PATIENCE).await?)?;
-                    let spaces = master.line().await?.spaces(PATIENCE).await?;
+                    let rows = rows_of(&master.call(&all_rows(), TIMEOUT).await?)?;
+                    let spaces = master.line().await?.spaces(TIMEOUT).await?;
                     let rivals = self.rivals_of(&master).await;
                     return Ok(Account {
                         master: master.id.clone(),

@@ -14,19 +14,19 @@ use crate::config::{Address, Config, Identification, MemberConfig};
 use crate::proto::msgpack::Encode;
 use crate::proto::vshard::{self, Fault, Info, InfoOptions, MemberId, Values};
 use crate::proto::{self, Code, Error, Header, InstanceUuid, Kind, reply};
-use crate::sharding::routes::Fitness;
+use crate::sharding::routes::MemberHealth;
 use crate::storage::schema::system;
 use crate::storage::{Space, Tuple};
 
 /// A failure to connect is repeated to all who ask within this time.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
 /// For each step of connecting, and for a connection that does not even answer a ping.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The body of a CALL.
-pub struct Request(Vec<u8>);
+pub struct StorageCall(Vec<u8>);
 
-impl Request {
+impl StorageCall {
     pub fn new(function: &str, Values(arguments): &Values) -> Self {
         let mut body = Vec::new();
         proto::encode_call(function, arguments, &mut body);
@@ -58,7 +58,7 @@ pub struct Peer {
     line: ArcSwapOption<Link>,
     /// Has the last failure.
     connecting: tokio::sync::Mutex<Option<(Instant, Fault)>>,
-    fitness: Mutex<Fitness>,
+    fitness: Mutex<MemberHealth>,
 }
 
 /// One connection. What is sent on it reaches one process, in order.
@@ -86,7 +86,7 @@ impl Peer {
         (&self.address, self.uuid, self.is_named) == (&other.address, other.uuid, other.is_named)
     }
 
-    pub fn fitness(&self) -> MutexGuard<'_, Fitness> {
+    pub fn fitness(&self) -> MutexGuard<'_, MemberHealth> {
         self.fitness.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -120,9 +120,8 @@ impl Peer {
             )
             .undelivered()
         };
-        let remote = Remote::logged_in(&self.address, PATIENCE)
-            .await
-            .map_err(|error| unreachable(&error))?;
+        let remote =
+            Remote::logged_in(&self.address, TIMEOUT).await.map_err(|error| unreachable(&error))?;
         let found = remote.greeting.instance;
         if self.uuid.is_some_and(|expected| expected != found && !found.0.is_nil()) {
             return Err(unreachable(&format_args!(
@@ -131,10 +130,10 @@ impl Peer {
         }
         let line = Line {
             member: self.id.clone(),
-            link: Link::start(self.address.clone(), remote, PATIENCE).into(),
+            link: Link::start(self.address.clone(), remote, TIMEOUT).into(),
         };
         if self.is_named {
-            let info = line.info(PATIENCE).await.map_err(|fault| unreachable(&fault))?;
+            let info = line.info(TIMEOUT).await.map_err(|fault| unreachable(&fault))?;
             match info.name {
                 Some(name) if name == self.id.as_str() => {}
                 None if self.uuid.is_some() => {}
@@ -147,16 +146,16 @@ impl Peer {
         Ok(line)
     }
 
-    pub async fn call(&self, request: &Request, patience: Duration) -> Result<Values, Fault> {
-        Ok(self.call_on_line(request, patience).await?.0)
+    pub async fn call(&self, request: &StorageCall, time_limit: Duration) -> Result<Values, Fault> {
+        Ok(self.call_on_line(request, time_limit).await?.0)
     }
 
     pub async fn call_on_line(
         &self,
-        request: &Request,
-        patience: Duration,
+        request: &StorageCall,
+        time_limit: Duration,
     ) -> Result<(Values, Line), Fault> {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + time_limit;
         let late = |_| {
             Fault::timeout(format_args!("connecting to {} at {}", self.id, self.address))
                 .undelivered()
@@ -170,14 +169,17 @@ impl Peer {
         Ok(self.line().await?.link.instance)
     }
 
-    pub async fn info(&self, options: InfoOptions, patience: Duration) -> Result<Info, Fault> {
-        Ok(self.call(&Request::service("info", &[options]), patience).await?.get(0, "a map")?)
+    pub async fn info(&self, options: InfoOptions, time_limit: Duration) -> Result<Info, Fault> {
+        Ok(self
+            .call(&StorageCall::service("info", &[options]), time_limit)
+            .await?
+            .get(0, "a map")?)
     }
 }
 
 impl Line {
-    pub async fn info(&self, patience: Duration) -> Result<Info, Fault> {
-        Ok(self.call(&Request::service("info", &[(); 0]), patience).await?.get(0, "a map")?)
+    pub async fn info(&self, time_limit: Duration) -> Result<Info, Fault> {
+        Ok(self.call(&StorageCall::service("info", &[(); 0]), time_limit).await?.get(0, "a map")?)
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -185,8 +187,8 @@ impl Line {
     }
 
     /// Its spaces, without their tuples. What cannot be understood is left out.
-    pub async fn spaces(&self, patience: Duration) -> Result<Vec<Space>, Fault> {
-        let read = |space| self.exchange(Kind::SELECT, query_all(space), patience);
+    pub async fn spaces(&self, time_limit: Duration) -> Result<Vec<Space>, Fault> {
+        let read = |space| self.exchange(Kind::SELECT, query_all(space), time_limit);
         let (spaces, indexes) = tokio::try_join!(read(system::SPACE), read(system::INDEX))?;
         let indexes = tuples_of(&indexes)?;
         let build = |tuple: &Tuple| {
@@ -196,8 +198,12 @@ impl Line {
         Ok(tuples_of(&spaces)?.iter().filter_map(build).collect())
     }
 
-    pub async fn call(&self, Request(body): &Request, patience: Duration) -> Result<Values, Fault> {
-        let row = self.exchange(Kind::CALL, body.clone(), patience).await?;
+    pub async fn call(
+        &self,
+        StorageCall(body): &StorageCall,
+        time_limit: Duration,
+    ) -> Result<Values, Fault> {
+        let row = self.exchange(Kind::CALL, body.clone(), time_limit).await?;
         Values(reply::data_of(&row.body)?.to_vec()).checked()
     }
 
@@ -205,7 +211,7 @@ impl Line {
         &self,
         kind: Kind,
         body: Vec<u8>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<proto::Row, Fault> {
         let (member, mut is_sent) = (&self.member, false);
         let exchange = self.link.exchange(Header::of(kind), body, || is_sent = true);
@@ -214,7 +220,7 @@ impl Line {
                 Code::NO_CONNECTION.error(format!("lost the connection to {member}: {cause}")),
             )
         };
-        match tokio::time::timeout(patience, exchange).await {
+        match tokio::time::timeout(time_limit, exchange).await {
             Ok(Ok(row)) => row.into_result().map_err(|error| self.refusal(error)),
             Ok(Err(Broken::NotSent)) => Err(lost(&"it had closed").undelivered()),
             Ok(Err(Broken::Unanswered(cause))) => Err(lost(&cause).in_doubt()),

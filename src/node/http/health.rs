@@ -3,7 +3,7 @@
 use futures_util::FutureExt;
 
 use crate::actors::sharder::DescribeRole;
-use crate::actors::store::Pulse;
+use crate::actors::store::HealthCheck;
 use crate::node::{Handle, Role};
 use crate::typed::{Error, ErrorKind, Result};
 
@@ -72,7 +72,7 @@ impl Handle {
         self.check_role()?;
         self.check_log()?;
         self.check_store()?;
-        let health = self.promptly(async { self.0.store.send(Pulse).await.ok() }).await?;
+        let health = self.promptly(async { self.0.store.send(HealthCheck).await.ok() }).await?;
         match health.is_memory_full {
             true => unavailable("memtx_memory is full; raise it, or delete tuples".into()),
             false => Ok(()),

@@ -20,7 +20,7 @@ use super::Handle;
 use crate::actors::listener::descriptors;
 use crate::actors::manager::EncodeInfo;
 use crate::actors::sharder::DescribeRole;
-use crate::actors::store::{Census, SpaceSize};
+use crate::actors::store::{DescribeSpaces, SpaceSize};
 use crate::proto;
 use crate::typed::{Error, ErrorKind, Result};
 
@@ -29,7 +29,7 @@ pub use survey::LastSurvey;
 const PAGE: &str = include_str!("page.html");
 const ROUTES: &str = "/, /status.json, /metrics, /health/live, /health/ready and /health/writable";
 /// For a node that is busy, as with building an index.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Handle {
     /// The routes of the `http_listen` option, for an actix-web application to mount under `path`: a status
@@ -51,12 +51,12 @@ impl Handle {
             .service(resource(&["", "/"], page))
             .service(resource(&["/status.json"], status))
             .service(resource(&["/metrics"], metrics))
-            .service(resource(&["/health/live"], async |db: Data<Self>| verdict(db.check_live())))
+            .service(resource(&["/health/live"], async |db: Data<Self>| decision(db.check_live())))
             .service(resource(&["/health/ready"], async |db: Data<Self>| {
-                verdict(db.check_ready().await)
+                decision(db.check_ready().await)
             }))
             .service(resource(&["/health/writable"], async |db: Data<Self>| {
-                verdict(db.check_writable().await)
+                decision(db.check_writable().await)
             }));
         web::scope(path.trim_end_matches('/')).app_data(Data::new(self.clone())).service(routes)
     }
@@ -64,7 +64,7 @@ impl Handle {
     /// `box.info` as in an [`Answer`](crate::replication::overview::Answer), and the spaces.
     async fn inspect(&self) -> Result<(Json, Vec<SpaceSize>)> {
         self.promptly(async {
-            let (status, spaces) = self.0.store.send(Census).await.ok()?;
+            let (status, spaces) = self.0.store.send(DescribeSpaces).await.ok()?;
             let mut info = proto::loosely(&self.0.manager.send(EncodeInfo(status)).await.ok()?);
             if info["sharding"].is_string() {
                 info["vshard"] = self.0.sharder.send(DescribeRole).await.ok()?;
@@ -78,10 +78,10 @@ impl Handle {
         let late = |_| {
             Error::new(
                 ErrorKind::Unavailable,
-                format!("the node is too busy to answer within {PATIENCE:?}"),
+                format!("the node is too busy to answer within {TIMEOUT:?}"),
             )
         };
-        tokio::time::timeout(PATIENCE, self.while_running(ask)).await.map_err(late)?
+        tokio::time::timeout(TIMEOUT, self.while_running(ask)).await.map_err(late)?
     }
 }
 
@@ -101,7 +101,7 @@ fn unavailable(cause: Error) -> HttpResponse {
     text(StatusCode::SERVICE_UNAVAILABLE, cause)
 }
 
-fn verdict(checked: Result<()>) -> HttpResponse {
+fn decision(checked: Result<()>) -> HttpResponse {
     checked.map_or_else(unavailable, |()| text(StatusCode::OK, "ok"))
 }
 

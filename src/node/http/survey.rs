@@ -18,7 +18,7 @@ use crate::typed::Result;
 /// However many pages are open, the peers are asked no more often than this.
 const FRESHNESS: Duration = Duration::from_millis(900);
 /// A peer that takes longer is shown as this node sees it.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// Tarantool logs each refusal.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
@@ -52,7 +52,7 @@ impl State {
         let mut peers = db.0.config.borrow().replication.clone();
         peers.retain(|peer| self.refusals.iter().all(|(refusing, _)| refusing != peer));
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-        let asked = join_all(peers.iter().map(|peer| within(PATIENCE, "asking", ask(peer))));
+        let asked = join_all(peers.iter().map(|peer| within(TIMEOUT, "asking", ask(peer))));
         let (own, outcomes) = tokio::join!(db.inspect(), asked);
         let (info, spaces) = own.map(|(info, spaces)| (without_tuples(info), spaces))?;
 
@@ -77,7 +77,7 @@ impl State {
 }
 
 async fn ask(peer: &Address) -> proto::Result<Answer> {
-    let mut remote = Remote::logged_in(peer, PATIENCE).await?;
+    let mut remote = Remote::logged_in(peer, TIMEOUT).await?;
     let reply = remote
         .ask(Kind::CALL, |out| proto::encode_call("box.info", Vec::new().array(0), out))
         .await?;
@@ -92,8 +92,10 @@ fn without_tuples(mut value: Json) -> Json {
             *text = format!("{start}(hidden here)").into();
         }
     };
-    if value["status"] == "stopped" {
-        value.get_mut("message").into_iter().for_each(hide);
+    if value["status"] == "stopped"
+        && let Some(value) = value.get_mut("message")
+    {
+        hide(value);
     }
     let alerts = value.get_mut("alerts").and_then(Json::as_array_mut).into_iter().flatten();
     alerts.filter_map(|alert| alert.get_mut(1)).for_each(hide);

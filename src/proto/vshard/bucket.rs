@@ -173,7 +173,7 @@ impl Bucket {
 
 /// What a storage says of its row.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Sighting {
+pub struct BucketStat {
     pub row: Bucket,
     /// It is being sent or received at this moment.
     pub is_transferring: bool,
@@ -182,7 +182,7 @@ pub struct Sighting {
 /// vshard's spelling.
 const IS_TRANSFERRING: &str = "is_transfering";
 
-impl Sighting {
+impl BucketStat {
     /// From any of the three forms below.
     pub fn decode(map: &[u8]) -> Result<Self, Malformed> {
         let field =
@@ -218,7 +218,9 @@ impl Sighting {
     /// For `buckets_info`.
     pub fn encode_info(&self) -> Vec<u8> {
         let mut map = self.begin(self.row.peer.iter().len());
-        self.row.peer.iter().for_each(|peer| _ = map.str("destination").str(peer.as_str()));
+        if let Some(peer) = &self.row.peer {
+            map.str("destination").str(peer.as_str());
+        }
         map
     }
 

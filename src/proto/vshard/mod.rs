@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::msgpack::{self, Encode, NIL, Preview, Reader, Token};
 use super::{Code, Error, Lsn, ReplicaId, Vclock};
 
-pub use bucket::{Bucket, BucketId, Generation, Mode, Sighting, Status};
+pub use bucket::{Bucket, BucketId, BucketStat, Generation, Mode, Status};
 pub use chunk::{Chunk, ChunkBuilder, Label};
 pub use fault::{Fault, FaultKind};
 

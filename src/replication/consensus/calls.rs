@@ -2,18 +2,18 @@
 
 use std::time::Instant;
 
-use super::{Consensus, Facts, Wakeup};
+use super::{Consensus, NodeState, Wakeup};
 use crate::config::ElectionMode;
-use crate::proto::{Code, Error, Office, Result, Ruling, Term};
+use crate::proto::{Code, Error, RaftRole, Result, SynchroOp, Term};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Request {
+pub enum RoleChange {
     Promote,
     Demote,
 }
 
 pub(super) struct Call {
-    request: Request,
+    request: RoleChange,
     stage: Stage,
     /// Of the stage.
     since: Instant,
@@ -28,26 +28,26 @@ enum Stage {
 }
 
 impl Call {
-    pub fn is_for(&self, request: Request) -> bool {
+    pub fn is_for(&self, request: RoleChange) -> bool {
         self.request == request
     }
 
     pub fn is_campaigning(&self) -> bool {
-        self.is_for(Request::Promote) && self.stage != Stage::Preparing
+        self.is_for(RoleChange::Promote) && self.stage != Stage::Preparing
     }
 
     /// What it writes in `term` with elections off.
-    pub fn ruling(&self, term: Term) -> Option<Ruling> {
+    pub fn op(&self, term: Term) -> Option<SynchroOp> {
         (self.stage == Stage::Running(term)).then_some(match self.request {
-            Request::Promote => Ruling::Promote(term),
-            Request::Demote => Ruling::Demote(term),
+            RoleChange::Promote => SynchroOp::Promote(term),
+            RoleChange::Demote => SynchroOp::Demote(term),
         })
     }
 }
 
 impl Consensus {
     /// One like the call in progress shares its outcome.
-    pub fn call(&mut self, request: Request, now: Instant) -> Result<()> {
+    pub fn call(&mut self, request: RoleChange, now: Instant) -> Result<()> {
         let call = self.call.get_or_insert(Call { request, stage: Stage::Preparing, since: now });
         match call.is_for(request) {
             true => Ok(()),
@@ -58,30 +58,36 @@ impl Consensus {
     /// Returns the outcome of the call, once it has one.
     pub(super) fn advance_call<T>(
         &mut self,
-        facts: &Facts<T>,
+        node_state: &NodeState<T>,
         wakeup: &mut Wakeup,
     ) -> Option<Result<()>> {
         let Call { request, stage, since } = *self.call.as_ref()?;
         let outcome = match (request, stage) {
-            (Request::Promote, Stage::Preparing) => self.prepare_promotion(since, facts, wakeup),
-            (Request::Demote, Stage::Preparing) => self.prepare_demotion(since, facts, wakeup),
-            (_, Stage::Running(term)) => self.await_verdict(term, since, facts, wakeup),
+            (RoleChange::Promote, Stage::Preparing) => {
+                self.prepare_promotion(since, node_state, wakeup)
+            }
+            (RoleChange::Demote, Stage::Preparing) => {
+                self.prepare_demotion(since, node_state, wakeup)
+            }
+            (_, Stage::Running(term)) => self.await_decision(term, since, node_state, wakeup),
         };
         outcome.inspect(|_| self.call = None)
     }
 
     fn run_in_current_term(&mut self, now: Instant) {
         let stage = Stage::Running(self.election.term());
-        self.call.iter_mut().for_each(|call| (call.stage, call.since) = (stage, now));
+        if let Some(call) = &mut self.call {
+            (call.stage, call.since) = (stage, now);
+        }
     }
 
     fn prepare_promotion<T>(
         &mut self,
         since: Instant,
-        facts: &Facts<T>,
+        node_state: &NodeState<T>,
         wakeup: &mut Wakeup,
     ) -> Option<Result<()>> {
-        let Facts { rules, now, .. } = *facts;
+        let NodeState { rules, now, .. } = *node_state;
         let (term, healthy, needed) =
             (self.election.term(), self.peers.healthy(rules), rules.election_quorum());
         match rules.mode {
@@ -90,7 +96,8 @@ impl Consensus {
                     "election_mode='voter' does not support manual elections; set it to 'manual' or 'candidate'",
                 )));
             }
-            _ if self.queue.reigns(term, facts) || self.election.office() != Office::Follower => {}
+            _ if self.queue.owns_queue(term, node_state)
+                || self.election.role() != RaftRole::Follower => {}
             ElectionMode::Off if self.election.is_leader_seen_by_any(&self.peers, rules) => {
                 return Some(Err(Code::UNSUPPORTED.error(
                     "election_mode='off' does not support deposing an elected leader; set it to 'manual' or 'candidate'",
@@ -99,7 +106,7 @@ impl Consensus {
             ElectionMode::Off => self.election.enter(term.next(), rules, now),
             _ if healthy >= needed => self.election.stand(rules, now),
             _ => {
-                return wakeup.has_come(since + rules.patience(), now).then(|| {
+                return wakeup.has_come(since + rules.time_limit(), now).then(|| {
                     Err(Code::NO_ELECTION_QUORUM.error(format!(
                         "Not enough peers connected to start elections: {healthy} out of minimal required \
                          {needed}; members count only if they and this node follow each other"
@@ -108,19 +115,19 @@ impl Consensus {
             }
         }
         self.run_in_current_term(now);
-        self.await_verdict(self.election.term(), now, facts, wakeup)
+        self.await_decision(self.election.term(), now, node_state, wakeup)
     }
 
     fn prepare_demotion<T>(
         &mut self,
         since: Instant,
-        facts: &Facts<T>,
+        node_state: &NodeState<T>,
         wakeup: &mut Wakeup,
     ) -> Option<Result<()>> {
-        let Facts { rules, now, ledger, .. } = *facts;
+        let NodeState { rules, now, limbo, .. } = *node_state;
         let (term, is_elected) = (self.election.term(), rules.mode != ElectionMode::Off);
-        match ledger.tenure().owner {
-            _ if is_elected && self.election.office() != Office::Leader => return Some(Ok(())),
+        match limbo.ownership().owner {
+            _ if is_elected && self.election.role() != RaftRole::Leader => return Some(Ok(())),
             None if !is_elected => return Some(Ok(())),
             Some(owner) if !is_elected && Some(owner) != rules.own => {
                 return Some(Err(Code::NOT_LEADER
@@ -129,7 +136,7 @@ impl Consensus {
             _ => {}
         }
         // It takes no more writes meanwhile, so every client gets its answer.
-        let is_draining = !ledger.is_empty() && self.queue.reigns(term, facts);
+        let is_draining = !limbo.is_empty() && self.queue.owns_queue(term, node_state);
         if is_draining && !wakeup.has_come(since + rules.queue_timeout, now) {
             return None;
         }
@@ -139,35 +146,35 @@ impl Consensus {
         }
         self.election.enter(term.next(), rules, now);
         self.run_in_current_term(now);
-        self.await_verdict(term.next(), now, facts, wakeup)
+        self.await_decision(term.next(), now, node_state, wakeup)
     }
 
-    fn await_verdict<T>(
+    fn await_decision<T>(
         &mut self,
         term: Term,
         since: Instant,
-        facts: &Facts<T>,
+        node_state: &NodeState<T>,
         wakeup: &mut Wakeup,
     ) -> Option<Result<()>> {
-        let Facts { rules, now, ledger, logged, .. } = *facts;
-        let (tenure, current) = (ledger.tenure(), self.election.term());
+        let NodeState { rules, now, limbo, logged, .. } = *node_state;
+        let (ownership, current) = (limbo.ownership(), self.election.term());
         let is_own = |id| Some(id) == rules.own;
         let has_stood_again = self.election.vote().candidate.is_some_and(is_own);
         let term = if has_stood_again { current } else { term };
-        let is_promotion = self.call.as_ref().is_some_and(|call| call.is_for(Request::Promote));
-        if tenure.term == term && tenure.owner == rules.own.filter(|_| is_promotion) {
-            let is_written = rules.own.is_some_and(|own| logged.get(own) >= tenure.since);
+        let is_promotion = self.call.as_ref().is_some_and(|call| call.is_for(RoleChange::Promote));
+        if ownership.term == term && ownership.owner == rules.own.filter(|_| is_promotion) {
+            let is_written = rules.own.is_some_and(|own| logged.get(own) >= ownership.since);
             return is_written.then_some(Ok(()));
         }
         let is_counting =
-            rules.mode != ElectionMode::Off && self.election.office() != Office::Leader;
+            rules.mode != ElectionMode::Off && self.election.role() != RaftRole::Leader;
         let timeout = rules.queue_timeout
             + if rules.mode == ElectionMode::Off {
                 Default::default()
             } else {
                 rules.election_timeout
             };
-        let rival = self.election.leader().or(tenure.owner.filter(|_| tenure.term >= term));
+        let rival = self.election.leader().or(ownership.owner.filter(|_| ownership.term >= term));
         let error = match rival.filter(|id| !is_own(*id)) {
             Some(rival) => Code::INTERFERING_PROMOTE
                 .error(format!("Instance with replica id {rival} was promoted first")),

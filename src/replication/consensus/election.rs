@@ -7,9 +7,9 @@
 use std::time::{Duration, Instant};
 
 use super::peers::{Peer, Peers};
-use super::{Facts, Rules, Wakeup};
+use super::{NodeState, Rules, Wakeup};
 use crate::config::{ElectionMode, Fencing};
-use crate::proto::{Announcement, Office, ReplicaId, Term, Vote};
+use crate::proto::{Announcement, RaftRole, ReplicaId, Term, Vote};
 
 /// Members stand in the order of their ids, this fraction of `replication_timeout` apart.
 const STAGGER: u32 = 8;
@@ -22,7 +22,7 @@ pub struct Election {
     /// On its way to the log, if it differs from the next.
     storing: Vote,
     stored: Vote,
-    office: Office,
+    role: RaftRole,
     /// Of this term. It stays known after it is lost.
     leader: Option<ReplicaId>,
     /// When this node stands if nobody has won this term by then.
@@ -50,10 +50,10 @@ impl Election {
             vote,
             storing: vote,
             stored: vote,
-            office: Office::Follower,
+            role: RaftRole::Follower,
             leader: None,
             // The links to a leader that is well may take this long to come up.
-            round_ends: now + rules.patience(),
+            round_ends: now + rules.time_limit(),
             stands_at: None,
             abstains_until: now,
             retries_log_at: now,
@@ -74,8 +74,8 @@ impl Election {
         self.vote.term
     }
 
-    pub fn office(&self) -> Office {
-        self.office
+    pub fn role(&self) -> RaftRole {
+        self.role
     }
 
     pub fn leader(&self) -> Option<ReplicaId> {
@@ -106,20 +106,20 @@ impl Election {
     }
 
     pub fn resign(&mut self, rules: &Rules, now: Instant) {
-        self.office = Office::Follower;
-        self.abstains_until = now + 2 * rules.patience();
+        self.role = RaftRole::Follower;
+        self.abstains_until = now + 2 * rules.time_limit();
     }
 
     /// Starts a term in which it neither stands nor has voted.
     pub fn enter(&mut self, term: Term, rules: &Rules, now: Instant) {
-        (self.vote, self.office, self.leader) = (Vote::uncast(term), Office::Follower, None);
+        (self.vote, self.role, self.leader) = (Vote::uncast(term), RaftRole::Follower, None);
         let spread = (rules.election_timeout / SPREAD).mul_f64(self.random.f64());
         (self.round_ends, self.stands_at) = (now + rules.election_timeout + spread, None);
     }
 
     pub fn stand(&mut self, rules: &Rules, now: Instant) {
         self.enter(self.term().next(), rules, now);
-        (self.vote.candidate, self.office) = (rules.own, Office::Candidate);
+        (self.vote.candidate, self.role) = (rules.own, RaftRole::Candidate);
         self.attempts += 1;
     }
 
@@ -127,35 +127,35 @@ impl Election {
     pub fn review<T>(
         &mut self,
         peers: &Peers,
-        facts: &Facts<T>,
+        node_state: &NodeState<T>,
         is_asked: bool,
         wakeup: &mut Wakeup,
     ) {
-        let Facts { rules, now, .. } = *facts;
-        let terms = peers.members(rules).map(|(_, peer)| peer.term());
-        let newest = terms.fold(facts.ledger.tenure().term, Term::max);
+        let NodeState { rules, now, .. } = *node_state;
+        let params = peers.members(rules).map(|(_, peer)| peer.term());
+        let newest = params.fold(node_state.limbo.ownership().term, Term::max);
         if newest > self.term() {
             self.enter(newest, rules, now);
         }
         self.note_leader(peers, rules);
-        let may_lead = rules.mode.may_lead() && facts.may_write && !self.is_log_stalled;
-        match self.office {
-            _ if !may_lead => self.office = Office::Follower,
-            Office::Candidate if self.has_won(peers, rules) => {
-                (self.office, self.leader, self.attempts) = (Office::Leader, rules.own, 0);
+        let may_lead = rules.mode.may_lead() && node_state.may_write && !self.is_log_stalled;
+        match self.role {
+            _ if !may_lead => self.role = RaftRole::Follower,
+            RaftRole::Candidate if self.has_won(peers, rules) => {
+                (self.role, self.leader, self.attempts) = (RaftRole::Leader, rules.own, 0);
             }
-            Office::Leader if self.is_fenced(peers, rules, now, wakeup) => {
-                self.office = Office::Follower;
+            RaftRole::Leader if self.is_fenced(peers, rules, now, wakeup) => {
+                self.role = RaftRole::Follower;
             }
             _ => {}
         }
-        self.cast_vote(peers, facts);
+        self.cast_vote(peers, node_state);
 
         let is_willing = is_asked || rules.mode == ElectionMode::Candidate && !rules.is_read_only;
-        if self.office == Office::Candidate && !is_willing {
-            self.office = Office::Follower;
+        if self.role == RaftRole::Candidate && !is_willing {
+            self.role = RaftRole::Follower;
         }
-        let is_led = self.office == Office::Leader || self.is_leader_seen_by_any(peers, rules);
+        let is_led = self.role == RaftRole::Leader || self.is_leader_seen_by_any(peers, rules);
         if is_led || !may_lead || !is_willing || peers.healthy(rules) < rules.election_quorum() {
             self.stands_at = None;
         } else if self.is_time_to_stand(peers, rules, now, wakeup) {
@@ -180,25 +180,25 @@ impl Election {
     }
 
     fn note_leader(&mut self, peers: &Peers, rules: &Rules) {
-        let named = |(id, said): (ReplicaId, &Announcement)| match said.office {
-            Office::Leader => Some(id),
+        let named = |(id, said): (ReplicaId, &Announcement)| match said.role {
+            RaftRole::Leader => Some(id),
             _ => said.leader,
         };
         if self.leader.is_none()
             && let Some(leader) = self.current(peers, rules).find_map(named)
         {
-            (self.leader, self.office, self.attempts) = (Some(leader), Office::Follower, 0);
+            (self.leader, self.role, self.attempts) = (Some(leader), RaftRole::Follower, 0);
         }
     }
 
     pub fn sees_leader(&self, peers: &Peers, rules: &Rules) -> bool {
-        self.current(peers, rules).any(|(_, said)| said.office == Office::Leader)
+        self.current(peers, rules).any(|(_, said)| said.role == RaftRole::Leader)
     }
 
     /// The pre-vote. A node whose own link is all that has broken finds a witness here.
     pub fn is_leader_seen_by_any(&self, peers: &Peers, rules: &Rules) -> bool {
         self.current(peers, rules)
-            .any(|(_, said)| said.office == Office::Leader || said.sees_leader)
+            .any(|(_, said)| said.role == RaftRole::Leader || said.sees_leader)
     }
 
     /// The stored votes for `candidate` in this term.
@@ -215,7 +215,7 @@ impl Election {
     fn is_fenced(&self, peers: &Peers, rules: &Rules, now: Instant, wakeup: &mut Wakeup) -> bool {
         let mut is_loyal = |peer: &Peer| match (&peer.ack, rules.fencing) {
             // It resigns before its followers, who wait twice as long, elect another.
-            (Some((_, at)), Fencing::Strict) => !wakeup.has_come(*at + rules.patience() / 2, now),
+            (Some((_, at)), Fencing::Strict) => !wakeup.has_come(*at + rules.time_limit() / 2, now),
             _ => true,
         };
         let loyal = peers.members(rules).filter(|(_, peer)| peer.is_healthy() && is_loyal(peer));
@@ -223,12 +223,12 @@ impl Election {
         rules.fencing != Fencing::Off && self.fenced_by == quorum && 1 + loyal.count() < quorum
     }
 
-    fn cast_vote<T>(&mut self, peers: &Peers, Facts { rules, held, .. }: &Facts<T>) {
+    fn cast_vote<T>(&mut self, peers: &Peers, NodeState { rules, held, .. }: &NodeState<T>) {
         let is_free = self.vote.candidate.is_none() && self.leader.is_none() && !self.abstains;
         if is_free && rules.mode != ElectionMode::Off && rules.own.is_some() {
             // `held` has the rows that are on their way to the log, which may yet be acknowledged.
             let is_worthy = |said: &Announcement| {
-                said.office == Office::Candidate
+                said.role == RaftRole::Candidate
                     && said.vclock.as_ref().is_some_and(|vclock| vclock.covers(held))
             };
             self.vote.candidate =
@@ -239,8 +239,8 @@ impl Election {
     /// Nobody can win this term any more, with the votes that are in reach.
     fn is_split(&self, peers: &Peers, rules: &Rules) -> bool {
         let rivals =
-            self.current(peers, rules).filter(|(_, said)| said.office == Office::Candidate);
-        let own = rules.own.filter(|_| self.office == Office::Candidate);
+            self.current(peers, rules).filter(|(_, said)| said.role == RaftRole::Candidate);
+        let own = rules.own.filter(|_| self.role == RaftRole::Candidate);
         let candidates = rivals.map(|(id, _)| id).chain(own);
         let Some(best) = candidates.map(|id| self.score(Some(id), peers, rules)).max() else {
             let has_heard_all = self.current(peers, rules).count() == peers.members(rules).count();
@@ -286,8 +286,12 @@ impl Election {
     }
 
     /// `None` while the last one is to stand.
-    pub fn announcement<T>(&self, peers: &Peers, facts: &Facts<T>) -> Option<Announcement> {
-        let Facts { rules, held, logged, .. } = facts;
+    pub fn announcement<T>(
+        &self,
+        peers: &Peers,
+        node_state: &NodeState<T>,
+    ) -> Option<Announcement> {
+        let NodeState { rules, held, logged, .. } = node_state;
         // Neither a vote nor its last rows may ever be written, so nobody is to wait for them.
         if self.is_log_stalled {
             return Some(Announcement::follower(self.stored));
@@ -298,19 +302,19 @@ impl Election {
             return self.has_log_failed.then(|| Announcement::follower(self.stored));
         }
         // Its successor must get its last rows first.
-        if self.office != Office::Leader
+        if self.role != RaftRole::Leader
             && rules.own.is_some_and(|own| held.get(own) > logged.get(own))
         {
             return None;
         }
         Some(Announcement {
             vote: self.vote,
-            office: self.office,
+            role: self.role,
             // It grows as the voters pass on the old leader's last rows, and so wins over those who were ahead.
-            vclock: (self.office == Office::Candidate).then(|| logged.replicated().into()),
+            vclock: (self.role == RaftRole::Candidate).then(|| logged.replicated().into()),
             leader: self
                 .leader
-                .filter(|id| Some(*id) != rules.own || self.office == Office::Leader),
+                .filter(|id| Some(*id) != rules.own || self.role == RaftRole::Leader),
             sees_leader: self.sees_leader(peers, rules),
         })
     }

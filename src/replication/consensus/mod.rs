@@ -1,7 +1,7 @@
 //! Elections and the synchronous queue, as one state machine.
 //!
 //! Its owner tells it what the links bring, and then calls [`Consensus::poll`] until that gives nothing
-//! more to do. Time comes in [`Facts`], and randomness from a seed.
+//! more to do. Time comes in [`NodeState`], and randomness from a seed.
 
 mod calls;
 mod election;
@@ -13,15 +13,15 @@ use std::time::{Duration, Instant};
 
 use crate::config::{Config, ElectionMode, Fencing};
 use crate::proto::{
-    Announcement, Office, ReplicaId, Result, Round, Ruling, Term, Vclock, Verdict, Vote,
+    Announcement, Decision, RaftRole, ReplicaId, Result, Round, SynchroOp, Term, Vclock, Vote,
 };
-use crate::storage::ledger::Ledger;
+use crate::storage::limbo::Limbo;
 use calls::Call;
 use election::Election;
 use peers::Peers;
 use queue::Queue;
 
-pub use calls::Request;
+pub use calls::RoleChange;
 pub use peers::Ack;
 pub use reads::Read;
 
@@ -57,7 +57,7 @@ impl Rules {
         }
     }
 
-    fn patience(&self) -> Duration {
+    fn time_limit(&self) -> Duration {
         4 * self.period
     }
 
@@ -72,11 +72,11 @@ impl Rules {
 }
 
 /// The node as it is now.
-pub struct Facts<'a, T> {
+pub struct NodeState<'a, T> {
     pub now: Instant,
     pub rules: &'a Rules,
     /// As of `held`.
-    pub ledger: &'a Ledger<T>,
+    pub limbo: &'a Limbo<T>,
     /// With the rows that are on their way to the log.
     pub held: &'a Vclock,
     pub logged: &'a Vclock,
@@ -88,8 +88,8 @@ pub struct Facts<'a, T> {
 pub enum Action {
     /// Log it, and report that with [`Consensus::logged`].
     Store(Vote),
-    /// Log it, and record it in the ledger.
-    Write(Verdict),
+    /// Log it, and record it in the limbo.
+    Write(Decision),
     /// The outcome of the [`Consensus::call`] in progress.
     Answer(Result<()>),
 }
@@ -110,10 +110,10 @@ impl Wakeup {
 
 /// Why this node may not write, whatever its options say.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Bar {
+pub enum WriteBlock {
     /// Elections are on, and it is not their winner.
     Election {
-        office: Office,
+        role: RaftRole,
         term: Term,
         leader: Option<ReplicaId>,
     },
@@ -136,9 +136,9 @@ pub enum Bar {
 
 /// For `box.info.election` and the `box.election` event.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub struct Mandate {
+pub struct ElectionState {
     pub vote: Vote,
-    pub office: Office,
+    pub role: RaftRole,
     /// Unless it is known to be lost.
     pub leader: Option<ReplicaId>,
 }
@@ -211,33 +211,33 @@ impl Consensus {
     }
 
     /// What to do next. Once that is nothing, `wakeup` has the time at which to ask again.
-    pub fn poll<T>(&mut self, facts: &Facts<T>, wakeup: &mut Wakeup) -> Option<Action> {
-        let is_elected = facts.rules.mode != ElectionMode::Off;
+    pub fn poll<T>(&mut self, node_state: &NodeState<T>, wakeup: &mut Wakeup) -> Option<Action> {
+        let is_elected = node_state.rules.mode != ElectionMode::Off;
         let is_asked = self.call.as_ref().is_some_and(Call::is_campaigning);
-        self.election.review(&self.peers, facts, is_asked, wakeup);
-        if is_elected && self.election.office() != Office::Leader {
+        self.election.review(&self.peers, node_state, is_asked, wakeup);
+        if is_elected && self.election.role() != RaftRole::Leader {
             self.queue.freeze();
         }
-        if let Some(outcome) = self.advance_call(facts, wakeup) {
+        if let Some(outcome) = self.advance_call(node_state, wakeup) {
             return Some(Action::Answer(outcome));
         }
-        if let Some(vote) = self.election.take_unstored(facts.now, wakeup) {
+        if let Some(vote) = self.election.take_unstored(node_state.now, wakeup) {
             return Some(Action::Store(vote));
         }
-        if !facts.may_write || facts.ledger.is_undoing() {
+        if !node_state.may_write || node_state.limbo.is_undoing() {
             return None;
         }
         let term = self.election.term();
-        if self.queue.reigns(term, facts) {
-            return self.queue.decide(term, &self.peers, facts, wakeup).map(Action::Write);
+        if self.queue.owns_queue(term, node_state) {
+            return self.queue.decide(term, &self.peers, node_state, wakeup).map(Action::Write);
         }
-        let ruling = match self.election.office() {
-            Office::Leader => Some(Ruling::Promote(term)),
-            _ => self.call.as_ref().and_then(|call| call.ruling(term)).filter(|_| !is_elected),
+        let op = match self.election.role() {
+            RaftRole::Leader => Some(SynchroOp::Promote(term)),
+            _ => self.call.as_ref().and_then(|call| call.op(term)).filter(|_| !is_elected),
         };
-        let ruling =
-            ruling.filter(|_| self.election.is_stored() && facts.ledger.tenure().term < term)?;
-        self.queue.claim((ruling, term), &self.peers, facts, wakeup).map(Action::Write)
+        let op =
+            op.filter(|_| self.election.is_stored() && node_state.limbo.ownership().term < term)?;
+        self.queue.claim((op, term), &self.peers, node_state, wakeup).map(Action::Write)
     }
 
     /// Every acknowledgement of this node must carry this, or a later one.
@@ -246,47 +246,49 @@ impl Consensus {
     }
 
     /// `None` while the last one is to stand.
-    pub fn announcement<T>(&self, facts: &Facts<T>) -> Option<Announcement> {
-        self.election.announcement(&self.peers, facts)
+    pub fn announcement<T>(&self, node_state: &NodeState<T>) -> Option<Announcement> {
+        self.election.announcement(&self.peers, node_state)
     }
 
-    pub fn mandate(&self, rules: &Rules) -> Mandate {
-        let (vote, office) = (self.election.vote(), self.election.office());
+    pub fn election_state(&self, rules: &Rules) -> ElectionState {
+        let (vote, role) = (self.election.vote(), self.election.role());
         let is_led =
-            office == Office::Leader || self.election.is_leader_seen_by_any(&self.peers, rules);
-        Mandate { vote, office, leader: self.election.leader().filter(|_| is_led) }
+            role == RaftRole::Leader || self.election.is_leader_seen_by_any(&self.peers, rules);
+        ElectionState { vote, role, leader: self.election.leader().filter(|_| is_led) }
     }
 
     /// It confirms, and rolls back what has waited too long.
-    pub fn reigns<T>(&self, facts: &Facts<T>) -> bool {
-        self.queue.reigns(self.term(), facts)
+    pub fn owns_queue<T>(&self, node_state: &NodeState<T>) -> bool {
+        self.queue.owns_queue(self.term(), node_state)
     }
 
-    pub fn bar<T>(&self, facts: &Facts<T>) -> Option<Bar> {
-        let (tenure, term) = (facts.ledger.tenure(), self.term());
-        let is_elected = facts.rules.mode != ElectionMode::Off;
-        match tenure.owner {
-            _ if is_elected && self.election.office() != Office::Leader => {
-                let Mandate { office, leader, .. } = self.mandate(facts.rules);
-                Some(Bar::Election { office, term, leader })
+    pub fn block<T>(&self, node_state: &NodeState<T>) -> Option<WriteBlock> {
+        let (ownership, term) = (node_state.limbo.ownership(), self.term());
+        let is_elected = node_state.rules.mode != ElectionMode::Off;
+        match ownership.owner {
+            _ if is_elected && self.election.role() != RaftRole::Leader => {
+                let ElectionState { role, leader, .. } = self.election_state(node_state.rules);
+                Some(WriteBlock::Election { role, term, leader })
             }
-            _ if self.reigns(facts) => self
+            _ if self.owns_queue(node_state) => self
                 .call
                 .as_ref()
-                .filter(|call| call.is_for(Request::Demote))
-                .map(|_| Bar::Resigning),
-            _ if is_elected => Some(Bar::Claiming { term }),
-            Some(owner) if Some(owner) == facts.rules.own => {
-                Some(Bar::Frozen { term: tenure.term, owner, is_fenced: term > tenure.term })
-            }
-            owner => owner.map(|owner| Bar::Owner { term: tenure.term, owner }),
+                .filter(|call| call.is_for(RoleChange::Demote))
+                .map(|_| WriteBlock::Resigning),
+            _ if is_elected => Some(WriteBlock::Claiming { term }),
+            Some(owner) if Some(owner) == node_state.rules.own => Some(WriteBlock::Frozen {
+                term: ownership.term,
+                owner,
+                is_fenced: term > ownership.term,
+            }),
+            owner => owner.map(|owner| WriteBlock::Owner { term: ownership.term, owner }),
         }
     }
 
     /// Acknowledgements matter now, beyond showing that a link works.
-    pub fn wants_acks<T>(&self, Facts { ledger, rules, .. }: &Facts<T>) -> bool {
-        let owns = ledger.tenure().owner.is_some_and(|owner| Some(owner) == rules.own);
-        let may_claim = self.election.office() != Office::Follower || self.call.is_some();
+    pub fn wants_acks<T>(&self, NodeState { limbo, rules, .. }: &NodeState<T>) -> bool {
+        let owns = limbo.ownership().owner.is_some_and(|owner| Some(owner) == rules.own);
+        let may_claim = self.election.role() != RaftRole::Follower || self.call.is_some();
         owns || may_claim
     }
 
@@ -302,8 +304,8 @@ impl Consensus {
     }
 
     /// Whether readers, who see the rows up to `shown`, see all that was acknowledged before `read` began.
-    pub fn may_read<T>(&self, read: &mut Read, shown: &Vclock, facts: &Facts<T>) -> bool {
-        read.is_due(self.term(), shown, &self.peers, facts)
+    pub fn may_read<T>(&self, read: &mut Read, shown: &Vclock, node_state: &NodeState<T>) -> bool {
+        read.is_due(self.term(), shown, &self.peers, node_state)
     }
 }
 

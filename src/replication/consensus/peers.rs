@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 
-use super::{Facts, Rules};
+use super::{NodeState, Rules};
 use crate::proto::{Announcement, Lsn, ReplicaId, Round, Term, Vclock};
-use crate::storage::ledger::Tenure;
+use crate::storage::limbo::Ownership;
 
 /// A follower's acknowledgement.
 #[derive(Debug, Clone)]
@@ -22,8 +22,8 @@ pub struct Ack {
 
 impl Ack {
     /// A follower without the owner's PROMOTE may have older rows under the owner's LSNs.
-    pub fn has_taken(&self, tenure: &Tenure) -> bool {
-        self.queue_term.is_none_or(|term| term == tenure.term)
+    pub fn has_taken(&self, ownership: &Ownership) -> bool {
+        self.queue_term.is_none_or(|term| term == ownership.term)
     }
 }
 
@@ -80,11 +80,11 @@ impl Peers {
     }
 
     /// The last row of `origin` that a quorum has logged, if this node is in `term`.
-    pub fn quorum_lsn<T>(&self, origin: ReplicaId, term: Term, facts: &Facts<T>) -> Lsn {
-        let Facts { rules, ledger, logged, .. } = *facts;
+    pub fn quorum_lsn<T>(&self, origin: ReplicaId, term: Term, node_state: &NodeState<T>) -> Lsn {
+        let NodeState { rules, limbo, logged, .. } = *node_state;
         let acks = self.members(rules).filter_map(|(_, peer)| Some(&peer.ack.as_ref()?.0));
         // One in a newer term may have voted for a node that lacks these rows.
-        let valid = acks.filter(|ack| ack.term <= term && ack.has_taken(ledger.tenure()));
+        let valid = acks.filter(|ack| ack.term <= term && ack.has_taken(limbo.ownership()));
         let (valid, logged) = (valid.map(|ack| ack.vclock.get(origin)), logged.get(origin));
         let mut lsns: ArrayVec<_, { ReplicaId::COUNT }> = valid.chain([logged]).collect();
         lsns.sort_unstable_by(|a, b| b.cmp(a));

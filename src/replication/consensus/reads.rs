@@ -4,7 +4,7 @@
 //! that the last PROMOTE has a quorum, without which a later leader could undo what it confirmed.
 
 use super::peers::Peers;
-use super::{Ack, Facts};
+use super::{Ack, NodeState};
 use crate::proto::{Round, Term, Vclock};
 
 /// One read, or several that began together.
@@ -26,27 +26,27 @@ impl Read {
         term: Term,
         shown: &Vclock,
         peers: &Peers,
-        facts: &Facts<T>,
+        node_state: &NodeState<T>,
     ) -> bool {
-        let tenure = facts.ledger.tenure();
-        self.goal.take_if(|(found_in, _)| *found_in != tenure.term);
+        let ownership = node_state.limbo.ownership();
+        self.goal.take_if(|(found_in, _)| *found_in != ownership.term);
         if self.goal.is_none() {
-            self.goal = self.find_goal(term, peers, facts).map(|goal| (tenure.term, goal));
+            self.goal = self.find_goal(term, peers, node_state).map(|goal| (ownership.term, goal));
         }
         self.goal.as_ref().is_some_and(|(_, goal)| shown.covers(goal))
     }
 
-    fn find_goal<T>(&self, term: Term, peers: &Peers, facts: &Facts<T>) -> Option<Vclock> {
-        let Facts { ledger, rules, logged, .. } = *facts;
-        let (tenure, own) = (
-            ledger.tenure(),
+    fn find_goal<T>(&self, term: Term, peers: &Peers, node_state: &NodeState<T>) -> Option<Vclock> {
+        let NodeState { limbo, rules, logged, .. } = *node_state;
+        let (ownership, own) = (
+            limbo.ownership(),
             Ack { vclock: logged.clone(), term, queue_term: None, round: self.round },
         );
         let is_loyal = |ack: &Ack| {
-            tenure.owner.is_none_or(|owner| {
-                ack.term <= tenure.term
-                    && ack.has_taken(tenure)
-                    && ack.vclock.get(owner) >= tenure.since
+            ownership.owner.is_none_or(|owner| {
+                ack.term <= ownership.term
+                    && ack.has_taken(ownership)
+                    && ack.vclock.get(owner) >= ownership.since
             })
         };
         let acks = peers.members(rules).filter_map(|(_, peer)| Some(&peer.ack.as_ref()?.0));
@@ -56,7 +56,7 @@ impl Read {
         let (mut goal, mut count) = (Vclock::default(), 0);
         for Ack { vclock, .. } in answers {
             count += 1;
-            match tenure.owner {
+            match ownership.owner {
                 Some(owner) => goal.set(owner, goal.get(owner).max(vclock.get(owner))),
                 None => goal.merge(vclock),
             }

@@ -7,18 +7,18 @@ use serde_json::Value;
 use super::*;
 use crate::proto::replication::Position;
 use crate::proto::{Kind, Lsn, Row, Wait, frame};
-use crate::storage::ledger::Admission;
+use crate::storage::limbo::Admission;
 
 /// A node whose log takes every row at once.
 struct Player {
     name: char,
     rules: Rules,
     consensus: Consensus,
-    ledger: Ledger<()>,
+    limbo: Limbo<()>,
     vclock: Vclock,
     now: Instant,
     votes: Vec<(u64, u8)>,
-    verdicts: Vec<Verdict>,
+    decisions: Vec<Decision>,
 }
 
 fn id(name: char) -> ReplicaId {
@@ -53,11 +53,11 @@ impl Player {
             name,
             consensus: Consensus::new(Vote::default(), &rules, start, 1),
             rules,
-            ledger: Ledger::default(),
+            limbo: Limbo::default(),
             vclock: vclock.parse().unwrap(),
             now: start,
             votes: Vec::new(),
-            verdicts: Vec::new(),
+            decisions: Vec::new(),
         };
         for line in lines(file) {
             player.now =
@@ -66,7 +66,7 @@ impl Player {
                 Some(note) => direct(&mut player, note),
                 None => player.overhear(&line),
             }
-            player.deliberate();
+            player.step_raft();
         }
         player
     }
@@ -77,7 +77,7 @@ impl Player {
             panic!("{line}")
         };
         // The last to close are the subscriptions; those before them only asked for ballots.
-        if line["type"] == "CLOSE" && self.ledger.tenure().term > Term(0) {
+        if line["type"] == "CLOSE" && self.limbo.ownership().term > Term(0) {
             (replica == self.name).then(|| self.consensus.heard(id(master), None));
             (master == self.name).then(|| self.consensus.acked(id(replica), None, self.now));
         }
@@ -92,7 +92,7 @@ impl Player {
                 let ack = Ack { vclock, term, queue_term: None, round: Round(0) };
                 self.consensus.acked(id(replica), Some(ack), self.now);
             }
-            // Its own verdicts it must reach by itself.
+            // Its own decisions it must reach by itself.
             (true, kind)
                 if master == self.name && row.header.origin == id(master) && !kind.is_dml() => {}
             (true, _)
@@ -111,38 +111,44 @@ impl Player {
             return;
         }
         assert_eq!(lsn, self.vclock.get(origin).next());
-        if let Some(verdict) = Verdict::decode(header.kind, body).map(Result::unwrap) {
+        if let Some(decision) = Decision::decode(header.kind, body).map(Result::unwrap) {
             assert_eq!(
-                self.ledger.admit_verdict(&verdict, origin, &self.vclock, None),
+                self.limbo.admit_decision(&decision, origin, &self.vclock, None),
                 Ok(Admission::Apply)
             );
-            self.record(verdict, origin);
+            self.record(decision, origin);
         } else {
-            assert_eq!(self.ledger.admit(origin, header.wait()), Ok(Admission::Apply));
-            (header.wait() == Wait::Quorum).then(|| self.ledger.push(origin, (lsn, lsn), ()));
+            assert_eq!(self.limbo.admit(origin, header.wait()), Ok(Admission::Apply));
+            (header.wait() == Wait::Quorum).then(|| self.limbo.push(origin, (lsn, lsn), ()));
             self.vclock.advance(origin);
         }
     }
 
-    fn record(&mut self, verdict: Verdict, author: ReplicaId) {
+    fn record(&mut self, decision: Decision, author: ReplicaId) {
         // Less what only lycosa adds.
-        let verdict = Verdict { basis: None, is_imposed: false, ..verdict };
-        self.ledger.record(&verdict, (author, self.vclock.advance(author)));
-        self.ledger.enact();
-        self.verdicts.push(verdict);
+        let decision = Decision { basis: None, is_imposed: false, ..decision };
+        self.limbo.record(&decision, (author, self.vclock.advance(author)));
+        self.limbo.apply_decision();
+        self.decisions.push(decision);
     }
 
-    fn deliberate(&mut self) {
+    fn step_raft(&mut self) {
         loop {
-            let Self { rules, ledger, vclock, now, .. } = self;
-            let facts =
-                Facts { now: *now, rules, ledger, held: vclock, logged: vclock, may_write: true };
-            match self.consensus.poll(&facts, &mut Wakeup::default()) {
+            let Self { rules, limbo, vclock, now, .. } = self;
+            let node_state = NodeState {
+                now: *now,
+                rules,
+                limbo,
+                held: vclock,
+                logged: vclock,
+                may_write: true,
+            };
+            match self.consensus.poll(&node_state, &mut Wakeup::default()) {
                 Some(Action::Store(vote)) => {
                     self.votes.extend(vote.candidate.map(|id| (vote.term.0, id.get())));
                     self.consensus.logged(vote);
                 }
-                Some(Action::Write(verdict)) => self.record(verdict, id(self.name)),
+                Some(Action::Write(decision)) => self.record(decision, id(self.name)),
                 Some(Action::Answer(outcome)) => outcome.unwrap(),
                 None => return,
             }
@@ -151,50 +157,55 @@ impl Player {
 }
 
 /// As they are on one link.
-fn recorded_verdicts(file: &str, link: &str) -> Vec<Verdict> {
+fn recorded_decisions(file: &str, link: &str) -> Vec<Decision> {
     let rows = lines(file)
         .into_iter()
         .filter(|line| line["link"] == link)
         .filter_map(|line| row_of(&line));
-    rows.filter_map(|row| Verdict::decode(row.header.kind, &row.body)).map(Result::unwrap).collect()
+    rows.filter_map(|row| Decision::decode(row.header.kind, &row.body))
+        .map(Result::unwrap)
+        .collect()
 }
 
 #[test]
 #[ignore = "needs the recordings in ../shared"]
-fn the_owner_reaches_tarantools_verdicts_and_its_follower_takes_them() {
+fn the_owner_reaches_tarantools_decisions_and_its_follower_takes_them() {
     let (file, start) = ("sync_confirm_rollback", ("ab", "{1: 6}"));
     let owner = Player::replay(file, 'a', start, |a, note| match note {
-        _ if note.contains("promote") => a.consensus.call(Request::Promote, a.now).unwrap(),
-        _ if note.contains("demote") => a.consensus.call(Request::Demote, a.now).unwrap(),
+        _ if note.contains("promote") => a.consensus.call(RoleChange::Promote, a.now).unwrap(),
+        _ if note.contains("demote") => a.consensus.call(RoleChange::Demote, a.now).unwrap(),
         _ if note.contains("quorum 3") => {
             (a.rules.quorum, a.rules.queue_timeout) = (3, Duration::from_millis(500))
         }
         _ => {}
     });
     let (follower, recorded) =
-        (Player::replay(file, 'b', start, |_, _| {}), recorded_verdicts(file, "b<a"));
-    assert_eq!((recorded.len(), &owner.verdicts, &follower.verdicts), (5, &recorded, &recorded));
-    assert_eq!((owner.vclock, owner.ledger.tenure()), (follower.vclock, follower.ledger.tenure()));
-    assert!(follower.ledger.is_empty());
+        (Player::replay(file, 'b', start, |_, _| {}), recorded_decisions(file, "b<a"));
+    assert_eq!((recorded.len(), &owner.decisions, &follower.decisions), (5, &recorded, &recorded));
+    assert_eq!(
+        (owner.vclock, owner.limbo.ownership()),
+        (follower.vclock, follower.limbo.ownership())
+    );
+    assert!(follower.limbo.is_empty());
 }
 
 #[test]
 #[ignore = "needs the recordings in ../shared"]
 fn each_node_of_the_failover_does_as_tarantool_did_but_wins_a_term_sooner() {
     let (file, start) = ("election_failover", ("abc", "{1: 7}"));
-    let recorded = recorded_verdicts(file, "c<b");
+    let recorded = recorded_decisions(file, "c<b");
     let first = Player::replay(file, 'a', start, |a, note| match note {
         _ if note.contains("promote") => {
             a.rules.mode = ElectionMode::Manual;
-            a.consensus.call(Request::Promote, a.now).unwrap()
+            a.consensus.call(RoleChange::Promote, a.now).unwrap()
         }
         _ if note.contains("quorum 4") => a.rules.quorum = 4,
         _ => {}
     });
-    assert_eq!((&first.votes[..], &first.verdicts[..]), (&[(2, 1)][..], &recorded[..2]));
+    assert_eq!((&first.votes[..], &first.decisions[..]), (&[(2, 1)][..], &recorded[..2]));
 
     let voter = Player::replay(file, 'c', start, |c, _| c.rules.mode = ElectionMode::Voter);
-    assert_eq!((&voter.votes[..], &voter.verdicts), (&[(2, 1), (3, 2), (4, 2)][..], &recorded));
+    assert_eq!((&voter.votes[..], &voter.decisions), (&[(2, 1), (3, 2), (4, 2)][..], &recorded));
 
     let heir = Player::replay(file, 'b', start, |b, note| {
         let is_due = note.contains("killed") || b.rules.mode == ElectionMode::Candidate;
@@ -203,7 +214,7 @@ fn each_node_of_the_failover_does_as_tarantool_did_but_wins_a_term_sooner() {
         b.name = if note.starts_with("b:") { 'z' } else { b.name };
     });
     assert_eq!(heir.votes[..2], [(2, 1), (3, 2)]);
-    assert_eq!(heir.verdicts[2], Verdict::new(Ruling::Promote(Term(3)), id('a'), Lsn(11)));
+    assert_eq!(heir.decisions[2], Decision::new(SynchroOp::Promote(Term(3)), id('a'), Lsn(11)));
 }
 
 #[test]

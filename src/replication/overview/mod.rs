@@ -245,14 +245,14 @@ impl Answer {
     }
 
     fn role(&self) -> String {
-        let (info, office) = (&self.info, self.info["election"]["state"].as_str());
+        let (info, role) = (&self.info, self.info["election"]["state"].as_str());
         let has_leader = info["election"]["leader"].as_u64() > Some(0);
         match text(&info["status"]).filter(|status| status != "running") {
             Some(status) => status,
             None if info["sharding"] == "router" => "router".into(),
             None if info["id"] == 0 => "anonymous".into(),
             None if info["ro"] == false => {
-                if office == Some("leader") { "leader" } else { "master" }.into()
+                if role == Some("leader") { "leader" } else { "master" }.into()
             }
             None => {
                 if has_leader || info["ro_reason"] == "election" { "follower" } else { "replica" }

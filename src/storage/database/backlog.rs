@@ -102,7 +102,7 @@ impl Database {
             }
         }
         let advanced = vclock.components().filter(|(id, lsn)| *lsn > self.journal.vclock.get(*id));
-        advanced.for_each(|(origin, lsn)| self.ledger.note(origin, lsn));
+        advanced.for_each(|(origin, lsn)| self.limbo.note(origin, lsn));
         self.journal.vclock = vclock;
         true
     }

@@ -148,7 +148,9 @@ impl Database {
             (system::SEQUENCE_DATA, Write::Delete { key, .. }, None) => (first(key), None),
             _ => return,
         };
-        id.into_iter().for_each(|id| self.set_sequence(id, value));
+        if let Some(id) = id {
+            self.set_sequence(id, value);
+        }
     }
 
     pub(super) fn set_sequence(&mut self, id: SequenceId, value: Option<i64>) {

@@ -45,9 +45,9 @@ impl Database {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<()> {
-        let default = std::mem::take(&mut self.ledger.is_synchronous_by_default);
+        let default = std::mem::take(&mut self.limbo.is_synchronous_by_default);
         let registered = self.register(join, origin, now);
-        self.ledger.is_synchronous_by_default = default;
+        self.limbo.is_synchronous_by_default = default;
         registered
     }
 

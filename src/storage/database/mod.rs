@@ -23,11 +23,11 @@ use std::mem;
 use std::sync::Arc;
 
 use super::buckets::{self, Buckets, ShardIndex};
-use super::catalog::{Catalog, Politics, ReadView, Registry, Selection};
+use super::catalog::{Catalog, ConsensusMeta, ReadView, Registry, Selection};
 use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source};
 use super::journal::Journal;
-use super::ledger::{Bookmark, Ledger};
+use super::limbo::{Limbo, Savepoint};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::portability;
@@ -54,7 +54,7 @@ pub struct Database {
     pending: Pending,
     journal: Journal,
     schema: Schema,
-    ledger: Ledger<Before>,
+    limbo: Limbo<Before>,
     vote: Vote,
     written: Mark,
     committed: Committed,
@@ -93,7 +93,7 @@ pub struct Mark {
     pub vclock: Vclock,
     /// Exact only if the rows before it had been taken.
     pub stamps: Stamps,
-    pub ledger: Bookmark,
+    pub limbo: Savepoint,
     changes: ChangeCount,
     schema: Schema,
 }
@@ -110,15 +110,18 @@ impl Database {
         catalog: Catalog,
         instance: InstanceUuid,
         vclock: Vclock,
-        politics: &Politics,
+        consensus_meta: &ConsensusMeta,
     ) -> Result<Self> {
         // Differs after most restarts with another schema, for clients that keep theirs.
         let version =
             (catalog.tuples(system::SPACE).count() + catalog.tuples(system::INDEX).count()) as u64;
         let schema =
             Schema { registry: Registry::read(&catalog, instance, &Access::default())?, version };
-        let ledger = Ledger::restore(politics.summary.as_ref(), &vclock);
-        Ok(Self { vote: politics.vote, ..Self::settled(instance, catalog, schema, vclock, ledger) })
+        let limbo = Limbo::restore(consensus_meta.summary.as_ref(), &vclock);
+        Ok(Self {
+            vote: consensus_meta.vote,
+            ..Self::settled(instance, catalog, schema, vclock, limbo)
+        })
     }
 
     fn settled(
@@ -126,11 +129,11 @@ impl Database {
         catalog: Catalog,
         schema: Schema,
         vclock: Vclock,
-        ledger: Ledger<Before>,
+        limbo: Limbo<Before>,
     ) -> Self {
         let committed = Committed { vclock: vclock.clone(), schema: schema.clone() };
         let written = Mark {
-            ledger: ledger.bookmark(),
+            limbo: limbo.savepoint(),
             vclock: vclock.clone(),
             stamps: Stamps::default(),
             changes: ChangeCount::default(),
@@ -142,7 +145,7 @@ impl Database {
             pending: Pending::default(),
             journal: Journal::at(vclock),
             schema,
-            ledger,
+            limbo,
             vote: Vote::default(),
             written,
             committed,
@@ -161,8 +164,8 @@ impl Database {
             self.catalog.clone()
         };
         let (schema, vclock) = (self.schema(visibility).clone(), self.vclock(visibility).clone());
-        let ledger = Ledger::new(self.ledger.tenure().clone(), Vclock::default());
-        Self { vote: self.vote, ..Self::settled(self.instance, catalog, schema, vclock, ledger) }
+        let limbo = Limbo::new(self.limbo.ownership().clone(), Vclock::default());
+        Self { vote: self.vote, ..Self::settled(self.instance, catalog, schema, vclock, limbo) }
     }
 
     /// Puts ids in the place of the names that a request gave, and checks that its space exists.
@@ -273,8 +276,8 @@ impl Database {
 
     /// Includes pending changes, so it may be used only once they have committed.
     pub fn view(&self) -> ReadView {
-        let politics = Politics { vote: self.vote, summary: self.ledger.summary() };
-        self.catalog.view(self.journal.vclock.clone(), self.journal.stamps.clone(), politics)
+        let consensus_meta = ConsensusMeta { vote: self.vote, summary: self.limbo.summary() };
+        self.catalog.view(self.journal.vclock.clone(), self.journal.stamps.clone(), consensus_meta)
     }
 
     /// If `work` fails, its changes and its rows are gone. `schema` is the one before it.
@@ -460,7 +463,7 @@ impl Database {
         Mark {
             vclock: self.journal.vclock.clone(),
             stamps: self.journal.stamps.clone(),
-            ledger: self.ledger.bookmark(),
+            limbo: self.limbo.savepoint(),
             changes: self.pending.count(),
             schema: self.schema.clone(),
         }
@@ -470,7 +473,7 @@ impl Database {
     /// a quorum. Marks must be committed in the order they were made.
     pub fn commit(&mut self, mark: Mark) {
         self.committed.vclock = mark.vclock.clone();
-        let (changes, schema) = match self.ledger.release(&mark.ledger) {
+        let (changes, schema) = match self.limbo.release(&mark.limbo) {
             Some(hidden) => {
                 self.committed.vclock.set(hidden.origin, Lsn(hidden.first_lsn.0 - 1));
                 (hidden.before.changes, &hidden.before.schema)
@@ -487,7 +490,7 @@ impl Database {
         self.pending.undo(self.written.changes, &mut self.catalog);
         self.schema = self.written.schema.clone();
         self.spellings.clear();
-        self.ledger.rewind(&self.written.ledger, &self.written.vclock);
+        self.limbo.rewind(&self.written.limbo, &self.written.vclock);
         self.journal.truncate(0);
         self.journal.vclock = self.written.vclock.clone();
         self.journal.stamps = self.written.stamps.clone();

@@ -1,9 +1,11 @@
-//! The data's side of the synchronous queue: logging verdicts and votes, and undoing what they undo.
+//! The data's side of the synchronous queue: logging decisions and votes, and undoing what they undo.
 
 use super::{Database, Schema, Visibility};
-use crate::proto::{Header, Kind, Lsn, ReplicaId, SpaceId, Timestamp, Vclock, Verdict, Vote, Wait};
-use crate::storage::catalog::{Politics, ReadView};
-use crate::storage::ledger::{Bookmark, Entry, Ledger, Ticket};
+use crate::proto::{
+    Decision, Header, Kind, Lsn, ReplicaId, SpaceId, Timestamp, Vclock, Vote, Wait,
+};
+use crate::storage::catalog::{ConsensusMeta, ReadView};
+use crate::storage::limbo::{Entry, Limbo, Savepoint, SeqNo};
 use crate::storage::pending::{Change, ChangeCount};
 use crate::storage::schema::Scope;
 use crate::storage::tuple::Tuple;
@@ -15,7 +17,7 @@ pub struct Before {
     pub(super) schema: Schema,
 }
 
-/// A change of a tuple that a verdict undoes.
+/// A change of a tuple that a decision undoes.
 pub struct Undone<'a> {
     /// The last row of its transaction.
     pub origin: ReplicaId,
@@ -28,17 +30,17 @@ pub struct Undone<'a> {
 
 impl Database {
     /// As of the last row, written or not.
-    pub fn ledger(&self) -> &Ledger<Before> {
-        &self.ledger
+    pub fn limbo(&self) -> &Limbo<Before> {
+        &self.limbo
     }
 
     pub fn set_synchronous_by_default(&mut self, is_so: bool) {
-        self.ledger.is_synchronous_by_default = is_so;
+        self.limbo.is_synchronous_by_default = is_so;
     }
 
     /// As of the last row that is written.
-    pub fn logged_ledger(&self) -> &Bookmark {
-        &self.written.ledger
+    pub fn logged_limbo(&self) -> &Savepoint {
+        &self.written.limbo
     }
 
     /// Unlike the committed position, this covers the transactions that wait for a quorum.
@@ -46,10 +48,10 @@ impl Database {
         &self.written.vclock
     }
 
-    /// Some transaction is hidden from readers until a verdict is written.
+    /// Some transaction is hidden from readers until a decision is written.
     #[inline]
     pub fn has_unconfirmed(&self) -> bool {
-        self.written.ledger.decided < self.ledger.end()
+        self.written.limbo.decided < self.limbo.end()
     }
 
     pub fn vote(&self) -> Vote {
@@ -66,10 +68,10 @@ impl Database {
         self.journal.add_note(Kind::RAFT, ReplicaId::LOCAL, now, |out| vote.encode_body(out));
     }
 
-    pub fn write_verdict(&mut self, verdict: &Verdict, own: ReplicaId, now: Timestamp) {
+    pub fn write_decision(&mut self, decision: &Decision, own: ReplicaId, now: Timestamp) {
         let lsn =
-            self.journal.add_note(verdict.ruling.kind(), own, now, |out| verdict.encode_body(out));
-        self.ledger.record(verdict, (own, lsn));
+            self.journal.add_note(decision.op.kind(), own, now, |out| decision.encode_body(out));
+        self.limbo.record(decision, (own, lsn));
     }
 
     /// Ends a transaction that changes data, whose replicated rows are `first` to `last`.
@@ -81,10 +83,10 @@ impl Database {
     ) {
         let Header { origin, lsn, timestamp, .. } = *last;
         match last.wait() {
-            Wait::Quorum => self.ledger.push(origin, (first, lsn), before(self)),
-            Wait::Turn | Wait::Nothing => self.ledger.note(origin, lsn),
+            Wait::Quorum => self.limbo.push(origin, (first, lsn), before(self)),
+            Wait::Turn | Wait::Nothing => self.limbo.note(origin, lsn),
         }
-        if self.pending.recorded.is_some() || !self.ledger.is_empty() {
+        if self.pending.recorded.is_some() || !self.limbo.is_empty() {
             self.pending.push(Change::End { origin, lsn, time: timestamp.unwrap_or_default() });
         }
     }
@@ -94,9 +96,9 @@ impl Database {
         Before { changes: self.pending.count(), schema: self.schema.clone() }
     }
 
-    /// What [`enact`](Self::enact) is going to undo of the replicated spaces, oldest first.
-    pub fn doomed(&self) -> impl Iterator<Item = Undone<'_>> {
-        let from = self.ledger.first_doomed().map_or(self.pending.count(), |at| at.before.changes);
+    /// What [`apply_decision`](Self::apply_decision) is going to undo of the replicated spaces, oldest first.
+    pub fn to_undo(&self) -> impl Iterator<Item = Undone<'_>> {
+        let from = self.limbo.first_to_undo().map_or(self.pending.count(), |at| at.before.changes);
         let mut end = (ReplicaId::LOCAL, Lsn(0));
         let undone = self.pending.since(from).rev().filter_map(|change| match change {
             Change::End { origin, lsn, .. } => {
@@ -119,16 +121,16 @@ impl Database {
         undone.collect::<Vec<_>>().into_iter().rev()
     }
 
-    /// Undoes what the last verdict undoes, and commits the rest of what is decided. Every row must be
-    /// written. Whoever holds a later ticket than the one returned has seen changes that are gone.
-    pub fn enact(&mut self) -> Option<Ticket> {
-        let (kept, _) = self.undo_doomed()?;
+    /// Undoes what the last decision undoes, and commits the rest of what is decided. Every row must be
+    /// written. Whoever holds a later number than the one returned has seen changes that are gone.
+    pub fn apply_decision(&mut self) -> Option<SeqNo> {
+        let (kept, _) = self.undo_rejected()?;
         self.commit(self.mark());
         Some(kept)
     }
 
-    pub(super) fn undo_doomed(&mut self) -> Option<(Ticket, Entry<Before>)> {
-        let (kept, first) = self.ledger.enact()?;
+    pub(super) fn undo_rejected(&mut self) -> Option<(SeqNo, Entry<Before>)> {
+        let (kept, first) = self.limbo.apply_decision()?;
         self.pending.undo(first.before.changes, &mut self.catalog);
         self.schema = first.before.schema.clone();
         Some((kept, first))
@@ -136,8 +138,8 @@ impl Database {
 
     /// Goes back to before the undecided transactions, whose rows are in no log here and will come again.
     pub fn drop_unconfirmed(&mut self) {
-        self.ledger.doom_all();
-        if let Some((_, Entry { origin, first_lsn, .. })) = self.undo_doomed() {
+        self.limbo.doom_all();
+        if let Some((_, Entry { origin, first_lsn, .. })) = self.undo_rejected() {
             self.journal.vclock.set(origin, Lsn(first_lsn.0 - 1));
             self.journal.stamps = self.journal.stamps.ending(&self.journal.vclock);
             self.settle();
@@ -146,8 +148,8 @@ impl Database {
 
     /// Lets the undecided transactions stand. Returns how many they are.
     pub fn accept_unconfirmed(&mut self) -> usize {
-        let count = self.ledger.undecided().len();
-        self.ledger.confirm_all();
+        let count = self.limbo.undecided().len();
+        self.limbo.confirm_all();
         self.settle();
         count
     }
@@ -155,9 +157,9 @@ impl Database {
     /// What readers see. Unlike [`view`](Self::view) it can be used at once, but no xlog ends at its position.
     pub fn committed_view(&self) -> ReadView {
         let vclock = self.vclock(Visibility::Committed);
-        let summary = self.ledger.summary_at(&self.written.ledger, vclock);
-        let (stamps, politics) =
-            (self.written.stamps.ending(vclock), Politics { vote: self.vote, summary });
-        self.pending.without(&self.catalog).view(vclock.clone(), stamps, politics)
+        let summary = self.limbo.summary_at(&self.written.limbo, vclock);
+        let (stamps, consensus_meta) =
+            (self.written.stamps.ending(vclock), ConsensusMeta { vote: self.vote, summary });
+        self.pending.without(&self.catalog).view(vclock.clone(), stamps, consensus_meta)
     }
 }

@@ -4,12 +4,12 @@ use std::ops::Bound;
 
 use super::{Before, Database, OnConflict, Resolution, Schema, Visibility};
 use crate::proto::{
-    Code, Dml, Error, Fork, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId,
+    Code, Dml, Error, ForkPoint, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId,
     Stamp, Statement, Vclock, Wait, Write, msgpack,
 };
 use crate::storage::Author;
 use crate::storage::dml::{Record, Source};
-use crate::storage::ledger::{Admission, wait_of};
+use crate::storage::limbo::{Admission, wait_of};
 use crate::storage::update::Dialect;
 use crate::storage::{Direction, Span, WARM_BATCH};
 
@@ -39,7 +39,7 @@ impl From<Dialect> for Arrival<'_> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Progress {
     Done,
-    /// At a verdict that undoes something. Give the same rows again after [`Database::enact`].
+    /// At a decision that undoes something. Give the same rows again after [`Database::apply_decision`].
     Paused,
 }
 
@@ -71,12 +71,12 @@ fn transactions<'a>(statements: &'a [Statement<'a>]) -> impl Iterator<Item = &'a
     statements.split_inclusive(|statement| statement.row.header.ends_transaction())
 }
 
-/// A verdict is a transaction by itself, and a vote is never sent as a row.
+/// A decision is a transaction by itself, and a vote is never sent as a row.
 #[inline]
 fn check_stands_alone(transaction: &[Statement]) -> Result<()> {
     let is_misplaced = |statement: &Statement| {
         statement.row.header.kind == Kind::RAFT
-            || transaction.len() > 1 && statement.verdict().is_some()
+            || transaction.len() > 1 && statement.decision().is_some()
     };
     match transaction.iter().any(is_misplaced) {
         true => Err(Code::PROTOCOL.error("The peer sent a vote or a verdict as part of its data")),
@@ -91,7 +91,7 @@ impl Database {
         let (statements, mut schema) = (rows.statements(), self.schema.clone());
         let mut lookahead = Lookahead { cold: &statements, warm: 0 };
         for transaction in transactions(&statements) {
-            if self.ledger.is_undoing() {
+            if self.limbo.is_undoing() {
                 return Ok(Progress::Paused);
             }
             schema.follow(&self.schema);
@@ -128,18 +128,18 @@ impl Database {
             self.check_stranger(sender, offered)?;
         }
         self.check_sequel(closing.origin, first)?;
-        let (closing, verdict) =
-            (&closing.waiting_for(self.wait_of(fresh, dialect)), fresh[0].verdict());
-        // NOPs that stand in for a synchronous transaction still get their verdict.
+        let (closing, decision) =
+            (&closing.waiting_for(self.wait_of(fresh, dialect)), fresh[0].decision());
+        // NOPs that stand in for a synchronous transaction still get their decision.
         let has_writes = closing.wait() == Wait::Quorum
             || fresh.iter().any(|statement| statement.write().is_some());
         check_stands_alone(transaction)?;
-        let admission = match &verdict {
-            Some(verdict) => {
+        let admission = match &decision {
+            Some(decision) => {
                 let bound = offered.filter(|offered| offered.get(closing.origin) >= closing.lsn);
-                self.ledger.admit_verdict(verdict, closing.origin, &self.journal.vclock, bound)?
+                self.limbo.admit_decision(decision, closing.origin, &self.journal.vclock, bound)?
             }
-            None if has_writes => self.ledger.admit(closing.origin, closing.wait())?,
+            None if has_writes => self.limbo.admit(closing.origin, closing.wait())?,
             None => Admission::Apply,
         };
         let (met, changes) = (self.conflicts.len(), self.pending.count());
@@ -172,9 +172,9 @@ impl Database {
             self.conflicts.extract_if(met.., is_undone).for_each(drop);
         })?;
         self.journal.vclock.set(closing.origin, closing.lsn);
-        match verdict {
+        match decision {
             _ if is_void => {}
-            Some(verdict) => self.ledger.record(&verdict, (closing.origin, closing.lsn)),
+            Some(decision) => self.limbo.record(&decision, (closing.origin, closing.lsn)),
             None if has_writes => {
                 self.enqueue((first, closing), |_| Before { changes, schema: schema.clone() })
             }
@@ -190,7 +190,7 @@ impl Database {
             return Err(Error::hole(&self.journal.vclock.replicated(), origin, lsn));
         }
         match self.resumed_at().filter(|_| self.own_id(Visibility::Latest) == Some(origin)) {
-            Some(resumed) => Err(Fork { origin, lsn: resumed }.into()),
+            Some(resumed) => Err(ForkPoint { origin, lsn: resumed }.into()),
             None => Ok(()),
         }
     }
@@ -270,9 +270,9 @@ impl Database {
                     shared = Some((shared.map_or(lsn, |(first, _)| first), header));
                     has_writes |= statement.write().is_some();
                 }
-                if let Some(verdict) = statement.verdict() {
-                    self.ledger.record(&verdict, (origin, lsn));
-                    self.undo_doomed();
+                if let Some(decision) = statement.decision() {
+                    self.limbo.record(&decision, (origin, lsn));
+                    self.undo_rejected();
                 }
                 self.vote = statement.vote().unwrap_or(self.vote);
                 self.execute_logged(statement, dialect, false)
@@ -281,8 +281,8 @@ impl Database {
             }
             if let Some((first, last)) = shared.filter(|_| has_writes || wait == Wait::Quorum) {
                 // Only a node that had let the queued transactions stand can have logged this after them.
-                if self.ledger.oldest().is_some_and(|entry| entry.origin != last.origin) {
-                    self.ledger.confirm_all();
+                if self.limbo.oldest().is_some_and(|entry| entry.origin != last.origin) {
+                    self.limbo.confirm_all();
                 }
                 let before = |_: &Self| Before { changes, schema: schema.clone() };
                 self.enqueue((first, &last.waiting_for(wait)), before);

@@ -10,7 +10,7 @@ use super::*;
 use crate::proto::msgpack::Encoded;
 use crate::proto::reply::{Reply, data_of};
 use crate::proto::{
-    Header, Kind, Lsn, ReplicasetUuid, Row, RowRef, Rows, Ruling, Shape, SyncId, Term, Verdict,
+    Decision, Header, Kind, Lsn, ReplicasetUuid, Row, RowRef, Rows, Shape, SyncId, SynchroOp, Term,
     Version, msgpack,
 };
 use crate::proto::{Operations, Write};
@@ -543,8 +543,8 @@ fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery
         let (mut database, mut random) = (database(), fastrand::Rng::with_seed(seed));
         let (mut follower, mut recovered) =
             (database.fork(Visibility::Latest), database.fork(Visibility::Latest));
-        let promote = Verdict::new(Ruling::Promote(Term(2)), ReplicaId::LOCAL, Lsn(0));
-        database.write_verdict(&promote, own, now);
+        let promote = Decision::new(SynchroOp::Promote(Term(2)), ReplicaId::LOCAL, Lsn(0));
+        database.write_decision(&promote, own, now);
         let synchronous = json!([SPACE, 1, "s", "memtx", 0, {"is_sync": true}, []]);
         replace(&mut database, system::SPACE, synchronous).unwrap();
         let mut log = database.take_rows();
@@ -555,7 +555,7 @@ fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery
         for _ in 0..300 {
             let (confirmed, queue) = &mut latest;
             let chosen = (!queue.is_empty()).then(|| random.usize(..queue.len()));
-            let is_open = !database.ledger().is_undoing();
+            let is_open = !database.limbo().is_undoing();
             match (random.u32(0..100), chosen.filter(|_| is_open)) {
                 (0..35, _) if is_open => {
                     let (id, mut model) = (
@@ -578,16 +578,16 @@ fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery
                     queue.push((database.vclock(Visibility::Latest).get(own), model));
                 }
                 (35..47, Some(at)) => {
-                    database.write_verdict(
-                        &Verdict::new(Ruling::Confirm, own, queue[at].0),
+                    database.write_decision(
+                        &Decision::new(SynchroOp::Confirm, own, queue[at].0),
                         own,
                         now,
                     );
                     *confirmed = queue.drain(..=at).next_back().unwrap().1;
                 }
                 (47..52, Some(at)) => {
-                    database.write_verdict(
-                        &Verdict::new(Ruling::Rollback, own, queue[at].0),
+                    database.write_decision(
+                        &Decision::new(SynchroOp::Rollback, own, queue[at].0),
                         own,
                         now,
                     );
@@ -608,7 +608,7 @@ fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery
                 _ => {}
             }
             if unwritten.is_empty() && database.journal.len() == 0 {
-                database.enact();
+                database.apply_decision();
             }
             assert_shows(&mut database, Visibility::Committed, &written.0, random.u64(0..8));
         }
@@ -618,7 +618,7 @@ fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery
         loop {
             let progress = follower.replicate(&rows, Dialect::OURS.into()).unwrap();
             follower.settle();
-            follower.enact();
+            follower.apply_decision();
             if progress == Progress::Done {
                 break;
             }

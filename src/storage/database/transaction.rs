@@ -271,10 +271,10 @@ impl Fork {
             ));
         }
         let (steps, hasher) = self.into_steps_to_repeat(database);
-        let patience = MAX_COMMIT_TIME + TIME_PER_STATEMENT * steps.len() as u32;
-        let mut deadline = Instant::now() + patience;
+        let time_limit = MAX_COMMIT_TIME + TIME_PER_STATEMENT * steps.len() as u32;
+        let mut deadline = Instant::now() + time_limit;
         let least = match is_synchronous {
-            true => database.ledger.admit_own(origin.clone()?, true)?,
+            true => database.limbo.admit_own(origin.clone()?, true)?,
             false => Wait::Nothing,
         };
         let (vclock, start) = (database.journal.vclock.clone(), database.journal.len());
@@ -283,7 +283,7 @@ impl Fork {
             steps.iter().enumerate().try_for_each(|(position, step)| {
                 if position > 0 && Instant::now() >= deadline {
                     return Err(Code::TRANSACTION_CONFLICT.error(format!(
-                        "Transaction has been aborted by conflict: checking its statements against the current data took over {patience:.1?}; read less in it, or split it"
+                        "Transaction has been aborted by conflict: checking its statements against the current data took over {time_limit:.1?}; read less in it, or split it"
                     )));
                 }
                 let is_same = match step {

@@ -49,7 +49,7 @@ impl Database {
         let (before, start) = (self.before(), self.journal.len());
         let (answer, row) = self.write_within(dml, writer, origin, now)?;
         match row.filter(|row| !row.is_local) {
-            // One verdict must decide both rows, on every member.
+            // One decision must decide both rows, on every member.
             Some(row) if row.wait() == Wait::Quorum => {
                 self.bundle_from(start, Wait::Quorum, before)
             }
@@ -119,7 +119,7 @@ impl Database {
             Scope::Local => Ok(Some((ReplicaId::LOCAL, Wait::Nothing))),
             Scope::Replicated => {
                 let own = origin.clone()?;
-                Ok(Some((own, self.ledger.admit_own(own, self.is_synchronous(dml, &space.def))?)))
+                Ok(Some((own, self.limbo.admit_own(own, self.is_synchronous(dml, &space.def))?)))
             }
         }
     }
@@ -131,7 +131,7 @@ impl Database {
             dml.space == system::TRUNCATE && !matches!(dml.write, Write::Delete { .. });
         let emptied = is_truncation.then(|| self.catalog.find(Self::subject_of(dml)?));
         let space = emptied.flatten().map_or(space, |emptied| &emptied.def);
-        space.is_synchronous || self.ledger.is_synchronous_by_default && !space.is_asynchronous
+        space.is_synchronous || self.limbo.is_synchronous_by_default && !space.is_asynchronous
     }
 
     /// A change to a space's definition, or a truncation, goes only as far as that space does.
@@ -226,7 +226,7 @@ impl Database {
         origin: ReplicaId,
         now: Timestamp,
     ) -> Result<Header> {
-        let wait = self.ledger.admit_own(origin, self.ledger.is_synchronous_by_default)?;
+        let wait = self.limbo.admit_own(origin, self.limbo.is_synchronous_by_default)?;
         let (_, record) = self.execute(&dml, Source::Log(Dialect::OURS))?;
         Ok(self.journal.add_own((origin, wait), &dml, record, now))
     }

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Directory, FileError, records};
-use crate::proto::{Error, Fork, Holes, InstanceUuid, Vclock};
+use crate::proto::{Error, ForkPoint, Holes, InstanceUuid, Vclock};
 
 pub(super) const NAME: &str = "diverged.toml";
 
@@ -22,7 +22,7 @@ pub struct Divergence {
     pub peer: InstanceUuid,
     pub cause: Cause,
     #[serde(flatten)]
-    pub fork: Fork,
+    pub fork: ForkPoint,
 }
 
 impl From<Divergence> for Error {

@@ -58,7 +58,7 @@ pub(super) fn write_with(
     view: &ReadView,
     cancel: &AtomicBool,
 ) -> Result<(), FileError> {
-    let row_count = Some((view.tuple_count() + view.politics.rows().len()) as u64);
+    let row_count = Some((view.tuple_count() + view.consensus_meta.rows().len()) as u64);
     let header = Meta { row_count, ..meta }.encode(FileKind::Snapshot);
     let fill = |disk: &mut dyn Disk, file: &File| {
         disk.write_all(file, &header, 0)?;
@@ -89,7 +89,8 @@ pub(super) fn write_with(
 
 /// The rows of each block, not yet compressed. The first of each has its number, for [`Numbering`].
 fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
-    let (mut tuples, mut politics, mut count) = (view.tuples().fuse(), view.politics.rows(), 0);
+    let (mut tuples, mut consensus_meta, mut count) =
+        (view.tuples().fuse(), view.consensus_meta.rows(), 0);
     iter::from_fn(move || {
         let mut rows = Vec::with_capacity(BLOCK_SIZE + BLOCK_SIZE / 8);
         let mut put_header = |header: Header, rows: &mut Vec<u8>| {
@@ -103,7 +104,7 @@ fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
             Dml::encode_tuple_body(tuple.space, tuple.bytes, &mut rows);
         }
         if rows.is_empty() {
-            for (header, body) in politics.drain(..) {
+            for (header, body) in consensus_meta.drain(..) {
                 put_header(header, &mut rows);
                 rows.extend(body);
             }

@@ -50,14 +50,18 @@ impl Index {
     pub fn fill_while_rising(&mut self, tuples: &mut vec::IntoIter<Tuple>) -> usize {
         let (mut tree, mut memory) = (Builder::default(), 0);
         while let [tuple, later @ ..] = tuples.as_slice() {
-            later.get(LANES).into_iter().for_each(Tuple::prefetch);
+            if let Some(value) = later.get(LANES) {
+                Tuple::prefetch(value);
+            }
             let entry = self.order.entry(tuple);
             if tree.last().is_some_and(|last| self.order.compare(last.into(), entry).is_ge()) {
                 break;
             }
             let hint = entry.hint;
             memory += tuple.memory();
-            tuples.next().into_iter().for_each(|tuple| tree.push(hint, tuple));
+            if let Some(tuple) = tuples.next() {
+                tree.push(hint, tuple);
+            }
         }
         self.entries = tree.finish();
         memory
@@ -111,7 +115,9 @@ impl Index {
         let mut tree = Builder::default();
         for (position, entry) in entries.iter().copied().enumerate() {
             // Cloning it waits for its count.
-            entries.get(position + LANES).into_iter().for_each(|later| later.tuple.prefetch());
+            if let Some(later) = entries.get(position + LANES) {
+                later.tuple.prefetch();
+            }
             match tree.last().map(Entry::from).filter(|last| order.compare(*last, entry).is_eq()) {
                 None => tree.push(entry.hint, entry.tuple.clone()),
                 // An array may hold one key twice.

@@ -202,7 +202,9 @@ impl<T: Item, const N: usize> Drop for Tree<T, N> {
 impl<T: Item, const N: usize> Item for Child<T, N> {
     #[inline]
     fn prefetch(&self) {
-        self.bound.iter().for_each(T::prefetch);
+        if let Some(value) = &self.bound {
+            T::prefetch(value);
+        }
     }
 
     fn release(self, footprint: &Footprint) {

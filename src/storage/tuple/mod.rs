@@ -14,7 +14,7 @@ use super::tree::Item;
 use crate::proto::msgpack::{self, Preview, Token};
 use shared::SharedBytes;
 
-pub use cache::flush as flush_stock;
+pub use cache::flush as flush_free_lists;
 pub use counted::Counted;
 pub use evacuation::{Evacuation, Fragmentation};
 pub use pages::slab_memory;

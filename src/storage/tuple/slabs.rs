@@ -85,19 +85,20 @@ impl Class {
         SLAB_SIZE / self.size()
     }
 
-    fn books(self) -> MutexGuard<'static, Books> {
-        static BOOKS: [Mutex<Books>; Class::COUNT] = [const { Mutex::new(Books::new()) }; _];
+    fn free_slots(self) -> MutexGuard<'static, FreeSlots> {
+        static BOOKS: [Mutex<FreeSlots>; Class::COUNT] =
+            [const { Mutex::new(FreeSlots::new()) }; _];
         BOOKS[self.0].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Adds from one to `most` free slots to `slots`. The lowest slabs are filled first, which lets
     /// the others empty.
     pub fn take(self, most: usize, slots: &mut Vec<Slot>) {
-        self.take_from(&mut self.books(), most, slots);
+        self.take_from(&mut self.free_slots(), most, slots);
     }
 
-    fn take_from(self, books: &mut Books, most: usize, slots: &mut Vec<Slot>) {
-        let (slab, mut free) = books.open.pop_first().unwrap_or_else(|| {
+    fn take_from(self, free_slots: &mut FreeSlots, most: usize, slots: &mut Vec<Slot>) {
+        let (slab, mut free) = free_slots.open.pop_first().unwrap_or_else(|| {
             FREE_SIZE.fetch_add(self.slots_per_slab() * self.size(), Ordering::Relaxed);
             let offsets = (0..self.slots_per_slab()).rev().map(|slot| (slot * self.size()) as u16);
             (pages::take(), offsets.collect())
@@ -106,22 +107,22 @@ impl Class {
         FREE_SIZE.fetch_sub(taken.len() * self.size(), Ordering::Relaxed);
         slots.extend(taken.map(|offset| Slot(slab.0 + usize::from(offset))));
         if !free.is_empty() {
-            books.open.insert(slab, free);
+            free_slots.open.insert(slab, free);
         }
     }
 
     /// Each of `slots` came from [`take`](Self::take), and is no longer in use.
     pub fn give_back(self, slots: impl IntoIterator<Item = Slot>) {
-        self.give_back_to(&mut self.books(), slots);
+        self.give_back_to(&mut self.free_slots(), slots);
     }
 
-    fn give_back_to(self, books: &mut Books, slots: impl IntoIterator<Item = Slot>) {
+    fn give_back_to(self, free_slots: &mut FreeSlots, slots: impl IntoIterator<Item = Slot>) {
         let (mut freed, mut emptied) = (0, 0);
         for Slot(address) in slots {
             let slab = Slab::around(address);
-            let slabs = match books.closed.contains_key(&slab) {
-                true => &mut books.closed,
-                false => &mut books.open,
+            let slabs = match free_slots.closed.contains_key(&slab) {
+                true => &mut free_slots.closed,
+                false => &mut free_slots.open,
             };
             let free = slabs.entry(slab).or_default();
             free.push((address % SLAB_SIZE) as u16);
@@ -138,23 +139,23 @@ impl Class {
 
     /// Returns the slabs that give out no slots from now until [`reopen`](Self::reopen).
     pub fn close_sparsest(self) -> Vec<Slab> {
-        self.books().close_sparsest(self)
+        self.free_slots().close_sparsest(self)
     }
 
     pub fn reopen(self) {
-        let Books { open, closed } = &mut *self.books();
+        let FreeSlots { open, closed } = &mut *self.free_slots();
         open.append(closed);
     }
 }
 
 /// The offsets of the free slots, for each slab of one class that has any.
-struct Books {
+struct FreeSlots {
     open: BTreeMap<Slab, Vec<u16>>,
     /// These are being emptied.
     closed: BTreeMap<Slab, Vec<u16>>,
 }
 
-impl Books {
+impl FreeSlots {
     const fn new() -> Self {
         Self { open: BTreeMap::new(), closed: BTreeMap::new() }
     }
@@ -197,9 +198,10 @@ mod tests {
     #[test]
     fn no_slot_is_given_twice_and_a_slab_leaves_the_books_with_its_last() {
         // The books are the process's, and other tests make tuples of every size.
-        let (class, mut books, mut slots) = (Class::of(100).unwrap(), Books::new(), Vec::new());
+        let (class, mut free_slots, mut slots) =
+            (Class::of(100).unwrap(), FreeSlots::new(), Vec::new());
         while slots.len() < 3 * class.slots_per_slab() {
-            class.take_from(&mut books, 50, &mut slots);
+            class.take_from(&mut free_slots, 50, &mut slots);
         }
         slots.sort_by_key(|slot| slot.0);
         assert!(slots.windows(2).all(|pair| pair[1].0 - pair[0].0 >= class.size()));
@@ -207,27 +209,28 @@ mod tests {
 
         fastrand::Rng::with_seed(1).shuffle(&mut slots);
         let last = slots.pop();
-        class.give_back_to(&mut books, slots);
-        assert_eq!(books.open.len(), 1);
-        class.give_back_to(&mut books, last);
-        assert!(books.open.is_empty());
+        class.give_back_to(&mut free_slots, slots);
+        assert_eq!(free_slots.open.len(), 1);
+        class.give_back_to(&mut free_slots, last);
+        assert!(free_slots.open.is_empty());
     }
 
     #[test]
     fn the_sparsest_slabs_are_closed_as_far_as_the_others_can_take_their_content() {
-        let (class, mut books, mut slots) = (Class::of(1024).unwrap(), Books::new(), Vec::new());
-        (0..4).for_each(|_| class.take_from(&mut books, 64, &mut slots));
+        let (class, mut free_slots, mut slots) =
+            (Class::of(1024).unwrap(), FreeSlots::new(), Vec::new());
+        (0..4).for_each(|_| class.take_from(&mut free_slots, 64, &mut slots));
         let slabs: Vec<_> = slots.chunks(64).collect();
         for (slab, free) in slabs.iter().zip([10, 60, 30, 50]) {
-            class.give_back_to(&mut books, slab[..free].iter().copied());
+            class.give_back_to(&mut free_slots, slab[..free].iter().copied());
         }
-        let closed = books.close_sparsest(class);
+        let closed = free_slots.close_sparsest(class);
         assert_eq!(closed, [1, 3].map(|at| Slab::around(slabs[at][0].0)));
 
         let mut taken = Vec::new();
-        (0..18).for_each(|_| class.take_from(&mut books, 1, &mut taken));
+        (0..18).for_each(|_| class.take_from(&mut free_slots, 1, &mut taken));
         assert!(taken.iter().all(|slot| slabs[0].contains(slot) || slabs[2].contains(slot)));
-        class.give_back_to(&mut books, [&slabs[1][60..], &slabs[3][50..]].concat());
-        assert!(books.closed.is_empty());
+        class.give_back_to(&mut free_slots, [&slabs[1][60..], &slabs[3][50..]].concat());
+        assert!(free_slots.closed.is_empty());
     }
 }

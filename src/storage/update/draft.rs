@@ -19,7 +19,7 @@ const MAX_PADDING: usize = 1 << 20;
 
 pub struct Draft<'a> {
     fields: Vec<Node<'a>>,
-    dialect: Leeway,
+    dialect: Compatibility,
     padding: usize,
     /// The operations with a path that have been applied.
     trails: Vec<Trail>,
@@ -33,7 +33,7 @@ struct Trail {
 }
 
 /// Keeps track of the operations that not every release carries out alike, and of their cost.
-struct Leeway {
+struct Compatibility {
     dialect: Dialect,
     on_failure: OnFailure,
     is_for_client: bool,
@@ -42,7 +42,7 @@ struct Leeway {
     work: usize,
 }
 
-impl Leeway {
+impl Compatibility {
     /// An UPDATE that its release refused is in no log.
     fn ask(&mut self, extension: Extension) -> bool {
         self.was_needed = true;
@@ -185,9 +185,9 @@ impl<'a> Map<'a> {
             Visits::Single { key: first, goes_deeper: true, .. }
                 if goes_deeper && **first == *key => {}
             Visits::Single { at, .. } => {
-                at.filter(|at| *at < self.pairs.len())
-                    .into_iter()
-                    .for_each(|at| _ = self.bring_forward(at));
+                if let Some(at) = at.filter(|at| *at < self.pairs.len()) {
+                    _ = self.bring_forward(at);
+                }
                 self.visits = Visits::Several;
             }
             Visits::Several => {}
@@ -227,7 +227,8 @@ impl<'a> Draft<'a> {
         on_failure: OnFailure,
         is_for_client: bool,
     ) -> Self {
-        let dialect = Leeway { dialect, on_failure, is_for_client, was_needed: false, work: 0 };
+        let dialect =
+            Compatibility { dialect, on_failure, is_for_client, was_needed: false, work: 0 };
         Self {
             fields: msgpack::items(tuple).map(Node::untouched).collect(),
             dialect,
@@ -321,7 +322,7 @@ fn descend<'a>(
     node: &mut Node<'a>,
     path: &[Step],
     operation: &Operation<'a>,
-    dialect: &mut Leeway,
+    dialect: &mut Compatibility,
 ) -> Result<()> {
     if matches!(node, Node::Value(_, State::Assigned)) && !dialect.ask(Extension::SecondChange) {
         return Ok(());
@@ -382,7 +383,7 @@ fn change_item<'a>(
     items: &mut Vec<Node<'a>>,
     at: usize,
     operation: &Operation<'a>,
-    dialect: &mut Leeway,
+    dialect: &mut Compatibility,
 ) -> Result<()> {
     let len = items.len();
     match operation.action {
@@ -399,7 +400,7 @@ fn change_pair<'a>(
     map: &mut Map<'a>,
     key: &[u8],
     operation: &Operation<'a>,
-    dialect: &mut Leeway,
+    dialect: &mut Compatibility,
 ) -> Result<()> {
     match (operation.action, map.visit(key, false)) {
         (Action::Insert(value) | Action::Assign(value), None) => {
@@ -422,7 +423,7 @@ fn change_pair<'a>(
 fn change_value<'a>(
     node: &mut Node<'a>,
     operation: &Operation<'a>,
-    dialect: &mut Leeway,
+    dialect: &mut Compatibility,
 ) -> Result<()> {
     let (old, state) = match node {
         Node::Value(bytes, state) => (Reader::new(bytes).token()?, *state),

@@ -1,7 +1,7 @@
 //! What a storage's master creates, in the form that vshard gives it.
 
 use super::{Grant, IndexSchema, Schema, SpaceSchema, Subject, Type, User};
-use crate::config::{Config, Identification, Post};
+use crate::config::{Config, Identification, ShardIdentity};
 use crate::proto::msgpack::{self, Encode, encoded};
 use crate::proto::{Code, Dml, Write};
 use crate::storage::buckets;
@@ -31,7 +31,11 @@ const FUNCTIONS: [&str; 14] = [
 impl Transaction<'_> {
     /// Writes nothing if all is there. The user of `uri` gets the password that stands there, or nobody
     /// with this configuration could log in.
-    pub(crate) fn declare_storage(&mut self, config: &Config, post: &Post) -> Result<()> {
+    pub(crate) fn declare_storage(
+        &mut self,
+        config: &Config,
+        shard_identity: &ShardIdentity,
+    ) -> Result<()> {
         let existing = self.existing()?;
         let space = SpaceSchema {
             primary: Some(IndexSchema::new("pk", true, ["id"])),
@@ -40,8 +44,13 @@ impl Transaction<'_> {
         let space = space.field("id", Type::Unsigned).field("status", Type::String);
         let space = space.optional("destination", Type::String).optional("opts", Type::Map);
         let mut schema = Schema::new().space(space.index(buckets::STATUS_INDEX, ["status"]));
-        if let Some((name, password)) =
-            config.entries_of(post).1.address.login.as_ref().filter(|_| config.manages_access())
+        if let Some((name, password)) = config
+            .entries_of(shard_identity)
+            .1
+            .address
+            .login
+            .as_ref()
+            .filter(|_| config.manages_access())
         {
             let call = |name| Grant {
                 subject: Subject::Function {
@@ -60,10 +69,10 @@ impl Transaction<'_> {
 
         let put = |tuple| Dml { space: system::SCHEMA, write: Write::Replace { tuple } };
         let is_named = config.identification_mode == Identification::Name
-            && is_instance_name(post.set.as_str());
+            && is_instance_name(shard_identity.set.as_str());
         if is_named && existing.named(system::SCHEMA, "replicaset_name").is_none() {
             self.carry_out([put(encoded(|out| {
-                out.array(2).str("replicaset_name").str(post.set.as_str())
+                out.array(2).str("replicaset_name").str(shard_identity.set.as_str())
             }))])?;
         }
         // Last, since vshard's replicas take it for the sign that the rest is there.

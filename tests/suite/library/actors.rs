@@ -31,7 +31,7 @@ fn listener<M: Message<Result = ()> + Send + 'static>() -> (Recipient<M>, mpsc::
 
 fn in_system(test: impl Future<Output = ()>) {
     System::new()
-        .block_on(async { tokio::time::timeout(PATIENCE, test).await.expect("the test hangs") });
+        .block_on(async { tokio::time::timeout(TIMEOUT, test).await.expect("the test hangs") });
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::support::server::{Program, unused_address};
 use crate::support::{Server, assert_has, json, wait_until};
 
 async fn connected(server: &Server) -> Client {
-    let client = Client::connect([server.uri()]).await.unwrap().with_timeout(PATIENCE);
+    let client = Client::connect([server.uri()]).await.unwrap().with_timeout(TIMEOUT);
     client.declare(&schema()).await.unwrap();
     client
 }
@@ -114,7 +114,7 @@ fn writes_find_the_writable_member_and_reads_go_on_while_there_is_none() {
         let client = Client::connect([unused_address(), second.uri(), first.uri()])
             .await
             .unwrap()
-            .with_timeout(PATIENCE);
+            .with_timeout(TIMEOUT);
         client.declare(&schema()).await.unwrap();
         let write =
             async |id| client.insert(SPIDERS, &spider(id)).await.unwrap().position().await.unwrap();

@@ -107,7 +107,7 @@ fn a_write_that_is_refused_as_read_only_does_not_wait_for_a_missing_quorum() {
     run(async {
         let node = leader().await;
         node.configure("replication_synchro_timeout", 1000).await.unwrap();
-        let client = Client::connect([node.uri()]).await.unwrap().with_timeout(PATIENCE);
+        let client = Client::connect([node.uri()]).await.unwrap().with_timeout(TIMEOUT);
         let (begun, written) = (client.begin().await.unwrap(), client.begin().await.unwrap());
         written.insert(SURE, &row(2)).await.unwrap();
         let _waiting = write_in_vain(&node, 1).await;
@@ -129,7 +129,7 @@ fn a_client_that_knows_only_a_follower_writes_to_the_leader() {
         follower.caught_up().await.unwrap();
         leader.configure("replication", follower.uri()).await.unwrap();
 
-        let client = Client::new([follower.uri()]).unwrap().with_timeout(PATIENCE);
+        let client = Client::new([follower.uri()]).unwrap().with_timeout(TIMEOUT);
         client.insert(SURE, &row(1)).await.unwrap();
         assert_eq!(follower.linearizable_view().await.unwrap().get(SURE, 1).unwrap(), Some(row(1)));
         assert_eq!(

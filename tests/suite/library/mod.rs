@@ -24,7 +24,7 @@ use lycosa::{
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::support::PATIENCE;
+use crate::support::TIMEOUT;
 use crate::support::server::PASSWORD;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -66,7 +66,7 @@ pub fn schema() -> Schema {
 /// Runs a test in plain tokio, and fails it instead of hanging.
 pub fn run<T>(test: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, test).await.expect("the test hangs") })
+    runtime.block_on(async { tokio::time::timeout(TIMEOUT, test).await.expect("the test hangs") })
 }
 
 #[track_caller]

@@ -37,7 +37,7 @@ fn a_router_reaches_the_procedures_and_spaces_of_embedded_storages() {
         assert_eq!(kind(Router::new(&config)), ErrorKind::Invalid);
         config.set("sharding", &sharding.to_string()).unwrap();
         config.set("identification_mode", "name_as_key").unwrap();
-        let router = Router::new(&config).unwrap().with_timeout(PATIENCE);
+        let router = Router::new(&config).unwrap().with_timeout(TIMEOUT);
         assert_eq!(
             (router.bootstrap().await.unwrap(), router.bootstrap().await.unwrap()),
             (true, false)

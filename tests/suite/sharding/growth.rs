@@ -119,7 +119,7 @@ fn grow_and_shrink(cluster: Cluster) {
             clients.map(|(client, lane)| scope.spawn(move || writes.make(client, lane))).collect();
         let await_balance = |counts: [u64; 3]| {
             let (status, report) =
-                shards(&[&router.uri(), "--json", "--wait", &PATIENCE.as_secs().to_string()]);
+                shards(&[&router.uri(), "--json", "--wait", &TIMEOUT.as_secs().to_string()]);
             assert_eq!(status, 0, "{report}");
             assert_eq!(
                 [A, B, C].map(|set| report.parse::<Json>().unwrap()["replicasets"][set]["buckets"]

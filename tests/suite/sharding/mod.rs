@@ -46,5 +46,5 @@ fn route(router: &Server, function: &str, arguments: Json) -> client::Outcome {
 }
 
 fn patiently() -> Json {
-    json!({"timeout": PATIENCE.as_secs()})
+    json!({"timeout": TIMEOUT.as_secs()})
 }

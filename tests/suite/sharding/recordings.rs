@@ -503,7 +503,7 @@ impl Embedded {
         wait_until("the bootstrap", || {
             storage_call(&mut set.admin(0), "bucket_force_create", json!([1, 1500])) == yes()
         });
-        assert_eq!(storage_call(&mut set.admin(0), "sync", json!([PATIENCE.as_secs()])), yes());
+        assert_eq!(storage_call(&mut set.admin(0), "sync", json!([TIMEOUT.as_secs()])), yes());
         set
     }
 
@@ -921,7 +921,7 @@ fn the_router_makes_the_recorded_requests_and_understands_their_replies() {
             stage.run(&map[..4], "map_callrw", count(patiently())),
             json!([{set_id(A): [2], set_id(B): [0]}])
         );
-        let options = json!({"bucket_ids": [1], "timeout": PATIENCE.as_secs()});
+        let options = json!({"bucket_ids": [1], "timeout": TIMEOUT.as_secs()});
         assert_eq!(stage.run(&map[4..6], "map_callrw", count(options)), json!([{set_id(A): [2]}]));
         // Without the two `storage_unref`: a `storage_map` has dropped its ref, as their replies show.
         assert_eq!(

@@ -221,7 +221,7 @@ fn nodes_take_their_names_from_a_call_and_then_belong_to_no_other_replica_set() 
     };
     configure(&master, "a", "one").unwrap();
     configure(&replica, "a", "two").unwrap();
-    assert_eq!(storage_call(&mut master.client(), "sync", json!([PATIENCE.as_secs()])), yes());
+    assert_eq!(storage_call(&mut master.client(), "sync", json!([TIMEOUT.as_secs()])), yes());
     assert_has(configure(&master, "a", "two").unwrap_err().1, "name mismatch");
     assert_has(
         configure(&master, "b", "one").unwrap_err().1,

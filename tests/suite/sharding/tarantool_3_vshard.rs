@@ -268,7 +268,7 @@ fn a_lua_router_finds_the_master_by_itself_among_named_storages(tarantool: &Prog
     let router = lua_router(tarantool, config);
     wait_until("the bootstrap", || route(&router, "bootstrap", json!([patiently()])) == yes());
     for (key, (old, new)) in [(A1, A2), (A2, A1)].into_iter().enumerate() {
-        assert_eq!(cluster.call(old, "sync", json!([PATIENCE.as_secs()])), yes());
+        assert_eq!(cluster.call(old, "sync", json!([TIMEOUT.as_secs()])), yes());
         cluster.node_mut(old).configure("read_only", true);
         cluster.node_mut(new).configure("read_only", false);
         let written =

@@ -8,7 +8,7 @@ use base64::Engine;
 use rmpv::Value;
 use sha1::{Digest, Sha1};
 
-use super::{Json, PATIENCE, json};
+use super::{Json, TIMEOUT, json};
 
 /// The space that most tests use: an unsigned primary key, then anything.
 pub const SPACE: u32 = 512;
@@ -133,12 +133,12 @@ impl Client {
         let stream: Box<dyn Stream> = match address.strip_prefix("unix/:") {
             Some(path) => {
                 let stream = UnixStream::connect(path)?;
-                stream.set_read_timeout(Some(PATIENCE))?;
+                stream.set_read_timeout(Some(TIMEOUT))?;
                 Box::new(stream)
             }
             None => {
                 let stream = TcpStream::connect(address)?;
-                stream.set_read_timeout(Some(PATIENCE))?;
+                stream.set_read_timeout(Some(TIMEOUT))?;
                 stream.set_nodelay(true)?;
                 Box::new(stream)
             }

@@ -211,7 +211,7 @@ impl Cluster {
 
     pub fn sync(&self, set: usize) {
         assert_eq!(
-            self.call(self.master(set), "sync", json!([PATIENCE.as_secs()])),
+            self.call(self.master(set), "sync", json!([TIMEOUT.as_secs()])),
             Ok(json!([true]))
         );
     }
@@ -267,14 +267,14 @@ impl Cluster {
         self.call(
             self.master(from),
             "bucket_send",
-            json!([bucket, set_id(to), {"timeout": PATIENCE.as_secs()}]),
+            json!([bucket, set_id(to), {"timeout": TIMEOUT.as_secs()}]),
         )
     }
 
     /// Begins that call. Its results are the next frame.
     pub fn begin_send(&self, bucket: u64, from: usize, to: usize) -> Client {
         let mut client = self.node(self.master(from)).client();
-        client.queue(CALL, json!({"34": "vshard.storage.bucket_send", "33": [bucket, set_id(to), {"timeout": PATIENCE.as_secs()}]}));
+        client.queue(CALL, json!({"34": "vshard.storage.bucket_send", "33": [bucket, set_id(to), {"timeout": TIMEOUT.as_secs()}]}));
         client.flush().unwrap();
         client
     }

@@ -14,7 +14,7 @@ use arrayvec::ArrayVec;
 
 use super::commits::Waiter;
 use super::held::Held;
-use super::{Data, Execute, Petition, WriteRules};
+use super::{Data, Execute, PromoteRequest, WriteRules};
 use crate::actors::Core;
 use crate::actors::checkpointer::Checkpoint;
 use crate::actors::manager::{Acknowledge, Describe, Reconfigure, Resume, StartRejoin};
@@ -28,7 +28,7 @@ use crate::proto::{
     Batch, Code, Command, Dml, Error, IndexId, Names, Precision, Request, Result, Select, SpaceId,
     StreamId, UserId, Write,
 };
-use crate::replication::consensus::Request as Motion;
+use crate::replication::consensus::RoleChange;
 use crate::storage::schema::Privileges;
 use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer, prefetch};
 use crate::typed::Procedure;
@@ -249,7 +249,8 @@ impl Turn<'_> {
                 let salt = self.caller.salt.clone();
                 let data = self.data()?;
                 let access = data.database.access(Visibility::Committed);
-                self.caller.account = access.log_in(login, &salt, data.stock.login.as_ref())?;
+                self.caller.account =
+                    access.log_in(login, &salt, data.storage_role.login.as_ref())?;
                 reply.ok(self.answer());
             }
             Command::Call { function, arguments } => match self.core.hooks.procedures.get(function)
@@ -295,7 +296,7 @@ impl Turn<'_> {
         let user = self.user()?;
         let Some(names) = context.names else { return Ok(user) };
         let data = self.data.as_deref().map_err(Error::clone)?;
-        let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
+        let transaction = self.caller.streams.current(context.stream, data.rollbacks)?;
         let resolve = || match transaction {
             Some(open) => open.look(&data.database, |fork| fork.resolve(names, space, index)),
             None => data.database.resolve(names, space, index),
@@ -328,7 +329,7 @@ impl Turn<'_> {
             self.rules.get_or_insert_with(|| WriteRules::of(data));
         let writer = Writer { user, quota: *quota };
         data.check_direct_write(dml)?;
-        let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
+        let transaction = self.caller.streams.current(context.stream, data.rollbacks)?;
         let (visibility, sync) =
             (if transaction.is_some() { own } else { Visibility::Latest }, context.reply.sync);
         let stands_alone = transaction.is_none();
@@ -370,7 +371,7 @@ impl Turn<'_> {
     fn select(&mut self, select: &Select, user: UserId, context: &Context) -> Result<()> {
         let (visibility, sync) = (self.visibility(context), context.reply.sync);
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let transaction = self.caller.streams.current(context.stream, data.setbacks)?;
+        let transaction = self.caller.streams.current(context.stream, data.rollbacks)?;
         let (database, can_run_again) = (&mut data.database, transaction.is_none());
         let is_timed = visibility == Visibility::Latest && !cost::is_quick_read(select);
         let started = is_timed.then(Instant::now);
@@ -417,7 +418,7 @@ impl Turn<'_> {
             data.memory_limit() / TRANSACTION_SHARE,
         );
         transaction.is_synchronous = is_synchronous;
-        self.caller.streams.begin(stream, transaction, deadline, data.setbacks)?;
+        self.caller.streams.begin(stream, transaction, deadline, data.rollbacks)?;
         context.reply.ok(self.answer());
         Ok(())
     }
@@ -425,7 +426,7 @@ impl Turn<'_> {
     fn commit(&mut self, is_synchronous: bool, context: &Context) -> Result<()> {
         let is_settled = self.visibility(context) == Visibility::Committed;
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let transaction = self.caller.streams.end(context.stream_for("COMMIT")?, data.setbacks)?;
+        let transaction = self.caller.streams.end(context.stream_for("COMMIT")?, data.rollbacks)?;
         if is_settled && !transaction.as_ref().is_some_and(Transaction::has_writes) {
             context.reply.ok(self.answer());
             return Ok(());
@@ -460,7 +461,7 @@ impl Turn<'_> {
         let caller = self.user()?;
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let user = data.database.access(Visibility::Committed).check_call(caller, name)?;
-        if self.caller.streams.current(context.stream, data.setbacks)?.is_some() {
+        if self.caller.streams.current(context.stream, data.rollbacks)?.is_some() {
             return Err(Error::unsupported(
                 "calling a procedure within a transaction: it is one itself",
             ));
@@ -506,8 +507,12 @@ impl Turn<'_> {
                 self.core.manager.do_send(StartRejoin::of_call(arguments, responder)?)
             }
             "box.ctl.acknowledge" => self.core.manager.do_send(Acknowledge(responder)),
-            "box.ctl.promote" => self.core.store.do_send(Petition(Motion::Promote, responder)),
-            "box.ctl.demote" => self.core.store.do_send(Petition(Motion::Demote, responder)),
+            "box.ctl.promote" => {
+                self.core.store.do_send(PromoteRequest(RoleChange::Promote, responder))
+            }
+            "box.ctl.demote" => {
+                self.core.store.do_send(PromoteRequest(RoleChange::Demote, responder))
+            }
             "box.snapshot" => self.core.checkpointer.do_send(Checkpoint(responder)),
             _ => {
                 return Err(Error::no_such_procedure(function));

@@ -59,7 +59,7 @@ impl Turn<'_> {
         let (rights, own) = (self.check_shard_call(vshard::CALL)?, self.visibility(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         data.check_enabled().map_err(|fault| fault.raised())?;
-        if self.caller.streams.current(context.stream, data.setbacks)?.is_some() {
+        if self.caller.streams.current(context.stream, data.rollbacks)?.is_some() {
             return Err(Error::unsupported("vshard.storage.call within a transaction"));
         }
         let routed = Routed::decode(arguments)?;

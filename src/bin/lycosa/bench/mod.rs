@@ -21,14 +21,14 @@ pub async fn run(arguments: &ArgMatches) -> Outcome {
     raise_file_limit();
     let (first, second) = (pin!(catch_stop_signals()?), catch_stop_signals()?);
     // Ending in order takes the server's help, which may never come.
-    let impatience = async {
+    let timed_out = async {
         second.await;
         catch_stop_signals()?.await;
         Err(format!("stopped at once; {}", left_behind(&options)).into())
     };
     tokio::select! {
         outcome = bench(&options, first) => outcome,
-        outcome = impatience => outcome,
+        outcome = timed_out => outcome,
     }
 }
 
@@ -37,8 +37,8 @@ fn left_behind(options: &Options) -> String {
 }
 
 async fn bench(options: &Options, stop: Pin<&mut impl Future<Output = &'static str>>) -> Outcome {
-    let Options { address, space, rows, fills, patience, .. } = options;
-    let mut target = Target::open(address, space, rows.clone(), *fills, *patience).await?;
+    let Options { address, space, rows, fills, time_limit, .. } = options;
+    let mut target = Target::open(address, space, rows.clone(), *fills, *time_limit).await?;
     let measured = measure(&mut target, options, stop).await;
     if options.keeps_space || !fills {
         return measured;

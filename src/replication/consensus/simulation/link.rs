@@ -112,7 +112,7 @@ impl Link {
         let Some(applier) = &mut self.applier else { return Ok(None) };
         let mut newest = None;
         while is_open
-            && !follower.ledger.is_undoing()
+            && !follower.limbo.is_undoing()
             && let Some(message) = self.down.receive(now)
         {
             applier.heard = now;

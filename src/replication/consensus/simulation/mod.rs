@@ -15,12 +15,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::{Request, Rules};
+use super::{RoleChange, Rules};
 use crate::config::{ElectionMode, Fencing};
 use crate::proto::{ReplicaId, Vote};
 use link::{Break, Link};
 use node::{Disk, Item, Node, founding_row};
-use promises::{Promises, Verdict};
+use promises::{Decision, Promises};
 
 type Tick = u32;
 
@@ -221,7 +221,7 @@ impl World {
         }
     }
 
-    fn step(&mut self, at: usize, has_clients: bool) -> Verdict {
+    fn step(&mut self, at: usize, has_clients: bool) -> Decision {
         if self.machines[at].back_at > self.tick {
             return Ok(());
         }
@@ -233,7 +233,7 @@ impl World {
             .for_each(|peer| self.exchange(at, peer));
         let (now, syncs, request) = (self.now(), self.one_in(self.delay), self.random.u32(..16));
         let Some(node) = &mut self.machines[at].node else { return Ok(()) };
-        node.deliberate(now);
+        node.step_raft(now);
         match request {
             _ if !has_clients => {}
             0..6 if node.is_writable(now) => node.write(Item::Synchronous),
@@ -246,7 +246,7 @@ impl World {
         self.promises.check(node, now)?;
         if syncs && node.has_unwritten() {
             node.flush().into_iter().try_for_each(|last| self.promises.learn(node, Some(last)))?;
-            node.deliberate(now);
+            node.step_raft(now);
             self.promises.check(node, now)?;
         }
         node.finish_reads(now).into_iter().try_for_each(|needed| self.promises.read(node, needed))
@@ -257,7 +257,7 @@ impl World {
         let leader = self
             .machines
             .iter()
-            .position(|machine| machine.node.as_ref().is_some_and(|node| node.reigns(now)));
+            .position(|machine| machine.node.as_ref().is_some_and(|node| node.owns_queue(now)));
         let at =
             leader.filter(|_| self.random.bool()).unwrap_or_else(|| self.random.usize(..count));
         let longest = self.random.choice([3, 20, 100]).unwrap();
@@ -287,7 +287,7 @@ impl World {
                 (0..count).for_each(|master| self.close((master, at), (true, true)));
             }
             10 | 11 => {
-                let request = if self.one_in(4) { Request::Demote } else { Request::Promote };
+                let request = if self.one_in(4) { RoleChange::Demote } else { RoleChange::Promote };
                 self.machines[peer]
                     .node
                     .iter_mut()
@@ -320,7 +320,7 @@ impl World {
             .for_each(|node| node.write(|_| Item::Members(members.clone())));
     }
 
-    fn tick(&mut self, has_clients: bool) -> Verdict {
+    fn tick(&mut self, has_clients: bool) -> Decision {
         self.tick += 1;
         let mut order: Vec<_> = (0..self.machines.len()).collect();
         self.random.shuffle(&mut order);
@@ -330,7 +330,7 @@ impl World {
     fn has_converged(&self) -> bool {
         let leader = self
             .nodes()
-            .filter(|node| node.reigns(self.now()))
+            .filter(|node| node.owns_queue(self.now()))
             .max_by_key(|node| node.queue_term());
         leader.is_some_and(|leader| {
             let members = self.nodes().filter(|node| leader.rules.members.contains(&node.id));
@@ -338,7 +338,7 @@ impl World {
         })
     }
 
-    fn run(&mut self) -> Verdict {
+    fn run(&mut self) -> Decision {
         let odds = self.random.choice([4, 10, 30]).unwrap();
         while self.tick < TROUBLED {
             if self.one_in(odds) {
@@ -360,14 +360,15 @@ impl World {
             }
         }
         let states = self.nodes().map(|node| {
-            let (mandate, members) = (node.consensus.mandate(&node.rules), &node.rules.members);
+            let (election_state, members) =
+                (node.consensus.election_state(&node.rules), &node.rules.members);
             format!(
-                "\n{} {:?} at {}, queue term {}, {} queued: {mandate:?}, {members:?}",
+                "\n{} {:?} at {}, queue term {}, {} queued: {election_state:?}, {members:?}",
                 node.id,
                 node.rules.mode,
                 node.held,
                 node.queue_term(),
-                node.ledger.undecided().len()
+                node.limbo.undecided().len()
             )
         });
         Err(format!("no convergence after healing:{}", states.collect::<String>()))
@@ -382,17 +383,17 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn no_term_has_two_leaders_no_confirmed_write_is_lost_and_all_converge() {
-    let (start, (mut writes, mut terms, mut rejoins)) = (Instant::now(), (0, 0, 0));
+    let (start, (mut writes, mut params, mut rejoins)) = (Instant::now(), (0, 0, 0));
     for seed in seeds() {
         let mut world = World::new(seed, None, start);
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| world.run()));
         if let Err(failure) = outcome.unwrap_or_else(|_| Err("a panic".into())) {
             panic!("LYCOSA_SEEDS={seed}..{} fails at tick {}: {failure}", seed + 1, world.tick);
         }
-        (writes, terms) = (writes + world.promises.count(), terms + world.promises.terms());
+        (writes, params) = (writes + world.promises.count(), params + world.promises.params());
         rejoins += world.rejoins;
     }
-    println!("{writes} confirmed writes, {terms} terms with a leader, {rejoins} rejoins");
+    println!("{writes} confirmed writes, {params} terms with a leader, {rejoins} rejoins");
 }
 
 #[test]

@@ -1,14 +1,14 @@
-//! One simulated node: the production [`Consensus`] and [`Ledger`], driven as the Store drives them, over
+//! One simulated node: the production [`Consensus`] and [`Limbo`], driven as the Store drives them, over
 //! a log of bare rows.
 
 use std::time::Instant;
 
 use super::Bug;
 use crate::proto::{
-    Announcement, Code, Lsn, ReplicaId, Result, Round, Term, Vclock, Verdict, Vote, Wait,
+    Announcement, Code, Decision, Lsn, ReplicaId, Result, Round, Term, Vclock, Vote, Wait,
 };
-use crate::replication::consensus::{Ack, Action, Consensus, Facts, Read, Rules, Wakeup};
-use crate::storage::ledger::{Admission, Bookmark, Ledger, Ticket};
+use crate::replication::consensus::{Ack, Action, Consensus, NodeState, Read, Rules, Wakeup};
+use crate::storage::limbo::{Admission, Limbo, Savepoint, SeqNo};
 
 /// Tells a row from any other, also from one under the same LSN. 0 stands for none.
 pub type RowId = u64;
@@ -23,7 +23,7 @@ pub enum Item {
 #[derive(Debug, Clone)]
 pub enum Body {
     Write(Item, Wait),
-    Verdict(Verdict),
+    Decision(Decision),
     Nop,
 }
 
@@ -48,7 +48,7 @@ pub struct Node {
     pub disk: Disk,
     pub rules: Rules,
     pub consensus: Consensus,
-    pub ledger: Ledger<usize>,
+    pub limbo: Limbo<usize>,
     /// All that has been applied, pending or not.
     pub data: Vec<Item>,
     pub held: Vclock,
@@ -58,11 +58,11 @@ pub struct Node {
     unwritten: (Vec<Row>, Option<Vote>),
     /// By origin, then by LSN.
     ids: Vec<Vec<RowId>>,
-    /// The ledger, and the length of `data`, as of the last written row.
-    written: (Bookmark, usize),
+    /// The limbo, and the length of `data`, as of the last written row.
+    written: (Savepoint, usize),
     shown: (Vclock, usize),
-    /// The clients' synchronous writes that wait for a verdict.
-    waiters: Vec<(Ticket, RowId)>,
+    /// The clients' synchronous writes that wait for a decision.
+    waiters: Vec<(SeqNo, RowId)>,
     /// Each with how many writes had been acknowledged when it began.
     pub reads: Vec<(Read, usize)>,
     /// Of its next row.
@@ -77,7 +77,7 @@ impl Node {
             consensus: Consensus::new(disk.vote, &rules, now, seed),
             disk: Disk { log: Vec::new(), ..disk },
             rules,
-            ledger: Ledger::default(),
+            limbo: Limbo::default(),
             data: Vec::new(),
             held: Vclock::default(),
             logged: Vclock::default(),
@@ -108,30 +108,30 @@ impl Node {
     }
 
     pub fn queue_term(&self) -> Term {
-        self.ledger.tenure().term
+        self.limbo.ownership().term
     }
 
     pub fn written_queue_term(&self) -> Term {
-        self.written.0.tenure.term
+        self.written.0.ownership.term
     }
 
-    /// It has these members, and no verdict or crash can take that back.
+    /// It has these members, and no decision or crash can take that back.
     pub fn has_settled_on(&self, members: &[ReplicaId]) -> bool {
         let is_change = |item: &Item| matches!(item, Item::Members(_));
         self.rules.members == members && !self.data[self.shown.1..].iter().any(is_change)
     }
 
-    fn facts(&self, now: Instant) -> Facts<'_, usize> {
-        let Self { rules, ledger, held, logged, .. } = self;
-        Facts { now, rules, ledger, held, logged, may_write: rules.own.is_some() }
+    fn node_state(&self, now: Instant) -> NodeState<'_, usize> {
+        let Self { rules, limbo, held, logged, .. } = self;
+        NodeState { now, rules, limbo, held, logged, may_write: rules.own.is_some() }
     }
 
-    pub fn reigns(&self, now: Instant) -> bool {
-        self.consensus.reigns(&self.facts(now))
+    pub fn owns_queue(&self, now: Instant) -> bool {
+        self.consensus.owns_queue(&self.node_state(now))
     }
 
     pub fn is_writable(&self, now: Instant) -> bool {
-        self.consensus.bar(&self.facts(now)).is_none() && !self.ledger.is_undoing()
+        self.consensus.block(&self.node_state(now)).is_none() && !self.limbo.is_undoing()
     }
 
     pub fn has_unwritten(&self) -> bool {
@@ -145,13 +145,13 @@ impl Node {
             Body::Write(item, wait) => {
                 match wait {
                     Wait::Quorum => {
-                        self.ledger.push(row.origin, (row.lsn, row.lsn), self.data.len())
+                        self.limbo.push(row.origin, (row.lsn, row.lsn), self.data.len())
                     }
-                    Wait::Turn | Wait::Nothing => self.ledger.note(row.origin, row.lsn),
+                    Wait::Turn | Wait::Nothing => self.limbo.note(row.origin, row.lsn),
                 }
                 self.data.push(item.clone());
             }
-            Body::Verdict(verdict) => self.ledger.record(verdict, (row.origin, row.lsn)),
+            Body::Decision(decision) => self.limbo.record(decision, (row.origin, row.lsn)),
             Body::Nop => {}
         }
         self.unwritten.0.push(row);
@@ -176,10 +176,10 @@ impl Node {
 
     pub fn write(&mut self, item: impl FnOnce(RowId) -> Item) {
         let item = item(self.next_id);
-        let wait = self.ledger.admit_own(self.id, matches!(item, Item::Synchronous(_))).unwrap();
+        let wait = self.limbo.admit_own(self.id, matches!(item, Item::Synchronous(_))).unwrap();
         self.append_own(Body::Write(item.clone(), wait));
         if let Item::Synchronous(id) = item {
-            self.waiters.push((self.ledger.end(), id));
+            self.waiters.push((self.limbo.end(), id));
         }
     }
 
@@ -195,9 +195,9 @@ impl Node {
             Some(_) => {}
         }
         let admission = match &row.body {
-            Body::Write(_, wait) => self.ledger.admit(row.origin, *wait)?,
-            Body::Verdict(verdict) => {
-                self.ledger.admit_verdict(verdict, row.origin, &self.held, None)?
+            Body::Write(_, wait) => self.limbo.admit(row.origin, *wait)?,
+            Body::Decision(decision) => {
+                self.limbo.admit_decision(decision, row.origin, &self.held, None)?
             }
             Body::Nop => Admission::Apply,
         };
@@ -215,16 +215,17 @@ impl Node {
         Ack { vclock: vclock.clone(), term, queue_term: Some(self.queue_term()), round }
     }
 
-    pub fn deliberate(&mut self, now: Instant) {
+    pub fn step_raft(&mut self, now: Instant) {
         loop {
-            let Self { rules, ledger, held, logged, consensus, .. } = self;
-            let facts = Facts { now, rules, ledger, held, logged, may_write: rules.own.is_some() };
-            match consensus.poll(&facts, &mut Wakeup::default()) {
+            let Self { rules, limbo, held, logged, consensus, .. } = self;
+            let node_state =
+                NodeState { now, rules, limbo, held, logged, may_write: rules.own.is_some() };
+            match consensus.poll(&node_state, &mut Wakeup::default()) {
                 Some(Action::Store(vote)) => self.unwritten.1 = Some(vote),
-                Some(Action::Write(verdict)) => self.append_own(Body::Verdict(verdict)),
+                Some(Action::Write(decision)) => self.append_own(Body::Decision(decision)),
                 Some(Action::Answer(_)) => {}
                 None => {
-                    let news = consensus.announcement(&facts);
+                    let news = consensus.announcement(&node_state);
                     return news.into_iter().for_each(|news| self.announcement = news);
                 }
             }
@@ -232,8 +233,8 @@ impl Node {
     }
 
     fn undo(&mut self) {
-        if let Some((kept, first)) = self.ledger.enact() {
-            self.waiters.retain(|(ticket, _)| *ticket <= kept);
+        if let Some((kept, first)) = self.limbo.apply_decision() {
+            self.waiters.retain(|(seq_no, _)| *seq_no <= kept);
             self.data.truncate(first.before);
         }
     }
@@ -246,27 +247,27 @@ impl Node {
             self.consensus.logged(vote);
         }
         self.undo();
-        let bookmark = self.ledger.bookmark();
-        if bookmark.casts_doubt_on(&self.written.0) {
+        let savepoint = self.limbo.savepoint();
+        if savepoint.casts_doubt_on(&self.written.0) {
             self.waiters.clear();
         }
         (self.logged, self.shown) = (self.held.clone(), (self.held.clone(), self.data.len()));
-        if let Some(hidden) = self.ledger.release(&bookmark) {
+        if let Some(hidden) = self.limbo.release(&savepoint) {
             self.shown.0.set(hidden.origin, Lsn(hidden.first_lsn.0 - 1));
             self.shown.1 = hidden.before;
         }
         self.revise_rules();
         let answered =
-            self.waiters.extract_if(.., |(ticket, _)| *ticket <= bookmark.decided).last();
-        self.written = (bookmark, self.data.len());
+            self.waiters.extract_if(.., |(seq_no, _)| *seq_no <= savepoint.decided).last();
+        self.written = (savepoint, self.data.len());
         answered.map(|(_, id)| id)
     }
 
     pub fn fail_to_write(&mut self, now: Instant) {
-        let (bookmark, len) = &self.written;
-        self.ledger.rewind(bookmark, &self.logged);
+        let (savepoint, len) = &self.written;
+        self.limbo.rewind(savepoint, &self.logged);
         self.data.truncate(*len);
-        self.waiters.retain(|(ticket, _)| *ticket <= bookmark.end);
+        self.waiters.retain(|(seq_no, _)| *seq_no <= savepoint.end);
         for row in std::mem::take(&mut self.unwritten).0 {
             self.ids[usize::from(row.origin.get())].pop();
         }
@@ -277,9 +278,9 @@ impl Node {
     /// Ends the reads that may run now. Returns how many acknowledged writes they must see.
     pub fn finish_reads(&mut self, now: Instant) -> Option<usize> {
         let mut reads = std::mem::take(&mut self.reads);
-        let facts = self.facts(now);
-        let due =
-            reads.extract_if(.., |(read, _)| self.consensus.may_read(read, &self.shown.0, &facts));
+        let node_state = self.node_state(now);
+        let due = reads
+            .extract_if(.., |(read, _)| self.consensus.may_read(read, &self.shown.0, &node_state));
         let needed = due.map(|(_, needed)| needed).max();
         self.reads = reads;
         needed

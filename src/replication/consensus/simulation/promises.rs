@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::node::{Item, Node, RowId};
-use crate::proto::{Office, ReplicaId, Term};
+use crate::proto::{RaftRole, ReplicaId, Term};
 
-pub type Verdict = Result<(), String>;
+pub type Decision = Result<(), String>;
 
 #[derive(Default)]
 pub struct Promises {
@@ -26,12 +26,12 @@ impl Promises {
         self.confirmed.len()
     }
 
-    pub fn terms(&self) -> usize {
+    pub fn params(&self) -> usize {
         self.leaders.len()
     }
 
     /// A client has learnt what `node` shows, up to the write `last` if one is given.
-    pub fn learn(&mut self, node: &Node, last: Option<RowId>) -> Verdict {
+    pub fn learn(&mut self, node: &Node, last: Option<RowId>) -> Decision {
         let mut seen: Vec<_> = synchronous(node.shown()).collect();
         if let Some(last) = last {
             let position = seen.iter().position(|id| *id == last);
@@ -49,22 +49,22 @@ impl Promises {
         Ok(())
     }
 
-    pub fn read(&mut self, node: &Node, needed: usize) -> Verdict {
+    pub fn read(&mut self, node: &Node, needed: usize) -> Decision {
         match synchronous(node.shown()).count() < needed {
             true => Err(format!("a linearizable read on node {} has missed a write", node.id)),
             false => self.learn(node, None),
         }
     }
 
-    pub fn check(&mut self, node: &Node, now: Instant) -> Verdict {
-        let mandate = node.consensus.mandate(&node.rules);
-        let term = mandate.vote.term;
-        if mandate.office == Office::Leader
+    pub fn check(&mut self, node: &Node, now: Instant) -> Decision {
+        let election_state = node.consensus.election_state(&node.rules);
+        let term = election_state.vote.term;
+        if election_state.role == RaftRole::Leader
             && *self.leaders.entry(term).or_insert(node.id) != node.id
         {
             return Err(format!("term {term} has two leaders"));
         }
-        if node.reigns(now) {
+        if node.owns_queue(now) {
             let owed = self.confirmed_by.range(..=term).map(|(_, count)| *count).max().unwrap_or(0);
             if !synchronous(&node.data).take(owed).eq(self.confirmed[..owed].iter().copied()) {
                 return Err(format!(

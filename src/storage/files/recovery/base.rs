@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use tracing::info;
 
 use super::table::{Finding, Findings};
-use crate::proto::{Fork, Lsn, ReplicaId};
+use crate::proto::{ForkPoint, Lsn, ReplicaId};
 use crate::storage::Database;
 use crate::storage::files::meta::Meta;
 use crate::storage::files::{
@@ -69,6 +69,6 @@ pub fn load(
     damages.iter().skip(1).for_each(|damage| findings.drop_data(damage.cause()));
     // Any row may have been among the tuples.
     let origins = base.meta.vclock.components().filter(|(origin, _)| *origin != ReplicaId::LOCAL);
-    origins.for_each(|(origin, _)| findings.fork_at(Fork { origin, lsn: Lsn(1) }));
+    origins.for_each(|(origin, _)| findings.fork_at(ForkPoint { origin, lsn: Lsn(1) }));
     Ok(base)
 }

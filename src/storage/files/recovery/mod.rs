@@ -20,7 +20,7 @@ use super::backup_mark::BackupMark;
 use super::meta::Meta;
 use super::reader::FileReader;
 use super::{Directory, FileError, FileKind, Signature, manifest};
-use crate::proto::{Error, Fork, Header, InstanceUuid, ReplicaId, Rows, Vclock};
+use crate::proto::{Error, ForkPoint, Header, InstanceUuid, ReplicaId, Rows, Vclock};
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::read_ahead;
 use crate::storage::{Backlog, Database, Visibility};
@@ -115,7 +115,9 @@ impl<'a> Recovery<'a> {
             } else {
                 self.findings.meet(Finding::SnapshotWithoutStandIn, damage)?;
                 let held = self.directory.vclock_of(FileKind::Snapshot, signature);
-                held.iter().for_each(|held| self.skip_to(held));
+                if let Ok(held) = &held {
+                    self.skip_to(held);
+                }
             }
             // Counted as a checkpoint, it would get the good one removed.
             self.directory
@@ -149,7 +151,7 @@ impl<'a> Recovery<'a> {
         for origin in
             ReplicaId::members().filter(|id| position.get(*id) > self.trail.vclock.get(*id))
         {
-            self.findings.fork_at(Fork { origin, lsn: self.trail.vclock.get(origin).next() });
+            self.findings.fork_at(ForkPoint { origin, lsn: self.trail.vclock.get(origin).next() });
         }
         self.database.skip_to(position);
         self.trail.vclock.merge(position);
@@ -251,7 +253,7 @@ impl<'a> Recovery<'a> {
             let statements = rows.statements();
             // A row in a backlog cannot be undone.
             let is_deferred = *sorts_runs
-                && database.ledger().is_empty()
+                && database.limbo().is_empty()
                 && database.defer((&statements, dialect), offset, &mut backlog);
             if !is_deferred || backlog.is_full() {
                 database.flush(&mut backlog).map_err(bad_row)?;
@@ -265,7 +267,8 @@ impl<'a> Recovery<'a> {
                         ),
                         _ => findings.meet(Finding::BadRow, bad_row((offset, source))),
                     }?;
-                    (origin != ReplicaId::LOCAL).then(|| findings.fork_at(Fork { origin, lsn }));
+                    (origin != ReplicaId::LOCAL)
+                        .then(|| findings.fork_at(ForkPoint { origin, lsn }));
                     Ok(())
                 })?;
                 database.settle();
@@ -289,7 +292,9 @@ impl<'a> Recovery<'a> {
             group
                 .into_iter()
                 .try_for_each(|block| block.and_then(|(offset, rows)| apply(offset, rows)))?;
-            end.into_iter().for_each(&mut reach);
+            if let Some(end) = end {
+                reach(end);
+            }
             Ok(())
         });
         replayed.map_err(FileError::io("start a thread to read", &path))??;

@@ -1,7 +1,7 @@
 //! Reading the blocks of an xlog for recovery, and checking that their rows follow one another.
 
 use super::table::{Finding, Findings};
-use crate::proto::{Fork, Lsn, ReplicaId, RowRef, Rows, Stamp, Stamps, Vclock};
+use crate::proto::{ForkPoint, Lsn, ReplicaId, RowRef, Rows, Stamp, Stamps, Vclock};
 use crate::storage::files::FileError;
 use crate::storage::files::reader::{Beyond, FileReader, Next};
 
@@ -97,7 +97,7 @@ impl<'a> Scan<'a> {
             let last = Lsn(found.0 - 1);
             self.findings
                 .meet(Finding::Hole, FileError::Hole { path, offset, origin, first, last })?;
-            self.findings.fork_at(Fork { origin, lsn: first });
+            self.findings.fork_at(ForkPoint { origin, lsn: first });
         }
         Ok(())
     }

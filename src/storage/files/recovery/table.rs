@@ -25,7 +25,7 @@
 
 use tracing::warn;
 
-use crate::proto::Fork;
+use crate::proto::ForkPoint;
 use crate::storage::files::FileError;
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -103,7 +103,7 @@ pub struct Findings {
     /// In words.
     pub dropped: Vec<String>,
     /// For each origin, the first row that is left out while its LSN counts as held.
-    pub forks: Vec<Fork>,
+    pub forks: Vec<ForkPoint>,
 }
 
 /// Further ones are only logged.
@@ -139,7 +139,7 @@ impl Findings {
         }
     }
 
-    pub fn fork_at(&mut self, fork: Fork) {
+    pub fn fork_at(&mut self, fork: ForkPoint) {
         match self.forks.iter_mut().find(|known| known.origin == fork.origin) {
             Some(known) => known.lsn = fork.lsn.min(known.lsn),
             None => self.forks.push(fork),

@@ -118,7 +118,9 @@ impl Printer<'_> {
     }
 
     fn print(&mut self, statement: &Statement, file: FileKind) -> io::Result<()> {
-        statement.write().into_iter().for_each(|dml| self.learn_name(dml));
+        if let Some(dml) = statement.write() {
+            self.learn_name(dml);
+        }
         if !self.wants(statement) {
             return Ok(());
         }

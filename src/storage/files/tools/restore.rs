@@ -55,7 +55,7 @@ pub fn restore(
     drop(progress);
     match source.check_end(&replay.read) {
         Err(flaw) if replay.goal.is_none() => return Err(flaw),
-        // A verdict on the last transactions may be among what is lost.
+        // A decision on the last transactions may be among what is lost.
         Err(flaw) if !replay.is_done() => warn!("{flaw}"),
         _ => {}
     }
@@ -133,10 +133,10 @@ impl Replay {
         newer.iter().rev().find_map(|held| load(held).ok()).map_or_else(|| load(oldest), Ok)
     }
 
-    /// The verdicts on the last synchronous transactions lie beyond the goal.
+    /// The decisions on the last synchronous transactions lie beyond the goal.
     fn is_done(&self) -> bool {
         self.goal.as_ref().is_some_and(|goal| self.read.reaches(&goal.vclock))
-            && self.database.ledger().is_empty()
+            && self.database.limbo().is_empty()
     }
 
     fn replay(&mut self, xlog: &Held, progress: &mut Progress) -> Result<(), ToolError> {
@@ -210,7 +210,7 @@ impl Replay {
             is_within.then(|| advance(&mut self.applied));
         }
         Ok(is_within
-            || !self.database.ledger().is_empty()
-                && statements.iter().all(|statement| statement.verdict().is_some()))
+            || !self.database.limbo().is_empty()
+                && statements.iter().all(|statement| statement.decision().is_some()))
     }
 }

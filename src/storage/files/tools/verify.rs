@@ -99,7 +99,9 @@ pub fn verify(path: &Path) -> Result<Verification, ToolError> {
                 .notes
                 .push(format!("the rows from {reached} to {start} are only in a snapshot"));
         }
-        recovered.iter_mut().for_each(|reached| reached.merge(&end));
+        if let Some(reached) = &mut recovered {
+            reached.merge(&end);
+        }
         logged = Some(end);
     }
     for loss in losses? {

@@ -17,7 +17,7 @@ const PEER_TIMEOUTS: u32 = 40;
 /// Under `max_connections`, one that has sent a request is taken for a client for this long.
 const GRACE: Duration = Duration::from_secs(5);
 /// For one that has been told to go. It may belong to another node of this process, which may be busy.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Entry {
     node: InstanceUuid,
@@ -53,19 +53,19 @@ pub async fn evict(shortage: Shortage) -> bool {
     let oldest = entries().values_mut().filter(helps).find_map(|entry| entry.eviction.take());
     let Some(eviction) = oldest else { return false };
     eviction.send_replace(());
-    _ = tokio::time::timeout(PATIENCE, eviction.closed()).await;
+    _ = tokio::time::timeout(TIMEOUT, eviction.closed()).await;
     true
 }
 
 /// Held with a socket until its user has logged in, and dropped after it.
-pub struct Stranger {
+pub struct Unauthenticated {
     id: u64,
     eviction: watch::Receiver<()>,
     /// The last `is_peer` noted. Repeating it would cost a busy `guest` a lock for each request.
     noted: Option<bool>,
 }
 
-impl Stranger {
+impl Unauthenticated {
     pub fn new(node: InstanceUuid) -> Self {
         Self::listed(node, true)
     }
@@ -105,7 +105,7 @@ impl Stranger {
     }
 
     /// Ready with the reason why the connection is to close, or with `None` if `guest` has rights.
-    pub fn verdict(&self, core: Core) -> impl Future<Output = Option<Error>> + use<> {
+    pub fn decision(&self, core: Core) -> impl Future<Output = Option<Error>> + use<> {
         let (id, evicted) = (self.id, self.evicted());
         async move {
             let timeout = core.config().login_timeout;
@@ -129,7 +129,7 @@ impl Stranger {
     }
 }
 
-impl Drop for Stranger {
+impl Drop for Unauthenticated {
     fn drop(&mut self) {
         entries().remove(&self.id);
     }

@@ -7,11 +7,11 @@ use tracing::{error, info};
 use super::commits::Waiter;
 use super::{Data, Execute, Store};
 use crate::actors::wal_writer::BatchId;
-use crate::config::Post;
+use crate::config::ShardIdentity;
 use crate::proto::auth::PasswordHash;
 use crate::proto::vshard::{Bucket, Fault, Status};
 use crate::proto::{Code, Dml, Error, Write};
-use crate::proto::{Office, UserId};
+use crate::proto::{RaftRole, UserId};
 use crate::storage::Database;
 use crate::storage::Space;
 use crate::storage::buckets::{self, Buckets};
@@ -19,28 +19,30 @@ use crate::storage::schema::system;
 
 /// Counts the unbroken stretches in which this node has been a master that can write.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub struct Reign(u64);
+pub struct MasterEpoch(u64);
 
 /// What the Store publishes for the Sharder. It is up to date before any writer is answered.
 #[derive(Default, Clone)]
-pub struct Shelf {
+pub struct BucketView {
     /// `None` unless the node is a storage.
-    pub post: Option<Post>,
+    pub shard_identity: Option<ShardIdentity>,
     pub is_master: bool,
-    pub reign: Option<Reign>,
-    /// It has won an election for that reign.
+    pub epoch: Option<MasterEpoch>,
+    /// It has won an election for that epoch.
     pub is_elected: bool,
     /// As committed.
     buckets: Option<Space>,
 }
 
-impl Shelf {
-    pub fn post(&self) -> Result<&Post, Fault> {
-        self.post.as_ref().ok_or_else(|| Fault::storage_disabled("storage is not configured"))
+impl BucketView {
+    pub fn shard_identity(&self) -> Result<&ShardIdentity, Fault> {
+        self.shard_identity
+            .as_ref()
+            .ok_or_else(|| Fault::storage_disabled("storage is not configured"))
     }
 
     pub fn buckets(&self) -> Result<Buckets<'_>, Fault> {
-        self.post()?;
+        self.shard_identity()?;
         self.buckets.as_ref().and_then(Buckets::of).ok_or_else(no_schema)
     }
 }
@@ -54,12 +56,12 @@ pub fn no_schema() -> Fault {
 #[rtype(result = "()")]
 pub struct Audited;
 
-/// The [`Shelf`], and what it takes to keep it.
-pub struct Stock {
-    pub shelf: Shelf,
-    published: watch::Sender<Shelf>,
-    last_reign: Reign,
-    /// Under the present options, and in this reign.
+/// The [`BucketView`], and what it takes to keep it.
+pub struct StorageRole {
+    pub bucket_view: BucketView,
+    published: watch::Sender<BucketView>,
+    last_epoch: MasterEpoch,
+    /// Under the present options, and in this epoch.
     pub is_declared: bool,
     /// Clients wait while this batch is pending, since it may create their user.
     declaration: BatchId,
@@ -68,99 +70,112 @@ pub struct Stock {
     pub login: Option<(String, PasswordHash)>,
 }
 
-impl Stock {
-    pub fn new(published: watch::Sender<Shelf>) -> Self {
-        let (shelf, last_reign, declaration) = Default::default();
-        Self { shelf, published, last_reign, is_declared: false, login: None, declaration }
+impl StorageRole {
+    pub fn new(published: watch::Sender<BucketView>) -> Self {
+        let (bucket_view, last_epoch, declaration) = Default::default();
+        Self { bucket_view, published, last_epoch, is_declared: false, login: None, declaration }
     }
 }
 
 impl Data {
-    pub(super) fn revise_post(&mut self) {
-        let (post, stock) = (self.core.config().post(), &mut self.stock);
-        stock.is_declared = false;
+    pub(super) fn revise_shard_identity(&mut self) {
+        let (shard_identity, storage_role) =
+            (self.core.config().shard_identity(), &mut self.storage_role);
+        storage_role.is_declared = false;
         let config = self.core.config();
-        stock.login = post.as_ref().filter(|_| config.manages_access()).and_then(|post| {
-            let (user, password) = config.entries_of(post).1.address.login.as_ref()?;
-            Some((user.clone(), PasswordHash::of(password.get().ok()?.expose())))
-        });
-        let has_changed = std::mem::replace(&mut stock.shelf.post, post) != stock.shelf.post;
+        storage_role.login = shard_identity.as_ref().filter(|_| config.manages_access()).and_then(
+            |shard_identity| {
+                let (user, password) =
+                    config.entries_of(shard_identity).1.address.login.as_ref()?;
+                Some((user.clone(), PasswordHash::of(password.get().ok()?.expose())))
+            },
+        );
+        let has_changed =
+            std::mem::replace(&mut storage_role.bucket_view.shard_identity, shard_identity)
+                != storage_role.bucket_view.shard_identity;
         // Whether it is the master depends on whether it can write under the new options.
-        self.deliberate();
-        self.restock(has_changed);
+        self.step_raft();
+        self.publish_buckets(has_changed);
     }
 
-    pub(super) fn restock(&mut self, mut has_changed: bool) {
-        if self.stock.shelf.post.is_none() && !has_changed {
+    pub(super) fn publish_buckets(&mut self, mut has_changed: bool) {
+        if self.storage_role.bucket_view.shard_identity.is_none() && !has_changed {
             return;
         }
         let is_writable = self.origin().is_ok();
-        let Stock { shelf, last_reign, is_declared, .. } = &mut self.stock;
-        let is_master = shelf.post.as_ref().is_some_and(|post| post.is_master(is_writable));
-        if std::mem::replace(&mut shelf.is_master, is_master) != is_master {
+        let StorageRole { bucket_view, last_epoch, is_declared, .. } = &mut self.storage_role;
+        let is_master = bucket_view
+            .shard_identity
+            .as_ref()
+            .is_some_and(|shard_identity| shard_identity.is_master(is_writable));
+        if std::mem::replace(&mut bucket_view.is_master, is_master) != is_master {
             info!(
                 "this storage is {}",
                 if is_master { "the master" } else { "the master no longer" }
             );
             has_changed = true;
         }
-        if shelf.reign.is_some() != (is_master && is_writable) {
-            last_reign.0 += 1;
-            shelf.reign = (is_master && is_writable).then_some(*last_reign);
-            shelf.is_elected = self.council.mandate.office == Office::Leader;
+        if bucket_view.epoch.is_some() != (is_master && is_writable) {
+            last_epoch.0 += 1;
+            bucket_view.epoch = (is_master && is_writable).then_some(*last_epoch);
+            bucket_view.is_elected = self.raft.election_state.role == RaftRole::Leader;
             *is_declared = false;
             has_changed = true;
         }
-        let is_current = match (&shelf.buckets, self.database.latest_space(buckets::NAME)) {
+        let is_current = match (&bucket_view.buckets, self.database.latest_space(buckets::NAME)) {
             (Some(published), Some(latest)) => published.is_unchanged_in(latest),
             (published, latest) => published.is_none() && latest.is_none(),
         };
         if !is_current {
-            shelf.buckets = self.database.committed_space(buckets::NAME);
+            bucket_view.buckets = self.database.committed_space(buckets::NAME);
             let buckets = self.database.latest_space(buckets::NAME).and_then(Buckets::of);
             let moving = buckets.and_then(|it| it.has_any(|status| !status.is_writable()));
             self.database
                 .set_moving_buckets(moving.map(|_| self.core.config().shard_index.clone()));
         }
         if has_changed || !is_current {
-            self.stock.published.send_replace(self.stock.shelf.clone());
+            self.storage_role.published.send_replace(self.storage_role.bucket_view.clone());
         }
         self.declare_storage();
     }
 
-    /// A master that gets a change of `_bucket` from another member begins its reign anew, and so doubts
+    /// A master that gets a change of `_bucket` from another member begins its epoch anew, and so doubts
     /// its buckets again. The row may be one that a predecessor wrote long ago, of a bucket that has left since.
     pub(super) fn with_peers_rows<T>(&mut self, apply: impl FnOnce(&mut Self) -> T) -> T {
-        let before =
-            self.stock.shelf.reign.and_then(|_| self.database.latest_space(buckets::NAME).cloned());
+        let before = self
+            .storage_role
+            .bucket_view
+            .epoch
+            .and_then(|_| self.database.latest_space(buckets::NAME).cloned());
         let applied = apply(self);
         let has_changed = |before: Space| {
             self.database.latest_space(buckets::NAME).is_none_or(|now| !before.is_unchanged_in(now))
         };
         if before.is_some_and(has_changed) {
-            self.stock.shelf.reign = None;
-            self.restock(true);
+            self.storage_role.bucket_view.epoch = None;
+            self.publish_buckets(true);
         }
         applied
     }
 
     fn declare_storage(&mut self) {
-        let is_busy = self.is_suspended || self.is_closed || self.database.ledger().is_undoing();
-        if self.stock.is_declared || self.stock.shelf.reign.is_none() || is_busy {
+        let is_busy = self.is_suspended || self.is_closed || self.database.limbo().is_undoing();
+        if self.storage_role.is_declared || self.storage_role.bucket_view.epoch.is_none() || is_busy
+        {
             return;
         }
-        self.stock.is_declared = true;
+        self.storage_role.is_declared = true;
         let (config, before) = (self.core.config(), self.author().vclock.clone());
-        let Some(post) = config.post() else { return };
-        if let Err(error) =
-            self.transact(UserId::ADMIN, "the declaration", |it| it.declare_storage(&config, &post))
-        {
+        let Some(shard_identity) = config.shard_identity() else { return };
+        if let Err(error) = self.transact(UserId::ADMIN, "the declaration", |it| {
+            it.declare_storage(&config, &shard_identity)
+        }) {
             error!(
                 "cannot create what a storage needs: {error}; mend that, then CALL vshard.storage.cfg or restart"
             );
         }
         if *self.author().vclock != before {
-            self.stock.declaration = self.commits.next_batch();
+            self.storage_role.declaration = self.commits.next_batch();
             self.append(Waiter::Nobody);
         }
     }
@@ -171,7 +186,9 @@ impl Data {
         if system::contains(dml.space) {
             self.core.config.borrow().check_router_write(dml.space)?;
         }
-        let Shelf { post: Some(_), buckets: Some(space), .. } = &self.stock.shelf else {
+        let BucketView { shard_identity: Some(_), buckets: Some(space), .. } =
+            &self.storage_role.bucket_view
+        else {
             return Ok(());
         };
         let buckets = Buckets { space };
@@ -195,7 +212,7 @@ impl Data {
             let old = buckets.get(new.id).filter(|old| old.status == Status::Sent);
             new.status == Status::Active
                 && old.is_some_and(|old| {
-                    self.core.notices.borrow().unclaimed.contains(&(old.id, old.generation))
+                    self.core.sharder_state.borrow().unclaimed.contains(&(old.id, old.generation))
                 })
         };
         dml.space == buckets.space.def.id && Bucket::decode(tuple).is_ok_and(is_unclaimed)
@@ -203,9 +220,9 @@ impl Data {
 
     /// A new master takes no write for a bucket before it has asked whether another set has a later copy.
     pub(super) fn is_unready_for(&self, batch: &Execute) -> bool {
-        let Some(reign) = self.stock.shelf.reign else { return false };
-        self.commits.is_pending(self.stock.declaration) && batch.needs_data()
-            || self.core.notices.borrow().audited != reign
+        let Some(epoch) = self.storage_role.bucket_view.epoch else { return false };
+        self.commits.is_pending(self.storage_role.declaration) && batch.needs_data()
+            || self.core.sharder_state.borrow().audited != epoch
                 && batch.has_bucket_writes(&self.core.hooks)
     }
 }

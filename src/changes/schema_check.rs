@@ -9,7 +9,7 @@ use foldhash::HashSet;
 use crate::proto::{Header, SpaceId, Vclock};
 
 #[derive(Default)]
-pub struct Hindsight {
+pub struct SchemaCheck {
     /// The definitions are no newer than this.
     pub known_at: Vclock,
     /// The spaces that have been created since the stream's start, and so are known for what they were.
@@ -29,7 +29,7 @@ pub struct Redefinition {
     pub is_chosen: bool,
 }
 
-impl Hindsight {
+impl SchemaCheck {
     pub fn new(known_at: Vclock) -> Self {
         Self { known_at, ..Self::default() }
     }

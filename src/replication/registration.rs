@@ -21,7 +21,7 @@ pub struct Registrar {
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Enrolment {
+pub enum Registration {
     #[default]
     Member,
     Anonymous,
@@ -31,7 +31,7 @@ pub enum Enrolment {
     Registered,
 }
 
-impl Enrolment {
+impl Registration {
     pub fn approach(&mut self, wants_id: bool, peer: Registrar) -> Approach {
         match *self {
             _ if !wants_id => Approach::Anonymous,
@@ -57,10 +57,10 @@ impl Enrolment {
     }
 }
 
-/// Whether a peer at `vclock` has the row that registered `own`, which was a member at `enrolled_by`.
+/// Whether a peer at `vclock` has the row that registered `own`, which was a member at `registered_by`.
 /// Whoever wrote that row, it was not the member itself.
-pub fn must_know(vclock: &Vclock, own: ReplicaId, enrolled_by: &Vclock) -> bool {
-    ReplicaId::members().all(|id| id == own || vclock.get(id) >= enrolled_by.get(id))
+pub fn must_know(vclock: &Vclock, own: ReplicaId, registered_by: &Vclock) -> bool {
+    ReplicaId::members().all(|id| id == own || vclock.get(id) >= registered_by.get(id))
 }
 
 #[cfg(test)]
@@ -75,7 +75,7 @@ mod tests {
             lists_this_node: false,
         };
         let (read_only, first, second, mut node) =
-            (peer(false), peer(true), peer(true), Enrolment::Anonymous);
+            (peer(false), peer(true), peer(true), Registration::Anonymous);
         assert_eq!(node.approach(false, first), Approach::Anonymous);
         let approaches = [read_only, first, second, first].map(|peer| node.approach(true, peer));
         assert_eq!(
@@ -88,6 +88,6 @@ mod tests {
         assert_eq!(node.approach(true, first), Approach::Member);
 
         let knowing = Registrar { lists_this_node: true, ..read_only };
-        assert_eq!(Enrolment::Asking(first.uuid).approach(true, knowing), Approach::Member);
+        assert_eq!(Registration::Asking(first.uuid).approach(true, knowing), Approach::Member);
     }
 }

@@ -10,7 +10,7 @@ use crate::proto::vshard::{Fault, MemberId, SetId};
 use crate::proto::{InstanceUuid, ReplicasetUuid};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Post {
+pub struct ShardIdentity {
     pub set: SetId,
     pub member: MemberId,
     pub is_elective: bool,
@@ -18,7 +18,7 @@ pub struct Post {
     pub master: Option<MemberId>,
 }
 
-impl Post {
+impl ShardIdentity {
     pub fn is_master(&self, is_writable: bool) -> bool {
         if self.is_elective { is_writable } else { self.master.as_ref() == Some(&self.member) }
     }
@@ -39,11 +39,11 @@ fn invalid(name: &str, problem: impl Into<String>) -> ConfigError {
 impl Config {
     /// As in the names of vshard's functions.
     pub(crate) fn sharding_role(&self) -> Option<&'static str> {
-        if self.is_router { Some("router") } else { self.post().map(|_| "storage") }
+        if self.is_router { Some("router") } else { self.shard_identity().map(|_| "storage") }
     }
 
     /// `None` unless this node is a storage.
-    pub(crate) fn post(&self) -> Option<Post> {
+    pub(crate) fn shard_identity(&self) -> Option<ShardIdentity> {
         let is_own = |id: &MemberId| match self.identification_mode {
             Identification::Uuid => {
                 self.instance_uuid.is_some_and(|own| id.as_str().parse() == Ok(own))
@@ -53,7 +53,7 @@ impl Config {
         let (set, member, _) =
             self.sharding.members().find(|(_, id, _)| !self.is_router && is_own(id))?;
         let config = &self.sharding.sets[set];
-        Some(Post {
+        Some(ShardIdentity {
             set: set.clone(),
             member: member.clone(),
             is_elective: config.is_elective,
@@ -61,9 +61,9 @@ impl Config {
         })
     }
 
-    pub(crate) fn entries_of(&self, post: &Post) -> (&SetConfig, &MemberConfig) {
-        let set = &self.sharding.sets[&post.set];
-        (set, &set.members[&post.member])
+    pub(crate) fn entries_of(&self, shard_identity: &ShardIdentity) -> (&SetConfig, &MemberConfig) {
+        let set = &self.sharding.sets[&shard_identity.set];
+        (set, &set.members[&shard_identity.member])
     }
 
     /// The options that all storages must agree on for a rebalance, in words.
@@ -98,13 +98,17 @@ impl Config {
 
     /// `found` is the name in the node's data.
     pub(crate) fn check_set_name(&self, found: Option<&str>) -> Result<(), ConfigError> {
-        let post = self.post().filter(|_| self.identification_mode == Identification::Name);
-        match post.zip(found).filter(|(post, found)| post.set.as_str() != *found) {
-            Some((post, found)) => Err(invalid(
+        let shard_identity =
+            self.shard_identity().filter(|_| self.identification_mode == Identification::Name);
+        match shard_identity
+            .zip(found)
+            .filter(|(shard_identity, found)| shard_identity.set.as_str() != *found)
+        {
+            Some((shard_identity, found)) => Err(invalid(
                 "sharding",
                 format!(
                     "it puts this node into '{}', but its data is of the replica set {found:?}",
-                    post.set
+                    shard_identity.set
                 ),
             )),
             None => Ok(()),
@@ -134,7 +138,7 @@ impl Config {
                 ),
             ));
         }
-        let post = self.post().ok_or_else(|| {
+        let shard_identity = self.shard_identity().ok_or_else(|| {
             invalid(
                 option,
                 format!(
@@ -147,12 +151,14 @@ impl Config {
             () if self.replication_anon => {
                 Err(invalid("replication_anon", "a storage must be a member of its replica set"))
             }
-            () if self.manages_access() && self.entries_of(&post).1.address.login.is_none() => {
+            () if self.manages_access()
+                && self.entries_of(&shard_identity).1.address.login.is_none() =>
+            {
                 Err(invalid(
                     "sharding",
                     format!(
                         "the uri of '{}' needs a user:password@, which the master then creates",
-                        post.member
+                        shard_identity.member
                     ),
                 ))
             }
@@ -162,11 +168,16 @@ impl Config {
 
     /// Sets the options that follow from this storage's place and have not been given outright.
     /// Those that a running node cannot change are left alone unless it `is_starting`.
-    pub(crate) fn derive_from_post(&mut self, is_starting: bool) -> Result<(), ConfigError> {
-        let Some(post) = self.post().filter(|_| self.box_cfg_mode == Management::Auto) else {
+    pub(crate) fn derive_from_shard_identity(
+        &mut self,
+        is_starting: bool,
+    ) -> Result<(), ConfigError> {
+        let Some(shard_identity) =
+            self.shard_identity().filter(|_| self.box_cfg_mode == Management::Auto)
+        else {
             return Ok(());
         };
-        let (set, member) = self.entries_of(&post);
+        let (set, member) = self.entries_of(&shard_identity);
         let (set, member) = (set.clone(), member.clone());
         if !self.is_given("replication") {
             // A node that is alone needs no link, and may then be `in_memory`.
@@ -182,8 +193,9 @@ impl Config {
             let own = vec![Address { login: None, ..member.address.clone() }];
             self.listen = if member.listen.is_empty() { own } else { member.listen.clone() };
         }
-        let set_uuid: Option<ReplicasetUuid> = set.uuid.or(post.set.as_str().parse().ok());
-        let instance = self.uuid_of(&post.member, &member);
+        let set_uuid: Option<ReplicasetUuid> =
+            set.uuid.or(shard_identity.set.as_str().parse().ok());
+        let instance = self.uuid_of(&shard_identity.member, &member);
         agree("replicaset_uuid", &mut self.replicaset_uuid, set_uuid)?;
         agree("instance_uuid", &mut self.instance_uuid, instance)
     }

@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use tokio::sync::watch;
 
-use super::upstream::Leader;
-use super::{Clearance, ReplicasetManager};
-use crate::actors::store::{PeerHolds, Retract, Testimony};
+use super::upstream::ApplierHandle;
+use super::{ReplicasetManager, SubscribePermit};
+use crate::actors::store::{Accuracy, PeerHolds, Retract};
 use crate::proto::replication::Ballot;
 use crate::proto::{Code, InstanceUuid, ReplicasetUuid, Result, Vclock, Version};
-use crate::replication::enrolment::{Approach, Registrar, must_know};
 use crate::replication::links::{LinkId, LinkState};
 use crate::replication::probes::Scope;
+use crate::replication::registration::{Approach, Registrar, must_know};
 
 /// Where a Tarantool peer has subscribed since its rows were last compared; see [`Scope::earlier`].
 pub struct Unchecked {
@@ -38,8 +38,8 @@ impl ReplicasetManager {
             members => members.contains(&self.core.instance),
         };
         if is_mutual && !ballot.is_anonymous && peer != self.core.instance {
-            let (vclock, testimony) = (ballot.vclock.clone(), Testimony::AtLeast);
-            self.core.store.do_send(PeerHolds { peer, vclock, testimony });
+            let (vclock, accuracy) = (ballot.vclock.clone(), Accuracy::AtLeast);
+            self.core.store.do_send(PeerHolds { peer, vclock, accuracy });
         }
     }
 
@@ -48,13 +48,13 @@ impl ReplicasetManager {
         peer: InstanceUuid,
         version: Version,
         ballot: &Ballot,
-    ) -> Result<Clearance> {
+    ) -> Result<SubscribePermit> {
         self.divergences.from(peer, &ballot.vclock, ballot.is_lycosa).map_or(Ok(()), Err)?;
         let (config, lists_this_node) =
             (self.core.config(), ballot.members.contains(&self.core.instance));
         let registrar =
             Registrar { uuid: peer, is_writable: ballot.is_writable(), lists_this_node };
-        let mut approach = self.enrolment.approach(!config.replication_anon, registrar);
+        let mut approach = self.registration.approach(!config.replication_anon, registrar);
         // A member that cannot write its name asks a peer to, once.
         let lacks_name =
             config.instance_name.is_some() && self.membership.name_of(self.core.instance).is_none();
@@ -71,7 +71,7 @@ impl ReplicasetManager {
             .unsettled
             .get(&peer)
             .filter(|_| self.awaited_quorum.is_some() && self.own_id().is_some());
-        Ok(Clearance {
+        Ok(SubscribePermit {
             // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
             replicaset: self.membership.replicaset.unwrap_or(ReplicasetUuid(uuid::Uuid::nil())),
             approach,
@@ -93,8 +93,8 @@ impl ReplicasetManager {
 
     pub(super) fn note_outcome(&mut self, link: LinkId, state: &LinkState) {
         let Some(peer) = self.links.get(link).and_then(|link| link.peer) else { return };
-        let Some(Leader { ballot: Some(ballot), denials, upstream, .. }) =
-            self.leaders.get_mut(&link)
+        let Some(ApplierHandle { ballot: Some(ballot), denials, upstream, .. }) =
+            self.applier_handles.get_mut(&link)
         else {
             return;
         };
@@ -111,7 +111,7 @@ impl ReplicasetManager {
                 let own =
                     self.membership.id_of(peer).and(self.membership.id_of(self.core.instance));
                 let is_denial =
-                    own.is_some_and(|own| must_know(&ballot.vclock, own, &self.enrolled_by));
+                    own.is_some_and(|own| must_know(&ballot.vclock, own, &self.registered_by));
                 *denials = if is_denial { *denials + 1 } else { 0 };
             }
             Some(error) if error.code == Code::REPLICASET_UUID_MISMATCH => {

@@ -29,9 +29,9 @@ struct Queue {
 }
 
 #[derive(Default)]
-pub struct Turnstile([Queue; 2]);
+pub struct Scheduler([Queue; 2]);
 
-impl Turnstile {
+impl Scheduler {
     pub fn arrive(&mut self, party: Party) {
         self.0[party as usize].waiting += 1;
     }
@@ -59,7 +59,7 @@ impl Turnstile {
     }
 }
 
-/// Routers' map refs, by connection `C` and their own number. Each holds a `T`, its place in the turnstile.
+/// Routers' map refs, by connection `C` and their own number. Each holds a `T`, its place in the scheduler.
 pub struct Refs<C, T> {
     connections: HashMap<C, HashMap<u64, (Instant, T)>>,
     len: usize,
@@ -143,13 +143,13 @@ mod tests {
 
     #[test]
     fn while_both_wait_each_gets_its_quota_in_turn_and_never_both_are_inside() {
-        let (mut turnstile, mut order) = (Turnstile::default(), String::new());
-        [Party::Map, Party::Move].into_iter().for_each(|party| turnstile.arrive(party));
+        let (mut scheduler, mut order) = (Scheduler::default(), String::new());
+        [Party::Map, Party::Move].into_iter().for_each(|party| scheduler.arrive(party));
         for (party, quota, mark) in [(Party::Map, 3, 'r'), (Party::Move, 1, 'm')].repeat(2) {
             let entered =
-                std::iter::from_fn(|| turnstile.try_enter(party, quota).then_some(mark)).count();
-            assert!(!turnstile.try_enter(party.other(), 9));
-            order.extend((0..entered).inspect(|_| turnstile.leave(party)).map(|_| mark));
+                std::iter::from_fn(|| scheduler.try_enter(party, quota).then_some(mark)).count();
+            assert!(!scheduler.try_enter(party.other(), 9));
+            order.extend((0..entered).inspect(|_| scheduler.leave(party)).map(|_| mark));
         }
         assert_eq!(order, "rrrmrrrm");
     }
