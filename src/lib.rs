@@ -89,6 +89,7 @@ mod proto;
 mod replication;
 mod sharding;
 mod storage;
+mod txn;
 mod typed;
 
 pub use changes::{Change, ChangeEvent, Changes, Commit, Operation, Subscription};

@@ -10,11 +10,9 @@ use arc_swap::ArcSwapOption;
 use serde::{Serialize, Serializer};
 
 use crate::config::MIN_STALL;
-use crate::proto::{Command, Write};
 use crate::storage::BuildClock;
+use crate::txn::{REQUEST_KINDS, Tally};
 
-const REQUEST_KINDS: [&str; 8] =
-    ["select", "insert", "replace", "update", "upsert", "delete", "call", "other"];
 /// The upper bounds of a histogram's buckets, before the last, which has none.
 pub const DURATION_BOUNDS: [Duration; 10] = {
     let (mut bounds, mut at) = ([Duration::ZERO; 10], 0);
@@ -103,28 +101,6 @@ impl Busy {
 impl Drop for BusyGuard<'_> {
     fn drop(&mut self) {
         self.0.set(None);
-    }
-}
-
-/// The requests of one batch, by [`REQUEST_KINDS`].
-#[derive(Default)]
-pub struct Tally([u32; REQUEST_KINDS.len()]);
-
-impl Tally {
-    #[inline]
-    pub fn count(&mut self, command: &Command) {
-        self.0[match command {
-            Command::Select(_) => 0,
-            Command::Write(dml) => match dml.write {
-                Write::Insert { .. } => 1,
-                Write::Replace { .. } => 2,
-                Write::Update { .. } => 3,
-                Write::Upsert { .. } => 4,
-                Write::Delete { .. } | Write::DeleteRange { .. } => 5,
-            },
-            Command::Call { .. } => 6,
-            _ => 7,
-        }] += 1;
     }
 }
 

@@ -30,9 +30,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::config::Config;
 use crate::proto::replication::Ballot;
-use crate::proto::{Code, Error, InstanceUuid, Lsn, RunId, Term, Timestamp};
+use crate::proto::{Error, InstanceUuid, Lsn, RunId, Term, Timestamp};
 use crate::replication::gate::ReadOnly;
 use crate::storage::files::{Directory, FileError, WalPosition};
+use crate::txn::{self, stopping};
 use crate::typed::Hooks;
 
 /// What every actor of one node is given: the addresses of the others, and what they publish.
@@ -54,11 +55,11 @@ pub struct Core {
     /// Published by the WalWriter, which drops its end when it closes the log.
     pub position: watch::Receiver<WalPosition>,
     /// Published by the Store, like the next two.
-    pub events: watch::Receiver<store::Events>,
-    pub raft_state: watch::Receiver<store::RaftState>,
-    pub bucket_view: watch::Receiver<store::BucketView>,
+    pub events: watch::Receiver<txn::Events>,
+    pub raft_state: watch::Receiver<txn::RaftState>,
+    pub bucket_view: watch::Receiver<txn::BucketView>,
     /// Published by the Sharder.
-    pub sharder_state: watch::Receiver<sharder::SharderState>,
+    pub sharder_state: watch::Receiver<txn::SharderState>,
     /// Tells long work on blocking threads that the node is stopping.
     pub cancel: Arc<AtomicBool>,
     pub shipped: Shipped,
@@ -108,7 +109,7 @@ impl Core {
     /// Made from published values alone, so that it is at hand while the node loads.
     pub fn ballot(&self) -> Ballot {
         let (standing, events) = (self.standing.borrow().clone(), self.events.borrow().clone());
-        let store::RaftState { queue_term, is_imposed, .. } = *self.raft_state.borrow();
+        let txn::RaftState { queue_term, is_imposed, .. } = *self.raft_state.borrow();
         let mut vclock = self.position().vclock;
         vclock.merge(&standing.recovering_to);
         let is_anonymous = self.config().replication_anon
@@ -206,11 +207,6 @@ impl Drop for Thread {
 
 fn now() -> Timestamp {
     SystemTime::now().into()
-}
-
-/// The answer to whatever was still waiting for an actor when it went.
-fn stopping() -> Error {
-    Code::SYSTEM.error("The node is shutting down")
 }
 
 /// Sends a message that carries its own reply channel, and waits for the reply.

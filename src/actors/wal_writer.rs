@@ -12,25 +12,15 @@ use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::checkpointer::{Collect, LogIsLarge};
-use super::store::{WriteFailed, Written};
 use super::{Core, DeathGuard};
 use crate::config::WalIo;
 use crate::proto::{Stamps, Vclock};
 use crate::storage::disk::{Disk, Mixed, Plain, Ring};
 use crate::storage::files::{FileError, Notes, Wal, WalMode, WalPosition};
+use crate::txn::{Append, Input};
 
 /// How often a disk that has failed is tried. A load balancer sends no write to find that out.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-
-/// Numbers the Store's batches in the order in which it sends them.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct BatchId(u64);
-
-impl BatchId {
-    pub fn next(self) -> Self {
-        Self(self.0 + 1)
-    }
-}
 
 /// Starts the log at a position. Answered with the name of the way in which it is written.
 #[derive(Message)]
@@ -42,18 +32,8 @@ pub struct OpenLog(pub Vclock, pub Stamps);
 #[rtype(result = "Result<(), FileError>")]
 pub struct SealLog;
 
-/// Whole transactions in commit order, or none at all. Answered by a [`Written`] or a
-/// [`WriteFailed`] that covers it. The Store keeps the unanswered ones within `wal_queue_max_size`.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Append {
-    pub batch: BatchId,
-    pub rows: Vec<u8>,
-    /// The position after these rows.
-    pub vclock: Vclock,
-    pub stamps: Stamps,
-    /// They are on the disk before the rows are.
-    pub notes: Notes,
+impl Message for Append {
+    type Result = ();
 }
 
 /// The Store has undone everything after a failed write. Batches that it sent before it knew of the
@@ -112,7 +92,7 @@ impl WalWriter {
         let Some(last) = group.last() else { return };
         let Some(directory) = &self.core.directory else {
             self.pass_over(&last.vclock, &last.stamps);
-            return self.core.store.do_send(Written { up_to: last.batch });
+            return self.core.store.do_send(Input::Written(last.batch));
         };
         let Some(wal) = &mut self.wal else { return };
         let mut notes = Notes::default();
@@ -127,10 +107,10 @@ impl WalWriter {
         }
         drop(busy);
         match written {
-            Ok(()) if !has_rows => self.core.store.do_send(Written { up_to: last.batch }),
+            Ok(()) if !has_rows => self.core.store.do_send(Input::Written(last.batch)),
             Ok(()) => {
                 self.publish();
-                self.core.store.do_send(Written { up_to: last.batch });
+                self.core.store.do_send(Input::Written(last.batch));
                 self.core.meters.wal_writes.add(started.elapsed());
                 self.core.meters.wal_bytes.add(size as u64);
                 self.check_size();
@@ -146,7 +126,7 @@ impl WalWriter {
                 self.schedule_probe(size, ctx);
                 self.awaits_rollback = true;
                 self.publish();
-                self.core.store.do_send(WriteFailed { cause });
+                self.core.store.do_send(Input::WriteFailed(cause));
             }
         }
     }

@@ -11,8 +11,9 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Core;
-use super::store::{HealthCheck, RaftState};
+use super::store::HealthCheck;
 use crate::proto::{Announcement, RaftRole};
+use crate::txn::RaftState;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 

@@ -14,8 +14,11 @@ use super::Endpoint;
 use super::secret::read_small_file;
 
 /// Not the process's default, which is the host's to choose.
-static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| ring::default_provider().into());
+#[expect(
+    deprecated,
+    reason = "the other provider adds a post-quantum key exchange, and minutes to a build"
+)]
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| ring::default_provider().into());
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();

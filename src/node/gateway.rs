@@ -7,8 +7,8 @@ use actix::prelude::*;
 use serde::de::DeserializeOwned;
 
 use super::{Changed, Handle, NodeEvent};
-use crate::actors::store::{Job, JobKind};
 use crate::changes::Subscription;
+use crate::txn::{Job, JobKind};
 use crate::typed::{Position, Query, Result, Transaction, Work, Write, Written};
 
 /// The actor behind [`Handle::recipient`]. Each message does what a method of the handle does.

@@ -17,7 +17,7 @@ use crate::actors::manager::{
     LinkReport, Reconfigure, Reload, ReplicasetManager, Report, Resume, StartRejoin,
 };
 use crate::actors::session::Responder;
-use crate::actors::store::{self, Events, Job, JobKind, Linearize, PromoteRequest, Store};
+use crate::actors::store::{self, Ask, Store};
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
 use crate::config::{Config, Form};
@@ -26,6 +26,7 @@ use crate::replication::consensus::RoleChange;
 use crate::replication::links::LinkState;
 use crate::storage::Committed;
 use crate::storage::files::WalPosition;
+use crate::txn::{Events, Job, JobKind, Question};
 use crate::typed::{
     Error, ErrorKind, Index, Position, Query, Result, Space, Transaction, Update, View, Write,
     Written, write_methods,
@@ -112,7 +113,10 @@ impl Handle {
     /// on any member, asks a quorum of the others, and waits for up to `replication_synchro_timeout`.
     pub async fn linearizable_view(&self) -> Result<View> {
         self.ready().await?;
-        self.ask(|responder| self.0.store.do_send(Linearize(responder))).await?;
+        self.ask(|responder| {
+            self.0.store.do_send(Ask::for_responder(Question::Linearize, responder))
+        })
+        .await?;
         self.view()
     }
 
@@ -396,15 +400,23 @@ impl Handle {
     /// Makes this node the one that writes, as CALL `box.ctl.promote` does: by an election, if they are on.
     pub async fn promote(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| self.0.store.do_send(PromoteRequest(RoleChange::Promote, responder)))
-            .await
+        self.ask(|responder| {
+            self.0
+                .store
+                .do_send(Ask::for_responder(Question::ChangeRole(RoleChange::Promote), responder))
+        })
+        .await
     }
 
     /// Finishes the writes in progress and steps down, as CALL `box.ctl.demote` does.
     pub async fn demote(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| self.0.store.do_send(PromoteRequest(RoleChange::Demote, responder)))
-            .await
+        self.ask(|responder| {
+            self.0
+                .store
+                .do_send(Ask::for_responder(Question::ChangeRole(RoleChange::Demote), responder))
+        })
+        .await
     }
 
     /// The node's UUID.

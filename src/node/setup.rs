@@ -8,11 +8,11 @@ use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use super::Handle;
-use crate::actors::store::Job;
 use crate::actors::streamer::Forward;
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::{Dml, Write};
 use crate::storage::schema::system;
+use crate::txn::Job;
 use crate::typed::schema::{Existing, Schema};
 use crate::typed::{ErrorKind, Result, Transaction};
 

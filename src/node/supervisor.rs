@@ -15,9 +15,9 @@ use super::{NodeError, memory, site};
 use crate::actors::checkpointer::PauseCheckpoints;
 use crate::actors::manager::boot::boot;
 use crate::actors::manager::{AwaitRelays, StopReplication};
-use crate::actors::store::Drain;
 use crate::actors::wal_writer::CloseLog;
 use crate::actors::{Core, ask};
+use crate::txn::Question;
 
 /// How long a stopping node waits for clients to take their last replies, and again for replicas to
 /// take their last rows.
@@ -109,7 +109,7 @@ async fn shut_down(core: &Core, stop_sessions: &watch::Sender<bool>) -> Result<(
     // Clients that watch `box.shutdown` are served until they close.
     _ = tokio::time::timeout(FAREWELL, stop_sessions.closed()).await;
     _ = core.manager.send(StopReplication).await;
-    _ = ask(|reply| core.store.do_send(Drain(reply))).await;
+    _ = core.ask_store(Question::Drain, drop).await;
     let closed = core.wal.send(CloseLog).await.map_err(|_| Cause::Died("WalWriter"))?;
 
     _ = ask(|reply| core.checkpointer.do_send(PauseCheckpoints(reply))).await;

@@ -16,8 +16,9 @@ use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::listener::Listener;
 use crate::actors::manager::{ReplicasetManager, Report, Standing};
-use crate::actors::sharder::{Sharder, SharderState};
-use crate::actors::store::{BucketView, Events, HostChannels, RaftState, Store};
+use crate::actors::sharder::Sharder;
+use crate::actors::store::Publishers;
+use crate::actors::store::Store;
 use crate::actors::streamer::Streamer;
 use crate::actors::wal_writer::WalWriter;
 use crate::actors::watchdog::watch_store;
@@ -26,6 +27,8 @@ use crate::changes::History;
 use crate::config::Config;
 use crate::proto::RunId;
 use crate::storage::files::WalPosition;
+use crate::txn::SharderState;
+use crate::txn::{BucketView, Events, HostChannels, RaftState};
 use crate::typed::Hooks;
 
 /// The actors, before they run.
@@ -93,7 +96,7 @@ pub fn wire(
         meters: Arc::default(),
         deaths: report_death,
     };
-    let host_channels = HostChannels { view: Arc::default(), history: publish_history };
+    let host_channels = HostChannels { view: Arc::default(), history: Box::new(publish_history) };
     // Not `core` itself, which would keep the directory locked for as long as any handle lives.
     let handle = Handle(Arc::new(Shared {
         instance,
@@ -134,7 +137,11 @@ pub fn wire(
         store: (
             Store::new(
                 core.clone(),
-                (publish_events, publish_raft_state.clone(), publish_bucket_view),
+                Publishers {
+                    events: publish_events,
+                    raft_state: publish_raft_state.clone(),
+                    bucket_view: publish_bucket_view,
+                },
                 has_views.then_some(host_channels),
             ),
             store_mailbox,

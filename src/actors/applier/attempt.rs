@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use super::follow::{Phase, SubscribeStart, follow, stale_subscription};
 use super::{Upstream, join};
 use crate::actors::manager::{Identified, LinkSubscribed, RegisterAnswered, SubscribePermit};
-use crate::actors::store::{Accuracy, PeerHolds};
+use crate::actors::store::PeerHolds;
 use crate::actors::{Core, stopping};
 use crate::client::Remote;
 use crate::config::Address;
@@ -19,6 +19,7 @@ use crate::replication::registration::Approach;
 use crate::storage::Author;
 use crate::storage::Dialect;
 use crate::storage::files::WalPosition;
+use crate::txn::Accuracy;
 
 /// With this many doublings, a Tarantool master is waited for a thousand times as long.
 const MAX_TIMEOUTS: u32 = 10;

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, Semaphore, watch};
 use super::attempt::Attempt;
 use crate::actors::checkpointer::blocking;
 use crate::actors::manager::LinkChanged;
-use crate::actors::store::{Apply, Feed, RaftMessage, RaftState};
+use crate::actors::store::{Apply, Feed};
 use crate::actors::{now, stopping};
 use crate::client::{Connection, Inbox, Outbox, Remote};
 use crate::config::ElectionMode;
@@ -26,6 +26,7 @@ use crate::replication::links::{Failure, LinkState};
 use crate::replication::probes::{Probes, Sifted};
 use crate::storage::files::{Cursor, WalPosition};
 use crate::storage::{Dialect, Sender};
+use crate::txn::{Arrivals, Input, RaftMessage, RaftState};
 
 /// The bytes of rows that one link may have between its socket and the WAL. A larger transaction
 /// goes through alone.
@@ -169,7 +170,7 @@ impl Subscription<'_> {
     fn report(&self, announcement: Option<Announcement>) {
         let Attempt { core, address, .. } = self.attempt;
         let (peer, address) = (self.master.1, address.endpoint.to_string().into());
-        core.store.do_send(RaftMessage { peer, address, announcement });
+        core.store.do_send(Input::Raft(RaftMessage { peer, address, announcement }));
     }
 
     /// Not before the link is known to work, or one that fails at each attempt would count as healthy.
@@ -198,14 +199,14 @@ impl Subscription<'_> {
                 let credit =
                     self.credits.clone().acquire_many_owned(transactions.size().min(CREDIT) as u32);
                 let credit = credit.await.map_err(|_| stopping())?;
-                core.store.do_send(Apply {
+                let rows = Arrivals {
+                    subscription: self.feed.subscription,
                     transactions,
                     dialect,
                     offered: self.offered.clone(),
                     sender: Sender { id: self.master.0, uuid: self.master.1 },
-                    feed: self.feed.clone(),
-                    credit,
-                });
+                };
+                core.store.do_send(Apply { rows, feed: self.feed.clone(), credit });
             }
             self.pass_announcement_on();
             match decoded? {

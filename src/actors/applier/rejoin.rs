@@ -7,7 +7,6 @@ use tracing::{info, warn};
 use super::join::{JoinFailure, Joined, join};
 use crate::actors::checkpointer::{PauseCheckpoints, StartCheckpoints, blocking};
 use crate::actors::manager::DismissRelays;
-use crate::actors::store::{Freeze, Replacement, Suspend, Thaw};
 use crate::actors::wal_writer::{OpenLog, SealLog};
 use crate::actors::{Core, Death, ask, stopping};
 use crate::client::Remote;
@@ -16,6 +15,7 @@ use crate::proto::{Code, Error, Result, Vclock};
 use crate::storage::files::divergences::Divergences;
 use crate::storage::files::{FileError, rejoin};
 use crate::storage::{Database, Visibility};
+use crate::txn::{Input, Question, Replacement};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -71,14 +71,14 @@ pub async fn rejoin(core: &Core, order: &Order) -> Result<Divergences> {
         }
         Err(failure) => (None, Err(failure)),
     };
-    core.store.send(Thaw(replacement)).await.map_err(|_| stopping())?;
+    core.store.send(Input::Thaw(replacement)).await.map_err(|_| stopping())?;
     // The old data is freed here, and not on the Store's thread.
     outcome.map(|(_, inherited)| inherited)
 }
 
 async fn fetch(core: &Core, Order { source, is_anonymous, ground }: &Order) -> Result<Joined> {
     let is_forced = ground.drops_rows();
-    ask(|reply| core.store.do_send(Freeze(reply))).await?;
+    core.ask_store(Question::Freeze, drop).await?;
     let held = core.position();
     if !is_forced {
         await_cover(core, source, &held.vclock).await?;
@@ -133,7 +133,7 @@ async fn exchange(
     inherited: Divergences,
     is_forced: bool,
 ) -> Result<Box<Database>> {
-    let old = ask(|reply| core.store.do_send(Suspend(reply))).await?;
+    let old = core.suspend_store().await?;
     for (space, count) in database.take_over_from(&old) {
         warn!(
             "{count} tuples of the local space {space:?} do not fit the new schema, and are only in the old files"

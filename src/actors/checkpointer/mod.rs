@@ -14,11 +14,11 @@ use tracing::{error, info};
 
 use super::session::Responder;
 use super::slot::Slot;
-use super::store::{Purpose, TakeView};
-use super::{Core, DeathGuard, ask};
+use super::{Core, DeathGuard};
 use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
 use crate::storage::ReadView;
 use crate::storage::files::{FileError, FileKind, Signature, snapshot};
+use crate::txn::Purpose;
 use holds::Holds;
 
 pub use holds::{Collect, FollowerLeft, Hold, HoldOnlyFor};
@@ -105,8 +105,7 @@ pub async fn write_snapshot(core: &Core, view: ReadView) -> Result<(), FileError
 }
 
 async fn checkpoint(core: Core) -> Result<()> {
-    let view =
-        ask(|reply| core.store.do_send(TakeView { purpose: Purpose::Snapshot, reply })).await?;
+    let view = core.take_view(Purpose::Snapshot).await?;
     Ok(write_snapshot(&core, view).await?)
 }
 

@@ -9,7 +9,6 @@ use super::role::RecallRole;
 use super::{Loading, Standing, StartReplication};
 use crate::actors::applier::join::{JoinFailure, Joined, join};
 use crate::actors::checkpointer::{StartCheckpoints, blocking, write_snapshot};
-use crate::actors::store::Open;
 use crate::actors::wal_writer::OpenLog;
 use crate::actors::{Core, now};
 use crate::client::Remote;
@@ -23,6 +22,7 @@ use crate::storage::files::divergences::Divergences;
 use crate::storage::files::recovery::{self, Loss, Recovered};
 use crate::storage::files::{FileError, FileKind, manifest};
 use crate::storage::{Database, Loader, Selection, Visibility};
+use crate::txn::{Input, Open};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BootError {
@@ -148,7 +148,7 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         wal_io,
         is_anonymous,
     });
-    let opened = core.store.send(Open {
+    let opened = core.store.send(Input::Open(Box::new(Open {
         database,
         is_orphan: quorum.is_some(),
         is_restored: quorum == Some(Quorum::Restored),
@@ -157,7 +157,8 @@ pub async fn boot(core: &Core, has_files: bool, default_memory: usize) -> Result
         awaits_followers,
         loss,
         default_memory,
-    });
+        seed: fastrand::u64(..),
+    })));
     Ok(started.await.and(opened.await)?)
 }
 

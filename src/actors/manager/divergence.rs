@@ -6,10 +6,10 @@ use tracing::{error, info, warn};
 
 use super::{PeerJoined, ReplicasetManager};
 use crate::actors::session::Responder;
-use crate::actors::store::AcceptDivergence;
 use crate::proto::{Code, Error, ForkPoint, InstanceUuid, Result, msgpack};
 use crate::replication::links::LinkState;
 use crate::storage::files::divergences::{Cause, Divergence, Divergences};
+use crate::txn::Claim;
 
 /// CALL `box.ctl.resume`: tries each link that has failed again, now.
 #[derive(Message)]
@@ -72,7 +72,7 @@ impl ReplicasetManager {
         warn!("the operator has accepted that rows up to {reached} may differ from the peers'");
         self.change_divergences(|known| known.accept(&reached));
         self.links.forget_divergences();
-        self.core.store.do_send(AcceptDivergence);
+        self.core.claim(Claim::AcceptDivergence);
     }
 }
 

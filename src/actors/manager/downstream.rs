@@ -9,7 +9,7 @@ use tracing::{debug, error, info, warn};
 use super::{AwaitRelays, Handover, RelayEnded, ReplicasetManager, WatchAcks};
 use crate::actors::checkpointer::{Collect, FollowerLeft, HoldOnlyFor};
 use crate::actors::relay::{self, Challenge, Dismiss, Downstream, Relay, RelayParams};
-use crate::actors::store::{Accuracy, PeerHolds};
+use crate::actors::store::PeerHolds;
 use crate::actors::{Thread, stopping};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
@@ -17,6 +17,7 @@ use crate::proto::{Code, Error, InstanceUuid, Result, Vclock};
 use crate::replication::admission::{self, Master};
 use crate::replication::pace::{LastDisconnect, followers_period};
 use crate::replication::registration::Registration;
+use crate::txn::Accuracy;
 
 /// When a peer connects a second time, its first connection has this long to show that it is alive.
 const CHALLENGE_TIME: Duration = Duration::from_secs(1);

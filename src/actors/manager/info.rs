@@ -8,7 +8,6 @@ use serde::Serialize;
 use super::downstream::Follower;
 use super::{DescribeUpstream, Phase, ReplicasetManager, Retained};
 use crate::actors::meters::Meters;
-use crate::actors::store::{self, StoreStatus};
 use crate::proto::{
     Code, Error, ForkPoint, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock, Version,
     vshard,
@@ -18,6 +17,7 @@ use crate::replication::links::{Link, LinkState};
 use crate::replication::registration::Registration;
 use crate::storage::files::conflicts;
 use crate::storage::slab_memory;
+use crate::txn::{self, StoreStatus};
 
 #[derive(Serialize)]
 pub struct Info<'a> {
@@ -160,9 +160,9 @@ struct Queue {
     unclaimed: bool,
 }
 
-impl From<&store::Synchro> for Synchro {
-    fn from(synchro: &store::Synchro) -> Self {
-        let &store::Synchro { quorum, owner, term, len, size, is_busy, is_unclaimed, .. } = synchro;
+impl From<&txn::Synchro> for Synchro {
+    fn from(synchro: &txn::Synchro) -> Self {
+        let &txn::Synchro { quorum, owner, term, len, size, is_busy, is_unclaimed, .. } = synchro;
         let owner = owner.unwrap_or_default();
         Self {
             quorum,

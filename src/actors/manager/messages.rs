@@ -7,7 +7,6 @@ use tokio::sync::{oneshot, watch};
 
 use crate::actors::relay::Downstream;
 use crate::actors::session::{Attached, Responder};
-use crate::actors::store::StoreStatus;
 use crate::client::socket::Detached;
 use crate::config::{Config, Form};
 use crate::proto::replication::Ballot;
@@ -18,6 +17,7 @@ use crate::replication::probes::Scope;
 use crate::replication::registration::Approach;
 use crate::storage::files::divergences::Divergences;
 use crate::storage::schema::Membership;
+use crate::txn::StoreStatus;
 
 /// The manager's part of the node's ballot.
 #[derive(Debug, Default, Clone)]

@@ -24,7 +24,6 @@ use tokio::sync::{oneshot, watch};
 use tracing::info;
 
 use super::session::Responder;
-use super::store::Retract;
 use super::{Core, DeathGuard, Thread};
 use crate::config::Config;
 use crate::proto::{InstanceUuid, ReplicaId, Result, Vclock, msgpack};
@@ -33,6 +32,7 @@ use crate::replication::registration::Registration;
 use crate::storage::files::divergences::Divergences;
 use crate::storage::files::releases::Releases;
 use crate::storage::schema::Membership;
+use crate::txn::Claim;
 use downstream::Follower;
 use permit::Unchecked;
 use rejoin::RejoinState;
@@ -216,7 +216,7 @@ impl Handler<MembershipChanged> for ReplicasetManager {
             old.members.iter().filter(|(_, member)| new.id_of(member.uuid).is_none())
         {
             info!(%id, uuid = %member.uuid, "a member was removed");
-            self.core.store.do_send(Retract(member.uuid));
+            self.core.claim(Claim::Retract(member.uuid));
         }
         for (id, member) in
             new.members.iter().filter(|(_, member)| old.id_of(member.uuid).is_none())

@@ -9,10 +9,10 @@ use tracing::{info, warn};
 use super::{Reconfigure, Reload, ReplicasetManager};
 use crate::actors::checkpointer::Reschedule;
 use crate::actors::session::Responder;
-use crate::actors::store::OptionsChanged;
 use crate::config::{Config, Identity};
 use crate::proto::Result;
 use crate::replication::links::LinkState;
+use crate::txn::Input;
 
 impl Handler<Reconfigure> for ReplicasetManager {
     type Result = ();
@@ -98,7 +98,7 @@ impl ReplicasetManager {
         if is_made_writable {
             self.take_over(was_read_only);
         }
-        self.core.store.do_send(OptionsChanged);
+        self.core.store.do_send(Input::OptionsChanged);
         self.remember_role();
         if names.iter().any(|name| name == "replication_skip_conflict") {
             self.retry_links(|link| matches!(link.state, LinkState::Stopped(_)));

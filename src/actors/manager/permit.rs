@@ -6,12 +6,13 @@ use tokio::sync::watch;
 
 use super::upstream::ApplierHandle;
 use super::{ReplicasetManager, SubscribePermit};
-use crate::actors::store::{Accuracy, PeerHolds, Retract};
+use crate::actors::store::PeerHolds;
 use crate::proto::replication::Ballot;
 use crate::proto::{Code, InstanceUuid, ReplicasetUuid, Result, Vclock, Version};
 use crate::replication::links::{LinkId, LinkState};
 use crate::replication::probes::Scope;
 use crate::replication::registration::{Approach, Registrar, must_know};
+use crate::txn::{Accuracy, Claim};
 
 /// Where a Tarantool peer has subscribed since its rows were last compared; see [`Scope::earlier`].
 pub struct Unchecked {
@@ -115,7 +116,7 @@ impl ReplicasetManager {
                 *denials = if is_denial { *denials + 1 } else { 0 };
             }
             Some(error) if error.code == Code::REPLICASET_UUID_MISMATCH => {
-                self.core.store.do_send(Retract(peer))
+                self.core.claim(Claim::Retract(peer))
             }
             Some(error) if !ballot.is_lycosa => self.note_fork_with_tarantool(peer, error),
             Some(_) => {}

@@ -8,12 +8,12 @@ use actix::{AsyncContext, Context, Handler, Message};
 use tracing::{error, info, warn};
 
 use super::ReplicasetManager;
-use crate::actors::store::{FollowersHeard, Reinstate, Supersede};
 use crate::proto::replication::Subscribe;
 use crate::proto::{InstanceUuid, Lsn, ReplicaId};
 use crate::replication::links::LinkId;
 use crate::storage::files::FileError;
 use crate::storage::files::role::{self, Role};
+use crate::txn::Claim;
 
 /// For a follower to connect, log in and subscribe, once its pause between two attempts is over.
 const SUBSCRIBE_TIME: Duration = Duration::from_secs(1);
@@ -51,11 +51,11 @@ impl ReplicasetManager {
     /// For a node whose `read_only` has just been set to false.
     pub(super) fn take_over(&mut self, was_read_only: bool) {
         self.role.is_reinstated = true;
-        self.core.store.do_send(Reinstate);
+        self.core.claim(Claim::Reinstate);
         self.stop_awaiting_followers();
         if was_read_only {
             self.role.writable_since = Some(Instant::now());
-            self.core.store.do_send(Supersede(self.lost_masters()));
+            self.core.claim(Claim::Supersede(self.lost_masters()));
         }
     }
 
@@ -67,7 +67,7 @@ impl ReplicasetManager {
             && heard.elapsed() >= self.core.config().disconnect_timeout() / 2;
         let peer = self.links.get(link).and_then(|link| link.peer);
         if let Some(peer) = peer.filter(|peer| was_hung && self.has_written(*peer)) {
-            self.core.store.do_send(Supersede(vec![peer]));
+            self.core.claim(Claim::Supersede(vec![peer]));
         }
     }
 
@@ -93,7 +93,7 @@ impl ReplicasetManager {
 
     fn stop_awaiting_followers(&mut self) {
         if std::mem::take(&mut self.role.awaits_followers) {
-            self.core.store.do_send(FollowersHeard);
+            self.core.claim(Claim::FollowersHeard);
         }
     }
 
@@ -111,7 +111,7 @@ impl ReplicasetManager {
             && self.follows_nobody()
             && self.membership.members.keys().copied().any(is_ahead)
         {
-            self.core.store.do_send(Supersede(vec![self.core.instance]));
+            self.core.claim(Claim::Supersede(vec![self.core.instance]));
         }
     }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use actix::prelude::*;
 
 use super::{Handover, ReplicasetManager};
-use crate::actors::store::TwinFound;
 use crate::client::{Remote, within};
 use crate::config::Address;
 use crate::proto::replication::{Attach, Ballot};
@@ -13,6 +12,7 @@ use crate::proto::{Code, Error, RunId};
 use crate::replication::admission;
 use crate::replication::gate::TWIN_REMEDY;
 use crate::replication::links::LinkId;
+use crate::txn::Claim;
 
 /// For the node that a link leads to, which may well be dead.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,7 +40,7 @@ impl ReplicasetManager {
         let twin = link.map(|link| link.address.endpoint.to_string());
         if self.twin != twin {
             self.twin.clone_from(&twin);
-            self.core.store.do_send(TwinFound(twin));
+            self.core.claim(Claim::TwinFound(twin));
         }
     }
 

@@ -14,12 +14,13 @@ use super::{
 };
 use crate::actors::applier::{Applier, CloseLink, FetchOwnRows, Readdress, RetryNow, Upstream};
 use crate::actors::session::Responder;
-use crate::actors::store::{Accuracy, CaughtUp, Disowned, PeerHolds};
+use crate::actors::store::PeerHolds;
 use crate::config::ElectionMode;
 use crate::proto::replication::{Attach, Ballot};
 use crate::proto::{Code, InstanceUuid, ReplicaId, Result, Vclock};
 use crate::replication::links::{Effect, Link, LinkState, Peer, Quorum};
 use crate::storage::files::manifest;
+use crate::txn::{Accuracy, Claim};
 
 /// The applier of one link.
 pub struct ApplierHandle {
@@ -158,7 +159,7 @@ impl ReplicasetManager {
         }
         let is_disowned = self.applier_handles.values().any(|handle| handle.denials > 1);
         if std::mem::replace(&mut self.is_disowned, is_disowned) != is_disowned {
-            self.core.store.do_send(Disowned(is_disowned));
+            self.core.claim(Claim::Disowned(is_disowned));
         }
         self.review_twins();
         self.review_awaited_followers();
@@ -198,7 +199,7 @@ impl ReplicasetManager {
         };
         if self.awaited_quorum.take_if(is_met).is_some() {
             info!("caught up with the peers; no longer an orphan");
-            self.core.store.do_send(CaughtUp);
+            self.core.claim(Claim::CaughtUp);
             if let Some(Err(failure)) = self.core.directory.as_deref().map(manifest::note_caught_up)
             {
                 warn!("{failure}; the next start will wait for more peers than it needs");

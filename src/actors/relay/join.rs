@@ -7,16 +7,15 @@ use tracing::info;
 
 use super::stream::Stream;
 use super::{CHUNK_SIZE, RelayContext, Stop};
-use crate::actors::ask;
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerJoined;
-use crate::actors::store::{Purpose, Register, TakeView};
 use crate::client::{Inbox, Outbox};
 use crate::proto::replication::{Join, Lineage, Position, Subscribe};
 use crate::proto::{Code, Dml, Error, Header, Kind, Result, SyncId, Vclock, frame};
 use crate::replication::outflow::Outflow;
 use crate::storage::ReadView;
 use crate::storage::files::{Cursor, WalPosition};
+use crate::txn::Purpose;
 
 /// A join has no heartbeats, and the replica stops reading while it builds indexes or writes its snapshot.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -82,8 +81,7 @@ impl RelayContext<'_> {
     /// Returns a position at which the replica is a member.
     async fn ensure_registered(&self, join: &Join) -> Result<WalPosition, Stop> {
         self.authorization.check().map_err(Stop::Refusal)?;
-        let registered =
-            ask(|reply| self.core.store.do_send(Register { join: join.clone(), reply }));
+        let registered = self.core.register(join);
         registered.await.map_err(Stop::Refusal)
     }
 
@@ -101,7 +99,7 @@ impl RelayContext<'_> {
     }
 
     async fn send_tuples(&self, outbox: &mut Outbox, join: &Join) -> Result<ReadView, Stop> {
-        let view = ask(|reply| self.core.store.do_send(TakeView { purpose: Purpose::Join, reply }));
+        let view = self.core.take_view(Purpose::Join);
         let view = view.await.map_err(Stop::Refusal)?;
         self.authorization.check().map_err(Stop::Refusal)?;
         self.core.shipped.raise(view.vclock.replicated().get(self.own));

@@ -17,7 +17,6 @@ use tokio::sync::{Notify, watch};
 
 use super::manager::{Handover, RelayEnded};
 use super::session::Attached;
-use super::store::Acked;
 use super::{Core, DeathGuard};
 use crate::client::Connection;
 use crate::proto::replication::Attach;
@@ -26,6 +25,7 @@ use crate::proto::{Error, Holes, InstanceUuid, ReplicaId, Result, SyncId, Vclock
 use crate::replication::admission;
 use crate::storage::files::FileError;
 use crate::storage::schema::Membership;
+use crate::txn::Input;
 
 /// The bytes of frames that are gathered for one write to the socket.
 const CHUNK_SIZE: usize = 256 << 10;
@@ -77,7 +77,7 @@ impl Relay {
 
     fn end(&mut self, outcome: Result<Option<Box<Handover>>>, ctx: &mut Context<Self>) {
         self.vital.release();
-        self.core.store.do_send(Acked { peer: self.peer, ack: None });
+        self.core.store.do_send(Input::Acked(self.peer, None));
         self.core.manager.do_send(RelayEnded { peer: self.peer, outcome });
         ctx.terminate();
     }

@@ -15,7 +15,7 @@ use super::{CHUNK_SIZE, Downstream, RelayContext, RelayParams, Stop};
 use crate::actors::checkpointer::Hold;
 use crate::actors::manager::PeerIsAhead;
 use crate::actors::now;
-use crate::actors::store::{Accuracy, Acked, PeerHolds, Revocation};
+use crate::actors::store::{PeerHolds, Revocation};
 use crate::client::{Connection, Inbox, Outbox};
 use crate::config::ElectionMode;
 use crate::proto::replication::{Extras, Lineage, Position, Subscribe, Subscribed};
@@ -25,6 +25,7 @@ use crate::replication::lag::Lag;
 use crate::replication::outflow::Outflow;
 use crate::storage::Dialect;
 use crate::storage::files::{Cursor, WalPosition};
+use crate::txn::{Accuracy, Input};
 
 /// Acknowledgements come with every write. The Checkpointer hears of them at most this often.
 const HOLD_INTERVAL: Duration = Duration::from_millis(100);
@@ -254,7 +255,7 @@ impl Subscription<'_> {
             if self.is_believed && is_true && is_news {
                 passed_on = Some((Instant::now(), (term, round)));
                 let ack = Some(Ack { vclock: vclock.clone(), term, queue_term, round });
-                core.store.do_send(Acked { peer: self.request.instance, ack });
+                core.store.do_send(Input::Acked(self.request.instance, ack));
             }
             progress.lag.borrow_mut().acknowledge(vclock);
             self.params.downstream.send_if_modified(|shown| {

@@ -4,37 +4,16 @@ use actix::{Addr, Message};
 use tokio::sync::oneshot;
 
 use super::Session;
-use crate::actors::store::{Authorization, Streams};
-use crate::actors::wal_writer::BatchId;
+use crate::actors::store::Authorization;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Batch, Error, Salt, SyncId, Vclock};
-use crate::storage::schema::Account;
+use crate::proto::{Error, SyncId, Vclock};
+use crate::txn::{Answered, Executed};
 
-/// Who is asking. It travels to the Store and back with each batch.
-pub struct Caller {
-    pub account: Account,
-    /// The connection came through the control socket.
-    pub is_operator: bool,
-    pub salt: Salt,
-    /// The newest batch in which replies to this connection were held.
-    pub last_held: BatchId,
-    pub streams: Streams,
-}
-
-/// The Store's answer to an `Execute`.
+/// The Store has given a batch its turn. A replication request that was among it comes along.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Executed {
-    pub caller: Caller,
-    pub replies: Vec<u8>,
-    pub answered: usize,
-    /// The bytes of replies that follow in an [`Answered`].
-    pub held_size: usize,
-    /// Requests that were left for another turn.
-    pub rest: Batch,
-    pub attach: Option<Box<Attached>>,
-}
+pub struct BatchExecuted(pub Box<Executed>, pub Option<Box<Attached>>);
 
 /// A replication request that the user is allowed to make.
 #[derive(Debug, Clone)]
@@ -56,14 +35,8 @@ impl Attached {
     }
 }
 
-/// Replies that were not ready in their request's turn.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Answered {
-    pub replies: Vec<u8>,
-    pub count: usize,
-    /// As announced in [`Executed`].
-    pub held_size: usize,
+impl Message for Answered {
+    type Result = ();
 }
 
 /// The duty to answer one request.

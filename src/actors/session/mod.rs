@@ -8,6 +8,7 @@ mod messages;
 mod watchers;
 
 use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 use std::{io, mem};
@@ -22,10 +23,10 @@ use tracing::{debug, warn};
 use super::Core;
 use super::listener::{Unauthenticated, descriptors};
 use super::manager::{Handover, Standing};
-use super::store::{Events, Execute, Streams};
-use super::wal_writer::BatchId;
+use super::store::Connection;
 use crate::client::socket::{Detached, Socket};
 use crate::proto::msgpack::{Encode, encoded};
+use crate::txn::{self, Answered, Caller, Events, Execute, SessionId};
 
 use crate::proto::reply::Reply;
 use crate::proto::{
@@ -66,6 +67,7 @@ enum Parsed {
 }
 
 pub struct Session {
+    id: SessionId,
     core: Core,
     /// For logs.
     peer: String,
@@ -109,19 +111,14 @@ impl Session {
         getrandom::fill(&mut salt.0).map_err(|error| io::Error::other(error.to_string()))?;
         let greeting =
             Greeting { version: Version::OURS, instance: core.instance, salt: salt.clone() };
-        let is_operator = unauthenticated.is_none();
-        let account = if is_operator { Account::ADMIN } else { Account::GUEST };
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = SessionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         Ok(Self {
+            id,
             core,
             peer,
             socket: Some(socket),
-            caller: Some(Caller {
-                account,
-                is_operator,
-                salt,
-                last_held: BatchId::default(),
-                streams: Streams::default(),
-            }),
+            caller: Some(Caller::new(id, unauthenticated.is_none(), salt)),
             login_watch: None,
             watchers: Watchers::default(),
             calls_16: Calls16::default(),
@@ -141,7 +138,7 @@ impl Session {
     }
 
     /// Does all the work that is possible now. Ready when the session is over.
-    fn pump(&mut self, ctx: &Context<Self>, task: &mut task::Context) -> Poll<io::Result<()>> {
+    fn pump(&mut self, task: &mut task::Context) -> Poll<io::Result<()>> {
         let config = self.core.config();
         loop {
             self.write(task)?;
@@ -150,7 +147,7 @@ impl Session {
             let (core, is_stopping) = (&self.core, self.stop.is_some());
             self.watchers.notify(|key| event_value(core, is_stopping, key), &mut self.output);
             self.write(task)?;
-            self.submit(ctx, config.net_msg_max);
+            self.submit(config.net_msg_max);
             let is_idle = self.in_progress == 0 && self.is_caught_up() && self.output.is_empty();
             match self.input {
                 Input::Ended if is_idle => return Poll::Ready(Ok(())),
@@ -343,7 +340,7 @@ impl Session {
         }
     }
 
-    fn submit(&mut self, ctx: &Context<Self>, max_requests: usize) {
+    fn submit(&mut self, max_requests: usize) {
         let is_busy = self.in_progress >= max_requests
             || self.held_size + self.output.len() - self.sent >= MAX_UNSENT;
         if is_busy || self.returned.is_empty() && self.received.is_empty() {
@@ -356,12 +353,7 @@ impl Session {
             mem::take(&mut self.returned)
         };
         self.in_progress += requests.len();
-        self.core.store.do_send(Execute {
-            session: ctx.address(),
-            caller,
-            requests,
-            linearized: None,
-        });
+        self.core.store.do_send(txn::Input::Execute(Execute::new(caller, requests)));
     }
 
     fn queue(&mut self, replies: Vec<u8>, count: usize) {
@@ -418,7 +410,7 @@ impl ActorFuture<Session> for Pump {
         ctx: &mut Context<Session>,
         task: &mut task::Context,
     ) -> Poll<()> {
-        if let Err(error) = ready!(session.pump(ctx, task)) {
+        if let Err(error) = ready!(session.pump(task)) {
             debug!(peer = session.peer, "a connection broke: {error}");
         }
         ctx.stop();
@@ -431,6 +423,7 @@ impl Actor for Session {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.core.meters.connections.add(1);
+        self.core.store.do_send(Connection(self.id, Some(ctx.address())));
         let mut stop = self.stop.take().expect("an actor starts once");
         let stopping = async move {
             _ = stop.wait_for(|stop| *stop).await;
@@ -451,13 +444,18 @@ impl Actor for Session {
 
     fn stopped(&mut self, _: &mut Context<Self>) {
         self.core.meters.connections.subtract(1);
+        self.core.store.do_send(Connection(self.id, None));
     }
 }
 
-impl Handler<Executed> for Session {
+impl Handler<BatchExecuted> for Session {
     type Result = ();
 
-    fn handle(&mut self, executed: Executed, ctx: &mut Context<Self>) {
+    fn handle(
+        &mut self,
+        BatchExecuted(executed, attached): BatchExecuted,
+        ctx: &mut Context<Self>,
+    ) {
         self.queue(executed.replies, executed.answered + executed.rest.len());
         if executed.caller.account != Account::GUEST
             && let Some(login_watch) = self.login_watch.take()
@@ -467,7 +465,7 @@ impl Handler<Executed> for Session {
         }
         self.held_size += executed.held_size;
         (self.caller, self.returned, self.attach) =
-            (Some(executed.caller), executed.rest, executed.attach);
+            (Some(executed.caller), executed.rest, attached);
         self.schedule_expiry(ctx);
     }
 }

@@ -8,10 +8,10 @@ use itertools::Itertools;
 use tokio::time::{sleep, timeout};
 
 use super::master::Master;
-use crate::actors::store::Audited;
 use crate::client::shards::Set;
 use crate::proto::vshard::{BucketId, BucketStat};
 use crate::sharding::ownership::Survey;
+use crate::txn::Input;
 
 /// The longest that a replica set which hangs holds up this one's writes.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ impl Master {
         loop {
             let is_complete =
                 self.compare_generations(std::mem::replace(&mut time_limit, TIMEOUT)).await;
-            self.core.store.do_send(Audited);
+            self.core.store.do_send(Input::Audited);
             let outdated: Vec<_> =
                 self.sharder_state.borrow().hints.usurped.keys().copied().collect();
             if is_complete && outdated.is_empty() {

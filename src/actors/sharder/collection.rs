@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 
-use super::SharderState;
 use super::master::Master;
 use super::recovery::MAX_SURVEYS;
 use super::rows;
@@ -16,6 +15,7 @@ use crate::proto::vshard::{Bucket, Fault, Objections, PAGE, Status};
 use crate::proto::{Dml, IndexId, Write};
 use crate::storage::Atomic;
 use crate::storage::buckets::ShardIndex;
+use crate::txn::SharderState;
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -10,9 +10,9 @@ use tokio::time::timeout;
 
 use super::{Client, Storage};
 use crate::actors::session::Session;
-use crate::actors::store::Job;
 use crate::proto::vshard::{BucketId, Coverage, Fault, FaultKind, Moved, Values};
 use crate::sharding::scheduler::{Party, Refs, Scheduler};
+use crate::txn::Job;
 
 /// How often a transfer that waits looks for refs that have expired.
 const EXPIRY_FOR_MOVES: Duration = Duration::from_millis(10);

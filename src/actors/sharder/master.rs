@@ -8,13 +8,13 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::Storage;
-use crate::actors::store::MasterEpoch;
 use crate::client::shards::StorageCall;
 use crate::config::ShardIdentity;
 use crate::proto::msgpack::NIL;
 use crate::proto::vshard::{Bucket, SetId};
 use crate::proto::vshard::{BucketId, BucketStat, Fault, Values};
 use crate::sharding::ownership::Survey;
+use crate::txn::MasterEpoch;
 
 /// How long a call waits for a new master to be sure of its rows, before it is refused.
 const SYNC_GRACE: Duration = Duration::from_millis(500);

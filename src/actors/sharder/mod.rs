@@ -27,7 +27,6 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 use super::manager::Reconfigure;
 use super::session::{Responder, Session};
-use super::store::{BucketView, MasterEpoch};
 use super::{Core, DeathGuard, ask};
 use crate::client::Router;
 use crate::client::shards::Cluster;
@@ -35,8 +34,8 @@ use crate::config::{Config, Form};
 use crate::proto::reply::Reply;
 use crate::proto::vshard::{BucketId, Fault, Generation, Values};
 use crate::proto::{Error, Result};
-use crate::sharding::access::Hints;
 use crate::sharding::intake::Intakes;
+use crate::txn::{BucketView, MasterEpoch, Rights, SharderState};
 use maps::Traffic;
 use services::Services;
 
@@ -62,28 +61,7 @@ pub struct DescribeRole;
 #[derive(Clone)]
 pub struct Client {
     pub session: Addr<Session>,
-    pub rights: super::store::Rights,
-}
-
-/// What the Sharder publishes for the Store.
-#[derive(Default)]
-pub struct SharderState {
-    pub hints: Hints,
-    /// The last epoch whose first audit is over.
-    pub audited: MasterEpoch,
-    /// The buckets that were sent, and that no other set served when they were last asked.
-    pub unclaimed: BTreeSet<(BucketId, Generation)>,
-    is_disabled: bool,
-}
-
-impl SharderState {
-    pub fn check_enabled(&self) -> Result<(), Fault> {
-        if self.is_disabled {
-            Err(Fault::storage_disabled("storage is disabled explicitly"))
-        } else {
-            Ok(())
-        }
-    }
+    pub rights: Rights,
 }
 
 pub struct Sharder {

@@ -9,7 +9,7 @@ use super::Storage;
 use std::time::Duration;
 
 use crate::actors::stopping;
-use crate::actors::store::{Job, Transact, no_schema};
+use crate::actors::store::Transact;
 use crate::client::shards::Line;
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::vshard::{BOOTSTRAP_MARK, SetId};
@@ -19,6 +19,7 @@ use crate::sharding::layout;
 use crate::storage::buckets::{self, Buckets};
 use crate::storage::schema::system;
 use crate::storage::{Atomic, Space};
+use crate::txn::{Job, no_schema};
 use crate::typed::{Error, Transaction};
 
 impl Storage {

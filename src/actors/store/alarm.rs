@@ -1,4 +1,4 @@
-//! Waking the Store at the next time that its elections or its queue wait for.
+//! Waking the Store at the next time that its core waits for.
 
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
@@ -8,8 +8,9 @@ use actix::{ActorFuture, Context};
 use tokio::time::{Sleep, sleep_until};
 
 use super::Store;
+use crate::txn::Input;
 
-/// Polled after each run of messages. The timer is only ever moved closer, which under load is rare.
+/// It is polled after each run of messages. The timer is only ever moved closer, which under load is rare.
 #[derive(Default)]
 pub struct Alarm(Option<(Instant, Pin<Box<Sleep>>)>);
 
@@ -23,7 +24,7 @@ impl ActorFuture<Store> for Alarm {
         task: &mut task::Context,
     ) -> Poll<()> {
         loop {
-            let wanted = store.data.as_ref().and_then(|data| data.raft.wakeup);
+            let wanted = store.logic.next_wakeup();
             if let Some(wanted) =
                 wanted.filter(|wanted| self.0.as_ref().is_none_or(|(set, _)| wanted < set))
             {
@@ -32,8 +33,7 @@ impl ActorFuture<Store> for Alarm {
             let Some((_, timer)) = &mut self.0 else { return Poll::Pending };
             ready!(timer.as_mut().poll(task));
             self.0 = None;
-            store.announce();
-            store.resume();
+            store.step(Input::Timer);
         }
     }
 }

@@ -2,11 +2,10 @@
 
 use tokio::sync::watch;
 
-use super::Data;
 use crate::proto::Error;
-use crate::storage::Visibility;
 use crate::storage::files::WalPosition;
-use crate::storage::schema::{Account, Privileges};
+use crate::storage::schema::Account;
+use crate::txn::StoreCore;
 
 /// A relay's right to go on.
 #[derive(Debug, Clone)]
@@ -35,36 +34,23 @@ impl Authorization {
     }
 }
 
-/// Those that relays hold.
+/// The authorizations that relays hold.
 #[derive(Default)]
-pub struct Authorizations {
-    holders: Vec<(Account, watch::Sender<Option<Revocation>>)>,
-    /// The edition of the users and grants that they were last checked against.
-    checked: u64,
-}
+pub struct Authorizations(Vec<(Account, watch::Sender<Option<Revocation>>)>);
 
 impl Authorizations {
     pub fn issue(&mut self, account: Account) -> Authorization {
         let (sender, receiver) = watch::channel(None);
-        self.holders.retain(|(_, sender)| !sender.is_closed());
-        self.holders.push((account, sender));
+        self.0.retain(|(_, sender)| !sender.is_closed());
+        self.0.push((account, sender));
         Authorization(receiver)
     }
-}
 
-impl Data {
-    /// Before the writer who took a right away is answered.
-    pub(super) fn review_authorizations(&mut self) {
-        let (access, issued) =
-            (self.database.access(Visibility::Committed), &mut self.authorizations);
-        if std::mem::replace(&mut issued.checked, access.edition()) == access.edition() {
-            return;
-        }
-        issued.holders.retain(|(account, sender)| {
-            let checked =
-                access.user_of(*account).and_then(|id| access.check_universe(id, Privileges::READ));
-            let Err(reason) = checked else { return true };
-            sender.send_replace(Some(Revocation { reason, end: self.core.position() }));
+    /// This must happen before the writer who took a right away is answered.
+    pub fn review(&mut self, store: &StoreCore, log_end: impl Fn() -> WalPosition) {
+        self.0.retain(|(account, sender)| {
+            let Err(reason) = store.check_may_replicate(*account) else { return true };
+            sender.send_replace(Some(Revocation { reason, end: log_end() }));
             false
         });
     }

@@ -1,206 +1,235 @@
-//! What the Store is sent.
+//! What the Store is sent. Whatever needs no answer is sent as a bare [`Input`].
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use actix::{Addr, Message};
+use actix::prelude::*;
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 
-use super::consensus::Synchro;
-use super::routed::Function;
-use crate::actors::session::{Caller, Session};
-use crate::actors::wal_writer::BatchId;
+use super::{Store, Waiting};
+use crate::actors::session::{Responder, Session};
+use crate::actors::{Core, ask};
 use crate::proto::replication::Join;
-use crate::proto::vshard::{self, Routed};
-use crate::proto::{Batch, Command, Result, Rows, Timestamp, Vclock};
-use crate::replication::gate::ReadOnly;
+use crate::proto::{ForkPoint, InstanceUuid, Result, Timestamp, Vclock};
 use crate::replication::links::Failure;
 use crate::storage::files::WalPosition;
-use crate::storage::files::recovery::Loss;
-use crate::storage::{Database, Dialect, ReadView, Sender};
-use crate::typed::Hooks;
+use crate::storage::{Database, ReadView};
+use crate::txn::{Accuracy, Answer, Arrivals, Claim, Health, Input, Job, Purpose, Question};
+use crate::txn::{SessionId, SpaceSize, StoreStatus, SubscriptionId, Value};
+use crate::typed::{self, Position};
 
-/// The node has loaded, and the WAL is open at the database's position.
+pub type OnAnswer = Box<dyn FnOnce(Result<Answer>) + Send>;
+pub type Outcome = oneshot::Receiver<typed::Result<(Value, Position)>>;
+type Progress = Result<Option<Timestamp>, Failure>;
+
+impl Message for Input {
+    type Result = ();
+}
+
+impl Handler<Input> for Store {
+    type Result = ();
+
+    fn handle(&mut self, input: Input, _: &mut Context<Self>) {
+        if matches!(input, Input::Thaw(Some(_))) {
+            self.core.shipped.reset();
+        }
+        self.step(input);
+    }
+}
+
+/// A session has started at this address, or with `None` has ended.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Open {
-    pub database: Database,
-    pub is_orphan: bool,
-    /// From a backup, so it does not vote while it is an orphan.
-    pub is_restored: bool,
-    pub is_anonymous: bool,
-    /// It has just founded its replica set.
-    pub is_founder: bool,
-    /// Writes wait until [`FollowersHeard`](super::FollowersHeard).
-    pub awaits_followers: bool,
-    pub loss: Option<Loss>,
-    pub default_memory: usize,
+pub struct Connection(pub SessionId, pub Option<Addr<Session>>);
+
+impl Handler<Connection> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Connection(id, address): Connection, _: &mut Context<Self>) {
+        match address {
+            Some(address) => self.sessions.insert(id, address),
+            None => self.sessions.remove(&id),
+        };
+    }
 }
 
-/// Requests of one connection, in order. Answered by one `Executed`, before which the session
-/// sends no more.
+/// The closure runs on the Store's thread, at the moment of the answer.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Execute {
-    pub session: Addr<Session>,
-    pub caller: Caller,
-    pub requests: Batch,
-    /// How the wait ended that a linearizable BEGIN among them needs, once it has.
-    pub linearized: Option<Result<()>>,
-}
+pub struct Ask(Question, OnAnswer);
 
-/// Whatever its mode says.
-fn is_bucket_write(command: &Command, hooks: &Hooks) -> bool {
-    let Command::Call { function, arguments } = command else { return false };
-    function == vshard::CALL
-        && Routed::decode(arguments)
-            .and_then(|routed| Function::named(routed.function, routed.arguments, hooks))
-            .is_ok_and(|function| !function.only_reads())
-}
-
-impl Execute {
-    fn commands(&self) -> impl Iterator<Item = Command<'_>> {
-        self.requests.iter().filter_map(|request| request.command.ok())
+impl Ask {
+    pub fn for_responder(question: Question, responder: Responder) -> Self {
+        Self(question, Box::new(|answer| responder.returns(answer.as_ref().map(|_| None))))
     }
+}
 
-    pub(super) fn has_writes(&self, hooks: &Hooks) -> bool {
-        self.commands().any(|command| match command {
-            Command::Write(_) | Command::Truncate(_) | Command::Commit { .. } => true,
-            Command::Call { ref function, .. } if hooks.procedures.contains_key(function) => true,
-            command => is_bucket_write(&command, hooks),
+impl Handler<Ask> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Ask(question, on_answer): Ask, _: &mut Context<Self>) {
+        let token = self.token_for(Waiting::Question(on_answer));
+        self.step(Input::Ask(token, question));
+    }
+}
+
+impl Core {
+    pub async fn ask_store<T: Send + 'static>(
+        &self,
+        question: Question,
+        take: impl FnOnce(Answer) -> T + Send + 'static,
+    ) -> Result<T> {
+        ask(|reply| {
+            self.store.do_send(Ask(question, Box::new(|answer| _ = reply.send(answer.map(take)))))
         })
+        .await
     }
 
-    pub(super) fn has_bucket_writes(&self, hooks: &Hooks) -> bool {
-        self.commands().any(|command| is_bucket_write(&command, hooks))
+    pub async fn take_view(&self, purpose: Purpose) -> Result<ReadView> {
+        let Answer::View(view) =
+            self.ask_store(Question::TakeView(purpose), |answer| answer).await?
+        else {
+            unreachable!("this question gets a view")
+        };
+        Ok(*view)
     }
 
-    pub(super) fn needs_linearizing(&self) -> bool {
-        self.linearized.is_none()
-            && self.requests.may_begin()
-            && self
-                .commands()
-                .any(|command| matches!(command, Command::Begin { is_linearizable: true, .. }))
+    /// Stops all writes for a rejoin, and gives the data as that leaves it.
+    pub async fn suspend_store(&self) -> Result<Box<Database>> {
+        let Answer::Database(database) = self.ask_store(Question::Suspend, |answer| answer).await?
+        else {
+            unreachable!("this question gets the data")
+        };
+        Ok(database)
     }
 
-    /// A peer's VOTE must never wait: the node may be loading because it waits for that peer.
-    pub(super) fn needs_data(&self) -> bool {
-        self.commands().any(|command| match command {
-            Command::Ping | Command::Id | Command::Vote => false,
-            Command::Call { .. } => !self.caller.is_operator,
-            _ => true,
-        })
+    /// Gives a joining node an id. Returns the end of the log at the moment when that has committed.
+    pub async fn register(&self, join: &Join) -> Result<WalPosition> {
+        let position = self.position.clone();
+        self.ask_store(Question::Register(join.clone().into()), move |_| position.borrow().clone())
+            .await
+    }
+
+    pub fn claim(&self, claim: Claim) {
+        self.store.do_send(Input::Claim(claim));
     }
 }
 
-/// Transactions from one subscription, in order. `credit` is given back when they are written,
-/// which bounds the bytes that a link has in flight.
+/// A transaction of the host or of the Sharder. `credit` bounds how many are under way.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Transact {
+    pub job: Job,
+    pub reply: oneshot::Sender<typed::Result<(Value, Position)>>,
+    pub credit: OwnedSemaphorePermit,
+}
+
+impl Handler<Transact> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Transact { job, reply, credit }: Transact, _: &mut Context<Self>) {
+        let token = self.token_for(Waiting::Job { reply, _credit: credit });
+        self.step(Input::Transact(token, job));
+    }
+}
+
+/// A peer's rows. `credit` is given back when they are written, which bounds the bytes that a link has in flight.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Apply {
-    pub transactions: Rows,
-    pub dialect: Dialect,
-    /// The peer's position when the subscription began.
-    pub offered: Arc<Vclock>,
-    pub sender: Sender,
+    pub rows: Arrivals,
     pub feed: Feed,
     pub credit: OwnedSemaphorePermit,
 }
 
-/// How the batches of one subscription have fared: the timestamp of the last row written, or the
-/// first failure. After a failure the Store ignores the batches that were already on their way.
+impl Handler<Apply> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Apply { rows, feed, credit }: Apply, _: &mut Context<Self>) {
+        let token = self.token_for(Waiting::Rows { feed, _credit: credit });
+        self.step(Input::Apply(token, rows));
+    }
+}
+
+/// How the batches of one subscription have fared: the timestamp of the last row written, or the first failure.
 #[derive(Clone)]
-pub struct Feed(watch::Sender<Result<Option<Timestamp>, Failure>>);
+pub struct Feed {
+    pub subscription: SubscriptionId,
+    progress: watch::Sender<Progress>,
+}
 
 impl Feed {
-    pub fn new() -> (Self, watch::Receiver<Result<Option<Timestamp>, Failure>>) {
+    pub fn new() -> (Self, watch::Receiver<Progress>) {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
         let (sender, receiver) = watch::channel(Ok(None));
-        (Self(sender), receiver)
+        let subscription = SubscriptionId(NEXT.fetch_add(1, Ordering::Relaxed));
+        (Self { subscription, progress: sender }, receiver)
     }
 
-    pub(super) fn has_failed(&self) -> bool {
-        self.0.borrow().is_err()
-    }
-
-    pub(super) fn written(&self, timestamp: Option<Timestamp>) {
-        self.report(Ok(timestamp));
-    }
-
-    pub(super) fn fail(&self, failure: Failure) {
-        self.report(Err(failure));
-    }
-
-    fn report(&self, outcome: Result<Option<Timestamp>, Failure>) {
-        if !self.has_failed() {
-            _ = self.0.send_replace(outcome);
+    pub(super) fn report(&self, progress: Progress) {
+        if self.progress.borrow().is_ok() {
+            _ = self.progress.send_replace(progress);
         }
     }
 }
 
-/// From the WalWriter: this batch and all before it are in the log.
+/// This is [`Claim::PeerHolds`] with an answer. It fails if this node has given the peer's LSNs to other rows.
 #[derive(Message)]
-#[rtype(result = "()")]
-pub struct Written {
-    pub up_to: BatchId,
-}
-
-/// From the WalWriter: no batch after the last [`Written`] is in the log, or will be.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct WriteFailed {
-    pub cause: String,
-}
-
-/// Asks for committed data.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct TakeView {
-    pub purpose: Purpose,
-    pub reply: oneshot::Sender<Result<ReadView>>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// All the data as it is now, once that has committed. An xlog ends at its position.
-    Snapshot,
-    /// It leaves out what waits for a quorum, which the joining node may be needed for.
-    Join,
-}
-
-/// Gives a joining node an id. Answered with a position at which its row in `_cluster` has committed.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Register {
-    pub join: Join,
-    pub reply: oneshot::Sender<Result<WalPosition>>,
-}
-
-/// From the ReplicasetManager: the options have changed.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct OptionsChanged;
-
-/// The node is an orphan no longer.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct CaughtUp;
-
-/// Refuses all further work. Answered once what is pending has been written or undone.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Drain(pub oneshot::Sender<Result<()>>);
-
-/// The Store's part of a ballot or of `box.info`, taken in the request's turn.
-#[derive(Debug, Clone)]
-pub struct StoreStatus {
+#[rtype(result = "Result<(), ForkPoint>")]
+pub struct PeerHolds {
+    pub peer: InstanceUuid,
     pub vclock: Vclock,
-    pub schema_version: u64,
-    pub read_only: Option<ReadOnly>,
-    pub is_orphan: bool,
-    /// The bytes of rows that are on their way to the log.
-    pub unwritten: usize,
-    pub memory: usize,
-    pub memory_limit: usize,
-    /// Since the start.
-    pub conflicts: u64,
-    pub synchro: Synchro,
+    pub accuracy: Accuracy,
+}
+
+impl Handler<PeerHolds> for Store {
+    type Result = Result<(), ForkPoint>;
+
+    fn handle(
+        &mut self,
+        PeerHolds { peer, vclock, accuracy }: PeerHolds,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        self.step(Input::Claim(Claim::PeerHolds(peer, vclock.clone().into(), accuracy)));
+        self.logic.check_peer(peer, &vclock, self.core.shipped.get())
+    }
+}
+
+#[derive(Message)]
+#[rtype(result = "Health")]
+pub struct HealthCheck;
+
+impl Handler<HealthCheck> for Store {
+    type Result = MessageResult<HealthCheck>;
+
+    fn handle(&mut self, _: HealthCheck, _: &mut Context<Self>) -> Self::Result {
+        self.step(Input::HealthCheck);
+        MessageResult(self.logic.health())
+    }
+}
+
+/// The answer is `None` while the node loads, since it has no users yet.
+#[derive(Message)]
+#[rtype(result = "Option<bool>")]
+pub struct GuestHasRights;
+
+impl Handler<GuestHasRights> for Store {
+    type Result = Option<bool>;
+
+    fn handle(&mut self, _: GuestHasRights, _: &mut Context<Self>) -> Option<bool> {
+        self.logic.guest_has_rights()
+    }
+}
+
+/// Asks for what the HTTP routes show. The status is `None` while the node loads.
+#[derive(Message)]
+#[rtype(result = "(Option<StoreStatus>, Vec<SpaceSize>)")]
+#[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the HTTP routes send it"))]
+pub struct DescribeSpaces;
+
+impl Handler<DescribeSpaces> for Store {
+    type Result = MessageResult<DescribeSpaces>;
+
+    fn handle(&mut self, _: DescribeSpaces, _: &mut Context<Self>) -> Self::Result {
+        MessageResult((self.logic.status(), self.logic.space_sizes()))
+    }
 }

@@ -9,8 +9,8 @@ use prometheus_client::registry::Registry;
 use serde_json::Value as Json;
 
 use crate::actors::meters::DURATION_BOUNDS;
-use crate::actors::store::SpaceSize;
 use crate::replication::overview::{Answer, by_id, vclock, works};
+use crate::txn::SpaceSize;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

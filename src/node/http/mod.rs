@@ -20,8 +20,9 @@ use super::Handle;
 use crate::actors::listener::descriptors;
 use crate::actors::manager::EncodeInfo;
 use crate::actors::sharder::DescribeRole;
-use crate::actors::store::{DescribeSpaces, SpaceSize};
+use crate::actors::store::DescribeSpaces;
 use crate::proto;
+use crate::txn::SpaceSize;
 use crate::typed::{Error, ErrorKind, Result};
 
 pub use survey::LastSurvey;

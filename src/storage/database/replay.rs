@@ -79,7 +79,7 @@ fn check_stands_alone(transaction: &[Statement]) -> Result<()> {
             || transaction.len() > 1 && statement.decision().is_some()
     };
     match transaction.iter().any(is_misplaced) {
-        true => Err(Code::PROTOCOL.error("The peer sent a vote or a verdict as part of its data")),
+        true => Err(Code::PROTOCOL.error("The peer sent a vote or a CONFIRM as part of its data")),
         false => Ok(()),
     }
 }

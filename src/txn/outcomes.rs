@@ -1,14 +1,15 @@
 //! From a batch's rows to its answer: the WAL, then the decision if it needs one.
 
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use tracing::warn;
 
-use super::Data;
 use super::commits::{Loss, Waiter};
-use crate::actors::wal_writer::{Append, BatchId, RolledBack};
+use super::data::Data;
+use super::{Answer, Append, BatchId, Effect, host};
 use crate::proto::{Code, Error};
 use crate::replication::consensus::Wakeup;
+use crate::replication::links::Failure;
 use crate::storage::Visibility;
 use crate::storage::files::{Notes, undone};
 
@@ -40,32 +41,31 @@ impl Data {
         let (rows, mark) = (self.database.take_rows(), self.database.mark());
         let notes = Notes {
             conflicts: self.conflicts.take_lines(),
-            undone: std::mem::take(&mut self.undone),
+            undone: std::mem::take(&mut self.commits.undone),
         };
         // A view always passes through the WalWriter, so as to come out after the rotation that it asked for.
         let is_settled = rows.is_empty()
             && notes.is_empty()
             && self.commits.is_empty()
-            && !matches!(waiter, Waiter::View { .. });
+            && !matches!(waiter, Waiter::View(..));
         let (vclock, stamps) = (mark.vclock.clone(), mark.stamps.clone());
         let batch = self.commits.push(mark, rows.len(), waiter);
         if !is_settled {
-            self.core.wal.do_send(Append { batch, rows, vclock, stamps, notes });
+            self.effects.push(Effect::Append(Append { batch, rows, vclock, stamps, notes }.into()));
         }
         is_settled.then_some(batch)
     }
 
-    /// For a peer's PROMOTE or DEMOTE that has just been added.
+    /// Saves the changes that a peer's PROMOTE or DEMOTE is about to undo.
     pub(super) fn set_rejected_aside(&mut self) {
-        let (mut count, now) = (0, SystemTime::now());
+        let (mut count, now) = (0, self.env.timestamp().into());
         let term = self.database.limbo().ownership().term;
         for change in self.database.to_undo() {
             count += 1;
-            undone::put_line(&change, term, now, &mut self.undone);
+            undone::put_line(&change, term, now, &mut self.commits.undone);
         }
         if count > 0 {
-            let place =
-                self.core.directory.as_ref().map(|directory| directory.path().join(undone::NAME));
+            let place = self.env.directory().map(|directory| directory.join(undone::NAME));
             let place = place.map_or("no file, since this node has none".into(), |path| {
                 path.display().to_string()
             });
@@ -75,8 +75,8 @@ impl Data {
 
     pub(super) fn commit(&mut self, up_to: BatchId) {
         let mut waiters = Vec::new();
-        let mut in_doubt = Vec::new();
-        while let Some((mark, waiter)) = self.commits.pop_written(up_to) {
+        let (mut in_doubt, now) = (Vec::new(), self.env.now());
+        while let Some((mark, waiter)) = self.commits.pop_written(up_to, now) {
             let before = self.database.logged_limbo();
             if mark.limbo.casts_doubt_on(before) {
                 in_doubt.push((before.decided, self.commits.take_undone(before.decided)));
@@ -94,16 +94,18 @@ impl Data {
         // The declaration may be among what is undone.
         self.storage_role.is_declared &= kept.is_none();
         let undone = kept.map(|kept| self.commits.take_undone(kept));
-        if self.gate.is_anonymous && !self.core.config.borrow().replication_anon {
+        if self.gate.is_anonymous && !self.env.config().replication_anon {
             self.gate.is_anonymous = self.database.own_id(Visibility::Committed).is_none();
         }
         // Before the waiters hear: a writer expects to read its write, and a replica subscribes as
         // soon as it learns that it is registered.
         if let Some(publisher) = &mut self.publisher {
-            publisher.publish(&mut self.database, self.core.config.borrow().change_buffer_size);
+            publisher.publish(&mut self.database, self.env.config().change_buffer_size);
         }
-        self.announce();
-        waiters.into_iter().for_each(|waiter| waiter.succeed(&self.database));
+        self.settle();
+        for waiter in waiters {
+            self.succeed(waiter);
+        }
         for (safe, waiters) in in_doubt.into_iter().filter(|(_, waiters)| !waiters.is_empty()) {
             self.fail(waiters, Loss { safe, first: None, others: rolled_back() });
         }
@@ -114,10 +116,54 @@ impl Data {
         }
     }
 
-    /// For waiters whose rows are written.
+    fn succeed(&mut self, waiter: Waiter) {
+        let effect = match waiter {
+            Waiter::Session(held) => held.release(),
+            Waiter::Host(token, outcome) => Effect::Finished(
+                token,
+                outcome.map(|value| (value, host::position(&self.database))).into(),
+            ),
+            Waiter::Applier { source, timestamp, is_last } => {
+                self.effects.push(Effect::Applied(source.token, Ok(timestamp)));
+                return self.effects.extend(is_last.then_some(Effect::Release(source.token)));
+            }
+            Waiter::View(token, view) => Effect::Reply(token, Ok(Answer::View(view))),
+            Waiter::Fork(token) => {
+                let fork = self.database.fork(Visibility::Committed).into();
+                Effect::Reply(token, Ok(Answer::Database(fork)))
+            }
+            Waiter::Done(token) | Waiter::Confirmed(token) => {
+                Effect::Reply(token, Ok(Answer::Done))
+            }
+            Waiter::Vote(_) | Waiter::Nobody => return,
+        };
+        self.effects.push(effect);
+    }
+
+    /// `is_written` says that the waiter's rows are in the log, so what it did before `loss` stands.
+    pub(super) fn refuse(&mut self, waiter: Waiter, loss: &mut Loss, is_written: bool) {
+        let effect = match waiter {
+            Waiter::Session(held) => held.fail(loss, is_written, &mut self.database),
+            Waiter::Host(token, _) => Effect::Finished(token, Err(loss.next_error().into()).into()),
+            Waiter::Applier { source, is_last, .. } => {
+                self.fail_subscription(source, Failure::Row(loss.others.clone()));
+                return self.effects.extend(is_last.then_some(Effect::Release(source.token)));
+            }
+            Waiter::View(token, _)
+            | Waiter::Fork(token)
+            | Waiter::Done(token)
+            | Waiter::Confirmed(token) => Effect::Reply(token, Err(loss.others.clone())),
+            Waiter::Vote(_) | Waiter::Nobody => return,
+        };
+        self.effects.push(effect);
+    }
+
+    /// Refuses waiters whose rows are written.
     fn fail(&mut self, waiters: impl IntoIterator<Item = Waiter>, mut loss: Loss) {
         self.rollbacks.of_queue += 1;
-        waiters.into_iter().for_each(|waiter| waiter.fail(&mut loss, true, &mut self.database));
+        for waiter in waiters {
+            self.refuse(waiter, &mut loss, true);
+        }
     }
 
     /// Answers those whom no decision has reached in time. Their transactions stay queued.
@@ -141,13 +187,13 @@ impl Data {
         self.database.roll_back();
         self.rollbacks.of_data += 1;
         self.conflicts.forget_stops();
-        self.core.wal.do_send(RolledBack);
+        self.effects.push(Effect::RolledBack);
         let mut loss = Loss::total(Code::WAL_IO.error(format!("Failed to write to disk: {cause}")));
-        for waiter in self.commits.take_unwritten() {
-            waiter.fail(&mut loss, false, &mut self.database);
+        for waiter in Vec::from_iter(self.commits.take_unwritten()) {
+            self.refuse(waiter, &mut loss, false);
         }
         let raft = &mut self.raft;
-        raft.consensus.log_failed(&raft.rules, self.database.logged_vclock(), Instant::now());
+        raft.consensus.log_failed(&raft.rules, self.database.logged_vclock(), self.env.now());
         // A decision that was written before the failure is still to be carried out.
         self.submit(Waiter::Nobody);
     }

@@ -1,11 +1,10 @@
 //! The conflicts between masters, on their way to the journal.
 
 use std::collections::HashMap;
-use std::time::SystemTime;
 
 use tracing::warn;
 
-use crate::proto::{Lsn, ReplicaId};
+use crate::proto::{Lsn, ReplicaId, Timestamp};
 use crate::storage::files::conflicts;
 use crate::storage::{Conflict, Resolution};
 
@@ -19,19 +18,19 @@ pub struct Conflicts {
 
 impl Conflicts {
     #[inline]
-    pub fn note(&mut self, met: Vec<(Conflict, Resolution)>) {
+    pub fn note(&mut self, met: Vec<(Conflict, Resolution)>, now: Timestamp) {
         for (conflict, resolution) in met {
             let is_stop = matches!(resolution, Resolution::Stop);
             if is_stop && self.stops.insert(conflict.origin, conflict.lsn) == Some(conflict.lsn) {
                 continue;
             }
             self.count += 1;
-            // Ever more rarely, since two masters can conflict with every row.
+            // The log tells of them ever more rarely, since two masters can conflict with every row.
             if self.count.is_power_of_two() {
                 let Conflict { space, origin, .. } = &conflict;
                 warn!(space = ?space.name, %origin, "conflict number {} between masters; {} has each with both tuples", self.count, conflicts::NAME);
             }
-            conflicts::put_line(&conflict, &resolution, SystemTime::now(), &mut self.lines);
+            conflicts::put_line(&conflict, &resolution, now.into(), &mut self.lines);
         }
     }
 
@@ -39,7 +38,7 @@ impl Conflicts {
         std::mem::take(&mut self.lines)
     }
 
-    /// After a failed write, which may have been that of their lines.
+    /// A failed write may have been that of their lines, so they must be journalled again.
     pub fn forget_stops(&mut self) {
         self.stops.clear();
     }

@@ -2,19 +2,24 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use tokio::sync::watch;
 
+use super::Environment;
 use crate::changes::History;
 use crate::storage::{Change, Committed, Compaction, Database, Mirror, Visibility};
+
+/// The history that change streams read on other threads. A change wakes them.
+pub trait SharedHistory: Send {
+    fn modify(&self, change: &mut dyn FnMut(&mut History));
+}
 
 pub struct HostChannels {
     /// `None` while the node loads, and once it has stopped.
     pub view: Arc<ArcSwapOption<Committed>>,
-    /// Changed after the view, so whoever it wakes finds the view at least as far.
-    pub history: watch::Sender<History>,
+    /// It is changed after the view, so whoever it wakes finds the view at least as far.
+    pub history: Box<dyn SharedHistory>,
 }
 
 pub struct Publisher {
@@ -28,19 +33,21 @@ impl Publisher {
     pub fn new(host_channels: HostChannels, database: &mut Database) -> Self {
         let mirror = database.mirror();
         // The other way round this once: whoever has a view may start a stream from it.
-        host_channels.history.send_replace(History::starting_at(&mirror.shown().vclock));
+        host_channels
+            .history
+            .modify(&mut |history| *history = History::starting_at(&mirror.shown().vclock));
         host_channels.view.store(Some(mirror.shown().clone()));
         Self { host_channels, mirror, in_history: VecDeque::new() }
     }
 
-    /// For other data altogether. The view is first, so that no stream of the new history starts from the old.
+    /// Starts anew when a rejoin replaces the data. The view goes first, so that no stream of the new history starts from the old.
     pub fn restart(&mut self, database: &mut Database) {
         self.mirror = database.mirror();
         self.in_history.clear();
         self.host_channels.view.store(Some(self.mirror.shown().clone()));
         self.host_channels
             .history
-            .send_modify(|history| history.break_off(&self.mirror.shown().vclock));
+            .modify(&mut |history| history.break_off(&self.mirror.shown().vclock));
     }
 
     pub fn publish(&mut self, database: &mut Database, history_limit: usize) {
@@ -57,9 +64,9 @@ impl Publisher {
         }
         self.in_history.push_back(changes.clone());
         let mut gone = Vec::new();
-        self.host_channels
-            .history
-            .send_modify(|history| gone = history.push(shapes, changes, vclock, history_limit));
+        self.host_channels.history.modify(&mut |history| {
+            gone = history.push(shapes.clone(), changes.clone(), vclock, history_limit)
+        });
         for changes in self.in_history.drain(..gone.len()) {
             database.retained().add_displaced_by(&changes);
         }
@@ -71,11 +78,11 @@ impl Publisher {
         database: &mut Database,
         compaction: &mut Compaction,
         moves: Vec<Change>,
-        time: Duration,
+        (time, env): (Duration, &dyn Environment),
     ) {
         let [moves, _] = [moves, Vec::new()].map(|moves| {
-            let deadline = Instant::now() + time / 2;
-            let moves = self.mirror.compact(compaction, moves, &|| Instant::now() < deadline);
+            let deadline = env.now() + time / 2;
+            let moves = self.mirror.compact(compaction, moves, &|| env.now() < deadline);
             self.host_channels.view.store(Some(self.mirror.shown().clone()));
             moves
         });
@@ -87,6 +94,6 @@ impl Publisher {
 impl Drop for Publisher {
     fn drop(&mut self) {
         self.host_channels.view.store(None);
-        self.host_channels.history.send_modify(|history| history.clear());
+        self.host_channels.history.modify(&mut |history| history.clear());
     }
 }

@@ -2,15 +2,13 @@
 //!
 //! The nodes of one process share their slabs, so they decide on their sum, and all take part.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use actix::{Context, Handler, Message, WeakAddr};
 use tracing::debug;
 
-use super::{Data, Store};
-use crate::actors::Core;
+use super::data::Data;
 use crate::storage::{Budget, Compacting, Compaction, Evacuation, Fragmentation};
 
 /// How long one turn compacts.
@@ -21,49 +19,30 @@ const MAX_TOLERANCE: usize = 1 << 48;
 /// The sum of [`Budget::tolerance`] for the nodes of this process.
 static TOLERANCE: AtomicUsize = AtomicUsize::new(0);
 
-fn stores() -> MutexGuard<'static, Vec<WeakAddr<Store>>> {
-    static STORES: Mutex<Vec<WeakAddr<Store>>> = Mutex::new(Vec::new());
-    STORES.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 #[derive(Default)]
 pub struct Compactor {
-    /// Its part of [`TOLERANCE`]. It is 0 before the first check.
+    /// Its part of [`TOLERANCE`].
     tolerance: usize,
     running: Option<Compaction>,
     pub is_urgent: bool,
 }
-
-/// The evacuation ends when the last node has dropped it.
-#[derive(Message)]
-#[rtype(result = "()")]
-struct Evacuate(Arc<Evacuation>);
 
 impl Compactor {
     pub fn is_running(&self) -> bool {
         self.running.is_some()
     }
 
-    pub fn check(&mut self, budget: &Budget, core: &Core) {
-        if self.tolerance == 0 {
-            let mut stores = stores();
-            stores.retain(|store| store.upgrade().is_some());
-            stores.push(core.store.downgrade());
-        }
+    /// Returns an evacuation if one is to begin. It ends when the last node has dropped it.
+    pub fn check(&mut self, budget: &Budget) -> Option<Arc<Evacuation>> {
         let own = budget.tolerance().min(MAX_TOLERANCE);
         let change = own.wrapping_sub(std::mem::replace(&mut self.tolerance, own));
         let total = TOLERANCE.fetch_add(change, Ordering::Relaxed).wrapping_add(change);
         let compacting = budget.compacting(Fragmentation::now(), total);
         self.is_urgent = compacting == Compacting::Urgent && self.is_running();
         // Under readers that hold too much, the old copies of what moves would only add to that.
-        if compacting != Compacting::Needless
-            && !budget.is_exceeded()
-            && let Some(evacuation) = Evacuation::begin().map(Arc::new)
-        {
-            for store in stores().iter().filter_map(WeakAddr::upgrade) {
-                store.do_send(Evacuate(evacuation.clone()));
-            }
-        }
+        (compacting != Compacting::Needless && !budget.is_exceeded())
+            .then(Evacuation::begin)?
+            .map(Arc::new)
     }
 }
 
@@ -74,29 +53,26 @@ impl Drop for Compactor {
 }
 
 impl Data {
+    pub(super) fn join_evacuation(&mut self, evacuation: Arc<Evacuation>) {
+        self.memory.compactor.running = Some(self.database.begin_compaction(evacuation));
+        self.memory.wants_turn = true;
+    }
+
     pub(super) fn compact(&mut self) {
         let Some(compaction) = &mut self.memory.compactor.running else { return };
-        let deadline = Instant::now() + SLICE;
-        let moves = self.database.compact(compaction, &|| Instant::now() < deadline);
+        let deadline = self.env.now() + SLICE;
+        let moves = self.database.compact(compaction, &|| self.env.now() < deadline);
         match &mut self.publisher {
-            Some(publisher) => publisher.compact(&mut self.database, compaction, moves, SLICE),
+            Some(publisher) => {
+                publisher.compact(&mut self.database, compaction, moves, (SLICE, &*self.env))
+            }
             None => self.database.retained().add_displaced_by(&moves),
         }
         if compaction.is_done() || self.memory.is_under_pressure() {
             self.memory.compactor.running = None;
             debug!("compacted; {} bytes in slabs are free", Fragmentation::now().free);
             // The published `_bucket` has the old copies.
-            self.announce();
+            self.settle();
         }
-    }
-}
-
-impl Handler<Evacuate> for Store {
-    type Result = ();
-
-    fn handle(&mut self, Evacuate(evacuation): Evacuate, _: &mut Context<Self>) {
-        let Some(data) = self.open_data() else { return };
-        data.memory.compactor.running = Some(data.database.begin_compaction(evacuation));
-        self.request_turn();
     }
 }

@@ -3,40 +3,43 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
-
-use super::Feed;
+use super::arrivals::Source;
 use super::held::Held;
-use super::host::Finished;
-use crate::actors::wal_writer::BatchId;
-use crate::proto::{Error, Result, Timestamp, Vote};
-use crate::replication::links::Failure;
-use crate::storage::files::WalPosition;
+use super::{Token, Value};
+use crate::proto::{Error, Timestamp, Vote};
 use crate::storage::limbo::SeqNo;
-use crate::storage::{Database, Mark, ReadView, Visibility};
+use crate::storage::{Mark, ReadView};
+use crate::typed;
 
+/// Numbers the Store's batches in the order in which it sends them to the log.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BatchId(u64);
+
+impl BatchId {
+    fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// Who waits for a batch.
 pub enum Waiter {
     Session(Held),
-    Host(Finished),
-    /// Without a credit while the rest of its batch is parked.
+    /// A transaction of the host, which has run and has this outcome.
+    Host(Token, typed::Result<Value>),
+    /// `is_last` is false while the rest of the peer's batch waits.
     Applier {
-        feed: Feed,
+        source: Source,
         timestamp: Option<Timestamp>,
-        _credit: Option<OwnedSemaphorePermit>,
+        is_last: bool,
     },
-    View {
-        view: Box<ReadView>,
-        reply: oneshot::Sender<Result<ReadView>>,
-    },
-    Fork(oneshot::Sender<Result<Box<Database>>>),
-    /// For the log alone.
-    Done(oneshot::Sender<Result<()>>),
-    Registered {
-        /// An old member may be needed for the very quorum.
-        needs_decision: bool,
-        position: watch::Receiver<WalPosition>,
-        reply: oneshot::Sender<Result<WalPosition>>,
-    },
+    View(Token, Box<ReadView>),
+    /// It gets a copy of the committed data.
+    Fork(Token),
+    /// It waits for the log alone.
+    Done(Token),
+    /// It waits for the quorum too.
+    Confirmed(Token),
+    /// Raft waits to hear that this vote is on the disk.
     Vote(Vote),
     Nobody,
 }
@@ -45,7 +48,7 @@ pub enum Waiter {
 pub struct Loss {
     /// Whoever has seen no more than this is not concerned.
     pub safe: SeqNo,
-    /// For the first who is.
+    /// The first who is concerned gets this error.
     pub first: Option<Error>,
     pub others: Error,
 }
@@ -61,44 +64,9 @@ impl Loss {
 }
 
 impl Waiter {
-    /// It shows somebody data that it has seen pending.
+    /// Whether it shows somebody data that was pending.
     fn needs_decision(&self) -> bool {
-        matches!(
-            self,
-            Self::Session(_)
-                | Self::Host(_)
-                | Self::View { .. }
-                | Self::Registered { needs_decision: true, .. }
-        )
-    }
-
-    pub fn succeed(self, database: &Database) {
-        match self {
-            Self::Host(finished) => finished.release(database),
-            Self::Session(held) => held.release(),
-            Self::Applier { feed, timestamp, .. } => feed.written(timestamp),
-            Self::View { view, reply } => _ = reply.send(Ok(*view)),
-            Self::Fork(reply) => _ = reply.send(Ok(database.fork(Visibility::Committed).into())),
-            Self::Done(reply) => _ = reply.send(Ok(())),
-            Self::Registered { position, reply, .. } => {
-                _ = reply.send(Ok(position.borrow().clone()))
-            }
-            Self::Vote(_) | Self::Nobody => {}
-        }
-    }
-
-    /// `is_written`: its rows are in the log, so what it did before `loss` stands.
-    pub fn fail(self, loss: &mut Loss, is_written: bool, database: &mut Database) {
-        match self {
-            Self::Session(held) => held.fail(loss, is_written, database),
-            Self::Host(finished) => finished.fail(&loss.next_error()),
-            Self::Applier { feed, .. } => feed.fail(Failure::Row(loss.others.clone())),
-            Self::View { reply, .. } => _ = reply.send(Err(loss.others.clone())),
-            Self::Fork(reply) => _ = reply.send(Err(loss.others.clone())),
-            Self::Registered { reply, .. } => _ = reply.send(Err(loss.others.clone())),
-            Self::Done(reply) => _ = reply.send(Err(loss.others.clone())),
-            Self::Vote(_) | Self::Nobody => {}
-        }
+        matches!(self, Self::Session(_) | Self::Host(..) | Self::View(..) | Self::Confirmed(_))
     }
 }
 
@@ -121,9 +89,11 @@ struct Unconfirmed {
 
 #[derive(Default)]
 pub struct Commits {
-    /// Oldest first, like the next.
+    /// Both queues have the oldest batch first.
     queue: VecDeque<Commit>,
     unconfirmed: VecDeque<Unconfirmed>,
+    /// Lines for `undone.jsonl`, which go with the next batch.
+    pub undone: Vec<u8>,
     last: BatchId,
     size: usize,
     unconfirmed_size: usize,
@@ -144,8 +114,8 @@ impl Commits {
         self.last
     }
 
-    /// Its waiter stays here if it waits for more.
-    pub fn pop_written(&mut self, up_to: BatchId) -> Option<(Mark, Option<Waiter>)> {
+    /// The waiter of the batch stays here if it must wait for a quorum too.
+    pub fn pop_written(&mut self, up_to: BatchId, now: Instant) -> Option<(Mark, Option<Waiter>)> {
         let Commit { batch, mark, size, waiter } =
             self.queue.pop_front_if(|commit| commit.batch <= up_to)?;
         self.size -= size;
@@ -154,13 +124,7 @@ impl Commits {
             return Some((mark, Some(waiter)));
         }
         self.unconfirmed_size += size;
-        self.unconfirmed.push_back(Unconfirmed {
-            batch,
-            seq_no,
-            size,
-            since: Instant::now(),
-            waiter,
-        });
+        self.unconfirmed.push_back(Unconfirmed { batch, seq_no, size, since: now, waiter });
         Some((mark, None))
     }
 
@@ -179,7 +143,7 @@ impl Commits {
         self.pop_unconfirmed(|oldest| is_late(oldest.since))
     }
 
-    /// Those that have seen more than `kept`, oldest first.
+    /// Takes out those who have seen more than `kept`, oldest first.
     pub fn take_undone(&mut self, kept: SeqNo) -> Vec<Waiter> {
         let first = self.unconfirmed.partition_point(|waiting| waiting.seq_no <= kept);
         let undone = self.unconfirmed.drain(first..);
@@ -198,7 +162,7 @@ impl Commits {
     pub fn abandon_unwritten(&mut self) -> Vec<Waiter> {
         let waiters = self.queue.iter_mut().map(|commit| &mut commit.waiter);
         let writers =
-            waiters.filter(|waiter| matches!(waiter, Waiter::Session(_) | Waiter::Host(_)));
+            waiters.filter(|waiter| matches!(waiter, Waiter::Session(_) | Waiter::Host(..)));
         writers.map(|waiter| std::mem::replace(waiter, Waiter::Nobody)).collect()
     }
 
@@ -214,11 +178,20 @@ impl Commits {
         self.write_barrier = self.next_batch();
     }
 
+    fn waiters(&self) -> impl Iterator<Item = &Waiter> {
+        let written = self.unconfirmed.iter().map(|batch| &batch.waiter);
+        written.chain(self.queue.iter().map(|commit| &commit.waiter))
+    }
+
     /// Whether a view waits to be handed out.
     pub fn has_view(&self) -> bool {
-        let written = self.unconfirmed.iter().map(|batch| &batch.waiter);
-        let mut waiters = self.queue.iter().map(|commit| &commit.waiter).chain(written);
-        waiters.any(|waiter| matches!(waiter, Waiter::View { .. }))
+        self.waiters().any(|waiter| matches!(waiter, Waiter::View(..)))
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = Token> {
+        self.waiters().filter_map(|waiter| {
+            if let Waiter::Host(token, _) = waiter { Some(*token) } else { None }
+        })
     }
 
     pub fn is_in_write_barrier(&self) -> bool {

@@ -2,10 +2,8 @@
 //!
 //! It runs in one step together with the check of its bucket, so a bucket needs no count of references.
 
-use std::time::Instant;
-
 use super::bucket_view::no_schema;
-use super::{Data, WriteRules};
+use super::data::{Data, WriteRules};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply;
 use crate::proto::vshard::{Fault, Mode, Routed};
@@ -55,7 +53,7 @@ impl<'a> Function<'a> {
 impl Data {
     pub(super) fn check_enabled(&self) -> Result<(), Fault> {
         self.storage_role.bucket_view.buckets()?;
-        self.core.sharder_state.borrow().check_enabled()
+        self.env.sharder_state().check_enabled()
     }
 
     pub(super) fn check_bucket(
@@ -64,7 +62,7 @@ impl Data {
         visibility: Visibility,
     ) -> Result<(), Fault> {
         let (bucket_view, sharder_state) =
-            (&self.storage_role.bucket_view, self.core.sharder_state.borrow());
+            (&self.storage_role.bucket_view, self.env.sharder_state());
         let buckets = match visibility {
             Visibility::Committed => bucket_view.buckets()?,
             Visibility::Latest => self
@@ -75,7 +73,7 @@ impl Data {
         };
         let row = buckets
             .get(*bucket)
-            .ok_or_else(|| sharder_state.hints.not_found(*bucket, Instant::now()))?;
+            .ok_or_else(|| sharder_state.hints.not_found(*bucket, self.env.now()))?;
         sharder_state.hints.check(&row, *mode)?;
         match *mode == Mode::Write && !bucket_view.is_master {
             true => Err(bucket_view.shard_identity()?.non_master()),

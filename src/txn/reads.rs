@@ -2,20 +2,12 @@
 
 use std::time::Instant;
 
-use actix::{Context, Handler, Message};
-
-use super::consensus::node_state;
-use super::{Data, Store};
-use crate::actors::session::Responder;
-use crate::actors::stopping;
+use super::data::Data;
+use super::raft::node_state;
+use super::{Answer, Effect, Execute, Token, stopping};
 use crate::proto::{Code, Error, Result};
 use crate::replication::consensus::{Read, Wakeup};
 use crate::storage::Visibility;
-
-/// Answered once reads on this node show every synchronous write that was acknowledged before.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Linearize(pub Responder);
 
 pub struct PendingRead {
     read: Read,
@@ -24,9 +16,9 @@ pub struct PendingRead {
 }
 
 pub enum Reader {
-    Host(Responder),
+    Host(Token),
     /// A batch with a linearizable BEGIN in it. At most one per session.
-    Batch(super::Execute),
+    Batch(Box<Execute>),
 }
 
 impl Data {
@@ -35,8 +27,9 @@ impl Data {
             let refusal = Error::unsupported("linearizable reads on a node that is no member");
             return self.finish_read(reader, Err(refusal));
         }
-        let deadline = Instant::now() + self.raft.rules.queue_timeout;
+        let deadline = self.env.now() + self.raft.rules.queue_timeout;
         self.reads.push(PendingRead { read: self.raft.consensus.begin_read(), deadline, reader });
+        self.settle();
     }
 
     pub(super) fn review_reads(&mut self, now: Instant, wakeup: &mut Wakeup) {
@@ -66,19 +59,13 @@ impl Data {
 
     fn finish_read(&mut self, reader: Reader, outcome: Result<()>) {
         match reader {
-            Reader::Host(responder) => responder.returns(outcome.as_ref().map(|()| None)),
+            Reader::Host(token) => {
+                self.effects.push(Effect::Reply(token, outcome.map(|()| Answer::Done)))
+            }
             Reader::Batch(mut batch) => {
                 batch.linearized = Some(outcome);
-                self.core.store.do_send(batch);
+                self.linearized.push_back(*batch);
             }
         }
-    }
-}
-
-impl Handler<Linearize> for Store {
-    type Result = ();
-
-    fn handle(&mut self, Linearize(responder): Linearize, _: &mut Context<Self>) {
-        self.with_gate(|data| data.linearize(Reader::Host(responder)));
     }
 }

@@ -1,15 +1,15 @@
 //! Serving CALL `vshard.*`: a router's call here and now, and all others through the Sharder.
 
 use super::{Context, Turn};
-use crate::actors::sharder::{Client, ShardCall};
-use crate::actors::store::WriteRules;
-use crate::actors::store::routed::{Function, Rights};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply::Reply;
-use crate::proto::vshard::{self, Fault, Mode, Routed, Values};
+use crate::proto::vshard::{self, Fault, Mode, Routed};
 use crate::proto::{Error, Result};
 use crate::storage::Visibility;
 use crate::storage::schema::Privileges;
+use crate::txn::Call;
+use crate::txn::data::WriteRules;
+use crate::txn::routed::{Function, Rights};
 
 const TRUE: &[u8] = &[0xc3];
 const FALSE: &[u8] = &[0xc2];
@@ -43,14 +43,8 @@ impl Turn<'_> {
         // A replica that waits for its master has no users yet.
         let is_steering = self.caller.is_operator && function == "vshard.storage.cfg";
         let rights = if is_steering { Rights::ADMIN } else { self.check_shard_call(function)? };
-        let (caller, arguments) =
-            (Client { session: self.held.session.clone(), rights }, Values(arguments.to_vec()));
-        self.core.sharder.do_send(ShardCall {
-            function: function.to_owned(),
-            arguments,
-            caller,
-            reply,
-        });
+        let (function, arguments) = (function.to_owned(), arguments.to_vec());
+        self.forward(reply, Call::Vshard { function, arguments, rights });
         Ok(())
     }
 
@@ -59,11 +53,11 @@ impl Turn<'_> {
         let (rights, own) = (self.check_shard_call(vshard::CALL)?, self.visibility(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         data.check_enabled().map_err(|fault| fault.raised())?;
-        if self.caller.streams.current(context.stream, data.rollbacks)?.is_some() {
+        if self.caller.streams.current(context.stream, data)?.is_some() {
             return Err(Error::unsupported("vshard.storage.call within a transaction"));
         }
         let routed = Routed::decode(arguments)?;
-        let function = Function::named(routed.function, routed.arguments, &self.core.hooks);
+        let function = Function::named(routed.function, routed.arguments, self.env.hooks());
         let only_reads = function.as_ref().map_or(true, Function::only_reads);
         let visibility = if only_reads { own } else { Visibility::Latest };
         let rules = &*self.rules.get_or_insert_with(|| WriteRules::of(data));

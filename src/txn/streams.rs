@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use super::data::Data;
 use crate::proto::{Code, Error, Result, StreamId};
 use crate::storage::Transaction;
 
@@ -22,10 +23,10 @@ pub struct Rollbacks {
 }
 
 struct Stream {
-    /// Or why it was aborted. Every statement is told that until the client ends it.
+    /// An error says why the transaction was aborted. Every statement is told that until the client ends it.
     transaction: Result<Transaction>,
     deadline: Instant,
-    /// As of BEGIN.
+    /// The counts at its BEGIN.
     rollbacks: Rollbacks,
 }
 
@@ -74,21 +75,21 @@ impl Streams {
     pub(super) fn current(
         &mut self,
         id: Option<StreamId>,
-        rollbacks: Rollbacks,
+        data: &Data,
     ) -> Result<Option<&mut Transaction>> {
         let Some(stream) = id.and_then(|id| self.0.get_mut(&id)) else { return Ok(None) };
-        stream.abort_if_due(Instant::now(), rollbacks);
+        stream.abort_if_due(data.env.now(), data.rollbacks);
         stream.transaction.as_mut().map(Some).map_err(|error: &mut Error| error.clone())
     }
 
-    pub(super) fn end(
-        &mut self,
-        id: StreamId,
-        rollbacks: Rollbacks,
-    ) -> Result<Option<Transaction>> {
+    pub(super) fn end(&mut self, id: StreamId, data: &Data) -> Result<Option<Transaction>> {
         let Some(mut stream) = self.0.remove(&id) else { return Ok(None) };
-        stream.abort_if_due(Instant::now(), rollbacks);
+        stream.abort_if_due(data.env.now(), data.rollbacks);
         stream.transaction.map(Some)
+    }
+
+    pub(super) fn discard(&mut self, id: StreamId) {
+        self.0.remove(&id);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,4 +1,4 @@
-//! The Store as the shell of [`Consensus`].
+//! Driving [`Consensus`]: giving it the facts, and logging what it decides.
 //!
 //! A vote depends on the rows that the node holds, and a confirmation on its term. So both are decided
 //! here, between two batches, where neither can change meanwhile.
@@ -7,20 +7,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::{Context, Handler, Message};
-use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::commits::Waiter;
-use super::{Data, Store};
-use crate::actors::session::Responder;
-use crate::actors::{Core, now};
+use super::data::Data;
+use super::{Answer, Effect, Environment, Synchro, Token};
 use crate::config::ElectionMode;
 use crate::proto::{
-    Announcement, Decision, Error, InstanceUuid, RaftRole, ReplicaId, Round, SynchroOp, Term,
+    Announcement, Decision, InstanceUuid, RaftRole, ReplicaId, Result, Round, SynchroOp, Term,
 };
 use crate::replication::consensus::{
-    Ack, Action, Consensus, ElectionState, NodeState, RoleChange, Rules, Wakeup, WriteBlock,
+    Action, Consensus, ElectionState, NodeState, RoleChange, Rules, Wakeup, WriteBlock,
 };
 use crate::replication::gate::{Leader, ReadOnly};
 use crate::storage::{Before, Database, Visibility};
@@ -28,102 +25,86 @@ use crate::storage::{Before, Database, Visibility};
 /// What the Store publishes for the relays and the appliers.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct RaftState {
-    /// For acknowledgements. It is published before any vote in it is cast.
+    /// Acknowledgements carry this term. It is published before any vote in it is cast.
     pub term: Term,
-    /// Of the last PROMOTE or DEMOTE.
+    /// The term of the last PROMOTE or DEMOTE.
     pub queue_term: Term,
     /// No majority has elected the author of that row.
     pub is_imposed: bool,
     pub announcement: Announcement,
     pub round: Round,
-    /// Otherwise a relay reports only the first acknowledgement of each round and term.
+    /// If this is false, a relay reports only the first acknowledgement of each round and term.
     pub wants_acks: bool,
 }
 
-/// From an Applier: its peer's last RAFT message, or `None` once the subscription has ended.
-#[derive(Message)]
-#[rtype(result = "()")]
+/// A peer's last RAFT message.
 pub struct RaftMessage {
     pub peer: InstanceUuid,
-    /// Without a login.
+    /// The peer's address, without a login.
     pub address: Arc<str>,
+    /// This is `None` once the subscription has ended.
     pub announcement: Option<Announcement>,
 }
 
-/// From a member's Relay: its last acknowledgement, or `None` once the subscription has ended.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Acked {
-    pub peer: InstanceUuid,
-    pub ack: Option<Ack>,
-}
-
-/// CALL `box.ctl.promote` or `box.ctl.demote`.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct PromoteRequest(pub RoleChange, pub Responder);
-
-/// For `box.info`.
-#[derive(Debug, Clone)]
-pub struct Synchro {
-    pub election_state: ElectionState,
-    pub quorum: usize,
-    pub owner: Option<ReplicaId>,
-    pub term: Term,
-    pub len: usize,
-    pub size: usize,
-    pub is_busy: bool,
-    /// There is a synchronous space, and no owner that could write to it.
-    pub is_unclaimed: bool,
-}
-
-/// [`Consensus`], and what its shell needs to keep.
+/// [`Consensus`], and what it takes to drive it.
 pub struct RaftDriver {
     pub consensus: Consensus,
     pub rules: Rules,
-    /// Whose ids those in `rules` are.
+    /// The members whose ids `rules` has.
     members: BTreeMap<ReplicaId, InstanceUuid>,
     addresses: BTreeMap<ReplicaId, Arc<str>>,
     /// The last node that this one has registered as the owner of the queue, until that subscribes or the members
     /// change again. It is in no quorum meanwhile. Any longer, and this node's quorums could miss the others'.
     newcomer: Option<InstanceUuid>,
-    /// From peers whose registration has not come here yet. At most one for each link.
+    /// Messages from peers whose registration has not come here yet. Each link has at most one.
     early: BTreeMap<InstanceUuid, RaftMessage>,
-    /// At most one for each request in progress.
-    promote_callers: Vec<Responder>,
-    /// As of the last [`Data::step_raft`].
+    /// Those who wait for a promotion or demotion, and the outcomes that they are yet to be told.
+    callers: Vec<Token>,
+    pub outcomes: Vec<Result<()>>,
+    /// This and the next three are as of the last [`Data::step_raft`].
     pub block: Option<WriteBlock>,
     pub election_state: ElectionState,
     pub owns_queue: bool,
     pub wakeup: Option<Instant>,
     pub is_log_stalled: bool,
-    /// Of the builds that the queue's timeout has been extended for.
+    /// The time of the index builds that the queue's timeout has been extended for.
     pub build_time: Duration,
-    raft_state: watch::Sender<RaftState>,
+    published: RaftState,
+    /// Someone else may have published another state since.
+    is_stale: bool,
+    random: fastrand::Rng,
 }
 
 impl RaftDriver {
-    pub fn new(core: &Core, database: &Database, raft_state: watch::Sender<RaftState>) -> Self {
-        let rules = Rules::new(&core.config(), None, Vec::new());
+    pub fn new(env: &dyn Environment, database: &Database, seed: u64) -> Self {
+        let (rules, mut random) =
+            (Rules::new(&env.config(), None, Vec::new()), fastrand::Rng::with_seed(seed));
         Self {
-            consensus: Consensus::new(database.vote(), &rules, Instant::now(), fastrand::u64(..)),
+            consensus: Consensus::new(database.vote(), &rules, env.now(), random.u64(..)),
             rules,
             members: BTreeMap::new(),
             addresses: BTreeMap::new(),
             early: BTreeMap::new(),
             newcomer: None,
-            promote_callers: Vec::new(),
+            callers: Vec::new(),
+            outcomes: Vec::new(),
             block: None,
             election_state: ElectionState::default(),
             owns_queue: false,
             wakeup: None,
             is_log_stalled: false,
             build_time: Duration::ZERO,
-            raft_state,
+            published: RaftState::default(),
+            is_stale: false,
+            random,
         }
     }
 
-    fn hear(&mut self, heard: RaftMessage) {
+    pub fn republish(&mut self) {
+        self.is_stale = true;
+    }
+
+    pub fn hear(&mut self, heard: RaftMessage) {
         match self.members.iter().find(|(_, uuid)| **uuid == heard.peer) {
             Some((id, _)) => {
                 self.addresses.insert(*id, heard.address);
@@ -134,18 +115,16 @@ impl RaftDriver {
         }
     }
 
-    /// For other data altogether. All links have ended.
-    pub fn restart(&mut self, database: &Database) {
-        self.consensus =
-            Consensus::new(database.vote(), &self.rules, Instant::now(), fastrand::u64(..));
+    /// Resets the election state when a rejoin replaces the data. All links have ended by then.
+    pub fn restart(&mut self, database: &Database, now: Instant, effects: &mut Vec<Effect>) {
+        self.consensus = Consensus::new(database.vote(), &self.rules, now, self.random.u64(..));
         self.is_log_stalled = false;
-        self.dismiss_promote_callers(Err(&ReadOnly::Rejoining.into()));
+        self.answer_callers(Err(ReadOnly::Rejoining.into()), effects);
     }
 
-    pub fn dismiss_promote_callers(&mut self, outcome: Result<(), &Error>) {
-        self.promote_callers
-            .drain(..)
-            .for_each(|responder| responder.returns(outcome.map(|()| None)));
+    pub fn answer_callers(&mut self, outcome: Result<()>, effects: &mut Vec<Effect>) {
+        let answer = |token| Effect::Reply(token, outcome.clone().map(|()| Answer::Done));
+        effects.extend(self.callers.drain(..).map(answer));
     }
 }
 
@@ -160,7 +139,7 @@ pub(super) fn node_state<'a>(
 }
 
 impl Data {
-    /// After a change of the options. One of the membership is noticed by itself.
+    /// Follows a change of the options. A change of the membership is noticed without a call.
     pub(super) fn revise_rules(&mut self) {
         let Self { raft, database, .. } = self;
         let members = database.membership(Visibility::Committed).members.iter();
@@ -174,7 +153,7 @@ impl Data {
         });
         let own = database.own_id(Visibility::Committed);
         let joined = members.iter().filter(|(_, uuid)| Some(**uuid) != raft.newcomer);
-        raft.rules = Rules::new(&self.core.config(), own, joined.map(|(id, _)| *id).collect());
+        raft.rules = Rules::new(&self.env.config(), own, joined.map(|(id, _)| *id).collect());
         raft.members = members;
         std::mem::take(&mut raft.early).into_values().for_each(|heard| raft.hear(heard));
     }
@@ -198,7 +177,7 @@ impl Data {
             self.revise_rules();
         }
         let (now, may_write) =
-            (Instant::now(), self.raft.rules.own.is_some() && self.hazard().is_none());
+            (self.env.now(), self.raft.rules.own.is_some() && self.hazard().is_none());
         let mut wakeup = Wakeup::default();
         self.database.set_synchronous_by_default(self.raft.rules.mode != ElectionMode::Off);
         self.raft.consensus.set_abstaining(self.gate.is_restored);
@@ -232,28 +211,21 @@ impl Data {
     fn act(&mut self, action: Action) {
         match action {
             Action::Store(vote) => {
-                self.database.write_vote(vote, now());
+                self.database.write_vote(vote, self.env.timestamp());
                 self.append(Waiter::Vote(vote));
             }
             Action::Write(decision) => {
-                let own = self.raft.rules.own.expect("only a member writes verdicts");
+                let own = self.raft.rules.own.expect("only a member writes decisions");
                 log_decision(&decision);
-                self.database.write_decision(&decision, own, now());
+                self.database.write_decision(&decision, own, self.env.timestamp());
                 self.append(Waiter::Nobody);
             }
-            Action::Answer(outcome) => self.answers.push(outcome),
+            Action::Answer(outcome) => self.raft.outcomes.push(outcome),
         }
     }
 
-    /// After [`announce`](Self::announce), so that whoever is answered finds the node as the answer says.
-    pub(super) fn answer_promote_callers(&mut self) {
-        for outcome in self.answers.drain(..) {
-            self.raft.dismiss_promote_callers(outcome.as_ref().copied());
-        }
-    }
-
-    pub(super) fn publish_raft_state(&self, now: Instant) {
-        let RaftDriver { consensus, rules, raft_state, .. } = &self.raft;
+    pub(super) fn publish_raft_state(&mut self, now: Instant) {
+        let RaftDriver { consensus, rules, published, is_stale, .. } = &mut self.raft;
         let node_state = node_state(&self.database, rules, false, now);
         let new = RaftState {
             term: consensus.term().max(node_state.limbo.ownership().term),
@@ -261,11 +233,14 @@ impl Data {
             is_imposed: node_state.limbo.ownership().is_imposed,
             announcement: consensus
                 .announcement(&node_state)
-                .unwrap_or_else(|| raft_state.borrow().announcement.clone()),
+                .unwrap_or_else(|| published.announcement.clone()),
             round: consensus.round(),
             wants_acks: consensus.wants_acks(&node_state) || !self.reads.is_empty(),
         };
-        raft_state.send_if_modified(|old| std::mem::replace(old, new) != *old);
+        if std::mem::take(is_stale) || *published != new {
+            *published = new.clone();
+            self.effects.push(Effect::PublishRaftState(new.into()));
+        }
     }
 
     /// Why the elections or the queue keep this node from writing, if they do.
@@ -293,24 +268,26 @@ impl Data {
             term: limbo.ownership().term,
             len: limbo.undecided().len(),
             size: self.commits.unconfirmed_size(),
-            is_busy: limbo.is_undoing() || !self.raft.promote_callers.is_empty(),
+            is_busy: limbo.is_undoing() || !self.raft.callers.is_empty(),
             is_unclaimed: limbo.ownership().owner.is_none()
                 && self.database.spaces().any(|space| space.def.is_synchronous),
         }
     }
 
-    pub(super) fn request_promotion(&mut self, request: RoleChange, responder: Responder) {
-        // It would unseat a leader that writes, and then nobody would.
+    pub(super) fn change_role(&mut self, request: RoleChange, caller: Option<Token>) {
+        // A read-only node would unseat a leader that writes, and then nobody would.
         let Rules { is_read_only, mode, .. } = self.raft.rules;
         let is_unfit = is_read_only && mode != ElectionMode::Voter;
         let obstacle = self.hazard().or(is_unfit.then_some(ReadOnly::Unfit));
         let called = match obstacle.filter(|_| request == RoleChange::Promote) {
             Some(hazard) => Err(hazard.into()),
-            None => self.raft.consensus.call(request, Instant::now()),
+            None => self.raft.consensus.call(request, self.env.now()),
         };
         match called {
-            Ok(()) => self.raft.promote_callers.push(responder),
-            Err(refusal) => responder.returns(Err(&refusal)),
+            Ok(()) => self.raft.callers.extend(caller),
+            Err(refusal) => {
+                self.effects.extend(caller.map(|token| Effect::Reply(token, Err(refusal))))
+            }
         }
     }
 }
@@ -328,12 +305,14 @@ fn log_change(old: ElectionState, new: ElectionState, rules: &Rules) {
         (_, None) if old.leader.is_some() && old.vote.term == term => {
             warn!(%term, "the leader is lost")
         }
-        _ => new
-            .vote
-            .candidate
-            .filter(|_| old.vote != new.vote && new.vote.candidate != rules.own)
-            .into_iter()
-            .for_each(|candidate| info!(%term, "voting for member {candidate}")),
+        _ => {
+            if let Some(candidate) = new.vote.candidate
+                && old.vote != new.vote
+                && Some(candidate) != rules.own
+            {
+                info!(%term, "voting for member {candidate}");
+            }
+        }
     }
 }
 
@@ -345,41 +324,5 @@ fn log_decision(Decision { op, lsn, .. }: &Decision) {
         ),
         SynchroOp::Promote(term) => info!(%term, "this node owns the synchronous queue"),
         SynchroOp::Demote(term) => info!(%term, "the synchronous queue has no owner"),
-    }
-}
-
-impl Handler<RaftMessage> for Store {
-    type Result = ();
-
-    fn handle(&mut self, heard: RaftMessage, _: &mut Context<Self>) {
-        self.with_gate(|data| data.raft.hear(heard));
-    }
-}
-
-impl Handler<Acked> for Store {
-    type Result = ();
-
-    fn handle(&mut self, Acked { peer, ack }: Acked, _: &mut Context<Self>) {
-        self.with_gate(|data| {
-            if let Some(id) = data.database.membership(Visibility::Committed).id_of(peer) {
-                data.raft.consensus.acked(id, ack, Instant::now());
-            }
-        });
-    }
-}
-
-impl Handler<PromoteRequest> for Store {
-    type Result = ();
-
-    fn handle(
-        &mut self,
-        PromoteRequest(request, responder): PromoteRequest,
-        _: &mut Context<Self>,
-    ) {
-        match self.open_data() {
-            Some(data) => data.request_promotion(request, responder),
-            None => responder.returns(Err(&crate::actors::stopping())),
-        }
-        self.announce();
     }
 }

@@ -7,20 +7,15 @@
 
 mod cost;
 mod sharded;
+mod tally;
 
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
-use super::commits::Waiter;
+use super::data::{Data, WriteRules};
 use super::held::Held;
-use super::{Data, Execute, PromoteRequest, WriteRules};
-use crate::actors::Core;
-use crate::actors::checkpointer::Checkpoint;
-use crate::actors::manager::{Acknowledge, Describe, Reconfigure, Resume, StartRejoin};
-use crate::actors::meters::Tally;
-use crate::actors::session::{Attached, Caller, Executed, Responder};
-use crate::config::Form;
+use super::{Attachment, Call, Caller, Effect, Environment, Execute, Executed};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::vshard;
@@ -33,6 +28,8 @@ use crate::storage::schema::Privileges;
 use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer, prefetch};
 use crate::typed::Procedure;
 
+pub use tally::{REQUEST_KINDS, Tally};
+
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
 /// a client that asks for much delays the others by little, and one that does not read costs little.
 const MAX_REPLIES_PER_TURN: usize = 1 << 20;
@@ -44,60 +41,55 @@ const TYPICAL_REPLY_SIZE: usize = 160;
 const TRANSACTION_SHARE: usize = 4;
 
 struct Turn<'a> {
-    core: &'a Core,
-    /// Or why requests that need it are refused.
+    env: &'a dyn Environment,
+    /// An error says why requests that need the data are refused.
     data: Result<&'a mut Data>,
     caller: Caller,
     replies: Vec<u8>,
     /// How many requests are answered by `replies`, or need no answer from here.
     answered: usize,
     held: Held,
-    attach: Option<Box<Attached>>,
-    /// The same for every write of a turn; found at the first.
+    attachment: Option<Attachment>,
+    /// The calls that other actors are to answer.
+    forwarded: Vec<Effect>,
+    /// They are the same for every write of a turn, and are found at the first.
     rules: Option<WriteRules>,
     linearized: Option<Result<()>>,
     tally: Tally,
 }
 
+/// Returns the effects, and the replies that must wait for a commit.
 pub(super) fn serve(
-    core: &Core,
+    env: &dyn Environment,
     data: Result<&mut Data>,
-    Execute { session, caller, requests, linearized }: Execute,
+    Execute { caller, requests, linearized }: Execute,
     deadline: Instant,
-) {
+) -> (impl Iterator<Item = Effect> + use<>, Option<Held>) {
     let buffer = || Vec::with_capacity(requests.len() * TYPICAL_REPLY_SIZE);
-    let held = Held::new(session, buffer(), requests.len());
     let mut turn = Turn {
-        core,
+        env,
         data,
+        held: Held::new(caller.session, buffer(), requests.len()),
         caller,
         replies: buffer(),
         answered: 0,
-        held,
-        attach: None,
+        attachment: None,
+        forwarded: Vec::new(),
         rules: None,
         linearized,
         tally: Tally::default(),
     };
     let served = turn.serve_all(&requests, deadline);
-    core.meters.requests.add(&turn.tally);
-    let rest = requests.after(served);
-    let Turn { data, mut caller, replies, answered, held, attach, .. } = turn;
-    let data = data.ok().filter(|_| !held.is_empty());
-    if let Some(data) = &data {
+    let Turn { data, mut caller, replies, answered, held, attachment, forwarded, tally, .. } = turn;
+    if let Some(data) = data.ok().filter(|_| !held.is_empty()) {
         caller.last_held = data.commits.next_batch();
     }
-    held.session.do_send(Executed {
-        caller,
-        replies,
-        answered,
-        held_size: held.replies.len(),
-        rest,
-        attach,
-    });
-    if let Some(data) = data {
-        data.submit(Waiter::Session(held));
-    }
+    let (rest, held_size) = (requests.after(served), held.replies.len());
+    let executed = Executed { caller, replies, answered, held_size, rest, attachment, tally };
+    (
+        forwarded.into_iter().chain([Effect::Executed(executed.into())]),
+        Some(held).filter(|held| !held.is_empty()),
+    )
 }
 
 /// One request's envelope.
@@ -129,12 +121,12 @@ impl Turn<'_> {
                 self.serve(request);
                 served += 1;
                 if self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN
-                    || !cost::is_quick(request) && Instant::now() >= deadline
+                    || !cost::is_quick(request) && self.env.now() >= deadline
                 {
                     return served;
                 }
             }
-            if requests.len() > 0 && Instant::now() >= deadline {
+            if requests.len() > 0 && self.env.now() >= deadline {
                 break;
             }
         }
@@ -192,9 +184,9 @@ impl Turn<'_> {
         self.data.as_deref_mut().map_err(|refusal| refusal.clone())
     }
 
-    /// For a reply that another actor gives.
-    fn responder(&self, reply: Reply) -> Responder {
-        Responder::Client { session: self.held.session.clone(), reply }
+    /// Leaves the reply to another actor.
+    fn forward(&mut self, reply: Reply, call: Call) {
+        self.forwarded.push(Effect::Forward(self.caller.session, reply, call.into()));
     }
 
     fn run(&mut self, command: &mut Command, context: Context) -> Result<()> {
@@ -229,20 +221,23 @@ impl Turn<'_> {
             }
             Command::Commit { is_synchronous } => self.commit(*is_synchronous, &context)?,
             Command::Rollback => {
-                _ = self.caller.streams.end(context.stream_for("ROLLBACK")?, Default::default());
+                self.caller.streams.discard(context.stream_for("ROLLBACK")?);
                 reply.ok(self.answer());
             }
             Command::Watch(..) => unreachable!("a session answers these itself"),
             Command::Ping => reply.ok(self.answer()),
             Command::Id => reply.features(self.answer()),
             Command::Vote => {
-                let (mut ballot, events) = (self.core.ballot(), self.core.events.borrow().clone());
-                if self.user().is_ok_and(|user| user != UserId::GUEST) || events.is_open_to_guest {
-                    ballot.leader_address = events.leader_address.as_deref().map(str::to_owned);
+                let mut ballot = self.env.ballot();
+                if let Ok(data) = &self.data {
+                    let events = &data.published.events;
+                    if self.user().is_ok_and(|user| user != UserId::GUEST)
+                        || events.is_open_to_guest
+                    {
+                        ballot.leader_address = events.leader_address.as_deref().map(str::to_owned);
+                    }
+                    ballot.shown = Some(data.database.vclock(Visibility::Committed).clone().into());
                 }
-                let shown =
-                    self.data.as_ref().map(|data| data.database.vclock(Visibility::Committed));
-                ballot.shown = shown.ok().map(|shown| shown.clone().into());
                 reply.with_body(self.answer(), |out| ballot.encode_body(out));
             }
             Command::Login(login) => {
@@ -253,33 +248,29 @@ impl Turn<'_> {
                     access.log_in(login, &salt, data.storage_role.login.as_ref())?;
                 reply.ok(self.answer());
             }
-            Command::Call { function, arguments } => match self.core.hooks.procedures.get(function)
-            {
-                Some(procedure) => self.run_procedure(function, procedure, arguments, &context)?,
-                None if function == vshard::CALL => self.call_for_router(arguments, &context)?,
-                None if function.starts_with("vshard.") => {
-                    self.pass_to_sharder(function, arguments, reply)?
+            Command::Call { function, arguments } => {
+                match self.env.hooks().procedures.get(function) {
+                    Some(procedure) => {
+                        self.run_procedure(function, procedure, arguments, &context)?
+                    }
+                    None if function == vshard::CALL => {
+                        self.call_for_router(arguments, &context)?
+                    }
+                    None if function.starts_with("vshard.") => {
+                        self.pass_to_sharder(function, arguments, reply)?
+                    }
+                    None => self.call(function, arguments, reply)?,
                 }
-                None => self.call(function, arguments, reply)?,
-            },
+            }
             Command::Attach(request) => {
-                let (is_trusted, account) = (self.authorize(request)?, self.caller.account);
-                let authorization = self.data()?.authorizations.issue(account);
+                let is_trusted = self.authorize(request)?;
                 let mut request = Attach::clone(request);
                 if let Attach::Join(join) | Attach::Register(join, _) = &mut request {
                     // Naming a member is a write to `_cluster`.
                     join.name.take_if(|_| !is_trusted);
                 }
-                self.attach = Some(
-                    Attached {
-                        sync: reply.sync,
-                        request,
-                        authorization,
-                        is_trusted,
-                        confirmed: None,
-                    }
-                    .into(),
-                );
+                self.attachment =
+                    Some(Attachment { sync: reply.sync, request: request.into(), is_trusted });
                 self.answered += 1;
             }
         }
@@ -296,7 +287,7 @@ impl Turn<'_> {
         let user = self.user()?;
         let Some(names) = context.names else { return Ok(user) };
         let data = self.data.as_deref().map_err(Error::clone)?;
-        let transaction = self.caller.streams.current(context.stream, data.rollbacks)?;
+        let transaction = self.caller.streams.current(context.stream, data)?;
         let resolve = || match transaction {
             Some(open) => open.look(&data.database, |fork| fork.resolve(names, space, index)),
             None => data.database.resolve(names, space, index),
@@ -329,7 +320,7 @@ impl Turn<'_> {
             self.rules.get_or_insert_with(|| WriteRules::of(data));
         let writer = Writer { user, quota: *quota };
         data.check_direct_write(dml)?;
-        let transaction = self.caller.streams.current(context.stream, data.rollbacks)?;
+        let transaction = self.caller.streams.current(context.stream, data)?;
         let (visibility, sync) =
             (if transaction.is_some() { own } else { Visibility::Latest }, context.reply.sync);
         let stands_alone = transaction.is_none();
@@ -371,10 +362,10 @@ impl Turn<'_> {
     fn select(&mut self, select: &Select, user: UserId, context: &Context) -> Result<()> {
         let (visibility, sync) = (self.visibility(context), context.reply.sync);
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let transaction = self.caller.streams.current(context.stream, data.rollbacks)?;
+        let transaction = self.caller.streams.current(context.stream, data)?;
         let (database, can_run_again) = (&mut data.database, transaction.is_none());
         let is_timed = visibility == Visibility::Latest && !cost::is_quick_read(select);
-        let started = is_timed.then(Instant::now);
+        let started = is_timed.then(|| self.env.now());
         let out = if visibility == Visibility::Latest {
             &mut self.held.replies
         } else {
@@ -390,8 +381,9 @@ impl Turn<'_> {
             Visibility::Latest => self.held.note(
                 sync,
                 database,
-                (can_run_again && started.is_none_or(|at| at.elapsed() <= MAX_REPEATED_READ_TIME))
-                    .then(|| Box::new((user, select.detached()))),
+                (can_run_again
+                    && started.is_none_or(|at| self.env.now() - at <= MAX_REPEATED_READ_TIME))
+                .then(|| Box::new((user, select.detached()))),
             ),
             Visibility::Committed => self.answered += 1,
         }
@@ -404,11 +396,11 @@ impl Turn<'_> {
         is_synchronous: bool,
         context: &Context,
     ) -> Result<()> {
-        let deadline = Instant::now() + timeout.unwrap_or(self.core.config().txn_timeout);
+        let deadline = self.env.now() + timeout.unwrap_or(self.env.config().txn_timeout);
         let (stream, data) =
             (context.stream_for("BEGIN")?, self.data.as_deref().map_err(Error::clone)?);
         // An open transaction keeps old data alive, which is not for a stranger to do.
-        if self.user()? == UserId::GUEST && !data.events.borrow().is_open_to_guest {
+        if self.user()? == UserId::GUEST && !data.published.events.is_open_to_guest {
             return Err(Code::ACCESS_DENIED.error(
                 "A transaction is denied for user 'guest', who may write nothing; log in first",
             ));
@@ -426,7 +418,7 @@ impl Turn<'_> {
     fn commit(&mut self, is_synchronous: bool, context: &Context) -> Result<()> {
         let is_settled = self.visibility(context) == Visibility::Committed;
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let transaction = self.caller.streams.end(context.stream_for("COMMIT")?, data.rollbacks)?;
+        let transaction = self.caller.streams.end(context.stream_for("COMMIT")?, data)?;
         if is_settled && !transaction.as_ref().is_some_and(Transaction::has_writes) {
             context.reply.ok(self.answer());
             return Ok(());
@@ -461,7 +453,7 @@ impl Turn<'_> {
         let caller = self.user()?;
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let user = data.database.access(Visibility::Committed).check_call(caller, name)?;
-        if self.caller.streams.current(context.stream, data.rollbacks)?.is_some() {
+        if self.caller.streams.current(context.stream, data)?.is_some() {
             return Err(Error::unsupported(
                 "calling a procedure within a transaction: it is one itself",
             ));
@@ -491,33 +483,18 @@ impl Turn<'_> {
             Err(_) if is_operator && matches!(function, "box.info" | "box.cfg") => {}
             Err(refusal) => return Err(refusal),
         }
-        let responder = self.responder(reply);
-        match function {
-            "box.info" => self.core.manager.do_send(Describe {
-                status: self.data.as_deref().map(Data::status).ok(),
-                responder,
-            }),
-            "box.cfg" => self.core.manager.do_send(Reconfigure {
-                form: Form::Box,
-                arguments: arguments.to_vec(),
-                responder,
-            }),
-            "box.ctl.resume" => self.core.manager.do_send(Resume::of_call(arguments, responder)?),
-            "box.ctl.rejoin" => {
-                self.core.manager.do_send(StartRejoin::of_call(arguments, responder)?)
-            }
-            "box.ctl.acknowledge" => self.core.manager.do_send(Acknowledge(responder)),
-            "box.ctl.promote" => {
-                self.core.store.do_send(PromoteRequest(RoleChange::Promote, responder))
-            }
-            "box.ctl.demote" => {
-                self.core.store.do_send(PromoteRequest(RoleChange::Demote, responder))
-            }
-            "box.snapshot" => self.core.checkpointer.do_send(Checkpoint(responder)),
-            _ => {
-                return Err(Error::no_such_procedure(function));
-            }
-        }
+        let call = match function {
+            "box.info" => Call::Info(self.data.as_deref().ok().map(|data| data.status().into())),
+            "box.cfg" => Call::Configure(arguments.to_vec()),
+            "box.ctl.resume" => Call::Resume(arguments.to_vec()),
+            "box.ctl.rejoin" => Call::Rejoin(arguments.to_vec()),
+            "box.ctl.acknowledge" => Call::Acknowledge,
+            "box.ctl.promote" => Call::ChangeRole(RoleChange::Promote),
+            "box.ctl.demote" => Call::ChangeRole(RoleChange::Demote),
+            "box.snapshot" => Call::Snapshot,
+            _ => return Err(Error::no_such_procedure(function)),
+        };
+        self.forward(reply, call);
         Ok(())
     }
 

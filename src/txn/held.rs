@@ -1,23 +1,21 @@
 //! The replies of one batch that wait for a commit.
 
-use actix::Addr;
-
 use super::commits::Loss;
-use crate::actors::session::{Answered, Session};
+use super::{Answered, Effect, SessionId};
 use crate::proto::reply::Reply;
 use crate::proto::{Select, SyncId, UserId};
 use crate::storage::limbo::SeqNo;
 use crate::storage::{Database, Visibility};
 
 pub struct Held {
-    pub session: Addr<Session>,
+    pub session: SessionId,
     pub replies: Vec<u8>,
     requests: Vec<HeldRequest>,
 }
 
 struct HeldRequest {
     sync: SyncId,
-    /// Of its reply.
+    /// Where its reply ends.
     end: usize,
     /// How much of the synchronous queue it has seen.
     seq_no: SeqNo,
@@ -28,7 +26,7 @@ struct HeldRequest {
 pub type HeldRead = (UserId, Select<'static>);
 
 impl Held {
-    pub fn new(session: Addr<Session>, replies: Vec<u8>, count: usize) -> Self {
+    pub fn new(session: SessionId, replies: Vec<u8>, count: usize) -> Self {
         Self { session, replies, requests: Vec::with_capacity(count) }
     }
 
@@ -36,7 +34,7 @@ impl Held {
         self.requests.is_empty()
     }
 
-    /// For the reply that has just been added.
+    /// Notes the reply that has just been added.
     #[inline]
     pub fn note(&mut self, sync: SyncId, database: &Database, read: Option<Box<HeldRead>>) {
         self.requests.push(HeldRequest {
@@ -47,12 +45,12 @@ impl Held {
         });
     }
 
-    pub fn release(self) {
+    pub fn release(self) -> Effect {
         let (count, held_size) = (self.requests.len(), self.replies.len());
-        self.session.do_send(Answered { replies: self.replies, count, held_size });
+        Effect::Answered(self.session, Answered { replies: self.replies, count, held_size })
     }
 
-    pub fn fail(mut self, loss: &mut Loss, is_written: bool, database: &mut Database) {
+    pub fn fail(mut self, loss: &mut Loss, is_written: bool, database: &mut Database) -> Effect {
         let (count, held_size) = (self.requests.len(), self.replies.len());
         let (good, lost) = self.requests.split_at(
             self.requests.partition_point(|request| is_written && request.seq_no <= loss.safe),
@@ -68,6 +66,6 @@ impl Held {
                 None => reply.error(&loss.next_error(), &mut self.replies),
             }
         }
-        self.session.do_send(Answered { replies: self.replies, count, held_size });
+        Effect::Answered(self.session, Answered { replies: self.replies, count, held_size })
     }
 }

@@ -1,17 +1,18 @@
 //! The Store's part in being a storage: its role, its schema, and publishing `_bucket`.
 
-use actix::{Context, Handler, Message};
-use tokio::sync::watch;
+use std::collections::BTreeSet;
+
 use tracing::{error, info};
 
 use super::commits::Waiter;
-use super::{Data, Execute, Store};
-use crate::actors::wal_writer::BatchId;
+use super::data::Data;
+use super::{BatchId, Effect, Execute};
 use crate::config::ShardIdentity;
 use crate::proto::auth::PasswordHash;
-use crate::proto::vshard::{Bucket, Fault, Status};
+use crate::proto::vshard::{Bucket, BucketId, Fault, Generation, Status};
 use crate::proto::{Code, Dml, Error, Write};
 use crate::proto::{RaftRole, UserId};
+use crate::sharding::access::Hints;
 use crate::storage::Database;
 use crate::storage::Space;
 use crate::storage::buckets::{self, Buckets};
@@ -30,7 +31,7 @@ pub struct BucketView {
     pub epoch: Option<MasterEpoch>,
     /// It has won an election for that epoch.
     pub is_elected: bool,
-    /// As committed.
+    /// The committed `_bucket`.
     buckets: Option<Space>,
 }
 
@@ -51,17 +52,32 @@ pub fn no_schema() -> Fault {
     Fault::storage_disabled("the master has not created _bucket yet, or it has not arrived here")
 }
 
-/// From the Sharder: the writes that have waited for its audit may go on.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Audited;
+/// What the Sharder publishes for the Store.
+#[derive(Default)]
+pub struct SharderState {
+    pub hints: Hints,
+    /// The last epoch whose first audit is over.
+    pub audited: MasterEpoch,
+    /// The buckets that were sent, and that no other set served when they were last asked.
+    pub unclaimed: BTreeSet<(BucketId, Generation)>,
+    pub is_disabled: bool,
+}
+
+impl SharderState {
+    pub fn check_enabled(&self) -> Result<(), Fault> {
+        match self.is_disabled {
+            true => Err(Fault::storage_disabled("storage is disabled explicitly")),
+            false => Ok(()),
+        }
+    }
+}
 
 /// The [`BucketView`], and what it takes to keep it.
+#[derive(Default)]
 pub struct StorageRole {
     pub bucket_view: BucketView,
-    published: watch::Sender<BucketView>,
     last_epoch: MasterEpoch,
-    /// Under the present options, and in this epoch.
+    /// Its schema and user have been created under the present options, and in this epoch.
     pub is_declared: bool,
     /// Clients wait while this batch is pending, since it may create their user.
     declaration: BatchId,
@@ -70,19 +86,12 @@ pub struct StorageRole {
     pub login: Option<(String, PasswordHash)>,
 }
 
-impl StorageRole {
-    pub fn new(published: watch::Sender<BucketView>) -> Self {
-        let (bucket_view, last_epoch, declaration) = Default::default();
-        Self { bucket_view, published, last_epoch, is_declared: false, login: None, declaration }
-    }
-}
-
 impl Data {
     pub(super) fn revise_shard_identity(&mut self) {
         let (shard_identity, storage_role) =
-            (self.core.config().shard_identity(), &mut self.storage_role);
+            (self.env.config().shard_identity(), &mut self.storage_role);
         storage_role.is_declared = false;
-        let config = self.core.config();
+        let config = self.env.config();
         storage_role.login = shard_identity.as_ref().filter(|_| config.manages_access()).and_then(
             |shard_identity| {
                 let (user, password) =
@@ -130,11 +139,10 @@ impl Data {
             bucket_view.buckets = self.database.committed_space(buckets::NAME);
             let buckets = self.database.latest_space(buckets::NAME).and_then(Buckets::of);
             let moving = buckets.and_then(|it| it.has_any(|status| !status.is_writable()));
-            self.database
-                .set_moving_buckets(moving.map(|_| self.core.config().shard_index.clone()));
+            self.database.set_moving_buckets(moving.map(|_| self.env.config().shard_index.clone()));
         }
         if has_changed || !is_current {
-            self.storage_role.published.send_replace(self.storage_role.bucket_view.clone());
+            self.effects.push(Effect::PublishBuckets(self.storage_role.bucket_view.clone().into()));
         }
         self.declare_storage();
     }
@@ -165,7 +173,7 @@ impl Data {
             return;
         }
         self.storage_role.is_declared = true;
-        let (config, before) = (self.core.config(), self.author().vclock.clone());
+        let (config, before) = (self.env.config(), self.author().vclock.clone());
         let Some(shard_identity) = config.shard_identity() else { return };
         if let Err(error) = self.transact(UserId::ADMIN, "the declaration", |it| {
             it.declare_storage(&config, &shard_identity)
@@ -184,7 +192,7 @@ impl Data {
     #[inline]
     pub(super) fn check_direct_write(&self, dml: &Dml) -> Result<(), Error> {
         if system::contains(dml.space) {
-            self.core.config.borrow().check_router_write(dml.space)?;
+            self.env.config().check_router_write(dml.space)?;
         }
         let BucketView { shard_identity: Some(_), buckets: Some(space), .. } =
             &self.storage_role.bucket_view
@@ -212,7 +220,7 @@ impl Data {
             let old = buckets.get(new.id).filter(|old| old.status == Status::Sent);
             new.status == Status::Active
                 && old.is_some_and(|old| {
-                    self.core.sharder_state.borrow().unclaimed.contains(&(old.id, old.generation))
+                    self.env.sharder_state().unclaimed.contains(&(old.id, old.generation))
                 })
         };
         dml.space == buckets.space.def.id && Bucket::decode(tuple).is_ok_and(is_unclaimed)
@@ -222,15 +230,7 @@ impl Data {
     pub(super) fn is_unready_for(&self, batch: &Execute) -> bool {
         let Some(epoch) = self.storage_role.bucket_view.epoch else { return false };
         self.commits.is_pending(self.storage_role.declaration) && batch.needs_data()
-            || self.core.sharder_state.borrow().audited != epoch
-                && batch.has_bucket_writes(&self.core.hooks)
-    }
-}
-
-impl Handler<Audited> for Store {
-    type Result = ();
-
-    fn handle(&mut self, _: Audited, _: &mut Context<Self>) {
-        self.resume();
+            || self.env.sharder_state().audited != epoch
+                && batch.has_bucket_writes(self.env.hooks())
     }
 }

@@ -2,16 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use actix::{Context, Handler, Message};
 use tracing::{info, warn};
 
+use super::Effect;
 use super::compactor::Compactor;
-use super::{Data, Store};
+use super::data::Data;
 use crate::storage::{Budget, Pressure, copied_on_write, flush_free_lists};
 
 /// A reader lets go without a word, so what it held is looked at again this often.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-/// The same while writes are held back.
+/// While writes are held back, the review comes this often.
 const URGENT_REVIEW_INTERVAL: Duration = Duration::from_millis(20);
 /// A review looks at all old tuples, so with many it comes no more often than this for each of their bytes.
 const REVIEW_NANOSECONDS_PER_BYTE: u32 = 2;
@@ -24,6 +24,8 @@ const TURNS_PER_FLUSH: u64 = 16;
 
 #[derive(Default)]
 pub struct Memory {
+    /// The default of `memtx_memory`.
+    pub default_limit: usize,
     pub budget: Budget,
     pub compactor: Compactor,
     pressure: Pressure,
@@ -36,15 +38,17 @@ pub struct Memory {
     checked: (usize, usize),
     /// `Rollbacks::of_data` at the last check.
     rollbacks: u64,
-    review_at: Option<Instant>,
+    pub review_at: Option<Instant>,
+    /// There is sweeping or compaction to do in the next turn.
+    pub wants_turn: bool,
     turns: u64,
 }
 
-#[derive(Message)]
-#[rtype(result = "()")]
-struct ReviewMemory(Instant);
-
 impl Memory {
+    pub fn new(default_limit: usize) -> Self {
+        Self { default_limit, ..Self::default() }
+    }
+
     pub fn refuses_writes(&self) -> bool {
         self.pressure == Pressure::Refuse
     }
@@ -64,17 +68,19 @@ impl Data {
             || is_committing && self.database.displaced_size() >= wal_queue_max_size.max(1 << 20)
     }
 
-    /// Whether rows from peers wait too. A view that is not handed out yet may need a decision among them.
+    /// Whether rows from peers wait, as they do while a decision undoes something or memory is short.
+    /// A view that is not handed out yet may need a decision among them.
     pub(super) fn holds_back_peers(&self) -> bool {
-        self.memory.pressure == Pressure::Wait && !self.commits.has_view()
+        self.database.limbo().is_undoing()
+            || self.memory.pressure == Pressure::Wait && !self.commits.has_view()
     }
 
-    /// Takes no time, and errs on the high side.
+    /// The estimate takes no time, and errs on the high side.
     fn estimate_memory(&mut self) {
         let (nodes, copied) = self.memory.nodes;
-        let config = self.core.config.borrow();
+        let config = self.env.config();
         self.memory.budget = Budget {
-            limit: config.memtx_memory.unwrap_or(self.default_memory),
+            limit: config.memtx_memory.unwrap_or(self.memory.default_limit),
             used: self.database.memory(),
             retained: self.database.retained().size()
                 + self.transaction_memory.size()
@@ -107,10 +113,10 @@ impl Data {
         let pressure = self.memory.budget.pressure(has_read_views);
         if std::mem::replace(&mut self.memory.pressure, pressure) != pressure {
             self.database.set_pinned_by_views(pressure == Pressure::Refuse);
-            self.memory.waiting_since = (pressure == Pressure::Wait).then(Instant::now);
+            self.memory.waiting_since = (pressure == Pressure::Wait).then(|| self.env.now());
             log_pressure(pressure, self.memory.budget.retained);
         }
-        if self.memory.waiting_since.is_some_and(|since| since.elapsed() >= JOIN_TIMEOUT) {
+        if self.memory.waiting_since.is_some_and(|since| self.env.now() - since >= JOIN_TIMEOUT) {
             self.database.revoke_read_views();
         }
     }
@@ -138,7 +144,42 @@ impl Data {
         }
     }
 
-    fn check_memory(&mut self) {
+    /// Follows anything that may have changed the data, and costs next to nothing if that has not.
+    /// Returns whether a turn is needed for [`tidy_memory`](Self::tidy_memory).
+    #[inline]
+    pub(super) fn check_memory(&mut self) -> bool {
+        if std::mem::replace(&mut self.memory.rollbacks, self.rollbacks.of_data)
+            != self.rollbacks.of_data
+        {
+            // Open transactions are lost anyway, and after a rejoin they hold data that nothing counts.
+            self.transaction_memory.abort_oldest(usize::MAX);
+            (self.memory.pressure, self.memory.waiting_since) = (Pressure::None, None);
+            self.database.set_pinned_by_views(false);
+            self.count_retained_nodes();
+        }
+        let state = (self.database.committed_changes(), self.transaction_memory.size());
+        if std::mem::replace(&mut self.memory.checked, state) != state {
+            self.enforce_budget();
+            self.plan_tidying();
+        }
+        std::mem::take(&mut self.memory.wants_turn)
+    }
+
+    /// Does one turn's worth of sweeping and compaction.
+    pub(super) fn tidy_memory(&mut self) {
+        self.memory.turns += 1;
+        if self.memory.turns.is_multiple_of(TURNS_PER_FLUSH) {
+            flush_free_lists();
+        }
+        if self.database.retained().is_sweeping() || self.memory.compactor.is_running() {
+            self.database.retained().sweep(SWEEP_STEP);
+            self.compact();
+            self.enforce_budget();
+            self.plan_tidying();
+        }
+    }
+
+    fn enforce_budget(&mut self) {
         self.estimate_memory();
         let Memory { budget, measured, .. } = self.memory;
         self.memory.measured = measured.min(budget.total());
@@ -151,13 +192,15 @@ impl Data {
         }
     }
 
-    fn review_memory(&mut self) {
+    /// Looks at what readers hold, which they let go of without a word.
+    pub(super) fn review_memory(&mut self) {
         self.count_retained_nodes();
         if self.memory.budget.is_exceeded() || self.memory.is_under_pressure() {
             self.relieve_memory(false);
         } else if !self.database.retained().is_sweeping() {
             self.database.retained().begin_sweep();
         }
+        self.plan_tidying();
     }
 
     fn schedule_memory_review(&mut self) {
@@ -170,22 +213,18 @@ impl Data {
         };
         let size = self.database.retained().size() as u64;
         let at =
-            Instant::now() + least.max(Duration::from_nanos(size) * REVIEW_NANOSECONDS_PER_BYTE);
+            self.env.now() + least.max(Duration::from_nanos(size) * REVIEW_NANOSECONDS_PER_BYTE);
         if self.memory.review_at.is_none_or(|scheduled| at < scheduled) {
             self.memory.review_at = Some(at);
-            let store = self.core.store.clone();
-            actix_rt::spawn(async move {
-                tokio::time::sleep_until(at.into()).await;
-                store.do_send(ReviewMemory(at));
-            });
         }
     }
 
-    /// Schedules the next review. Returns whether there is work for [`Store::tidy_memory`] now.
-    fn plan_tidying(&mut self) -> bool {
+    fn plan_tidying(&mut self) {
         self.schedule_memory_review();
-        self.memory.compactor.check(&self.memory.budget, &self.core);
-        self.database.retained().is_sweeping() || self.memory.compactor.is_running()
+        let evacuation = self.memory.compactor.check(&self.memory.budget);
+        self.effects.extend(evacuation.map(Effect::Evacuate));
+        self.memory.wants_turn |=
+            self.database.retained().is_sweeping() || self.memory.compactor.is_running();
     }
 }
 
@@ -198,72 +237,5 @@ fn log_pressure(pressure: Pressure, retained: usize) {
         Pressure::Refuse => warn!(
             "writes are refused, since the application's views hold {retained} bytes of old data; drop them, or raise memtx_memory"
         ),
-    }
-}
-
-impl Store {
-    /// After anything that may have changed the data. It costs next to nothing if that has not.
-    #[inline]
-    pub(super) fn check_memory(&mut self) {
-        let Some(data) = &mut self.data else { return };
-        if std::mem::replace(&mut data.memory.rollbacks, data.rollbacks.of_data)
-            != data.rollbacks.of_data
-        {
-            // They are lost anyway, and after a rejoin they hold data that nothing counts.
-            data.transaction_memory.abort_oldest(usize::MAX);
-            (data.memory.pressure, data.memory.waiting_since) = (Pressure::None, None);
-            data.database.set_pinned_by_views(false);
-            data.count_retained_nodes();
-        }
-        let state = (data.database.committed_changes(), data.transaction_memory.size());
-        if std::mem::replace(&mut data.memory.checked, state) != state {
-            data.check_memory();
-            if data.plan_tidying() {
-                self.request_turn();
-            }
-        }
-    }
-
-    /// For new data, and for new options.
-    pub(super) fn review_memory(&mut self) {
-        let Some(data) = self.open_data() else { return };
-        data.review_memory();
-        if data.plan_tidying() {
-            self.request_turn();
-        }
-    }
-
-    /// One turn's worth of sweeping and compaction.
-    pub(super) fn tidy_memory(&mut self) {
-        let Some(data) = self.open_data() else { return };
-        data.memory.turns += 1;
-        if data.memory.turns.is_multiple_of(TURNS_PER_FLUSH) {
-            flush_free_lists();
-        }
-        if !data.database.retained().is_sweeping() && !data.memory.compactor.is_running() {
-            return;
-        }
-        data.database.retained().sweep(SWEEP_STEP);
-        data.compact();
-        data.check_memory();
-        if data.plan_tidying() {
-            self.request_turn();
-        }
-    }
-}
-
-impl Handler<ReviewMemory> for Store {
-    type Result = ();
-
-    fn handle(&mut self, ReviewMemory(at): ReviewMemory, _: &mut Context<Self>) {
-        if self
-            .data
-            .as_mut()
-            .and_then(|data| data.memory.review_at.take_if(|due| *due == at))
-            .is_some()
-        {
-            self.review_memory();
-            self.resume();
-        }
     }
 }

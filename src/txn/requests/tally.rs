@@ -1,0 +1,28 @@
+//! Counting requests by their kind.
+
+use crate::proto::{Command, Write};
+
+pub const REQUEST_KINDS: [&str; 8] =
+    ["select", "insert", "replace", "update", "upsert", "delete", "call", "other"];
+
+/// The requests of one batch, by [`REQUEST_KINDS`].
+#[derive(Default)]
+pub struct Tally(pub [u32; REQUEST_KINDS.len()]);
+
+impl Tally {
+    #[inline]
+    pub fn count(&mut self, command: &Command) {
+        self.0[match command {
+            Command::Select(_) => 0,
+            Command::Write(dml) => match dml.write {
+                Write::Insert { .. } => 1,
+                Write::Replace { .. } => 2,
+                Write::Update { .. } => 3,
+                Write::Upsert { .. } => 4,
+                Write::Delete { .. } | Write::DeleteRange { .. } => 5,
+            },
+            Command::Call { .. } => 6,
+            _ => 7,
+        }] += 1;
+    }
+}

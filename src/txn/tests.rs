@@ -1,0 +1,332 @@
+//! The core on a clock that stands still, with the test in the place of the log and of the peers.
+
+use std::sync::Mutex;
+use std::time::UNIX_EPOCH;
+
+use serde_json::{Value as Json, json};
+
+use super::*;
+use crate::proto::msgpack;
+use crate::proto::{
+    Batch, Dml, Header, Kind, Lsn, ReplicaId, ReplicasetUuid, Row, RowRef, Rows, Salt, SpaceId,
+    Vclock, frame, reply,
+};
+use crate::replication::consensus::{Ack, RoleChange};
+use crate::storage::schema::system;
+use crate::storage::{Dialect, Loader, Sender};
+
+const SPACE: SpaceId = SpaceId(512);
+const PEER: InstanceUuid = InstanceUuid(uuid::Uuid::from_u128(2));
+
+struct Fake {
+    now: Mutex<Instant>,
+    config: Mutex<Arc<Config>>,
+    instance: InstanceUuid,
+    hooks: Hooks,
+    sharder_state: SharderState,
+}
+
+impl Environment for Fake {
+    fn now(&self) -> Instant {
+        *self.now.lock().unwrap()
+    }
+
+    fn timestamp(&self) -> Timestamp {
+        UNIX_EPOCH.into()
+    }
+
+    fn instance(&self) -> InstanceUuid {
+        self.instance
+    }
+
+    fn directory(&self) -> Option<&Path> {
+        None
+    }
+
+    fn hooks(&self) -> &Hooks {
+        &self.hooks
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.config.lock().unwrap().clone()
+    }
+
+    fn oldest_peer(&self) -> Option<Version> {
+        None
+    }
+
+    fn ballot(&self) -> Ballot {
+        Ballot::default()
+    }
+
+    fn sharder_state(&self) -> Box<dyn Deref<Target = SharderState> + '_> {
+        Box::new(&self.sharder_state)
+    }
+
+    fn wal_busy_since(&self) -> Option<Instant> {
+        None
+    }
+
+    fn build_time(&self) -> Option<Duration> {
+        Some(Duration::ZERO)
+    }
+}
+
+/// A reply's tuples, or its error code.
+type Outcome = Result<Json, Code>;
+
+struct Node {
+    core: StoreCore,
+    env: Arc<Fake>,
+    /// The last batch that the log has been given, until it is written.
+    unwritten: Option<BatchId>,
+    replies: Vec<Outcome>,
+    /// The effects that are neither for the log nor for clients.
+    others: Vec<Effect>,
+}
+
+impl Node {
+    fn loading() -> Self {
+        let env = Arc::new(Fake {
+            now: Instant::now().into(),
+            config: Arc::new(Config::default()).into(),
+            instance: InstanceUuid::random(),
+            hooks: Hooks::default(),
+            sharder_state: SharderState::default(),
+        });
+        let core = StoreCore::new(env.clone(), None);
+        Self { core, env, unwritten: None, replies: Vec::new(), others: Vec::new() }
+    }
+
+    fn open(&mut self) {
+        let loader = Loader::bootstrap(ReplicasetUuid::random(), self.env.instance, None);
+        self.step(Input::Open(Box::new(Open {
+            database: loader.finish(self.env.instance, Vclock::default()).unwrap(),
+            is_orphan: false,
+            is_restored: false,
+            is_anonymous: false,
+            is_founder: true,
+            awaits_followers: false,
+            loss: None,
+            default_memory: 1 << 30,
+            seed: 1,
+        })));
+    }
+
+    fn with_space(options: Json) -> Self {
+        let mut node = Self::loading();
+        node.open();
+        node.insert(system::SPACE, json!([SPACE, 1, "s", "memtx", 0, options, []]));
+        node.insert(system::INDEX, json!([SPACE, 0, "pk", "tree", {}, [[0, "unsigned"]]]));
+        node.write_log();
+        assert!(node.take_replies().iter().all(Result::is_ok));
+        node
+    }
+
+    fn step(&mut self, input: Input) {
+        self.core.handle(input);
+        while self.core.work() {}
+        let mut effects = Vec::new();
+        self.core.take_effects(&mut effects);
+        for effect in effects {
+            match effect {
+                Effect::Append(append) => self.unwritten = Some(append.batch),
+                Effect::Executed(executed) => self.receive(&executed.replies),
+                Effect::Answered(_, answered) => self.receive(&answered.replies),
+                other => self.others.push(other),
+            }
+        }
+    }
+
+    fn receive(&mut self, mut frames: &[u8]) {
+        while let Some(frame) = frame::next(&mut frames, usize::MAX).unwrap() {
+            let reply = Row::from_frame(frame.to_vec().into()).unwrap().into_result();
+            let tuples =
+                |row: Row| msgpack::deserialize(reply::data_of(&row.body).unwrap()).unwrap();
+            self.replies.push(reply.map(tuples).map_err(|error| error.code));
+        }
+    }
+
+    fn take_replies(&mut self) -> Vec<Outcome> {
+        std::mem::take(&mut self.replies)
+    }
+
+    /// Each request comes from an operator's connection of its own.
+    fn request(&mut self, kind: Kind, body: &[u8]) {
+        let mut batch = Batch::default();
+        batch.push(&Header::of(kind), body);
+        let caller = Caller::new(SessionId(0), true, Salt([0; 32]));
+        self.step(Input::Execute(Execute::new(caller, batch)));
+    }
+
+    fn insert(&mut self, space: SpaceId, tuple: Json) {
+        let mut body = Vec::new();
+        Dml::encode_tuple_body(space, &msgpack::serialize(&tuple), &mut body);
+        self.request(Kind::INSERT, &body);
+    }
+
+    /// Selects all of [`SPACE`].
+    fn select(&mut self) {
+        self.request(Kind::SELECT, b"\x83\x10\xcd\x02\x00\x12\x7f\x20\x90");
+    }
+
+    fn write_log(&mut self) {
+        while let Some(batch) = self.unwritten.take() {
+            self.step(Input::Written(batch));
+        }
+    }
+
+    fn configure(&mut self, name: &str, value: &str) {
+        Arc::make_mut(&mut self.env.config.lock().unwrap()).set(name, value).unwrap();
+        self.step(Input::OptionsChanged);
+    }
+
+    fn sleep_until_wakeup(&mut self) {
+        *self.env.now.lock().unwrap() = self.core.next_wakeup().unwrap();
+        self.step(Input::Timer);
+    }
+
+    /// It owns the synchronous queue, and needs the member that is returned for its quorum.
+    fn with_synchronous_space() -> (Self, InstanceUuid) {
+        let (mut node, peer) = (Self::with_space(json!({"is_sync": true})), InstanceUuid::random());
+        node.step(Input::Ask(Token(1), Question::ChangeRole(RoleChange::Promote)));
+        node.write_log();
+        node.configure("replication_synchro_quorum", "1");
+        node.insert(system::CLUSTER, json!([2, peer.to_string()]));
+        node.write_log();
+        node.configure("replication_synchro_quorum", "2");
+        node.replies.clear();
+        (node, peer)
+    }
+
+    /// Sends an INSERT of the peer with the id 2.
+    fn apply(&mut self, (token, subscription): (u64, u64), lsn: u64, key: u64) {
+        let (origin, mut transactions, mut body) =
+            (ReplicaId::new(2).unwrap(), Rows::default(), Vec::new());
+        Dml::encode_tuple_body(SPACE, &msgpack::serialize(&[key]), &mut body);
+        let header = Header { origin, lsn: Lsn(lsn), ..Header::of(Kind::INSERT) };
+        transactions.push(RowRef { header: &header, body: &body });
+        let rows = Arrivals {
+            subscription: SubscriptionId(subscription),
+            sender: Sender { id: origin, uuid: PEER },
+            transactions,
+            dialect: Dialect::OURS,
+            offered: Arc::default(),
+        };
+        self.step(Input::Apply(Token(token), rows));
+    }
+}
+
+#[test]
+fn a_write_is_answered_and_shown_only_once_it_is_in_the_log() {
+    let mut node = Node::with_space(json!({}));
+    node.insert(SPACE, json!([1]));
+    node.select();
+    assert_eq!(node.take_replies(), [Ok(json!([]))]);
+    node.write_log();
+    node.select();
+    assert_eq!(node.take_replies(), [Ok(json!([[1]])), Ok(json!([[1]]))]);
+}
+
+#[test]
+fn a_failed_write_undoes_every_pending_batch_and_lets_the_log_go_on() {
+    let mut node = Node::with_space(json!({}));
+    node.insert(SPACE, json!([1]));
+    node.insert(SPACE, json!([2]));
+    node.unwritten = None;
+    node.step(Input::WriteFailed("no space left".into()));
+    assert!(node.others.iter().any(|effect| matches!(effect, Effect::RolledBack)));
+    node.insert(SPACE, json!([1]));
+    node.write_log();
+    assert_eq!(node.take_replies(), [Err(Code::WAL_IO), Err(Code::WAL_IO), Ok(json!([[1]]))]);
+}
+
+#[test]
+fn writes_wait_for_room_in_the_logs_queue_and_reads_pass_them() {
+    let mut node = Node::with_space(json!({}));
+    node.configure("wal_queue_max_size", "1");
+    node.insert(SPACE, json!([1]));
+    let first = node.unwritten;
+    node.insert(SPACE, json!([2]));
+    node.select();
+    assert_eq!((node.unwritten, node.take_replies()), (first, vec![Ok(json!([]))]));
+    node.write_log();
+    assert_eq!(node.take_replies(), [Ok(json!([[1]])), Ok(json!([[2]]))]);
+}
+
+#[test]
+fn a_synchronous_write_is_answered_once_a_quorum_has_it_and_the_confirmation_is_in_the_log() {
+    let (mut node, peer) = Node::with_synchronous_space();
+    node.insert(SPACE, json!([1]));
+    node.write_log();
+    node.select();
+    assert_eq!(node.take_replies(), [Ok(json!([]))]);
+
+    let StoreStatus { vclock, synchro: Synchro { term, .. }, .. } = node.core.status().unwrap();
+    let ack = Ack { vclock, term, queue_term: Some(term), round: Default::default() };
+    node.step(Input::Acked(peer, Some(ack)));
+    assert_eq!(node.take_replies(), []);
+    node.write_log();
+    assert_eq!(node.take_replies(), [Ok(json!([[1]]))]);
+}
+
+#[test]
+fn a_synchronous_write_without_a_quorum_times_out_and_is_never_shown() {
+    let (mut node, _) = Node::with_synchronous_space();
+    node.insert(SPACE, json!([1]));
+    node.write_log();
+    for _ in 0..10 {
+        if node.replies.is_empty() {
+            node.sleep_until_wakeup();
+            node.write_log();
+        }
+    }
+    node.select();
+    assert_eq!(node.take_replies(), [Err(Code::SYNC_QUORUM_TIMEOUT), Ok(json!([]))]);
+}
+
+#[test]
+fn a_request_waits_for_a_loading_node_but_not_for_ever() {
+    let mut node = Node::loading();
+    node.select();
+    assert_eq!(node.take_replies(), []);
+    node.sleep_until_wakeup();
+    node.select();
+    assert_eq!(node.take_replies(), [Err(Code::LOADING)]);
+    node.open();
+    assert_eq!(node.take_replies(), [Err(Code::NO_SUCH_SPACE)]);
+}
+
+#[test]
+fn a_stopping_node_finishes_its_pending_writes_and_refuses_new_ones() {
+    let mut node = Node::with_space(json!({}));
+    let is_drained =
+        |node: &Node| node.others.iter().any(|it| matches!(it, Effect::Reply(Token(7), Ok(_))));
+    node.insert(SPACE, json!([1]));
+    node.step(Input::Ask(Token(7), Question::Drain));
+    node.insert(SPACE, json!([2]));
+    assert!(!is_drained(&node));
+    node.write_log();
+    assert!(is_drained(&node));
+    assert_eq!(node.take_replies(), [Err(Code::SYSTEM), Ok(json!([[1]]))]);
+}
+
+#[test]
+fn after_a_failed_row_only_a_new_subscription_is_applied_and_every_credit_is_returned() {
+    let mut node = Node::with_space(json!({}));
+    node.insert(system::CLUSTER, json!([2, PEER.to_string()]));
+    node.write_log();
+    node.replies.clear();
+    node.apply((1, 1), 1, 10);
+    node.apply((2, 1), 2, 10);
+    node.apply((3, 1), 2, 20);
+    node.apply((4, 2), 2, 30);
+    node.write_log();
+    node.select();
+    assert_eq!(node.take_replies(), [Ok(json!([[10], [30]]))]);
+    let has = |is_so: &dyn Fn(&Effect) -> bool| node.others.iter().any(is_so);
+    assert!(has(&|effect| matches!(effect, Effect::Applied(Token(2), Err(_)))));
+    for token in (1..=4).map(Token) {
+        assert!(has(&|effect| matches!(effect, Effect::Release(released) if *released == token)));
+    }
+}
