@@ -1,6 +1,7 @@
 //! The work. Each stage starts its own servers, and is the same code for every contender.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -8,7 +9,8 @@ use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, 
 
 use crate::Contender;
 use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
-use crate::support::{Json, Server, TIMEOUT, json, mesh, wait_for, wait_until};
+use crate::support::client::{INSERT, PING};
+use crate::support::{Json, SPACE, Server, TIMEOUT, json, mesh, wait_for, wait_until};
 use crate::table::Figure;
 
 const TUPLE_SIZE: usize = 93;
@@ -16,6 +18,8 @@ const TUPLE_SIZE: usize = 93;
 const FIXED_RATE: f64 = 50_000.0;
 const MB: f64 = 1e6;
 const SPACES: u32 = 280;
+const INDEXES: u32 = 288;
+const TRUNCATIONS: u32 = 330;
 const CLUSTER: u32 = 320;
 /// A synchronous space beside the loaded one.
 const PROBE: u32 = 600;
@@ -23,12 +27,13 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 7] = [
+pub(crate) const STAGES: [(&str, Stage); 8] = [
     ("defaults", defaults),
     ("requests", requests),
     ("files", files),
     ("fsync", fsync),
     ("strings", strings),
+    ("schema", schema),
     ("replicas", replicas),
     ("quorum", quorum),
 ];
@@ -257,6 +262,48 @@ fn strings(trial: &mut Trial) {
     let target = trial.target(&server, Layout::String);
     trial.throughput(Figure::StringFill, &target, &trial.writes().filling());
     trial.throughput(Figure::StringUpdate, &target, &trial.workload(Operation::Update));
+}
+
+/// Returns the seconds that `work` takes, and the milliseconds of the slowest PING until a moment after.
+fn under_pings(server: &Server, work: impl FnOnce()) -> (f64, f64) {
+    let (mut client, is_over) = (server.client(), &AtomicBool::new(false));
+    settle();
+    thread::scope(|scope| {
+        let pings = scope.spawn(move || {
+            let mut worst = Duration::ZERO;
+            while !is_over.load(Ordering::Relaxed) {
+                let sent = Instant::now();
+                client.request(PING, json!({})).unwrap();
+                worst = worst.max(sent.elapsed());
+                thread::sleep(Duration::from_millis(1));
+            }
+            1000.0 * worst.as_secs_f64()
+        });
+        let started = Instant::now();
+        work();
+        let took = started.elapsed().as_secs_f64();
+        thread::sleep(Duration::from_secs(1));
+        is_over.store(true, Ordering::Relaxed);
+        (took, pings.join().unwrap())
+    })
+}
+
+fn schema(trial: &mut Trial) {
+    let server = trial.server().with_space();
+    let mut client = server.client();
+    for first in (0..u64::from(trial.rows)).step_by(1000) {
+        let row = |key: u64| json!([key, format!("Name {}", key * 2_654_435_761 % (1 << 32))]);
+        let rows = (first..first + 1000).map(|key| (INSERT, json!({"16": SPACE, "33": row(key)})));
+        assert!(client.pipeline(rows).iter().all(Result::is_ok));
+    }
+    let index =
+        json!([SPACE, 1, "name", "tree", {}, [{"field": 1, "type": "string", "collation": 2}]]);
+    let (took, worst) = under_pings(&server, || _ = client.insert(INDEXES, index).unwrap());
+    trial.record(Figure::Build, took);
+    trial.record(Figure::BuildPing, worst);
+    let (_, worst) =
+        under_pings(&server, || _ = client.insert(TRUNCATIONS, json!([SPACE, 1])).unwrap());
+    trial.record(Figure::TruncatePing, worst);
 }
 
 fn replicas(trial: &mut Trial) {

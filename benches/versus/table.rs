@@ -55,6 +55,9 @@ figures! {
     CheckpointMemory: "Extra memory during that checkpoint, MB", Lower, None;
     JoinMemory: "Extra memory of the master during a join at that rate, MB", Lower, None;
     JoinerMemory: "Peak memory of the joining replica, bytes a row", Lower, None;
+    Build: "Building a collated index, s", Lower, None;
+    BuildPing: "The worst PING meanwhile, ms", Lower, None;
+    TruncatePing: "The worst PING during a truncate, ms", Lower, None;
     IdleCpu: "CPU of an idle master and two replicas, ms a second", Lower, None;
 }
 

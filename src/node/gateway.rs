@@ -98,7 +98,8 @@ impl Gateway {
         (kind, work): (JobKind, Work<R>),
         ctx: &mut Context<Self>,
     ) -> ResponseFuture<Result<(R, Position)>> {
-        let (handle, (send, outcome)) = (self.0.clone(), self.0.prepare(kind, work));
+        let (handle, (send, outcome)) =
+            (self.0.clone(), self.0.prepare(super::handle::job_of(kind, work)));
         ctx.wait(send.into_actor(self).map(|_, _, _| ()));
         Box::pin(async move { handle.await_outcome(outcome).await })
     }

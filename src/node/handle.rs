@@ -182,25 +182,25 @@ impl Handle {
         kind: JobKind,
         work: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
     ) -> Result<(R, Position)> {
-        let (send, outcome) = self.prepare(kind, work);
+        self.run_job(job_of(kind, work)).await
+    }
+
+    /// `R` is the type of the job's value.
+    pub(super) async fn run_job<R: 'static>(&self, job: Job) -> Result<(R, Position)> {
+        let (send, outcome) = self.prepare(job);
         self.while_running(send).await?;
         self.await_outcome(outcome).await
     }
 
     /// Sending waits for room. With that done in order, transactions run in order.
-    pub(super) fn prepare<
-        R: Send + 'static,
-        F: FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
-    >(
+    pub(super) fn prepare(
         &self,
-        kind: JobKind,
-        work: F,
-    ) -> (impl Future<Output = Option<()>> + use<R, F>, store::Outcome) {
+        job: Job,
+    ) -> (impl Future<Output = Option<()>> + use<>, store::Outcome) {
         let (shared, (reply, outcome)) = (self.0.clone(), oneshot::channel());
-        let work = Box::new(|transaction: &mut Transaction| Ok(Box::new(work(transaction)?) as _));
         let send = async move {
             let credit = shared.credits.clone().acquire_owned().await.ok()?;
-            shared.store.do_send(store::Transact { job: kind(work), reply, credit });
+            shared.store.do_send(store::Transact { job, reply, credit });
             Some(())
         };
         (send, outcome)
@@ -435,4 +435,11 @@ impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").field("instance", &self.0.instance.0).finish_non_exhaustive()
     }
+}
+
+pub(super) fn job_of<R: Send + 'static>(
+    kind: JobKind,
+    work: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
+) -> Job {
+    kind(Box::new(|transaction: &mut Transaction| Ok(Box::new(work(transaction)?) as _)))
 }

@@ -51,7 +51,7 @@ impl Handle {
     async fn carry_out(&self, schema: &Schema) -> Result<()> {
         // One transaction each, since Tarantool replicas build an index only at the start of one.
         let write = |dml: Dml<'static>| async {
-            self.run(Job::Statement, |transaction| transaction.carry_out([dml])).await.map(drop)
+            self.run_job::<()>(Job::Definition(dml.into())).await.map(drop)
         };
         schema.carry_out(|| self.existing(), write).await
     }

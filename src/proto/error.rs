@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::msgpack::{self, Encode, Malformed, Reader};
-use super::{Lsn, ReplicaId, ReplicasetUuid, Vclock, key};
+use super::{ForkPoint, Lsn, ReplicaId, ReplicasetUuid, Vclock, key};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -133,6 +133,8 @@ impl Code {
     pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
     pub const KEY_PART_VALUE_OUT_OF_RANGE: Self = Self(290);
     pub const FIELD_IRREPRESENTABLE_VALUE: Self = Self(296);
+    /// lycosa's own, which no client is sent: the statement has changed nothing, and is to be run again later.
+    pub const SUSPENDED: Self = Self(u16::MAX);
 
     /// For a row that its author has accepted: it is whole, and has a feature that lycosa lacks.
     pub fn is_beyond_lycosa(self) -> bool {
@@ -163,7 +165,7 @@ impl Code {
     }
 
     pub fn error(self, message: impl Into<Box<str>>) -> Error {
-        Error { code: self, message: message.into() }
+        Error { code: self, message: message.into(), detail: None }
     }
 
     /// The class in the error stack. A Tarantool 3 replica retries a gap only under this name.
@@ -186,15 +188,47 @@ const MESSAGE: u64 = 3;
 const ERRNO: u64 = 4;
 const CODE: u64 = 5;
 const FIELDS: u64 = 6;
+/// lycosa's own field, which holds a member's id and an LSN.
+const FORK: &str = "fork";
 
 /// An error that a client or a peer is told, or that one of them reported.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
     pub(crate) code: Code,
     pub(crate) message: Box<str>,
+    detail: Option<Box<Detail>>,
+}
+
+/// What a program needs to know of an error beyond its code. Nothing reads that out of the message.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Detail {
+    /// Access is denied. The names are those of the fields in Tarantool's error stack.
+    Denial { access_type: String, object_type: String, object_name: String },
+    /// Two nodes have diverged here.
+    Fork(ForkPoint),
+    /// A request is larger than this connection may send.
+    OverLimit,
 }
 
 impl Error {
+    pub(crate) fn with(self, detail: Detail) -> Self {
+        Self { detail: Some(detail.into()), ..self }
+    }
+
+    pub(crate) fn detail(&self) -> Option<&Detail> {
+        self.detail.as_deref()
+    }
+
+    pub(crate) fn denied(access: &str, kind: &str, name: &str, user: &str) -> Self {
+        let text = format!("{access} access to {kind} '{name}' is denied for user '{user}'");
+        let (access_type, object_type, object_name) = (access.into(), kind.into(), name.into());
+        Code::ACCESS_DENIED.error(text).with(Detail::Denial {
+            access_type,
+            object_type,
+            object_name,
+        })
+    }
+
     pub(crate) fn unsupported(what: impl fmt::Display) -> Self {
         Code::UNSUPPORTED.error(format!("lycosa does not support {what}"))
     }
@@ -232,57 +266,65 @@ impl Error {
 
     pub(super) fn encode_body(&self, out: &mut Vec<u8>) {
         out.map(2).uint(key::ERROR_TEXT).str(&*self.message);
-        let is_denial = self.code == Code::ACCESS_DENIED;
-        out.uint(key::ERROR_STACK).map(1).uint(0u8).array(1).map(if is_denial { 7 } else { 6 });
+        // Without the fields of a denial, the net.box of 2.6 closes its connection for good.
+        let has_fields =
+            self.code == Code::ACCESS_DENIED || matches!(self.detail(), Some(Detail::Fork(_)));
+        out.uint(key::ERROR_STACK).map(1).uint(0u8).array(1).map(if has_fields { 7 } else { 6 });
         out.uint(CLASS).str(self.code.class()).uint(FILE).str("lycosa").uint(LINE).uint(0u8);
         out.uint(MESSAGE).str(&*self.message).uint(ERRNO).uint(0u8).uint(CODE).uint(self.code.0);
-        // Without these, the net.box of 2.6 closes its connection for good.
-        if is_denial {
-            let (access, object, name) = self.denial().unwrap_or_default();
-            out.uint(FIELDS).map(3).str("object_type").str(object).str("object_name").str(name);
-            out.str("access_type").str(access);
-        }
-    }
-
-    /// The kind of access, the kind of object and its name.
-    fn denial(&self) -> Option<(&str, &str, &str)> {
-        let (access, rest) = self.message.split_once(" access to ")?;
-        let (object, rest) = rest.split_once(" '")?;
-        Some((access, object, rest.rsplit_once("' is denied for user ")?.0))
+        let [access, kind, name] = match self.detail() {
+            _ if !has_fields => return,
+            Some(Detail::Fork(ForkPoint { origin, lsn })) => {
+                out.uint(FIELDS).map(1).str(FORK).array(2).uint(origin.get()).uint(lsn.0);
+                return;
+            }
+            Some(Detail::Denial { access_type, object_type, object_name }) => {
+                [access_type, object_type, object_name].map(String::as_str)
+            }
+            _ => [""; 3],
+        };
+        out.uint(FIELDS).map(3).str("object_type").str(kind).str("object_name").str(name);
+        out.str("access_type").str(access);
     }
 
     /// Reads what can be read: a reply that is marked as an error stays one, however malformed.
     pub(super) fn decode_body(mut code: Code, body: &[u8]) -> Self {
-        let mut message = String::new();
+        let (mut message, mut detail) = (String::new(), None);
         let _ = msgpack::body_entries(body, |key, reader| {
             match key {
                 key::ERROR_TEXT => message = String::from_utf8_lossy(reader.blob()?).into_owned(),
                 key::ERROR_STACK => {
-                    if top_class(reader.value()?) == Ok(GAP_CLASS) {
+                    let stack = reader.value()?;
+                    if in_top_entry(stack, CLASS)
+                        .is_some_and(|mut class| class.text() == Ok(GAP_CLASS))
+                    {
                         code = Code::XLOG_GAP;
                     }
+                    detail = in_top_entry(stack, FIELDS)
+                        .and_then(|fields| fork_in(fields.rest()))
+                        .map(|fork| Detail::Fork(fork).into());
                 }
                 _ => reader.skip(1)?,
             }
             Ok(())
         });
-        code.error(message)
+        Self { detail, ..code.error(message) }
     }
 }
 
-fn top_class(stack: &[u8]) -> Result<&str, Malformed> {
-    let mut reader = Reader::new(stack);
-    reader.map()?;
-    reader.skip(1)?;
-    reader.array()?;
-    let mut class = Err(Malformed);
-    reader.entries(|key, reader| {
-        if key == CLASS {
-            class = reader.clone().text();
-        }
-        reader.skip(1)
-    })?;
-    class
+/// A reader at the value of `key` in the first entry of an error stack.
+fn in_top_entry(stack: &[u8], key: u64) -> Option<Reader<'_>> {
+    let entry = msgpack::items(msgpack::pairs(stack).next()?.1).next()?;
+    let (_, value) =
+        msgpack::pairs(entry).find(|(found, _)| Reader::new(found).uint() == Ok(key))?;
+    Some(Reader::new(value))
+}
+
+fn fork_in(fields: &[u8]) -> Option<ForkPoint> {
+    let (_, value) =
+        msgpack::pairs(fields).find(|(name, _)| Reader::new(name).text() == Ok(FORK))?;
+    let (origin, lsn) = msgpack::deserialize(value).ok()?;
+    Some(ForkPoint { origin: ReplicaId::new(origin)?, lsn: Lsn(lsn) })
 }
 
 /// Control characters are escaped: the text can hold names that a user or a peer chose, and it is logged.
@@ -314,6 +356,14 @@ mod tests {
         let mut body = Vec::new();
         gap.encode_body(&mut body);
         assert_eq!(Error::decode_body(Code(32), &body), gap);
+    }
+
+    #[test]
+    fn a_fork_reaches_the_peer_whatever_its_message_says() {
+        let fork = ForkPoint { origin: ReplicaId::new(2).unwrap(), lsn: Lsn(7) };
+        let mut body = Vec::new();
+        Code::SPLIT_BRAIN.error("other words").with(Detail::Fork(fork)).encode_body(&mut body);
+        assert_eq!(ForkPoint::named_by(&Error::decode_body(Code::SPLIT_BRAIN, &body)), Some(fork));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::msgpack::Reader;
-use super::{Code, Error, Header, Result};
+use super::{Code, Detail, Error, Header, Result};
 
 /// Clients take exactly five bytes for a length, whatever its value.
 const PREFIX: [u8; 5] = [0xce, 0, 0, 0, 0];
@@ -19,9 +19,11 @@ pub fn next<'a>(input: &mut &'a [u8], max_len: usize) -> Result<Option<&'a [u8]>
     let mut reader = Reader::new(input);
     let Ok(len) = reader.uint::<u64>() else { return Ok(None) };
     if len > max_len as u64 {
-        return Err(Code::INVALID_MSGPACK.error(format!(
-            "Invalid MsgPack - packet length {len} is over the limit of {max_len} bytes"
-        )));
+        return Err(Code::INVALID_MSGPACK
+            .error(format!(
+                "Invalid MsgPack - packet length {len} is over the limit of {max_len} bytes"
+            ))
+            .with(Detail::OverLimit));
     }
     let Some((frame, rest)) = reader.rest().split_at_checked(len as usize) else { return Ok(None) };
     *input = rest;

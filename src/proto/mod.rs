@@ -32,7 +32,7 @@ pub use call_16::Calls16;
 pub use consensus::{Announcement, Decision, RaftRole, SynchroOp, Vote, Wait};
 pub use decimal::{Decimal, Precision};
 pub use dml::{Dml, Operations, Write};
-pub use error::{Code, Error, Result};
+pub use error::{Code, Detail, Error, Result};
 pub use greeting::{Greeting, Salt, Version};
 pub use holes::{Hole, Holes};
 pub use ids::{

@@ -181,17 +181,17 @@ impl ForkPoint {
 
     pub fn because(self, cause: &str) -> Error {
         let Self { origin, lsn } = self;
-        Code::SPLIT_BRAIN.error(format!(
-            "The nodes have diverged at LSN {lsn} of member {origin}: {cause}; {}",
-            Self::REMEDY
-        ))
+        Code::SPLIT_BRAIN
+            .error(format!(
+                "The nodes have diverged at LSN {lsn} of member {origin}: {cause}; {}",
+                Self::REMEDY
+            ))
+            .with(super::Detail::Fork(self))
     }
 
     /// The fork that an error of this node or of a peer is about.
     pub fn named_by(error: &Error) -> Option<Self> {
-        let place = error.message.strip_prefix("The nodes have diverged at LSN ")?;
-        let (lsn, origin) = place.split_once(':')?.0.split_once(" of member ")?;
-        Some(Self { origin: ReplicaId::new(origin.parse().ok()?)?, lsn: Lsn(lsn.parse().ok()?) })
+        if let Some(super::Detail::Fork(fork)) = error.detail() { Some(*fork) } else { None }
     }
 }
 

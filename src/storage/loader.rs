@@ -144,7 +144,7 @@ impl Loader {
                 indexes.iter().map(|tuple| IndexDef::parse(tuple, &def, collation).map(Arc::new));
             let tuples = self.tuples.remove(&def.id).unwrap_or_default();
             let space = Space::build(def.clone(), indexes.collect::<Result<_>>()?, tuples)
-                .map_err(|Error { code, message }| {
+                .map_err(|Error { code, message, .. }| {
                     code.error(format!("space '{}': {message}", def.name))
                 })?;
             catalog.install(def.id, Some(space));

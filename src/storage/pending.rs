@@ -153,6 +153,10 @@ impl Pending {
         ChangeCount(self.committed.0 + self.changes.len())
     }
 
+    pub fn is_pending(&self, change: ChangeCount) -> bool {
+        (self.committed_count()..self.count().0).contains(&change.0)
+    }
+
     pub fn committed_count(&self) -> usize {
         self.committed.0
     }

@@ -38,7 +38,7 @@ impl Data {
         is_paused.then_some(batch)
     }
 
-    /// Returns whether it has stopped at a decision that must be written before the next row is applied.
+    /// Returns whether it has stopped early, at a row that needs a build or at a decision that must be written first.
     fn replicate(&mut self, source: Source, batch: &Arrivals) -> bool {
         let Arrivals { transactions, dialect, offered, sender, .. } = batch;
         let skips = self.env.config().replication_skip_conflict;
@@ -50,7 +50,14 @@ impl Data {
             sender: Some(*sender),
         };
         let term = self.database.limbo().ownership().term;
-        let progress = self.database.replicate(transactions, arrival);
+        let progress = match self.database.suspendable(|it| it.replicate(transactions, arrival)) {
+            Err(error) if error.code == Code::SUSPENDED => {
+                self.build.holds_rows = true;
+                self.run_builds();
+                Ok(Progress::Paused)
+            }
+            progress => progress,
+        };
         self.conflicts.note(self.database.take_conflicts(), self.env.timestamp());
         let is_handover = self.database.limbo().ownership().term != term;
         if is_handover {

@@ -8,6 +8,7 @@ use tracing::warn;
 
 use super::arrivals::FailedSubscriptions;
 use super::bucket_view::StorageRole;
+use super::builds::BuildProgress;
 use super::commits::{Commits, Waiter};
 use super::conflicts::Conflicts;
 use super::events::{self, Events};
@@ -32,6 +33,7 @@ pub struct Data {
     pub raft: RaftDriver,
     pub storage_role: StorageRole,
     pub memory: Memory,
+    pub build: BuildProgress,
     pub transaction_memory: TransactionMemory,
     pub rollbacks: Rollbacks,
     pub conflicts: Conflicts,
@@ -101,6 +103,7 @@ impl Data {
             commits: Commits::default(),
             storage_role: StorageRole::default(),
             memory: Memory::new(open.default_memory),
+            build: BuildProgress::default(),
             transaction_memory: TransactionMemory::default(),
             rollbacks: Rollbacks::default(),
             conflicts: Conflicts::default(),
@@ -144,12 +147,14 @@ impl Data {
                 self.name_itself();
                 self.review_memory();
             }
+            Input::Built(build) => self.finish_build_round(build),
             Input::Thaw(replacement) => self.thaw(replacement),
             Input::Evacuate(evacuation) => self.join_evacuation(evacuation),
             // The watchdog may have announced in this node's name that it leads no longer.
             Input::HealthCheck => self.raft.republish(),
             Input::Timer => {
                 let now = self.env.now();
+                self.expire_build(now);
                 if self.memory.review_at.take_if(|due| *due <= now).is_some() && !self.is_closed {
                     self.review_memory();
                 }
@@ -288,6 +293,7 @@ impl Data {
         let config = self.env.config();
         let max_unconfirmed = config.replication_synchro_queue_max_size;
         self.is_suspended
+            || self.build.is_outrun()
             || self.gate.awaits_followers && self.origin().is_ok()
             || self.database.limbo().is_undoing()
             || self.commits.is_in_write_barrier()

@@ -12,7 +12,7 @@ use crate::replication::consensus::RoleChange;
 use crate::replication::links::Failure;
 use crate::storage::files::Notes;
 use crate::storage::schema::Membership;
-use crate::storage::{Database, Evacuation, ReadView};
+use crate::storage::{Build, Database, Evacuation, ReadView};
 use crate::typed::{self, Position};
 
 /// The order of effects matters. The node's state is always published before anyone is answered by it.
@@ -50,6 +50,10 @@ pub enum Effect {
     LogStalled(Option<Duration>),
     /// Every node of this process is to get [`Input::Evacuate`](super::Input::Evacuate).
     Evacuate(Arc<Evacuation>),
+    /// A worker is to run one round of this build, and to send it back as [`Input::Built`](super::Input::Built).
+    Build(Box<Build>),
+    /// A worker is to drop this, since that takes long.
+    Free(Box<dyn Send>),
     /// The shell is to let its event loop poll, and then to send [`Input::NextTurn`](super::Input::NextTurn).
     Yield,
 }

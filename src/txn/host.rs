@@ -10,7 +10,7 @@ use super::data::{Data, WriteRules};
 use super::routed::{Function, Rights};
 use super::{Effect, Token};
 use crate::proto::vshard::{Mode, Values};
-use crate::proto::{self, UserId, reply};
+use crate::proto::{self, Code, Dml, UserId, reply};
 use crate::storage::{Database, Visibility, Writer};
 use crate::typed::{Error, ErrorKind, Position, Result, Transaction, Work};
 
@@ -25,6 +25,8 @@ pub enum Job {
     Write(Work<Value>),
     /// One write. If it is refused as read-only, it has seen no data.
     Statement(Work<Value>),
+    /// One write to a system space. It is suspended while an index is built for it.
+    Definition(Box<Dml<'static>>),
     /// A closure that only reads. It sees the committed data, and so waits for nothing.
     Read(Work<Value>),
     /// The call of a map-reduce. It gives [`Values`].
@@ -46,57 +48,59 @@ impl Data {
         self.transact_under(&WriteRules::of(self), user, name, work)
     }
 
-    pub(super) fn serve_host(&mut self, token: Token, job: Job) {
+    /// Gives the job back if it is suspended.
+    pub(super) fn serve_host(&mut self, token: Token, job: Job) -> Option<Job> {
         self.look_for_dropped_views();
-        let at_once = match (job, self.origin()) {
-            (Job::Write(_), Err(refusal)) => Err(proto::Error::from(refusal).into()),
-            (Job::Read(work), _) => self.read_committed(work),
-            (job, _) => {
-                let is_single = matches!(job, Job::Statement(_));
-                match self.run(job) {
-                    Err(error)
-                        if self
-                            .is_misdirected(is_single && error.kind() == ErrorKind::ReadOnly) =>
-                    {
-                        Err(error)
-                    }
-                    outcome => return self.submit(Waiter::Host(token, outcome)),
+        let is_single = matches!(job, Job::Statement(_) | Job::Definition(_));
+        let (outcome, has_seen_pending) = match (job, self.origin()) {
+            (Job::Write(_), Err(refusal)) => (Err(proto::Error::from(refusal).into()), false),
+            (Job::Read(work), _) => (self.read_committed(work), false),
+            (Job::Definition(dml), _) => match self.define(&dml) {
+                Err(error) if error.code == Code::SUSPENDED => {
+                    self.run_builds();
+                    return Some(Job::Definition(dml));
                 }
+                defined => (defined.map_err(Error::from), true),
+            },
+            (Job::Closure(work) | Job::Write(work) | Job::Statement(work), _) => {
+                (self.transact(UserId::ADMIN, "the transaction", work), true)
+            }
+            (Job::Call { rights, function, arguments }, _) => {
+                (self.call(rights, &function, &arguments), true)
             }
         };
-        self.effects.push(Effect::Finished(token, at_once.into()));
+        let is_read_only = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ReadOnly);
+        if has_seen_pending && !self.is_misdirected(is_single && is_read_only) {
+            self.submit(Waiter::Host(token, outcome));
+        } else {
+            let outcome = outcome.map(|value| (value, position(&self.database)));
+            self.effects.push(Effect::Finished(token, outcome.into()));
+        }
+        None
     }
 
-    fn read_committed(&self, work: Work<Value>) -> Result<(Value, Position)> {
+    fn define(&mut self, dml: &Dml) -> proto::Result<Value> {
+        let WriteRules { origin, quota, now } = WriteRules::of(self);
+        let writer = Writer { user: UserId::ADMIN, quota };
+        self.database.suspendable(|database| database.write(dml, writer, &origin, now))?;
+        Ok(Box::new(()))
+    }
+
+    fn read_committed(&self, work: Work<Value>) -> Result<Value> {
         let (WriteRules { origin, quota, now }, user) = (WriteRules::of(self), UserId::ADMIN);
         let mut fork = self.database.fork(Visibility::Committed);
         let value =
             fork.transact(Writer { user, quota }, &origin, now, |it| work(&mut Transaction(it)));
-        let value = value.unwrap_or_else(|panic| Err(Error::panicked("the read", &*panic)))?;
-        Ok((value, position(&self.database)))
+        value.unwrap_or_else(|panic| Err(Error::panicked("the read", &*panic)))
     }
 
-    fn run(&mut self, job: Job) -> Result<Value> {
-        match job {
-            Job::Closure(work) | Job::Write(work) | Job::Statement(work) | Job::Read(work) => {
-                self.transact(UserId::ADMIN, "the transaction", work)
-            }
-            Job::Call { rights, function, arguments } => {
-                let (function, rules) = (
-                    Function::named(&function, &arguments.0, self.env.hooks())?,
-                    WriteRules::of(self),
-                );
-                let results = reply::Data::collect(|results| {
-                    self.invoke(
-                        function,
-                        (rights, Mode::Write, &rules),
-                        Visibility::Latest,
-                        results,
-                    )
-                });
-                Ok(Box::new(Values(results?)))
-            }
-        }
+    fn call(&mut self, rights: Rights, function: &str, arguments: &Values) -> Result<Value> {
+        let function = Function::named(function, &arguments.0, self.env.hooks())?;
+        let rules = WriteRules::of(self);
+        let results = reply::Data::collect(|results| {
+            self.invoke(function, (rights, Mode::Write, &rules), Visibility::Latest, results)
+        });
+        Ok(Box::new(Values(results?)))
     }
 
     pub(super) fn transact_under<T>(

@@ -10,7 +10,7 @@ use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Salt, Vclock};
 use crate::replication::consensus::{Ack, RoleChange};
 use crate::storage::files::recovery::Loss;
 use crate::storage::schema::Account;
-use crate::storage::{Database, Dialect, Evacuation, Sender};
+use crate::storage::{Build, Database, Dialect, Evacuation, Sender};
 use crate::typed::Hooks;
 
 /// Names someone who waits for an answer. The shell keeps the way to reach them.
@@ -54,6 +54,8 @@ pub enum Input {
     Thaw(Option<Replacement>),
     /// A node of this process has begun to empty sparse slabs, which all of them share.
     Evacuate(Arc<Evacuation>),
+    /// A worker has run one round of a build.
+    Built(Box<Build>),
     /// The watchdog or a health check has asked. The core then looks at a log that may have hung.
     HealthCheck,
     /// The event loop has polled its sockets, as [`Effect::Yield`](super::Effect::Yield) asked.
@@ -130,13 +132,15 @@ pub struct Caller {
     /// The newest batch in which replies to this connection were held.
     pub last_held: BatchId,
     pub streams: Streams,
+    /// Its next request waits for an index build.
+    pub(super) is_suspended: bool,
 }
 
 impl Caller {
     pub fn new(session: SessionId, is_operator: bool, salt: Salt) -> Self {
         let account = if is_operator { Account::ADMIN } else { Account::GUEST };
         let (last_held, streams) = Default::default();
-        Self { session, account, is_operator, salt, last_held, streams }
+        Self { session, account, is_operator, salt, last_held, streams, is_suspended: false }
     }
 }
 

@@ -68,10 +68,12 @@ impl Data {
             || is_committing && self.database.displaced_size() >= wal_queue_max_size.max(1 << 20)
     }
 
-    /// Whether rows from peers wait, as they do while a decision undoes something or memory is short.
+    /// Whether rows from peers wait, as they do for a build, for memory, and while a decision undoes something.
     /// A view that is not handed out yet may need a decision among them.
     pub(super) fn holds_back_peers(&self) -> bool {
         self.database.limbo().is_undoing()
+            || self.build.holds_rows && self.database.builds.is_running()
+            || self.build.is_outrun()
             || self.memory.pressure == Pressure::Wait && !self.commits.has_view()
     }
 

@@ -13,6 +13,7 @@
 
 mod arrivals;
 mod bucket_view;
+mod builds;
 mod claims;
 mod commits;
 mod compactor;

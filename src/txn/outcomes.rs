@@ -102,6 +102,9 @@ impl Data {
         if let Some(publisher) = &mut self.publisher {
             publisher.publish(&mut self.database, self.env.config().change_buffer_size);
         }
+        if let Some(retired) = self.database.take_retired() {
+            self.effects.push(Effect::Free(Box::new(retired)));
+        }
         self.settle();
         for waiter in waiters {
             self.succeed(waiter);

@@ -181,7 +181,7 @@ impl Data {
         let mut wakeup = Wakeup::default();
         self.database.set_synchronous_by_default(self.raft.rules.mode != ElectionMode::Off);
         self.raft.consensus.set_abstaining(self.gate.is_restored);
-        self.allow_for_builds(now);
+        self.allow_for_inline_builds(now);
         self.review_log(now, &mut wakeup);
         // While the data is exchanged or the node stops, not even a vote can be logged.
         while !self.is_suspended && !self.is_closed {

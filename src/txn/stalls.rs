@@ -1,6 +1,6 @@
-//! What the Store does while its disk hangs, or after an index build has held it up.
+//! What the Store does while its disk hangs.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Effect;
 use super::commits::Loss;
@@ -8,9 +8,6 @@ use super::data::Data;
 use super::outcomes::timed_out;
 use crate::config::ElectionMode;
 use crate::replication::consensus::Wakeup;
-
-/// The followers need no extra time for a build that was shorter.
-const NOTABLE_BUILD: Duration = Duration::from_millis(100);
 
 impl Data {
     /// A leader whose log hangs resigns, and those who wait for it learn that the outcome is unknown.
@@ -35,15 +32,6 @@ impl Data {
                 self.rollbacks.of_queue += 1;
                 self.refuse(waiter, &mut loss, false);
             }
-        }
-    }
-
-    /// The followers must repeat a build before they can acknowledge it.
-    pub(super) fn allow_for_builds(&mut self, now: Instant) {
-        let Some(total) = self.env.build_time() else { return };
-        let spent = total - std::mem::replace(&mut self.raft.build_time, total);
-        if spent >= NOTABLE_BUILD {
-            self.raft.consensus.extend_timeouts(now, 2 * spent);
         }
     }
 }

@@ -45,6 +45,9 @@ struct Queues {
     parked: VecDeque<(Instant, Execute)>,
     /// The host's transactions. Its handle bounds them.
     jobs: VecDeque<(Token, Job)>,
+    /// Batches and jobs whose next statement waits for a build.
+    suspended: Vec<Execute>,
+    suspended_jobs: Vec<(Token, Job)>,
     /// The peers' rows. Their credits bound them.
     rows: VecDeque<(Token, Arrivals)>,
 }
@@ -102,6 +105,7 @@ impl StoreCore {
     /// Does one piece of the work that waits, and returns whether there was any. The effects of one piece are
     /// to be carried out before the next, which may take long.
     pub fn work(&mut self) -> bool {
+        self.resume_suspended();
         if self.apply_rows() {
             return true;
         }
@@ -124,7 +128,10 @@ impl StoreCore {
 
     pub fn next_wakeup(&self) -> Option<Instant> {
         match &self.data {
-            Some(data) => data.raft.wakeup.into_iter().chain(data.memory.review_at).min(),
+            Some(data) => [data.raft.wakeup, data.memory.review_at, data.build.expires]
+                .into_iter()
+                .flatten()
+                .min(),
             None => self.queues.parked.front().map(|(since, _)| *since + LOADING_GRACE),
         }
     }
@@ -177,6 +184,20 @@ impl StoreCore {
         }
     }
 
+    fn is_building(&self) -> bool {
+        !self.is_draining
+            && self.data.as_ref().is_some_and(|data| data.database.builds.is_running())
+    }
+
+    /// They go to the front in their order, so the one that the build was made for comes first.
+    fn resume_suspended(&mut self) {
+        if !self.is_building() {
+            let Queues { arrived, jobs, suspended, suspended_jobs, .. } = &mut self.queues;
+            suspended.drain(..).rev().for_each(|batch| arrived.push_front(batch));
+            suspended_jobs.drain(..).rev().for_each(|job| jobs.push_front(job));
+        }
+    }
+
     fn apply_rows(&mut self) -> bool {
         let data = self.data.as_mut().filter(|_| !self.is_draining);
         if self.queues.rows.is_empty() || data.as_ref().is_some_and(|data| data.holds_back_peers())
@@ -206,6 +227,9 @@ impl StoreCore {
     fn serve_arrived(&mut self) -> bool {
         let linearized = self.data.as_mut().and_then(|data| data.linearized.pop_front());
         match linearized.or_else(|| self.queues.arrived.pop_front()) {
+            Some(batch) if batch.caller.is_suspended && self.is_building() => {
+                self.queues.suspended.push(batch)
+            }
             Some(batch) if self.must_wait(&batch) => {
                 self.queues.parked.push_back((self.env.now(), batch))
             }
@@ -229,7 +253,10 @@ impl StoreCore {
         let is_due = |_: &mut _| is_draining || data.as_ref().is_some_and(may_run);
         let Some((token, job)) = self.queues.jobs.pop_front_if(is_due) else { return false };
         self.spend_turn(|store, _| match store.open_data() {
-            Some(data) => data.serve_host(token, job),
+            Some(data) => {
+                let suspended = data.serve_host(token, job);
+                store.queues.suspended_jobs.extend(suspended.map(|job| (token, job)));
+            }
             None => store.effects().push(Effect::Release(token)),
         });
         true

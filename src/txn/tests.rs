@@ -131,7 +131,12 @@ impl Node {
         for effect in effects {
             match effect {
                 Effect::Append(append) => self.unwritten = Some(append.batch),
-                Effect::Executed(executed) => self.receive(&executed.replies),
+                Effect::Executed(executed) => {
+                    self.receive(&executed.replies);
+                    if !executed.rest.is_empty() {
+                        self.step(Input::Execute(Execute::new(executed.caller, executed.rest)));
+                    }
+                }
                 Effect::Answered(_, answered) => self.receive(&answered.replies),
                 other => self.others.push(other),
             }
@@ -283,6 +288,90 @@ fn a_synchronous_write_without_a_quorum_times_out_and_is_never_shown() {
     }
     node.select();
     assert_eq!(node.take_replies(), [Err(Code::SYNC_QUORUM_TIMEOUT), Ok(json!([]))]);
+}
+
+impl Node {
+    /// [`SPACE`] has the rows `[n, n]`.
+    fn with_large_space() -> Self {
+        let mut node = Self::with_space(json!({}));
+        for key in 0..20_000 {
+            node.insert(SPACE, json!([key, key]));
+        }
+        node.write_log();
+        node.replies.clear();
+        node
+    }
+
+    fn replace(&mut self, tuple: Json) {
+        let mut body = Vec::new();
+        Dml::encode_tuple_body(SPACE, &msgpack::serialize(&tuple), &mut body);
+        self.request(Kind::REPLACE, &body);
+        self.write_log();
+        self.replies.pop().unwrap().unwrap();
+    }
+
+    /// Runs the round that is due, as the worker does. `meanwhile` runs before it ends.
+    fn run_build(&mut self, meanwhile: impl FnOnce(&mut Self)) -> bool {
+        let mut builds = self.others.extract_if(.., |effect| matches!(effect, Effect::Build(_)));
+        let Some(Effect::Build(mut build)) = builds.next() else { return false };
+        drop(builds);
+        build.run();
+        meanwhile(self);
+        self.step(Input::Built(build));
+        self.write_log();
+        true
+    }
+
+    fn create_unique_index(&mut self) {
+        self.insert(system::INDEX, json!([SPACE, 1, "sk", "tree", {}, [[1, "unsigned"]]]));
+    }
+}
+
+#[test]
+fn writes_go_on_during_an_index_build_and_the_index_has_them_all() {
+    for changes in [0, 10, 5000] {
+        let (mut node, mut random) = (Node::with_large_space(), fastrand::Rng::with_seed(changes));
+        let mut model = std::collections::BTreeMap::from_iter((0..20_000).map(|key| (key, key)));
+        node.create_unique_index();
+        assert_eq!(node.take_replies(), []);
+        let (mut rounds, mut value) = (0, 100_000);
+        while node.run_build(|node| {
+            for _ in 0..changes >> (4 * rounds) {
+                let key = random.u64(..30_000);
+                value += 1;
+                node.replace(json!([key, value]));
+                model.insert(key, value);
+            }
+        }) {
+            rounds += 1;
+        }
+        assert!(node.take_replies()[0].is_ok() && (rounds > 1) == (changes == 5000));
+        node.request(Kind::SELECT, b"\x84\x10\xcd\x02\x00\x11\x01\x12\xcd\xff\xff\x20\x90");
+        let mut rows = Vec::from_iter(model);
+        rows.sort_by_key(|(_, value)| *value);
+        assert_eq!(node.take_replies(), [Ok(json!(rows))]);
+    }
+}
+
+#[test]
+fn a_write_during_a_build_that_does_not_fit_the_index_stands_and_the_build_fails() {
+    for (tuple, code) in [(json!([7, 8]), Code::TUPLE_FOUND), (json!([7, "x"]), Code::FIELD_TYPE)] {
+        let mut node = Node::with_large_space();
+        node.create_unique_index();
+        assert!(node.run_build(|node| node.replace(tuple)));
+        assert_eq!(node.take_replies(), [Err(code)]);
+        node.replace(json!([9, 8]));
+    }
+}
+
+#[test]
+fn a_truncated_space_is_freed_by_the_worker_once_that_has_committed() {
+    let mut node = Node::with_large_space();
+    let is_freed = |node: &Node| node.others.iter().any(|effect| matches!(effect, Effect::Free(_)));
+    node.insert(system::TRUNCATE, json!([SPACE, 1]));
+    assert!(!is_freed(&node));
+    node.write_log();
+    assert!(is_freed(&node));
 }
 
 #[test]

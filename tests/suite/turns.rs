@@ -97,3 +97,23 @@ fn cpu_time(server: &Server) -> u64 {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", server.pid().as_raw_pid()));
     stat.unwrap().split_whitespace().nth(13).unwrap().parse().unwrap()
 }
+
+#[test]
+fn an_index_that_is_built_under_writes_is_the_same_on_a_replica_and_after_a_restart() {
+    let mut master = Server::lycosa().with_space();
+    let replica = Server::lycosa().following(&[&master]).started();
+    master.client().fill(0..20_000);
+    let mut builder = master.client();
+    let part = json!({"field": 1, "type": "string", "collation": 2});
+    builder.queue(INSERT, json!({"16": 288, "33": [SPACE, 1, "text", "tree", {}, [part]]}));
+    builder.queue(SELECT, select_body(SPACE, 1, 0, json!(["ROW 7"])));
+    builder.flush().unwrap();
+    master.client().fill(20_000..25_000);
+    builder.receive().unwrap().outcome().unwrap();
+    assert_eq!(builder.receive().unwrap().outcome(), Ok(json!([[7, "row 7"]])));
+    converged(&[&master, &replica]);
+    let by_text = |server: &Server| server.client().select(SPACE, 1, 2, json!([])).unwrap();
+    let built = by_text(&master);
+    master.restart();
+    assert!(built.len() == 25_000 && built == by_text(&replica) && built == by_text(&master));
+}

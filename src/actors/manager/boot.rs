@@ -35,7 +35,7 @@ pub enum BootError {
     ReadOnlyFounder,
 
     #[error("cannot join {address}: {source}")]
-    Join { address: Address, source: proto::Error },
+    Join { address: Box<Address>, source: proto::Error },
 
     #[error(
         "Replica set UUID mismatch: expected {expected}, got {found}; correct or remove the option replicaset_uuid"
@@ -289,7 +289,7 @@ async fn bootstrap(core: &Core) -> Result<Loaded, BootError> {
                         });
                     }
                     Err(JoinFailure::Data(source)) => {
-                        return Err(BootError::Join { address: address.clone(), source });
+                        return Err(BootError::Join { address: address.clone().into(), source });
                     }
                     Err(JoinFailure::Link(error)) => {
                         format!("cannot join {address} yet: {error}{}", join_remedy(&error))

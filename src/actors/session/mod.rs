@@ -30,8 +30,8 @@ use crate::txn::{self, Answered, Caller, Events, Execute, SessionId};
 
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Batch, Calls16, Command, Error, Greeting, Header, Kind, Request, Salt, SyncId, Version, Watch,
-    frame,
+    Batch, Calls16, Command, Detail, Error, Greeting, Header, Kind, Request, Salt, SyncId, Version,
+    Watch, frame,
 };
 use crate::storage::schema::Account;
 use watchers::{BALLOT, SHUTDOWN, Watchers};
@@ -229,7 +229,7 @@ impl Session {
                 // A login may be on its way, and raise the limit.
                 Err(_) if !is_trusted && !self.is_caught_up() => return Parsed::Blocked,
                 Err(mut error) => {
-                    if !is_trusted && error.message.contains("limit") {
+                    if !is_trusted && error.detail() == Some(&Detail::OverLimit) {
                         error.message = format!("{}; log in first", error.message).into();
                     }
                     self.input = Input::Ended;

@@ -4,7 +4,7 @@ use actix::WeakAddr;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use super::{Ask, Store, Waiting, stores};
+use super::{Ask, Store, Waiting, stores, worker};
 use crate::actors::checkpointer::Checkpoint;
 use crate::actors::manager::{Acknowledge, Describe, MembershipChanged};
 use crate::actors::manager::{Reconfigure, Resume, StartRejoin};
@@ -83,6 +83,14 @@ impl Store {
                     store.do_send(Input::Evacuate(evacuation.clone()));
                 }
             }
+            Effect::Build(mut build) => worker::spawn(&self.core, || {
+                build.run();
+                Some(Input::Built(build))
+            }),
+            Effect::Free(garbage) => worker::spawn(&self.core, || {
+                drop(garbage);
+                None
+            }),
             Effect::Yield => {
                 let store = self.core.store.clone();
                 // It needs a task of its own, since a yield ends early if anything else wakes its task.

@@ -7,6 +7,7 @@ mod authorizations;
 mod effects;
 mod environment;
 mod messages;
+mod worker;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -390,7 +390,7 @@ fn because(reason: impl Display) -> Fields {
 
 /// The reverse of [`Fault::raised`].
 impl From<Error> for Fault {
-    fn from(Error { code, message }: Error) -> Self {
+    fn from(Error { code, message, .. }: Error) -> Self {
         let raised =
             (code == Code::PROC_LUA).then(|| serde_json::from_str::<Box<Fields>>(&message).ok());
         Self(raised.flatten().filter(|fields| fields.class == SHARDING).unwrap_or_else(|| {

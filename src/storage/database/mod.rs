@@ -33,7 +33,7 @@ use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::portability;
 use super::schema::{Access, Engine, Membership, Privileges, Scope, system};
 use super::select::select;
-use super::space::Space;
+use super::space::{Build, Builds, Space};
 use super::tuple::Tuple;
 use super::warm::{Touch, warm};
 use crate::proto::reply::Data;
@@ -63,6 +63,9 @@ pub struct Database {
     is_pinned_by_views: bool,
     spellings: spellings::Spellings,
     moving_buckets: Option<ShardIndex>,
+    pub builds: Builds,
+    /// Large spaces as they were before a change, each with the place of that change among the pending ones.
+    retired: Vec<(ChangeCount, Space)>,
 }
 
 /// What readers see.
@@ -153,6 +156,8 @@ impl Database {
             is_pinned_by_views: false,
             spellings: Default::default(),
             moving_buckets: None,
+            builds: Builds::default(),
+            retired: Vec::new(),
         }
     }
 
@@ -324,6 +329,26 @@ impl Database {
         Ok((change, record))
     }
 
+    /// Runs statements that may fail with [`Code::SUSPENDED`].
+    pub fn suspendable<T>(&mut self, statements: impl FnOnce(&mut Self) -> T) -> T {
+        self.builds.may_suspend = true;
+        let outcome = statements(self);
+        self.builds.may_suspend = false;
+        outcome
+    }
+
+    pub fn finish_build_round(&mut self, build: Box<Build>) {
+        self.builds.finish_round(build, |def| self.catalog.find(def.id));
+    }
+
+    /// Gives the last references to the tuples and indexes that committed changes have dropped, for another
+    /// thread to free. Until then they count as a checkpoint's old data does.
+    pub fn take_retired(&mut self) -> Option<impl Send + use<>> {
+        let spaces =
+            Vec::from_iter(self.retired.extract_if(.., |(at, _)| !self.pending.is_pending(*at)));
+        (!spaces.is_empty()).then(|| (spaces, self.catalog.read_views.subscribe()))
+    }
+
     /// With the `shard_index`, for as long as some bucket is not writable.
     pub fn set_moving_buckets(&mut self, index: Option<ShardIndex>) {
         self.moving_buckets = index;
@@ -363,7 +388,14 @@ impl Database {
         let writer = if let Source::Client(writer) = source { Some(writer) } else { None };
         let (space, client) = (dml.space, writer.map(|writer| writer.user));
         let quota = writer.map(|writer| writer.quota).filter(|_| new.is_some());
-        let change = SystemChange { space, old, new, client, registry: &self.schema.registry };
+        let change = SystemChange {
+            space,
+            old,
+            new,
+            client,
+            registry: &self.schema.registry,
+            builds: (&mut self.builds).into(),
+        };
         let plan = change.plan(&self.catalog)?;
         if let Some((peer, new)) = quota.and_then(|quota| quota.oldest_peer).zip(new) {
             portability::check_row(peer, (space, new), |id| self.catalog.find(id))?;
@@ -375,6 +407,10 @@ impl Database {
             }
             let after = redefined.clone().map(Box::new);
             let before = self.catalog.install(id, redefined).map(Box::new);
+            let large = before
+                .as_deref()
+                .filter(|before| before.is_large() && self.pending.retained.is_some());
+            self.retired.extend(large.map(|before| (self.pending.count(), before.clone())));
             self.pending.push(Change::Space { id, before, after });
             // Truncating and dropping must work on a full node, though each adds a row.
             if space == system::INDEX {

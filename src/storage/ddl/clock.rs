@@ -1,6 +1,6 @@
 //! The time that a thread spends in building indexes and in checking tuples against a new format.
 //!
-//! That work cannot be cut into turns. A leader must not be replaced for it, or a large space could never be altered.
+//! Within a transaction that work cannot be suspended, and a leader must not be replaced for it.
 
 use std::cell::OnceCell;
 use std::sync::Arc;

@@ -6,13 +6,14 @@
 mod clock;
 mod objects;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::catalog::{Catalog, Registry};
 use super::schema::{
     Engine, IndexDef, Object, Privileges, Scope, SpaceDef, Strictness, small_number, system,
 };
-use super::space::Space;
+use super::space::{Builds, Definitions, Space};
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, Malformed, Reader};
 use crate::proto::{Code, Error, IndexId, Result, SpaceId, UserId};
@@ -28,6 +29,7 @@ pub struct SystemChange<'a> {
     pub client: Option<UserId>,
     /// As it was before the change.
     pub registry: &'a Registry,
+    pub builds: RefCell<&'a mut Builds>,
 }
 
 /// A space's new form, or `None` if it is dropped.
@@ -148,7 +150,7 @@ impl SystemChange<'_> {
                     return Err(cannot_alter(&old.def, "replication group is immutable"));
                 }
                 check_fields(&def)?;
-                self.redefine(old, def, old.index_defs()).map(Some)
+                self.redefine(catalog, old, def, old.index_defs()).map(Some)
             }
             (Some(old), None) if !old.indexes().is_empty() => Err(Code::DROP_SPACE
                 .error(format!("Can't drop space '{}': the space has indexes", old.def.name))),
@@ -193,11 +195,12 @@ impl SystemChange<'_> {
             ));
         }
         defs.extend(def.map(Arc::new));
-        self.redefine(space, space.def.clone(), defs)
+        self.redefine(catalog, space, space.def.clone(), defs)
     }
 
     fn redefine(
         &self,
+        catalog: &Catalog,
         old: &Space,
         def: Arc<SpaceDef>,
         indexes: Vec<Arc<IndexDef>>,
@@ -205,7 +208,13 @@ impl SystemChange<'_> {
         if self.checks_tuples() {
             IndexDef::check_actions(&def, &indexes)?;
         }
-        old.redefined(def, indexes, self.checks_tuples())
+        let target = Definitions {
+            row: self.new.cloned(),
+            def,
+            indexes,
+            checks_tuples: self.checks_tuples(),
+        };
+        self.builds.borrow_mut().redefine(old, target, || catalog.read_views.subscribe())
     }
 
     fn truncate(&self, space: &Space) -> Result<Space> {

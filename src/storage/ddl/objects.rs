@@ -229,8 +229,7 @@ impl SystemChange<'_> {
         let denied = |who: &str| {
             let (verb, kind) =
                 (if self.new.is_some() { "Grant" } else { "Revoke" }, grant.object.kind());
-            Err(Code::ACCESS_DENIED
-                .error(format!("{verb} access to {kind} '{name}' is denied for user '{who}'")))
+            Err(Error::denied(verb, kind, name, who))
         };
         let is_almighty = access.check_universe(user, Privileges::EVERYTHING).is_ok();
         // A REPLACE overwrites whatever another grantor had given.

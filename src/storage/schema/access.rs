@@ -402,11 +402,7 @@ impl Access {
 }
 
 fn denied(missing: Privileges, kind: &str, name: &str, user: &User) -> Error {
-    Code::ACCESS_DENIED.error(format!(
-        "{} access to {kind} '{name}' is denied for user '{}'",
-        missing.name(),
-        user.name
-    ))
+    Error::denied(missing.name(), kind, name, &user.name)
 }
 
 /// The id, owner and name with which users and functions start, and the fields after them.

@@ -7,6 +7,7 @@
 //! Each item has a *hint*: 64 bits of its key, kept in the node, at which most comparisons end.
 
 mod build;
+mod diff;
 mod footprint;
 mod iter;
 mod relocate;

@@ -62,9 +62,10 @@ struct Turn<'a> {
 pub(super) fn serve(
     env: &dyn Environment,
     data: Result<&mut Data>,
-    Execute { caller, requests, linearized }: Execute,
+    Execute { mut caller, requests, linearized }: Execute,
     deadline: Instant,
 ) -> (impl Iterator<Item = Effect> + use<>, Option<Held>) {
+    caller.is_suspended = false;
     let buffer = || Vec::with_capacity(requests.len() * TYPICAL_REPLY_SIZE);
     let mut turn = Turn {
         env,
@@ -109,7 +110,7 @@ impl Context<'_> {
 }
 
 impl Turn<'_> {
-    /// Returns how many of `requests` it has served: at least one, and few once `deadline` has passed.
+    /// Returns how many of `requests` it has served: few once `deadline` has passed, and none from a suspended one on.
     fn serve_all(&mut self, requests: &Batch, deadline: Instant) -> usize {
         let (mut requests, mut served) = (requests.iter(), 0);
         let mut run = ArrayVec::<_, WARM_BATCH>::new();
@@ -119,6 +120,9 @@ impl Turn<'_> {
             self.warm(&run);
             for request in &mut run {
                 self.serve(request);
+                if self.caller.is_suspended {
+                    return served;
+                }
                 served += 1;
                 if self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN
                     || !cost::is_quick(request) && self.env.now() >= deadline
@@ -169,8 +173,10 @@ impl Turn<'_> {
             }
             Err(error) => Err(error.clone()),
         };
-        if let Err(error) = served {
-            reply.error(&error, self.answer());
+        match served {
+            Ok(()) => {}
+            Err(error) if error.code == Code::SUSPENDED => self.caller.is_suspended = true,
+            Err(error) => reply.error(&error, self.answer()),
         }
     }
 
@@ -333,7 +339,13 @@ impl Turn<'_> {
                 (written, &data.database)
             }
             None => {
-                let written = data.database.write(dml, writer, origin, *now);
+                let written = data.database.suspendable(|it| it.write(dml, writer, origin, *now));
+                if let Err(error) = &written
+                    && error.code == Code::SUSPENDED
+                {
+                    data.run_builds();
+                    return Err(error.clone());
+                }
                 (written.map(|answer| data.database.tuple(answer)), &data.database)
             }
         };

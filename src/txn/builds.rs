@@ -1,0 +1,75 @@
+//! Keeping long work off the Store's thread: index builds, format checks, and freeing a space's tuples.
+
+use std::time::{Duration, Instant};
+
+use super::Effect;
+use super::data::Data;
+use crate::storage::Build;
+
+/// A build that has not caught up after so many rounds is being outrun, so writes wait for its next.
+const MAX_ROUNDS: u32 = 4;
+/// A build is kept this long for its statement, whose client may have gone.
+const KEEP_TIME: Duration = Duration::from_secs(10);
+/// The followers need no extra time for a build that was shorter.
+const NOTABLE_BUILD: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct BuildProgress {
+    started: Option<Instant>,
+    rounds: u32,
+    /// When the build that is ready is given up.
+    pub expires: Option<Instant>,
+    /// A peer's row is suspended, so all later rows wait.
+    pub holds_rows: bool,
+}
+
+impl BuildProgress {
+    pub fn is_outrun(&self) -> bool {
+        self.rounds >= MAX_ROUNDS
+    }
+}
+
+impl Data {
+    /// Hands out the round that is due, if one is.
+    pub(super) fn run_builds(&mut self) {
+        if let Some(build) = self.database.builds.take_due() {
+            self.build.started.get_or_insert(self.env.now());
+            self.build.expires = None;
+            self.effects.push(Effect::Build(build));
+        }
+    }
+
+    pub(super) fn finish_build_round(&mut self, build: Box<Build>) {
+        self.database.finish_build_round(build);
+        self.build.rounds += 1;
+        if self.database.builds.is_running() {
+            return self.run_builds();
+        }
+        let now = self.env.now();
+        let spent = self.build.started.map_or(Duration::ZERO, |started| now - started);
+        self.allow_for_build(now, spent);
+        self.build = BuildProgress { expires: Some(now + KEEP_TIME), ..BuildProgress::default() };
+    }
+
+    pub(super) fn expire_build(&mut self, now: Instant) {
+        if self.build.expires.take_if(|due| *due <= now).is_some()
+            && let Some(build) = self.database.builds.abandon()
+        {
+            self.effects.push(Effect::Free(build));
+        }
+    }
+
+    /// Follows the builds that could not be suspended, such as those in a transaction.
+    pub(super) fn allow_for_inline_builds(&mut self, now: Instant) {
+        let Some(total) = self.env.build_time() else { return };
+        let spent = total - std::mem::replace(&mut self.raft.build_time, total);
+        self.allow_for_build(now, spent);
+    }
+
+    /// The followers must repeat a build before they can acknowledge it.
+    fn allow_for_build(&mut self, now: Instant, spent: Duration) {
+        if spent >= NOTABLE_BUILD {
+            self.raft.consensus.extend_timeouts(now, 2 * spent);
+        }
+    }
+}
