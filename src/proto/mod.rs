@@ -39,7 +39,9 @@ pub use ids::{
     IndexId, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Round, RunId, SequenceId, SpaceId, Term,
     UserId,
 };
-pub use inspect::{check_values, check_values_of};
+pub use inspect::check_values;
+#[cfg(feature = "cli")]
+pub use inspect::check_values_of;
 #[cfg(feature = "http")]
 pub use loose::loosely;
 pub use request::{Command, Login, Names, Request, Watch, encode_call, encode_linearizable};

@@ -51,7 +51,7 @@ pub use loader::Loader;
 pub use mirror::{Committed, Mirror};
 pub use pending::Change;
 pub use shape::{Shape, Shapes};
-pub use space::{Build, Space};
+pub use space::{Build, Requester, Space};
 pub use tree::{Direction, copied_on_write};
 pub use tuple::{Evacuation, Fragmentation, Tuple, flush_free_lists, slab_memory};
 pub use update::{Author, Dialect, OnFailure};

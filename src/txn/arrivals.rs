@@ -24,6 +24,7 @@ impl Data {
     /// Gives the batch back if only a part of it could be applied.
     pub(super) fn apply(&mut self, token: Token, batch: Arrivals) -> Option<Arrivals> {
         let source = Source { token, peer: batch.sender.uuid, subscription: batch.subscription };
+        self.build.rows = None;
         if self.gate.is_rejoining {
             self.fail_subscription(
                 source,
@@ -32,9 +33,13 @@ impl Data {
         }
         if self.failed_subscriptions.get(&source.peer) == Some(&source.subscription) {
             self.effects.push(Effect::Release(token));
+            self.release_build(token);
             return None;
         }
         let is_paused = self.with_peers_rows(|data| data.replicate(source, &batch));
+        if !is_paused {
+            self.release_build(token);
+        }
         is_paused.then_some(batch)
     }
 
@@ -50,9 +55,12 @@ impl Data {
             sender: Some(*sender),
         };
         let term = self.database.limbo().ownership().term;
-        let progress = match self.database.suspendable(|it| it.replicate(transactions, arrival)) {
+        let progress = match self
+            .database
+            .suspendable(source.token.into(), |it| it.replicate(transactions, arrival))
+        {
             Err(error) if error.code == Code::SUSPENDED => {
-                self.build.holds_rows = true;
+                self.build.rows = Some(source.token);
                 self.run_builds();
                 Ok(Progress::Paused)
             }

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::Effect;
 use super::data::Data;
-use crate::storage::Build;
+use super::{Effect, SessionId, Token};
+use crate::storage::{Build, Requester};
 
 /// A build that has not caught up after so many rounds is being outrun, so writes wait for its next.
 const MAX_ROUNDS: u32 = 4;
@@ -19,8 +19,20 @@ pub struct BuildProgress {
     rounds: u32,
     /// When the build that is ready is given up.
     pub expires: Option<Instant>,
-    /// A peer's row is suspended, so all later rows wait.
-    pub holds_rows: bool,
+    /// The batch of a peer that was last suspended. While it is blocked, all later rows wait.
+    pub rows: Option<Token>,
+}
+
+impl From<SessionId> for Requester {
+    fn from(session: SessionId) -> Self {
+        Self::Connection(session.0)
+    }
+}
+
+impl From<Token> for Requester {
+    fn from(token: Token) -> Self {
+        Self::Token(token.0)
+    }
 }
 
 impl BuildProgress {
@@ -40,7 +52,9 @@ impl Data {
     }
 
     pub(super) fn finish_build_round(&mut self, build: Box<Build>) {
-        self.database.finish_build_round(build);
+        if let Some(useless) = self.database.finish_build_round(build) {
+            self.effects.push(Effect::Free(useless));
+        }
         self.build.rounds += 1;
         if self.database.builds.is_running() {
             return self.run_builds();
@@ -48,12 +62,22 @@ impl Data {
         let now = self.env.now();
         let spent = self.build.started.map_or(Duration::ZERO, |started| now - started);
         self.allow_for_build(now, spent);
-        self.build = BuildProgress { expires: Some(now + KEEP_TIME), ..BuildProgress::default() };
+        (self.build.started, self.build.rounds) = (None, 0);
+        self.build.expires = Some(now + KEEP_TIME);
+    }
+
+    /// `requester` has had its turn. A build that it has not used, as after a refusal, must not hold the others up.
+    pub(super) fn release_build(&mut self, requester: impl Into<Requester>) {
+        if self.database.builds.owner() == Some(requester.into())
+            && let Some(build) = self.database.builds.take_ready()
+        {
+            self.effects.push(Effect::Free(build));
+        }
     }
 
     pub(super) fn expire_build(&mut self, now: Instant) {
         if self.build.expires.take_if(|due| *due <= now).is_some()
-            && let Some(build) = self.database.builds.abandon()
+            && let Some(build) = self.database.builds.take_ready()
         {
             self.effects.push(Effect::Free(build));
         }

@@ -55,7 +55,7 @@ impl Data {
         let (outcome, has_seen_pending) = match (job, self.origin()) {
             (Job::Write(_), Err(refusal)) => (Err(proto::Error::from(refusal).into()), false),
             (Job::Read(work), _) => (self.read_committed(work), false),
-            (Job::Definition(dml), _) => match self.define(&dml) {
+            (Job::Definition(dml), _) => match self.define(token, &dml) {
                 Err(error) if error.code == Code::SUSPENDED => {
                     self.run_builds();
                     return Some(Job::Definition(dml));
@@ -69,6 +69,7 @@ impl Data {
                 (self.call(rights, &function, &arguments), true)
             }
         };
+        self.release_build(token);
         let is_read_only = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ReadOnly);
         if has_seen_pending && !self.is_misdirected(is_single && is_read_only) {
             self.submit(Waiter::Host(token, outcome));
@@ -79,10 +80,11 @@ impl Data {
         None
     }
 
-    fn define(&mut self, dml: &Dml) -> proto::Result<Value> {
+    fn define(&mut self, token: Token, dml: &Dml) -> proto::Result<Value> {
         let WriteRules { origin, quota, now } = WriteRules::of(self);
         let writer = Writer { user: UserId::ADMIN, quota };
-        self.database.suspendable(|database| database.write(dml, writer, &origin, now))?;
+        self.database
+            .suspendable(token.into(), |database| database.write(dml, writer, &origin, now))?;
         Ok(Box::new(()))
     }
 

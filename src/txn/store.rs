@@ -15,6 +15,7 @@ use super::reads::Reader;
 use super::{Arrivals, Effect, Environment, Execute, HostChannels, Input, Job, Question, Token};
 use super::{requests, stopping};
 use crate::proto::{Code, Error};
+use crate::storage::Requester;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
 /// shorter, and a client that connects during one need not notice.
@@ -184,17 +185,23 @@ impl StoreCore {
         }
     }
 
-    fn is_building(&self) -> bool {
-        !self.is_draining
-            && self.data.as_ref().is_some_and(|data| data.database.builds.is_running())
+    fn is_blocked(&self, requester: impl Into<Requester>) -> bool {
+        let data = self.data.as_ref().filter(|_| !self.is_draining);
+        data.is_some_and(|data| data.database.builds.blocks(requester.into()))
     }
 
-    /// They go to the front in their order, so the one that the build was made for comes first.
     fn resume_suspended(&mut self) {
-        if !self.is_building() {
-            let Queues { arrived, jobs, suspended, suspended_jobs, .. } = &mut self.queues;
-            suspended.drain(..).rev().for_each(|batch| arrived.push_front(batch));
-            suspended_jobs.drain(..).rev().for_each(|job| jobs.push_front(job));
+        for batch in mem::take(&mut self.queues.suspended) {
+            match self.is_blocked(batch.caller.session) {
+                true => self.queues.suspended.push(batch),
+                false => self.queues.arrived.push_back(batch),
+            }
+        }
+        for (token, job) in mem::take(&mut self.queues.suspended_jobs) {
+            match self.is_blocked(token) {
+                true => self.queues.suspended_jobs.push((token, job)),
+                false => self.queues.jobs.push_front((token, job)),
+            }
         }
     }
 
@@ -227,7 +234,7 @@ impl StoreCore {
     fn serve_arrived(&mut self) -> bool {
         let linearized = self.data.as_mut().and_then(|data| data.linearized.pop_front());
         match linearized.or_else(|| self.queues.arrived.pop_front()) {
-            Some(batch) if batch.caller.is_suspended && self.is_building() => {
+            Some(batch) if batch.caller.is_suspended && self.is_blocked(batch.caller.session) => {
                 self.queues.suspended.push(batch)
             }
             Some(batch) if self.must_wait(&batch) => {
@@ -281,8 +288,12 @@ impl StoreCore {
     fn execute(&mut self, batch: Execute, refusal: Option<Error>) {
         self.spend_turn(|store, deadline| {
             let data = refusal.map_or_else(|| store.data.as_mut().ok_or_else(stopping), Err);
+            let session = batch.caller.session;
             let (effects, held) = requests::serve(&*store.env, data, batch, deadline);
             store.effects().extend(effects);
+            if let Some(data) = &mut store.data {
+                data.release_build(session);
+            }
             if let Some((data, held)) = store.data.as_mut().zip(held) {
                 data.submit(Waiter::Session(held));
             }

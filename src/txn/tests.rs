@@ -81,6 +81,7 @@ struct Node {
     /// The last batch that the log has been given, until it is written.
     unwritten: Option<BatchId>,
     replies: Vec<Outcome>,
+    sessions: u64,
     /// The effects that are neither for the log nor for clients.
     others: Vec<Effect>,
 }
@@ -95,7 +96,7 @@ impl Node {
             sharder_state: SharderState::default(),
         });
         let core = StoreCore::new(env.clone(), None);
-        Self { core, env, unwritten: None, replies: Vec::new(), others: Vec::new() }
+        Self { core, env, unwritten: None, sessions: 0, replies: Vec::new(), others: Vec::new() }
     }
 
     fn open(&mut self) {
@@ -160,7 +161,8 @@ impl Node {
     fn request(&mut self, kind: Kind, body: &[u8]) {
         let mut batch = Batch::default();
         batch.push(&Header::of(kind), body);
-        let caller = Caller::new(SessionId(0), true, Salt([0; 32]));
+        self.sessions += 1;
+        let caller = Caller::new(SessionId(self.sessions), true, Salt([0; 32]));
         self.step(Input::Execute(Execute::new(caller, batch)));
     }
 
@@ -362,6 +364,31 @@ fn a_write_during_a_build_that_does_not_fit_the_index_stands_and_the_build_fails
         assert_eq!(node.take_replies(), [Err(code)]);
         node.replace(json!([9, 8]));
     }
+}
+
+#[test]
+fn statements_that_each_need_a_build_take_one_each() {
+    let mut node = Node::with_large_space();
+    for id in 1..=4 {
+        let kind = ["unsigned", "integer", "number", "scalar"][id - 1];
+        node.insert(system::INDEX, json!([SPACE, id, format!("i{id}"), "tree", {}, [[1, kind]]]));
+    }
+    assert_eq!((0..20).take_while(|_| node.run_build(|_| {})).count(), 4);
+    assert_eq!(node.take_replies().len(), 4);
+}
+
+#[test]
+fn a_build_whose_statement_is_refused_or_whose_space_is_emptied_is_not_kept() {
+    let mut node = Node::with_large_space();
+    node.replace(json!([7, 8]));
+    node.create_unique_index();
+    node.run_build(|node| node.configure("read_only", "true"));
+    assert_eq!(node.take_replies(), [Err(Code::READONLY)]);
+    node.configure("read_only", "false");
+    node.replace(json!([7, 7]));
+    node.create_unique_index();
+    assert!(node.run_build(|node| node.insert(system::TRUNCATE, json!([SPACE, 1]))));
+    assert!(matches!(node.take_replies()[..], [Ok(_), Ok(_)]));
 }
 
 #[test]

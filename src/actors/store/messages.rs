@@ -223,7 +223,6 @@ impl Handler<GuestHasRights> for Store {
 /// Asks for what the HTTP routes show. The status is `None` while the node loads.
 #[derive(Message)]
 #[rtype(result = "(Option<StoreStatus>, Vec<SpaceSize>)")]
-#[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the HTTP routes send it"))]
 pub struct DescribeSpaces;
 
 impl Handler<DescribeSpaces> for Store {

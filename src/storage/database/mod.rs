@@ -33,7 +33,7 @@ use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::portability;
 use super::schema::{Access, Engine, Membership, Privileges, Scope, system};
 use super::select::select;
-use super::space::{Build, Builds, Space};
+use super::space::{Build, Builds, Requester, Space};
 use super::tuple::Tuple;
 use super::warm::{Touch, warm};
 use crate::proto::reply::Data;
@@ -330,15 +330,19 @@ impl Database {
     }
 
     /// Runs statements that may fail with [`Code::SUSPENDED`].
-    pub fn suspendable<T>(&mut self, statements: impl FnOnce(&mut Self) -> T) -> T {
-        self.builds.may_suspend = true;
+    pub fn suspendable<T>(
+        &mut self,
+        requester: Requester,
+        statements: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.builds.requester = Some(requester);
         let outcome = statements(self);
-        self.builds.may_suspend = false;
+        self.builds.requester = None;
         outcome
     }
 
-    pub fn finish_build_round(&mut self, build: Box<Build>) {
-        self.builds.finish_round(build, |def| self.catalog.find(def.id));
+    pub fn finish_build_round(&mut self, build: Box<Build>) -> Option<Box<Build>> {
+        self.builds.finish_round(build, |def| self.catalog.find(def.id))
     }
 
     /// Gives the last references to the tuples and indexes that committed changes have dropped, for another

@@ -90,9 +90,9 @@ impl Database {
     pub fn replicate(&mut self, rows: &Rows, arrival: Arrival) -> Result<Progress> {
         let (statements, mut schema) = (rows.statements(), self.schema.clone());
         let mut lookahead = Lookahead { cold: &statements, warm: 0 };
-        let may_suspend = self.builds.may_suspend;
+        let requester = self.builds.requester;
         for transaction in transactions(&statements) {
-            self.builds.may_suspend = may_suspend;
+            self.builds.requester = requester;
             if self.limbo.is_undoing() {
                 return Ok(Progress::Paused);
             }

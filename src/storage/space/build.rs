@@ -22,14 +22,23 @@ const MAX_CHANGED_LEAVES: usize = 200;
 
 /// What a row of `_space` or `_index` asks of a space.
 pub struct Definitions {
-    /// The row, by which a statement that is run again finds its build.
+    /// The row that asks for it. An UPDATE that is run again may give another.
     pub row: Option<Tuple>,
     pub def: Arc<SpaceDef>,
     pub indexes: Vec<Arc<IndexDef>>,
     pub checks_tuples: bool,
 }
 
+/// Who has sent a statement, and will run it again if it is suspended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Requester {
+    Connection(u64),
+    /// The host or a peer.
+    Token(u64),
+}
+
 pub struct Build {
+    owner: Requester,
     target: Definitions,
     /// The copy that `built` agrees with, and a later one that the next round is to reach.
     base: Space,
@@ -43,8 +52,8 @@ pub struct Build {
 #[derive(Default)]
 pub struct Builds {
     state: State,
-    /// The statement that is running can be run again. Any other builds at once.
-    pub may_suspend: bool,
+    /// Who has sent the statement that is running. Without one, it builds at once.
+    pub requester: Option<Requester>,
 }
 
 #[derive(Default)]
@@ -133,27 +142,35 @@ impl Builds {
         target: Definitions,
         reader: impl FnOnce() -> watch::Receiver<()>,
     ) -> Result<Space> {
-        if !self.may_suspend || !space.is_large() || !space.must_scan_for(&target)? {
-            return space.redefined(target.def, target.indexes, target.checks_tuples);
-        }
-        match mem::take(&mut self.state) {
-            State::Ready(mut build) if build.serves(space, &target) => {
+        let owner = match self.requester {
+            Some(owner) if space.is_large() && space.must_scan_for(&target)? => owner,
+            _ => return space.redefined(target.def, target.indexes, target.checks_tuples),
+        };
+        if !self.blocks(owner) {
+            if let Some(mut build) = self.take_ready().filter(|build| build.serves(space, &target))
+            {
                 // A second suspension would undo the transaction, and so waste this build for ever.
-                self.may_suspend = false;
+                self.requester = None;
                 build.catch_up(space.clone());
                 return build.built.expect("a ready build has had a round");
             }
-            State::Idle | State::Ready(_) => {
-                let (base, _reader) = (space.clone(), reader());
-                self.state =
-                    State::Due(Build { target, base, next: None, built: None, _reader }.into());
-            }
-            busy => self.state = busy,
+            let (base, _reader) = (space.clone(), reader());
+            self.state =
+                State::Due(Build { owner, target, base, next: None, built: None, _reader }.into());
         }
         Err(Code::SUSPENDED.error("The statement waits for an index to be built"))
     }
 
-    /// Whether suspended statements must go on waiting.
+    /// Whether a suspended statement of `requester` must go on waiting. A build that is ready is kept for its owner.
+    pub fn blocks(&self, requester: Requester) -> bool {
+        self.is_running() || self.owner().is_some_and(|owner| owner != requester)
+    }
+
+    /// The owner of the build that is ready.
+    pub fn owner(&self) -> Option<Requester> {
+        if let State::Ready(build) = &self.state { Some(build.owner) } else { None }
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Due(_) | State::Running)
     }
@@ -172,27 +189,27 @@ impl Builds {
         }
     }
 
-    /// `find` gives the space that has this definition's id now.
+    /// `find` gives the space that has this definition's id now. If that has been truncated, altered or dropped, the
+    /// build is of no use, and is given back to be freed.
     pub fn finish_round<'a>(
         &mut self,
         mut build: Box<Build>,
         find: impl FnOnce(&SpaceDef) -> Option<&'a Space>,
-    ) {
+    ) -> Option<Box<Build>> {
         let base = &build.base;
-        let is_far = |space: &&Space| {
-            base.is_earlier_copy_of(space)
-                && base.indexes[0]
-                    .entries
-                    .unshared(&space.indexes[0].entries, MAX_CHANGED_LEAVES)
-                    .is_none()
+        let Some(space) = find(&base.def).filter(|space| base.is_earlier_copy_of(space)) else {
+            self.state = State::Idle;
+            return Some(build);
         };
-        build.next = find(&base.def).filter(is_far).cloned();
-        // After an error too, so that the old data which it holds is freed on the worker.
+        let changes =
+            base.indexes[0].entries.unshared(&space.indexes[0].entries, MAX_CHANGED_LEAVES);
+        // Even a build that has failed catches up, since it would otherwise hold old data.
+        build.next = changes.is_none().then(|| space.clone());
         self.state = if build.next.is_some() { State::Due(build) } else { State::Ready(build) };
+        None
     }
 
-    /// Takes out a build that is ready, and that no statement has come back for.
-    pub fn abandon(&mut self) -> Option<Box<Build>> {
+    pub fn take_ready(&mut self) -> Option<Box<Build>> {
         match mem::take(&mut self.state) {
             State::Ready(build) => Some(build),
             other => {

@@ -15,7 +15,7 @@ use super::{path, serial};
 use crate::proto::msgpack::{self, NIL, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 
-pub use build::{Build, Builds, Definitions};
+pub use build::{Build, Builds, Definitions, Requester};
 pub use map::SpaceMap;
 
 /// An entry of 16 bytes in nodes that random keys leave about four fifths full. Sparser ones count as they are.

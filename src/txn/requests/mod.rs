@@ -339,7 +339,9 @@ impl Turn<'_> {
                 (written, &data.database)
             }
             None => {
-                let written = data.database.suspendable(|it| it.write(dml, writer, origin, *now));
+                let written = data.database.suspendable(self.caller.session.into(), |it| {
+                    it.write(dml, writer, origin, *now)
+                });
                 if let Err(error) = &written
                     && error.code == Code::SUSPENDED
                 {
