@@ -1,6 +1,9 @@
 //! The hot parts, one at a time and without sockets: `cargo bench --bench parts`.
 
 // Compiled in, since none of this is part of the crate's API.
+#[path = "../src/planted.rs"]
+#[allow(unused, reason = "the simulator uses more of it")]
+mod planted;
 #[path = "../src/proto/mod.rs"]
 #[allow(unused, reason = "the node uses more of it")]
 mod proto;
@@ -22,7 +25,7 @@ use proto::{
     Batch, Command, Dml, Header, IndexId, InstanceUuid, Kind, Query, ReplicaId, ReplicasetUuid,
     Rows, SpaceId, UserId, Vclock, Write,
 };
-use storage::disk::{Disk, Plain, Ring};
+use storage::disk::{Disk, File, Plain, Ring};
 use storage::files::{Directory, Wal, WalMode, recovery, snapshot};
 use storage::schema::system;
 use storage::{Database, Loader, Quota, Visibility, WARM_BATCH, Writer};
@@ -205,7 +208,13 @@ fn disk(criterion: &mut Criterion) {
     }
     for disk in disks() {
         let bytes = vec![1; 8 << 20];
-        let open = || (disk(), tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), 0);
+        let open = || {
+            (
+                disk(),
+                Arc::new(tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap()) as File,
+                0,
+            )
+        };
         let step = |(disk, file, len): &mut (Box<dyn Disk>, _, u64)| {
             let range = *len..*len + bytes.len() as u64;
             Plain.write_all(file, &bytes, range.start).unwrap();

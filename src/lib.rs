@@ -78,16 +78,23 @@ mod admin;
 mod changes;
 mod client;
 mod config;
+mod consensus;
 mod diff;
+mod durability;
 #[cfg(fuzzing)]
 pub mod fuzz;
 #[cfg(feature = "cli")]
 #[allow(missing_debug_implementations, reason = "it is not part of the API")]
 mod load;
+mod machine;
 mod node;
+mod planted;
 mod proto;
 mod replication;
+mod session;
 mod sharding;
+#[cfg(test)]
+mod sim;
 mod storage;
 mod txn;
 mod typed;
@@ -118,7 +125,7 @@ pub mod internal {
     pub mod admin {
         pub use crate::admin::*;
         pub use crate::config::CONTROL_SOCKET;
-        pub use crate::replication::overview::{LinkStatus, MemberStatus, ReplicasetStatus};
+        pub use crate::replication::overview::{LinkStatus, MemberStatus, ReplicasetStatus, Role};
         pub use crate::storage::files::tools::ToolError;
         pub use crate::storage::files::tools::cat::{Filter, cat};
         pub use crate::storage::files::tools::goal::Goal;

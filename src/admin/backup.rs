@@ -6,16 +6,16 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::join_all;
 use itertools::Itertools;
 use serde::Serialize;
-use serde_json::Value as Json;
 use tokio::time::{sleep, timeout};
 
 use super::Target;
-use super::freshness::{Freshness, Peer, words};
+use super::freshness::{Freshness, Peer};
 use crate::client::Remote;
 use crate::diff::Replica;
 use crate::proto::replication::Ballot;
-use crate::proto::{Lsn, ReplicaId, Vclock};
-use crate::replication::overview::{Answer, by_id, works};
+use crate::proto::status::Link;
+use crate::proto::{InstanceUuid, Lsn, ReplicaId, Vclock};
+use crate::replication::overview::Answer;
 use crate::storage::files::tools::backup::Taken;
 use crate::storage::files::tools::extent::Survey;
 use crate::storage::files::tools::goal::Goal;
@@ -49,7 +49,7 @@ impl Target {
         let survey = freshness.as_ref().map(Freshness::survey);
         let Taken { position, time, has_other_members } = if self.directory.is_some() {
             let answer = freshness.as_ref().and_then(|freshness| freshness.answer.as_ref().ok());
-            if answer.is_some_and(|answer| answer.info["wal"]["mode"] == "none") {
+            if answer.is_some_and(Answer::keeps_no_log) {
                 self.open().await?.call_json("box.snapshot", &[]).await?;
             }
             backup::copy_files(self.label.as_ref(), survey.as_ref(), out)?
@@ -94,19 +94,19 @@ impl Target {
         Ok(freshness)
     }
 
-    async fn peer(&self, answer: &Answer, (id, link): (Option<u64>, &Json)) -> Peer {
-        let address = words(&link["peer"]);
-        let member = id.and_then(|id| by_id(&answer.info["replication"]).remove(&id));
-        let ballot = self.ballot_of(&address, member.and_then(|member| member["uuid"].as_str()));
-        Peer { ballot: ballot.await, address, is_link_working: works(link) }
+    async fn peer(&self, answer: &Answer, (id, link): (Option<ReplicaId>, &Link)) -> Peer {
+        let address = link.address();
+        let member = id.and_then(|id| answer.member(id));
+        let ballot = self.ballot_of(&address, member.map(|member| member.uuid));
+        Peer { ballot: ballot.await, address, is_link_working: link.works() }
     }
 
     /// A ballot takes no login, so a peer can be asked from a directory too.
-    async fn ballot_of(&self, peer: &str, uuid: Option<&str>) -> Result<Ballot, String> {
+    async fn ballot_of(&self, peer: &str, uuid: Option<InstanceUuid>) -> Result<Ballot, String> {
         let address = self.address.neighbour(peer).ok_or("that is no address")?;
         let mut peer =
             Remote::greeted(&address, TIMEOUT).await.map_err(|error| error.to_string())?;
-        if uuid.is_some_and(|uuid| uuid != peer.greeting.instance.to_string()) {
+        if uuid.is_some_and(|uuid| uuid != peer.greeting.instance) {
             return Err("another node has that address".into());
         }
         peer.ballot().await.map_err(|error| error.to_string())

@@ -2,11 +2,10 @@
 
 use std::time::SystemTime;
 
-use serde_json::Value as Json;
-
 use crate::proto::Vclock;
 use crate::proto::replication::Ballot;
-use crate::replication::overview::{self, Answer, by_id, is_ailing, works};
+use crate::proto::status::{LinkStatus, NodeState};
+use crate::replication::overview::Answer;
 use crate::storage::files::tools::extent::Survey;
 
 /// A node that the copied one follows.
@@ -25,11 +24,6 @@ pub struct Freshness {
     /// Or why its `box.info` could not be had.
     pub answer: Result<Answer, String>,
     pub peers: Vec<Peer>,
-}
-
-/// A node's words, made safe for a terminal.
-pub fn words(value: &Json) -> String {
-    value.as_str().unwrap_or_default().replace(char::is_control, " ")
 }
 
 impl Freshness {
@@ -59,7 +53,7 @@ impl Freshness {
             newest,
             is_complete: self.blind_spot().is_none()
                 && self.ballots().count() == self.peers.len()
-                && self.answer.iter().all(|answer| ailment(&answer.info).is_none()),
+                && self.answer.iter().all(|answer| ailment(answer).is_none()),
             is_in_order: !self.ballot.is_writable() && writers <= 1,
         }
     }
@@ -68,7 +62,7 @@ impl Freshness {
     pub fn warnings(&self, position: &Vclock) -> Vec<String> {
         let mut warnings = Vec::new();
         if let Ok(answer) = &self.answer {
-            warnings.extend(ailment(&answer.info));
+            warnings.extend(ailment(answer));
             warnings.extend(broken_links(answer));
         }
         warnings.extend(self.blind_spot());
@@ -89,8 +83,8 @@ impl Freshness {
 
     /// Why there may be a writer that has not been asked.
     fn blind_spot(&self) -> Option<String> {
-        let info = match &self.answer {
-            Ok(answer) => &answer.info,
+        let answer = match &self.answer {
+            Ok(answer) => answer,
             Err(_) if self.ballot.is_writable() && self.ballot.members.len() == 1 => return None,
             Err(cause) => {
                 return Some(format!(
@@ -98,13 +92,18 @@ impl Freshness {
                 ));
             }
         };
-        let members = by_id(&info["replication"]);
-        let other_count = members.values().filter(|member| member["uuid"] != info["uuid"]).count();
+
+        let other_count = answer.members().filter(|member| member.uuid != answer.info.uuid).count();
         if self.peers.is_empty() {
             // A replica need not be read-only, but then it has another's rows, and no followers.
             let is_replica = !self.ballot.is_writable()
-                || overview::vclock(&info["vclock"]).keys().any(|origin| info["id"] != *origin)
-                    && !members.values().any(|member| works(&member["downstream"]));
+                || answer
+                    .info
+                    .vclock
+                    .replicated()
+                    .components()
+                    .any(|(origin, _)| answer.info.id != Some(origin))
+                    && answer.follower_count() == 0;
             return (is_replica && other_count > 0).then(|| {
                 "the node follows nobody, so other members may have later rows; back up the master, or run `lycosa set NODE replication=ADDRESS`".into()
             });
@@ -118,28 +117,30 @@ impl Freshness {
 }
 
 /// The state in which the node itself knows that its data may be old or wrong.
-fn ailment(info: &Json) -> Option<String> {
-    let state = match info["status"].as_str() {
-        Some("running") if !is_ailing(info) => return None,
-        Some("running") => format!("is read-only ({})", words(&info["ro_reason"])),
-        _ => format!("has the status {}", words(&info["status"])),
+fn ailment(answer: &Answer) -> Option<String> {
+    let info = &answer.info;
+    let state = match &info.status {
+        NodeState::Running if !answer.is_ailing() => return None,
+        NodeState::Running => format!("is read-only ({})", info.ro_reason.as_ref()?),
+        status => format!("has the status {status}"),
     };
-    let details = Some(words(&info["ro_details"])).filter(|details| !details.is_empty());
-    let details = details.map(|details| format!(": {details}")).unwrap_or_default();
+    let details =
+        info.ro_details.as_ref().map(|details| format!(": {details}")).unwrap_or_default();
     Some(format!("the node {state}, so it may lack rows{details}; back up another member"))
 }
 
 fn broken_links(answer: &Answer) -> impl Iterator<Item = String> {
-    let upstreams = answer.upstreams().filter(|(_, link)| !works(link)).map(|(_, link)| {
-        let [peer, status, message] = ["peer", "status", "message"].map(|key| words(&link[key]));
-        let cause = if message.is_empty() { message } else { format!(" ({message})") };
+    let upstreams = answer.upstreams().filter(|(_, link)| !link.works()).map(|(_, link)| {
+        let (peer, status) = (link.address(), &link.status);
+let cause = link.message.as_ref().map(|message| format!(" ({message})")).unwrap_or_default();
         format!(
             "the node does not follow {peer}, its link is {status}{cause}; mend the link as `lycosa status` says, or back up the master"
         )
     });
-    let members = by_id(&answer.info["replication"]).into_iter();
-    let diverged = members.filter(|(_, member)| member["downstream"]["status"] == "diverged");
-    upstreams.chain(diverged.map(|(id, _)| {
+    let diverged = answer.members().filter(|member| {
+        member.downstream.as_ref().is_some_and(|link| link.status == LinkStatus::Diverged)
+    });
+    upstreams.chain(diverged.map(|member| member.id).map(|id| {
         format!("the node and member {id} have diverged; see by `lycosa diff` which is to be kept")
     }))
 }

@@ -18,6 +18,7 @@ use serde_json::Value as Json;
 use crate::client::Remote;
 use crate::config::{Address, CONTROL_SOCKET, Endpoint};
 use crate::proto::msgpack::{self, NIL};
+use crate::proto::status::{Status, Text};
 use crate::proto::{self, Code, Kind};
 use crate::storage::export::write_json;
 use crate::typed::{Error, ErrorKind, Result};
@@ -31,6 +32,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A checkpoint of a large node takes its time.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
+const READ_ONLY_REMEDY: &str = "`lycosa status` shows which node takes writes";
 const LOGIN_REMEDY: &str = "give user:password@ before the address, or the data directory";
 
 fn invalid(problem: impl Into<Box<str>>) -> Error {
@@ -89,15 +91,15 @@ impl Target {
 
     /// For declaring a schema. It fails at once on a node that is read-only, where a `Client` would look for a leader.
     pub async fn writer(&self) -> Result<crate::Client> {
-        let info = self.open().await?.call_json("box.info", &[]).await?;
-        if info["ro"] == true {
-            let reason = info["ro_details"]
-                .as_str()
-                .or(info["ro_reason"].as_str())
-                .unwrap_or("it is configured so");
+        let info = self.open().await?.status().await?;
+        if info.ro {
+            let reason = info
+                .ro_details
+                .or(info.ro_reason.map(Text::of))
+                .unwrap_or(Text::of("it is configured so"));
             return Err(Error::new(
                 ErrorKind::ReadOnly,
-                format!("{} is read-only: {reason}; name the master", self.label),
+                format!("{} is read-only: {reason}. {READ_ONLY_REMEDY}", self.label),
             ));
         }
         Ok(crate::Client::of(vec![self.address.clone()]).with_timeout(CALL_TIMEOUT))
@@ -112,13 +114,16 @@ pub struct Session {
 
 impl Session {
     fn explain(&self, error: proto::Error) -> Error {
-        let remedy = match error.code {
-            code if self.is_guest && code.refuses_user() => LOGIN_REMEDY,
-            // Most reasons come with a remedy of their own.
-            Code::READONLY if !error.to_string().contains("; ") => "name the master",
+        let text = match error.code {
+            code if self.is_guest && code.refuses_user() => format!("{error}; {LOGIN_REMEDY}"),
+            Code::READONLY => format!("{error}. {READ_ONLY_REMEDY}"),
             _ => return error.into(),
         };
-        error.code.error(format!("{error}; {remedy}")).into()
+        error.code.error(text).into()
+    }
+
+    pub(crate) async fn status(&mut self) -> Result<Status> {
+        self.call_json("box.info", &[]).await.map(Status::of_reply)
     }
 
     /// Gives the first result. A map's keys become text.

@@ -1,23 +1,27 @@
 //! Changing which member writes, and recording in `_schema` those that are to write no longer.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value as Json, json};
 use tracing::warn;
 
 use super::{Session, Target, invalid};
 use crate::proto::msgpack;
-use crate::replication::overview::{Answer, by_id, works};
+use crate::proto::status::{Link, LinkStatus, Member};
+use crate::proto::{InstanceUuid, Lsn};
+use crate::replication::overview::Answer;
 use crate::storage::schema::FORMER_MASTER;
 use crate::typed::Result;
 
 const SCHEMA: &str = "_schema";
 
-fn key(uuid: &Json) -> String {
-    format!("{FORMER_MASTER}{}", uuid.as_str().unwrap_or_default())
+fn key(uuid: InstanceUuid) -> String {
+    format!("{FORMER_MASTER}{uuid}")
 }
 
 impl Session {
     /// Such a lycosa node stays read-only, and such a Tarantool is a problem in the status if it takes writes.
-    pub(super) async fn record_former_master(&mut self, uuid: &Json) -> bool {
+    pub(super) async fn record_former_master(&mut self, uuid: InstanceUuid) -> bool {
         let recorded = self.put(SCHEMA, msgpack::serialize(&(key(uuid), uuid)), true).await;
         let complain = |error: &_| {
             warn!(
@@ -29,10 +33,8 @@ impl Session {
 
     /// For a node that has just been made writable. A lycosa node does this by itself.
     pub(super) async fn reinstate(&mut self, node: &Answer) {
-        let uuid = &node.info["uuid"];
-        if !node.is_lycosa()
-            && self.former_masters().await.as_array().is_some_and(|all| all.contains(uuid))
-        {
+        let uuid = node.info.uuid;
+        if !node.is_lycosa() && self.former_masters().await.contains(&uuid) {
             let key = msgpack::serialize(&key(uuid));
             if let Err(error) = self.delete((SCHEMA, None), &key).await {
                 warn!("cannot record that {} is a master again: {error}", node.address);
@@ -41,24 +43,24 @@ impl Session {
     }
 
     /// What lycosa has in its `box.info`. It is empty if the user may not read `_schema`.
-    pub(super) async fn former_masters(&mut self) -> Json {
+    pub(super) async fn former_masters(&mut self) -> BTreeSet<InstanceUuid> {
         let rows = self.select_json((SCHEMA, None), &json!([])).await.unwrap_or_default();
         let is_record =
             |row: &&Json| row[0].as_str().is_some_and(|key| key.starts_with(FORMER_MASTER));
-        rows.iter().filter(is_record).map(|row| row[1].clone()).collect()
+        rows.iter().filter(is_record).filter_map(|row| row[1].as_str()?.parse().ok()).collect()
     }
 }
 
 /// The members that have written rows, and that `replica` follows in vain.
-fn lost_masters(replica: &Answer) -> impl Iterator<Item = (u64, &Json)> {
-    let info = &replica.info;
-    let takes_over = info["ro"] == true && !replica.is_governed() && info["sharding"].is_null();
-    by_id(&info["replication"]).into_iter().filter(move |(_, member)| {
+fn lost_masters(replica: &Answer) -> impl Iterator<Item = &Member> {
+    let is_governed = replica.has_elections() || replica.queue_owner().is_some();
+    let takes_over = replica.info.ro && !is_governed && replica.info.sharding.is_none();
+    replica.members().filter(move |member| {
         takes_over
-            && member["lsn"].as_u64() > Some(0)
-            && member["upstream"]["status"] == "disconnected"
-            && !works(&member["downstream"])
-            && !replica.is_former_master(&member["uuid"])
+            && member.lsn > Lsn(0)
+            && member.upstream.as_ref().is_some_and(|link| link.status == LinkStatus::Disconnected)
+            && !member.downstream.as_ref().is_some_and(Link::works)
+            && !replica.is_former_master(member.uuid)
     })
 }
 
@@ -75,9 +77,9 @@ impl Target {
         let mut replaced = Vec::new();
         if let Some(before) = before {
             session.reinstate(&before).await;
-            for (id, member) in lost_masters(&before) {
-                if before.is_lycosa() || session.record_former_master(&member["uuid"]).await {
-                    replaced.push(id);
+            for member in lost_masters(&before) {
+                if before.is_lycosa() || session.record_former_master(member.uuid).await {
+                    replaced.push(member.id.get().into());
                 }
             }
         }

@@ -17,19 +17,22 @@ impl Target {
     pub(super) async fn answer(&self) -> Result<Answer> {
         let ask = async {
             let mut session = self.open().await?;
-            let mut info = session.call_json("box.info", &[]).await?;
+            let mut info = session.status().await?;
             // In Tarantool this takes a call of its own, which the user may not be allowed.
-            if info.is_object() && info["gc"]["vclock"].is_null() {
-                info["gc"] = session.call_json("box.info.gc", &[]).await.unwrap_or_default();
+            if info.gc.vclock.is_none() {
+                let gc = session.call_json("box.info.gc", &[]).await.unwrap_or_default();
+                info.gc = serde_json::from_value(gc).unwrap_or_default();
             }
-            if info.is_object() && info["former_masters"].is_null() {
-                info["former_masters"] = session.former_masters().await;
+            if info.former_masters.is_none() {
+                info.former_masters = Some(session.former_masters().await);
             }
-            if let Some(role) = info["sharding"].as_str() {
-                let function = format!("vshard.{role}.info");
-                info["vshard"] = session.call_json(&function, &[]).await.unwrap_or_default();
-            }
-            Ok(Answer { address: self.label.clone(), info })
+            let vshard = match &info.sharding {
+                Some(role) => {
+                    session.call_json(&format!("vshard.{role}.info"), &[]).await.unwrap_or_default()
+                }
+                None => Default::default(),
+            };
+            Ok(Answer { address: self.label.clone(), info, vshard })
         };
         let late = |_| {
             Error::new(
@@ -70,7 +73,7 @@ impl ReplicasetStatus {
                         next.extend(
                             answer
                                 .upstreams()
-                                .filter_map(|(_, link)| target.neighbour(link["peer"].as_str()?)),
+                                .filter_map(|(_, link)| target.neighbour(&link.peer.as_ref()?.0)),
                         );
                         answers.push(answer);
                     }

@@ -6,7 +6,9 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::{Session, Target, invalid};
-use crate::replication::overview::{Answer, vclock, works};
+use crate::proto::ReplicaId;
+use crate::proto::status::{NodeState, ReadOnlyReason};
+use crate::replication::overview::Answer;
 use crate::storage::buckets;
 use crate::typed::{Error, ErrorKind, Result};
 
@@ -27,7 +29,7 @@ impl Party {
     }
 
     async fn refresh(&mut self) -> Result<()> {
-        self.answer.info = self.session.call_json("box.info", &[]).await?;
+        self.answer.info = self.session.status().await?;
         Ok(())
     }
 
@@ -47,11 +49,11 @@ impl Party {
     /// Until the last write that it had begun is in its log.
     async fn drain(&mut self) -> Result<()> {
         loop {
-            let before = self.answer.info["lsn"].clone();
+            let before = self.answer.info.lsn;
             sleep(if self.answer.is_lycosa() { POLL_INTERVAL } else { STANDSTILL }).await;
             self.refresh().await?;
             let info = &self.answer.info;
-            if info["wal"]["queue_size"].as_u64().map_or(info["lsn"] == before, |size| size == 0) {
+            if info.wal.as_ref().map_or(info.lsn == before, |wal| wal.queue_size == 0) {
                 return Ok(());
             }
         }
@@ -62,20 +64,18 @@ impl Party {
 fn objection(old: &Answer, new: &Answer) -> Option<String> {
     let (from, to) = (&old.address, &new.address);
     let follows = |replica: &Answer, master: &Answer| {
-        replica.upstreams().any(|(id, link)| id == master.info["id"].as_u64() && works(link))
+        replica.upstreams().any(|(id, link)| id == master.info.id && link.works())
     };
     Some(match () {
-        () if old.replicaset() != new.replicaset() || old.info["uuid"] == new.info["uuid"] => {
+        () if old.replicaset() != new.replicaset() || old.info.uuid == new.info.uuid => {
             format!("{from} and {to} must be two members of one replica set")
         }
-        () if old.is_governed() || new.is_governed() => {
+        () if [old, new].iter().any(|it| it.has_elections() || it.queue_owner().is_some()) => {
             "this replica set has a leader or a queue's owner; use `lycosa promote`, once the successor has \
              read_only=false and, if the others have one, an election_mode".into()
         }
-        () if old.info["ro"] != false => format!("{from} takes no writes; name the master first"),
-        () if new.info["status"] != "running"
-            || new.info["id"] == 0
-            || new.info["ro_reason"].as_str().is_some_and(|reason| reason != "config") =>
+        () if old.info.ro => format!("{from} takes no writes; give the current master as the first address"),
+        () if new.info.status != NodeState::Running || new.info.id == Some(ReplicaId::LOCAL) || !matches!(new.info.ro_reason, None | Some(ReadOnlyReason::Config)) =>
         {
             format!("{to} could not take writes; `lycosa status` says why")
         }
@@ -110,11 +110,7 @@ impl Target {
         let catch_up = async {
             old.set_read_only(true).await?;
             old.drain().await?;
-            let goal = vclock(&old.answer.info["vclock"]);
-            while goal
-                .iter()
-                .any(|(id, lsn)| vclock(&new.answer.info["vclock"]).get(id) < Some(lsn))
-            {
+            while !new.answer.info.vclock.covers(&old.answer.info.vclock) {
                 sleep(POLL_INTERVAL).await;
                 new.refresh().await?;
             }
@@ -142,7 +138,7 @@ impl Target {
             .await
             .map_err(|error| error.within("the old master is read-only; see `lycosa status`"))?;
         new.session.reinstate(&new.answer).await;
-        new.session.record_former_master(&old.answer.info["uuid"]).await;
+        new.session.record_former_master(old.answer.info.uuid).await;
         Ok(())
     }
 }

@@ -1,25 +1,15 @@
 //! A framed connection whose two directions can be used at the same time.
 
-use std::io;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
-use super::socket::{Detached, Socket};
-use crate::proto::{Code, Error, Header, Result, Row, RowRef, frame};
+use super::socket::Socket;
+use crate::proto::{Code, Error, Result, Row, RowRef, frame};
 
 const READ_SIZE: usize = 256 << 10;
-/// The largest frame that a server can send: a reply at its limit, or a row.
-pub const MAX_FRAME: usize = (1 << 30) + (1 << 20);
-
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        Code::SYSTEM.error(error.to_string())
-    }
-}
-
 /// Fails if `work` takes longer than `time_limit`. `what` completes "timed out ...".
 pub async fn within<T, E>(
     time_limit: Duration,
@@ -31,7 +21,7 @@ where
 {
     match tokio::time::timeout(time_limit, work).await {
         Ok(done) => Ok(done?),
-        Err(_) => Err(Code::TIMEOUT.error(format!("timed out {what} after {time_limit:?}"))),
+        Err(_) => Err(Error::timed_out(what, time_limit)),
     }
 }
 
@@ -42,7 +32,7 @@ pub struct Connection {
 
 pub struct Inbox {
     socket: ReadHalf<Socket>,
-    buffer: BytesMut,
+    pub buffer: BytesMut,
 }
 
 pub struct Outbox {
@@ -52,17 +42,17 @@ pub struct Outbox {
 }
 
 impl Connection {
-    /// `input` is what has been read from the socket already.
-    pub fn new(socket: Socket, input: BytesMut) -> Self {
+    pub fn new(socket: Socket) -> Self {
         let (reading, writing) = tokio::io::split(socket);
         Self {
-            inbox: Inbox { socket: reading, buffer: input },
+            inbox: Inbox { socket: reading, buffer: BytesMut::new() },
             outbox: Outbox { socket: writing, buffer: Vec::new() },
         }
     }
 
-    pub fn detach(self) -> io::Result<(Detached, BytesMut)> {
-        Ok((Detached::new(self.inbox.socket.unsplit(self.outbox.socket))?, self.inbox.buffer))
+    #[cfg(feature = "cli")]
+    pub fn detach(self) -> std::io::Result<super::socket::Detached> {
+        super::socket::Detached::new(self.inbox.socket.unsplit(self.outbox.socket))
     }
 
     /// Sends what is buffered, then waits for the peer to close. Closing first, with its bytes
@@ -86,29 +76,15 @@ impl Inbox {
 
     /// As [`buffered`](Self::buffered), but a row that reports an error is a row like any other.
     pub fn buffered_reply(&mut self) -> Result<Option<Row>> {
-        frame::take(&mut self.buffer, MAX_FRAME)?.map(Row::from_frame).transpose()
+        frame::take(&mut self.buffer, frame::MAX_LEN)?.map(Row::from_frame).transpose()
     }
 
-    /// Shows `visit` each row that has arrived, until it breaks. Unlike [`buffered`](Self::buffered),
-    /// this touches no reference count.
+    /// See [`frame::visit_rows`].
     pub fn visit_buffered<T, E: From<Error>>(
         &mut self,
-        mut visit: impl FnMut(RowRef) -> Result<ControlFlow<T>, E>,
+        visit: impl FnMut(RowRef) -> Result<ControlFlow<T>, E>,
     ) -> Result<ControlFlow<T>, E> {
-        let mut rest = &self.buffer[..];
-        let mut visit_all = || {
-            while let Some(frame) = frame::next(&mut rest, MAX_FRAME)? {
-                let (header, body) = Header::of_frame(frame)?;
-                header.check(body)?;
-                if let flow @ ControlFlow::Break(_) = visit(RowRef { header: &header, body })? {
-                    return Ok(flow);
-                }
-            }
-            Ok(ControlFlow::Continue(()))
-        };
-        let flow = visit_all();
-        self.buffer.advance(self.buffer.len() - rest.len());
-        flow
+        frame::visit_rows(&mut self.buffer, visit)
     }
 
     /// Waits for more bytes.

@@ -12,8 +12,6 @@ mod tail;
 mod tls;
 mod typed;
 
-#[cfg(feature = "cli")]
-pub use connection::MAX_FRAME;
 pub use connection::within;
 pub use connection::{Connection, Inbox, Outbox};
 pub use remote::Remote;

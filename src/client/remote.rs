@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use bytes::BytesMut;
 use tokio::io::AsyncReadExt;
 
 use super::connection::{Connection, within};
 use super::socket;
 use crate::config::Address;
 use crate::proto::replication::Ballot;
-use crate::proto::{Code, Greeting, Header, Kind, Login, Result, Row, frame};
+use crate::proto::{Code, Greeting, Header, Kind, Result, Row, frame};
 
 /// A connection to a server, from its greeting on.
 pub struct Remote {
@@ -25,13 +24,11 @@ impl Remote {
         let mut greeting = [0; Greeting::LEN];
         let read =
             within(time_limit, "waiting for the greeting", socket.read_exact(&mut greeting)).await;
-        read.map_err(|error| match error.code == Code::TIMEOUT && address.tls.is_none() {
-            // Such a server waits for the client to speak first.
-            true => Code::TIMEOUT.error(format!("{error} (if it uses TLS, add ?transport=ssl)")),
-            false => error,
+        read.map_err(|error| {
+            if error.code == Code::TIMEOUT { address.no_greeting(time_limit) } else { error }
         })?;
         let greeting = Greeting::decode(&greeting)?;
-        Ok(Self { connection: Connection::new(socket, BytesMut::new()), greeting, time_limit })
+        Ok(Self { connection: Connection::new(socket), greeting, time_limit })
     }
 
     pub async fn logged_in(address: &Address, time_limit: Duration) -> Result<Self> {
@@ -52,10 +49,8 @@ impl Remote {
     }
 
     pub async fn log_in(&mut self, address: &Address) -> Result<()> {
-        let Some((user, password)) = &address.login else { return Ok(()) };
-        let password = password.get().map_err(|problem| Code::SYSTEM.error(problem))?;
-        let salt = self.greeting.salt.clone();
-        self.request(|out| Login::encode(user, password.expose(), &salt, out)).await.map(drop)
+        let Some(login) = address.encode_login(&self.greeting.salt)? else { return Ok(()) };
+        self.request(|out| out.extend(login)).await.map(drop)
     }
 
     pub async fn ballot(&mut self) -> Result<Ballot> {

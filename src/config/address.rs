@@ -4,8 +4,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Password, Secret, Tls};
+use crate::proto::{Code, Error, Login, Salt};
 
 /// In a data directory.
 pub const CONTROL_SOCKET: &str = "control.sock";
@@ -46,6 +48,22 @@ impl From<Endpoint> for Address {
 }
 
 impl Address {
+    /// Gives the AUTH request, if the address names a user.
+    pub fn encode_login(&self, salt: &Salt) -> Result<Option<Vec<u8>>, Error> {
+        let Some((user, password)) = &self.login else { return Ok(None) };
+        let password = password.get().map_err(|problem| Code::SYSTEM.error(problem))?;
+        let mut request = Vec::new();
+        Login::encode(user, password.expose(), salt, &mut request);
+        Ok(Some(request))
+    }
+
+    /// A server with TLS waits for the client to speak first.
+    pub fn no_greeting(&self, time_limit: Duration) -> Error {
+        let hint = if self.tls.is_none() { " (if it uses TLS, add ?transport=ssl)" } else { "" };
+        Code::TIMEOUT
+            .error(format!("{}{hint}", Error::timed_out("waiting for the greeting", time_limit)))
+    }
+
     pub fn user(&self) -> &str {
         match (&self.login, &self.endpoint) {
             (Some((user, _)), _) => user,

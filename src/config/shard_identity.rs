@@ -6,6 +6,7 @@ use super::{
     Address, Config, ConfigError, ElectionMode, Identification, Management, MemberConfig,
     RebalancerMode, SetConfig,
 };
+use crate::proto::status::ShardingRole;
 use crate::proto::vshard::{Fault, MemberId, SetId};
 use crate::proto::{InstanceUuid, ReplicasetUuid};
 
@@ -38,8 +39,12 @@ fn invalid(name: &str, problem: impl Into<String>) -> ConfigError {
 
 impl Config {
     /// As in the names of vshard's functions.
-    pub(crate) fn sharding_role(&self) -> Option<&'static str> {
-        if self.is_router { Some("router") } else { self.shard_identity().map(|_| "storage") }
+    pub(crate) fn sharding_role(&self) -> Option<ShardingRole> {
+        if self.is_router {
+            Some(ShardingRole::Router)
+        } else {
+            self.shard_identity().map(|_| ShardingRole::Storage)
+        }
     }
 
     /// `None` unless this node is a storage.

@@ -3,13 +3,13 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use crate::actors::applier::join::{JoinFailure, Joined, load};
 use crate::client::Remote;
 use crate::config::Address;
 use crate::proto::replication::{Attach, Join, Position, Subscribe, heartbeat_number};
 use crate::proto::{
     Code, Error, InstanceUuid, Kind, Lsn, ReplicasetUuid, Result, Rows, SyncId, Vclock,
 };
+use crate::replication::join::{self, JoinFailure, Tuples};
 use crate::storage::{Database, Selection, Visibility};
 
 /// For a node that has the rows, and is searching its log for them.
@@ -26,9 +26,19 @@ pub struct Replica {
 impl Replica {
     pub async fn fetch(address: &Address) -> Result<Self> {
         let instance = InstanceUuid::random();
-        let loaded =
-            load(address, Attach::Fetch(Join::by(instance, None)), Selection::default()).await;
-        let (remote, Joined { database, .. }, _) = loaded.map_err(JoinFailure::into_error)?;
+        let mut remote = Remote::logged_in(address, join::TIMEOUT).await?;
+        let reply =
+            remote.request(|out| Attach::Fetch(Join::by(instance, None)).encode(out)).await?;
+        let (mut tuples, inbox) =
+            (Tuples::begin(&reply, address, Selection::default())?, &mut remote.connection.inbox);
+        while join::read_stage(&mut inbox.buffer, |row| tuples.add(row))
+            .map_err(JoinFailure::into_error)?
+            .is_continue()
+        {
+            tuples.show_progress();
+            inbox.fill(join::TIMEOUT).await?;
+        }
+        let database = tuples.finish(instance)?.database;
         Ok(Self { database, address: address.clone(), remote, instance })
     }
 

@@ -14,7 +14,6 @@ use super::report::Tally;
 use super::wire::Wire;
 use super::workload::{Length, LoadRequest, Requests, Share, Workload};
 use super::{Progress, Result, Server};
-use crate::client::MAX_FRAME;
 use crate::proto::{Code, Header, SyncId, frame, reply};
 
 /// No more requests are encoded for a connection that has this many bytes unsent.
@@ -74,7 +73,7 @@ impl Driver {
     ) -> Result<Self> {
         let mut connections = Vec::new();
         for _ in 0..share.of(workload.connections as u64) {
-            let (socket, _) =
+            let socket =
                 server.connect().await?.connection.detach().map_err(server.cannot("connect"))?;
             connections.push(Connection {
                 wire: socket.into(),
@@ -188,7 +187,7 @@ impl Driver {
         connection.heard = Instant::now();
         let (mut input, mut count) = (&connection.wire.input[..], 0);
         let unreadable = server.cannot("read a reply");
-        while let Some(frame) = frame::next(&mut input, MAX_FRAME).map_err(&unreadable)? {
+        while let Some(frame) = frame::next(&mut input, frame::MAX_LEN).map_err(&unreadable)? {
             let (header, body) = Header::of_frame(frame).map_err(&unreadable)?;
             header.check(body).map_err(server.cannot("have a request carried out"))?;
             let slot = header.sync.0 as usize % Workload::MAX_DEPTH;

@@ -4,10 +4,9 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::actors::Death;
-use crate::actors::manager::boot::BootError;
 use crate::config::{ConfigError, Endpoint};
 use crate::proto::InstanceUuid;
+use crate::replication::replicaset::BootError;
 use crate::storage::files::FileError;
 
 /// Why a node did not start, or stopped by itself. Its text names the cause and the remedy.
@@ -70,15 +69,6 @@ impl Cause {
         endpoint: &Endpoint,
     ) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::Listen { option, endpoint: endpoint.clone(), source }
-    }
-}
-
-impl From<Death> for Cause {
-    fn from(death: Death) -> Self {
-        match death {
-            Death::Actor(name) => Self::Died(name),
-            Death::Rejoin(failure) => Self::Rejoin(failure),
-        }
     }
 }
 

@@ -12,21 +12,22 @@ use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::gateway::Gateway;
 use super::supervisor::State;
-use crate::actors::checkpointer::{Checkpoint, Checkpointer};
-use crate::actors::manager::{
-    LinkReport, Reconfigure, Reload, ReplicasetManager, Report, Resume, StartRejoin,
-};
-use crate::actors::session::Responder;
-use crate::actors::store::{self, Ask, Store};
+use crate::actors::checkpointer::Checkpointer;
+use crate::actors::manager::ReplicasetManager;
+use crate::actors::messages::{Ask, Outcome, Transact};
+use crate::actors::store::Store;
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
 use crate::config::{Config, Form};
+use crate::consensus::RoleChange;
+use crate::durability::checkpoints;
+use crate::machine::ReplyToken;
 use crate::proto::{Code, InstanceUuid, msgpack};
-use crate::replication::consensus::RoleChange;
 use crate::replication::links::LinkState;
+use crate::replication::replicaset::{self, LinkReport, Report};
 use crate::storage::Committed;
 use crate::storage::files::WalPosition;
-use crate::txn::{Events, Job, JobKind, Question};
+use crate::txn::{Events, Job, JobKind, ManagerCall, Question};
 use crate::typed::{
     Error, ErrorKind, Index, Position, Query, Result, Space, Transaction, Update, View, Write,
     Written, write_methods,
@@ -65,7 +66,7 @@ pub(super) struct Shared {
     pub streamer: Addr<Streamer>,
     pub gateway: Addr<Gateway>,
     #[cfg(feature = "http")]
-    pub meters: Arc<crate::actors::meters::Meters>,
+    pub meters: Arc<crate::txn::meters::Meters>,
     #[cfg(feature = "http")]
     pub sharder: Addr<crate::actors::sharder::Sharder>,
     #[cfg(feature = "http")]
@@ -113,10 +114,7 @@ impl Handle {
     /// on any member, asks a quorum of the others, and waits for up to `replication_synchro_timeout`.
     pub async fn linearizable_view(&self) -> Result<View> {
         self.ready().await?;
-        self.ask(|responder| {
-            self.0.store.do_send(Ask::for_responder(Question::Linearize, responder))
-        })
-        .await?;
+        self.ask(|token| self.0.store.do_send(Ask(Question::Linearize, token))).await?;
         self.view()
     }
 
@@ -193,14 +191,11 @@ impl Handle {
     }
 
     /// Sending waits for room. With that done in order, transactions run in order.
-    pub(super) fn prepare(
-        &self,
-        job: Job,
-    ) -> (impl Future<Output = Option<()>> + use<>, store::Outcome) {
+    pub(super) fn prepare(&self, job: Job) -> (impl Future<Output = Option<()>> + use<>, Outcome) {
         let (shared, (reply, outcome)) = (self.0.clone(), oneshot::channel());
         let send = async move {
             let credit = shared.credits.clone().acquire_owned().await.ok()?;
-            shared.store.do_send(store::Transact { job, reply, credit });
+            shared.store.do_send(Transact { job, reply, credit });
             Some(())
         };
         (send, outcome)
@@ -208,7 +203,7 @@ impl Handle {
 
     pub(super) async fn await_outcome<R: 'static>(
         &self,
-        outcome: store::Outcome,
+        outcome: Outcome,
     ) -> Result<(R, Position)> {
         let mut state = self.0.state.clone();
         // As long as the Store exists, it may have something truer to say than that the node has stopped.
@@ -350,40 +345,32 @@ impl Handle {
     /// between its items.
     pub async fn configure(&self, name: &str, value: impl fmt::Display) -> Result<()> {
         let arguments = msgpack::serialize(&[BTreeMap::from([(name, value.to_string())])]);
-        self.ask(|responder| {
-            self.0.manager.do_send(Reconfigure { form: Form::Box, arguments, responder })
-        })
-        .await
+        self.call_manager(ManagerCall::Configure(Form::Box, arguments)).await
     }
 
     /// For SIGHUP in `lycosa run`: applies, all or none, the options in which `after` differs from `before`.
     #[doc(hidden)]
     pub async fn reload(&self, before: Config, after: Config) -> Result<()> {
-        self.ask(|responder| self.0.manager.do_send(Reload([before, after].into(), responder)))
-            .await
+        self.call_manager(ManagerCall::Reload([before, after].into())).await
     }
 
     /// Writes a snapshot, as CALL `box.snapshot` does.
     pub async fn checkpoint(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| self.0.checkpointer.do_send(Checkpoint(responder))).await
+        self.ask(|token| self.0.checkpointer.do_send(checkpoints::Input::Checkpoint(token))).await
     }
 
     /// Tries each link that has stopped again, as CALL `box.ctl.resume` does.
     pub async fn resume(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| {
-            self.0.manager.do_send(Resume { accepts_divergence: false, responder })
-        })
-        .await
+        self.call_manager(ManagerCall::Resume { accepts_divergence: false }).await
     }
 
     /// As [`resume`](Self::resume), and the rows that the peers hold so far are compared no more. For
     /// nodes whose differences have been mended by hand. Call it on each.
     pub async fn accept_divergence(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| self.0.manager.do_send(Resume { accepts_divergence: true, responder }))
-            .await
+        self.call_manager(ManagerCall::Resume { accepts_divergence: true }).await
     }
 
     /// Replaces the node's data with a peer's, as CALL `box.ctl.rejoin` does. `source` is the address, UUID
@@ -394,16 +381,14 @@ impl Handle {
     pub async fn rejoin(&self, source: Option<&str>) -> Result<()> {
         self.ready().await?;
         let source = source.map(str::to_owned);
-        self.ask(|responder| self.0.manager.do_send(StartRejoin { source, responder })).await
+        self.call_manager(ManagerCall::Rejoin(source)).await
     }
 
     /// Makes this node the one that writes, as CALL `box.ctl.promote` does: by an election, if they are on.
     pub async fn promote(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| {
-            self.0
-                .store
-                .do_send(Ask::for_responder(Question::ChangeRole(RoleChange::Promote), responder))
+        self.ask(|token| {
+            self.0.store.do_send(Ask(Question::ChangeRole(RoleChange::Promote), token))
         })
         .await
     }
@@ -411,12 +396,8 @@ impl Handle {
     /// Finishes the writes in progress and steps down, as CALL `box.ctl.demote` does.
     pub async fn demote(&self) -> Result<()> {
         self.ready().await?;
-        self.ask(|responder| {
-            self.0
-                .store
-                .do_send(Ask::for_responder(Question::ChangeRole(RoleChange::Demote), responder))
-        })
-        .await
+        self.ask(|token| self.0.store.do_send(Ask(Question::ChangeRole(RoleChange::Demote), token)))
+            .await
     }
 
     /// The node's UUID.
@@ -424,9 +405,13 @@ impl Handle {
         self.0.instance.0
     }
 
-    async fn ask(&self, send: impl FnOnce(Responder)) -> Result<()> {
+    async fn call_manager(&self, call: ManagerCall) -> Result<()> {
+        self.ask(|token| self.0.manager.do_send(replicaset::Input::Call(call, token))).await
+    }
+
+    async fn ask<T>(&self, send: impl FnOnce(ReplyToken<crate::proto::Result<T>>)) -> Result<()> {
         let (reply, answer) = oneshot::channel();
-        send(Responder::Host(reply));
+        send(ReplyToken::new(|outcome: crate::proto::Result<T>| _ = reply.send(outcome.map(drop))));
         Ok(self.while_running(async { answer.await.ok() }).await??)
     }
 }

@@ -78,7 +78,8 @@ impl Node {
             site.directory.as_ref().map(|directory| directory.path().join(CONTROL_SOCKET));
         let ((publish, state), (stop, stop_requested)) =
             (watch::channel(State::Loading), oneshot::channel());
-        let (parts, handle) = wiring::wire(config, site, hooks, has_views, state.clone());
+        let parts = wiring::wire(config, site, hooks, has_views, state.clone());
+        let handle = parts.handle.clone();
         let thread = thread::Builder::new()
             .name("manager".into())
             .spawn(move || supervisor::run(parts, stop_requested, &publish))?;

@@ -4,8 +4,8 @@ use actix::Message;
 use uuid::Uuid;
 
 use super::{Handle, NodeError};
-use crate::actors::manager::{LinkReport, Report};
 use crate::replication::links;
+use crate::replication::replicaset::{LinkReport, Report};
 
 /// A node's role, its links and its replica set, at one moment.
 #[derive(Debug, Clone, PartialEq, Eq)]

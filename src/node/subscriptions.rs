@@ -11,6 +11,7 @@ use super::handle::MAX_SUBSCRIPTIONS;
 use super::{Handle, NodeEvent, Status, supervisor_died};
 use crate::actors::streamer::{Forward, OpenStream};
 use crate::changes::{ChangeEvent, Changes, Content, Reader, Start, Subscription};
+use crate::proto::status::NodeState;
 use crate::typed::{Error, ErrorKind, Result};
 
 /// At most this many messages are in a subscriber's mailbox.
@@ -55,8 +56,10 @@ impl Handle {
             asked.check_belongs_to(position.replicaset)?;
             let events = self.0.events.borrow();
             // An orphan may be fetching its own rows back.
-            if let Some(own) =
-                events.membership.id_of(self.0.instance).filter(|_| events.state.status != "orphan")
+            if let Some(own) = events
+                .membership
+                .id_of(self.0.instance)
+                .filter(|_| events.state.status != NodeState::Orphan)
             {
                 asked.check_not_ahead_of(own, &self.0.position.borrow().vclock)?;
             }

@@ -11,17 +11,14 @@ use super::error::Cause;
 use super::http::HttpListener;
 use super::site::Sockets;
 use super::wiring::Parts;
-use super::{NodeError, memory, site};
-use crate::actors::checkpointer::PauseCheckpoints;
-use crate::actors::manager::boot::boot;
-use crate::actors::manager::{AwaitRelays, StopReplication};
-use crate::actors::wal_writer::CloseLog;
-use crate::actors::{Core, ask};
-use crate::txn::Question;
+use super::{NodeError, site};
+use crate::actors::Death;
+use crate::actors::store::HealthCheck;
+use crate::replication::replicaset::{self, Lifecycle};
+use crate::txn::Environment;
 
-/// How long a stopping node waits for clients to take their last replies, and again for replicas to
-/// take their last rows.
-const FAREWELL: Duration = Duration::from_secs(3);
+/// A stopping node waits this long for clients to take their last replies.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Clone)]
 pub enum State {
@@ -61,60 +58,71 @@ pub fn run(parts: Parts, stop_requested: oneshot::Receiver<()>, state: &watch::S
 }
 
 async fn supervise(
-    mut parts: Parts,
+    parts: Parts,
     stop_requested: oneshot::Receiver<()>,
     state: &watch::Sender<State>,
 ) -> Result<(), NodeError> {
-    let (core, has_files, sockets) = (parts.core.clone(), parts.has_files, parts.sockets.take());
-    let (stop_sessions, is_standby) = (watch::Sender::new(false), sockets.is_none());
-    let mut http = HttpListener::new(parts.handle.clone());
-    let (threads, mut death) = parts.start().map_err(NodeError::new)?;
+    let Parts { handle, handles, sockets, mut deaths, mut lifecycle, start } = parts;
+    let (node, stop_sessions, is_standby) =
+        (&handles.node, watch::Sender::new(false), sockets.is_none());
+    let mut http = HttpListener::new(handle);
+    let threads = start().map_err(NodeError::new)?;
     let mut open = |Sockets { listeners, http: socket }| {
-        threads.serve(listeners, &core, &stop_sessions);
-        socket.into_iter().try_for_each(|socket| http.serve(socket))
+        threads.serve(listeners, &handles, &stop_sessions);
+        socket.map_or(Ok(()), |socket| http.serve(socket))
     };
-    sockets.into_iter().try_for_each(&mut open).map_err(NodeError::new)?;
-
-    let serve = async {
-        boot(&core, has_files, memory::default_quota()).await?;
-        if is_standby {
-            open(site::listen(&core.config(), core.directory.as_deref())?)?;
-        }
-        state.send_replace(State::Serving);
-        std::future::pending().await
-    };
+    sockets.map_or(Ok(()), &mut open).map_err(NodeError::new)?;
     let life = async {
-        let outcome = tokio::select! {
-            failed = serve => failed,
-            _ = stop_requested => Ok(()),
+        let mut stop_requested = stop_requested;
+        let outcome = loop {
+            let event = tokio::select! {
+                Some(event) = lifecycle.recv() => event,
+                _ = &mut stop_requested => break Ok(()),
+            };
+            let Some(loaded) = check(event)? else { continue };
+            let serve = async {
+                loaded?;
+                // The Store has its data once it answers.
+                _ = handles.store.send(HealthCheck).await;
+                if is_standby {
+                    open(site::listen(&node.config(), node.resources.directory.as_deref())?)?;
+                }
+                Ok(())
+            };
+            match serve.await {
+                Ok(()) => _ = state.send_replace(State::Serving),
+                failed => break failed,
+            }
         };
-        outcome.and(shut_down(&core, &stop_sessions).await)
+        node.resources.cancel.store(true, Ordering::Relaxed);
+        stop_sessions.send_replace(true);
+        // Clients that watch `box.shutdown` are served until they close.
+        _ = tokio::time::timeout(CLIENT_TIMEOUT, stop_sessions.closed()).await;
+        handles.manager.do_send(replicaset::Input::Stop);
+        loop {
+            match lifecycle.recv().await.ok_or(Cause::Died("ReplicasetManager"))? {
+                Lifecycle::Stopped(closed) => return outcome.and(closed.map_err(Into::into)),
+                event => _ = check(event)?,
+            }
+        }
     };
-    // The others may be waiting for the dead one, so nothing is stopped in order then.
+    // The others may be waiting for a dead actor, so nothing is stopped in order then.
     let outcome = tokio::select! {
         outcome = life => outcome,
-        Some(death) = death.recv() => Err(death.into()),
+        Some(Death(name)) = deaths.recv() => Err(Cause::Died(name)),
     };
-    core.cancel.store(true, Ordering::Relaxed);
+    node.resources.cancel.store(true, Ordering::Relaxed);
     let outcome = outcome.map_err(NodeError::new);
     state.send_replace(State::Stopping(outcome.clone()));
     http.stop().await;
     outcome
 }
 
-/// Stops the sources of writes, then the log, then its readers.
-async fn shut_down(core: &Core, stop_sessions: &watch::Sender<bool>) -> Result<(), Cause> {
-    core.cancel.store(true, Ordering::Relaxed);
-    stop_sessions.send_replace(true);
-    // Clients that watch `box.shutdown` are served until they close.
-    _ = tokio::time::timeout(FAREWELL, stop_sessions.closed()).await;
-    _ = core.manager.send(StopReplication).await;
-    _ = core.ask_store(Question::Drain, drop).await;
-    let closed = core.wal.send(CloseLog).await.map_err(|_| Cause::Died("WalWriter"))?;
-
-    _ = ask(|reply| core.checkpointer.do_send(PauseCheckpoints(reply))).await;
-
-    let relays_ended = ask(|reply| core.manager.do_send(AwaitRelays(reply)));
-    _ = tokio::time::timeout(FAREWELL, relays_ended).await;
-    Ok(closed?)
+/// Fails if the node must stop at once. Gives the outcome of loading, if the event is about that.
+fn check(event: Lifecycle) -> Result<Option<Result<(), Cause>>, Cause> {
+    match event {
+        Lifecycle::Loaded(loaded) => Ok(Some(loaded.map_err(Into::into))),
+        Lifecycle::Broken(failure) => Err(Cause::Rejoin(failure)),
+        Lifecycle::Stopped(_) => Ok(None),
+    }
 }

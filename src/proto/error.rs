@@ -208,6 +208,8 @@ pub enum Detail {
     Fork(ForkPoint),
     /// A request is larger than this connection may send.
     OverLimit,
+    /// The message quotes tuples. This is what it says before them.
+    QuotesTuples(Box<str>),
 }
 
 impl Error {
@@ -217,6 +219,22 @@ impl Error {
 
     pub(crate) fn detail(&self) -> Option<&Detail> {
         self.detail.as_deref()
+    }
+
+    /// Gives the text for a reader who may not see the data.
+    pub(crate) fn without_tuples(&self) -> String {
+        match self.detail() {
+            Some(Detail::QuotesTuples(start)) => format!("{start} (tuples are hidden here)"),
+            None if self.code == Code::TUPLE_FOUND => {
+                "Duplicate key exists in a unique index".into()
+            }
+            _ => self.to_string(),
+        }
+    }
+
+    /// `what` completes "timed out ...".
+    pub(crate) fn timed_out(what: &str, time_limit: std::time::Duration) -> Self {
+        Code::TIMEOUT.error(format!("timed out {what} after {time_limit:?}"))
     }
 
     pub(crate) fn denied(access: &str, kind: &str, name: &str, user: &str) -> Self {
@@ -330,13 +348,23 @@ fn fork_in(fields: &[u8]) -> Option<ForkPoint> {
 /// Control characters are escaped: the text can hold names that a user or a peer chose, and it is logged.
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.message.chars().try_for_each(|c| {
-            if c.is_control() { write!(f, "{}", c.escape_default()) } else { write!(f, "{c}") }
-        })
+        write_escaped(&self.message, f)
     }
 }
 
+pub(super) fn write_escaped(text: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    text.chars().try_for_each(|c| {
+        if c.is_control() { write!(f, "{}", c.escape_default()) } else { write!(f, "{c}") }
+    })
+}
+
 impl std::error::Error for Error {}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Code::SYSTEM.error(error.to_string())
+    }
+}
 
 /// A body that does not parse is the commonest reason to meet [`Malformed`].
 impl From<Malformed> for Error {

@@ -1,9 +1,14 @@
 //! Framing on a socket: a length, then that many bytes.
 
+use std::ops::ControlFlow;
+
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::msgpack::Reader;
-use super::{Code, Detail, Error, Header, Result};
+use super::{Code, Detail, Error, Header, Result, RowRef};
+
+/// This is the largest frame that a server can send: a reply at its limit, or a row.
+pub const MAX_LEN: usize = (1 << 30) + (1 << 20);
 
 /// Clients take exactly five bytes for a length, whatever its value.
 const PREFIX: [u8; 5] = [0xce, 0, 0, 0, 0];
@@ -36,6 +41,29 @@ pub fn take(input: &mut BytesMut, max_len: usize) -> Result<Option<Bytes>> {
     let Some(len) = next(&mut rest, max_len)?.map(<[u8]>::len) else { return Ok(None) };
     input.advance(input.len() - rest.len() - len);
     Ok(Some(input.split_to(len).freeze()))
+}
+
+/// Takes each whole row off `input` and shows it to `visit`, until that breaks. A row that reports an error
+/// is returned as that error. Unlike [`take`], this touches no reference count.
+#[inline]
+pub fn visit_rows<T, E: From<Error>>(
+    input: &mut BytesMut,
+    mut visit: impl FnMut(RowRef) -> Result<ControlFlow<T>, E>,
+) -> Result<ControlFlow<T>, E> {
+    let mut rest = &input[..];
+    let mut visit_all = || {
+        while let Some(frame) = next(&mut rest, MAX_LEN)? {
+            let (header, body) = Header::of_frame(frame)?;
+            header.check(body)?;
+            if let flow @ ControlFlow::Break(_) = visit(RowRef { header: &header, body })? {
+                return Ok(flow);
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    };
+    let flow = visit_all();
+    input.advance(input.len() - rest.len());
+    flow
 }
 
 /// Appends a frame around what `payload` writes.

@@ -24,6 +24,7 @@ mod row;
 mod rows;
 mod select;
 mod stamp;
+pub mod status;
 mod vclock;
 pub mod vshard;
 

@@ -1,9 +1,11 @@
 //! Whether a peer's request to replicate is served.
 
 use crate::proto::replication::Attach;
+use crate::proto::reply::Reply;
 use crate::proto::{Code, Error, InstanceUuid, Result, Version};
 use crate::storage::files::WalMode;
 use crate::storage::schema::Membership;
+use crate::txn::Attachment;
 
 /// Each relay is a thread. There are at most 31 members; the rest is for nodes that are joining.
 const MAX_RELAYS: usize = 64;
@@ -96,8 +98,17 @@ pub fn duplicate() -> Error {
     )
 }
 
+/// Appends the last frame of a connection.
+pub fn encode_refusal(
+    Attachment { sync, request, .. }: &Attachment,
+    error: Error,
+    out: &mut Vec<u8>,
+) {
+    Reply { sync: *sync, schema_version: 0 }.error(&phrase_for(request, error), out);
+}
+
 /// Tarantool 2.6 stops for good at errors that pass by themselves, unless they come as "loading".
-pub fn phrase_for(request: &Attach, error: Error) -> Error {
+fn phrase_for(request: &Attach, error: Error) -> Error {
     let is_old = matches!(request, Attach::Subscribe(subscribe) if subscribe.version < Version::new(2, 10, 0));
     match error.code {
         Code::XLOG_GAP | Code::TOO_EARLY_SUBSCRIBE if is_old => Code::LOADING.error(error.message),

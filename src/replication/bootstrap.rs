@@ -4,6 +4,7 @@
 //! can tell that none of its peers will.
 
 use crate::config::Config;
+use crate::planted::Bug;
 use crate::proto::replication::Ballot;
 use crate::proto::{Error, InstanceUuid};
 
@@ -77,6 +78,7 @@ pub fn choose(
         .zip(&config.replication)
         .find_map(|(answer, address)| Some((address, answer.as_ref().err()?)));
     if let Some((address, error)) = silent
+        && !Bug::FoundWithoutPeers.is_planted()
         && quorum.is_none_or(|quorum| reached.clone().count() < quorum)
     {
         return Choice::Wait(format!("waiting for {address}: {error}"));

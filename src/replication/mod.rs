@@ -1,17 +1,14 @@
-//! The decisions of replication, as pure state machines. The actors carry them out.
+//! Replication, as state machines without I/O. The three cores are [`replicaset`], [`upstream`] and [`downstream`].
 
-pub mod admission;
-pub mod bootstrap;
-pub mod consensus;
-pub mod gate;
-pub mod inflow;
-pub mod lag;
+mod admission;
+mod bootstrap;
+pub mod downstream;
+mod inflow;
+pub mod join;
 pub mod links;
-pub mod outflow;
 #[cfg(feature = "http")]
 pub mod overview;
-pub mod pace;
-pub mod probes;
-pub mod registration;
-pub mod rejoin;
-pub mod retention;
+mod registration;
+mod rejoin;
+pub mod replicaset;
+pub mod upstream;

@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use itertools::Itertools;
-use tokio::sync::watch;
 
 use super::pending::Change;
+use super::read_view::{ConsensusMeta, ReadView, Readers};
 use super::schema::{Access, Binding, Engine, Membership, Scope, Sequence, SpaceDef, system};
 use super::space::{Space, SpaceMap};
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
 use crate::proto::{
-    Code, Decision, Error, Header, IndexId, InstanceUuid, Kind, ReplicaId, Result, SequenceId,
-    SpaceId, Stamps, Vclock, Vote,
+    Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Stamps, Vclock,
 };
 
 /// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
@@ -66,8 +65,7 @@ pub struct Catalog {
     memory: usize,
     /// How many more copies of each index a mirror keeps.
     mirrored: usize,
-    /// Each [`ReadView`] has a receiver.
-    pub(super) read_views: watch::Sender<()>,
+    pub(super) read_views: Readers,
 }
 
 impl Catalog {
@@ -214,7 +212,7 @@ impl Catalog {
             stamps,
             consensus_meta,
             spaces: spaces.collect(),
-            revocation: self.read_views.subscribe(),
+            lease: self.read_views.lease(),
         }
     }
 
@@ -301,114 +299,5 @@ impl Registry {
             sequences,
             bindings,
         }))
-    }
-}
-
-/// The durable data as it was at one position, for a snapshot or a joining replica to read on
-/// another thread. It costs only the tree nodes and tuples that are replaced while it is open.
-#[derive(Clone)]
-pub struct ReadView {
-    pub vclock: Vclock,
-    pub stamps: Stamps,
-    pub consensus_meta: ConsensusMeta,
-    spaces: Vec<Space>,
-    revocation: watch::Receiver<()>,
-}
-
-/// What a snapshot or a join carries of elections and of the synchronous queue.
-#[derive(Debug, Default, Clone)]
-pub struct ConsensusMeta {
-    pub vote: Vote,
-    /// See [`Limbo::summary`](super::limbo::Limbo::summary).
-    pub summary: Option<Decision>,
-}
-
-impl ConsensusMeta {
-    /// None before the first election or promotion, so that Tarantool 2.6 can still read the rest.
-    pub fn rows(&self) -> Vec<(Header, Vec<u8>)> {
-        let (mut vote, mut summary) = (Vec::new(), Vec::new());
-        self.vote.encode_body(&mut vote);
-        if let Some(decision) = &self.summary {
-            decision.encode_body(&mut summary);
-        }
-        let vote = (Header { is_local: true, ..Header::of(Kind::RAFT) }, vote);
-        let summary = self.summary.as_ref().map(|decision| {
-            (Header { origin: decision.owner, ..Header::of(Kind::PROMOTE) }, summary)
-        });
-        (self.vote != Vote::default()).then_some(vote).into_iter().chain(summary).collect()
-    }
-}
-
-pub struct StoredTuple<'a> {
-    pub space: SpaceId,
-    pub space_name: &'a str,
-    pub is_local: bool,
-    pub bytes: &'a [u8],
-}
-
-impl ReadView {
-    /// The same tuples as the start of a new replica set, whose one member is `instance`.
-    #[cfg(feature = "cli")]
-    pub fn refounded(
-        mut self,
-        instance: InstanceUuid,
-        replicaset: crate::proto::ReplicasetUuid,
-    ) -> Self {
-        use crate::proto::msgpack::Token;
-        for space in &mut self.spaces {
-            let old: Vec<_> = match space.def.id {
-                system::CLUSTER | system::SCHEMA => space.tuples().cloned().collect(),
-                _ => continue,
-            };
-            for tuple in &old {
-                match tuple.field(0) {
-                    Token::Str(key @ (b"cluster" | b"replicaset_uuid")) => space.exchange(
-                        Some(tuple),
-                        Some(&Tuple::new(Vec::new().array(2).str(key).str(replicaset.to_string()))),
-                    ),
-                    _ if space.def.id == system::CLUSTER => space.exchange(Some(tuple), None),
-                    _ => {}
-                }
-            }
-            if space.def.id == system::CLUSTER {
-                space.exchange(
-                    None,
-                    Some(&Tuple::new(Vec::new().array(2).uint(1u8).str(instance.to_string()))),
-                );
-            }
-        }
-        let (vclock, stamps, consensus_meta) = Default::default();
-        Self { vclock, stamps, consensus_meta, ..self }
-    }
-
-    /// How many tuples a snapshot has.
-    pub fn tuple_count(&self) -> usize {
-        self.spaces.iter().map(Space::len).sum()
-    }
-
-    /// Ready once writes have long been waiting for the old data in this view to be freed. A reader
-    /// that a peer can stall must give up then.
-    pub async fn revoked(&self) {
-        if self.revocation.clone().changed().await.is_err() {
-            std::future::pending().await
-        }
-    }
-
-    /// How many tuples a join carries.
-    pub fn replicated_len(&self) -> usize {
-        self.spaces.iter().filter(|space| space.def.scope != Scope::Local).map(Space::len).sum()
-    }
-
-    /// In the order of a snapshot.
-    pub fn tuples(&self) -> impl Iterator<Item = StoredTuple<'_>> {
-        self.spaces.iter().flat_map(|space| {
-            let (id, is_local) = (space.def.id, space.def.scope == Scope::Local);
-            space.tuples().map(move |tuple| StoredTuple {
-                space: id,
-                space_name: &space.def.name,
-                is_local,
-                bytes: tuple.bytes(),
-            })
-        })
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::catalog::{Catalog, ConsensusMeta, Selection};
+use super::catalog::{Catalog, Selection};
 use super::database::Database;
 use super::ddl;
+use super::read_view::ConsensusMeta;
 use super::schema::{IndexDef, SpaceDef, bootstrap, integer, system};
 use super::space::Space;
 use super::tuple::Tuple;

@@ -24,6 +24,7 @@ mod pending;
 mod portability;
 pub mod prefetch;
 pub mod progress;
+mod read_view;
 mod retained;
 pub mod schema;
 mod select;
@@ -37,7 +38,7 @@ mod warm;
 mod workers;
 
 pub use budget::{Budget, Compacting, Pressure};
-pub use catalog::{ReadView, Selection};
+pub use catalog::Selection;
 pub use compaction::Compaction;
 pub use database::{
     Arrival, Atomic, Backlog, Before, Conflict, Database, Mark, OnConflict, Progress, Resolution,
@@ -50,6 +51,7 @@ pub use index::{Index, Span};
 pub use loader::Loader;
 pub use mirror::{Committed, Mirror};
 pub use pending::Change;
+pub use read_view::{ReadView, ViewCursor};
 pub use shape::{Shape, Shapes};
 pub use space::{Build, Requester, Space};
 pub use tree::{Direction, copied_on_write};

@@ -11,6 +11,9 @@ const MAX_WORKERS: usize = 4;
 /// The items that each worker may have waiting or finished.
 const QUEUE_LEN: usize = 4;
 const MIN_ITEMS_FOR_THREADS: usize = 20_000;
+/// Less than this is done sooner than threads are started.
+const MIN_BYTES_FOR_THREADS: u64 = 256 << 10;
+
 /// How many items may wait for the thread that consumes them.
 const ITEMS_AHEAD: usize = 4;
 
@@ -49,14 +52,19 @@ fn sort_on<T: Send>(
 
 /// Takes `items` and gives `consume` their results, in order and on this thread. In between, each
 /// goes through one of the functions that `worker` makes, one for each of several threads.
+/// `size` is about how many bytes the items have, and `niceness` how far the threads give way to others.
 ///
 /// The outer error is a failure to start a thread.
 pub fn map_in_order<I: Send, O: Send, W: FnMut(I) -> O, E>(
-    name: &str,
+    (name, niceness): (&str, i32),
+    size: u64,
     items: impl Iterator<Item = I>,
     worker: impl Fn() -> W + Sync,
     mut consume: impl FnMut(O) -> Result<(), E>,
 ) -> io::Result<Result<(), E>> {
+    if size < MIN_BYTES_FOR_THREADS {
+        return Ok(items.map(worker()).try_for_each(consume));
+    }
     let count = worker_count();
     thread::scope(|scope| {
         let mut lines = Vec::new();
@@ -64,6 +72,8 @@ pub fn map_in_order<I: Send, O: Send, W: FnMut(I) -> O, E>(
             let ((input, inputs), (output, outputs)) = (bounded(QUEUE_LEN), bounded(QUEUE_LEN));
             let work = |inputs: crossbeam_channel::Receiver<I>,
                         output: crossbeam_channel::Sender<O>| {
+                // On Linux this is for the calling thread alone.
+                _ = rustix::process::nice(niceness);
                 _ = inputs.into_iter().map(worker()).try_for_each(|result| output.send(result));
             };
             thread::Builder::new()
@@ -94,9 +104,13 @@ pub fn map_in_order<I: Send, O: Send, W: FnMut(I) -> O, E>(
 /// The outer error is a failure to start that thread.
 pub fn read_ahead<T: Send, E>(
     name: &str,
+    size: u64,
     mut items: impl Iterator<Item = T> + Send,
     consume: impl FnMut(T) -> Result<(), E>,
 ) -> io::Result<Result<(), E>> {
+    if size < MIN_BYTES_FOR_THREADS {
+        return Ok(items.try_for_each(consume));
+    }
     let (sender, receiver) = bounded(ITEMS_AHEAD);
     thread::scope(|scope| {
         let produce = move || _ = items.try_for_each(|item| sender.send(item));
@@ -128,11 +142,16 @@ mod tests {
                 doubled.push(result);
                 Ok::<_, ()>(())
             };
-            map_in_order("test", 0..len, || |item| 2 * item, collect).unwrap().unwrap();
+            map_in_order(("test", 0), u64::MAX, 0..len, || |item| 2 * item, collect)
+                .unwrap()
+                .unwrap();
             assert!(doubled.into_iter().eq((0..len).map(|item| 2 * item)));
         }
         let stop = |result: u64| if result == 500 { Err(result) } else { Ok(()) };
-        assert_eq!(map_in_order("test", 0.., || |item| item, stop).unwrap(), Err(500));
-        assert_eq!(read_ahead("test", 0.., stop).unwrap(), Err(500));
+        assert_eq!(
+            map_in_order(("test", 0), u64::MAX, 0.., || |item| item, stop).unwrap(),
+            Err(500)
+        );
+        assert_eq!(read_ahead("test", u64::MAX, 0.., stop).unwrap(), Err(500));
     }
 }

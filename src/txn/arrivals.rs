@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use super::Failure;
 use super::commits::Waiter;
 use super::data::Data;
 use super::{Arrivals, Effect, SubscriptionId, Token};
 use crate::proto::{Code, Error, InstanceUuid, Rows};
-use crate::replication::links::Failure;
 use crate::storage::{Arrival, OnConflict, Progress, Visibility};
 
 /// The last subscription to each peer that has failed. Its batches that were already on their way are dropped.

@@ -85,7 +85,7 @@ impl Data {
 
     /// Follows the builds that could not be suspended, such as those in a transaction.
     pub(super) fn allow_for_inline_builds(&mut self, now: Instant) {
-        let Some(total) = self.env.build_time() else { return };
+        let Some(total) = self.env.resources().meters.builds.total() else { return };
         let spent = total - std::mem::replace(&mut self.raft.build_time, total);
         self.allow_for_build(now, spent);
     }

@@ -5,9 +5,11 @@ use tracing::{error, info, warn};
 use super::commits::Waiter;
 use super::data::Data;
 use crate::config::ElectionMode;
-use crate::proto::{InstanceUuid, Vclock};
-use crate::replication::gate::{Evidence, ReadOnly};
+use crate::planted::Bug;
+use crate::proto::status::ReadOnlyReason;
+use crate::proto::{ForkPoint, InstanceUuid, Vclock};
 use crate::storage::Visibility;
+use crate::txn::gate::{Evidence, ReadOnly};
 
 /// News that bears on whether this node may write.
 pub enum Claim {
@@ -66,6 +68,15 @@ impl Data {
         }
     }
 
+    /// Fails if a peer at `vclock` holds other rows under this node's LSNs.
+    pub(super) fn check_peer(&self, peer: InstanceUuid, vclock: &Vclock) -> Result<(), ForkPoint> {
+        // Any other peer may name a position that it has merely been told of.
+        match self.members_at_boot.contains(&peer) {
+            true => self.author().check_peer(vclock, self.env.resources().shipped.get()),
+            false => Ok(()),
+        }
+    }
+
     fn is_former_master(&self) -> bool {
         self.database.membership(Visibility::Latest).former_masters.contains(&self.env.instance())
     }
@@ -77,7 +88,10 @@ impl Data {
     }
 
     pub(super) fn is_superseded(&self) -> bool {
-        self.is_former_master() && !self.gate.is_reinstated && self.is_role_manual()
+        self.is_former_master()
+            && !self.gate.is_reinstated
+            && self.is_role_manual()
+            && !Bug::IgnoreFormerMasters.is_planted()
     }
 
     /// Brings the records of former masters up to date, as soon as this node can write.
@@ -129,13 +143,13 @@ impl Data {
         };
         let alarm = self.hazard().filter(is_alarm);
         let name = alarm.as_ref().map(ReadOnly::name);
-        match (alarm, std::mem::replace(&mut self.published.alarm, name)) {
+        match (alarm, std::mem::replace(&mut self.published.alarm, name.clone())) {
             (_, before) if before == name => {}
             (Some(reason @ ReadOnly::MissingOwnRows { .. }), _) => {
                 warn!("this node is read-only: {reason}")
             }
             (Some(reason), _) => error!("this node is read-only: {reason}"),
-            (None, Some("orphan")) if !self.gate.is_rejoining => {
+            (None, Some(ReadOnlyReason::Orphan)) if !self.gate.is_rejoining => {
                 info!(vclock = %self.author().vclock, "no peer is known to hold own rows that this node lacks")
             }
             (None, _) => {}

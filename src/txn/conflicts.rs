@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use tracing::warn;
 
+use crate::planted::Bug;
 use crate::proto::{Lsn, ReplicaId, Timestamp};
 use crate::storage::files::conflicts;
 use crate::storage::{Conflict, Resolution};
@@ -30,7 +31,9 @@ impl Conflicts {
                 let Conflict { space, origin, .. } = &conflict;
                 warn!(space = ?space.name, %origin, "conflict number {} between masters; {} has each with both tuples", self.count, conflicts::NAME);
             }
-            conflicts::put_line(&conflict, &resolution, now.into(), &mut self.lines);
+            if !Bug::ForgetConflicts.is_planted() {
+                conflicts::put_line(&conflict, &resolution, now.into(), &mut self.lines);
+            }
         }
     }
 

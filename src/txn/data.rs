@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::arrivals::FailedSubscriptions;
+use super::authorizations::Authorizations;
 use super::bucket_view::StorageRole;
 use super::builds::BuildProgress;
 use super::commits::{Commits, Waiter};
@@ -17,12 +18,13 @@ use super::publisher::{HostChannels, Publisher};
 use super::raft::RaftDriver;
 use super::reads::{PendingRead, Reader};
 use super::streams::Rollbacks;
-use super::{Effect, Environment, Execute, Input, Open, Question, Token, stopping};
+use super::{Answer, Claim, Effect, Environment, Execute, Input, Open, Question, Token, stopping};
+use crate::consensus::RoleChange;
 use crate::proto::replication::Join;
+use crate::proto::status::{NodeState, ReadOnlyReason};
 use crate::proto::{InstanceUuid, Precision, ReplicaId, Result, Timestamp, Version};
-use crate::replication::consensus::RoleChange;
-use crate::replication::gate::{Author, Evidence, Gate, ReadOnly};
 use crate::storage::{Database, Dialect, Quota, TransactionMemory, Visibility};
+use crate::txn::gate::{Author, Evidence, Gate, ReadOnly};
 
 pub struct Data {
     pub env: Arc<dyn Environment>,
@@ -44,6 +46,7 @@ pub struct Data {
     /// A node that is used over its sockets only has none.
     pub publisher: Option<Publisher>,
     pub published: Published,
+    pub authorizations: Authorizations,
     /// The other members when this data was loaded, who may hold rows of an earlier run.
     pub members_at_boot: Vec<InstanceUuid>,
     /// The node is stopping.
@@ -58,7 +61,7 @@ pub struct Published {
     /// The edition of the users and grants.
     access: u64,
     /// The name of the alarm in the log.
-    pub alarm: Option<&'static str>,
+    pub alarm: Option<ReadOnlyReason>,
 }
 
 /// What a write is held to now.
@@ -70,11 +73,12 @@ pub struct WriteRules {
 
 impl WriteRules {
     pub fn of(data: &Data) -> Self {
+        let (dialect, oldest_peer) = (data.dialect(), data.env.standing().oldest_peer);
         let quota = Quota {
             tuple_size: data.env.config().memtx_max_tuple_size,
             memory: data.memory_limit(),
-            dialect: data.dialect(),
-            oldest_peer: data.env.oldest_peer(),
+            dialect,
+            oldest_peer,
             may_move_buckets: false,
         };
         Self { origin: data.origin().map_err(Into::into), quota, now: data.env.timestamp() }
@@ -111,6 +115,7 @@ impl Data {
             reads: Vec::new(),
             linearized: VecDeque::new(),
             published: Published { events, access: 0, alarm: None },
+            authorizations: Authorizations::default(),
             is_closed: false,
             is_suspended: false,
         };
@@ -148,7 +153,6 @@ impl Data {
                 self.review_memory();
             }
             Input::Built(build) => self.finish_build_round(build),
-            Input::Thaw(replacement) => self.thaw(replacement),
             Input::Evacuate(evacuation) => self.join_evacuation(evacuation),
             // The watchdog may have announced in this node's name that it leads no longer.
             Input::HealthCheck => self.raft.republish(),
@@ -182,6 +186,17 @@ impl Data {
                 self.is_suspended = true;
                 self.submit(Waiter::Fork(token));
             }
+            Question::Thaw(replacement) => {
+                self.thaw(replacement);
+                self.settle();
+                self.effects.push(Effect::Reply(token, Ok(Answer::Done)));
+            }
+            Question::CheckPeer(peer, vclock, accuracy) => {
+                self.consider(Claim::PeerHolds(peer, vclock.clone(), accuracy));
+                self.settle();
+                let checked = self.check_peer(peer, &vclock).map(|()| Answer::Done);
+                self.effects.push(Effect::Reply(token, checked.map_err(Into::into)));
+            }
             Question::Drain => {
                 self.is_closed = true;
                 self.raft.answer_callers(Err(stopping()), &mut self.effects);
@@ -214,14 +229,15 @@ impl Data {
 
     fn publish_events(&mut self) {
         let access = self.database.access(Visibility::Committed);
-        if mem::replace(&mut self.published.access, access.edition()) != access.edition() {
-            self.effects.push(Effect::AccessChanged);
-        }
+        // A relay whose right is revoked is woken by the events.
+        let has_revoked = mem::replace(&mut self.published.access, access.edition())
+            != access.edition()
+            && self.authorizations.review(access, || self.env.position());
         let refusal = self.origin().err();
         let leader_address = refusal.as_ref().and_then(ReadOnly::leader_address);
         let state = events::State {
             election_state: self.raft.election_state,
-            status: if self.is_orphan() { "orphan" } else { "running" },
+            status: if self.is_orphan() { NodeState::Orphan } else { NodeState::Running },
             read_only: refusal.as_ref().map(ReadOnly::name),
             is_configured_read_only: self.env.config().read_only,
             schema_version: self.database.schema_version(Visibility::Committed),
@@ -233,6 +249,7 @@ impl Data {
             self.effects.push(Effect::MembershipChanged(membership.clone().into()));
         }
         if has_new_members
+            || has_revoked
             || events.state != state
             || events.leader_address.as_ref() != leader_address
         {
@@ -327,7 +344,7 @@ impl Data {
         let label = &self.database.membership(Visibility::Committed).schema_label;
         let is_wide = |release| release >= Precision::WIDE_SINCE;
         match Version::parse(label).is_some_and(is_wide)
-            && self.env.oldest_peer().is_none_or(is_wide)
+            && self.env.standing().oldest_peer.is_none_or(is_wide)
         {
             true => Dialect::WIDE,
             false => Dialect::OURS,

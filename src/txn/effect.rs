@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{BatchId, BucketView, Caller, Events, RaftState, Rights, SessionId};
-use super::{StoreStatus, Tally, Token, Value};
+use super::{
+    Authorization, BatchId, BucketView, Call, Caller, Events, RaftState, SessionId, Token, Value,
+};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::{Batch, Result, Stamps, SyncId, Timestamp, Vclock};
-use crate::replication::consensus::RoleChange;
-use crate::replication::links::Failure;
-use crate::storage::files::Notes;
+use crate::proto::{Batch, Error, Result, Stamps, SyncId, Timestamp, Vclock};
+use crate::storage::files::{Notes, WalPosition};
 use crate::storage::schema::Membership;
 use crate::storage::{Build, Database, Evacuation, ReadView};
 use crate::typed::{self, Position};
@@ -43,8 +42,6 @@ pub enum Effect {
     PublishRaftState(Box<RaftState>),
     PublishBuckets(Box<BucketView>),
     MembershipChanged(Box<Membership>),
-    /// Users or grants have changed, so each relay's right to go on is to be checked.
-    AccessChanged,
     /// A write to the log has taken this long, or with `None` has ended after all. The shell logs that, since
     /// the node's own log may be on the same disk and hang too.
     LogStalled(Option<Duration>),
@@ -79,15 +76,26 @@ pub struct Executed {
     /// These requests are left for another turn.
     pub rest: Batch,
     pub attachment: Option<Attachment>,
-    pub tally: Tally,
 }
 
 /// A replication request that the user is allowed to make.
+#[derive(Clone)]
 pub struct Attachment {
     pub sync: SyncId,
     pub request: Box<Attach>,
     /// The user may register members.
     pub is_trusted: bool,
+    pub authorization: Authorization,
+    /// A copy has just been fetched on this connection, and has these transactions as confirmed.
+    pub confirmed: Option<Box<Vclock>>,
+}
+
+impl Attachment {
+    /// Whether what the peer says of the rows that it holds may make this node read-only. An anonymous
+    /// replica's position may be anybody's mistake, and its rows could not be fetched back.
+    pub fn is_believed(&self) -> bool {
+        self.is_trusted && !self.request.is_anonymous()
+    }
 }
 
 pub struct Answered {
@@ -97,25 +105,71 @@ pub struct Answered {
     pub held_size: usize,
 }
 
-/// A built-in function that another actor serves. The byte strings are its encoded arguments.
-pub enum Call {
-    /// The status is `None` while the node loads.
-    Info(Option<Box<StoreStatus>>),
-    Configure(Vec<u8>),
-    Resume(Vec<u8>),
-    Rejoin(Vec<u8>),
-    Acknowledge,
-    ChangeRole(RoleChange),
-    Snapshot,
-    Vshard {
-        function: String,
-        arguments: Vec<u8>,
-        rights: Rights,
-    },
+impl Answered {
+    /// Answers a CALL that was passed on, with encoded values or with an error.
+    pub fn to_call<'a>(
+        reply: Reply,
+        outcome: Result<impl IntoIterator<Item = &'a [u8]>, &Error>,
+    ) -> Self {
+        let mut replies = Vec::new();
+        reply.data(&mut replies, |data| {
+            for value in outcome.map_err(Error::clone)? {
+                data.push(value);
+            }
+            Ok(())
+        });
+        Self { replies, count: 1, held_size: 0 }
+    }
 }
 
+/// Each [`Question`](super::Question) says which of these it gives.
 pub enum Answer {
     Done,
+    /// The log ended here at the moment of the answer.
+    Logged(Box<WalPosition>),
     View(Box<ReadView>),
     Database(Box<Database>),
+}
+
+impl Answer {
+    pub fn into_position(self) -> WalPosition {
+        let Self::Logged(position) = self else { panic!("the question gives no position") };
+        *position
+    }
+
+    pub fn into_view(self) -> Box<ReadView> {
+        let Self::View(view) = self else { panic!("the question gives no view") };
+        view
+    }
+
+    pub fn into_database(self) -> Box<Database> {
+        let Self::Database(database) = self else { panic!("the question gives no data") };
+        database
+    }
+}
+
+/// How a batch of a peer's rows fares.
+pub enum Applied {
+    /// The rows are in the log, up to the one with this timestamp.
+    Written(Option<Timestamp>),
+    Failed(Failure),
+    /// The Store has finished with the batch.
+    Released,
+}
+
+/// Why one attempt to follow a peer ended.
+#[derive(Debug, Clone)]
+pub enum Failure {
+    /// The connection broke, or the peer refused.
+    Link(Error),
+    /// This node could not take a row.
+    Row(Error),
+    /// That row was the PROMOTE of a later term.
+    Promotion(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Link(error)
+    }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::consensus::ElectionState;
 use crate::proto::InstanceUuid;
 use crate::proto::msgpack::{EXT_UUID, Encode, NIL, encoded};
-use crate::replication::consensus::ElectionState;
+use crate::proto::status::{NodeState, ReadOnlyReason};
 use crate::storage::schema::Membership;
 
 /// What sessions need to know of the node without asking. The Store publishes it when it changes.
@@ -23,11 +24,10 @@ pub struct Events {
 }
 
 /// The part that is cheap enough to compare after every commit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct State {
-    pub status: &'static str,
-    /// The name of the reason, if it is read-only.
-    pub read_only: Option<&'static str>,
+    pub status: NodeState,
+    pub read_only: Option<ReadOnlyReason>,
     pub is_configured_read_only: bool,
     pub schema_version: u64,
     pub election_state: ElectionState,
@@ -36,8 +36,8 @@ pub struct State {
 impl Events {
     pub fn loading(is_configured_read_only: bool) -> Self {
         let state = State {
-            status: "loading",
-            read_only: Some("loading"),
+            status: NodeState::Loading,
+            read_only: Some(ReadOnlyReason::Loading),
             is_configured_read_only,
             schema_version: 0,
             election_state: ElectionState::default(),
@@ -65,7 +65,10 @@ impl Events {
                     .bool(state.read_only.is_some())
                     .str("is_ro_cfg")
                     .bool(state.is_configured_read_only);
-                out.str("status").str(state.status).str("dd_version").str(&membership.schema_label)
+                out.str("status")
+                    .str(state.status.to_string())
+                    .str("dd_version")
+                    .str(&membership.schema_label)
             }),
             "box.election" => encoded(|out| {
                 out.map(4)

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::routed::Function;
-use super::{BatchId, Claim, Job, RaftMessage, Streams};
+use super::{Accuracy, BatchId, Claim, Job, RaftMessage, Streams};
+use crate::consensus::{Ack, RoleChange};
 use crate::proto::replication::Join;
 use crate::proto::vshard::{self, Routed};
 use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Salt, Vclock};
-use crate::replication::consensus::{Ack, RoleChange};
 use crate::storage::files::recovery::Loss;
 use crate::storage::schema::Account;
 use crate::storage::{Build, Database, Dialect, Evacuation, Sender};
@@ -18,7 +18,7 @@ use crate::typed::Hooks;
 pub struct Token(pub u64);
 
 /// Names one client connection for as long as the process runs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SessionId(pub u64);
 
 /// Names one subscription of an Applier for as long as the process runs.
@@ -50,8 +50,6 @@ pub enum Input {
     Audited,
     /// Someone asks for something, and gets one [`Effect::Reply`](super::Effect::Reply).
     Ask(Token, Question),
-    /// A rejoin is over. The node goes on with the old data, or with this, at whose position the log is open.
-    Thaw(Option<Replacement>),
     /// A node of this process has begun to empty sparse slabs, which all of them share.
     Evacuate(Arc<Evacuation>),
     /// A worker has run one round of a build.
@@ -67,16 +65,20 @@ pub enum Input {
 pub enum Question {
     /// Gives a view of the committed data.
     TakeView(Purpose),
-    /// Gives a joining node an id. It is answered when that node's row in `_cluster` has committed.
+    /// Gives a joining node an id. It gives the log's end at the moment when that node's row in `_cluster` has committed.
     Register(Box<Join>),
     /// It is answered once reads here show every synchronous write that was acknowledged before.
     Linearize,
     /// Promotes or demotes this node.
     ChangeRole(RoleChange),
-    /// Stops replicated writes until [`Input::Thaw`]. It is answered once the last has committed.
+    /// Stops replicated writes until [`Question::Thaw`]. It is answered once the last has committed.
     Freeze,
-    /// Stops all writes until [`Input::Thaw`], and gives the data as that leaves it.
+    /// Stops all writes until [`Question::Thaw`], and gives the data as that leaves it.
     Suspend,
+    /// Ends a rejoin. The node goes on with the old data, or with this, at whose position the log is open.
+    Thaw(Option<Replacement>),
+    /// This is [`Claim::PeerHolds`] with an answer. It fails if this node has given the peer's LSNs to other rows.
+    CheckPeer(InstanceUuid, Box<Vclock>, Accuracy),
     /// Refuses all further work. It is answered once what is pending has been written or undone.
     Drain,
 }

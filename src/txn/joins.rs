@@ -56,6 +56,7 @@ impl Data {
             self.members_at_boot =
                 database.membership(Visibility::Committed).others(self.env.instance());
             self.database = *database;
+            self.env.resources().shipped.reset();
             self.rollbacks.of_data += 1;
             self.raft.restart(&self.database, self.env.now(), &mut self.effects);
             self.conflicts.forget_stops();

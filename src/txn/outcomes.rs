@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use tracing::warn;
 
+use super::Failure;
 use super::commits::{Loss, Waiter};
 use super::data::Data;
 use super::{Answer, Append, BatchId, Effect, host};
+use crate::consensus::Wakeup;
 use crate::proto::{Code, Error};
-use crate::replication::consensus::Wakeup;
-use crate::replication::links::Failure;
 use crate::storage::Visibility;
 use crate::storage::files::{Notes, undone};
 
@@ -65,7 +65,7 @@ impl Data {
             undone::put_line(&change, term, now, &mut self.commits.undone);
         }
         if count > 0 {
-            let place = self.env.directory().map(|directory| directory.join(undone::NAME));
+            let place = self.env.directory().map(|directory| directory.path().join(undone::NAME));
             let place = place.map_or("no file, since this node has none".into(), |path| {
                 path.display().to_string()
             });
@@ -136,7 +136,7 @@ impl Data {
                 Effect::Reply(token, Ok(Answer::Database(fork)))
             }
             Waiter::Done(token) | Waiter::Confirmed(token) => {
-                Effect::Reply(token, Ok(Answer::Done))
+                Effect::Reply(token, Ok(Answer::Logged(self.env.position().into())))
             }
             Waiter::Vote(_) | Waiter::Nobody => return,
         };

@@ -11,16 +11,17 @@ use tracing::{info, warn};
 
 use super::commits::Waiter;
 use super::data::Data;
-use super::{Answer, Effect, Environment, Synchro, Token};
+use super::{Answer, Effect, Environment, Token};
 use crate::config::ElectionMode;
+use crate::consensus::{
+    Action, Consensus, ElectionState, NodeState, RoleChange, Rules, Wakeup, WriteBlock,
+};
+use crate::proto::status::{Queue, Synchro};
 use crate::proto::{
     Announcement, Decision, InstanceUuid, RaftRole, ReplicaId, Result, Round, SynchroOp, Term,
 };
-use crate::replication::consensus::{
-    Action, Consensus, ElectionState, NodeState, RoleChange, Rules, Wakeup, WriteBlock,
-};
-use crate::replication::gate::{Leader, ReadOnly};
 use crate::storage::{Before, Database, Visibility};
+use crate::txn::gate::{Leader, ReadOnly};
 
 /// What the Store publishes for the relays and the appliers.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -35,6 +36,17 @@ pub struct RaftState {
     pub round: Round,
     /// If this is false, a relay reports only the first acknowledgement of each round and term.
     pub wants_acks: bool,
+}
+
+impl RaftState {
+    /// Announces that this node leads no longer. Returns whether it did lead.
+    pub fn step_down(&mut self) -> bool {
+        let is_leader = self.announcement.role == RaftRole::Leader;
+        if is_leader {
+            self.announcement = Announcement::follower(self.announcement.vote);
+        }
+        is_leader
+    }
 }
 
 /// A peer's last RAFT message.
@@ -261,17 +273,20 @@ impl Data {
 
     pub(super) fn synchro(&self) -> Synchro {
         let limbo = self.database.limbo();
-        Synchro {
-            election_state: self.raft.election_state,
-            quorum: self.raft.rules.quorum,
-            owner: limbo.ownership().owner.or(limbo.oldest().map(|entry| entry.origin)),
+        let queue = Queue {
+            owner: limbo
+                .ownership()
+                .owner
+                .or(limbo.oldest().map(|entry| entry.origin))
+                .unwrap_or_default(),
             term: limbo.ownership().term,
             len: limbo.undecided().len(),
             size: self.commits.unconfirmed_size(),
-            is_busy: limbo.is_undoing() || !self.raft.callers.is_empty(),
-            is_unclaimed: limbo.ownership().owner.is_none()
+            busy: limbo.is_undoing() || !self.raft.callers.is_empty(),
+            unclaimed: limbo.ownership().owner.is_none()
                 && self.database.spaces().any(|space| space.def.is_synchronous),
-        }
+        };
+        Synchro { quorum: self.raft.rules.quorum, queue }
     }
 
     pub(super) fn change_role(&mut self, request: RoleChange, caller: Option<Token>) {

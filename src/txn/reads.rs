@@ -5,8 +5,8 @@ use std::time::Instant;
 use super::data::Data;
 use super::raft::node_state;
 use super::{Answer, Effect, Execute, Token, stopping};
+use crate::consensus::{Read, Wakeup};
 use crate::proto::{Code, Error, Result};
-use crate::replication::consensus::{Read, Wakeup};
 use crate::storage::Visibility;
 
 pub struct PendingRead {

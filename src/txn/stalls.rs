@@ -7,12 +7,12 @@ use super::commits::Loss;
 use super::data::Data;
 use super::outcomes::timed_out;
 use crate::config::ElectionMode;
-use crate::replication::consensus::Wakeup;
+use crate::consensus::Wakeup;
 
 impl Data {
     /// A leader whose log hangs resigns, and those who wait for it learn that the outcome is unknown.
     pub(super) fn review_log(&mut self, now: Instant, wakeup: &mut Wakeup) {
-        let since = self.env.wal_busy_since();
+        let since = self.env.resources().meters.wal_busy.since();
         let limit = self.env.config().stall_limit();
         let is_stalled = since.is_some_and(|since| wakeup.has_come(since + limit, now));
         let has_changed =

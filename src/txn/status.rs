@@ -2,18 +2,19 @@
 
 use super::StoreCore;
 use super::data::Data;
-use crate::proto::{ForkPoint, InstanceUuid, Lsn, ReplicaId, Result, Term, Vclock};
-use crate::replication::consensus::ElectionState;
-use crate::replication::gate::ReadOnly;
+use crate::consensus::ElectionState;
+use crate::proto::Vclock;
+use crate::proto::status::Synchro;
 use crate::storage::Visibility;
-use crate::storage::schema::{Account, Privileges, system};
+use crate::storage::schema::system;
+use crate::txn::gate::ReadOnly;
 
 /// Further spaces are left out of the sizes, so that a scrape holds the Store up only briefly.
 const MAX_SPACES: usize = 1000;
 /// At most this fraction of `memtx_memory` is free on a node that counts as full.
 const FULL_MARGIN: usize = 16;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Default, Clone)]
 pub struct StoreStatus {
     pub vclock: Vclock,
     pub schema_version: u64,
@@ -25,21 +26,8 @@ pub struct StoreStatus {
     pub memory_limit: usize,
     /// The conflicts since the node started.
     pub conflicts: u64,
-    pub synchro: Synchro,
-}
-
-/// The state of the election and of the synchronous queue.
-#[derive(Debug, Clone)]
-pub struct Synchro {
     pub election_state: ElectionState,
-    pub quorum: usize,
-    pub owner: Option<ReplicaId>,
-    pub term: Term,
-    pub len: usize,
-    pub size: usize,
-    pub is_busy: bool,
-    /// There is a synchronous space, and no owner that could write to it.
-    pub is_unclaimed: bool,
+    pub synchro: Synchro,
 }
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -61,6 +49,7 @@ impl Data {
     pub(super) fn status(&self) -> StoreStatus {
         StoreStatus {
             vclock: self.database.logged_vclock().clone(),
+            election_state: self.raft.election_state,
             synchro: self.synchro(),
             schema_version: self.database.schema_version(Visibility::Committed),
             read_only: self.origin().err(),
@@ -77,6 +66,11 @@ impl Data {
 impl StoreCore {
     pub fn status(&self) -> Option<StoreStatus> {
         self.data.as_ref().map(Data::status)
+    }
+
+    #[cfg(test)]
+    pub fn database(&self) -> Option<&crate::storage::Database> {
+        self.data.as_ref().map(|data| &data.database)
     }
 
     pub fn health(&self) -> Health {
@@ -96,29 +90,5 @@ impl StoreCore {
 
     pub fn guest_has_rights(&self) -> Option<bool> {
         self.data.as_ref().map(|data| data.database.guest_has_rights())
-    }
-
-    /// Fails once the user of a relay may no longer read the log.
-    pub fn check_may_replicate(&self, account: Account) -> Result<()> {
-        let Some(data) = &self.data else { return Ok(()) };
-        let access = data.database.access(Visibility::Committed);
-        access.check_universe(access.user_of(account)?, Privileges::READ)
-    }
-
-    /// Fails if a peer at `vclock` holds other rows under this node's LSNs. `shipped` is the highest
-    /// own LSN that has left this node since it started.
-    pub fn check_peer(
-        &self,
-        peer: InstanceUuid,
-        vclock: &Vclock,
-        shipped: Lsn,
-    ) -> Result<(), ForkPoint> {
-        match &self.data {
-            // Any other peer may name a position that it has merely been told of.
-            Some(data) if data.members_at_boot.contains(&peer) => {
-                data.author().check_peer(vclock, shipped)
-            }
-            _ => Ok(()),
-        }
     }
 }

@@ -87,7 +87,7 @@ impl StoreCore {
                     data.tidy_memory();
                 }
             }
-            Input::Thaw(_) | Input::Evacuate(_) | Input::OptionsChanged if self.is_draining => {}
+            Input::Evacuate(_) | Input::OptionsChanged if self.is_draining => {}
             Input::HealthCheck => {
                 if let Some(data) = &mut self.data {
                     data.handle(Input::HealthCheck);

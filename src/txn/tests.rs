@@ -1,83 +1,29 @@
 //! The core on a clock that stands still, with the test in the place of the log and of the peers.
 
-use std::sync::Mutex;
-use std::time::UNIX_EPOCH;
+use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
 use super::*;
+use crate::consensus::{Ack, RoleChange};
 use crate::proto::msgpack;
 use crate::proto::{
-    Batch, Dml, Header, Kind, Lsn, ReplicaId, ReplicasetUuid, Row, RowRef, Rows, Salt, SpaceId,
+    Batch, Dml, Header, InstanceUuid, Kind, Lsn, ReplicaId, ReplicasetUuid, Row, RowRef, Rows, Salt, SpaceId,
     Vclock, frame, reply,
 };
-use crate::replication::consensus::{Ack, RoleChange};
+use crate::sim::Surroundings;
 use crate::storage::schema::system;
 use crate::storage::{Dialect, Loader, Sender};
 
 const SPACE: SpaceId = SpaceId(512);
 const PEER: InstanceUuid = InstanceUuid(uuid::Uuid::from_u128(2));
 
-struct Fake {
-    now: Mutex<Instant>,
-    config: Mutex<Arc<Config>>,
-    instance: InstanceUuid,
-    hooks: Hooks,
-    sharder_state: SharderState,
-}
-
-impl Environment for Fake {
-    fn now(&self) -> Instant {
-        *self.now.lock().unwrap()
-    }
-
-    fn timestamp(&self) -> Timestamp {
-        UNIX_EPOCH.into()
-    }
-
-    fn instance(&self) -> InstanceUuid {
-        self.instance
-    }
-
-    fn directory(&self) -> Option<&Path> {
-        None
-    }
-
-    fn hooks(&self) -> &Hooks {
-        &self.hooks
-    }
-
-    fn config(&self) -> Arc<Config> {
-        self.config.lock().unwrap().clone()
-    }
-
-    fn oldest_peer(&self) -> Option<Version> {
-        None
-    }
-
-    fn ballot(&self) -> Ballot {
-        Ballot::default()
-    }
-
-    fn sharder_state(&self) -> Box<dyn Deref<Target = SharderState> + '_> {
-        Box::new(&self.sharder_state)
-    }
-
-    fn wal_busy_since(&self) -> Option<Instant> {
-        None
-    }
-
-    fn build_time(&self) -> Option<Duration> {
-        Some(Duration::ZERO)
-    }
-}
-
 /// A reply's tuples, or its error code.
 type Outcome = Result<Json, Code>;
 
 struct Node {
     core: StoreCore,
-    env: Arc<Fake>,
+    env: Arc<Surroundings>,
     /// The last batch that the log has been given, until it is written.
     unwritten: Option<BatchId>,
     replies: Vec<Outcome>,
@@ -88,21 +34,15 @@ struct Node {
 
 impl Node {
     fn loading() -> Self {
-        let env = Arc::new(Fake {
-            now: Instant::now().into(),
-            config: Arc::new(Config::default()).into(),
-            instance: InstanceUuid::random(),
-            hooks: Hooks::default(),
-            sharder_state: SharderState::default(),
-        });
+        let env = Surroundings::alone();
         let core = StoreCore::new(env.clone(), None);
         Self { core, env, unwritten: None, sessions: 0, replies: Vec::new(), others: Vec::new() }
     }
 
     fn open(&mut self) {
-        let loader = Loader::bootstrap(ReplicasetUuid::random(), self.env.instance, None);
+        let loader = Loader::bootstrap(ReplicasetUuid::random(), self.env.instance(), None);
         self.step(Input::Open(Box::new(Open {
-            database: loader.finish(self.env.instance, Vclock::default()).unwrap(),
+            database: loader.finish(self.env.instance(), Vclock::default()).unwrap(),
             is_orphan: false,
             is_restored: false,
             is_anonymous: false,
@@ -184,12 +124,12 @@ impl Node {
     }
 
     fn configure(&mut self, name: &str, value: &str) {
-        Arc::make_mut(&mut self.env.config.lock().unwrap()).set(name, value).unwrap();
+        self.env.set_option(name, value);
         self.step(Input::OptionsChanged);
     }
 
     fn sleep_until_wakeup(&mut self) {
-        *self.env.now.lock().unwrap() = self.core.next_wakeup().unwrap();
+        self.env.clock.advance_to(self.core.next_wakeup().unwrap());
         self.step(Input::Timer);
     }
 
@@ -269,7 +209,8 @@ fn a_synchronous_write_is_answered_once_a_quorum_has_it_and_the_confirmation_is_
     node.select();
     assert_eq!(node.take_replies(), [Ok(json!([]))]);
 
-    let StoreStatus { vclock, synchro: Synchro { term, .. }, .. } = node.core.status().unwrap();
+    let StoreStatus { vclock, synchro, .. } = node.core.status().unwrap();
+    let term = synchro.queue.term;
     let ack = Ack { vclock, term, queue_term: Some(term), round: Default::default() };
     node.step(Input::Acked(peer, Some(ack)));
     assert_eq!(node.take_replies(), []);

@@ -148,7 +148,7 @@ fn a_switchover_to_a_replica_that_does_not_catch_up_leaves_the_master_writable()
     fail(&["switchover", &old, &new], 1, "must follow each other");
     master.configure("replication", new.clone());
     master.wait_for_upstream(2, "follow");
-    fail(&["switchover", &new, &old], 1, "name the master first");
+    fail(&["switchover", &new, &old], 1, "give the current master as the first address");
 
     assert_eq!(lycosa_with(&["create-user", &old, "watcher"], "pw").0, 0);
     succeed(&["grant", &old, "watcher", "--call", "box.info"]);

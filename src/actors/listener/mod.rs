@@ -1,8 +1,6 @@
 //! Binding addresses, and starting a Session for each connection.
 
-pub mod descriptors;
 mod handshakes;
-mod unauthenticated;
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -14,24 +12,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use actix::Actor;
-use bytes::BytesMut;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::sync::{Semaphore, watch};
 use tokio_util::either::Either;
 use tracing::warn;
 
-use super::Core;
-use super::session::Session;
+use super::session::unauthenticated::{self, Shortage, Unauthenticated};
+use super::session::{Handles, Session, descriptors};
 use crate::client::Connection;
 use crate::client::socket::{self, Plain, Socket};
 use crate::config::{Address, CONTROL_SOCKET, Endpoint};
 use crate::proto::reply::Reply;
 use crate::proto::{Code, Greeting, Salt, SyncId, Version};
 use crate::storage::files::Directory;
+use crate::txn::Environment;
 use handshakes::Handshakes;
-use unauthenticated::Shortage;
-
-pub use unauthenticated::Unauthenticated;
 
 const BACKLOG: i32 = 4096;
 /// After a failed `accept`, which would fail again at once while descriptors are short.
@@ -90,7 +85,7 @@ impl Listener {
         // A socket's path may have about 100 bytes, and a data directory's may have more.
         let short = PathBuf::from(format!(
             "/proc/self/fd/{}/{CONTROL_SOCKET}",
-            directory.handle().as_raw_fd()
+            directory.handle().descriptor().as_raw_fd()
         ));
         Self::bind_unix(
             &path,
@@ -129,7 +124,7 @@ impl Listener {
     }
 
     /// Accepts connections until `stop` turns true. Each session holds a receiver of `stop`.
-    pub async fn serve(self, core: Core, stop: watch::Sender<bool>) -> io::Result<()> {
+    pub async fn serve(self, handles: Handles, stop: watch::Sender<bool>) -> io::Result<()> {
         let Self { socket, endpoint, is_control, file: _file, mut handshakes } = self;
         let listener = match socket {
             Either::Left(listener) => Either::Left(tokio::net::TcpListener::from_std(listener)?),
@@ -145,23 +140,23 @@ impl Listener {
                 // The control socket is exempt, so that an operator can always get in.
                 Ok((plain, peer)) if is_control => Ok((plain, peer, None)),
                 Ok((plain, peer)) => {
-                    let admitted = make_room(plain, &core, &stop).await;
+                    let admitted = make_room(plain, &handles, &stop).await;
                     admitted.map(|(plain, refusal)| (plain, peer, refusal))
                 }
                 Err(error) => Err(error),
             };
-            let (core, mut stop) = (core.clone(), stop.subscribe());
+            let (handles, mut stop) = (handles.clone(), stop.subscribe());
             let trouble = match (admitted, &mut handshakes) {
                 (Ok((plain, _, Some(reason))), handshakes) => {
                     // Telling it over TLS would take a handshake, and those must be bounded too.
                     if handshakes.is_none() {
-                        turn_away(plain, &core, &reason).await;
+                        turn_away(plain, &handles, &reason).await;
                     }
                     Some(reason)
                 }
                 (Ok((plain, peer, None)), Some(handshakes)) => {
                     let handshake = handshakes.begin(plain, peer.clone());
-                    let unauthenticated = Unauthenticated::new(core.instance);
+                    let unauthenticated = Unauthenticated::new(handles.node.instance());
                     actix_rt::spawn(async move {
                         let socket = tokio::select! {
                             _ = stop.wait_for(|stop| *stop) => None,
@@ -169,15 +164,15 @@ impl Listener {
                             socket = handshake => socket,
                         };
                         if let Some(socket) = socket {
-                            start_session(core, socket, peer, Some(unauthenticated), stop)
+                            start_session(handles, socket, peer, Some(unauthenticated), stop)
                         }
                     });
                     None
                 }
                 (Ok((plain, peer, None)), None) => {
                     let unauthenticated =
-                        (!is_control).then(|| Unauthenticated::new(core.instance));
-                    start_session(core, plain.into(), peer, unauthenticated, stop);
+                        (!is_control).then(|| Unauthenticated::new(handles.node.instance()));
+                    start_session(handles, plain.into(), peer, unauthenticated, stop);
                     None
                 }
                 (Err(error), _) => {
@@ -198,13 +193,13 @@ impl Listener {
 /// Closes connections that have not logged in until this one fits. Returns it with the reason if it does not.
 async fn make_room(
     mut plain: Plain,
-    core: &Core,
+    handles: &Handles,
     stop: &watch::Sender<bool>,
 ) -> io::Result<(Plain, Option<String>)> {
-    let config = core.config();
+    let config = handles.node.config();
     // The listeners hold a receiver each.
     while stop.receiver_count() > config.max_connections + config.listen.len() {
-        if !unauthenticated::evict(Shortage::Connections(core.instance)).await {
+        if !unauthenticated::evict(Shortage::Connections(handles.node.instance())).await {
             let limit = config.max_connections;
             return Ok((plain, Some(format!("Too many connections: max_connections is {limit}"))));
         }
@@ -224,25 +219,26 @@ async fn make_room(
 
 /// Without a `unauthenticated`, it is the operator's.
 fn start_session(
-    core: Core,
+    handles: Handles,
     socket: Socket,
     peer: String,
     unauthenticated: Option<Unauthenticated>,
     stop: watch::Receiver<bool>,
 ) {
-    match Session::new(core, socket, peer, unauthenticated, stop) {
+    match Session::new(handles, socket, peer, unauthenticated, stop) {
         Ok(session) => _ = session.start(),
         Err(error) => warn!("cannot start a session: {error}"),
     }
 }
 
 /// Greets, gives the reason as the reply to whatever comes first, and closes.
-async fn turn_away(plain: Plain, core: &Core, reason: &str) {
+async fn turn_away(plain: Plain, handles: &Handles, reason: &str) {
     static PLACES: Semaphore = Semaphore::const_new(MAX_TURNED_AWAY);
     let place = PLACES.acquire().await;
-    let mut connection = Connection::new(plain.into(), BytesMut::new());
+    let mut connection = Connection::new(plain.into());
     connection.outbox.buffer =
-        Greeting { version: Version::OURS, instance: core.instance, salt: Salt([0; 32]) }.encode();
+        Greeting { version: Version::OURS, instance: handles.node.instance(), salt: Salt([0; 32]) }
+            .encode();
     Reply { sync: SyncId(0), schema_version: 0 }
         .error(&Code::SYSTEM.error(reason), &mut connection.outbox.buffer);
     actix_rt::spawn(async move {

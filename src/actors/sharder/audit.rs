@@ -25,7 +25,7 @@ impl Master {
         loop {
             let is_complete =
                 self.compare_generations(std::mem::replace(&mut time_limit, TIMEOUT)).await;
-            self.core.store.do_send(Input::Audited);
+            self.store.do_send(Input::Audited);
             let outdated: Vec<_> =
                 self.sharder_state.borrow().hints.usurped.keys().copied().collect();
             if is_complete && outdated.is_empty() {

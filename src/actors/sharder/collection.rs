@@ -15,6 +15,7 @@ use crate::proto::vshard::{Bucket, Fault, Objections, PAGE, Status};
 use crate::proto::{Dml, IndexId, Write};
 use crate::storage::Atomic;
 use crate::storage::buckets::ShardIndex;
+use crate::txn::Environment;
 use crate::txn::SharderState;
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -91,7 +92,7 @@ impl Master {
         }
         self.handed_over.borrow_mut().remove(&(row.id, row.generation));
         loop {
-            let (row, config) = (row.clone(), self.core.config());
+            let (row, config) = (row.clone(), self.node.config());
             if self.transact(move |atomic| delete_some(atomic, &row, &config.shard_index)).await? {
                 return Ok(());
             }

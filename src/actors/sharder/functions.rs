@@ -17,6 +17,7 @@ use crate::proto::vshard::{
     misuse,
 };
 use crate::proto::{Error, Result};
+use crate::txn::Environment;
 
 const DEFAULT_SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// The buckets that one transaction creates.
@@ -128,7 +129,7 @@ impl Storage {
                 yes(self
                     .await_replicas(
                         self.bucket_view().shard_identity()?,
-                        time_limit.map_or(self.core.config().sync_timeout, |given| given.0),
+                        time_limit.map_or(self.node.config().sync_timeout, |given| given.0),
                     )
                     .await?)
             }
@@ -223,13 +224,13 @@ impl Storage {
             }
             "bucket_test_gc" => one(self.test_collection(buckets(0)?).await?),
             "storage_bucket_checkpoint" => {
-                let mut bucket_view = self.core.bucket_view.clone();
+                let mut bucket_view = self.node.bucket_view.clone();
                 let demoted = timeout(seconds(0)?, async {
                     _ = bucket_view.wait_for(|bucket_view| !bucket_view.is_master).await
                 });
                 demoted.await.map_err(|_| Fault::timeout("waiting for non-master"))?;
                 self.flush().await?;
-                one(BTreeMap::from([("vclock", self.core.position().vclock)]))
+                one(BTreeMap::from([("vclock", self.node.position().vclock)]))
             }
             "bucket_recv" | "rebalancer_request_state" | "rebalancer_apply_routes" => {
                 self.serve_enabled(function, arguments, client).await
@@ -245,7 +246,7 @@ impl Storage {
     async fn configure(&self, arguments: Values) -> Outcome {
         let was_master = self.bucket_view().is_master;
         self.reconfigure(Form::Storage, arguments).await?;
-        let time_limit = self.core.config().sync_timeout;
+        let time_limit = self.node.config().sync_timeout;
         // A node that is loading, or has no quorum, does not get to it in time. It is configured all the same.
         _ = timeout(time_limit.max(Duration::from_secs(1)), self.flush()).await;
         let bucket_view = self.bucket_view();
@@ -259,7 +260,7 @@ impl Storage {
     }
 
     async fn create(self: &Rc<Self>, first: BucketId, count: u32) -> Outcome {
-        let (limit, end) = (self.core.config().bucket_count, first.0.saturating_add(count));
+        let (limit, end) = (self.node.config().bucket_count, first.0.saturating_add(count));
         if first.0 == 0 || end > limit + 1 {
             return Err(misuse(format_args!(
                 "the buckets must be from 1 to bucket_count, which is {limit} here"

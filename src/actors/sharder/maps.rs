@@ -4,14 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use actix::Addr;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::{Client, Storage};
-use crate::actors::session::Session;
+use crate::actors::messages::SessionAddress;
 use crate::proto::vshard::{BucketId, Coverage, Fault, FaultKind, Moved, Values};
 use crate::sharding::scheduler::{Party, Refs, Scheduler};
+use crate::txn::Environment;
 use crate::txn::Job;
 
 /// How often a transfer that waits looks for refs that have expired.
@@ -25,7 +25,7 @@ const MAX_WAIT: Duration = Duration::from_secs(60);
 pub struct Traffic {
     scheduler: RefCell<Scheduler>,
     has_moved: Notify,
-    refs: RefCell<Refs<Addr<Session>, Place>>,
+    refs: RefCell<Refs<SessionAddress, Place>>,
     last_expiry: Cell<Option<Instant>>,
 }
 
@@ -49,14 +49,14 @@ impl Traffic {
     fn expire(&self, interval: Duration) {
         if self.last_expiry.get().is_none_or(|last| last.elapsed() >= interval) {
             self.last_expiry.set(Some(Instant::now()));
-            self.refs.borrow_mut().expire(Instant::now(), Addr::connected);
+            self.refs.borrow_mut().expire(Instant::now(), SessionAddress::connected);
         }
     }
 }
 
 impl Storage {
     pub(super) async fn enter(&self, party: Party, time_limit: Duration) -> Result<Place, Fault> {
-        let (traffic, config) = (&self.traffic, self.core.config());
+        let (traffic, config) = (&self.traffic, self.node.config());
         let (quota, interval, rivals) = match party {
             Party::Move => (config.sched_move_quota, EXPIRY_FOR_MOVES, "map-reduce calls"),
             Party::Map => (config.sched_ref_quota, EXPIRY_FOR_MAPS, "a bucket's transfer"),
@@ -87,7 +87,7 @@ impl Storage {
     ) -> Result<usize, Fault> {
         let (started, time_limit) = (Instant::now(), lifetime.min(MAX_WAIT));
         let (place, mut bucket_view) =
-            (self.enter(Party::Map, time_limit).await?, self.core.bucket_view.clone());
+            (self.enter(Party::Map, time_limit).await?, self.node.bucket_view.clone());
         let at_rest = async {
             let found = bucket_view.wait_for(|bucket_view| {
                 !bucket_view

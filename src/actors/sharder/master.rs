@@ -14,6 +14,7 @@ use crate::proto::msgpack::NIL;
 use crate::proto::vshard::{Bucket, SetId};
 use crate::proto::vshard::{BucketId, BucketStat, Fault, Values};
 use crate::sharding::ownership::Survey;
+use crate::txn::Environment;
 use crate::txn::MasterEpoch;
 
 /// How long a call waits for a new master to be sure of its rows, before it is refused.
@@ -47,7 +48,7 @@ impl Drop for Mark<'_> {
 
 impl Storage {
     pub(super) fn master(self: &Rc<Self>) -> Result<Master, Fault> {
-        let bucket_view = self.core.bucket_view.borrow();
+        let bucket_view = self.node.bucket_view.borrow();
         let shard_identity = bucket_view.shard_identity()?.clone();
         match bucket_view.epoch {
             Some(epoch) => Ok(Master { storage: self.clone(), shard_identity, epoch }),
@@ -68,7 +69,7 @@ impl Storage {
     }
 
     pub(super) async fn govern(self: Rc<Self>) {
-        let mut bucket_view = self.core.bucket_view.clone();
+        let mut bucket_view = self.node.bucket_view.clone();
         while bucket_view
             .wait_for(|bucket_view| bucket_view.epoch.is_some())
             .await
@@ -104,7 +105,7 @@ impl Master {
         &self,
         work: impl Future<Output = Result<T, Fault>>,
     ) -> Result<T, Fault> {
-        let mut bucket_view = self.core.bucket_view.clone();
+        let mut bucket_view = self.node.bucket_view.clone();
         let ended = async {
             _ = bucket_view.wait_for(|bucket_view| bucket_view.epoch != Some(self.epoch)).await
         };
@@ -116,7 +117,7 @@ impl Master {
     }
 
     pub fn is_locked(&self) -> bool {
-        self.core
+        self.node
             .config()
             .sharding
             .sets

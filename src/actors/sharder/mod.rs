@@ -25,44 +25,32 @@ use std::sync::Arc;
 use actix::prelude::*;
 use tokio::sync::{Notify, Semaphore, watch};
 
-use super::manager::Reconfigure;
-use super::session::{Responder, Session};
-use super::{Core, DeathGuard, ask};
+use super::manager::ReplicasetManager;
+use super::messages::{Client, SessionAddress, ShardCall, ask};
+use super::published::Published;
+use super::store::Store;
+use super::threads::DeathGuard;
 use crate::client::Router;
 use crate::client::shards::Cluster;
 use crate::config::{Config, Form};
-use crate::proto::reply::Reply;
 use crate::proto::vshard::{BucketId, Fault, Generation, Values};
 use crate::proto::{Error, Result};
+use crate::replication::replicaset;
+use crate::session;
 use crate::sharding::intake::Intakes;
-use crate::txn::{BucketView, MasterEpoch, Rights, SharderState};
+use crate::txn::Environment;
+use crate::txn::{Answered, BucketView, ManagerCall, MasterEpoch, SharderState};
 use maps::Traffic;
 use services::Services;
 
 /// Further transactions of the Sharder wait for one of these.
 const MAX_TRANSACTIONS: usize = 256;
 
-/// CALL `vshard.*`, from a user who may. `net_msg_max` bounds them.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct ShardCall {
-    pub function: String,
-    pub arguments: Values,
-    pub caller: Client,
-    pub reply: Reply,
-}
-
 /// `vshard.router.info` or `vshard.storage.info`, whichever this node is. Null on any other.
 #[cfg(feature = "http")]
 #[derive(Message)]
 #[rtype(result = "serde_json::Value")]
 pub struct DescribeRole;
-
-#[derive(Clone)]
-pub struct Client {
-    pub session: Addr<Session>,
-    pub rights: Rights,
-}
 
 pub struct Sharder {
     storage: Rc<Storage>,
@@ -73,7 +61,9 @@ pub struct Sharder {
 
 /// What the tasks share.
 pub struct Storage {
-    core: Core,
+    node: Arc<Published>,
+    store: Addr<Store>,
+    manager: Addr<ReplicasetManager>,
     sharder_state: watch::Sender<SharderState>,
     cluster: RefCell<Arc<Cluster>>,
     credits: Arc<Semaphore>,
@@ -81,7 +71,7 @@ pub struct Storage {
     synced: watch::Sender<MasterEpoch>,
     /// The buckets that a task is sending or receiving.
     marks: watch::Sender<BTreeSet<BucketId>>,
-    intakes: RefCell<Intakes<Addr<Session>>>,
+    intakes: RefCell<Intakes<SessionAddress>>,
     /// The `sent` buckets that are known to be served elsewhere.
     handed_over: RefCell<BTreeSet<(BucketId, Generation)>>,
     traffic: Rc<Traffic>,
@@ -93,11 +83,11 @@ pub struct Storage {
 
 impl Storage {
     fn bucket_view(&self) -> BucketView {
-        self.core.bucket_view.borrow().clone()
+        self.node.bucket_view.borrow().clone()
     }
 
     fn cluster(&self) -> Arc<Cluster> {
-        let (config, mut cluster) = (self.core.config(), self.cluster.borrow_mut());
+        let (config, mut cluster) = (self.node.config(), self.cluster.borrow_mut());
         if !Arc::ptr_eq(&cluster.config, &config) {
             *cluster = cluster.reconfigured(config).into();
         }
@@ -110,28 +100,27 @@ impl Storage {
 
     /// A panic in a task would otherwise go unnoticed.
     fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        let mut vital = DeathGuard::new("Sharder", &self.core);
+        let mut death_guard = self.node.death_guard("Sharder");
         actix_rt::spawn(async move {
             task.await;
-            vital.release();
+            death_guard.release();
         });
     }
 
     async fn reconfigure(&self, form: Form, Values(arguments): Values) -> Result<()> {
-        ask(|reply| {
-            self.core.manager.do_send(Reconfigure {
-                form,
-                arguments,
-                responder: Responder::Host(reply),
-            })
-        })
-        .await
+        let call = ManagerCall::Configure(form, arguments);
+        ask(|token| self.manager.do_send(replicaset::Input::Call(call, token))).await.map(drop)
     }
 }
 
 impl Sharder {
     /// On its own thread.
-    pub fn new(core: Core, sharder_state: watch::Sender<SharderState>) -> Self {
+    pub fn new(
+        node: Arc<Published>,
+        store: Addr<Store>,
+        manager: Addr<ReplicasetManager>,
+        sharder_state: watch::Sender<SharderState>,
+    ) -> Self {
         let storage = Storage {
             sharder_state,
             cluster: RefCell::default(),
@@ -145,17 +134,19 @@ impl Sharder {
             is_rebalancer_enabled: true.into(),
             is_applying_moves: false.into(),
             rebalancer_wakeup: Notify::new(),
-            core,
+            node,
+            store,
+            manager,
         };
         Self {
-            _death_guard: DeathGuard::new("Sharder", &storage.core),
+            _death_guard: storage.node.death_guard("Sharder"),
             storage: storage.into(),
             router: None,
         }
     }
 
     fn router(&mut self) -> Result<Router> {
-        let config = self.storage.core.config();
+        let config = self.storage.node.config();
         let router = match self.router.take() {
             Some((router, seen)) if Arc::ptr_eq(&seen, &config) => Ok(router),
             Some((router, _)) => router.reconfigure(&config).map(|()| router),
@@ -178,7 +169,9 @@ impl Sharder {
         }
         let changed = async move { options.changed().await.map(|()| options) };
         ctx.spawn(changed.into_actor(self).map(|options, sharder, ctx| {
-            options.into_iter().for_each(|options| sharder.follow_options(options, ctx))
+            if let Ok(options) = options {
+                sharder.follow_options(options, ctx)
+            }
         }));
     }
 }
@@ -188,7 +181,7 @@ impl Actor for Sharder {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.storage.spawn(self.storage.clone().govern());
-        self.follow_options(self.storage.core.config.clone(), ctx);
+        self.follow_options(self.storage.node.config.clone(), ctx);
     }
 }
 
@@ -198,7 +191,7 @@ impl Handler<DescribeRole> for Sharder {
 
     fn handle(&mut self, _: DescribeRole, _: &mut Context<Self>) -> Self::Result {
         let storage = self.storage.clone();
-        let router = storage.core.config().is_router.then(|| self.router().ok()).flatten();
+        let router = storage.node.config().is_router.then(|| self.router().ok()).flatten();
         Box::pin(async move {
             match router {
                 Some(router) => router.info(),
@@ -216,10 +209,11 @@ impl Handler<ShardCall> for Sharder {
         ShardCall { function, arguments, caller, reply }: ShardCall,
         _: &mut Context<Self>,
     ) {
-        let (storage, responder) =
-            (self.storage.clone(), Responder::Client { session: caller.session.clone(), reply });
-        let answer =
-            |outcome: Result<Values>| responder.returns_each(outcome.as_ref().map(Values::items));
+        let (storage, session) = (self.storage.clone(), caller.session.clone());
+        let answer = move |outcome: Result<Values>| {
+            let answered = Answered::to_call(reply, outcome.as_ref().map(Values::items));
+            session.do_send(session::Input::Answered(answered))
+        };
         match function.strip_prefix("vshard.router.") {
             Some("cfg") => self.storage.spawn(async move {
                 answer(storage.reconfigure(Form::Router, arguments).await.map(|()| Values::none()))

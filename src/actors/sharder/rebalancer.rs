@@ -14,6 +14,7 @@ use super::master::Master;
 use crate::client::shards::{Set, StorageCall};
 use crate::proto::vshard::{Bucket, BucketId, Fault, Holding, SetId, Status};
 use crate::sharding::balance::{self, Dispenser, Holdings};
+use crate::txn::Environment;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Between two looks at a cluster that is in balance.
@@ -24,11 +25,11 @@ const DEFAULT_SEND_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 impl Master {
     fn is_rebalancer(&self) -> bool {
-        self.core.config().rebalancer() == Some(&self.shard_identity.set)
+        self.node.config().rebalancer() == Some(&self.shard_identity.set)
     }
 
     pub(super) async fn rebalance(&self) {
-        let (mut options, mut service) = (self.core.config.clone(), None);
+        let (mut options, mut service) = (self.node.config.clone(), None);
         loop {
             options.mark_unchanged();
             service = self
@@ -124,7 +125,7 @@ impl Master {
 
     /// A new configuration ends it, since the plan may be void.
     async fn apply_moves(&self, debts: BTreeMap<SetId, u32>) -> Result<(), Fault> {
-        let (service, config) = (self.services.start("routes_applier"), self.core.config());
+        let (service, config) = (self.services.start("routes_applier"), self.node.config());
         let timeout = config.rebalancer_bucket_send_timeout.unwrap_or(DEFAULT_SEND_TIMEOUT);
         let dealer = RefCell::new(Dispenser::new(debts));
         let next = Cell::new(BucketId(1));
@@ -135,7 +136,7 @@ impl Master {
             let bucket = bucket_view.buckets().ok()?.from(next.get()).find(is_free)?.id;
             next.set(BucketId(bucket.0.checked_add(1)?));
             let is_current =
-                self.core.config().sharding == config.sharding && self.is_rebalancer_enabled.get();
+                self.node.config().sharding == config.sharding && self.is_rebalancer_enabled.get();
             Some((bucket, dealer.borrow_mut().deal().filter(|_| is_current)?))
         };
         let work = async |_| {

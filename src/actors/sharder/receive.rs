@@ -3,24 +3,23 @@
 
 use std::time::{Duration, Instant};
 
-use actix::Addr;
-
 use super::master::Master;
 use super::rows;
 use super::send::REPLICA_TIMEOUT;
-use crate::actors::session::Session;
+use crate::actors::messages::SessionAddress;
 use crate::client::shards::StorageCall;
 use crate::config::Config;
 use crate::proto::vshard::{Bucket, BucketStat, Chunk, Fault, Seconds, Status};
 use crate::proto::{Code, Dml, Write};
 use crate::sharding::scheduler::Party;
 use crate::storage::Atomic;
+use crate::txn::Environment;
 
 /// Short, since a router that holds a ref here may be waiting for the sender.
 const TURN_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Master {
-    pub(super) async fn receive(&self, chunk: Chunk, session: Addr<Session>) -> Result<(), Fault> {
+    pub(super) async fn receive(&self, chunk: Chunk, session: SessionAddress) -> Result<(), Fault> {
         self.cluster().set(&chunk.sender)?;
         let _mark = self.mark(chunk.bucket)?;
         let (id, label) = (chunk.bucket, chunk.label);
@@ -40,7 +39,7 @@ impl Master {
             }
             false => None,
         };
-        let config = self.core.config();
+        let config = self.node.config();
         self.transact(move |atomic| take(atomic, &chunk, &row, is_first, &config)).await?;
         if !label.is_last {
             self.await_replicas(&self.shard_identity, REPLICA_TIMEOUT).await?;

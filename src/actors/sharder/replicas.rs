@@ -15,6 +15,7 @@ use crate::client::shards::{Peer, StorageCall};
 use crate::config::ShardIdentity;
 use crate::proto::vshard::{self, BucketId, Fault, MemberId, Objections, Seconds, Status, Values};
 use crate::proto::{InstanceUuid, Vclock};
+use crate::txn::Environment;
 
 /// How often a member that does not follow this node is looked for.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -34,13 +35,13 @@ impl Storage {
     }
 
     pub(super) fn instance_of(&self, member: &MemberId) -> Option<InstanceUuid> {
-        let config = self.core.config();
+        let config = self.node.config();
         let listed = config
             .sharding
             .members()
             .find(|(_, id, _)| *id == member)
             .and_then(|(_, id, member)| config.uuid_of(id, member));
-        let events = self.core.events.borrow();
+        let events = self.node.events.borrow();
         let named = events
             .membership
             .members
@@ -55,7 +56,7 @@ impl Storage {
         shard_identity: &ShardIdentity,
         time_limit: Duration,
     ) -> Result<(), Fault> {
-        let goal = &self.core.position().vclock;
+        let goal = &self.node.position().vclock;
         let wait = async |peer: Arc<Peer>| {
             let late = |_| {
                 Fault::timeout(format_args!(
@@ -76,9 +77,9 @@ impl Storage {
                 known => known,
             };
             if let Some(instance) = instance
-                && let Ok(Some(mut acks)) = self.core.manager.send(WatchAcks(instance)).await
+                && let Ok(Some(mut acks)) = self.manager.send(WatchAcks(instance)).await
                 && acks
-                    .wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.vclock.covers(goal)))
+                    .wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.covers(goal)))
                     .await
                     .is_ok()
             {
@@ -173,7 +174,7 @@ impl Master {
         let request =
             StorageCall::service("storage_bucket_checkpoint", &[Seconds(CHECKPOINT_WAIT)]);
         let goal = vshard::checkpoint_in(&peer.call(&request, 2 * CHECKPOINT_WAIT).await?)?;
-        let mut position = self.core.position.clone();
+        let mut position = self.node.position.clone();
         let arrived =
             async { position.wait_for(|position| position.vclock.covers(&goal)).await.map(drop) };
         match timeout(CHECKPOINT_WAIT, arrived).await {

@@ -18,6 +18,7 @@ use crate::proto::vshard::{
 use crate::sharding::{access, layout};
 use crate::storage::Space;
 use crate::storage::buckets::{self, Buckets, ShardIndex};
+use crate::txn::Environment;
 
 /// The reply to `bucket_collect` is built whole in memory.
 const MAX_COLLECTED_SIZE: usize = 1 << 30;
@@ -63,7 +64,7 @@ impl Storage {
     }
 
     pub(super) async fn tuples_of(&self, bucket: BucketId) -> Result<Values, Fault> {
-        let (row, config) = (self.row(bucket)?, self.core.config());
+        let (row, config) = (self.row(bucket)?, self.node.config());
         access::check_status(&row, Mode::Read)?;
         let index = config.shard_index.clone();
         let spaces = self.transact(move |atomic| {
@@ -85,7 +86,7 @@ impl Storage {
     }
 
     pub(super) async fn sharded_spaces(&self) -> Result<impl serde::Serialize, Fault> {
-        let config = self.core.config();
+        let config = self.node.config();
         let spaces = self
             .transact(move |atomic| Ok(rows::sharded_spaces(atomic, &config.shard_index)))
             .await?;
@@ -103,14 +104,16 @@ impl Storage {
         }
         let appointed =
             bucket_view.shard_identity?.master.and_then(|master| self.instance_of(&master));
-        let events = self.core.events.borrow().clone();
+        let events = self.node.events.borrow().clone();
         let elected = events
             .state
             .election_state
             .leader
             .and_then(|id| events.membership.members.get(&id))
             .map(|member| member.uuid);
-        self.core.manager.send(DescribeUpstream(appointed.or(elected))).await.ok()?
+        let link = self.manager.send(DescribeUpstream(appointed.or(elected))).await.ok()??;
+        let [idle, lag] = [link.idle, link.lag].map(Option::unwrap_or_default);
+        Some(Upstream { status: link.status.to_string(), idle, lag })
     }
 
     /// For `_call info`.
@@ -124,31 +127,31 @@ impl Storage {
             false => None,
         };
         let known =
-            self.core.events.borrow().membership.name_of(self.core.instance).map(str::to_owned);
+            self.node.events.borrow().membership.name_of(self.node.instance()).map(str::to_owned);
         Ok(Info {
             is_master: self.bucket_view().is_master,
-            name: known.or(self.core.config().instance_name.clone()),
+            name: known.or(self.node.config().instance_name.clone()),
             health,
             troubles: if options.with_troubles { self.troubles().await } else { Vec::new() },
-            plan: options.with_troubles.then(|| self.core.config().balance_plan()),
+            plan: options.with_troubles.then(|| self.node.config().balance_plan()),
         })
     }
 
     async fn troubles(&self) -> Vec<String> {
-        let config = self.core.config();
+        let config = self.node.config();
         let spaces = timeout(SCHEMA_TIMEOUT, self.spaces()).await.into_iter().flatten().next();
         let spaces = spaces.unwrap_or_default();
         let misfits = layout::misfits(&spaces, &config.shard_index).into_iter();
         let misfits = misfits.chain(strays(&spaces, &config.shard_index));
         let reason =
-            self.core.events.borrow().reason.clone().filter(|_| self.bucket_view().is_master);
+            self.node.events.borrow().reason.clone().filter(|_| self.bucket_view().is_master);
         let read_only = reason.map(|reason| format!("it is the master, but read-only: {reason}"));
         read_only.into_iter().chain(self.services.troubles()).chain(misfits).collect()
     }
 
     /// For `vshard.storage.info`.
     pub(super) async fn describe(&self, with_services: bool) -> Result<Json, Fault> {
-        let (bucket_view, config) = (self.bucket_view(), self.core.config());
+        let (bucket_view, config) = (self.bucket_view(), self.node.config());
         let (shard_identity, key) =
             (bucket_view.shard_identity()?, config.identification_mode.field());
         let count =

@@ -6,10 +6,10 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use super::Storage;
+use crate::txn::Environment;
 use std::time::Duration;
 
-use crate::actors::stopping;
-use crate::actors::store::Transact;
+use crate::actors::messages::Transact;
 use crate::client::shards::Line;
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::vshard::{BOOTSTRAP_MARK, SetId};
@@ -19,6 +19,7 @@ use crate::sharding::layout;
 use crate::storage::buckets::{self, Buckets};
 use crate::storage::schema::system;
 use crate::storage::{Atomic, Space};
+use crate::txn::stopping;
 use crate::txn::{Job, no_schema};
 use crate::typed::{Error, Transaction};
 
@@ -37,7 +38,7 @@ impl Storage {
     pub(super) async fn run<T: 'static>(&self, job: Job) -> Result<T, Fault> {
         let (credit, (reply, outcome)) =
             (self.credits.clone().acquire_owned().await, oneshot::channel());
-        self.core.store.do_send(Transact { job, reply, credit: credit.map_err(|_| stopping())? });
+        self.store.do_send(Transact { job, reply, credit: credit.map_err(|_| stopping())? });
         match outcome.await.map_err(|_| stopping())? {
             Ok((value, _)) => Ok(*value.downcast().expect("it is what the job gives")),
             Err(error) => {
@@ -72,7 +73,7 @@ impl Storage {
     ) -> Result<(), Fault> {
         let (ours, theirs) = tokio::try_join!(self.spaces(), line.spaces(time_limit))?;
         let (own, index) =
-            (self.bucket_view().shard_identity()?.set.clone(), &self.core.config().shard_index);
+            (self.bucket_view().shard_identity()?.set.clone(), &self.node.config().shard_index);
         let mut problems = layout::misfits(ours.iter().chain(&theirs), index);
         problems
             .extend(layout::differences([(own.as_str(), &ours), (other.as_str(), &theirs)], index));

@@ -18,6 +18,7 @@ use crate::proto::vshard::{
 };
 use crate::sharding::scheduler::Party;
 use crate::storage::Space;
+use crate::txn::Environment;
 
 /// For one step at the other end, which may itself wait for replicas.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -85,7 +86,7 @@ impl Transfer<'_> {
             return master.change(&readonly, [active]).await.and(Err(fault));
         }
         let (sending, index) =
-            (readonly.sending_to(receiver), master.core.config().shard_index.clone());
+            (readonly.sending_to(receiver), master.node.config().shard_index.clone());
         let steps = [sending.clone()];
         let spaces = master.transact(move |atomic| {
             rows::change(atomic, &readonly, &steps).map(|()| rows::sharded_spaces(atomic, &index))
@@ -144,7 +145,7 @@ impl Transfer<'_> {
         line: &Line,
     ) -> Result<u64, Fault> {
         let (config, mut tuples, mut chunks) =
-            (self.master.core.config(), ChunkBuilder::default(), 0);
+            (self.master.node.config(), ChunkBuilder::default(), 0);
         let mut send = async |tuples: &mut ChunkBuilder| {
             let label =
                 Label { generation: row.generation, is_last: false, sequence: Some(chunks) };

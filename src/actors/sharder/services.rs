@@ -100,7 +100,7 @@ impl Master {
     /// Makes a round after each change of `_bucket` or of the marks, and goes on while work is left.
     pub(super) async fn watch_buckets(&self, name: &'static str, round: impl AsyncFn() -> Round) {
         let (mut service, mut bucket_view, mut marks) =
-            (self.services.start(name), self.core.bucket_view.clone(), self.marks.subscribe());
+            (self.services.start(name), self.node.bucket_view.clone(), self.marks.subscribe());
         loop {
             bucket_view.mark_unchanged();
             marks.mark_unchanged();

@@ -1,77 +1,81 @@
-//! The Store: the single writer of the data. This is the shell of [`StoreCore`], which makes every decision.
+//! The Store is the single writer of the data. This is the shell of [`StoreCore`].
 //!
-//! The shell keeps the addresses and channels that the core's tokens stand for, and carries out its effects.
+//! It keeps the addresses and channels that the core's tokens stand for, and carries out the core's effects.
 
-mod alarm;
-mod authorizations;
 mod effects;
-mod environment;
 mod messages;
 mod worker;
 
-use std::collections::HashMap;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{self, Poll, ready};
 
 use actix::WeakAddr;
 use actix::prelude::*;
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 
-use super::session::Session;
-use super::{Core, DeathGuard};
-use crate::txn::{BucketView, Effect, Events, HostChannels, Input, RaftState};
-use crate::txn::{SessionId, StoreCore, Token, Value};
+use super::alarm::Alarm;
+use super::messages::{SessionAddress, ShardCall};
+use super::published::Published;
+use super::threads::DeathGuard;
+use crate::changes::History;
+use crate::durability::{checkpoints, log};
+use crate::machine::ReplyToken;
+use crate::proto::Result;
+use crate::replication::replicaset;
+use crate::txn::{Answer, Applied, BucketView, Effect, Events, HostChannels, Input, RaftState};
+use crate::txn::{SessionId, SharedHistory, StoreCore, Token, Value};
 use crate::typed::{self, Error, ErrorKind, Position};
-use authorizations::Authorizations;
 
-pub use authorizations::{Authorization, Revocation};
 pub use messages::*;
 
 pub struct Store {
-    core: Core,
-    logic: StoreCore,
+    core: StoreCore,
+    node: Arc<Published>,
+    outputs: Outputs,
     /// This is empty between two messages, and is kept for its capacity.
     effects: Vec<Effect>,
-    sessions: foldhash::HashMap<SessionId, Addr<Session>>,
-    waiting: HashMap<Token, Waiting, foldhash::fast::RandomState>,
+    sessions: foldhash::HashMap<SessionId, SessionAddress>,
+    waiting: foldhash::HashMap<Token, Waiting>,
     last_token: Token,
-    authorizations: Authorizations,
-    publishers: Publishers,
     _death_guard: DeathGuard,
 }
 
-/// The sending ends of the values that the Store publishes.
-pub struct Publishers {
+/// Where the Store sends and publishes.
+pub struct Outputs {
+    pub own: Addr<Store>,
+    pub wal: Recipient<log::Input>,
+    pub checkpointer: Recipient<checkpoints::Input>,
+    pub manager: Recipient<replicaset::Input>,
+    pub sharder: Recipient<ShardCall>,
     pub events: watch::Sender<Events>,
     pub raft_state: watch::Sender<RaftState>,
     pub bucket_view: watch::Sender<BucketView>,
 }
 
-/// What a token stands for. A credit goes back to its sender when this is dropped.
+/// What a token stands for.
 enum Waiting {
-    Question(OnAnswer),
+    Question(ReplyToken<Result<Answer>>),
     Job { reply: oneshot::Sender<typed::Result<(Value, Position)>>, _credit: OwnedSemaphorePermit },
-    Rows { feed: Feed, _credit: OwnedSemaphorePermit },
+    Rows(Box<dyn Fn(Applied) + Send>),
 }
 
-/// The Stores of this process, which share their slabs and so compact them together.
+/// Gives the Stores of this process, which share their slabs and so compact them together.
 fn stores() -> MutexGuard<'static, Vec<WeakAddr<Store>>> {
     static STORES: Mutex<Vec<WeakAddr<Store>>> = Mutex::new(Vec::new());
     STORES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Store {
-    pub fn new(core: Core, publishers: Publishers, host_channels: Option<HostChannels>) -> Self {
-        Self {
-            logic: StoreCore::new(Arc::new(core.clone()), host_channels),
-            _death_guard: DeathGuard::new("Store", &core),
-            core,
-            effects: Vec::new(),
-            sessions: HashMap::default(),
-            waiting: HashMap::default(),
-            last_token: Token(0),
-            authorizations: Authorizations::default(),
-            publishers,
-        }
+    pub fn new(
+        node: Arc<Published>,
+        outputs: Outputs,
+        host_channels: Option<HostChannels>,
+    ) -> Self {
+        let (core, _death_guard) =
+            (StoreCore::new(node.clone(), host_channels), node.death_guard("Store"));
+        let (effects, sessions, waiting) = Default::default();
+        Self { core, node, outputs, effects, sessions, waiting, last_token: Token(0), _death_guard }
     }
 
     fn token_for(&mut self, waiting: Waiting) -> Token {
@@ -81,9 +85,9 @@ impl Store {
     }
 
     fn step(&mut self, input: Input) {
-        self.logic.handle(input);
+        self.core.handle(input);
         self.carry_out_effects();
-        while self.logic.work() {
+        while self.core.work() {
             self.carry_out_effects();
         }
     }
@@ -93,22 +97,47 @@ impl Actor for Store {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.core.meters.builds.attach();
+        self.node.resources.meters.builds.attach();
         let mut stores = stores();
         stores.retain(|store| store.upgrade().is_some());
         stores.push(ctx.address().downgrade());
-        ctx.spawn(alarm::Alarm::default());
+        ctx.spawn(Timer(Alarm::default()));
+    }
+}
+
+/// This is polled after each run of messages.
+struct Timer(Alarm);
+
+impl ActorFuture<Store> for Timer {
+    type Output = ();
+
+    fn poll(
+        mut self: Pin<&mut Self>,
+        store: &mut Store,
+        _: &mut Context<Store>,
+        task: &mut task::Context,
+    ) -> Poll<()> {
+        loop {
+            ready!(self.0.poll(store.core.next_wakeup(), task));
+            store.step(Input::Timer);
+        }
     }
 }
 
 /// A transaction that has run is owed an answer even if the node fails.
 impl Drop for Store {
     fn drop(&mut self) {
-        for token in self.logic.jobs_in_doubt() {
+        for token in self.core.jobs_in_doubt() {
             if let Some(Waiting::Job { reply, .. }) = self.waiting.remove(&token) {
                 let text = "the node failed while this was on its way to the log";
                 _ = reply.send(Err(Error::new(ErrorKind::OutcomeUnknown, text)));
             }
         }
+    }
+}
+
+impl SharedHistory for watch::Sender<History> {
+    fn modify(&self, change: &mut dyn FnMut(&mut History)) {
+        self.send_modify(change);
     }
 }

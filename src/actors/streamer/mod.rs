@@ -12,14 +12,15 @@ use actix::prelude::*;
 use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use super::checkpointer::blocking;
-use super::{Core, DeathGuard};
+use super::published::Published;
+use super::threads::DeathGuard;
 use crate::changes::{
     CHUNK_SIZE, Change, ChangeEvent, Chunks, Content, EVENT_SIZE, History, Reader, Recent,
 };
 use crate::proto::Vclock;
 use crate::storage::files::{Cursor, FileError, Step, WalMode, WalPosition};
 use crate::storage::{Shape, Tuple};
+use crate::txn::Environment;
 use crate::typed::{Error, ErrorKind, Result};
 use spool::Spool;
 
@@ -44,17 +45,17 @@ pub struct OpenStream {
 pub struct Forward(pub BoxFuture<'static, ()>);
 
 pub struct Streamer {
-    core: Core,
+    node: Arc<Published>,
     history: watch::Receiver<History>,
     spool_room: Arc<Semaphore>,
     _death_guard: DeathGuard,
 }
 
 impl Streamer {
-    pub fn new(core: Core, history: watch::Receiver<History>) -> Self {
+    pub fn new(node: Arc<Published>, history: watch::Receiver<History>) -> Self {
         Self {
-            _death_guard: DeathGuard::new("Streamer", &core),
-            core,
+            _death_guard: node.death_guard("Streamer"),
+            node,
             history,
             spool_room: Semaphore::new(SPOOL_ROOM).into(),
         }
@@ -74,7 +75,7 @@ impl Handler<OpenStream> for Streamer {
         _: &mut Context<Self>,
     ) {
         let feed = Feed {
-            core: self.core.clone(),
+            node: self.node.clone(),
             history: self.history.clone(),
             spool_room: self.spool_room.clone(),
             out: out.clone(),
@@ -109,7 +110,7 @@ impl From<FileError> for Error {
 }
 
 struct Feed {
-    core: Core,
+    node: Arc<Published>,
     history: watch::Receiver<History>,
     spool_room: Arc<Semaphore>,
     out: Chunks,
@@ -173,7 +174,7 @@ impl Feed {
     }
 
     fn check_has_log(&self, reader: &Reader) -> Result<()> {
-        match self.core.config().wal_mode {
+        match self.node.config().wal_mode {
             WalMode::None => {
                 Err(reader.gone("this node has no log, and keeps only change_buffer_size of them"))
             }
@@ -201,13 +202,13 @@ impl Feed {
         let room = self.spool_room.try_acquire_many(content.size().min(SPOOL_ROOM) as u32);
         let _room =
             room.map_err(|_| reader.gone("too many consumers are slow to read the content"))?;
-        let mut spool = blocking(&self.core, move |core| {
-            Spool::write(core.directory()?, content, &core.cancel)
+        let mut spool = blocking(&self.node, move |node| {
+            Spool::write(node.directory()?, content, &node.resources.cancel)
         })
         .await?;
         loop {
             let chunk;
-            (chunk, spool) = blocking(&self.core, move |_| Ok((spool.read()?, spool))).await?;
+            (chunk, spool) = blocking(&self.node, move |_| Ok((spool.read()?, spool))).await?;
             let Some(chunk) = chunk else { return Ok(()) };
             self.send(event(chunk)).await?;
         }
@@ -221,25 +222,25 @@ impl Feed {
         goal: Vclock,
     ) -> Result<(Reader, Result<Cursor>)> {
         self.check_has_log(&reader)?;
-        let end = self.core.position();
+        let end = self.node.position();
         // A row is in the file a moment before it has committed.
         let committed = self
             .history
             .wait_for(|history| history.breaks != self.breaks || history.end().covers(&end.vclock));
         committed.await.map(drop).map_err(|_| Error::stopped())?;
-        let read = move |core: &Core| {
+        let read = move |node: &Published| {
             let cursor = match cursor {
                 Some(cursor) => cursor,
                 None => {
                     reader.rewind();
                     reader.learn_decided(&end.vclock, &end.vclock);
-                    Cursor::open(core.directory()?.clone(), &reader.position.vclock, &end)?
+                    Cursor::open(node.directory()?.clone(), &reader.position.vclock, &end)?
                 }
             };
             let outcome = read_chunk(&mut reader, cursor, &end, &goal);
             Ok((reader, outcome))
         };
-        Ok(blocking(&self.core, read).await?)
+        Ok(blocking(&self.node, read).await?)
     }
 }
 
@@ -262,4 +263,17 @@ fn read_chunk(
         }
     }
     Ok(cursor)
+}
+
+/// Runs file work where it holds up no stream. A panic in it becomes the caller's.
+async fn blocking<T: Send + 'static>(
+    node: &Arc<Published>,
+    work: impl FnOnce(&Published) -> Result<T, FileError> + Send + 'static,
+) -> Result<T, FileError> {
+    let node = node.clone();
+    match tokio::task::spawn_blocking(move || work(&node)).await.map_err(|it| it.try_into_panic()) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => Err(FileError::Cancelled),
+    }
 }

@@ -1,15 +1,14 @@
 //! The rest of a slow stream's content, moved to a file so that it keeps no old rows in memory.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::changes::Content;
 use crate::proto::msgpack::{self, Encode};
+use crate::storage::disk::File;
 use crate::storage::files::{Directory, FileError};
 use crate::storage::{Shape, Tuple};
 
@@ -31,6 +30,7 @@ impl Spool {
         content: Content,
         cancel: &AtomicBool,
     ) -> Result<Self, FileError> {
+        let (mut disk, mut len) = (directory.disk(), 0);
         let (file, directory) = (directory.scratch_file()?, directory.path().to_owned());
         let mut spool = Self { file, directory, offset: 0, chunks: VecDeque::new() };
         for (shape, tuples) in content {
@@ -39,7 +39,8 @@ impl Spool {
             }
             let mut bytes = Vec::new();
             tuples.iter().fold(bytes.array(tuples.len()), |out, tuple| out.raw(tuple.bytes()));
-            spool.file.write_all(&bytes).map_err(|error| spool.failure(error))?;
+            disk.write_all(&spool.file, &bytes, len).map_err(|error| spool.failure(error))?;
+            len += bytes.len() as u64;
             spool.chunks.push_back((shape, bytes.len()));
         }
         Ok(spool)

@@ -64,7 +64,7 @@ fn row(member: &MemberStatus) -> [String; 9] {
         member.id.to_string(),
         or_dash(member.name.clone().unwrap_or_default()),
         known(member.address.clone()),
-        known(member.role.clone()),
+        known(member.role.as_ref().map(ToString::to_string)),
         known(
             member.vclock.as_ref().map(|vclock| {
                 or_dash(vclock.iter().map(|(id, lsn)| format!("{id}:{lsn}")).join(","))

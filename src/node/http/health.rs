@@ -1,10 +1,13 @@
 //! What `/health/live`, `/health/ready` and `/health/writable` check.
 
+use std::time::Instant;
+
 use futures_util::FutureExt;
 
 use crate::actors::sharder::DescribeRole;
 use crate::actors::store::HealthCheck;
 use crate::node::{Handle, Role};
+use crate::proto::status::NodeState;
 use crate::typed::{Error, ErrorKind, Result};
 
 fn unavailable(cause: String) -> Result<()> {
@@ -19,10 +22,10 @@ impl Handle {
     /// A replica whose master is only down stays ready, or one failure would take all reads away. So does
     /// a router that has lost only some of its storages.
     pub(super) async fn check_ready(&self) -> Result<()> {
-        let status = self.0.events.borrow().state.status;
+        let status = self.0.events.borrow().state.status.clone();
         match status {
-            "running" => {}
-            "orphan" if self.0.config.borrow().read_only => {
+            NodeState::Running => {}
+            NodeState::Orphan if self.0.config.borrow().read_only => {
                 let problem = self.why_stale().unwrap_or("it has not caught up with its peers");
                 return unavailable(format!(
                     "it is an orphan: {problem}; `lycosa status` says why"
@@ -80,7 +83,7 @@ impl Handle {
     }
 
     fn check_log(&self) -> Result<()> {
-        if let Some(stall) = self.0.meters.wal_busy.stall() {
+        if let Some(stall) = self.0.meters.wal_busy.stall(Instant::now()) {
             return unavailable(format!(
                 "a write to its log has hung for {stall:.0?}; check the disk"
             ));
@@ -90,7 +93,7 @@ impl Handle {
     }
 
     fn check_store(&self) -> Result<()> {
-        let stall = self.0.meters.store_busy.stall();
+        let stall = self.0.meters.store_busy.stall(Instant::now());
         stall.map_or(Ok(()), |stall| {
             unavailable(format!("it has served no request for {stall:.0?}"))
         })

@@ -1,4 +1,4 @@
-//! `/metrics`, from `box.info`. A figure that is not known has no sample: an old one would look healthy.
+//! `/metrics`, from the status. A figure that is not known has no sample: an old one would look healthy.
 
 use std::fmt;
 
@@ -6,41 +6,75 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-use serde_json::Value as Json;
 
-use crate::actors::meters::DURATION_BOUNDS;
-use crate::replication::overview::{Answer, by_id, vclock, works};
+use crate::proto::status::{Histogram, Link, Member, Status, Text};
+use crate::replication::overview::Answer;
 use crate::txn::SpaceSize;
+use crate::txn::meters::DURATION_BOUNDS;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Each with its place in `box.info`. A counter's name ends in `_total`.
-const PLAIN: &[(&str, &str, &str)] = &[
-    ("uptime_seconds", "/uptime", "Since the node started"),
-    ("read_only", "/ro", "Whether it refuses writes"),
-    ("connections", "/stat/connections", "Clients' connections that are open"),
-    ("memory_used_bytes", "/memtx/used", "Tuples and indexes"),
-    ("memory_limit_bytes", "/memtx/limit", "The option memtx_memory"),
+type Figure = fn(&Status) -> Option<f64>;
+
+/// These have no labels. A counter's name ends in `_total`.
+const PLAIN: &[(&str, Figure, &str)] = &[
+    ("uptime_seconds", |it| Some(it.uptime as f64), "Since the node started"),
+    ("read_only", |it| Some(it.ro.into()), "Whether it refuses writes"),
+    ("connections", |it| Some(it.stat.connections as f64), "Clients' connections that are open"),
+    ("memory_used_bytes", |it| Some(it.memtx.used as f64), "Tuples and indexes"),
+    ("memory_limit_bytes", |it| Some(it.memtx.limit as f64), "The option memtx_memory"),
     (
         "memory_slab_bytes",
-        "/memtx/slabs",
+        |it| Some(it.memtx.slabs as f64),
         "Tuples with the room between them, in the whole process",
     ),
-    ("wal_written_bytes_total", "/stat/wal_bytes", "Rows written to the WAL, before compression"),
-    ("wal_failures_total", "/stat/wal_failures", "Writes to the WAL that failed"),
-    ("wal_stalled_seconds", "/wal/stalled", "For how long a write to the WAL has hung, or 0"),
-    ("rejoins_unacknowledged", "/set_aside/count", "Rejoins whose old data nobody has seen to"),
-    ("wal_held_bytes", "/gc/held_size", "Xlogs that are kept for replicas alone"),
-    ("checkpoints_total", "/stat/checkpoints", "Checkpoints that succeeded"),
-    ("checkpoint_failures_total", "/stat/checkpoint_failures", "Checkpoints that failed"),
-    ("conflicts_total", "/conflicts/count", "Peers' rows whose keys were taken"),
-    ("anonymous_replicas", "/replication_anon/count", "Anonymous replicas that it knows of"),
-    ("election_term", "/election/term", "The current term"),
-    ("election_leader", "/election/leader", "The leader's id, or 0"),
-    ("synchro_quorum", "/synchro/quorum", "Members that a synchronous transaction needs"),
+    (
+        "wal_written_bytes_total",
+        |it| Some(it.stat.wal_bytes as f64),
+        "Rows written to the WAL, before compression",
+    ),
+    ("wal_failures_total", |it| Some(it.stat.wal_failures as f64), "Writes to the WAL that failed"),
+    (
+        "wal_stalled_seconds",
+        |it| Some(it.wal.as_ref()?.stalled),
+        "For how long a write to the WAL has hung, or 0",
+    ),
+    (
+        "rejoins_unacknowledged",
+        |it| Some(it.set_aside.count as f64),
+        "Rejoins whose old data nobody has seen to",
+    ),
+    (
+        "wal_held_bytes",
+        |it| Some(it.gc.held_size? as f64),
+        "Xlogs that are kept for replicas alone",
+    ),
+    ("checkpoints_total", |it| Some(it.stat.checkpoints as f64), "Checkpoints that succeeded"),
+    (
+        "checkpoint_failures_total",
+        |it| Some(it.stat.checkpoint_failures as f64),
+        "Checkpoints that failed",
+    ),
+    ("conflicts_total", |it| Some(it.conflicts.count as f64), "Peers' rows whose keys were taken"),
+    (
+        "anonymous_replicas",
+        |it| Some(it.replication_anon.count as f64),
+        "Anonymous replicas that it knows of",
+    ),
+    ("election_term", |it| Some(it.election.as_ref()?.term.0 as f64), "The current term"),
+    (
+        "election_leader",
+        |it| Some(it.election.as_ref()?.leader.get().into()),
+        "The leader's id, or 0",
+    ),
+    (
+        "synchro_quorum",
+        |it| Some(it.synchro.as_ref()?.quorum as f64),
+        "Members that a synchronous transaction needs",
+    ),
     (
         "synchro_queue_transactions",
-        "/synchro/queue/len",
+        |it| Some(it.synchro.as_ref()?.queue.len as f64),
         "Synchronous transactions that wait for a quorum",
     ),
 ];
@@ -57,19 +91,11 @@ struct Family {
 #[derive(Debug)]
 struct Scrape {
     families: Vec<Family>,
-    wal_writes: Json,
+    wal_writes: Histogram,
 }
 
-fn number(value: &Json) -> Option<f64> {
-    value.as_f64().or(value.as_bool().map(f64::from))
-}
-
-fn label(value: &Json) -> String {
-    match value {
-        Json::Null => String::new(),
-        Json::String(text) => text.clone(),
-        other => other.to_string(),
-    }
+fn label(text: &Option<Text>) -> String {
+    text.clone().unwrap_or_default().0
 }
 
 fn family(
@@ -84,33 +110,36 @@ fn family(
     }
 }
 
-pub fn encode(info: Json, spaces: Vec<SpaceSize>, is_ready: bool) -> String {
-    let answer = Answer { address: String::new(), info };
+pub fn encode(answer: &Answer, spaces: Vec<SpaceSize>, is_ready: bool) -> String {
     let info = &answer.info;
-    let plain = PLAIN.iter().map(|(name, place, help)| {
-        family(name, help, [(vec![], info.pointer(place).and_then(number))])
-    });
-    let identity = ["version", "id", "uuid", "name"].map(|key| (key, label(&info[key])));
-    let identity =
-        identity.into_iter().chain([("replicaset", label(&info["replicaset"]["uuid"]))]).collect();
-    let requests = info["stat"]["requests"].as_object().into_iter().flatten();
-    let lsns = by_id(&info["vclock"])
-        .into_iter()
-        .map(|(id, lsn)| (vec![("origin", id.to_string())], number(lsn)));
+    let plain =
+        PLAIN.iter().map(|(name, figure, help)| family(name, help, [(vec![], figure(info))]));
+    let identity = vec![
+        ("version", info.version.0.clone()),
+        ("id", label(&info.id.map(Text::of))),
+        ("uuid", info.uuid.to_string()),
+        ("name", label(&info.name)),
+        ("replicaset", label(&info.replicaset.uuid.map(Text::of))),
+    ];
+    let requests = info.stat.requests.iter();
+    let lsns = info
+        .vclock
+        .components()
+        .map(|(id, lsn)| (vec![("origin", id.to_string())], Some(lsn.0 as f64)));
     let by_space = |figure: fn(&SpaceSize) -> usize| {
         spaces
             .iter()
             .map(move |space| (vec![("space", space.name.clone())], Some(figure(space) as f64)))
     };
-    let buckets = info["vshard"]["bucket"].as_object().into_iter().flatten();
-    let alerts = info["vshard"]["alerts"].as_array().map(|alerts| alerts.len() as f64);
+    let buckets = answer.vshard["bucket"].as_object().into_iter().flatten();
+    let alerts = answer.vshard["alerts"].as_array().map(|alerts| alerts.len() as f64);
     let own = [
         family("node_info", "Who the node is", [(identity, Some(1.0))]),
         family("ready", "Whether /health/ready succeeds", [(vec![], Some(is_ready.into()))]),
         family(
             "requests_total",
             "Clients' requests",
-            requests.map(|(kind, count)| (vec![("kind", kind.clone())], number(count))),
+            requests.map(|(kind, count)| (vec![("kind", kind.clone())], Some(*count as f64))),
         ),
         family("lsn", "The last row of each origin that is in the log", lsns),
         family("space_tuples", "Tuples in a space", by_space(|space| space.tuples)),
@@ -119,73 +148,71 @@ pub fn encode(info: Json, spaces: Vec<SpaceSize>, is_ready: bool) -> String {
         family(
             "sharding_buckets",
             "Its buckets, as vshard counts them",
-            buckets.map(|(state, count)| (vec![("state", state.clone())], number(count))),
+            buckets.map(|(state, count)| (vec![("state", state.clone())], count.as_f64())),
         ),
     ];
     let families =
-        own.into_iter().chain(plain).chain(upstreams(&answer)).chain(downstreams(info)).collect();
+        own.into_iter().chain(plain).chain(upstreams(answer)).chain(downstreams(answer)).collect();
     let (mut registry, mut out) = (Registry::with_prefix("lycosa"), String::new());
     registry.register_collector(Box::new(Scrape {
         families,
-        wal_writes: info["stat"]["wal_writes"].clone(),
+        wal_writes: info.stat.wal_writes.clone(),
     }));
     text::encode(&mut out, &registry).expect("a string takes any text");
     out
 }
 
 fn upstreams(answer: &Answer) -> [Family; 4] {
-    let each = |figure: fn(&Json) -> Option<f64>| {
-        answer
-            .upstreams()
-            .map(move |(_, link)| (vec![("peer", label(&link["peer"]))], figure(link)))
+    let each = |figure: fn(&Link) -> Option<f64>| {
+        answer.upstreams().map(move |(_, link)| (vec![("peer", label(&link.peer))], figure(link)))
     };
     let states = answer.upstreams().map(|(_, link)| {
-        (vec![("peer", label(&link["peer"])), ("state", label(&link["status"]))], Some(1.0))
+        (vec![("peer", label(&link.peer)), ("state", link.status.to_string())], Some(1.0))
     });
     [
         family(
             "upstream_up",
             "Whether the link to a peer that it follows works",
-            each(|link| Some(works(link).into())),
+            each(|link| Some(link.works().into())),
         ),
         family("upstream_state", "That link's status in box.info", states),
         family(
             "upstream_lag_seconds",
             "How late rows arrive, while the link works",
-            each(|link| link["lag"].as_f64()),
+            each(|link| link.lag),
         ),
         family(
             "upstream_idle_seconds",
             "Since the peer last sent anything",
-            each(|link| link["idle"].as_f64()),
+            each(|link| link.idle),
         ),
     ]
 }
 
-fn downstreams(info: &Json) -> [Family; 3] {
-    let each = |figure: &dyn Fn(u64, &Json) -> Option<f64>| {
-        let members = by_id(&info["replication"]).into_iter().filter(|(id, _)| info["id"] != *id);
-        Vec::from_iter(members.map(|(id, member)| {
-            (
-                vec![("member", id.to_string()), ("name", label(&member["name"]))],
-                figure(id, &member["downstream"]),
-            )
-        }))
+fn downstreams(answer: &Answer) -> [Family; 3] {
+    let each = |figure: &dyn Fn(&Member) -> Option<f64>| {
+        let labels = |member: &Member| {
+            vec![("member", member.id.to_string()), ("name", label(&member.name))]
+        };
+        let others = answer.members().filter(|member| answer.info.id != Some(member.id));
+        Vec::from_iter(others.map(|member| (labels(member), figure(member))))
     };
     // A member has its own rows, whether its last acknowledgement says so or not.
-    let rows_behind = |member, link: &Json| {
-        let (own, acknowledged) = (vclock(&info["vclock"]), vclock(&link["vclock"]));
-        let others = own.into_iter().filter(|(origin, _)| *origin != member);
-        let behind = others.map(|(origin, lsn)| {
-            lsn.saturating_sub(acknowledged.get(&origin).copied().unwrap_or(0))
-        });
-        works(link).then(|| behind.sum::<u64>() as f64)
+    let rows_behind = |member: &Member| {
+        let (own, acknowledged) =
+            (answer.info.vclock.replicated(), member.downstream.as_ref()?.vclock.as_ref()?);
+        let others = own.components().filter(|(origin, _)| *origin != member.id);
+        Some(
+            others
+                .map(|(origin, lsn)| lsn.0.saturating_sub(acknowledged.get(origin).0))
+                .sum::<u64>() as f64,
+        )
     };
     [
         family(
             "downstream_up",
             "Whether another member follows it",
-            each(&|_, link| Some(works(link).into())),
+            each(&|member| Some(member.downstream.as_ref().is_some_and(Link::works).into())),
         ),
         family(
             "downstream_lag_rows",
@@ -195,7 +222,7 @@ fn downstreams(info: &Json) -> [Family; 3] {
         family(
             "downstream_lag_seconds",
             "How late its acknowledgements come, while it follows",
-            each(&|_, link| link["lag"].as_f64()),
+            each(&|member| member.downstream.as_ref()?.lag),
         ),
     ]
 }
@@ -219,14 +246,13 @@ impl Collector for Scrape {
                 }?;
             }
         }
-        let counts =
-            self.wal_writes["counts"].as_array().into_iter().flatten().filter_map(Json::as_u64);
+        let counts = self.wal_writes.counts.iter().copied();
         let bounds = DURATION_BOUNDS
             .iter()
             .map(|bound| bound.as_micros() as f64 / 1e6)
             .chain([f64::INFINITY]);
         let buckets = Vec::from_iter(bounds.zip(counts.clone()));
-        let seconds = self.wal_writes["nanoseconds"].as_f64().unwrap_or(0.0) / 1e9;
+        let seconds = self.wal_writes.nanoseconds as f64 / 1e9;
         encoder
             .encode_descriptor(
                 "wal_write_seconds",

@@ -14,14 +14,14 @@ use actix_web::middleware::DefaultHeaders;
 use actix_web::web::{self, Data};
 use actix_web::{App, FromRequest, Handler, HttpResponse, HttpServer, Resource, Responder, Scope};
 use futures_util::FutureExt;
-use serde_json::Value as Json;
 
 use super::Handle;
-use crate::actors::listener::descriptors;
-use crate::actors::manager::EncodeInfo;
+use crate::actors::manager::Describe;
+use crate::actors::session::descriptors;
 use crate::actors::sharder::DescribeRole;
 use crate::actors::store::DescribeSpaces;
-use crate::proto;
+use crate::proto::status::Listen;
+use crate::replication::overview::Answer;
 use crate::txn::SpaceSize;
 use crate::typed::{Error, ErrorKind, Result};
 
@@ -62,15 +62,20 @@ impl Handle {
         web::scope(path.trim_end_matches('/')).app_data(Data::new(self.clone())).service(routes)
     }
 
-    /// `box.info` as in an [`Answer`](crate::replication::overview::Answer), and the spaces.
-    async fn inspect(&self) -> Result<(Json, Vec<SpaceSize>)> {
+    async fn inspect(&self) -> Result<(Answer, Vec<SpaceSize>)> {
         self.promptly(async {
-            let (status, spaces) = self.0.store.send(DescribeSpaces).await.ok()?;
-            let mut info = proto::loosely(&self.0.manager.send(EncodeInfo(status)).await.ok()?);
-            if info["sharding"].is_string() {
-                info["vshard"] = self.0.sharder.send(DescribeRole).await.ok()?;
-            }
-            Some((info, spaces))
+            let (store, spaces) = self.0.store.send(DescribeSpaces).await.ok()?;
+            let info = self.0.manager.send(Describe(store)).await.ok()?;
+            let vshard = match info.sharding {
+                Some(_) => self.0.sharder.send(DescribeRole).await.ok()?,
+                None => Default::default(),
+            };
+            let address = match &info.listen {
+                Some(Listen::One(address)) => address.to_string(),
+                Some(Listen::Many(addresses)) => addresses[0].to_string(),
+                None => "this node".into(),
+            };
+            Some((Answer { address, info, vshard }, spaces))
         })
         .await
     }
@@ -128,10 +133,10 @@ async fn status(db: Data<Handle>) -> HttpResponse {
 async fn metrics(db: Data<Handle>) -> HttpResponse {
     let (inspected, is_ready) =
         tokio::join!(db.inspect(), db.check_ready().map(|ready| ready.is_ok()));
-    inspected.map_or_else(unavailable, |(info, spaces)| {
+    inspected.map_or_else(unavailable, |(answer, spaces)| {
         HttpResponse::Ok()
             .content_type(metrics::CONTENT_TYPE)
-            .body(metrics::encode(info, spaces, is_ready))
+            .body(metrics::encode(&answer, spaces, is_ready))
     })
 }
 

@@ -11,6 +11,7 @@ use crate::client::{Remote, within};
 use crate::config::Address;
 use crate::node::Handle;
 use crate::proto::msgpack::{self, Encode};
+use crate::proto::status::{LinkStatus, Status, Text};
 use crate::proto::{self, Kind, reply};
 use crate::replication::overview::{Answer, ReplicasetStatus};
 use crate::typed::Result;
@@ -54,11 +55,8 @@ impl State {
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let asked = join_all(peers.iter().map(|peer| within(TIMEOUT, "asking", ask(peer))));
         let (own, outcomes) = tokio::join!(db.inspect(), asked);
-        let (info, spaces) = own.map(|(info, spaces)| (without_tuples(info), spaces))?;
-
-        let listen = info["listen"].as_str().or(info["listen"][0].as_str());
-        let mut answers =
-            vec![Answer { address: listen.unwrap_or("this node").into(), info: info.clone() }];
+        let (own, spaces) = own?;
+        let mut answers = vec![without_tuples(own)];
         for (peer, outcome) in peers.into_iter().zip(outcomes) {
             match outcome {
                 Ok(answer) => answers.push(answer),
@@ -71,6 +69,10 @@ impl State {
         let spaces = spaces
             .iter()
             .map(|space| json!({"name": space.name, "tuples": space.tuples, "bytes": space.bytes}));
+        let mut info = json!(answers[0].info);
+        if answers[0].info.sharding.is_some() {
+            info["vshard"] = answers[0].vshard.clone();
+        }
         let report = json!({"time": time, "status": ReplicasetStatus::new(&answers), "info": info, "spaces": Vec::from_iter(spaces)});
         Ok(report.to_string().into())
     }
@@ -82,28 +84,33 @@ async fn ask(peer: &Address) -> proto::Result<Answer> {
         .ask(Kind::CALL, |out| proto::encode_call("box.info", Vec::new().array(0), out))
         .await?;
     let info = msgpack::items(reply::data_of(&reply.body)?).next().unwrap_or(msgpack::NIL);
-    Ok(Answer { address: peer.endpoint.to_string(), info: without_tuples(proto::loosely(info)) })
+    let (address, info) = (peer.endpoint.to_string(), Status::of_reply(proto::loosely(info)));
+    Ok(without_tuples(Answer { address, info, vshard: Json::Null }))
 }
 
-/// The message of a link that a row has stopped may quote tuples, as may a transfer's alert, and these routes ask for no login.
-fn without_tuples(mut value: Json) -> Json {
-    let hide = |text: &mut Json| {
-        if let Some((start, _)) = text.as_str().and_then(|text| text.split_once('[')) {
-            *text = format!("{start}(hidden here)").into();
-        }
-    };
-    if value["status"] == "stopped"
-        && let Some(value) = value.get_mut("message")
+/// These routes ask for no login. The message of a link that a row has stopped may quote tuples, and so may
+/// the alert of a transfer.
+fn without_tuples(mut answer: Answer) -> Answer {
+    let Status { replication, replication_unidentified, .. } = &mut answer.info;
+    let links =
+        replication.0.values_mut().flat_map(|it| it.upstream.iter_mut().chain(&mut it.downstream));
+    for link in
+        links.chain(replication_unidentified).filter(|link| link.status == LinkStatus::Stopped)
     {
-        hide(value);
+        link.message =
+            link.summary.take().or_else(|| Some(Text(cut_foreign(&link.message.as_ref()?.0))));
     }
-    let alerts = value.get_mut("alerts").and_then(Json::as_array_mut).into_iter().flatten();
-    alerts.filter_map(|alert| alert.get_mut(1)).for_each(hide);
-    match value {
-        Json::Array(items) => items.into_iter().map(without_tuples).collect(),
-        Json::Object(entries) => {
-            entries.into_iter().map(|(key, value)| (key, without_tuples(value))).collect()
+    for alert in answer.vshard.get_mut("alerts").and_then(Json::as_array_mut).into_iter().flatten()
+    {
+        if let Some(Json::String(text)) = alert.get_mut(1) {
+            *text = cut_foreign(text);
         }
-        _ => value,
     }
+    answer
+}
+
+/// Tarantool gives no summary, and an alert may repeat the words of any other storage. In those, a tuple starts with `[`.
+fn cut_foreign(text: &str) -> String {
+    text.split_once('[')
+        .map_or(text.into(), |(start, _)| format!("{start}(tuples are hidden here)"))
 }

@@ -5,10 +5,18 @@
 //! out to lead to the same instance.
 
 use crate::config::Address;
+use crate::proto::status::LinkStatus;
 use crate::proto::{Code, Error, InstanceUuid, ReplicaId};
+use crate::txn::Failure;
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkId(u64);
+
+impl LinkId {
+    pub fn get(self) -> u64 {
+        self.0
+    }
+}
 
 /// A failed state lasts through the retries, until one of them gets rows or a heartbeat.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -29,23 +37,6 @@ pub enum LinkState {
     Own,
     /// Another link has the same peer.
     Duplicate,
-}
-
-/// Why one attempt to follow a peer ended.
-#[derive(Debug, Clone)]
-pub enum Failure {
-    /// The connection broke, or the peer refused.
-    Link(Error),
-    /// This node could not take a row.
-    Row(Error),
-    /// That row was the PROMOTE of a later term.
-    Promotion(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Link(error)
-    }
 }
 
 impl From<Failure> for LinkState {
@@ -74,17 +65,16 @@ impl From<Failure> for LinkState {
 }
 
 impl LinkState {
-    /// For `box.info`.
-    pub fn name(&self) -> &'static str {
+    pub fn status(&self) -> LinkStatus {
         match self {
-            Self::Connect => "connect",
-            Self::Sync => "sync",
-            Self::Follow => "follow",
-            Self::Disconnected(_) => "disconnected",
-            Self::Loading(_) => "loading",
-            Self::Stopped(_) => "stopped",
-            Self::Diverged(_) => "diverged",
-            Self::Own | Self::Duplicate => "off",
+            Self::Connect => LinkStatus::Connect,
+            Self::Sync => LinkStatus::Sync,
+            Self::Follow => LinkStatus::Follow,
+            Self::Disconnected(_) => LinkStatus::Disconnected,
+            Self::Loading(_) => LinkStatus::Loading,
+            Self::Stopped(_) => LinkStatus::Stopped,
+            Self::Diverged(_) => LinkStatus::Diverged,
+            Self::Own | Self::Duplicate => LinkStatus::Off,
         }
     }
 

@@ -120,9 +120,9 @@ fn a_restarted_node_waits_for_every_peer_that_could_hold_its_rows() {
 #[test]
 fn a_gap_is_retried_whichever_side_finds_it_and_a_conflict_is_not() {
     let gap = Code::XLOG_GAP.error("gap");
-    assert_eq!(LinkState::from(Failure::Link(gap.clone())).name(), "loading");
-    assert_eq!(LinkState::from(Failure::Row(gap)).name(), "loading");
-    assert_eq!(LinkState::from(Failure::Row(Code::TUPLE_FOUND.error(""))).name(), "stopped");
+    assert_eq!(LinkState::from(Failure::Link(gap.clone())).status().to_string(), "loading");
+    assert_eq!(LinkState::from(Failure::Row(gap)).status().to_string(), "loading");
+    assert_eq!(LinkState::from(Failure::Row(Code::TUPLE_FOUND.error(""))).status().to_string(), "stopped");
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_divergence_is_not_forgotten_when_its_row_leaves_the_peers_log() {
     let mut story = Story::following();
     let mut after = |state| {
         story.change(1, state);
-        story.links.get(LinkId(1)).unwrap().state.name()
+        story.links.get(LinkId(1)).unwrap().state.status().to_string()
     };
     let failure = |code: Code| LinkState::from(Failure::Link(code.error("")));
     let states = [failure(Code::SPLIT_BRAIN), down(), failure(Code::XLOG_GAP), LinkState::Sync];

@@ -1,9 +1,10 @@
 //! Whether a replica set with elections could replace its leader.
 
 use itertools::Itertools;
-use serde_json::Value as Json;
 
-use super::{Answer, MemberStatus, by_id};
+use super::{Answer, MemberStatus};
+use crate::proto::ReplicaId;
+use crate::proto::status::Election;
 
 /// What keeps members out of an election, and what that does to the set.
 pub enum Finding {
@@ -16,41 +17,44 @@ struct Electorate<'a> {
     answers: &'a [&'a Answer],
     /// Less those that are down, each of which is a problem already.
     members: Vec<&'a MemberStatus>,
-    leader: u64,
+    leader: ReplicaId,
     quorum: usize,
 }
 
 impl Electorate<'_> {
-    fn answer(&self, id: u64) -> Option<&Answer> {
-        self.answers.iter().copied().find(|answer| answer.info["id"] == id)
+    fn answer(&self, id: ReplicaId) -> Option<&Answer> {
+        self.answers.iter().copied().find(|answer| answer.info.id == Some(id))
     }
 
     /// Whether one has the other in its `replication`. `None` if neither has answered.
-    fn follows(&self, follower: u64, master: u64) -> Option<bool> {
+    fn follows(&self, follower: ReplicaId, master: ReplicaId) -> Option<bool> {
         if let Some(answer) = self.answer(follower) {
             // A link that has not been answered yet may lead there.
             return Some(answer.upstreams().any(|(id, _)| id.is_none_or(|id| id == master)));
         }
-        let members = by_id(&self.answer(master)?.info["replication"]);
-        Some(members.get(&follower).is_none_or(|member| member["downstream"].is_object()))
+        Some(self.answer(master)?.member(follower).is_none_or(|member| member.downstream.is_some()))
     }
 
-    /// Tarantool does not tell it.
-    fn mode(&self, id: u64) -> Option<&str> {
-        self.answer(id)?.info["election"]["mode"].as_str()
+    fn election(&self, id: ReplicaId) -> Option<&Election> {
+        self.answer(id)?.info.election.as_ref()
     }
 
-    fn may_stand(&self, id: u64) -> bool {
-        self.answer(id).is_none_or(|answer| answer.info["election"]["may_stand"] != false)
+    /// Tarantool does not tell its mode.
+    fn mode(&self, id: ReplicaId) -> Option<&str> {
+        Some(&self.election(id)?.mode.as_ref()?.0)
+    }
+
+    fn may_stand(&self, id: ReplicaId) -> bool {
+        self.election(id).is_none_or(|election| election.may_stand != Some(false))
     }
 
     /// `assume` says whether a member has the links that nobody has shown.
-    fn survives(&self, assume: impl Fn(u64) -> bool) -> bool {
+    fn survives(&self, assume: impl Fn(ReplicaId) -> bool) -> bool {
         let voters = self.members.iter().map(|member| member.id);
         let voters = voters.filter(|id| *id != self.leader && self.mode(*id) != Some("off"));
         let follows = |a, b| self.follows(a, b).unwrap_or(assume(a) && assume(b));
         voters.clone().filter(|id| self.may_stand(*id)).any(|candidate| {
-            let is_linked = |voter: &u64| {
+            let is_linked = |voter: &ReplicaId| {
                 *voter == candidate || follows(*voter, candidate) && follows(candidate, *voter)
             };
             voters.clone().filter(is_linked).count() >= self.quorum
@@ -58,21 +62,21 @@ impl Electorate<'_> {
     }
 }
 
-fn leader_of(info: &Json) -> Option<u64> {
-    info["election"]["leader"].as_u64().filter(|leader| *leader > 0)
-}
-
 /// `None` without a leader, and where every member follows every other and votes, and one can stand.
-pub fn review(answers: &[&Answer], members: &[MemberStatus], down: &[u64]) -> Option<Finding> {
-    let info = &answers.iter().find(|answer| leader_of(&answer.info).is_some())?.info;
+pub fn review(
+    answers: &[&Answer],
+    members: &[MemberStatus],
+    down: &[ReplicaId],
+) -> Option<Finding> {
+    let answer = answers.iter().find(|answer| answer.leader().is_some())?;
     let electorate = Electorate {
         answers,
         members: members
             .iter()
-            .filter(|member| member.id > 0 && !down.contains(&member.id))
+            .filter(|member| member.id != ReplicaId::LOCAL && !down.contains(&member.id))
             .collect(),
-        leader: leader_of(info)?,
-        quorum: info["synchro"]["quorum"].as_u64()? as usize,
+        leader: answer.leader()?,
+        quorum: answer.info.synchro.as_ref()?.quorum,
     };
     let (mut flaws, mut unlinked) = (Vec::new(), Vec::new());
     for member in &electorate.members {

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::{Database, Visibility};
+use crate::planted::Bug;
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::{Dml, IndexId, Operations, ReplicaId, SpaceId, UserId, Write};
 use crate::storage::catalog::Registry;
@@ -18,6 +19,7 @@ impl Database {
         let mut left_behind = Vec::new();
         for space in old.catalog.spaces().filter(|space| space.def.scope != Scope::Replicated) {
             let kept = match space.def.is_recorded {
+                _ if Bug::RejoinWithoutLocalSpaces.is_planted() => 0,
                 true => self.refill(space, old),
                 false => self.redefine(space, old),
             };

@@ -59,12 +59,12 @@ impl Database {
 
     /// Whether a checkpoint or a join is reading.
     pub fn has_read_views(&self) -> bool {
-        self.catalog.read_views.receiver_count() > 0
+        self.catalog.read_views.are_any()
     }
 
     /// Asks them to give up; see [`ReadView::revoked`](crate::storage::ReadView::revoked).
     pub fn revoke_read_views(&self) {
-        self.catalog.read_views.send_replace(());
+        self.catalog.read_views.revoke();
     }
 
     pub fn begin_compaction(&self, evacuation: Arc<Evacuation>) -> Compaction {

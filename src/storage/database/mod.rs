@@ -23,7 +23,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::buckets::{self, Buckets, ShardIndex};
-use super::catalog::{Catalog, ConsensusMeta, ReadView, Registry, Selection};
+use super::catalog::{Catalog, Registry, Selection};
 use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source};
 use super::journal::Journal;
@@ -31,6 +31,7 @@ use super::limbo::{Limbo, Savepoint};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::portability;
+use super::read_view::{ConsensusMeta, ReadView};
 use super::schema::{Access, Engine, Membership, Privileges, Scope, system};
 use super::select::select;
 use super::space::{Build, Builds, Requester, Space};
@@ -350,7 +351,7 @@ impl Database {
     pub fn take_retired(&mut self) -> Option<impl Send + use<>> {
         let spaces =
             Vec::from_iter(self.retired.extract_if(.., |(at, _)| !self.pending.is_pending(*at)));
-        (!spaces.is_empty()).then(|| (spaces, self.catalog.read_views.subscribe()))
+        (!spaces.is_empty()).then(|| (spaces, self.catalog.read_views.lease()))
     }
 
     /// With the `shard_index`, for as long as some bucket is not writable.
@@ -512,6 +513,8 @@ impl Database {
     /// The rows before `mark` are written. Shows readers their changes, up to the first that waits for
     /// a quorum. Marks must be committed in the order they were made.
     pub fn commit(&mut self, mark: Mark) {
+        assert!(mark.vclock.reaches(&self.written.vclock), "marks commit in their order");
+        assert!(self.journal.vclock.reaches(&mark.vclock), "only rows that exist are written");
         self.committed.vclock = mark.vclock.clone();
         let (changes, schema) = match self.limbo.release(&mark.limbo) {
             Some(hidden) => {
@@ -522,6 +525,7 @@ impl Database {
         };
         self.committed.schema.follow(schema);
         self.pending.commit(changes, &self.catalog);
+        assert!(mark.vclock.reaches(&self.committed.vclock), "only written rows commit");
         self.written = mark;
     }
 

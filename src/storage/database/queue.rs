@@ -4,9 +4,9 @@ use super::{Database, Schema, Visibility};
 use crate::proto::{
     Decision, Header, Kind, Lsn, ReplicaId, SpaceId, Timestamp, Vclock, Vote, Wait,
 };
-use crate::storage::catalog::{ConsensusMeta, ReadView};
 use crate::storage::limbo::{Entry, Limbo, Savepoint, SeqNo};
 use crate::storage::pending::{Change, ChangeCount};
+use crate::storage::read_view::{ConsensusMeta, ReadView};
 use crate::storage::schema::Scope;
 use crate::storage::tuple::Tuple;
 

@@ -214,7 +214,7 @@ impl SystemChange<'_> {
             indexes,
             checks_tuples: self.checks_tuples(),
         };
-        self.builds.borrow_mut().redefine(old, target, || catalog.read_views.subscribe())
+        self.builds.borrow_mut().redefine(old, target, || catalog.read_views.lease())
     }
 
     fn truncate(&self, space: &Space) -> Result<Space> {

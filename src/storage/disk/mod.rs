@@ -1,19 +1,23 @@
-//! Every operation that changes a file, behind one trait: on the ring, plain, or simulated.
+//! Every operation on the files of a data directory, behind one trait: on the ring, plain, or simulated.
 
+mod file;
 mod ring;
 #[cfg(test)]
 pub mod simulated;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, IoSlice};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate, fcntl_setfl};
+use rustix::fs::{Advice, FallocateFlags, FlockOperation, OFlags};
+use rustix::fs::{fadvise, fallocate, fcntl_setfl, flock};
 use rustix::io::{ReadWriteFlags, pwritev2, retry_on_intr};
 
+pub use file::{File, Metadata, OpenFile};
 pub use ring::Ring;
 
 /// Which half of a durable write failed. After a failed sync the kernel may have dropped earlier
@@ -43,13 +47,43 @@ impl Placed<'_> {
 pub trait Disk: Send {
     fn name(&self) -> &'static str;
 
-    /// May write fewer bytes than given.
+    /// Opens a file or a directory for reading.
+    fn open(&self, path: &Path) -> io::Result<File> {
+        Ok(Arc::new(fs::File::open(path)?))
+    }
+
+    fn open_to_write(&self, path: &Path) -> io::Result<File> {
+        Ok(Arc::new(fs::File::options().read(true).write(true).open(path)?))
+    }
+
+    fn metadata(&self, path: &Path) -> io::Result<Metadata> {
+        fs::metadata(path).map(Into::into)
+    }
+
+    fn list(&self, folder: &Path) -> io::Result<Vec<String>> {
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
+        let file = self.open(path)?;
+        let mut bytes = Vec::with_capacity(file.status()?.len as usize);
+        io::Read::read_to_end(&mut file.reader(), &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Locks as Tarantool does. It fails with `WouldBlock` if another process has the lock.
+    fn set_locked(&self, file: &File, is_locked: bool) -> io::Result<()> {
+        let lock = FlockOperation::NonBlockingLockExclusive;
+        Ok(flock(file.system(), if is_locked { lock } else { FlockOperation::Unlock })?)
+    }
+
+    /// This may write fewer bytes than it is given.
     fn write_at(&mut self, file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        file.write_at(bytes, offset)
+        file.system().write_at(bytes, offset)
     }
 
     fn sync(&mut self, file: &File) -> io::Result<()> {
-        file.sync_data()
+        file.system().sync_data()
     }
 
     /// Begins a sync of what has been written so far, which is at least `range`.
@@ -65,39 +99,53 @@ pub trait Disk: Send {
     /// Makes later writes go straight to the device, for which they must be aligned to its blocks.
     /// Where the file system refuses that, they are as durable through the cache.
     fn bypass_cache(&mut self, file: &File) {
-        _ = fadvise(file, 0, None, Advice::DontNeed);
-        _ = fcntl_setfl(file, OFlags::DIRECT);
+        _ = fadvise(file.system(), 0, None, Advice::DontNeed);
+        _ = fcntl_setfl(file.system(), OFlags::DIRECT);
     }
 
     /// Writes `cached` as far as the page cache, and `copy` durably.
     fn write_with_copy(&mut self, cached: Placed, copy: Placed) -> io::Result<()> {
         self.write_all(cached.file, cached.bytes, cached.offset)?;
         let (bytes, flags) = ([IoSlice::new(copy.bytes)], ReadWriteFlags::DSYNC);
-        check_whole(copy, retry_on_intr(|| pwritev2(copy.file, &bytes, copy.offset, flags))?)
+        check_whole(
+            copy,
+            retry_on_intr(|| pwritev2(copy.file.system(), &bytes, copy.offset, flags))?,
+        )
     }
 
     /// Reserves space without changing the file's length, which readers take for the end of its data.
     fn reserve(&mut self, file: &File, offset: u64, len: u64) -> io::Result<()> {
-        Ok(fallocate(file, FallocateFlags::KEEP_SIZE, offset, len)?)
+        Ok(fallocate(file.system(), FallocateFlags::KEEP_SIZE, offset, len)?)
     }
 
     /// Has the disk begin on bytes that were just written, so that a later sync is short. It promises
     /// nothing, and a failure shows in that sync.
     fn start_writeback(&mut self, file: &File, range: Range<u64>) {
         // For dirty pages, this advice starts their writing and no more.
-        _ = fadvise(file, range.start, NonZeroU64::new(range.end - range.start), Advice::DontNeed);
+        _ = fadvise(
+            file.system(),
+            range.start,
+            NonZeroU64::new(range.end - range.start),
+            Advice::DontNeed,
+        );
     }
 
     fn truncate(&mut self, file: &File, len: u64) -> io::Result<()> {
-        file.set_len(len)
+        file.system().set_len(len)
     }
 
     fn create(&mut self, path: &Path) -> io::Result<File> {
-        File::create(path)
+        let mut options = fs::File::options();
+        Ok(Arc::new(options.read(true).write(true).create(true).truncate(true).open(path)?))
     }
 
     fn create_directory(&mut self, path: &Path) -> io::Result<()> {
         fs::create_dir(path)
+    }
+
+    /// This fails unless the directory is empty.
+    fn remove_directory(&mut self, path: &Path) -> io::Result<()> {
+        fs::remove_dir(path)
     }
 
     fn rename(&mut self, from: &Path, to: &Path) -> io::Result<()> {
@@ -110,7 +158,7 @@ pub trait Disk: Send {
 
     /// Until then, a power cut may undo any change to the names in it.
     fn sync_directory(&mut self, path: &Path) -> io::Result<()> {
-        File::open(path)?.sync_all()
+        fs::File::open(path)?.sync_all()
     }
 
     /// Within one directory.

@@ -5,7 +5,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -15,7 +14,7 @@ use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
 use rustix::io::{Errno, ReadWriteFlags};
 
-use super::{Disk, Placed, WriteFailure, check_whole, write_then_sync};
+use super::{Disk, File, Placed, WriteFailure, check_whole, write_then_sync};
 
 /// Two operations that are waited for, and a sync and a writeback that the kernel has not taken yet.
 const QUEUE_DEPTH: u32 = 4;
@@ -52,7 +51,7 @@ impl Operation<'_> {
     fn entry(self) -> squeue::Entry {
         let write = |Placed { file, bytes, offset }| {
             let len = bytes.len().min(MAX_WRITE) as u32;
-            opcode::Write::new(Fd(file.as_raw_fd()), bytes.as_ptr(), len).offset(offset)
+            opcode::Write::new(Fd(file.system().as_raw_fd()), bytes.as_ptr(), len).offset(offset)
         };
         match self {
             Self::Write(placed) => write(placed).build(),
@@ -61,7 +60,7 @@ impl Operation<'_> {
                 write(placed).rw_flags(ReadWriteFlags::DSYNC.bits() as _).build()
             }
             Self::Sync(file, flags) => {
-                opcode::Fsync::new(Fd(file.as_raw_fd())).flags(flags).build()
+                opcode::Fsync::new(Fd(file.system().as_raw_fd())).flags(flags).build()
             }
         }
     }
@@ -156,7 +155,7 @@ impl Disk for Ring {
     }
 
     fn sync_directory(&mut self, path: &Path) -> io::Result<()> {
-        let [synced] = self.run([Operation::Sync(&File::open(path)?, FsyncFlags::empty())]);
+        let [synced] = self.run([Operation::Sync(&self.open(path)?, FsyncFlags::empty())]);
         synced.map(drop)
     }
 
@@ -178,7 +177,7 @@ impl Disk for Ring {
     fn start_writeback(&mut self, file: &File, range: Range<u64>) {
         const SYNC_FILE_RANGE_WRITE: u32 = 2;
         let len = u32::try_from(range.end - range.start).unwrap_or(u32::MAX);
-        let entry = opcode::SyncFileRange::new(Fd(file.as_raw_fd()), len);
+        let entry = opcode::SyncFileRange::new(Fd(file.system().as_raw_fd()), len);
         let entry =
             entry.offset(range.start).flags(SYNC_FILE_RANGE_WRITE).build().user_data(UNAWAITED);
         if self.ring.submission().is_empty() {

@@ -1,6 +1,5 @@
 //! The files that this node's own recovery can do without.
 
-use std::fs;
 use std::time::UNIX_EPOCH;
 
 use itertools::Itertools;
@@ -47,13 +46,12 @@ fn list_spares(directory: &Directory) -> Result<Vec<(Signature, Signature)>, Fil
 /// Oldest first. This opens each of them.
 pub fn spare_xlogs(directory: &Directory) -> Result<Vec<Spare>, FileError> {
     let spare = |(signature, next)| {
-        let path = directory.file(FileKind::Xlog, signature);
-        let file = fs::metadata(&path).map_err(FileError::io("read", &path))?;
-        let age = file.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let file = directory.metadata(&directory.file(FileKind::Xlog, signature))?;
+        let age = file.modified.duration_since(UNIX_EPOCH);
         Ok(Spare {
             signature,
             end: directory.vclock_of(FileKind::Xlog, next)?,
-            size: file.len(),
+            size: file.len,
             written_at: age.unwrap_or_default().as_secs(),
         })
     };
@@ -96,6 +94,7 @@ pub fn with_room<T>(
 pub fn unsnapshotted_size(directory: &Directory) -> Result<u64, FileError> {
     let newest = directory.list(FileKind::Snapshot)?.pop();
     let later = directory.list(FileKind::Xlog)?.into_iter().filter(|xlog| Some(*xlog) >= newest);
-    let files = later.filter_map(|xlog| fs::metadata(directory.file(FileKind::Xlog, xlog)).ok());
-    Ok(files.map(|file| file.len()).sum())
+    let files =
+        later.filter_map(|xlog| directory.metadata(&directory.file(FileKind::Xlog, xlog)).ok());
+    Ok(files.map(|file| file.len).sum())
 }

@@ -1,22 +1,19 @@
 //! The names in a data directory, and its lock.
 
 use std::fmt;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::fs::{FlockOperation, flock};
-use rustix::io::Errno;
-
 use super::meta::Meta;
 use super::reader::FileReader;
 use super::redo::Extent;
 use super::{FileError, manifest, recovery, rejoin};
 use crate::proto::{InstanceUuid, Vclock};
-use crate::storage::disk::{Disk, Plain};
+use crate::storage::disk::{Disk, File, Metadata, Plain};
 
 const IN_PROGRESS: &str = "inprogress";
 const JOINER: &str = "joining.uuid";
@@ -90,14 +87,14 @@ impl Directory {
         Self::peek_on(path, || Box::new(Plain))
     }
 
-    /// Every change goes through one of `disks`, but for the WAL's, which brings its own.
-    pub(super) fn peek_on(
+    /// All access goes through one of `disks`, but for the WAL's writes, which have a disk of their own.
+    pub fn peek_on(
         path: &Path,
         disks: impl Fn() -> Box<dyn Disk> + Send + Sync + 'static,
     ) -> Result<Self, FileError> {
         Ok(Self {
             path: path.to_owned(),
-            lock: File::open(path).map_err(FileError::io("open", path))?,
+            lock: disks().open(path).map_err(FileError::io("open", path))?,
             is_locked: AtomicBool::new(false),
             disks: Box::new(disks),
             lacking_tail: None,
@@ -105,13 +102,11 @@ impl Directory {
     }
 
     /// Locks it as Tarantool does, and clears up after whatever its last owner left unfinished.
-    pub(super) fn take_lock(&self) -> Result<(), FileError> {
-        flock(&self.lock, FlockOperation::NonBlockingLockExclusive).map_err(
-            |errno| match errno {
-                Errno::WOULDBLOCK => FileError::Locked { path: self.path.clone() },
-                errno => FileError::io("lock", &self.path)(errno.into()),
-            },
-        )?;
+    pub fn take_lock(&self) -> Result<(), FileError> {
+        self.disk().set_locked(&self.lock, true).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => FileError::Locked { path: self.path.clone() },
+            _ => FileError::io("lock", &self.path)(error),
+        })?;
         self.is_locked.store(true, Ordering::Relaxed);
         self.remove_drafts(&self.path)?;
         recovery::complete_log(self)?;
@@ -121,7 +116,7 @@ impl Directory {
     pub(super) fn remove_drafts(&self, folder: &Path) -> Result<(), FileError> {
         let is_draft =
             |name: &&String| Path::new(name).extension().is_some_and(|end| end == IN_PROGRESS);
-        names_in(folder)?
+        self.names_in(folder)?
             .iter()
             .filter(is_draft)
             .try_for_each(|name| self.unlink(&folder.join(name)))
@@ -132,14 +127,14 @@ impl Directory {
         self.is_locked.load(Ordering::Relaxed)
     }
 
-    pub(super) fn disk(&self) -> Box<dyn Disk> {
+    pub fn disk(&self) -> Box<dyn Disk> {
         (self.disks)()
     }
 
     /// Whether the vinyl engine's files are here, and show that it has nothing on disk.
     pub(super) fn has_empty_vinyl(&self) -> Result<bool, FileError> {
         let entries = |path: PathBuf| {
-            fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path())
+            self.disk().list(&path).into_iter().flatten().map(move |name| path.join(name))
         };
         let mut index_files = entries(self.path.clone()).flat_map(entries).flat_map(entries);
         let has_runs = index_files.any(|file| file.extension().is_some_and(|end| end == "run"));
@@ -160,7 +155,26 @@ impl Directory {
     }
 
     pub(super) fn names(&self) -> Result<Vec<String>, FileError> {
-        names_in(&self.path)
+        self.names_in(&self.path)
+    }
+
+    pub(super) fn names_in(&self, folder: &Path) -> Result<Vec<String>, FileError> {
+        self.disk().list(folder).map_err(FileError::io("list", folder))
+    }
+
+    pub(super) fn metadata(&self, path: &Path) -> Result<Metadata, FileError> {
+        self.disk().metadata(path).map_err(FileError::io("read", path))
+    }
+
+    pub fn has(&self, path: &Path) -> bool {
+        self.disk().metadata(path).is_ok()
+    }
+
+    /// Adds `suffix` to `path`, and a number if that name is taken.
+    pub(super) fn unused_name(&self, path: &Path, suffix: &str) -> PathBuf {
+        let numbered = (2u64..).map(|number| with_suffix(path, &format!("{number}.{suffix}")));
+        let mut names = [with_suffix(path, suffix)].into_iter().chain(numbered);
+        names.find(|name| !self.has(name)).expect("a directory has only so many files")
     }
 
     /// Oldest first.
@@ -179,7 +193,8 @@ impl Directory {
         kind: FileKind,
         signature: Signature,
     ) -> Result<FileReader, FileError> {
-        let mut reader = FileReader::open(self.file(kind, signature), kind, signature)?;
+        let mut reader =
+            FileReader::open(&*self.disk(), self.file(kind, signature), kind, signature)?;
         if let Some(tail) = &self.lacking_tail
             && (kind, signature) == (FileKind::Xlog, tail.xlog)
         {
@@ -237,7 +252,7 @@ impl Directory {
     /// `None` if there is no such file.
     pub(super) fn load_text(&self, name: &str) -> Result<Option<String>, FileError> {
         let path = self.path.join(name);
-        match fs::read(&path) {
+        match self.disk().read(&path) {
             Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(FileError::io("read", &path)(error)),
@@ -255,7 +270,7 @@ impl Directory {
     /// A file without a name, which goes when it is closed.
     pub fn scratch_file(&self) -> Result<File, FileError> {
         let path = self.path.join(format!("{}.{IN_PROGRESS}", uuid::Uuid::new_v4()));
-        let file = File::create_new(&path).map_err(FileError::io("create", &path))?;
+        let file = self.disk().create(&path).map_err(FileError::io("create", &path))?;
         self.unlink(&path).map(|()| file)
     }
 
@@ -263,7 +278,7 @@ impl Directory {
         let path = self.file(kind, signature);
         // Tarantool 3.5 may write one beside a snapshot. It goes first, or nothing would ever remove it.
         let sort_data = path.with_extension("sortdata");
-        if kind == FileKind::Snapshot && sort_data.exists() {
+        if kind == FileKind::Snapshot && self.has(&sort_data) {
             self.unlink(&sort_data)?;
         }
         self.unlink(&path)
@@ -283,8 +298,22 @@ impl Directory {
         if !self.is_locked() {
             return Ok(());
         }
-        let shelved = self.disk().rename_durably(path, &unused_name(path, suffix));
+        let shelved = self.disk().rename_durably(path, &self.unused_name(path, suffix));
         shelved.map_err(FileError::io("rename", path))
+    }
+
+    pub(super) fn copy(&self, from: &Path, to: &Path) -> Result<(), FileError> {
+        let source = self.disk().open(from).map_err(FileError::io("open", from))?;
+        let mut buffer = vec![0; 1 << 20];
+        let fill = |disk: &mut dyn Disk, file: &File| {
+            let mut offset = 0;
+            while let len @ 1.. = source.read_at(&mut buffer, offset)? {
+                disk.write_all(file, &buffer[..len], offset)?;
+                offset += len as u64;
+            }
+            Ok(())
+        };
+        create_atomically(&mut *self.disk(), to, fill).map(drop)
     }
 
     pub(super) fn sync(&self) -> Result<(), FileError> {
@@ -295,22 +324,8 @@ impl Directory {
 /// Closing is not enough: a child that the host is just starting has a copy of the descriptor.
 impl Drop for Directory {
     fn drop(&mut self) {
-        _ = flock(&self.lock, FlockOperation::Unlock);
+        _ = self.disk().set_locked(&self.lock, false);
     }
-}
-
-pub(super) fn names_in(folder: &Path) -> Result<Vec<String>, FileError> {
-    let name =
-        |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-    fs::read_dir(folder)
-        .and_then(|entries| entries.map(name).collect())
-        .map_err(FileError::io("list", folder))
-}
-
-pub(super) fn unused_name(path: &Path, suffix: &str) -> PathBuf {
-    let numbered = (2u64..).map(|number| with_suffix(path, &format!("{number}.{suffix}")));
-    let mut names = [with_suffix(path, suffix)].into_iter().chain(numbered);
-    names.find(|name| !name.exists()).expect("a directory has only so many files")
 }
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

@@ -82,6 +82,12 @@ pub enum FileError {
     Cancelled,
 }
 
+impl From<FileError> for proto::Error {
+    fn from(error: FileError) -> Self {
+        proto::Code::SYSTEM.error(error.to_string())
+    }
+}
+
 impl FileError {
     /// The message without its advice, for when recovery goes on.
     pub(super) fn cause(&self) -> String {

@@ -1,7 +1,6 @@
 //! `backup.toml`: the size and checksum of each file of a backup.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::PathBuf;
 
@@ -40,8 +39,12 @@ fn paths(directory: &Directory) -> Result<BTreeMap<String, PathBuf>, FileError> 
 fn fingerprints(directory: &Directory) -> Result<Files, FileError> {
     let fingerprint = |(name, path): (String, PathBuf)| {
         let mut sum = Crc32cWriter::new(io::sink());
-        let size = File::open(&path)
-            .and_then(|file| io::copy(&mut BufReader::with_capacity(READ_SIZE, file), &mut sum))
+        let size = directory
+            .disk()
+            .open(&path)
+            .and_then(|file| {
+                io::copy(&mut BufReader::with_capacity(READ_SIZE, file.reader()), &mut sum)
+            })
             .map_err(FileError::io("read", &path))?;
         Ok((name, Fingerprint { size, crc32c: sum.crc32c() }))
     };
@@ -55,7 +58,7 @@ pub fn write(backup: &Directory) -> Result<(), FileError> {
 
 /// Once a node changes its files, it is a backup no longer.
 pub fn remove(directory: &Directory) -> Result<(), FileError> {
-    if !directory.is_locked() || !directory.path().join(MANIFEST).exists() {
+    if !directory.is_locked() || !directory.has(&directory.path().join(MANIFEST)) {
         return Ok(());
     }
     directory.store_text(RESTORED, Some(""))?;
@@ -64,7 +67,7 @@ pub fn remove(directory: &Directory) -> Result<(), FileError> {
 
 /// Whether the node has started on a backup, and may still lack rows that it once acknowledged.
 pub fn is_restored(directory: &Directory) -> bool {
-    directory.path().join(RESTORED).exists()
+    directory.has(&directory.path().join(RESTORED))
 }
 
 pub fn note_caught_up(directory: &Directory) -> Result<(), FileError> {

@@ -1,8 +1,6 @@
 //! The files of JSON lines that keep what the data loses to a conflict or to a new leader.
 
-use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
 
 use super::{Directory, FileError, collection, conflicts, undone};
 use crate::storage::Tuple;
@@ -49,14 +47,14 @@ pub(super) fn put_tuples(tuples: &[(&str, Option<&Tuple>)], out: &mut Vec<u8>) -
 fn append(directory: &Directory, name: &str, lines: &[u8]) -> Result<(), FileError> {
     let (path, mut disk) = (directory.path().join(name), directory.disk());
     let mut append = || -> io::Result<()> {
-        if fs::metadata(&path).is_ok_and(|file| file.len() >= MAX_SIZE) {
+        if disk.metadata(&path).is_ok_and(|file| file.len >= MAX_SIZE) {
             disk.rename(&path, &directory.path().join(format!("{name}.old")))?;
         }
-        let file = match File::options().read(true).write(true).open(&path) {
+        let file = match disk.open_to_write(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(&path)?,
             opened => opened?,
         };
-        let (len, mut last) = (file.metadata()?.len(), [b'\n']);
+        let (len, mut last) = (file.status()?.len, [b'\n']);
         match len.checked_sub(1) {
             Some(end) => file.read_exact_at(&mut last, end)?,
             None => disk.sync_directory(directory.path())?,

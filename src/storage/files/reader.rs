@@ -1,8 +1,6 @@
 //! Reading one xlog or snapshot, block by block.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,7 +11,7 @@ use super::meta::Meta;
 use super::redo::Extent;
 use super::{FileError, FileKind, Signature};
 use crate::proto::Rows;
-use crate::storage::disk::Disk;
+use crate::storage::disk::{Disk, File};
 
 const READ_SIZE: usize = 256 << 10;
 /// The least that a disk writes or loses at once.
@@ -62,8 +60,13 @@ pub enum Beyond {
 }
 
 impl FileReader {
-    pub fn open(path: PathBuf, kind: FileKind, signature: Signature) -> Result<Self, FileError> {
-        let file = File::open(&path).map_err(FileError::io("open", &path))?;
+    pub fn open(
+        disk: &dyn Disk,
+        path: PathBuf,
+        kind: FileKind,
+        signature: Signature,
+    ) -> Result<Self, FileError> {
+        let file = disk.open(&path).map_err(FileError::io("open", &path))?;
         let mut start = [0; Meta::MAX_LEN];
         let len = file.read_at(&mut start, 0).map_err(FileError::io("read", &path))?;
         let (meta, offset) = match Meta::decode(&start[..len], kind) {
@@ -103,7 +106,7 @@ impl FileReader {
 
     /// Reads as far as the file is long now.
     pub fn read_to_end(&mut self) -> Result<(), FileError> {
-        self.end = self.file.metadata().map_err(FileError::io("read", &self.path))?.len();
+        self.end = self.file.status().map_err(FileError::io("read", &self.path))?.len;
         self.end = self.end.max(self.overlay.as_ref().map_or(0, |overlay| overlay.end()));
         Ok(())
     }
@@ -225,9 +228,9 @@ impl FileReader {
     }
 
     /// Whether its path still leads to it.
-    pub fn is_in_place(&self) -> bool {
-        let files = self.file.metadata().ok().zip(self.path.metadata().ok());
-        files.is_some_and(|(open, named)| open.ino() == named.ino())
+    pub fn is_in_place(&self, disk: &dyn Disk) -> bool {
+        let files = self.file.status().ok().zip(disk.metadata(&self.path).ok());
+        files.is_some_and(|(open, named)| open.inode == named.inode)
     }
 
     /// Makes what is in the file survive a power cut.
@@ -258,29 +261,30 @@ impl FileReader {
     /// Whatever its name.
     pub fn open_any(path: PathBuf) -> Result<(Self, FileKind), FileError> {
         let mut start = [0; Meta::MAX_LEN];
-        let len = File::open(&path)
+        let disk = crate::storage::disk::Plain;
+        let len = disk
+            .open(&path)
             .and_then(|file| file.read_at(&mut start, 0))
             .map_err(FileError::io("read", &path))?;
         let kind = if start.starts_with(b"SNAP") { FileKind::Snapshot } else { FileKind::Xlog };
         let signature =
             Meta::decode(&start[..len], kind).map(|(meta, _)| Signature::from(&meta.vclock));
-        Ok((Self::open(path, kind, signature.unwrap_or_default())?, kind))
+        Ok((Self::open(&disk, path, kind, signature.unwrap_or_default())?, kind))
     }
 
     /// Another reader of the same file, at the same place and with the same end.
-    pub fn duplicate(&self) -> Result<Self, FileError> {
-        let file = self.file.try_clone().map_err(FileError::io("open", &self.path))?;
+    pub fn duplicate(&self) -> Self {
         let (buffer, unfinished, unpacker) = Default::default();
-        Ok(Self {
+        Self {
             path: self.path.clone(),
             meta: self.meta.clone(),
-            file,
+            file: self.file.clone(),
             overlay: self.overlay.clone(),
             buffer,
             unfinished,
             unpacker,
             ..*self
-        })
+        }
     }
 
     pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {

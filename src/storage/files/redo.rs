@@ -17,7 +17,6 @@
 //! | 8 | The block's offset in it |
 //! | any | The block |
 
-use std::fs::File;
 use std::io;
 
 use bytes::{Buf, BufMut};
@@ -25,7 +24,7 @@ use bytes::{Buf, BufMut};
 use super::directory::create_atomically;
 use super::{Directory, FileError, Signature};
 use crate::proto::InstanceUuid;
-use crate::storage::disk::{Disk, Placed, WriteFailure};
+use crate::storage::disk::{Disk, File, Placed, WriteFailure};
 
 pub(super) const NAME: &str = "wal.redo";
 /// Direct I/O needs addresses, offsets and lengths that are multiples of the device's block.
@@ -178,7 +177,7 @@ fn read_half(half: &[u8]) -> Option<Extent> {
 /// The last blocks that were logged. The xlog had been synced up to the first of them.
 pub(super) fn read(directory: &Directory) -> Result<Option<Extent>, FileError> {
     let path = directory.path().join(NAME);
-    let bytes = match std::fs::read(&path) {
+    let bytes = match directory.disk().read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         read => read.map_err(FileError::io("read", &path))?,
     };

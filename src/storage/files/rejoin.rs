@@ -4,14 +4,12 @@
 //! the exchange is decided, and whoever next locks the directory finishes it. So a crash at any
 //! point leaves the old data or the new, and never a mixture.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use itertools::Itertools;
 use tracing::warn;
 
-use super::directory::names_in;
 use super::divergences::Divergences;
 use super::{Directory, FileError, FileKind, Signature, divergences, redo, snapshot};
 use crate::proto::InstanceUuid;
@@ -32,7 +30,7 @@ pub fn stage(
 ) -> Result<(), FileError> {
     let mut folders =
         (1u64..).map(|number| directory.path().join(format!("{FOLDER_PREFIX}{number}")));
-    let folder = folders.find(|folder| !folder.exists()).expect("there are only so many");
+    let folder = folders.find(|folder| !directory.has(folder)).expect("there are only so many");
     directory.disk().create_directory(&folder).map_err(FileError::io("create", &folder))?;
     let staged = folder.join(format!("{}.snap{STAGED_SUFFIX}", Signature::from(&view.vclock)));
     let written = directory
@@ -40,7 +38,7 @@ pub fn stage(
         .and_then(|()| inherited.store_as(directory, &staged_record(&folder)))
         .and_then(|()| snapshot::write_to(directory, &staged, instance, view, cancel));
     written.inspect_err(|_| {
-        if staged_in(&folder).is_ok_and(|snapshot| snapshot.is_none()) {
+        if staged_in(directory, &folder).is_ok_and(|snapshot| snapshot.is_none()) {
             _ = tidy(directory, &folder);
         }
     })
@@ -58,8 +56,7 @@ fn staged_record(folder: &Path) -> String {
 /// For a folder with no new snapshot in it.
 fn tidy(directory: &Directory, folder: &Path) -> Result<(), FileError> {
     directory.store_text(&staged_record(folder), None)?;
-    // This fails unless it is empty.
-    _ = fs::remove_dir(folder);
+    _ = directory.disk().remove_directory(folder);
     Ok(())
 }
 
@@ -67,14 +64,14 @@ fn tidy(directory: &Directory, folder: &Path) -> Result<(), FileError> {
 pub fn is_decided(directory: &Directory) -> Result<bool, FileError> {
     folders(directory)?
         .iter()
-        .try_fold(false, |found, folder| Ok(found || staged_in(folder)?.is_some()))
+        .try_fold(false, |found, folder| Ok(found || staged_in(directory, folder)?.is_some()))
 }
 
 /// Carries out an exchange that has been decided, if there is one. No xlog may be open.
 pub fn finish(directory: &Directory) -> Result<(), FileError> {
     for folder in folders(directory)? {
         directory.remove_drafts(&folder)?;
-        let Some(name) = staged_in(&folder)? else {
+        let Some(name) = staged_in(directory, &folder)? else {
             tidy(directory, &folder)?;
             continue;
         };
@@ -84,7 +81,7 @@ pub fn finish(directory: &Directory) -> Result<(), FileError> {
             old.extend(directory.list(kind)?.into_iter().map(|file| directory.file(kind, file)));
         }
         // It is left only if the log could not be closed, and then it belongs with the old xlogs.
-        old.extend(Some(directory.path().join(redo::NAME)).filter(|redo| redo.exists()));
+        old.extend(Some(directory.path().join(redo::NAME)).filter(|redo| directory.has(redo)));
         let mut disk = directory.disk();
         disk.sync_directory(&folder).map_err(FileError::io("sync", &folder))?;
         directory.store_text(divergences::NAME, record.as_deref())?;
@@ -120,7 +117,7 @@ pub fn accept_losses(directory: &Directory) -> Result<(), FileError> {
 /// The folders with old files that the operator has not seen to.
 pub fn unacknowledged(directory: &Directory) -> Result<Vec<PathBuf>, FileError> {
     let has_old_files = |folder: &PathBuf| {
-        let names = names_in(folder).unwrap_or_default();
+        let names = directory.names_in(folder).unwrap_or_default();
         names.iter().any(|name| name.ends_with(".snap"))
             && !names.iter().any(|name| name == ACKNOWLEDGED)
     };
@@ -134,12 +131,15 @@ pub fn acknowledge(directory: &Directory, folder: &Path) -> Result<(), FileError
 
 fn folders(directory: &Directory) -> Result<Vec<PathBuf>, FileError> {
     let names = directory.names()?.into_iter().filter(|name| name.starts_with(FOLDER_PREFIX));
-    Ok(names.map(|name| directory.path().join(name)).filter(|path| path.is_dir()).collect())
+    Ok(names
+        .map(|name| directory.path().join(name))
+        .filter(|path| directory.metadata(path).is_ok_and(|it| it.is_directory))
+        .collect())
 }
 
 /// The name that the new snapshot is to have.
-fn staged_in(folder: &Path) -> Result<Option<String>, FileError> {
-    let names = names_in(folder)?;
+fn staged_in(directory: &Directory, folder: &Path) -> Result<Option<String>, FileError> {
+    let names = directory.names_in(folder)?;
     Ok(names
         .iter()
         .filter_map(|name| name.strip_suffix(STAGED_SUFFIX))

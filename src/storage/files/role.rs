@@ -1,7 +1,5 @@
 //! `role.toml`: the value that a call has given to `read_only`, while it differs from the configured one.
 
-use std::os::unix::fs::MetadataExt;
-
 use serde::{Deserialize, Serialize};
 
 use super::{Directory, FileError, records};
@@ -21,8 +19,7 @@ struct Record {
 }
 
 fn inode(directory: &Directory) -> Result<u64, FileError> {
-    let path = directory.path();
-    Ok(path.metadata().map_err(FileError::io("read", path))?.ino())
+    Ok(directory.metadata(directory.path())?.inode)
 }
 
 /// A copy of a directory is not made writable by what was set on the original.

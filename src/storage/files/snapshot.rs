@@ -1,6 +1,5 @@
 //! Writing a snapshot, and loading one. Blocks are independent, so several threads work on them.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, iter, thread};
@@ -14,7 +13,7 @@ use super::numbering::{Flaw, Numbering, Span};
 use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, collection};
 use crate::proto::{Dml, Header, InstanceUuid, Kind, Lsn};
-use crate::storage::disk::Disk;
+use crate::storage::disk::{Disk, File};
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::map_in_order;
 use crate::storage::{Database, Loader, ReadView};
@@ -63,20 +62,26 @@ pub(super) fn write_with(
     let fill = |disk: &mut dyn Disk, file: &File| {
         disk.write_all(file, &header, 0)?;
         let (mut len, mut written_back) = (header.len() as u64, 0);
-        map_in_order("checkpoint", blocks(view), packer, |block: io::Result<Vec<u8>>| {
-            if cancel.load(Ordering::Relaxed) {
-                return Err(io::ErrorKind::Interrupted.into());
-            }
-            let block = block?;
-            disk.write_all(file, &block, len)?;
-            len += block.len() as u64;
-            if len >= written_back + WRITEBACK_STEP {
-                disk.start_writeback(file, written_back..len);
-                written_back = len;
-            }
-            thread::yield_now();
-            Ok::<_, io::Error>(())
-        })??;
+        map_in_order(
+            ("checkpoint", NICENESS),
+            view.size(),
+            blocks(view),
+            packer,
+            |block: io::Result<Vec<u8>>| {
+                if cancel.load(Ordering::Relaxed) {
+                    return Err(io::ErrorKind::Interrupted.into());
+                }
+                let block = block?;
+                disk.write_all(file, &block, len)?;
+                len += block.len() as u64;
+                if len >= written_back + WRITEBACK_STEP {
+                    disk.start_writeback(file, written_back..len);
+                    written_back = len;
+                }
+                thread::yield_now();
+                Ok::<_, io::Error>(())
+            },
+        )??;
         disk.write_all(file, &END_MARKER, len)
     };
     match collection::with_room(directory, || create_atomically(&mut *directory.disk(), path, fill))
@@ -114,8 +119,6 @@ fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
 }
 
 fn packer() -> impl FnMut(Vec<u8>) -> io::Result<Vec<u8>> {
-    // On Linux this is for the calling thread alone.
-    _ = rustix::process::nice(NICENESS);
     let mut compressor = None;
     move |rows| {
         let compressor = match &mut compressor {
@@ -186,7 +189,7 @@ pub(super) fn load(
             order.or_else(|flaw| meet(damaged(offset, flaw.problem())))
         }
     };
-    map_in_order("recovery", blocks, worker, consume)
+    map_in_order(("recovery", 0), end, blocks, worker, consume)
         .map_err(FileError::io("start a thread to read", &path))??;
     drop(progress);
     if let Err(flaw) = numbering.finish() {

@@ -1,6 +1,5 @@
 //! Appending to the write-ahead log.
 
-use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,8 +9,9 @@ use super::directory::create_atomically;
 use super::meta::Meta;
 use super::redo::{self, Redo};
 use super::{Directory, FileError, FileKind, Signature, collection};
+use crate::planted::Bug;
 use crate::proto::{InstanceUuid, Stamps, Vclock};
-use crate::storage::disk::{Disk, Placed, WriteFailure};
+use crate::storage::disk::{Disk, File, Placed, WriteFailure};
 
 /// Space is reserved this far ahead, so that a file is laid out in few pieces.
 const RESERVE: u64 = 1 << 20;
@@ -209,7 +209,7 @@ impl Wal {
             _ = self.disk.reserve(&open.file, start, open.reserved - start);
         }
         let written = match self.mode {
-            WalMode::Fsync => self.write_durably(open),
+            WalMode::Fsync if !Bug::AcknowledgeBeforeSync.is_planted() => self.write_durably(open),
             _ => self.disk.write_all(&open.file, &self.buffer, start).map_err(WriteFailure::Write),
         };
         let Err(failure) = written else {

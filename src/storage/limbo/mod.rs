@@ -2,7 +2,7 @@
 //!
 //! It follows the rows in the order in which they are logged, and reads no clock. A running node and a
 //! recovery each keep one. Which decisions to *write* is decided in
-//! `replication::consensus`.
+//! `consensus`.
 
 mod filter;
 

@@ -8,10 +8,9 @@ use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 
-use tokio::sync::watch;
-
 use super::{OnExisting, Space};
 use crate::proto::{Code, Result};
+use crate::storage::read_view::Lease;
 use crate::storage::schema::{IndexDef, SpaceDef};
 use crate::storage::tuple::Tuple;
 
@@ -45,7 +44,7 @@ pub struct Build {
     next: Option<Space>,
     built: Option<Result<Space>>,
     /// The old data that it holds counts as a checkpoint's does.
-    _reader: watch::Receiver<()>,
+    _reader: Lease,
 }
 
 /// One build runs at a time. Other statements that need one wait for it.
@@ -140,7 +139,7 @@ impl Builds {
         &mut self,
         space: &Space,
         target: Definitions,
-        reader: impl FnOnce() -> watch::Receiver<()>,
+        reader: impl FnOnce() -> Lease,
     ) -> Result<Space> {
         let owner = match self.requester {
             Some(owner) if space.is_large() && space.must_scan_for(&target)? => owner,

@@ -389,11 +389,12 @@ fn duplicate(space: &SpaceDef, index: &Index, Collision { old, new }: &Collision
         "Duplicate key exists in unique index \"{}\" in space \"{}\"",
         index.def.name, space.name
     );
-    Code::TUPLE_FOUND.error(match space.id {
-        // These tuples hold password hashes, and the text may be logged.
-        system::USER => place,
-        // Every user may try to write these, and not read them.
-        system::TRUNCATE => place,
-        _ => format!("{place} with old tuple - {old:?} and new tuple - {new:?}"),
-    })
+    // The tuples of `_user` hold password hashes, and the text may be logged. Every user may try to write those
+    // of `_truncate`, but not read them.
+    if matches!(space.id, system::USER | system::TRUNCATE) {
+        return Code::TUPLE_FOUND.error(place);
+    }
+    let error = Code::TUPLE_FOUND
+        .error(format!("{place} with old tuple - {old:?} and new tuple - {new:?}"));
+    error.with(crate::proto::Detail::QuotesTuples(place.into()))
 }

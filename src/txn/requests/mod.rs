@@ -23,7 +23,6 @@ use crate::proto::{
     Batch, Code, Command, Dml, Error, IndexId, Names, Precision, Request, Result, Select, SpaceId,
     StreamId, UserId, Write,
 };
-use crate::replication::consensus::RoleChange;
 use crate::storage::schema::Privileges;
 use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer, prefetch};
 use crate::typed::Procedure;
@@ -85,8 +84,9 @@ pub(super) fn serve(
     if let Some(data) = data.ok().filter(|_| !held.is_empty()) {
         caller.last_held = data.commits.next_batch();
     }
+    env.resources().meters.requests.add(&tally);
     let (rest, held_size) = (requests.after(served), held.replies.len());
-    let executed = Executed { caller, replies, answered, held_size, rest, attachment, tally };
+    let executed = Executed { caller, replies, answered, held_size, rest, attachment };
     (
         forwarded.into_iter().chain([Effect::Executed(executed.into())]),
         Some(held).filter(|held| !held.is_empty()),
@@ -275,8 +275,10 @@ impl Turn<'_> {
                     // Naming a member is a write to `_cluster`.
                     join.name.take_if(|_| !is_trusted);
                 }
+                let (account, sync, request) = (self.caller.account, reply.sync, request.into());
+                let authorization = self.data()?.authorizations.issue(account);
                 self.attachment =
-                    Some(Attachment { sync: reply.sync, request: request.into(), is_trusted });
+                    Some(Attachment { sync, request, is_trusted, authorization, confirmed: None });
                 self.answered += 1;
             }
         }
@@ -497,17 +499,7 @@ impl Turn<'_> {
             Err(_) if is_operator && matches!(function, "box.info" | "box.cfg") => {}
             Err(refusal) => return Err(refusal),
         }
-        let call = match function {
-            "box.info" => Call::Info(self.data.as_deref().ok().map(|data| data.status().into())),
-            "box.cfg" => Call::Configure(arguments.to_vec()),
-            "box.ctl.resume" => Call::Resume(arguments.to_vec()),
-            "box.ctl.rejoin" => Call::Rejoin(arguments.to_vec()),
-            "box.ctl.acknowledge" => Call::Acknowledge,
-            "box.ctl.promote" => Call::ChangeRole(RoleChange::Promote),
-            "box.ctl.demote" => Call::ChangeRole(RoleChange::Demote),
-            "box.snapshot" => Call::Snapshot,
-            _ => return Err(Error::no_such_procedure(function)),
-        };
+        let call = Call::of(function, arguments, || self.data.as_deref().ok().map(Data::status))?;
         self.forward(reply, call);
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! What a recovery leaves in the directory about rows that it could not find.
 
-use std::fs;
 use std::path::PathBuf;
 
 use itertools::Itertools;
@@ -9,7 +8,7 @@ use tracing::{error, warn};
 use super::Recovery;
 use crate::proto::{Hole, InstanceUuid, Stamps, Vclock};
 use crate::storage::Visibility;
-use crate::storage::files::directory::{create_atomically, unused_name};
+use crate::storage::files::directory::create_atomically;
 use crate::storage::files::divergences::{Cause, Divergence, Divergences};
 use crate::storage::files::meta::Meta;
 use crate::storage::files::reader::Next;
@@ -107,7 +106,7 @@ impl Recovery<'_> {
             self.is_snapshot_salvaged.then(|| directory.file(FileKind::Snapshot, self.snapshot));
         if let Some(path) = &salvaged {
             // Not a rename, which would leave no snapshot for a moment.
-            fs::copy(path, unused_name(path, "corrupted")).map_err(FileError::io("copy", path))?;
+            directory.copy(path, &directory.unused_name(path, "corrupted"))?;
         }
         match snapshot::write(directory, self.instance, &view, self.cancel) {
             Ok(written) if salvaged.is_some_and(|path| path != written) => {

@@ -1,12 +1,11 @@
 //! Completing the last xlog from `wal.redo`, after a crash or a power cut.
 
-use std::fs::File;
 use std::iter;
-use std::os::unix::fs::FileExt;
 
 use tracing::{info, warn};
 
 use super::aftermath::mark_loss;
+use crate::planted::Bug;
 use crate::proto::{Rows, Vclock};
 use crate::storage::files::block::{BlockHeader, HEADER_LEN};
 use crate::storage::files::reader::{FileReader, Next};
@@ -48,7 +47,7 @@ fn reach(tail: &Extent) -> Vclock {
 /// backup's copy, or a whole one differs.
 fn is_another(directory: &Directory, tail: &Extent) -> Result<bool, FileError> {
     let path = directory.file(FileKind::Xlog, tail.xlog);
-    let mut reader = match FileReader::open(path, FileKind::Xlog, tail.xlog) {
+    let mut reader = match FileReader::open(&*directory.disk(), path, FileKind::Xlog, tail.xlog) {
         Err(FileError::Header { .. }) => return Ok(false),
         opened => opened?,
     };
@@ -86,7 +85,8 @@ fn fit(directory: &Directory, tail: &Extent) -> Result<Fit, FileError> {
         return Ok(Fit::Obsolete);
     }
     let path = directory.file(FileKind::Xlog, tail.xlog);
-    let Some(len) = path.metadata().ok().and_then(|file| file.len().checked_sub(tail.offset))
+    let Some(len) =
+        directory.metadata(&path).ok().and_then(|file| file.len.checked_sub(tail.offset))
     else {
         let snapshot = directory.list(FileKind::Snapshot)?.pop();
         let held = snapshot.and_then(|newest| directory.vclock_of(FileKind::Snapshot, newest).ok());
@@ -94,7 +94,9 @@ fn fit(directory: &Directory, tail: &Extent) -> Result<Fit, FileError> {
         return Ok(if is_held { Fit::Obsolete } else { Fit::Orphaned });
     };
     let mut found = vec![0; tail.bytes.len().min(len as usize)];
-    File::open(&path)
+    directory
+        .disk()
+        .open(&path)
         .and_then(|file| file.read_exact_at(&mut found, tail.offset))
         .map_err(FileError::io("read", &path))?;
     let is_newest = directory.list(FileKind::Xlog)?.pop() == Some(tail.xlog);
@@ -119,9 +121,9 @@ pub fn complete_log(directory: &Directory) -> Result<(), FileError> {
     let path = directory.file(FileKind::Xlog, tail.xlog);
     match fit(directory, &tail)? {
         Fit::Obsolete => {}
+        _ if Bug::IgnoreRedoFile.is_planted() => {}
         fit @ (Fit::Present | Fit::Lacking) => {
-            let file =
-                File::options().write(true).open(&path).map_err(FileError::io("open", &path))?;
+            let file = disk.open_to_write(&path).map_err(FileError::io("open", &path))?;
             // Even if they are there: after a failed sync, the page cache has what the disk has not.
             match disk
                 .write_all(&file, &tail.bytes, tail.offset)

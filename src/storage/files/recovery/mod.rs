@@ -7,7 +7,6 @@ mod scan;
 mod standby;
 mod table;
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -172,7 +171,7 @@ impl<'a> Recovery<'a> {
                     FileError::ForeignFile { path: path.clone(), found, expected: self.instance },
                 ),
                 Err(problem @ FileError::Header { .. })
-                    if xlogs.last() == Some(xlog) && is_unwritten(&path) =>
+                    if xlogs.last() == Some(xlog) && is_unwritten(self.directory, &path) =>
                 {
                     (Finding::EmptyLastXlog, problem)
                 }
@@ -194,7 +193,7 @@ impl<'a> Recovery<'a> {
     ) -> Result<(), FileError> {
         let first = xlogs.partition_point(|xlog| *xlog <= self.snapshot).saturating_sub(1);
         let size = |xlog: &Signature| {
-            Some(self.directory.file(FileKind::Xlog, *xlog).metadata().ok()?.len())
+            Some(self.directory.metadata(&self.directory.file(FileKind::Xlog, *xlog)).ok()?.len)
         };
         let mut progress = Progress::new(
             "replaying the xlogs",
@@ -244,7 +243,7 @@ impl<'a> Recovery<'a> {
         is_live: bool,
         mut reach: impl FnMut(u64),
     ) -> Result<(), FileError> {
-        let (path, dialect) = (reader.path.clone(), reader.meta.dialect());
+        let (path, dialect, size) = (reader.path.clone(), reader.meta.dialect(), reader.end());
         let Self { database, cancel, findings, trail, sorts_runs, .. } = self;
         let mut scan = Scan::new(&mut reader, trail, Findings::new(findings.options), is_live);
         let mut backlog = Backlog::default();
@@ -284,7 +283,7 @@ impl<'a> Recovery<'a> {
             });
             Some(group.collect_vec()).filter(|group| !group.is_empty())
         });
-        let replayed = read_ahead("recovery", groups, |group| {
+        let replayed = read_ahead("recovery", size, groups, |group| {
             if cancel.load(Ordering::Relaxed) {
                 return Err(FileError::Cancelled);
             }
@@ -311,9 +310,9 @@ impl<'a> Recovery<'a> {
 }
 
 /// Whether a file has only zeros, or the start of a header and then only zeros.
-pub(super) fn is_unwritten(path: &Path) -> bool {
-    let Ok(file) = File::open(path) else { return false };
-    let mut bytes = std::io::BufReader::new(file).bytes().map(|byte| byte.unwrap_or(0xff));
+pub(super) fn is_unwritten(directory: &Directory, path: &Path) -> bool {
+    let Ok(file) = directory.disk().open(path) else { return false };
+    let mut bytes = std::io::BufReader::new(file.reader()).bytes().map(|byte| byte.unwrap_or(0xff));
     let text: Vec<u8> = bytes.by_ref().take_while(|byte| *byte != 0).take(Meta::MAX_LEN).collect();
     let is_start =
         text.is_ascii() && text.iter().zip(b"XLOG\n").all(|(found, expected)| found == expected);

@@ -76,7 +76,8 @@ impl Recovery<'_> {
             self.replay_from_snapshot(&xlogs, is_live)?;
             return if snapshot > Some(self.vclock().into()) { Err(replaced()) } else { Ok(self) };
         };
-        let (current, is_in_place) = (Signature::from(&reader.meta.vclock), reader.is_in_place());
+        let (current, is_in_place) =
+            (Signature::from(&reader.meta.vclock), reader.is_in_place(&*directory.disk()));
         xlogs.retain(|xlog| *xlog > current || *xlog == current && !is_in_place);
         if xlogs.is_empty() && !is_in_place {
             return Err(replaced());

@@ -1,6 +1,5 @@
 //! A test for each row of the table in `recovery`, in its three columns.
 
-use std::fs;
 use std::path::PathBuf;
 
 use super::*;
@@ -62,14 +61,11 @@ impl Scene {
     }
 
     fn remove(&self, kind: FileKind, position: usize) {
-        fs::remove_file(self.file(kind, position)).unwrap();
+        self.site.disk.clone().remove(&self.file(kind, position)).unwrap();
     }
 
     fn edit(&self, kind: FileKind, position: usize, edit: impl FnOnce(&mut Vec<u8>)) {
-        let path = self.file(kind, position);
-        let mut bytes = fs::read(&path).unwrap();
-        edit(&mut bytes);
-        fs::write(path, bytes).unwrap();
+        self.site.disk.edit(&self.file(kind, position), edit);
     }
 
     fn files(&self) -> Vec<(String, Vec<u8>)> {
@@ -77,7 +73,7 @@ impl Scene {
         names.sort();
         names
             .into_iter()
-            .map(|name| (name.clone(), fs::read(directory.path().join(name)).unwrap()))
+            .map(|name| (name.clone(), self.site.disk.read(&directory.path().join(name)).unwrap()))
             .collect()
     }
 }
@@ -258,7 +254,7 @@ fn bad_header() {
 fn foreign_xlog() {
     let (stop, foreign) = (Stop("belongs to instance"), |bytes: &mut Vec<u8>| {
         let stranger = Scene::new();
-        *bytes = fs::read(stranger.file(FileKind::Xlog, 1)).unwrap();
+        *bytes = stranger.site.disk.read(&stranger.file(FileKind::Xlog, 1)).unwrap();
     });
     check(|scene| scene.edit(FileKind::Xlog, 1, foreign), [stop, stop, Salvage(&ALL[..3])]);
 }

@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::UNIX_EPOCH;
 
 use serde_json::{Value as Json, json};
-use tempfile::TempDir;
 
 use super::*;
 use crate::proto::{
@@ -28,20 +27,22 @@ fn origin() -> ReplicaId {
     ReplicaId::new(1).unwrap()
 }
 
-/// A directory with one snapshot, of two empty spaces. Its syncs are only simulated.
+/// A directory with one snapshot, of two empty spaces. It is on a simulated disk, unless a test says otherwise.
 struct Site {
     directory: Arc<Directory>,
     disk: Simulated,
     instance: InstanceUuid,
     database: Database,
-    _folder: TempDir,
 }
 
 impl Site {
     fn new() -> Self {
-        let (folder, instance) = (tempfile::tempdir().unwrap(), InstanceUuid::random());
-        let disk = Simulated::over(folder.path());
-        let directory = lock_on(&disk, folder.path()).unwrap();
+        let disk = Simulated::with_directory("/data".as_ref());
+        Self::on(lock_on(&disk, "/data".as_ref()).unwrap(), disk)
+    }
+
+    fn on(directory: Arc<Directory>, disk: Simulated) -> Self {
+        let instance = InstanceUuid::random();
         let loader = Loader::bootstrap(ReplicasetUuid::random(), instance, None);
         let mut database = loader.finish(instance, Vclock::default()).unwrap();
         for (id, options) in [(SHARED, json!({})), (LOCAL, json!({"group_id": 1}))] {
@@ -58,7 +59,7 @@ impl Site {
         }
         database.settle();
         snapshot::write(&directory, instance, &database.view(), &RUNNING).unwrap();
-        Self { directory, disk, instance, database, _folder: folder }
+        Self { directory, disk, instance, database }
     }
 
     fn wal_on(
@@ -138,7 +139,9 @@ fn the_real_disks_write_what_recovery_reads() {
     // The ring is left out only where the kernel refuses it.
     let ring = Ring::new().ok().map(|ring| Box::new(ring) as Box<dyn Disk>);
     for disk in ring.into_iter().chain([Box::new(Plain) as _]) {
-        let mut site = Site::new();
+        let folder = tempfile::tempdir().unwrap();
+        let directory = Directory::lock(folder.path()).unwrap();
+        let mut site = Site::on(directory.into(), Simulated::default());
         let mut wal = site.wal_on(disk, WalMode::Fsync, 300).unwrap();
         for key in 0..5 {
             replace(&mut site.database, SHARED, json!([key, "x".repeat(100)]));
@@ -198,7 +201,8 @@ fn a_cursor_follows_rotations_and_never_reads_past_the_published_position() {
 #[test]
 fn a_directory_is_free_at_once_even_if_its_descriptor_has_been_copied() {
     let folder = tempfile::tempdir().unwrap();
-    let _copy = Directory::lock(folder.path()).unwrap().handle().try_clone().unwrap();
+    let _copy =
+        Directory::lock(folder.path()).unwrap().handle().descriptor().try_clone_to_owned().unwrap();
     let _locked = Directory::lock(folder.path()).unwrap();
     drop(Directory::peek(folder.path()).unwrap());
     assert!(matches!(Directory::lock(folder.path()), Err(FileError::Locked { .. })));

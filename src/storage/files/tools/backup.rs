@@ -1,6 +1,5 @@
 //! Copying a node's data while it runs.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
@@ -12,7 +11,7 @@ use super::source::{Held, Source};
 use super::{Ending, ToolError, check_unused, create_directory, read_transactions};
 use crate::proto::{Error, InstanceUuid, Vclock};
 use crate::storage::ReadView;
-use crate::storage::disk::Disk;
+use crate::storage::disk::{Disk, File};
 use crate::storage::files::backup_mark::BackupMark;
 use crate::storage::files::directory::create_atomically;
 use crate::storage::files::meta::{self, Meta};

@@ -28,11 +28,7 @@ pub struct Held {
 impl Held {
     /// From its start, up to the length that it had.
     pub fn read(&self) -> Result<FileReader, ToolError> {
-        Ok(self
-            .reader
-            .as_ref()
-            .map_err(|cause| ToolError::Impossible(cause.clone()))?
-            .duplicate()?)
+        Ok(self.reader.as_ref().map_err(|cause| ToolError::Impossible(cause.clone()))?.duplicate())
     }
 
     pub fn size(&self) -> u64 {
@@ -121,5 +117,5 @@ fn open_all(directory: &Directory) -> Result<Option<[Vec<Held>; 2]>, FileError> 
 
 /// Whether a crash has come before the header of this xlog was written. Recovery drops the last one then.
 pub fn is_torn(directory: &Directory, xlog: Signature) -> bool {
-    is_unwritten(&directory.file(FileKind::Xlog, xlog))
+    is_unwritten(directory, &directory.file(FileKind::Xlog, xlog))
 }

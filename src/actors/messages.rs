@@ -1,0 +1,69 @@
+//! What the actors send each other. Most messages are the inputs of their cores.
+
+use actix::{Message, Recipient};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use crate::durability::{checkpoints, log};
+use crate::machine::ReplyToken;
+use crate::proto::Result;
+use crate::proto::reply::Reply;
+use crate::proto::vshard::Values;
+use crate::replication::{downstream, replicaset, upstream};
+use crate::session;
+use crate::txn::{
+    self, Answer, Applied, Arrivals, Job, Question, Rights, SessionId, Value, stopping,
+};
+use crate::typed::{self, Position};
+
+macro_rules! messages {
+    ($($message:ty),*) => {$(
+        impl Message for $message {
+            type Result = ();
+        }
+    )*};
+}
+
+messages!(txn::Input, session::Input, log::Input, checkpoints::Input);
+messages!(replicaset::Input, upstream::Input, downstream::Input);
+messages!(Connection, Ask, Transact, Apply, ShardCall);
+
+pub type SessionAddress = Recipient<session::Input>;
+
+/// This tells the Store that a session has started at this address, or with `None` that it has ended.
+pub struct Connection(pub SessionId, pub Option<SessionAddress>);
+
+/// The Store answers this once.
+pub struct Ask(pub Question, pub ReplyToken<Result<Answer>>);
+
+/// This brings the Store a transaction of the host or of the Sharder. `credit` bounds how many are under way.
+pub struct Transact {
+    pub job: Job,
+    pub reply: oneshot::Sender<typed::Result<(Value, Position)>>,
+    pub credit: OwnedSemaphorePermit,
+}
+
+pub type Outcome = oneshot::Receiver<typed::Result<(Value, Position)>>;
+
+/// This brings the Store a peer's rows. The closure is told how they fare.
+pub struct Apply(pub Arrivals, pub Box<dyn Fn(Applied) + Send>);
+
+/// This brings the Sharder a CALL of `vshard.*`, from a user who may make it. `net_msg_max` bounds these.
+pub struct ShardCall {
+    pub function: String,
+    pub arguments: Values,
+    pub caller: Client,
+    pub reply: Reply,
+}
+
+#[derive(Clone)]
+pub struct Client {
+    pub session: SessionAddress,
+    pub rights: Rights,
+}
+
+/// Sends a message that carries a reply token, and waits for the reply.
+pub async fn ask<T: Send + 'static>(send: impl FnOnce(ReplyToken<Result<T>>)) -> Result<T> {
+    let (reply, answer) = oneshot::channel();
+    send(ReplyToken::new(|outcome| _ = reply.send(outcome)));
+    answer.await.unwrap_or_else(|_| Err(stopping()))
+}

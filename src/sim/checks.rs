@@ -1,0 +1,427 @@
+//! The promises of `docs/guarantees.md`, checked against what the nodes do. A broken one is a panic.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::scenario::{Host, Role, Scenario};
+use super::workload::{CONTESTED, LOCAL, SHARED, upstreams};
+use super::world::DATA_DIR;
+use crate::proto::status::{LinkStatus, Status};
+use crate::proto::{
+    self, Announcement, Code, Dml, Error, InstanceUuid, Lsn, RaftRole, ReplicaId, SpaceId, Stamp,
+    Term, Vclock, Write, msgpack,
+};
+use crate::storage::disk::Disk;
+use crate::storage::disk::simulated::Simulated;
+use crate::storage::files::{conflicts, rejoin};
+use crate::storage::schema::{Membership, system};
+use crate::storage::{Database, Visibility};
+use crate::txn::{self, Environment, Question};
+
+/// Names one row that a client has written. It is the row's second field.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+pub struct Key(pub u64);
+
+pub type Rows = Vec<(u64, Key)>;
+
+/// How often each thing of note has happened. A simulator in which one never does tests nothing of it.
+pub type Coverage = BTreeMap<&'static str, u64>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Unknown,
+    Acknowledged,
+    Refused,
+}
+
+/// One row that a client has sent.
+struct Sent {
+    server: Host,
+    space: SpaceId,
+    /// This is the other row of its transaction.
+    partner: Option<Key>,
+    fate: Fate,
+    /// It has this place in the log, once the server has given it one.
+    place: Option<(ReplicaId, Lsn)>,
+    /// A power cut or the like has had a right to take it.
+    may_be_lost: bool,
+    /// A reader has been shown it.
+    is_seen: bool,
+}
+
+#[derive(Default)]
+struct Node {
+    instance: InstanceUuid,
+    /// This is the last position that its WalWriter has published.
+    logged: Vclock,
+    /// Its next start has a right to find less than that.
+    may_fall_back: bool,
+    is_rejoining: bool,
+    rejoins: usize,
+    /// It was on record as a former master when it started.
+    is_former_master: bool,
+    /// It keeps xlogs for these.
+    followers: BTreeSet<InstanceUuid>,
+    may_shed_xlogs: bool,
+}
+
+pub struct Checks {
+    pub coverage: Coverage,
+    scenario: Scenario,
+    nodes: BTreeMap<Host, Node>,
+    sent: BTreeMap<Key, Sent>,
+    /// This has the row that was last given each LSN.
+    history: BTreeMap<(ReplicaId, Lsn), Stamp>,
+    leaders: BTreeMap<Term, Host>,
+    /// Synchronous writes have been acknowledged up to here.
+    confirmed: Vclock,
+    former_masters: BTreeSet<InstanceUuid>,
+    founder: Option<Host>,
+    /// These have gone back to an earlier position, for which nobody need have kept xlogs.
+    fallen_back: BTreeSet<InstanceUuid>,
+}
+
+/// These note what the world has done to a node, and so which exceptions apply.
+impl Checks {
+    pub fn new(scenario: &Scenario, hosts: impl Iterator<Item = (Host, InstanceUuid)>) -> Self {
+        let node = |instance| Node {
+            instance,
+            may_shed_xlogs: scenario.retains_nothing,
+            ..Node::default()
+        };
+        Self {
+            coverage: Coverage::new(),
+            scenario: scenario.clone(),
+            nodes: hosts.map(|(host, instance)| (host, node(instance))).collect(),
+            sent: BTreeMap::new(),
+            history: BTreeMap::new(),
+            leaders: BTreeMap::new(),
+            confirmed: Vclock::default(),
+            former_masters: BTreeSet::new(),
+            founder: None,
+            fallen_back: BTreeSet::new(),
+        }
+    }
+
+    pub fn count(&mut self, what: &'static str) {
+        *self.coverage.entry(what).or_default() += 1;
+    }
+
+    fn node(&mut self, host: Host) -> &mut Node {
+        self.nodes.get_mut(&host).expect("the scenario has that host")
+    }
+
+    fn is_twin(&self, host: Host) -> bool {
+        self.scenario.role(host) == Role::Twin
+    }
+
+    pub fn started(&mut self, host: Host) {
+        let is_recorded = self.former_masters.contains(&self.nodes[&host].instance);
+        // Without syncs, the successor may lose the record itself.
+        self.node(host).is_former_master = is_recorded && self.scenario.is_durable;
+    }
+
+    pub fn lost_power(&mut self, host: Host) {
+        if !self.scenario.is_durable {
+            self.lose(host);
+        }
+    }
+
+    pub fn lost_disk(&mut self, host: Host) {
+        self.count("a replaced member");
+        self.lose(host);
+        let node = self.node(host);
+        (node.logged, node.rejoins, node.followers) = Default::default();
+    }
+
+    fn lose(&mut self, host: Host) {
+        self.node(host).may_fall_back = true;
+        self.may_rejoin_backwards(host);
+        for sent in self.sent.values_mut().filter(|sent| sent.server == host) {
+            sent.may_be_lost = true;
+        }
+    }
+
+    pub fn may_rejoin_backwards(&mut self, host: Host) {
+        self.fallen_back.insert(self.nodes[&host].instance);
+    }
+
+    pub fn may_shed_xlogs(&mut self, host: Host) {
+        self.node(host).may_shed_xlogs = true;
+    }
+
+    /// The twin acknowledges rows in the name of its original, which may not have them yet.
+    pub fn copied(&mut self, original: Host) {
+        self.count("a twin");
+        self.may_rejoin_backwards(original);
+    }
+
+    /// Whether `status` has an alarm that only an operator can end, and which this run has given cause for.
+    pub fn excuses(&self, status: &Status) -> bool {
+        let has_gaps =
+            self.nodes.values().any(|node| node.may_shed_xlogs) || !self.fallen_back.is_empty();
+        upstreams(status).any(|link| match link.status {
+            LinkStatus::Diverged => self.scenario.is_impatient,
+            LinkStatus::Loading => {
+                has_gaps && !self.scenario.is_synchronous() && link.remedy.is_some()
+            }
+            _ => false,
+        })
+    }
+}
+
+/// These see what passes inside a node.
+impl Checks {
+    pub fn store_is_told(&mut self, host: Host, input: &txn::Input) {
+        match input {
+            txn::Input::Open(open) => {
+                if open.is_founder {
+                    let first = *self.founder.get_or_insert(host);
+                    assert_eq!(first, host, "two nodes have founded a replica set");
+                }
+                let node = self.node(host);
+                (node.may_fall_back, node.is_rejoining) = (false, false);
+            }
+            txn::Input::WriteFailed(_) => self.count("a failed write"),
+            _ => {}
+        }
+    }
+
+    pub fn store_is_asked(&mut self, host: Host, question: &Question, env: &dyn Environment) {
+        match question {
+            Question::Freeze => self.node(host).is_rejoining = true,
+            Question::Thaw(replacement) => {
+                self.node(host).is_rejoining = false;
+                if replacement.is_some() {
+                    self.count("a rejoin");
+                    self.may_rejoin_backwards(host);
+                    let folders = rejoin::unacknowledged(env.directory().unwrap()).unwrap();
+                    let node = self.node(host);
+                    (node.rejoins, node.may_shed_xlogs) = (node.rejoins + 1, true);
+                    assert!(folders.len() >= node.rejoins, "{host} has not kept its old files");
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn logged(&mut self, host: Host, position: &Vclock) {
+        let node = self.node(host);
+        let (before, has_right) = (&node.logged, node.may_fall_back || node.is_rejoining);
+        assert!(
+            has_right || position.reaches(before),
+            "{host} was at {before}, and is at {position}"
+        );
+        node.logged.clone_from(position);
+    }
+
+    pub fn appending(&mut self, host: Host, rows: &[u8]) {
+        for row in proto::Rows::of_block(rows.to_vec()).unwrap().iter() {
+            let place @ (origin, lsn) = (row.header.origin, row.header.lsn);
+            let stamp = Stamp::of(row);
+            if origin != ReplicaId::LOCAL
+                && self.history.insert(place, stamp).is_some_and(|old| old.check(&stamp).is_err())
+            {
+                self.reused(host, place);
+            }
+            if let Ok(Dml { space: SHARED, write: Write::Insert { tuple } }) =
+                Dml::decode(row.header.kind, row.body)
+            {
+                let (_, key): (u64, Key) = msgpack::deserialize(&tuple).unwrap();
+                let sent = self.sent.get_mut(&key).expect("a client has sent it");
+                let is_former_master = sent.place.is_none() && self.nodes[&host].is_former_master;
+                assert!(!is_former_master, "{host} is a former master, and has taken a write");
+                let first = *sent.place.get_or_insert(place);
+                assert_eq!(first, (origin, lsn), "{key:?} has two places in the log");
+            }
+        }
+    }
+
+    /// An LSN may go to a second row only if no node has the first.
+    fn reused(&mut self, host: Host, (origin, lsn): (ReplicaId, Lsn)) {
+        self.count("an LSN that was given again");
+        let is_member = |host: &Host| matches!(self.scenario.role(*host), Role::Founding);
+        let mut holders = self.nodes.iter().filter(|(other, node)| {
+            is_member(other)
+                && !node.may_fall_back
+                && !node.is_rejoining
+                && node.logged.get(origin) >= lsn
+        });
+        if let Some((holder, _)) = holders.next().filter(|_| !self.scenario.is_impatient) {
+            panic!("{host} logs a row as {origin}:{lsn}, where {holder} has another");
+        }
+    }
+
+    pub fn announced(&mut self, host: Host, said: &Announcement, database: &Database) {
+        let term = said.vote.term;
+        if said.role != RaftRole::Leader {
+            return;
+        }
+        if self.leaders.last_key_value().is_none_or(|(newest, _)| *newest < term) {
+            self.count("an election");
+            let (held, confirmed) = (database.vclock(Visibility::Latest), &self.confirmed);
+            assert!(
+                held.covers(confirmed),
+                "{host} leads at {held}, after {confirmed} was confirmed"
+            );
+        }
+        assert_eq!(*self.leaders.entry(term).or_insert(host), host, "term {term} has two leaders");
+    }
+
+    pub fn committed_members(&mut self, membership: &Membership) {
+        for master in &membership.former_masters {
+            if self.former_masters.insert(*master) {
+                self.count("a former master");
+            }
+        }
+    }
+
+    pub fn is_followed(&mut self, host: Host, follower: InstanceUuid) {
+        self.node(host).followers.insert(follower);
+    }
+
+    pub fn relay_ended(&mut self, host: Host, follower: InstanceUuid, error: Option<&Error>) {
+        match error {
+            Some(error) if error.code == Code::XLOG_GAP => {
+                self.count("a gap");
+                let node = &self.nodes[&host];
+                let is_owed =
+                    node.followers.contains(&follower) && !self.fallen_back.contains(&follower);
+                let has_right = node.may_shed_xlogs || self.fallen_back.contains(&node.instance);
+                assert!(
+                    !is_owed || has_right,
+                    "{host} has not kept the xlogs of {follower}: {error}"
+                );
+            }
+            Some(error) if error.code == Code::SPLIT_BRAIN => self.count("a divergence"),
+            _ => {}
+        }
+    }
+}
+
+/// These see what the clients are told.
+impl Checks {
+    pub fn sent(&mut self, server: Host, space: SpaceId, keys: &[Key]) {
+        for key in keys {
+            let partner = keys.iter().find(|other| *other != key).copied();
+            let (fate, place) = (Fate::Unknown, None);
+            self.sent.insert(
+                *key,
+                Sent { server, space, partner, fate, place, may_be_lost: false, is_seen: false },
+            );
+        }
+    }
+
+    pub fn written(&mut self, keys: &[Key]) {
+        self.count("an acknowledged write");
+        for key in keys {
+            let sent = self.sent.get_mut(key).expect("a client has sent it");
+            sent.fate = Fate::Acknowledged;
+            let Sent { server, space, place, .. } = *sent;
+            if space == LOCAL {
+                continue;
+            }
+            assert!(!self.is_twin(server), "a twin has taken a write");
+            if let Some((origin, lsn)) = place.filter(|_| self.scenario.is_synchronous()) {
+                self.check_quorum(*key);
+                self.confirmed.set(origin, lsn.max(self.confirmed.get(origin)));
+            }
+        }
+    }
+
+    pub fn refused(&mut self, keys: &[Key]) {
+        self.count("a refused write");
+        for key in keys {
+            let sent = self.sent.get_mut(key).expect("a client has sent it");
+            assert!(!sent.is_seen, "{key:?} is refused, and a reader has seen it");
+            sent.fate = Fate::Refused;
+        }
+    }
+
+    pub fn acknowledged(&self) -> BTreeSet<Key> {
+        let is_due = |sent: &Sent| sent.space == SHARED && sent.fate == Fate::Acknowledged;
+        self.sent.iter().filter(|(_, sent)| is_due(sent)).map(|(key, _)| *key).collect()
+    }
+
+    fn check_quorum(&self, key: Key) {
+        let (origin, lsn) = self.sent[&key].place.expect("it has been logged");
+        let members =
+            self.nodes.iter().filter(|(host, _)| self.scenario.role(**host) != Role::Anonymous);
+        let holders = members.filter(|(_, node)| node.logged.get(origin) >= lsn).count();
+        assert!(
+            holders >= self.scenario.quorum(),
+            "{key:?} is confirmed, and only {holders} have it"
+        );
+    }
+
+    pub fn read(&mut self, server: Host, rows: &Rows, due: &BTreeSet<Key>) {
+        self.count(if due.is_empty() { "a plain read" } else { "a linearizable read" });
+        let keys = BTreeSet::from_iter(rows.iter().map(|(_, key)| *key));
+        let missing = Vec::from_iter(due.difference(&keys));
+        assert!(missing.is_empty(), "a linearizable read on {server} lacks {missing:?}");
+        self.check_shown(server, &keys);
+        for key in keys {
+            let sent = self.sent.get_mut(&key).expect("a client has sent it");
+            if !std::mem::replace(&mut sent.is_seen, true) && self.scenario.is_synchronous() {
+                self.check_quorum(key);
+            }
+        }
+    }
+
+    fn check_shown(&self, host: Host, keys: &BTreeSet<Key>) {
+        for key in keys {
+            let Sent { partner, fate, .. } = self.sent[key];
+            assert_ne!(fate, Fate::Refused, "{host} shows {key:?}, which was refused");
+            assert!(
+                partner.is_none_or(|it| keys.contains(&it)),
+                "{host} shows {key:?} without {partner:?}"
+            );
+        }
+    }
+
+    /// The nodes follow each other, and are at one position.
+    pub fn converged(&mut self, nodes: &[(Host, &Database, &Simulated)]) {
+        self.count("a run that converged");
+        let journal =
+            |(.., disk): &(_, _, &Simulated)| disk.read(&Path::new(DATA_DIR).join(conflicts::NAME));
+        let journals =
+            String::from_utf8_lossy(&nodes.iter().flat_map(journal).flatten().collect::<Vec<_>>())
+                .into_owned();
+        let (first, model, _) = nodes[0];
+        for (host, database, _) in nodes {
+            for space in [SHARED, system::CLUSTER] {
+                let is_same = tuples(database, space).eq(tuples(model, space));
+                assert!(is_same, "{host} and {first} differ in space {space}, and no link says so");
+            }
+            let keys =
+                [SHARED, LOCAL, CONTESTED].into_iter().flat_map(|space| tuples(database, space));
+            let keys = BTreeSet::from_iter(
+                keys.map(|it| msgpack::deserialize::<(u64, Key)>(it).unwrap().1),
+            );
+            self.check_shown(*host, &keys);
+            for (key, sent) in self.sent.iter().filter(|(key, _)| !keys.contains(key)) {
+                // If two leaders in a row fail early, a plain read may have shown a write that is then undone.
+                let is_due =
+                    sent.fate == Fate::Acknowledged || sent.is_seen && self.leaders.len() < 3;
+                let is_excused = match sent.space {
+                    LOCAL => sent.server != *host,
+                    CONTESTED => journals.contains(&format!(", {}]", key.0)),
+                    _ => false,
+                };
+                assert!(
+                    !is_due || is_excused || sent.may_be_lost,
+                    "{host} has lost {key:?} of space {}",
+                    sent.space
+                );
+            }
+        }
+        if !journals.is_empty() {
+            self.count("a conflict");
+        }
+    }
+}
+
+fn tuples(database: &Database, id: SpaceId) -> impl Iterator<Item = &[u8]> {
+    let space = database.spaces().find(|space| space.def.id == id).expect("the schema has it");
+    space.tuples().map(|tuple| tuple.bytes())
+}

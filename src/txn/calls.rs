@@ -1,0 +1,68 @@
+//! The built-in functions that the Store passes on to other actors.
+
+use serde::Deserialize;
+
+use super::{Rights, StoreStatus};
+use crate::config::{Config, Form};
+use crate::consensus::RoleChange;
+use crate::proto::{Code, Error, Result, msgpack};
+
+/// The byte strings here and in [`ManagerCall`] are encoded arguments.
+pub enum Call {
+    Manager(ManagerCall),
+    ChangeRole(RoleChange),
+    Snapshot,
+    Vshard { function: String, arguments: Vec<u8>, rights: Rights },
+}
+
+pub enum ManagerCall {
+    /// This is `box.info`. The Store's part is `None` while the node loads.
+    Info(Option<Box<StoreStatus>>),
+    /// This is `box.cfg`, or one of vshard's. A new `replication` list is answered once each address has been tried.
+    Configure(Form, Vec<u8>),
+    /// This brings the configuration as it was last read, and as it is now.
+    Reload(Box<[Config; 2]>),
+    /// This tries each link that has failed again. It may also end the comparing of the rows that the peers hold so far.
+    Resume { accepts_divergence: bool },
+    /// This may name the source, by its address, UUID or name. It is answered once the node has the new data.
+    Rejoin(Option<String>),
+    /// The files that rejoins have set aside are a problem no longer.
+    Acknowledge,
+}
+
+impl Call {
+    pub(super) fn of(
+        function: &str,
+        arguments: &[u8],
+        status: impl FnOnce() -> Option<StoreStatus>,
+    ) -> Result<Self> {
+        #[derive(Default, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        struct ResumeOptions {
+            accept_divergence: bool,
+        }
+        let first = msgpack::items(arguments).next().unwrap_or(msgpack::NIL);
+        let usage =
+            |what| Code::ILLEGAL_PARAMS.error(format!("{function} takes nothing, or {what}"));
+        Ok(Self::Manager(match function {
+            "box.info" => ManagerCall::Info(status().map(Box::new)),
+            "box.cfg" => ManagerCall::Configure(Form::Box, arguments.to_vec()),
+            "box.ctl.resume" => {
+                let options: Option<ResumeOptions> =
+                    msgpack::deserialize(first).map_err(|_| usage("{accept_divergence = true}"))?;
+                ManagerCall::Resume {
+                    accepts_divergence: options.unwrap_or_default().accept_divergence,
+                }
+            }
+            "box.ctl.rejoin" => ManagerCall::Rejoin(
+                msgpack::deserialize(first)
+                    .map_err(|_| usage("the address, UUID or name of a peer"))?,
+            ),
+            "box.ctl.acknowledge" => ManagerCall::Acknowledge,
+            "box.ctl.promote" => return Ok(Self::ChangeRole(RoleChange::Promote)),
+            "box.ctl.demote" => return Ok(Self::ChangeRole(RoleChange::Demote)),
+            "box.snapshot" => return Ok(Self::Snapshot),
+            _ => return Err(Error::no_such_procedure(function)),
+        }))
+    }
+}

@@ -1,0 +1,154 @@
+//! What a node has done since it started. It is `box.info.stat`, and behind `/metrics`.
+//!
+//! The actors add to these once a batch, not once a request.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwapOption;
+
+use super::requests::{REQUEST_KINDS, Tally};
+use crate::config::MIN_STALL;
+use crate::proto::status::{Counts, Histogram, Text};
+use crate::storage::BuildClock;
+
+/// The upper bounds of a histogram's buckets, before the last, which has none.
+pub const DURATION_BOUNDS: [Duration; 10] = {
+    let (mut bounds, mut at) = ([Duration::ZERO; 10], 0);
+    while at < bounds.len() {
+        bounds[at] = Duration::from_micros(10 << (2 * at));
+        at += 1;
+    }
+    bounds
+};
+
+#[derive(Debug, Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Ordering::Relaxed);
+    }
+
+    pub fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Ordering::Relaxed);
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Durations {
+    /// How many fell into each bucket of [`DURATION_BOUNDS`].
+    counts: [Count; DURATION_BOUNDS.len() + 1],
+    nanoseconds: Count,
+}
+
+impl Durations {
+    pub fn add(&self, duration: Duration) {
+        self.counts[DURATION_BOUNDS.partition_point(|bound| *bound < duration)].add(1);
+        self.nanoseconds.add(duration.as_nanos() as u64);
+    }
+}
+
+/// Why the last attempt at something failed, until one succeeds.
+#[derive(Debug, Default)]
+pub struct Failure(ArcSwapOption<String>);
+
+impl Failure {
+    pub fn set(&self, cause: Option<String>) {
+        self.0.store(cause.map(Into::into));
+    }
+
+    pub fn get(&self) -> Option<Text> {
+        self.0.load().as_deref().map(Text::of)
+    }
+}
+
+/// Since when some work has been under way. Other threads see by it that the work hangs.
+#[derive(Debug, Default)]
+pub struct Busy(Mutex<Option<Instant>>);
+
+/// The work ends when this is dropped.
+pub struct BusyGuard<'a>(&'a Busy);
+
+impl Busy {
+    pub fn set(&self, since: Option<Instant>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = since;
+    }
+
+    pub fn enter(&self, now: Instant) -> BusyGuard<'_> {
+        self.set(Some(now));
+        BusyGuard(self)
+    }
+
+    pub fn since(&self) -> Option<Instant> {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For how long, if that is longer than any healthy machine takes.
+    pub fn stall(&self, now: Instant) -> Option<Duration> {
+        self.since().map(|since| now - since).filter(|busy| *busy >= MIN_STALL)
+    }
+}
+
+impl Drop for BusyGuard<'_> {
+    fn drop(&mut self) {
+        self.0.set(None);
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Requests([Count; REQUEST_KINDS.len()]);
+
+impl Requests {
+    pub fn add(&self, Tally(counts): &Tally) {
+        for (total, count) in self.0.iter().zip(counts).filter(|(_, count)| **count > 0) {
+            total.add((*count).into());
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Meters {
+    /// Of clients, whether they succeeded or not.
+    pub requests: Requests,
+    /// The clients' that are open now.
+    pub connections: Count,
+    pub wal_writes: Durations,
+    pub wal_bytes: Count,
+    pub wal_failures: Count,
+    pub wal_failure: Failure,
+    pub checkpoints: Count,
+    pub checkpoint_failures: Count,
+    pub checkpoint_failure: Failure,
+    pub wal_busy: Busy,
+    /// While the watchdog waits for the Store.
+    pub store_busy: Busy,
+    /// The Store's.
+    pub builds: Arc<BuildClock>,
+}
+
+impl Meters {
+    pub fn counts(&self) -> Counts {
+        let requests = REQUEST_KINDS.iter().zip(&self.requests.0);
+        let Durations { counts, nanoseconds } = &self.wal_writes;
+        Counts {
+            requests: requests.map(|(kind, count)| (kind.to_string(), count.get())).collect(),
+            connections: self.connections.get(),
+            wal_writes: Histogram {
+                counts: counts.iter().map(Count::get).collect(),
+                nanoseconds: nanoseconds.get(),
+            },
+            wal_bytes: self.wal_bytes.get(),
+            wal_failures: self.wal_failures.get(),
+            wal_failure: self.wal_failure.get(),
+            checkpoints: self.checkpoints.get(),
+            checkpoint_failures: self.checkpoint_failures.get(),
+            checkpoint_failure: self.checkpoint_failure.get(),
+        }
+    }
+}
