@@ -15,8 +15,8 @@ macro_rules! bugs {
 bugs! {
     AcknowledgeBeforeSync,
     IgnoreRedoFile,
-    WriteAfterFailure,
-    VoteForAnyCandidate,
+    KeepFailedWrite,
+    WinWithoutQuorum,
     ConfirmWithoutQuorum,
     ReadWithoutQuorum,
     WriteAsOrphan,
@@ -45,8 +45,8 @@ thread_local! {
     static PLANTED: std::cell::Cell<Option<Bug>> = const { std::cell::Cell::new(None) };
 }
 
-/// From now on, this thread has this bug and no other.
+/// From now on, this thread has this bug, or none.
 #[cfg(test)]
-pub fn plant(bug: Bug) {
-    PLANTED.set(Some(bug));
+pub fn plant(bug: Option<Bug>) {
+    PLANTED.set(bug);
 }

@@ -3,6 +3,7 @@
 mod connection;
 mod definitions;
 mod link;
+pub mod log_reader;
 mod pool;
 mod remote;
 mod router;

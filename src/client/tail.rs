@@ -5,22 +5,19 @@ use std::mem;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::definitions::{Definitions, query_all, tuples_of};
+use super::log_reader::LogReader;
 use super::pool::RETRY_PAUSE;
-use super::{Inbox, Outbox, Remote};
+use super::{Inbox, Remote};
 use crate::changes::{CHUNK_SIZE, ChangeEvent, Changes, Chunks, Reader, Start, Subscription};
 use crate::config::Address;
-use crate::proto::replication::{self, Attach, Join, Subscribe, Subscribed, heartbeat_number};
-use crate::proto::{self, Code, Dml, InstanceUuid, Kind, Lsn, ReplicaId, Rows, SyncId, Write};
+use crate::proto::replication::{self, Attach, Join, Subscribe, Subscribed};
+use crate::proto::{self, Code, Dml, InstanceUuid, Kind, ReplicaId, Write};
+use crate::storage::Selection;
 use crate::storage::schema::{Membership, system};
-use crate::storage::{Dialect, Selection};
 use crate::typed::{Error, ErrorKind, Position, Result};
-
-/// While the consumer is slow no heartbeat is read, and the server must still hear from us.
-const ACK_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Tail {
     addresses: Vec<Address>,
@@ -204,8 +201,9 @@ impl Tail {
         position.check_belongs_to(replicaset)?;
         position.replicaset = replicaset;
         let request = Subscribe::of_reader(replicaset, self.instance, position.vclock.clone());
-        let Subscribed { master, vclock, .. } =
-            Subscribed::decode(&remote.request(|out| request.encode(out)).await?)?;
+        let dialect = remote.greeting.version.into();
+        let (mut log, Subscribed { master, vclock, .. }) =
+            LogReader::subscribe(remote, &request, self.time_limit).await?;
         if master != ReplicaId::LOCAL {
             // One that is read-only may be fetching its own rows back.
             position.check_not_ahead_of(master, &vclock).map_err(|error| {
@@ -218,77 +216,26 @@ impl Tail {
         if mem::take(is_troubled) {
             info!("a change stream goes on from {position}");
         }
-        let (acks, news) = watch::channel(replication::Position::at(position.vclock.clone()));
-        let (connection, time_limit) = (&mut remote.connection, self.time_limit);
-        tokio::select! {
-            // Rows that have arrived count, even if the connection is known to be broken.
-            biased;
-            failed = self.receive(&mut connection.inbox, remote.greeting.version.into(), acks) => failed,
-            never = acknowledge(&mut connection.outbox, news, time_limit) => match never {},
-        }
-    }
-
-    async fn receive(
-        &mut self,
-        inbox: &mut Inbox,
-        dialect: Dialect,
-        acks: watch::Sender<replication::Position>,
-    ) -> Result<Infallible> {
-        let mut rows = Rows::default();
         loop {
-            let visited = inbox.visit_buffered(|row| {
-                match (row.header.kind, row.header.lsn) {
-                    (Kind::OK, Lsn(0)) => {
-                        let number = heartbeat_number(&row.into())?;
-                        acks.send_modify(|ack| ack.vclock_sync = number.or(ack.vclock_sync));
-                    }
-                    (_, Lsn(0)) => {}
-                    _ => rows.push(row),
-                }
-                Ok::<_, proto::Error>(ControlFlow::<()>::Continue(()))
-            });
-            // What was read before a failure still counts.
+            let (rows, taken) = log.take(|_| true);
             let events = self.reader.take(Instant::now());
             self.send(events).await?;
-            let read = self.reader.read_rows(&rows.take_transactions(), dialect);
+            // What was read before a failure still counts.
+            let read = self.reader.read_rows(&rows, dialect);
             let events = self.reader.take(Instant::now());
             self.send(events).await?;
             read?;
-            visited
-                .map_err(|error| {
-                    if error.code == Code::XLOG_GAP {
-                        self.reader.gone(error)
-                    } else {
-                        error.into()
-                    }
-                })
-                .map(drop)?;
-            if rows.size() > proto::MAX_TRANSACTION_SIZE {
+            taken.map_err(|error| {
+                if error.code == Code::XLOG_GAP { self.reader.gone(error) } else { error.into() }
+            })?;
+            if log.unfinished.size() > proto::MAX_TRANSACTION_SIZE {
                 return Err(Error::new(
                     ErrorKind::Limit,
                     "a transaction is over the limit of 1 GiB",
                 ));
             }
-            acks.send_if_modified(|ack| {
-                ack.vclock = self.reader.position.vclock.clone();
-                false
-            });
-            inbox.fill(self.time_limit).await?;
-        }
-    }
-}
-
-/// A failure shows on the receiving side too, after the rows that came before it.
-async fn acknowledge(
-    outbox: &mut Outbox,
-    mut acks: watch::Receiver<replication::Position>,
-    time_limit: Duration,
-) -> Infallible {
-    loop {
-        _ = tokio::time::timeout(ACK_INTERVAL, acks.changed()).await;
-        acks.borrow_and_update().encode(SyncId(0), &mut outbox.buffer);
-        if outbox.flush(time_limit).await.is_err() {
-            return std::future::pending().await;
+            log.reach(&self.reader.position.vclock);
+            log.inbox.fill(self.time_limit).await?;
         }
     }
 }

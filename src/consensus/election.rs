@@ -32,7 +32,8 @@ pub struct Election {
     stands_at: Option<Instant>,
     /// It has resigned or its log has failed, and leaves the next election to the others.
     abstains_until: Instant,
-    retries_log_at: Instant,
+    /// After a failed write, no vote or decision is tried before this time.
+    pub retries_log_at: Instant,
     /// Since a vote was last stored.
     has_log_failed: bool,
     /// A write to its log has taken too long, and has not ended.
@@ -210,7 +211,8 @@ impl Election {
     }
 
     fn has_won(&self, peers: &Peers, rules: &Rules) -> bool {
-        self.is_stored() && self.score(rules.own, peers, rules) >= rules.election_quorum()
+        let is_enough = self.score(rules.own, peers, rules) >= rules.election_quorum();
+        self.is_stored() && (is_enough || Bug::WinWithoutQuorum.is_planted())
     }
 
     fn is_fenced(&self, peers: &Peers, rules: &Rules, now: Instant, wakeup: &mut Wakeup) -> bool {
@@ -229,9 +231,8 @@ impl Election {
         if is_free && rules.mode != ElectionMode::Off && rules.own.is_some() {
             // `held` has the rows that are on their way to the log, which may yet be acknowledged.
             let is_worthy = |said: &Announcement| {
-                let has_all = said.vclock.as_ref().is_some_and(|vclock| vclock.covers(held));
                 said.role == RaftRole::Candidate
-                    && (has_all || Bug::VoteForAnyCandidate.is_planted())
+                    && said.vclock.as_ref().is_some_and(|vclock| vclock.covers(held))
             };
             self.vote.candidate =
                 self.current(peers, rules).find(|(_, said)| is_worthy(said)).map(|(id, _)| id);

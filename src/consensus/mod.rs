@@ -224,7 +224,10 @@ impl Consensus {
         if let Some(vote) = self.election.take_unstored(node_state.now, wakeup) {
             return Some(Action::Store(vote));
         }
-        if !node_state.may_write || node_state.limbo.is_undoing() {
+        if !node_state.may_write
+            || node_state.limbo.is_undoing()
+            || !wakeup.has_come(self.election.retries_log_at, node_state.now)
+        {
             return None;
         }
         let term = self.election.term();

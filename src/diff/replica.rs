@@ -1,25 +1,25 @@
 //! A copy of a live node's data, taken as an anonymous replica does.
 
-use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use crate::client::Remote;
+use crate::client::log_reader::LogReader;
 use crate::config::Address;
-use crate::proto::replication::{Attach, Join, Position, Subscribe, heartbeat_number};
-use crate::proto::{
-    Code, Error, InstanceUuid, Kind, Lsn, ReplicasetUuid, Result, Rows, SyncId, Vclock,
-};
+use crate::proto::replication::{Attach, Join, Subscribe};
+use crate::proto::{Code, InstanceUuid, ReplicasetUuid, Result, Rows, Vclock};
 use crate::replication::join::{self, JoinFailure, Tuples};
 use crate::storage::{Database, Selection, Visibility};
 
 /// For a node that has the rows, and is searching its log for them.
 const TIMEOUT: Duration = Duration::from_secs(60);
-const ACK_INTERVAL: Duration = Duration::from_millis(20);
+/// While no row comes, the wait for one is reviewed this often.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Replica {
     pub database: Database,
     pub address: Address,
-    remote: Remote,
+    /// The subscription takes this.
+    remote: Option<Remote>,
     instance: InstanceUuid,
 }
 
@@ -39,7 +39,7 @@ impl Replica {
             inbox.fill(join::TIMEOUT).await?;
         }
         let database = tuples.finish(instance)?.database;
-        Ok(Self { database, address: address.clone(), remote, instance })
+        Ok(Self { database, address: address.clone(), remote: Some(remote), instance })
     }
 
     pub fn vclock(&self) -> &Vclock {
@@ -53,47 +53,32 @@ impl Replica {
     /// Applies the node's own log up to `goal` and no further. Stops short if the node itself gets no
     /// nearer for as long as `wait`.
     pub async fn advance_to(&mut self, goal: &Vclock, wait: Duration) -> Result<()> {
-        if self.vclock().covers(goal) {
+        let Some(remote) = self.remote.take().filter(|_| !self.vclock().covers(goal)) else {
             return Ok(());
-        }
+        };
         let request = Subscribe::of_reader(self.replicaset(), self.instance, self.vclock().clone());
-        self.remote.request(|out| request.encode(out)).await?;
-        let (mut rows, mut vclock_sync) = (Rows::default(), None);
-        let (dialect, mut progressed) = (self.remote.greeting.version.into(), Instant::now());
+        let dialect = remote.greeting.version.into();
+        let (mut log, _) = LogReader::subscribe(remote, &request, TIMEOUT).await?;
+        let mut progressed = Instant::now();
         loop {
-            self.remote
-                .connection
-                .inbox
-                .visit_buffered(|row| {
-                    match (row.header.kind, row.header.lsn) {
-                        (Kind::OK, Lsn(0)) => {
-                            vclock_sync = heartbeat_number(&row.into())?.or(vclock_sync)
-                        }
-                        (_, lsn) if lsn == Lsn(0) || lsn > goal.get(row.header.origin) => {}
-                        _ => rows.push(row),
-                    }
-                    Ok::<_, Error>(ControlFlow::<()>::Continue(()))
-                })
-                .map(drop)?;
-            let whole = rows.take_transactions();
+            let (whole, taken) = log.take(|row| row.lsn <= goal.get(row.origin));
+            taken?;
             if !whole.is_empty() {
                 self.database.replay(&whole.statements(), dialect, |_, error| Err(error))?;
                 self.database.settle();
                 progressed = Instant::now();
             }
             if self.vclock().covers(goal)
-                || progressed.elapsed() >= wait && !self.is_behind_node(goal, &rows).await?
+                || progressed.elapsed() >= wait
+                    && !self.is_behind_node(goal, &log.unfinished).await?
             {
                 return Ok(());
             }
             if progressed.elapsed() >= wait + TIMEOUT {
                 return Err(Code::TIMEOUT.error("the node does not send the rows of its log"));
             }
-            let ack = Position { vclock_sync, ..Position::at(self.vclock().clone()) };
-            let connection = &mut self.remote.connection;
-            ack.encode(SyncId(0), &mut connection.outbox.buffer);
-            connection.outbox.flush(TIMEOUT).await?;
-            match connection.inbox.fill(ACK_INTERVAL).await {
+            log.reach(self.vclock());
+            match log.inbox.fill(REVIEW_INTERVAL).await {
                 Err(silence) if silence.code == Code::TIMEOUT => {}
                 filled => filled?,
             }

@@ -12,8 +12,7 @@ use tracing::{error, info, warn};
 use super::checkpoints;
 use crate::config::Config;
 use crate::machine::{self, ReplyToken, StateMachine};
-use crate::planted::Bug;
-use crate::proto::{Stamps, Vclock};
+use crate::proto::{Code, Detail, Stamps, Vclock};
 use crate::storage::disk::Disk;
 use crate::storage::files::{FileError, Notes, Wal, WalMode, WalPosition};
 use crate::txn::{self, Append};
@@ -123,7 +122,7 @@ impl LogCore {
         }
         drop(busy);
         if let Err(failure) = written {
-            return self.fail(failure.to_string(), size, cx);
+            return self.fail(&failure, size, cx);
         }
         if size > 0 {
             // The position goes first, since whoever is answered may rely on it.
@@ -136,17 +135,23 @@ impl LogCore {
         cx.tell_store(txn::Input::Written(last.batch));
     }
 
-    fn fail(&mut self, cause: String, size: usize, cx: &mut Context) {
-        let meters = &cx.env.resources().meters;
+    fn fail(&mut self, failure: &FileError, size: usize, cx: &mut Context) {
+        let (cause, meters) = (failure.to_string(), &cx.env.resources().meters);
         if self.failure.replace(cause.clone()).as_ref() != Some(&cause) {
             meters.wal_failure.set(Some(cause.clone()));
             error!("pending writes are undone and answered with an error: {cause}");
         }
         meters.wal_failures.add(1);
         self.probe = Some((self.probe.map_or(cx.now() + PROBE_INTERVAL, |(due, _)| due), size));
-        self.awaits_rollback = !Bug::WriteAfterFailure.is_planted();
+        self.awaits_rollback = true;
         self.publish(cx);
-        cx.tell_store(txn::Input::WriteFailed(cause));
+        let error = Code::WAL_IO.error(format!("Failed to write to disk: {cause}"));
+        let is_in_doubt = matches!(failure, FileError::InDoubt { .. });
+        cx.tell_store(txn::Input::WriteFailed(if is_in_doubt {
+            error.with(Detail::InDoubt)
+        } else {
+            error
+        }));
     }
 
     fn note_recovery(&mut self, cx: &Context) {

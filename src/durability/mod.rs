@@ -4,3 +4,5 @@ pub mod checkpoints;
 mod holds;
 pub mod log;
 pub mod retention;
+#[cfg(test)]
+mod tests;

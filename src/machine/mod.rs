@@ -10,6 +10,8 @@
 //! 5. It waits for an input, for bytes, for an answer, or until [`Driver::next_wakeup`].
 
 mod dialog;
+#[cfg(test)]
+pub mod harness;
 mod wire;
 
 use std::collections::VecDeque;

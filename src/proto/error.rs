@@ -190,6 +190,7 @@ const CODE: u64 = 5;
 const FIELDS: u64 = 6;
 /// lycosa's own field, which holds a member's id and an LSN.
 const FORK: &str = "fork";
+const IN_DOUBT: &str = "in_doubt";
 
 /// An error that a client or a peer is told, or that one of them reported.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -206,6 +207,8 @@ pub enum Detail {
     Denial { access_type: String, object_type: String, object_name: String },
     /// Two nodes have diverged here.
     Fork(ForkPoint),
+    /// A write has failed in such a way that the next start may find it all the same.
+    InDoubt,
     /// A request is larger than this connection may send.
     OverLimit,
     /// The message quotes tuples. This is what it says before them.
@@ -285,8 +288,8 @@ impl Error {
     pub(super) fn encode_body(&self, out: &mut Vec<u8>) {
         out.map(2).uint(key::ERROR_TEXT).str(&*self.message);
         // Without the fields of a denial, the net.box of 2.6 closes its connection for good.
-        let has_fields =
-            self.code == Code::ACCESS_DENIED || matches!(self.detail(), Some(Detail::Fork(_)));
+        let has_fields = self.code == Code::ACCESS_DENIED
+            || matches!(self.detail(), Some(Detail::Fork(_) | Detail::InDoubt));
         out.uint(key::ERROR_STACK).map(1).uint(0u8).array(1).map(if has_fields { 7 } else { 6 });
         out.uint(CLASS).str(self.code.class()).uint(FILE).str("lycosa").uint(LINE).uint(0u8);
         out.uint(MESSAGE).str(&*self.message).uint(ERRNO).uint(0u8).uint(CODE).uint(self.code.0);
@@ -294,6 +297,10 @@ impl Error {
             _ if !has_fields => return,
             Some(Detail::Fork(ForkPoint { origin, lsn })) => {
                 out.uint(FIELDS).map(1).str(FORK).array(2).uint(origin.get()).uint(lsn.0);
+                return;
+            }
+            Some(Detail::InDoubt) => {
+                out.uint(FIELDS).map(1).str(IN_DOUBT).bool(true);
                 return;
             }
             Some(Detail::Denial { access_type, object_type, object_name }) => {
@@ -319,8 +326,8 @@ impl Error {
                         code = Code::XLOG_GAP;
                     }
                     detail = in_top_entry(stack, FIELDS)
-                        .and_then(|fields| fork_in(fields.rest()))
-                        .map(|fork| Detail::Fork(fork).into());
+                        .and_then(|fields| detail_in(fields.rest()))
+                        .map(Into::into);
                 }
                 _ => reader.skip(1)?,
             }
@@ -338,11 +345,15 @@ fn in_top_entry(stack: &[u8], key: u64) -> Option<Reader<'_>> {
     Some(Reader::new(value))
 }
 
-fn fork_in(fields: &[u8]) -> Option<ForkPoint> {
-    let (_, value) =
-        msgpack::pairs(fields).find(|(name, _)| Reader::new(name).text() == Ok(FORK))?;
-    let (origin, lsn) = msgpack::deserialize(value).ok()?;
-    Some(ForkPoint { origin: ReplicaId::new(origin)?, lsn: Lsn(lsn) })
+fn detail_in(fields: &[u8]) -> Option<Detail> {
+    msgpack::pairs(fields).find_map(|(name, value)| match Reader::new(name).text() {
+        Ok(IN_DOUBT) => Some(Detail::InDoubt),
+        Ok(FORK) => {
+            let (origin, lsn) = msgpack::deserialize(value).ok()?;
+            Some(Detail::Fork(ForkPoint { origin, lsn }))
+        }
+        _ => None,
+    })
 }
 
 /// Control characters are escaped: the text can hold names that a user or a peer chose, and it is logged.

@@ -64,6 +64,18 @@ impl Reply {
     /// Answers with the values that `fill` pushes, or with its error in their place.
     #[inline]
     pub fn data(self, out: &mut Vec<u8>, fill: impl FnOnce(&mut Data) -> Result<()>) {
+        if let Err(error) = self.try_data(out, fill) {
+            self.error(&error, out);
+        }
+    }
+
+    /// If `fill` fails, this leaves `out` as it was.
+    #[inline]
+    pub fn try_data(
+        self,
+        out: &mut Vec<u8>,
+        fill: impl FnOnce(&mut Data) -> Result<()>,
+    ) -> Result<()> {
         let start = out.len();
         let filled = self.frame(Kind::OK, out, |out| {
             let map = out.len();
@@ -76,10 +88,7 @@ impl Reply {
             }
             Ok(())
         });
-        if let Err(error) = filled {
-            out.truncate(start);
-            self.error(&error, out);
-        }
+        filled.inspect_err(|_| out.truncate(start))
     }
 }
 

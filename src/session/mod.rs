@@ -4,6 +4,8 @@
 //! unexecuted at a time, which keeps the order and makes batches grow with the load. When a limit
 //! is reached it stops reading, and the client's own socket does the queueing.
 
+#[cfg(test)]
+mod tests;
 mod watchers;
 
 use std::mem;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use super::environment::DATA_DIR;
 use super::scenario::{Host, Role, Scenario};
 use super::workload::{CONTESTED, LOCAL, SHARED, upstreams};
-use super::world::DATA_DIR;
 use crate::proto::status::{LinkStatus, Status};
 use crate::proto::{
     self, Announcement, Code, Dml, Error, InstanceUuid, Lsn, RaftRole, ReplicaId, SpaceId, Stamp,
@@ -17,6 +17,9 @@ use crate::storage::files::{conflicts, rejoin};
 use crate::storage::schema::{Membership, system};
 use crate::storage::{Database, Visibility};
 use crate::txn::{self, Environment, Question};
+
+/// No run has nearly so many requests and retries.
+const MAX_FAILED_WRITES: u64 = 2000;
 
 /// Names one row that a client has written. It is the row's second field.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
@@ -67,11 +70,12 @@ struct Node {
 
 pub struct Checks {
     pub coverage: Coverage,
+    pub has_clock_jumped: bool,
     scenario: Scenario,
     nodes: BTreeMap<Host, Node>,
     sent: BTreeMap<Key, Sent>,
-    /// This has the row that was last given each LSN.
-    history: BTreeMap<(ReplicaId, Lsn), Stamp>,
+    /// This has every row that has been given each LSN.
+    history: BTreeMap<(ReplicaId, Lsn), Vec<Stamp>>,
     leaders: BTreeMap<Term, Host>,
     /// Synchronous writes have been acknowledged up to here.
     confirmed: Vclock,
@@ -91,6 +95,7 @@ impl Checks {
         };
         Self {
             coverage: Coverage::new(),
+            has_clock_jumped: false,
             scenario: scenario.clone(),
             nodes: hosts.map(|(host, instance)| (host, node(instance))).collect(),
             sent: BTreeMap::new(),
@@ -160,8 +165,14 @@ impl Checks {
     pub fn excuses(&self, status: &Status) -> bool {
         let has_gaps =
             self.nodes.values().any(|node| node.may_shed_xlogs) || !self.fallen_back.is_empty();
+        let is_anonymous = status.id == Some(ReplicaId::LOCAL);
         upstreams(status).any(|link| match link.status {
-            LinkStatus::Diverged => self.scenario.is_impatient,
+            // Nobody waits for an anonymous replica, and where the rows are gone their times are compared.
+            LinkStatus::Diverged => {
+                self.scenario.is_impatient
+                    || is_anonymous && !self.scenario.is_durable
+                    || has_gaps && self.has_clock_jumped
+            }
             LinkStatus::Loading => {
                 has_gaps && !self.scenario.is_synchronous() && link.remedy.is_some()
             }
@@ -182,7 +193,13 @@ impl Checks {
                 let node = self.node(host);
                 (node.may_fall_back, node.is_rejoining) = (false, false);
             }
-            txn::Input::WriteFailed(_) => self.count("a failed write"),
+            txn::Input::WriteFailed(_) => {
+                self.count("a failed write");
+                assert!(
+                    self.coverage["a failed write"] < MAX_FAILED_WRITES,
+                    "{host} retries without a pause"
+                );
+            }
             _ => {}
         }
     }
@@ -218,11 +235,13 @@ impl Checks {
     pub fn appending(&mut self, host: Host, rows: &[u8]) {
         for row in proto::Rows::of_block(rows.to_vec()).unwrap().iter() {
             let place @ (origin, lsn) = (row.header.origin, row.header.lsn);
-            let stamp = Stamp::of(row);
-            if origin != ReplicaId::LOCAL
-                && self.history.insert(place, stamp).is_some_and(|old| old.check(&stamp).is_err())
+            let (stamp, known) = (Stamp::of(row), self.history.entry(place).or_default());
+            if origin != ReplicaId::LOCAL && known.iter().all(|other| other.check(&stamp).is_err())
             {
-                self.reused(host, place);
+                known.push(stamp);
+                if known.len() > 1 {
+                    self.reused(host, place);
+                }
             }
             if let Ok(Dml { space: SHARED, write: Write::Insert { tuple } }) =
                 Dml::decode(row.header.kind, row.body)

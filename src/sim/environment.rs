@@ -7,9 +7,20 @@ use super::agenda::Clock;
 use crate::config::Config;
 use crate::proto::{InstanceUuid, RunId, Timestamp};
 use crate::replication::replicaset::initial_standing;
-use crate::storage::files::{Directory, WalPosition};
+use crate::storage::disk::simulated::Simulated;
+use crate::storage::files::{Directory, FileError, WalPosition};
 use crate::txn::{Borrowed, Environment, Events, RaftState, Resources, SharderState, Standing};
 use crate::typed::Hooks;
+
+pub const DATA_DIR: &str = "/data";
+const LONE_INSTANCE: InstanceUuid = InstanceUuid(uuid::Uuid::from_u128(1));
+
+pub fn open_directory(disk: &Simulated) -> Result<Directory, FileError> {
+    let disk = disk.clone();
+    let directory = Directory::peek_on(DATA_DIR.as_ref(), move || Box::new(disk.clone()))?;
+    directory.take_lock()?;
+    directory.owner().map(|_| directory)
+}
 
 /// A right wall clock shows this when a run starts.
 pub fn epoch() -> SystemTime {
@@ -48,14 +59,13 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
-    /// `has_data` says whether `directory` has a snapshot.
     pub fn new(
         (clock, wall_clock_start): (Clock, SystemTime),
         instance: InstanceUuid,
         config: Config,
         directory: Option<Directory>,
-        has_data: bool,
     ) -> Arc<Self> {
+        let has_data = directory.as_ref().is_some_and(|it| it.owner().unwrap().is_some());
         let run = RunId::at(wall_clock_start + clock.elapsed());
         Arc::new(Self {
             clock,
@@ -72,8 +82,18 @@ impl Surroundings {
 
     /// Gives a node with the default options, a clock of its own, and no disk.
     pub fn alone() -> Arc<Self> {
-        let instance = InstanceUuid(uuid::Uuid::from_u128(1));
-        Self::new((Clock::default(), epoch()), instance, Config::default(), None, false)
+        Self::new((Clock::default(), epoch()), LONE_INSTANCE, Config::default(), None)
+    }
+
+    /// Gives such a node with an empty disk.
+    pub fn on_disk() -> (Arc<Self>, Simulated) {
+        let disk = Simulated::with_directory(DATA_DIR.as_ref());
+        (Self::on(&disk), disk)
+    }
+
+    pub fn on(disk: &Simulated) -> Arc<Self> {
+        let directory = Some(open_directory(disk).unwrap());
+        Self::new((Clock::default(), epoch()), LONE_INSTANCE, Config::default(), directory)
     }
 
     pub fn set_option(&self, name: &str, value: &str) {

@@ -8,10 +8,10 @@ use tracing::info;
 
 use super::agenda::{Event, MILLISECOND, SECOND};
 use super::client::Request;
-use super::environment::epoch;
+use super::environment::{DATA_DIR, epoch};
 use super::scenario::{Host, Role, Scenario, Writers};
 use super::workload::Purpose;
-use super::world::{DATA_DIR, World};
+use super::world::World;
 use crate::proto::status::NodeState;
 use crate::storage::disk::simulated::{self, Simulated};
 
@@ -161,10 +161,9 @@ impl World {
             Fault::DiskError => {
                 if self.process(host).is_none_or(|process| !process.is_doomed) {
                     self.checks.may_shed_xlogs(host);
-                    self.machine(host).has_bad_disk = true;
-                    self.machine(host)
-                        .disk
-                        .plan(operations, simulated::Fault::Error(ErrorKind::Other));
+                    let machine = self.machine(host);
+                    (machine.has_bad_disk, machine.needs_restart) = (true, true);
+                    machine.disk.plan(operations, simulated::Fault::Error(ErrorKind::Other));
                 }
             }
             Fault::LostDisk if self.is_mere_replica(host) => {
@@ -242,6 +241,7 @@ impl World {
     fn set_wall_clock(&mut self, host: Host, skew: Duration) {
         let start = if self.agenda.one_in(2) { epoch() + skew } else { epoch() - skew };
         self.machine(host).wall_clock_start = start;
+        self.checks.has_clock_jumped = true;
         if let Some(process) = self.process(host) {
             process.env.wall_clock_start.set(start);
         }
@@ -312,7 +312,7 @@ impl World {
         self.kill(twin);
         for host in self.hosts_in_use() {
             let is_doomed = self.process(host).is_some_and(|it| it.is_doomed || it.is_stopping);
-            if is_doomed || self.machines[&host].disk.has_struck() {
+            if std::mem::take(&mut self.machine(host).needs_restart) || is_doomed {
                 self.kill(host);
             }
             let machine = self.machine(host);

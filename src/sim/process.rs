@@ -398,6 +398,10 @@ impl Process {
                 build.run();
                 self.tell_store(txn::Input::Built(build));
             }
+            Scan(scan, mut executed) => {
+                scan.run(&mut executed);
+                self.tell_store(txn::Input::Scanned(executed));
+            }
             Yield => self.tell_store(txn::Input::NextTurn),
             LogStalled(Some(_)) => outside.checks.count("a stalled log"),
             // Slabs belong to the real process, so compacting them would make one run depend on others.

@@ -93,9 +93,11 @@ fn a_seed_always_gives_the_same_run() {
 #[test]
 fn each_planted_bug_is_caught() {
     for bug in Bug::ALL {
-        planted::plant(*bug);
-        let caught = (0..2000).find_map(|seed| Some((seed, simulate(seed).err()?)));
+        planted::plant(Some(*bug));
+        let caught = SEEDS.into_iter().find_map(|seed| Some((seed, simulate(seed).err()?)));
         let (seed, cause) = caught.unwrap_or_else(|| panic!("{bug:?} is not caught"));
+        planted::plant(None);
+        assert!(simulate(seed).is_ok(), "seed {seed} fails without {bug:?} too");
         println!("{bug:?} is caught by seed {seed}: {}", cause.lines().next().unwrap_or_default());
     }
 }

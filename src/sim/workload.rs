@@ -6,14 +6,14 @@ use std::time::Duration;
 use serde_json::json;
 use tracing::{debug, info};
 
-use super::agenda::{Event, MILLISECOND, SECOND};
+use super::agenda::{Event, MICROSECOND, MILLISECOND, SECOND};
 use super::checks::{Key, Rows};
 use super::client::{Outcome, Request};
 use super::faults::Repair;
 use super::scenario::{Host, Role, Writers};
 use super::world::World;
 use crate::proto::status::{LinkStatus, NodeState, Status};
-use crate::proto::{Code, Kind, SpaceId, msgpack};
+use crate::proto::{Code, Detail, Kind, SpaceId, msgpack};
 use crate::storage::schema::system;
 
 /// Each row here is `[key, key]`, and no key is written twice. A transaction writes `2n` and `2n + 1`.
@@ -189,8 +189,12 @@ impl World {
             let failed = upstreams(&status).filter(|link| link.status != LinkStatus::Follow);
             let links =
                 failed.map(|it| format!("  {:?} {} {:?}\n", it.peer, it.status, it.message));
-            let Status { id, vclock, ro_details, .. } = &status;
-            format!("{host} is {id:?} at {vclock}, {ro_details:?}\n{}", String::from_iter(links))
+            let Status { id, vclock, status: state, synchro, ro_details, .. } = &status;
+            let queued = synchro.as_ref().map_or(0, |synchro| synchro.queue.len);
+            format!(
+                "{host} is {id:?}, {state} at {vclock} with {queued} queued, {ro_details:?}\n{}",
+                String::from_iter(links)
+            )
         };
         self.hosts_in_use().into_iter().map(describe).collect()
     }
@@ -223,7 +227,13 @@ impl World {
             6 if self.scenario.writers == Writers::QueueOwner => self.tend(),
             _ => self.write_shared(writer),
         }
-        self.agenda.after(MILLISECOND..SECOND, Event::Request);
+        // Requests come in bursts too, so that several are on their way to the log.
+        let pause = if self.agenda.one_in(4) {
+            10 * MICROSECOND..MILLISECOND
+        } else {
+            10 * MILLISECOND..SECOND
+        };
+        self.agenda.after(pause, Event::Request);
     }
 
     fn write_shared(&mut self, host: Host) {
@@ -247,6 +257,9 @@ impl World {
 
     pub fn take_answer(&mut self, server: Host, purpose: Purpose, outcome: Outcome) {
         if let Err(error) = &outcome {
+            if error.detail() == Some(&Detail::InDoubt) {
+                return self.checks.count("a write in doubt");
+            }
             debug!("a client of {server} has got: {error}");
         }
         match (purpose, outcome.map_err(|error| error.code)) {

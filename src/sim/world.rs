@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -11,7 +10,7 @@ use tracing::{info, info_span};
 use super::agenda::{Agenda, Event, MICROSECOND, MILLISECOND, SECOND};
 use super::checks::Checks;
 use super::client::{Client, Request};
-use super::environment::{Surroundings, epoch};
+use super::environment::{DATA_DIR, Surroundings, epoch, open_directory};
 use super::faults::Repair;
 use super::network::{Network, SocketId};
 use super::process::{Exit, Outside, Process};
@@ -22,10 +21,7 @@ use crate::config::Config;
 use crate::machine::Effect;
 use crate::proto::InstanceUuid;
 use crate::storage::disk::simulated::Simulated;
-use crate::storage::files::{Directory, FileError};
 use crate::txn::{self, Environment};
-
-pub const DATA_DIR: &str = "/data";
 
 pub struct Machine {
     pub instance: InstanceUuid,
@@ -36,6 +32,8 @@ pub struct Machine {
     pub has_power: bool,
     /// The disk is full or has been told to fail, so a start may fail too.
     pub has_bad_disk: bool,
+    /// A sync may have failed, after which the log takes no writes.
+    pub needs_restart: bool,
     pub wall_clock_start: SystemTime,
     /// Until this time, none of its threads runs.
     pub paused_until: Instant,
@@ -73,6 +71,7 @@ impl World {
                 process: None,
                 has_power: true,
                 has_bad_disk: false,
+                needs_restart: false,
                 wall_clock_start: epoch(),
                 paused_until: now,
                 hung_until: now,
@@ -85,13 +84,7 @@ impl World {
         Self {
             network: Network::new(scenario.max_latency, scenario.window),
             checks: Checks::new(&scenario, machines.iter().map(|(host, it)| (*host, it.instance))),
-            client_env: Surroundings::new(
-                clock,
-                Default::default(),
-                Config::default(),
-                None,
-                false,
-            ),
+            client_env: Surroundings::new(clock, Default::default(), Config::default(), None),
             workload: Workload::default(),
             calm_from: now,
             clients: BTreeMap::new(),
@@ -131,11 +124,10 @@ impl World {
         (machine.starts, machine.has_power) = (machine.starts + 1, true);
         self.checks.started(host);
         match open_directory(&machine.disk) {
-            Ok((directory, has_data)) => {
+            Ok(directory) => {
                 let clock = (self.agenda.clock.clone(), machine.wall_clock_start);
                 let config = self.scenario.config(host, &machine.peers);
-                let env =
-                    Surroundings::new(clock, machine.instance, config, Some(directory), has_data);
+                let env = Surroundings::new(clock, machine.instance, config, Some(directory));
                 let disk = machine.disk.clone();
                 machine.process =
                     Some(Process::start((host, machine.starts), env, disk, &self.queue));
@@ -283,12 +275,4 @@ impl World {
             }
         }
     }
-}
-
-/// Also tells whether the directory has data.
-fn open_directory(disk: &Simulated) -> Result<(Directory, bool), FileError> {
-    let disk = disk.clone();
-    let directory = Directory::peek_on(Path::new(DATA_DIR), move || Box::new(disk.clone()))?;
-    directory.take_lock()?;
-    directory.owner().map(|owner| (directory, owner.is_some()))
 }

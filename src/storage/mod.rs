@@ -41,8 +41,8 @@ pub use budget::{Budget, Compacting, Pressure};
 pub use catalog::Selection;
 pub use compaction::Compaction;
 pub use database::{
-    Arrival, Atomic, Backlog, Before, Conflict, Database, Mark, OnConflict, Progress, Resolution,
-    Resolver, Sender, Transaction, TransactionMemory, Undone, Visibility,
+    Answer, Arrival, Atomic, Backlog, Before, Conflict, Database, Mark, OnConflict, Progress,
+    Resolution, Resolver, Sender, Transaction, TransactionMemory, Undone, Visibility,
 };
 pub use ddl::BuildClock;
 pub use dml::{Quota, Writer};
@@ -51,7 +51,8 @@ pub use index::{Index, Span};
 pub use loader::Loader;
 pub use mirror::{Committed, Mirror};
 pub use pending::Change;
-pub use read_view::{ReadView, ViewCursor};
+pub use read_view::{Lease, ReadView, ViewCursor};
+pub use select::Effort;
 pub use shape::{Shape, Shapes};
 pub use space::{Build, Requester, Space};
 pub use tree::{Direction, copied_on_write};

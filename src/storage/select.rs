@@ -24,7 +24,25 @@ const MAX_REPLY_SIZE: usize = 1 << 30;
 /// The iterator ALL, which to a TREE index is GE.
 const ALL: u64 = 2;
 
+/// A read that would do more than this fails with [`Code::SUSPENDED`].
+#[derive(Clone, Copy)]
+pub struct Effort {
+    entries: usize,
+    bytes: usize,
+}
+
+impl Effort {
+    /// This takes about a millisecond.
+    pub const BRIEF: Self = Self { entries: 16 << 10, bytes: 4 << 20 };
+    pub const UNLIMITED: Self = Self { entries: usize::MAX, bytes: usize::MAX };
+}
+
+fn suspended() -> Error {
+    Code::SUSPENDED.error("The read is too long for one turn")
+}
+
 pub fn select(
+    effort: Effort,
     visible: &Visible,
     access: &Access,
     user: UserId,
@@ -109,28 +127,37 @@ pub fn select(
             )
         }
     };
+    let mut visited = 0;
     let entries = entries
+        .take_while(|_| {
+            visited += 1;
+            visited <= effort.entries
+        })
         .filter(|entry| sees_all || concerns(user, space.def.id, entry.tuple, visible, access));
     let entries = entries.skip(request.offset as usize).take(request.limit as usize);
     let paged_by = request.fetches_position.then_some(index);
     match request.shape {
-        Shape::Tuples | Shape::Unique => push_tuples(entries, paged_by, reply)?,
-        Shape::List => reply.push_list(|list| push_tuples(entries, paged_by, list))?,
+        Shape::Tuples | Shape::Unique => push_tuples(entries, paged_by, effort, reply)?,
+        Shape::List => reply.push_list(|list| push_tuples(entries, paged_by, effort, list))?,
         Shape::Count => reply.push(Vec::new().uint(entries.count() as u64)),
         Shape::Size => reply.push(
             Vec::new().uint(entries.map(|entry| entry.tuple.bytes().len() as u64).sum::<u64>()),
         ),
     }
-    Ok(())
+    if visited > effort.entries { Err(suspended()) } else { Ok(()) }
 }
 
 fn push_tuples<'a>(
     entries: impl Iterator<Item = Entry<'a>>,
     paged_by: Option<&Index>,
+    effort: Effort,
     reply: &mut Data,
 ) -> Result<()> {
     let mut last = None;
     for entry in entries {
+        if reply.size() > effort.bytes {
+            return Err(suspended());
+        }
         if reply.size() + entry.tuple.bytes().len() > MAX_REPLY_SIZE {
             let text = format!(
                 "The reply would be over the limit of {MAX_REPLY_SIZE} bytes; select in pages"

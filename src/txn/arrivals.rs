@@ -57,7 +57,7 @@ impl Data {
         let term = self.database.limbo().ownership().term;
         let progress = match self
             .database
-            .suspendable(source.token.into(), |it| it.replicate(transactions, arrival))
+            .suspendable(Some(source.token.into()), |it| it.replicate(transactions, arrival))
         {
             Err(error) if error.code == Code::SUSPENDED => {
                 self.build.rows = Some(source.token);

@@ -47,9 +47,10 @@ impl Data {
         match claim {
             Claim::PeerHolds(peer, vclock, accuracy) => {
                 self.count_newcomer(|newcomer| *newcomer == peer && accuracy == Accuracy::Exact);
-                if !self.evidence(&vclock, Evidence::Peer(peer)) && accuracy == Accuracy::Exact {
+                if accuracy == Accuracy::Exact {
                     self.consider(Claim::Retract(peer));
                 }
+                self.evidence(&vclock, Evidence::Peer(peer));
             }
             Claim::Retract(peer) => self.gate.retract(|evidence| *evidence == Evidence::Peer(peer)),
             Claim::CaughtUp => {
@@ -123,11 +124,12 @@ impl Data {
         }
     }
 
-    /// Returns whether `vclock` is ahead.
-    pub(super) fn evidence(&mut self, vclock: &Vclock, evidence: Evidence) -> bool {
+    /// It counts only if `vclock` is ahead in this node's own rows.
+    pub(super) fn evidence(&mut self, vclock: &Vclock, evidence: Evidence) {
         let author = self.author();
-        let ahead = author.id.filter(|own| vclock.get(*own) > author.vclock.get(*own));
-        ahead.inspect(|own| self.gate.evidence(vclock.get(*own), evidence)).is_some()
+        if let Some(own) = author.id.filter(|own| vclock.get(*own) > author.vclock.get(*own)) {
+            self.gate.evidence(vclock.get(own), evidence);
+        }
     }
 
     pub(super) fn log_alarm(&mut self) {

@@ -16,7 +16,7 @@ use crate::typed;
 pub struct BatchId(u64);
 
 impl BatchId {
-    fn next(self) -> Self {
+    pub fn next(self) -> Self {
         Self(self.0 + 1)
     }
 }

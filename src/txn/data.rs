@@ -17,6 +17,7 @@ use super::memory::Memory;
 use super::publisher::{HostChannels, Publisher};
 use super::raft::RaftDriver;
 use super::reads::{PendingRead, Reader};
+use super::scans::Scans;
 use super::streams::Rollbacks;
 use super::{Answer, Claim, Effect, Environment, Execute, Input, Open, Question, Token, stopping};
 use crate::consensus::RoleChange;
@@ -36,6 +37,7 @@ pub struct Data {
     pub storage_role: StorageRole,
     pub memory: Memory,
     pub build: BuildProgress,
+    pub scans: Scans,
     pub transaction_memory: TransactionMemory,
     pub rollbacks: Rollbacks,
     pub conflicts: Conflicts,
@@ -108,6 +110,7 @@ impl Data {
             storage_role: StorageRole::default(),
             memory: Memory::new(open.default_memory),
             build: BuildProgress::default(),
+            scans: Scans::default(),
             transaction_memory: TransactionMemory::default(),
             rollbacks: Rollbacks::default(),
             conflicts: Conflicts::default(),
@@ -138,7 +141,7 @@ impl Data {
         match input {
             // These two settle the node themselves, before they answer anyone.
             Input::Written(batch) => return self.commit(batch),
-            Input::WriteFailed(cause) => return self.undo_unwritten(&cause),
+            Input::WriteFailed(error) => return self.undo_unwritten(error),
             Input::Raft(message) => self.raft.hear(message),
             Input::Acked(peer, ack) => {
                 if let Some(id) = self.database.membership(Visibility::Committed).id_of(peer) {
@@ -151,6 +154,10 @@ impl Data {
                 self.revise_shard_identity();
                 self.name_itself();
                 self.review_memory();
+            }
+            Input::Scanned(executed) => {
+                self.scans.running -= 1;
+                return self.effects.push(Effect::Executed(executed));
             }
             Input::Built(build) => self.finish_build_round(build),
             Input::Evacuate(evacuation) => self.join_evacuation(evacuation),

@@ -49,6 +49,8 @@ pub enum Effect {
     Evacuate(Arc<Evacuation>),
     /// A worker is to run one round of this build, and to send it back as [`Input::Built`](super::Input::Built).
     Build(Box<Build>),
+    /// A worker is to run this, and to send the batch back as [`Input::Scanned`](super::Input::Scanned).
+    Scan(Box<super::Scan>, Box<Executed>),
     /// A worker is to drop this, since that takes long.
     Free(Box<dyn Send>),
     /// The shell is to let its event loop poll, and then to send [`Input::NextTurn`](super::Input::NextTurn).

@@ -7,6 +7,8 @@ use tracing::error;
 
 use super::commits::Waiter;
 use super::data::{Data, WriteRules};
+use super::executor::Executor;
+use super::routed::Invocation;
 use super::routed::{Function, Rights};
 use super::{Effect, Token};
 use crate::proto::vshard::{Mode, Values};
@@ -56,10 +58,7 @@ impl Data {
             (Job::Write(_), Err(refusal)) => (Err(proto::Error::from(refusal).into()), false),
             (Job::Read(work), _) => (self.read_committed(work), false),
             (Job::Definition(dml), _) => match self.define(token, &dml) {
-                Err(error) if error.code == Code::SUSPENDED => {
-                    self.run_builds();
-                    return Some(Job::Definition(dml));
-                }
+                Err(error) if error.code == Code::SUSPENDED => return Some(Job::Definition(dml)),
                 defined => (defined.map_err(Error::from), true),
             },
             (Job::Closure(work) | Job::Write(work) | Job::Statement(work), _) => {
@@ -81,10 +80,9 @@ impl Data {
     }
 
     fn define(&mut self, token: Token, dml: &Dml) -> proto::Result<Value> {
-        let WriteRules { origin, quota, now } = WriteRules::of(self);
-        let writer = Writer { user: UserId::ADMIN, quota };
-        self.database
-            .suspendable(token.into(), |database| database.write(dml, writer, &origin, now))?;
+        let (rules, user, requester) = (WriteRules::of(self), UserId::ADMIN, Some(token.into()));
+        Executor { data: self, user, visibility: Visibility::Latest, transaction: None, requester }
+            .write(dml, &rules)?;
         Ok(Box::new(()))
     }
 
@@ -98,10 +96,9 @@ impl Data {
 
     fn call(&mut self, rights: Rights, function: &str, arguments: &Values) -> Result<Value> {
         let function = Function::named(function, &arguments.0, self.env.hooks())?;
-        let rules = WriteRules::of(self);
-        let results = reply::Data::collect(|results| {
-            self.invoke(function, (rights, Mode::Write, &rules), Visibility::Latest, results)
-        });
+        let (rules, visibility) = (&WriteRules::of(self), Visibility::Latest);
+        let call = Invocation { rights, mode: Mode::Write, rules, visibility, requester: None };
+        let results = reply::Data::collect(|results| self.invoke(function, call, results));
         Ok(Box::new(Values(results?)))
     }
 

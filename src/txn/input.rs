@@ -36,8 +36,8 @@ pub enum Input {
     Apply(Token, Arrivals),
     /// This batch and all before it are in the log.
     Written(BatchId),
-    /// No batch after the last written one is in the log, or will be. The text is the cause.
-    WriteFailed(String),
+    /// No batch after the last written one is in the log, or will be. Its writers get this error.
+    WriteFailed(crate::proto::Error),
     /// An Applier has received a RAFT message, or its subscription has ended.
     Raft(RaftMessage),
     /// A member has acknowledged rows. `None` means that its subscription has ended.
@@ -54,6 +54,8 @@ pub enum Input {
     Evacuate(Arc<Evacuation>),
     /// A worker has run one round of a build.
     Built(Box<Build>),
+    /// A worker has answered the long read with which this batch ends.
+    Scanned(Box<super::Executed>),
     /// The watchdog or a health check has asked. The core then looks at a log that may have hung.
     HealthCheck,
     /// The event loop has polled its sockets, as [`Effect::Yield`](super::Effect::Yield) asked.
@@ -134,15 +136,21 @@ pub struct Caller {
     /// The newest batch in which replies to this connection were held.
     pub last_held: BatchId,
     pub streams: Streams,
-    /// Its next request waits for an index build.
-    pub(super) is_suspended: bool,
+    /// Its next request has been suspended, and waits for this.
+    pub(super) suspension: Option<Suspension>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Suspension {
+    Build,
+    Scan,
 }
 
 impl Caller {
     pub fn new(session: SessionId, is_operator: bool, salt: Salt) -> Self {
         let account = if is_operator { Account::ADMIN } else { Account::GUEST };
         let (last_held, streams) = Default::default();
-        Self { session, account, is_operator, salt, last_held, streams, is_suspended: false }
+        Self { session, account, is_operator, salt, last_held, streams, suspension: None }
     }
 }
 

@@ -9,6 +9,7 @@ use super::commits::{Loss, Waiter};
 use super::data::Data;
 use super::{Answer, Append, BatchId, Effect, host};
 use crate::consensus::Wakeup;
+use crate::planted::Bug;
 use crate::proto::{Code, Error};
 use crate::storage::Visibility;
 use crate::storage::files::{Notes, undone};
@@ -186,12 +187,14 @@ impl Data {
         }
     }
 
-    pub(super) fn undo_unwritten(&mut self, cause: &str) {
-        self.database.roll_back();
+    pub(super) fn undo_unwritten(&mut self, error: Error) {
+        if !Bug::KeepFailedWrite.is_planted() {
+            self.database.roll_back();
+        }
         self.rollbacks.of_data += 1;
         self.conflicts.forget_stops();
         self.effects.push(Effect::RolledBack);
-        let mut loss = Loss::total(Code::WAL_IO.error(format!("Failed to write to disk: {cause}")));
+        let mut loss = Loss::total(error);
         for waiter in Vec::from_iter(self.commits.take_unwritten()) {
             self.refuse(waiter, &mut loss, false);
         }

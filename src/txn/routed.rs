@@ -4,14 +4,16 @@
 
 use super::bucket_view::no_schema;
 use super::data::{Data, WriteRules};
+use super::executor::{self, Executor};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply;
 use crate::proto::vshard::{Fault, Mode, Routed};
-use crate::proto::{Command, Error, Names, Result, Write};
+use crate::proto::{Command, Error, Names, Result};
 use crate::sharding::reach;
+use crate::storage::Requester;
 use crate::storage::buckets::{self, Buckets};
 use crate::storage::schema::Account;
-use crate::storage::{Database, Visibility, Writer};
+use crate::storage::{Database, Visibility};
 use crate::typed::{Hooks, Procedure};
 
 /// Those of whoever has called a function `vshard.*`.
@@ -50,6 +52,16 @@ impl<'a> Function<'a> {
     }
 }
 
+/// How a function is called.
+pub struct Invocation<'a> {
+    pub rights: Rights,
+    pub mode: Mode,
+    pub rules: &'a WriteRules,
+    /// This and the next are as for an [`Executor`].
+    pub visibility: Visibility,
+    pub requester: Option<Requester>,
+}
+
 impl Data {
     pub(super) fn check_enabled(&self) -> Result<(), Fault> {
         self.storage_role.bucket_view.buckets()?;
@@ -81,12 +93,11 @@ impl Data {
         }
     }
 
-    /// Pushes its results. `visibility` is for one that only reads.
+    /// Pushes the results of `function`.
     pub(super) fn invoke(
         &mut self,
         function: Function,
-        (rights, mode, rules): (Rights, Mode, &WriteRules),
-        visibility: Visibility,
+        Invocation { rights, mode, rules, visibility, requester }: Invocation,
         results: &mut reply::Data,
     ) -> Result<()> {
         let access = self.database.access(Visibility::Latest);
@@ -113,36 +124,19 @@ impl Data {
         };
         // The owner's rights are lent for the application's rows alone.
         let user = if reach::check_ordinary(name).is_ok() { user } else { caller };
-        let database = &mut self.database;
-        let resolve = |space, index| {
-            database.resolve(&names, space, index).map_err(|_| Error::no_such_procedure(name))
-        };
-        let dml = match &mut command {
-            Command::Select(select) => {
-                resolve(&mut select.space, Some(&mut select.index))?;
-                return database.select(user, select, visibility, results);
-            }
-            Command::Write(dml) => {
-                let index = match &mut dml.write {
-                    Write::Update { index, .. } | Write::Delete { index, .. } => Some(index),
-                    _ => None,
-                };
-                resolve(&mut dml.space, index)?;
-                &*dml
-            }
-            Command::Truncate(space) => {
-                resolve(space, None)?;
-                &Database::truncation(*space)
-            }
+        executor::resolve(&self.database, &mut command, &names)
+            .map_err(|_| Error::no_such_procedure(name))?;
+        let executor = Executor { data: self, user, visibility, transaction: None, requester };
+        let dml = match &command {
+            Command::Select(select) => return executor.select(select, results),
+            Command::Write(dml) => dml,
+            Command::Truncate(space) => &Database::truncation(*space),
             _ => return Err(Error::no_such_procedure(name)),
         };
         refusal.map_or(Ok(()), Err)?;
-        self.check_direct_write(dml)?;
-        let database = &mut self.database;
-        let answer =
-            database.write(dml, Writer { user, quota: rules.quota }, &rules.origin, rules.now)?;
-        if let Some(tuple) = database.tuple(answer) {
-            results.push(tuple.bytes());
+        executor.data.check_direct_write(dml)?;
+        if let Some(tuple) = executor.write(dml, rules)?.tuple(&self.database) {
+            results.push(tuple);
         }
         Ok(())
     }

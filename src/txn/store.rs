@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::commits::Waiter;
 use super::data::Data;
+use super::input::Suspension;
 use super::reads::Reader;
 use super::{Arrivals, Effect, Environment, Execute, HostChannels, Input, Job, Question, Token};
 use super::{requests, stopping};
@@ -46,7 +47,7 @@ struct Queues {
     parked: VecDeque<(Instant, Execute)>,
     /// The host's transactions. Its handle bounds them.
     jobs: VecDeque<(Token, Job)>,
-    /// Batches and jobs whose next statement waits for a build.
+    /// Batches and jobs whose next statement waits for a build, or for its turn to scan.
     suspended: Vec<Execute>,
     suspended_jobs: Vec<(Token, Job)>,
     /// The peers' rows. Their credits bound them.
@@ -190,9 +191,17 @@ impl StoreCore {
         data.is_some_and(|data| data.database.builds.blocks(requester.into()))
     }
 
+    fn is_suspended(&self, Execute { caller, .. }: &Execute) -> bool {
+        match (caller.suspension, &self.data) {
+            (Some(Suspension::Build), _) => self.is_blocked(caller.session),
+            (Some(Suspension::Scan), Some(data)) => !self.is_draining && !data.may_scan(caller),
+            _ => false,
+        }
+    }
+
     fn resume_suspended(&mut self) {
         for batch in mem::take(&mut self.queues.suspended) {
-            match self.is_blocked(batch.caller.session) {
+            match self.is_suspended(&batch) {
                 true => self.queues.suspended.push(batch),
                 false => self.queues.arrived.push_back(batch),
             }
@@ -234,9 +243,7 @@ impl StoreCore {
     fn serve_arrived(&mut self) -> bool {
         let linearized = self.data.as_mut().and_then(|data| data.linearized.pop_front());
         match linearized.or_else(|| self.queues.arrived.pop_front()) {
-            Some(batch) if batch.caller.is_suspended && self.is_blocked(batch.caller.session) => {
-                self.queues.suspended.push(batch)
-            }
+            Some(batch) if self.is_suspended(&batch) => self.queues.suspended.push(batch),
             Some(batch) if self.must_wait(&batch) => {
                 self.queues.parked.push_back((self.env.now(), batch))
             }

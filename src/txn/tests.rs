@@ -8,8 +8,8 @@ use super::*;
 use crate::consensus::{Ack, RoleChange};
 use crate::proto::msgpack;
 use crate::proto::{
-    Batch, Dml, Header, InstanceUuid, Kind, Lsn, ReplicaId, ReplicasetUuid, Row, RowRef, Rows, Salt, SpaceId,
-    Vclock, frame, reply,
+    Batch, Dml, Header, InstanceUuid, Kind, Lsn, ReplicaId, ReplicasetUuid, Row, RowRef, Rows,
+    Salt, SpaceId, Vclock, frame, reply,
 };
 use crate::sim::Surroundings;
 use crate::storage::schema::system;
@@ -147,15 +147,25 @@ impl Node {
     }
 
     /// Sends an INSERT of the peer with the id 2.
-    fn apply(&mut self, (token, subscription): (u64, u64), lsn: u64, key: u64) {
+    fn apply(&mut self, source: (u64, u64), lsn: u64, key: u64) {
+        self.send_row(source, (2, lsn), SPACE, json!([key]));
+    }
+
+    fn send_row(
+        &mut self,
+        (token, subscription): (u64, u64),
+        (origin, lsn): (u64, u64),
+        space: SpaceId,
+        tuple: Json,
+    ) {
         let (origin, mut transactions, mut body) =
-            (ReplicaId::new(2).unwrap(), Rows::default(), Vec::new());
-        Dml::encode_tuple_body(SPACE, &msgpack::serialize(&[key]), &mut body);
+            (ReplicaId::new(origin).unwrap(), Rows::default(), Vec::new());
+        Dml::encode_tuple_body(space, &msgpack::serialize(&tuple), &mut body);
         let header = Header { origin, lsn: Lsn(lsn), ..Header::of(Kind::INSERT) };
         transactions.push(RowRef { header: &header, body: &body });
         let rows = Arrivals {
             subscription: SubscriptionId(subscription),
-            sender: Sender { id: origin, uuid: PEER },
+            sender: Sender { id: ReplicaId::new(2).unwrap(), uuid: PEER },
             transactions,
             dialect: Dialect::OURS,
             offered: Arc::default(),
@@ -181,7 +191,7 @@ fn a_failed_write_undoes_every_pending_batch_and_lets_the_log_go_on() {
     node.insert(SPACE, json!([1]));
     node.insert(SPACE, json!([2]));
     node.unwritten = None;
-    node.step(Input::WriteFailed("no space left".into()));
+    node.step(Input::WriteFailed(Code::WAL_IO.error("no space left")));
     assert!(node.others.iter().any(|effect| matches!(effect, Effect::RolledBack)));
     node.insert(SPACE, json!([1]));
     node.write_log();
@@ -290,6 +300,7 @@ fn writes_go_on_during_an_index_build_and_the_index_has_them_all() {
         }
         assert!(node.take_replies()[0].is_ok() && (rounds > 1) == (changes == 5000));
         node.request(Kind::SELECT, b"\x84\x10\xcd\x02\x00\x11\x01\x12\xcd\xff\xff\x20\x90");
+        node.run_scan();
         let mut rows = Vec::from_iter(model);
         rows.sort_by_key(|(_, value)| *value);
         assert_eq!(node.take_replies(), [Ok(json!(rows))]);
@@ -386,4 +397,103 @@ fn after_a_failed_row_only_a_new_subscription_is_applied_and_every_credit_is_ret
     for token in (1..=4).map(Token) {
         assert!(has(&|effect| matches!(effect, Effect::Release(released) if *released == token)));
     }
+}
+
+impl Node {
+    /// Sends the requests on one connection.
+    fn pipeline(&mut self, requests: &[(Kind, Vec<u8>)]) {
+        let mut batch = Batch::default();
+        for (kind, body) in requests {
+            batch.push(&Header::of(*kind), body);
+        }
+        self.sessions += 1;
+        let caller = Caller::new(SessionId(self.sessions), true, Salt([0; 32]));
+        self.step(Input::Execute(Execute::new(caller, batch)));
+    }
+
+    /// Runs the oldest scan, as a worker does. Returns whether there was one.
+    fn run_scan(&mut self) -> bool {
+        let at = self.others.iter().position(|effect| matches!(effect, Effect::Scan(..)));
+        let Some(Effect::Scan(scan, mut executed)) = at.map(|at| self.others.remove(at)) else {
+            return false;
+        };
+        scan.run(&mut executed);
+        self.step(Input::Scanned(executed));
+        true
+    }
+}
+
+/// Counts the rows of [`SPACE`] from the key 1 on, which takes a walk over them.
+fn long_count() -> (Kind, Vec<u8>) {
+    let (mut body, arguments) = (Vec::new(), msgpack::serialize(&json!([[1], {"iterator": "GE"}])));
+    crate::proto::encode_call("box.space.s:count", &arguments, &mut body);
+    (Kind::CALL, body)
+}
+
+fn insertion(key: u64) -> (Kind, Vec<u8>) {
+    let mut body = Vec::new();
+    Dml::encode_tuple_body(SPACE, &msgpack::serialize(&[key]), &mut body);
+    (Kind::INSERT, body)
+}
+
+#[test]
+fn a_long_read_holds_up_only_its_own_connection_and_sees_the_data_of_its_start() {
+    let mut node = Node::with_large_space();
+    node.pipeline(&[long_count(), insertion(30_000)]);
+    node.replace(json!([40_000]));
+    assert_eq!(node.take_replies(), []);
+    assert!(node.run_scan());
+    node.write_log();
+    assert_eq!(node.take_replies(), [Ok(json!([19_999])), Ok(json!([[30_000]]))]);
+}
+
+#[test]
+fn a_long_read_sees_the_earlier_writes_of_its_connection() {
+    let mut node = Node::with_large_space();
+    node.pipeline(&[insertion(30_000), long_count()]);
+    assert!(!node.run_scan());
+    node.write_log();
+    assert!(node.run_scan());
+    assert_eq!(node.take_replies(), [Ok(json!([[30_000]])), Ok(json!([20_000]))]);
+}
+
+#[test]
+fn only_four_long_reads_run_at_a_time_and_the_others_follow() {
+    let mut node = Node::with_large_space();
+    for _ in 0..10 {
+        node.pipeline(&[long_count()]);
+    }
+    assert_eq!(node.others.iter().filter(|effect| matches!(effect, Effect::Scan(..))).count(), 4);
+    while node.run_scan() {}
+    assert_eq!(node.take_replies(), vec![Ok(json!([19_999])); 10]);
+}
+
+#[test]
+fn a_rollback_that_cannot_be_written_is_tried_again_only_after_a_pause() {
+    let (mut node, _) = Node::with_synchronous_space();
+    node.insert(SPACE, json!([1]));
+    node.write_log();
+    while node.unwritten.take().is_none() {
+        node.sleep_until_wakeup();
+    }
+    let failed_at = node.env.now();
+    node.step(Input::WriteFailed(Code::WAL_IO.error("no space left")));
+    while node.unwritten.is_none() {
+        node.sleep_until_wakeup();
+    }
+    assert_eq!(node.env.now() - failed_at, node.env.config().replication_timeout);
+}
+
+#[test]
+fn a_peer_that_has_lost_some_of_this_nodes_lost_rows_too_is_waited_for_only_with_the_rest() {
+    let mut node = Node::loading();
+    node.open();
+    for (lsn, accuracy) in [(9, Accuracy::AtLeast), (1, Accuracy::Exact)] {
+        let vclock = format!("{{1: {lsn}}}").parse::<Vclock>().unwrap();
+        node.step(Input::Claim(Claim::PeerHolds(PEER, vclock.into(), accuracy)));
+    }
+    assert!(node.core.status().unwrap().read_only.is_some());
+    node.send_row((1, 1), (1, 1), system::SCHEMA, json!(["note"]));
+    node.write_log();
+    assert_eq!(node.core.status().unwrap().read_only, None);
 }

@@ -149,6 +149,9 @@ impl From<proto::Error> for Error {
             | Code::REPLICA_MAX
             | Code::SEQUENCE_OVERFLOW
             | Code::TRANSACTION_TIMEOUT => ErrorKind::Limit,
+            Code::WAL_IO if wire.detail() == Some(&proto::Detail::InDoubt) => {
+                ErrorKind::OutcomeUnknown
+            }
             Code::WAL_IO => ErrorKind::Disk,
             Code::PROC_LUA => ErrorKind::Aborted,
             Code::PROC_C => ErrorKind::Panicked,

@@ -78,6 +78,16 @@ impl Store {
                 build.run();
                 Some(Input::Built(build))
             }),
+            Effect::Scan(scan, mut executed) => {
+                let (store, mut death_guard) =
+                    (outputs.own.clone(), self.node.death_guard("Store's worker"));
+                // A client waits for this, so unlike a build it keeps its priority.
+                tokio::task::spawn_blocking(move || {
+                    scan.run(&mut executed);
+                    death_guard.release();
+                    store.do_send(Input::Scanned(executed));
+                });
+            }
             Effect::Free(garbage) => self.start_worker(|| {
                 drop(garbage);
                 None

@@ -23,6 +23,8 @@ pub struct Acks {
     pub lag: Lag,
     /// The stream has met the follower's last rows.
     pub is_compared: bool,
+    /// The relay has read the log up to here.
+    pub read: Vclock,
     is_shown: bool,
     /// The ReplicasetManager knows that the follower holds this node's rows up to here.
     reported: Lsn,
@@ -42,6 +44,7 @@ impl Acks {
         Self {
             lag: Lag::new(&subscribe.vclock, unsent.collect()),
             is_compared: false,
+            read: subscribe.vclock.clone(),
             is_shown: false,
             reported: if is_believed { subscribe.vclock.get(request.own) } else { Lsn::MAX },
             passed_on: None,
@@ -73,8 +76,8 @@ impl Acks {
     pub fn show(&mut self, request: &Request, cx: &mut Context) {
         if !std::mem::replace(&mut self.is_shown, true) {
             self.publish(request, cx);
-            self.release_files(request, cx);
         }
+        self.release_files(request, cx);
     }
 
     fn take(&mut self, ack: Position, logged: &Vclock, request: &Request, cx: &mut Context) {
@@ -131,17 +134,15 @@ impl Acks {
         }
     }
 
+    /// A follower may have rows from elsewhere that the relay is yet to read past, so both hold the files.
     fn release_files(&mut self, request: &Request, cx: &mut Context) {
-        let acknowledged = self.lag.acknowledged();
+        let needed = self.lag.acknowledged().common(&self.read);
         let is_due = |(at, held): &(Instant, Vclock)| {
-            held != acknowledged && cx.timer.has_passed(*at, HOLD_INTERVAL)
+            *held != needed && cx.timer.has_passed(*at, HOLD_INTERVAL)
         };
         if self.is_shown && self.held.as_ref().is_none_or(is_due) {
-            self.held = Some((cx.now(), acknowledged.clone()));
-            cx.emit(Effect::Checkpointer(checkpoints::Input::Hold(
-                request.hold(acknowledged),
-                None,
-            )));
+            cx.emit(Effect::Checkpointer(checkpoints::Input::Hold(request.hold(&needed), None)));
+            self.held = Some((cx.now(), needed));
         }
     }
 }

@@ -196,6 +196,7 @@ impl Subscription {
             );
         }
         self.acks.is_compared = sent.covers(start);
+        self.acks.read.clone_from(sent);
         self.acks.show(request, cx);
     }
 

@@ -122,7 +122,10 @@ fn a_gap_is_retried_whichever_side_finds_it_and_a_conflict_is_not() {
     let gap = Code::XLOG_GAP.error("gap");
     assert_eq!(LinkState::from(Failure::Link(gap.clone())).status().to_string(), "loading");
     assert_eq!(LinkState::from(Failure::Row(gap)).status().to_string(), "loading");
-    assert_eq!(LinkState::from(Failure::Row(Code::TUPLE_FOUND.error(""))).status().to_string(), "stopped");
+    assert_eq!(
+        LinkState::from(Failure::Row(Code::TUPLE_FOUND.error(""))).status().to_string(),
+        "stopped"
+    );
 }
 
 #[test]

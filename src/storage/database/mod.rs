@@ -31,9 +31,10 @@ use super::limbo::{Limbo, Savepoint};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::portability;
+use super::read_view::Lease;
 use super::read_view::{ConsensusMeta, ReadView};
 use super::schema::{Access, Engine, Membership, Privileges, Scope, system};
-use super::select::select;
+use super::select::{Effort, select};
 use super::space::{Build, Builds, Requester, Space};
 use super::tuple::Tuple;
 use super::warm::{Touch, warm};
@@ -48,6 +49,7 @@ pub use forks::TransactionMemory;
 pub use queue::{Before, Undone};
 pub use replay::{Arrival, Progress, Sender};
 pub use transaction::Transaction;
+pub use write::Answer;
 
 pub struct Database {
     instance: InstanceUuid,
@@ -260,11 +262,22 @@ impl Database {
         visibility: Visibility,
         reply: &mut Data,
     ) -> Result<()> {
+        self.select_within(Effort::UNLIMITED, user, request, visibility, reply)
+    }
+
+    pub fn select_within(
+        &mut self,
+        effort: Effort,
+        user: UserId,
+        request: &Select,
+        visibility: Visibility,
+        reply: &mut Data,
+    ) -> Result<()> {
         let (visible, schema) = match visibility {
             Visibility::Committed => (self.pending.hide(&self.catalog), &self.committed.schema),
             Visibility::Latest => (Visible::all_of(&self.catalog), &self.schema),
         };
-        select(&visible, &schema.registry.access, user, request, reply)
+        select(effort, &visible, &schema.registry.access, user, request, reply)
     }
 
     /// Brings into the cache what the first [`WARM_BATCH`](super::WARM_BATCH) of these requests will
@@ -330,13 +343,13 @@ impl Database {
         Ok((change, record))
     }
 
-    /// Runs statements that may fail with [`Code::SUSPENDED`].
+    /// With a `requester`, these statements may fail with [`Code::SUSPENDED`].
     pub fn suspendable<T>(
         &mut self,
-        requester: Requester,
+        requester: Option<Requester>,
         statements: impl FnOnce(&mut Self) -> T,
     ) -> T {
-        self.builds.requester = Some(requester);
+        self.builds.requester = requester;
         let outcome = statements(self);
         self.builds.requester = None;
         outcome
@@ -351,7 +364,12 @@ impl Database {
     pub fn take_retired(&mut self) -> Option<impl Send + use<>> {
         let spaces =
             Vec::from_iter(self.retired.extract_if(.., |(at, _)| !self.pending.is_pending(*at)));
-        (!spaces.is_empty()).then(|| (spaces, self.catalog.read_views.lease()))
+        (!spaces.is_empty()).then(|| (spaces, self.lease()))
+    }
+
+    /// While this exists, the node expects old data to be let go of soon.
+    pub fn lease(&self) -> Lease {
+        self.catalog.read_views.lease()
     }
 
     /// With the `shard_index`, for as long as some bucket is not writable.

@@ -142,6 +142,7 @@ impl Database {
         if let Some((_, Entry { origin, first_lsn, .. })) = self.undo_rejected() {
             self.journal.vclock.set(origin, Lsn(first_lsn.0 - 1));
             self.journal.stamps = self.journal.stamps.ending(&self.journal.vclock);
+            self.written.vclock = self.journal.vclock.clone();
             self.settle();
         }
     }

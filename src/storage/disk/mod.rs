@@ -135,8 +135,7 @@ pub trait Disk: Send {
     }
 
     fn create(&mut self, path: &Path) -> io::Result<File> {
-        let mut options = fs::File::options();
-        Ok(Arc::new(options.read(true).write(true).create(true).truncate(true).open(path)?))
+        Ok(Arc::new(fs::File::create(path)?))
     }
 
     fn create_directory(&mut self, path: &Path) -> io::Result<()> {

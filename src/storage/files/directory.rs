@@ -270,7 +270,8 @@ impl Directory {
     /// A file without a name, which goes when it is closed.
     pub fn scratch_file(&self) -> Result<File, FileError> {
         let path = self.path.join(format!("{}.{IN_PROGRESS}", uuid::Uuid::new_v4()));
-        let file = self.disk().create(&path).map_err(FileError::io("create", &path))?;
+        let file = self.disk().create(&path).and_then(|_| self.disk().open_to_write(&path));
+        let file = file.map_err(FileError::io("create", &path))?;
         self.unlink(&path).map(|()| file)
     }
 

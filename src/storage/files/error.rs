@@ -18,19 +18,17 @@ pub enum FileError {
     )]
     Locked { path: PathBuf },
 
-    #[error(
-        "{path} has no valid header ({problem}); restore the file or move it out of the directory"
-    )]
+    #[error("{}; restore the file or move it out of the directory", self.cause())]
     Header { path: PathBuf, problem: &'static str },
 
-    #[error("{path} belongs to instance {found}, not to {expected}; move it out of the directory")]
+    #[error("{}; move it out of the directory", self.cause())]
     ForeignFile { path: PathBuf, found: InstanceUuid, expected: InstanceUuid },
 
-    #[error("{path} is damaged at byte {offset}: {problem}; {SALVAGE}")]
+    #[error("{}; {SALVAGE}", self.cause())]
     Damaged { path: PathBuf, offset: u64, problem: &'static str },
 
     #[error(
-        "{path} is damaged at byte {offset}: {problem}; no older snapshot with its xlogs can stand in, so {SALVAGE}"
+        "{}; no older snapshot with its xlogs can stand in, so {SALVAGE}", self.cause()
     )]
     DamagedSnapshot { path: PathBuf, offset: u64, problem: &'static str },
 
@@ -39,25 +37,25 @@ pub enum FileError {
     )]
     Unloadable { path: PathBuf, source: proto::Error },
 
-    #[error("{path}: cannot apply a row of the block at byte {offset}: {source}; {SALVAGE}")]
+    #[error("{}; {SALVAGE}", self.cause())]
     Row { path: PathBuf, offset: u64, source: proto::Error },
 
-    #[error("{source}, before {path}; {SALVAGE}")]
+    #[error("{}; {SALVAGE}", self.cause())]
     Gap { path: PathBuf, source: proto::Error },
 
     #[error(
-        "{path} lacks the rows {first} to {last} of member {origin}, before byte {offset}; {SALVAGE}"
+        "{}; {SALVAGE}", self.cause()
     )]
     Hole { path: PathBuf, offset: u64, origin: ReplicaId, first: Lsn, last: Lsn },
 
-    #[error("the backup {path} is not whole: {flaw}; copy the backup again, or {remedy}")]
+    #[error("{}; copy the backup again, or {remedy}", self.cause())]
     IncompleteBackup { path: PathBuf, flaw: String, remedy: String },
 
     #[error("{path} no longer continues the rows that have been read")]
     Replaced { path: PathBuf },
 
     #[error(
-        "{path} holds xlogs but no snapshot; restore the snapshot, or empty the directory to start afresh"
+        "{}; restore the snapshot, or empty the directory to start afresh", self.cause()
     )]
     NoSnapshot { path: PathBuf },
 
@@ -65,6 +63,11 @@ pub enum FileError {
         "the WAL takes no more writes after this: {cause}; check the disk, then restart the node"
     )]
     Poisoned { cause: String },
+
+    #[error(
+        "the WAL takes no more writes after this: {cause}; the outcome of this one is unknown, so check the disk, restart the node, and read to find out"
+    )]
+    InDoubt { cause: String },
 
     #[error(
         "the vinyl space '{space}' keeps its tuples in .run files, which lycosa does not read; instead of opening {path}, \
@@ -89,18 +92,34 @@ impl From<FileError> for proto::Error {
 }
 
 impl FileError {
-    /// The message without its advice, for when recovery goes on.
+    /// Gives the message without its advice, for when recovery goes on.
     pub(super) fn cause(&self) -> String {
-        let message = self.to_string();
-        let end = [
-            "; no older snapshot",
-            "; restore the",
-            "; move it",
-            "; copy the backup again, or keep",
-        ]
-        .iter()
-        .find_map(|advice| message.find(advice));
-        message[..end.unwrap_or(message.len())].to_owned()
+        match self {
+            Self::Header { path, problem } => {
+                format!("{} has no valid header ({problem})", path.display())
+            }
+            Self::ForeignFile { path, found, expected } => {
+                format!("{} belongs to instance {found}, not to {expected}", path.display())
+            }
+            Self::Damaged { path, offset, problem }
+            | Self::DamagedSnapshot { path, offset, problem } => {
+                format!("{} is damaged at byte {offset}: {problem}", path.display())
+            }
+            Self::Row { path, offset, source } => format!(
+                "{}: cannot apply a row of the block at byte {offset}: {source}",
+                path.display()
+            ),
+            Self::Gap { path, source } => format!("{source}, before {}", path.display()),
+            Self::Hole { path, offset, origin, first, last } => format!(
+                "{} lacks the rows {first} to {last} of member {origin}, before byte {offset}",
+                path.display()
+            ),
+            Self::IncompleteBackup { path, flaw, .. } => {
+                format!("the backup {} is not whole: {flaw}", path.display())
+            }
+            Self::NoSnapshot { path } => format!("{} holds xlogs but no snapshot", path.display()),
+            other => other.to_string(),
+        }
     }
 
     fn io_kind(&self) -> Option<io::ErrorKind> {

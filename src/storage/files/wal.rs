@@ -223,12 +223,14 @@ impl Wal {
             self.poison("truncate", open, error);
         }
         match failure {
-            WriteFailure::Write(error) => Err(FileError::io("write", &open.path)(error)),
-            WriteFailure::Sync(error) => {
-                self.poison("sync", open, error);
-                self.check_poison()
+            WriteFailure::Write(error) if self.poison.is_none() => {
+                return Err(FileError::io("write", &open.path)(error));
             }
+            WriteFailure::Write(_) => {}
+            WriteFailure::Sync(error) => self.poison("sync", open, error),
         }
+        // The block may have reached the disk, and nothing can make sure that it is gone.
+        Err(FileError::InDoubt { cause: self.poison.clone().unwrap_or_default() })
     }
 
     /// Only whole steps, so that the page which is still being filled is not written twice.

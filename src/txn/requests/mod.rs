@@ -14,19 +14,23 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 
 use super::data::{Data, WriteRules};
+use super::executor::{self, Executor};
 use super::held::Held;
+use super::input::Suspension;
+use super::scans::Scan;
 use super::{Attachment, Call, Caller, Effect, Environment, Execute, Executed};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::vshard;
 use crate::proto::{
-    Batch, Code, Command, Dml, Error, IndexId, Names, Precision, Request, Result, Select, SpaceId,
-    StreamId, UserId, Write,
+    Batch, Code, Command, Dml, Error, Names, Precision, Request, Result, Select, StreamId, UserId,
 };
+use crate::storage::Requester;
 use crate::storage::schema::Privileges;
-use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, Writer, prefetch};
+use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, prefetch};
 use crate::typed::Procedure;
 
+pub(super) use sharded::put_routed_results;
 pub use tally::{REQUEST_KINDS, Tally};
 
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
@@ -55,6 +59,8 @@ struct Turn<'a> {
     rules: Option<WriteRules>,
     linearized: Option<Result<()>>,
     tally: Tally,
+    /// The batch ends in this, and goes back to its session when this has run.
+    scan: Option<Box<Scan>>,
 }
 
 /// Returns the effects, and the replies that must wait for a commit.
@@ -64,7 +70,7 @@ pub(super) fn serve(
     Execute { mut caller, requests, linearized }: Execute,
     deadline: Instant,
 ) -> (impl Iterator<Item = Effect> + use<>, Option<Held>) {
-    caller.is_suspended = false;
+    caller.suspension = None;
     let buffer = || Vec::with_capacity(requests.len() * TYPICAL_REPLY_SIZE);
     let mut turn = Turn {
         env,
@@ -78,19 +84,23 @@ pub(super) fn serve(
         rules: None,
         linearized,
         tally: Tally::default(),
+        scan: None,
     };
     let served = turn.serve_all(&requests, deadline);
-    let Turn { data, mut caller, replies, answered, held, attachment, forwarded, tally, .. } = turn;
+    let Turn {
+        data, mut caller, replies, answered, held, attachment, forwarded, tally, scan, ..
+    } = turn;
     if let Some(data) = data.ok().filter(|_| !held.is_empty()) {
         caller.last_held = data.commits.next_batch();
     }
     env.resources().meters.requests.add(&tally);
     let (rest, held_size) = (requests.after(served), held.replies.len());
-    let executed = Executed { caller, replies, answered, held_size, rest, attachment };
-    (
-        forwarded.into_iter().chain([Effect::Executed(executed.into())]),
-        Some(held).filter(|held| !held.is_empty()),
-    )
+    let executed = Box::new(Executed { caller, replies, answered, held_size, rest, attachment });
+    let last = match scan {
+        Some(scan) => Effect::Scan(scan, executed),
+        None => Effect::Executed(executed),
+    };
+    (forwarded.into_iter().chain([last]), Some(held).filter(|held| !held.is_empty()))
 }
 
 /// One request's envelope.
@@ -120,11 +130,12 @@ impl Turn<'_> {
             self.warm(&run);
             for request in &mut run {
                 self.serve(request);
-                if self.caller.is_suspended {
+                if self.caller.suspension.is_some() {
                     return served;
                 }
                 served += 1;
-                if self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN
+                if self.scan.is_some()
+                    || self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN
                     || !cost::is_quick(request) && self.env.now() >= deadline
                 {
                     return served;
@@ -168,15 +179,37 @@ impl Turn<'_> {
                     "Wrong schema version, current: {schema_version}, in request: {expected}"
                 ))),
             Ok(command) => {
-                self.tally.count(command);
-                self.run(command, Context { reply, stream, names: request.names.as_deref() })
+                let served = match self
+                    .run(command, Context { reply, stream, names: request.names.as_deref() })
+                {
+                    Err(error) if error.code == Code::SUSPENDED => {
+                        self.suspend(reply, matches!(command, Command::Call { .. }));
+                        Ok(())
+                    }
+                    served => served,
+                };
+                if self.caller.suspension.is_none() {
+                    self.tally.count(command);
+                }
+                served
             }
             Err(error) => Err(error.clone()),
         };
-        match served {
-            Ok(()) => {}
-            Err(error) if error.code == Code::SUSPENDED => self.caller.is_suspended = true,
-            Err(error) => reply.error(&error, self.answer()),
+        if let Err(error) = served {
+            reply.error(&error, self.answer());
+        }
+    }
+
+    /// A long read goes to a worker now if it can. Any other statement is run again later.
+    #[cold]
+    fn suspend(&mut self, reply: Reply, is_routed: bool) {
+        let Ok(data) = &mut self.data else { return };
+        match data.scans.wanted.take() {
+            Some(read) if self.held.is_empty() && data.may_scan(&self.caller) => {
+                self.scan = Some(data.begin_scan(read, reply, is_routed))
+            }
+            Some(_) => self.caller.suspension = Some(Suspension::Scan),
+            None => self.caller.suspension = Some(Suspension::Build),
         }
     }
 
@@ -205,21 +238,16 @@ impl Turn<'_> {
             ));
         }
         match command {
-            Command::Write(dml) => {
-                let index = match &mut dml.write {
-                    Write::Update { index, .. } | Write::Delete { index, .. } => Some(index),
-                    _ => None,
-                };
-                let user = self.resolve(&context, &mut dml.space, index)?;
-                self.write(dml, user, &context)?;
-            }
-            Command::Truncate(space) => {
-                let user = self.resolve(&context, space, None)?;
-                self.write(&Database::truncation(*space), user, &context)?;
-            }
-            Command::Select(select) => {
-                let user = self.resolve(&context, &mut select.space, Some(&mut select.index))?;
-                self.select(select, user, &context)?;
+            Command::Write(_) | Command::Truncate(_) | Command::Select(_) => {
+                let user = self.resolve(command, &context)?;
+                match command {
+                    Command::Write(dml) => self.write(dml, user, &context)?,
+                    Command::Truncate(space) => {
+                        self.write(&Database::truncation(*space), user, &context)?
+                    }
+                    Command::Select(select) => self.select(select, user, &context)?,
+                    _ => unreachable!("it is a statement"),
+                }
             }
             Command::Begin { timeout, is_synchronous, is_linearizable } => {
                 self.linearized.clone().filter(|_| *is_linearizable).unwrap_or(Ok(()))?;
@@ -286,19 +314,14 @@ impl Turn<'_> {
     }
 
     /// Looks up the request's names, and returns the user whose rights it runs with.
-    fn resolve(
-        &mut self,
-        context: &Context,
-        space: &mut SpaceId,
-        index: Option<&mut IndexId>,
-    ) -> Result<UserId> {
+    fn resolve(&mut self, command: &mut Command, context: &Context) -> Result<UserId> {
         let user = self.user()?;
         let Some(names) = context.names else { return Ok(user) };
         let data = self.data.as_deref().map_err(Error::clone)?;
         let transaction = self.caller.streams.current(context.stream, data)?;
         let resolve = || match transaction {
-            Some(open) => open.look(&data.database, |fork| fork.resolve(names, space, index)),
-            None => data.database.resolve(names, space, index),
+            Some(open) => open.look(&data.database, |fork| executor::resolve(fork, command, names)),
+            None => executor::resolve(&data.database, command, names),
         };
         let Some(function) = &names.method else { return resolve().map(|()| user) };
         let user = data.database.access(Visibility::Committed).check_call(user, function)?;
@@ -321,51 +344,35 @@ impl Turn<'_> {
         }
     }
 
+    /// A read on a stream must see writes that wait for a quorum, which no scan's copy has.
+    fn reader(&self, context: &Context) -> Option<Requester> {
+        context.stream.is_none().then(|| self.caller.session.into())
+    }
+
     fn write(&mut self, dml: &Dml, user: UserId, context: &Context) -> Result<()> {
-        let own = self.visibility(context);
+        let (own, sync) = (self.visibility(context), context.reply.sync);
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
-        let WriteRules { origin, quota, now } =
-            self.rules.get_or_insert_with(|| WriteRules::of(data));
-        let writer = Writer { user, quota: *quota };
+        let rules = self.rules.get_or_insert_with(|| WriteRules::of(data));
         data.check_direct_write(dml)?;
         let transaction = self.caller.streams.current(context.stream, data)?;
-        let (visibility, sync) =
-            (if transaction.is_some() { own } else { Visibility::Latest }, context.reply.sync);
-        let stands_alone = transaction.is_none();
-        let in_transaction;
-        let (written, database) = match transaction {
-            Some(transaction) => {
-                in_transaction =
-                    transaction.write(&mut data.database, own, dml, writer, origin, *now);
-                let written = in_transaction.as_ref().map(Option::as_ref).map_err(Error::clone);
-                (written, &data.database)
+        let (stands_alone, requester) = (transaction.is_none(), Some(self.caller.session.into()));
+        let written =
+            Executor { data, user, visibility: own, transaction, requester }.write(dml, rules);
+        let visibility = match &written {
+            Err(error) if error.code == Code::SUSPENDED => return Err(error.clone()),
+            _ if !stands_alone => own,
+            Err(error) if data.is_misdirected(error.code == Code::READONLY) => {
+                Visibility::Committed
             }
-            None => {
-                let written = data.database.suspendable(self.caller.session.into(), |it| {
-                    it.write(dml, writer, origin, *now)
-                });
-                if let Err(error) = &written
-                    && error.code == Code::SUSPENDED
-                {
-                    data.run_builds();
-                    return Err(error.clone());
-                }
-                (written.map(|answer| data.database.tuple(answer)), &data.database)
-            }
+            _ => Visibility::Latest,
         };
-        let is_refused = written.as_ref().is_err_and(|error| error.code == Code::READONLY);
-        let visibility = if stands_alone && data.is_misdirected(is_refused) {
-            Visibility::Committed
-        } else {
-            visibility
-        };
-        let is_held = visibility == Visibility::Latest;
+        let (is_held, database) = (visibility == Visibility::Latest, &data.database);
         let out = if is_held { &mut self.held.replies } else { &mut self.replies };
         prefetch::for_appends(out);
         let reply = Reply { sync, schema_version: database.schema_version(visibility) };
-        match written {
-            Ok(tuple) => reply.value(tuple.map(|tuple| tuple.bytes()), out),
-            Err(error) => reply.error(&error, out),
+        match &written {
+            Ok(written) => reply.value(written.tuple(database), out),
+            Err(error) => reply.error(error, out),
         }
         if is_held {
             self.held.note(sync, database, None)
@@ -376,32 +383,26 @@ impl Turn<'_> {
     }
 
     fn select(&mut self, select: &Select, user: UserId, context: &Context) -> Result<()> {
-        let (visibility, sync) = (self.visibility(context), context.reply.sync);
+        let (visibility, requester) = (self.visibility(context), self.reader(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let transaction = self.caller.streams.current(context.stream, data)?;
-        let (database, can_run_again) = (&mut data.database, transaction.is_none());
-        let is_timed = visibility == Visibility::Latest && !cost::is_quick_read(select);
-        let started = is_timed.then(|| self.env.now());
-        let out = if visibility == Visibility::Latest {
-            &mut self.held.replies
+        let (is_held, can_run_again) = (visibility == Visibility::Latest, transaction.is_none());
+        let started = (is_held && !cost::is_quick_read(select)).then(|| self.env.now());
+        let out = if is_held { &mut self.held.replies } else { &mut self.replies };
+        let reply =
+            Reply { schema_version: data.database.schema_version(visibility), ..context.reply };
+        let executor = Executor { data, user, visibility, transaction, requester };
+        match reply.try_data(out, |out| executor.select(select, out)) {
+            Ok(()) => {}
+            Err(error) if error.code == Code::SUSPENDED => return Err(error),
+            Err(error) => reply.error(&error, out),
+        }
+        if is_held {
+            let is_quick = started.is_none_or(|at| self.env.now() - at <= MAX_REPEATED_READ_TIME);
+            let repeat = (can_run_again && is_quick).then(|| Box::new((user, select.detached())));
+            self.held.note(reply.sync, &data.database, repeat);
         } else {
-            &mut self.replies
-        };
-        Reply { sync, schema_version: database.schema_version(visibility) }.data(out, |out| {
-            match transaction {
-                Some(transaction) => transaction.select(database, visibility, user, select, out),
-                None => database.select(user, select, visibility, out),
-            }
-        });
-        match visibility {
-            Visibility::Latest => self.held.note(
-                sync,
-                database,
-                (can_run_again
-                    && started.is_none_or(|at| self.env.now() - at <= MAX_REPEATED_READ_TIME))
-                .then(|| Box::new((user, select.detached()))),
-            ),
-            Visibility::Committed => self.answered += 1,
+            self.answered += 1;
         }
         Ok(())
     }

@@ -4,20 +4,46 @@ use super::{Context, Turn};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::{self, Fault, Mode, Routed};
+use crate::proto::{Code, reply};
 use crate::proto::{Error, Result};
 use crate::storage::Visibility;
 use crate::storage::schema::Privileges;
 use crate::txn::Call;
 use crate::txn::data::WriteRules;
+use crate::txn::routed::Invocation;
 use crate::txn::routed::{Function, Rights};
 
 const TRUE: &[u8] = &[0xc3];
 const FALSE: &[u8] = &[0xc2];
 
-enum Failure {
+pub enum Failure {
     /// The call is not for this storage.
     Refused(Fault),
     Threw(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Threw(error)
+    }
+}
+
+/// The results are true and then those that `function` pushes, or they are a [`Failure`].
+pub fn put_routed_results(
+    results: &mut reply::Data,
+    function: impl FnOnce(&mut reply::Data) -> Result<(), Failure>,
+) -> Result<()> {
+    results.push(TRUE);
+    let (status, fault) = match function(results) {
+        Ok(()) => return Ok(()),
+        Err(Failure::Threw(error)) if error.code == Code::SUSPENDED => return Err(error),
+        Err(Failure::Threw(error)) => (FALSE, Fault::thrown(error)),
+        Err(Failure::Refused(fault)) => (NIL, fault),
+    };
+    results.clear();
+    results.push(status);
+    results.push(&fault.encode());
+    Ok(())
 }
 
 impl Turn<'_> {
@@ -48,8 +74,8 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// The results are true and then the function's, or a [`Failure`].
     pub(super) fn call_for_router(&mut self, arguments: &[u8], context: &Context) -> Result<()> {
+        let requester = self.reader(context);
         let (rights, own) = (self.check_shard_call(vshard::CALL)?, self.visibility(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         data.check_enabled().map_err(|fault| fault.raised())?;
@@ -72,25 +98,11 @@ impl Turn<'_> {
         };
         let admitted = admit();
         let is_held = visibility == Visibility::Latest && admitted.is_ok();
-        context.reply.data(
-            if is_held { &mut self.held.replies } else { &mut self.replies },
-            |results| {
-                results.push(TRUE);
-                let outcome = admitted.and_then(|function| {
-                    data.invoke(function, (rights, routed.mode, rules), visibility, results)
-                        .map_err(Failure::Threw)
-                });
-                if let Err(failure) = outcome {
-                    let (status, fault) = match failure {
-                        Failure::Refused(fault) => (NIL, fault),
-                        Failure::Threw(error) => (FALSE, Fault::thrown(error)),
-                    };
-                    results.clear();
-                    [status, &fault.encode()].into_iter().for_each(|value| results.push(value));
-                }
-                Ok(())
-            },
-        );
+        let out = if is_held { &mut self.held.replies } else { &mut self.replies };
+        let call = Invocation { rights, mode: routed.mode, rules, visibility, requester };
+        context.reply.try_data(out, |results| {
+            put_routed_results(results, |results| Ok(data.invoke(admitted?, call, results)?))
+        })?;
         match is_held {
             true => self.held.note(context.reply.sync, &data.database, None),
             false => self.answered += 1,

@@ -108,7 +108,7 @@ fn check(damage: impl Fn(&mut Scene), columns: [Expect; 3]) {
         assert_eq!(Vec::from_iter(found.keys().map(|(_, key)| *key)), keys, "{expected:?}");
         assert_eq!(recovered.loss.is_some(), matches!(expected, Refetch(_)));
         assert_eq!(
-            directory.path().join("dropped.txt").exists(),
+            directory.has(&directory.path().join("dropped.txt")),
             matches!(expected, Salvage(_)),
             "{expected:?}"
         );

@@ -1,0 +1,88 @@
+//! The one executor of statements. IPROTO requests, routed calls and the host's calls all come here.
+//!
+//! A statement that would hold the Store up is *suspended*: it fails with [`Code::SUSPENDED`] and has changed
+//! nothing. A write then waits for its [build](super::builds), and a read becomes a [scan](super::scans).
+
+use super::data::{Data, WriteRules};
+use crate::proto::{Code, Command, Dml, Names, Result, Select, UserId, Write, reply};
+use crate::storage::{Answer, Database, Effort, Requester, Transaction, Tuple, Visibility, Writer};
+
+pub struct Executor<'a> {
+    pub data: &'a mut Data,
+    pub user: UserId,
+    /// A read sees this, and so does the first statement of a transaction.
+    pub visibility: Visibility,
+    /// Without one, each write is a transaction of its own.
+    pub transaction: Option<&'a mut Transaction>,
+    /// Only a statement that has one can be suspended.
+    pub requester: Option<Requester>,
+}
+
+/// This holds the tuple that a write is answered with.
+pub enum Written {
+    Pending(Answer),
+    InTransaction(Option<Tuple>),
+}
+
+impl Written {
+    #[inline]
+    pub fn tuple<'a>(&'a self, database: &'a Database) -> Option<&'a [u8]> {
+        match self {
+            Self::Pending(answer) => database.tuple(*answer),
+            Self::InTransaction(tuple) => tuple.as_ref(),
+        }
+        .map(Tuple::bytes)
+    }
+}
+
+/// Puts ids in the place of the names that a statement has for its space and its index.
+pub fn resolve(database: &Database, command: &mut Command, names: &Names) -> Result<()> {
+    match command {
+        Command::Select(Select { space, index, .. })
+        | Command::Write(Dml {
+            space,
+            write: Write::Update { index, .. } | Write::Delete { index, .. },
+        }) => database.resolve(names, space, Some(index)),
+        Command::Write(Dml { space, .. }) | Command::Truncate(space) => {
+            database.resolve(names, space, None)
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Executor<'_> {
+    #[inline]
+    pub fn write(
+        self,
+        dml: &Dml,
+        WriteRules { origin, quota, now }: &WriteRules,
+    ) -> Result<Written> {
+        let Self { data, user, visibility, transaction, requester } = self;
+        let writer = Writer { user, quota: *quota };
+        if let Some(transaction) = transaction {
+            let written =
+                transaction.write(&mut data.database, visibility, dml, writer, origin, *now);
+            return written.map(Written::InTransaction);
+        }
+        let written =
+            data.database.suspendable(requester, |it| it.write(dml, writer, origin, *now));
+        if written.as_ref().is_err_and(|error| error.code == Code::SUSPENDED) {
+            data.run_builds();
+        }
+        written.map(Written::Pending)
+    }
+
+    #[inline]
+    pub fn select(self, select: &Select, out: &mut reply::Data) -> Result<()> {
+        let Self { data, user, visibility, transaction, requester } = self;
+        if let Some(transaction) = transaction {
+            return transaction.select(&data.database, visibility, user, select, out);
+        }
+        let effort = if requester.is_some() { Effort::BRIEF } else { Effort::UNLIMITED };
+        let selected = data.database.select_within(effort, user, select, visibility, out);
+        if selected.as_ref().is_err_and(|error| error.code == Code::SUSPENDED) {
+            data.scans.wanted = Some(Box::new((user, select.detached())));
+        }
+        selected
+    }
+}

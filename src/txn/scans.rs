@@ -1,0 +1,63 @@
+//! Long reads, which a worker answers from a copy of the committed data while the Store serves others.
+//!
+//! The connection's later requests wait meanwhile, so it sees the same order as without a worker.
+
+use super::data::Data;
+use super::effect::Executed;
+use super::input::Caller;
+use super::requests::put_routed_results;
+use crate::proto::reply::{self, Reply};
+use crate::proto::{Select, UserId};
+use crate::storage::{Database, Lease, Visibility};
+
+/// Further scans wait for one of these to end.
+const MAX_RUNNING: usize = 4;
+
+#[derive(Default)]
+pub struct Scans {
+    /// The executor has just suspended this read.
+    pub wanted: Option<Box<(UserId, Select<'static>)>>,
+    pub running: usize,
+}
+
+pub struct Scan {
+    copy: Database,
+    /// The old data in the copy counts as a checkpoint's does.
+    _lease: Lease,
+    read: Box<(UserId, Select<'static>)>,
+    reply: Reply,
+    is_routed: bool,
+}
+
+impl Scan {
+    /// Adds the reply to those of the batch that ends in this read.
+    pub fn run(mut self, executed: &mut Executed) {
+        let (user, select) = *self.read;
+        let mut read =
+            |out: &mut reply::Data| self.copy.select(user, &select, Visibility::Committed, out);
+        self.reply.data(&mut executed.replies, |out| match self.is_routed {
+            true => put_routed_results(out, |out| Ok(read(out)?)),
+            false => read(out),
+        });
+        executed.answered += 1;
+    }
+}
+
+impl Data {
+    /// The copy could not show the connection its own pending writes, so a scan waits for those too.
+    pub(super) fn may_scan(&self, caller: &Caller) -> bool {
+        self.scans.running < MAX_RUNNING
+            && (self.database.has_unconfirmed() || !self.commits.is_pending(caller.last_held))
+    }
+
+    pub(super) fn begin_scan(
+        &mut self,
+        read: Box<(UserId, Select<'static>)>,
+        reply: Reply,
+        is_routed: bool,
+    ) -> Box<Scan> {
+        self.scans.running += 1;
+        let (copy, _lease) = (self.database.fork(Visibility::Committed), self.database.lease());
+        Box::new(Scan { copy, _lease, read, reply, is_routed })
+    }
+}
