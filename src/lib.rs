@@ -112,7 +112,7 @@ pub use typed::{
     Transaction, Tuple, Update, View, Write, Written, schema, values,
 };
 
-/// For this crate's own binary and benches. Not part of the API: it may change in any release.
+/// This is for the crate's own binary and benches. Not part of the API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::diff::{Comparison, Difference, SpacePair};
@@ -120,7 +120,7 @@ pub mod internal {
     pub use crate::storage::export::{ExportError, export};
     pub use crate::storage::progress::Progress;
 
-    /// Behind the operator's commands.
+    /// This does the work of the operator's commands.
     #[cfg(feature = "cli")]
     pub mod admin {
         pub use crate::admin::*;

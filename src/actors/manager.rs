@@ -24,7 +24,7 @@ use crate::replication::replicaset::{Effect, Input, Lifecycle, ReplicaSet, Repor
 use crate::replication::upstream;
 use crate::txn::Standing;
 
-/// Where the ReplicasetManager sends and publishes.
+/// The ReplicasetManager sends and publishes through these.
 pub struct Outputs {
     pub store: Addr<Store>,
     pub wal: Recipient<log::Input>,

@@ -29,9 +29,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// What `lycosa backup` reports.
 #[derive(Debug, Serialize)]
 pub struct Backup {
-    /// Of its last row.
+    /// This is the position of its last row.
     pub position: Position,
-    /// Up to when it is known to have every row.
+    /// The backup is known to have every row up to this time.
     pub time: Option<String>,
     /// Why it may lack rows of its replica set, each with a remedy.
     pub warnings: Vec<String>,
@@ -69,7 +69,7 @@ impl Target {
         Ok(Backup { position, time, warnings })
     }
 
-    /// For [`restore()`] from its directory. `None` if no node answers.
+    /// Asks what [`restore()`] needs to know of this node's directory. `None` if no node answers.
     pub async fn survey(&self) -> Option<Survey> {
         Some(self.freshness().await.ok()?.survey())
     }
@@ -125,7 +125,7 @@ pub fn restore(
     Ok((Position::new(None, &restored.position), restored.replicaset.to_string()))
 }
 
-/// Also in the form `{1: 500, 2: 7}`, which logs have.
+/// Also takes the form `{1: 500, 2: 7}`, which logs have.
 pub fn parse_position(text: &str) -> Result<Goal, &'static str> {
     let pairs = parse_pairs(text).ok_or("write each member's id and LSN once, as in 1:500,2:7")?;
     let mut position = Vclock::default();
@@ -133,7 +133,7 @@ pub fn parse_position(text: &str) -> Result<Goal, &'static str> {
     Ok(Goal::Position(position.into()))
 }
 
-/// For the goal just before a row.
+/// Gives the goal just before a row.
 pub fn parse_row(text: &str) -> Result<Goal, &'static str> {
     match parse_pairs(text).as_deref() {
         Some(&[(origin, lsn)]) => Ok(Goal::Before(origin, lsn)),

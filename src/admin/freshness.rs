@@ -11,17 +11,17 @@ use crate::storage::files::tools::extent::Survey;
 /// A node that the copied one follows.
 pub struct Peer {
     pub address: String,
-    /// Or why it could not be asked.
+    /// An error says why the node could not be asked.
     pub ballot: Result<Ballot, String>,
     pub is_link_working: bool,
 }
 
 /// What a node and its peers have answered, just before it is copied.
 pub struct Freshness {
-    /// Before the first question.
+    /// This was the time before the first question.
     pub time: SystemTime,
     pub ballot: Ballot,
-    /// Or why its `box.info` could not be had.
+    /// An error says why its `box.info` could not be had.
     pub answer: Result<Answer, String>,
     pub peers: Vec<Peer>,
 }

@@ -22,9 +22,9 @@ const MAX_LINE_LEN: u64 = 1 << 30;
 /// How lines are imported.
 #[derive(Debug)]
 pub struct Import {
-    /// Where every tuple goes. A line may then be a bare array.
+    /// Every tuple goes into this space. A line may then be a bare array.
     pub space: Option<String>,
-    /// Otherwise a key that is taken is an error.
+    /// If this is false, a key that is taken is an error.
     pub replaces: bool,
 }
 
@@ -84,9 +84,9 @@ struct Importer<'a> {
     options: &'a Import,
     /// The server has transactions that need no option, as Tarantool's do.
     is_lycosa: bool,
-    /// For the schema of this version, which the requests carry, since an id may pass to another space.
+    /// The ids hold for this schema version, which the requests carry, since an id may pass to another space.
     ids: (u64, HashMap<String, SpaceId>),
-    /// With their bytes.
+    /// The number is their size in bytes.
     queued: (Vec<Queued>, usize),
     progress: Imported,
 }

@@ -131,7 +131,7 @@ fn untagged(tag: &str, value: &[u8]) -> Option<Vec<u8>> {
     Some(out)
 }
 
-/// `None` unless it is exactly one value.
+/// Returns `None` unless it is exactly one value.
 pub fn from_hex(text: &str) -> Option<Vec<u8>> {
     let bytes = hex::decode(text).ok()?;
     (Reader::new(&bytes).value().ok()?.len() == bytes.len()

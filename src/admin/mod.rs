@@ -43,7 +43,7 @@ fn invalid(problem: impl Into<Box<str>>) -> Error {
 #[derive(Debug, Clone)]
 pub struct Target {
     address: Address,
-    /// Kept open for a path of the control socket that is short enough to connect to.
+    /// This is kept open, so that the control socket has a path that is short enough to connect to.
     directory: Option<std::sync::Arc<std::fs::File>>,
     label: String,
 }
@@ -89,7 +89,8 @@ impl Target {
         })
     }
 
-    /// For declaring a schema. It fails at once on a node that is read-only, where a `Client` would look for a leader.
+    /// Gives a client that can declare a schema. It fails at once on a node that is read-only, where a `Client` would
+    /// look for a leader.
     pub async fn writer(&self) -> Result<crate::Client> {
         let info = self.open().await?.status().await?;
         if info.ro {
@@ -135,7 +136,7 @@ impl Session {
     }
 }
 
-/// In the form of `lycosa export`.
+/// Gives the value in the form of `lycosa export`.
 pub fn show(value: &[u8]) -> String {
     let mut text = Vec::new();
     write_json(value, &mut text).expect("a vector takes any bytes");

@@ -31,7 +31,7 @@ impl Session {
         recorded.inspect_err(complain).is_ok()
     }
 
-    /// For a node that has just been made writable. A lycosa node does this by itself.
+    /// This follows when a node has just been made writable. A lycosa node does this by itself.
     pub(super) async fn reinstate(&mut self, node: &Answer) {
         let uuid = node.info.uuid;
         if !node.is_lycosa() && self.former_masters().await.contains(&uuid) {

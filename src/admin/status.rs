@@ -46,7 +46,7 @@ impl Target {
         tokio::time::timeout(TIMEOUT, ask).await.map_err(late)?
     }
 
-    /// For an address in this node's `replication`. A control socket has no login that would do there.
+    /// Gives the target for an address in this node's `replication`. A control socket has no login that would do there.
     fn neighbour(&self, peer: &str) -> Option<Self> {
         let address = self.address.neighbour(peer).filter(|address| address.login.is_some())?;
         Some(Self { label: address.to_string(), address, directory: None })

@@ -46,7 +46,7 @@ impl Party {
         })
     }
 
-    /// Until the last write that it had begun is in its log.
+    /// Waits until the last write that the node had begun is in its log.
     async fn drain(&mut self) -> Result<()> {
         loop {
             let before = self.answer.info.lsn;
@@ -127,7 +127,7 @@ impl Target {
             _ = interruption => Err(Error::new(ErrorKind::Unavailable, "interrupted")),
         };
         if let Err(cause) = caught_up {
-            // On a new connection, since a reply may be due on the old one.
+            // This needs a new connection, since a reply may be due on the old one.
             let undo = async { Party::of(self, time_limit).await?.set_read_only(false).await };
             return Err(match undo.await {
                 Ok(()) => cause.within(format_args!("{} stays the master", self.label)),

@@ -167,12 +167,12 @@ impl Change {
         self.new.as_ref().map(Tuple::decode).transpose()
     }
 
-    /// As [`old_row`](Self::old_row), as it is stored.
+    /// Gives [`old_row`](Self::old_row) as it is stored.
     pub fn old_tuple(&self) -> Option<&Tuple> {
         self.old.as_ref()
     }
 
-    /// As [`new_row`](Self::new_row), as it is stored.
+    /// Gives [`new_row`](Self::new_row) as it is stored.
     pub fn new_tuple(&self) -> Option<&Tuple> {
         self.new.as_ref()
     }
@@ -267,7 +267,9 @@ impl fmt::Display for Change {
             ("new", self.new.as_ref()),
             ("tuple", offered),
         ] {
-            tuple.iter().try_for_each(|tuple| write!(f, r#", "{name}": {tuple}"#))?;
+            if let Some(tuple) = tuple {
+                write!(f, r#", "{name}": {tuple}"#)?;
+            }
         }
         if let Some(Operations { list, index_base }) = self.operations() {
             write!(f, r#", "operations": {}, "index_base": {index_base}"#, Tuple::of(list))?;

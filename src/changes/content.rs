@@ -23,7 +23,7 @@ impl Content {
         Self { spaces: spaces.map(|(shape, space)| (shape, space.clone())).collect(), last: None }
     }
 
-    /// At most the bytes of the tuples that are left.
+    /// Gives an upper bound of the bytes of the tuples that are left.
     pub fn size(&self) -> usize {
         self.spaces.iter().map(|(_, space)| space.memory()).sum()
     }

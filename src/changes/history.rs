@@ -10,7 +10,7 @@ use crate::storage::{Change, Shapes, Tuple};
 
 /// Transactions that committed together.
 pub struct Batch {
-    /// As they were before it.
+    /// The spaces had these shapes before the batch.
     pub(super) shapes: Shapes,
     pub(super) changes: Arc<[Change]>,
     pub(super) end: Vclock,

@@ -19,12 +19,12 @@ pub use history::{History, Recent};
 pub use reader::Reader;
 pub use stream::{CHUNK_SIZE, Changes, Chunks, EVENT_SIZE};
 
-/// Where a change stream starts, and which spaces it is about.
+/// A subscription says where a change stream starts, and which spaces it is about.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Subscription {
     pub(crate) start: Start,
-    /// Empty for all.
+    /// An empty list means all spaces.
     pub(crate) spaces: Vec<String>,
 }
 
@@ -87,13 +87,13 @@ impl ChangeEvent {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Commit {
-    /// At least one, in the order in which they were made.
+    /// There is at least one. They are in the order in which they were made.
     pub changes: Vec<Change>,
-    /// Just after it.
+    /// This is the position just after the transaction.
     pub position: Position,
     /// The id of the member on which it was written.
     pub origin: u32,
-    /// When, by that member's clock.
+    /// The member wrote it at this time, by its own clock.
     pub time: SystemTime,
     /// It was read from a log, so its changes are requests and have no old rows. See [`Change`].
     pub is_from_log: bool,

@@ -21,7 +21,7 @@ const ANNOUNCE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Reader {
     /// Everything up to here is in `events`, or has been taken.
     pub position: Position,
-    /// Empty for all.
+    /// An empty list means all spaces.
     wanted: Vec<String>,
     /// They follow the definitions that pass by.
     shapes: Shapes,
@@ -29,7 +29,7 @@ pub struct Reader {
     withheld: Withheld,
     /// What the node holds.
     selection: Selection,
-    /// Set once the spaces are not what the consumer takes them for. No other source can mend that.
+    /// This is set once the spaces are not what the consumer takes them for. No other source can mend that.
     doubt: Option<Error>,
     events: Vec<ChangeEvent>,
     /// The last position in an event that has been taken, and when.
@@ -80,7 +80,7 @@ impl Reader {
         !self.events.is_empty()
     }
 
-    /// When [`take`](Self::take) will give the position, if nothing else happens.
+    /// Tells when [`take`](Self::take) will give the position, if nothing else happens.
     pub fn announcement_due(&self) -> Option<Instant> {
         let stale = self.announced.as_ref().filter(|(vclock, _)| *vclock != self.position.vclock);
         stale.map(|(_, since)| *since + ANNOUNCE_INTERVAL)
@@ -256,7 +256,7 @@ impl Reader {
         }
     }
 
-    /// For a change to `_space` that is older than the definitions.
+    /// Checks a change to `_space` that is older than the definitions.
     fn check_schema_history(&mut self, change: &Change) -> Result<()> {
         let Some(id) = change.number(0).map(SpaceId) else { return Ok(()) };
         let (before, is_filtered) = (self.shapes.get(id), !self.wanted.is_empty());

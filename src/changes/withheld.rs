@@ -12,7 +12,7 @@ pub struct Withheld {
     /// The last LSN of each origin in them.
     pub reach: Vclock,
     pub size: usize,
-    /// `None` once it knows every undecided transaction.
+    /// This is `None` once it knows every undecided transaction.
     blind_spot: Option<Box<BlindSpot>>,
 }
 
@@ -32,7 +32,7 @@ pub struct Transaction {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Awaits {
-    /// Or only those before it.
+    /// It waits only for the transactions before it.
     Nothing,
     Quorum,
     BlindSpot,
@@ -158,7 +158,7 @@ mod tests {
         format!("{{1: {lsn}}}").parse().unwrap()
     }
 
-    /// For a log that goes on after LSN 10. Gives the LSNs of the queued rows that come out and stand.
+    /// The log goes on after LSN 10. Gives the LSNs of the queued rows that come out and stand.
     fn standing(mut withheld: Withheld, log: &[Row]) -> Option<Vec<u64>> {
         let origin = ReplicaId::new(1).unwrap();
         for (lsn, row) in (11..).zip(log) {

@@ -74,7 +74,7 @@ impl Inbox {
         self.buffered_reply()?.map(Row::into_result).transpose()
     }
 
-    /// As [`buffered`](Self::buffered), but a row that reports an error is a row like any other.
+    /// This is like [`buffered`](Self::buffered), but a row that reports an error is a row like any other.
     pub fn buffered_reply(&mut self) -> Result<Option<Row>> {
         frame::take(&mut self.buffer, frame::MAX_LEN)?.map(Row::from_frame).transpose()
     }

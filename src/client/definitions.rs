@@ -13,7 +13,7 @@ use crate::storage::{Direction, Index, Shape, Shapes, Span, Tuple};
 use crate::typed::{Error, ErrorKind, Result};
 
 pub struct Definitions {
-    /// Sent with each request, so that the server refuses one whose ids may have changed their meaning.
+    /// Each request carries this, so that the server refuses one whose ids may have changed their meaning.
     pub version: u64,
     spaces: HashMap<String, Space>,
 }
@@ -43,7 +43,7 @@ pub fn tuples_of(reply: &Row) -> proto::Result<Vec<Tuple>> {
 impl Definitions {
     pub const SOURCES: [SpaceId; 3] = [system::SPACE, system::INDEX, system::COLLATION];
 
-    /// From the replies to [`query_all`] for each of the sources. What cannot be understood is left out.
+    /// Parses the replies to [`query_all`] for each of the sources. What cannot be understood is left out.
     pub fn parse([spaces, indexes, collations]: &[Row; 3]) -> proto::Result<Self> {
         let first =
             |tuple: &Tuple| if let Token::Uint(id) = tuple.field(0) { id } else { u64::MAX };

@@ -20,7 +20,7 @@ pub struct Link {
     pub address: Address,
     pub instance: InstanceUuid,
     pub definitions: ArcSwapOption<Definitions>,
-    /// Held while they are fetched, so that many requests cause one fetch.
+    /// This is held while the definitions are fetched, so that many requests cause one fetch.
     pub fetching: tokio::sync::Mutex<()>,
     requests: mpsc::UnboundedSender<Outgoing>,
     credits: Arc<Semaphore>,
@@ -81,7 +81,7 @@ impl Link {
         })
     }
 
-    /// For a request that has no reply worth waiting for.
+    /// Sends a request that has no reply worth waiting for.
     pub fn tell(&self, header: Header) {
         let waiter = Waiter { reply: oneshot::channel().0, _credit: None };
         _ = self.requests.send(Outgoing { header, body: Vec::new(), waiter });

@@ -17,7 +17,7 @@ use crate::proto::replication::Ballot;
 use crate::proto::{self, Code, Header, ReplicaId, Row};
 use crate::typed::{Error, ErrorKind, Result};
 
-/// Between two rounds of the addresses, and before a refused request is sent again.
+/// The client pauses this long between two rounds of the addresses, and before it sends a refused request again.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Once some server has answered, how long a better one is waited for.
 const GRACE: Duration = Duration::from_millis(250);
@@ -75,7 +75,7 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// For a request that changes nothing.
+    /// Sends a request that changes nothing.
     pub async fn read(&self, header: Header, body: Vec<u8>) -> Result<Row, AttemptError> {
         self.outcome(self.link.exchange(header, body, || {}).await)
     }

@@ -62,7 +62,7 @@ const MAX_RACES: u32 = 2;
 pub struct Client {
     pool: Arc<Pool>,
     timeout: Duration,
-    /// Within a transaction.
+    /// This is set within a transaction.
     stream: Option<Arc<Stream>>,
 }
 
@@ -109,7 +109,7 @@ impl Client {
         client.run(Need::Any, async |_| Ok(())).await.map(|()| client)
     }
 
-    /// As [`connect`](Self::connect), but leaves connecting to the first request.
+    /// This is like [`connect`](Self::connect), but leaves connecting to the first request.
     pub fn new(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let invalid =
             |problem| Error::new(ErrorKind::Invalid, format!("an address is invalid: {problem}"));
@@ -133,7 +133,7 @@ impl Client {
         Self { timeout: timeout.min(MAX_TIMEOUT), ..self.clone() }
     }
 
-    /// As [`View::get`](crate::View::get).
+    /// This is like [`View::get`](crate::View::get).
     pub async fn get<'a, T: DeserializeOwned>(
         &self,
         index: impl Into<Index<'a, T>>,
@@ -155,7 +155,7 @@ impl Client {
         tuple.map(|tuple| codec::decode_row(tuple, &space.fields)).transpose()
     }
 
-    /// As [`View::select`](crate::View::select). The rows are those of one moment.
+    /// This is like [`View::select`](crate::View::select). The rows are those of one moment.
     pub async fn select<'a, T: DeserializeOwned>(
         &self,
         query: impl Into<Query<'a, T>>,
@@ -163,7 +163,7 @@ impl Client {
         self.tuples(query).await?.iter().map(Tuple::decode).collect()
     }
 
-    /// As [`select`](Self::select), with the rows as they are stored.
+    /// This is like [`select`](Self::select), but gives the rows as they are stored.
     pub async fn tuples<'a, T>(&self, query: impl Into<Query<'a, T>>) -> Result<Vec<Tuple>> {
         let Query { index, span, limit } = query.into();
         let (span, limit) = (&span?, u32::try_from(limit).unwrap_or(u32::MAX));
@@ -278,7 +278,7 @@ impl Client {
         self.call_on(Need::Writable, procedure, &codec::encode_list(&arguments)?).await
     }
 
-    /// As [`call`](Self::call), on the server that reads go to.
+    /// This is like [`call`](Self::call), on the server that reads go to.
     pub async fn call_any<R: DeserializeOwned>(
         &self,
         procedure: &str,
@@ -287,7 +287,7 @@ impl Client {
         self.call_on(Need::Any, procedure, &codec::encode_list(&arguments)?).await
     }
 
-    /// As [`Handle::declare`](crate::Handle::declare). The user needs the rights to make what is missing.
+    /// This is like [`Handle::declare`](crate::Handle::declare). The user needs the rights to make what is missing.
     pub async fn declare(&self, schema: &Schema) -> Result<()> {
         if schema.plan(&self.existing(Need::Any).await?)?.is_empty() {
             return Ok(());
@@ -307,7 +307,7 @@ impl Client {
         self.begin_with(&[]).await
     }
 
-    /// As [`begin`](Self::begin), and its reads show every synchronous write that any client had been
+    /// This is like [`begin`](Self::begin), and its reads show every synchronous write that any client had been
     /// answered for before, even if the server has been deposed and does not know it yet.
     pub async fn begin_linearizable(&self) -> Result<ClientTransaction> {
         let mut body = Vec::new();

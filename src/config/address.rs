@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Password, Secret, Tls};
 use crate::proto::{Code, Error, Login, Salt};
 
-/// In a data directory.
+/// The control socket has this name in a data directory.
 pub const CONTROL_SOCKET: &str = "control.sock";
 const UNIX_PREFIX: &str = "unix/:";
 const FORMS: &str =
@@ -26,7 +26,7 @@ const PARAMETERS: [&str; 6] = [
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Endpoint {
-    /// Without a host: every interface to a listener, this machine to a client.
+    /// No host means every interface to a listener, and this machine to a client.
     Tcp {
         host: Option<String>,
         port: u16,
@@ -86,8 +86,13 @@ impl Address {
 
     /// Whether the files that connecting takes can be used.
     pub fn check_files(&self) -> Result<(), String> {
-        self.login.iter().try_for_each(|(_, password)| password.get().map(drop))?;
-        self.tls.iter().try_for_each(|tls| tls.for_client(&self.endpoint).map(drop))
+        if let Some((_, password)) = &self.login {
+            password.get()?;
+        }
+        if let Some(tls) = &self.tls {
+            tls.for_client(&self.endpoint)?;
+        }
+        Ok(())
     }
 
     pub(super) fn with_parameters<'a>(
@@ -207,7 +212,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// Without the password and the parameters.
+/// The password and the parameters are left out.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some((user, _)) = &self.login {

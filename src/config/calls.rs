@@ -36,7 +36,7 @@ pub struct Identity {
     pub replicaset_name: Option<String>,
 }
 
-/// `None` for nil. An entry whose value is nil is left out.
+/// Returns `None` for nil. An entry whose value is nil is left out.
 fn value(encoded: &[u8], depth: usize) -> Result<Option<Value>, msgpack::Malformed> {
     let inner = |encoded| value(encoded, depth.checked_sub(1).ok_or(msgpack::Malformed)?);
     Ok(Some(match Reader::new(encoded).token()? {

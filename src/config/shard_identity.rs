@@ -38,7 +38,7 @@ fn invalid(name: &str, problem: impl Into<String>) -> ConfigError {
 }
 
 impl Config {
-    /// As in the names of vshard's functions.
+    /// Gives the role by the word that the names of vshard's functions have.
     pub(crate) fn sharding_role(&self) -> Option<ShardingRole> {
         if self.is_router {
             Some(ShardingRole::Router)
@@ -47,7 +47,7 @@ impl Config {
         }
     }
 
-    /// `None` unless this node is a storage.
+    /// Returns `None` unless this node is a storage.
     pub(crate) fn shard_identity(&self) -> Option<ShardIdentity> {
         let is_own = |id: &MemberId| match self.identification_mode {
             Identification::Uuid => {

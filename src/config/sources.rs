@@ -83,7 +83,7 @@ fn nearest(name: &str) -> &'static str {
     Config::OPTIONS.iter().map(|option| option.name).max_by_key(likeness).unwrap_or_default()
 }
 
-/// Where the last of these nested keys stands in a TOML document.
+/// Finds the last of these nested keys in a TOML document.
 fn offset_of<'a>(text: &str, path: impl Iterator<Item = &'a String>) -> Option<usize> {
     let (root, mut offset) = (DeTable::parse(text).ok()?, None);
     let mut table = Some(root.get_ref());

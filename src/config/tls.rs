@@ -13,7 +13,7 @@ use tokio_rustls::rustls::{ClientConfig, Error, RootCertStore, ServerConfig};
 use super::Endpoint;
 use super::secret::read_small_file;
 
-/// Not the process's default, which is the host's to choose.
+/// The process's default is the host's to choose, so it is not used.
 #[expect(
     deprecated,
     reason = "the other provider adds a post-quantum key exchange, and minutes to a build"

@@ -32,7 +32,7 @@ pub struct SetConfig {
 #[derive(Debug, Clone, PartialEq)]
 pub struct MemberConfig {
     pub address: Address,
-    /// Empty for `address`.
+    /// An empty list means `address`.
     pub listen: Vec<Address>,
     pub uuid: Option<InstanceUuid>,
     pub zone: Option<String>,
@@ -40,7 +40,7 @@ pub struct MemberConfig {
     pub rebalancer: Option<bool>,
 }
 
-/// From each zone to each other.
+/// This has the distance from each zone to each other.
 pub type Distances = BTreeMap<String, BTreeMap<String, f64>>;
 
 impl SetConfig {
@@ -65,7 +65,7 @@ impl Topology {
             })
         };
         let flagged = self.sets.iter().find(|(_, set)| is_flagged(set));
-        // As vshard chooses, so that a mixed cluster has one.
+        // The choice is the same as vshard's, so that a mixed cluster has one rebalancer.
         let is_willing = |set: &SetId| is_automatic && self.sets[set].rebalancer.is_none();
         let masters = self.members().filter(|(set, _, member)| {
             is_willing(set) && member.is_master && member.rebalancer.is_none()

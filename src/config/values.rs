@@ -266,7 +266,9 @@ fn collect_addresses(value: &Value, addresses: &mut Vec<Address>) -> Parsed<()> 
         }
         Value::Table(table) if table.keys().all(|key| key == "uri" || key == "params") => {
             let mut found = Vec::new();
-            table.get("uri").into_iter().try_for_each(|uri| collect_addresses(uri, &mut found))?;
+            if let Some(uri) = table.get("uri") {
+                collect_addresses(uri, &mut found)?;
+            }
             let address =
                 found.into_iter().exactly_one().map_err(|_| "its uri must be one address")?;
             let parameters = match table.get("params") {

@@ -15,15 +15,15 @@ pub enum RoleChange {
 pub(super) struct Call {
     request: RoleChange,
     stage: Stage,
-    /// Of the stage.
+    /// The stage began at this time.
     since: Instant,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    /// For a quorum of links, or for the queue to empty.
+    /// The call waits for a quorum of links, or for the queue to empty.
     Preparing,
-    /// In this term.
+    /// The call runs in this term.
     Running(Term),
 }
 

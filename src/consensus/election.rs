@@ -20,21 +20,21 @@ const SPREAD: u32 = 10;
 pub struct Election {
     /// The newest term, and the vote in it. Neither is announced until it is stored.
     vote: Vote,
-    /// On its way to the log, if it differs from the next.
+    /// This vote is on its way to the log, if it differs from the next.
     storing: Vote,
     stored: Vote,
     role: RaftRole,
-    /// Of this term. It stays known after it is lost.
+    /// This is the leader of this term. It stays known after it is lost.
     leader: Option<ReplicaId>,
-    /// When this node stands if nobody has won this term by then.
+    /// This node stands at this time if nobody has won this term by then.
     round_ends: Instant,
-    /// When it stands, having found that nobody leads this term or ever will.
+    /// It stands at this time, having found that nobody leads this term or ever will.
     stands_at: Option<Instant>,
     /// It has resigned or its log has failed, and leaves the next election to the others.
     abstains_until: Instant,
     /// After a failed write, no vote or decision is tried before this time.
     pub retries_log_at: Instant,
-    /// Since a vote was last stored.
+    /// A write has failed since a vote was last stored.
     has_log_failed: bool,
     /// A write to its log has taken too long, and has not ended.
     pub is_log_stalled: bool,
@@ -288,7 +288,7 @@ impl Election {
         step.min(limit) * rank + spread.mul_f64(self.random.f64())
     }
 
-    /// `None` while the last one is to stand.
+    /// Returns `None` while the last one is to stand.
     pub fn announcement<T>(
         &self,
         peers: &Peers,

@@ -28,7 +28,7 @@ pub use reads::Read;
 /// The options and the membership.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Rules {
-    /// `None` on a node that is no member.
+    /// This is `None` on a node that is no member.
     pub own: Option<ReplicaId>,
     pub members: Vec<ReplicaId>,
     pub mode: ElectionMode,
@@ -75,9 +75,9 @@ impl Rules {
 pub struct NodeState<'a, T> {
     pub now: Instant,
     pub rules: &'a Rules,
-    /// As of `held`.
+    /// The limbo has seen the rows up to `held`.
     pub limbo: &'a Limbo<T>,
-    /// With the rows that are on their way to the log.
+    /// This includes the rows that are on their way to the log.
     pub held: &'a Vclock,
     pub logged: &'a Vclock,
     /// Nothing speaks against its giving out LSNs.
@@ -134,12 +134,12 @@ pub enum WriteBlock {
     Resigning,
 }
 
-/// For `box.info.election` and the `box.election` event.
+/// `box.info.election` and the `box.election` event show this.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct ElectionState {
     pub vote: Vote,
     pub role: RaftRole,
-    /// Unless it is known to be lost.
+    /// This is `None` if the leader is known to be lost.
     pub leader: Option<ReplicaId>,
 }
 
@@ -205,7 +205,7 @@ impl Consensus {
         self.queue.extended_to = Some(self.queue.start_of_timeout(now) + extra);
     }
 
-    /// For a transaction that was queued at `queued_at`.
+    /// Tells when the timeout starts for a transaction that was queued at `queued_at`.
     pub fn start_of_timeout(&self, queued_at: Instant) -> Instant {
         self.queue.start_of_timeout(queued_at)
     }
@@ -248,7 +248,7 @@ impl Consensus {
         self.election.term()
     }
 
-    /// `None` while the last one is to stand.
+    /// Returns `None` while the last one is to stand.
     pub fn announcement<T>(&self, node_state: &NodeState<T>) -> Option<Announcement> {
         self.election.announcement(&self.peers, node_state)
     }

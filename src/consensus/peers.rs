@@ -34,7 +34,7 @@ pub struct Peer {
     pub said: Option<Announcement>,
     /// The link from it works, so `said` is current.
     pub is_heard: bool,
-    /// With the time of its arrival. `None` unless it follows this node now.
+    /// The acknowledgement comes with the time of its arrival. `None` unless it follows this node now.
     pub ack: Option<(Ack, Instant)>,
 }
 

@@ -15,14 +15,14 @@ pub struct Queue {
     epoch: Option<Term>,
     /// The term of the claim that it is making, and since when.
     claim: Option<(Term, Instant)>,
-    /// By when the transactions up to each LSN had been queued, oldest first.
+    /// The transactions up to each LSN had been queued by the time beside it. The oldest is first.
     ages: VecDeque<(Lsn, Instant)>,
     /// No timeout starts before this.
     pub extended_to: Option<Instant>,
 }
 
 impl Queue {
-    /// Otherwise a queue that it owns is frozen.
+    /// If this is false, a queue that the node owns is frozen.
     pub fn owns_queue<T>(&self, term: Term, NodeState { limbo, rules, .. }: &NodeState<T>) -> bool {
         let ownership = limbo.ownership();
         self.epoch == Some(term) && ownership.term == term && ownership.owner == rules.own

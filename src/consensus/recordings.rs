@@ -125,7 +125,7 @@ impl Player {
     }
 
     fn record(&mut self, decision: Decision, author: ReplicaId) {
-        // Less what only lycosa adds.
+        // What only lycosa adds is left out.
         let decision = Decision { basis: None, is_imposed: false, ..decision };
         self.limbo.record(&decision, (author, self.vclock.advance(author)));
         self.limbo.apply_decision();
@@ -156,7 +156,7 @@ impl Player {
     }
 }
 
-/// As they are on one link.
+/// Gives the decisions as they are on one link.
 fn recorded_decisions(file: &str, link: &str) -> Vec<Decision> {
     let rows = lines(file)
         .into_iter()

@@ -66,12 +66,12 @@ impl Comparison {
         self.0[0].replicaset() == self.0[1].replicaset()
     }
 
-    /// Where each copy stands.
+    /// Tells where each copy stands.
     pub fn positions(&self) -> [Position; 2] {
         self.0.each_ref().map(|replica| Position::new(None, replica.vclock()))
     }
 
-    /// By id.
+    /// Gives the spaces by rising id.
     pub fn spaces(&self) -> impl Iterator<Item = SpacePair<'_>> {
         let counts =
             |id| !UNCOMPARED.contains(&id) && (self.is_one_replicaset() || !system::contains(id));
@@ -106,12 +106,12 @@ impl<'a> SpacePair<'a> {
         self.either().def.id.0
     }
 
-    /// On the first node that has it.
+    /// Gives the name on the first node that has the space.
     pub fn name(&self) -> &str {
         &self.either().def.name
     }
 
-    /// Which of the nodes have it.
+    /// Tells which of the nodes have the space.
     pub fn presence(&self) -> [bool; 2] {
         self.0.map(|space| space.is_some())
     }
@@ -121,7 +121,8 @@ impl<'a> SpacePair<'a> {
         self.either().def.id == system::USER
     }
 
-    /// In the order of the primary key. Under two different keys, no tuple is another's counterpart.
+    /// Gives the differences in the order of the primary key. Under two different keys, no tuple is another's
+    /// counterpart.
     pub fn differences(&self) -> impl Iterator<Item = Difference> {
         let [a, b] = self.0.map(|space| space.and_then(|space| space.primary().ok()));
         let order = a.zip(b).filter(|(a, b)| a.def.parts == b.def.parts).map(|(a, _)| &a.order);

@@ -8,7 +8,7 @@ use crate::storage::files::followers::{Follower, Followers};
 /// Past this many followers, the anonymous one that left first is forgotten.
 const MAX_FOLLOWERS: usize = 4096;
 
-/// For the xlogs that only replicas need.
+/// The xlogs that only replicas need must stay within this.
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
     pub bytes: u64,
@@ -20,7 +20,7 @@ pub enum Fate {
     Unneeded,
     /// It goes, though this follower needs it, because of this option.
     GivenUp(InstanceUuid, &'static str),
-    /// With all the later ones, at most until this Unix time.
+    /// It stays, with all the later ones, at most until this Unix time.
     Kept {
         until: u64,
     },
@@ -101,7 +101,7 @@ impl Retention {
             .filter(move |(_, follower)| counts(follower, now) && !follower.vclock.covers(position))
     }
 
-    /// Of the first of `spares`, which are oldest first.
+    /// Decides on the first of `spares`, which are oldest first.
     pub fn fate(&self, spares: &[Spare], budget: Budget, now: u64) -> Option<Fate> {
         let oldest = spares.first()?;
         let last_holder =

@@ -134,7 +134,7 @@ impl Driver {
         elapsed >= self.end && !owes || self.requests.quota() == Some(self.sent)
     }
 
-    /// At a fixed rate, how long after the start the next request is to go.
+    /// At a fixed rate, this tells how long after the start the next request is to go.
     fn due(&self) -> Option<Duration> {
         let seconds = self.share.number(self.sent) as f64 / self.rate?;
         Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))

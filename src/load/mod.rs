@@ -36,7 +36,7 @@ pub enum LoadError {
     /// The server could not be reached, or refused.
     #[error("{address}: cannot {action}: {source}{}", remedy(source))]
     Server {
-        /// Without its login.
+        /// The address has no login in it.
         address: String,
         /// What was tried.
         action: &'static str,
@@ -46,7 +46,7 @@ pub enum LoadError {
     /// The server answered, but not with what it must.
     #[error("{address}: wrong reply: {problem}")]
     Reply {
-        /// Without its login.
+        /// The address has no login in it.
         address: String,
         /// What was expected, and what came.
         problem: String,

@@ -75,9 +75,9 @@ pub struct Latency {
 /// How far one replica was behind.
 #[derive(Debug, Clone, Serialize)]
 pub struct Lag {
-    /// Without its login.
+    /// The address has no login in it.
     pub address: String,
-    /// From when the server was seen at a position until the replica was.
+    /// This runs from when the server was seen at a position until the replica was.
     pub delay: Latency,
     /// The most rows that it was seen to lack.
     pub max_rows: u64,
@@ -88,15 +88,15 @@ pub struct Lag {
 /// The result of one load.
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
-    /// From the first request to the last reply.
+    /// This runs from the first request to the last reply.
     pub seconds: f64,
     /// Requests answered.
     pub per_second: f64,
-    /// Of all requests.
+    /// This covers all requests.
     pub latency: Latency,
-    /// Of each kind that occurred.
+    /// This has each kind of request that occurred.
     pub operations: BTreeMap<Operation, Latency>,
-    /// In the order in which they were given.
+    /// The replicas are in the order in which they were given.
     pub replicas: Vec<Lag>,
 }
 

@@ -16,14 +16,14 @@ use crate::client::socket::Detached;
 const READ_SIZE: usize = 64 << 10;
 
 pub struct Wire {
-    /// Or a unix socket, which is read and written with the same calls.
+    /// This may be a unix socket, which is read and written with the same calls.
     socket: TcpStream,
     tls: Option<ClientConnection>,
     pub input: Vec<u8>,
     pub output: Vec<u8>,
 }
 
-/// `None` if it would have to wait.
+/// Returns `None` if it would have to wait.
 fn at_once(outcome: io::Result<usize>) -> io::Result<Option<usize>> {
     match outcome {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {

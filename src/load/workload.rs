@@ -93,21 +93,21 @@ impl Mix {
     }
 }
 
-/// When a load ends.
+/// This says when a load ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Length {
-    /// After this time.
+    /// The load ends after this time.
     Time(Duration),
-    /// After this many requests.
+    /// The load ends after this many requests.
     Requests(u64),
-    /// Once it has met each row once, in the order of their numbers.
+    /// The load ends when it has met each row once, in the order of their numbers.
     EachRow,
 }
 
 /// A load.
 #[derive(Debug, Clone)]
 pub struct Workload {
-    /// Which requests.
+    /// This says which requests are sent.
     pub mix: Mix,
     /// How many.
     pub length: Length,
@@ -115,7 +115,7 @@ pub struct Workload {
     pub skew: f64,
     /// The tuples in one scan.
     pub scan_length: u32,
-    /// At least 1.
+    /// There is at least one.
     pub connections: usize,
     /// The requests in flight on each connection: at least 1, at most [`Self::MAX_DEPTH`].
     pub depth: usize,

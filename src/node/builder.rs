@@ -32,7 +32,7 @@ impl From<Config> for Builder {
 }
 
 impl Builder {
-    /// Where the node keeps its files. It is created if need be, and locked while the node runs.
+    /// Sets where the node keeps its files. It is created if need be, and locked while the node runs.
     pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.config.set_data_dir(path.into());
         self
@@ -44,8 +44,8 @@ impl Builder {
         self.option("in_memory", true)
     }
 
-    /// Where clients and replicas connect, such as `127.0.0.1:3301`, with commas between several.
-    /// With port 0, [`Node::addresses`] tells which it got.
+    /// Sets where clients and replicas connect, such as `127.0.0.1:3301`, with commas between several. With port 0,
+    /// [`Node::addresses`] tells which it got.
     pub fn listen(self, address: impl fmt::Display) -> Self {
         self.option("listen", address)
     }
@@ -153,8 +153,8 @@ impl Builder {
         self
     }
 
-    /// For a node that is read only over its sockets or in transactions. It saves the time and memory of
-    /// keeping [`View`](crate::View)s and change streams possible; asking for either is then an error.
+    /// Makes a node that is read only over its sockets or in transactions. It saves the time and memory of keeping
+    /// [`View`](crate::View)s and change streams possible; asking for either is then an error.
     pub fn without_views(self) -> Self {
         Self { has_views: false, ..self }
     }

@@ -73,9 +73,9 @@ pub struct WaitFor(pub Position);
 #[rtype(result = "Result<()>")]
 #[non_exhaustive]
 pub enum Subscribe {
-    /// As [`Handle::send_changes`].
+    /// This is like [`Handle::send_changes`].
     Changes(Subscription, Recipient<Changed>),
-    /// As [`Handle::send_events`].
+    /// This is like [`Handle::send_events`].
     Events(Recipient<NodeEvent>),
 }
 
@@ -112,7 +112,7 @@ impl Actor for Gateway {
 impl<T: DeserializeOwned + 'static> Handler<Query<'static, T>> for Gateway {
     type Result = ResponseFuture<Result<Vec<T>>>;
 
-    /// In a task of its own, so that a panic in the host's `Deserialize` fails only this message.
+    /// The query gets a task of its own, so that a panic in the host's `Deserialize` fails only this message.
     fn handle(&mut self, query: Query<'static, T>, _: &mut Context<Self>) -> Self::Result {
         let handle = self.0.clone();
         Box::pin(async move { handle.select(query) })

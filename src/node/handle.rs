@@ -86,7 +86,7 @@ impl Handle {
         self.0.view.load_full().map(View).ok_or_else(|| self.absence())
     }
 
-    /// As [`View::get`], on the data as it is now. Threads that do this share no counter.
+    /// Calls [`View::get`] on the data as it is now. Threads that do this share no counter.
     #[inline]
     pub fn get<'a, T: DeserializeOwned>(
         &self,
@@ -97,7 +97,7 @@ impl Handle {
         index.get_in(view.as_ref().ok_or_else(|| self.absence())?.space(index.space.name)?, &key)
     }
 
-    /// As [`View::select`], on the data as it is now.
+    /// Calls [`View::select`] on the data as it is now.
     pub fn select<'a, T: DeserializeOwned>(
         &self,
         query: impl Into<Query<'a, T>>,
@@ -105,7 +105,7 @@ impl Handle {
         self.view()?.select(query)
     }
 
-    /// As [`View::count`], on the data as it is now.
+    /// Calls [`View::count`] on the data as it is now.
     pub fn count<'a, T>(&self, query: impl Into<Query<'a, T>>) -> Result<usize> {
         self.view()?.count(query)
     }
@@ -324,7 +324,7 @@ impl Handle {
         tokio::select! {
             biased;
             Some(done) = work => Ok(done),
-            // Not before the state tells why.
+            // The answer waits until the state tells why.
             () = async { _ = state.wait_for(|state| state.ending().is_some()).await } => Err(self.stopped()),
         }
     }
@@ -366,8 +366,8 @@ impl Handle {
         self.call_manager(ManagerCall::Resume { accepts_divergence: false }).await
     }
 
-    /// As [`resume`](Self::resume), and the rows that the peers hold so far are compared no more. For
-    /// nodes whose differences have been mended by hand. Call it on each.
+    /// This is like [`resume`](Self::resume), and the rows that the peers hold so far are compared no more. For nodes
+    /// whose differences have been mended by hand. Call it on each.
     pub async fn accept_divergence(&self) -> Result<()> {
         self.ready().await?;
         self.call_manager(ManagerCall::Resume { accepts_divergence: true }).await

@@ -103,7 +103,7 @@ impl Node {
         &self.addresses
     }
 
-    /// Where the `http_listen` option is bound. A hot standby binds only when it takes over, and has none here.
+    /// Tells where the `http_listen` option is bound. A hot standby binds only when it takes over, and has none here.
     pub fn http_address(&self) -> Option<SocketAddr> {
         self.http_address
     }
@@ -137,7 +137,7 @@ impl Node {
         self.join()
     }
 
-    /// As [`shutdown`](Self::shutdown), without blocking the caller's runtime meanwhile.
+    /// This is like [`shutdown`](Self::shutdown), without blocking the caller's runtime meanwhile.
     pub async fn stop(mut self) -> Result<(), NodeError> {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);

@@ -144,7 +144,7 @@ impl Handle {
                 return outcome
                     .map_err(|error| error.within(format_args!("no peer has sent {what}")));
             }
-            // On the node's clock, since the host's executor may have none.
+            // The wait is on the node's clock, since the host's executor may have none.
             let (wake, woken) = oneshot::channel::<()>();
             let sleep = async move {
                 tokio::time::sleep(POLL_INTERVAL).await;

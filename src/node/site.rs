@@ -19,17 +19,17 @@ const OWNER_WAIT: Duration = Duration::from_secs(3);
 const OWNER_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Site {
-    /// Not locked, for a standby.
+    /// A standby has not locked this.
     pub directory: Option<Directory>,
     pub instance: InstanceUuid,
     pub has_files: bool,
-    /// `None` for a standby, which binds when it takes over.
+    /// This is `None` for a standby, which binds when it takes over.
     pub sockets: Option<Sockets>,
     pub addresses: Vec<String>,
 }
 
 pub struct Sockets {
-    /// For the addresses of `listen`, in their order, and then the control socket.
+    /// These are for the addresses of `listen`, in their order, and then for the control socket.
     pub listeners: Vec<Listener>,
     pub http: Option<TcpListener>,
 }

@@ -45,7 +45,7 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Link {
-    /// Without its password.
+    /// The address has no password in it.
     pub address: String,
     /// Who answered there last.
     pub peer: Option<Uuid>,
@@ -79,7 +79,7 @@ pub enum LinkState {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Member {
-    /// From 1 to 31.
+    /// An id is a number from 1 to 31.
     pub id: u32,
     /// Its instance UUID.
     pub uuid: Uuid,

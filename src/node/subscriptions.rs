@@ -84,7 +84,8 @@ impl Handle {
         Ok(changes)
     }
 
-    /// As [`changes`](Self::changes), to an actor, until that stops. It has at most 256 of them in its mailbox.
+    /// This is like [`changes`](Self::changes), to an actor, until that stops. It has at most 256 of them in its
+    /// mailbox.
     pub fn send_changes(
         &self,
         subscription: Subscription,
@@ -120,7 +121,7 @@ impl Handle {
         Box::pin(turns.flat_map(stream::iter))
     }
 
-    /// As [`events`](Self::events), to an actor, until that stops.
+    /// This is like [`events`](Self::events), to an actor, until that stops.
     pub fn send_events(&self, actor: Recipient<NodeEvent>) -> Result<()> {
         let handle = self.clone();
         self.forward(self.events(), actor, move || handle.last_event(), Some(self.take_seat()?));

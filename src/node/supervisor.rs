@@ -31,7 +31,7 @@ pub enum State {
 }
 
 impl State {
-    /// `None` until it stops.
+    /// Returns `None` until it stops.
     pub fn ending(&self) -> Option<&Result<(), NodeError>> {
         if let Self::Stopping(outcome) | Self::Stopped(outcome) = self {
             Some(outcome)

@@ -17,12 +17,12 @@ pub enum Wait {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Decision {
     pub op: SynchroOp,
-    /// Whose transactions they are. 0 if the queue has no owner.
+    /// The transactions are this member's. 0 if the queue has no owner.
     pub owner: ReplicaId,
     pub lsn: Lsn,
-    /// In a snapshot or a join, the last confirmed LSN of each past owner.
+    /// In a snapshot or a join, this has the last confirmed LSN of each past owner.
     pub confirmed: Option<Box<Vclock>>,
-    /// From lycosa only: the history that a new owner continues.
+    /// Only lycosa sends this. It is the history that a new owner continues.
     pub basis: Option<Box<Vclock>>,
     /// From lycosa only: no majority has elected its author, who may lack confirmed transactions.
     pub is_imposed: bool,
@@ -64,7 +64,7 @@ impl Decision {
         Self { op, owner, lsn, confirmed: None, basis: None, is_imposed: false }
     }
 
-    /// `None` for a row of another kind.
+    /// Returns `None` for a row of another kind.
     #[inline]
     pub fn decode(kind: Kind, body: &[u8]) -> Option<Result<Self>> {
         let op: fn(Term) -> SynchroOp = match kind {
@@ -180,7 +180,7 @@ const IS_LEADER_SEEN: u64 = 5;
 pub struct Announcement {
     pub vote: Vote,
     pub role: RaftRole,
-    /// Of a candidate.
+    /// A candidate gives its position.
     pub vclock: Option<Box<Vclock>>,
     pub leader: Option<ReplicaId>,
     /// The sender follows the leader directly.
@@ -210,7 +210,7 @@ impl Announcement {
         });
     }
 
-    /// For one that the member `sender` has sent.
+    /// Decodes one that the member `sender` has sent.
     pub fn decode_from(sender: ReplicaId, body: &[u8]) -> Result<Self> {
         let announcement = Self::decode(body)?;
         let Self { vote, role, vclock, .. } = &announcement;

@@ -58,7 +58,7 @@ impl Decimal {
         is_sane.then(|| Wide::from_packed_bcd(reader.rest(), scale as i32).ok().map(Self))?
     }
 
-    /// `None` unless `text` is a finite number that needs no rounding.
+    /// Returns `None` unless `text` is a finite number that needs no rounding.
     pub fn parse(text: &str) -> Option<Self> {
         let mut context = Context::<Wide>::default();
         let decimal = context.parse(text).ok()?;
@@ -111,7 +111,7 @@ impl Decimal {
         (decimal.is_finite() && !context.status().overflow()).then_some(Self(decimal))
     }
 
-    /// `None` on overflow.
+    /// Returns `None` on overflow.
     pub fn sum(mut self, other: Self, is_subtraction: bool, precision: Precision) -> Option<Self> {
         let mut context = precision.context();
         if is_subtraction {
@@ -122,7 +122,7 @@ impl Decimal {
         (self.0.is_finite() && !context.status().overflow()).then_some(self)
     }
 
-    /// Never with an exponent.
+    /// The text never has an exponent.
     pub fn to_plain_text(self) -> String {
         self.0.to_standard_notation_string()
     }

@@ -31,7 +31,8 @@ pub enum Write<'a> {
         tuple: Encoded<'a>,
         operations: Operations<'a>,
     },
-    /// Only in the log of a recent Tarantool. The primary keys from `begin` up to `end`, or with an empty one to the last.
+    /// This occurs only in the log of a recent Tarantool. The primary keys from `begin` up to `end`, or with an empty
+    /// one to the last.
     DeleteRange {
         begin: Encoded<'a>,
         end: Encoded<'a>,
@@ -46,7 +47,7 @@ pub struct Operations<'a> {
 }
 
 impl<'a> Dml<'a> {
-    /// By primary key.
+    /// Deletes by the primary key.
     pub fn delete(space: SpaceId, key: Encoded<'a>) -> Self {
         Self { space, write: Write::Delete { index: IndexId::PRIMARY, key } }
     }

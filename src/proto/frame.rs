@@ -35,7 +35,7 @@ pub fn next<'a>(input: &mut &'a [u8], max_len: usize) -> Result<Option<&'a [u8]>
     Ok(Some(frame))
 }
 
-/// As [`next`], for a frame that outlives the next read.
+/// This is like [`next`], for a frame that outlives the next read.
 pub fn take(input: &mut BytesMut, max_len: usize) -> Result<Option<Bytes>> {
     let mut rest = &input[..];
     let Some(len) = next(&mut rest, max_len)?.map(<[u8]>::len) else { return Ok(None) };

@@ -134,7 +134,7 @@ macro_rules! uuids {
             }
         }
 
-        /// Only the hyphenated form, which is all that Tarantool reads.
+        /// This takes only the hyphenated form, which is all that Tarantool reads.
         impl FromStr for $name {
             type Err = Malformed;
 

@@ -106,7 +106,7 @@ fn is_container(kind: i8, payload: &[u8], precision: Precision) -> bool {
         && if kind == EXT_ERROR { is_error(value) } else { Reader::new(value).array().is_ok() }
 }
 
-/// Under key 0, a stack of maps, each with at least a type, a file and a message.
+/// An error has a stack of maps under key 0, each with at least a type, a file and a message.
 fn is_error(error: &[u8]) -> bool {
     let number = |key| Reader::new(key).uint::<u64>().ok();
     let is_entry = |entry| {

@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::msgpack::{self, Preview, Reader, Token};
 
-/// For reading a report, where the exact types do not matter.
+/// Converts a report, in which the exact types do not matter.
 pub fn loosely(value: &[u8]) -> Json {
     fn convert(value: &[u8], depth: usize) -> Json {
         let key =

@@ -20,7 +20,7 @@ const ITERATORS: [(&str, u64); 9] = [
 const LE: u64 = 4;
 const GE: u64 = 5;
 
-/// `None` if `function` is no such method.
+/// Returns `None` if `function` is no such method.
 pub fn decode<'a>(
     function: &str,
     arguments: &'a [u8],

@@ -23,7 +23,7 @@ pub enum Token<'a> {
     Int(i64),
     F32(f32),
     F64(f64),
-    /// Not necessarily UTF-8.
+    /// The bytes need not be UTF-8.
     Str(&'a [u8]),
     Bin(&'a [u8]),
     Ext(i8, &'a [u8]),
@@ -36,7 +36,7 @@ pub const EXT_UUID: i8 = 2;
 pub const EXT_ERROR: i8 = 3;
 pub const EXT_DATETIME: i8 = 4;
 pub const EXT_INTERVAL: i8 = 6;
-/// Between two Tarantool 3 nodes: the id of a format, then the array.
+/// Two Tarantool 3 nodes exchange this. It has the id of a format, and then the array.
 pub const EXT_TUPLE: i8 = 7;
 
 /// MessagePack that is usually part of a request or a row.
@@ -175,7 +175,7 @@ impl<'a> Reader<'a> {
         self.value_with(|_, _| true)
     }
 
-    /// As [`value`](Self::value), and each extension in it must pass `is_valid`.
+    /// This is like [`value`](Self::value), and each extension in it must pass `is_valid`.
     #[inline]
     pub fn value_with(&mut self, is_valid: impl Fn(i8, &[u8]) -> bool) -> Result<&'a [u8]> {
         let start = self.rest;
@@ -328,7 +328,7 @@ macro_rules! append {
 }
 
 impl Encode for Vec<u8> {
-    /// By hand, since `rmp` makes a call and two checks of capacity for each of a row's many small numbers.
+    /// This is written out, since `rmp` makes a call and two checks of capacity for each of a row's many small numbers.
     #[inline(always)]
     fn uint(&mut self, value: impl Into<u64>) -> &mut Self {
         let value = value.into();
@@ -420,7 +420,7 @@ impl<'a> SmallMap<'a> {
     }
 }
 
-/// For serde. It refuses nesting that would endanger the stack.
+/// Gives a reader for serde. It refuses nesting that would endanger the stack.
 #[inline]
 pub fn deserializer(bytes: &[u8]) -> rmp_serde::Deserializer<ReadRefReader<'_, [u8]>> {
     const MAX_DEPTH: usize = 64;

@@ -22,19 +22,19 @@ pub struct Ballot {
     /// Whom an empty node has chosen to found its replica set or to take it in. Tarantool 3 founds
     /// one only when all its peers name it.
     pub bootstrap_leader: Option<InstanceUuid>,
-    /// Empty from Tarantool 2.6, which does not say.
+    /// Tarantool 2.6 leaves this empty.
     pub members: Vec<InstanceUuid>,
     /// It takes the [`Extras`] of a subscription.
     pub is_lycosa: bool,
     /// Its `election_mode` lets it lead.
     pub can_lead: bool,
-    /// From lycosa only: the term of its last PROMOTE, if a majority has elected its author.
+    /// Only lycosa sends this. It is the term of its last PROMOTE, if a majority has elected the author.
     pub elected_term: Term,
-    /// From lycosa only, after a login: where its refusal of a write says that the leader is.
+    /// Only lycosa sends this, after a login. It is the leader's address, as in its refusal of a write.
     pub leader_address: Option<String>,
-    /// From lycosa only: `vclock` less what waits for a quorum.
+    /// Only lycosa sends this. It is `vclock` without what waits for a quorum.
     pub shown: Option<Box<Vclock>>,
-    /// From lycosa only.
+    /// Only lycosa sends this.
     pub run: Option<RunId>,
 }
 
@@ -308,7 +308,7 @@ pub struct Subscribe {
 /// What a lycosa replica adds to its SUBSCRIBE.
 #[derive(Debug, Clone)]
 pub struct Extras {
-    /// For the master to compare with its own.
+    /// The master compares this with its own.
     pub lineage: Lineage,
     /// Its `replication_timeout`.
     pub heartbeat_period: Duration,
@@ -386,7 +386,7 @@ pub struct Subscribed {
     pub replicaset: Option<ReplicasetUuid>,
     pub replicaset_name: Option<String>,
     pub vclock: Vclock,
-    /// At `vclock`, from one lycosa node to another.
+    /// Only lycosa nodes exchange this. It holds at `vclock`.
     pub lineage: Option<Lineage>,
 }
 
@@ -424,13 +424,13 @@ impl Subscribed {
 #[derive(Debug, Clone)]
 pub struct Position {
     pub vclock: Vclock,
-    /// In an acknowledgement, the time of the last row written; the master derives its lag from it.
+    /// In an acknowledgement, this is the time of the last row written. The master derives its lag from it.
     pub timestamp: Option<Timestamp>,
-    /// In an acknowledgement, the number in the last heartbeat of the master.
+    /// In an acknowledgement, this is the number in the last heartbeat of the master.
     pub vclock_sync: Option<u64>,
-    /// In an acknowledgement, the replica's term. 0 if it has none.
+    /// In an acknowledgement, this is the replica's term. 0 if it has none.
     pub term: Term,
-    /// In an acknowledgement from one lycosa node to another, the term of its last PROMOTE or DEMOTE.
+    /// In an acknowledgement between lycosa nodes, this is the term of the replica's last PROMOTE or DEMOTE.
     pub queue_term: Option<Term>,
     /// At the start of a join, from one lycosa node to another.
     pub lineage: Option<Lineage>,

@@ -97,7 +97,7 @@ pub struct Data<'a> {
     out: &'a mut Vec<u8>,
     start: usize,
     count: u32,
-    /// Where the page ends, if that was asked for.
+    /// The page ends here, if that was asked for.
     pub position: Option<String>,
 }
 

@@ -117,13 +117,13 @@ impl<'a> Request<'a> {
 }
 
 impl<'a> Command<'a> {
-    /// `None` unless `function` is a method of a space or an index.
+    /// Returns `None` unless `function` is a method of a space or an index.
     pub fn of_method(function: &str, arguments: &'a [u8]) -> Option<Result<(Self, Names)>> {
         let mut names = Names::default();
         Some(method::decode(function, arguments, &mut names)?.map(|command| (command, names)))
     }
 
-    /// For a body that has failed. The full check names the value at fault, and may find it merely wide.
+    /// Decodes a body that has failed once. The full check names the value at fault, and may find it merely wide.
     #[cold]
     fn decode_again(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
         inspect::check_values_of(body, Precision::Wide)?;

@@ -148,7 +148,7 @@ impl Header {
         self.tsn_offset.is_none() || self.flags & FLAG_COMMIT != 0
     }
 
-    /// For the last row of a transaction. Tarantool 2.6 does not say.
+    /// This means something only in the last row of a transaction. Tarantool 2.6 does not say.
     #[inline]
     pub fn wait(&self) -> Wait {
         match self.flags & FLAGS_SYNCHRONOUS {
@@ -198,8 +198,8 @@ impl Header {
         self.flags = if self.lsn == last { commit | closing.flags & FLAGS_SYNCHRONOUS } else { 0 };
     }
 
-    /// As a row of a transaction of several, which is named by the LSN `first`. A local row counts
-    /// in another component, so its offset may wrap.
+    /// Makes this a row of a transaction of several, which is named by the LSN `first`. A local row counts in another
+    /// component, so its offset may wrap.
     pub fn within_transaction(self, first: Lsn, is_last: bool) -> Self {
         Self {
             tsn_offset: Some(self.lsn.0.wrapping_sub(first.0)),
@@ -226,7 +226,7 @@ impl Header {
         }
     }
 
-    /// For a row without a body that takes the same LSN and changes nothing.
+    /// Gives the header of a row without a body, which takes the same LSN and changes nothing.
     pub fn to_nop(self) -> Self {
         Self { kind: Kind::NOP, is_local: false, ..self }
     }
@@ -255,7 +255,7 @@ impl Header {
         Ok(header)
     }
 
-    /// For a client's request, which has other keys than a row.
+    /// Encodes a client's request, which has other keys than a row.
     pub fn encode_request(&self, out: &mut Vec<u8>) {
         let mut map = SmallMap::begin(out);
         map.key(key::TYPE).uint(self.kind.0);

@@ -57,7 +57,7 @@ impl Rows {
         }
     }
 
-    /// With as much room as `self` fills.
+    /// Gives an empty one with as much room as `self` fills.
     pub fn empty_like(&self) -> Self {
         Self { bytes: Vec::with_capacity(self.bytes.len()), rows: Vec::with_capacity(self.len()) }
     }
@@ -111,7 +111,7 @@ impl Rows {
 #[derive(Debug)]
 pub struct Statement<'a> {
     pub row: RowRef<'a>,
-    /// `None` for a row that changes no tuple by itself. A malformed row fails in its turn.
+    /// This is `None` for a row that changes no tuple by itself. A malformed row fails in its turn.
     pub dml: Result<Option<Dml<'a>>>,
 }
 

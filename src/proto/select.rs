@@ -7,12 +7,12 @@ use super::{Error, IndexId, Result, SpaceId, key};
 pub struct Select<'a> {
     pub space: SpaceId,
     pub index: IndexId,
-    /// Checked by the index, since each index type allows other iterators.
+    /// The index checks this, since each index type allows other iterators.
     pub iterator: u64,
     pub key: Encoded<'a>,
     pub offset: u64,
     pub limit: u64,
-    /// Where the previous page ended.
+    /// The previous page ended here.
     pub after: Option<Box<After>>,
     /// The reply is to say where this page ends.
     pub fetches_position: bool,
@@ -21,7 +21,7 @@ pub struct Select<'a> {
 
 #[derive(Debug, Clone)]
 pub enum After {
-    /// As an earlier reply gave it.
+    /// An earlier reply gave this.
     Position(Vec<u8>),
     Tuple(Vec<u8>),
 }
@@ -32,7 +32,7 @@ pub enum Shape {
     Tuples,
     /// The tuples as one value.
     List,
-    /// As `Tuples`, but the key must name one tuple.
+    /// This is like `Tuples`, but the key must name one tuple.
     Unique,
     Count,
     /// The sum of their sizes.
@@ -57,7 +57,7 @@ impl<'a> Query<'a> {
     pub const GE: u8 = 5;
     pub const GT: u8 = 6;
 
-    /// For every tuple whose key starts with `key`.
+    /// Asks for every tuple whose key starts with `key`.
     pub fn by_key(space: SpaceId, index: IndexId, key: &'a [u8]) -> Self {
         Self { space, index, iterator: Self::EQ, limit: u32::MAX, key }
     }

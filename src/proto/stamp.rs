@@ -19,7 +19,7 @@ pub struct Stamp {
     pub lsn: Lsn,
     /// The bits of its author's timestamp. Tarantool gives every row that it logs a time of its own.
     time: Option<u64>,
-    /// Of its content, unless a conflict or a filter has replaced that.
+    /// This is the digest of the content, unless a conflict or a filter has replaced that.
     digest: Option<u32>,
 }
 
@@ -57,7 +57,7 @@ impl Stamp {
     }
 }
 
-/// Over the values alone, since Tarantool encodes each body anew. Vinyl renumbers an UPSERT's operations.
+/// The digest covers the values alone, since Tarantool encodes each body anew. Vinyl renumbers an UPSERT's operations.
 fn digest(kind: Kind, body: &[u8]) -> u32 {
     let of_kind = crc32c::crc32c(&kind.0.to_le_bytes());
     let Ok(Dml { space, write }) = Dml::decode(kind, body) else { return of_kind };
@@ -98,12 +98,12 @@ impl Stamps {
         }
     }
 
-    /// Only those of the last rows before `position`.
+    /// Keeps only the stamps of the last rows before `position`.
     pub fn ending(&self, position: &Vclock) -> Self {
         self.iter().filter(|stamp| stamp.lsn == position.get(stamp.origin)).copied().collect()
     }
 
-    /// Only those of rows that come after `position`.
+    /// Keeps only the stamps of rows that come after `position`.
     pub fn after(&self, position: &Vclock) -> Self {
         self.iter().filter(|stamp| stamp.lsn > position.get(stamp.origin)).copied().collect()
     }

@@ -35,7 +35,7 @@ impl Vclock {
         ReplicaId::members().all(|id| self.get(id) >= other.get(id))
     }
 
-    /// As [`covers`](Self::covers), local rows included: for two positions of the same node.
+    /// This is like [`covers`](Self::covers), but includes local rows. It compares two positions of the same node.
     pub fn reaches(&self, other: &Self) -> bool {
         self.covers(other) && self.get(ReplicaId::LOCAL) >= other.get(ReplicaId::LOCAL)
     }
@@ -52,7 +52,7 @@ impl Vclock {
         Self(std::array::from_fn(|id| self.0[id].min(other.0[id])))
     }
 
-    /// Without the local component, which means nothing to another node.
+    /// Leaves out the local component, which means nothing to another node.
     pub fn replicated(&self) -> Self {
         let mut vclock = self.clone();
         vclock.set(ReplicaId::LOCAL, Lsn(0));

@@ -14,11 +14,11 @@ pub type Answer = Result<(InstanceUuid, Ballot), Error>;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Choice {
     Found,
-    /// Through the address at this position.
+    /// The node joins through the address at this position.
     Join(usize),
-    /// For the node at this position to found the replica set.
+    /// The node waits for the one at this position to found the replica set.
     Defer(usize),
-    /// For this reason.
+    /// The node waits, for this reason.
     Wait(String),
     /// Nobody else will found the replica set, and this node is read-only.
     Refuse,
@@ -40,7 +40,7 @@ pub fn choose(
         let problems = answers.iter().zip(&config.replication);
         let mut problems = problems
             .filter_map(|(answer, address)| Some(format!("{address}: {}", answer.as_ref().err()?)));
-        // Then by a different order on each replica, which spreads them over the members.
+        // The second key differs on each replica, which spreads them over the members.
         return match sources.min_by_key(|(_, (uuid, ballot))| {
             (ballot.is_anonymous, uuid.0.as_u128() ^ own.0.as_u128())
         }) {

@@ -27,7 +27,7 @@ pub enum RejoinPlan {
     /// The logs of the peers will do, or a rejoin is no remedy.
     #[default]
     NotNeeded,
-    /// Unless a peer supplies the rows first.
+    /// The node rejoins unless a peer supplies the rows first.
     Soon,
     Now(LinkId),
     /// Needed, but this node holds rows that the peers in question do not.
@@ -37,7 +37,7 @@ pub enum RejoinPlan {
 #[derive(Debug, Default)]
 pub struct Rejoin {
     stall: Option<Stall>,
-    /// In a row.
+    /// This counts the failures in a row.
     failures: u32,
 }
 
@@ -112,7 +112,8 @@ impl Rejoin {
     }
 }
 
-/// For an operator who names no source: a peer that this node cannot follow, before one that it agrees with.
+/// Chooses for an operator who names no source. A peer that this node cannot follow goes before one that it agrees
+/// with.
 pub fn source_for_operator(peers: &[Candidate]) -> Option<LinkId> {
     if let [only] = peers {
         return Some(only.link);
@@ -148,7 +149,7 @@ mod tests {
         peer(LinkState::Loading(Code::XLOG_GAP.error("")), oldest, vclock)
     }
 
-    /// After reviews at each of these positions, one delay apart.
+    /// Gives the plan after reviews at each of these positions, one delay apart.
     fn plan(peers: &[Candidate], positions: &[&str]) -> RejoinPlan {
         let (mut rejoin, start) = (Rejoin::default(), Instant::now());
         let review = |(held, step): (&&str, u32)| {

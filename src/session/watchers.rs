@@ -30,7 +30,7 @@ struct Watcher {
     waiting: Option<SyncId>,
     /// Its value has been looked at since anything last changed.
     is_current: bool,
-    /// `None` before the first event.
+    /// This is `None` before the first event.
     sent: Option<Option<Bytes>>,
 }
 

@@ -13,7 +13,7 @@ const FORWARDING_TIME: Duration = Duration::from_secs(120);
 pub struct Hints {
     /// Another replica set holds a later generation of these, so this node's data is older than a transfer.
     pub usurped: BTreeMap<BucketId, (SetId, Generation)>,
-    /// Where collected buckets went, and when.
+    /// This says where collected buckets went, and when.
     pub departed: BTreeMap<BucketId, (SetId, Instant)>,
 }
 

@@ -113,7 +113,7 @@ fn put_text(token: Token, out: &mut Vec<u8>) -> Option<()> {
     .ok()
 }
 
-/// As C's `%.14g`, but a tie is rounded away from zero.
+/// Prints as C's `%.14g` does, but rounds a tie away from zero.
 fn number_text(number: f64) -> String {
     if !number.is_finite() || number == 0.0 {
         return number.to_string().to_lowercase();
@@ -140,7 +140,7 @@ fn number_text(number: f64) -> String {
     }
 }
 
-/// `None` for one with a named zone, or a year of five digits.
+/// Returns `None` for one with a named zone, or a year of five digits.
 fn datetime_text(payload: &[u8]) -> Option<String> {
     let (seconds, rest) = payload.split_first_chunk()?;
     let [a, b, c, d, e, f, 0, 0] = rest.try_into().unwrap_or([0; 8]) else { return None };

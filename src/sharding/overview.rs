@@ -21,7 +21,7 @@ pub(crate) struct Account {
     /// The other members that take themselves for the master.
     pub rivals: Vec<MemberId>,
     pub rows: Vec<Bucket>,
-    /// Without their tuples.
+    /// These have no tuples.
     pub spaces: Vec<Space>,
     /// See [`Config::balance_plan`]. vshard does not tell.
     pub plan: Option<String>,
@@ -35,7 +35,7 @@ pub(crate) type Accounts = BTreeMap<SetId, Result<Account, Fault>>;
 pub struct Overview {
     /// The option.
     pub bucket_count: u32,
-    /// In the order of their ids.
+    /// These are in the order of their ids.
     pub replicasets: Vec<SetOverview>,
     /// The transfers under way, in words.
     pub transfers: Vec<String>,
@@ -52,15 +52,15 @@ pub struct Overview {
 pub struct SetOverview {
     /// Its key in `sharding`.
     pub id: String,
-    /// `None` if none has answered.
+    /// This is `None` if none has answered.
     pub master: Option<String>,
-    /// As configured.
+    /// The configuration gives this.
     pub weight: f64,
-    /// As configured.
+    /// The configuration gives this.
     pub lock: bool,
     /// How many rows have each status.
     pub buckets: BTreeMap<String, u32>,
-    /// `None` unless every master has answered.
+    /// This is `None` unless every master has answered.
     pub target: Option<u32>,
 }
 

@@ -53,7 +53,7 @@ impl Survey {
                 .is_some()
     }
 
-    /// For a bucket whose transfer has broken off.
+    /// Decides on a bucket whose transfer has broken off.
     ///
     /// | Here | Elsewhere | It becomes |
     /// |---|---|---|

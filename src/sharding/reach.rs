@@ -35,7 +35,7 @@ pub fn check_mode(function: &str, mode: Mode) -> Result<()> {
     }
 }
 
-/// For a caller who lacks some right on the router itself.
+/// Checks the call of someone who lacks some right on the router itself.
 pub fn check_ordinary(function: &str) -> Result<()> {
     let is_ordinary = match method_of(function) {
         Some((space, method)) => {

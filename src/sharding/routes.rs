@@ -16,8 +16,8 @@ pub enum Route {
 }
 
 impl Route {
-    /// From the rows that the sets have given, and those of a second asking if the first has two writable ones.
-    /// A bucket that has merely moved in between has another generation or status by then.
+    /// Decides by the rows that the sets have given, and by those of a second asking if the first has two writable
+    /// ones. A bucket that has merely moved in between has another generation or status by then.
     pub fn of(first: &[(SetId, Bucket)], second: &[(SetId, Bucket)]) -> Self {
         let steady =
             first.iter().filter(|seen| seen.1.status.is_writable() && second.contains(seen));
@@ -63,7 +63,7 @@ impl Routes {
         (1..).map(BucketId).zip(&self.0)
     }
 
-    /// `None` if it is out of range.
+    /// Returns `None` if it is out of range.
     pub fn get(&self, bucket: BucketId) -> Option<&Route> {
         self.0.get(bucket.0.checked_sub(1)? as usize)
     }
@@ -72,7 +72,7 @@ impl Routes {
         self.0.get_mut(bucket.0.checked_sub(1)? as usize)
     }
 
-    /// On one storage's word, which cannot clear a bucket of being doubled.
+    /// Goes by one storage's word, which cannot clear a bucket of being doubled.
     pub fn redirect(&mut self, bucket: BucketId, to: Option<SetId>) {
         if let Some(route) =
             self.get_mut(bucket).filter(|route| !matches!(route, Route::Doubled(_)))
@@ -81,7 +81,7 @@ impl Routes {
         }
     }
 
-    /// On the word of the sets that have answered. Returns whether it is news that the bucket is doubled.
+    /// Goes by the word of the sets that have answered. Returns whether it is news that the bucket is doubled.
     pub fn settle(
         &mut self,
         bucket: BucketId,
@@ -125,7 +125,7 @@ impl Routes {
         suspects
     }
 
-    /// For a new configuration.
+    /// Forgets the sets that a new configuration lacks.
     pub fn retain(&mut self, is_known: impl Fn(&SetId) -> bool) {
         for route in &mut self.0 {
             match route {
@@ -145,7 +145,7 @@ pub enum Favourite {
     Master,
 }
 
-/// Where a read would rather go.
+/// This says where a read would rather go.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Preference {
     pub favourite: Favourite,

@@ -36,7 +36,7 @@ impl Scheduler {
         self.0[party as usize].waiting += 1;
     }
 
-    /// For one that has arrived, whether it has entered since or not.
+    /// This follows each arrival, whether the party has entered since or not.
     pub fn stop_waiting(&mut self, party: Party) {
         self.0[party as usize].waiting -= 1;
     }

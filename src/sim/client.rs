@@ -15,12 +15,12 @@ use crate::proto::{
     frame, reply,
 };
 
-pub struct Request {
+pub struct ClientRequest {
     header: Header,
     body: Vec<u8>,
 }
 
-impl Request {
+impl ClientRequest {
     fn new(kind: Kind, encode: impl FnOnce(&mut Vec<u8>)) -> Self {
         let mut body = Vec::new();
         encode(&mut body);
@@ -62,18 +62,18 @@ pub type Outcome = Result<Vec<u8>>;
 
 pub struct Client {
     dialog: Dialog,
-    requests: VecDeque<Request>,
+    requests: VecDeque<ClientRequest>,
 }
 
 impl Client {
-    pub fn new(server: Host, requests: Vec<Request>) -> Self {
+    pub fn new(server: Host, requests: Vec<ClientRequest>) -> Self {
         let address = server.address().parse().unwrap();
         Self { dialog: Dialog::dial(&address, 15 * SECOND), requests: requests.into() }
     }
 
     fn converse(&mut self, cx: &mut Context<Self>) -> Poll<Outcome> {
         loop {
-            let Request { header, body } = &self.requests[0];
+            let ClientRequest { header, body } = &self.requests[0];
             let encode = |out: &mut Vec<u8>| {
                 frame::put_with(out, |out| {
                     header.encode_request(out);

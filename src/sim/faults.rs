@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use tracing::info;
 
 use super::agenda::{Event, MILLISECOND, SECOND};
-use super::client::Request;
+use super::client::ClientRequest;
 use super::environment::{DATA_DIR, epoch};
 use super::scenario::{Host, Role, Scenario, Writers};
 use super::workload::Purpose;
@@ -230,7 +230,7 @@ impl World {
     }
 
     pub fn operate(&mut self, host: Host, function: &str, arguments: Json) {
-        self.send(host, vec![Request::call(function, arguments)], Purpose::Operation);
+        self.send(host, vec![ClientRequest::call(function, arguments)], Purpose::Operation);
     }
 
     fn set_list(&mut self, host: Host, peers: Vec<Host>) {

@@ -8,7 +8,7 @@ use tracing::{debug, info};
 
 use super::agenda::{Event, MICROSECOND, MILLISECOND, SECOND};
 use super::checks::{Key, Rows};
-use super::client::{Outcome, Request};
+use super::client::{ClientRequest, Outcome};
 use super::faults::Repair;
 use super::scenario::{Host, Role, Writers};
 use super::world::World;
@@ -107,7 +107,7 @@ impl World {
             "take a schema",
             |world| world.workload.has_schema,
             |world, host| {
-                let put = |(space, row): &(_, _)| Request::put(Kind::REPLACE, *space, row);
+                let put = |(space, row): &(_, _)| ClientRequest::put(Kind::REPLACE, *space, row);
                 world.send(host, rows.iter().flatten().map(put).collect(), Purpose::Schema);
             },
         );
@@ -216,10 +216,18 @@ impl World {
         let any = self.agenda.pick(&any);
         let writer = if writable.is_empty() { any } else { self.agenda.pick(&writable) };
         match self.agenda.random.u8(..12) {
-            0 => self.send(any, vec![Request::select_all(SHARED)], Purpose::Read(BTreeSet::new())),
+            0 => self.send(
+                any,
+                vec![ClientRequest::select_all(SHARED)],
+                Purpose::Read(BTreeSet::new()),
+            ),
             1 | 2 if self.scenario.is_synchronous() => {
                 let purpose = Purpose::Read(self.checks.acknowledged());
-                self.send(any, Request::linearizable(Request::select_all(SHARED)), purpose);
+                self.send(
+                    any,
+                    ClientRequest::linearizable(ClientRequest::select_all(SHARED)),
+                    purpose,
+                );
             }
             1..=3 if self.scenario.has_conflicts => self.write(any, CONTESTED, 1),
             4 => self.write(any, LOCAL, 1),
@@ -247,10 +255,11 @@ impl World {
         let keys = Vec::from_iter((first..first + count).map(Key));
         let insert = |Key(key): &Key| {
             let primary = if space == CONTESTED { key / 16 } else { *key };
-            Request::put(Kind::INSERT, space, &json!([primary, key]))
+            ClientRequest::put(Kind::INSERT, space, &json!([primary, key]))
         };
         let inserts = keys.iter().map(insert);
-        let requests = if count > 1 { Request::transaction(inserts) } else { inserts.collect() };
+        let requests =
+            if count > 1 { ClientRequest::transaction(inserts) } else { inserts.collect() };
         self.checks.sent(host, space, &keys);
         self.send(host, requests, Purpose::Write(space, keys));
     }

@@ -9,7 +9,7 @@ use tracing::{info, info_span};
 
 use super::agenda::{Agenda, Event, MICROSECOND, MILLISECOND, SECOND};
 use super::checks::Checks;
-use super::client::{Client, Request};
+use super::client::{Client, ClientRequest};
 use super::environment::{DATA_DIR, Surroundings, epoch, open_directory};
 use super::faults::Repair;
 use super::network::{Network, SocketId};
@@ -154,7 +154,7 @@ impl World {
         self.kill(host);
     }
 
-    pub fn send(&mut self, server: Host, requests: Vec<Request>, purpose: Purpose) {
+    pub fn send(&mut self, server: Host, requests: Vec<ClientRequest>, purpose: Purpose) {
         self.client_count += 1;
         let task =
             Task { host: Host::CLIENTS, process: 0, actor: Actor::Client(self.client_count) };

@@ -41,7 +41,7 @@ fn rows<'a>(tuples: impl Iterator<Item = &'a Tuple>) -> impl Iterator<Item = Buc
 }
 
 impl<'a> Buckets<'a> {
-    /// `None` until it has its indexes, which vshard creates one by one.
+    /// Returns `None` until it has its indexes, which vshard creates one by one.
     pub fn of(space: &'a Space) -> Option<Self> {
         space.indexes().iter().any(|index| index.def.name == STATUS_INDEX).then_some(Self { space })
     }
@@ -61,7 +61,7 @@ impl<'a> Buckets<'a> {
         self.primary().entries.len()
     }
 
-    /// By rising id, like the next.
+    /// Gives buckets by rising id, as the next does.
     pub fn from(self, first: BucketId) -> impl Iterator<Item = Bucket> + use<'a> {
         rows(between(self.primary(), key(first), Bound::Unbounded))
     }
@@ -101,7 +101,7 @@ impl ShardIndex {
         index.ok().filter(|_| !system::contains(space.def.id) && space.def.name != NAME)
     }
 
-    /// `None` if the space is not sharded.
+    /// Returns `None` if the space is not sharded.
     pub fn of<'a>(&self, space: &'a Space) -> Option<&'a Index> {
         self.find(space).filter(|index| {
             matches!(

@@ -28,7 +28,7 @@ pub enum Pressure {
     None,
     /// For a checkpoint or a join to end.
     Wait,
-    /// Until the host drops its views, which it may never do.
+    /// Writes are refused until the host drops its views, which it may never do.
     Refuse,
 }
 
@@ -70,7 +70,7 @@ impl Budget {
         }
     }
 
-    /// After any transactions have been aborted.
+    /// This holds once any transactions have been aborted.
     pub fn pressure(&self, has_read_views: bool) -> Pressure {
         match (self.is_exceeded(), has_read_views) {
             (true, true) => Pressure::Wait,

@@ -93,7 +93,7 @@ impl Catalog {
         result
     }
 
-    /// As [`Space::repeat`], for a space that is there.
+    /// This is like [`Space::repeat`], for a space that is there.
     #[inline]
     pub fn repeat(&mut self, id: SpaceId, old: Option<&Tuple>, new: Option<&Tuple>) {
         let repeated = self.modify(id, |space| {
@@ -251,7 +251,7 @@ fn no_such_space(id: impl std::fmt::Display) -> Error {
 pub struct Registry {
     pub access: Access,
     pub membership: Membership,
-    /// `None` once this node has been deleted from `_cluster`.
+    /// This is `None` once this node has been deleted from `_cluster`.
     pub own_id: Option<ReplicaId>,
     sequences: BTreeMap<SequenceId, Sequence>,
     bindings: BTreeMap<SpaceId, Binding>,

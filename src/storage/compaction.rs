@@ -21,7 +21,7 @@ pub struct Compaction {
     spaces: Vec<SpaceId>,
     /// The last tuple seen of the current space, and the order in which it was the last.
     last: Option<(Tuple, Arc<KeyDef>)>,
-    /// For the indexes themselves, and then for each copy that a mirror has.
+    /// There is one for the indexes themselves, and then one for each copy that a mirror has.
     nodes: Vec<NodeCursor>,
 }
 

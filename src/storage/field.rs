@@ -285,7 +285,7 @@ impl Number<'_> {
         }
     }
 
-    /// `None` for an infinity or NaN.
+    /// Returns `None` for an infinity or NaN.
     pub fn to_decimal(self) -> Option<Decimal> {
         match self {
             Self::Integer(value) => Some(Decimal::from_integer(value)),

@@ -11,7 +11,7 @@ use crate::proto::{Code, Decimal, Error, Result};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Format {
-    /// By rising field number. Fields of which nothing is demanded have no rule.
+    /// These are by rising field number. Fields of which nothing is demanded have no rule.
     fields: Vec<(u32, Rule)>,
     exact_field_count: Option<u32>,
     /// Encoded values, by rising field number.
@@ -21,9 +21,9 @@ pub struct Format {
 /// The demands on one value, and on those inside it that indexes reach.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rule {
-    /// For errors.
+    /// Errors name the field by this.
     label: String,
-    /// Set for a field that the space declares.
+    /// A field that the space declares has this.
     name: Option<String>,
     pub kind: FieldType,
     is_nullable: bool,

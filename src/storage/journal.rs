@@ -13,7 +13,7 @@ pub struct Journal {
     pub vclock: Vclock,
     /// Whole transactions, encoded as in a block.
     rows: Vec<u8>,
-    /// As of the last time that the rows were taken.
+    /// These are from the last time that the rows were taken.
     pub stamps: Stamps,
     /// For each origin in `rows`, the start of its last row or of some row before that.
     tails: Vec<(ReplicaId, usize)>,

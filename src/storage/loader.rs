@@ -40,12 +40,12 @@ impl Loader {
         loader
     }
 
-    /// For rows in which each space's definition comes before its tuples.
+    /// Each space's definition must come before its tuples.
     pub fn selecting(selection: Selection) -> Self {
         Self { selection, ..Self::default() }
     }
 
-    /// For rows that were parsed from a file's block.
+    /// Takes rows that were parsed from a file's block.
     pub fn of_block(rows: &Rows) -> Result<Self> {
         let mut loader = Self::default();
         for row in rows.iter() {

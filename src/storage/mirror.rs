@@ -69,7 +69,7 @@ pub struct Mirror {
     hidden: Arc<Committed>,
     /// What the hidden copy lacks.
     missed: Arc<[Change]>,
-    /// Which copy of the indexes is hidden: 1 or 2, since 0 is the database's own.
+    /// This says which copy of the indexes is hidden: 1 or 2, since 0 is the database's own.
     hidden_copy: usize,
 }
 

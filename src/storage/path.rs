@@ -10,7 +10,7 @@ pub const MAX_STEPS: usize = 128;
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Step {
     Key(Box<[u8]>),
-    /// From 0, though a path's text counts from 1.
+    /// This counts from 0, though a path's text counts from 1.
     Index(u32),
     /// `[*]`: each item of an array.
     Each,
@@ -77,7 +77,7 @@ fn step(text: &str, is_first: bool) -> Result<(Step, &str), &str> {
 }
 
 impl Step {
-    /// From a reader at a container to one at the value that this step names.
+    /// Moves a reader from a container to the value that this step names.
     pub fn descend<'a>(&self, mut reader: Reader<'a>) -> Option<Reader<'a>> {
         match (self, reader.token().ok()?) {
             (Self::Index(at), Token::Array(len)) if *at < len => {
@@ -101,7 +101,7 @@ pub fn follow<'a>(path: &[Step], start: Reader<'a>) -> Option<Reader<'a>> {
     path.iter().try_fold(start, |reader, step| step.descend(reader))
 }
 
-/// As errors write it.
+/// This is how errors write a step.
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -54,7 +54,7 @@ pub struct ChangeCount(usize);
 
 #[derive(Default)]
 pub struct Pending {
-    /// Oldest first.
+    /// The oldest is first.
     changes: VecDeque<Change>,
     committed: ChangeCount,
     /// How many of `changes` are [`Change::Space`].
@@ -188,7 +188,7 @@ impl Pending {
         self.changes.push_back(change);
     }
 
-    /// Oldest first.
+    /// Gives the oldest first.
     pub fn since(&self, count: ChangeCount) -> impl DoubleEndedIterator<Item = &Change> {
         self.changes.range(count.0 - self.committed.0..)
     }
@@ -242,7 +242,7 @@ impl Pending {
         settled
     }
 
-    /// As [`without`](Self::without), at less cost, for one space.
+    /// This is like [`without`](Self::without), at less cost, for one space.
     pub fn space_without(&self, catalog: &Catalog, name: &str) -> Option<Space> {
         if self.schema_changes > 0 {
             return self.without(catalog).find_named(name).cloned();

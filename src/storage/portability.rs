@@ -16,7 +16,7 @@ type Feature = (&'static str, Version);
 const V2_8: Version = Version::new(2, 8, 1);
 const V2_10: Version = Version::new(2, 10, 0);
 const V3: Version = Version::new(3, 0, 0);
-/// For what no release has.
+/// This stands for a feature that no release has.
 const NEVER: Version = Version::new(99, 0, 0);
 
 fn refuse(peer: Version, features: impl IntoIterator<Item = Feature>) -> Result<()> {
@@ -59,7 +59,7 @@ fn of_type(kind: FieldType) -> Option<Feature> {
     })
 }
 
-/// For two types of one field.
+/// Gives the feature that one field needs in order to have both types.
 fn of_pair(wider: FieldType, narrower: FieldType) -> Option<Feature> {
     match (wider, narrower) {
         (FieldType::Scalar, FieldType::Uuid) => Some(("a uuid in a scalar field", V2_8)),
@@ -124,7 +124,7 @@ fn of_index(index: &IndexDef, space: &Space) -> Vec<Feature> {
     features
 }
 
-/// For a tuple that has passed the format of `space`.
+/// Checks a tuple that has passed the format of `space`.
 pub fn check_tuple(peer: Version, space: &Space, tuple: &[u8]) -> Result<()> {
     let mut features = Vec::new();
     space.format.visit(tuple, &mut |kind, value| features.extend(of_value(kind, value)));
@@ -173,7 +173,7 @@ pub fn takes_key(peer: Version, space: &Space, key: &[u8]) -> bool {
     refuse(peer, parts.zip(values).filter_map(|(part, value)| of_value(part.kind, value))).is_ok()
 }
 
-/// For a space under new definitions, with the tuples that it has.
+/// Checks a space under new definitions, with the tuples that it has.
 pub fn check_space(quota: Quota, space: &Space) -> Result<()> {
     let indexes = space.index_defs();
     let parts = indexes.iter().flat_map(|index| &index.parts).map(|part| part.kind);
@@ -195,7 +195,7 @@ pub fn check_space(quota: Quota, space: &Space) -> Result<()> {
     space.tuples().try_for_each(|tuple| check_tuple(peer, space, tuple.bytes()))
 }
 
-/// For a new tuple of a system space. `find` gives a space by its id.
+/// Checks a new tuple of a system space. `find` gives a space by its id.
 pub fn check_row<'a>(
     peer: Version,
     (table, tuple): (SpaceId, &Tuple),

@@ -24,9 +24,9 @@ pub struct Progress {
 /// What is counted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Unit {
-    /// Of a file.
+    /// The bytes of a file are counted.
     Bytes,
-    /// Or tuples.
+    /// Rows or tuples are counted.
     Rows,
 }
 
@@ -45,7 +45,7 @@ impl Unit {
 }
 
 impl Progress {
-    /// Of its events.
+    /// Its events have this target.
     pub const TARGET: &str = "lycosa::progress";
 
     /// `what` is a phrase such as "loading the snapshot".

@@ -133,7 +133,7 @@ impl ReadView {
         self.spaces.iter().filter(|space| space.def.scope != Scope::Local).map(Space::len).sum()
     }
 
-    /// In the order of a snapshot.
+    /// Gives the tuples in the order of a snapshot.
     pub fn tuples(&self) -> impl Iterator<Item = StoredTuple<'_>> {
         self.spaces.iter().flat_map(|space| {
             let (id, is_local) = (space.def.id, space.def.scope == Scope::Local);

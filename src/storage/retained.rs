@@ -27,7 +27,7 @@ pub struct Retained {
     contents: Vec<(Weak<()>, usize)>,
     /// Indexes that were dropped, emptied or rebuilt.
     indexes: Vec<Family>,
-    /// Of the last two, when they were last looked at.
+    /// This is the size of the last two, when they were last looked at.
     dropped_size: usize,
 }
 
@@ -69,7 +69,7 @@ impl Retained {
         }
     }
 
-    /// At least the bytes that are held, and just those after a whole sweep.
+    /// Gives an upper bound of the bytes that are held. It is exact after a whole sweep.
     pub fn size(&self) -> usize {
         self.tuples_size + self.dropped_size
     }

@@ -15,7 +15,7 @@ use crate::proto::{Code, Operations, Result, SpaceId};
 #[derive(Clone)]
 pub struct Shape {
     pub id: SpaceId,
-    /// `None` if the space is known only by its rows.
+    /// This is `None` if the space is known only by its rows.
     def: Option<(Arc<SpaceDef>, Arc<Format>)>,
     primary: Option<Arc<KeyDef>>,
 }
@@ -32,14 +32,14 @@ impl Shape {
         Self { id, def: None, primary: None }
     }
 
-    /// Under the definition in this tuple of `_space`.
+    /// Gives the shape under the definition in this tuple of `_space`.
     pub fn defined_by(&self, tuple: &Tuple) -> Result<Self> {
         let def = SpaceDef::parse(tuple)?;
         let format = Format::new(&def, [].into_iter())?;
         Ok(Self { def: Some((def.into(), format.into())), ..self.clone() })
     }
 
-    /// With the primary index in this tuple of `_index`. Its collations are left out: keys are only
+    /// Gives the shape with the primary index in this tuple of `_index`. Its collations are left out: keys are only
     /// extracted here, never ordered.
     pub fn keyed_by(&self, tuple: &Tuple) -> Self {
         let index = self.def().and_then(|def| IndexDef::parse_uncollated(tuple, def).ok());
@@ -53,7 +53,7 @@ impl Shape {
         self.def.as_ref().map(|(def, _)| def)
     }
 
-    /// Empty if it is unknown.
+    /// The name is empty if it is unknown.
     pub fn name(&self) -> &str {
         self.def().map_or("", |def| &def.name)
     }

@@ -78,7 +78,7 @@ fn descent<'a>(index: &'a Index, place: Place<'a>) -> Option<Descent<'a>> {
     Some((&index.entries, probe?))
 }
 
-/// For tuples that are about to be put into `space`.
+/// Prepares for tuples that are about to be put into `space`.
 pub fn warm_tuples<'a>(space: &'a Space, tuples: impl Iterator<Item = &'a [u8]>) {
     warm(tuples.map(|tuple| Touch::writing(space.def.id, tuple)), |_| Some(space));
 }

@@ -21,7 +21,7 @@ fn worker_count() -> usize {
     thread::available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_WORKERS)
 }
 
-/// As `sort_unstable_by`, on several threads if there is enough to sort.
+/// This is like `sort_unstable_by`, on several threads if there is enough to sort.
 pub fn sort<T: Send>(items: &mut [T], compare: impl Fn(&T, &T) -> Ordering + Sync) {
     if items.len() < MIN_ITEMS_FOR_THREADS {
         items.sort_unstable_by(compare);

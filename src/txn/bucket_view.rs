@@ -25,7 +25,7 @@ pub struct MasterEpoch(u64);
 /// What the Store publishes for the Sharder. It is up to date before any writer is answered.
 #[derive(Default, Clone)]
 pub struct BucketView {
-    /// `None` unless the node is a storage.
+    /// This is `None` unless the node is a storage.
     pub shard_identity: Option<ShardIdentity>,
     pub is_master: bool,
     pub epoch: Option<MasterEpoch>,

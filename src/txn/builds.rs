@@ -17,7 +17,7 @@ const NOTABLE_BUILD: Duration = Duration::from_millis(100);
 pub struct BuildProgress {
     started: Option<Instant>,
     rounds: u32,
-    /// When the build that is ready is given up.
+    /// The build that is ready is given up at this time.
     pub expires: Option<Instant>,
     /// The batch of a peer that was last suspended. While it is blocked, all later rows wait.
     pub rows: Option<Token>,

@@ -72,7 +72,7 @@ impl Waiter {
 
 struct Commit {
     batch: BatchId,
-    /// Where the batch's changes end.
+    /// The batch's changes end here.
     mark: Mark,
     size: usize,
     waiter: Waiter,

@@ -16,7 +16,7 @@ pub struct Events {
     pub state: State,
     /// Why it is read-only, in words.
     pub reason: Option<String>,
-    /// Where that reason says to write instead.
+    /// That reason says to write here instead.
     pub leader_address: Option<Arc<str>>,
     pub membership: Membership,
     /// Then a connection need not log in to send large requests.
@@ -51,7 +51,7 @@ impl Events {
         }
     }
 
-    /// In the shapes that Tarantool gives them.
+    /// Gives the value in the shape that Tarantool gives it.
     pub fn value(&self, key: &str, instance: InstanceUuid) -> Option<Bytes> {
         let Self { state, membership, .. } = self;
         let id = membership.id_of(instance);

@@ -35,15 +35,20 @@ impl fmt::Display for Evidence {
 pub struct Leader {
     pub id: ReplicaId,
     pub uuid: Option<InstanceUuid>,
-    /// As this node has it in `replication`.
+    /// This is the address that this node has in `replication`.
     pub address: Option<Arc<str>>,
 }
 
 impl fmt::Display for Leader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.id.fmt(f)?;
-        self.uuid.iter().try_for_each(|uuid| write!(f, " ({uuid})"))?;
-        self.address.iter().try_for_each(|address| write!(f, "; write to {address}"))
+        if let Some(uuid) = self.uuid {
+            write!(f, " ({uuid})")?;
+        }
+        match &self.address {
+            Some(address) => write!(f, "; write to {address}"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -123,7 +128,7 @@ impl ReadOnly {
         leader.as_ref()?.address.as_ref()
     }
 
-    /// For `box.info.ro_reason`.
+    /// Gives the word for `box.info.ro_reason`.
     pub fn name(&self) -> ReadOnlyReason {
         match self {
             Self::Blocked(WriteBlock::Election { .. }, _) => ReadOnlyReason::Election,

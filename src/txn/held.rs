@@ -15,7 +15,7 @@ pub struct Held {
 
 struct HeldRequest {
     sync: SyncId,
-    /// Where its reply ends.
+    /// Its reply ends here.
     end: usize,
     /// How much of the synchronous queue it has seen.
     seq_no: SeqNo,

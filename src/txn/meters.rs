@@ -68,7 +68,7 @@ impl Failure {
     }
 }
 
-/// Since when some work has been under way. Other threads see by it that the work hangs.
+/// This says since when some work has been under way. Other threads see by it that the work hangs.
 #[derive(Debug, Default)]
 pub struct Busy(Mutex<Option<Instant>>);
 
@@ -89,7 +89,7 @@ impl Busy {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// For how long, if that is longer than any healthy machine takes.
+    /// Tells for how long, if that is longer than any healthy machine takes.
     pub fn stall(&self, now: Instant) -> Option<Duration> {
         self.since().map(|since| now - since).filter(|busy| *busy >= MIN_STALL)
     }
@@ -114,7 +114,7 @@ impl Requests {
 
 #[derive(Debug, Default)]
 pub struct Meters {
-    /// Of clients, whether they succeeded or not.
+    /// This counts the requests of clients, whether they succeeded or not.
     pub requests: Requests,
     /// The clients' that are open now.
     pub connections: Count,
@@ -126,7 +126,7 @@ pub struct Meters {
     pub checkpoint_failures: Count,
     pub checkpoint_failure: Failure,
     pub wal_busy: Busy,
-    /// While the watchdog waits for the Store.
+    /// This is set while the watchdog waits for the Store.
     pub store_busy: Busy,
     /// The Store's.
     pub builds: Arc<BuildClock>,

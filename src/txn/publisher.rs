@@ -16,7 +16,7 @@ pub trait SharedHistory: Send {
 }
 
 pub struct HostChannels {
-    /// `None` while the node loads, and once it has stopped.
+    /// This is `None` while the node loads, and once it has stopped.
     pub view: Arc<ArcSwapOption<Committed>>,
     /// It is changed after the view, so whoever it wakes finds the view at least as far.
     pub history: Box<dyn SharedHistory>,

@@ -24,7 +24,7 @@ pub struct Conflict {
     pub remote: Tuple,
     /// The id of that master.
     pub origin: u32,
-    /// When it wrote the row, on its clock, or on that of the last Tarantool that passed the row on.
+    /// The peer wrote the row at this time, by its own clock or by that of the last Tarantool that passed the row on.
     pub time: Option<SystemTime>,
 }
 

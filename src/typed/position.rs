@@ -17,7 +17,7 @@ use crate::proto::{ReplicaId, ReplicasetUuid, Vclock};
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Position {
     pub(crate) replicaset: Option<ReplicasetUuid>,
-    /// Without the local component.
+    /// This has no local component.
     pub(crate) vclock: Vclock,
 }
 
@@ -74,7 +74,10 @@ impl fmt::Display for Position {
                 .format_with(",", |(id, lsn), f| f(&format_args!("{id}:{lsn}")))
                 .fmt(f)?,
         }
-        self.replicaset.iter().try_for_each(|uuid| write!(f, "@{uuid}"))
+        match self.replicaset {
+            Some(uuid) => write!(f, "@{uuid}"),
+            None => Ok(()),
+        }
     }
 }
 

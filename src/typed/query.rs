@@ -31,11 +31,11 @@ pub struct Space<'a, T> {
 /// A *key* is any value that serde can write: `7` or `"Lycosa"` for one part, a Rust tuple for several.
 pub struct Index<'a, T> {
     pub(crate) space: Space<'a, T>,
-    /// `None` for the primary index.
+    /// This is `None` for the primary index.
     pub(crate) name: Option<&'a str>,
 }
 
-/// Which rows to read, in the order of which index. A space or an index converts to all its rows.
+/// A query says which rows to read, in the order of which index. A space or an index converts to all its rows.
 #[must_use]
 pub struct Query<'a, T> {
     pub(crate) index: Index<'a, T>,
@@ -55,17 +55,17 @@ impl<'a, T> Space<'a, T> {
         Index { space: self, name: Some(name) }
     }
 
-    /// As [`Index::all`], on the primary index.
+    /// Calls [`Index::all`] on the primary index.
     pub fn all(self) -> Query<'a, T> {
         Index::from(self).all()
     }
 
-    /// As [`Index::matching`], on the primary index.
+    /// Calls [`Index::matching`] on the primary index.
     pub fn matching(self, key: impl Serialize) -> Query<'a, T> {
         Index::from(self).matching(key)
     }
 
-    /// As [`Index::range`], on the primary index.
+    /// Calls [`Index::range`] on the primary index.
     pub fn range<K: Serialize>(self, keys: impl RangeBounds<K>) -> Query<'a, T> {
         Index::from(self).range(keys)
     }
@@ -144,7 +144,7 @@ impl<T> AsRef<str> for Space<'_, T> {
     }
 }
 
-// By hand, since deriving would ask the same of `T`.
+// These are written out, since deriving would ask the same of `T`.
 
 impl<T> Copy for Space<'_, T> {}
 

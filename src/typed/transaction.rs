@@ -28,7 +28,7 @@ use crate::storage::{Atomic, Database};
 pub struct Transaction<'a>(pub(crate) Atomic<'a>);
 
 impl Transaction<'_> {
-    /// As [`View::get`](crate::View::get).
+    /// This is like [`View::get`](crate::View::get).
     pub fn get<'a, T: DeserializeOwned>(
         &self,
         index: impl Into<Index<'a, T>>,
@@ -38,7 +38,7 @@ impl Transaction<'_> {
         index.get_in(self.0.readable(index.space.name)?, &key)
     }
 
-    /// As [`View::select`](crate::View::select).
+    /// This is like [`View::select`](crate::View::select).
     pub fn select<'a, T: DeserializeOwned>(
         &self,
         query: impl Into<Query<'a, T>>,
@@ -47,7 +47,7 @@ impl Transaction<'_> {
         query.select_in(self.0.readable(query.index.space.name)?)
     }
 
-    /// As [`View::count`](crate::View::count).
+    /// This is like [`View::count`](crate::View::count).
     pub fn count<'a, T>(&self, query: impl Into<Query<'a, T>>) -> Result<usize> {
         let query = query.into();
         query.count_in(self.0.readable(query.index.space.name)?)
@@ -75,8 +75,8 @@ impl Transaction<'_> {
         self.carry_out([Database::truncation(self.0.space(space.as_ref())?.def.id)])
     }
 
-    /// As [`Handle::declare`](crate::Handle::declare). Since Tarantool replicas ask it, a space that has
-    /// rows can be altered only by a transaction's first write.
+    /// This is like [`Handle::declare`](crate::Handle::declare). Since Tarantool replicas ask it, a space that has rows
+    /// can be altered only by a transaction's first write.
     pub fn declare(&mut self, schema: &Schema) -> Result<()> {
         self.carry_out(schema.plan(&self.existing()?)?)
     }
@@ -137,7 +137,7 @@ impl fmt::Debug for Transaction<'_> {
 
 pub type Work<R> = Box<dyn FnOnce(&mut Transaction) -> Result<R> + Send>;
 
-/// From the array of a CALL's arguments to its encoded result.
+/// A procedure turns the array of a CALL's arguments into its encoded result.
 pub type Procedure = Arc<dyn Fn(&mut Transaction, &[u8]) -> Result<Vec<u8>> + Send + Sync>;
 
 pub fn procedure<A: DeserializeOwned, R: Serialize>(

@@ -49,7 +49,7 @@ impl Tuple {
         Self(tuple, space.cloned().map_or(Names::Unknown, Names::OfSpace))
     }
 
-    /// As a tuple of `space`, with the fields of `old` that its Rust value did not know.
+    /// Gives this as a tuple of `space`, with the fields of `old` that its Rust value did not know.
     pub(crate) fn placed(&self, space: Option<&Arc<SpaceDef>>, old: Option<&Self>) -> Result<Self> {
         let (Names::OfValue(kind), Some(def)) = (&self.1, space) else { return Ok(self.clone()) };
         let row = codec::Row { tuple: self.as_bytes().to_vec(), kind: (**kind).clone() };

@@ -38,7 +38,7 @@ impl View {
         query.select_in(self.0.space(query.index.space.name)?)
     }
 
-    /// As [`select`](Self::select), decoding each row only when it is asked for.
+    /// This is like [`select`](Self::select), but decodes each row only when it is asked for.
     pub fn iter<'a, T: DeserializeOwned>(
         &self,
         query: impl Into<Query<'a, T>>,
@@ -48,7 +48,7 @@ impl View {
         Ok(query.tuples_in(space)?.map(|tuple| codec::decode_row(tuple.bytes(), &space.def.fields)))
     }
 
-    /// As [`iter`](Self::iter), with the rows as they are stored.
+    /// This is like [`iter`](Self::iter), but gives the rows as they are stored.
     pub fn tuples<'a, T>(
         &self,
         query: impl Into<Query<'a, T>>,

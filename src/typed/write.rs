@@ -74,7 +74,7 @@ impl<T> Write<T> {
         Self { request: WriteRequest { space, index, action: action() }, rows: PhantomData }
     }
 
-    /// As a transaction that is free of the type of its rows, which need not move between threads.
+    /// Gives a transaction that is free of the type of its rows, which need not move between threads.
     pub(crate) fn into_work(self) -> Work<Option<Tuple>> {
         let write = Write::<()> { request: self.request, rows: PhantomData };
         Box::new(|transaction| Ok(transaction.write(write)?.tuple))
@@ -257,7 +257,7 @@ impl Default for Update {
 }
 
 impl Update {
-    /// With no operations.
+    /// Gives an update with no operations.
     pub fn new() -> Self {
         Self::default()
     }

@@ -17,7 +17,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Handshakes {
     tls: Arc<Tls>,
     edition: [Option<(SystemTime, u64)>; 3],
-    /// From the files as they were when they were last good.
+    /// This was made from the last good version of the files.
     acceptor: TlsAcceptor,
     last_warning: Arc<Mutex<Option<Instant>>>,
 }

@@ -29,14 +29,14 @@ use crate::txn::Environment;
 use handshakes::Handshakes;
 
 const BACKLOG: i32 = 4096;
-/// After a failed `accept`, which would fail again at once while descriptors are short.
+/// The listener pauses this long after a failed `accept`, which would fail again at once while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// The connections that may be in the middle of being told why they are refused. Each has a descriptor.
 const MAX_TURNED_AWAY: usize = 16;
 
 pub struct Listener {
     socket: Either<TcpListener, UnixListener>,
-    /// With the port that the system chose, if it was 0.
+    /// This has the port that the system chose, if 0 was asked for.
     pub endpoint: Endpoint,
     is_control: bool,
     file: Option<SocketFile>,
@@ -109,7 +109,7 @@ impl Listener {
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         rustix::net::bind(&socket, &SocketAddrUnix::new(alias)?)?;
         let file = Some(SocketFile(path.to_owned()));
-        // Before it listens, so that there is no moment at which others can connect.
+        // The mode is set before the socket listens, so that there is no moment at which others can connect.
         if is_control {
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
         }

@@ -13,7 +13,7 @@ use tokio_util::either::Either;
 use crate::client::socket::{Detached, Plain};
 use crate::config::Config;
 
-/// For xlogs, snapshots, links to peers, relays and the control socket.
+/// This many descriptors are kept for xlogs, snapshots, links to peers, relays and the control socket.
 const RESERVE: usize = 128;
 /// The part of it that no relay may begin in. Each takes a few.
 const RESERVE_FOR_FILES: usize = 48;

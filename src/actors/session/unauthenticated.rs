@@ -19,7 +19,8 @@ use crate::txn::Environment;
 const PEER_TIMEOUTS: u32 = 40;
 /// Under `max_connections`, one that has sent a request is taken for a client for this long.
 const GRACE: Duration = Duration::from_secs(5);
-/// For one that has been told to go. It may belong to another node of this process, which may be busy.
+/// A connection that has been told to close gets this long. It may belong to another node of this process, which may be
+/// busy.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Entry {
@@ -31,7 +32,8 @@ struct Entry {
     eviction: Option<watch::Sender<()>>,
 }
 
-/// Of the whole process, as descriptors are, and oldest first. The limits on connections bound them.
+/// Gives the entries of the whole process, since descriptors are shared too. The oldest is first. The limits on
+/// connections bound them.
 fn entries() -> MutexGuard<'static, BTreeMap<u64, Entry>> {
     static ENTRIES: Mutex<BTreeMap<u64, Entry>> = Mutex::new(BTreeMap::new());
     ENTRIES.lock().unwrap_or_else(PoisonError::into_inner)
@@ -41,7 +43,7 @@ fn entries() -> MutexGuard<'static, BTreeMap<u64, Entry>> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shortage {
     Descriptors,
-    /// Under this node's `max_connections`.
+    /// This node has reached its `max_connections`.
     Connections(InstanceUuid),
 }
 
@@ -60,7 +62,7 @@ pub async fn evict(shortage: Shortage) -> bool {
     true
 }
 
-/// Held with a socket until its user has logged in, and dropped after it.
+/// A session holds this until its user has logged in.
 pub struct Unauthenticated {
     id: u64,
     eviction: watch::Receiver<()>,
@@ -71,7 +73,8 @@ impl Unauthenticated {
         Self::listed(node, true)
     }
 
-    /// For one that was found to have rights. It is not asked to make room, but its deadline starts anew.
+    /// Gives one for a connection that was found to have rights. It is not asked to make room, but its deadline starts
+    /// anew.
     pub fn with_rights(node: InstanceUuid) -> Self {
         Self::listed(node, false)
     }

@@ -84,7 +84,7 @@ impl Master {
     }
 
     pub(super) async fn delete(&self, row: &Bucket) -> Result<(), Fault> {
-        // First, so that routers are sent on from the moment that the row is gone.
+        // This comes first, so that routers are redirected from the moment that the row is gone.
         if let Some(peer) = &row.peer {
             self.sharder_state.send_modify(|sharder_state| {
                 _ = sharder_state.hints.departed.insert(row.id, (peer.clone(), Instant::now()))

@@ -25,7 +25,7 @@ const CREATION_STEP: usize = 100 * PAGE;
 
 /// How a function fails.
 pub enum Refusal {
-    /// As nil and the error, in a reply that reports success.
+    /// The reply reports success, and has nil and the error as its values.
     Returned(Fault),
     Raised(Error),
 }
@@ -215,9 +215,11 @@ impl Storage {
                     Values(arguments.list(2)?.into()),
                 )
                 .await?),
-            "recovery_bucket_stat" => {
-                Ok(self.synced_master().await?.testify(arguments.get(0, "a bucket id")?).await?)
-            }
+            "recovery_bucket_stat" => Ok(self
+                .synced_master()
+                .await?
+                .bucket_stat(arguments.get(0, "a bucket id")?)
+                .await?),
             "bucket_test_send" => {
                 self.test_send(&buckets(0)?).await.map_err(|fault| fault.raised())?;
                 Ok(Values::none())

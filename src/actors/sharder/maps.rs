@@ -29,7 +29,7 @@ pub struct Traffic {
     last_expiry: Cell<Option<Instant>>,
 }
 
-/// In the scheduler, or in the queue before it.
+/// This is a place in the scheduler, or in the queue before it.
 pub struct Place {
     traffic: Weak<Traffic>,
     party: Party,

@@ -114,7 +114,7 @@ impl Storage {
 }
 
 impl Sharder {
-    /// On its own thread.
+    /// This must be called on the Sharder's own thread.
     pub fn new(
         node: Arc<Published>,
         store: Addr<Store>,

@@ -17,7 +17,7 @@ use crate::sharding::balance::{self, Dispenser, Holdings};
 use crate::txn::Environment;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Between two looks at a cluster that is in balance.
+/// The rebalancer looks at a balanced cluster this often.
 const IDLE_INTERVAL: Duration = Duration::from_secs(10);
 /// A donor that has failed shows why for this long, and takes no new plan meanwhile.
 const FAILURE_PAUSE: Duration = Duration::from_secs(2);
@@ -69,7 +69,7 @@ impl Master {
                 }
             }
         }
-        // Before the bootstrap, or in the midst of a move. If it lasts, `lycosa shards` tells more.
+        // The sum is wrong before the bootstrap, and in the middle of a move. If it lasts, `lycosa shards` tells more.
         if balance::total(&holdings) != u64::from(cluster.config.bucket_count) {
             return Ok(false);
         }

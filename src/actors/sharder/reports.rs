@@ -116,7 +116,7 @@ impl Storage {
         Some(Upstream { status: link.status.to_string(), idle, lag })
     }
 
-    /// For `_call info`.
+    /// Answers `_call info`.
     pub(super) async fn introduce(&self, options: InfoOptions) -> Result<Info, Fault> {
         let health = match options.with_health {
             true => Some(Health {
@@ -149,7 +149,7 @@ impl Storage {
         read_only.into_iter().chain(self.services.troubles()).chain(misfits).collect()
     }
 
-    /// For `vshard.storage.info`.
+    /// Answers `vshard.storage.info`.
     pub(super) async fn describe(&self, with_services: bool) -> Result<Json, Fault> {
         let (bucket_view, config) = (self.bucket_view(), self.node.config());
         let (shard_identity, key) =
@@ -237,8 +237,8 @@ fn strays(spaces: &[Space], index: &ShardIndex) -> Vec<String> {
 }
 
 impl Master {
-    /// For `recovery_bucket_stat`. A transfer that has just given up may have left a change of the row pending.
-    pub(super) async fn testify(&self, bucket: BucketId) -> Result<Values, Fault> {
+    /// Answers `recovery_bucket_stat`. A transfer that has just given up may have left a change of the row pending.
+    pub(super) async fn bucket_stat(&self, bucket: BucketId) -> Result<Values, Fault> {
         let was_marked = self.is_marked(bucket);
         self.while_master(self.flush()).await?;
         let is_transferring = was_marked || self.is_marked(bucket);

@@ -24,7 +24,7 @@ use crate::txn::{Job, no_schema};
 use crate::typed::{Error, Transaction};
 
 impl Storage {
-    /// As committed.
+    /// Gives the committed row.
     pub(super) fn row(&self, bucket: BucketId) -> Result<Bucket, Fault> {
         let row = self.bucket_view().buckets()?.get(bucket);
         row.ok_or_else(|| self.sharder_state.borrow().hints.not_found(bucket, Instant::now()))
@@ -136,13 +136,13 @@ pub fn insert(atomic: &mut Atomic, row: &Bucket) -> Result<(), Fault> {
     write(atomic, Write::Insert { tuple: row.encode().into() })
 }
 
-/// Past `memtx_memory`, since a node that is full must be able to give buckets away.
+/// Writes even past `memtx_memory`, since a node that is full must be able to give buckets away.
 pub fn write(atomic: &mut Atomic, write: Write) -> Result<(), Fault> {
     let space = atomic.space(buckets::NAME)?.def.id;
     Ok(atomic.write_unmetered(&Dml { space, write }).map(drop)?)
 }
 
-/// As they are at this moment, by rising id.
+/// Gives the sharded spaces as they are at this moment, by rising id.
 pub fn sharded_spaces(atomic: &Atomic, index: &buckets::ShardIndex) -> Vec<Space> {
     let mut spaces: Vec<_> =
         atomic.spaces().filter(|space| index.of(space).is_some()).cloned().collect();

@@ -76,7 +76,7 @@ impl Transfer<'_> {
 
     async fn run(&self, active: Bucket, receiver: &SetId) -> Result<(), Fault> {
         let master = self.master;
-        // While the bucket still takes writes, so that a member which is down costs it nothing.
+        // This is done while the bucket still takes writes, so that a member which is down costs it nothing.
         let (line, ()) = tokio::try_join!(self.reach(active.id, receiver), self.await_replicas())?;
         let _place = master.enter(Party::Move, self.time_limit(STEP_TIMEOUT)).await?;
 

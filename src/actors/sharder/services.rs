@@ -17,7 +17,7 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)
 pub struct Service {
     /// How many tasks do this work now.
     running: u32,
-    /// Since the node started.
+    /// This counts since the node started.
     starts: u64,
     /// What holds it up, with the remedy.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -92,7 +92,7 @@ impl Running<'_> {
 /// How one round of a service has ended.
 pub enum Round {
     Done,
-    /// With what holds it up, unless that is in the order of things.
+    /// The service is to run again. The text says what holds it up, if that is unusual.
     Again(Option<String>),
 }
 

@@ -41,7 +41,7 @@ pub struct Store {
     _death_guard: DeathGuard,
 }
 
-/// Where the Store sends and publishes.
+/// The Store sends and publishes through these.
 pub struct Outputs {
     pub own: Addr<Store>,
     pub wal: Recipient<log::Input>,

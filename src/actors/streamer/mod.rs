@@ -35,7 +35,7 @@ pub struct OpenStream {
     pub content: Option<Content>,
     pub out: Chunks,
     pub seat: OwnedSemaphorePermit,
-    /// Of the history that the stream is to follow.
+    /// This counts the breaks in the history that the stream is to follow.
     pub breaks: u64,
 }
 
@@ -81,7 +81,7 @@ impl Handler<OpenStream> for Streamer {
             out: out.clone(),
             breaks,
         };
-        // Not in the actor's context, which would poll every stream whenever one wakes.
+        // The stream gets a task of its own, since the actor's context would poll every stream whenever one wakes.
         actix_rt::spawn(async move {
             let _seat = seat;
             tokio::select! {

@@ -17,10 +17,10 @@ pub type Chunk = (Arc<Shape>, Vec<Tuple>);
 /// Each chunk is one MessagePack array of its tuples.
 pub struct Spool {
     file: File,
-    /// For errors.
+    /// Errors name this.
     directory: PathBuf,
     offset: u64,
-    /// With their lengths.
+    /// Each chunk comes with its length.
     chunks: VecDeque<(Arc<Shape>, usize)>,
 }
 

@@ -18,7 +18,8 @@ pub fn node() -> Arg {
     )
 }
 
-/// For a command that hands its addresses to the library. A data directory becomes its control socket.
+/// This is the argument of a command that hands its addresses to the library. A data directory becomes its control
+/// socket.
 pub fn address(name: &'static str, help: &'static str) -> Arg {
     Arg::new(name).help(help).value_parser(|text: &str| {
         Ok::<_, Infallible>(match Path::new(text).is_dir() {
@@ -60,7 +61,7 @@ pub trait Given {
         self.one::<String>(name)
     }
 
-    /// Not by clap, whose error would quote the password.
+    /// clap must not parse this, since its error would quote the password.
     fn target(&self) -> lycosa::Result<Target> {
         Target::parse(self.text(NODE))
     }

@@ -47,7 +47,7 @@ pub fn commands() -> [Command; 9] {
     ]
 }
 
-/// For `checkpoint`, `demote`, `resume`, `rejoin` and `acknowledge`.
+/// Runs `checkpoint`, `demote`, `resume`, `rejoin` and `acknowledge`.
 pub async fn call(command: &str, arguments: &ArgMatches) -> Outcome {
     let function =
         if command == "checkpoint" { "box.snapshot".into() } else { format!("box.ctl.{command}") };

@@ -34,7 +34,7 @@ pub fn run(arguments: &ArgMatches) -> Outcome {
         arguments.get_flag("force-recovery"),
         &mut out,
     ) {
-        // As in `lycosa export DIR | head`.
+        // The reader has gone, as in `lycosa export DIR | head`.
         Err(ExportError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => Ok(outcome?),
     }

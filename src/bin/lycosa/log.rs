@@ -103,7 +103,10 @@ impl<S: Subscriber> Layer<S> for Bar {
         event.record(&mut tick);
         let mut shown = bar();
         if tick.is_over {
-            return shown.take().iter().for_each(ProgressBar::finish_and_clear);
+            if let Some(bar) = shown.take() {
+                bar.finish_and_clear();
+            }
+            return;
         }
         let bar = shown.get_or_insert_with(|| {
             let template = if tick.total.is_some() {

@@ -33,9 +33,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
-/// As for a mistake on the command line: trying again will not help.
+/// This is the status of a mistake on the command line too: trying again will not help.
 const BAD_CONFIGURATION: u8 = 2;
-/// For a command whose 1 is an answer, as with diff(1) and grep(1).
+/// A command whose status 1 is an answer fails with this, as diff(1) and grep(1) do.
 const TROUBLE: u8 = 2;
 
 fn main() -> ExitCode {

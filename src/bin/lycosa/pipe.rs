@@ -15,7 +15,7 @@ use rustix::ioctl::{Getter, Opcode, ioctl};
 use tokio::io::Interest;
 use tokio::net::unix::pipe::Sender;
 
-/// For a pipe that could not be made small, and so gives no sign when it runs empty.
+/// A pipe that could not be made small gives no sign when it runs empty, so it is polled this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A socket gives no such sign either. A reader that keeps up needs about this long, which no timer of tokio's can wait.
 const SHORT_PAUSE: Duration = Duration::from_micros(50);
@@ -30,7 +30,7 @@ pub enum Pipe {
 }
 
 impl Pipe {
-    /// `None` if standard output is something else.
+    /// Returns `None` if standard output is something else.
     pub fn of_stdout() -> io::Result<Option<Self>> {
         Ok(match FileType::from_raw_mode(fstat(io::stdout())?.st_mode) {
             FileType::Fifo => {

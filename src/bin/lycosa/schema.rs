@@ -191,7 +191,7 @@ pub async fn create_user(arguments: &ArgMatches) -> Outcome {
 pub async fn drop_user(arguments: &ArgMatches) -> Outcome {
     let mut session = arguments.session().await?;
     let user = named(&mut session, "_vuser", "user", arguments.text("USER")).await?;
-    // Before any right goes, since the server would refuse only the last step.
+    // This is checked before any right goes, since the server would refuse only the last step.
     for list in ["_vspace", "_vfunc", "_vsequence", "_vuser"] {
         if let Some(owned) = session.select_json((list, Some("owner")), &user[0]).await?.first() {
             return Err(format!("the user owns {}; drop that first", owned[2]).into());

@@ -63,7 +63,7 @@ pub async fn run(arguments: &ArgMatches) -> Outcome {
     let outcome = print(changes, &mut output).await.and(Ok(()));
     let saved = output.save();
     match outcome.and(saved) {
-        // As in `lycosa tail ADDRESS | head`.
+        // The reader has gone, as in `lycosa tail ADDRESS | head`.
         Err(error)
             if error
                 .downcast_ref::<io::Error>()
@@ -109,9 +109,9 @@ async fn print(mut changes: Changes, output: &mut Output<'_>) -> Outcome {
 struct Output<'a> {
     lines: BufWriter<io::StdoutLock<'static>>,
     file: Option<&'a Path>,
-    /// Where they go, if the position must wait for their reader.
+    /// The lines go here if the position must wait for their reader.
     pipe: Option<Pipe>,
-    /// Of the last event that went into `lines`, and out of the pipe.
+    /// These are the positions of the last event that went into `lines`, and of the last that left the pipe.
     unsaved: Option<Position>,
     saved_at: Option<Instant>,
 }

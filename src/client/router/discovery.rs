@@ -19,7 +19,7 @@ use crate::proto::vshard::{
 };
 use crate::sharding::routes::{self, MemberHealth, Route};
 
-/// Between two rounds while some bucket is unknown or doubled, and while none is.
+/// Rounds are this far apart while some bucket is unknown or doubled. The next constant is for the other times.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_INTERVAL: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(2);

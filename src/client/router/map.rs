@@ -20,14 +20,14 @@ const UNREF_TIMEOUT: Duration = Duration::from_secs(1);
 /// receiver gives up after a second, so calls that kept their refs could keep every bucket from moving.
 const GIVE_WAY_AFTER: Duration = Duration::from_millis(250);
 
-/// With the replica set that it came from, if one.
+/// A fault comes with the replica set that it came from, if there is one.
 pub type Failure = (Fault, Option<SetId>);
 
 /// The refs of one map-reduce. Those that are not used are given back, even if the caller has gone.
 struct Refs<'a> {
     core: &'a Core,
     id: usize,
-    /// With the buckets that each has been asked for.
+    /// Each line comes with the buckets that its set has been asked for.
     held: BTreeMap<SetId, (Line, Vec<BucketId>)>,
 }
 

@@ -100,7 +100,8 @@ impl Router {
         router.reconfigure(config).map(|()| router)
     }
 
-    /// For all clones. Calls in progress go on, and so do the connections and routes that are still good.
+    /// Changes the options of all clones. Calls in progress go on, and so do the connections and routes that are still
+    /// good.
     pub fn reconfigure(&self, config: &Config) -> Result<()> {
         let mut chores = self.chores.lock().unwrap_or_else(PoisonError::into_inner);
         if config.sharding.sets.is_empty() {
@@ -177,7 +178,7 @@ impl Router {
         self.call(bucket, Mode::Write, function, arguments_of(&arguments)?).await
     }
 
-    /// As [`write`](Self::write), on the nearest member that answers. It may run on more than one.
+    /// This is like [`write`](Self::write), on the nearest member that answers. It may run on more than one.
     pub async fn read<R: DeserializeOwned>(
         &self,
         bucket: BucketId,
@@ -209,7 +210,7 @@ impl Router {
         self.map_over(None, function, arguments_of(&arguments)?).await
     }
 
-    /// As [`map`](Self::map), on just the masters that have these buckets.
+    /// This is like [`map`](Self::map), on just the masters that have these buckets.
     pub async fn map_buckets<R: DeserializeOwned>(
         &self,
         buckets: &[BucketId],
@@ -238,7 +239,7 @@ impl Router {
         self.core.alerts().iter().map(ToString::to_string).collect()
     }
 
-    /// For `lycosa shards`.
+    /// Gives what `lycosa shards` shows.
     #[doc(hidden)]
     pub async fn overview(&self) -> Overview {
         self.core.cluster.load_full().overview().await

@@ -22,7 +22,7 @@ pub use peer::{Line, Peer, StorageCall};
 /// How long a member that hangs can hold up the search for a master.
 const SEARCH_TIME: Duration = Duration::from_millis(500);
 
-/// For one configuration. Nothing is connected before it is needed.
+/// A cluster belongs to one configuration. Nothing is connected before it is needed.
 #[derive(Default)]
 pub struct Cluster {
     pub config: Arc<Config>,
@@ -33,12 +33,12 @@ pub struct Set {
     pub id: SetId,
     pub peers: Vec<Arc<Peer>>,
     is_elective: bool,
-    /// As configured.
+    /// The configuration names this master.
     appointed: Option<Arc<Peer>>,
     /// The last word of the appointed one was that it is no master. Without that, another member that claims
     /// to be one may be a predecessor which has not heard of the change, and writing to it would fork the data.
     has_declined: AtomicBool,
-    /// As far as is known.
+    /// This is the master as far as is known.
     master: ArcSwapOption<Peer>,
     searching: tokio::sync::Mutex<()>,
 }

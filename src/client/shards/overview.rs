@@ -13,7 +13,7 @@ use crate::sharding::overview::{Account, Accounts, Overview};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// From a reply to `buckets_info`. Lua may send a map whose keys run from 1 as an array.
+/// Parses a reply to `buckets_info`. Lua may send a map whose keys run from 1 as an array.
 pub fn rows_of(reply: &Values) -> Result<Vec<Bucket>, Malformed> {
     let rows = msgpack::pairs(reply.raw(0)).map(|(_, row)| row).chain(msgpack::items(reply.raw(0)));
     rows.filter(|row| *row != msgpack::NIL).map(|row| Ok(BucketStat::decode(row)?.row)).collect()
@@ -24,7 +24,7 @@ fn all_rows() -> StorageCall {
 }
 
 impl Set {
-    /// From the master, or while there is none, from any member.
+    /// Asks the master, or while there is none, any member.
     pub async fn rows(&self, time_limit: Duration) -> Result<Vec<Bucket>, Fault> {
         let (request, deadline) = (&all_rows(), Instant::now() + time_limit);
         let reply = match self.call_master(request, time_limit / 2).await {

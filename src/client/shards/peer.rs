@@ -20,7 +20,7 @@ use crate::storage::{Space, Tuple};
 
 /// A failure to connect is repeated to all who ask within this time.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
-/// For each step of connecting, and for a connection that does not even answer a ping.
+/// Each step of connecting has this long, and so has a connection that does not even answer a ping.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The body of a CALL.
@@ -164,7 +164,7 @@ impl Peer {
         Ok((line.call(request, deadline - Instant::now()).await?, line))
     }
 
-    /// As it greets.
+    /// Gives the UUID in its greeting.
     pub async fn instance(&self) -> Result<InstanceUuid, Fault> {
         Ok(self.line().await?.link.instance)
     }

@@ -29,7 +29,7 @@ pub use survey::LastSurvey;
 
 const PAGE: &str = include_str!("page.html");
 const ROUTES: &str = "/, /status.json, /metrics, /health/live, /health/ready and /health/writable";
-/// For a node that is busy, as with building an index.
+/// A busy node gets this long to answer.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Handle {
@@ -151,7 +151,7 @@ impl HttpListener {
         Self { db, server: None }
     }
 
-    /// On a thread of its own, within the node's `System`.
+    /// Serves on a thread of its own, within the node's `System`.
     pub fn serve(&mut self, socket: TcpListener) -> io::Result<()> {
         let (db, not_found) = (self.db.clone(), async || {
             text(StatusCode::NOT_FOUND, format_args!("the routes are {ROUTES}"))

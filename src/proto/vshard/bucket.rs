@@ -183,7 +183,7 @@ pub struct BucketStat {
 const IS_TRANSFERRING: &str = "is_transfering";
 
 impl BucketStat {
-    /// From any of the three forms below.
+    /// Decodes any of the three forms below.
     pub fn decode(map: &[u8]) -> Result<Self, Malformed> {
         let field =
             |name| entries(map).find(|(key, _)| *key == name).map_or(NIL, |(_, value)| value);
@@ -210,12 +210,12 @@ impl BucketStat {
         self.end(map)
     }
 
-    /// For `recovery_bucket_stat`.
+    /// Encodes the answer to `recovery_bucket_stat`.
     pub fn encode_brief(&self) -> Vec<u8> {
         self.end(self.begin(usize::from(self.is_transferring)))
     }
 
-    /// For `buckets_info`.
+    /// Encodes an item of `buckets_info`.
     pub fn encode_info(&self) -> Vec<u8> {
         let mut map = self.begin(self.row.peer.iter().len());
         if let Some(peer) = &self.row.peer {

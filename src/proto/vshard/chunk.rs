@@ -6,7 +6,7 @@ use super::{BucketId, Generation, PAGE, SetId, Values, misuse};
 use crate::proto::Result;
 use crate::proto::msgpack::{self, EXT_TUPLE, Encode, Malformed, Reader, Token};
 
-/// With one more tuple, well within what a server takes in one request.
+/// Even with one more tuple, this is well within what a server takes in one request.
 const MAX_SIZE: usize = 4 << 20;
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
@@ -15,7 +15,7 @@ pub struct Label {
     pub generation: Generation,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_last: bool,
-    /// From lycosa only: how many chunks came before this one.
+    /// Only lycosa sends this. It counts the chunks before this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sequence: Option<u64>,
 }
@@ -80,7 +80,7 @@ impl ChunkBuilder {
         self.parts.push((name.to_owned(), 0, Vec::new()));
     }
 
-    /// To the space that was begun last.
+    /// Adds a tuple to the space that was begun last.
     pub fn push(&mut self, tuple: &[u8]) {
         if let Some((_, count, tuples)) = self.parts.last_mut() {
             *count += 1;

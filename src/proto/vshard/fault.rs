@@ -93,7 +93,7 @@ fields! {
     master: MemberId,
     space: String,
     not_discovered_cnt: i64,
-    // From lycosa only: the code that a function failed with, which `code` must hide.
+    // Only lycosa sends this. It is the code that a function failed with, which `code` must hide.
     original_code: u16,
 }
 
@@ -271,7 +271,7 @@ impl Fault {
         fault
     }
 
-    /// For a failure that has no code.
+    /// Makes a fault that has no code.
     pub fn plain(message: impl Into<Box<str>>) -> Self {
         Code::PROC_LUA.error(message).into()
     }
@@ -285,7 +285,7 @@ impl Fault {
         fault
     }
 
-    /// For a request that may have been carried out.
+    /// Marks the fault of a request that may have been carried out.
     pub fn in_doubt(mut self) -> Self {
         self.0.delivery = Delivery::InDoubt;
         self
@@ -344,12 +344,12 @@ impl Fault {
         msgpack::serialize(&self.0)
     }
 
-    /// As a function's results: nil, and then the error.
+    /// Gives the fault as a function's results: nil, and then the error.
     pub fn returned(&self) -> Values {
         Values::encoded([msgpack::NIL, &self.encode()])
     }
 
-    /// Whatever a function has given as its error.
+    /// Decodes whatever a function has given as its error.
     pub fn decode(value: &[u8]) -> Self {
         let fields = Reader::new(value)
             .map()
@@ -362,7 +362,7 @@ impl Fault {
         }
     }
 
-    /// As the error of a whole request. A sharding error's fields go in the text.
+    /// Gives the fault as the error of a whole request. A sharding error's fields go in the text.
     pub fn raised(&self) -> Error {
         match serde_json::to_string(&self.0) {
             Ok(json) if self.is_of_sharding() => Code::PROC_LUA.error(json),

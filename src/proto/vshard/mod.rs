@@ -75,7 +75,7 @@ names! {
 pub struct Values(pub Vec<u8>);
 
 impl Values {
-    /// From a Rust tuple or array.
+    /// Encodes a Rust tuple or array.
     pub fn of(values: &impl Serialize) -> Self {
         Self(msgpack::serialize(values))
     }
@@ -121,7 +121,7 @@ impl Values {
         list(self.raw(position))
     }
 
-    /// For results. Lua reports a failure as nil or false, and then the error.
+    /// Checks a function's results. Lua reports a failure as nil or false, and then the error.
     pub fn checked(self) -> Result<Self, Fault> {
         match (Reader::new(self.raw(0)).token(), self.raw(1)) {
             (_, NIL) => Ok(self),
@@ -141,7 +141,7 @@ fn list(value: &[u8]) -> Result<&[u8], Error> {
     }
 }
 
-/// As Lua raises it. Routers take the lowest codes for sharding errors, whatever their type.
+/// Gives the error as Lua raises it. Routers take the lowest codes for sharding errors, whatever their type.
 pub fn misuse(problem: impl fmt::Display) -> Error {
     Code::PROC_LUA.error(format!("Usage: {problem}"))
 }
@@ -210,7 +210,7 @@ pub struct Info {
     pub name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
-    /// From lycosa only, on request.
+    /// Only lycosa sends this, on request.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub troubles: Vec<String>,
     /// Likewise: what its configuration says of the balance.
@@ -285,7 +285,7 @@ pub struct Objections {
     pub bids_not_ok: Vec<BucketId>,
 }
 
-/// From a reply to `storage_bucket_checkpoint`. Lua may send a vclock without component 0 as an array.
+/// Reads a reply to `storage_bucket_checkpoint`. Lua may send a vclock without component 0 as an array.
 pub fn checkpoint_in(reply: &Values) -> Result<Vclock, msgpack::Malformed> {
     let found =
         msgpack::pairs(reply.raw(0)).find(|(key, _)| Reader::new(key).text() == Ok("vclock"));

@@ -4,7 +4,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::lag::Lag;
-use super::{Context, Effect, Event, Progress, Request};
+use super::{Context, Effect, Event, Progress, ServedRequest};
 use crate::config::ElectionMode;
 use crate::consensus::Ack;
 use crate::durability::checkpoints;
@@ -37,7 +37,7 @@ pub struct Acks {
 }
 
 impl Acks {
-    pub fn new(subscribe: &Subscribe, request: &Request) -> Self {
+    pub fn new(subscribe: &Subscribe, request: &ServedRequest) -> Self {
         let own_id = request.admission.membership.id_of(request.peer);
         let unsent = own_id.into_iter().chain(subscribe.filter.iter().copied());
         let is_believed = request.attachment.is_believed();
@@ -54,7 +54,12 @@ impl Acks {
     }
 
     /// This runs even while the socket is too full to take rows. It fails if the follower is gone.
-    pub fn poll(&mut self, request: &Request, wire: &mut Wire, cx: &mut Context) -> Result<()> {
+    pub fn poll(
+        &mut self,
+        request: &ServedRequest,
+        wire: &mut Wire,
+        cx: &mut Context,
+    ) -> Result<()> {
         let (time_limit, mut newest) = (cx.config().disconnect_timeout(), None);
         let outcome = loop {
             match wire.poll_row(time_limit, &mut cx.timer) {
@@ -73,14 +78,14 @@ impl Acks {
     }
 
     /// This waits for the first turn, so that a follower that is refused at once never seems to follow.
-    pub fn show(&mut self, request: &Request, cx: &mut Context) {
+    pub fn show(&mut self, request: &ServedRequest, cx: &mut Context) {
         if !std::mem::replace(&mut self.is_shown, true) {
             self.publish(request, cx);
         }
         self.release_files(request, cx);
     }
 
-    fn take(&mut self, ack: Position, logged: &Vclock, request: &Request, cx: &mut Context) {
+    fn take(&mut self, ack: Position, logged: &Vclock, request: &ServedRequest, cx: &mut Context) {
         let Position { vclock, term, queue_term, vclock_sync, .. } = ack;
         let (theirs, ours) = (vclock.get(request.own), logged.get(request.own));
         // The follower can have got no row from this node that was not published first.
@@ -112,7 +117,7 @@ impl Acks {
                 && cx.now() - at >= config.replication_timeout / 2
     }
 
-    fn publish(&self, request: &Request, cx: &mut Context) {
+    fn publish(&self, request: &ServedRequest, cx: &mut Context) {
         let (vclock, heard) = (self.lag.acknowledged().clone(), cx.now());
         cx.emit(Effect::Acknowledged(vclock.clone().into()));
         let progress = Progress { vclock, heard, lag: self.lag.at(heard) };
@@ -120,7 +125,7 @@ impl Acks {
     }
 
     /// The lag grows also while the follower neither reads nor answers.
-    fn measure_lag(&mut self, logged: Vclock, request: &Request, cx: &mut Context) {
+    fn measure_lag(&mut self, logged: Vclock, request: &ServedRequest, cx: &mut Context) {
         while self.measured.as_ref().is_none_or(|(at, in_step_at)| {
             in_step_at.as_ref() != Some(&logged) && cx.timer.has_passed(*at, LAG_INTERVAL)
         }) {
@@ -135,7 +140,7 @@ impl Acks {
     }
 
     /// A follower may have rows from elsewhere that the relay is yet to read past, so both hold the files.
-    fn release_files(&mut self, request: &Request, cx: &mut Context) {
+    fn release_files(&mut self, request: &ServedRequest, cx: &mut Context) {
         let needed = self.lag.acknowledged().common(&self.read);
         let is_due = |(at, held): &(Instant, Vclock)| {
             *held != needed && cx.timer.has_passed(*at, HOLD_INTERVAL)

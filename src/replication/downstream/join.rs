@@ -8,7 +8,7 @@ use tracing::info;
 
 use super::outflow::Outflow;
 use super::stream::{Reading, Stream};
-use super::{CHUNK_SIZE, Context, Event, Request, Stop};
+use super::{CHUNK_SIZE, Context, Event, ServedRequest, Stop};
 use crate::machine::{Pending, Wire};
 use crate::proto::replication::{Attach, Join, Lineage, Position};
 use crate::proto::{Code, Dml, Header, Kind, Result, Vclock, frame};
@@ -52,7 +52,7 @@ enum Stage {
 }
 
 impl Joining {
-    pub fn begin(join: &Join, request: &Request, cx: &mut Context) -> Self {
+    pub fn begin(join: &Join, request: &ServedRequest, cx: &mut Context) -> Self {
         let held = cx.env.position();
         let start = match &*request.attachment.request {
             Attach::Register(_, from) => from.clone(),
@@ -66,7 +66,7 @@ impl Joining {
     /// It is ready when all has been sent. For a fetched copy, it then gives what that has as confirmed.
     pub fn poll(
         &mut self,
-        request: &Request,
+        request: &ServedRequest,
         wire: &mut Wire,
         cx: &mut Context,
     ) -> Poll<Result<Option<Box<Vclock>>, Stop>> {
@@ -150,7 +150,13 @@ impl Joining {
         Ok(())
     }
 
-    fn send_start(&mut self, view: &ReadView, request: &Request, wire: &mut Wire, cx: &Context) {
+    fn send_start(
+        &mut self,
+        view: &ReadView,
+        request: &ServedRequest,
+        wire: &mut Wire,
+        cx: &Context,
+    ) {
         let (sync, &Join { is_lycosa, version, .. }) = (request.attachment.sync, &self.join);
         cx.env.resources().shipped.raise(view.vclock.replicated().get(request.own));
         self.start = view.vclock.clone();
@@ -175,12 +181,12 @@ impl Joining {
         }
     }
 
-    fn register(&self, request: &Request, cx: &mut Context) -> Result<Stage> {
+    fn register(&self, request: &ServedRequest, cx: &mut Context) -> Result<Stage> {
         request.attachment.authorization.check()?;
         Ok(Stage::Registering(cx.ask_store(Question::Register(self.join.clone().into()))))
     }
 
-    fn open_log(&self, request: &Request, wire: &mut Wire, cx: &mut Context) -> Stage {
+    fn open_log(&self, request: &ServedRequest, wire: &mut Wire, cx: &mut Context) -> Stage {
         let (sync, end) = (request.attachment.sync, self.end.clone());
         if let Attach::Join(_) = *request.attachment.request {
             Position::at(end.vclock.clone()).encode(sync, &mut wire.output);
@@ -194,7 +200,7 @@ impl Joining {
         Stage::Opening(Stream::open(request.own, outflow, open, cx))
     }
 
-    fn finish(&mut self, request: &Request, cx: &mut Context) -> Option<Box<Vclock>> {
+    fn finish(&mut self, request: &ServedRequest, cx: &mut Context) -> Option<Box<Vclock>> {
         match *request.attachment.request {
             Attach::Join(_) => {
                 info!(peer = %request.peer, vclock = %self.end.vclock.replicated(), "a replica has joined");

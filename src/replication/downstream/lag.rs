@@ -20,7 +20,7 @@ pub struct Lag {
     acknowledged: Vclock,
     /// The origins whose rows it is not sent, such as itself. Nothing prompts it to acknowledge those.
     unsent: Vec<ReplicaId>,
-    /// Of rows from before the subscription, which have only their timestamps to go by.
+    /// These are positions from before the subscription, which have only their timestamps to go by.
     backlog: Positions,
     recent: Positions,
 }

@@ -80,7 +80,7 @@ pub struct Admission {
 }
 
 /// The request that is being served.
-struct Request {
+struct ServedRequest {
     attachment: Attachment,
     admission: Admission,
     peer: InstanceUuid,
@@ -90,7 +90,7 @@ struct Request {
     is_log_closed: bool,
 }
 
-impl Request {
+impl ServedRequest {
     fn report(&self, event: Event, cx: &mut Context) {
         cx.emit(Effect::Report(self.peer, event.into()));
     }
@@ -136,14 +136,14 @@ enum Stage {
 pub struct Downstream {
     wire: Wire,
     address: String,
-    request: Request,
+    request: ServedRequest,
     stage: Stage,
 }
 
 impl Downstream {
     pub fn new(instance: InstanceUuid, handover: Handover, admission: Admission) -> Self {
         let Handover { wire, address, attachment } = handover;
-        let request = Request {
+        let request = ServedRequest {
             peer: attachment.request.instance(),
             own: admission.membership.id_of(instance).unwrap_or(ReplicaId::LOCAL),
             attachment,
@@ -202,7 +202,7 @@ impl Downstream {
     }
 }
 
-fn begin(request: &Request, wire: &mut Wire, cx: &mut Context) -> Result<Stage> {
+fn begin(request: &ServedRequest, wire: &mut Wire, cx: &mut Context) -> Result<Stage> {
     request.attachment.authorization.check()?;
     Ok(match &*request.attachment.request {
         Attach::Subscribe(subscribe) if request.attachment.is_believed() => {

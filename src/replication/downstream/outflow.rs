@@ -10,11 +10,11 @@ use crate::proto::{
 pub struct Outflow {
     /// The rows that the follower holds or has been offered.
     vclock: Vclock,
-    /// For each origin, the last LSN that the follower is sent.
+    /// The follower is sent no LSN past these.
     limits: Vclock,
-    /// For each origin, the last LSN that it has been sent.
+    /// The follower has been sent the LSNs up to these.
     sent: Vclock,
-    /// Of the follower's last rows. No later row is sent unless the one here matches.
+    /// These are the stamps of the follower's last rows. No later row is sent unless the one here matches.
     expected: Stamps,
     is_for_lycosa: bool,
     /// A CONFIRM of no more than this is sent as a NOP.
@@ -42,7 +42,7 @@ impl Outflow {
         }
     }
 
-    /// For the member `follower`, which subscribes while this node is at `held`.
+    /// Serves the member `follower`, which subscribes while this node is at `held`.
     ///
     /// It gets its own rows up to there, since it may have lost them. Any later ones come from it
     /// by replication, and sending them back would only be an echo. Rows up to `accepted` may differ.
@@ -66,8 +66,8 @@ impl Outflow {
         outflow
     }
 
-    /// For a follower that has been given these transactions as confirmed, ahead of the rows that say so.
-    /// Tarantool would take those for a split brain.
+    /// The follower has been given these transactions as confirmed, ahead of the rows that say so. Tarantool would take
+    /// those for a split brain.
     pub fn omit_confirmations(&mut self, confirmed: &Vclock) {
         if !self.is_for_lycosa {
             self.confirmed = confirmed.clone();
@@ -190,7 +190,7 @@ mod tests {
         }
     }
 
-    /// For follower 2.
+    /// The follower has the id 2.
     fn outflow(from: &str, held: &str, filter: &[u64]) -> Outflow {
         let filter = filter.iter().filter_map(|id| ReplicaId::new(*id)).collect();
         let (instance, vclock) = (InstanceUuid::random(), from.parse().unwrap());

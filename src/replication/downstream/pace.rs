@@ -13,7 +13,7 @@ const MIN_GUESSED: Duration = Duration::from_millis(5);
 pub struct LastDisconnect {
     /// For how long it had been idle.
     pub silence: Duration,
-    /// From then to the next one.
+    /// This runs from then to the next subscription.
     pub pause: Duration,
 }
 

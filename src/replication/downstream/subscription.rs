@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::acks::Acks;
 use super::outflow::Outflow;
 use super::stream::{Reading, Stream, Turn};
-use super::{Admission, Context, Request, Stop};
+use super::{Admission, Context, ServedRequest, Stop};
 use crate::machine::{Pending, Wire};
 use crate::proto::replication::{Extras, Lineage, Subscribe, Subscribed, encode_heartbeat};
 use crate::proto::{ReplicaId, Result, Round, Vclock, Version};
@@ -45,7 +45,7 @@ impl Subscription {
     pub fn begin(
         subscribe: &Subscribe,
         checked: Result<()>,
-        request: &Request,
+        request: &ServedRequest,
         wire: &mut Wire,
         cx: &mut Context,
     ) -> Self {
@@ -77,7 +77,7 @@ impl Subscription {
     /// It is ready without an error once the log has been closed and all of it is sent.
     pub fn poll(
         &mut self,
-        request: &mut Request,
+        request: &mut ServedRequest,
         wire: &mut Wire,
         cx: &mut Context,
     ) -> Poll<Result<(), Stop>> {
@@ -101,7 +101,7 @@ impl Subscription {
 
     fn send(
         &mut self,
-        request: &mut Request,
+        request: &mut ServedRequest,
         wire: &mut Wire,
         cx: &mut Context,
     ) -> Poll<Result<()>> {
@@ -152,8 +152,8 @@ impl Subscription {
     }
 
     /// Fails if the follower's data is known to differ from this node's.
-    fn outflow(&self, request: &Request, cx: &Context) -> Result<Outflow> {
-        let (Self { subscribe, start, .. }, Request { attachment, admission, peer, .. }) =
+    fn outflow(&self, request: &ServedRequest, cx: &Context) -> Result<Outflow> {
+        let (Self { subscribe, start, .. }, ServedRequest { attachment, admission, peer, .. }) =
             (self, request);
         let Admission { membership, holes, accepted, .. } = admission;
         if let Some(Extras { lineage: Lineage { holes: theirs, .. }, .. }) = &subscribe.extras {
@@ -172,7 +172,7 @@ impl Subscription {
     }
 
     /// Gives the position up to which the follower may be sent rows now.
-    fn end(&self, request: &Request, cx: &Context) -> Result<WalPosition> {
+    fn end(&self, request: &ServedRequest, cx: &Context) -> Result<WalPosition> {
         // The position is read first, so that it has no row from after a revocation that is not seen.
         let position = cx.env.position();
         let lacks = |end| self.stream.as_ref().is_some_and(|stream| !stream.has_reached(end));
@@ -186,7 +186,13 @@ impl Subscription {
         }
     }
 
-    fn note_turn(&mut self, stream: &Stream, turn: &Turn, request: &Request, cx: &mut Context) {
+    fn note_turn(
+        &mut self,
+        stream: &Stream,
+        turn: &Turn,
+        request: &ServedRequest,
+        cx: &mut Context,
+    ) {
         let (sent, start) = (stream.outflow.vclock(), &self.start.vclock);
         if let Some(written) = turn.first_written.filter(|_| !self.acks.is_compared) {
             self.acks.lag.note_backlog(
@@ -204,7 +210,7 @@ impl Subscription {
         &mut self,
         is_at_end: bool,
         raft_state: &RaftState,
-        request: &mut Request,
+        request: &mut ServedRequest,
         wire: &mut Wire,
         cx: &mut Context,
     ) {
@@ -228,7 +234,7 @@ impl Subscription {
         }
     }
 
-    fn is_heartbeat_due(&self, request: &Request, cx: &mut Context) -> bool {
+    fn is_heartbeat_due(&self, request: &ServedRequest, cx: &mut Context) -> bool {
         let period = period(request, cx);
         cx.timer.has_passed(self.heartbeat_at, period)
     }
@@ -238,7 +244,7 @@ impl Subscription {
         &mut self,
         round: Round,
         is_at_end: bool,
-        request: &mut Request,
+        request: &mut ServedRequest,
         wire: &mut Wire,
         cx: &Context,
     ) {
@@ -251,6 +257,6 @@ impl Subscription {
     }
 }
 
-fn period(request: &Request, cx: &Context) -> Duration {
+fn period(request: &ServedRequest, cx: &Context) -> Duration {
     cx.config().replication_timeout.min(request.admission.period)
 }

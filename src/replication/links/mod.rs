@@ -108,7 +108,7 @@ pub struct Link {
     has_caught_up: bool,
     /// The peer has no data, and so none of this node's.
     is_peer_empty: bool,
-    /// Found since the link last worked. A gap that hides the row later does not undo it.
+    /// This has been found since the link last worked. A gap that hides the row later does not undo it.
     divergence: Option<Error>,
 }
 

@@ -15,7 +15,7 @@ pub enum Finding {
 
 struct Electorate<'a> {
     answers: &'a [&'a Answer],
-    /// Less those that are down, each of which is a problem already.
+    /// This leaves out those that are down, each of which is a problem already.
     members: Vec<&'a MemberStatus>,
     leader: ReplicaId,
     quorum: usize,

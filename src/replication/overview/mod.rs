@@ -25,7 +25,7 @@ type Vclock = BTreeMap<ReplicaId, u64>;
 pub struct ReplicasetStatus {
     /// Its UUID.
     pub replicaset: Option<ReplicasetUuid>,
-    /// By id, after any anonymous replica that has answered.
+    /// These are by id, after any anonymous replica that has answered.
     pub members: Vec<MemberStatus>,
     /// Each with its remedy.
     pub problems: Vec<String>,
@@ -44,7 +44,7 @@ pub struct MemberStatus {
     pub name: Option<String>,
     /// Otherwise all else is what the others say of it.
     pub has_answered: bool,
-    /// At which it has answered, or else at which another member follows it.
+    /// It has answered at this address, or else another member follows it there.
     pub address: Option<String>,
     /// What it does.
     pub role: Option<Role>,
@@ -52,7 +52,7 @@ pub struct MemberStatus {
     pub vclock: Option<Vclock>,
     /// The rows that some other member has and it lacks.
     pub lag_rows: Option<u64>,
-    /// `None` unless all its links work.
+    /// This is `None` unless all its links work.
     pub lag_seconds: Option<f64>,
     /// Whom it follows.
     pub upstreams: Vec<LinkStatus>,
@@ -67,9 +67,9 @@ pub struct MemberStatus {
 pub struct LinkStatus {
     /// That member's id, or if it is not known, its address.
     pub from: String,
-    /// As in `box.info`.
+    /// This has the word of `box.info`.
     pub status: String,
-    /// `None` unless it works.
+    /// This is `None` unless it works.
     pub lag_seconds: Option<f64>,
 }
 
@@ -132,7 +132,7 @@ impl ReplicasetStatus {
         let silent = members.iter_mut().filter(|member| has_answered(member).is_none());
         let silent = Vec::from_iter(silent.map(|member| (member.infer(&answers), &*member)));
         let has_unasked = silent.iter().any(|(sign, _)| *sign == Sign::Alive);
-        // First, so that a member that is down is one problem, and not one for each link to it.
+        // These come first, so that a member that is down is one problem, and not one for each link to it.
         let (mut down, mut notes) = (Vec::new(), Vec::new());
         for (sign, member) in silent {
             let (title, id) = (member.title(), member.id);
@@ -296,7 +296,7 @@ _ if link.position.is_some() => String::new(),
         self.lag_seconds = lag.filter(|_| !is_cut_off);
     }
 
-    /// For one that has not answered, from what the others say of it.
+    /// Describes a member that has not answered, from what the others say of it.
     fn infer(&mut self, answers: &[&Answer]) -> Sign {
         let (mut is_reached, mut causes) = (false, Vec::new());
         for answer in answers {

@@ -62,7 +62,7 @@ fn describe(Mark { spaces }: &Mark) -> String {
     if spaces.is_empty() { "every space".into() } else { format!("only {spaces:?}") }
 }
 
-/// Where a node's data comes from.
+/// This says where a node's data comes from.
 pub enum Source {
     Files,
     Founding,

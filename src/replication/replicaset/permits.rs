@@ -16,7 +16,7 @@ use crate::replication::upstream::probes::Scope;
 use crate::txn::gate::TWIN_REMEDY;
 use crate::txn::{Accuracy, Claim};
 
-/// Where a Tarantool peer has subscribed since its rows were last compared. See [`Scope::earlier`].
+/// A Tarantool peer has subscribed here since its rows were last compared. See [`Scope::earlier`].
 pub struct Unchecked {
     vclock: Vclock,
     /// This is the time of that, if this node's link to the peer seemed to work then.

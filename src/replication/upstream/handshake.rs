@@ -26,13 +26,13 @@ pub enum Handshake {
     Registering(Permit),
     /// The ballot is asked for again, since the peer may have been loading at the first time.
     Voting(Permit),
-    Subscribing(Box<Request>),
+    Subscribing(Box<SubscribeAttempt>),
     /// The Store looks whether the master's position shows a fork.
-    Checking(Box<Request>, Box<Subscribed>, Pending<Result<Answer>>),
+    Checking(Box<SubscribeAttempt>, Box<Subscribed>, Pending<Result<Answer>>),
 }
 
 /// A SUBSCRIBE, and what it was made from.
-pub struct Request {
+pub struct SubscribeAttempt {
     subscribe: Subscribe,
     permit: Permit,
     greeting: Greeting,
@@ -81,7 +81,9 @@ impl Handshake {
                 }
                 Self::Voting(permit) => {
                     let answer = ready!(dialog.poll_ballot(&mut cx.timer))?;
-                    Self::Subscribing(Request::new(permit.clone(), answer, link, cx).into())
+                    Self::Subscribing(
+                        SubscribeAttempt::new(permit.clone(), answer, link, cx).into(),
+                    )
                 }
                 Self::Subscribing(request) => {
                     let reply =
@@ -136,7 +138,7 @@ fn note_registration(outcome: Result<()>, link: &Link, cx: &mut Context) -> Resu
     outcome
 }
 
-impl Request {
+impl SubscribeAttempt {
     fn new(
         permit: Permit,
         (greeting, ballot): (Greeting, Ballot),

@@ -4,7 +4,7 @@
 use crate::proto::replication::Ballot;
 use crate::proto::{ForkPoint, Lsn, ReplicaId, RowRef, Stamp, Stamps, Vclock};
 
-/// With a lycosa master whose xlogs start at `oldest`. It cannot look up a row from before there, and this
+/// Compares with a lycosa master whose xlogs start at `oldest`. It cannot look up a row from before there, and this
 /// node would then rejoin, and give up what may be the only copy.
 pub fn compare_last_rows(ours: &Stamps, theirs: &Stamps, oldest: &Vclock) -> Result<(), ForkPoint> {
     let gone = ours.iter().filter(|stamp| stamp.lsn < oldest.get(stamp.origin));
@@ -19,13 +19,13 @@ pub struct Held<'a> {
     pub accepted: &'a Vclock,
 }
 
-/// Whose rows to compare.
+/// This says whose rows to compare.
 #[derive(Debug, Default, Clone)]
 pub struct Scope {
     pub own: Option<ReplicaId>,
     pub master: Option<ReplicaId>,
-    /// Where the master stood before it may have taken rows from this node. It takes them unchecked, so
-    /// later rows prove nothing of those before.
+    /// The master stood here before it may have taken rows from this node. It takes them unchecked, so later rows prove
+    /// nothing of those before.
     pub earlier: Vclock,
     /// The last rows of the other members too, even where the master is not behind. That of an idle one
     /// may cost it a long search.
@@ -37,9 +37,9 @@ pub enum Sifted {
     Fresh,
     /// It is held already, and is dropped.
     Repeat,
-    /// As `Repeat`, and it is to be compared.
+    /// This is like `Repeat`, and it is to be compared.
     Probe(Stamp),
-    /// As `Probe`, but one of a run of which any will do.
+    /// This is like `Probe`, but one of a run of which any will do.
     Sample(Stamp),
 }
 
@@ -79,7 +79,9 @@ impl Probes {
             ballot.vclock.get(*id) < held.vclock.get(*id)
                 && held.accepted.get(*id) < held.vclock.get(*id)
         });
-        forgetful.into_iter().for_each(|id| from.set(id, from.get(id).min(ballot.vclock.get(id))));
+        if let Some(id) = forgetful {
+            from.set(id, from.get(id).min(ballot.vclock.get(id)));
+        }
         (Self { held: held.vclock.clone(), awaited, forgetful }, from)
     }
 
@@ -114,7 +116,7 @@ mod tests {
         RowRef { header: Box::leak(header.into()), body: &[] }
     }
 
-    /// For member 1, at LSN 5 of each of three members, following member 2.
+    /// Plans for member 1, which is at LSN 5 of each of three members and follows member 2.
     fn plan(theirs: &str, oldest: &str, scope: Scope) -> (Probes, String) {
         let stamps = (1..=3).map(|origin| Stamp::of(row(origin, 5))).collect();
         let (vclock, accepted) = ("{1: 5, 2: 5, 3: 5}".parse().unwrap(), Vclock::default());

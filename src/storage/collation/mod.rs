@@ -33,12 +33,12 @@ pub struct Collation {
     pub id: u32,
     collator: Collator,
     normalises: bool,
-    /// With the crate's own tables, for the logs of lycosa's first release.
+    /// This has the crate's own tables, for the logs of lycosa's first release.
     first_release: CollatorBorrowed<'static>,
 }
 
 impl Collation {
-    /// `None` for a collation that compares bytes.
+    /// Returns `None` for a collation that compares bytes.
     pub fn parse(tuple: &Tuple) -> Result<Option<Self>> {
         let mut reader = Reader::new(tuple.bytes());
         reader.array()?;

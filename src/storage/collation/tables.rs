@@ -35,7 +35,7 @@ static FILE: LazyLock<File> = LazyLock::new(|| {
 pub struct Tables {
     name: &'static str,
     pub normalises: bool,
-    /// In place of the locale's own choice.
+    /// This overrides the locale's own choice.
     pub has_backward_accents: Option<bool>,
 }
 

@@ -20,7 +20,7 @@ pub struct Atomic<'a> {
     writer: Writer,
     origin: &'a Result<ReplicaId>,
     now: Timestamp,
-    /// Where its rows start in the journal.
+    /// Its rows start here in the journal.
     start: usize,
     is_writing: &'a Cell<bool>,
     /// Why it may write nothing, not even to a local space.
@@ -81,12 +81,12 @@ impl Database {
 }
 
 impl Atomic<'_> {
-    /// For its definition.
+    /// Gives a space for its definition, whatever the user's rights.
     pub fn space(&self, name: &str) -> Result<&Space> {
         self.database.catalog.space_named(name)
     }
 
-    /// Whatever the user's rights.
+    /// This ignores the user's rights.
     pub fn spaces(&self) -> impl Iterator<Item = &Space> {
         self.database.catalog.spaces()
     }
@@ -101,7 +101,7 @@ impl Atomic<'_> {
         Ok(space)
     }
 
-    /// Whatever the user's rights, so not for showing.
+    /// This ignores the user's rights, so the tuples must not be shown.
     pub fn system_tuples(&self, space: SpaceId) -> impl Iterator<Item = &Tuple> {
         self.database.catalog.tuples(space)
     }
@@ -114,7 +114,7 @@ impl Atomic<'_> {
         self.database.access(Visibility::Latest).name_of(self.writer.user).unwrap_or_default()
     }
 
-    /// As [`write`](Self::write), even past the limit on memory.
+    /// This is like [`write`](Self::write), even past the limit on memory.
     pub fn write_unmetered(&mut self, dml: &Dml) -> Result<Option<Tuple>> {
         let limit = std::mem::replace(&mut self.writer.quota.memory, usize::MAX);
         let written = self.write(dml);

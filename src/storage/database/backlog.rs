@@ -22,9 +22,9 @@ const SIZES: RangeInclusive<usize> = 4 << 20..=256 << 20;
 /// it is flushed.
 #[derive(Default)]
 pub struct Backlog {
-    /// With the memory of their tuples.
+    /// Each space's arrivals come with the memory of their tuples.
     spaces: HashMap<SpaceId, (Vec<Arrival>, usize)>,
-    /// Where each block came from.
+    /// Each block came from this offset.
     offsets: Vec<u64>,
     size: usize,
     limit: usize,

@@ -67,7 +67,7 @@ impl Database {
         let with_defaults = self.catalog.space(dml.space)?.format.with_defaults(tuple);
         let tuple = with_defaults.as_deref().unwrap_or(tuple);
         if let Some(tuple) = self.run_sequence(dml, tuple, Some(user))? {
-            // Even for a REPLACE, since the key may be taken before a transaction commits, or on another master.
+            // Even a REPLACE needs this, since the key may be taken before a transaction commits, or on another master.
             return Ok(Some(Dml {
                 space: dml.space,
                 write: Write::Insert { tuple: tuple.into() },

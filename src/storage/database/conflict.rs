@@ -35,7 +35,7 @@ pub type Resolver = Arc<dyn Fn(&Conflict) -> Resolution + Send + Sync>;
 
 #[derive(Default, Clone, Copy)]
 pub struct OnConflict<'a> {
-    /// Otherwise the link stops.
+    /// If this is false, a conflict stops the link.
     pub skips: bool,
     /// It decides instead, for all but the system spaces.
     pub resolver: Option<&'a Resolver>,
@@ -47,7 +47,7 @@ impl Database {
         std::mem::take(&mut self.conflicts)
     }
 
-    /// For a row that has failed with `duplicate`. Returns what to log for it.
+    /// Deals with a row that has failed with `duplicate`. Returns what to log for it.
     #[cold]
     pub(super) fn settle_conflict(
         &mut self,

@@ -10,14 +10,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use super::transaction::Fork;
 use crate::proto::{Code, Result};
 
-/// Empty once the transaction has been aborted.
+/// This is empty once the transaction has been aborted.
 pub(super) type ForkCell = Mutex<Option<Fork>>;
 
 #[derive(Default)]
 struct Pool {
     size: AtomicUsize,
     next_id: AtomicU64,
-    /// Oldest first. Each takes some of `size`, which bounds them.
+    /// The oldest is first. Each takes some of `size`, which bounds them.
     forks: Mutex<BTreeMap<u64, Weak<ForkCell>>>,
 }
 

@@ -95,7 +95,7 @@ impl Database {
         self.catalog.modify(id, fill).unwrap_or(0)
     }
 
-    /// For a space whose very definition is this node's own.
+    /// Takes over a space whose very definition is this node's own.
     fn redefine(&mut self, space: &Space, old: &Self) -> usize {
         let id = space.def.id;
         if self.catalog.find(id).is_some() || self.has_space(&space.def.name) {

@@ -38,7 +38,7 @@ impl Database {
         self.write_own(Dml { space: system::CLUSTER, write }, origin.clone()?, now)
     }
 
-    /// For a set that has fewer members than its quorum, so that nobody could confirm the row.
+    /// Registers in a set that has fewer members than its quorum, where nobody could confirm the row.
     pub fn register_without_quorum(
         &mut self,
         join: &Join,
@@ -78,7 +78,8 @@ impl Database {
         Ok(())
     }
 
-    /// For a tuple that has been deleted from `_cluster`. Its node may not know that, and go on writing under its id.
+    /// Records that a tuple has been deleted from `_cluster`. Its node may not know that, and go on writing under its
+    /// id.
     pub(super) fn record_removal(
         &mut self,
         member: &Tuple,

@@ -61,7 +61,7 @@ pub struct Database {
     vote: Vote,
     written: Mark,
     committed: Committed,
-    /// Met since they were last taken, each with what came of it.
+    /// These have been met since they were last taken. Each comes with its outcome.
     conflicts: Vec<(Conflict, Resolution)>,
     is_pinned_by_views: bool,
     spellings: spellings::Spellings,
@@ -84,7 +84,7 @@ struct Schema {
 }
 
 impl Schema {
-    /// As `clone_from`, but it touches no reference count unless the schema has changed.
+    /// This is like `clone_from`, but it touches no reference count unless the schema has changed.
     #[inline]
     fn follow(&mut self, current: &Self) {
         if self.version != current.version || !Arc::ptr_eq(&self.registry, &current.registry) {
@@ -97,7 +97,7 @@ impl Schema {
 #[derive(Clone)]
 pub struct Mark {
     pub vclock: Vclock,
-    /// Exact only if the rows before it had been taken.
+    /// These are exact only if the rows before the mark had been taken.
     pub stamps: Stamps,
     pub limbo: Savepoint,
     changes: ChangeCount,
@@ -221,7 +221,7 @@ impl Database {
         &self.schema(visibility).registry.membership
     }
 
-    /// `None` if this node is not in `_cluster`.
+    /// Returns `None` if this node is not in `_cluster`.
     pub fn own_id(&self, visibility: Visibility) -> Option<ReplicaId> {
         self.schema(visibility).registry.own_id
     }
@@ -244,12 +244,12 @@ impl Database {
         self.journal.first_own = None;
     }
 
-    /// Of the last rows that have been taken or loaded.
+    /// Gives the stamps of the last rows that have been taken or loaded.
     pub fn stamps(&self) -> &Stamps {
         &self.journal.stamps
     }
 
-    /// For rows that came from a snapshot or a log.
+    /// Sets the stamps of rows that came from a snapshot or a log.
     pub fn set_stamps(&mut self, stamps: &Stamps) {
         self.journal.stamps = stamps.ending(&self.journal.vclock);
         self.written.stamps = self.journal.stamps.clone();
@@ -372,7 +372,7 @@ impl Database {
         self.catalog.read_views.lease()
     }
 
-    /// With the `shard_index`, for as long as some bucket is not writable.
+    /// `index` is the `shard_index` for as long as some bucket is not writable.
     pub fn set_moving_buckets(&mut self, index: Option<ShardIndex>) {
         self.moving_buckets = index;
     }

@@ -29,7 +29,7 @@ pub struct Undone<'a> {
 }
 
 impl Database {
-    /// As of the last row, written or not.
+    /// Gives the limbo as of the last row, written or not.
     pub fn limbo(&self) -> &Limbo<Before> {
         &self.limbo
     }
@@ -38,7 +38,7 @@ impl Database {
         self.limbo.is_synchronous_by_default = is_so;
     }
 
-    /// As of the last row that is written.
+    /// Gives the limbo as of the last row that is written.
     pub fn logged_limbo(&self) -> &Savepoint {
         &self.written.limbo
     }
@@ -58,7 +58,7 @@ impl Database {
         self.vote
     }
 
-    /// For data that came from another node, whose vote is not this one's.
+    /// Data that came from another node has a vote that is not this one's.
     pub fn forget_vote(&mut self) {
         self.vote.candidate = None;
     }
@@ -91,7 +91,7 @@ impl Database {
         }
     }
 
-    /// Where the data must return to if the next transaction is undone.
+    /// Tells where the data must return to if the next transaction is undone.
     pub(super) fn before(&self) -> Before {
         Before { changes: self.pending.count(), schema: self.schema.clone() }
     }

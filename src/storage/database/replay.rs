@@ -39,7 +39,7 @@ impl From<Dialect> for Arrival<'_> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Progress {
     Done,
-    /// At a decision that undoes something. Give the same rows again after [`Database::apply_decision`].
+    /// It has stopped at a decision that undoes something. Give the same rows again after [`Database::apply_decision`].
     Paused,
 }
 

@@ -20,7 +20,7 @@ use crate::storage::space::Space;
 use crate::storage::tuple::Tuple;
 use crate::storage::update::Dialect;
 
-/// For the spaces that such rows have reached, and only those.
+/// This covers just the spaces that such rows have reached.
 #[derive(Default)]
 pub struct Spellings(HashMap<SpaceId, Seen>);
 
@@ -86,7 +86,7 @@ impl Spellings {
         self.0.remove(&space);
     }
 
-    /// For every tuple that is put into any space.
+    /// This must see every tuple that is put into any space.
     #[cold]
     pub fn note(&mut self, space: &Space, tuple: &Tuple) {
         if let (Some(seen), Ok(primary)) = (self.0.get_mut(&space.def.id), space.primary()) {
@@ -143,7 +143,7 @@ impl Database {
         })
     }
 
-    /// `None` unless the row means another tuple there than here. `is_from_peer`: it is to be logged again.
+    /// Returns `None` unless the row means another tuple there than here. `is_from_peer`: it is to be logged again.
     #[cold]
     pub(super) fn execute_respelled(
         &mut self,

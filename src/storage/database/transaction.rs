@@ -33,7 +33,7 @@ const TIME_PER_STATEMENT: Duration = Duration::from_micros(20);
 pub struct Transaction {
     pool: TransactionMemory,
     limit: usize,
-    /// Made by the first statement.
+    /// The first statement makes this.
     fork: Option<Arc<ForkCell>>,
     /// It waits for a quorum, whichever spaces it writes.
     pub is_synchronous: bool,

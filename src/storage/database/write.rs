@@ -59,7 +59,8 @@ impl Database {
         Ok(answer)
     }
 
-    /// As [`write`](Self::write), for one statement of a transaction. Also returns its last row, if it has one.
+    /// This is like [`write`](Self::write), for one statement of a transaction. Also returns its last row, if it has
+    /// one.
     #[inline]
     pub(super) fn write_within(
         &mut self,

@@ -25,9 +25,9 @@ pub struct SystemChange<'a> {
     pub space: SpaceId,
     pub old: Option<&'a Tuple>,
     pub new: Option<&'a Tuple>,
-    /// `None` for a row from a log, which is held to fewer rules.
+    /// This is `None` for a row from a log, which is held to fewer rules.
     pub client: Option<UserId>,
-    /// As it was before the change.
+    /// This is the registry from before the change.
     pub registry: &'a Registry,
     pub builds: RefCell<&'a mut Builds>,
 }

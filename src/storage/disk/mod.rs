@@ -20,8 +20,8 @@ use rustix::io::{ReadWriteFlags, pwritev2, retry_on_intr};
 pub use file::{File, Metadata, OpenFile};
 pub use ring::Ring;
 
-/// Which half of a durable write failed. After a failed sync the kernel may have dropped earlier
-/// data and forgotten the error, so unlike a failed write it must not be retried.
+/// This says which half of a durable write failed. After a failed sync the kernel may have dropped earlier data and
+/// forgotten the error, so unlike a failed write it must not be retried.
 #[derive(Debug)]
 pub enum WriteFailure {
     Write(io::Error),
@@ -160,7 +160,7 @@ pub trait Disk: Send {
         fs::File::open(path)?.sync_all()
     }
 
-    /// Within one directory.
+    /// Both names must be in one directory.
     fn rename_durably(&mut self, from: &Path, to: &Path) -> io::Result<()> {
         self.rename(from, to)?;
         to.parent().map_or(Ok(()), |directory| self.sync_directory(directory))

@@ -34,7 +34,7 @@ pub struct Ring {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Background {
     Running,
-    /// With the kernel's result, which is 0 once it has been reported.
+    /// This has the kernel's result, which is 0 once it has been reported.
     Ended(i32),
 }
 

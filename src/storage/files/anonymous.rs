@@ -13,7 +13,7 @@ const NAME: &str = "anonymous.toml";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
-    /// Empty for all.
+    /// An empty set means all spaces.
     pub spaces: BTreeSet<String>,
 }
 
@@ -21,7 +21,7 @@ pub fn load(directory: &Directory) -> Result<Option<Mark>, FileError> {
     records::load(directory, NAME, "empty the directory to fetch the data again")
 }
 
-/// Without a mark, removes any that is there.
+/// If `mark` is `None`, this removes any that is there.
 pub fn store(directory: &Directory, mark: Option<&Mark>) -> Result<(), FileError> {
     records::store(directory, NAME, mark)
 }

@@ -19,7 +19,7 @@ pub struct BackupMark {
     pub file_count: usize,
     /// The position after its last row.
     pub end: Vclock,
-    /// Up to when it is known to have every row.
+    /// The backup is known to have every row up to this time.
     pub time: Option<SystemTime>,
 }
 

@@ -43,7 +43,7 @@ fn list_spares(directory: &Directory) -> Result<Vec<(Signature, Signature)>, Fil
     Ok(pairs.take_while(|(_, next)| Some(*next) <= oldest_snapshot).collect())
 }
 
-/// Oldest first. This opens each of them.
+/// Gives the oldest first. This opens each of them.
 pub fn spare_xlogs(directory: &Directory) -> Result<Vec<Spare>, FileError> {
     let spare = |(signature, next)| {
         let file = directory.metadata(&directory.file(FileKind::Xlog, signature))?;

@@ -11,11 +11,11 @@ use crate::storage::Dialect;
 /// the next one, and its owner sees the gap by comparing vclocks.
 pub struct Cursor {
     directory: Arc<Directory>,
-    /// `None` before the first file, and between two.
+    /// This is `None` before the first file, and between two.
     reader: Option<FileReader>,
     /// The file to read, or the one from which to look for it.
     file: Signature,
-    /// After the rows that have been read.
+    /// This is the position after the rows that have been read.
     vclock: Vclock,
     /// The reader knows the file's final length.
     is_file_closed: bool,
@@ -113,12 +113,13 @@ impl Cursor {
         self.reader.as_ref().map_or(Dialect::OURS, |reader| reader.meta.dialect())
     }
 
-    /// Of the last rows before the file that it is in.
+    /// Gives the stamps of the last rows before the file that the cursor is in.
     pub fn stamps_before_file(&self) -> Stamps {
         self.reader.as_ref().map(|reader| reader.meta.stamps.clone()).unwrap_or_default()
     }
 
-    /// Of the row `lsn` of `origin`, if the log up to `end` still tells it. That may take a read of one file.
+    /// Gives the stamp of the row `lsn` of `origin`, if the log up to `end` still tells it. That may take a read of one
+    /// file.
     pub fn stamp_of(
         directory: Arc<Directory>,
         (origin, lsn): (ReplicaId, Lsn),
@@ -144,7 +145,7 @@ impl Cursor {
         Ok(None)
     }
 
-    /// `None` if the file has been removed since it was listed.
+    /// Returns `None` if the file has been removed since it was listed.
     fn open_file(&self, signature: Signature) -> Result<Option<FileReader>, FileError> {
         match self.directory.open(FileKind::Xlog, signature) {
             Err(error) if error.is_not_found() => Ok(None),

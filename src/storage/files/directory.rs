@@ -65,7 +65,7 @@ pub struct Directory {
 impl Directory {
     /// Creates the directory if need be, and locks it.
     pub fn lock(path: &Path) -> Result<Self, FileError> {
-        // Private, since the files hold every tuple and password hash.
+        // The directory is private, since the files hold every tuple and password hash.
         fs::DirBuilder::new()
             .recursive(true)
             .mode(0o700)
@@ -177,7 +177,7 @@ impl Directory {
         names.find(|name| !self.has(name)).expect("a directory has only so many files")
     }
 
-    /// Oldest first.
+    /// Gives the oldest first.
     pub fn list(&self, kind: FileKind) -> Result<Vec<Signature>, FileError> {
         let parse = |name: &String| {
             let digits = name.strip_suffix(kind.suffix())?;
@@ -212,7 +212,7 @@ impl Directory {
         self.meta(kind, signature).map(|meta| meta.vclock)
     }
 
-    /// Where the oldest readable xlog starts.
+    /// Tells where the oldest readable xlog starts.
     pub fn start_of_log(&self) -> Result<Option<Vclock>, FileError> {
         let mut xlogs = self.list(FileKind::Xlog)?.into_iter();
         Ok(xlogs.find_map(|xlog| self.vclock_of(FileKind::Xlog, xlog).ok()))
@@ -249,7 +249,7 @@ impl Directory {
         self.store_text(JOINER, None)
     }
 
-    /// `None` if there is no such file.
+    /// Returns `None` if there is no such file.
     pub(super) fn load_text(&self, name: &str) -> Result<Option<String>, FileError> {
         let path = self.path.join(name);
         match self.disk().read(&path) {

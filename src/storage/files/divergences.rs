@@ -34,7 +34,7 @@ impl From<Divergence> for Error {
     }
 }
 
-/// At most one entry for each peer and origin.
+/// There is at most one entry for each peer and origin.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Divergences {
@@ -47,7 +47,7 @@ pub struct Divergences {
 }
 
 impl Divergences {
-    /// For data that has been fetched from a peer.
+    /// Gives the record of data that has been fetched from a peer.
     pub fn inherited(holes: Holes) -> Self {
         Self { holes, ..Self::default() }
     }
@@ -69,7 +69,7 @@ impl Divergences {
         &self.accepted
     }
 
-    /// Where this node differs from `peer`, which is at `vclock`.
+    /// Tells where this node differs from `peer`, which is at `vclock`.
     pub fn from(&self, peer: InstanceUuid, vclock: &Vclock, is_lycosa: bool) -> Option<Divergence> {
         let mut known =
             self.known.iter().copied().filter(|known| !is_lycosa || known.cause == Cause::Reused);

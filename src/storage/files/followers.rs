@@ -24,7 +24,7 @@ pub struct Follower {
 
 pub type Followers = BTreeMap<InstanceUuid, Follower>;
 
-/// `None` if the file is absent, as in a directory that Tarantool wrote, or unreadable.
+/// Returns `None` if the file is absent, as in a directory that Tarantool wrote, or unreadable.
 pub fn load(directory: &Directory) -> Option<Followers> {
     let loaded = records::load(directory, NAME, "it will be rebuilt");
     loaded.inspect_err(|problem| tracing::warn!("{problem}")).ok()?

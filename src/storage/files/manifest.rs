@@ -85,7 +85,7 @@ pub fn check(directory: &Directory) -> Result<bool, FileError> {
     compare(directory, &listed, &fingerprints(directory)?).map(|()| true)
 }
 
-/// As [`check`], unless files have been added: Tarantool leaves the manifest behind when it runs here.
+/// This is like [`check`], unless files have been added: Tarantool leaves the manifest behind when it runs here.
 pub fn check_if_unused(directory: &Directory) -> Result<(), FileError> {
     let Some(listed) = load(directory)? else { return Ok(()) };
     match paths(directory)?.keys().all(|name| listed.contains_key(name)) {

@@ -11,7 +11,7 @@ const FORMAT: &str = "0.13";
 const OLD_FORMAT: &str = "0.12";
 /// The stamps follow this in the version, which is free text. Tarantool warns of a line that it does not know.
 const STAMPS_LABEL: &str = " after ";
-/// In the version of every lycosa but the first: it orders keys as Tarantool does.
+/// Every lycosa but the first has this in its version, and orders keys as Tarantool does.
 const COLLATIONS: &str = "icu=72";
 /// These two start words of the version. They come before the stamps, which take the rest of the line.
 const ROWS_LABEL: &str = "rows=";
@@ -26,11 +26,11 @@ pub struct Meta {
     pub is_first_lycosa: bool,
     pub instance: InstanceUuid,
     pub vclock: Vclock,
-    /// Of the last rows before `vclock`.
+    /// These are the stamps of the last rows before `vclock`.
     pub stamps: Stamps,
     /// The `vclock` of the xlog before this one. Tarantool notices a missing file by it.
     pub previous: Option<Vclock>,
-    /// Of a snapshot, unless it is Tarantool's or an earlier lycosa's.
+    /// A snapshot has this, unless it is Tarantool's or an earlier lycosa's.
     pub row_count: Option<u64>,
     /// The file has been copied into this backup.
     pub backup: Option<BackupMark>,

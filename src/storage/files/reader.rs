@@ -25,7 +25,7 @@ pub struct FileReader {
     file: File,
     /// It takes the place of the file's own bytes, and may reach past them.
     overlay: Option<Arc<Extent>>,
-    /// Where the next block starts, and `buffer` with it.
+    /// The next block starts here, and so does `buffer`.
     offset: u64,
     /// Nothing is read from here on.
     end: u64,
@@ -116,7 +116,7 @@ impl FileReader {
         self.overlay = Some(extent);
     }
 
-    /// For the xlog that is being written, whose bytes past `end` may yet be taken back.
+    /// Limits the reading of the open xlog, whose bytes past `end` may yet be taken back.
     pub fn read_up_to(&mut self, end: u64) {
         self.end = end;
     }
@@ -258,7 +258,7 @@ fn read_overlaid(
 
 #[cfg(feature = "cli")]
 impl FileReader {
-    /// Whatever its name.
+    /// Opens a file whatever its name.
     pub fn open_any(path: PathBuf) -> Result<(Self, FileKind), FileError> {
         let mut start = [0; Meta::MAX_LEN];
         let disk = crate::storage::disk::Plain;
@@ -291,7 +291,7 @@ impl FileReader {
         read_overlaid(&self.file, self.overlay.as_deref(), buffer, offset)
     }
 
-    /// Of what has been read, with the end marker if that comes next.
+    /// Gives the length of what has been read, with the end marker if that comes next.
     pub fn whole_len(&self) -> u64 {
         self.offset + if self.buffer[..] == END_MARKER { END_MARKER.len() as u64 } else { 0 }
     }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Directory, FileError};
 
-/// `None` if there is no such file. `remedy` is for one that does not parse.
+/// Returns `None` if there is no such file. `remedy` is for one that does not parse.
 pub fn load<T: DeserializeOwned>(
     directory: &Directory,
     name: &str,
@@ -20,7 +20,7 @@ pub fn load<T: DeserializeOwned>(
     directory.load_text(name)?.map(|text| toml::from_str(&text).map_err(damaged)).transpose()
 }
 
-/// Without a record, removes the file.
+/// If `record` is `None`, this removes the file.
 pub fn store(
     directory: &Directory,
     name: &str,
@@ -30,7 +30,7 @@ pub fn store(
     directory.store_text(name, text.as_deref())
 }
 
-/// For a field that is kept in its text form.
+/// This keeps a field in its text form.
 pub mod text {
     use std::fmt::Display;
     use std::str::FromStr;

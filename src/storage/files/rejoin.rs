@@ -17,7 +17,7 @@ use crate::storage::ReadView;
 
 const FOLDER_PREFIX: &str = "before-rejoin-";
 const STAGED_SUFFIX: &str = ".joined";
-/// In a folder whose files the operator has seen to.
+/// This file marks a folder whose files the operator has seen to.
 const ACKNOWLEDGED: &str = "acknowledged";
 
 /// Decides the exchange. After an error, call [`is_decided`].
@@ -53,7 +53,7 @@ fn staged_record(folder: &Path) -> String {
     )
 }
 
-/// For a folder with no new snapshot in it.
+/// Clears up a folder with no new snapshot in it.
 fn tidy(directory: &Directory, folder: &Path) -> Result<(), FileError> {
     directory.store_text(&staged_record(folder), None)?;
     _ = directory.disk().remove_directory(folder);
@@ -108,7 +108,7 @@ pub fn finish(directory: &Directory) -> Result<(), FileError> {
     Ok(())
 }
 
-/// For an operator's rejoin, which gives up this node's own rows, the lost ones too.
+/// An operator's rejoin gives up this node's own rows, the lost ones too.
 pub fn accept_losses(directory: &Directory) -> Result<(), FileError> {
     let markers = directory.list(FileKind::LossMarker)?;
     markers.into_iter().try_for_each(|marker| directory.remove(FileKind::LossMarker, marker))

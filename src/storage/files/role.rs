@@ -31,7 +31,7 @@ pub fn load(directory: &Directory) -> Result<Option<Role>, FileError> {
     }))
 }
 
-/// Without a role, removes any that is there.
+/// If `role` is `None`, this removes any that is there.
 pub fn store(directory: &Directory, role: Option<Role>) -> Result<(), FileError> {
     let inode = Some(inode(directory)?);
     let record = role.map(|Role { read_only }| Record { read_only, inode });

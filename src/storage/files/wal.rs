@@ -56,13 +56,13 @@ pub struct Wal {
     mode: WalMode,
     max_file_size: u64,
     position: WalPosition,
-    /// `None` between files: with `WalMode::None`, or until a new one can be created.
+    /// This is `None` between files: with `WalMode::None`, or until a new one can be created.
     open: Option<OpenFile>,
-    /// With `WalMode::Fsync`, unless it has failed or found no room. The xlog itself is then synced for each block.
+    /// `WalMode::Fsync` has this, unless it has failed or found no room. The xlog itself is then synced for each block.
     redo: Option<Redo>,
     /// The vclock in the newest xlog's header.
     newest_start: Option<Vclock>,
-    /// Set by a failure that leaves the content of the file unknown.
+    /// A failure that leaves the content of the file unknown sets this.
     poison: Option<String>,
     buffer: Vec<u8>,
     /// The bytes since the last checkpoint began, those from before a restart included.
@@ -181,7 +181,7 @@ impl Wal {
         Ok(())
     }
 
-    /// For a new xlog, all of which is synced.
+    /// This follows the creation of an xlog, all of which is synced.
     fn prepare_redo(&mut self) {
         if self.mode == WalMode::Fsync && self.redo.is_none() {
             let Self { directory, disk, instance, max_file_size, .. } = self;
@@ -233,7 +233,7 @@ impl Wal {
         Err(FileError::InDoubt { cause: self.poison.clone().unwrap_or_default() })
     }
 
-    /// Only whole steps, so that the page which is still being filled is not written twice.
+    /// This covers only whole steps, so that the page which is still being filled is not written twice.
     fn write_back(&mut self, open: &mut OpenFile) {
         let step = if self.redo.is_some() { REDO_WRITEBACK_STEP } else { WRITEBACK_STEP };
         let end = self.position.len - self.position.len % step;

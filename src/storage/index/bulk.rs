@@ -15,7 +15,7 @@ pub struct Arrival {
     pub tuple: Tuple,
     /// Its turn among the others, doubled, and 1 more if it may take another's place.
     rank: u32,
-    /// Where it came from, in the caller's terms.
+    /// This says where the tuple came from, in the caller's terms.
     pub source: u32,
 }
 

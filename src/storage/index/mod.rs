@@ -15,7 +15,7 @@ use super::tuple::Tuple;
 pub use bulk::Arrival;
 pub use span::Span;
 
-/// Which tuples a scan yields, relative to its key, and in which direction.
+/// This says which tuples a scan yields, relative to its key, and in which direction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Range {
     Eq,
@@ -24,9 +24,9 @@ pub enum Range {
     Le,
     Ge,
     Gt,
-    /// As `Gt`, and past the strings that start with the key.
+    /// This is like `Gt`, and past the strings that start with the key.
     NextPrefix,
-    /// Whatever the key.
+    /// The key does not matter.
     All,
 }
 
@@ -73,7 +73,7 @@ impl Index {
         self.entries.get(&Like(&self.order, key))
     }
 
-    /// As [`get`](Self::get), outside a batch.
+    /// This is like [`get`](Self::get), outside a batch.
     #[inline]
     pub fn get_cold(&self, key: &Key) -> Option<&Tuple> {
         self.entries.get_cold(&Like(&self.order, key))

@@ -78,7 +78,7 @@ impl Cut<'_> {
 }
 
 impl Index {
-    /// Where reading `span` starts and ends.
+    /// Tells where reading `span` starts and ends.
     pub fn cuts<'a>(&'a self, span: &'a Span) -> Result<[Cut<'a>; 2]> {
         let cut = |bound: Bound<&'a [u8]>, is_upper: bool| -> Result<_> {
             let (key, is_included) = match bound {

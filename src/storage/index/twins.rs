@@ -83,7 +83,7 @@ impl Index {
         msgpack::items(&key).nth(prefix.len()).map(<[u8]>::to_vec)
     }
 
-    /// As [`twin_of`](Self::twin_of), for each key of `tuple`.
+    /// This is like [`twin_of`](Self::twin_of), for each key of `tuple`.
     pub fn twin_of_tuple(
         &self,
         tuple: &Tuple,

@@ -19,10 +19,10 @@ pub use sought::{Like, Probe};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Part {
     pub field: u32,
-    /// From the field on.
+    /// The path starts at the field.
     pub path: Vec<Step>,
     pub kind: FieldType,
-    /// `None` compares bytes.
+    /// Without a collation, bytes are compared.
     pub collation: Option<Arc<Collation>>,
     pub is_nullable: bool,
     /// A tuple with nil here stays out of the index.
@@ -66,12 +66,12 @@ impl<'a> Value<'a> {
 }
 
 impl Part {
-    /// From the tuple's root.
+    /// Gives the path from the tuple's root.
     pub fn full_path(&self) -> Vec<Step> {
         [Step::Index(self.field)].into_iter().chain(self.path.iter().cloned()).collect()
     }
 
-    /// For a multikey part, the path to its array and the path within each item.
+    /// Gives the path to a multikey part's array, and the path within each item.
     pub fn around_each(&self) -> Option<(&[Step], &[Step])> {
         let at = self.path.iter().position(|step| *step == Step::Each)?;
         Some((&self.path[..at], &self.path[at + 1..]))
@@ -99,7 +99,7 @@ impl Part {
         Value::new(self.token(place), self.kind)
     }
 
-    /// As [`compare`](Self::compare), with a short cut for the commonest types.
+    /// This is like [`compare`](Self::compare), with a short cut for the commonest types.
     #[inline(always)]
     fn compare_tokens(&self, a: Token, b: Token) -> Ordering {
         let order = match (a, b) {
@@ -154,11 +154,11 @@ impl<'a> From<(u64, &'a Tuple)> for Entry<'a> {
     }
 }
 
-/// Where the parts of a key are read from.
+/// The parts of a key are read from here.
 #[derive(Clone, Copy)]
 struct Place<'a> {
     tuple: &'a [u8],
-    /// For a multikey part, the offset of the array item.
+    /// This is the offset of the array item, for a multikey part.
     item: usize,
 }
 
@@ -244,7 +244,7 @@ impl KeyDef {
         self.multikey.is_some()
     }
 
-    /// For an index that is not multikey.
+    /// The index must not be multikey.
     #[inline]
     pub fn entry<'a>(&self, tuple: &'a Tuple) -> Entry<'a> {
         Entry { hint: self.hint_of(tuple.bytes()), tuple }
@@ -324,7 +324,7 @@ impl KeyDef {
         }
     }
 
-    /// As [`compare`](Self::compare), but a total order even among entries that collide.
+    /// This is like [`compare`](Self::compare), but a total order even among entries that collide.
     #[inline]
     pub fn sort_order(&self, a: Entry, b: Entry) -> Ordering {
         self.by_hints(a.hint, b.hint).then_with(|| self.compare_past_hints(a.into(), b.into()))

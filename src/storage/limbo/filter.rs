@@ -44,7 +44,7 @@ impl<T> Limbo<T> {
         }
     }
 
-    /// For a peer's transaction that changes data.
+    /// Checks a peer's transaction that changes data.
     #[inline]
     pub fn admit(&self, origin: ReplicaId, wait: Wait) -> Result<Admission> {
         match self.ownership.owner {
@@ -58,8 +58,8 @@ impl<T> Limbo<T> {
         }
     }
 
-    /// For a decision of `author`, which arrives at the position `held`. The history that a PROMOTE
-    /// continues reaches no further than `bound`, if that is known.
+    /// Checks a decision of `author`, which arrives at the position `held`. The history that a PROMOTE continues
+    /// reaches no further than `bound`, if that is known.
     pub fn admit_decision(
         &self,
         decision: &Decision,

@@ -38,7 +38,7 @@ pub struct Entry<T> {
     pub origin: ReplicaId,
     pub first_lsn: Lsn,
     pub last_lsn: Lsn,
-    /// Where the data must return to if it is undone.
+    /// The data must return here if the transaction is undone.
     pub before: T,
     effect_before: Lsn,
 }
@@ -64,9 +64,9 @@ impl Savepoint {
 #[derive(Debug, Clone)]
 pub struct Limbo<T> {
     ownership: Arc<Ownership>,
-    /// Oldest first. A confirmed one stays until its decision is written, since that may fail.
+    /// The oldest is first. A confirmed one stays until its decision is written, since that may fail.
     entries: VecDeque<Entry<T>>,
-    /// Of the place before `entries`.
+    /// This numbers the place before `entries`.
     start: SeqNo,
     decided: SeqNo,
     /// A decision that is not written yet undoes the entries after this.
@@ -107,7 +107,7 @@ impl<T> Limbo<T> {
         Self { ownership, entries, start, decided, to_undo, effects, is_synchronous_by_default }
     }
 
-    /// From what [`summary`](Self::summary) or Tarantool gave for the data at `vclock`.
+    /// Rebuilds the limbo from what [`summary`](Self::summary) or Tarantool gave for the data at `vclock`.
     pub fn restore(summary: Option<&Decision>, vclock: &Vclock) -> Self {
         let term = summary.and_then(|summary| summary.op.term()).unwrap_or_default();
         let Some(Decision { owner, lsn, confirmed, basis, is_imposed, .. }) =
@@ -135,7 +135,7 @@ impl<T> Limbo<T> {
         summarize(&ownership, self.effects.clone())
     }
 
-    /// As [`summary`](Self::summary), for the data that readers saw at `savepoint`, which is at `vclock`.
+    /// This is like [`summary`](Self::summary), for the data that readers saw at `savepoint`, which is at `vclock`.
     pub fn summary_at(&self, savepoint: &Savepoint, vclock: &Vclock) -> Option<Decision> {
         summarize(&savepoint.ownership, self.effects_before(savepoint.decided).common(vclock))
     }
@@ -148,7 +148,7 @@ impl<T> Limbo<T> {
         SeqNo(self.start.0 + self.entries.len())
     }
 
-    /// Oldest first.
+    /// Gives the oldest first.
     pub fn undecided(&self) -> impl DoubleEndedIterator<Item = &Entry<T>> + ExactSizeIterator {
         self.entries.range(self.decided.0 - self.start.0..)
     }
@@ -183,7 +183,7 @@ impl<T> Limbo<T> {
         self.entries.get(seq_no.0 - self.start.0)
     }
 
-    /// After the undecided entries that end no later than `lsn`. Only they are in order of LSN: the
+    /// Gives the place after the undecided entries that end no later than `lsn`. Only they are in order of LSN: the
     /// decided ones before them may be another owner's.
     fn seq_no_at(&self, lsn: Lsn) -> SeqNo {
         let (mut low, mut high) = (self.decided.0, self.end().0);

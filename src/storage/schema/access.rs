@@ -177,7 +177,7 @@ struct User {
     password: Option<PasswordHash>,
     /// Its own and those of its roles.
     rights: HashMap<Object, Privileges>,
-    /// Kept apart because most checks end here.
+    /// This is kept apart because most checks end here.
     universe: Privileges,
 }
 

@@ -70,7 +70,7 @@ pub struct IndexDef {
     actions: Vec<NullableAction>,
     /// Its parts are of what a Lua function returns, not of the tuple.
     pub is_functional: bool,
-    /// Of an RTREE index.
+    /// Only an RTREE index has this.
     pub dimension: u32,
     /// What keeps lycosa from building this index. Never set for a primary one.
     pub unsupported: Option<&'static str>,
@@ -149,7 +149,7 @@ impl IndexDef {
         def.refusal(space).filter(|_| id == IndexId::PRIMARY).map_or(Ok(def), Err)
     }
 
-    /// For keys that are only extracted, and never ordered.
+    /// Parses keys that are only extracted, and never ordered.
     pub fn parse_uncollated(tuple: &Tuple, space: &SpaceDef) -> Result<Self> {
         let binary = Tuple::new(
             Vec::new().array(6).uint(0u8).str("none").uint(1u8).str("BINARY").str("").map(0),
@@ -157,7 +157,8 @@ impl IndexDef {
         Self::parse(tuple, space, |_| Some(&binary))
     }
 
-    /// For a request. The format and the parts may not ask for two actions on one field, other than the default.
+    /// Checks what a request asks for. The format and the parts may not ask for two actions on one field, other than
+    /// the default.
     pub fn check_actions(space: &SpaceDef, indexes: &[Arc<Self>]) -> Result<()> {
         use NullableAction::{Default, None};
 

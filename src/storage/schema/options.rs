@@ -10,7 +10,7 @@ pub enum Value {
     Integer,
     Number,
     Text,
-    /// In any letter case.
+    /// The value is one of these words, in any letter case.
     OneOf(&'static [&'static str]),
     Map,
     Any,

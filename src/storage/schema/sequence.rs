@@ -83,7 +83,7 @@ pub struct Binding {
     pub sequence: SequenceId,
     /// The sequence was made for this space, so the right to write the space covers it.
     pub is_generated: bool,
-    /// From the tuple's root. Empty in old schemas, where it is the primary key's first part.
+    /// The path starts at the tuple's root. Empty in old schemas, where it is the primary key's first part.
     pub path: Vec<Step>,
 }
 

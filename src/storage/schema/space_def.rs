@@ -64,7 +64,7 @@ pub enum Scope {
     Replicated,
     /// Logged, but never sent to a peer.
     Local,
-    /// Kept in memory only.
+    /// The tuples are kept in memory only.
     Temporary,
 }
 
@@ -75,7 +75,7 @@ pub struct FieldDef {
     pub is_nullable: bool,
     pub collation: Option<u32>,
     pub action: NullableAction,
-    /// Of a decimal of a fixed size.
+    /// A decimal of a fixed size has this.
     pub scale: Option<i64>,
     /// Encoded.
     pub default: Option<Vec<u8>>,
@@ -288,7 +288,7 @@ impl SpaceDef {
         Ok(())
     }
 
-    /// For a request. Tarantool looks at these last.
+    /// Checks what a request asks for. Tarantool looks at these last.
     pub fn check_fields(&self, has_collation: impl Fn(u32) -> bool) -> Result<()> {
         for (ordinal, FieldDef { name, kind, collation, default, .. }) in (1..).zip(&self.fields) {
             ensure(collation.is_none_or(&has_collation), || {

@@ -42,7 +42,7 @@ impl Space {
         Self::empty(def.clone(), indexes.collect::<Result<_>>()?)
     }
 
-    /// For a space that has a primary index.
+    /// The space must have a primary index.
     #[inline]
     pub fn arrival(
         &self,
@@ -54,8 +54,8 @@ impl Space {
         self.indexes[0].arrival(tuple, on_existing, turn, source)
     }
 
-    /// As [`put`](Self::put) for each of `arrivals`, whose tuples take `memory`. After an error the
-    /// space is of no further use, and `culprit` is the source of the arrival at fault, if one is.
+    /// This is like [`put`](Self::put) for each of `arrivals`, whose tuples take `memory`. After an error the space is
+    /// of no further use, and `culprit` is the source of the arrival at fault, if one is.
     pub fn absorb(
         &mut self,
         mut arrivals: Vec<Arrival>,

@@ -62,7 +62,7 @@ impl SpaceMap {
     }
 }
 
-/// As `Arc::make_mut`, with the copying out of line.
+/// This is like `Arc::make_mut`, with the copying out of line.
 #[inline(always)]
 fn unshared<T: Clone>(shared: &mut Arc<T>) -> &mut T {
     #[cold]

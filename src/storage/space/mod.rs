@@ -26,7 +26,7 @@ const MEMORY_PER_ENTRY: usize = 22;
 pub struct Space {
     pub def: Arc<SpaceDef>,
     pub format: Arc<Format>,
-    /// By rising id, so the primary index is first.
+    /// These are by rising id, so the primary index is first.
     indexes: Vec<Index>,
     /// Secondary indexes of a kind that lycosa cannot build. They hold nothing.
     unbuilt: Vec<Arc<IndexDef>>,
@@ -37,7 +37,7 @@ pub struct Space {
     content: Arc<()>,
     /// Its memory as its catalog last counted it.
     counted: usize,
-    /// Kept through every change of the space, and unlike its id never given to another.
+    /// This is kept through every change of the space. Unlike its id, it is never given to another.
     serial: u64,
 }
 
@@ -204,7 +204,7 @@ impl Space {
         Ok(())
     }
 
-    /// For a clone that was made of `current` earlier.
+    /// `self` must be a clone that was made of `current` earlier.
     pub fn is_unchanged_in(&self, current: &Self) -> bool {
         let mut pairs = self.indexes.iter().zip(&current.indexes);
         self.indexes.len() == current.indexes.len() && pairs.all(|(a, b)| a.entries.is(&b.entries))
@@ -220,7 +220,7 @@ impl Space {
         primary.get(&primary.order.exact(&key).ok()?)
     }
 
-    /// In the order of the primary key.
+    /// Gives the tuples in the order of the primary key.
     pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {
         self.indexes.iter().take(1).flat_map(Index::tuples)
     }
@@ -241,7 +241,7 @@ impl Space {
         (std::mem::replace(&mut self.counted, now), now)
     }
 
-    /// With this many copies of its indexes.
+    /// Gives the memory with this many copies of the indexes.
     #[inline]
     pub fn memory_with(&self, index_copies: usize) -> usize {
         let mut memory = self.tuple_memory;
@@ -274,7 +274,7 @@ impl Space {
         (Arc::downgrade(&self.content), self.tuple_memory)
     }
 
-    /// As [`Tree::relocate`], for the index at `position` if there still is one.
+    /// This is like [`Tree::relocate`], for the index at `position` if there still is one.
     pub fn relocate_nodes(
         &mut self,
         position: usize,
@@ -331,7 +331,7 @@ impl Space {
         })
     }
 
-    /// As [`put`](Self::put), where a key and its twin are one.
+    /// This is like [`put`](Self::put), where a key and its twin are one.
     #[cold]
     pub fn put_among_twins(
         &mut self,

@@ -6,7 +6,7 @@ use super::{Child, FANOUT, Footprint, Item, Node, Slots, Tree};
 
 pub struct Builder<T, const N: usize = FANOUT> {
     leaves: Vec<Node<T, N>>,
-    /// Empty only before the first item.
+    /// This is empty only before the first item.
     open: Slots<T, N>,
     len: usize,
     footprint: Footprint,
@@ -69,7 +69,7 @@ impl<T: Item, const N: usize> Builder<T, N> {
             let mut nodes = level.into_iter();
             let first = nodes.next().map(|node| (0, Child { bound: None, node }));
             let mut children = first.into_iter().chain(nodes.map(Node::into_child));
-            // As even in size as they can be, so that none has a single child.
+            // The branches are as even in size as they can be, so that none has a single child.
             let branch = |branches_left| {
                 let size = left.div_ceil(branches_left);
                 left -= size;

@@ -76,7 +76,7 @@ impl Footprint {
         slots
     }
 
-    /// As `Arc::make_mut`, with the copying out of line.
+    /// This is like `Arc::make_mut`, with the copying out of line.
     #[inline(always)]
     pub(super) fn exclusive<'a, T: Item, const N: usize>(
         &self,

@@ -43,7 +43,7 @@ impl Direction {
 
 pub struct Iter<'a, T, const N: usize = FANOUT> {
     direction: Direction,
-    /// For each level above the leaf, the children still to visit.
+    /// This has the children still to visit, for each level above the leaf.
     path: ArrayVec<slice::Iter<'a, Child<T, N>>, MAX_DEPTH>,
     leaf: &'a Slots<T, N>,
     unvisited: Range<usize>,

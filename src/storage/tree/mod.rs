@@ -52,7 +52,7 @@ pub struct Tree<T: Item, const N: usize = FANOUT> {
 #[derive(Clone)]
 enum Node<T, const N: usize> {
     Leaf(Counted<Slots<T, N>>),
-    /// At least two children, all of one height.
+    /// A branch has at least two children, all of one height.
     Branch(Counted<Branch<T, N>>),
 }
 
@@ -112,8 +112,8 @@ impl<T: Item, const N: usize> Tree<T, N> {
         }
     }
 
-    /// As [`get`](Self::get), for a path that nothing has warmed. Each node is asked for whole, so that
-    /// its items do not make a second wait after its hints.
+    /// This is like [`get`](Self::get), for a path that nothing has warmed. Each node is asked for whole, so that its
+    /// items do not make a second wait after its hints.
     #[inline]
     pub fn get_cold(&self, sought: &impl Sought<T>) -> Option<&T> {
         let mut node = &self.root;
@@ -236,7 +236,7 @@ impl<T: Item, const N: usize> Node<T, N> {
         }
     }
 
-    /// For a node that leaves a tree in which all that was below it stays.
+    /// Accounts for a node that leaves a tree in which all that was below it stays.
     fn discard(self, footprint: &mut Footprint) {
         footprint.own -= match self {
             Self::Leaf(_) => Counted::<Slots<T, N>>::SIZE,
@@ -245,7 +245,8 @@ impl<T: Item, const N: usize> Node<T, N> {
         self.release(footprint);
     }
 
-    /// After the first item of the leaf at `place` has been replaced. Returns whether that is this node's first.
+    /// This follows when the first item of the leaf at `place` has been replaced. Returns whether that is this node's
+    /// first.
     #[inline(never)]
     fn renew_bounds(&mut self, place: &impl Sought<T>, footprint: &Footprint) -> bool {
         let Self::Branch(branch) = self else { return true };

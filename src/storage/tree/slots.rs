@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 
 use crate::storage::prefetch;
 
-/// In the hints past the last item. No hint is above it, so a search needs no length.
+/// The hints past the last item have this value. No hint is above it, so a search needs no length.
 const VACANT: u64 = u64::MAX;
 
 /// The hints lie apart from the items, so that a search reads half of the cache lines.

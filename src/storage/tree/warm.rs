@@ -31,7 +31,7 @@ impl<T, S: Sought<T>> Sought<Child<T, FANOUT>> for Bound<'_, S> {
 struct Lane<'a, 's, T, S> {
     sought: &'s S,
     node: &'a Node<T, FANOUT>,
-    /// Where in the node the first item above the sought may be.
+    /// The first item above the sought may be anywhere in this part of the node.
     window: Range<usize>,
     found: Option<&'a T>,
     /// The node with its neighbours.

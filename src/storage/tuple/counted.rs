@@ -20,7 +20,7 @@ struct Inner<T> {
     value: T,
 }
 
-/// As `Arc`, without weak references.
+/// This is like `Arc`, without weak references.
 pub struct Counted<T>(NonNull<Inner<T>>, PhantomData<T>);
 
 // SAFETY: as for `Arc`. The count is atomic, and any thread may free a slot.

@@ -14,7 +14,7 @@ static RESIDUE: AtomicUsize = AtomicUsize::new(0);
 
 /// While it lasts, its slabs give out no slots.
 pub struct Evacuation {
-    /// In order.
+    /// These are in order.
     slabs: Vec<Slab>,
 }
 
@@ -37,7 +37,7 @@ impl Fragmentation {
 }
 
 impl Evacuation {
-    /// `None` while another is under way.
+    /// Returns `None` while another is under way.
     pub fn begin() -> Option<Self> {
         if IS_UNDER_WAY.swap(true, Ordering::AcqRel) {
             return None;

@@ -14,7 +14,7 @@ const MAX_RESIDENT_SPARES: usize = 8 << 20;
 const MAX_IN_REGION: usize = 4 << 20;
 
 struct Spares {
-    /// Oldest first.
+    /// The oldest is first.
     resident: VecDeque<Range<usize>>,
     resident_size: usize,
     /// The addresses, by length.

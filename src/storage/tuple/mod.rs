@@ -34,7 +34,7 @@ impl Tuple {
         self.0.get()
     }
 
-    /// As `clone`, and cheaper for a tuple that is new.
+    /// This is like `clone`, and cheaper for a tuple that is new.
     #[inline]
     pub fn share(&mut self) -> Self {
         Self(self.0.share())

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::proto::msgpack::{self, Encode, Malformed};
 use crate::proto::{Header, Kind, Precision, Version, frame};
 
-/// Whose rules a logged request is run by.
+/// A dialect says by whose rules a logged request is run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Dialect {
     release: Version,
@@ -49,7 +49,7 @@ impl From<Version> for Dialect {
 impl Dialect {
     /// Any release gives the same result for the requests that lycosa logs.
     pub const OURS: Self = Self { release: Version::OURS, author: Author::Lycosa };
-    /// For clients of a replica set in which every member has wide decimals.
+    /// This is for clients of a replica set in which every member has wide decimals.
     pub const WIDE: Self = Self { release: Precision::WIDE_SINCE, author: Author::Lycosa };
 
     pub fn new(release: Version, author: Author) -> Self {

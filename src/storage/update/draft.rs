@@ -268,8 +268,11 @@ impl<'a> Draft<'a> {
         }
         // A first operation that fails has not touched the field, as far as the order of keys goes.
         let unopened = matches!(field, Node::Value(..)).then(|| field.clone());
-        descend(field, &steps, operation, &mut self.dialect)
-            .inspect_err(|_| unopened.into_iter().for_each(|unopened| *field = unopened))?;
+        descend(field, &steps, operation, &mut self.dialect).inspect_err(|_| {
+            if let Some(unopened) = unopened {
+                *field = unopened;
+            }
+        })?;
         self.trails.push(Trail { field: at, steps, reshapes: operation.reshapes() });
         Ok(())
     }
@@ -412,7 +415,7 @@ fn change_pair<'a>(
             return Err(operation.invalid("can delete only 1 field from a map in a row"));
         }
         (Action::Delete(_), Some(at)) => map.remove(at),
-        // As past the end of an array that another operation has entered.
+        // This is the same as past the end of an array that another operation has entered.
         (Action::Delete(_), None) if map.is_shared() => {}
         (_, None) => return Err(operation.not_found()),
         (_, Some(at)) => change_value(&mut map.pairs[at].value, operation, dialect)?,

@@ -19,7 +19,7 @@ const MAX_WORK: usize = 1 << 24;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OnFailure {
     Fail,
-    /// As in an UPSERT; so are the operations that the dialect does not allow.
+    /// The operation is skipped, as in an UPSERT. So are those that the dialect does not allow.
     Skip,
 }
 

@@ -38,7 +38,7 @@ pub fn encode_row(row: &(impl Serialize + ?Sized)) -> Result<Row> {
     Ok(Row { tuple: checked(tuple)?, kind })
 }
 
-/// As a row whose fields stay in their order.
+/// Encodes a row whose fields stay in their order.
 pub fn encode_list(values: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
     encode_row(values).map(|row| row.tuple)
 }

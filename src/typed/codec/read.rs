@@ -67,7 +67,7 @@ impl<'de> de::Deserializer<'de> for Row<'de, '_> {
         visitor.visit_seq(self.fields(|present| present)?)
     }
 
-    /// As a map from positions or names, so that serde's own rules for an absent field apply.
+    /// A struct is read as a map from positions or names, so that serde's own rules for an absent field apply.
     #[inline]
     fn deserialize_struct<V: Visitor<'de>>(
         self,

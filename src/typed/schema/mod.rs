@@ -47,7 +47,7 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// With nothing in it.
+    /// Gives an empty schema.
     pub fn new() -> Self {
         Self::default()
     }
@@ -202,7 +202,7 @@ impl SpaceSchema {
         Self { scope: Scope::Local, ..self }
     }
 
-    /// As [`local`](Self::local), but the rows are not logged, and go when their node stops.
+    /// This is like [`local`](Self::local), but the rows are not logged, and go when their node stops.
     pub fn temporary(self) -> Self {
         Self { scope: Scope::Temporary, ..self }
     }
@@ -243,7 +243,7 @@ impl Part {
         Self { collation: Some(name.to_owned()), ..self }
     }
 
-    /// With the collation `unicode_ci`, which ignores case and accents.
+    /// Uses the collation `unicode_ci`, which ignores case and accents.
     pub fn case_insensitive(self) -> Self {
         self.collation("unicode_ci")
     }
@@ -265,7 +265,7 @@ pub struct User {
 }
 
 impl User {
-    /// With no rights, and until it has a password unable to log in.
+    /// Gives a user with no rights, who cannot log in without a password.
     pub fn new(name: &str) -> Self {
         Self { name: name.to_owned(), password: None, grants: Vec::new() }
     }
@@ -307,8 +307,8 @@ impl Grant {
         Self { privileges: Privileges::READ | Privileges::WRITE, ..Self::read(space) }
     }
 
-    /// To call a [procedure](crate::Builder::procedure), or a function such as `box.info`. It runs with
-    /// the caller's own rights.
+    /// Allows calling a [procedure](crate::Builder::procedure), or a function such as `box.info`. It runs with the
+    /// caller's own rights.
     pub fn call(procedure: &str) -> Self {
         Self {
             subject: Subject::Function { name: procedure.to_owned(), is_setuid: false },

@@ -75,7 +75,7 @@ impl Transaction<'_> {
                 out.array(2).str("replicaset_name").str(shard_identity.set.as_str())
             }))])?;
         }
-        // Last, since vshard's replicas take it for the sign that the rest is there.
+        // This goes last, since vshard's replicas take it for the sign that the rest is there.
         let found = existing
             .named(system::SCHEMA, VERSION_KEY)
             .map(|tuple| msgpack::deserialize::<(&str, u8, u8, u8, u8)>(tuple.bytes()));

@@ -11,7 +11,7 @@ use crate::arguments::{address, flag, option};
 
 const MAX_TUPLE_SIZE: u64 = 16 << 20;
 const MAX_CONNECTIONS: u64 = 10_000;
-/// Over all connections. Each takes some memory here, whether it is in flight or not.
+/// This limit is for all connections together. Each takes some memory here, whether it is in flight or not.
 const MAX_IN_FLIGHT: usize = 1 << 22;
 const SECONDS: RangeInclusive<f64> = 0.001..=1e7;
 

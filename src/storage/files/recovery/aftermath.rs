@@ -105,7 +105,7 @@ impl Recovery<'_> {
         let salvaged =
             self.is_snapshot_salvaged.then(|| directory.file(FileKind::Snapshot, self.snapshot));
         if let Some(path) = &salvaged {
-            // Not a rename, which would leave no snapshot for a moment.
+            // A rename would leave no snapshot for a moment, so this is a copy.
             directory.copy(path, &directory.unused_name(path, "corrupted"))?;
         }
         match snapshot::write(directory, self.instance, &view, self.cancel) {

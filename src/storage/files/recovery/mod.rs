@@ -71,7 +71,7 @@ struct Recovery<'a> {
     passed_over: Vec<(Signature, FileError)>,
     database: Database,
     trail: Trail,
-    /// Where a standby goes on.
+    /// A standby goes on reading here.
     last_xlog: Option<FileReader>,
     /// That pays only for long runs, and a row that fails in one can no longer be skipped.
     sorts_runs: bool,

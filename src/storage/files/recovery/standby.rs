@@ -66,7 +66,7 @@ fn try_lock(directory: &Directory) -> Result<bool, FileError> {
 impl Recovery<'_> {
     /// Applies what has been written since the last call.
     fn advance(mut self, is_live: bool) -> Result<Self, FileError> {
-        // In this order, since a file is finished before a snapshot or an xlog after it is begun.
+        // The order matters, since a file is finished before a snapshot or an xlog after it is begun.
         let snapshot = self.directory.list(FileKind::Snapshot)?.pop();
         let mut xlogs =
             if is_live { self.directory.list(FileKind::Xlog)? } else { self.usable_xlogs()? };

@@ -100,9 +100,9 @@ pub fn decide(finding: Finding, Options { force, has_peers }: Options) -> Action
 #[derive(Debug, Default)]
 pub struct Findings {
     pub options: Options,
-    /// In words.
+    /// This says in words what has been dropped.
     pub dropped: Vec<String>,
-    /// For each origin, the first row that is left out while its LSN counts as held.
+    /// This has the first row of each origin that is left out while its LSN counts as held.
     pub forks: Vec<ForkPoint>,
 }
 

@@ -11,11 +11,11 @@ use crate::storage::files::recovery::Options;
 
 #[derive(Debug, Clone, Copy)]
 enum Expect {
-    /// With these keys.
+    /// The node goes on with these keys.
     GoOn(&'static [u64]),
     Refetch(&'static [u64]),
     Salvage(&'static [u64]),
-    /// With this in the error.
+    /// The node stops with this in the error.
     Stop(&'static str),
 }
 use Expect::*;

@@ -23,7 +23,7 @@ const COPY_SIZE: usize = 1 << 20;
 /// What a backup holds.
 pub struct Taken {
     pub position: Vclock,
-    /// Up to when it is known to have every row.
+    /// The backup is known to have every row up to this time.
     pub time: Option<SystemTime>,
     pub has_other_members: bool,
 }
@@ -33,7 +33,7 @@ pub fn copy_files(source: &Path, survey: Option<&Survey>, out: &Path) -> Result<
     check_unused(out)?;
     let source = Source::open(source)?;
     let xlogs = source.xlogs.iter().map(|xlog| (xlog, FileKind::Xlog));
-    // Last, so that a backup that is cut short is refused by Tarantool too.
+    // These go last, so that a backup that is cut short is refused by Tarantool too.
     let snapshots = source.snapshots.iter().map(|snapshot| (snapshot, FileKind::Snapshot));
     let (files, mut extent) = (Vec::from_iter(xlogs.chain(snapshots)), source.extent()?);
     let lengths = files.iter().map(|(file, kind)| check(file, *kind, &mut extent));
@@ -94,7 +94,7 @@ fn copy(
     })
 }
 
-/// For data that has been fetched over a socket, just after `survey`.
+/// Writes data that has been fetched over a socket, just after `survey`.
 pub fn write_view(
     instance: InstanceUuid,
     view: &ReadView,

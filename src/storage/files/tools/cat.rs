@@ -15,7 +15,7 @@ use crate::storage::files::reader::FileReader;
 use crate::storage::files::{Directory, FileKind};
 use crate::storage::schema::system;
 
-/// Which rows are printed. An empty list allows all.
+/// This says which rows are printed. An empty list allows all.
 #[derive(Debug, Default)]
 pub struct Filter {
     /// Names or ids.
@@ -68,7 +68,7 @@ pub fn cat(
 }
 
 impl Printer<'_> {
-    /// From the last snapshot before an xlog, and the xlogs in between.
+    /// Reads the last snapshot before an xlog, and the xlogs in between.
     fn learn_names_before(&mut self, path: &Path) -> Result<(), ToolError> {
         let (own, FileKind::Xlog) = FileReader::open_any(path.to_owned())? else { return Ok(()) };
         let directory = Directory::peek(

@@ -11,7 +11,7 @@ use crate::storage::schema::system;
 /// What a running node and those that it follows have said of themselves.
 #[derive(Debug, Clone)]
 pub struct Survey {
-    /// Before any of them was asked.
+    /// This was the time before any of them was asked.
     pub time: SystemTime,
     /// The rows that they held between them.
     pub newest: Vclock,
@@ -24,7 +24,7 @@ pub struct Survey {
 pub struct Extent {
     instance: InstanceUuid,
     pub vclock: Vclock,
-    /// Of each origin's latest row.
+    /// This has the time of each origin's latest row.
     times: BTreeMap<ReplicaId, SystemTime>,
     members: BTreeMap<ReplicaId, InstanceUuid>,
 }
@@ -35,7 +35,7 @@ impl Extent {
         Self { instance, vclock, times, members }
     }
 
-    /// For the rows before a file.
+    /// Notes the rows before a file.
     pub fn note_start(&mut self, vclock: &Vclock, stamps: &Stamps) {
         self.vclock.merge(vclock);
         for stamp in stamps.iter() {
@@ -45,7 +45,7 @@ impl Extent {
         }
     }
 
-    /// For a transaction of an xlog.
+    /// Notes a transaction of an xlog.
     pub fn note(&mut self, statements: &[Statement]) {
         for statement in statements {
             let header = statement.row.header;
@@ -138,7 +138,7 @@ mod tests {
         UNIX_EPOCH + Duration::from_secs(second)
     }
 
-    /// Of member 1 of two, with one row of each of these origins, at these times.
+    /// Gives the extent of member 1 of two, with one row of each of these origins, at these times.
     fn extent(rows: &[(u64, u64)]) -> Extent {
         let mut extent = Extent::new(InstanceUuid::random());
         extent.members.extend(ReplicaId::members().zip([extent.instance, InstanceUuid::random()]));

@@ -11,7 +11,7 @@ use super::{ToolError, read_transactions, time_text};
 use crate::proto::{Lsn, ReplicaId, Vclock};
 use crate::storage::files::FileKind;
 
-/// Which transactions a restore takes.
+/// This says which transactions a restore takes.
 #[derive(Debug, Clone)]
 pub enum Goal {
     /// All.
@@ -20,7 +20,7 @@ pub enum Goal {
     Position(Box<Vclock>),
     /// Those that are in the log before the one with this row.
     Before(ReplicaId, Lsn),
-    /// Of each member, those before its first that is later than this.
+    /// It takes each member's transactions before its first that is later than this.
     Time(SystemTime),
 }
 

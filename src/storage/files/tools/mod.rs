@@ -39,7 +39,7 @@ pub enum ToolError {
 enum Ending {
     Sealed,
     Open,
-    /// Within a block, as after a crash or during a write.
+    /// The file ends within a block, as after a crash or during a write.
     Cut,
 }
 
@@ -81,7 +81,7 @@ fn read_transactions(
     }
 }
 
-/// For an error whose remedy suits the file commands too.
+/// Converts an error whose remedy suits the file commands too.
 fn with_remedy(error: FileError) -> ToolError {
     ToolError::Impossible(error.to_string())
 }

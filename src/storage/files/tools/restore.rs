@@ -17,7 +17,7 @@ use crate::storage::{Database, Visibility};
 /// What [`restore`] has made.
 #[derive(Debug)]
 pub struct Restored {
-    /// Of the old replica set.
+    /// This is a position of the old replica set.
     pub position: Vclock,
     /// The new one.
     pub replicaset: ReplicasetUuid,
@@ -99,7 +99,7 @@ struct Replay {
 }
 
 impl Replay {
-    /// From the newest snapshot that is within the goal, and whole.
+    /// Loads the newest snapshot that is within the goal, and whole.
     fn load(source: &Source, goal: Option<Bound>) -> Result<Self, ToolError> {
         let load = |held: &Held| {
             let reader = held.read()?;

@@ -21,7 +21,7 @@ pub const NO_XLOG: &str = "has no xlog, so it ends at its last snapshot. That is
 /// An open file can still be read after the node has collected it.
 pub struct Held {
     pub signature: Signature,
-    /// Or why it cannot be opened, which matters only if it is needed.
+    /// An error says why the file cannot be opened, which matters only if it is needed.
     reader: Result<FileReader, String>,
 }
 
@@ -38,7 +38,7 @@ impl Held {
 
 pub struct Source {
     pub directory: Directory,
-    /// Oldest first, like the next. There is at least one.
+    /// The oldest is first, here and in the next. There is at least one.
     pub snapshots: Vec<Held>,
     pub xlogs: Vec<Held>,
 }
@@ -88,7 +88,7 @@ impl Source {
         self.mark().map_or(Ok(()), check).map_err(with_remedy)
     }
 
-    /// As far as its newest snapshot goes.
+    /// Tells how far the newest snapshot goes.
     pub fn extent(&self) -> Result<Extent, ToolError> {
         let mut snapshot = self.newest_snapshot()?;
         let mut extent = Extent::new(snapshot.meta.instance);
@@ -98,7 +98,7 @@ impl Source {
     }
 }
 
-/// `None` if a checkpoint has come in between.
+/// Returns `None` if a checkpoint has come in between.
 fn open_all(directory: &Directory) -> Result<Option<[Vec<Held>; 2]>, FileError> {
     let (snapshots, mut xlogs) =
         (directory.list(FileKind::Snapshot)?, directory.list(FileKind::Xlog)?);

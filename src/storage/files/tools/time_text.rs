@@ -5,10 +5,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-/// By which another machine's clock may be ahead.
+/// Another machine's clock may be ahead by this much.
 const MAX_SKEW: Duration = Duration::from_secs(60);
 
-/// In UTC, with every digit that a row's time has, so that the text can be given back as a bound.
+/// The text is in UTC, with every digit that a row's time has, so that it can be given back as a bound.
 pub fn format(time: SystemTime) -> Option<String> {
     let nanos = time.duration_since(UNIX_EPOCH).ok()?.as_nanos();
     OffsetDateTime::from_unix_timestamp_nanos(nanos.try_into().ok()?).ok()?.format(&Rfc3339).ok()

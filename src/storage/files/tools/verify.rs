@@ -25,7 +25,7 @@ pub struct Verification {
 /// One file of a [`Verification`].
 #[derive(Debug, Serialize)]
 pub struct VerifiedFile {
-    /// Without its directory.
+    /// The name has no directory in it.
     pub name: String,
     /// Those that could be read.
     pub rows: u64,
