@@ -9,7 +9,7 @@ use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, 
 
 use crate::Contender;
 use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
-use crate::support::client::{INSERT, PING};
+use crate::support::client::{INSERT, PING, SELECT};
 use crate::support::{Json, SPACE, Server, TIMEOUT, json, mesh, wait_for, wait_until};
 use crate::table::Figure;
 
@@ -301,6 +301,9 @@ fn schema(trial: &mut Trial) {
     let (took, worst) = under_pings(&server, || _ = client.insert(INDEXES, index).unwrap());
     trial.record(Figure::Build, took);
     trial.record(Figure::BuildPing, worst);
+    let last = json!({"16": SPACE, "17": 1, "18": 1, "19": trial.rows - 1, "20": 2, "32": []});
+    let (_, worst) = under_pings(&server, || _ = client.request(SELECT, last).unwrap());
+    trial.record(Figure::ScanPing, worst);
     let (_, worst) =
         under_pings(&server, || _ = client.insert(TRUNCATIONS, json!([SPACE, 1])).unwrap());
     trial.record(Figure::TruncatePing, worst);

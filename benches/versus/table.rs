@@ -57,6 +57,7 @@ figures! {
     JoinerMemory: "Peak memory of the joining replica, bytes a row", Lower, None;
     Build: "Building a collated index, s", Lower, None;
     BuildPing: "The worst PING meanwhile, ms", Lower, None;
+    ScanPing: "The worst PING during a SELECT that passes every row, ms", Lower, None;
     TruncatePing: "The worst PING during a truncate, ms", Lower, None;
     IdleCpu: "CPU of an idle master and two replicas, ms a second", Lower, None;
 }

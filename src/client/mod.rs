@@ -13,6 +13,7 @@ mod tail;
 mod tls;
 mod typed;
 
+#[cfg(feature = "http")]
 pub use connection::within;
 pub use connection::{Connection, Inbox, Outbox};
 pub use remote::Remote;

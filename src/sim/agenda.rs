@@ -55,7 +55,10 @@ pub enum Event {
     /// A stopping node has waited long enough for its clients.
     ClientsGone(Host),
     Request,
+    /// A fault strikes somewhere, and the next is planned.
     Fault,
+    /// A fault strikes this host, which is in the middle of something.
+    Ambush(Host),
     Repair(Repair),
 }
 

@@ -71,6 +71,8 @@ struct Node {
 pub struct Checks {
     pub coverage: Coverage,
     pub has_clock_jumped: bool,
+    /// The node that has just run has taken a step of an election, a start, a join or a checkpoint.
+    pub is_delicate: bool,
     scenario: Scenario,
     nodes: BTreeMap<Host, Node>,
     sent: BTreeMap<Key, Sent>,
@@ -96,6 +98,7 @@ impl Checks {
         Self {
             coverage: Coverage::new(),
             has_clock_jumped: false,
+            is_delicate: false,
             scenario: scenario.clone(),
             nodes: hosts.map(|(host, instance)| (host, node(instance))).collect(),
             sent: BTreeMap::new(),
@@ -173,6 +176,9 @@ impl Checks {
                     || is_anonymous && !self.scenario.is_durable
                     || has_gaps && self.has_clock_jumped
             }
+            LinkStatus::Loading if is_anonymous && !self.scenario.is_durable => {
+                link.message.is_some()
+            }
             LinkStatus::Loading => {
                 has_gaps && !self.scenario.is_synchronous() && link.remedy.is_some()
             }
@@ -186,6 +192,7 @@ impl Checks {
     pub fn store_is_told(&mut self, host: Host, input: &txn::Input) {
         match input {
             txn::Input::Open(open) => {
+                self.is_delicate = true;
                 if open.is_founder {
                     let first = *self.founder.get_or_insert(host);
                     assert_eq!(first, host, "two nodes have founded a replica set");
@@ -205,6 +212,7 @@ impl Checks {
     }
 
     pub fn store_is_asked(&mut self, host: Host, question: &Question, env: &dyn Environment) {
+        self.is_delicate |= !matches!(question, Question::CheckPeer(..));
         match question {
             Question::Freeze => self.node(host).is_rejoining = true,
             Question::Thaw(replacement) => {
@@ -273,6 +281,7 @@ impl Checks {
 
     pub fn announced(&mut self, host: Host, said: &Announcement, database: &Database) {
         let term = said.vote.term;
+        self.is_delicate |= !self.leaders.contains_key(&term) && said.vote.candidate.is_some();
         if said.role != RaftRole::Leader {
             return;
         }

@@ -46,12 +46,14 @@ pub enum Fault {
     Rejoin,
     /// The master is killed, and the operator makes another node writable.
     Takeover,
+    /// The latecomer is stopped for good, and its row in `_cluster` is deleted.
+    Removal,
     Promote,
     Demote,
 }
 
 impl Fault {
-    pub const ALL: [Self; 21] = {
+    pub const ALL: [Self; 22] = {
         use Fault::*;
         [
             Kill,
@@ -73,6 +75,7 @@ impl Fault {
             Reconfiguration,
             Rejoin,
             Takeover,
+            Removal,
             Promote,
             Demote,
         ]
@@ -84,6 +87,7 @@ impl Fault {
                 scenario.writers == Writers::OneMaster
             }
             Self::Twin => !scenario.is_synchronous() && !scenario.is_impatient,
+            Self::Removal => scenario.has_latecomer && scenario.writers != Writers::AllMasters,
             Self::Promote => scenario.is_synchronous(),
             Self::Demote => scenario.writers == Writers::ElectedLeader,
             _ => true,
@@ -93,7 +97,10 @@ impl Fault {
     /// Whether it can happen to nodes that are still forming their replica set.
     fn fits_birth(self) -> bool {
         use Fault::*;
-        !matches!(self, LostDisk | Twin | Reconfiguration | Rejoin | Takeover | Promote | Demote)
+        !matches!(
+            self,
+            LostDisk | Twin | Reconfiguration | Rejoin | Takeover | Removal | Promote | Demote
+        )
     }
 }
 
@@ -112,18 +119,25 @@ const DURATION: std::ops::Range<Duration> = Duration::from_millis(100)..Duration
 
 impl World {
     pub fn inject_fault(&mut self) {
-        if self.agenda.now() >= self.calm_from {
-            return;
+        if self.agenda.now() < self.calm_from {
+            let (hosts, writer) =
+                (self.hosts_in_use(), self.workload.writer.filter(|_| self.agenda.one_in(2)));
+            let host = writer.unwrap_or_else(|| self.agenda.pick(&hosts));
+            self.strike_at(host);
+            self.agenda.after(100 * MILLISECOND..5 * SECOND, Event::Fault);
         }
-        let (fault, hosts) = (self.agenda.pick(&self.scenario.faults), self.hosts_in_use());
-        let writer = self.workload.writer.filter(|_| self.agenda.one_in(2));
-        let host = writer.unwrap_or_else(|| self.agenda.pick(&hosts));
-        let others = Vec::from_iter(hosts.into_iter().filter(|other| *other != host));
-        if self.workload.has_schema || fault.fits_birth() {
+    }
+
+    pub fn strike_at(&mut self, host: Host) {
+        let (fault, mut others) = (self.agenda.pick(&self.scenario.faults), self.hosts_in_use());
+        let is_in_use = others.extract_if(.., |other| *other == host).count() > 0;
+        if is_in_use
+            && self.agenda.now() < self.calm_from
+            && (self.workload.has_schema || fault.fits_birth())
+        {
             info!("{fault:?} on {host}");
             self.strike(fault, host, &others);
         }
-        self.agenda.after(50 * MILLISECOND..4 * SECOND, Event::Fault);
     }
 
     fn strike(&mut self, fault: Fault, host: Host, others: &[Host]) {
@@ -213,6 +227,7 @@ impl World {
                 self.agenda
                     .after(100 * MILLISECOND..SECOND, Event::Repair(Repair::TakeOver(other)));
             }
+            Fault::Removal => self.remove_latecomer(),
             Fault::Promote => self.operate(host, "box.ctl.promote", json!([])),
             Fault::Demote => self.operate(host, "box.ctl.demote", json!([])),
             Fault::LostDisk | Fault::Reconfiguration | Fault::Rejoin | Fault::Takeover => {}
@@ -278,6 +293,27 @@ impl World {
             (machine.instance, machine.disk, machine.peers) = copy;
             self.checks.copied(original);
             self.start(twin);
+        }
+    }
+
+    fn remove_latecomer(&mut self) {
+        let (host, Some(writer)) = (self.scenario.host_with(Role::Latecomer), self.workload.writer)
+        else {
+            return;
+        };
+        let instance = self.machines[&host].instance;
+        let Some(id) =
+            self.process(writer).and_then(|it| it.env.events.get().membership.id_of(instance))
+        else {
+            return;
+        };
+        self.checks.count("a removed member");
+        self.machine(host).peers.clear();
+        self.kill(host);
+        self.operate(writer, "box.space._cluster:delete", json!([[id]]));
+        for founder in self.scenario.founders() {
+            self.machine(founder).peers.retain(|peer| *peer != host);
+            self.repair(Repair::RestoreList(founder));
         }
     }
 

@@ -90,7 +90,7 @@ impl Scenario {
         let mut scenario = Self {
             writers,
             size,
-            has_latecomer: agenda.one_in(6),
+            has_latecomer: agenda.one_in(4),
             has_anonymous: agenda.one_in(6),
             is_durable,
             retains_nothing: agenda.one_in(4),
@@ -166,7 +166,10 @@ impl Scenario {
                 set("read_only", "true")
             }
             Writers::ElectedLeader => {
-                set("election_mode", if host == Host(4) { "voter" } else { "candidate" });
+                // A member may be removed only once its last rows have spread, so that one writes none.
+                let is_voter = host == Host(4) && role == Role::Founding
+                    || role == Role::Latecomer && self.faults.contains(&Fault::Removal);
+                set("election_mode", if is_voter { "voter" } else { "candidate" });
                 set("election_fencing_mode", self.fencing);
             }
             _ => {}

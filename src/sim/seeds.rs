@@ -10,7 +10,7 @@ use crate::planted::{self, Bug};
 const SEEDS: Range<u64> = 0..400;
 
 /// The default seeds must lead to each of these.
-const COVERED: [&str; 19] = [
+const COVERED: [&str; 20] = [
     "a conflict",
     "a death in a write",
     "a divergence",
@@ -22,6 +22,7 @@ const COVERED: [&str; 19] = [
     "a quorum that timed out",
     "a refused write",
     "a rejoin",
+    "a removed member",
     "a replaced member",
     "a run that converged",
     "a stalled log",

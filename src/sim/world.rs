@@ -209,6 +209,7 @@ impl World {
             }
             Event::Request => self.make_request(),
             Event::Fault => self.inject_fault(),
+            Event::Ambush(host) => self.strike_at(host),
             Event::Repair(repair) => self.repair(repair),
         }
     }
@@ -256,6 +257,10 @@ impl World {
             }
             self.runnable.remove(&task);
             process.run(task.actor, &mut Outside { agenda, network, checks });
+        }
+        // Faults at random times would seldom hit the few milliseconds of an election or a rejoin.
+        if mem::take(&mut checks.is_delicate) && agenda.one_in(8) {
+            agenda.after(10 * MICROSECOND..300 * MILLISECOND, Event::Ambush(host));
         }
         match process.exit.take() {
             _ if process.is_dead() => self.die_in_a_write(host),

@@ -10,6 +10,7 @@ use crate::proto::{Decision, Header, IndexId, Kind, SpaceId, Stamps, Vclock, Vot
 
 /// Counts the readers that hold old data and will let go of it. Its clones count together.
 #[derive(Default, Clone)]
+#[expect(clippy::redundant_allocation, reason = "the inner count is that of the leases alone")]
 pub struct Readers(Arc<Arc<AtomicU64>>);
 
 /// One of [`Readers`], for as long as it exists.

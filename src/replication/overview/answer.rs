@@ -46,6 +46,7 @@ impl Answer {
         (self.info.uuid, self.info.pid, &self.info.run) == (other.uuid, other.pid, &other.run)
     }
 
+    #[cfg(feature = "cli")]
     pub fn is_lycosa(&self) -> bool {
         self.info.package.0 == "lycosa"
     }

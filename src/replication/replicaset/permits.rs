@@ -8,7 +8,7 @@ use super::Context;
 use super::this_node::ThisNode;
 use super::upstreams::Upstreams;
 use crate::proto::replication::{Ballot, Subscribe};
-use crate::proto::{Code, Error, InstanceUuid, ReplicasetUuid, Result, RunId, Vclock, Version};
+use crate::proto::{Code, Error, InstanceUuid, Result, RunId, Vclock, Version};
 use crate::replication::links::{LinkId, LinkState, Peer};
 use crate::replication::registration::{Approach, Registrar, must_know};
 use crate::replication::upstream::Permit;
@@ -103,7 +103,7 @@ impl Upstreams {
         let earlier = self.unchecked.get(&peer).map_or(&ballot.vclock, |noted| &noted.vclock);
         Ok(Permit {
             // A schema without the set's UUID is, to Tarantool too, one with the nil UUID.
-            replicaset: node.membership.replicaset.unwrap_or(ReplicasetUuid::default()),
+            replicaset: node.membership.replicaset.unwrap_or_default(),
             approach,
             is_unsettled: self.unsettled.contains(&peer) && self.awaited_quorum.is_some(),
             scope: Scope {

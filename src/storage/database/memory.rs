@@ -62,7 +62,7 @@ impl Database {
         self.catalog.read_views.are_any()
     }
 
-    /// Asks them to give up; see [`ReadView::revoked`](crate::storage::ReadView::revoked).
+    /// Asks them to give up; see [`ReadView::is_revoked`](crate::storage::ReadView::is_revoked).
     pub fn revoke_read_views(&self) {
         self.catalog.read_views.revoke();
     }
