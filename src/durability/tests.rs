@@ -121,3 +121,10 @@ fn a_write_that_cannot_be_taken_back_is_in_doubt_and_later_ones_are_refused() {
         [ErrorKind::OutcomeUnknown, ErrorKind::Disk]
     );
 }
+
+#[test]
+fn a_router_passes_on_that_a_write_is_in_doubt() {
+    use crate::proto::{Code, Detail, vshard};
+    let sent = vshard::Fault::from(Code::WAL_IO.error("").with(Detail::InDoubt)).encode();
+    assert_eq!(crate::Error::from(vshard::Fault::decode(&sent)).kind(), ErrorKind::OutcomeUnknown);
+}

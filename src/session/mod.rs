@@ -301,20 +301,21 @@ impl StateMachine for SessionCore {
     }
 
     fn poll(&mut self, cx: &mut Context) {
-        match &self.wire.state {
-            _ if self.state == State::Ended => return,
-            WireState::Broken(error) => {
-                debug!(peer = self.address, "a connection broke: {error}");
-                return self.end(None, cx);
-            }
-            WireState::Ended => self.state = State::Closing,
-            _ => {}
+        if self.state == State::Ended {
+            return;
+        }
+        if let WireState::Broken(error) = &self.wire.state {
+            debug!(peer = self.address, "a connection broke: {error}");
+            return self.end(None, cx);
         }
         self.expire_transactions(cx);
         let config = cx.config();
         loop {
             let max_len = config.memtx_max_tuple_size + REQUEST_ALLOWANCE;
             let parsed = self.parse(config.net_msg_max, max_len, cx);
+            if self.wire.state == WireState::Ended && parsed == Parsed::Everything {
+                self.state = State::Closing;
+            }
             let value_of = |key: &str| event_value(&*cx.env, self.is_stopping, key);
             self.watchers.notify(value_of, &mut self.wire.output);
             self.submit(config.net_msg_max, cx);

@@ -82,3 +82,12 @@ fn a_stopping_node_sends_the_replies_that_it_owes_before_it_closes() {
     session.wire(Wire::note_flushed);
     assert!(session.has_ended());
 }
+
+#[test]
+fn requests_that_come_together_with_the_end_of_the_stream_are_still_served() {
+    let mut session = Harness::greeted();
+    session.driver.core.wire.state = WireState::Ended;
+    session.send_pings(2);
+    assert_eq!(session.execute(0).len(), 2);
+    assert!(session.has_ended());
+}

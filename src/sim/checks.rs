@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use itertools::Itertools;
+
 use super::environment::DATA_DIR;
 use super::scenario::{Host, Role, Scenario};
 use super::workload::{CONTESTED, LOCAL, SHARED, upstreams};
 use crate::proto::status::{LinkStatus, Status};
 use crate::proto::{
-    self, Announcement, Code, Dml, Error, InstanceUuid, Lsn, RaftRole, ReplicaId, SpaceId, Stamp,
-    Term, Vclock, Write, msgpack,
+    self, Announcement, Code, Dml, Error, ForkPoint, InstanceUuid, Lsn, RaftRole, ReplicaId,
+    SpaceId, Stamp, Term, Vclock, Write, msgpack,
 };
 use crate::storage::disk::Disk;
 use crate::storage::disk::simulated::Simulated;
@@ -52,6 +54,15 @@ struct Sent {
     is_seen: bool,
 }
 
+/// A node at the end of a run.
+pub struct Survivor<'a> {
+    pub host: Host,
+    pub database: &'a Database,
+    pub disk: &'a Simulated,
+    /// One of its links shows an error.
+    pub is_alarmed: bool,
+}
+
 #[derive(Default)]
 struct Node {
     instance: InstanceUuid,
@@ -66,11 +77,11 @@ struct Node {
     /// It keeps xlogs for these.
     followers: BTreeSet<InstanceUuid>,
     may_shed_xlogs: bool,
+    has_clock_jumped: bool,
 }
 
 pub struct Checks {
     pub coverage: Coverage,
-    pub has_clock_jumped: bool,
     /// The node that has just run has taken a step of an election, a start, a join or a checkpoint.
     pub is_delicate: bool,
     scenario: Scenario,
@@ -97,7 +108,7 @@ impl Checks {
         };
         Self {
             coverage: Coverage::new(),
-            has_clock_jumped: false,
+
             is_delicate: false,
             scenario: scenario.clone(),
             nodes: hosts.map(|(host, instance)| (host, node(instance))).collect(),
@@ -154,6 +165,10 @@ impl Checks {
         self.fallen_back.insert(self.nodes[&host].instance);
     }
 
+    pub fn clock_jumped(&mut self, host: Host) {
+        self.node(host).has_clock_jumped = true;
+    }
+
     pub fn may_shed_xlogs(&mut self, host: Host) {
         self.node(host).may_shed_xlogs = true;
     }
@@ -168,13 +183,17 @@ impl Checks {
     pub fn excuses(&self, status: &Status) -> bool {
         let has_gaps =
             self.nodes.values().any(|node| node.may_shed_xlogs) || !self.fallen_back.is_empty();
+        let has_wrong_times = |fork: ForkPoint| {
+            let author = status.replication.0.get(&fork.origin).map(|member| member.uuid);
+            self.nodes.values().any(|node| Some(node.instance) == author && node.has_clock_jumped)
+        };
         let is_anonymous = status.id == Some(ReplicaId::LOCAL);
         upstreams(status).any(|link| match link.status {
             // Nobody waits for an anonymous replica, and where the rows are gone their times are compared.
             LinkStatus::Diverged => {
                 self.scenario.is_impatient
                     || is_anonymous && !self.scenario.is_durable
-                    || has_gaps && self.has_clock_jumped
+                    || has_gaps && link.position.is_some_and(has_wrong_times)
             }
             LinkStatus::Loading if is_anonymous && !self.scenario.is_durable => {
                 link.message.is_some()
@@ -407,45 +426,55 @@ impl Checks {
         }
     }
 
-    /// The nodes follow each other, and are at one position.
-    pub fn converged(&mut self, nodes: &[(Host, &Database, &Simulated)]) {
-        self.count("a run that converged");
-        let journal =
-            |(.., disk): &(_, _, &Simulated)| disk.read(&Path::new(DATA_DIR).join(conflicts::NAME));
+    /// If the nodes have not converged, they wait for an operator, who must find each write on one of them.
+    pub fn ended(&mut self, nodes: &[Survivor], has_converged: bool) {
+        for (a, b) in nodes.iter().tuple_combinations() {
+            let [ours, theirs] =
+                [a, b].map(|node| node.database.vclock(Visibility::Latest).replicated());
+            if ours == theirs && !a.is_alarmed && !b.is_alarmed {
+                for space in [SHARED, system::CLUSTER, system::INDEX] {
+                    let is_same = tuples(a.database, space).eq(tuples(b.database, space));
+                    assert!(
+                        is_same,
+                        "{} and {} differ in space {space}, and no link says so",
+                        a.host, b.host
+                    );
+                }
+            }
+        }
+        let journal = |node: &Survivor| node.disk.read(&Path::new(DATA_DIR).join(conflicts::NAME));
         let journals =
-            String::from_utf8_lossy(&nodes.iter().flat_map(journal).flatten().collect::<Vec<_>>())
-                .into_owned();
-        let (first, model, _) = nodes[0];
-        for (host, database, _) in nodes {
-            for space in [SHARED, system::CLUSTER] {
-                let is_same = tuples(database, space).eq(tuples(model, space));
-                assert!(is_same, "{host} and {first} differ in space {space}, and no link says so");
-            }
-            let keys =
-                [SHARED, LOCAL, CONTESTED].into_iter().flat_map(|space| tuples(database, space));
-            let keys = BTreeSet::from_iter(
-                keys.map(|it| msgpack::deserialize::<(u64, Key)>(it).unwrap().1),
-            );
-            self.check_shown(*host, &keys);
-            for (key, sent) in self.sent.iter().filter(|(key, _)| !keys.contains(key)) {
-                // If two leaders in a row fail early, a plain read may have shown a write that is then undone.
-                let is_due =
-                    sent.fate == Fate::Acknowledged || sent.is_seen && self.leaders.len() < 3;
-                let is_excused = match sent.space {
-                    LOCAL => sent.server != *host,
-                    CONTESTED => journals.contains(&format!(", {}]", key.0)),
-                    _ => false,
-                };
-                assert!(
-                    !is_due || is_excused || sent.may_be_lost,
-                    "{host} has lost {key:?} of space {}",
-                    sent.space
-                );
-            }
+            String::from_utf8_lossy(&nodes.iter().flat_map(journal).concat()).into_owned();
+        let held = BTreeMap::from_iter(nodes.iter().map(|node| (node.host, self.keys_of(node))));
+        // If two leaders in a row fail early, a plain read may have shown a write that is then undone.
+        let is_due =
+            |sent: &Sent| sent.fate == Fate::Acknowledged || sent.is_seen && self.leaders.len() < 3;
+        for (key, sent) in self.sent.iter().filter(|(_, sent)| is_due(sent) && !sent.may_be_lost) {
+            let lacking = Vec::from_iter(held.keys().filter(|host| !held[host].contains(key)));
+            let is_kept = match sent.space {
+                LOCAL => !lacking.contains(&&sent.server),
+                CONTESTED if journals.contains(&format!(", {}]", key.0)) => true,
+                _ => lacking.is_empty() || !has_converged && lacking.len() < held.len(),
+            };
+            assert!(is_kept, "{lacking:?} have lost {key:?} of space {}", sent.space);
+        }
+        if has_converged {
+            self.count("a run that converged");
         }
         if !journals.is_empty() {
             self.count("a conflict");
         }
+    }
+
+    fn keys_of(&self, Survivor { host, database, .. }: &Survivor) -> BTreeSet<Key> {
+        for space in database.spaces().filter(|space| space.def.id == SHARED) {
+            let is_whole = space.indexes().iter().all(|index| index.entries.len() == space.len());
+            assert!(is_whole, "an index of {host} lacks tuples");
+        }
+        let rows = [SHARED, LOCAL, CONTESTED].into_iter().flat_map(|space| tuples(database, space));
+        let keys = rows.map(|row| msgpack::deserialize::<(u64, Key)>(row).unwrap().1).collect();
+        self.check_shown(*host, &keys);
+        keys
     }
 }
 

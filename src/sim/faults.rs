@@ -256,7 +256,7 @@ impl World {
     fn set_wall_clock(&mut self, host: Host, skew: Duration) {
         let start = if self.agenda.one_in(2) { epoch() + skew } else { epoch() - skew };
         self.machine(host).wall_clock_start = start;
-        self.checks.has_clock_jumped = true;
+        self.checks.clock_jumped(host);
         if let Some(process) = self.process(host) {
             process.env.wall_clock_start.set(start);
         }

@@ -394,19 +394,31 @@ impl Process {
                 outside.checks.committed_members(&members);
                 self.manager.mailbox.send(replicaset::Input::MembershipChanged(members));
             }
-            Build(mut build) => {
+            Build(mut build) => self.start_worker("an index build", outside, || {
                 build.run();
-                self.tell_store(txn::Input::Built(build));
-            }
-            Scan(scan, mut executed) => {
+                txn::Input::Built(build)
+            }),
+            Scan(scan, mut executed) => self.start_worker("a long read", outside, || {
                 scan.run(&mut executed);
-                self.tell_store(txn::Input::Scanned(executed));
-            }
+                txn::Input::Scanned(executed)
+            }),
             Yield => self.tell_store(txn::Input::NextTurn),
             LogStalled(Some(_)) => outside.checks.count("a stalled log"),
             // Slabs belong to the real process, so compacting them would make one run depend on others.
             Evacuate(_) | Free(_) | LogStalled(None) | PublishBuckets(_) | Finished(..) => {}
         }
+    }
+
+    fn start_worker(
+        &self,
+        what: &'static str,
+        outside: &mut Outside,
+        work: impl FnOnce() -> txn::Input + Send + 'static,
+    ) {
+        outside.checks.count(what);
+        let store = self.store_mailbox.clone();
+        let job = Box::new(move |_: &dyn Environment| store.send(StoreMessage::Input(work())));
+        outside.agenda.after(MILLISECOND..SECOND, Event::Work(self.task(Actor::Store), job));
     }
 
     fn tell_session(&self, id: SessionId, input: session::Input) {

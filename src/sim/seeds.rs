@@ -10,7 +10,7 @@ use crate::planted::{self, Bug};
 const SEEDS: Range<u64> = 0..400;
 
 /// The default seeds must lead to each of these.
-const COVERED: [&str; 20] = [
+const COVERED: [&str; 22] = [
     "a conflict",
     "a death in a write",
     "a divergence",
@@ -18,6 +18,7 @@ const COVERED: [&str; 20] = [
     "a former master",
     "a gap",
     "a linearizable read",
+    "a long read",
     "a plain read",
     "a quorum that timed out",
     "a refused write",
@@ -31,10 +32,12 @@ const COVERED: [&str; 20] = [
     "an LSN that was given again",
     "an acknowledged write",
     "an election",
+    "an index build",
 ];
 
 /// Gives the world as the run has left it, or the message of its panic.
 fn simulate(seed: u64) -> Result<World, String> {
+    planted::IS_SIMULATED.set(true);
     let mut world = World::new(seed);
     match panic::catch_unwind(AssertUnwindSafe(|| world.run())) {
         Ok(()) => Ok(world),

@@ -7,7 +7,7 @@ use serde_json::json;
 use tracing::{debug, info};
 
 use super::agenda::{Event, MICROSECOND, MILLISECOND, SECOND};
-use super::checks::{Key, Rows};
+use super::checks::{Key, Rows, Survivor};
 use super::client::{ClientRequest, Outcome};
 use super::faults::Repair;
 use super::scenario::{Host, Role, Writers};
@@ -75,17 +75,16 @@ impl World {
             self.agenda.after(100 * MILLISECOND..latest, event);
         }
         self.disturb(FAULTS);
-        if self.converge() {
+        let has_converged = self.converge() && {
             self.workload.writer = None;
             self.repeat_until(
                 "take a write",
                 |world| world.workload.writer.is_some(),
                 Self::write_shared,
             );
-            if self.converge() {
-                self.check_data();
-            }
-        }
+            self.converge()
+        };
+        self.check_data(has_converged);
     }
 
     fn disturb(&mut self, duration: Duration) {
@@ -199,13 +198,18 @@ impl World {
         self.hosts_in_use().into_iter().map(describe).collect()
     }
 
-    fn check_data(&mut self) {
-        let nodes = self.hosts_in_use().into_iter().map(|host| {
-            let machine = &self.machines[&host];
-            let database = machine.process.as_ref().and_then(|process| process.database());
-            (host, database.expect("every node has loaded"), &machine.disk)
+    fn check_data(&mut self, has_converged: bool) {
+        let loaded = self.machines.iter().filter_map(|(host, machine)| {
+            let process = machine.process.as_ref()?;
+            let is_alarmed = upstreams(&process.status()).any(|link| link.message.is_some());
+            Some(Survivor {
+                host: *host,
+                database: process.database()?,
+                disk: &machine.disk,
+                is_alarmed,
+            })
         });
-        self.checks.converged(&Vec::from_iter(nodes));
+        self.checks.ended(&Vec::from_iter(loaded), has_converged);
     }
 
     pub fn make_request(&mut self) {
@@ -230,6 +234,9 @@ impl World {
                 );
             }
             1..=3 if self.scenario.has_conflicts => self.write(any, CONTESTED, 1),
+            3 if self.scenario.is_synchronous() && self.agenda.one_in(3) => {
+                self.change_index(writer)
+            }
             4 => self.write(any, LOCAL, 1),
             5 => self.write_shared(any),
             6 if self.scenario.writers == Writers::QueueOwner => self.tend(),
@@ -242,6 +249,15 @@ impl World {
             10 * MILLISECOND..SECOND
         };
         self.agenda.after(pause, Event::Request);
+    }
+
+    /// Creates or drops a secondary index. Several masters would conflict in that.
+    fn change_index(&mut self, host: Host) {
+        let row = json!([SHARED, 1, "sk", "tree", {}, [[1, "unsigned"]]]);
+        match self.agenda.one_in(3) {
+            true => self.operate(host, "box.space._index:delete", json!([[SHARED, 1]])),
+            false => self.operate(host, "box.space._index:insert", json!([row])),
+        }
     }
 
     fn write_shared(&mut self, host: Host) {

@@ -12,6 +12,7 @@ use super::pending::Visible;
 use super::schema::{Access, Engine, IndexKind, Object, Privileges, SpaceDef, system};
 use super::tree::Direction;
 use super::tuple::Tuple;
+use crate::planted;
 use crate::proto::msgpack::{Encode, Token};
 use crate::proto::reply::Data;
 use crate::proto::{
@@ -127,11 +128,11 @@ pub fn select(
             )
         }
     };
-    let mut visited = 0;
+    let (mut visited, max_entries) = (0, planted::scaled(effort.entries));
     let entries = entries
         .take_while(|_| {
             visited += 1;
-            visited <= effort.entries
+            visited <= max_entries
         })
         .filter(|entry| sees_all || concerns(user, space.def.id, entry.tuple, visible, access));
     let entries = entries.skip(request.offset as usize).take(request.limit as usize);
@@ -144,7 +145,7 @@ pub fn select(
             Vec::new().uint(entries.map(|entry| entry.tuple.bytes().len() as u64).sum::<u64>()),
         ),
     }
-    if visited > effort.entries { Err(suspended()) } else { Ok(()) }
+    if visited > max_entries { Err(suspended()) } else { Ok(()) }
 }
 
 fn push_tuples<'a>(

@@ -78,7 +78,8 @@ impl Executor<'_> {
         if let Some(transaction) = transaction {
             return transaction.select(&data.database, visibility, user, select, out);
         }
-        let effort = if requester.is_some() { Effort::BRIEF } else { Effort::UNLIMITED };
+        let may_suspend = requester.is_some() && !data.must_read_in_place();
+        let effort = if may_suspend { Effort::BRIEF } else { Effort::UNLIMITED };
         let selected = data.database.select_within(effort, user, select, visibility, out);
         if selected.as_ref().is_err_and(|error| error.code == Code::SUSPENDED) {
             data.scans.wanted = Some(Box::new((user, select.detached())));

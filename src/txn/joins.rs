@@ -55,7 +55,10 @@ impl Data {
             assert!(self.commits.is_empty(), "a suspended Store writes nothing");
             self.members_at_boot =
                 database.membership(Visibility::Committed).others(self.env.instance());
+            // A worker may still be building on the old data, and must find its turn when it returns.
+            let builds = std::mem::take(&mut self.database.builds);
             self.database = *database;
+            self.database.builds = builds;
             self.env.resources().shipped.reset();
             self.rollbacks.of_data += 1;
             self.raft.restart(&self.database, self.env.now(), &mut self.effects);

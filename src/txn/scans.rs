@@ -46,8 +46,14 @@ impl Scan {
 impl Data {
     /// The copy could not show the connection its own pending writes, so a scan waits for those too.
     pub(super) fn may_scan(&self, caller: &Caller) -> bool {
-        self.scans.running < MAX_RUNNING
-            && (self.database.has_unconfirmed() || !self.commits.is_pending(caller.last_held))
+        self.must_read_in_place()
+            || self.scans.running < MAX_RUNNING
+                && (self.database.has_unconfirmed() || !self.commits.is_pending(caller.last_held))
+    }
+
+    /// A copy would add to the old data that writers wait for, and a wait for a hung log would have no end.
+    pub(super) fn must_read_in_place(&self) -> bool {
+        self.memory.is_under_pressure() || self.raft.is_log_stalled
     }
 
     pub(super) fn begin_scan(

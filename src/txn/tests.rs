@@ -497,3 +497,17 @@ fn a_peer_that_has_lost_some_of_this_nodes_lost_rows_too_is_waited_for_only_with
     node.write_log();
     assert_eq!(node.core.status().unwrap().read_only, None);
 }
+
+#[test]
+fn a_long_read_behind_a_hung_log_does_not_hold_up_its_connection() {
+    let mut node = Node::with_large_space();
+    node.pipeline(&[insertion(30_000), long_count(), (Kind::EVAL, Vec::new())]);
+    node.env.resources().meters.wal_busy.set(Some(node.env.now()));
+    node.step(Input::HealthCheck);
+    assert_eq!(node.take_replies(), []);
+    while node.replies.is_empty() {
+        node.sleep_until_wakeup();
+    }
+    node.write_log();
+    assert_eq!(node.take_replies()[1..], [Ok(json!([[30_000]])), Ok(json!([20_000]))]);
+}

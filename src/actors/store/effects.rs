@@ -3,6 +3,7 @@
 use actix::WeakAddr;
 use tracing::{info, warn};
 
+use super::worker::Priority;
 use super::{Store, Waiting, stores};
 use crate::actors::messages::{Ask, Client, ShardCall};
 use crate::durability::{checkpoints, log};
@@ -74,21 +75,15 @@ impl Store {
                     store.do_send(Input::Evacuate(evacuation.clone()));
                 }
             }
-            Effect::Build(mut build) => self.start_worker(|| {
+            Effect::Build(mut build) => self.start_worker(Priority::Low, || {
                 build.run();
                 Some(Input::Built(build))
             }),
-            Effect::Scan(scan, mut executed) => {
-                let (store, mut death_guard) =
-                    (outputs.own.clone(), self.node.death_guard("Store's worker"));
-                // A client waits for this, so unlike a build it keeps its priority.
-                tokio::task::spawn_blocking(move || {
-                    scan.run(&mut executed);
-                    death_guard.release();
-                    store.do_send(Input::Scanned(executed));
-                });
-            }
-            Effect::Free(garbage) => self.start_worker(|| {
+            Effect::Scan(scan, mut executed) => self.start_worker(Priority::Normal, || {
+                scan.run(&mut executed);
+                Some(Input::Scanned(executed))
+            }),
+            Effect::Free(garbage) => self.start_worker(Priority::Low, || {
                 drop(garbage);
                 None
             }),

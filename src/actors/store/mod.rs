@@ -38,6 +38,7 @@ pub struct Store {
     sessions: foldhash::HashMap<SessionId, SessionAddress>,
     waiting: foldhash::HashMap<Token, Waiting>,
     last_token: Token,
+    workers: worker::Workers,
     _death_guard: DeathGuard,
 }
 
@@ -74,8 +75,18 @@ impl Store {
     ) -> Self {
         let (core, _death_guard) =
             (StoreCore::new(node.clone(), host_channels), node.death_guard("Store"));
-        let (effects, sessions, waiting) = Default::default();
-        Self { core, node, outputs, effects, sessions, waiting, last_token: Token(0), _death_guard }
+        let (effects, sessions, waiting, workers) = Default::default();
+        Self {
+            core,
+            node,
+            outputs,
+            effects,
+            sessions,
+            waiting,
+            last_token: Token(0),
+            workers,
+            _death_guard,
+        }
     }
 
     fn token_for(&mut self, waiting: Waiting) -> Token {

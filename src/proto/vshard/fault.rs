@@ -5,6 +5,7 @@ use std::fmt::{self, Display};
 use serde::{Deserialize, Serialize};
 
 use super::{BucketId, MemberId, SetId, Values};
+use crate::proto::Detail;
 use crate::proto::msgpack::{self, Preview, Reader};
 use crate::proto::{Code, Error};
 
@@ -95,6 +96,8 @@ fields! {
     not_discovered_cnt: i64,
     // Only lycosa sends this. It is the code that a function failed with, which `code` must hide.
     original_code: u16,
+    // Only lycosa sends this. It is true if the storage's disk has left the outcome of a write unknown.
+    in_doubt: bool,
 }
 
 impl Fault {
@@ -377,10 +380,12 @@ impl Fault {
             self.0.original_code.unwrap_or(self.0.code)
         };
         let Fields { message, reason, .. } = &*self.0;
-        Code(code).error(match reason.as_ref().filter(|reason| !message.contains(*reason)) {
-            Some(reason) => format!("{message}: {reason}"),
-            None => message.clone(),
-        })
+        let error =
+            Code(code).error(match reason.as_ref().filter(|reason| !message.contains(*reason)) {
+                Some(reason) => format!("{message}: {reason}"),
+                None => message.clone(),
+            });
+        if self.0.in_doubt == Some(true) { error.with(Detail::InDoubt) } else { error }
     }
 }
 
@@ -390,13 +395,22 @@ fn because(reason: impl Display) -> Fields {
 
 /// The reverse of [`Fault::raised`].
 impl From<Error> for Fault {
-    fn from(Error { code, message, .. }: Error) -> Self {
+    fn from(error: Error) -> Self {
+        let in_doubt = (error.detail() == Some(&Detail::InDoubt)).then_some(true);
+        let Error { code, message, .. } = error;
         let raised =
             (code == Code::PROC_LUA).then(|| serde_json::from_str::<Box<Fields>>(&message).ok());
         Self(raised.flatten().filter(|fields| fields.class == SHARDING).unwrap_or_else(|| {
             let (class, base_type) = (CLIENT.into(), Some(CLIENT.into()));
-            Fields { class, base_type, code: code.0, message: message.into(), ..Fields::default() }
-                .into()
+            Fields {
+                class,
+                base_type,
+                code: code.0,
+                message: message.into(),
+                in_doubt,
+                ..Fields::default()
+            }
+            .into()
         }))
     }
 }

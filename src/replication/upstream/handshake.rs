@@ -202,15 +202,16 @@ impl SubscribeAttempt {
         let is_stale = link.wanted.take().is_some_and(|(own, lsn)| answer.vclock.get(own) < lsn);
         let theirs = answer.lineage.unwrap_or_default().stamps.after(&permit.accepted);
         let ours = held.stamps.after(&permit.accepted);
-        probes::compare_last_rows(&ours, &theirs, &ballot.oldest_vclock).map_err(Error::from)?;
+        let is_behind_xlogs = !held.vclock.covers(&ballot.oldest_vclock);
+        probes::compare_last_rows(&ours, &theirs, is_behind_xlogs).map_err(Error::from)?;
         if is_stale {
             return Err(stale_subscription());
         }
         let is_author = |origin| origin == answer.master || Some(origin) == permit.scope.own;
         let passed = (theirs.iter())
             .filter(|stamp| is_author(stamp.origin) && stamp.lsn < held.vclock.get(stamp.origin));
-        let gap = (!held.vclock.covers(&ballot.oldest_vclock))
-            .then(|| Error::gap(&held.vclock.replicated(), &ballot.oldest_vclock));
+        let gap =
+            is_behind_xlogs.then(|| Error::gap(&held.vclock.replicated(), &ballot.oldest_vclock));
         let passed = passed.copied().collect();
         let master = Master {
             sender: Sender { id: answer.master, uuid: greeting.instance },

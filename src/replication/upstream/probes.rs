@@ -4,11 +4,15 @@
 use crate::proto::replication::Ballot;
 use crate::proto::{ForkPoint, Lsn, ReplicaId, RowRef, Stamp, Stamps, Vclock};
 
-/// Compares with a lycosa master whose xlogs start at `oldest`. It cannot look up a row from before there, and this
-/// node would then rejoin, and give up what may be the only copy.
-pub fn compare_last_rows(ours: &Stamps, theirs: &Stamps, oldest: &Vclock) -> Result<(), ForkPoint> {
-    let gone = ours.iter().filter(|stamp| stamp.lsn < oldest.get(stamp.origin));
-    ours.check_all(theirs).and(Stamps::from_iter(gone.copied()).check_order(theirs))
+/// Compares with a lycosa master. One whose xlogs this node is behind gets to none of this node's last rows, so
+/// only their times can tell. This node would otherwise rejoin, and give up what may be the only copy.
+pub fn compare_last_rows(
+    ours: &Stamps,
+    theirs: &Stamps,
+    is_behind_xlogs: bool,
+) -> Result<(), ForkPoint> {
+    ours.check_all(theirs)?;
+    if is_behind_xlogs { ours.check_order(theirs) } else { Ok(()) }
 }
 
 /// What this node holds as it subscribes.

@@ -219,7 +219,7 @@ impl Wal {
             return Ok(());
         };
         open.reserved = start;
-        if let Err(error) = self.disk.truncate(&open.file, start) {
+        if let Err(error) = self.cut_back(open, start) {
             self.poison("truncate", open, error);
         }
         match failure {
@@ -231,6 +231,18 @@ impl Wal {
         }
         // The block may have reached the disk, and nothing can make sure that it is gone.
         Err(FileError::InDoubt { cause: self.poison.clone().unwrap_or_default() })
+    }
+
+    /// With `WalMode::Fsync`, the refused block may have been synced, and must not come back after a power cut.
+    fn cut_back(&mut self, open: &OpenFile, len: u64) -> io::Result<()> {
+        self.disk.truncate(&open.file, len)?;
+        if self.mode == WalMode::Fsync {
+            self.disk.sync(&open.file)?;
+            if let Some(redo) = &mut self.redo {
+                redo.note_synced();
+            }
+        }
+        Ok(())
     }
 
     /// This covers only whole steps, so that the page which is still being filled is not written twice.

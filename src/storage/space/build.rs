@@ -9,6 +9,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::{OnExisting, Space};
+use crate::planted;
 use crate::proto::{Code, Result};
 use crate::storage::read_view::Lease;
 use crate::storage::schema::{IndexDef, SpaceDef};
@@ -67,7 +68,7 @@ enum State {
 
 impl Space {
     pub fn is_large(&self) -> bool {
-        self.len() >= MIN_TUPLES
+        self.len() >= planted::scaled(MIN_TUPLES)
     }
 
     /// Whether the new definitions take a pass over the tuples.

@@ -131,7 +131,9 @@ impl Rejoining {
         });
         let is_rested =
             self.failed_at.is_none_or(|at| cx.now() - at >= node.config.replication_rejoin_delay);
-        if is_outdated && is_rested && node.config.election_mode != ElectionMode::Off {
+        // An anonymous replica has no part in elections, but follows their winners.
+        let heeds_elections = node.config.election_mode != ElectionMode::Off || node.is_anonymous();
+        if is_outdated && is_rested && heeds_elections {
             self.begin((link, Reason::Outdated, None), upstreams, node, cx);
         }
     }

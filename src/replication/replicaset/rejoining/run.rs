@@ -64,8 +64,10 @@ enum Stage {
     ClosingLog(Pending<Result<(), FileError>>),
     Exchanging(Pending<Result<(), FileError>>),
     OpeningLog(Pending<Result<&'static str, FileError>>),
+    /// The list has the other members of the data that the Store goes on with.
+    Thawing(Pending<Result<Answer>>, Vec<InstanceUuid>),
+    /// This comes after the thaw, since a checkpoint that waits must not get a view of the old data.
     StartingCheckpoints(Pending<Vec<InstanceUuid>>),
-    Thawing(Pending<Result<Answer>>),
     /// The node is stopping at once.
     Broken,
 }
@@ -130,11 +132,7 @@ impl Run {
                     if let Some(unused) = self.new.take() {
                         cx.work(move |_| drop(unused));
                     }
-                    self.stage = if self.is_exchanging {
-                        self.start_checkpoints(node, cx)
-                    } else {
-                        self.thaw(cx)
-                    };
+                    self.stage = self.thaw(node, cx);
                 }
                 Err(Halt::Broken(failure)) => {
                     cx.emit(Effect::Lifecycle(Lifecycle::Broken(failure)));
@@ -233,21 +231,28 @@ impl Run {
                 Stage::OpeningLog(opened) => {
                     ready!(opened.poll()).map_err(Halt::Broken)?;
                     info!(vclock = %cx.env.position().vclock, "this node has joined again");
-                    self.start_checkpoints(node, cx)
+                    self.thaw(node, cx)
                 }
-                Stage::StartingCheckpoints(started) => {
-                    ready!(started.poll());
-                    self.thaw(cx)
-                }
-                Stage::Thawing(thawed) => {
+                Stage::Thawing(thawed, peers) => {
                     _ = ready!(thawed.poll());
                     if let Some(old) = self.old.take() {
                         cx.work(move |_| drop(old));
                         node.divergences = mem::take(&mut self.inherited);
                         node.registered_by = cx.env.position().vclock;
                     }
-                    return Poll::Ready(Ok(()));
+                    if !self.is_exchanging {
+                        return Poll::Ready(Ok(()));
+                    }
+                    let peers = mem::take(peers);
+                    Stage::StartingCheckpoints(cx.ask(|token| {
+                        Effect::Checkpointer(checkpoints::Input::Start {
+                            peers,
+                            is_new: false,
+                            token,
+                        })
+                    }))
                 }
+                Stage::StartingCheckpoints(started) => return started.poll().map(|_| Ok(())),
                 Stage::Broken => return Poll::Pending,
             }
         }
@@ -287,21 +292,16 @@ impl Run {
         }
     }
 
-    fn start_checkpoints(&self, node: &ThisNode, cx: &mut Context) -> Stage {
+    fn thaw(&mut self, node: &ThisNode, cx: &mut Context) -> Stage {
         let membership =
             self.new.as_ref().map_or(&node.membership, |new| new.membership(Visibility::Committed));
         let peers = membership.others(node.uuid);
-        Stage::StartingCheckpoints(cx.ask(|token| {
-            Effect::Checkpointer(checkpoints::Input::Start { peers, is_new: false, token })
-        }))
-    }
 
-    fn thaw(&mut self, cx: &mut Context) -> Stage {
         let replacement = self
             .new
             .take()
             .map(|database| Replacement { database, is_forced: self.reason.drops_rows() });
-        Stage::Thawing(cx.ask_store(Question::Thaw(replacement)))
+        Stage::Thawing(cx.ask_store(Question::Thaw(replacement)), peers)
     }
 
     pub fn wires(&mut self, visit: &mut dyn FnMut(&mut Wire)) {
