@@ -74,8 +74,10 @@ fn objection(old: &Answer, new: &Answer) -> Option<String> {
             "this replica set has a leader or a queue's owner; use `lycosa promote`, once the successor has \
              read_only=false and, if the others have one, an election_mode".into()
         }
+        () if old.info.status == NodeState::Orphan => format!("{from} is still catching up with its peers; try again once it takes writes"),
         () if old.info.ro => format!("{from} takes no writes; give the current master as the first address"),
-        () if new.info.status != NodeState::Running || new.info.id == Some(ReplicaId::LOCAL) || !matches!(new.info.ro_reason, None | Some(ReadOnlyReason::Config)) =>
+        () if new.info.id == Some(ReplicaId::LOCAL) => format!("{to} is an anonymous replica; first make it a member with replication_anon=false"),
+        () if new.info.status != NodeState::Running || !matches!(new.info.ro_reason, None | Some(ReadOnlyReason::Config)) =>
         {
             format!("{to} could not take writes; `lycosa status` says why")
         }

@@ -115,6 +115,7 @@ impl Holds {
     }
 
     pub fn collect(&mut self, cx: &mut Context) {
+        self.retention.limit_anonymous(unix_time(cx) + cx.config().replication_anon_ttl.as_secs());
         report(self.list_spares().and_then(|()| self.remove_spares(cx)));
     }
 

@@ -79,6 +79,13 @@ impl Retention {
         }
     }
 
+    /// `replication_anon_ttl` may have been lowered, so no anonymous replica that has left counts past `until`.
+    pub fn limit_anonymous(&mut self, until: u64) {
+        for follower in self.followers.values_mut().filter(|follower| follower.is_anonymous) {
+            follower.presumed_until = follower.presumed_until.map(|old| old.min(until));
+        }
+    }
+
     /// Forgets the members that are not among `peers`, and the anonymous replicas whose time is up.
     /// Returns whether there were any.
     pub fn keep_only(&mut self, peers: &[InstanceUuid], now: u64) -> bool {
@@ -167,6 +174,15 @@ mod tests {
         for retention in [retention, restarted] {
             assert_eq!([99, 100].map(|now| is_held(&retention, "{1: 2}", now)), [true, false]);
         }
+    }
+
+    #[test]
+    fn a_lower_ttl_holds_for_an_anonymous_replica_that_has_already_left() {
+        let (peer, mut retention) = (InstanceUuid::random(), Retention::default());
+        retention.place(peer, &vclock("{1: 1}"), true);
+        retention.see_off(peer, 3600);
+        retention.limit_anonymous(100);
+        assert_eq!([99, 100].map(|now| is_held(&retention, "{1: 2}", now)), [true, false]);
     }
 
     #[test]

@@ -27,7 +27,7 @@ pub struct Names {
     pub index: Option<Box<str>>,
     /// The function that was called, if the command stands for a method of a space.
     pub method: Option<String>,
-    /// No name, but as rare: it holds a decimal that only [`Precision::Wide`] can.
+    /// The request holds a decimal that only [`Precision::Wide`] can. That is noted here since this is rarely allocated.
     pub has_wide_decimal: bool,
 }
 
@@ -98,10 +98,10 @@ impl<'a> Request<'a> {
     pub fn decode_body(kind: Kind, body: &'a [u8]) -> (Result<Command<'a>>, Option<Box<Names>>) {
         let mut names = Names::default();
         // These check their values as they decode them, which leaves only the depth of a long body.
-        let is_checked =
+        let checks_itself =
             (kind == Kind::SELECT || kind.is_dml()) && body.len() <= inspect::MAX_DEPTH;
         let mut command = match kind {
-            _ if !is_checked => inspect::check_values(body)
+            _ if !checks_itself => inspect::check_values(body)
                 .and_then(|()| Command::decode_checked(kind, body, &mut names)),
             Kind::SELECT => {
                 Select::decode_with(body, &mut names, inspect::checked_value).map(Command::Select)

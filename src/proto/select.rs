@@ -71,7 +71,7 @@ impl<'a> Query<'a> {
 
 impl<'a> Select<'a> {
     /// Every tuple with this key.
-    pub(super) fn by_key(space: SpaceId, index: IndexId, key: Encoded<'a>) -> Self {
+    pub fn by_key(space: SpaceId, index: IndexId, key: Encoded<'a>) -> Self {
         Self {
             space,
             index,

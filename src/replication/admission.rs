@@ -38,7 +38,7 @@ pub fn admit(master: &Master, request: &Attach) -> Result<()> {
         );
     }
     if master.wal_mode == WalMode::None {
-        return Err(Code::UNSUPPORTED.error("Replication does not support wal_mode = 'none'"));
+        return Err(Code::UNSUPPORTED.error("Replication does not support wal_mode = 'none', which in_memory implies; use a node that has a log"));
     }
     if master.is_partial {
         return Err(

@@ -166,6 +166,10 @@ impl Commits {
         writers.map(|waiter| std::mem::replace(waiter, Waiter::Nobody)).collect()
     }
 
+    pub fn is_unwritten(&self, batch: BatchId) -> bool {
+        self.queue.front().is_some_and(|oldest| oldest.batch <= batch)
+    }
+
     pub fn is_pending(&self, batch: BatchId) -> bool {
         let unconfirmed = self.unconfirmed.front().map(|oldest| oldest.batch);
         unconfirmed

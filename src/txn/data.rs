@@ -140,7 +140,7 @@ impl Data {
     pub fn handle(&mut self, input: Input) {
         match input {
             // These two settle the node themselves, before they answer anyone.
-            Input::Written(batch) => return self.commit(batch),
+            Input::Written(batch) => return self.on_written(batch),
             Input::WriteFailed(error) => return self.undo_unwritten(error),
             Input::Raft(message) => self.raft.hear(message),
             Input::Acked(peer, ack) => {

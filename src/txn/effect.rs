@@ -95,7 +95,7 @@ pub struct Attachment {
 impl Attachment {
     /// Whether what the peer says of the rows that it holds may make this node read-only. An anonymous
     /// replica's position may be anybody's mistake, and its rows could not be fetched back.
-    pub fn is_believed(&self) -> bool {
+    pub fn is_trusted_member(&self) -> bool {
         self.is_trusted && !self.request.is_anonymous()
     }
 }

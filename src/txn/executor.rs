@@ -19,12 +19,12 @@ pub struct Executor<'a> {
 }
 
 /// This holds the tuple that a write is answered with.
-pub enum Written {
+pub enum WriteResult {
     Pending(Answer),
     InTransaction(Option<Tuple>),
 }
 
-impl Written {
+impl WriteResult {
     #[inline]
     pub fn tuple<'a>(&'a self, database: &'a Database) -> Option<&'a [u8]> {
         match self {
@@ -46,7 +46,16 @@ pub fn resolve(database: &Database, command: &mut Command, names: &Names) -> Res
         Command::Write(Dml { space, .. }) | Command::Truncate(space) => {
             database.resolve(names, space, None)
         }
-        _ => Ok(()),
+        Command::Ping
+        | Command::Id
+        | Command::Vote
+        | Command::Login(_)
+        | Command::Call { .. }
+        | Command::Begin { .. }
+        | Command::Commit { .. }
+        | Command::Rollback
+        | Command::Watch(..)
+        | Command::Attach(_) => Ok(()),
     }
 }
 
@@ -56,20 +65,20 @@ impl Executor<'_> {
         self,
         dml: &Dml,
         WriteRules { origin, quota, now }: &WriteRules,
-    ) -> Result<Written> {
+    ) -> Result<WriteResult> {
         let Self { data, user, visibility, transaction, requester } = self;
         let writer = Writer { user, quota: *quota };
         if let Some(transaction) = transaction {
             let written =
                 transaction.write(&mut data.database, visibility, dml, writer, origin, *now);
-            return written.map(Written::InTransaction);
+            return written.map(WriteResult::InTransaction);
         }
         let written =
             data.database.suspendable(requester, |it| it.write(dml, writer, origin, *now));
         if written.as_ref().is_err_and(|error| error.code == Code::SUSPENDED) {
             data.run_builds();
         }
-        written.map(Written::Pending)
+        written.map(WriteResult::Pending)
     }
 
     #[inline]

@@ -45,6 +45,11 @@ impl Held {
         });
     }
 
+    /// Whether the first of the requests waits for no quorum.
+    pub fn starts_unqueued(&self, database: &Database) -> bool {
+        self.requests.first().is_some_and(|first| first.seq_no <= database.logged_limbo().decided)
+    }
+
     pub fn release(self) -> Effect {
         let (count, held_size) = (self.requests.len(), self.replies.len());
         Effect::Answered(self.session, Answered { replies: self.replies, count, held_size })

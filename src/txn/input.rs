@@ -135,6 +135,8 @@ pub struct Caller {
     pub salt: Salt,
     /// The newest batch in which replies to this connection were held.
     pub last_held: BatchId,
+    /// The newest batch with a write of this connection that waits for the log alone.
+    pub(super) last_unqueued: BatchId,
     pub streams: Streams,
     /// Its next request has been suspended, and waits for this.
     pub(super) suspension: Option<Suspension>,
@@ -144,13 +146,24 @@ pub struct Caller {
 pub(super) enum Suspension {
     Build,
     Scan,
+    /// The batch `last_unqueued` is to be written.
+    OwnWrite,
 }
 
 impl Caller {
     pub fn new(session: SessionId, is_operator: bool, salt: Salt) -> Self {
         let account = if is_operator { Account::ADMIN } else { Account::GUEST };
-        let (last_held, streams) = Default::default();
-        Self { session, account, is_operator, salt, last_held, streams, suspension: None }
+        let (last_held, last_unqueued, streams) = Default::default();
+        Self {
+            session,
+            account,
+            is_operator,
+            salt,
+            last_held,
+            last_unqueued,
+            streams,
+            suspension: None,
+        }
     }
 }
 

@@ -33,7 +33,7 @@ impl Data {
     /// all before them are written, and confirmed if it needs that.
     pub(super) fn submit(&mut self, waiter: Waiter) {
         if let Some(settled) = self.append(waiter) {
-            self.commit(settled);
+            self.on_written(settled);
         }
     }
 
@@ -74,7 +74,9 @@ impl Data {
         }
     }
 
-    pub(super) fn commit(&mut self, up_to: BatchId) {
+    /// The batches up to this one are in the log. This shows readers what needs no further decision, and answers
+    /// whoever waits for that. A CONFIRM among the batches releases earlier ones too.
+    pub(super) fn on_written(&mut self, up_to: BatchId) {
         let mut waiters = Vec::new();
         let (mut in_doubt, now) = (Vec::new(), self.env.now());
         while let Some((mark, waiter)) = self.commits.pop_written(up_to, now) {
@@ -90,9 +92,9 @@ impl Data {
             waiters
                 .extend(std::iter::from_fn(|| self.commits.pop_confirmed(decided)).chain(waiter));
         }
-        // No mark may be left that counts the changes which go.
+        // Changes are undone only when no batch is on its way to the log, since that batch's mark would count them.
         let kept = self.commits.is_empty().then(|| self.database.apply_decision()).flatten();
-        // The declaration may be among what is undone.
+        // The rows that created a storage's schema may be among what is undone.
         self.storage_role.is_declared &= kept.is_none();
         let undone = kept.map(|kept| self.commits.take_undone(kept));
         if self.gate.is_anonymous && !self.env.config().replication_anon {

@@ -66,7 +66,7 @@ pub struct RaftDriver {
     members: BTreeMap<ReplicaId, InstanceUuid>,
     addresses: BTreeMap<ReplicaId, Arc<str>>,
     /// The last node that this one has registered as the owner of the queue, until that subscribes or the members
-    /// change again. It is in no quorum meanwhile. Any longer, and this node's quorums could miss the others'.
+    /// change again. It is in no quorum meanwhile. If that lasted longer, this node's quorums might not overlap the other nodes'.
     newcomer: Option<InstanceUuid>,
     /// Messages from peers whose registration has not come here yet. Each link has at most one.
     early: BTreeMap<InstanceUuid, RaftMessage>,

@@ -47,7 +47,7 @@ struct Queues {
     parked: VecDeque<(Instant, Execute)>,
     /// The host's transactions. Its handle bounds them.
     jobs: VecDeque<(Token, Job)>,
-    /// Batches and jobs whose next statement waits for a build, or for its turn to scan.
+    /// Batches and jobs whose next statement has been suspended.
     suspended: Vec<Execute>,
     suspended_jobs: Vec<(Token, Job)>,
     /// The peers' rows. Their credits bound them.
@@ -195,6 +195,9 @@ impl StoreCore {
         match (caller.suspension, &self.data) {
             (Some(Suspension::Build), _) => self.is_blocked(caller.session),
             (Some(Suspension::Scan), Some(data)) => !self.is_draining && !data.may_scan(caller),
+            (Some(Suspension::OwnWrite), Some(data)) => {
+                data.commits.is_unwritten(caller.last_unqueued) && !data.raft.is_log_stalled
+            }
             _ => false,
         }
     }

@@ -11,6 +11,7 @@ use crate::proto::{
     Batch, Dml, Header, InstanceUuid, Kind, Lsn, ReplicaId, ReplicasetUuid, Row, RowRef, Rows,
     Salt, SpaceId, Vclock, frame, reply,
 };
+use crate::proto::{IndexId, Query};
 use crate::sim::Surroundings;
 use crate::storage::schema::system;
 use crate::storage::{Dialect, Loader, Sender};
@@ -99,11 +100,7 @@ impl Node {
 
     /// Each request comes from an operator's connection of its own.
     fn request(&mut self, kind: Kind, body: &[u8]) {
-        let mut batch = Batch::default();
-        batch.push(&Header::of(kind), body);
-        self.sessions += 1;
-        let caller = Caller::new(SessionId(self.sessions), true, Salt([0; 32]));
-        self.step(Input::Execute(Execute::new(caller, batch)));
+        self.pipeline(&[(kind, body.to_vec())]);
     }
 
     fn insert(&mut self, space: SpaceId, tuple: Json) {
@@ -114,7 +111,7 @@ impl Node {
 
     /// Selects all of [`SPACE`].
     fn select(&mut self) {
-        self.request(Kind::SELECT, b"\x83\x10\xcd\x02\x00\x12\x7f\x20\x90");
+        self.pipeline(&[selection(SPACE, json!([]))]);
     }
 
     fn write_log(&mut self) {
@@ -299,7 +296,9 @@ fn writes_go_on_during_an_index_build_and_the_index_has_them_all() {
             rounds += 1;
         }
         assert!(node.take_replies()[0].is_ok() && (rounds > 1) == (changes == 5000));
-        node.request(Kind::SELECT, b"\x84\x10\xcd\x02\x00\x11\x01\x12\xcd\xff\xff\x20\x90");
+        let mut body = Vec::new();
+        Query::by_key(SPACE, IndexId(1), msgpack::EMPTY_ARRAY).encode_body(&mut body);
+        node.request(Kind::SELECT, &body);
         node.run_scan();
         let mut rows = Vec::from_iter(model);
         rows.sort_by_key(|(_, value)| *value);
@@ -430,6 +429,12 @@ fn long_count() -> (Kind, Vec<u8>) {
     (Kind::CALL, body)
 }
 
+fn selection(space: SpaceId, key: Json) -> (Kind, Vec<u8>) {
+    let mut body = Vec::new();
+    Query::by_key(space, IndexId::PRIMARY, &msgpack::serialize(&key)).encode_body(&mut body);
+    (Kind::SELECT, body)
+}
+
 fn insertion(key: u64) -> (Kind, Vec<u8>) {
     let mut body = Vec::new();
     Dml::encode_tuple_body(SPACE, &msgpack::serialize(&[key]), &mut body);
@@ -510,4 +515,16 @@ fn a_long_read_behind_a_hung_log_does_not_hold_up_its_connection() {
     }
     node.write_log();
     assert_eq!(node.take_replies()[1..], [Ok(json!([[30_000]])), Ok(json!([20_000]))]);
+}
+
+#[test]
+fn a_read_sees_its_connections_asynchronous_write_even_while_a_later_one_waits_for_a_quorum() {
+    let (mut node, _) = Node::with_synchronous_space();
+    let mut note = Vec::new();
+    Dml::encode_tuple_body(system::SCHEMA, &msgpack::serialize(&["note"]), &mut note);
+    let read = selection(system::SCHEMA, json!(["note"]));
+    node.pipeline(&[(Kind::INSERT, note), insertion(1), read, selection(SPACE, json!([]))]);
+    assert_eq!(node.take_replies(), []);
+    node.write_log();
+    assert_eq!(node.take_replies(), [Ok(json!([["note"]])), Ok(json!([]))]);
 }

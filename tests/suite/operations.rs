@@ -129,6 +129,24 @@ fn the_everyday_commands_work_through_a_data_directory() {
 }
 
 #[test]
+fn indexes_that_are_asked_for_at_once_are_all_made() {
+    let server = Server::lycosa().started();
+    let node = &server.data_dir().display().to_string();
+    succeed(&["create-space", node, "spiders", "id:unsigned", "name:string", "legs:unsigned"]);
+    let rows: String = (0..30_000).map(|id| format!("[{id}, \"wolf {id}\", 8]\n")).collect();
+    assert_eq!(lycosa_with(&["import", node, "--space", "spiders"], &rows).0, 0);
+    thread::scope(|scope| {
+        for index in ["name", "name", "legs", "legs"] {
+            scope.spawn(move || succeed(&["create-index", node, "spiders", index]));
+        }
+    });
+    let found = succeed(&["select", node, "spiders", "wolf 7", "--index", "name"]);
+    assert_eq!(found, "[7, \"wolf 7\", 8]\n");
+    let found = succeed(&["select", node, "spiders", "8", "--index", "legs", "--limit", "1"]);
+    assert_eq!(found, "[0, \"wolf 0\", 8]\n");
+}
+
+#[test]
 fn what_export_prints_import_writes_into_a_space_of_the_same_name() {
     let (from, to) = (Server::lycosa().with_space(), Server::lycosa().started());
     let tuple = json!([1, 2.0, {"$bin": [0, 255]}, {"7": {"$ext": [1, [2, 21, 12]]}}, {"b": "\n"}]);

@@ -155,18 +155,22 @@ pub async fn create_index(arguments: &ArgMatches) -> Outcome {
         fields.iter().map(part).collect::<Result<Json, String>>()?,
         json!({"unique": arguments.get_flag("unique")}),
     );
-    let indexes = session.select_json(("_vindex", None), &space[0]).await?;
-    match indexes.iter().find(|index| index[2] == name) {
-        Some(index) if (&index[4], &index[5]) == (&options, &parts) => Ok(()),
-        Some(index) => Err(format!("the space has another index of that name: {index}").into()),
-        None => {
-            let id = indexes
-                .iter()
-                .filter_map(|index| index[1].as_u64())
-                .max()
-                .map_or(0, |last| last + 1);
-            put(&mut session, "_index", json!([space[0], id, name, "tree", options, parts]), false)
-                .await
+    let mut indexes = session.select_json(("_vindex", None), &space[0]).await?;
+    loop {
+        match indexes.iter().find(|index| index[2] == name) {
+            Some(index) if (&index[4], &index[5]) == (&options, &parts) => return Ok(()),
+            Some(index) => {
+                return Err(format!("the space has another index of that name: {index}").into());
+            }
+            None => {}
+        }
+        let last = indexes.iter().filter_map(|index| index[1].as_u64()).max();
+        let row = json!([space[0], last.map_or(0, |id| id + 1), name, "tree", options, parts]);
+        let Err(error) = put(&mut session, "_index", row, false).await else { return Ok(()) };
+        // A build that began earlier may have ended meanwhile, and taken the id or the name.
+        match session.select_json(("_vindex", None), &space[0]).await {
+            Ok(latest) if latest != indexes => indexes = latest,
+            _ => return Err(error),
         }
     }
 }

@@ -175,9 +175,10 @@ impl Core {
         poll
     }
 
+    /// This goes by the router's own checks, since one caller's short timeout says nothing of a storage.
     pub(super) fn is_up(&self, peer: &Peer) -> bool {
         peer.open_line().is_some()
-            && peer.fitness().is_up(self.cluster.load().config.failover_sequential_fail_count)
+            && peer.fitness().failures < self.cluster.load().config.failover_sequential_fail_count
     }
 
     pub(super) fn alerts(&self) -> Vec<Fault> {

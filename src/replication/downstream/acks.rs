@@ -40,13 +40,13 @@ impl Acks {
     pub fn new(subscribe: &Subscribe, request: &ServedRequest) -> Self {
         let own_id = request.admission.membership.id_of(request.peer);
         let unsent = own_id.into_iter().chain(subscribe.filter.iter().copied());
-        let is_believed = request.attachment.is_believed();
+        let is_trusted_member = request.attachment.is_trusted_member();
         Self {
             lag: Lag::new(&subscribe.vclock, unsent.collect()),
             is_compared: false,
             read: subscribe.vclock.clone(),
             is_shown: false,
-            reported: if is_believed { subscribe.vclock.get(request.own) } else { Lsn::MAX },
+            reported: if is_trusted_member { subscribe.vclock.get(request.own) } else { Lsn::MAX },
             passed_on: None,
             held: None,
             measured: None,
@@ -94,7 +94,7 @@ impl Acks {
             request.report(Event::Ahead(vclock.clone().into()), cx);
         }
         // Rows under LSNs that this node has lost, or has not compared, say nothing of its own.
-        let counts = request.attachment.is_believed() && self.is_compared && theirs <= ours;
+        let counts = request.attachment.is_trusted_member() && self.is_compared && theirs <= ours;
         let round = Round(vclock_sync.unwrap_or_default());
         if counts && self.is_news(term, round, cx) {
             self.passed_on = Some((cx.now(), term, round));

@@ -205,7 +205,7 @@ impl Downstream {
 fn begin(request: &ServedRequest, wire: &mut Wire, cx: &mut Context) -> Result<Stage> {
     request.attachment.authorization.check()?;
     Ok(match &*request.attachment.request {
-        Attach::Subscribe(subscribe) if request.attachment.is_believed() => {
+        Attach::Subscribe(subscribe) if request.attachment.is_trusted_member() => {
             let question =
                 Question::CheckPeer(request.peer, subscribe.vclock.clone().into(), Accuracy::Exact);
             Stage::Checking(subscribe.clone().into(), cx.ask_store(question))

@@ -26,7 +26,7 @@ pub struct Subscription {
     /// The last turn has sent every row up to here.
     reached: Option<WalPosition>,
     has_caught_up: bool,
-    /// This is the last round and wish for acknowledgements that the follower has been asked to answer.
+    /// These are the Raft state's `round` and `wants_acks` as last seen. A change sends a heartbeat, which the follower answers.
     asked: (Round, bool),
     heartbeat_at: Instant,
     announced_at: Instant,

@@ -106,7 +106,7 @@ impl Answer {
         }
         if !info.set_aside.folders.is_empty() {
             let folders = info.set_aside.folders.iter().join(", ");
-            problems.push(format!("{title} has rejoined, and has set its earlier data aside in {folders}; save the rows that only `lycosa export` of that has, then run `lycosa acknowledge NODE`"));
+            problems.push(format!("{title} has rejoined, and has set its earlier data aside in {folders}; save the rows that you need with `lycosa export` of that folder, then run `lycosa acknowledge NODE`"));
         }
         if let Some(cause) = &info.stat.checkpoint_failure {
             problems.push(format!("{title} has failed to write a snapshot: {cause}; mend that, then run `lycosa checkpoint`"));

@@ -231,7 +231,7 @@ impl ReplicaSet {
         let attachment = &handover.attachment;
         let (request, peer) = (&*attachment.request, attachment.request.instance());
         let believed = match request {
-            Attach::Subscribe(subscribe) if attachment.is_believed() => Some(subscribe),
+            Attach::Subscribe(subscribe) if attachment.is_trusted_member() => Some(subscribe),
             _ => None,
         };
         let admitted =

@@ -43,7 +43,7 @@ const TYPICAL_REPLY_SIZE: usize = 160;
 /// Open transactions may hold this fraction of `memtx_memory` between them, on top of it.
 const TRANSACTION_SHARE: usize = 4;
 
-struct Turn<'a> {
+struct BatchRun<'a> {
     env: &'a dyn Environment,
     /// An error says why requests that need the data are refused.
     data: Result<&'a mut Data>,
@@ -55,7 +55,7 @@ struct Turn<'a> {
     attachment: Option<Attachment>,
     /// The calls that other actors are to answer.
     forwarded: Vec<Effect>,
-    /// They are the same for every write of a turn, and are found at the first.
+    /// They are the same for every write of a batch, and are found at the first.
     rules: Option<WriteRules>,
     linearized: Option<Result<()>>,
     tally: Tally,
@@ -72,7 +72,7 @@ pub(super) fn serve(
 ) -> (impl Iterator<Item = Effect> + use<>, Option<Held>) {
     caller.suspension = None;
     let buffer = || Vec::with_capacity(requests.len() * TYPICAL_REPLY_SIZE);
-    let mut turn = Turn {
+    let mut run = BatchRun {
         env,
         data,
         held: Held::new(caller.session, buffer(), requests.len()),
@@ -86,12 +86,24 @@ pub(super) fn serve(
         tally: Tally::default(),
         scan: None,
     };
-    let served = turn.serve_all(&requests, deadline);
-    let Turn {
-        data, mut caller, replies, answered, held, attachment, forwarded, tally, scan, ..
-    } = turn;
+    let served = run.serve_all(&requests, deadline);
+    let BatchRun {
+        data,
+        mut caller,
+        replies,
+        answered,
+        held,
+        attachment,
+        forwarded,
+        tally,
+        scan,
+        ..
+    } = run;
     if let Some(data) = data.ok().filter(|_| !held.is_empty()) {
         caller.last_held = data.commits.next_batch();
+        if held.starts_unqueued(&data.database) {
+            caller.last_unqueued = caller.last_held;
+        }
     }
     env.resources().meters.requests.add(&tally);
     let (rest, held_size) = (requests.after(served), held.replies.len());
@@ -119,7 +131,7 @@ impl Context<'_> {
     }
 }
 
-impl Turn<'_> {
+impl BatchRun<'_> {
     /// Returns how many of `requests` it has served: few once `deadline` has passed, and none from a suspended one on.
     fn serve_all(&mut self, requests: &Batch, deadline: Instant) -> usize {
         let (mut requests, mut served) = (requests.iter(), 0);
@@ -237,18 +249,14 @@ impl Turn<'_> {
                 "packet body: a decimal has over 38 digits or places, which takes a replica set with the schema of Tarantool 3.5 or later; round it",
             ));
         }
+        // Only a statement is refused for having no user.
+        let user = self.resolve(command, &context);
         match command {
-            Command::Write(_) | Command::Truncate(_) | Command::Select(_) => {
-                let user = self.resolve(command, &context)?;
-                match command {
-                    Command::Write(dml) => self.write(dml, user, &context)?,
-                    Command::Truncate(space) => {
-                        self.write(&Database::truncation(*space), user, &context)?
-                    }
-                    Command::Select(select) => self.select(select, user, &context)?,
-                    _ => unreachable!("it is a statement"),
-                }
+            Command::Write(dml) => self.write(dml, user?, &context)?,
+            Command::Truncate(space) => {
+                self.write(&Database::truncation(*space), user?, &context)?
             }
+            Command::Select(select) => self.select(select, user?, &context)?,
             Command::Begin { timeout, is_synchronous, is_linearizable } => {
                 self.linearized.clone().filter(|_| *is_linearizable).unwrap_or(Ok(()))?;
                 self.begin(*timeout, *is_synchronous, &context)?
@@ -328,7 +336,24 @@ impl Turn<'_> {
         resolve().map(|()| user).map_err(|_| Error::no_such_procedure(function))
     }
 
-    /// A connection sees its own pending writes, and with them all others.
+    /// While the synchronous queue is in use, a read sees committed data only. So it must first let the connection's
+    /// asynchronous writes commit. Returns whether it has been suspended for that.
+    #[inline]
+    fn suspend_for_own_writes(&mut self, context: &Context) -> bool {
+        let Ok(data) = &self.data else { return false };
+        let is_due = data.database.has_unconfirmed()
+            && context.stream.is_none()
+            && !data.raft.is_log_stalled
+            && (self.held.starts_unqueued(&data.database)
+                || data.commits.is_unwritten(self.caller.last_unqueued));
+        if is_due {
+            self.caller.suspension = Some(Suspension::OwnWrite);
+        }
+        is_due
+    }
+
+    /// A connection with a pending write sees all pending writes. But outside a stream, it never sees any while some
+    /// wait for a quorum, since its reply would have to wait for that too.
     fn visibility(&self, context: &Context) -> Visibility {
         if context.stream.is_none()
             && self.data.as_ref().is_ok_and(|data| data.database.has_unconfirmed())
@@ -383,6 +408,9 @@ impl Turn<'_> {
     }
 
     fn select(&mut self, select: &Select, user: UserId, context: &Context) -> Result<()> {
+        if self.suspend_for_own_writes(context) {
+            return Ok(());
+        }
         let (visibility, requester) = (self.visibility(context), self.reader(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
         let transaction = self.caller.streams.current(context.stream, data)?;

@@ -1,6 +1,6 @@
 //! Serving CALL `vshard.*`: a router's call here and now, and all others through the Sharder.
 
-use super::{Context, Turn};
+use super::{BatchRun, Context};
 use crate::proto::msgpack::NIL;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::{self, Fault, Mode, Routed};
@@ -46,7 +46,7 @@ pub fn put_routed_results(
     Ok(())
 }
 
-impl Turn<'_> {
+impl BatchRun<'_> {
     fn check_shard_call(&mut self, function: &str) -> Result<Rights> {
         let (user, caller) = (self.user()?, self.caller.account);
         // After this error a router tries another member.
@@ -75,6 +75,9 @@ impl Turn<'_> {
     }
 
     pub(super) fn call_for_router(&mut self, arguments: &[u8], context: &Context) -> Result<()> {
+        if self.suspend_for_own_writes(context) {
+            return Ok(());
+        }
         let requester = self.reader(context);
         let (rights, own) = (self.check_shard_call(vshard::CALL)?, self.visibility(context));
         let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
