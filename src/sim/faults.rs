@@ -180,7 +180,8 @@ impl World {
                     machine.disk.plan(operations, simulated::Fault::Error(ErrorKind::Other));
                 }
             }
-            Fault::LostDisk if self.is_mere_replica(host) => {
+            // A twin whose original has lost its data is the member, and is right to write.
+            Fault::LostDisk if self.is_mere_replica(host) && !self.has_twin(host) => {
                 self.kill(host);
                 self.checks.lost_disk(host);
                 self.machine(host).disk = Simulated::with_directory(DATA_DIR.as_ref());
@@ -242,6 +243,11 @@ impl World {
     fn is_mere_replica(&self, host: Host) -> bool {
         let is_member = self.scenario.role(host) == Role::Founding;
         is_member && host != Host(1) && self.workload.successor != Some(host)
+    }
+
+    fn has_twin(&self, host: Host) -> bool {
+        let twin = &self.machines[&self.scenario.host_with(Role::Twin)];
+        !twin.peers.is_empty() && twin.instance == self.machines[&host].instance
     }
 
     pub fn operate(&mut self, host: Host, function: &str, arguments: Json) {

@@ -108,6 +108,10 @@ impl Scenario {
             let fitting = Fault::ALL.into_iter().filter(|fault| fault.fits(&scenario));
             scenario.faults = fitting.filter(|_| agenda.one_in(2)).collect();
         }
+        if scenario.is_impatient {
+            // A fork takes a power cut at the right time, so half of the faults are power cuts.
+            scenario.faults.extend(vec![Fault::PowerCut; scenario.faults.len()]);
+        }
         scenario
     }
 
