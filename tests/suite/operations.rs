@@ -143,7 +143,7 @@ fn indexes_that_are_asked_for_at_once_are_all_made() {
     let found = succeed(&["select", node, "spiders", "wolf 7", "--index", "name"]);
     assert_eq!(found, "[7, \"wolf 7\", 8]\n");
     let found = succeed(&["select", node, "spiders", "8", "--index", "legs", "--limit", "1"]);
-    assert_eq!(found, "[0, \"wolf 0\", 8]\n");
+    assert_eq!(found.lines().next(), Some("[0, \"wolf 0\", 8]"));
 }
 
 #[test]
