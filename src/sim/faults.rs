@@ -373,8 +373,9 @@ impl World {
     pub fn tend(&mut self) {
         for host in self.hosts_in_use() {
             let Some(process) = self.process(host) else { continue };
-            let is_listed =
-                process.env.config.get().replication.len() == self.machines[&host].peers.len();
+            // Calls that a paused node has received may have run in any order.
+            let listed = Vec::from_iter(process.env.config.get().replication.iter().map(Host::at));
+            let is_listed = listed == self.machines[&host].peers;
             let is_frozen =
                 self.workload.has_schema && self.is_running(host) && process.status().ro;
             if !is_listed {
