@@ -78,6 +78,15 @@ impl Data {
         }
     }
 
+    /// The answer to SUBSCRIBE names only rows that are in the log. So it must wait for these, or the peer would think
+    /// that it has caught up, and give their LSNs to other rows.
+    pub(super) fn is_writing_rows_lost_by(&self, peer: InstanceUuid, vclock: &Vclock) -> bool {
+        self.database.membership(Visibility::Latest).id_of(peer).is_some_and(|id| {
+            let lsn = |visibility| self.database.vclock(visibility).get(id);
+            lsn(Visibility::Latest) > lsn(Visibility::Committed).max(vclock.get(id))
+        })
+    }
+
     fn is_former_master(&self) -> bool {
         self.database.membership(Visibility::Latest).former_masters.contains(&self.env.instance())
     }

@@ -39,6 +39,8 @@ pub enum Waiter {
     Done(Token),
     /// It waits for the quorum too.
     Confirmed(Token),
+    /// It waits until the batch is written or undone, and does not care which.
+    Settled(Token),
     /// Raft waits to hear that this vote is on the disk.
     Vote(Vote),
     Nobody,

@@ -202,7 +202,11 @@ impl Data {
                 self.consider(Claim::PeerHolds(peer, vclock.clone(), accuracy));
                 self.settle();
                 let checked = self.check_peer(peer, &vclock).map(|()| Answer::Done);
-                self.effects.push(Effect::Reply(token, checked.map_err(Into::into)));
+                if checked.is_ok() && self.is_writing_rows_lost_by(peer, &vclock) {
+                    self.submit(Waiter::Settled(token));
+                } else {
+                    self.effects.push(Effect::Reply(token, checked.map_err(Into::into)));
+                }
             }
             Question::Drain => {
                 self.is_closed = true;

@@ -80,6 +80,7 @@ pub enum Question {
     /// Ends a rejoin. The node goes on with the old data, or with this, at whose position the log is open.
     Thaw(Option<Replacement>),
     /// This is [`Claim::PeerHolds`] with an answer. It fails if this node has given the peer's LSNs to other rows.
+    /// The answer waits while rows of the peer that the peer itself lacks are on their way to the log.
     CheckPeer(InstanceUuid, Box<Vclock>, Accuracy),
     /// Refuses all further work. It is answered once what is pending has been written or undone.
     Drain,

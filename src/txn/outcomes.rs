@@ -141,6 +141,7 @@ impl Data {
             Waiter::Done(token) | Waiter::Confirmed(token) => {
                 Effect::Reply(token, Ok(Answer::Logged(self.env.position().into())))
             }
+            Waiter::Settled(token) => Effect::Reply(token, Ok(Answer::Done)),
             Waiter::Vote(_) | Waiter::Nobody => return,
         };
         self.effects.push(effect);
@@ -159,6 +160,7 @@ impl Data {
             | Waiter::Fork(token)
             | Waiter::Done(token)
             | Waiter::Confirmed(token) => Effect::Reply(token, Err(loss.others.clone())),
+            Waiter::Settled(token) => Effect::Reply(token, Ok(Answer::Done)),
             Waiter::Vote(_) | Waiter::Nobody => return,
         };
         self.effects.push(effect);

@@ -398,6 +398,29 @@ fn after_a_failed_row_only_a_new_subscription_is_applied_and_every_credit_is_ret
     }
 }
 
+#[test]
+fn a_peer_is_answered_only_once_the_rows_that_it_has_lost_are_written_or_undone() {
+    for (peers_lsn, is_written) in [(0, true), (0, false), (1, true)] {
+        let mut node = Node::with_space(json!({}));
+        node.insert(system::CLUSTER, json!([2, PEER.to_string()]));
+        node.write_log();
+        node.apply((1, 1), 1, 10);
+        let mut vclock = Vclock::default();
+        vclock.set(ReplicaId::new(2).unwrap(), Lsn(peers_lsn));
+        node.step(Input::Ask(Token(9), Question::CheckPeer(PEER, vclock.into(), Accuracy::Exact)));
+        let is_answered = |node: &Node| {
+            node.others.iter().any(|effect| matches!(effect, Effect::Reply(Token(9), Ok(_))))
+        };
+        assert_eq!(is_answered(&node), peers_lsn == 1);
+        if is_written {
+            node.write_log();
+        } else {
+            node.step(Input::WriteFailed(Code::WAL_IO.error("no space left")));
+        }
+        assert!(is_answered(&node));
+    }
+}
+
 impl Node {
     /// Sends the requests on one connection.
     fn pipeline(&mut self, requests: &[(Kind, Vec<u8>)]) {
