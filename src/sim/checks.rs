@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 
@@ -76,6 +77,8 @@ struct Node {
     is_former_master: bool,
     /// It keeps xlogs for these.
     followers: BTreeSet<InstanceUuid>,
+    /// The anonymous replica has followed since this time, which is too short for its hold to be on the disk.
+    unstored_follower: Option<(InstanceUuid, Instant)>,
     may_shed_xlogs: bool,
     has_clock_jumped: bool,
 }
@@ -135,6 +138,9 @@ impl Checks {
     }
 
     pub fn started(&mut self, host: Host) {
+        if let Some((follower, _)) = self.node(host).unstored_follower.take() {
+            self.node(host).followers.remove(&follower);
+        }
         let is_recorded = self.former_masters.contains(&self.nodes[&host].instance);
         // Without syncs, the successor may lose the record itself.
         self.node(host).is_former_master = is_recorded && self.scenario.is_durable;
@@ -323,8 +329,13 @@ impl Checks {
         }
     }
 
-    pub fn is_followed(&mut self, host: Host, follower: InstanceUuid) {
-        self.node(host).followers.insert(follower);
+    pub fn is_followed(&mut self, host: Host, follower: InstanceUuid, now: Instant) {
+        let anonymous = self.nodes[&self.scenario.host_with(Role::Anonymous)].instance;
+        let node = self.node(host);
+        if node.followers.insert(follower) && follower == anonymous {
+            node.unstored_follower = Some((follower, now));
+        }
+        node.unstored_follower.take_if(|(_, since)| now - *since > Duration::from_secs(1));
     }
 
     pub fn relay_ended(&mut self, host: Host, follower: InstanceUuid, error: Option<&Error>) {

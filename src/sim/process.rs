@@ -306,7 +306,9 @@ impl Process {
                 self.manager.mailbox.send(replicaset::Input::Downstream(peer, event));
             }
             downstream::Effect::Checkpointer(input) => self.checkpointer.mailbox.send(input),
-            downstream::Effect::Acknowledged(_) => outside.checks.is_followed(self.host, peer),
+            downstream::Effect::Acknowledged(_) => {
+                outside.checks.is_followed(self.host, peer, outside.agenda.now())
+            }
         }
     }
 

@@ -13,7 +13,7 @@ use super::faults::Repair;
 use super::scenario::{Host, Role, Writers};
 use super::world::World;
 use crate::proto::status::{LinkStatus, NodeState, Status};
-use crate::proto::{Code, Detail, Kind, SpaceId, msgpack};
+use crate::proto::{Code, Detail, Kind, ReplicaId, SpaceId, msgpack};
 use crate::storage::schema::system;
 
 /// Each row here is `[key, key]`, and no key is written twice. A transaction writes `2n` and `2n + 1`.
@@ -165,7 +165,10 @@ impl World {
             let (now, hosts) = (self.agenda.now(), self.hosts_in_use());
             let statuses = hosts.iter().filter_map(|host| Some(self.process(*host)?.status()));
             let statuses = Vec::from_iter(statuses);
-            if statuses.len() == hosts.len() && !self.has_clients() && have_converged(&statuses) {
+            if statuses.len() == hosts.len()
+                && !self.has_clients()
+                && have_converged(&statuses, self.scenario.is_durable)
+            {
                 return true;
             }
             alarmed_since = statuses
@@ -313,10 +316,14 @@ pub fn upstreams(status: &Status) -> impl Iterator<Item = &crate::proto::status:
     identified.chain(&status.replication_unidentified)
 }
 
-fn have_converged(statuses: &[Status]) -> bool {
+fn have_converged(statuses: &[Status], is_durable: bool) -> bool {
+    let first = statuses[0].vclock.replicated();
     statuses.iter().all(|status| {
+        // Without syncs, every member may lose a row that an anonymous replica keeps, and none can fetch it back.
+        let may_be_ahead = !is_durable && status.id == Some(ReplicaId::LOCAL);
+        let own = status.vclock.replicated();
         status.status == NodeState::Running
-            && status.vclock.replicated() == statuses[0].vclock.replicated()
+            && (own == first || may_be_ahead && own.covers(&first))
             && status.synchro.as_ref().is_some_and(|synchro| synchro.queue.len == 0)
             && status.wal.as_ref().is_some_and(|wal| wal.queue_size == 0)
             && upstreams(status).all(|link| link.status == LinkStatus::Follow)
