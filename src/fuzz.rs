@@ -127,7 +127,7 @@ pub fn xlog(input: &[u8]) {
         }
         let file = directory.file(FileKind::Xlog, directory.list(FileKind::Snapshot).unwrap()[0]);
         fs::write(file, content).unwrap();
-        let options = recovery::Options { force: mode & 4 != 0, has_peers: false };
+        let options = recovery::Options { force: mode & 4 != 0, ..Default::default() };
         _ = recovery::recover(
             &Directory::peek(directory.path()).unwrap(),
             options,

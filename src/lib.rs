@@ -107,6 +107,7 @@ pub use node::{
     Status, Subscribe, Transact, WaitFor,
 };
 pub use proto::vshard::BucketId;
+pub use storage::ConflictKind;
 pub use typed::{
     Conflict, Error, ErrorKind, Field, Index, Position, Query, Resolution, Result, Space,
     Transaction, Tuple, Update, View, Write, Written, schema, values,
@@ -115,7 +116,8 @@ pub use typed::{
 /// This is for the crate's own binary and benches. Not part of the API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::diff::{Comparison, Difference, SpacePair};
+    pub use crate::diff::{Comparison, Differences, SpacePair};
+    pub use crate::proto::comparison::Difference;
     pub use crate::sharding::overview::{Overview, SetOverview};
     pub use crate::storage::export::{ExportError, export};
     pub use crate::storage::progress::Progress;

@@ -26,6 +26,10 @@ bugs! {
     RejoinWithoutLocalSpaces,
     ForgetConflicts,
     IgnoreFormerMasters,
+    SkipLaterWrites,
+    IgnorePeersClocks,
+    KeepUndoneVersions,
+    ForgetUnseenWrites,
 }
 
 impl Bug {

@@ -4,14 +4,16 @@ use actix::{Message, Recipient};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::durability::{checkpoints, log};
-use crate::machine::ReplyToken;
+use crate::machine::{CallToken, ReplyToken};
 use crate::proto::Result;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::Values;
 use crate::replication::{downstream, replicaset, upstream};
 use crate::session;
+use crate::storage::Doubts;
 use crate::txn::{
-    self, Answer, Applied, Arrivals, Job, Question, Rights, SessionId, Value, stopping,
+    self, Answer, Applied, Arrivals, ComparisonCall, Job, Question, Rights, SessionId, Value,
+    stopping,
 };
 use crate::typed::{self, Position};
 
@@ -25,7 +27,7 @@ macro_rules! messages {
 
 messages!(txn::Input, session::Input, log::Input, checkpoints::Input);
 messages!(replicaset::Input, upstream::Input, downstream::Input);
-messages!(Connection, Ask, Transact, Apply, ShardCall);
+messages!(Connection, Ask, Transact, Apply, ShardCall, CompareCall, Doubt);
 
 pub type SessionAddress = Recipient<session::Input>;
 
@@ -54,6 +56,17 @@ pub struct ShardCall {
     pub caller: Client,
     pub reply: Reply,
 }
+
+/// This brings the Comparer a CALL, from a user who may make it. The session has no address once it has ended.
+pub struct CompareCall {
+    pub call: ComparisonCall,
+    pub id: SessionId,
+    pub session: Option<SessionAddress>,
+    pub token: CallToken,
+}
+
+/// This tells the Comparer where to look first.
+pub struct Doubt(pub Box<Doubts>);
 
 #[derive(Clone)]
 pub struct Client {

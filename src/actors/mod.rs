@@ -7,6 +7,7 @@
 mod alarm;
 mod applier;
 pub mod checkpointer;
+pub mod comparer;
 pub mod listener;
 pub mod manager;
 pub mod messages;

@@ -5,6 +5,7 @@ mod freshness;
 mod import;
 mod json;
 mod members;
+mod repair;
 mod roles;
 mod status;
 mod switchover;
@@ -26,6 +27,7 @@ use crate::typed::{Error, ErrorKind, Result};
 pub use backup::{parse_position, parse_row, restore};
 pub use import::Import;
 pub use json::encode_json;
+pub use repair::{Repair, RepairReport};
 pub use tuples::{ITERATORS, Place};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

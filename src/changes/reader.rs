@@ -9,10 +9,10 @@ use super::withheld::{Transaction, Withheld};
 use super::{Change, ChangeEvent, Commit, Operation};
 use crate::proto::msgpack::Token;
 use crate::proto::{
-    self, Header, Lsn, ReplicaId, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
+    self, Header, Lsn, ReplicaId, RowMeta, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
 };
 use crate::storage::schema::system;
-use crate::storage::{self, Dialect, Selection, Shape, Shapes};
+use crate::storage::{self, Author, Dialect, Selection, Shape, Shapes};
 use crate::typed::{Error, ErrorKind, Position, Result, Tuple};
 
 /// How often a position that has moved without any event is announced.
@@ -215,14 +215,20 @@ impl Reader {
         transaction.iter().try_for_each(|statement| -> Result<()> {
             let dml = statement.dml.as_ref().map_err(Clone::clone)?.as_ref();
             let Some(dml) = dml.filter(|_| !statement.row.header.is_local) else { return Ok(()) };
-            let shape = self.shapes.get(dml.space);
-            if system::contains(dml.space) || self.wants(&shape) {
-                let change = Change::of_request(shape, &dml.write, dialect)?;
-                if dml.space == system::SPACE && self.schema_check.applies_to(statement.row.header)
-                {
-                    self.check_schema_history(&change)?;
+            // Tarantool passes a row's further effects on, but does not apply them.
+            let meta = statement.meta.filter(|_| dialect.author != Author::Tarantool);
+            for dml in [dml].into_iter().chain(&meta.map(RowMeta::decode).unwrap_or_default().also)
+            {
+                let shape = self.shapes.get(dml.space);
+                if system::contains(dml.space) || self.wants(&shape) {
+                    let change = Change::of_request(shape, &dml.write, dialect)?;
+                    if dml.space == system::SPACE
+                        && self.schema_check.applies_to(statement.row.header)
+                    {
+                        self.check_schema_history(&change)?;
+                    }
+                    changes.extend(self.interpret(change, true)?);
                 }
-                changes.extend(self.interpret(change, true)?);
             }
             Ok(())
         })?;

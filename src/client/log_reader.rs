@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::connection::{Connection, Inbox, Outbox};
 use super::remote::Remote;
-use crate::proto::replication::{Position, Subscribe, Subscribed, heartbeat_number};
+use crate::proto::replication::{Heartbeat, Position, Subscribe, Subscribed};
 use crate::proto::{Error, Header, Kind, Lsn, Result, Rows, SyncId, Vclock};
 
 /// A slow reader sees no heartbeat to answer, and the server must still hear from it.
@@ -38,7 +38,7 @@ impl LogReader {
         let visited = self.inbox.visit_buffered(|row| {
             match (row.header.kind, row.header.lsn) {
                 (Kind::OK, Lsn(0)) => {
-                    let number = heartbeat_number(&row.into())?;
+                    let number = Heartbeat::decode(row)?.round;
                     self.acks.send_modify(|ack| ack.vclock_sync = number.or(ack.vclock_sync));
                 }
                 (_, lsn) if lsn == Lsn(0) || !is_wanted(row.header) => {}

@@ -37,7 +37,6 @@ impl Remote {
         Ok(client)
     }
 
-    #[cfg(feature = "cli")]
     pub fn with_time_limit(self, time_limit: Duration) -> Self {
         Self { time_limit, ..self }
     }

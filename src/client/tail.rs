@@ -15,8 +15,8 @@ use crate::changes::{CHUNK_SIZE, ChangeEvent, Changes, Chunks, Reader, Start, Su
 use crate::config::Address;
 use crate::proto::replication::{self, Attach, Join, Subscribe, Subscribed};
 use crate::proto::{self, Code, Dml, InstanceUuid, Kind, ReplicaId, Write};
-use crate::storage::Selection;
 use crate::storage::schema::{Membership, system};
+use crate::storage::{Author, Dialect, Selection};
 use crate::typed::{Error, ErrorKind, Position, Result};
 
 struct Tail {
@@ -201,7 +201,7 @@ impl Tail {
         position.check_belongs_to(replicaset)?;
         position.replicaset = replicaset;
         let request = Subscribe::of_reader(replicaset, self.instance, position.vclock.clone());
-        let dialect = remote.greeting.version.into();
+        let dialect = Dialect::new(remote.greeting.version, Author::new(ballot.is_lycosa, false));
         let (mut log, Subscribed { master, vclock, .. }) =
             LogReader::subscribe(remote, &request, self.time_limit).await?;
         if master != ReplicaId::LOCAL {

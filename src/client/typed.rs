@@ -492,7 +492,9 @@ impl Client {
             });
             let tuples =
                 try_join_all(tuples).await?.try_into().expect("there is one for each space");
-            Ok(Existing::new(attempt.link.address.user(), tuples)?)
+            let ballot = attempt.read(Header::of(Kind::VOTE), Vec::new()).await?;
+            let master = Ballot::decode(&ballot.body)?.id_among_masters;
+            Ok(Existing::new(attempt.link.address.user(), master, tuples)?)
         })
         .await
     }

@@ -22,6 +22,7 @@ use crate::proto::{Code, InstanceUuid, ReplicasetUuid, SpaceId};
 use crate::storage::buckets::ShardIndex;
 use crate::storage::files::WalMode;
 use crate::storage::schema::system;
+use crate::storage::versions::Rules;
 use topology::{Distances, distances, topology};
 use values::{
     addresses, amount, at_least, bucket_count, discovery, election_mode, fencing, flag,
@@ -271,6 +272,13 @@ options! {
     live replication_sync_timeout: Duration = "0", seconds;
     /// Skip a peer's row whose key is taken, instead of stopping the link. The nodes then differ.
     live replication_skip_conflict: bool = "false", flag;
+    /// Let a duplicate key converge instead of stopping the link: the later write is refused, as on one node.
+    live replication_resolve_conflict: bool = "false", flag;
+    /// The bytes that the versions of writes may take while another master has not seen those. A quarter
+    /// of memtx_memory if unset.
+    live replication_versions_size: Option<usize> = "", optional_count;
+    /// The seconds between two comparisons of all the data with each peer that is followed; 0 for none.
+    live replication_check_interval: Duration = "60", seconds;
     /// The bytes of xlogs that may be kept for replicas alone. Past that the oldest go.
     live replication_retention_size: usize = "10737418240", at_least::<0>;
     /// The seconds for which an xlog may be kept for replicas alone.
@@ -478,6 +486,24 @@ impl Config {
     /// Such a node can neither found a replica set nor register a member.
     pub(crate) fn never_writes(&self) -> bool {
         self.read_only || self.election_mode == ElectionMode::Voter
+    }
+
+    pub(crate) fn has_log(&self) -> bool {
+        !self.in_memory && self.wal_mode != WalMode::None
+    }
+
+    /// `default_memory` is the default of `memtx_memory`. The Store knows more of the node's role and peers.
+    pub(crate) fn version_rules(&self, default_memory: usize) -> Rules {
+        let default_limit = self.memtx_memory.unwrap_or(default_memory) / 4;
+        Rules {
+            limit: self.replication_versions_size.unwrap_or(default_limit),
+            resolves: self.replication_resolve_conflict,
+            // With elections, one member writes at a time, and its successor has seen its rows.
+            is_writer: !self.read_only
+                && !self.replication_anon
+                && self.election_mode == ElectionMode::Off,
+            has_tarantool: false,
+        }
     }
 
     /// How long a peer may be silent before its link is dropped.

@@ -14,6 +14,7 @@ use super::memory;
 use super::site::{Site, Sockets};
 use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
+use crate::actors::comparer::Comparer;
 use crate::actors::listener::Listener;
 use crate::actors::manager::{self, ReplicasetManager};
 use crate::actors::session::Handles;
@@ -76,6 +77,7 @@ pub fn wire(
     let (checkpointer, checkpointer_mailbox) = mailbox::<Checkpointer>();
     let (manager, manager_mailbox) = mailbox::<ReplicasetManager>();
     let (sharder, sharder_mailbox) = mailbox::<Sharder>();
+    let (comparer, comparer_mailbox) = mailbox::<Comparer>();
     let ((streamer, streamer_mailbox), (gateway, gateway_mailbox)) = (mailbox(), mailbox());
     let (publish_history, history) = watch::channel(History::default());
     let host_channels = HostChannels { view: Arc::default(), history: Box::new(publish_history) };
@@ -112,6 +114,7 @@ pub fn wire(
         wal: wal.clone().recipient(),
         checkpointer: checkpointer.clone().recipient(),
         manager: manager.clone().recipient(),
+        comparer,
         sharder: sharder.recipient(),
         events,
         raft_state: raft_state.clone(),
@@ -135,6 +138,7 @@ pub fn wire(
             wal: Thread::start("wal")?,
             checkpointer: Thread::start("checkpointer")?,
             shards: Thread::start("shards")?,
+            comparer: Thread::start("comparer")?,
         };
         let appliers = Thread::start("appliers")?;
         threads.streams.run_actor(Streamer::new(node.clone(), history), streamer_mailbox);
@@ -150,6 +154,10 @@ pub fn wire(
         // No work on the appliers' thread waits for the disk.
         let watchdog = watch_store(node.clone(), store.clone(), raft_state);
         appliers.run(|| _ = actix_rt::spawn(watchdog));
+        let (shared, own_store) = (node.clone(), store.clone());
+        threads.comparer.run(|| {
+            _ = Context::with_receiver(comparer_mailbox).run(Comparer::new(shared, own_store))
+        });
         let (core, shared) =
             (ReplicaSet::new(&*node, addresses, memory::default_quota()), node.clone());
         threads.shards.run(|| {
@@ -206,6 +214,7 @@ pub struct Threads {
     wal: Thread,
     checkpointer: Thread,
     shards: Thread,
+    comparer: Thread,
 }
 
 impl Threads {

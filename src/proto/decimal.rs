@@ -122,6 +122,12 @@ impl Decimal {
         (self.0.is_finite() && !context.status().overflow()).then_some(self)
     }
 
+    /// Equal values give the same text, whatever their scale.
+    pub fn to_shortest_text(mut self) -> String {
+        Context::<Wide>::default().reduce(&mut self.0);
+        if self.0.is_zero() { "0".into() } else { self.0.to_string() }
+    }
+
     /// The text never has an exponent.
     pub fn to_plain_text(self) -> String {
         self.0.to_standard_notation_string()

@@ -52,12 +52,26 @@ impl<'a> Dml<'a> {
         Self { space, write: Write::Delete { index: IndexId::PRIMARY, key } }
     }
 
+    /// Replaces the tuple under `key`, or with `None` deletes it.
+    pub fn set(space: SpaceId, key: &[u8], tuple: Option<&[u8]>) -> Dml<'static> {
+        match tuple {
+            Some(tuple) => Dml { space, write: Write::Replace { tuple: tuple.to_vec().into() } },
+            None => Dml::delete(space, key.to_vec().into()),
+        }
+    }
+
     #[inline]
     pub fn decode(kind: Kind, body: &'a [u8]) -> Result<Self> {
-        let mut names = Names::default();
-        let dml = Self::decode_named(kind, body, &mut names, Reader::value)?;
+        Self::decode_logged(kind, body).map(|(dml, _)| dml)
+    }
+
+    /// Gives the row's [metadata](super::RowMeta) too, if it has any.
+    #[inline]
+    pub fn decode_logged(kind: Kind, body: &'a [u8]) -> Result<(Self, Option<&'a [u8]>)> {
+        let (mut names, mut meta) = (Names::default(), None);
+        let dml = Self::decode_whole(kind, body, (&mut names, &mut meta), Reader::value)?;
         // A log names spaces and indexes by id.
-        if names.is_empty() { Ok(dml) } else { Err(Error::missing_field("SPACE_ID")) }
+        if names.is_empty() { Ok((dml, meta)) } else { Err(Error::missing_field("SPACE_ID")) }
     }
 
     #[cold]
@@ -87,6 +101,16 @@ impl<'a> Dml<'a> {
         names: &mut Names,
         value: impl Fn(&mut Reader<'a>) -> Result<&'a [u8], Malformed>,
     ) -> Result<Self> {
+        Self::decode_whole(kind, body, (names, &mut None), value)
+    }
+
+    #[inline(always)]
+    fn decode_whole(
+        kind: Kind,
+        body: &'a [u8],
+        (names, meta): (&mut Names, &mut Option<&'a [u8]>),
+        value: impl Fn(&mut Reader<'a>) -> Result<&'a [u8], Malformed>,
+    ) -> Result<Self> {
         let (mut space, mut index, mut index_base) = (None, IndexId::PRIMARY, 0);
         let (mut key, mut tuple, mut list) = (None, None, None);
         let array = |reader: &mut Reader<'a>| reader.clone().array().and_then(|_| value(reader));
@@ -98,6 +122,7 @@ impl<'a> Dml<'a> {
                 key::KEY => key = Some(array(reader)?),
                 key::TUPLE => tuple = Some(array(reader)?),
                 key::OPS => list = Some(array(reader)?),
+                key::TUPLE_META => *meta = Some(value(reader)?),
                 _ => names.read(name, value(reader)?)?,
             }
             Ok(())

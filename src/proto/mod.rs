@@ -3,11 +3,13 @@
 pub mod auth;
 mod batch;
 mod call_16;
+pub mod comparison;
 mod consensus;
 mod decimal;
 mod dml;
 mod error;
 pub mod frame;
+mod gossip;
 mod greeting;
 mod holes;
 mod ids;
@@ -15,6 +17,7 @@ mod inspect;
 mod key;
 #[cfg(feature = "http")]
 mod loose;
+mod meta;
 mod method;
 pub mod msgpack;
 pub mod replication;
@@ -34,6 +37,7 @@ pub use consensus::{Announcement, Decision, RaftRole, SynchroOp, Vote, Wait};
 pub use decimal::{Decimal, Precision};
 pub use dml::{Dml, Operations, Write};
 pub use error::{Code, Detail, Error, Result};
+pub use gossip::{Gossip, Report};
 pub use greeting::{Greeting, Salt, Version};
 pub use holes::{Hole, Holes};
 pub use ids::{
@@ -45,6 +49,11 @@ pub use inspect::check_values;
 pub use inspect::check_values_of;
 #[cfg(feature = "http")]
 pub use loose::loosely;
+pub use meta::{
+    CausalContext, HybridTime, Lead, MemberSet, RowMeta, RowRole, attach_versions, versions_in,
+};
+#[cfg(feature = "cli")]
+pub use request::encode_eval;
 pub use request::{Command, Login, Names, Request, Watch, encode_call, encode_linearizable};
 pub use row::{Header, Kind, Row, StreamId, SyncId, Timestamp};
 pub use rows::{MAX_TRANSACTION_SIZE, RowRef, Rows, Statement};

@@ -420,6 +420,13 @@ impl<'a> SmallMap<'a> {
     }
 }
 
+/// Counts one more entry in the [`SmallMap`] that starts at `start` and ends `out`. Its key and value must follow.
+pub fn extend_map(start: usize, out: &mut Vec<u8>) -> &mut Vec<u8> {
+    debug_assert!((0x80..0x8f).contains(&out[start]));
+    out[start] += 1;
+    out
+}
+
 /// Gives a reader for serde. It refuses nesting that would endanger the stack.
 #[inline]
 pub fn deserializer(bytes: &[u8]) -> rmp_serde::Deserializer<ReadRefReader<'_, [u8]>> {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
-use super::{Error, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
-use super::{Holes, Round, RunId, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
+use super::{Error, Gossip, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
+use super::{Holes, RowRef, RunId, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
 
 /// What a node says of itself to anyone who sends VOTE, even while it is loading.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub struct Ballot {
     pub shown: Option<Box<Vclock>>,
     /// Only lycosa sends this.
     pub run: Option<RunId>,
+    /// Only lycosa sends this. It is the node's id, while there is another master.
+    pub id_among_masters: Option<ReplicaId>,
 }
 
 impl Ballot {
@@ -53,6 +55,7 @@ impl Ballot {
     const LEADER_ADDRESS: u64 = 0xe2;
     const SHOWN: u64 = 0xe3;
     const RUN: u64 = 0xe4;
+    const ID_AMONG_MASTERS: u64 = 0xe5;
 
     /// Every later release names its run.
     pub fn is_first_lycosa(&self) -> bool {
@@ -79,6 +82,9 @@ impl Ballot {
             shown.encode(map.key(Self::SHOWN));
         }
         map.uint_unless_zero(Self::RUN, self.run.map_or(0, |run| run.0));
+        if let Some(id) = self.id_among_masters {
+            map.key(Self::ID_AMONG_MASTERS).uint(id.get());
+        }
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -102,6 +108,9 @@ impl Ballot {
                 Self::LEADER_ADDRESS => ballot.leader_address = Some(reader.text()?.to_owned()),
                 Self::SHOWN => ballot.shown = Some(Vclock::decode(reader)?.into()),
                 Self::RUN => ballot.run = Some(RunId(reader.uint()?)),
+                Self::ID_AMONG_MASTERS => {
+                    ballot.id_among_masters = Some(ReplicaId::decode(reader)?)
+                }
                 Self::VCLOCK => ballot.vclock = Vclock::decode(reader)?,
                 Self::GC_VCLOCK => ballot.oldest_vclock = Vclock::decode(reader)?,
                 Self::MEMBERS => ballot.members = list(reader, InstanceUuid::decode)?,
@@ -146,6 +155,7 @@ struct Fields {
     tuple_count: Option<u64>,
     run: Option<RunId>,
     is_master_former: bool,
+    gossip: Option<Gossip>,
 }
 
 impl Fields {
@@ -166,6 +176,7 @@ impl Fields {
                 key::TUPLE_COUNT => fields.tuple_count = Some(reader.uint()?),
                 key::RUN => fields.run = Some(RunId(reader.uint()?)),
                 key::IS_MASTER_FORMER => fields.is_master_former = reader.uint::<u64>()? != 0,
+                key::GOSSIP => fields.gossip = Some(Gossip::decode(reader)?),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
@@ -436,6 +447,8 @@ pub struct Position {
     pub lineage: Option<Lineage>,
     /// There too, how many tuples will follow.
     pub tuple_count: Option<u64>,
+    /// Some acknowledgements between lycosa nodes have this.
+    pub gossip: Option<Gossip>,
 }
 
 impl Position {
@@ -448,6 +461,7 @@ impl Position {
             queue_term: None,
             lineage: None,
             tuple_count: None,
+            gossip: None,
         }
     }
 
@@ -471,6 +485,9 @@ impl Position {
                 if let Some(lineage) = &self.lineage {
                     lineage.encode(&mut map);
                 }
+                if let Some(gossip) = &self.gossip {
+                    gossip.encode(map.key(key::GOSSIP));
+                }
             },
         );
     }
@@ -485,28 +502,43 @@ impl Position {
             term: fields.term,
             queue_term: fields.queue_term,
             tuple_count: fields.tuple_count,
+            gossip: fields.gossip,
         })
     }
 }
 
-/// Without a timestamp, a heartbeat leaves the replica's lag as the last row set it.
-pub fn encode_heartbeat(
-    master: ReplicaId,
-    timestamp: Option<Timestamp>,
-    round: Option<Round>,
-    sync: SyncId,
-    out: &mut Vec<u8>,
-) {
-    frame::put(out, &Header { sync, origin: master, timestamp, ..Header::of(Kind::OK) }, |out| {
-        if let Some(round) = round {
-            out.map(1).uint(key::VCLOCK_SYNC).uint(round.0);
-        }
-    });
+/// What a master sends when it has no row to send, and in between.
+#[derive(Debug, Default, Clone)]
+pub struct Heartbeat {
+    /// Without this, the replica's lag stays as the last row set it.
+    pub timestamp: Option<Timestamp>,
+    /// The replica is to repeat this number.
+    pub round: Option<u64>,
+    /// Only a lycosa replica is sent this.
+    pub gossip: Option<Gossip>,
 }
 
-/// The number that a heartbeat asks to have echoed, if any.
-pub fn heartbeat_number(heartbeat: &Row) -> Result<Option<u64>> {
-    Ok(Fields::decode(&heartbeat.body)?.vclock_sync)
+impl Heartbeat {
+    pub fn encode(&self, master: ReplicaId, sync: SyncId, out: &mut Vec<u8>) {
+        let Self { timestamp, round, gossip } = self;
+        let header = Header { sync, origin: master, timestamp: *timestamp, ..Header::of(Kind::OK) };
+        frame::put(out, &header, |out| {
+            if round.is_some() || gossip.is_some() {
+                let mut map = SmallMap::begin(out);
+                if let Some(round) = round {
+                    map.key(key::VCLOCK_SYNC).uint(*round);
+                }
+                if let Some(gossip) = gossip {
+                    gossip.encode(map.key(key::GOSSIP));
+                }
+            }
+        });
+    }
+
+    pub fn decode(RowRef { header, body }: RowRef) -> Result<Self> {
+        let Fields { vclock_sync, gossip, .. } = Fields::decode(body)?;
+        Ok(Self { timestamp: header.timestamp, round: vclock_sync, gossip })
+    }
 }
 
 #[cfg(test)]

@@ -241,6 +241,12 @@ pub fn encode_call(function: &str, arguments: &[u8], out: &mut Vec<u8>) {
     out.map(2).uint(key::FUNCTION_NAME).str(function).uint(key::TUPLE).raw(arguments);
 }
 
+/// This is the body of an EVAL, which only Tarantool takes.
+#[cfg(feature = "cli")]
+pub fn encode_eval(code: &str, arguments: &[u8], out: &mut Vec<u8>) {
+    out.map(2).uint(key::EXPRESSION).str(code).uint(key::TUPLE).raw(arguments);
+}
+
 /// The shape that AUTH and CALL share.
 fn name_and_array(body: &[u8], name_key: u64) -> Result<(Option<String>, Option<&[u8]>)> {
     let (mut name, mut array) = (None, None);

@@ -182,11 +182,18 @@ impl Header {
         Self { schema_version: 0, ..self }
     }
 
-    pub(super) fn has_authors_time(&self) -> bool {
+    /// Takes back [`rewritten`](Self::rewritten).
+    pub fn restored(self) -> Self {
+        Self { schema_version: self.schema_version & !MARK_REWRITTEN, ..self }
+    }
+
+    #[inline]
+    pub fn has_authors_time(&self) -> bool {
         self.schema_version & MARK_AUTHORS_TIME != 0
     }
 
-    pub(super) fn is_rewritten(&self) -> bool {
+    #[inline]
+    pub fn is_rewritten(&self) -> bool {
         self.schema_version & MARK_REWRITTEN != 0
     }
 

@@ -113,13 +113,19 @@ pub struct Statement<'a> {
     pub row: RowRef<'a>,
     /// This is `None` for a row that changes no tuple by itself. A malformed row fails in its turn.
     pub dml: Result<Option<Dml<'a>>>,
+    /// This is its encoded [metadata](super::RowMeta).
+    pub meta: Option<&'a [u8]>,
 }
 
 impl<'a> Statement<'a> {
     #[inline]
     fn decode(mut row: RowRef<'a>) -> Self {
+        let mut meta = None;
         let dml = match row.header.kind {
-            kind if kind.is_dml() => Dml::decode(kind, row.body).map(Some),
+            kind if kind.is_dml() => Dml::decode_logged(kind, row.body).map(|(dml, attached)| {
+                meta = attached;
+                Some(dml)
+            }),
             Kind::DELETE_RANGE => Dml::decode_range(row.body).map(Some),
             // A body after a NOP would be read back from the file as the next row.
             Kind::NOP => {
@@ -130,7 +136,7 @@ impl<'a> Statement<'a> {
             kind => Decision::decode(kind, row.body)
                 .map_or_else(|| Err(kind.unknown()), |decision| decision.map(|_| None)),
         };
-        Self { row, dml }
+        Self { row, dml, meta }
     }
 
     /// Its change, if it has one and is well formed.

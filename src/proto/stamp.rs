@@ -10,7 +10,9 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::msgpack::Malformed;
-use super::{Code, Dml, Error, Kind, Lsn, ReplicaId, RowRef, Vclock, Write};
+use super::{
+    Code, Dml, Error, Header, Kind, Lsn, ReplicaId, RowMeta, RowRef, RowRole, Vclock, Write,
+};
 
 /// What identifies one row. Either half may be unknown, and then proves nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,12 +28,11 @@ pub struct Stamp {
 impl Stamp {
     pub fn of(RowRef { header, body }: RowRef) -> Self {
         let time = header.timestamp.filter(|_| header.has_authors_time());
-        let is_intact = header.kind != Kind::NOP && !header.is_rewritten();
         Self {
             origin: header.origin,
             lsn: header.lsn,
             time: time.map(|time| time.to_bits()),
-            digest: is_intact.then(|| digest(header.kind, body)),
+            digest: digest(header, body),
         }
     }
 
@@ -58,10 +59,18 @@ impl Stamp {
 }
 
 /// The digest covers the values alone, since Tarantool encodes each body anew. Vinyl renumbers an UPSERT's operations.
-fn digest(kind: Kind, body: &[u8]) -> u32 {
-    let of_kind = crc32c::crc32c(&kind.0.to_le_bytes());
-    let Ok(Dml { space, write }) = Dml::decode(kind, body) else { return of_kind };
-    let parts: [&[u8]; 3] = match &write {
+fn digest(header: &Header, body: &[u8]) -> Option<u32> {
+    let of_kind = |kind: Kind| crc32c::crc32c(&kind.0.to_le_bytes());
+    let is_intact = header.kind != Kind::NOP && !header.is_rewritten();
+    let Ok((effect, meta)) = Dml::decode_logged(header.kind, body) else {
+        return is_intact.then(|| of_kind(header.kind));
+    };
+    let dml = match meta.map(RowMeta::decode).unwrap_or_default() {
+        RowMeta { role: RowRole::Imposed | RowRole::Fixup, .. } => return None,
+        RowMeta { original, .. } => original.or(is_intact.then_some(effect))?,
+    };
+    let Dml { space, write } = &dml;
+    let parts: [&[u8]; 3] = match write {
         Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
             [&space.0.to_le_bytes(), tuple, &[]]
         }
@@ -69,7 +78,7 @@ fn digest(kind: Kind, body: &[u8]) -> u32 {
         Write::Delete { key, .. } => [&space.0.to_le_bytes(), key, &[]],
         Write::Update { key, operations, .. } => [&space.0.to_le_bytes(), key, &operations.list],
     };
-    parts.into_iter().fold(of_kind, crc32c::crc32c_append)
+    Some(parts.into_iter().fold(of_kind(dml.kind()), crc32c::crc32c_append))
 }
 
 /// The last row of each origin at some position, as far as it is known.
@@ -176,8 +185,8 @@ pub struct ForkPoint {
 }
 
 impl ForkPoint {
-    pub const REMEDY: &str = "compare them with 'lycosa diff', then run 'lycosa rejoin' on the one \
-                              whose data is to go, or empty its directory";
+    pub const REMEDY: &str = "compare them with 'lycosa diff', then run 'lycosa repair SOURCE TARGET', \
+                              or 'lycosa rejoin' on the one whose data is to go";
 
     pub fn because(self, cause: &str) -> Error {
         let Self { origin, lsn } = self;
@@ -206,7 +215,7 @@ mod tests {
     use std::time::{Duration, UNIX_EPOCH};
 
     use super::*;
-    use crate::proto::{Header, SpaceId};
+    use crate::proto::SpaceId;
 
     fn header(second: u64) -> Header {
         let timestamp = Some((UNIX_EPOCH + Duration::from_secs(second)).into());

@@ -12,6 +12,9 @@ use serde_json::Value as Json;
 
 use super::{ForkPoint, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock};
 
+pub const DRIFT_REMEDY: &str =
+    "see which is right with `lycosa diff`, then run `lycosa repair SOURCE TARGET`";
+
 /// Declares structs whose fields are public and are read leniently.
 macro_rules! records {
     ($($(#[$meta:meta])* struct $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty,)* })*) => {$(
@@ -122,6 +125,7 @@ records! {
         /// These links lead to peers whose ids are not known, so `replication` cannot show them.
         replication_unidentified: Vec<Link>,
         conflicts: Conflicts,
+        convergence: Convergence,
         set_aside: SetAside,
         former_masters: Option<BTreeSet<InstanceUuid>>,
         /// This number is given as text, since many clients have no integers of 64 bits.
@@ -148,6 +152,27 @@ records! {
         upstream: Option<Link>,
         #[serde(skip_serializing_if = "Option::is_none")]
         downstream: Option<Link>,
+        /// Only lycosa has this, and only for a member that it follows.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        comparison: Option<Comparison>,
+    }
+
+    /// What the background comparison with one peer has found.
+    struct Comparison {
+        /// A whole round last ended without a difference at this Unix time.
+        agreed_at: Option<f64>,
+        /// So many keys are known to differ. There may be more.
+        differences: usize,
+        /// These name the first of them.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        space: Option<Text>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        key: Option<Text>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        remedy: Option<Text>,
+        /// This is why the last attempt has failed, if it has.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        message: Option<Text>,
     }
 
     /// A link in either direction. Its times are in seconds.
@@ -225,6 +250,17 @@ records! {
     struct Conflicts {
         count: u64,
         journal: Option<Text>,
+    }
+
+    struct Convergence {
+        /// These members take writes, as far as this node knows.
+        masters: Vec<ReplicaId>,
+        versions_size: usize,
+        versions_limit: usize,
+        /// So many rows have come after the versions that order them were dropped.
+        unordered: u64,
+        /// The wall clocks of these masters are far ahead of this node's, by so many seconds.
+        clocks_ahead: ById<f64>,
     }
 
     /// What rejoins have left, and nobody has acknowledged.

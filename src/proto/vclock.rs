@@ -10,6 +10,7 @@ use super::{Lsn, ReplicaId};
 pub struct Vclock([Lsn; ReplicaId::COUNT]);
 
 impl Vclock {
+    #[inline]
     pub fn get(&self, id: ReplicaId) -> Lsn {
         self.0[usize::from(id.get())]
     }
@@ -69,7 +70,7 @@ impl Vclock {
     }
 
     /// Encodes the replicated components, for a peer.
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+    pub fn encode(&self, out: &mut Vec<u8>) {
         let vclock = self.replicated();
         out.map(vclock.components().count());
         for (id, lsn) in vclock.components() {
@@ -78,7 +79,7 @@ impl Vclock {
     }
 
     /// Decodes a peer's vclock, dropping its local component.
-    pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+    pub fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
         let mut vclock = Self::default();
         for _ in 0..reader.map()? {
             vclock.set(ReplicaId::decode(reader)?, Lsn::decode(reader)?);

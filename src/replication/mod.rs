@@ -3,6 +3,7 @@
 mod admission;
 mod bootstrap;
 pub mod downstream;
+pub mod drift;
 mod inflow;
 pub mod join;
 pub mod links;
@@ -12,3 +13,6 @@ mod registration;
 mod rejoin;
 pub mod replicaset;
 pub mod upstream;
+
+/// Acknowledgements come with every write. At most this often, one tells which versions may be dropped.
+const GOSSIP_INTERVAL: std::time::Duration = std::time::Duration::from_millis(50);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::environment::DATA_DIR;
+use super::model::{self, CROSSED, Model};
 use super::scenario::{Host, Role, Scenario};
 use super::workload::{CONTESTED, LOCAL, SHARED, upstreams};
 use crate::proto::status::{LinkStatus, Status};
@@ -18,7 +19,7 @@ use crate::storage::disk::Disk;
 use crate::storage::disk::simulated::Simulated;
 use crate::storage::files::{conflicts, rejoin};
 use crate::storage::schema::{Membership, system};
-use crate::storage::{Database, Visibility};
+use crate::storage::{Database, Doubts, Visibility};
 use crate::txn::{self, Environment, Question};
 
 /// No run has nearly so many requests and retries.
@@ -99,6 +100,9 @@ pub struct Checks {
     founder: Option<Host>,
     /// These have gone back to an earlier position, for which nobody need have kept xlogs.
     fallen_back: BTreeSet<InstanceUuid>,
+    model: Model,
+    /// A node has had to apply a row without the versions that order it, and has said so.
+    has_doubts: bool,
 }
 
 /// These note what the world has done to a node, and so which exceptions apply.
@@ -122,6 +126,8 @@ impl Checks {
             former_masters: BTreeSet::new(),
             founder: None,
             fallen_back: BTreeSet::new(),
+            model: Model::new(scenario.has_unique_tags),
+            has_doubts: false,
         }
     }
 
@@ -266,7 +272,9 @@ impl Checks {
     }
 
     pub fn appending(&mut self, host: Host, rows: &[u8]) {
-        for row in proto::Rows::of_block(rows.to_vec()).unwrap().iter() {
+        let rows = proto::Rows::of_block(rows.to_vec()).unwrap();
+        self.model.note(&rows, &self.nodes[&host].logged);
+        for row in rows.iter() {
             let place @ (origin, lsn) = (row.header.origin, row.header.lsn);
             let (stamp, known) = (Stamp::of(row), self.history.entry(place).or_default());
             if origin != ReplicaId::LOCAL && known.iter().all(|other| other.check(&stamp).is_err())
@@ -286,6 +294,15 @@ impl Checks {
                 let first = *sent.place.get_or_insert(place);
                 assert_eq!(first, (origin, lsn), "{key:?} has two places in the log");
             }
+        }
+    }
+
+    /// Only a master that goes back to an earlier position can cross a write that all had seen.
+    pub fn doubted(&mut self, host: Host, doubts: &Doubts) {
+        if doubts.too_late > 0 {
+            self.count("a row that came too late");
+            assert!(!self.fallen_back.is_empty(), "{host} has dropped a version too early");
+            self.has_doubts = true;
         }
     }
 
@@ -443,7 +460,8 @@ impl Checks {
             let [ours, theirs] =
                 [a, b].map(|node| node.database.vclock(Visibility::Latest).replicated());
             if ours == theirs && !a.is_alarmed && !b.is_alarmed {
-                for space in [SHARED, system::CLUSTER, system::INDEX] {
+                let crossed = (!self.has_doubts).then_some(CROSSED);
+                for space in [SHARED, system::CLUSTER, system::INDEX].into_iter().chain(crossed) {
                     let is_same = tuples(a.database, space).eq(tuples(b.database, space));
                     assert!(
                         is_same,
@@ -471,9 +489,30 @@ impl Checks {
         }
         if has_converged {
             self.count("a run that converged");
+            self.check_crossed(nodes);
+        }
+        if journals.contains("overridden") {
+            self.count("an overridden write");
         }
         if !journals.is_empty() {
             self.count("a conflict");
+        }
+    }
+
+    fn check_crossed(&mut self, nodes: &[Survivor]) {
+        // The model knows one row for each LSN, and an anonymous replica may have kept another.
+        let members = nodes.iter().filter(|node| {
+            self.scenario.role(node.host) != Role::Anonymous || self.scenario.is_durable
+        });
+        for Survivor { host, database, .. } in members.filter(|_| !self.has_doubts) {
+            let expected = self.model.rows_at(database.vclock(Visibility::Latest));
+            assert_eq!(
+                model::rows_of(database),
+                expected,
+                "{host} differs from one node that runs all writes"
+            );
+            *self.coverage.entry("a crossed space that matches the model").or_default() +=
+                u64::from(!expected.is_empty());
         }
     }
 

@@ -32,6 +32,10 @@ impl ClientRequest {
         Self::new(kind, |out| Dml::encode_tuple_body(space, &msgpack::serialize(tuple), out))
     }
 
+    pub fn write(dml: &Dml) -> Self {
+        Self::new(dml.kind(), |out| dml.encode_body(out))
+    }
+
     pub fn select_all(space: SpaceId) -> Self {
         let query = Query::by_key(space, IndexId::PRIMARY, EMPTY_ARRAY);
         Self::new(Kind::SELECT, |out| query.encode_body(out))

@@ -12,6 +12,8 @@ mod checks;
 mod client;
 mod environment;
 mod faults;
+mod masters;
+pub mod model;
 mod network;
 mod process;
 mod scenario;

@@ -404,6 +404,7 @@ impl Process {
                 scan.run(&mut executed);
                 txn::Input::Scanned(executed)
             }),
+            Doubt(doubts) => outside.checks.doubted(self.host, &doubts),
             Yield => self.tell_store(txn::Input::NextTurn),
             LogStalled(Some(_)) => outside.checks.count("a stalled log"),
             // Slabs belong to the real process, so compacting them would make one run depend on others.
@@ -444,6 +445,7 @@ impl Process {
                 let token = ReplyToken::new(|it: Result<_>| token.deliver(it.map(|_| None)));
                 self.store_mailbox.send(StoreMessage::Ask(Question::ChangeRole(change), token));
             }
+            Call::Comparison(_) => unreachable!("the simulator compares the data itself"),
             Call::Vshard { .. } => unreachable!("no simulated node is sharded"),
         }
     }

@@ -65,8 +65,10 @@ pub struct Scenario {
     pub retains_nothing: bool,
     /// A node that restarts writes without waiting for its peers, and so may fork.
     pub is_impatient: bool,
-    /// Masters insert the same keys, and skip the conflicts.
+    /// Masters insert the same keys. The duplicates are skipped, unless they converge.
     pub has_conflicts: bool,
+    pub resolves_conflicts: bool,
+    pub has_unique_tags: bool,
     pub has_faults_at_birth: bool,
     /// Each run has only some kinds, since some hide others.
     pub faults: Vec<Fault>,
@@ -80,13 +82,21 @@ pub struct Scenario {
 impl Scenario {
     pub fn choose(agenda: &mut Agenda) -> Self {
         use Writers::*;
-        let writers =
-            agenda.pick(&[OneMaster, AllMasters, QueueOwner, ElectedLeader, ElectedLeader]);
+        let writers = agenda.pick(&[
+            OneMaster,
+            AllMasters,
+            AllMasters,
+            QueueOwner,
+            ElectedLeader,
+            ElectedLeader,
+        ]);
         let size = match writers {
             ElectedLeader => agenda.pick(&[3, 3, 3, 3, 4, 5]),
             _ => agenda.pick(&[2, 2, 3, 3, 3]),
         };
         let is_durable = matches!(writers, QueueOwner | ElectedLeader) || !agenda.one_in(3);
+        let has_conflicts = writers == AllMasters && is_durable && !agenda.one_in(3);
+        let resolves_conflicts = has_conflicts && agenda.one_in(2);
         let mut scenario = Self {
             writers,
             size,
@@ -95,7 +105,9 @@ impl Scenario {
             is_durable,
             retains_nothing: agenda.one_in(4),
             is_impatient: !is_durable && writers == AllMasters && agenda.one_in(2),
-            has_conflicts: writers == AllMasters && is_durable && agenda.one_in(2),
+            has_conflicts,
+            resolves_conflicts,
+            has_unique_tags: resolves_conflicts && agenda.one_in(2),
             has_faults_at_birth: agenda.one_in(4),
             faults: Vec::new(),
             max_latency: agenda.pick(&[200 * MICROSECOND, 5 * MILLISECOND, 150 * MILLISECOND]),
@@ -157,6 +169,7 @@ impl Scenario {
         set("wal_max_size", &self.wal_max_size.to_string());
         set("checkpoint_count", "1");
         set("replication_skip_conflict", &self.has_conflicts.to_string());
+        set("replication_resolve_conflict", &self.resolves_conflicts.to_string());
         if self.retains_nothing {
             set("replication_retention_size", "0");
         }

@@ -10,8 +10,9 @@ use crate::planted::{self, Bug};
 const SEEDS: Range<u64> = 0..400;
 
 /// The default seeds must lead to each of these.
-const COVERED: [&str; 22] = [
+const COVERED: [&str; 24] = [
     "a conflict",
+    "a crossed space that matches the model",
     "a death in a write",
     "a divergence",
     "a failed write",
@@ -33,6 +34,7 @@ const COVERED: [&str; 22] = [
     "an acknowledged write",
     "an election",
     "an index build",
+    "an overridden write",
 ];
 
 /// Gives the world as the run has left it, or the message of its panic.
@@ -48,7 +50,7 @@ fn simulate(seed: u64) -> Result<World, String> {
     }
 }
 
-fn chosen_seeds() -> Option<Range<u64>> {
+pub fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("LYCOSA_SEEDS").ok()?;
     let number = |text: &str| text.parse::<u64>().expect("LYCOSA_SEEDS must be SEED or FIRST..END");
     Some(match text.split_once("..") {

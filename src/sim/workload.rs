@@ -10,6 +10,7 @@ use super::agenda::{Event, MICROSECOND, MILLISECOND, SECOND};
 use super::checks::{Key, Rows, Survivor};
 use super::client::{ClientRequest, Outcome};
 use super::faults::Repair;
+use super::model;
 use super::scenario::{Host, Role, Writers};
 use super::world::World;
 use crate::proto::status::{LinkStatus, NodeState, Status};
@@ -102,12 +103,14 @@ impl World {
                 (system::INDEX, json!([id, 0, "pk", "tree", {}, [[0, "unsigned"]]])),
             ]
         });
+        let rows =
+            [rows.concat(), model::definitions(self.scenario.has_unique_tags).into()].concat();
         self.repeat_until(
             "take a schema",
             |world| world.workload.has_schema,
             |world, host| {
                 let put = |(space, row): &(_, _)| ClientRequest::put(Kind::REPLACE, *space, row);
-                world.send(host, rows.iter().flatten().map(put).collect(), Purpose::Schema);
+                world.send(host, rows.iter().map(put).collect(), Purpose::Schema);
             },
         );
         if self.scenario.writers == Writers::QueueOwner {
@@ -222,7 +225,8 @@ impl World {
         let (any, writable) = (self.hosts_in_use(), self.writable());
         let any = self.agenda.pick(&any);
         let writer = if writable.is_empty() { any } else { self.agenda.pick(&writable) };
-        match self.agenda.random.u8(..12) {
+        let kinds = if self.scenario.is_synchronous() { 12 } else { 24 };
+        match self.agenda.random.u8(..kinds) {
             0 => self.send(
                 any,
                 vec![ClientRequest::select_all(SHARED)],
@@ -243,6 +247,7 @@ impl World {
             4 => self.write(any, LOCAL, 1),
             5 => self.write_shared(any),
             6 if self.scenario.writers == Writers::QueueOwner => self.tend(),
+            12.. => self.write_crossed(writer),
             _ => self.write_shared(writer),
         }
         // Requests come in bursts too, so that several are on their way to the log.
@@ -261,6 +266,16 @@ impl World {
             true => self.operate(host, "box.space._index:delete", json!([[SHARED, 1]])),
             false => self.operate(host, "box.space._index:insert", json!([row])),
         }
+    }
+
+    fn write_crossed(&mut self, host: Host) {
+        let (count, inserts) = (self.agenda.pick(&[1, 1, 3]), self.scenario.resolves_conflicts);
+        let write =
+            |_| ClientRequest::write(&model::random_write(&mut self.agenda.random, 3, inserts));
+        let writes = Vec::from_iter((0..count).map(write));
+        let requests =
+            if self.agenda.one_in(4) { ClientRequest::transaction(writes) } else { writes };
+        self.send(host, requests, Purpose::Operation);
     }
 
     fn write_shared(&mut self, host: Host) {

@@ -13,7 +13,8 @@ use super::space::{Space, SpaceMap};
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
 use crate::proto::{
-    Code, Error, IndexId, InstanceUuid, ReplicaId, Result, SequenceId, SpaceId, Stamps, Vclock,
+    Code, Error, IndexId, InstanceUuid, MemberSet, ReplicaId, Result, SequenceId, SpaceId, Stamps,
+    Vclock,
 };
 
 /// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
@@ -211,13 +212,14 @@ impl Catalog {
             vclock,
             stamps,
             consensus_meta,
+            versions: Default::default(),
             spaces: spaces.collect(),
             lease: self.read_views.lease(),
         }
     }
 
     /// What a snapshot holds of `space`.
-    fn as_stored(&self, space: &Space) -> Space {
+    pub fn as_stored(&self, space: &Space) -> Space {
         let mut stored = space.clone();
         let unwanted: Vec<_> = match space.def.id {
             system::SEQUENCE_DATA => space.tuples().collect(),
@@ -253,6 +255,7 @@ pub struct Registry {
     pub membership: Membership,
     /// This is `None` once this node has been deleted from `_cluster`.
     pub own_id: Option<ReplicaId>,
+    pub member_ids: MemberSet,
     sequences: BTreeMap<SequenceId, Sequence>,
     bindings: BTreeMap<SpaceId, Binding>,
 }
@@ -295,6 +298,7 @@ impl Registry {
         Ok(Arc::new(Self {
             access,
             own_id: membership.id_of(instance),
+            member_ids: membership.members.keys().copied().collect(),
             membership,
             sequences,
             bindings,

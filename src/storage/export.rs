@@ -40,7 +40,7 @@ pub fn export(
     force_recovery: bool,
     out: &mut impl Write,
 ) -> Result<(), ExportError> {
-    let options = recovery::Options { force: force_recovery, has_peers: false };
+    let options = recovery::Options { force: force_recovery, ..Default::default() };
     let Recovered { database, .. } =
         recovery::recover(&Directory::inspect(directory)?, options, &AtomicBool::new(false))?;
     let is_absent = |name: &&String| {

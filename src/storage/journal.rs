@@ -3,8 +3,8 @@
 use super::dml::Record;
 use super::prefetch;
 use crate::proto::{
-    Dml, Header, Kind, Lsn, ReplicaId, RowRef, Rows, SpaceId, Stamp, Stamps, Timestamp, Vclock,
-    Wait,
+    Dml, Header, Kind, Lsn, ReplicaId, RowMeta, RowRef, Rows, SpaceId, Stamp, Stamps, Timestamp,
+    Vclock, Wait,
 };
 
 #[derive(Default)]
@@ -19,6 +19,8 @@ pub struct Journal {
     tails: Vec<(ReplicaId, usize)>,
     /// The first LSN that this node gave to a replicated row since it started.
     pub first_own: Option<Lsn>,
+    /// The body of the last row starts here.
+    last_body: usize,
 }
 
 impl Journal {
@@ -99,6 +101,44 @@ impl Journal {
         });
     }
 
+    /// This is like [`add_replicated`](Self::add_replicated), for a row whose body is made here.
+    pub fn add_effect(&mut self, header: Header, effect: &Dml, meta: &RowMeta) {
+        let header = Header { kind: effect.kind(), sync: Default::default(), ..header };
+        self.add(header, effect.space, Record::Request, |out| effect.encode_body(out));
+        self.attach(meta);
+    }
+
+    /// Gives `meta` to the request that has just been added.
+    #[inline]
+    pub fn attach(&mut self, meta: &RowMeta) {
+        if !meta.is_empty() {
+            meta.attach(self.last_body, &mut self.rows);
+        }
+    }
+
+    /// Gives further effects to the last write among the rows that were added since `rows` had the length `start`.
+    pub fn amend_last_write(&mut self, start: usize, also: Vec<Dml>) {
+        if also.is_empty() {
+            return;
+        }
+        let rows = Rows::of_block(self.rows.split_off(start)).expect("they were encoded here");
+        self.tails.iter_mut().for_each(|(_, at)| *at = start.min(*at));
+        let statements = rows.statements();
+        let last = statements.iter().rposition(|statement| statement.write().is_some());
+        for (position, statement) in statements.iter().enumerate() {
+            statement.row.header.encode(&mut self.rows);
+            let Some(effect) = statement.write().filter(|_| Some(position) == last) else {
+                self.rows.extend_from_slice(statement.row.body);
+                continue;
+            };
+            let (body, mut meta) =
+                (self.rows.len(), statement.meta.map(RowMeta::decode).unwrap_or_default());
+            meta.also.extend(also.iter().cloned());
+            effect.encode_body(&mut self.rows);
+            meta.attach(body, &mut self.rows);
+        }
+    }
+
     /// Makes one transaction of the rows that were added since `rows` had the length `start`. It waits
     /// for `least`, or for what any of them does. Returns its first replicated LSN and its last row, if it has one.
     pub fn bundle_from(&mut self, start: usize, least: Wait) -> Option<(Lsn, Header)> {
@@ -142,6 +182,7 @@ impl Journal {
         match record {
             Record::Request => {
                 header.encode(&mut self.rows);
+                self.last_body = self.rows.len();
                 request(&mut self.rows);
             }
             Record::Instead(write) => {

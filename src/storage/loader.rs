@@ -10,10 +10,11 @@ use super::read_view::ConsensusMeta;
 use super::schema::{IndexDef, SpaceDef, bootstrap, integer, system};
 use super::space::Space;
 use super::tuple::Tuple;
+use super::versions::Image;
 use crate::proto::msgpack::Token;
 use crate::proto::{
     Code, Decision, Dml, Error, InstanceUuid, Kind, ReplicasetUuid, Result, RowRef, Rows,
-    SequenceId, SpaceId, Vclock, Vote, Write,
+    SequenceId, SpaceId, Vclock, Vote, Write, versions_in,
 };
 
 /// Collects tuples in any order, then sorts each index once and builds it from full nodes.
@@ -24,6 +25,8 @@ pub struct Loader {
     /// The spaces that have turned out to be outside it.
     left_out: BTreeSet<SpaceId>,
     consensus_meta: ConsensusMeta,
+    /// These are the parts of the encoded versions so far.
+    versions: Vec<u8>,
 }
 
 impl Loader {
@@ -60,10 +63,13 @@ impl Loader {
     pub fn add_row(&mut self, row: RowRef) -> Result<()> {
         match row.header.kind {
             Kind::INSERT => {
-                if let Dml { space, write: Write::Insert { tuple } } =
-                    Dml::decode(Kind::INSERT, row.body)?
+                if let (Dml { space, write: Write::Insert { tuple } }, meta) =
+                    Dml::decode_logged(Kind::INSERT, row.body)?
                 {
                     self.add(space, &tuple);
+                    if let Some(part) = meta.and_then(versions_in) {
+                        self.versions.extend(part);
+                    }
                 }
                 Ok(())
             }
@@ -84,6 +90,7 @@ impl Loader {
             self.consensus_meta.vote = vote;
         }
         self.consensus_meta.summary = summary.or(self.consensus_meta.summary.take());
+        self.versions.extend(part.versions);
         for (space, tuples) in part.tuples {
             self.tuples.entry(space).or_default().extend(tuples);
         }
@@ -156,6 +163,8 @@ impl Loader {
             );
         }
         catalog.selection = self.selection;
-        Database::new(catalog, instance, vclock, &self.consensus_meta)
+        // Parts are missing only if `force_recovery` has passed over a block.
+        let versions = Image::decode(&self.versions).unwrap_or_default();
+        Database::new(catalog, instance, vclock, (&self.consensus_meta, &versions))
     }
 }

@@ -34,6 +34,7 @@ mod space;
 mod tree;
 mod tuple;
 mod update;
+pub mod versions;
 mod warm;
 mod workers;
 
@@ -41,8 +42,9 @@ pub use budget::{Budget, Compacting, Pressure};
 pub use catalog::Selection;
 pub use compaction::Compaction;
 pub use database::{
-    Answer, Arrival, Atomic, Backlog, Before, Conflict, Database, Mark, OnConflict, Progress,
-    Resolution, Resolver, Sender, Transaction, TransactionMemory, Undone, Visibility,
+    Answer, Arrival, Atomic, Backlog, Before, Conflict, ConflictKind, Database, Doubts, Incident,
+    Keys, Mark, OnConflict, Override, Progress, Reach, Replacement, Resolution, Resolver, Sender,
+    Touched, Transaction, TransactionMemory, Undone, Visibility,
 };
 pub use ddl::BuildClock;
 pub use dml::{Quota, Writer};

@@ -188,7 +188,15 @@ impl Pending {
         self.changes.push_back(change);
     }
 
+    /// Takes out the end of the last transaction, if that is noted, so that more changes can join it.
+    pub fn take_end(&mut self) -> Option<Change> {
+        let end = self.changes.pop_back_if(|last| matches!(last, Change::End { .. }));
+        self.shadowed = self.shadowed.min(self.changes.len());
+        end
+    }
+
     /// Gives the oldest first.
+    #[inline]
     pub fn since(&self, count: ChangeCount) -> impl DoubleEndedIterator<Item = &Change> {
         self.changes.range(count.0 - self.committed.0..)
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::schema::Scope;
 use super::space::Space;
 use super::tuple::Tuple;
+use super::versions::Image;
 use crate::proto::{Decision, Header, IndexId, Kind, SpaceId, Stamps, Vclock, Vote};
 
 /// Counts the readers that hold old data and will let go of it. Its clones count together.
@@ -18,6 +19,13 @@ pub struct Readers(Arc<Arc<AtomicU64>>);
 pub struct Lease {
     revocations: Arc<AtomicU64>,
     revocations_at_start: u64,
+}
+
+impl Lease {
+    /// Whether writes have long been waiting for old data to be freed.
+    pub fn is_revoked(&self) -> bool {
+        self.revocations.load(Ordering::Relaxed) != self.revocations_at_start
+    }
 }
 
 impl Readers {
@@ -42,6 +50,7 @@ pub struct ReadView {
     pub vclock: Vclock,
     pub stamps: Stamps,
     pub consensus_meta: ConsensusMeta,
+    pub versions: Image,
     pub(super) spaces: Vec<Space>,
     pub(super) lease: Lease,
 }
@@ -109,8 +118,8 @@ impl ReadView {
                 );
             }
         }
-        let (vclock, stamps, consensus_meta) = Default::default();
-        Self { vclock, stamps, consensus_meta, ..self }
+        let (vclock, stamps, consensus_meta, versions) = Default::default();
+        Self { vclock, stamps, consensus_meta, versions, ..self }
     }
 
     /// How many tuples a snapshot has.
@@ -126,7 +135,7 @@ impl ReadView {
     /// Whether writes have long been waiting for the old data in this view to be freed. A reader
     /// that a peer can stall must give up then.
     pub fn is_revoked(&self) -> bool {
-        self.lease.revocations.load(Ordering::Relaxed) != self.lease.revocations_at_start
+        self.lease.is_revoked()
     }
 
     /// How many tuples a join carries.

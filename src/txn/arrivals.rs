@@ -45,6 +45,7 @@ impl Data {
 
     /// Returns whether it has stopped early, at a row that needs a build or at a decision that must be written first.
     fn replicate(&mut self, source: Source, batch: &Arrivals) -> bool {
+        self.note_offer(batch);
         let Arrivals { transactions, dialect, offered, sender, .. } = batch;
         let skips = self.env.config().replication_skip_conflict;
         let on_conflict = OnConflict { skips, resolver: self.env.hooks().resolver.as_ref() };
@@ -66,7 +67,7 @@ impl Data {
             }
             progress => progress,
         };
-        self.conflicts.note(self.database.take_conflicts(), self.env.timestamp());
+        self.note_crossings();
         let is_handover = self.database.limbo().ownership().term != term;
         if is_handover {
             self.set_rejected_aside();

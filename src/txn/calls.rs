@@ -5,6 +5,7 @@ use serde::Deserialize;
 use super::{Rights, StoreStatus};
 use crate::config::{Config, Form};
 use crate::consensus::RoleChange;
+use crate::proto::comparison::{self, COMPARE, REPAIR};
 use crate::proto::{Code, Error, Result, msgpack};
 
 /// The byte strings here and in [`ManagerCall`] are encoded arguments.
@@ -12,7 +13,13 @@ pub enum Call {
     Manager(ManagerCall),
     ChangeRole(RoleChange),
     Snapshot,
+    Comparison(ComparisonCall),
     Vshard { function: String, arguments: Vec<u8>, rights: Rights },
+}
+
+pub enum ComparisonCall {
+    Query(comparison::Query),
+    Repair(comparison::Repair),
 }
 
 pub enum ManagerCall {
@@ -61,6 +68,16 @@ impl Call {
             "box.ctl.acknowledge" => ManagerCall::Acknowledge,
             "box.ctl.promote" => return Ok(Self::ChangeRole(RoleChange::Promote)),
             "box.ctl.demote" => return Ok(Self::ChangeRole(RoleChange::Demote)),
+            COMPARE => {
+                return Ok(Self::Comparison(ComparisonCall::Query(comparison::decode(
+                    function, arguments,
+                )?)));
+            }
+            REPAIR => {
+                return Ok(Self::Comparison(ComparisonCall::Repair(comparison::decode(
+                    function, arguments,
+                )?)));
+            }
             "box.snapshot" => return Ok(Self::Snapshot),
             _ => return Err(Error::no_such_procedure(function)),
         }))

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::arrivals::Source;
 use super::held::Held;
-use super::{Token, Value};
+use super::{Answer, Token, Value};
 use crate::proto::{Error, Timestamp, Vote};
 use crate::storage::limbo::SeqNo;
 use crate::storage::{Mark, ReadView};
@@ -33,6 +33,8 @@ pub enum Waiter {
         is_last: bool,
     },
     View(Token, Box<ReadView>),
+    /// It gets this once all that is pending has committed.
+    Answer(Token, Box<Answer>),
     /// It gets a copy of the committed data.
     Fork(Token),
     /// It waits for the log alone.
@@ -68,7 +70,14 @@ impl Loss {
 impl Waiter {
     /// Whether it shows somebody data that was pending.
     fn needs_decision(&self) -> bool {
-        matches!(self, Self::Session(_) | Self::Host(..) | Self::View(..) | Self::Confirmed(_))
+        matches!(
+            self,
+            Self::Session(_)
+                | Self::Host(..)
+                | Self::View(..)
+                | Self::Answer(..)
+                | Self::Confirmed(_)
+        )
     }
 }
 

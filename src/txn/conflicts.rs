@@ -6,8 +6,8 @@ use tracing::warn;
 
 use crate::planted::Bug;
 use crate::proto::{Lsn, ReplicaId, Timestamp};
+use crate::storage::Incident;
 use crate::storage::files::conflicts;
-use crate::storage::{Conflict, Resolution};
 
 #[derive(Default)]
 pub struct Conflicts {
@@ -19,20 +19,26 @@ pub struct Conflicts {
 
 impl Conflicts {
     #[inline]
-    pub fn note(&mut self, met: Vec<(Conflict, Resolution)>, now: Timestamp) {
-        for (conflict, resolution) in met {
-            let is_stop = matches!(resolution, Resolution::Stop);
-            if is_stop && self.stops.insert(conflict.origin, conflict.lsn) == Some(conflict.lsn) {
+    pub fn note(&mut self, met: Vec<Incident>, now: Timestamp) {
+        for incident in met {
+            let (space, origin, lsn) = match &incident {
+                Incident::Settled(it, _) => (&it.space.name, it.origin, it.lsn),
+                Incident::Overridden(it) => (&it.name, it.version.origin, it.version.lsn),
+                Incident::Repaired(_) => {
+                    conflicts::put_line(&incident, now.into(), &mut self.lines);
+                    continue;
+                }
+            };
+            if incident.is_stop() && self.stops.insert(origin, lsn) == Some(lsn) {
                 continue;
             }
             self.count += 1;
             // The log tells of them ever more rarely, since two masters can conflict with every row.
             if self.count.is_power_of_two() {
-                let Conflict { space, origin, .. } = &conflict;
-                warn!(space = ?space.name, %origin, "conflict number {} between masters; {} has each with both tuples", self.count, conflicts::NAME);
+                warn!(?space, %origin, "conflict number {} between masters; {} has each with both tuples", self.count, conflicts::NAME);
             }
             if !Bug::ForgetConflicts.is_planted() {
-                conflicts::put_line(&conflict, &resolution, now.into(), &mut self.lines);
+                conflicts::put_line(&incident, now.into(), &mut self.lines);
             }
         }
     }

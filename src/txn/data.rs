@@ -12,6 +12,7 @@ use super::bucket_view::StorageRole;
 use super::builds::BuildProgress;
 use super::commits::{Commits, Waiter};
 use super::conflicts::Conflicts;
+use super::convergence::Convergence;
 use super::events::{self, Events};
 use super::memory::Memory;
 use super::publisher::{HostChannels, Publisher};
@@ -41,6 +42,7 @@ pub struct Data {
     pub transaction_memory: TransactionMemory,
     pub rollbacks: Rollbacks,
     pub conflicts: Conflicts,
+    pub convergence: Convergence,
     pub failed_subscriptions: FailedSubscriptions,
     /// Linearizable reads wait in the first of these. A batch whose wait is over goes to the second.
     pub reads: Vec<PendingRead>,
@@ -114,6 +116,7 @@ impl Data {
             transaction_memory: TransactionMemory::default(),
             rollbacks: Rollbacks::default(),
             conflicts: Conflicts::default(),
+            convergence: Convergence::default(),
             failed_subscriptions: FailedSubscriptions::default(),
             reads: Vec::new(),
             linearized: VecDeque::new(),
@@ -130,6 +133,7 @@ impl Data {
             data.change_role(RoleChange::Promote, None);
         }
         data.settle();
+        data.publish_hearsay();
         data.name_itself();
         data.revise_shard_identity();
         data.review_memory();
@@ -148,6 +152,7 @@ impl Data {
                     self.raft.consensus.acked(id, ack, self.env.now());
                 }
             }
+            Input::Heard(peer, heard) => return self.hear(peer, heard),
             Input::Claim(claim) => self.consider(claim),
             Input::OptionsChanged => {
                 self.revise_rules();
@@ -208,6 +213,8 @@ impl Data {
                     self.effects.push(Effect::Reply(token, checked.map_err(Into::into)));
                 }
             }
+            Question::Copy => self.copy(token),
+            Question::Repair(repair) => self.repair(token, *repair),
             Question::Drain => {
                 self.is_closed = true;
                 self.raft.answer_callers(Err(stopping()), &mut self.effects);
@@ -219,7 +226,7 @@ impl Data {
     /// Draws the consequences of whatever has changed. Each step may depend on those before it:
     ///
     /// 1. Raft logs the votes and decisions that are due, which says who may write.
-    /// 2. A node that may write logs the rows that it owes: its name, and the records of former masters.
+    /// 2. A node that may write logs the rows that it owes: its name, the records of former masters, and fixups.
     /// 3. A storage takes or leaves the master's role, and creates its schema.
     /// 4. The new state is published.
     /// 5. Whoever has asked for a promotion is answered, and so finds the node as the answer says.
@@ -230,6 +237,7 @@ impl Data {
             self.name_itself();
         }
         self.reinstate();
+        self.review_convergence();
         self.publish_buckets(false);
         self.log_alarm();
         self.publish_events();

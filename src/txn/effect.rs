@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::{
     Authorization, BatchId, BucketView, Call, Caller, Events, RaftState, SessionId, Token, Value,
 };
+use crate::proto::comparison::Repaired;
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::{Batch, Error, Result, Stamps, SyncId, Timestamp, Vclock};
 use crate::storage::files::{Notes, WalPosition};
 use crate::storage::schema::Membership;
-use crate::storage::{Build, Database, Evacuation, ReadView};
+use crate::storage::{Build, Database, Doubts, Evacuation, ReadView};
 use crate::typed::{self, Position};
 
 /// The order of effects matters. The node's state is always published before anyone is answered by it.
@@ -42,6 +43,8 @@ pub enum Effect {
     PublishRaftState(Box<RaftState>),
     PublishBuckets(Box<BucketView>),
     MembershipChanged(Box<Membership>),
+    /// The data may differ from a peer's here, and is to be compared.
+    Doubt(Box<Doubts>),
     /// A write to the log has taken this long, or with `None` has ended after all. The shell logs that, since
     /// the node's own log may be on the same disk and hang too.
     LogStalled(Option<Duration>),
@@ -131,6 +134,7 @@ pub enum Answer {
     Logged(Box<WalPosition>),
     View(Box<ReadView>),
     Database(Box<Database>),
+    Repaired(Vec<Repaired>),
 }
 
 impl Answer {

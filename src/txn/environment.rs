@@ -1,16 +1,19 @@
 //! What every core may read of the rest of its node.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
+use arc_swap::ArcSwap;
+
 use super::meters::Meters;
-use super::{Events, RaftState, SharderState};
-use crate::config::Config;
+use super::{Events, Hearsay, RaftState, SharderState};
+use crate::config::{Address, Config};
 use crate::proto::replication::Ballot;
-use crate::proto::status::ReadOnlyReason;
-use crate::proto::{InstanceUuid, Lsn, RunId, Term, Timestamp, Vclock, Version};
+use crate::proto::status::{Comparison, ReadOnlyReason};
+use crate::proto::{Gossip, InstanceUuid, Lsn, RunId, Term, Timestamp, Vclock, Version};
 use crate::storage::files::{Directory, FileError, WalPosition};
 use crate::typed::Hooks;
 
@@ -54,6 +57,10 @@ pub trait Environment: Send + Sync {
         self.resources().directory.as_ref().ok_or(FileError::NoDisk)
     }
 
+    fn gossip(&self) -> Gossip {
+        self.resources().hearsay.load().to_gossip(self.position().vclock, self.timestamp())
+    }
+
     /// The ballot is made from published values alone, so that it is at hand while the node loads.
     fn ballot(&self) -> Ballot {
         let (standing, config) = (self.standing().clone(), self.config());
@@ -70,6 +77,7 @@ pub trait Environment: Send + Sync {
             leader_address: None,
             shown: None,
             run: Some(self.resources().run),
+            id_among_masters: self.resources().hearsay.load().id_among_masters,
             is_read_only: events.state.read_only.is_some(),
             is_booted: standing.is_member,
             is_anonymous,
@@ -92,6 +100,10 @@ pub struct Resources {
     /// This tells long work on other threads that the node is stopping.
     pub cancel: AtomicBool,
     pub shipped: Shipped,
+    /// The Store publishes this. Nobody needs waking for it.
+    pub hearsay: ArcSwap<Hearsay>,
+    /// The Comparer publishes this, by peer.
+    pub comparisons: ArcSwap<BTreeMap<InstanceUuid, Comparison>>,
     pub meters: Arc<Meters>,
 }
 
@@ -102,8 +114,9 @@ impl Resources {
         directory: Option<Directory>,
         hooks: Hooks,
     ) -> Self {
-        let (cancel, shipped, meters) = Default::default();
-        Self { instance, run, directory: directory.map(Arc::new), hooks, cancel, shipped, meters }
+        let (cancel, shipped, hearsay, comparisons, meters) = Default::default();
+        let directory = directory.map(Arc::new);
+        Self { instance, run, directory, hooks, cancel, shipped, hearsay, comparisons, meters }
     }
 }
 
@@ -137,4 +150,16 @@ pub struct Standing {
     pub oldest_xlog: Vclock,
     /// The Store refuses writes that the oldest release among the Tarantool peers could not apply.
     pub oldest_peer: Option<Version>,
+    pub followed: Vec<Followed>,
+}
+
+/// A peer that some link has led to.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Followed {
+    pub uuid: InstanceUuid,
+    pub address: Address,
+    /// The link works, and has caught up.
+    pub is_following: bool,
+    /// It gives fingerprints of its data, as neither Tarantool nor lycosa's first release does.
+    pub answers_queries: bool,
 }

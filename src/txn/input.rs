@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::routed::Function;
-use super::{Accuracy, BatchId, Claim, Job, RaftMessage, Streams};
+use super::{Accuracy, BatchId, Claim, Heard, Job, RaftMessage, Streams};
 use crate::consensus::{Ack, RoleChange};
+use crate::proto::comparison::Repair;
 use crate::proto::replication::Join;
 use crate::proto::vshard::{self, Routed};
 use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Salt, Vclock};
@@ -42,6 +43,8 @@ pub enum Input {
     Raft(RaftMessage),
     /// A member has acknowledged rows. `None` means that its subscription has ended.
     Acked(InstanceUuid, Option<Ack>),
+    /// A peer has said what it has seen, and perhaps what others have.
+    Heard(InstanceUuid, Heard),
     /// The ReplicasetManager has learnt something that bears on whether this node may write.
     Claim(Claim),
     /// The options have changed.
@@ -82,6 +85,10 @@ pub enum Question {
     /// This is [`Claim::PeerHolds`] with an answer. It fails if this node has given the peer's LSNs to other rows.
     /// The answer waits while rows of the peer that the peer itself lacks are on their way to the log.
     CheckPeer(InstanceUuid, Box<Vclock>, Accuracy),
+    /// Gives a copy of the data as it is now, once that has committed.
+    Copy,
+    /// Carries out one batch of a repair, and gives its outcomes.
+    Repair(Box<Repair>),
     /// Refuses all further work. It is answered once what is pending has been written or undone.
     Drain,
 }
@@ -125,6 +132,18 @@ pub struct Arrivals {
     pub dialect: Dialect,
     /// The peer's position when the subscription began.
     pub offered: Arc<Vclock>,
+}
+
+impl Arrivals {
+    /// Takes over the rows of those of the `later` batches that follow it in its subscription.
+    pub(super) fn absorb<'a>(&mut self, later: impl Iterator<Item = &'a mut Self>) {
+        let own = later.filter(|batch| batch.subscription == self.subscription);
+        for batch in own.take_while(|batch| batch.dialect == self.dialect) {
+            std::mem::take(&mut batch.transactions)
+                .iter()
+                .for_each(|row| self.transactions.push(row));
+        }
+    }
 }
 
 /// The state of one connection. It travels to the Store and back with each batch.

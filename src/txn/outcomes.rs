@@ -134,6 +134,7 @@ impl Data {
                 return self.effects.extend(is_last.then_some(Effect::Release(source.token)));
             }
             Waiter::View(token, view) => Effect::Reply(token, Ok(Answer::View(view))),
+            Waiter::Answer(token, answer) => Effect::Reply(token, Ok(*answer)),
             Waiter::Fork(token) => {
                 let fork = self.database.fork(Visibility::Committed).into();
                 Effect::Reply(token, Ok(Answer::Database(fork)))
@@ -157,6 +158,7 @@ impl Data {
                 return self.effects.extend(is_last.then_some(Effect::Release(source.token)));
             }
             Waiter::View(token, _)
+            | Waiter::Answer(token, _)
             | Waiter::Fork(token)
             | Waiter::Done(token)
             | Waiter::Confirmed(token) => Effect::Reply(token, Err(loss.others.clone())),

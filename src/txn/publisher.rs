@@ -50,6 +50,11 @@ impl Publisher {
             .modify(&mut |history| history.break_off(&self.mirror.shown().vclock));
     }
 
+    /// Ends every change stream, since the data has changed in a way that none can show.
+    pub fn end_streams(&self) {
+        self.host_channels.history.modify(&mut |history| history.breaks += 1);
+    }
+
     pub fn publish(&mut self, database: &mut Database, history_limit: usize) {
         let (changes, vclock) = (database.take_committed(), database.vclock(Visibility::Committed));
         let before = self.mirror.shown();

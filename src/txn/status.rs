@@ -4,7 +4,7 @@ use super::StoreCore;
 use super::data::Data;
 use crate::consensus::ElectionState;
 use crate::proto::Vclock;
-use crate::proto::status::Synchro;
+use crate::proto::status::{Convergence, Synchro};
 use crate::storage::Visibility;
 use crate::storage::schema::system;
 use crate::txn::gate::ReadOnly;
@@ -26,6 +26,7 @@ pub struct StoreStatus {
     pub memory_limit: usize,
     /// The conflicts since the node started.
     pub conflicts: u64,
+    pub convergence: Convergence,
     pub election_state: ElectionState,
     pub synchro: Synchro,
 }
@@ -58,6 +59,7 @@ impl Data {
             memory: self.database.memory(),
             memory_limit: self.memory_limit(),
             conflicts: self.conflicts.count,
+            convergence: self.convergence_status(),
         }
     }
 }

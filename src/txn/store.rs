@@ -115,7 +115,8 @@ impl StoreCore {
         if self.turn.is_over && !self.is_draining && self.data.is_some() {
             return false;
         }
-        let queues = [Self::serve_arrived, Self::serve_job, Self::serve_parked];
+        let queues =
+            [Self::serve_arrived, Self::serve_job, Self::serve_parked, Self::index_versions];
         (0..queues.len()).any(|_| {
             self.turn.served += 1;
             queues[self.turn.served % queues.len()](self)
@@ -218,18 +219,32 @@ impl StoreCore {
     }
 
     fn apply_rows(&mut self) -> bool {
-        let data = self.data.as_mut().filter(|_| !self.is_draining);
+        let mut data = self.data.as_mut().filter(|_| !self.is_draining);
         if self.queues.rows.is_empty() || data.as_ref().is_some_and(|data| data.holds_back_peers())
         {
             return false;
         }
-        let Some((token, rows)) = self.queues.rows.pop_front() else { return false };
+        let is_ready = |(_, rows): &mut _| !data.as_mut().is_some_and(|it| it.must_index_for(rows));
+        let Some((token, mut rows)) = self.queues.rows.pop_front_if(is_ready) else { return false };
+        // One replay of a key's later writes serves a whole batch, so rows that cross make the largest batch that they can.
+        if data.as_mut().is_some_and(|data| data.may_cross(&rows)) {
+            rows.absorb(self.queues.rows.iter_mut().map(|(_, later)| later));
+        }
         match data.map(|data| data.apply(token, rows)) {
             Some(Some(rest)) => self.queues.rows.push_front((token, rest)),
             Some(None) => self.check_memory(),
             None => self.effects().push(Effect::Release(token)),
         }
         true
+    }
+
+    fn index_versions(&mut self) -> bool {
+        let next = self.queues.rows.front().zip(self.data.as_mut());
+        let is_due = next.is_some_and(|((_, rows), data)| data.must_index_for(rows));
+        if is_due {
+            self.spend_turn(|store, _| store.data.iter_mut().for_each(Data::index_versions));
+        }
+        is_due
     }
 
     fn must_wait(&self, batch: &Execute) -> bool {

@@ -8,12 +8,14 @@ use serde::Serialize;
 use tracing::error;
 
 use super::{Error, Result, Tuple};
-use crate::storage::{self, Resolver};
+use crate::storage::{self, ConflictKind, Resolver};
 
-/// A row from another master whose key is taken here. See [`Builder::on_conflict`](crate::Builder::on_conflict).
+/// A row from another master that meets one of this node. See [`Builder::on_conflict`](crate::Builder::on_conflict).
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Conflict {
+    /// How the two have met.
+    pub kind: ConflictKind,
     /// The name of the space.
     pub space: String,
     /// The name of the unique index in which the two rows meet.
@@ -32,11 +34,13 @@ pub struct Conflict {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Resolution {
+    /// Do what a node without a resolver does: let the later write win, or for a duplicate key what the options say.
+    Default,
     /// Stop the link. Nothing of the peer's transaction is applied.
     Stop,
     /// Skip the peer's row.
     KeepLocal,
-    /// Store the peer's row, as a REPLACE does.
+    /// Store the peer's row as a REPLACE does, or delete the row if the peer has.
     TakeRemote,
     /// Store this row instead, as a REPLACE does.
     Replace(Tuple),
@@ -54,6 +58,7 @@ pub fn resolver(
 ) -> Resolver {
     Arc::new(move |met| {
         let conflict = Conflict {
+            kind: met.kind,
             space: met.space.name.clone(),
             index: met.index.clone(),
             local: Tuple::stored(met.local.clone(), Some(&met.space)),
@@ -69,8 +74,12 @@ pub fn resolver(
         };
         let outcome = catch_unwind(AssertUnwindSafe(decide));
         match outcome.unwrap_or_else(|panic| Err(Error::panicked("it", &*panic))) {
+            Ok(Resolution::Default) => storage::Resolution::Default,
             Ok(Resolution::Stop) => storage::Resolution::Stop,
             Ok(Resolution::KeepLocal) => storage::Resolution::Skip,
+            Ok(Resolution::TakeRemote) if met.kind == ConflictKind::RemoteDelete => {
+                storage::Resolution::Delete
+            }
             Ok(Resolution::TakeRemote) => storage::Resolution::Replace(conflict.remote.0),
             Ok(Resolution::Replace(tuple)) => storage::Resolution::Replace(tuple.0),
             Err(failure) => {

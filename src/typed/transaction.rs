@@ -125,7 +125,7 @@ impl Transaction<'_> {
 
     pub(crate) fn existing(&self) -> Result<Existing> {
         let tuples = |space: SpaceId| self.0.system_tuples(space).cloned().collect();
-        Existing::new(self.user(), Existing::SPACES.map(tuples))
+        Existing::new(self.user(), self.0.id_among_masters(), Existing::SPACES.map(tuples))
     }
 }
 

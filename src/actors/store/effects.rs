@@ -5,7 +5,7 @@ use tracing::{info, warn};
 
 use super::worker::Priority;
 use super::{Store, Waiting, stores};
-use crate::actors::messages::{Ask, Client, ShardCall};
+use crate::actors::messages::{Ask, Client, CompareCall, Doubt, ShardCall};
 use crate::durability::{checkpoints, log};
 use crate::machine::{CallToken, ReplyToken};
 use crate::proto::Result;
@@ -66,6 +66,7 @@ impl Store {
             Effect::MembershipChanged(members) => {
                 outputs.manager.do_send(replicaset::Input::MembershipChanged(members))
             }
+            Effect::Doubt(doubts) => outputs.comparer.do_send(Doubt(doubts)),
             Effect::LogStalled(Some(time)) => {
                 warn!("a write to the WAL has not ended in {time:?}; check the disk")
             }
@@ -105,8 +106,8 @@ impl Store {
     }
 
     /// A built-in call is carried out even if its connection has closed.
-    fn forward(&self, session: SessionId, reply: Reply, call: Call) {
-        let (outputs, session) = (&self.outputs, self.sessions.get(&session).cloned());
+    fn forward(&self, id: SessionId, reply: Reply, call: Call) {
+        let (outputs, session) = (&self.outputs, self.sessions.get(&id).cloned());
         let caller = session.clone();
         let token = CallToken::new(move |outcome| {
             if let Some(session) = caller {
@@ -117,6 +118,9 @@ impl Store {
         match call {
             Call::Manager(call) => outputs.manager.do_send(replicaset::Input::Call(call, token)),
             Call::Snapshot => outputs.checkpointer.do_send(checkpoints::Input::Checkpoint(token)),
+            Call::Comparison(call) => {
+                outputs.comparer.do_send(CompareCall { call, id, session, token })
+            }
             Call::ChangeRole(change) => {
                 let token =
                     ReplyToken::new(|answer: Result<_>| token.deliver(answer.map(|_| None)));

@@ -15,6 +15,7 @@ use actix::prelude::*;
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 
 use super::alarm::Alarm;
+use super::comparer::Comparer;
 use super::messages::{SessionAddress, ShardCall};
 use super::published::Published;
 use super::threads::DeathGuard;
@@ -48,6 +49,7 @@ pub struct Outputs {
     pub wal: Recipient<log::Input>,
     pub checkpointer: Recipient<checkpoints::Input>,
     pub manager: Recipient<replicaset::Input>,
+    pub comparer: Addr<Comparer>,
     pub sharder: Recipient<ShardCall>,
     pub events: watch::Sender<Events>,
     pub raft_state: watch::Sender<RaftState>,

@@ -10,6 +10,7 @@ mod export;
 mod files;
 mod log;
 mod pipe;
+mod repair;
 mod router;
 mod run;
 mod schema;
@@ -52,7 +53,7 @@ fn main() -> ExitCode {
         .subcommands(control::commands())
         .subcommands(schema::commands())
         .subcommands(data::commands())
-        .subcommands([export::command(), tail::command(), diff::command()])
+        .subcommands([export::command(), tail::command(), diff::command(), repair::command()])
         .subcommands(files::commands())
         .subcommand(bench::command())
         .subcommand_required(true)
@@ -77,6 +78,7 @@ fn main() -> ExitCode {
         "status" => block_on(status::run(arguments)),
         "shards" => block_on(shards::run(arguments)),
         "diff" => block_on(diff::run(arguments)),
+        "repair" => block_on(repair::run(arguments)),
         "get" => block_on(data::get(arguments)),
         "delete" => block_on(data::delete(arguments)),
         "verify" => files::verify(arguments),

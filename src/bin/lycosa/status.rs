@@ -1,11 +1,12 @@
 //! `lycosa status`: a replica set in one table, and then its problems.
 
 use std::process::ExitCode;
+use std::time::UNIX_EPOCH;
 
 use clap::{ArgMatches, Command};
 use indicatif::HumanBytes;
 use itertools::Itertools;
-use lycosa::internal::admin::{MemberStatus, ReplicasetStatus, Target};
+use lycosa::internal::admin::{LinkStatus, MemberStatus, ReplicasetStatus, Target};
 
 use crate::arguments::{Given, json, node, print};
 use crate::{Outcome, table};
@@ -39,6 +40,7 @@ pub async fn run(arguments: &ArgMatches) -> Outcome<ExitCode> {
             "LAG SECONDS",
             "FOLLOWS",
             "WAL KEPT",
+            "LAST AGREED",
         ];
         let decision = status.problems.is_empty().then(|| "No problems.".to_owned());
         let notes = status.notes.iter().map(|note| format!("note: {note}"));
@@ -53,7 +55,7 @@ pub async fn run(arguments: &ArgMatches) -> Outcome<ExitCode> {
     Ok(u8::from(!status.problems.is_empty()).into())
 }
 
-fn row(member: &MemberStatus) -> [String; 9] {
+fn row(member: &MemberStatus) -> [String; 10] {
     let known = |value: Option<String>| value.unwrap_or("?".into());
     let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
     let held = member
@@ -78,5 +80,11 @@ fn row(member: &MemberStatus) -> [String; 9] {
         known(member.wal_rows.map(|rows| {
             format!("{rows} row{}{}", if rows == 1 { "" } else { "s" }, held.unwrap_or_default())
         })),
+        or_dash(member.upstreams.iter().filter_map(agreement).join(", ")),
     ]
+}
+
+fn agreement(link: &LinkStatus) -> Option<String> {
+    let age = UNIX_EPOCH.elapsed().ok()?.as_secs_f64() - link.agreed_at?;
+    Some(format!("{} {:.0} s ago", link.from, age.max(0.0)))
 }

@@ -7,7 +7,7 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, 
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-use crate::proto::status::{Histogram, Link, Member, Status, Text};
+use crate::proto::status::{Comparison, Histogram, Link, Member, Status, Text};
 use crate::replication::overview::Answer;
 use crate::txn::SpaceSize;
 use crate::txn::meters::DURATION_BOUNDS;
@@ -55,7 +55,26 @@ const PLAIN: &[(&str, Figure, &str)] = &[
         |it| Some(it.stat.checkpoint_failures as f64),
         "Checkpoints that failed",
     ),
-    ("conflicts_total", |it| Some(it.conflicts.count as f64), "Peers' rows whose keys were taken"),
+    (
+        "conflicts_total",
+        |it| Some(it.conflicts.count as f64),
+        "Lines of the conflict journal, apart from repairs",
+    ),
+    (
+        "versions_bytes",
+        |it| Some(it.convergence.versions_size as f64),
+        "Versions of writes that a member has not seen",
+    ),
+    (
+        "unordered_rows_total",
+        |it| Some(it.convergence.unordered as f64),
+        "Rows that came after the versions that order them were dropped",
+    ),
+    (
+        "clocks_ahead",
+        |it| Some(it.convergence.clocks_ahead.0.len() as f64),
+        "Masters whose clocks are far ahead of this node's",
+    ),
     (
         "anonymous_replicas",
         |it| Some(it.replication_anon.count as f64),
@@ -151,8 +170,13 @@ pub fn encode(answer: &Answer, spaces: Vec<SpaceSize>, is_ready: bool) -> String
             buckets.map(|(state, count)| (vec![("state", state.clone())], count.as_f64())),
         ),
     ];
-    let families =
-        own.into_iter().chain(plain).chain(upstreams(answer)).chain(downstreams(answer)).collect();
+    let families = own
+        .into_iter()
+        .chain(plain)
+        .chain(upstreams(answer))
+        .chain(downstreams(answer))
+        .chain(comparisons(answer))
+        .collect();
     let (mut registry, mut out) = (Registry::with_prefix("lycosa"), String::new());
     registry.register_collector(Box::new(Scrape {
         families,
@@ -189,13 +213,32 @@ fn upstreams(answer: &Answer) -> [Family; 4] {
     ]
 }
 
+fn member_labels(member: &Member) -> Labels {
+    vec![("member", member.id.to_string()), ("name", label(&member.name))]
+}
+
+fn comparisons(answer: &Answer) -> [Family; 2] {
+    let each = |figure: fn(&Comparison) -> Option<f64>| {
+        answer.members().map(move |it| (member_labels(it), it.comparison.as_ref().and_then(figure)))
+    };
+    [
+        family(
+            "comparison_agreed_timestamp_seconds",
+            "When its data and this member's were last found to be the same",
+            each(|it| it.agreed_at),
+        ),
+        family(
+            "comparison_differences",
+            "Keys that are known to differ from this member's",
+            each(|it| Some(it.differences as f64)),
+        ),
+    ]
+}
+
 fn downstreams(answer: &Answer) -> [Family; 3] {
     let each = |figure: &dyn Fn(&Member) -> Option<f64>| {
-        let labels = |member: &Member| {
-            vec![("member", member.id.to_string()), ("name", label(&member.name))]
-        };
         let others = answer.members().filter(|member| answer.info.id != Some(member.id));
-        Vec::from_iter(others.map(|member| (labels(member), figure(member))))
+        Vec::from_iter(others.map(|member| (member_labels(member), figure(member))))
     };
     // A member has its own rows, whether its last acknowledgement says so or not.
     let rows_behind = |member: &Member| {

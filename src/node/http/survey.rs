@@ -92,6 +92,9 @@ async fn ask(peer: &Address) -> proto::Result<Answer> {
 /// the alert of a transfer.
 fn without_tuples(mut answer: Answer) -> Answer {
     let Status { replication, replication_unidentified, .. } = &mut answer.info;
+    for comparison in replication.0.values_mut().filter_map(|it| it.comparison.as_mut()) {
+        comparison.key = None;
+    }
     let links =
         replication.0.values_mut().flat_map(|it| it.upstream.iter_mut().chain(&mut it.downstream));
     for link in

@@ -11,7 +11,8 @@ use crate::durability::checkpoints;
 use crate::machine::Wire;
 use crate::proto::replication::{Position, Subscribe};
 use crate::proto::{Lsn, Result, Round, Term, Vclock};
-use crate::txn;
+use crate::replication::GOSSIP_INTERVAL;
+use crate::txn::{self, Heard};
 
 /// Acknowledgements come with every write. The Checkpointer hears of them at most this often.
 const HOLD_INTERVAL: Duration = Duration::from_millis(100);
@@ -30,6 +31,9 @@ pub struct Acks {
     reported: Lsn,
     /// These are the time, the term and the round of the last acknowledgement that the Store was given.
     passed_on: Option<(Instant, Term, Round)>,
+    /// The follower tells more than its position. The Store last heard of either at this time.
+    has_gossip: bool,
+    heard_at: Option<Instant>,
     /// The Checkpointer was told this position at this time.
     held: Option<(Instant, Vclock)>,
     /// The lag was measured at this time. If the follower was in step then, the log was at this position.
@@ -48,6 +52,8 @@ impl Acks {
             is_shown: false,
             reported: if is_trusted_member { subscribe.vclock.get(request.own) } else { Lsn::MAX },
             passed_on: None,
+            has_gossip: false,
+            heard_at: None,
             held: None,
             measured: None,
         }
@@ -63,14 +69,18 @@ impl Acks {
         let (time_limit, mut newest) = (cx.config().disconnect_timeout(), None);
         let outcome = loop {
             match wire.poll_row(time_limit, &mut cx.timer) {
-                Poll::Ready(Ok(row)) => newest = Some(row),
+                Poll::Ready(Ok(row)) => {
+                    let (ack, earlier) =
+                        (Position::decode(&row)?, newest.and_then(|it: Position| it.gossip));
+                    newest = Some(Position { gossip: ack.gossip.or(earlier), ..ack });
+                }
                 Poll::Ready(Err(error)) => break Err(error),
                 Poll::Pending => break Ok(()),
             }
         };
         let logged = cx.env.position().vclock;
-        if let Some(row) = newest {
-            self.take(Position::decode(&row)?, &logged, request, cx);
+        if let Some(ack) = newest {
+            self.take(ack, &logged, request, cx);
         }
         self.measure_lag(logged, request, cx);
         self.release_files(request, cx);
@@ -86,7 +96,7 @@ impl Acks {
     }
 
     fn take(&mut self, ack: Position, logged: &Vclock, request: &ServedRequest, cx: &mut Context) {
-        let Position { vclock, term, queue_term, vclock_sync, .. } = ack;
+        let Position { vclock, term, queue_term, vclock_sync, gossip, .. } = ack;
         let (theirs, ours) = (vclock.get(request.own), logged.get(request.own));
         // The follower can have got no row from this node that was not published first.
         if theirs > ours.max(self.reported) {
@@ -100,6 +110,14 @@ impl Acks {
             self.passed_on = Some((cx.now(), term, round));
             let ack = Ack { vclock: vclock.clone(), term, queue_term, round };
             cx.tell_store(txn::Input::Acked(request.peer, Some(ack)));
+        }
+        let is_due = self.heard_at.is_none_or(|at| cx.now() - at >= GOSSIP_INTERVAL);
+        let position = || Heard::Position(vclock.clone().into());
+        let heard = gossip.map(Heard::Gossip).or((!self.has_gossip && is_due).then(position));
+        if let Some(heard) = heard.filter(|_| request.attachment.is_trusted_member()) {
+            self.has_gossip |= matches!(heard, Heard::Gossip(_));
+            self.heard_at = Some(cx.now());
+            cx.tell_store(txn::Input::Heard(request.peer, heard));
         }
         self.lag.acknowledge(vclock);
         if self.is_shown {

@@ -3,7 +3,9 @@
 
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
+use std::vec;
 
+use bytes::Bytes;
 use tracing::info;
 
 use super::outflow::Outflow;
@@ -11,7 +13,7 @@ use super::stream::{Reading, Stream};
 use super::{CHUNK_SIZE, Context, Event, ServedRequest, Stop};
 use crate::machine::{Pending, Wire};
 use crate::proto::replication::{Attach, Join, Lineage, Position};
-use crate::proto::{Code, Dml, Header, Kind, Result, Vclock, frame};
+use crate::proto::{Code, Dml, Header, Kind, Result, Vclock, attach_versions, frame};
 use crate::storage::files::{Cursor, WalPosition};
 use crate::storage::{ReadView, ViewCursor};
 use crate::txn::{Answer, Purpose, Question};
@@ -40,8 +42,8 @@ enum Stage {
     /// The files are held before the view is taken, so that no checkpoint can remove the rows that follow it.
     Holding(Pending<()>),
     AwaitingView(Pending<Result<Answer>>),
-    /// The last chunk was queued at this time.
-    Tuples(Box<ViewCursor>, Instant),
+    /// These parts of the versions are yet to go with the tuples. The last chunk was queued at this time.
+    Tuples(Box<ViewCursor>, vec::IntoIter<Bytes>, Instant),
     /// A replica that has gone must not be registered, so the last tuples are sent first.
     TuplesSent,
     Registering(Pending<Result<Answer>>),
@@ -88,16 +90,28 @@ impl Joining {
                     let view = ready!(answer.poll())?.into_view();
                     request.attachment.authorization.check()?;
                     self.send_start(&view, request, wire, cx);
-                    Stage::Tuples(ViewCursor::new(*view).into(), cx.now())
+                    let versions =
+                        self.join.is_lycosa.then(|| view.versions.encode(view.replicated_len()));
+                    Stage::Tuples(
+                        ViewCursor::new(*view).into(),
+                        versions.unwrap_or_default(),
+                        cx.now(),
+                    )
                 }
-                Stage::Tuples(cursor, queued_at) => {
+                Stage::Tuples(cursor, versions, queued_at) => {
                     request.attachment.authorization.check()?;
                     *queued_at = cx.now();
                     let (header, out) =
                         (Header { sync, ..Header::of(Kind::INSERT) }, &mut wire.output);
                     out.reserve(CHUNK_SIZE + CHUNK_SIZE / 8);
                     let is_done = cursor.advance(|space, tuple| {
-                        frame::put(out, &header, |out| Dml::encode_tuple_body(space, tuple, out));
+                        frame::put(out, &header, |out| {
+                            let body = out.len();
+                            Dml::encode_tuple_body(space, tuple, out);
+                            if let Some(part) = versions.next() {
+                                attach_versions(&part, body, out);
+                            }
+                        });
                         out.len() < CHUNK_SIZE
                     });
                     if !is_done {
@@ -137,7 +151,7 @@ impl Joining {
     }
 
     fn check_stall(&self, cx: &mut Context) -> Result<(), Stop> {
-        if let Stage::Tuples(cursor, queued_at) = &self.stage
+        if let Stage::Tuples(cursor, _, queued_at) = &self.stage
             && cx.timer.has_passed(*queued_at, STALL)
         {
             if cursor.view.is_revoked() {

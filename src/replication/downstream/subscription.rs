@@ -9,11 +9,11 @@ use super::outflow::Outflow;
 use super::stream::{Reading, Stream, Turn};
 use super::{Admission, Context, ServedRequest, Stop};
 use crate::machine::{Pending, Wire};
-use crate::proto::replication::{Extras, Lineage, Subscribe, Subscribed, encode_heartbeat};
+use crate::proto::replication::{Extras, Heartbeat, Lineage, Subscribe, Subscribed};
 use crate::proto::{ReplicaId, Result, Round, Vclock, Version};
 use crate::storage::Dialect;
 use crate::storage::files::{Cursor, WalPosition};
-use crate::txn::{RaftState, Revocation};
+use crate::txn::{OwnRole, RaftState, Revocation};
 
 pub struct Subscription {
     subscribe: Subscribe,
@@ -26,8 +26,9 @@ pub struct Subscription {
     /// The last turn has sent every row up to here.
     reached: Option<WalPosition>,
     has_caught_up: bool,
-    /// These are the Raft state's `round` and `wants_acks` as last seen. A change sends a heartbeat, which the follower answers.
-    asked: (Round, bool),
+    /// These are the Raft state's `round` and `wants_acks` as last seen, and the node's role. A change sends a
+    /// heartbeat, which the follower answers.
+    asked: (Round, bool, OwnRole),
     heartbeat_at: Instant,
     announced_at: Instant,
 }
@@ -220,7 +221,8 @@ impl Subscription {
             stream.outflow.announce(&raft_state.announcement, &mut wire.output);
             self.announced_at = cx.now();
         }
-        let question = (raft_state.round, raft_state.wants_acks);
+        let question =
+            (raft_state.round, raft_state.wants_acks, cx.env.resources().hearsay.load().role());
         let is_asked =
             !self.subscribe.is_anonymous && mem::replace(&mut self.asked, question) != question;
         // The follower leaves `sync` on a small lag, which old rows alone would never show it.
@@ -250,9 +252,12 @@ impl Subscription {
     ) {
         // Tarantool 2.6 takes a heartbeat without a time for one sent in 1970.
         let is_old = self.subscribe.version < Version::new(2, 11, 0);
-        let round = Some(round).filter(|round| round.0 > 0 && !is_old);
-        let time = (is_at_end || is_old).then(|| cx.env.timestamp());
-        encode_heartbeat(request.own, time, round, request.attachment.sync, &mut wire.output);
+        let heartbeat = Heartbeat {
+            timestamp: (is_at_end || is_old).then(|| cx.env.timestamp()),
+            round: Some(round.0).filter(|round| *round > 0 && !is_old),
+            gossip: self.subscribe.extras.is_some().then(|| cx.env.gossip()),
+        };
+        heartbeat.encode(request.own, request.attachment.sync, &mut wire.output);
         (self.heartbeat_at, request.is_challenged) = (cx.now(), false);
     }
 }

@@ -3,7 +3,9 @@
 use itertools::Itertools;
 use serde_json::Value as Json;
 
-use crate::proto::status::{Link, Member, NodeState, ReadOnlyReason, ShardingRole, Status, Text};
+use crate::proto::status::{
+    Comparison, DRIFT_REMEDY, Link, Member, NodeState, ReadOnlyReason, ShardingRole, Status, Text,
+};
 use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid};
 
 /// A node that uses this much of its `memtx_memory` is reported.
@@ -122,6 +124,38 @@ impl Answer {
         }
         if !info.ro && synchro.queue.unclaimed {
             problems.push(format!("{title} refuses writes to synchronous spaces, since nobody owns their queue; run `lycosa promote`, or set election_mode"));
+        }
+        problems
+    }
+
+    /// Gives the problems that lie between the node and another member. `title_of` names one.
+    pub(super) fn disagreements(
+        &self,
+        title: &str,
+        title_of: impl Fn(ReplicaId) -> String,
+    ) -> Vec<String> {
+        let mut problems = Vec::new();
+        for (member, found) in
+            self.members().filter_map(|it| Some((it.id, it.comparison.as_ref()?)))
+        {
+            let Comparison { differences, space, key, .. } = found;
+            let more = match differences {
+                0 => continue,
+                1 => String::new(),
+                _ => format!(", and in at least {} more", differences - 1),
+            };
+            let space = space.clone().unwrap_or_default();
+            let key = key.as_ref().map_or("one key".into(), |key| format!("key {key}"));
+            problems.push(format!(
+                "{title} and {} differ in {key} of space \"{space}\"{more}; {DRIFT_REMEDY}",
+                title_of(member)
+            ));
+        }
+        for (member, seconds) in &self.info.convergence.clocks_ahead.0 {
+            problems.push(format!(
+                "the clock of {} is {seconds:.0} s ahead of that of {title}, so crossing writes may be put in the wrong order; set both by NTP",
+                title_of(*member)
+            ));
         }
         problems
     }

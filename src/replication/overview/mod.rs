@@ -71,6 +71,8 @@ pub struct LinkStatus {
     pub status: String,
     /// This is `None` unless it works.
     pub lag_seconds: Option<f64>,
+    /// The data of the two was last found to be the same at this Unix time.
+    pub agreed_at: Option<f64>,
 }
 
 /// What the links of others show of a member that has not answered.
@@ -151,10 +153,13 @@ impl ReplicasetStatus {
             problems.push(format!("{title}{place} has no working link with the nodes that answer{cause}; start it and check the network, or if it is gone for good, run `lycosa remove-member NODE {id}`"));
             down.push(id);
         }
+        let titles = BTreeMap::from_iter(members.iter().map(|member| (member.id, member.title())));
+        let title_of = |id| titles.get(&id).cloned().unwrap_or_else(|| format!("member {id}"));
         for member in &mut members {
             if let Some(answer) = has_answered(member) {
                 member.describe(answer, &down, &mut problems);
                 problems.extend(answer.ailments(&member.title()));
+                problems.extend(answer.disagreements(&member.title(), title_of));
                 problems.extend(answer.alerts(&member.title()));
                 if let Some(role) =
                     answer.info.sharding.as_ref().filter(|_| answer.vshard.is_null())
@@ -162,7 +167,10 @@ impl ReplicasetStatus {
                     notes.push(format!("{} is a {role}, whose alerts are not known here; `lycosa shards` shows them", member.title()));
                 }
                 if let count @ 1.. = answer.info.conflicts.count {
-                    notes.push(format!("{} has met conflicts since its start ({count}); `lycosa diff` shows whether the nodes differ", member.title()));
+                    notes.push(format!("{} has met conflicts since its start ({count}); its conflicts.jsonl has each, and `lycosa diff` shows whether the nodes differ", member.title()));
+                }
+                if let count @ 1.. = answer.info.convergence.unordered {
+                    notes.push(format!("{} has applied rows without the versions that order them ({count}); raise replication_versions_size", member.title()));
                 }
             }
             member.measure_lag(&newest, &mut problems);
@@ -286,6 +294,7 @@ _ if link.position.is_some() => String::new(),
                 from: id.map_or(peer, |id| id.to_string()),
                 status: status.to_string(),
                 lag_seconds: link.working_lag(),
+                agreed_at: id.and_then(|id| answer.member(id)?.comparison.as_ref()?.agreed_at),
             });
         }
         let is_cut_off = self.upstreams.is_empty() && info.ro && answer.members().count() > 1;
@@ -317,6 +326,7 @@ _ if link.position.is_some() => String::new(),
                 from,
                 status: to.status.to_string(),
                 lag_seconds: to.working_lag(),
+                agreed_at: None,
             });
             if to.works() {
                 // It has the rows that it has sent, whether its last acknowledgement says so or not.

@@ -65,7 +65,7 @@ impl Boot {
     ) -> Poll<Result<Booted, BootError>> {
         loop {
             self.stage = match &mut self.stage {
-                Stage::Start if self.has_files => start_loading(Source::Files, node, cx),
+                Stage::Start if self.has_files => self.start_loading(Source::Files, node, cx),
                 Stage::Start => {
                     show("asking its peers", node, cx);
                     Stage::RecordingUuid(cx.run(|env| {
@@ -90,7 +90,7 @@ impl Boot {
                     self.decide(&config, &answers, node, cx)?
                 }
                 Stage::Joining(fetch) => match ready!(fetch.poll(cx)) {
-                    Ok(joined) => start_loading(Source::Joined(joined.into()), node, cx),
+                    Ok(joined) => self.start_loading(Source::Joined(joined.into()), node, cx),
                     Err(JoinFailure::Data(source)) => {
                         return Poll::Ready(Err(BootError::Join {
                             address: fetch.address.clone().into(),
@@ -131,6 +131,20 @@ impl Boot {
         }
     }
 
+    fn start_loading(&self, source: Source, node: &mut ThisNode, cx: &mut Context) -> Stage {
+        let activity = match source {
+            Source::Files if cx.env.directory().is_ok_and(|it| it.is_locked()) => {
+                "recovering from its files"
+            }
+            Source::Files => "standing by, until the directory's owner dies",
+            Source::Founding | Source::Joined(_) => "writing the first snapshot",
+        };
+        show(activity, node, cx);
+        let default_memory = self.default_memory;
+        node.publish(cx, |standing| standing.is_member = true);
+        Stage::Loading(cx.work(move |env| load(env, source, default_memory)))
+    }
+
     fn decide(
         &mut self,
         config: &Config,
@@ -153,7 +167,7 @@ impl Boot {
         };
         node.publish(cx, |standing| standing.bootstrap_leader = leader);
         Ok(match choice {
-            Choice::Found => start_loading(Source::Founding, node, cx),
+            Choice::Found => self.start_loading(Source::Founding, node, cx),
             Choice::Refuse => return Err(BootError::ReadOnlyFounder),
             Choice::Wait(reason) => self.pause(reason, node, cx),
             Choice::Defer(at) => self.pause(
@@ -208,19 +222,6 @@ fn poll_answers(
     }
     let answers: Option<_> = requests.iter().map(|(_, answer)| answer.clone()).collect();
     answers.map_or(Poll::Pending, Poll::Ready)
-}
-
-fn start_loading(source: Source, node: &mut ThisNode, cx: &mut Context) -> Stage {
-    let activity = match source {
-        Source::Files if cx.env.directory().is_ok_and(|it| it.is_locked()) => {
-            "recovering from its files"
-        }
-        Source::Files => "standing by, until the directory's owner dies",
-        Source::Founding | Source::Joined(_) => "writing the first snapshot",
-    };
-    show(activity, node, cx);
-    node.publish(cx, |standing| standing.is_member = true);
-    Stage::Loading(cx.work(|env| load(env, source)))
 }
 
 fn remedy(error: &Error) -> &'static str {

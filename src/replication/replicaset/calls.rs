@@ -143,7 +143,7 @@ impl ReplicaSet {
         }
         cx.tell_store(txn::Input::OptionsChanged);
         self.role.remember(&self.node, cx);
-        if is_named("replication_skip_conflict") {
+        if is_named("replication_skip_conflict") || is_named("replication_resolve_conflict") {
             self.upstreams.retry(|state| matches!(state, LinkState::Stopped(_)), cx);
         }
         if self.is_running() && old.replication_anon && !new.replication_anon {

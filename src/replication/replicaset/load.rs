@@ -95,11 +95,15 @@ pub fn initial_standing(directory: Option<&Directory>) -> Standing {
     }
 }
 
-pub fn load(env: &dyn Environment, source: Source) -> Result<Box<Loaded>, BootError> {
+pub fn load(
+    env: &dyn Environment,
+    source: Source,
+    default_memory: usize,
+) -> Result<Box<Loaded>, BootError> {
     let (has_files, config) = (matches!(source, Source::Files), env.config());
     let (mut database, quorum, loss, divergences) = match source {
         Source::Files => {
-            let (Recovered { database, loss, .. }, quorum) = recover(env, &config)?;
+            let (Recovered { database, loss, .. }, quorum) = recover(env, &config, default_memory)?;
             (database, Some(quorum), loss, Divergences::load(env.directory()?)?)
         }
         Source::Founding => (found(env, &config), None, None, Divergences::default()),
@@ -133,11 +137,16 @@ pub fn load(env: &dyn Environment, source: Source) -> Result<Box<Loaded>, BootEr
     Ok(loaded)
 }
 
-fn recover(env: &dyn Environment, config: &Config) -> Result<(Recovered, Quorum), BootError> {
+fn recover(
+    env: &dyn Environment,
+    config: &Config,
+    default_memory: usize,
+) -> Result<(Recovered, Quorum), BootError> {
     let directory = env.directory()?;
     let options = recovery::Options {
         force: config.force_recovery,
         has_peers: !config.replication.is_empty(),
+        versions: config.version_rules(default_memory),
     };
     let recover = if directory.is_locked() { recovery::recover } else { recovery::stand_by };
     let recovered = recover(directory, options, &env.resources().cancel)?;

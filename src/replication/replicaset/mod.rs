@@ -148,6 +148,7 @@ impl ReplicaSet {
 
     /// Ends the waits that the links' states now allow to end.
     fn review_links(&mut self, cx: &mut Context) {
+        self.node.publish(cx, |standing| standing.followed = self.upstreams.peers());
         if self.rejoining.is_under_way() {
             return;
         }

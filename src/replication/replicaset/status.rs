@@ -26,7 +26,7 @@ impl ReplicaSet {
             Phase::Running { wal_io } => (None, Some(Text::of(wal_io))),
             Phase::Stopping(_) => (None, None),
         };
-        let (replication, replication_unidentified) = self.members(&store.vclock, now);
+        let (replication, replication_unidentified) = self.members(&store.vclock, env);
         let anonymous =
             self.followers.anonymous().map(|(uuid, follower)| (*uuid, downstream(follower, now)));
         let anonymous = BTreeMap::from_iter(anonymous);
@@ -81,6 +81,7 @@ impl ReplicaSet {
                     .ok()
                     .map(|it| Text::of(it.path().join(conflicts::NAME).display())),
             },
+            convergence: store.convergence,
             set_aside: SetAside { count: folders.len(), folders },
             former_masters: Some(node.membership.former_masters.clone()),
             run: Text::of(resources.run.0),
@@ -125,13 +126,15 @@ impl ReplicaSet {
     }
 
     /// Also gives the links whose peers have no known id.
-    fn members(&self, vclock: &Vclock, now: Instant) -> (ById<Member>, Vec<Link>) {
-        let membership = &self.node.membership;
+    fn members(&self, vclock: &Vclock, env: &dyn Environment) -> (ById<Member>, Vec<Link>) {
+        let (membership, now) = (&self.node.membership, env.now());
+        let comparisons = env.resources().comparisons.load();
         let member = |id, uuid| {
             let downstream =
                 self.followers.peers.get(&uuid).and_then(|follower| downstream(follower, now));
             let name = membership.name_of(uuid).map(Text::of);
-            Member { id, uuid, name, lsn: vclock.get(id), upstream: None, downstream }
+            let comparison = comparisons.get(&uuid).cloned();
+            Member { id, uuid, name, lsn: vclock.get(id), upstream: None, downstream, comparison }
         };
         let mut members = BTreeMap::from_iter(
             membership.members.iter().map(|(id, it)| (*id, member(*id, it.uuid))),

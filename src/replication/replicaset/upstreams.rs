@@ -16,7 +16,7 @@ use crate::proto::replication::{Attach, Ballot};
 use crate::proto::{Code, InstanceUuid, ReplicaId, RunId, Vclock};
 use crate::replication::links::{self, Link, LinkId, LinkState, Links, Quorum};
 use crate::replication::upstream::{Input, Progress, Upstream};
-use crate::txn::Claim;
+use crate::txn::{Claim, Followed};
 
 /// What is known of the applier of one link.
 pub struct Applier {
@@ -126,6 +126,19 @@ impl Upstreams {
             state: link.state.clone(),
         };
         self.shown().map(report).collect()
+    }
+
+    pub fn peers(&self) -> Vec<Followed> {
+        let peer = |link: &Link| {
+            let ballot = self.ballot(link.id);
+            Some(Followed {
+                uuid: link.peer?,
+                address: link.address.clone(),
+                is_following: link.state == LinkState::Follow,
+                answers_queries: ballot.is_some_and(|it| it.is_lycosa && !it.is_first_lycosa()),
+            })
+        };
+        self.shown().filter_map(peer).collect()
     }
 
     pub fn followed(&self) -> Vec<InstanceUuid> {

@@ -14,15 +14,16 @@ use super::silence::{Finding, Silence};
 use super::{Context, Event, Link, Permit};
 use crate::config::ElectionMode;
 use crate::machine::{Slot, Wire};
-use crate::proto::replication::{Position, heartbeat_number};
+use crate::proto::replication::{Heartbeat, Position};
 use crate::proto::{
-    Announcement, Code, Error, Kind, Lsn, ReplicaId, Result, RowRef, SyncId, Timestamp, Vclock,
-    frame,
+    Announcement, Code, Error, Gossip, Kind, Lsn, ReplicaId, Result, RowRef, SyncId, Timestamp,
+    Vclock, frame,
 };
+use crate::replication::GOSSIP_INTERVAL;
 use crate::replication::inflow::Inflow;
 use crate::replication::links::LinkState;
 use crate::storage::{Dialect, Sender};
-use crate::txn::{self, Applied, Arrivals, Failure, RaftMessage, RaftState};
+use crate::txn::{self, Applied, Arrivals, Failure, Heard, OwnRole, RaftMessage, RaftState};
 
 /// Nothing is read while one link has this many bytes of rows between its socket and the WAL.
 const CREDIT: usize = 4 << 20;
@@ -68,6 +69,10 @@ pub struct Subscription {
     heartbeats: Heartbeats,
     /// This is the newest of those just decoded. It follows the rows that came before it to the Store.
     announcement: Option<Announcement>,
+    /// Likewise.
+    gossip: Option<Gossip>,
+    /// The master was last sent gossip at this time, with this role.
+    told: Option<(Instant, OwnRole)>,
     /// The master's ballot leads one to expect this, until a row comes. Tarantool 2.6 sends a heartbeat
     /// before it reports a gap, and if it has no xlog at all, it sends nothing else.
     gap: Option<Error>,
@@ -99,6 +104,8 @@ impl Subscription {
                 acknowledged_at: now,
             },
             announcement: None,
+            gossip: None,
+            told: None,
             gap,
             comparison,
             silence: Silence::default(),
@@ -186,6 +193,9 @@ impl Subscription {
             // The rows that came before an error still count.
             self.submit(link, cx);
             self.pass_announcement_on(link, cx);
+            if let Some(gossip) = self.gossip.take() {
+                cx.tell_store(txn::Input::Heard(self.master.sender.uuid, Heard::Gossip(gossip)));
+            }
             match decoded? {
                 ControlFlow::Break(dialect) => self.master.dialect = dialect,
                 ControlFlow::Continue(()) => return Ok(()),
@@ -227,7 +237,8 @@ impl Subscription {
         match (row.header.kind, row.header.lsn) {
             (Kind::OK, Lsn(0)) => {
                 let Heartbeats { count, number, is_unanswered, .. } = &mut self.heartbeats;
-                *number = heartbeat_number(&row.into())?.or(*number);
+                let Heartbeat { round, gossip, .. } = Heartbeat::decode(row)?;
+                (*number, self.gossip) = (round.or(*number), gossip.or(self.gossip.take()));
                 (*count, *is_unanswered) = (count.saturating_add(1), true);
             }
             (Kind::RAFT, Lsn(0)) => {
@@ -254,7 +265,7 @@ impl Subscription {
         cx.apply(rows, move |applied| {
             feed.update(|feed| match applied {
                 Applied::Written(timestamp) => {
-                    (feed.timestamp, feed.has_written) = (timestamp, true)
+                    (feed.timestamp, feed.has_written) = (timestamp.or(feed.timestamp), true)
                 }
                 Applied::Failed(failure) => _ = feed.failure.get_or_insert(failure),
                 Applied::Released => feed.in_flight -= size,
@@ -312,8 +323,11 @@ impl Subscription {
         let (config, feed) = (cx.config(), self.feed.get());
         feed.failure.map_or(Ok(()), Err)?;
         let Heartbeats { is_unanswered, acknowledged_at, number, .. } = self.heartbeats;
+        let role = cx.env.resources().hearsay.load().role();
+        let has_new_role = self.told.is_some_and(|(_, told)| told != role);
         let is_due = wire.output.is_empty()
             && (feed.has_written
+                || has_new_role
                 || is_unanswered
                 || cx.timer.has_passed(acknowledged_at, config.replication_timeout));
         if is_due {
@@ -325,7 +339,14 @@ impl Subscription {
             // This is read after the vclock. Rows that were taken after a vote must not be acknowledged in the old term.
             let RaftState { term, queue_term, .. } = cx.env.raft_state();
             let queue_term = self.master.is_lycosa.then_some(queue_term);
+            let is_recent = |(at, _): (Instant, _)| cx.now() - at < GOSSIP_INTERVAL;
+            let gossips =
+                self.master.is_lycosa && (has_new_role || !self.told.is_some_and(is_recent));
+            if gossips {
+                self.told = Some((cx.now(), role));
+            }
             Position {
+                gossip: gossips.then(|| cx.env.gossip()),
                 timestamp: feed.timestamp,
                 vclock_sync: number,
                 term,

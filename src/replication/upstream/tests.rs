@@ -3,7 +3,7 @@
 use super::*;
 use crate::machine::WireState;
 use crate::machine::harness::Harness;
-use crate::proto::replication::{Position, Subscribed, encode_heartbeat};
+use crate::proto::replication::{Heartbeat, Position, Subscribed};
 use crate::proto::{Greeting, Header, Kind, Salt, SyncId, frame};
 use crate::sim::Surroundings;
 use crate::txn::{self, Answer, Applied, Environment, RaftMessage};
@@ -66,7 +66,8 @@ impl Harness<Upstream> {
 
     fn send_heartbeat(&mut self) {
         let now = self.env.timestamp();
-        self.receive(|out| encode_heartbeat(master(), Some(now), None, SyncId(0), out));
+        let heartbeat = Heartbeat { timestamp: Some(now), ..Heartbeat::default() };
+        self.receive(|out| heartbeat.encode(master(), SyncId(0), out));
     }
 
     fn send_row(&mut self, lsn: u64, size: usize) {

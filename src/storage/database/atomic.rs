@@ -52,6 +52,7 @@ impl Database {
             self.pending.undo(before.changes, &mut self.catalog);
             self.journal.truncate(start);
             (self.schema, self.journal.vclock) = (before.schema, before.vclock);
+            self.rewind_versions();
         }
         outcome
     }
@@ -108,6 +109,10 @@ impl Atomic<'_> {
 
     pub fn check_writable(&self) -> Result<()> {
         self.origin.clone().map(drop)
+    }
+
+    pub fn id_among_masters(&self) -> Option<ReplicaId> {
+        self.database.id_among_masters()
     }
 
     pub fn user_name(&self) -> &str {

@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 use foldhash::HashMap;
 
 use super::Database;
-use crate::proto::{Dml, Error, Header, SpaceId, Statement, Wait, Write};
+use super::remember::remember;
+use crate::proto::{Dml, Error, Header, RowMeta, SpaceId, Statement, Wait, Write};
 use crate::storage::Author;
 use crate::storage::Dialect;
 use crate::storage::index::Arrival;
@@ -47,6 +48,12 @@ fn whole_tuple<'a>(statement: &'a Statement) -> Option<(SpaceId, &'a [u8], OnExi
     }
 }
 
+/// Whether a row with this metadata has simply run after the one before it.
+#[cold]
+fn is_in_turn(meta: &[u8]) -> bool {
+    RowMeta { context: None, timestamp: None, ..RowMeta::decode(meta) }.is_empty()
+}
+
 impl Database {
     /// `id`, if a tuple that is put there has no effect beyond its indexes, and stands for good.
     fn plain_space(&self, id: SpaceId, dialect: Dialect) -> Option<&Space> {
@@ -73,14 +80,19 @@ impl Database {
             block.chunk_by(|a, b| a.write().map(|dml| dml.space) == b.write().map(|dml| dml.space));
         let space_of = |run: &[Statement]| self.plain_space(run[0].write()?.space, dialect);
         let mut vclock = self.journal.vclock.clone();
+        let needs_old_tuples =
+            |space: &Space| self.is_versioned() && self.versions.keeps_whole_writes(space);
         let mut qualifies = |space: &Space, statement: &Statement| {
             let header @ Header { origin, lsn, .. } = statement.row.header;
             let is_new = *lsn > vclock.get(*origin);
             vclock.set(*origin, *lsn);
             is_new
                 && header.wait() == Wait::Nothing
-                && whole_tuple(statement)
-                    .is_some_and(|(_, tuple, _)| space.format.check(tuple).is_ok())
+                && statement.meta.is_none_or(is_in_turn)
+                && whole_tuple(statement).is_some_and(|(_, tuple, on_existing)| {
+                    space.format.check(tuple).is_ok()
+                        && !(on_existing == OnExisting::Replace && needs_old_tuples(space))
+                })
         };
         let is_plain = |run: &[Statement]| {
             space_of(run)
@@ -104,7 +116,21 @@ impl Database {
         let advanced = vclock.components().filter(|(id, lsn)| *lsn > self.journal.vclock.get(*id));
         advanced.for_each(|(origin, lsn)| self.limbo.note(origin, lsn));
         self.journal.vclock = vclock;
+        self.remember_deferred(block);
         true
+    }
+
+    fn remember_deferred(&mut self, block: &[Statement]) {
+        let is_versioned = self.is_versioned();
+        let statements = block.iter().filter(|it| is_versioned || it.meta.is_some());
+        for statement in statements.filter(|it| !it.row.header.is_local) {
+            let meta = statement.meta.map(RowMeta::decode).unwrap_or_default();
+            let row = self.stamp_logged(statement.row.header, &meta);
+            if let Some(dml) = statement.write().filter(|_| is_versioned) {
+                remember((&mut self.versions, &self.catalog), row, dml, None);
+            }
+        }
+        self.versions.commit(&self.journal.vclock, self.roster());
     }
 
     /// Empties `backlog` into the indexes. An error comes with the offset of the block that caused

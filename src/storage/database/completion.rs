@@ -5,10 +5,10 @@
 
 use super::Database;
 use crate::proto::msgpack::{self, Encode, Encoded, Reader, Token};
-use crate::proto::{Code, Dml, Result, SequenceId, UserId, Write};
+use crate::proto::{Code, Dml, ReplicaId, Result, SequenceId, UserId, Write};
 use crate::storage::path::{self, Step};
 use crate::storage::pending::Change;
-use crate::storage::schema::{Binding, Privileges, Sequence, integer, system};
+use crate::storage::schema::{Binding, Privileges, Scope, Sequence, integer, system};
 use crate::storage::space::Space;
 use crate::storage::tree::Direction;
 use crate::storage::tuple::Tuple;
@@ -21,11 +21,11 @@ const MAX_TAKEN: usize = 10_000;
 fn next_free(
     space: &Space,
     (sequence, binding): (&Sequence, &Binding),
-    last: Option<i64>,
+    (master, last): (Option<ReplicaId>, Option<i64>),
     fill: impl Fn(i64) -> Vec<u8>,
 ) -> Result<i64> {
-    let (is_taken, mut value) =
-        (|value| space.find_like(&fill(value)).is_some(), sequence.next(last)?);
+    let next = |last| sequence.next_for(master, last);
+    let (is_taken, mut value) = (|value| space.find_like(&fill(value)).is_some(), next(last)?);
     if !is_taken(value) && (last.is_some() || !binding.is_generated) {
         return Ok(value);
     }
@@ -40,14 +40,14 @@ fn next_free(
     });
     for end in ends.filter(|_| binding.path.is_empty() || binding.path == path) {
         if end == value || sequence.is_ahead(end, Some(value)) {
-            value = sequence.next(Some(end)).unwrap_or(value);
+            value = next(Some(end)).unwrap_or(value);
         }
     }
     for _ in 0..MAX_TAKEN {
         if !is_taken(value) {
             return Ok(value);
         }
-        value = sequence.next(Some(value))?;
+        value = next(Some(value))?;
     }
     Err(Code::TUPLE_FOUND.error(format!(
         "Duplicate key exists in space '{}' for the next {MAX_TAKEN} values of its sequence; set that in _sequence_data",
@@ -124,7 +124,9 @@ impl Database {
             let fill = |value: i64| -> Vec<u8> {
                 msgpack::encoded(|out| out.raw(&tuple[..at]).int(value).raw(&tuple[at + 1..]))
             };
-            let value = next_free(self.catalog.space(dml.space)?, (sequence, binding), last, fill)?;
+            let space = self.catalog.space(dml.space)?;
+            let master = self.id_among_masters().filter(|_| space.def.scope == Scope::Replicated);
+            let value = next_free(space, (sequence, binding), (master, last), fill)?;
             self.set_sequence(id, Some(value));
             return Ok(Some(fill(value)));
         }

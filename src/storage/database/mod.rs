@@ -8,17 +8,22 @@ mod atomic;
 mod backlog;
 mod completion;
 mod conflict;
+mod crossing;
+mod fixups;
 mod forks;
 mod guest;
 mod local;
 mod members;
 mod memory;
 mod queue;
+mod remember;
+mod repair;
 mod replay;
 mod spellings;
 mod transaction;
 mod write;
 
+use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
@@ -27,16 +32,18 @@ use super::catalog::{Catalog, Registry, Selection};
 use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source};
 use super::journal::Journal;
+use super::key::KeyId;
 use super::limbo::{Limbo, Savepoint};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::portability;
 use super::read_view::Lease;
 use super::read_view::{ConsensusMeta, ReadView};
-use super::schema::{Access, Engine, Membership, Privileges, Scope, system};
+use super::schema::{Access, Engine, Membership, Privileges, system};
 use super::select::{Effort, select};
 use super::space::{Build, Builds, Requester, Space};
 use super::tuple::Tuple;
+use super::versions::{Image, Versions};
 use super::warm::{Touch, warm};
 use crate::proto::reply::Data;
 use crate::proto::{Code, Dml, IndexId, InstanceUuid, Lsn, Names, ReplicaId, Result, Select};
@@ -44,9 +51,11 @@ use crate::proto::{SequenceId, SpaceId, Stamps, UserId, Vclock, Vote};
 
 pub use atomic::Atomic;
 pub use backlog::Backlog;
-pub use conflict::{Conflict, OnConflict, Resolution, Resolver};
+pub use conflict::{Conflict, ConflictKind, Incident, OnConflict, Override, Resolution, Resolver};
+pub use fixups::{Doubts, Keys};
 pub use forks::TransactionMemory;
 pub use queue::{Before, Undone};
+pub use repair::{Reach, Replacement, Touched};
 pub use replay::{Arrival, Progress, Sender};
 pub use transaction::Transaction;
 pub use write::Answer;
@@ -61,8 +70,16 @@ pub struct Database {
     vote: Vote,
     written: Mark,
     committed: Committed,
-    /// These have been met since they were last taken. Each comes with its outcome.
-    conflicts: Vec<(Conflict, Resolution)>,
+    versions: Versions,
+    /// This is false in a copy whose changes reach nobody.
+    keeps_versions: bool,
+    /// These two have come up since they were last taken.
+    incidents: Vec<Incident>,
+    doubts: Doubts,
+    /// These keys wait for a fixup.
+    owed: Keys,
+    /// The next row of each of these origins is an INSERT of this key, which is taken.
+    stops: BTreeMap<ReplicaId, (SpaceId, KeyId)>,
     is_pinned_by_views: bool,
     spellings: spellings::Spellings,
     moving_buckets: Option<ShardIndex>,
@@ -116,7 +133,7 @@ impl Database {
         catalog: Catalog,
         instance: InstanceUuid,
         vclock: Vclock,
-        consensus_meta: &ConsensusMeta,
+        (consensus_meta, versions): (&ConsensusMeta, &Image),
     ) -> Result<Self> {
         // Differs after most restarts with another schema, for clients that keep theirs.
         let version =
@@ -124,10 +141,12 @@ impl Database {
         let schema =
             Schema { registry: Registry::read(&catalog, instance, &Access::default())?, version };
         let limbo = Limbo::restore(consensus_meta.summary.as_ref(), &vclock);
-        Ok(Self {
-            vote: consensus_meta.vote,
-            ..Self::settled(instance, catalog, schema, vclock, limbo)
-        })
+        let database = Self::settled(instance, catalog, schema, vclock, limbo);
+        Ok(Self { vote: consensus_meta.vote, ..database.with_versions(versions) })
+    }
+
+    fn with_versions(self, image: &Image) -> Self {
+        Self { versions: Versions::restore(image, self.roster()), keeps_versions: true, ..self }
     }
 
     fn settled(
@@ -155,7 +174,12 @@ impl Database {
             vote: Vote::default(),
             written,
             committed,
-            conflicts: Vec::new(),
+            versions: Versions::default(),
+            keeps_versions: false,
+            incidents: Vec::new(),
+            doubts: Doubts::default(),
+            owed: Keys::new(),
+            stops: BTreeMap::new(),
             is_pinned_by_views: false,
             spellings: Default::default(),
             moving_buckets: None,
@@ -173,7 +197,12 @@ impl Database {
         };
         let (schema, vclock) = (self.schema(visibility).clone(), self.vclock(visibility).clone());
         let limbo = Limbo::new(self.limbo.ownership().clone(), Vclock::default());
-        Self { vote: self.vote, ..Self::settled(self.instance, catalog, schema, vclock, limbo) }
+        let versions = self.versions.without_writes();
+        Self {
+            vote: self.vote,
+            versions,
+            ..Self::settled(self.instance, catalog, schema, vclock, limbo)
+        }
     }
 
     /// Puts ids in the place of the names that a request gave, and checks that its space exists.
@@ -296,7 +325,11 @@ impl Database {
     /// Includes pending changes, so it may be used only once they have committed.
     pub fn view(&self) -> ReadView {
         let consensus_meta = ConsensusMeta { vote: self.vote, summary: self.limbo.summary() };
-        self.catalog.view(self.journal.vclock.clone(), self.journal.stamps.clone(), consensus_meta)
+        let (vclock, stamps) = (self.journal.vclock.clone(), self.journal.stamps.clone());
+        ReadView {
+            versions: self.versions.image(),
+            ..self.catalog.view(vclock, stamps, consensus_meta)
+        }
     }
 
     /// If `work` fails, its changes and its rows are gone. `schema` is the one before it.
@@ -478,11 +511,6 @@ impl Database {
         self.catalog.spaces()
     }
 
-    /// The spaces whose tuples are the same on every member.
-    pub fn replicated_spaces(&self) -> impl Iterator<Item = &Space> {
-        self.spaces().filter(|space| space.def.scope == Scope::Replicated)
-    }
-
     #[inline]
     pub fn latest_space(&self, name: &str) -> Option<&Space> {
         self.catalog.find_named(name)
@@ -545,6 +573,9 @@ impl Database {
         self.pending.commit(changes, &self.catalog);
         assert!(mark.vclock.reaches(&self.committed.vclock), "only written rows commit");
         self.written = mark;
+        if self.keeps_versions {
+            self.prune_versions();
+        }
     }
 
     /// Undoes every change that is not written, newest first, and frees their LSNs.
@@ -557,6 +588,7 @@ impl Database {
         self.journal.vclock = self.written.vclock.clone();
         self.journal.stamps = self.written.stamps.clone();
         self.journal.first_own = self.resumed_at();
+        self.rewind_versions();
     }
 }
 

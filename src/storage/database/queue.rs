@@ -143,6 +143,7 @@ impl Database {
             self.journal.vclock.set(origin, Lsn(first_lsn.0 - 1));
             self.journal.stamps = self.journal.stamps.ending(&self.journal.vclock);
             self.written.vclock = self.journal.vclock.clone();
+            self.rewind_versions();
             self.settle();
         }
     }

@@ -2,7 +2,8 @@
 
 use std::ops::Bound;
 
-use super::{Before, Database, OnConflict, Resolution, Schema, Visibility};
+use super::crossing::is_carrier;
+use super::{Before, Database, OnConflict, Schema, Visibility};
 use crate::proto::{
     Code, Dml, Error, ForkPoint, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId,
     Stamp, Statement, Vclock, Wait, Write, msgpack,
@@ -10,6 +11,7 @@ use crate::proto::{
 use crate::storage::Author;
 use crate::storage::dml::{Record, Source};
 use crate::storage::limbo::{Admission, wait_of};
+use crate::storage::schema::system;
 use crate::storage::update::Dialect;
 use crate::storage::{Direction, Span, WARM_BATCH};
 
@@ -71,6 +73,15 @@ fn transactions<'a>(statements: &'a [Statement<'a>]) -> impl Iterator<Item = &'a
     statements.split_inclusive(|statement| statement.row.header.ends_transaction())
 }
 
+/// Whether it changes neither a definition nor the synchronous queue.
+#[inline]
+fn is_plain(transaction: &[Statement]) -> bool {
+    transaction.iter().all(|statement| match statement.write() {
+        Some(dml) => !system::contains(dml.space) || statement.meta.is_some() && is_carrier(dml),
+        None => statement.row.header.kind == Kind::NOP,
+    } && statement.row.header.wait() == Wait::Nothing)
+}
+
 /// A decision is a transaction by itself, and a vote is never sent as a row.
 #[inline]
 fn check_stands_alone(transaction: &[Statement]) -> Result<()> {
@@ -90,16 +101,25 @@ impl Database {
     pub fn replicate(&mut self, rows: &Rows, arrival: Arrival) -> Result<Progress> {
         let (statements, mut schema) = (rows.statements(), self.schema.clone());
         let mut lookahead = Lookahead { cold: &statements, warm: 0 };
-        let requester = self.builds.requester;
+        let (requester, start) = (self.builds.requester, self.journal.len());
+        let mut progress = Ok(Progress::Done);
         for transaction in transactions(&statements) {
             self.builds.requester = requester;
             if self.limbo.is_undoing() {
-                return Ok(Progress::Paused);
+                progress = Ok(Progress::Paused);
+                break;
+            }
+            if self.versions.has_stale && !is_plain(transaction) {
+                self.replay_deferred(start);
             }
             schema.follow(&self.schema);
-            self.replicate_one(transaction, &schema, &mut lookahead, arrival)?;
+            if let Err(error) = self.replicate_one(transaction, &schema, &mut lookahead, &arrival) {
+                progress = Err(error);
+                break;
+            }
         }
-        Ok(Progress::Done)
+        self.replay_deferred(start);
+        progress
     }
 
     #[inline]
@@ -108,7 +128,7 @@ impl Database {
         transaction: &[Statement],
         schema: &Schema,
         lookahead: &mut Lookahead,
-        Arrival { dialect, on_conflict, offered, sender }: Arrival,
+        arrival @ &Arrival { dialect, offered, sender, .. }: &Arrival,
     ) -> Result<()> {
         let Some(closing) = transaction.last().map(|statement| statement.row.header) else {
             return Ok(());
@@ -144,35 +164,35 @@ impl Database {
             None if has_writes => self.limbo.admit(closing.origin, closing.wait())?,
             None => Admission::Apply,
         };
-        let (met, changes) = (self.conflicts.len(), self.pending.count());
+        let (met, changes) = (self.incidents.len(), self.pending.count());
         let is_void = admission == Admission::Void;
         let closing = &if is_void { closing.waiting_for(Wait::Nothing) } else { *closing };
+        let may_defer = is_plain(fresh);
         self.atomically(schema, |database| {
             for statement in fresh {
                 lookahead.step(database);
                 let mut header = *statement.row.header;
-                let executed = if is_void {
-                    Ok(Record::Nop)
-                } else {
-                    database.execute_logged(statement, dialect, true)
-                };
-                let record = match (executed, statement.write()) {
-                    (Err(error), Some(dml)) if error.code == Code::TUPLE_FOUND => {
-                        header = header.rewritten();
-                        database.settle_conflict(&header, dml, dialect, on_conflict, error)?
-                    }
-                    (record, _) => record?,
-                };
                 header.place_in_transaction(first, closing.lsn, closing);
-                let space = statement.write().map_or(SpaceId(0), |dml| dml.space);
-                database.journal.add_replicated(header, statement.row.body, space, record);
+                let record = match &statement.dml {
+                    _ if is_void => Record::Nop,
+                    Ok(Some(dml)) => {
+                        database.replicate_write(header, (statement, dml), arrival, may_defer)?;
+                        continue;
+                    }
+                    Ok(None) => Record::Request,
+                    Err(malformed) => return Err(malformed.clone()),
+                };
+                database.journal.add_replicated(header, statement.row.body, SpaceId(0), record);
             }
             Ok(())
         })
         .inspect_err(|_| {
-            let is_undone = |(_, resolution): &mut _| !matches!(resolution, Resolution::Stop);
-            self.conflicts.extract_if(met.., is_undone).for_each(drop);
+            self.incidents.extract_if(met.., |incident| !incident.is_stop()).for_each(drop);
+            self.rewind_versions();
         })?;
+        if !self.stops.is_empty() {
+            self.stops.remove(&closing.origin);
+        }
         self.journal.vclock.set(closing.origin, closing.lsn);
         match decision {
             _ if is_void => {}
@@ -197,20 +217,21 @@ impl Database {
         }
     }
 
+    /// Whether this replica holds no tuples of the space.
     #[inline]
-    fn execute_logged(
+    pub(super) fn is_left_out(&self, space: SpaceId) -> bool {
+        let selection = &self.catalog.selection;
+        selection.is_partial() && self.catalog.find(space).is_some_and(|it| !selection.has(&it.def))
+    }
+
+    #[inline]
+    pub(super) fn execute_logged(
         &mut self,
-        statement: &Statement,
+        dml: &Dml,
         dialect: Dialect,
         is_from_peer: bool,
     ) -> Result<Record> {
-        let Some(dml) = statement.dml.as_ref().map_err(Error::clone)? else {
-            return Ok(Record::Request);
-        };
-        let selection = &self.catalog.selection;
-        if selection.is_partial()
-            && self.catalog.find(dml.space).is_some_and(|space| !selection.has(&space.def))
-        {
+        if self.is_left_out(dml.space) {
             return Ok(Record::Nop);
         }
         self.follow_sequence(dml)?;
@@ -277,9 +298,11 @@ impl Database {
                     self.undo_rejected();
                 }
                 self.vote = statement.vote().unwrap_or(self.vote);
-                self.execute_logged(statement, dialect, false)
-                    .map(drop)
-                    .or_else(|error| on_error(header, error))?;
+                let applied = match &statement.dml {
+                    Ok(Some(effect)) => self.recover_write(statement, effect, dialect),
+                    other => other.as_ref().map(drop).map_err(Error::clone),
+                };
+                applied.or_else(|error| on_error(header, error))?;
             }
             if let Some((first, last)) = shared.filter(|_| has_writes || wait == Wait::Quorum) {
                 // Only a node that had let the queued transactions stand can have logged this after them.
@@ -290,6 +313,7 @@ impl Database {
                 self.enqueue((first, &last.waiting_for(wait)), before);
             }
         }
+        self.refresh_stale();
         Ok(())
     }
 

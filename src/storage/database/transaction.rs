@@ -311,7 +311,10 @@ impl Fork {
         });
         match repeated {
             Ok(()) => database.bundle_from(start, least, before),
-            Err(_) => database.journal.vclock = vclock,
+            Err(_) => {
+                database.journal.vclock = vclock;
+                database.rewind_versions();
+            }
         }
         repeated
     }

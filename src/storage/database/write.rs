@@ -72,12 +72,13 @@ impl Database {
         let author = self.admit(dml, writer.user, origin)?;
         let completed = self.complete(dml, writer.user)?;
         let dml = completed.as_ref().unwrap_or(dml);
+        let at = self.pending.count();
         let (change, record) = self.execute(dml, Source::Client(writer))?;
         // Every user may write some system spaces, and must not fill the log with requests that miss.
         let is_idle =
             system::contains(dml.space) && dml.space != system::SEQUENCE_DATA && change.is_none();
         let row = author.filter(|_| !is_idle).map(|author| {
-            let row = self.journal.add_own(author, dml, record, now);
+            let row = self.log_own(author, (dml, record), at, now);
             let has_sequel = matches!(dml.space, system::SPACE | system::CLUSTER);
             let sequel = match change.filter(|_| has_sequel).map(|at| self.pending.tuples_at(at)) {
                 Some((None, Some(created))) if dml.space == system::SPACE => {
@@ -228,8 +229,9 @@ impl Database {
         now: Timestamp,
     ) -> Result<Header> {
         let wait = self.limbo.admit_own(origin, self.limbo.is_synchronous_by_default)?;
+        let at = self.pending.count();
         let (_, record) = self.execute(&dml, Source::Log(Dialect::OURS))?;
-        Ok(self.journal.add_own((origin, wait), &dml, record, now))
+        Ok(self.log_own((origin, wait), (&dml, record), at, now))
     }
 }
 

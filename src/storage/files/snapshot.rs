@@ -12,7 +12,7 @@ use super::meta::Meta;
 use super::numbering::{Flaw, Numbering, Span};
 use super::reader::{Beyond, FileReader, Next};
 use super::{Directory, FileError, FileKind, Signature, collection};
-use crate::proto::{Dml, Header, InstanceUuid, Kind, Lsn};
+use crate::proto::{Dml, Header, InstanceUuid, Kind, Lsn, attach_versions};
 use crate::storage::disk::{Disk, File};
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::workers::map_in_order;
@@ -96,6 +96,7 @@ pub(super) fn write_with(
 fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
     let (mut tuples, mut consensus_meta, mut count) =
         (view.tuples().fuse(), view.consensus_meta.rows(), 0);
+    let mut versions = view.versions.encode(view.tuple_count());
     iter::from_fn(move || {
         let mut rows = Vec::with_capacity(BLOCK_SIZE + BLOCK_SIZE / 8);
         let mut put_header = |header: Header, rows: &mut Vec<u8>| {
@@ -106,7 +107,11 @@ fn blocks(view: &ReadView) -> impl Iterator<Item = Vec<u8>> {
             && let Some(tuple) = tuples.next()
         {
             put_header(Header { is_local: tuple.is_local, ..Header::of(Kind::INSERT) }, &mut rows);
+            let body = rows.len();
             Dml::encode_tuple_body(tuple.space, tuple.bytes, &mut rows);
+            if let Some(part) = versions.next() {
+                attach_versions(&part, body, &mut rows);
+            }
         }
         if rows.is_empty() {
             for (header, body) in consensus_meta.drain(..) {

@@ -1,5 +1,6 @@
 //! How an index orders tuples, and how a request's key is checked and compared with them.
 
+mod identity;
 mod sought;
 
 use std::cmp::Ordering;
@@ -14,6 +15,7 @@ use super::tuple::Tuple;
 use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
 use crate::proto::{Code, Result};
 
+pub use identity::KeyId;
 pub use sought::{Like, Probe};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -487,10 +489,21 @@ impl KeyDef {
     /// A key that tells `entry` from every other in the index. For a primary index, its key.
     pub fn position_of(&self, entry: Entry) -> Vec<u8> {
         let mut key = Vec::new();
-        key.array(self.parts.len());
-        for part in &self.parts {
-            key.raw(part.seek(entry).and_then(|mut value| value.value().ok()).unwrap_or(NIL));
-        }
+        self.put_position(entry.into(), &mut key);
         key
+    }
+
+    /// Appends the key of `tuple`. The index must not be multikey.
+    #[inline]
+    pub fn put_key_of(&self, tuple: &[u8], out: &mut Vec<u8>) {
+        self.put_position(Place { tuple, item: 0 }, out)
+    }
+
+    #[inline]
+    fn put_position(&self, place: Place, out: &mut Vec<u8>) {
+        out.array(self.parts.len());
+        for part in &self.parts {
+            out.raw(part.seek(place).and_then(|mut value| value.value().ok()).unwrap_or(NIL));
+        }
     }
 }

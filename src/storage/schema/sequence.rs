@@ -2,7 +2,7 @@
 
 use super::identifier;
 use crate::proto::msgpack::{Malformed, Reader, Token};
-use crate::proto::{Code, Result, SequenceId, SpaceId, UserId};
+use crate::proto::{Code, ReplicaId, Result, SequenceId, SpaceId, UserId};
 use crate::storage::path::{self, Step};
 use crate::storage::tuple::Tuple;
 
@@ -68,6 +68,25 @@ impl Sequence {
                     .error(format!("Sequence '{}' has overflowed", self.name)))
             }
         }
+    }
+
+    /// This is like [`next`](Self::next), and with a `master` gives only every 32nd value: those that no other gives.
+    pub fn next_for(&self, master: Option<ReplicaId>, last: Option<i64>) -> Result<i64> {
+        const COUNT: i128 = ReplicaId::COUNT as i128;
+        let mut value = self.next(last)?;
+        let Some(master) = master else { return Ok(value) };
+        // A cyclic sequence may have to start over on the way.
+        for _ in 0..2 * COUNT {
+            let steps = i128::from(value).div_euclid(self.step.into());
+            if steps.rem_euclid(COUNT) == master.get().into() {
+                return Ok(value);
+            }
+            value = self.next(Some(value))?;
+        }
+        Err(Code::SEQUENCE_OVERFLOW.error(format!(
+            "Sequence '{}' has no value for this master; with several masters it needs a range of {COUNT} steps",
+            self.name
+        )))
     }
 
     /// Whether an explicit `value` moves the sequence on from `last`.

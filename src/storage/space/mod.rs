@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 
 use super::format::Format;
 use super::index::{Collision, Index};
+use super::key::{KeyId, Part};
 use super::schema::{IndexDef, IndexKind, SpaceDef, system};
 use super::tree::{Family, LeafCursor, Tree};
 use super::tuple::Tuple;
@@ -214,10 +215,47 @@ impl Space {
         self.primary().ok().map(|index| index.order.position_of(index.order.entry(tuple)))
     }
 
+    /// Gives the tuple that has this primary key.
+    pub fn get(&self, key: &[u8]) -> Option<&Tuple> {
+        let primary = self.indexes.first()?;
+        primary.get(&primary.order.exact(key).ok()?)
+    }
+
+    /// Two spaces sort their primary keys alike if this is the same.
+    pub fn key_definition(&self) -> String {
+        let parts = self.indexes.iter().take(1).flat_map(|primary| &primary.def.parts);
+        let describe = |part: &Part| {
+            let Part { field, path, kind, is_descending, is_hashed, .. } = part;
+            let collation = part.collation.as_ref().map(|collation| collation.id);
+            format!("{field} {path:?} {kind} {collation:?} {is_descending} {is_hashed};")
+        };
+        parts.map(describe).collect()
+    }
+
+    /// Returns `None` unless `key` is a primary key of this space.
+    pub fn identify(&self, key: &[u8]) -> Option<KeyId> {
+        self.indexes.first()?.order.identify(key)
+    }
+
+    #[inline]
+    pub fn unique_secondaries(&self) -> impl Iterator<Item = &Index> {
+        self.indexes.iter().skip(1).filter(|index| index.def.is_unique)
+    }
+
+    #[inline]
+    pub fn has_unique_secondary(&self) -> bool {
+        self.unique_secondaries().next().is_some()
+    }
+
+    /// Gives an empty space that takes the same tuples, and refuses none for a secondary key.
+    pub fn emptied_of_all_but_primary(&self) -> Option<Self> {
+        let empty = Self::empty(self.def.clone(), vec![self.indexes.first()?.def.clone()]).ok()?;
+        Some(Self { format: self.format.clone(), ..empty })
+    }
+
     /// The tuple that has the primary key of `tuple`, which need not fit the format.
     pub fn find_like(&self, tuple: &[u8]) -> Option<&Tuple> {
-        let (primary, key) = (self.primary().ok()?, self.key_of(&Tuple::new(tuple))?);
-        primary.get(&primary.order.exact(&key).ok()?)
+        self.get(&self.key_of(&Tuple::new(tuple))?)
     }
 
     /// Gives the tuples in the order of the primary key.

@@ -3,6 +3,7 @@
 mod compute;
 mod dialect;
 mod draft;
+mod fields;
 mod parse;
 
 use super::format::Format;
@@ -10,6 +11,7 @@ use crate::proto::{Code, Result};
 use draft::Draft;
 
 pub use dialect::{Author, Dialect};
+pub use fields::Fields;
 pub use parse::Program;
 
 /// The items of arrays and maps that the operations of one request may move or search between them.

@@ -19,6 +19,7 @@ use super::held::Held;
 use super::input::Suspension;
 use super::scans::Scan;
 use super::{Attachment, Call, Caller, Effect, Environment, Execute, Executed};
+use crate::proto::comparison::{COMPARE, REPAIR};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::vshard;
@@ -523,7 +524,13 @@ impl BatchRun<'_> {
         let (user, is_operator) = (self.user()?, self.caller.is_operator);
         match self.data() {
             Ok(data) => {
-                _ = data.database.access(Visibility::Committed).check_call(user, function)?
+                let access = data.database.access(Visibility::Committed);
+                match function {
+                    // A replica's user may fetch all the data, and so may compare it.
+                    COMPARE => access.check_universe(user, Privileges::READ)?,
+                    REPAIR => access.check_universe(user, Privileges::EVERYTHING)?,
+                    _ => _ = access.check_call(user, function)?,
+                }
             }
             Err(_) if is_operator && matches!(function, "box.info" | "box.cfg") => {}
             Err(refusal) => return Err(refusal),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::proto::msgpack::{self, Encode, Token, encoded};
-use crate::proto::{Dml, SpaceId, UserId};
+use crate::proto::{Dml, ReplicaId, SpaceId, UserId};
 use crate::storage::Tuple;
 use crate::storage::schema::{IndexDef, SpaceDef, system};
 use crate::typed::{Error, ErrorKind, Result};
@@ -13,6 +13,8 @@ pub struct Existing {
     tuples: BTreeMap<SpaceId, Vec<Tuple>>,
     /// Who declares, and so owns what is created.
     pub(super) user: UserId,
+    /// The node has this id, and other masters may be creating objects meanwhile.
+    pub(super) master: Option<ReplicaId>,
 }
 
 pub(super) fn number(tuple: &Tuple, field: u32) -> Option<u32> {
@@ -26,9 +28,12 @@ impl Existing {
     };
 
     /// `tuples` are those of each of [`SPACES`](Self::SPACES).
-    pub fn new(user: &str, tuples: [Vec<Tuple>; 9]) -> Result<Self> {
-        let mut existing =
-            Self { tuples: Self::SPACES.into_iter().zip(tuples).collect(), user: UserId::GUEST };
+    pub fn new(user: &str, master: Option<ReplicaId>, tuples: [Vec<Tuple>; 9]) -> Result<Self> {
+        let mut existing = Self {
+            tuples: Self::SPACES.into_iter().zip(tuples).collect(),
+            user: UserId::GUEST,
+            master,
+        };
         let id = existing.id_named(system::USER, user);
         existing.user = UserId(id.ok_or_else(|| {
             Error::new(ErrorKind::AccessDenied, format!("there is no user '{user}'"))

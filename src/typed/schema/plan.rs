@@ -7,7 +7,7 @@ use super::existing::{Existing, number};
 use super::{Field, Grant, IndexSchema, Part, Schema, SpaceSchema, Subject, User};
 use crate::proto::auth::{self, PasswordHash};
 use crate::proto::msgpack::{self, Encode, Token, encoded};
-use crate::proto::{Dml, IndexId, Operations, SpaceId, Write};
+use crate::proto::{Dml, IndexId, Operations, ReplicaId, SpaceId, Write};
 use crate::storage::schema::{IndexDef, Privileges, Scope, SpaceDef, system};
 use crate::storage::{FieldType, Tuple};
 use crate::typed::{Error, ErrorKind, Result};
@@ -139,7 +139,11 @@ impl Plan {
 
     fn next_id(&self, space: SpaceId, first: u32) -> u32 {
         let ids = self.existing.of(space).filter_map(|tuple| number(tuple, 0));
-        ids.filter(|id| *id < FIRST_UNRECORDED_ID).map(|id| id + 1).fold(first, u32::max)
+        let next =
+            ids.filter(|id| *id < FIRST_UNRECORDED_ID).map(|id| id + 1).fold(first, u32::max);
+        // Each master has every 32nd id to itself. The first has 512, as a lone one does.
+        let Some(master) = self.existing.master else { return next };
+        next + (u32::from(master.get()) - 1).wrapping_sub(next) % ReplicaId::COUNT as u32
     }
 
     fn space(&mut self, space: &SpaceSchema) -> Result<()> {

@@ -84,8 +84,9 @@ impl<'a> Recovery<'a> {
         cancel: &'a AtomicBool,
     ) -> Result<Self, FileError> {
         let mut findings = Findings::new(options);
-        let Base { database, meta, passed_over, is_salvaged } =
+        let Base { mut database, meta, passed_over, is_salvaged } =
             base::load(directory, &mut findings, cancel)?;
+        database.set_version_rules(options.versions);
         // The rows of a damaged snapshot may be in no peer's log, and its local ones are in none.
         findings.options.has_peers &= passed_over.is_empty();
         Ok(Self {

@@ -27,12 +27,14 @@ use tracing::warn;
 
 use crate::proto::ForkPoint;
 use crate::storage::files::FileError;
+use crate::storage::versions::Rules;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Options {
     pub force: bool,
     /// Rows that are missing may come back by replication.
     pub has_peers: bool,
+    pub versions: Rules,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,7 +80,7 @@ pub enum Action {
     Stop,
 }
 
-pub fn decide(finding: Finding, Options { force, has_peers }: Options) -> Action {
+pub fn decide(finding: Finding, Options { force, has_peers, .. }: Options) -> Action {
     use Finding::*;
     match finding {
         NoEndMarker

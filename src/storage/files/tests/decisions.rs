@@ -90,7 +90,13 @@ fn check(damage: impl Fn(&mut Scene), columns: [Expect; 3]) {
         let mut scene = Scene::new();
         damage(&mut scene);
         let (before, directory) = (scene.files(), &scene.site.directory.clone());
-        let recover = |force| recovery::recover(directory, Options { force, has_peers }, &RUNNING);
+        let recover = |force| {
+            recovery::recover(
+                directory,
+                Options { force, has_peers, ..Options::default() },
+                &RUNNING,
+            )
+        };
         let (recovered, keys) = match (recover(force), expected) {
             (Ok(recovered), GoOn(keys) | Refetch(keys) | Salvage(keys)) => (recovered, keys),
             (Err(error), Stop(text)) => {
@@ -318,7 +324,12 @@ fn a_salvage_is_remembered_against_each_member_that_holds_the_dropped_row() {
     scene.forge_insert(system::CLUSTER, json!([2, peer]));
     scene.forge(1, Kind::NOP, &[]);
     let directory = &scene.site.directory;
-    recovery::recover(directory, Options { force: true, has_peers: true }, &RUNNING).unwrap();
+    recovery::recover(
+        directory,
+        Options { force: true, has_peers: true, ..Options::default() },
+        &RUNNING,
+    )
+    .unwrap();
     let differs_at = |vclock: &str| {
         Divergences::load(directory).unwrap().from(peer, &vclock.parse().unwrap(), false)
     };

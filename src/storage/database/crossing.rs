@@ -1,0 +1,521 @@
+//! Applying a peer's write in its place among the writes that its author had not seen.
+//!
+//! The row is logged as its effect here, with the author's request beside it if the two differ. So recovery, change
+//! streams and Tarantool get the right data from this log by running it, and a lycosa node gets what it needs to
+//! place the write among its own.
+
+use super::conflict::{Conflict, ConflictKind, Incident, OnConflict, Override, Resolution};
+use super::remember::{Key, Stamped, Subject};
+use super::{Arrival, Database};
+use crate::proto::msgpack::{Encode, encoded};
+use crate::proto::{
+    Code, Dml, Error, Header, Lsn, Result, RowMeta, RowRole, SpaceId, Statement, Write,
+};
+use crate::storage::Author;
+use crate::storage::dml::{Record, Source};
+use crate::storage::schema::system;
+use crate::storage::space::Space;
+use crate::storage::tuple::Tuple;
+use crate::storage::update::{Dialect, OnFailure, Program};
+use crate::storage::versions::{Newcomer, Op, Place, Rank, Replayed, Side};
+
+pub(super) struct PeerRow<'a> {
+    pub header: &'a Header,
+    /// This is the author's request.
+    pub dml: &'a Dml<'a>,
+    pub stamped: Stamped,
+    pub dialect: Dialect,
+    pub on_conflict: OnConflict<'a>,
+    /// The later writes to its key may run again at the end of its batch, instead of now.
+    may_defer: bool,
+}
+
+/// What a row has done here.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub record: Record,
+    pub also: Vec<Dml<'static>>,
+    /// This is `Write` if it has run in its turn.
+    pub role: RowRole,
+}
+
+impl Outcome {
+    pub fn imposed(record: Record) -> Self {
+        Self { record, role: RowRole::Imposed, ..Self::default() }
+    }
+
+    fn late(record: Record) -> Self {
+        Self { record, role: RowRole::Late, ..Self::default() }
+    }
+
+    fn of_writes(mut writes: Vec<Dml<'static>>) -> Self {
+        match writes.len() {
+            1 => Self::late(Record::Instead(writes.remove(0).write.into())),
+            _ => Self { also: writes, ..Self::late(Record::Nop) },
+        }
+    }
+}
+
+/// A NOP has no body, so a row that must carry metadata and change nothing deletes a key that is never there.
+fn carrier() -> Dml<'static> {
+    Dml::delete(system::SCHEMA, encoded(|out| out.array(1).str("")))
+}
+
+pub(super) fn is_carrier(dml: &Dml) -> bool {
+    *dml == carrier()
+}
+
+/// Any client of a Tarantool can put metadata into a row, and must gain no right by that.
+fn trusted_meta<'a>(statement: &Statement<'a>, effect: &Dml, arrival: &Arrival) -> RowMeta<'a> {
+    let mut meta = statement.meta.map(RowMeta::decode).unwrap_or_default();
+    if arrival.dialect.author == Author::Tarantool {
+        let is_covered = |original: &Dml| {
+            effect.space == system::SCHEMA
+                || effect.space == original.space && !system::contains(effect.space)
+        };
+        meta.original = meta.original.filter(is_covered);
+        if arrival.sender.is_some_and(|sender| sender.id == statement.row.header.origin) {
+            meta = RowMeta::default();
+        }
+    }
+    // This node works out the effects for itself.
+    meta.also.clear();
+    meta
+}
+
+impl Database {
+    /// Applies one row of a peer, and logs it under `header`.
+    #[inline]
+    pub(super) fn replicate_write(
+        &mut self,
+        header: Header,
+        (statement, effect): (&Statement, &Dml),
+        arrival: &Arrival,
+        may_defer: bool,
+    ) -> Result<()> {
+        let mut meta = match statement.meta {
+            Some(_) => trusted_meta(statement, effect, arrival),
+            None => RowMeta::default(),
+        };
+        let stamped = self.stamp_logged(&header, &meta);
+        let original = meta.original.take();
+        let (dml, Arrival { dialect, on_conflict, .. }) =
+            (original.as_ref().unwrap_or(effect), *arrival);
+        let may_defer = may_defer && !system::contains(dml.space);
+        let row = PeerRow { header: &header, dml, stamped, dialect, on_conflict, may_defer };
+        let outcome = match meta.role {
+            _ if self.is_left_out(dml.space) => Outcome::imposed(Record::Nop),
+            RowRole::Fixup => self.take_fixup(&row),
+            _ if !self.is_versioned() => self.run_in_turn(&row)?,
+            RowRole::Withdrawal => self.take_withdrawal(&row)?,
+            _ if self.versions.has_stale || self.versions.may_cross(header.origin) => {
+                self.merge(&row)?
+            }
+            _ => self.run_in_turn(&row)?,
+        };
+        match outcome {
+            Outcome { record: Record::Request, role: RowRole::Write, also }
+                if statement.meta.is_none() && also.is_empty() =>
+            {
+                self.journal.add_replicated(header, statement.row.body, dml.space, Record::Request)
+            }
+            outcome => {
+                let header = if original.is_some() { header.restored() } else { header };
+                self.log_outcome(header, (dml, stamped.is_ordered), meta, outcome)
+            }
+        }
+        Ok(())
+    }
+
+    fn log_outcome(
+        &mut self,
+        header: Header,
+        (dml, is_ordered): (&Dml, bool),
+        mut meta: RowMeta,
+        Outcome { record, also, role }: Outcome,
+    ) {
+        let is_authors = matches!(record, Record::Request);
+        meta.role = match (meta.role, role) {
+            (_, RowRole::Imposed) => RowRole::Imposed,
+            (RowRole::Write | RowRole::Late, _) if !is_ordered && !is_authors => RowRole::Imposed,
+            (RowRole::Write | RowRole::Late, role) => role,
+            (role, _) => role,
+        };
+        if meta.role == RowRole::Imposed && !is_authors && meta.context.is_none() && also.is_empty()
+        {
+            return self.journal.add_replicated(header.rewritten(), &[], dml.space, record);
+        }
+        self.owe_fixups_for(&also);
+        let (header, effect) = match record {
+            Record::Request => (header, dml.clone()),
+            Record::Instead(write) => (header.rewritten(), Dml { space: dml.space, write: *write }),
+            Record::Nop => (header.rewritten(), carrier()),
+        };
+        let has_original = !is_authors && !matches!(meta.role, RowRole::Imposed | RowRole::Fixup);
+        let original = has_original.then(|| dml.clone());
+        self.journal.add_effect(header, &effect, &RowMeta { original, also, ..meta });
+    }
+
+    /// Runs a write after all that are here.
+    #[inline]
+    fn run_in_turn(&mut self, row: &PeerRow) -> Result<Outcome> {
+        let at = self.pending.count();
+        match self.execute_logged(row.dml, row.dialect, true) {
+            Ok(record) => {
+                if self.is_versioned() {
+                    self.remember_from(at, row.stamped, row.dml);
+                }
+                Ok(Outcome { record, ..Outcome::default() })
+            }
+            Err(error) => self.run_refused(row, error),
+        }
+    }
+
+    #[cold]
+    fn run_refused(&mut self, row: &PeerRow, error: Error) -> Result<Outcome> {
+        if error.code != Code::TUPLE_FOUND {
+            return Err(error);
+        }
+        if let Some(outcome) = self.settle_duplicate(row, &row.dml.write, error.clone())? {
+            return Ok(outcome);
+        }
+        let key = self.key_of(row.dml).ok_or(error)?;
+        let local = self.value_of(row.dml.space, &key.bytes);
+        self.reorder(row, &key, local.as_ref())
+    }
+
+    fn merge(&mut self, row: &PeerRow) -> Result<Outcome> {
+        let seen = self.versions.seen_by(row.header.origin);
+        let (newcomer, subject) = (self.newcomer(row.stamped, &seen), Subject::of(row.dml));
+        let space = if let Subject::Space(space, _) = subject { space } else { row.dml.space };
+        if self.versions.is_dropped_for(newcomer, space, &self.catalog) {
+            let mut lost = self.override_by(row, space, Side::Remote);
+            lost.reason = Some("its space has been dropped".into());
+            self.incidents.push(Incident::Overridden(lost));
+            return Ok(Outcome::late(Record::Nop));
+        }
+        let is_too_late = self.versions.is_too_late(newcomer);
+        self.doubts.note_lateness(is_too_late, newcomer.is_ordered);
+        match (subject, self.key_of(row.dml)) {
+            (Subject::Space(space, op), _) => self.merge_emptying(row, newcomer, space, op),
+            (Subject::Key, Some(key)) => {
+                let place = self.versions.place(newcomer, key.id, row.dml, &self.catalog);
+                self.merge_key(row, &key, place, is_too_late && newcomer.is_ordered)
+            }
+            _ => self.run_in_turn(row),
+        }
+    }
+
+    fn merge_key(
+        &mut self,
+        row: &PeerRow,
+        key: &Key,
+        place: Place,
+        is_too_late: bool,
+    ) -> Result<Outcome> {
+        let (space, write) = (row.dml.space, &row.dml.write);
+        self.follow_up(space, &key.bytes, place.crossed);
+        if place.rank == Rank::Last && !place.crossed.any && !is_too_late {
+            return self.run_in_turn(row);
+        }
+        let local = self.value_of(space, &key.bytes);
+        let finds_no_row = matches!(write, Write::Update { .. }) && local.is_none();
+        let loser =
+            place.loser.or((finds_no_row && place.follows_replacement).then_some(Side::Remote));
+        let lost = loser.or(is_too_late.then_some(Side::Local)).and_then(|side| {
+            let remote = self.catalog.find(space).and_then(|it| preview(it, write, local.as_ref()));
+            let is_same = local.as_ref().map(Tuple::bytes) == remote.as_ref().map(Tuple::bytes);
+            let is_news = !is_same
+                || loser.is_some() && matches!(write, Write::Update { .. }) && local.is_none();
+            let (key, local) = (Some(Tuple::new(&key.bytes)), local.clone());
+            (is_news && (loser.is_some() || local.is_some())).then(|| Override {
+                key,
+                local,
+                remote,
+                is_guess: loser.is_none(),
+                ..self.override_by(row, space, side)
+            })
+        });
+        if let Some(lost) = lost.as_ref().filter(|lost| !lost.is_guess)
+            && let Some((conflict, resolution)) = self.consult(row, lost)
+        {
+            return self.impose(row, conflict, resolution, stopped_by_resolver(lost));
+        }
+        let first_refusal = self.incidents.len();
+        let outcome = self.place_write(row, key, Place { loser, ..place }, local.as_ref())?;
+        if let Some(lost) = lost.filter(|_| outcome.role != RowRole::Imposed) {
+            // A write that loses in two ways is one conflict.
+            let is_own =
+                |it: &mut Incident| lost.loser == Side::Remote && it.is_loss_of(row.header);
+            self.incidents.extract_if(first_refusal.., is_own).for_each(drop);
+            let stored = self.value_of(space, &key.bytes);
+            self.incidents.push(Incident::Overridden(Override { stored, ..lost }));
+        }
+        Ok(outcome)
+    }
+
+    fn place_write(
+        &mut self,
+        row: &PeerRow,
+        key: &Key,
+        place: Place,
+        local: Option<&Tuple>,
+    ) -> Result<Outcome> {
+        let (dml, at) = (row.dml, self.pending.count());
+        let defers = place.rank == Rank::Far && row.may_defer && self.may_defer(dml);
+        let is_tried = place.rank == Rank::Last || defers && place.loser != Some(Side::Remote);
+        let tried = match (place.rank, &dml.write) {
+            (Rank::Moot, _) => {
+                return self.follow_sequence(dml).map(|()| Outcome::late(Record::Nop));
+            }
+            _ if is_tried => Some(self.execute_logged(dml, row.dialect, true)),
+            (_, Write::Insert { tuple }) if !place.is_replaced => {
+                self.catalog.space(dml.space)?.check_vacant(&Tuple::new(tuple)).err().map(Err)
+            }
+            _ => None,
+        };
+        let record = match tried {
+            Some(Ok(record)) if place.rank == Rank::Last => {
+                self.remember_from(at, row.stamped, dml);
+                return Ok(Outcome { record, ..Outcome::default() });
+            }
+            Some(Ok(record)) => record,
+            Some(Err(error)) if error.code == Code::TUPLE_FOUND => {
+                match self.settle_duplicate(row, &dml.write, error)? {
+                    Some(outcome) => return Ok(outcome),
+                    None => Record::Nop,
+                }
+            }
+            // A write may fail for what a crossing one has done to its row. Any other failure shows other data.
+            Some(Err(error)) if !is_refusal(&error, dml, place, row.stamped) => return Err(error),
+            Some(Err(_)) | None => Record::Nop,
+        };
+        if !defers {
+            return self.reorder(row, key, local);
+        }
+        self.follow_sequence(dml)?;
+        self.insert_stale(row.stamped, dml, key, local);
+        self.versions.has_stale = true;
+        Ok(Outcome::late(record))
+    }
+
+    /// The replay at the end of a batch cannot stop the link, so it must meet no unique key by surprise.
+    fn may_defer(&self, dml: &Dml) -> bool {
+        let Some(space) = self.catalog.find(dml.space) else { return false };
+        let mut unique = space.unique_secondaries().flat_map(|index| &index.def.parts);
+        match &dml.write {
+            _ if self.versions.rules().resolves || !space.has_unique_secondary() => true,
+            Write::Update { operations, .. } => Program::parse(operations, &space.format)
+                .is_ok_and(|program| !unique.any(|part| program.may_change(part.field))),
+            _ => false,
+        }
+    }
+
+    /// Runs the write in its place, and the later ones again. Its key held `local` when it came.
+    fn reorder(&mut self, row: &PeerRow, key: &Key, local: Option<&Tuple>) -> Result<Outcome> {
+        self.follow_sequence(row.dml)?;
+        self.insert_stale(row.stamped, row.dml, key, local);
+        let space = self.catalog.space(row.dml.space)?;
+        let replayed = self.versions.replay(Some(key.id), space, space);
+        let result = match &replayed.values[..] {
+            [(_, Some(tuple))] => Some(Write::Replace { tuple: tuple.bytes().to_vec().into() }),
+            _ => None,
+        };
+        match (self.carry_out(row.dml.space, replayed), result) {
+            (Err(error), Some(result)) if error.code == Code::TUPLE_FOUND => {
+                let mut before = self.journal.vclock.clone();
+                before.set(row.header.origin, Lsn(row.header.lsn.0 - 1));
+                self.versions.retract(&before, &self.catalog);
+                self.settle_duplicate(row, &result, error.clone())?.ok_or(error)
+            }
+            (writes, _) => writes.map(Outcome::of_writes),
+        }
+    }
+
+    fn merge_emptying(
+        &mut self,
+        row: &PeerRow,
+        newcomer: Newcomer,
+        space: SpaceId,
+        op: Op,
+    ) -> Result<Outcome> {
+        let before = self.catalog.find(space).cloned();
+        let record = self.execute_logged(row.dml, row.dialect, true)?;
+        let Some(before) = before else { return Ok(Outcome { record, ..Outcome::default() }) };
+        let met = self.versions.empty(newcomer, row.stamped.label(space, op), &self.catalog);
+        met.crossed.iter().for_each(|(key, crossed)| self.follow_up(space, key, *crossed));
+        let mut replayed = self.versions.replay(None, &before, self.catalog.space(space)?);
+        let kept = met.kept.into_iter().map(|key| (before.get(&key).cloned(), key));
+        replayed.values.extend(kept.map(|(value, key)| (key, value)));
+        for key in met.lost.into_iter().filter(|_| newcomer.is_ordered) {
+            let Some(local) = before.get(&key).cloned() else { continue };
+            let (key, local) = (Some(Tuple::new(&key)), Some(local));
+            let lost = Override { key, local, ..self.override_by(row, space, Side::Local) };
+            match self.consult(row, &lost).filter(|_| op == Op::Truncate) {
+                Some((conflict, resolution)) => {
+                    replayed.values.extend(self.spare(conflict, resolution, &lost)?)
+                }
+                None => self.incidents.push(Incident::Overridden(lost)),
+            }
+        }
+        self.note_refusals(&before, &mut replayed);
+        Ok(Outcome { record, also: self.carry_out(space, replayed)?, role: RowRole::Write })
+    }
+
+    /// Gives what the resolver wants a key to hold after a truncation.
+    fn spare(
+        &mut self,
+        conflict: Conflict,
+        resolution: Resolution,
+        lost: &Override,
+    ) -> Result<Option<(Box<[u8]>, Option<Tuple>)>> {
+        let value = match &resolution {
+            Resolution::Skip => Some(conflict.local.clone()),
+            Resolution::Replace(tuple) => Some(tuple.clone()),
+            _ => None,
+        };
+        let is_stop = matches!(resolution, Resolution::Stop);
+        self.incidents.push(Incident::Settled(conflict, resolution));
+        if is_stop {
+            return Err(stopped_by_resolver(lost));
+        }
+        Ok(lost.key.as_ref().map(|key| (key.bytes().into(), value)))
+    }
+
+    fn take_withdrawal(&mut self, row: &PeerRow) -> Result<Outcome> {
+        let (space, seen) = (row.dml.space, self.versions.seen_by(row.header.origin));
+        let key = self.key_of(row.dml);
+        let contested =
+            key.filter(|key| self.versions.withdraw(space, key.id, &seen, &self.catalog));
+        let Some(key) = contested else {
+            let record = self.execute_logged(row.dml, row.dialect, true)?;
+            return Ok(Outcome { record, ..Outcome::default() });
+        };
+        self.owe_fixup(space, &key.bytes);
+        let current = self.catalog.space(space)?;
+        let replayed = self.versions.replay(Some(key.id), current, current);
+        self.carry_out(space, replayed).map(Outcome::of_writes)
+    }
+
+    /// Runs the writes again that the rows of this batch have left stale. The last row gets the further effects.
+    #[inline]
+    pub(super) fn replay_deferred(&mut self, batch_start: usize) {
+        if !self.versions.has_stale {
+            return;
+        }
+        if self.journal.len() == batch_start {
+            return self.refresh_stale();
+        }
+        self.versions.has_stale = false;
+        let (end, mut also) = (self.pending.take_end(), Vec::new());
+        for id in self.versions.stale_spaces(&self.catalog) {
+            let Some(space) = self.catalog.find(id) else { continue };
+            let (replayed, at) = (self.versions.replay(None, space, space), self.pending.count());
+            match self.carry_out(id, replayed) {
+                Ok(writes) => also.extend(writes),
+                Err(_) => {
+                    self.pending.undo(at, &mut self.catalog);
+                    self.doubts.note_lateness(true, true);
+                }
+            }
+        }
+        end.into_iter().for_each(|end| self.pending.push(end));
+        self.owe_fixups_for(&also);
+        self.journal.amend_last_write(batch_start, also);
+    }
+
+    /// Gives the data the results of a replay. Returns the writes that that took.
+    fn carry_out(&mut self, space: SpaceId, mut replayed: Replayed) -> Result<Vec<Dml<'static>>> {
+        let first_refusal = self.incidents.len();
+        if !replayed.refusals.is_empty() {
+            self.note_refusals(&self.catalog.space(space)?.clone(), &mut replayed);
+        }
+        let mut values = replayed.values;
+        values.retain(|(key, value)| {
+            self.value_of(space, key).as_ref().map(Tuple::bytes) != value.as_ref().map(Tuple::bytes)
+        });
+        values.sort_by_key(|(_, value)| value.is_some());
+        let (is_alone, mut writes, mut blocked) = (values.len() == 1, Vec::new(), Vec::new());
+        let mut write = |dml: Dml<'static>| {
+            self.execute(&dml, Source::Log(Dialect::OURS)).map(|_| writes.push(dml))
+        };
+        let mut written = values.iter().try_for_each(|(key, value)| {
+            let dml = Dml::set(space, key, value.as_ref().map(Tuple::bytes));
+            match write(dml.clone()) {
+                // Another row is yet to give the unique key up, and may want one of this row's.
+                Err(error) if error.code == Code::TUPLE_FOUND && !is_alone => {
+                    blocked.push(dml);
+                    write(Dml::set(space, key, None))
+                }
+                written => written,
+            }
+        });
+        written = written.and_then(|()| blocked.into_iter().try_for_each(write));
+        written.inspect_err(|_| self.incidents.truncate(first_refusal)).map(|()| writes)
+    }
+
+    /// Moves the refusals into the journal. `before` has the rows as they were before the replay.
+    fn note_refusals(&mut self, before: &Space, Replayed { values, refusals }: &mut Replayed) {
+        let own = self.schema.registry.own_id;
+        for refusal in refusals.drain(..) {
+            // A replay gives its values in the order of their keys.
+            let position = values.binary_search_by(|(key, _)| key.cmp(&refusal.key));
+            let stored = position.ok().and_then(|position| values[position].1.clone());
+            self.incidents.push(Incident::Overridden(Override::of(refusal, own, before, stored)));
+        }
+    }
+
+    /// Asks the resolver about a write that is to be overridden. Returns `None` if it has no objection.
+    fn consult(&self, row: &PeerRow, lost: &Override) -> Option<(Conflict, Resolution)> {
+        let resolver = row.on_conflict.resolver.filter(|_| !system::contains(lost.space))?;
+        let (kind, local, remote) = match (&lost.local, &lost.remote) {
+            (Some(local), Some(remote)) => (ConflictKind::Overwrite, local, remote),
+            (Some(local), None) => (ConflictKind::RemoteDelete, local, local),
+            (None, Some(remote)) => (ConflictKind::LocalDelete, remote, remote),
+            (None, None) => return None,
+        };
+        let space = self.catalog.find(lost.space)?;
+        let index = space.indexes().first().map(|it| it.def.name.clone()).unwrap_or_default();
+        let conflict =
+            Conflict::new(kind, space, index, [local.clone(), remote.clone()], row.header);
+        let resolution = resolver(&conflict);
+        (!matches!(resolution, Resolution::Default)).then_some((conflict, resolution))
+    }
+
+    fn override_by(&self, row: &PeerRow, space: SpaceId, loser: Side) -> Override {
+        let name = self.catalog.find(space).map(|it| it.def.name.clone()).unwrap_or_default();
+        let request = (row.dml.space == space).then(|| row.dml.detached().0.write);
+        Override::new((space, name), row.stamped.version, loser, request)
+    }
+}
+
+/// Whether a write that has failed counts as refused in its place, and leaves the link running.
+fn is_refusal(error: &Error, dml: &Dml, place: Place, row: Stamped) -> bool {
+    matches!(dml.write, Write::Update { .. } | Write::Upsert { .. })
+        && (place.crossed.any || place.rank != Rank::Last)
+        && row.is_ordered
+        && !system::contains(dml.space)
+        && !error.code.is_beyond_lycosa()
+}
+
+/// Gives what `write` would make of a key that holds `local`.
+fn preview(space: &Space, write: &Write, local: Option<&Tuple>) -> Option<Tuple> {
+    let (operations, on_failure, local) = match (write, local) {
+        (Write::Insert { tuple } | Write::Replace { tuple }, _)
+        | (Write::Upsert { tuple, .. }, None) => return Some(Tuple::new(tuple)),
+        (Write::Update { operations, .. }, Some(local)) => (operations, OnFailure::Fail, local),
+        (Write::Upsert { operations, .. }, Some(local)) => (operations, OnFailure::Skip, local),
+        _ => return None,
+    };
+    let program = Program::parse(operations, &space.format).ok();
+    let rules = (on_failure, Dialect::OURS);
+    let updated = program.and_then(|it| it.run(local.bytes(), &space.format, rules, false).ok());
+    Some(updated.map_or_else(|| local.clone(), |updated| Tuple::new(&updated.tuple)))
+}
+
+fn stopped_by_resolver(lost: &Override) -> Error {
+    Code::TUPLE_FOUND.error(format!(
+        "Two masters have changed one row of space \"{}\", and the resolver has stopped the link",
+        lost.name
+    ))
+}

@@ -1,0 +1,393 @@
+//! Giving each write its version and remembering it: this node's own, and those that recovery replays.
+
+use super::Database;
+use crate::proto::msgpack::{self, Token};
+use crate::proto::{
+    Dml, Header, IndexId, MemberSet, ReplicaId, Report, Result, RowMeta, RowRole, SpaceId,
+    Statement, Timestamp, Vclock, Wait, Write,
+};
+use crate::storage::Author;
+use crate::storage::catalog::Catalog;
+use crate::storage::dml::Record;
+use crate::storage::key::KeyId;
+use crate::storage::pending::{Change, ChangeCount};
+use crate::storage::schema::system;
+use crate::storage::space::Space;
+use crate::storage::tuple::Tuple;
+use crate::storage::update::Dialect;
+use crate::storage::versions::{self, Label, Newcomer, Op, Rank, Roster, Rules, Version, Versions};
+
+/// What a write is about.
+#[derive(Clone, Copy)]
+pub(super) enum Subject {
+    Key,
+    /// It truncates or drops this space.
+    Space(SpaceId, Op),
+    /// It is about nothing that the nodes must agree on.
+    Other,
+}
+
+impl Subject {
+    #[inline]
+    pub fn of(dml: &Dml) -> Self {
+        let whole = |op| Database::subject_of(dml).map_or(Self::Other, |id| Self::Space(id, op));
+        match (dml.space, &dml.write) {
+            (system::SEQUENCE_DATA, _) | (system::TRUNCATE, Write::Delete { .. }) => Self::Other,
+            (system::TRUNCATE, _) => whole(Op::Truncate),
+            (_, Write::Delete { index, .. } | Write::Update { index, .. })
+                if *index != IndexId::PRIMARY =>
+            {
+                Self::Other
+            }
+            (system::INDEX, Write::Delete { key, .. })
+                if msgpack::item(key, 1) == Some(Token::Uint(0)) =>
+            {
+                whole(Op::Drop)
+            }
+            (_, Write::DeleteRange { .. }) => Self::Other,
+            _ => Self::Key,
+        }
+    }
+}
+
+/// A row's version, and whether every node gives it that one.
+#[derive(Clone, Copy)]
+pub(super) struct Stamped {
+    pub version: Version,
+    pub is_ordered: bool,
+}
+
+impl Stamped {
+    #[inline]
+    pub fn label(self, space: SpaceId, op: Op) -> Label {
+        Label { version: self.version, is_ordered: self.is_ordered, space, op }
+    }
+}
+
+#[inline]
+pub(super) fn op_of(write: &Write) -> Op {
+    match write {
+        Write::Insert { .. } => Op::Insert,
+        Write::Replace { .. } => Op::Replace,
+        Write::Delete { .. } | Write::DeleteRange { .. } => Op::Delete,
+        Write::Update { .. } => Op::Update,
+        Write::Upsert { .. } => Op::Upsert,
+    }
+}
+
+#[inline]
+fn put_key(space: &Space, write: &Write, out: &mut Vec<u8>) {
+    match (write, space.indexes().first()) {
+        (
+            Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. },
+            primary,
+        ) => {
+            primary.inspect(|primary| primary.order.put_key_of(tuple, out));
+        }
+        (Write::Delete { key, .. } | Write::Update { key, .. }, _) => out.extend_from_slice(key),
+        (Write::DeleteRange { .. }, _) => {}
+    }
+}
+
+/// The primary key that a write names.
+pub(super) struct Key {
+    pub bytes: Vec<u8>,
+    pub id: KeyId,
+}
+
+/// Remembers a write that has run after all the others of its key, which held `before` then.
+#[inline]
+pub(super) fn remember(
+    (versions, catalog): (&mut Versions, &Catalog),
+    row: Stamped,
+    dml: &Dml,
+    before: Option<&Tuple>,
+) {
+    match (Subject::of(dml), catalog.find(dml.space)) {
+        (Subject::Key, Some(space)) => {
+            let op = match op_of(&dml.write) {
+                op if op.is_absolute() && !versions.keeps_whole_writes(space) => Op::Overwrite,
+                op => op,
+            };
+            let key = |out: &mut Vec<u8>| put_key(space, &dml.write, out);
+            versions.record(row.label(dml.space, op), key, before.map(Tuple::bytes), dml);
+        }
+        (Subject::Space(id, op), _) => versions.record(row.label(id, op), |_| {}, None, dml),
+        _ => {}
+    }
+}
+
+impl Database {
+    /// A lone member has nobody to cross, and while the synchronous queue has an owner, nobody else may write.
+    #[inline]
+    pub(super) fn is_versioned(&self) -> bool {
+        self.keeps_versions
+            && self.schema.registry.member_ids.len() > 1
+            && self.limbo.ownership().owner.is_none()
+            && self.limbo.is_empty()
+    }
+
+    pub fn versions(&self) -> &Versions {
+        &self.versions
+    }
+
+    pub(super) fn roster(&self) -> Roster {
+        Roster { own: self.schema.registry.own_id, members: self.schema.registry.member_ids }
+    }
+
+    pub fn set_version_rules(&mut self, rules: Rules) {
+        self.versions.set_rules(rules);
+    }
+
+    /// Takes what a member has said of itself, to `sender` if that is another.
+    pub fn hear(&mut self, sender: Option<ReplicaId>, report: Report, now: Timestamp) {
+        if self.roster().members.without(self.roster().own).contains(report.member) {
+            let is_first_hand = sender == Some(report.member);
+            self.versions.hear(report, is_first_hand, now);
+        }
+    }
+
+    /// The log of the member `id` has been at `vclock`.
+    pub fn note_position(&mut self, id: ReplicaId, vclock: &Vclock) {
+        self.versions.note_position(id, vclock);
+    }
+
+    /// Whether the next row of `origin` will be compared with the remembered writes.
+    pub fn may_cross(&mut self, origin: ReplicaId) -> bool {
+        self.is_versioned() && self.versions.may_cross(origin)
+    }
+
+    pub fn index_versions(&mut self, count: usize) {
+        self.versions.index_some(count, &self.catalog);
+    }
+
+    /// Drops the versions that are needed no more.
+    pub fn prune_versions(&mut self) {
+        self.versions.commit(&self.written.vclock, self.roster());
+    }
+
+    /// This must follow whatever undoes rows, once the data and the position are as they were before those.
+    pub(super) fn rewind_versions(&mut self) {
+        self.versions.rewind(&self.journal.vclock, &self.catalog);
+    }
+
+    /// This must follow each batch of a peer's rows.
+    pub fn advance_clock(&mut self, now: Timestamp) {
+        self.versions.advance_clock(now);
+    }
+
+    /// The members that take writes, less those that are on record as former masters.
+    pub fn masters(&self) -> MemberSet {
+        let membership = &self.schema.registry.membership;
+        let is_current = |id: &ReplicaId| {
+            membership
+                .members
+                .get(id)
+                .is_some_and(|it| !membership.former_masters.contains(&it.uuid))
+        };
+        self.versions.writers().iter().filter(is_current).collect()
+    }
+
+    /// Gives this node's id, if another master may be choosing keys and ids at the same time.
+    pub fn id_among_masters(&self) -> Option<ReplicaId> {
+        self.schema.registry.own_id.filter(|own| !self.masters().without(Some(*own)).is_empty())
+    }
+
+    pub(super) fn key_of(&self, dml: &Dml) -> Option<Key> {
+        let (space, mut bytes) = (self.catalog.find(dml.space)?, Vec::new());
+        put_key(space, &dml.write, &mut bytes);
+        Some(Key { id: space.identify(&bytes)?, bytes })
+    }
+
+    pub(super) fn value_of(&self, space: SpaceId, key: &[u8]) -> Option<Tuple> {
+        self.catalog.find(space)?.get(key).cloned()
+    }
+
+    /// This is like [`remember`], for a write whose changes start at `at`.
+    #[inline]
+    pub(super) fn remember_from(&mut self, at: ChangeCount, row: Stamped, dml: &Dml) {
+        let changed = self.pending.since(at).find_map(|change| match change {
+            Change::Tuple { space, old, .. } if *space == dml.space => Some(old.as_ref()),
+            _ => None,
+        });
+        // Of the writes that find a row, only an UPSERT can leave it alone.
+        let untouched = || match &dml.write {
+            Write::Upsert { tuple, .. } => self.catalog.find(dml.space)?.find_like(tuple),
+            _ => None,
+        };
+        remember((&mut self.versions, &self.catalog), row, dml, changed.unwrap_or_else(untouched));
+    }
+
+    /// Logs a write of this node, whose changes start at `at`.
+    #[inline]
+    pub(super) fn log_own(
+        &mut self,
+        author @ (origin, wait): (ReplicaId, Wait),
+        (dml, record): (&Dml, Record),
+        at: ChangeCount,
+        now: Timestamp,
+    ) -> Header {
+        if origin == ReplicaId::LOCAL || wait != Wait::Nothing || !self.is_versioned() {
+            return self.journal.add_own(author, dml, record, now);
+        }
+        let instead;
+        let dml = match record {
+            Record::Request => dml,
+            Record::Instead(write) => {
+                instead = Dml { space: dml.space, write: *write };
+                &instead
+            }
+            Record::Nop => return self.journal.add_own(author, dml, Record::Nop, now),
+        };
+        let (version, mut meta) = self.versions.stamp(origin, &self.journal.vclock, now);
+        match !self.stops.is_empty() && self.withdraws(dml) {
+            true => meta.role = RowRole::Withdrawal,
+            false => self.remember_from(at, Stamped { version, is_ordered: true }, dml),
+        }
+        let header = self.journal.add_own(author, dml, Record::Request, now);
+        self.journal.attach(&meta);
+        header
+    }
+
+    /// An operator deletes the row at which a link has stopped so that the peer's row can take its place. As a
+    /// later write, that DELETE would override the peer's row instead.
+    #[cold]
+    fn withdraws(&mut self, dml: &Dml) -> bool {
+        let key = self.key_of(dml).filter(|_| matches!(dml.write, Write::Delete { .. }));
+        let stopped = key.filter(|key| self.stops.values().any(|at| *at == (dml.space, key.id)));
+        let Some(Key { id, .. }) = stopped else { return false };
+        self.versions.withdraw(dml.space, id, &self.journal.vclock, &self.catalog);
+        true
+    }
+
+    /// Takes in the metadata of a row that has been logged before, and gives the row its version.
+    #[inline]
+    pub(super) fn stamp_logged(&mut self, header: &Header, meta: &RowMeta) -> Stamped {
+        if let Some(context) = &meta.context {
+            self.versions.set_context(header.origin, header.lsn, context.clone());
+        }
+        let (version, is_ordered) = self.versions.version_of(header, meta);
+        self.versions.arrive(version);
+        Stamped { version, is_ordered }
+    }
+
+    /// Applies a row of this node's own log. The data gets the logged effects, and the versions the author's request.
+    #[inline]
+    pub(super) fn recover_write(
+        &mut self,
+        statement: &Statement,
+        effect: &Dml,
+        dialect: Dialect,
+    ) -> Result<()> {
+        let (header, at) = (statement.row.header, self.pending.count());
+        if header.is_local || statement.meta.is_none() && !self.is_versioned() {
+            return self.execute_logged(effect, dialect, false).map(drop);
+        }
+        let mut meta = statement.meta.map(RowMeta::decode).unwrap_or_default();
+        // Tarantool has applied each row's own request, and nothing else.
+        if dialect.author == Author::Tarantool {
+            meta = RowMeta { context: meta.context, ..RowMeta::default() };
+        }
+        let row = self.stamp_logged(header, &meta);
+        if self.versions.has_stale && matches!(Subject::of(effect), Subject::Space(..)) {
+            self.refresh_stale();
+        }
+        let dml = meta.original.as_ref().unwrap_or(effect);
+        let is_remembered = !self.is_versioned() || self.recover_version(row, dml, &meta);
+        if meta.original.is_some() {
+            self.follow_sequence(dml)?;
+        }
+        if meta.role != RowRole::Fixup {
+            self.execute_logged(effect, dialect, false)?;
+        }
+        if !is_remembered {
+            self.remember_from(at, row, dml);
+        }
+        meta.also
+            .iter()
+            .try_for_each(|dml| self.execute_logged(dml, Dialect::OURS, false).map(drop))
+    }
+
+    /// Returns false for a write that has simply run in its turn.
+    #[inline]
+    fn recover_version(&mut self, row: Stamped, dml: &Dml, meta: &RowMeta) -> bool {
+        let (subject, origin) = (Subject::of(dml), row.version.origin);
+        let is_in_turn = match subject {
+            Subject::Key => {
+                matches!(meta.role, RowRole::Write | RowRole::Imposed) && meta.original.is_none()
+            }
+            Subject::Space(..) => !self.versions.may_cross(origin),
+            Subject::Other => true,
+        };
+        if !is_in_turn {
+            self.recover_crossing(row, dml, (subject, meta.role));
+        }
+        !is_in_turn
+    }
+
+    #[cold]
+    fn recover_crossing(&mut self, row: Stamped, dml: &Dml, (subject, role): (Subject, RowRole)) {
+        let seen = self.versions.seen_by(row.version.origin);
+        let newcomer = self.newcomer(row, &seen);
+        let space = if let Subject::Space(space, _) = subject { space } else { dml.space };
+        self.versions.has_stale = true;
+        if self.versions.is_dropped_for(newcomer, space, &self.catalog) {
+            return;
+        }
+        if let Subject::Space(_, op) = subject {
+            self.versions.empty(newcomer, row.label(space, op), &self.catalog);
+            return;
+        }
+        let Some(key) = self.key_of(dml) else { return };
+        let before = self.value_of(space, &key.bytes);
+        match role {
+            RowRole::Fixup if newcomer.own == Some(row.version.origin) => {
+                self.remember_fixup(row.version, dml, &key.bytes, before.as_ref())
+            }
+            RowRole::Fixup => {}
+            RowRole::Withdrawal => _ = self.versions.withdraw(space, key.id, &seen, &self.catalog),
+            _ if self.versions.place(newcomer, key.id, dml, &self.catalog).rank == Rank::Moot => {}
+            _ => self.insert_stale(row, dml, &key, before.as_ref()),
+        }
+    }
+
+    pub(super) fn newcomer<'a>(&self, row: Stamped, seen: &'a Vclock) -> Newcomer<'a> {
+        let Stamped { version, is_ordered } = row;
+        Newcomer { version, is_ordered, seen, own: self.schema.registry.own_id }
+    }
+
+    /// Remembers a write that has yet to run in its place. Its key held `before` when it came.
+    pub(super) fn insert_stale(
+        &mut self,
+        row: Stamped,
+        dml: &Dml,
+        key: &Key,
+        before: Option<&Tuple>,
+    ) {
+        let (label, mut request) = (row.label(dml.space, op_of(&dml.write)), Vec::new());
+        dml.encode_body(&mut request);
+        let before = before.map(Tuple::bytes);
+        let record = versions::Record { label, key: &key.bytes, before, request: &request };
+        self.versions.insert_stale(key.id, record, &self.catalog);
+    }
+
+    pub(super) fn remember_fixup(
+        &mut self,
+        version: Version,
+        dml: &Dml,
+        key: &[u8],
+        value: Option<&Tuple>,
+    ) {
+        let label = Stamped { version, is_ordered: true }.label(dml.space, Op::Fixup);
+        self.versions.record(label, |out| out.extend(key), value.map(Tuple::bytes), dml);
+    }
+
+    /// Runs the stale writes again, for data that has their results already.
+    pub(super) fn refresh_stale(&mut self) {
+        if std::mem::take(&mut self.versions.has_stale) {
+            for id in self.versions.stale_spaces(&self.catalog) {
+                self.catalog.find(id).map(|space| self.versions.replay(None, space, space));
+            }
+        }
+    }
+}
