@@ -10,7 +10,7 @@ use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, 
 use crate::Contender;
 use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
 use crate::support::client::{INSERT, PING, SELECT};
-use crate::support::{Json, SPACE, Server, TIMEOUT, json, mesh, wait_for, wait_until};
+use crate::support::{Json, SPACE, Server, TIMEOUT, diff, json, mesh, wait_for, wait_until};
 use crate::table::Figure;
 
 const TUPLE_SIZE: usize = 93;
@@ -27,7 +27,7 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 8] = [
+pub(crate) const STAGES: [(&str, Stage); 9] = [
     ("defaults", defaults),
     ("requests", requests),
     ("files", files),
@@ -35,6 +35,7 @@ pub(crate) const STAGES: [(&str, Stage); 8] = [
     ("strings", strings),
     ("schema", schema),
     ("replicas", replicas),
+    ("masters", masters),
     ("quorum", quorum),
 ];
 
@@ -334,6 +335,49 @@ fn replicas(trial: &mut Trial) {
     let before = used();
     thread::sleep(trial.duration);
     trial.record(Figure::IdleCpu, 1000.0 * (used() - before).div_duration_f64(trial.duration));
+}
+
+fn masters(trial: &mut Trial) {
+    let mut first = trial.server().started();
+    let target = trial.target(&first, Layout::Integer);
+    run(&target, &trial.writes().filling());
+    let mut second = trial.server().following(&[&first]).started();
+    mesh([&mut first, &mut second]);
+    let targets = [target, trial.open(&second, Layout::Integer, false)];
+    // Different seeds give a row different contents.
+    let on_both = |workload: Workload| {
+        let load = |side: usize| {
+            let workload = Workload { connections: 2, seed: side as u64 + 2, ..workload.clone() };
+            block_on(targets[side].run(&workload, &Arc::default())).unwrap().latency.count
+        };
+        thread::scope(|scope| {
+            [0, 1].map(|side| scope.spawn(move || load(side))).map(|it| it.join().unwrap())
+        })
+    };
+    let level = |a: &Server, b: &Server| wait_until("equal vclocks", || a.vclock() == b.vclock());
+
+    let mut counts = [0; 2];
+    let elapsed = seconds(|| {
+        counts = on_both(trial.writes());
+        level(&first, &second);
+    });
+    trial.record(Figure::Crossing, (counts[0] + counts[1]) as f64 / elapsed / 1000.0);
+
+    let list = json!([first.uri(), second.uri()]);
+    [&mut first, &mut second].into_iter().for_each(|it| it.configure("replication", json!([])));
+    on_both(Workload { length: Length::EachRow, ..trial.writes() });
+    let elapsed = seconds(|| {
+        thread::scope(|scope| {
+            for node in [&mut first, &mut second] {
+                scope.spawn(|| node.configure("replication", list.clone()));
+            }
+        });
+        level(&first, &second);
+    });
+    trial.record(Figure::Heal, elapsed);
+    let (status, text) = diff(&first, &second, &["--space", "bench"]);
+    assert!(status < 2, "{text}");
+    trial.record(Figure::Forked, (text.lines().count() - 1) as f64 / 1000.0);
 }
 
 /// Returns the position of the leader, once all follow each other.

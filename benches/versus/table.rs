@@ -47,6 +47,9 @@ figures! {
     Scan: "Scans of 100 rows, thousands/s", Higher, Some(1.0);
     Mixed: "Half SELECT, half REPLACE, skewed keys, thousands/s", Higher, None;
     Replicated: "REPLACE that has reached two live replicas, thousands/s", Higher, Some(1.0);
+    Crossing: "Two masters that REPLACE the same rows, until both have all, thousands/s", Higher, Some(1.0);
+    Heal: "Those masters after a split in which each has replaced every row, s until both have all", Lower, None;
+    Forked: "Rows that then differ, thousands", Lower, None;
     Quorum: "REPLACE with a quorum of 2 of 3, thousands/s", Higher, Some(2.0);
     QuorumSingle: "One such REPLACE at a time, median µs", Lower, None;
     Failover: "From `kill -9` of the leader to the next such write, ms", Lower, None;

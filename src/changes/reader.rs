@@ -31,6 +31,9 @@ pub struct Reader {
     selection: Selection,
     /// This is set once the spaces are not what the consumer takes them for. No other source can mend that.
     doubt: Option<Error>,
+    /// It has been given rows that this node logged before those of its first position, so it has had them in another order.
+    needs_fixups: bool,
+    start: Vclock,
     events: Vec<ChangeEvent>,
     /// The last position in an event that has been taken, and when.
     announced: Option<(Vclock, Instant)>,
@@ -47,6 +50,8 @@ impl Reader {
         let schema_check = SchemaCheck::new(known_at);
         let reader = Self {
             withheld: Withheld::blind_up_to(position.vclock.clone()),
+            needs_fixups: false,
+            start: position.vclock.clone(),
             position,
             wanted,
             shapes,
@@ -119,7 +124,14 @@ impl Reader {
                 break;
             };
             let (is_new, mut changes) = (lsn > self.position.vclock.get(origin), Vec::new());
+            self.note_order(origin, lsn);
             for change in transaction {
+                if let storage::Change::Fixup(dml) = change {
+                    let shape = self.shapes.get(dml.space);
+                    if is_new && self.needs_fixups && self.wants(&shape) {
+                        changes.push(Change::of_request(shape, &dml.write, Dialect::OURS)?);
+                    }
+                }
                 let storage::Change::Tuple { space, old, new } = change else { continue };
                 let shape = self.shapes.get(*space);
                 // What has been given already still tells what the spaces are.
@@ -130,11 +142,16 @@ impl Reader {
                 }
             }
             if is_new {
-                self.commit(changes, (origin, lsn), time, false);
+                let is_fixup = matches!(transaction[0], storage::Change::Fixup(_));
+                self.commit(changes, (origin, lsn), time, is_fixup);
             }
         }
         self.position.vclock.merge(&batch.end.replicated());
         Ok(())
+    }
+
+    fn note_order(&mut self, origin: ReplicaId, lsn: Lsn) {
+        self.needs_fixups |= lsn <= self.start.get(origin) && self.position.vclock != self.start;
     }
 
     /// The next rows will be those after its position, though it may have been given later ones.
@@ -182,6 +199,7 @@ impl Reader {
         };
         let (first, last) = (first.row.header, last.row.header);
         let held = self.position.vclock.get(last.origin).max(self.withheld.reach.get(last.origin));
+        self.note_order(last.origin, last.lsn);
         if last.lsn <= held {
             return Ok(());
         }

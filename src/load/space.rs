@@ -145,7 +145,9 @@ async fn create(
     layout: Layout,
 ) -> proto::Result<SpaceId> {
     let taken = ids(client, IndexId::PRIMARY, [(); 0]).await?;
-    let id = (FIRST_ID..).map(SpaceId).find(|id| !taken.contains(id)).unwrap_or_default();
+    let master = client.ballot().await?.id_among_masters;
+    let is_free = |id: &u32| master.is_none_or(|it| it.owns(*id)) && !taken.contains(&SpaceId(*id));
+    let id = SpaceId((FIRST_ID..).find(is_free).unwrap_or_default());
     let user = [server.address.user()];
     let users: Vec<Vec<serde_json::Value>> = query(client, VISIBLE_USERS, BY_NAME, user).await?;
     let owner =

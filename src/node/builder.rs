@@ -130,8 +130,8 @@ impl Builder {
         self
     }
 
-    /// Lets `decide` settle each row from another master whose key is taken here, in place of
-    /// `replication_skip_conflict`. If it fails or panics, the link stops. Conflicts in system spaces do not come to it.
+    /// Lets `decide` settle each row from another master whose key is taken here, and each that would override a write
+    /// here or be overridden by one. If it fails or panics, the link stops. Conflicts in system spaces do not come to it.
     ///
     /// Each master meets the other's row, and the outcome is not sent back. So they end equal only if `decide`
     /// picks the same row whichever of the two is `local`. It runs on the thread that does all the writes.

@@ -101,6 +101,11 @@ impl ReplicaId {
         self.0
     }
 
+    /// Whether only this master gives a new object the id `id`. The first has 512, as a lone one does.
+    pub fn owns(self, id: u32) -> bool {
+        (id as usize + 1) % Self::COUNT == usize::from(self.0)
+    }
+
     pub(super) fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
         Self::new(reader.uint()?).ok_or(Malformed)
     }

@@ -245,12 +245,15 @@ impl Checks {
     pub fn store_is_asked(&mut self, host: Host, question: &Question, env: &dyn Environment) {
         self.is_delicate |= !matches!(question, Question::CheckPeer(..));
         match question {
-            Question::Freeze => self.node(host).is_rejoining = true,
+            Question::Freeze => {
+                self.node(host).is_rejoining = true;
+                // Its source takes it to be at the end of the join, even if it dies before that is on its disk.
+                self.may_rejoin_backwards(host);
+            }
             Question::Thaw(replacement) => {
                 self.node(host).is_rejoining = false;
                 if replacement.is_some() {
                     self.count("a rejoin");
-                    self.may_rejoin_backwards(host);
                     let folders = rejoin::unacknowledged(env.directory().unwrap()).unwrap();
                     let node = self.node(host);
                     (node.rejoins, node.may_shed_xlogs) = (node.rejoins + 1, true);
@@ -500,11 +503,10 @@ impl Checks {
     }
 
     fn check_crossed(&mut self, nodes: &[Survivor]) {
-        // The model knows one row for each LSN, and an anonymous replica may have kept another.
-        let members = nodes.iter().filter(|node| {
-            self.scenario.role(node.host) != Role::Anonymous || self.scenario.is_durable
-        });
-        for Survivor { host, database, .. } in members.filter(|_| !self.has_doubts) {
+        if self.has_doubts || self.model.is_forked {
+            return;
+        }
+        for Survivor { host, database, .. } in nodes {
             let expected = self.model.rows_at(database.vclock(Visibility::Latest));
             assert_eq!(
                 model::rows_of(database),

@@ -297,7 +297,7 @@ impl Set {
             assert_eq!(self.nodes[at].database.versions().size(), 0, "the versions of node {at}");
         }
         // A unique key may move between rows that Tarantool gets in another order.
-        if self.setup.has_tarantool && !self.setup.has_unique_tags {
+        if !self.setup.has_unique_tags {
             assert_eq!(rows_of(&self.tarantool.database), self.expected(0), "Tarantool");
         }
     }

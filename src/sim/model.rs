@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
+use tracing::debug;
 
+use crate::proto::msgpack::Preview;
 use crate::proto::{
-    Dml, HybridTime, IndexId, InstanceUuid, Lead, Lsn, Operations, ReplicaId, ReplicasetUuid,
-    RowMeta, RowRole, Rows, SpaceId, Timestamp, UserId, Vclock, Write, msgpack,
+    Dml, Header, HybridTime, IndexId, InstanceUuid, Lead, Lsn, Operations, ReplicaId,
+    ReplicasetUuid, RowMeta, RowRole, Rows, SpaceId, Timestamp, UserId, Vclock, Write, msgpack,
 };
 use crate::storage::schema::system;
 use crate::storage::{Database, Loader, Quota, Visibility, Writer};
@@ -83,16 +85,24 @@ struct Logged {
     request: Option<Dml<'static>>,
     /// Its author's log was here before it.
     seen: Vclock,
+    /// A second node has logged it.
+    has_spread: bool,
 }
 
 pub struct Model {
     empty: Database,
     rows: BTreeMap<(ReplicaId, Lsn), Logged>,
+    /// Two nodes may have different rows under one LSN, and this knows only one of them.
+    pub is_forked: bool,
 }
 
 impl Model {
     pub fn new(has_unique_tags: bool) -> Self {
-        Self { empty: lone_node(has_unique_tags, InstanceUuid::default()), rows: BTreeMap::new() }
+        Self {
+            empty: lone_node(has_unique_tags, InstanceUuid::default()),
+            rows: BTreeMap::new(),
+            is_forked: false,
+        }
     }
 
     pub fn empty_node(&self) -> Database {
@@ -103,18 +113,29 @@ impl Model {
     pub fn note(&mut self, rows: &Rows, position: &Vclock) {
         for statement in rows.statements().iter().filter(|it| !it.row.header.is_local) {
             let header = statement.row.header;
-            let (place, timestamp) = ((header.origin, header.lsn), header.timestamp.unwrap());
-            if self.rows.get(&place).is_some_and(|known| known.timestamp == timestamp) {
-                continue;
-            }
             let meta = statement.meta.map(RowMeta::decode).unwrap_or_default();
             let is_crossed = |dml: &&Dml| match dml.space {
                 system::TRUNCATE => Database::subject_of(dml) == Some(CROSSED),
                 space => space == CROSSED && meta.role != RowRole::Fixup,
             };
+            if meta.original.iter().chain(statement.write()).any(|dml| is_crossed(&dml)) {
+                let Header { origin, lsn, kind, timestamp, .. } = header;
+                debug!(
+                    "logs {origin}:{lsn} {timestamp:?} {kind:?} {}",
+                    Preview(statement.row.body)
+                );
+            }
+            let (place, timestamp) = ((header.origin, header.lsn), header.timestamp.unwrap());
+            match self.rows.get_mut(&place) {
+                Some(known) if known.timestamp == timestamp => {
+                    known.has_spread = true;
+                    continue;
+                }
+                known => self.is_forked |= known.is_some_and(|it| it.has_spread),
+            }
             let request = statement.write().filter(is_crossed).map(|dml| dml.detached().0);
             let (lead, seen) = (meta.context.as_ref().map(|it| it.lead), position.replicated());
-            self.rows.insert(place, Logged { timestamp, lead, request, seen });
+            self.rows.insert(place, Logged { timestamp, lead, request, seen, has_spread: false });
         }
     }
 
@@ -136,6 +157,7 @@ impl Model {
         let mut database = self.empty_node();
         let mut seen_so_far = Vclock::default();
         for (&(_, origin, lsn), (request, seen)) in &writes {
+            debug!("the model runs {origin}:{lsn}, which has seen {seen}");
             let is_seen = lsn <= seen_so_far.get(origin);
             assert!(!is_seen, "{origin}:{lsn} comes after a write that has seen it");
             seen_so_far.merge(seen);

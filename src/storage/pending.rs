@@ -15,7 +15,7 @@ use super::retained::Retained;
 use super::space::Space;
 use super::tree::{Sought, Tree};
 use super::tuple::Tuple;
-use crate::proto::{Lsn, ReplicaId, SequenceId, SpaceId, Timestamp};
+use crate::proto::{Dml, Lsn, ReplicaId, SequenceId, SpaceId, Timestamp};
 
 pub enum Change {
     Tuple {
@@ -33,6 +33,8 @@ pub enum Change {
         id: SequenceId,
         before: Option<i64>,
     },
+    /// A fixup has repeated a key's value. Noted only while commits are being recorded.
+    Fixup(Box<Dml<'static>>),
     /// A transaction ends here, with this row. Noted only while commits are being recorded, or wait for a quorum.
     End {
         origin: ReplicaId,

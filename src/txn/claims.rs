@@ -62,7 +62,10 @@ impl Data {
                 self.database.forget_resumption();
                 self.gate.retract(|evidence| matches!(evidence, Evidence::Peer(_)));
             }
-            Claim::TwinFound(address) => self.gate.twin = address,
+            Claim::TwinFound(address) => {
+                self.gate.twin = address;
+                self.publish_hearsay();
+            }
             Claim::Reinstate => self.gate.is_reinstated = true,
             Claim::Supersede(masters) => self.gate.lost_masters.extend(masters),
             Claim::FollowersHeard => self.gate.awaits_followers = false,

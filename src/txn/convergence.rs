@@ -136,7 +136,8 @@ impl Data {
         let versions = self.database.versions();
         let Rules { is_writer, has_tarantool, .. } = versions.rules();
         self.env.resources().hearsay.store(Arc::new(Hearsay {
-            own: self.database.own_id(Visibility::Committed),
+            // The peers would take a twin's position for that of the member.
+            own: self.database.own_id(Visibility::Committed).filter(|_| self.gate.twin.is_none()),
             role: OwnRole { is_writer, has_tarantool },
             lead: versions.lead(),
             id_among_masters: self.database.id_among_masters(),

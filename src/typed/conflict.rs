@@ -38,10 +38,12 @@ pub enum Resolution {
     Default,
     /// Stop the link. Nothing of the peer's transaction is applied.
     Stop,
-    /// Skip the peer's row.
+    /// Let the row be [`Conflict::local`].
     KeepLocal,
-    /// Store the peer's row as a REPLACE does, or delete the row if the peer has.
+    /// Store [`Conflict::remote`], as a REPLACE does.
     TakeRemote,
+    /// Delete the row that has the primary key of the peer's.
+    Delete,
     /// Store this row instead, as a REPLACE does.
     Replace(Tuple),
 }
@@ -76,11 +78,14 @@ pub fn resolver(
         match outcome.unwrap_or_else(|panic| Err(Error::panicked("it", &*panic))) {
             Ok(Resolution::Default) => storage::Resolution::Default,
             Ok(Resolution::Stop) => storage::Resolution::Stop,
-            Ok(Resolution::KeepLocal) => storage::Resolution::Skip,
-            Ok(Resolution::TakeRemote) if met.kind == ConflictKind::RemoteDelete => {
-                storage::Resolution::Delete
+            Ok(Resolution::Delete) => storage::Resolution::Delete,
+            // Beside a deletion the two rows are one, so a closure that only compares them must keep it on both masters.
+            Ok(Resolution::KeepLocal) if met.kind != ConflictKind::LocalDelete => {
+                storage::Resolution::Skip
             }
-            Ok(Resolution::TakeRemote) => storage::Resolution::Replace(conflict.remote.0),
+            Ok(Resolution::KeepLocal | Resolution::TakeRemote) => {
+                storage::Resolution::Replace(conflict.remote.0)
+            }
             Ok(Resolution::Replace(tuple)) => storage::Resolution::Replace(tuple.0),
             Err(failure) => {
                 error!("the conflict resolver has failed, so the link stops: {failure}");

@@ -177,8 +177,9 @@ pub fn lycosa_finds_that_tarantool_has_forked(tarantool: Program) {
     }
 }
 
-/// The Tarantool is behind, and takes lycosa's later rows before lycosa looks. Its last row then matches.
-pub fn a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides(tarantool: Program) {
+/// The Tarantool is behind, and takes B's later rows before B looks. Its last row then matches. Gives B, the
+/// Tarantool and the first LSN that was used twice.
+pub fn splice(tarantool: Program) -> (Server, Server, u64) {
     let mut a = Server::lycosa().with("replication_connect_quorum", 0).with_space();
     let mut b = Server::lycosa().with("replication_connect_quorum", 0).following(&[&a]).started();
     let mut third =
@@ -200,7 +201,11 @@ pub fn a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides(tarantool: Pro
     a.stop();
     third.configure("replication", b.uri());
     wait_until("the splice", || ids(&third.tuples()) == [3, 4, 5, 100, 101]);
+    (b, third, first)
+}
 
+pub fn a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides(tarantool: Program) {
+    let (mut b, third, first) = splice(tarantool);
     b.configure("replication", third.uri());
     assert_shows_fork(b.wait_for_upstream(3, "diverged"), first);
     b.restart();

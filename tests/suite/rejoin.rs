@@ -141,7 +141,7 @@ fn the_replicas_of_a_node_that_has_rejoined_follow_it_in_turn() {
 }
 
 /// Kills it, damages the block with row 3, and starts it with `force_recovery`.
-fn salvage(server: &mut Server) {
+pub fn salvage(server: &mut Server) {
     server.kill();
     server.remove_redo_file();
     let xlog = server.files("xlog").pop().unwrap();

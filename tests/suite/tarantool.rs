@@ -4,12 +4,23 @@ use std::fs;
 
 use crate::bench::every_operation_is_counted_and_the_lag_is_reported;
 use crate::collations::every_built_in_collation_has_the_same_equals_and_the_same_order;
+use crate::convergence::{
+    followers_end_with_the_same_rows_whenever_they_join_and_whomever_they_follow,
+    tarantool_recovers_the_same_rows_from_a_master_whose_writes_have_crossed,
+};
 use crate::diff::diff_lists_the_keys_that_differ_and_never_a_write_in_flight;
 use crate::divergence::{
     a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides,
     a_forked_master_refuses_a_replica_that_it_does_not_follow,
     comparing_rows_with_tarantool_raises_no_false_alarm,
     lycosa_finds_that_it_has_forked_from_tarantool, lycosa_finds_that_tarantool_has_forked,
+};
+use crate::drift::{
+    a_fork_with_tarantool_whose_last_rows_are_alike_is_found,
+    a_hole_that_a_tarantool_has_inherited_is_found,
+    a_tarantool_that_has_both_sides_of_a_fork_is_found_after_a_restart,
+    a_write_that_crosses_a_tarantool_masters_is_checked_when_the_link_returns,
+    two_masters_under_load_agree_and_a_row_that_differs_is_found,
 };
 use crate::examples::two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
@@ -39,6 +50,11 @@ use crate::rejoin::{
 };
 use crate::releases::{
     a_float_and_the_decimal_that_it_rounds_to_are_one_key, the_call_of_1_6_gives_tuples,
+};
+use crate::repair::{
+    a_read_only_replica_is_repaired_from_its_master,
+    a_repair_in_either_direction_ends_a_divergence,
+    either_master_is_repaired_under_load_and_the_old_rows_are_journalled,
 };
 use crate::support::client::{DELETE, REPLACE, SELECT, UPDATE, UPSERT};
 use crate::support::load::Load;
@@ -117,6 +133,16 @@ with_both_releases!(
     a_replica_behind_the_wal_joins_again_while_it_runs_and_destroys_nothing,
     a_fork_is_found_in_a_tarantool_that_has_spliced_both_sides,
     a_hole_that_force_recovery_left_is_filled_from_a_peer_on_each_node_that_it_has_reached,
+    followers_end_with_the_same_rows_whenever_they_join_and_whomever_they_follow,
+    tarantool_recovers_the_same_rows_from_a_master_whose_writes_have_crossed,
+    a_write_that_crosses_a_tarantool_masters_is_checked_when_the_link_returns,
+    two_masters_under_load_agree_and_a_row_that_differs_is_found,
+    a_fork_with_tarantool_whose_last_rows_are_alike_is_found,
+    a_tarantool_that_has_both_sides_of_a_fork_is_found_after_a_restart,
+    a_hole_that_a_tarantool_has_inherited_is_found,
+    either_master_is_repaired_under_load_and_the_old_rows_are_journalled,
+    a_read_only_replica_is_repaired_from_its_master,
+    a_repair_in_either_direction_ends_a_divergence,
 );
 
 fn lycosa_follows_tarantool_without_an_id_and_later_registers(tarantool: Program) {

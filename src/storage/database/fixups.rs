@@ -1,6 +1,6 @@
-//! What a crossing leaves to be done: fixups for Tarantool followers, and doubts for the comparison with the peers.
+//! What a crossing leaves to be done: fixups for those who know no versions, and doubts for the comparison with the peers.
 //!
-//! A Tarantool that follows two masters takes each row from whichever sends it first, and applies the rows in that
+//! A Tarantool or a change stream may get some rows from one master and the rest from another, and applies them in that
 //! order. So the author of a crossed write repeats the key's value in a *fixup*, which comes after both writes on every
 //! link. If a fixup is crossed by a write in turn, the two authors each make another. Two fixups that cross need none.
 
@@ -10,6 +10,7 @@ use super::Database;
 use super::crossing::{Outcome, PeerRow};
 use crate::proto::{Dml, ReplicaId, Result, RowMeta, RowRole, SpaceId, Timestamp};
 use crate::storage::dml::Record;
+use crate::storage::pending::Change;
 use crate::storage::schema::{Scope, system};
 use crate::storage::tuple::Tuple;
 use crate::storage::versions::Crossed;
@@ -59,7 +60,7 @@ impl Database {
     pub(super) fn follow_up(&mut self, space: SpaceId, key: &[u8], crossed: Crossed) {
         if crossed.unordered {
             self.doubts.note_key(space, key);
-        } else if (crossed.own_write || crossed.own_fixup) && self.versions.has_tarantool() {
+        } else if crossed.own_write || crossed.own_fixup {
             self.owe_fixup(space, key);
         }
     }
@@ -114,6 +115,7 @@ impl Database {
             }
             let row = self.journal.add_own((origin, wait), &dml, Record::Request, now);
             self.journal.attach(&RowMeta { role: RowRole::Fixup, ..meta });
+            self.record_fixup(&dml);
             self.enqueue((row.lsn, &row), |_| before);
         }
         Ok(())
@@ -121,16 +123,21 @@ impl Database {
 
     /// A peer's fixup changes nothing here. It is logged with this node's value, for this node's followers.
     pub(super) fn take_fixup(&mut self, row: &PeerRow) -> Outcome {
-        let (space, seen) = (row.dml.space, self.versions.seen_by(row.header.origin));
+        let (space, seen) = (row.dml.space, self.versions.seen_by(row.stamped.author()));
         let Some(key) = self.key_of(row.dml) else { return Outcome::imposed(Record::Nop) };
-        if self.versions.has_tarantool() {
-            let newcomer = self.newcomer(row.stamped, &seen);
-            if self.versions.place(newcomer, key.id, row.dml, &self.catalog).crossed.own_write {
-                self.owe_fixup(space, &key.bytes);
-            }
+        let newcomer = self.newcomer(row.stamped, &seen);
+        if self.versions.place(newcomer, key.id, row.dml, &self.catalog).crossed.own_write {
+            self.owe_fixup(space, &key.bytes);
         }
         let value = self.value_of(space, &key.bytes);
         let effect = Dml::set(space, &key.bytes, value.as_ref().map(Tuple::bytes));
+        self.record_fixup(&effect);
         Outcome { record: Record::Instead(effect.write.into()), ..Outcome::default() }
+    }
+
+    fn record_fixup(&mut self, dml: &Dml) {
+        if self.pending.recorded.is_some() {
+            self.pending.push(Change::Fixup(dml.detached().0.into()));
+        }
     }
 }

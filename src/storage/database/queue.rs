@@ -116,7 +116,7 @@ impl Database {
                     new: new.as_ref(),
                 })
             }
-            Change::Space { .. } | Change::Sequence { .. } => None,
+            Change::Space { .. } | Change::Sequence { .. } | Change::Fixup(_) => None,
         });
         undone.collect::<Vec<_>>().into_iter().rev()
     }

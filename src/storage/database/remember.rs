@@ -15,7 +15,9 @@ use crate::storage::schema::system;
 use crate::storage::space::Space;
 use crate::storage::tuple::Tuple;
 use crate::storage::update::Dialect;
-use crate::storage::versions::{self, Label, Newcomer, Op, Rank, Roster, Rules, Version, Versions};
+use crate::storage::versions::{
+    self, Label, Newcomer, Op, Rank, Roster, RowAuthor, Rules, Version, Versions,
+};
 
 /// What a write is about.
 #[derive(Clone, Copy)]
@@ -58,6 +60,11 @@ pub(super) struct Stamped {
 }
 
 impl Stamped {
+    #[inline]
+    pub fn author(self) -> RowAuthor {
+        RowAuthor { origin: self.version.origin, has_context: self.is_ordered }
+    }
+
     #[inline]
     pub fn label(self, space: SpaceId, op: Op) -> Label {
         Label { version: self.version, is_ordered: self.is_ordered, space, op }
@@ -154,7 +161,7 @@ impl Database {
 
     /// Whether the next row of `origin` will be compared with the remembered writes.
     pub fn may_cross(&mut self, origin: ReplicaId) -> bool {
-        self.is_versioned() && self.versions.may_cross(origin)
+        self.is_versioned() && self.versions.may_cross(RowAuthor { origin, has_context: false })
     }
 
     pub fn index_versions(&mut self, count: usize) {
@@ -311,12 +318,12 @@ impl Database {
     /// Returns false for a write that has simply run in its turn.
     #[inline]
     fn recover_version(&mut self, row: Stamped, dml: &Dml, meta: &RowMeta) -> bool {
-        let (subject, origin) = (Subject::of(dml), row.version.origin);
+        let subject = Subject::of(dml);
         let is_in_turn = match subject {
             Subject::Key => {
                 matches!(meta.role, RowRole::Write | RowRole::Imposed) && meta.original.is_none()
             }
-            Subject::Space(..) => !self.versions.may_cross(origin),
+            Subject::Space(..) => !self.versions.may_cross(row.author()),
             Subject::Other => true,
         };
         if !is_in_turn {
@@ -327,7 +334,7 @@ impl Database {
 
     #[cold]
     fn recover_crossing(&mut self, row: Stamped, dml: &Dml, (subject, role): (Subject, RowRole)) {
-        let seen = self.versions.seen_by(row.version.origin);
+        let seen = self.versions.seen_by(row.author());
         let newcomer = self.newcomer(row, &seen);
         let space = if let Subject::Space(space, _) = subject { space } else { dml.space };
         self.versions.has_stale = true;

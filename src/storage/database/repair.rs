@@ -134,37 +134,40 @@ impl Database {
         reach: Reach,
         now: Timestamp,
     ) -> Vec<Repaired> {
-        let mut outcomes = Vec::new();
-        // These wait for another row to give up a unique key, and have given up their own.
-        let mut blocked = Vec::new();
-        for difference @ Difference { space, key, tuples: [new, old] } in differences {
-            let current = self.value_of(*space, key.bytes());
-            if current.as_ref().map(Tuple::bytes) != old.as_ref().map(Array::bytes) {
-                outcomes.push(Repaired::Spared);
-                continue;
+        let set = |it: &Difference, tuple: Option<&Array>| {
+            Dml::set(it.space, it.key.bytes(), tuple.map(Array::bytes))
+        };
+        let holds = |this: &Self, it: &Difference, tuple: &Option<Array>| {
+            let current = this.value_of(it.space, it.key.bytes());
+            current.as_ref().map(Tuple::bytes) == tuple.as_ref().map(Array::bytes)
+        };
+        let mut outcomes = vec![Repaired::Spared; differences.len()];
+        let due = differences.iter().enumerate().filter(|(_, it)| holds(self, it, &it.tuples[1]));
+        let (due, mut blocked) = (Vec::from_iter(due), Vec::new());
+        let outcome_of = |written: Result<()>| {
+            written.map_or_else(|it| Repaired::Refused(it.without_tuples()), |()| Repaired::Done)
+        };
+        for &(position, difference @ Difference { space, tuples: [new, old], .. }) in &due {
+            match self.write_repair(&set(difference, new.as_ref()), reach, now) {
+                // It waits for another row to give up a unique key, and gives up its own meanwhile.
+                Err(error) if error.code == Code::TUPLE_FOUND && !system::contains(*space) => {
+                    _ = old
+                        .is_some()
+                        .then(|| self.write_repair(&set(difference, None), reach, now));
+                    blocked.push((position, set(difference, new.as_ref())));
+                }
+                written => outcomes[position] = outcome_of(written),
             }
-            let set =
-                |tuple: Option<&Array>| Dml::set(*space, key.bytes(), tuple.map(Array::bytes));
-            let mut written = self.write_repair(&set(new.as_ref()), reach, now);
-            if written.as_ref().is_err_and(|it| it.code == Code::TUPLE_FOUND)
-                && old.is_some()
-                && !system::contains(*space)
-            {
-                written = self.write_repair(&set(None), reach, now);
-                blocked.push((outcomes.len(), set(new.as_ref())));
-            }
-            if written.is_ok() {
-                let name = self.catalog.find(*space).map_or("", |space| &space.def.name);
-                self.incidents.push(Incident::Repaired(Replacement::of(difference, name)));
-            }
-            outcomes.push(
-                written
-                    .map_or_else(|it| Repaired::Refused(it.without_tuples()), |()| Repaired::Done),
-            );
         }
         for (position, dml) in blocked {
-            if let Err(refusal) = self.write_repair(&dml, reach, now) {
-                outcomes[position] = Repaired::Refused(refusal.without_tuples());
+            outcomes[position] = outcome_of(self.write_repair(&dml, reach, now));
+        }
+        for (_, difference) in due {
+            if !holds(self, difference, &difference.tuples[1]) {
+                let name = self.catalog.find(difference.space).map_or("", |it| &it.def.name);
+                let new = self.value_of(difference.space, difference.key.bytes());
+                let replacement = Replacement { new, ..Replacement::of(difference, name) };
+                self.incidents.push(Incident::Repaired(replacement));
             }
         }
         outcomes

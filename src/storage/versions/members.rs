@@ -5,6 +5,13 @@ use std::sync::Arc;
 
 use crate::proto::{CausalContext, Lsn, MemberSet, ReplicaId, Report, Vclock};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RowAuthor {
+    pub origin: ReplicaId,
+    /// Its last context tells all that it had seen. That is not so for a Tarantool.
+    pub has_context: bool,
+}
+
 #[derive(Default, Clone)]
 struct Member {
     /// This holds for its last row here.
@@ -57,9 +64,12 @@ impl Members {
         self.unwritten.push_back(Unwritten { origin, lsn, context, earlier });
     }
 
-    /// Gives the rows that the next one of `origin` has seen for certain, its own included.
-    pub fn seen_by(&self, origin: ReplicaId) -> Vclock {
-        let mut seen = self.get(origin).map(|member| member.seen.clone()).unwrap_or_default();
+    /// Gives the rows that the next one of an author has seen, its own included.
+    ///
+    /// A context outranks the positions that the member has told of, since it may have lost rows after that.
+    pub fn seen_by(&self, RowAuthor { origin, has_context }: RowAuthor) -> Vclock {
+        let told = self.get(origin).filter(|_| !has_context);
+        let mut seen = told.map(|member| member.seen.clone()).unwrap_or_default();
         if let Some(context) = self.context(origin) {
             seen.merge(&context.seen);
         }

@@ -30,8 +30,9 @@ use members::Members;
 use recent::Recent;
 
 pub use image::Image;
+pub use members::RowAuthor;
 pub use record::{Label, Op, Record, Version};
-pub use replay::{Refusal, Replayed};
+pub use replay::{KeyValue, Refusal, Replayed};
 pub use space::{Crossed, Newcomer, Place, Rank, Side};
 
 /// So many bytes of writes are kept for members that are read-only, since one may be made a master while it is cut off.
@@ -91,8 +92,8 @@ pub struct Versions {
     lead: Lead,
     /// This node's next row needs no new context.
     is_context_current: bool,
-    /// This origin has seen every write here.
-    in_step: Option<ReplicaId>,
+    /// This author has seen every write here.
+    in_step: Option<RowAuthor>,
     /// Some writes wait for the end of their batch to run again.
     pub has_stale: bool,
 }
@@ -147,11 +148,6 @@ impl Versions {
 
     pub fn writers(&self) -> MemberSet {
         self.writers
-    }
-
-    /// Whether some member has a Tarantool among its peers.
-    pub fn has_tarantool(&self) -> bool {
-        self.has_tarantool
     }
 
     pub fn lead(&self) -> Lead {
@@ -265,20 +261,20 @@ impl Versions {
     pub fn arrive(&mut self, version: Version) {
         self.all.add(version);
         self.is_context_current = false;
-        self.in_step.take_if(|origin| *origin != version.origin);
+        self.in_step.take_if(|author| author.origin != version.origin);
     }
 
-    /// Whether there is a write here that the author of the next row of `origin` may not have seen.
+    /// Whether there is a write here that the author of a row may not have seen.
     #[inline]
-    pub fn may_cross(&mut self, origin: ReplicaId) -> bool {
-        if self.in_step != Some(origin) && self.seen_by(origin).covers(&self.all.vclock) {
-            self.in_step = Some(origin);
+    pub fn may_cross(&mut self, author: RowAuthor) -> bool {
+        if self.in_step != Some(author) && self.seen_by(author).covers(&self.all.vclock) {
+            self.in_step = Some(author);
         }
-        self.in_step != Some(origin)
+        self.in_step != Some(author)
     }
 
-    pub fn seen_by(&self, origin: ReplicaId) -> Vclock {
-        self.members.seen_by(origin)
+    pub fn seen_by(&self, author: RowAuthor) -> Vclock {
+        self.members.seen_by(author)
     }
 
     /// Whether a write that `row` may have crossed is not remembered any more.

@@ -24,10 +24,12 @@ pub struct Refusal {
     pub error: Option<Error>,
 }
 
+pub type KeyValue = (Box<[u8]>, Option<Tuple>);
+
 #[derive(Default)]
 pub struct Replayed {
     /// Each key that was stale is to hold this.
-    pub values: Vec<(Box<[u8]>, Option<Tuple>)>,
+    pub values: Vec<KeyValue>,
     pub refusals: Vec<Refusal>,
 }
 

@@ -154,7 +154,7 @@ impl SpaceVersions {
             _ if self.timeline.is_some() => place.rank,
             _ if self.stale.contains_key(&id) => Rank::Far,
             0 => Rank::Last,
-            ..=NEAR => Rank::Near,
+            1..=NEAR => Rank::Near,
             _ => Rank::Far,
         };
         if !place.crossed.any || place.crossed.unordered {

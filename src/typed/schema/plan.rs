@@ -7,7 +7,7 @@ use super::existing::{Existing, number};
 use super::{Field, Grant, IndexSchema, Part, Schema, SpaceSchema, Subject, User};
 use crate::proto::auth::{self, PasswordHash};
 use crate::proto::msgpack::{self, Encode, Token, encoded};
-use crate::proto::{Dml, IndexId, Operations, ReplicaId, SpaceId, Write};
+use crate::proto::{Dml, IndexId, Operations, SpaceId, Write};
 use crate::storage::schema::{IndexDef, Privileges, Scope, SpaceDef, system};
 use crate::storage::{FieldType, Tuple};
 use crate::typed::{Error, ErrorKind, Result};
@@ -141,9 +141,8 @@ impl Plan {
         let ids = self.existing.of(space).filter_map(|tuple| number(tuple, 0));
         let next =
             ids.filter(|id| *id < FIRST_UNRECORDED_ID).map(|id| id + 1).fold(first, u32::max);
-        // Each master has every 32nd id to itself. The first has 512, as a lone one does.
-        let Some(master) = self.existing.master else { return next };
-        next + (u32::from(master.get()) - 1).wrapping_sub(next) % ReplicaId::COUNT as u32
+        let is_own = |id: &u32| self.existing.master.is_none_or(|master| master.owns(*id));
+        (next..).find(is_own).unwrap_or(next)
     }
 
     fn space(&mut self, space: &SpaceSchema) -> Result<()> {

@@ -141,6 +141,8 @@ pub struct Copy {
     pub position: Option<Position>,
     /// How many commits came from memory, and how many from a log.
     pub sources: [usize; 2],
+    /// It has come from another master, whose old rows were others.
+    pub has_moved: bool,
 }
 
 impl Copy {
@@ -159,7 +161,8 @@ impl Copy {
             ChangeEvent::Commit(commit) => {
                 let before = self.position.as_ref().expect("a stream starts with its position");
                 assert!(commit.position.covers(before) && !before.covers(&commit.position));
-                commit.changes.iter().for_each(|change| self.apply(change, !commit.is_from_log));
+                let has_old = !commit.is_from_log && !self.has_moved;
+                commit.changes.iter().for_each(|change| self.apply(change, has_old));
                 self.sources[usize::from(commit.is_from_log)] += 1;
             }
             _ => {}

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::client::INSERT;
 use super::{SPACE, Server, json, wait_until};
@@ -21,6 +22,12 @@ pub struct Load {
 impl Load {
     /// Loads with different `lane`s use different keys.
     pub fn start(server: &Server, lane: u64) -> Self {
+        Self::start_at(server, lane, None)
+    }
+
+    /// It writes at most `rate` rows a second.
+    pub fn start_at(server: &Server, lane: u64, rate: impl Into<Option<u32>>) -> Self {
+        let rate = rate.into();
         let (count, is_stopping) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicBool::new(false)));
         let (mut client, counter, stop) = (server.client(), count.clone(), is_stopping.clone());
         let thread = thread::spawn(move || {
@@ -40,6 +47,7 @@ impl Load {
                 if stop.load(Ordering::Relaxed) {
                     break;
                 }
+                rate.inspect(|rate| thread::sleep(Duration::from_secs(IN_FLIGHT) / *rate));
             }
             acknowledged
         });

@@ -4,6 +4,7 @@ pub mod load;
 pub mod proxy;
 pub mod server;
 pub mod shell;
+pub mod sites;
 pub mod trio;
 
 use std::path::{Path, PathBuf};

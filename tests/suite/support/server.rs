@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::client::{AUTH, CALL};
+use super::client::{AUTH, CALL, REPLACE};
 use super::{Client, Json, SPACE, json, wait_for, wait_until};
 
 pub const PASSWORD: &str = "wolf-spider";
@@ -308,6 +308,12 @@ impl Server {
 
     pub fn tuples(&self) -> Vec<Json> {
         self.client().tuples(SPACE)
+    }
+
+    /// Replaces a tuple of [`SPACE`].
+    #[track_caller]
+    pub fn put(&self, tuple: Json) {
+        self.client().request(REPLACE, json!({"16": SPACE, "33": tuple})).unwrap();
     }
 
     pub fn snapshot(&self) {

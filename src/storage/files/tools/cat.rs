@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 
 use super::{Ending, ToolError, read_system_spaces, read_transactions};
 use crate::proto::msgpack::{self, Token};
-use crate::proto::{Dml, Kind, SpaceId, Statement, Write};
+use crate::proto::{Dml, Kind, RowMeta, RowRole, SpaceId, Statement, Write};
 use crate::storage::export::write_json;
 use crate::storage::files::reader::FileReader;
 use crate::storage::files::{Directory, FileKind};
@@ -104,10 +104,10 @@ impl Printer<'_> {
         }
     }
 
-    fn wants(&self, statement: &Statement) -> bool {
+    fn wants(&self, statement: &Statement, meta: &RowMeta) -> bool {
         let (Filter { spaces, origins, from, to, hides_system }, header) =
             (self.filter, statement.row.header);
-        let space = statement.write().map(|dml| dml.space);
+        let space = meta.original.as_ref().or(statement.write()).map(|dml| dml.space);
         let is_named = |given: &String| {
             space.is_some_and(|id| given.parse() == Ok(id.0) || self.names.get(&id) == Some(given))
         };
@@ -121,7 +121,8 @@ impl Printer<'_> {
         if let Some(dml) = statement.write() {
             self.learn_name(dml);
         }
-        if !self.wants(statement) {
+        let meta = statement.meta.map(RowMeta::decode).unwrap_or_default();
+        if !self.wants(statement, &meta) {
             return Ok(());
         }
         let (header, mut line) = (statement.row.header, Vec::new());
@@ -146,8 +147,22 @@ impl Printer<'_> {
             None if statement.row.body.is_empty() => {}
             None => put("body", statement.row.body, &mut line)?,
         }
-        line.extend(b"}\n");
+        if meta.role == RowRole::Fixup {
+            line.extend(b", \"fixup\": true");
+        }
+        if let Some(original) = &meta.original {
+            self.put_request(", \"original\": ", original, &mut line)?;
+        }
+        for (number, effect) in meta.also.iter().enumerate() {
+            self.put_request(if number == 0 { ", \"also\": [" } else { ", " }, effect, &mut line)?;
+        }
+        line.extend(if meta.also.is_empty() { &b"}\n"[..] } else { b"]}\n" });
         self.out.write_all(&line)
+    }
+
+    fn put_request(&self, before: &str, dml: &Dml, line: &mut Vec<u8>) -> io::Result<()> {
+        write!(line, "{before}{{\"type\": {}", name_of(dml.kind()))?;
+        self.describe(dml, line).map(|()| line.push(b'}'))
     }
 
     fn describe(&self, Dml { space, write }: &Dml, line: &mut Vec<u8>) -> io::Result<()> {

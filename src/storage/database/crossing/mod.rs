@@ -4,20 +4,21 @@
 //! streams and Tarantool get the right data from this log by running it, and a lycosa node gets what it needs to
 //! place the write among its own.
 
+mod replays;
+mod truncation;
+
 use super::conflict::{Conflict, ConflictKind, Incident, OnConflict, Override, Resolution};
 use super::remember::{Key, Stamped, Subject};
 use super::{Arrival, Database};
 use crate::proto::msgpack::{Encode, encoded};
-use crate::proto::{
-    Code, Dml, Error, Header, Lsn, Result, RowMeta, RowRole, SpaceId, Statement, Write,
-};
+use crate::proto::{Code, Dml, Error, Header, Result, RowMeta, RowRole, SpaceId, Statement, Write};
 use crate::storage::Author;
-use crate::storage::dml::{Record, Source};
+use crate::storage::dml::Record;
 use crate::storage::schema::system;
 use crate::storage::space::Space;
 use crate::storage::tuple::Tuple;
 use crate::storage::update::{Dialect, OnFailure, Program};
-use crate::storage::versions::{Newcomer, Op, Place, Rank, Replayed, Side};
+use crate::storage::versions::{Place, Rank, Side};
 
 pub(super) struct PeerRow<'a> {
     pub header: &'a Header,
@@ -108,7 +109,7 @@ impl Database {
             RowRole::Fixup => self.take_fixup(&row),
             _ if !self.is_versioned() => self.run_in_turn(&row)?,
             RowRole::Withdrawal => self.take_withdrawal(&row)?,
-            _ if self.versions.has_stale || self.versions.may_cross(header.origin) => {
+            _ if self.versions.has_stale || self.versions.may_cross(stamped.author()) => {
                 self.merge(&row)?
             }
             _ => self.run_in_turn(&row)?,
@@ -185,7 +186,7 @@ impl Database {
     }
 
     fn merge(&mut self, row: &PeerRow) -> Result<Outcome> {
-        let seen = self.versions.seen_by(row.header.origin);
+        let seen = self.versions.seen_by(row.stamped.author());
         let (newcomer, subject) = (self.newcomer(row.stamped, &seen), Subject::of(row.dml));
         let space = if let Subject::Space(space, _) = subject { space } else { row.dml.space };
         if self.versions.is_dropped_for(newcomer, space, &self.catalog) {
@@ -216,7 +217,13 @@ impl Database {
         let (space, write) = (row.dml.space, &row.dml.write);
         self.follow_up(space, &key.bytes, place.crossed);
         if place.rank == Rank::Last && !place.crossed.any && !is_too_late {
-            return self.run_in_turn(row);
+            return match self.run_in_turn(row) {
+                // The write that has made the row differ from the author's may be dropped, or be of another key.
+                Err(error) if error.code != Code::TUPLE_FOUND && is_refusal(&error, row) => {
+                    self.reorder(row, key, self.value_of(space, &key.bytes).as_ref())
+                }
+                outcome => outcome,
+            };
         }
         let local = self.value_of(space, &key.bytes);
         let finds_no_row = matches!(write, Write::Update { .. }) && local.is_none();
@@ -286,8 +293,7 @@ impl Database {
                     None => Record::Nop,
                 }
             }
-            // A write may fail for what a crossing one has done to its row. Any other failure shows other data.
-            Some(Err(error)) if !is_refusal(&error, dml, place, row.stamped) => return Err(error),
+            Some(Err(error)) if !is_refusal(&error, row) => return Err(error),
             Some(Err(_)) | None => Record::Nop,
         };
         if !defers {
@@ -311,79 +317,8 @@ impl Database {
         }
     }
 
-    /// Runs the write in its place, and the later ones again. Its key held `local` when it came.
-    fn reorder(&mut self, row: &PeerRow, key: &Key, local: Option<&Tuple>) -> Result<Outcome> {
-        self.follow_sequence(row.dml)?;
-        self.insert_stale(row.stamped, row.dml, key, local);
-        let space = self.catalog.space(row.dml.space)?;
-        let replayed = self.versions.replay(Some(key.id), space, space);
-        let result = match &replayed.values[..] {
-            [(_, Some(tuple))] => Some(Write::Replace { tuple: tuple.bytes().to_vec().into() }),
-            _ => None,
-        };
-        match (self.carry_out(row.dml.space, replayed), result) {
-            (Err(error), Some(result)) if error.code == Code::TUPLE_FOUND => {
-                let mut before = self.journal.vclock.clone();
-                before.set(row.header.origin, Lsn(row.header.lsn.0 - 1));
-                self.versions.retract(&before, &self.catalog);
-                self.settle_duplicate(row, &result, error.clone())?.ok_or(error)
-            }
-            (writes, _) => writes.map(Outcome::of_writes),
-        }
-    }
-
-    fn merge_emptying(
-        &mut self,
-        row: &PeerRow,
-        newcomer: Newcomer,
-        space: SpaceId,
-        op: Op,
-    ) -> Result<Outcome> {
-        let before = self.catalog.find(space).cloned();
-        let record = self.execute_logged(row.dml, row.dialect, true)?;
-        let Some(before) = before else { return Ok(Outcome { record, ..Outcome::default() }) };
-        let met = self.versions.empty(newcomer, row.stamped.label(space, op), &self.catalog);
-        met.crossed.iter().for_each(|(key, crossed)| self.follow_up(space, key, *crossed));
-        let mut replayed = self.versions.replay(None, &before, self.catalog.space(space)?);
-        let kept = met.kept.into_iter().map(|key| (before.get(&key).cloned(), key));
-        replayed.values.extend(kept.map(|(value, key)| (key, value)));
-        for key in met.lost.into_iter().filter(|_| newcomer.is_ordered) {
-            let Some(local) = before.get(&key).cloned() else { continue };
-            let (key, local) = (Some(Tuple::new(&key)), Some(local));
-            let lost = Override { key, local, ..self.override_by(row, space, Side::Local) };
-            match self.consult(row, &lost).filter(|_| op == Op::Truncate) {
-                Some((conflict, resolution)) => {
-                    replayed.values.extend(self.spare(conflict, resolution, &lost)?)
-                }
-                None => self.incidents.push(Incident::Overridden(lost)),
-            }
-        }
-        self.note_refusals(&before, &mut replayed);
-        Ok(Outcome { record, also: self.carry_out(space, replayed)?, role: RowRole::Write })
-    }
-
-    /// Gives what the resolver wants a key to hold after a truncation.
-    fn spare(
-        &mut self,
-        conflict: Conflict,
-        resolution: Resolution,
-        lost: &Override,
-    ) -> Result<Option<(Box<[u8]>, Option<Tuple>)>> {
-        let value = match &resolution {
-            Resolution::Skip => Some(conflict.local.clone()),
-            Resolution::Replace(tuple) => Some(tuple.clone()),
-            _ => None,
-        };
-        let is_stop = matches!(resolution, Resolution::Stop);
-        self.incidents.push(Incident::Settled(conflict, resolution));
-        if is_stop {
-            return Err(stopped_by_resolver(lost));
-        }
-        Ok(lost.key.as_ref().map(|key| (key.bytes().into(), value)))
-    }
-
     fn take_withdrawal(&mut self, row: &PeerRow) -> Result<Outcome> {
-        let (space, seen) = (row.dml.space, self.versions.seen_by(row.header.origin));
+        let (space, seen) = (row.dml.space, self.versions.seen_by(row.stamped.author()));
         let key = self.key_of(row.dml);
         let contested =
             key.filter(|key| self.versions.withdraw(space, key.id, &seen, &self.catalog));
@@ -395,74 +330,6 @@ impl Database {
         let current = self.catalog.space(space)?;
         let replayed = self.versions.replay(Some(key.id), current, current);
         self.carry_out(space, replayed).map(Outcome::of_writes)
-    }
-
-    /// Runs the writes again that the rows of this batch have left stale. The last row gets the further effects.
-    #[inline]
-    pub(super) fn replay_deferred(&mut self, batch_start: usize) {
-        if !self.versions.has_stale {
-            return;
-        }
-        if self.journal.len() == batch_start {
-            return self.refresh_stale();
-        }
-        self.versions.has_stale = false;
-        let (end, mut also) = (self.pending.take_end(), Vec::new());
-        for id in self.versions.stale_spaces(&self.catalog) {
-            let Some(space) = self.catalog.find(id) else { continue };
-            let (replayed, at) = (self.versions.replay(None, space, space), self.pending.count());
-            match self.carry_out(id, replayed) {
-                Ok(writes) => also.extend(writes),
-                Err(_) => {
-                    self.pending.undo(at, &mut self.catalog);
-                    self.doubts.note_lateness(true, true);
-                }
-            }
-        }
-        end.into_iter().for_each(|end| self.pending.push(end));
-        self.owe_fixups_for(&also);
-        self.journal.amend_last_write(batch_start, also);
-    }
-
-    /// Gives the data the results of a replay. Returns the writes that that took.
-    fn carry_out(&mut self, space: SpaceId, mut replayed: Replayed) -> Result<Vec<Dml<'static>>> {
-        let first_refusal = self.incidents.len();
-        if !replayed.refusals.is_empty() {
-            self.note_refusals(&self.catalog.space(space)?.clone(), &mut replayed);
-        }
-        let mut values = replayed.values;
-        values.retain(|(key, value)| {
-            self.value_of(space, key).as_ref().map(Tuple::bytes) != value.as_ref().map(Tuple::bytes)
-        });
-        values.sort_by_key(|(_, value)| value.is_some());
-        let (is_alone, mut writes, mut blocked) = (values.len() == 1, Vec::new(), Vec::new());
-        let mut write = |dml: Dml<'static>| {
-            self.execute(&dml, Source::Log(Dialect::OURS)).map(|_| writes.push(dml))
-        };
-        let mut written = values.iter().try_for_each(|(key, value)| {
-            let dml = Dml::set(space, key, value.as_ref().map(Tuple::bytes));
-            match write(dml.clone()) {
-                // Another row is yet to give the unique key up, and may want one of this row's.
-                Err(error) if error.code == Code::TUPLE_FOUND && !is_alone => {
-                    blocked.push(dml);
-                    write(Dml::set(space, key, None))
-                }
-                written => written,
-            }
-        });
-        written = written.and_then(|()| blocked.into_iter().try_for_each(write));
-        written.inspect_err(|_| self.incidents.truncate(first_refusal)).map(|()| writes)
-    }
-
-    /// Moves the refusals into the journal. `before` has the rows as they were before the replay.
-    fn note_refusals(&mut self, before: &Space, Replayed { values, refusals }: &mut Replayed) {
-        let own = self.schema.registry.own_id;
-        for refusal in refusals.drain(..) {
-            // A replay gives its values in the order of their keys.
-            let position = values.binary_search_by(|(key, _)| key.cmp(&refusal.key));
-            let stored = position.ok().and_then(|position| values[position].1.clone());
-            self.incidents.push(Incident::Overridden(Override::of(refusal, own, before, stored)));
-        }
     }
 
     /// Asks the resolver about a write that is to be overridden. Returns `None` if it has no objection.
@@ -489,11 +356,10 @@ impl Database {
     }
 }
 
-/// Whether a write that has failed counts as refused in its place, and leaves the link running.
-fn is_refusal(error: &Error, dml: &Dml, place: Place, row: Stamped) -> bool {
+/// Whether a write may have failed for what a crossing one has done to its row. The link then goes on.
+fn is_refusal(error: &Error, PeerRow { dml, stamped, .. }: &PeerRow) -> bool {
     matches!(dml.write, Write::Update { .. } | Write::Upsert { .. })
-        && (place.crossed.any || place.rank != Rank::Last)
-        && row.is_ordered
+        && stamped.is_ordered
         && !system::contains(dml.space)
         && !error.code.is_beyond_lycosa()
 }

@@ -3,24 +3,23 @@
 //! Each round compares the two at one position, and changes the target's rows that differ. A row that has been written
 //! since is left for the next round. The rounds end with one that finds no difference.
 
+mod divergence;
+mod node;
+
 use std::fs::OpenOptions;
 use std::io::Write as _;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use serde_json::json;
-
 use super::{Target, invalid};
-use crate::client::Remote;
 use crate::diff::{self, Comparison, Side, SpacePair};
-use crate::proto::comparison::{self, Array, At, Difference, Finding, REPAIR, Repaired};
-use crate::proto::msgpack::Encode;
-use crate::proto::status::{LinkStatus, Status};
-use crate::proto::{Code, ForkPoint, Kind, encode_eval, reply};
+use crate::proto::Code;
+use crate::proto::comparison::{self, At, Difference, Finding, REPAIR, Repaired};
 use crate::storage::files::conflicts;
 use crate::storage::schema::system;
 use crate::storage::{Incident, Replacement};
 use crate::typed::{Error, ErrorKind, Result};
+use node::Node;
 
 /// A space that the target lacks takes three rounds: for its definition, for its rows, and to see that all is done.
 const MAX_ROUNDS: usize = 10;
@@ -69,39 +68,12 @@ enum Way {
     Fixups,
 }
 
-/// One of the two nodes.
-struct Node {
-    session: super::Session,
-    status: Status,
-}
-
-impl Node {
-    async fn open(target: &Target) -> Result<Self> {
-        let mut session = target.open().await?;
-        let status = session.status().await.map_err(|error| error.within(&target.label))?;
-        Ok(Self { session, status })
-    }
-
-    fn is_lycosa(&self) -> bool {
-        self.status.package.0 == "lycosa"
-    }
-
-    async fn repair(&mut self, repair: comparison::Repair) -> crate::proto::Result<()> {
-        diff::call(&mut self.session.remote, REPAIR, &repair).await.map(drop)
-    }
-
-    /// Gives each of its links with `other` that has diverged, and where if that is known.
-    fn forks_with(&self, other: &Self) -> impl Iterator<Item = Option<ForkPoint>> {
-        let member = self.status.replication.0.values().filter(|it| it.uuid == other.status.uuid);
-        let links = member.flat_map(|member| member.upstream.iter().chain(&member.downstream));
-        links.filter(|link| link.status == LinkStatus::Diverged).map(|link| link.position)
-    }
-}
-
 struct Run<'a, F> {
     repair: &'a Repair,
     source: Node,
     target: Node,
+    /// The source is a Tarantool, and will get the target's side of a fork.
+    source_takes_fork: bool,
     report: RepairReport,
     show: F,
 }
@@ -116,7 +88,7 @@ impl Repair {
         }
         let forks = Vec::from_iter(source.forks_with(&target).chain(target.forks_with(&source)));
         let report = RepairReport { was_diverged: !forks.is_empty(), ..RepairReport::default() };
-        let mut run = Run { repair: self, source, target, report, show };
+        let mut run = Run { repair: self, source, target, source_takes_fork: false, report, show };
         if !forks.is_empty() {
             run.end_divergence(forks).await?;
             if self.is_dry_run {
@@ -156,45 +128,6 @@ impl Repair {
 }
 
 impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
-    /// Gives the target the source's side of the fork, and lets the two go on from one position.
-    async fn end_divergence(&mut self, forks: Vec<Option<ForkPoint>>) -> Result<()> {
-        let has_queue =
-            |node: &Node| node.status.synchro.as_ref().is_some_and(|it| it.queue.owner.get() != 0);
-        let forks = Option::<Vec<_>>::from_iter(forks)
-            .filter(|_| !has_queue(&self.source) && !has_queue(&self.target));
-        let forks = forks.ok_or_else(|| {
-            invalid("the two have diverged in a set with synchronous writes or elections; run `lycosa rejoin` on the target")
-        })?;
-        if !self.repair.spaces.is_empty() {
-            return Err(invalid(
-                "the two have diverged, which only a repair of all spaces can end; leave --space out",
-            ));
-        }
-        // A Tarantool can skip no row. It gets them by replication, and is repaired after that.
-        if self.target.is_lycosa() || self.repair.is_dry_run {
-            let mut comparison = self.repair.compare(Duration::ZERO).await?;
-            let [ours, theirs] = comparison.positions().map(|position| position.vclock);
-            // The target's rows of the forked member go. Its other rows that the source lacks are newer writes.
-            let mut discarded = ours.clone();
-            forks.iter().for_each(|it| {
-                discarded.set(it.origin, ours.get(it.origin).max(theirs.get(it.origin)))
-            });
-            self.round(&mut comparison, Some(At::from(&discarded))).await?;
-            if self.repair.is_dry_run {
-                return Ok(());
-            }
-            self.target.repair(comparison::Repair::Skip((&ours).into())).await?;
-            if self.source.is_lycosa() {
-                self.source.repair(comparison::Repair::Skip((&discarded).into())).await?;
-            }
-        }
-        for node in [&mut self.source, &mut self.target].into_iter().filter(|node| node.is_lycosa())
-        {
-            node.session.call_json("box.ctl.resume", &[json!({"accept_divergence": true})]).await?;
-        }
-        Ok(())
-    }
-
     /// Returns whether it has found a difference.
     async fn round(
         &mut self,
@@ -283,8 +216,9 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
         batch: &[Difference],
         (side, spares_after): (&mut Side, Option<At>),
     ) -> Result<Vec<Repaired>> {
-        let keys = || {
-            comparison::Repair::Fixups(batch.iter().map(|it| (it.space, it.key.clone())).collect())
+        let fixups = |outcomes: &[Repaired]| {
+            let done = batch.iter().zip(outcomes).filter(|(_, it)| matches!(it, Repaired::Done));
+            comparison::Repair::Fixups(done.map(|(it, _)| (it.space, it.key.clone())).collect())
         };
         let label = &self.repair.target.label;
         let remote = match (way, side) {
@@ -305,12 +239,15 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
             }
             (Way::Fixups, _) => {
                 self.write_journal(space, batch)?;
-                self.source.repair(keys()).await?;
-                return Ok(vec![Repaired::Done; batch.len()]);
+                let outcomes = vec![Repaired::Done; batch.len()];
+                self.source.repair(fixups(&outcomes)).await?;
+                return Ok(outcomes);
             }
             (Way::Script, _) => {
                 self.write_journal(space, batch)?;
-                return run_script(&mut self.target.session.remote, batch)
+                return self
+                    .target
+                    .set_rows(batch)
                     .await
                     .map_err(|error| Error::from(error).within(&self.repair.target.label));
             }
@@ -329,11 +266,12 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
         self.report.journal =
             self.target.status.conflicts.journal.as_ref().map(ToString::to_string);
         // The changes have no place in the replicated log, so those who read that get them from a master's fixups.
-        for node in [&mut self.target, &mut self.source]
-            .into_iter()
-            .filter(|it| it.is_lycosa() && is_level && !replicates)
+        // On a Tarantool master one could overwrite a newer write, so that gets them only to undo the target's side of a fork.
+        let is_due = !replicates && (is_level && self.source.is_lycosa() || self.source_takes_fork);
+        for node in
+            [&mut self.target, &mut self.source].into_iter().filter(|it| it.is_lycosa() && is_due)
         {
-            match node.repair(keys()).await {
+            match node.repair(fixups(&outcomes)).await {
                 Err(error) if error.code == Code::READONLY || error.code.refuses_user() => {}
                 done => return done.map(|()| outcomes).map_err(Into::into),
             }
@@ -359,21 +297,4 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
         self.report.journal = Some(path.display().to_string());
         Ok(())
     }
-}
-
-async fn run_script(
-    remote: &mut Remote,
-    batch: &[Difference],
-) -> crate::proto::Result<Vec<Repaired>> {
-    let mut arguments = Vec::new();
-    arguments.array(1).array(batch.len());
-    for Difference { space, key, tuples } in batch {
-        let [new, old] =
-            tuples.each_ref().map(|tuple| tuple.as_ref().map_or(&[][..], Array::bytes));
-        arguments.array(4).uint(space.0).str(key.bytes()).str(new).str(old);
-    }
-    let answer = remote
-        .ask(Kind::EVAL, |out| encode_eval(include_str!("repair.lua"), &arguments, out))
-        .await?;
-    comparison::decode("the script", reply::data_of(&answer.body)?)
 }

@@ -1,5 +1,7 @@
 //! Five masters under load, through seeded rounds of faults. After each round they are healed, and must
-//! come to hold the same data with no operator. `CHAOS_SECONDS` and `CHAOS_SEED` give another run.
+//! come to hold what one node would, with no operator. `CHAOS_SECONDS` and `CHAOS_SEED` give another run.
+
+mod crossing;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,11 +16,12 @@ use crate::support::client::{AUTH, BEGIN, CALL, COMMIT, REPLACE, UPSERT};
 use crate::support::proxy::Proxy;
 use crate::support::server::PASSWORD;
 use crate::support::*;
+use crossing::History;
 
 const NODES: usize = 5;
 const MIN_ROUNDS: u64 = 2;
 const FAULTS_PER_ROUND: usize = 24;
-/// Each node writes keys of its own, and all of them add to the tuple with key 0.
+/// In [`SPACE`], each node writes keys of its own, and all of them add to the tuple with key 0.
 const KEYS_PER_NODE: u64 = 200;
 
 /// The last version that was acknowledged for each key.
@@ -30,14 +33,19 @@ struct Writers {
 }
 
 impl Writers {
-    fn start(nodes: &[Server], round: u64) -> Self {
+    fn start(nodes: &[Server], round: u64, history: &Arc<History>) -> Self {
         let is_stopping = Arc::new(AtomicBool::new(false));
         let start = |(node, lane): (&Server, u64)| {
             let (address, is_stopping) = (node.address.clone(), is_stopping.clone());
+            let (history, mut random) =
+                (history.clone(), fastrand::Rng::with_seed(round << 8 | lane));
             thread::spawn(move || {
                 let (mut acknowledged, mut versions) = (Acknowledged::new(), round << 32..);
                 while !is_stopping.load(Ordering::Relaxed) {
-                    _ = write(&address, lane, versions.by_ref().take(20), &mut acknowledged);
+                    _ = log_in(&address).and_then(|mut client| {
+                        (0..20).try_for_each(|_| history.write(&mut client, &mut random))?;
+                        write(&mut client, lane, versions.by_ref().take(10), &mut acknowledged)
+                    });
                     thread::sleep(Duration::from_millis(10));
                 }
                 acknowledged
@@ -58,19 +66,22 @@ impl Drop for Writers {
     }
 }
 
+fn log_in(address: &str) -> Option<Client> {
+    let mut client = Client::connect(address).ok()?;
+    client.exchange(AUTH, client.login_body("admin", PASSWORD)).ok()?.outcome().ok()?;
+    Some(client)
+}
+
 fn write(
-    address: &str,
+    client: &mut Client,
     lane: u64,
     versions: impl Iterator<Item = u64>,
     acknowledged: &mut Acknowledged,
 ) -> Option<()> {
-    let mut client = Client::connect(address).ok()?;
-    let login = client.login_body("admin", PASSWORD);
     let mut request = |stream, kind, body| {
         client.stream = stream;
         client.exchange(kind, body).ok()?.outcome().ok()
     };
-    request(0, AUTH, login)?;
     for version in versions {
         let (key, stream) = (lane * 1000 + version % KEYS_PER_NODE, version % 2);
         (stream == 0 || request(stream, BEGIN, json!({})).is_some()).then_some(())?;
@@ -103,7 +114,9 @@ impl Cluster {
         let node = |_| {
             let node = Server::lycosa()
                 .with("replication_timeout", 0.2)
-                .with("replication_rejoin_delay", 0.3);
+                .with("replication_rejoin_delay", 0.3)
+                .with("replication_resolve_conflict", true)
+                .with("replication_check_interval", 1);
             node.with("wal_max_size", 20_000).with("checkpoint_interval", 0.7)
         };
         let mut nodes: Vec<_> = (0..NODES).map(node).collect();
@@ -120,6 +133,7 @@ impl Cluster {
         cluster.heal();
         cluster.nodes[0].client().create_space(SPACE, json!({}));
         cluster.nodes[0].client().insert(SPACE, json!([0, 0])).unwrap();
+        crossing::create_spaces(&cluster.nodes[0]);
         cluster.converge();
         cluster
     }
@@ -230,16 +244,19 @@ impl Cluster {
 }
 
 #[test]
-fn five_masters_come_through_kills_pauses_cuts_lost_tails_and_reconfiguration_with_the_same_data() {
+fn five_masters_come_through_kills_pauses_cuts_lost_tails_and_reconfiguration_with_the_rows_of_one_node()
+ {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let (seed, seconds) =
         (setting("CHAOS_SEED").unwrap_or(1), setting("CHAOS_SECONDS").unwrap_or(0));
     let (mut cluster, started) = (Cluster::start(seed), Instant::now());
+    let (model, history) = (Server::lycosa().with("wal_mode", "none").started(), Arc::default());
+    crossing::create_spaces(&model);
     for round in
         (1..).take_while(|round| *round <= MIN_ROUNDS || started.elapsed().as_secs() < seconds)
     {
         (round % 2 == 0).then(|| cluster.exile());
-        let writers = Writers::start(&cluster.nodes, round);
+        let writers = Writers::start(&cluster.nodes, round, &history);
         (0..FAULTS_PER_ROUND).for_each(|_| cluster.strike());
         cluster.heal();
         let (acknowledged, tuples) = (writers.finish(), cluster.converge());
@@ -253,14 +270,17 @@ fn five_masters_come_through_kills_pauses_cuts_lost_tails_and_reconfiguration_wi
             );
         }
         assert!(acknowledged.iter().any(|writes| !writes.is_empty()));
+        let crossing = history.check(&cluster.nodes, &model);
+        assert!(crossing > 0);
+        cluster.converge();
         println!(
-            "seed {seed}, round {round}: at {:?} after {:?}",
+            "seed {seed}, round {round}: {crossing} writes to shared keys, at {:?} after {:?}",
             cluster.nodes[0].vclock(),
             cluster.faults
         );
     }
     let logged = |text| cluster.nodes.iter().map(|node| node.logged(text)).sum::<usize>();
     println!("{} rejoins", logged("has joined again"));
-    assert!(logged("has joined again") > 0 && logged("diverged") == 0);
+    assert!(logged("has joined again") > 0 && logged("diverged") + logged("differs") == 0);
     cluster.nodes[1..].iter().for_each(|node| assert_eq!(diff(&cluster.nodes[0], node, &[]).0, 0));
 }
