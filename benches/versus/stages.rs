@@ -338,7 +338,7 @@ fn replicas(trial: &mut Trial) {
 }
 
 fn masters(trial: &mut Trial) {
-    let mut first = trial.server().started();
+    let mut first = trial.server().with_space();
     let target = trial.target(&first, Layout::Integer);
     run(&target, &trial.writes().filling());
     let mut second = trial.server().following(&[&first]).started();

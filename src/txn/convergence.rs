@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tracing::{info, warn};
@@ -170,6 +171,7 @@ impl Data {
         let now = self.env.timestamp();
         self.database.advance_clock(now);
         self.conflicts.note(self.database.take_incidents(), now);
+        self.env.resources().replayed.store(self.database.take_replayed(), Ordering::Relaxed);
         let doubts = self.database.take_doubts();
         if doubts.too_late > 0 && self.convergence.too_late == 0 {
             warn!(

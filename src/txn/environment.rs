@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
@@ -102,6 +102,8 @@ pub struct Resources {
     pub shipped: Shipped,
     /// The Store publishes this. Nobody needs waking for it.
     pub hearsay: ArcSwap<Hearsay>,
+    /// The last batch of a peer's rows has made the Store run so many later writes again.
+    pub replayed: AtomicUsize,
     /// The Comparer publishes this, by peer.
     pub comparisons: ArcSwap<BTreeMap<InstanceUuid, Comparison>>,
     pub meters: Arc<Meters>,
@@ -114,9 +116,20 @@ impl Resources {
         directory: Option<Directory>,
         hooks: Hooks,
     ) -> Self {
-        let (cancel, shipped, hearsay, comparisons, meters) = Default::default();
+        let (cancel, shipped, hearsay, replayed, comparisons, meters) = Default::default();
         let directory = directory.map(Arc::new);
-        Self { instance, run, directory, hooks, cancel, shipped, hearsay, comparisons, meters }
+        Self {
+            instance,
+            run,
+            directory,
+            hooks,
+            cancel,
+            shipped,
+            hearsay,
+            replayed,
+            comparisons,
+            meters,
+        }
     }
 }
 

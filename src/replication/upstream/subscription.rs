@@ -3,6 +3,7 @@
 use std::mem;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,9 @@ use crate::txn::{self, Applied, Arrivals, Failure, Heard, OwnRole, RaftMessage, 
 
 /// Nothing is read while one link has this many bytes of rows between its socket and the WAL.
 const CREDIT: usize = 4 << 20;
+/// After a long replay, so many more may wait for each of its writes. With batches of a fixed size, a backlog of
+/// writes to a hot key would take quadratic time.
+const CREDIT_PER_REPLAYED_WRITE: usize = 32;
 const READ_SIZE: usize = 256 << 10;
 
 /// Rows that are due and have not come after this many heartbeats are in no log of the master. One that
@@ -274,7 +278,9 @@ impl Subscription {
     }
 
     fn await_rows(&mut self, wire: &mut Wire, link: &Link, cx: &mut Context) -> Result<()> {
-        if self.feed.update(|feed| feed.in_flight) >= CREDIT {
+        let replayed = cx.env.resources().replayed.load(Ordering::Relaxed);
+        if self.feed.update(|feed| feed.in_flight) >= CREDIT + replayed * CREDIT_PER_REPLAYED_WRITE
+        {
             wire.pause();
             return Ok(());
         }

@@ -6,7 +6,6 @@ use std::ops::RangeInclusive;
 use foldhash::HashMap;
 
 use super::Database;
-use super::remember::remember;
 use crate::proto::{Dml, Error, Header, RowMeta, SpaceId, Statement, Wait, Write};
 use crate::storage::Author;
 use crate::storage::Dialect;
@@ -127,7 +126,7 @@ impl Database {
             let meta = statement.meta.map(RowMeta::decode).unwrap_or_default();
             let row = self.stamp_logged(statement.row.header, &meta);
             if let Some(dml) = statement.write().filter(|_| is_versioned) {
-                remember((&mut self.versions, &self.catalog), row, dml, None);
+                self.remember_from(self.pending.count(), row, dml);
             }
         }
         self.versions.commit(&self.journal.vclock, self.roster());

@@ -109,8 +109,8 @@ impl Database {
             let (dml, mut meta) =
                 (Dml::set(id, key, value.as_ref().map(Tuple::bytes)), RowMeta::default());
             if self.is_versioned() {
-                let version;
-                (version, meta) = self.versions.stamp(origin, &self.journal.vclock, now);
+                let (version, _) = self.versions.stamp(origin, &self.journal.vclock, now);
+                meta = self.versions.meta_of(version, &self.journal.vclock, now);
                 self.remember_fixup(version, &dml, key, value.as_ref());
             }
             let row = self.journal.add_own((origin, wait), &dml, Record::Request, now);

@@ -78,6 +78,7 @@ pub struct Database {
     doubts: Doubts,
     /// These keys wait for a fixup.
     owed: Keys,
+    replayed: usize,
     /// The next row of each of these origins is an INSERT of this key, which is taken.
     stops: BTreeMap<ReplicaId, (SpaceId, KeyId)>,
     is_pinned_by_views: bool,
@@ -179,6 +180,7 @@ impl Database {
             incidents: Vec::new(),
             doubts: Doubts::default(),
             owed: Keys::new(),
+            replayed: 0,
             stops: BTreeMap::new(),
             is_pinned_by_views: false,
             spellings: Default::default(),

@@ -7,7 +7,6 @@ use crate::proto::{
     Statement, Timestamp, Vclock, Wait, Write,
 };
 use crate::storage::Author;
-use crate::storage::catalog::Catalog;
 use crate::storage::dml::Record;
 use crate::storage::key::KeyId;
 use crate::storage::pending::{Change, ChangeCount};
@@ -30,7 +29,7 @@ pub(super) enum Subject {
 }
 
 impl Subject {
-    #[inline]
+    #[inline(always)]
     pub fn of(dml: &Dml) -> Self {
         let whole = |op| Database::subject_of(dml).map_or(Self::Other, |id| Self::Space(id, op));
         match (dml.space, &dml.write) {
@@ -100,28 +99,6 @@ fn put_key(space: &Space, write: &Write, out: &mut Vec<u8>) {
 pub(super) struct Key {
     pub bytes: Vec<u8>,
     pub id: KeyId,
-}
-
-/// Remembers a write that has run after all the others of its key, which held `before` then.
-#[inline]
-pub(super) fn remember(
-    (versions, catalog): (&mut Versions, &Catalog),
-    row: Stamped,
-    dml: &Dml,
-    before: Option<&Tuple>,
-) {
-    match (Subject::of(dml), catalog.find(dml.space)) {
-        (Subject::Key, Some(space)) => {
-            let op = match op_of(&dml.write) {
-                op if op.is_absolute() && !versions.keeps_whole_writes(space) => Op::Overwrite,
-                op => op,
-            };
-            let key = |out: &mut Vec<u8>| put_key(space, &dml.write, out);
-            versions.record(row.label(dml.space, op), key, before.map(Tuple::bytes), dml);
-        }
-        (Subject::Space(id, op), _) => versions.record(row.label(id, op), |_| {}, None, dml),
-        _ => {}
-    }
 }
 
 impl Database {
@@ -210,19 +187,31 @@ impl Database {
         self.catalog.find(space)?.get(key).cloned()
     }
 
-    /// This is like [`remember`], for a write whose changes start at `at`.
+    /// Remembers a write that has run after all the others of its key. Its changes start at `at`.
     #[inline]
     pub(super) fn remember_from(&mut self, at: ChangeCount, row: Stamped, dml: &Dml) {
+        let space = match (Subject::of(dml), self.catalog.find(dml.space)) {
+            (Subject::Key, Some(space)) => space,
+            (Subject::Space(id, op), _) => {
+                return self.versions.record(row.label(id, op), |_| {}, None, dml);
+            }
+            _ => return,
+        };
+        let (op, key) = (op_of(&dml.write), |out: &mut Vec<u8>| put_key(space, &dml.write, out));
+        if op.is_absolute() && !self.versions.keeps_whole_writes(space) {
+            return self.versions.record(row.label(dml.space, Op::Overwrite), key, None, dml);
+        }
         let changed = self.pending.since(at).find_map(|change| match change {
             Change::Tuple { space, old, .. } if *space == dml.space => Some(old.as_ref()),
             _ => None,
         });
         // Of the writes that find a row, only an UPSERT can leave it alone.
         let untouched = || match &dml.write {
-            Write::Upsert { tuple, .. } => self.catalog.find(dml.space)?.find_like(tuple),
+            Write::Upsert { tuple, .. } => space.find_like(tuple),
             _ => None,
         };
-        remember((&mut self.versions, &self.catalog), row, dml, changed.unwrap_or_else(untouched));
+        let before = changed.unwrap_or_else(untouched).map(Tuple::bytes);
+        self.versions.record(row.label(dml.space, op), key, before, dml);
     }
 
     /// Logs a write of this node, whose changes start at `at`.
@@ -246,13 +235,17 @@ impl Database {
             }
             Record::Nop => return self.journal.add_own(author, dml, Record::Nop, now),
         };
-        let (version, mut meta) = self.versions.stamp(origin, &self.journal.vclock, now);
-        match !self.stops.is_empty() && self.withdraws(dml) {
-            true => meta.role = RowRole::Withdrawal,
-            false => self.remember_from(at, Stamped { version, is_ordered: true }, dml),
+        let (version, needs_meta) = self.versions.stamp(origin, &self.journal.vclock, now);
+        let is_withdrawal = !self.stops.is_empty() && self.withdraws(dml);
+        if !is_withdrawal {
+            self.remember_from(at, Stamped { version, is_ordered: true }, dml);
         }
         let header = self.journal.add_own(author, dml, Record::Request, now);
-        self.journal.attach(&meta);
+        if needs_meta || is_withdrawal {
+            let role = if is_withdrawal { RowRole::Withdrawal } else { RowRole::Write };
+            let meta = self.versions.meta_of(version, &self.journal.vclock, now);
+            self.journal.attach(&RowMeta { role, ..meta });
+        }
         header
     }
 

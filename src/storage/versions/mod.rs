@@ -195,33 +195,38 @@ impl Versions {
         self.review();
     }
 
-    /// Gives the version and the metadata of this node's next row. `position` is the one before it.
+    /// Gives the version of this node's next row, and whether it needs [metadata](Self::meta_of). `position` is the one before it.
     #[inline]
     pub fn stamp(
         &mut self,
         origin: ReplicaId,
         position: &Vclock,
         now: Timestamp,
-    ) -> (Version, RowMeta<'static>) {
+    ) -> (Version, bool) {
         let lsn = position.get(origin).next();
         let mut version = Version { time: HybridTime::at(now, self.lead), origin, lsn };
         if version <= self.all.newest {
             self.advance_clock(now);
             version.time = HybridTime::at(now, self.lead);
         }
-        let mut meta = RowMeta::default();
-        if !self.is_context_current {
-            meta.context = self.renew_context(version, position);
-        }
-        if self.has_tarantool && self.writers.len() > 1 {
-            meta.timestamp = Some(now);
-        }
-        self.all.add(version);
-        self.in_step = None;
-        (version, meta)
+        self.all.vclock.set(origin, lsn);
+        (self.all.newest, self.in_step) = (version, None);
+        (version, !self.is_context_current || self.needs_timestamps())
+    }
+
+    /// A Tarantool that passes a row on gives it a new time.
+    #[inline]
+    fn needs_timestamps(&self) -> bool {
+        self.has_tarantool && self.writers.len() > 1
     }
 
     #[cold]
+    pub fn meta_of(&mut self, row: Version, position: &Vclock, now: Timestamp) -> RowMeta<'static> {
+        let context = (!self.is_context_current).then(|| self.renew_context(row, position));
+        let timestamp = self.needs_timestamps().then_some(now);
+        RowMeta { context: context.flatten(), timestamp, ..RowMeta::default() }
+    }
+
     fn renew_context(&mut self, row: Version, position: &Vclock) -> Option<Arc<CausalContext>> {
         let mut seen = position.replicated();
         seen.set(row.origin, Lsn(0));
@@ -301,7 +306,7 @@ impl Versions {
         before: Option<&[u8]>,
         dml: &Dml,
     ) {
-        self.recent.push(label, key, before.filter(|_| label.op != Op::Overwrite), dml);
+        self.recent.push(label, key, before, dml);
     }
 
     pub fn unindexed(&self) -> usize {

@@ -6,9 +6,10 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use super::record::{Label, Record, Version};
+use super::record::{Label, Op, Record, Version};
 use crate::planted;
-use crate::proto::{Dml, Vclock};
+use crate::proto::msgpack::Reader;
+use crate::proto::{Dml, Lsn, Vclock};
 
 /// Records are dropped this many bytes at a time.
 const CHUNK_SIZE: usize = 64 << 10;
@@ -16,6 +17,8 @@ const CHUNK_SIZE: usize = 64 << 10;
 #[derive(Clone, Copy)]
 struct Slot {
     label: Label,
+    /// The overwrites of one batch differ only in their keys and LSNs, so they share a slot. This is their number.
+    count: u32,
     /// The key, the tuple before and the request end at these offsets.
     ends: [u32; 3],
 }
@@ -23,6 +26,7 @@ struct Slot {
 #[derive(Default, Clone)]
 pub struct Chunk {
     slots: Vec<Slot>,
+    len: usize,
     bytes: Vec<u8>,
     /// These two bound the versions in it.
     pub end: Vclock,
@@ -31,7 +35,7 @@ pub struct Chunk {
 
 impl Chunk {
     pub fn len(&self) -> usize {
-        self.slots.len()
+        self.len
     }
 
     #[inline]
@@ -40,12 +44,40 @@ impl Chunk {
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        self.slots.iter().scan(0, |start, Slot { label, ends }| {
-            let [key, before, request] =
-                ends.map(|end| &self.bytes[mem::replace(start, end as usize)..end as usize]);
-            let before = Some(before).filter(|before| !before.is_empty());
-            Some(Record { label: *label, key, before, request })
+        let mut start = 0;
+        self.slots.iter().flat_map(move |&Slot { mut label, count, ends }| {
+            let [keys, before, request] =
+                ends.map(|end| &self.bytes[mem::replace(&mut start, end as usize)..end as usize]);
+            let (before, mut keys) = (Some(before).filter(|it| !it.is_empty()), Reader::new(keys));
+            (0..count).rev().map(move |left| {
+                let key = if left == 0 { keys.rest() } else { keys.value().unwrap_or_default() };
+                let record = Record { label, key, before, request };
+                label.version.lsn = label.version.lsn.next();
+                record
+            })
         })
+    }
+
+    /// Adds an [`Op::Overwrite`]. `key` appends its key.
+    #[inline]
+    fn push_overwrite(&mut self, label: Label, key: impl FnOnce(&mut Vec<u8>)) {
+        let continues = |last: &&mut Slot| {
+            let next = Lsn(last.label.version.lsn.0 + u64::from(last.count));
+            Label { version: Version { lsn: next, ..last.label.version }, ..last.label } == label
+        };
+        let Some(last) = self.slots.last_mut().filter(continues) else {
+            return self.push_with(label, key, None, |_| {});
+        };
+        key(&mut self.bytes);
+        (last.count, last.ends) = (last.count + 1, [self.bytes.len() as u32; 3]);
+        self.note(label.version);
+    }
+
+    #[inline]
+    fn note(&mut self, version @ Version { origin, lsn, .. }: Version) {
+        self.len += 1;
+        self.end.set(origin, lsn.max(self.end.get(origin)));
+        self.newest = self.newest.max(version);
     }
 
     /// Each of `key` and `request` appends its part.
@@ -65,15 +97,29 @@ impl Chunk {
         let before_end = self.bytes.len();
         request(&mut self.bytes);
         let ends = [key_end, before_end, self.bytes.len()].map(|end| end as u32);
-        self.slots.push(Slot { label, ends });
-        let Version { origin, lsn, .. } = label.version;
-        self.end.set(origin, lsn.max(self.end.get(origin)));
-        self.newest = self.newest.max(label.version);
+        self.slots.push(Slot { label, count: 1, ends });
+        self.note(label.version);
     }
 
     /// Drops the last records, as far as they lie past `position`.
     fn rewind(&mut self, position: &Vclock) {
-        while self.slots.pop_if(|slot| !slot.label.version.is_within(position)).is_some() {}
+        while let Some(Slot { label, count, ends }) = self.slots.pop() {
+            let Version { origin, lsn, .. } = label.version;
+            let kept = (position.get(origin).0 + 1).saturating_sub(lsn.0).min(count.into()) as u32;
+            self.len -= (count - kept) as usize;
+            let start = self.slots.last().map_or(0, |slot| slot.ends[2] as usize);
+            let mut keys = Reader::new(&self.bytes[start..]);
+            let ends = match kept {
+                0 => continue,
+                _ if kept == count => ends,
+                _ => {
+                    _ = keys.skip(kept.into());
+                    [(self.bytes.len() - keys.rest().len()) as u32; 3]
+                }
+            };
+            self.slots.push(Slot { label, count: kept, ends });
+            break;
+        }
         self.bytes.truncate(self.slots.last().map_or(0, |slot| slot.ends[2] as usize));
         self.end = self.end.common(position);
     }
@@ -108,6 +154,7 @@ impl Recent {
         dml: &Dml,
     ) {
         match label.op.kind() {
+            _ if label.op == Op::Overwrite => self.open.push_overwrite(label, key),
             Some(_) => self.open.push_with(label, key, before, |out| dml.encode_body(out)),
             None => self.open.push_with(label, key, before, |_| {}),
         }
@@ -129,7 +176,7 @@ impl Recent {
     #[cold]
     fn seal(&mut self) {
         let next = Chunk {
-            slots: Vec::with_capacity(self.open.len() + 1),
+            slots: Vec::with_capacity(self.open.slots.len() + 1),
             bytes: Vec::with_capacity(self.open.bytes.len().min(CHUNK_SIZE) * 9 / 8),
             ..Chunk::default()
         };
@@ -150,7 +197,9 @@ impl Recent {
             return visit(&chunk);
         }
         visit(&self.open);
-        self.open.rewind(&Vclock::default());
+        self.open.slots.clear();
+        self.open.bytes.clear();
+        (self.open.len, self.open.end) = (0, Vclock::default());
     }
 
     /// Drops the records of rows past `position`, which are the last to have arrived.
@@ -171,5 +220,30 @@ impl Recent {
     /// Gives all records, as later changes do not reach them.
     pub fn share(&self) -> impl Iterator<Item = Arc<Chunk>> {
         self.sealed.iter().cloned().chain([self.open.clone().into()])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::{HybridTime, ReplicaId, SpaceId};
+
+    #[test]
+    fn overwrites_that_share_a_slot_are_read_and_undone_one_by_one() {
+        let (mut recent, origin) = (Recent::default(), ReplicaId::new(1).unwrap());
+        let dml = Dml::delete(SpaceId(512), [0x90][..].into());
+        for (lsn, time) in [(1, 7), (2, 7), (3, 7), (4, 8), (6, 8), (7, 8)] {
+            let version = Version { time: HybridTime(time), origin, lsn: Lsn(lsn) };
+            let label = Label { version, is_ordered: true, space: dml.space, op: Op::Overwrite };
+            recent.push(label, |out| out.extend([0x91, lsn as u8]), None, &dml);
+        }
+        assert_eq!(recent.open.slots.len(), 3);
+        for (last, expected) in [(9, &[1, 2, 3, 4, 6, 7][..]), (6, &[1, 2, 3, 4, 6]), (2, &[1, 2])]
+        {
+            recent.rewind(&format!("{{1: {last}}}").parse().unwrap());
+            let found = recent.open.records().map(|it| (it.label.version.lsn, it.key.to_vec()));
+            assert!(found.eq(expected.iter().map(|lsn| (Lsn(*lsn), vec![0x91, *lsn as u8]))));
+            assert_eq!(recent.len(), expected.len());
+        }
     }
 }

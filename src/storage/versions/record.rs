@@ -63,7 +63,7 @@ impl Op {
 }
 
 /// All of a record but its bytes.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Label {
     pub version: Version,
     /// Otherwise its time is this node's guess, since Tarantool or a resolver has made the row.

@@ -31,6 +31,8 @@ pub struct Replayed {
     /// Each key that was stale is to hold this.
     pub values: Vec<KeyValue>,
     pub refusals: Vec<Refusal>,
+    /// So many writes have run.
+    pub len: usize,
 }
 
 /// One chain during a replay.
@@ -109,8 +111,9 @@ impl SpaceVersions {
             entries.map(move |(position, entry)| (entry.version, number, position))
         });
         let steps = steps.kmerge().collect_vec().into_iter();
+        let len = steps.len();
         let refusals = steps.filter_map(|(_, number, at)| runs[number].step(at, &mut scratch));
-        let mut replayed = Replayed { refusals: refusals.collect(), values: Vec::new() };
+        let mut replayed = Replayed { refusals: refusals.collect(), values: Vec::new(), len };
         for Run { id, chain, value, .. } in runs {
             replayed.values.push((chain.key.clone(), value));
             self.chains.insert(id, chain);

@@ -215,7 +215,10 @@ impl Database {
         is_too_late: bool,
     ) -> Result<Outcome> {
         let (space, write) = (row.dml.space, &row.dml.write);
-        self.follow_up(space, &key.bytes, place.crossed);
+        // Whoever gets the later write last is right, and the author of this one looks after the others.
+        if place.rank != Rank::Moot || place.crossed.unordered {
+            self.follow_up(space, &key.bytes, place.crossed);
+        }
         if place.rank == Rank::Last && !place.crossed.any && !is_too_late {
             return match self.run_in_turn(row) {
                 // The write that has made the row differ from the author's may be dropped, or be of another key.

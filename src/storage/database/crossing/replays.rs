@@ -52,6 +52,7 @@ impl Database {
         for id in self.versions.stale_spaces(&self.catalog) {
             let Some(space) = self.catalog.find(id) else { continue };
             let (replayed, at) = (self.versions.replay(None, space, space), self.pending.count());
+            self.replayed += replayed.len;
             match self.carry_out(id, replayed) {
                 Ok(writes) => also.extend(writes),
                 Err(_) => {
@@ -63,6 +64,11 @@ impl Database {
         end.into_iter().for_each(|end| self.pending.push(end));
         self.owe_fixups_for(&also);
         self.journal.amend_last_write(batch_start, also);
+    }
+
+    /// Gives how many writes have run again at the ends of batches since the last call.
+    pub fn take_replayed(&mut self) -> usize {
+        std::mem::take(&mut self.replayed)
     }
 
     /// Gives the data the results of a replay. Returns the writes that that took.
@@ -103,7 +109,7 @@ impl Database {
     pub(super) fn note_refusals(
         &mut self,
         before: &Space,
-        Replayed { values, refusals }: &mut Replayed,
+        Replayed { values, refusals, .. }: &mut Replayed,
     ) {
         let own = self.schema.registry.own_id;
         for refusal in refusals.drain(..) {
