@@ -146,6 +146,8 @@ impl Cut {
                     each(ranges, |(range, theirs)| self.differences(range, theirs, &mut size))?;
                 Finding::Differences(differences.concat())
             }
+            // A copy follows no log.
+            Query::Written(keys) => Finding::Written(vec![false; keys.len()]),
             Query::Open { .. } | Query::Advance { .. } | Query::Close => Finding::Nothing,
         };
         self.busy += started.elapsed();

@@ -166,12 +166,15 @@ pub enum Query {
     Rows(Vec<KeyRange>),
     /// Gives the `Differences` from the other side's tuples of each range. Its own tuple comes first in each.
     Match(Vec<(KeyRange, Vec<Array>)>),
+    /// Tells which of these keys the node's log has `Written` since the cut.
+    Written(Vec<(SpaceId, Array)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Finding {
     Nothing,
     Outline(Outline),
+    Written(Vec<bool>),
     Parts(Vec<(Vec<Array>, Vec<Fingerprint>)>),
     Fingerprints(Vec<Vec<Fingerprint>>),
     /// Each is a key and its tuple.
@@ -205,6 +208,15 @@ pub enum Repaired {
     /// It has been written meanwhile.
     Spared,
     Refused(String),
+}
+
+impl Repaired {
+    /// `outcomes` are of those rows of a batch that are not `spared`.
+    pub fn among_spared(outcomes: Vec<Self>, spared: Vec<bool>) -> Vec<Self> {
+        let mut outcomes = outcomes.into_iter();
+        let outcome = |is_spared: bool| (!is_spared).then(|| outcomes.next()).flatten();
+        spared.into_iter().map(outcome).map(|it| it.unwrap_or(Self::Spared)).collect()
+    }
 }
 
 /// Unlike other records, these have no field names, since their traffic is what a comparison costs.

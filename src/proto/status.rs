@@ -170,7 +170,9 @@ records! {
         key: Option<Text>,
         #[serde(skip_serializing_if = "Option::is_none")]
         remedy: Option<Text>,
-        /// This is why the last attempt has failed, if it has.
+        /// Some rows may have left a difference, and have not been looked at yet.
+        has_doubts: bool,
+        /// This is why the attempts fail, once that has lasted.
         #[serde(skip_serializing_if = "Option::is_none")]
         message: Option<Text>,
     }

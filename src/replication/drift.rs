@@ -14,6 +14,8 @@ const DOUBT_PERIOD: Duration = Duration::from_millis(500);
 const RECHECK_PERIOD: Duration = Duration::from_secs(2);
 /// After a failure, nothing is tried for this long.
 const RETRY_DELAY: Duration = Duration::from_secs(2);
+/// Failures are shown once they have gone on this long.
+const PATIENCE: Duration = Duration::from_secs(15);
 /// So many differences are remembered. `lycosa diff` lists them all.
 pub const MAX_DIFFERENCES: usize = 100;
 
@@ -36,6 +38,13 @@ pub struct Verdict {
     pub different: Keys,
 }
 
+/// The attempts have failed from `first` to `last`.
+struct Failure {
+    first: Instant,
+    last: Instant,
+    cause: String,
+}
+
 #[derive(Default)]
 pub struct Drift {
     doubts: Keys,
@@ -46,10 +55,12 @@ pub struct Drift {
     bookmark: Option<Bookmark>,
     /// A round is to start whatever the interval is, at this time.
     wanted_at: Option<Instant>,
+    /// Some row may have left a difference anywhere, and no round has looked since.
+    has_broad_doubt: bool,
     last_round_end: Option<Instant>,
     /// No slice begins before this time.
     rests_until: Option<Instant>,
-    failure: Option<(Instant, String)>,
+    failure: Option<Failure>,
     agreed_at: Option<Timestamp>,
 }
 
@@ -66,6 +77,7 @@ impl Drift {
         doubts.keys.iter().for_each(|(space, key)| all.note_key(*space, key));
         self.doubts = all.keys;
         if doubts.is_broad || all.is_broad {
+            self.has_broad_doubt = true;
             // A heal brings many such rows, which need not have a round each.
             let earliest = self.last_round_end.map_or(now, |end| now.max(end + RECHECK_PERIOD));
             self.wanted_at = Some(self.wanted_at.map_or(earliest, |at| at.min(earliest)));
@@ -75,7 +87,7 @@ impl Drift {
     /// With an `interval` of zero, only doubts lead to rounds.
     pub fn next(&mut self, now: Instant, interval: Duration) -> Task {
         if let Some(retry) =
-            self.failure.as_ref().map(|(at, _)| *at + RETRY_DELAY).filter(|at| *at > now)
+            self.failure.as_ref().map(|it| it.last + RETRY_DELAY).filter(|at| *at > now)
         {
             return Task::Wait(Some(retry));
         }
@@ -126,12 +138,14 @@ impl Drift {
         (self.rests_until, self.failure) = (Some(now + rest), None);
         if self.bookmark.is_none() {
             self.last_round_end = Some(now);
+            self.has_broad_doubt &= self.wanted_at.is_some();
             self.agreed_at = self.differences.is_empty().then_some(time).or(self.agreed_at);
         }
     }
 
     pub fn failed(&mut self, cause: String, now: Instant) {
-        self.failure = Some((now, cause));
+        let first = self.failure.as_ref().map_or(now, |it| it.first);
+        self.failure = Some(Failure { first, last: now, cause });
     }
 
     fn add(&mut self, different: Keys) {
@@ -148,10 +162,12 @@ impl Drift {
     /// Its holder adds the name of the space and the key.
     pub fn status(&self) -> status::Comparison {
         let seconds = |time| Timestamp::default().age(time).as_secs_f64();
+        let lasting = self.failure.as_ref().filter(|it| it.last - it.first >= PATIENCE);
         status::Comparison {
             agreed_at: self.agreed_at.map(seconds),
             differences: self.differences.len(),
-            message: self.failure.as_ref().map(|(_, cause)| Text::of(cause)),
+            message: lasting.map(|failure| Text::of(&failure.cause)),
+            has_doubts: !self.doubts.is_empty() || self.has_broad_doubt,
             ..status::Comparison::default()
         }
     }
@@ -189,6 +205,17 @@ mod tests {
         drift.sliced(Keys::new(), None, Duration::ZERO, times(now));
         assert!(drift.status().agreed_at.is_some());
         assert_eq!(drift.next(now, INTERVAL), Task::Wait(Some(now + INTERVAL)));
+    }
+
+    #[test]
+    fn only_a_failure_that_lasts_is_shown() {
+        let (mut drift, now) = (Drift::default(), Instant::now());
+        drift.failed("no common position".into(), now);
+        assert_eq!(drift.status().message, None);
+        drift.failed("no common position".into(), now + PATIENCE);
+        assert!(drift.status().message.is_some());
+        drift.verified(Verdict::default(), now + PATIENCE);
+        assert_eq!(drift.status().message, None);
     }
 
     #[test]

@@ -48,6 +48,10 @@ impl Inflow {
         Ok(())
     }
 
+    pub fn whole_size(&self) -> usize {
+        self.whole_size
+    }
+
     /// Whole transactions, each with one origin and consecutive LSNs.
     pub fn take(&mut self) -> Rows {
         if mem::take(&mut self.whole_size) == 0 {

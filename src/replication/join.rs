@@ -229,7 +229,9 @@ impl Fetch {
                     Stage::Building(cx.work(move |_| tuples.finish(instance)), end.into())
                 }
                 Stage::Building(built, registered) => {
-                    let joined = ready!(built.poll()).map_err(JoinFailure::Data)?;
+                    let mut joined = ready!(built.poll()).map_err(JoinFailure::Data)?;
+                    // The last rows must be put in order as on the master. The Store sets the limit later.
+                    joined.database.set_version_rules(cx.config().version_rules(usize::MAX));
                     if request.is_anonymous() {
                         return Poll::Ready(Ok(joined));
                     }

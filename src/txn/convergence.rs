@@ -148,11 +148,11 @@ impl Data {
 
     /// Whether the versions must be indexed in steps before these rows, since doing it at once would take long.
     pub(super) fn must_index_for(&mut self, rows: &Arrivals) -> bool {
-        self.database.versions().unindexed() > INDEX_STEP && self.may_cross(rows)
-    }
-
-    pub(super) fn may_cross(&mut self, rows: &Arrivals) -> bool {
-        rows.transactions.last_header().is_some_and(|last| self.database.may_cross(last.origin))
+        self.database.versions().unindexed() > INDEX_STEP
+            && rows
+                .transactions
+                .last_header()
+                .is_some_and(|last| self.database.may_cross(last.origin))
     }
 
     pub(super) fn index_versions(&mut self) {
@@ -171,7 +171,9 @@ impl Data {
         let now = self.env.timestamp();
         self.database.advance_clock(now);
         self.conflicts.note(self.database.take_incidents(), now);
-        self.env.resources().replayed.store(self.database.take_replayed(), Ordering::Relaxed);
+        let (known, replayed) = (&self.env.resources().replayed, self.database.take_replayed());
+        // The batches of other links come in between.
+        known.store(replayed.max(known.load(Ordering::Relaxed) / 2), Ordering::Relaxed);
         let doubts = self.database.take_doubts();
         if doubts.too_late > 0 && self.convergence.too_late == 0 {
             warn!(

@@ -102,7 +102,7 @@ pub struct Resources {
     pub shipped: Shipped,
     /// The Store publishes this. Nobody needs waking for it.
     pub hearsay: ArcSwap<Hearsay>,
-    /// The last batch of a peer's rows has made the Store run so many later writes again.
+    /// A recent batch of a peer's rows has made the Store run so many later writes again.
     pub replayed: AtomicUsize,
     /// The Comparer publishes this, by peer.
     pub comparisons: ArcSwap<BTreeMap<InstanceUuid, Comparison>>,

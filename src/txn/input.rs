@@ -134,18 +134,6 @@ pub struct Arrivals {
     pub offered: Arc<Vclock>,
 }
 
-impl Arrivals {
-    /// Takes over the rows of those of the `later` batches that follow it in its subscription.
-    pub(super) fn absorb<'a>(&mut self, later: impl Iterator<Item = &'a mut Self>) {
-        let own = later.filter(|batch| batch.subscription == self.subscription);
-        for batch in own.take_while(|batch| batch.dialect == self.dialect) {
-            std::mem::take(&mut batch.transactions)
-                .iter()
-                .for_each(|row| self.transactions.push(row));
-        }
-    }
-}
-
 /// The state of one connection. It travels to the Store and back with each batch.
 pub struct Caller {
     pub session: SessionId,

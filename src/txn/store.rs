@@ -225,11 +225,7 @@ impl StoreCore {
             return false;
         }
         let is_ready = |(_, rows): &mut _| !data.as_mut().is_some_and(|it| it.must_index_for(rows));
-        let Some((token, mut rows)) = self.queues.rows.pop_front_if(is_ready) else { return false };
-        // One replay of a key's later writes serves a whole batch, so rows that cross make the largest batch that they can.
-        if data.as_mut().is_some_and(|data| data.may_cross(&rows)) {
-            rows.absorb(self.queues.rows.iter_mut().map(|(_, later)| later));
-        }
+        let Some((token, rows)) = self.queues.rows.pop_front_if(is_ready) else { return false };
         match data.map(|data| data.apply(token, rows)) {
             Some(Some(rest)) => self.queues.rows.push_front((token, rest)),
             Some(None) => self.check_memory(),

@@ -3,7 +3,7 @@
 use crate::conflicts::journal;
 use crate::monitoring::Site;
 use crate::operations::{lycosa_with, succeed};
-use crate::support::client::{BEGIN, COMMIT, REPLACE, UPDATE};
+use crate::support::client::{BEGIN, COMMIT, REPLACE, UPDATE, UPSERT};
 use crate::support::server::Program;
 use crate::support::sites::Sites;
 use crate::support::*;
@@ -316,4 +316,54 @@ fn the_manual_cuts_two_sites_apart_and_heals_them() {
     let output = shell.run(&blocks(manual, "sh").concat());
     assert!(blocks(manual, "text").len() >= 2);
     blocks(manual, "text").iter().for_each(|shown| assert_has(&output, shown));
+}
+
+#[test]
+fn many_truncates_against_many_later_writes_log_those_rows_no_more_than_once() {
+    let sites = Sites::of_lycosa(|it| it);
+    sites.cut();
+    (0..100).for_each(|_| truncate(&sites.b));
+    let upsert = |key| (UPSERT, json!({"16": SPACE, "33": [key, 0], "40": [["+", 1, 1]]}));
+    assert!(sites.a.client().pipeline((0..1000).map(upsert)).iter().all(Result::is_ok));
+    let logged =
+        || sites.a.files("xlog").iter().map(|it| it.metadata().unwrap().len()).sum::<u64>();
+    let before = logged();
+    assert_eq!(sites.heal().as_array().unwrap().len(), 1000);
+    assert!(logged() < 10 * before, "{} after {before}", logged());
+}
+
+#[test]
+fn writes_that_cross_a_new_format_are_compared_at_once() {
+    let sites = Sites::of_lycosa(|it| it.with("replication_check_interval", 0));
+    let Sites { a, b, .. } = &sites;
+    a.put(json!([1, "x", 5]));
+    sites.cut();
+    let format = json!(
+        [("id", "unsigned"), ("text", "string"), ("count", "unsigned")]
+            .map(|(name, kind)| json!({"name": name, "type": kind}))
+    );
+    b.client().update(280, json!([SPACE]), json!([["=", 6, format]])).unwrap();
+    a.client().update(SPACE, json!([1]), json!([["=", 1, "y"], ["=", 2, "text"]])).unwrap();
+    a.client().update(SPACE, json!([1]), json!([["=", 2, 6]])).unwrap();
+    sites.mend();
+    crate::drift::wait_for_differences(a, 2, 1);
+}
+
+#[test]
+fn a_password_that_is_overridden_is_not_in_the_journal() {
+    let sites = Sites::of_lycosa(|it| it);
+    let set = |site: &Server, word| {
+        assert_eq!(lycosa_with(&["create-user", &site.uri(), "guide"], word).0, 0)
+    };
+    set(&sites.a, "first\n");
+    sites.cut();
+    set(&sites.a, "second\n");
+    set(&sites.b, "third\n");
+    sites.heal();
+    let lines = journal(&sites.a.data_dir());
+    assert!(
+        lines[0]["hidden"] == true && !json!(lines).to_string().contains("chap-sha1"),
+        "{lines:?}"
+    );
+    assert_eq!(diff(&sites.a, &sites.b, &[]).0, 0);
 }

@@ -1,5 +1,6 @@
 //! The background comparison finds what nothing else notices, and raises no false alarm.
 
+use crate::conflicts::journal;
 use crate::divergence::{fork, splice};
 use crate::monitoring::Site;
 use crate::operations::lycosa_with;
@@ -47,6 +48,11 @@ pub fn a_write_that_crosses_a_tarantool_masters_is_checked_when_the_link_returns
     let (status, text) = lycosa_with(&["status", &ours.uri()], "");
     assert!(status == 1 && text.contains("differ in key [1] of space \"s512\""), "{text}");
     assert_has(text, "lycosa repair");
+    let lost = journal(&ours.data_dir());
+    assert_eq!(
+        json!([lost.len(), lost[0]["action"], lost[0]["local"]]),
+        json!([1, "unordered", [1, 2]])
+    );
     assert_eq!(site.metrics()[r#"comparison_differences{member="1",name=""}"#], 1.0);
 
     theirs.put(json!([1, 3]));

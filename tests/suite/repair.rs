@@ -185,3 +185,16 @@ fn what_keeps_it_from_repairing_is_named_and_changes_nothing() {
     fail(&["repair", &a, &format!("reader:word@{}", sites.b.address)], 2, "denied");
     assert_eq!(sites.b.client().tuples(600), before);
 }
+
+#[test]
+fn a_row_that_the_target_refuses_leaves_the_old_one_in_its_place() {
+    let [source, target] = [(); 2].map(|()| Server::lycosa().with_space());
+    let index = json!([SPACE, 1, "text", "tree", {"unique": true}, [[1, "string"]]]);
+    target.client().insert(288, index).unwrap();
+    for (server, texts) in [(&source, ["x", "x", "a", "b"]), (&target, ["x", "y", "b", "a"])] {
+        (1..).zip(texts).for_each(|(key, text)| server.put(json!([key, text])));
+    }
+    let (status, text) = repair(&source, &target, &[]);
+    assert!(status == 1 && text.contains("1 could not be repaired: the target refuses"), "{text}");
+    assert_eq!(json!(target.tuples()), json!([[1, "x"], [2, "y"], [3, "a"], [4, "b"]]));
+}

@@ -9,8 +9,8 @@ use super::Shared;
 use super::local::LogTail;
 use crate::actors::messages::{CompareCall, SessionAddress};
 use crate::diff::Cut;
-use crate::proto::comparison::{self, At, Difference, Finding, Query, Repair, Repaired};
-use crate::proto::{Code, Result};
+use crate::proto::comparison::{self, Array, At, Finding, Query, Repair, Repaired};
+use crate::proto::{Code, Result, SpaceId};
 use crate::storage::files::WalPosition;
 use crate::storage::{Lease, Touched};
 use crate::txn::{Answer, ComparisonCall, Environment, Question, SessionId};
@@ -95,6 +95,10 @@ impl Shared {
                 self.local.advance(cut, start, &goal.0, wait.min(MAX_WAIT)).await?;
                 return Ok(Finding::Outline(cut.outline()));
             }
+            Query::Written(keys) => {
+                let keys = keys.iter().map(|(space, key)| (*space, key));
+                return self.written_since(opened(held)?, None, keys).map(Finding::Written);
+            }
             query => return opened(held)?.cut.answer(&query),
         }
         Ok(Finding::Nothing)
@@ -108,20 +112,16 @@ impl Shared {
             };
         match repair {
             Repair::Rows { differences, spares_after, replicates } => {
-                let is_written = self.written_since(opened(held)?, spares_after, &differences)?;
+                let keys = differences.iter().map(|it| (it.space, &it.key));
+                let is_written = self.written_since(opened(held)?, spares_after, keys)?;
                 let quiet = differences
                     .into_iter()
                     .zip(&is_written)
                     .filter(|(_, is_written)| !**is_written);
                 let differences = quiet.map(|(difference, _)| difference).collect();
-                let mut outcomes =
-                    carry_out(Repair::Rows { differences, spares_after: None, replicates })
-                        .await?
-                        .into_iter();
-                let outcome = |is_written: bool| {
-                    (!is_written).then(|| outcomes.next()).flatten().unwrap_or(Repaired::Spared)
-                };
-                return Ok(Finding::Repaired(is_written.into_iter().map(outcome).collect()));
+                let outcomes =
+                    carry_out(Repair::Rows { differences, spares_after: None, replicates }).await?;
+                return Ok(Finding::Repaired(Repaired::among_spared(outcomes, is_written)));
             }
             Repair::Skip(goal) => {
                 while !self.local.node.position().vclock.covers(&goal.0) {
@@ -134,11 +134,11 @@ impl Shared {
     }
 
     /// A write that leaves a key's value as it was is newer than the cut all the same.
-    fn written_since(
+    fn written_since<'a>(
         &self,
         held: &mut Held,
         spares_after: Option<At>,
-        differences: &[Difference],
+        keys: impl Iterator<Item = (SpaceId, &'a Array)>,
     ) -> Result<Vec<bool>> {
         let after = spares_after
             .map_or_else(|| held.cut.vclock().clone(), |it| it.0.common(held.cut.vclock()));
@@ -150,10 +150,10 @@ impl Shared {
             None => held.written.insert((self.local.tail_after(&after)?, Touched::default())),
         };
         self.local.note_touched(tail, &held.cut, &after, touched)?;
-        let is_written = |it: &Difference| {
-            held.cut.space(it.space).is_some_and(|space| touched.contains(space, it.key.bytes()))
+        let is_written = |(space, key): (_, &Array)| {
+            held.cut.space(space).is_some_and(|space| touched.contains(space, key.bytes()))
         };
-        Ok(differences.iter().map(is_written).collect())
+        Ok(keys.map(is_written).collect())
     }
 }
 

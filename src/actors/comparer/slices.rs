@@ -29,7 +29,9 @@ pub struct Slice {
 }
 
 pub fn not_level() -> Error {
-    Code::TIMEOUT.error("the two nodes do not reach a common position")
+    Code::TIMEOUT.error(
+        "the two do not reach a common position, so one of them does not get all rows of the other",
+    )
 }
 
 /// Gives how many tuples of the space take about `size` bytes.

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use super::{Target, invalid};
 use crate::diff::{self, Comparison, Side, SpacePair};
 use crate::proto::Code;
-use crate::proto::comparison::{self, At, Difference, Finding, REPAIR, Repaired};
+use crate::proto::comparison::{self, At, Difference, Finding, Query, REPAIR, Repaired};
 use crate::storage::files::conflicts;
 use crate::storage::schema::system;
 use crate::storage::{Incident, Replacement};
@@ -161,7 +161,7 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
                                 way.clone()?,
                                 &space,
                                 batch,
-                                (&mut comparison.sides[1], spares_after.clone()),
+                                (&mut comparison.sides, spares_after.clone()),
                             )
                             .await?
                         }
@@ -214,7 +214,7 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
         way: Way,
         space: &SpacePair,
         batch: &[Difference],
-        (side, spares_after): (&mut Side, Option<At>),
+        ([source, side], spares_after): (&mut [Side; 2], Option<At>),
     ) -> Result<Vec<Repaired>> {
         let fixups = |outcomes: &[Repaired]| {
             let done = batch.iter().zip(outcomes).filter(|(_, it)| matches!(it, Repaired::Done));
@@ -243,14 +243,7 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
                 self.source.repair(fixups(&outcomes)).await?;
                 return Ok(outcomes);
             }
-            (Way::Script, _) => {
-                self.write_journal(space, batch)?;
-                return self
-                    .target
-                    .set_rows(batch)
-                    .await
-                    .map_err(|error| Error::from(error).within(&self.repair.target.label));
-            }
+            (Way::Script, _) => return self.change_by_script(source, space, batch).await,
         };
         let (is_level, replicates) =
             (spares_after.is_none(), way == Way::Call { replicates: true });
@@ -277,6 +270,27 @@ impl<F: FnMut(&SpacePair, &Difference)> Run<'_, F> {
             }
         }
         Ok(outcomes)
+    }
+
+    /// The script sees only values, and its writes reach the source. So the source's log tells which keys to spare.
+    async fn change_by_script(
+        &mut self,
+        source: &mut Side,
+        space: &SpacePair,
+        batch: &[Difference],
+    ) -> Result<Vec<Repaired>> {
+        let keys = batch.iter().map(|it| (it.space, it.key.clone())).collect();
+        let is_written = match source.ask(&Query::Written(keys)).await? {
+            Finding::Written(is_written) => is_written,
+            other => return Err(other.unexpected().into()),
+        };
+        let quiet = batch.iter().zip(&is_written).filter(|(_, is_written)| !**is_written);
+        let quiet = Vec::from_iter(quiet.map(|(difference, _)| difference.clone()));
+        self.write_journal(space, &quiet)?;
+        let outcomes = self.target.set_rows(&quiet).await;
+        let outcomes =
+            outcomes.map_err(|error| Error::from(error).within(&self.repair.target.label))?;
+        Ok(Repaired::among_spared(outcomes, is_written))
     }
 
     fn write_journal(&mut self, space: &SpacePair, batch: &[Difference]) -> Result<()> {

@@ -128,17 +128,28 @@ impl Answer {
         problems
     }
 
-    /// Gives the problems that lie between the node and another member. `title_of` names one.
+    /// Gives the problems that lie between the node and another member, and adds to `notes`. `title_of` names one.
     pub(super) fn disagreements(
         &self,
         title: &str,
         title_of: impl Fn(ReplicaId) -> String,
+        notes: &mut Vec<String>,
     ) -> Vec<String> {
         let mut problems = Vec::new();
         for (member, found) in
             self.members().filter_map(|it| Some((it.id, it.comparison.as_ref()?)))
         {
-            let Comparison { differences, space, key, .. } = found;
+            let Comparison { differences, space, key, message, has_doubts, .. } = found;
+            if let Some(cause) = message {
+                let failure = format!(
+                    "{title} cannot compare its data with that of {}: {cause}",
+                    title_of(member)
+                );
+                match has_doubts {
+                    true => problems.push(format!("{failure}. Crossing writes may have left a difference; mend that, or run `lycosa diff`")),
+                    false => notes.push(failure),
+                }
+            }
             let more = match differences {
                 0 => continue,
                 1 => String::new(),

@@ -159,7 +159,7 @@ impl ReplicasetStatus {
             if let Some(answer) = has_answered(member) {
                 member.describe(answer, &down, &mut problems);
                 problems.extend(answer.ailments(&member.title()));
-                problems.extend(answer.disagreements(&member.title(), title_of));
+                problems.extend(answer.disagreements(&member.title(), title_of, &mut notes));
                 problems.extend(answer.alerts(&member.title()));
                 if let Some(role) =
                     answer.info.sharding.as_ref().filter(|_| answer.vshard.is_null())

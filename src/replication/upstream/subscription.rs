@@ -15,6 +15,7 @@ use super::silence::{Finding, Silence};
 use super::{Context, Event, Link, Permit};
 use crate::config::ElectionMode;
 use crate::machine::{Slot, Wire};
+use crate::planted;
 use crate::proto::replication::{Heartbeat, Position};
 use crate::proto::{
     Announcement, Code, Error, Gossip, Kind, Lsn, ReplicaId, Result, RowRef, SyncId, Timestamp,
@@ -28,9 +29,10 @@ use crate::txn::{self, Applied, Arrivals, Failure, Heard, OwnRole, RaftMessage, 
 
 /// Nothing is read while one link has this many bytes of rows between its socket and the WAL.
 const CREDIT: usize = 4 << 20;
-/// After a long replay, so many more may wait for each of its writes. With batches of a fixed size, a backlog of
-/// writes to a hot key would take quadratic time.
-const CREDIT_PER_REPLAYED_WRITE: usize = 32;
+/// One replay of a key's later writes serves a whole batch, so with batches of a fixed size the backlog of a hot key
+/// would take quadratic time. After a replay of so many writes, the next batch is gathered, up to so many bytes for each.
+const LONG_REPLAY: usize = 1024;
+const BYTES_PER_REPLAYED_WRITE: usize = 32;
 const READ_SIZE: usize = 256 << 10;
 
 /// Rows that are due and have not come after this many heartbeats are in no log of the master. One that
@@ -170,6 +172,9 @@ impl Subscription {
         if wire.take_has_received() {
             self.receive(wire, link, cx)?;
         }
+        if self.size_to_gather(cx).is_none() {
+            self.submit(link, cx);
+        }
         self.await_rows(wire, link, cx)?;
         let mut has_news = self.comparison.poll(cx)? == Poll::Ready(true);
         if let Some(meter) = &mut self.lag_meter
@@ -195,7 +200,11 @@ impl Subscription {
             let lag = sent_at.map(|sent_at| sent_at.age(cx.env.timestamp()));
             link.progress.update(|it| (it.heard, it.lag) = (cx.now(), lag.or(it.lag)));
             // The rows that came before an error still count.
-            self.submit(link, cx);
+            if !matches!(decoded, Ok(ControlFlow::Continue(())))
+                || self.size_to_gather(cx).is_none()
+            {
+                self.submit(link, cx);
+            }
             self.pass_announcement_on(link, cx);
             if let Some(gossip) = self.gossip.take() {
                 cx.tell_store(txn::Input::Heard(self.master.sender.uuid, Heard::Gossip(gossip)));
@@ -254,6 +263,13 @@ impl Subscription {
         Ok(())
     }
 
+    fn size_to_gather(&self, cx: &Context) -> Option<usize> {
+        let replayed = cx.env.resources().replayed.load(Ordering::Relaxed);
+        let is_due =
+            replayed >= planted::scaled(LONG_REPLAY) && self.feed.update(|feed| feed.in_flight) > 0;
+        is_due.then(|| CREDIT.max(replayed * BYTES_PER_REPLAYED_WRITE))
+    }
+
     fn submit(&mut self, link: &Link, cx: &mut Context) {
         let transactions = self.inflow.take();
         if transactions.is_empty() {
@@ -278,9 +294,12 @@ impl Subscription {
     }
 
     fn await_rows(&mut self, wire: &mut Wire, link: &Link, cx: &mut Context) -> Result<()> {
-        let replayed = cx.env.resources().replayed.load(Ordering::Relaxed);
-        if self.feed.update(|feed| feed.in_flight) >= CREDIT + replayed * CREDIT_PER_REPLAYED_WRITE
-        {
+        let in_flight = self.feed.update(|feed| feed.in_flight);
+        let is_full = match self.size_to_gather(cx) {
+            Some(size) => self.inflow.whole_size() >= size || in_flight >= 2 * size,
+            None => in_flight >= CREDIT,
+        };
+        if is_full {
             wire.pause();
             return Ok(());
         }

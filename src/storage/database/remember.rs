@@ -289,10 +289,10 @@ impl Database {
             meta = RowMeta { context: meta.context, ..RowMeta::default() };
         }
         let row = self.stamp_logged(header, &meta);
-        if self.versions.has_stale && matches!(Subject::of(effect), Subject::Space(..)) {
+        let dml = meta.original.as_ref().unwrap_or(effect);
+        if self.versions.has_stale && matches!(Subject::of(dml), Subject::Space(..)) {
             self.refresh_stale();
         }
-        let dml = meta.original.as_ref().unwrap_or(effect);
         let is_remembered = !self.is_versioned() || self.recover_version(row, dml, &meta);
         if meta.original.is_some() {
             self.follow_sequence(dml)?;

@@ -11,7 +11,7 @@ use crate::proto::{
     Code, Dml, Header, Kind, ReplicaId, Result, RowMeta, RowRole, SpaceId, Statement, Timestamp,
     Vclock, Wait,
 };
-use crate::storage::dml::{Record, Source, Writer};
+use crate::storage::dml::{self, Record, Source, Writer};
 use crate::storage::key::KeyId;
 use crate::storage::schema::{Scope, system};
 use crate::storage::space::Space;
@@ -62,6 +62,10 @@ pub enum Reach<'a> {
     /// No peer gets them, since the peers are right already.
     Local,
     Replicated(Writer, &'a Result<ReplicaId>),
+}
+
+fn set(difference: &Difference, tuple: Option<&Array>) -> Dml<'static> {
+    Dml::set(difference.space, difference.key.bytes(), tuple.map(Array::bytes))
 }
 
 impl Database {
@@ -134,43 +138,60 @@ impl Database {
         reach: Reach,
         now: Timestamp,
     ) -> Vec<Repaired> {
-        let set = |it: &Difference, tuple: Option<&Array>| {
-            Dml::set(it.space, it.key.bytes(), tuple.map(Array::bytes))
-        };
-        let holds = |this: &Self, it: &Difference, tuple: &Option<Array>| {
-            let current = this.value_of(it.space, it.key.bytes());
-            current.as_ref().map(Tuple::bytes) == tuple.as_ref().map(Array::bytes)
-        };
         let mut outcomes = vec![Repaired::Spared; differences.len()];
-        let due = differences.iter().enumerate().filter(|(_, it)| holds(self, it, &it.tuples[1]));
-        let (due, mut blocked) = (Vec::from_iter(due), Vec::new());
         let outcome_of = |written: Result<()>| {
             written.map_or_else(|it| Repaired::Refused(it.without_tuples()), |()| Repaired::Done)
         };
-        for &(position, difference @ Difference { space, tuples: [new, old], .. }) in &due {
-            match self.write_repair(&set(difference, new.as_ref()), reach, now) {
-                // It waits for another row to give up a unique key, and gives up its own meanwhile.
-                Err(error) if error.code == Code::TUPLE_FOUND && !system::contains(*space) => {
-                    _ = old
-                        .is_some()
-                        .then(|| self.write_repair(&set(difference, None), reach, now));
-                    blocked.push((position, set(difference, new.as_ref())));
+        let mut blocked = Vec::new();
+        for (position, difference) in differences.iter().enumerate() {
+            let Difference { space, key, tuples: [new, old] } = difference;
+            let current = self.value_of(*space, key.bytes());
+            if current.as_ref().map(Tuple::bytes) == old.as_ref().map(Array::bytes) {
+                let written = self.write_repair(&set(difference, new.as_ref()), reach, now);
+                if written.as_ref().is_err_and(|it| it.code == Code::TUPLE_FOUND)
+                    && !system::contains(*space)
+                {
+                    blocked.push(position);
                 }
-                written => outcomes[position] = outcome_of(written),
+                outcomes[position] = outcome_of(written);
             }
         }
-        for (position, dml) in blocked {
-            outcomes[position] = outcome_of(self.write_repair(&dml, reach, now));
+        // These may wait for each other's unique keys. So all give theirs up, unless that would leave a key without its row.
+        self.keep_those_that_fit(&mut blocked, differences);
+        for position in &blocked {
+            _ = self.write_repair(&set(&differences[*position], None), reach, now);
         }
-        for (_, difference) in due {
-            if !holds(self, difference, &difference.tuples[1]) {
-                let name = self.catalog.find(difference.space).map_or("", |it| &it.def.name);
-                let new = self.value_of(difference.space, difference.key.bytes());
-                let replacement = Replacement { new, ..Replacement::of(difference, name) };
-                self.incidents.push(Incident::Repaired(replacement));
-            }
+        for position in blocked {
+            let difference @ Difference { tuples: [new, _], .. } = &differences[position];
+            outcomes[position] =
+                outcome_of(self.write_repair(&set(difference, new.as_ref()), reach, now));
+        }
+        for (difference, _) in
+            differences.iter().zip(&outcomes).filter(|(_, it)| matches!(it, Repaired::Done))
+        {
+            let name = self.catalog.find(difference.space).map_or("", |it| &it.def.name);
+            self.incidents.push(Incident::Repaired(Replacement::of(difference, name)));
         }
         outcomes
+    }
+
+    /// Leaves those of `blocked` that can be repaired together, as a trial on a copy shows. They are of one space.
+    fn keep_those_that_fit(&self, blocked: &mut Vec<usize>, differences: &[Difference]) {
+        while let Some(space) =
+            blocked.first().and_then(|it| self.catalog.find(differences[*it].space))
+        {
+            let (mut copy, count) = (space.clone(), blocked.len());
+            let mut fits = |position: usize, tuple: Option<&Array>| {
+                let dml = set(&differences[position], tuple);
+                dml.space == space.def.id
+                    && dml::execute(&mut copy, &dml.write, Source::Log(Dialect::OURS)).is_ok()
+            };
+            blocked.retain(|it| fits(*it, None));
+            blocked.retain(|it| fits(*it, differences[*it].tuples[0].as_ref()));
+            if blocked.len() == count {
+                return;
+            }
+        }
     }
 
     fn write_repair(&mut self, dml: &Dml, reach: Reach, now: Timestamp) -> Result<()> {
@@ -181,10 +202,6 @@ impl Database {
         self.follow_sequence(dml)?;
         self.execute(dml, Source::Log(Dialect::OURS))?;
         self.journal.add_own((ReplicaId::LOCAL, Wait::Nothing), dml, Record::Request, now);
-        // The key's remembered writes have led to the wrong value, and must not run again.
-        if let Some(key) = self.key_of(dml) {
-            self.versions.withdraw(dml.space, key.id, &self.journal.vclock, &self.catalog);
-        }
         Ok(())
     }
 

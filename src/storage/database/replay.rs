@@ -2,11 +2,10 @@
 
 use std::ops::Bound;
 
-use super::crossing::is_carrier;
 use super::{Before, Database, OnConflict, Schema, Visibility};
 use crate::proto::{
-    Code, Dml, Error, ForkPoint, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, Rows, SpaceId,
-    Stamp, Statement, Vclock, Wait, Write, msgpack,
+    Code, Dml, Error, ForkPoint, Header, InstanceUuid, Kind, Lsn, ReplicaId, Result, RowMeta, Rows,
+    SpaceId, Stamp, Statement, Vclock, Wait, Write, msgpack,
 };
 use crate::storage::Author;
 use crate::storage::dml::{Record, Source};
@@ -77,7 +76,10 @@ fn transactions<'a>(statements: &'a [Statement<'a>]) -> impl Iterator<Item = &'a
 #[inline]
 fn is_plain(transaction: &[Statement]) -> bool {
     transaction.iter().all(|statement| match statement.write() {
-        Some(dml) => !system::contains(dml.space) || statement.meta.is_some() && is_carrier(dml),
+        Some(dml) => {
+            let original = statement.meta.and_then(|meta| RowMeta::decode(meta).original);
+            !system::contains(original.as_ref().unwrap_or(dml).space)
+        }
         None => statement.row.header.kind == Kind::NOP,
     } && statement.row.header.wait() == Wait::Nothing)
 }

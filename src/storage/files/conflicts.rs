@@ -7,6 +7,7 @@ use serde_json::Value as Json;
 
 use super::notes::put_tuples;
 use crate::proto::{Lsn, Operations, ReplicaId, SpaceId, Write};
+use crate::storage::schema::system;
 use crate::storage::versions::Side;
 use crate::storage::{Conflict, ConflictKind, Incident, Override, Replacement, Resolution, Tuple};
 
@@ -20,6 +21,19 @@ pub fn put_line(incident: &Incident, now: SystemTime, out: &mut Vec<u8>) {
         Incident::Repaired(replacement) => put_repaired(replacement, out),
     });
     line.expect("a vector takes every write");
+}
+
+/// Those of `_user` hold password hashes.
+fn put_unless_secret(
+    space: SpaceId,
+    tuples: &[(&str, Option<&Tuple>)],
+    out: &mut Vec<u8>,
+) -> io::Result<()> {
+    if space != system::USER {
+        return put_tuples(tuples, out);
+    }
+    write!(out, r#", "hidden": true"#)?;
+    put_tuples(tuples.iter().find(|(name, _)| *name == "key").copied().as_slice(), out)
 }
 
 fn put_row((origin, lsn): (ReplicaId, Lsn), out: &mut Vec<u8>) -> io::Result<()> {
@@ -43,7 +57,7 @@ fn put_settled(conflict: &Conflict, resolution: &Resolution, out: &mut Vec<u8>) 
     write!(out, r#""index": {}, "action": "{action}""#, Json::from(&**index))?;
     let local = Some(local).filter(|_| *kind != ConflictKind::LocalDelete);
     let remote = Some(remote).filter(|_| *kind != ConflictKind::RemoteDelete);
-    put_tuples(&[("local", local), ("remote", remote), ("stored", stored)], out)
+    put_unless_secret(space.id, &[("local", local), ("remote", remote), ("stored", stored)], out)
 }
 
 fn put_overridden(lost: &Override, out: &mut Vec<u8>) -> io::Result<()> {
@@ -60,7 +74,7 @@ fn put_overridden(lost: &Override, out: &mut Vec<u8>) -> io::Result<()> {
         None => ("truncate", None, None),
     };
     write!(out, r#""action": "{action}", "loser": "{loser}", "operation": "{operation}""#)?;
-    if let Some(reason) = &lost.reason {
+    if let Some(reason) = lost.reason.as_ref().filter(|_| lost.space != system::USER) {
         write!(out, r#", "reason": {}"#, Json::from(&**reason))?;
     }
     if let Some(Operations { index_base, .. }) = operations {
@@ -79,7 +93,7 @@ fn put_overridden(lost: &Override, out: &mut Vec<u8>) -> io::Result<()> {
         ("remote", remote),
         ("stored", stored),
     ];
-    put_tuples(&tuples.map(|(name, tuple)| (name, tuple.as_ref())), out)
+    put_unless_secret(lost.space, &tuples.map(|(name, tuple)| (name, tuple.as_ref())), out)
 }
 
 fn put_repaired(
@@ -88,5 +102,9 @@ fn put_repaired(
 ) -> io::Result<()> {
     put_space(*space, name, out)?;
     write!(out, r#""action": "repaired""#)?;
-    put_tuples(&[("key", Some(key)), ("local", old.as_ref()), ("stored", new.as_ref())], out)
+    put_unless_secret(
+        *space,
+        &[("key", Some(key)), ("local", old.as_ref()), ("stored", new.as_ref())],
+        out,
+    )
 }

@@ -143,6 +143,12 @@ impl Chain {
         }
     }
 
+    /// Whether the later entries give the same result if the key is deleted at `version`. None may be stale.
+    pub fn is_unaffected_by_deletion_at(&self, version: Version) -> bool {
+        self.summary().last_absolute > Some(version)
+            || self.entries.get(self.position_of(version)).is_some_and(|next| next.before.is_none())
+    }
+
     /// Adds an entry whose `before` is the key's value now.
     pub fn insert(&mut self, mut entry: Entry) {
         let next = self.entries.get(self.position_of(entry.version));

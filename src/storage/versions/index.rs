@@ -125,7 +125,7 @@ impl Index {
     pub fn to_records(&self) -> Recent {
         let mut all = Recent::default();
         for (space, versions) in &self.spaces {
-            for label in &versions.emptyings {
+            for label in &versions.emptyings.all {
                 all.push_record(Record { label: *label, key: &[], before: None, request: &[] });
             }
             for chain in versions.chains.values() {

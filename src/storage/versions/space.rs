@@ -77,18 +77,37 @@ pub struct Place {
 pub struct Truncation {
     /// These have a write that its author had not seen, and none that is later.
     pub lost: Vec<Box<[u8]>>,
-    /// A later truncation has come already, so these keep what they hold.
+    /// These keep what they hold.
     pub kept: Vec<Box<[u8]>>,
     pub crossed: Vec<(Box<[u8]>, Crossed)>,
     /// These get a DELETE in its place, and then their later writes again.
     pub(super) replayed: Vec<(KeyId, Box<[u8]>)>,
 }
 
+/// The truncations and the drops of a space.
+#[derive(Default)]
+pub struct Emptyings {
+    pub all: Vec<Label>,
+    /// These are the last of each origin and kind, which are all that a new row must be compared with.
+    heads: Vec<Label>,
+}
+
+impl Emptyings {
+    fn push(&mut self, label: Label) {
+        self.all.push(label);
+        self.heads.retain(|it| (it.version.origin, it.op) != (label.version.origin, label.op));
+        self.heads.push(label);
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Label) -> bool) {
+        std::mem::take(self).all.into_iter().filter(keep).for_each(|label| self.push(label));
+    }
+}
+
 #[derive(Default)]
 pub struct SpaceVersions {
     pub(super) chains: HashMap<KeyId, Chain>,
-    /// These are the truncations and the drops.
-    pub(super) emptyings: Vec<Label>,
+    pub(super) emptyings: Emptyings,
     /// This has every entry, while a write may be refused for a unique key that another row holds.
     pub(super) timeline: Option<BTreeSet<(Version, KeyId)>>,
     /// These chains must run again from these versions on.
@@ -99,7 +118,7 @@ pub struct SpaceVersions {
 
 impl SpaceVersions {
     pub fn is_empty(&self) -> bool {
-        self.chains.is_empty() && self.emptyings.is_empty()
+        self.chains.is_empty() && self.emptyings.all.is_empty()
     }
 
     pub fn set_timeline(&mut self, is_wanted: bool) {
@@ -115,12 +134,12 @@ impl SpaceVersions {
     /// Whether the space was dropped after the author of `row` last saw it. The id may be another space's by now.
     pub fn is_dropped_for(&self, row: Newcomer) -> bool {
         let is_unseen_drop = |it: &Label| it.op == Op::Drop && !it.version.is_within(row.seen);
-        row.is_ordered && self.emptyings.iter().any(is_unseen_drop)
+        row.is_ordered && self.emptyings.heads.iter().any(is_unseen_drop)
     }
 
     fn crossed(&self, chain: Option<&Chain>, row: Newcomer) -> Crossed {
         let mut crossed = Crossed::default();
-        for emptying in self.emptyings.iter().filter(|it| !it.version.is_within(row.seen)) {
+        for emptying in self.emptyings.heads.iter().filter(|it| !it.version.is_within(row.seen)) {
             crossed.add((emptying.version.origin, emptying.is_ordered), row);
         }
         if let Some(summary) = chain.map(Chain::summary) {
@@ -136,10 +155,11 @@ impl SpaceVersions {
         let mut place = Place { crossed: self.crossed(chain, row), ..Place::default() };
         let moot =
             Place { rank: Rank::Moot, loser: Some(Side::Remote), is_replaced: true, ..place };
-        if self.emptyings.iter().any(|it| it.version > version) {
+        if self.emptyings.heads.iter().any(|it| it.version > version) {
             return moot;
         }
-        place.follows_replacement = self.emptyings.iter().any(|it| !it.version.is_within(row.seen));
+        place.follows_replacement =
+            self.emptyings.heads.iter().any(|it| !it.version.is_within(row.seen));
         if let Some(timeline) = &self.timeline {
             let is_last = timeline.last().is_none_or(|(last, _)| *last < version);
             place.rank = if is_last && self.stale.is_empty() { Rank::Last } else { Rank::Far };
@@ -157,7 +177,7 @@ impl SpaceVersions {
             1..=NEAR => Rank::Near,
             _ => Rank::Far,
         };
-        if !place.crossed.any || place.crossed.unordered {
+        if !place.crossed.any {
             return place;
         }
         let fields = fields_of(write, &space.format);
@@ -219,7 +239,8 @@ impl SpaceVersions {
 
     /// Looks at every key, since a truncation meets them all. The results are in the order of the keys' bytes.
     pub fn meet_emptying(&self, row: Newcomer, op: Op) -> Truncation {
-        let later = self.emptyings.iter().map(|it| it.version).filter(|it| *it > row.version).max();
+        let later =
+            self.emptyings.heads.iter().map(|it| it.version).filter(|it| *it > row.version).max();
         let mut met = Truncation::default();
         for (id, chain) in &self.chains {
             let (crossed, key) = (self.crossed(Some(chain), row), || chain.key.clone());
@@ -227,7 +248,13 @@ impl SpaceVersions {
             match later {
                 _ if op == Op::Drop => met.lost.extend(crossed.any.then(key)),
                 Some(_) => met.kept.extend((newest > later).then(key)),
-                None if newest > Some(row.version) => met.replayed.push((*id, key())),
+                None if newest > Some(row.version) => {
+                    match self.timeline.is_none() && chain.is_unaffected_by_deletion_at(row.version)
+                    {
+                        true => met.kept.push(key()),
+                        false => met.replayed.push((*id, key())),
+                    }
+                }
                 None => met.lost.extend(chain.summary().unseen(row.seen).next().map(|_| key())),
             }
             met.crossed.extend((crossed.any || crossed.own_fixup).then(|| (key(), crossed)));

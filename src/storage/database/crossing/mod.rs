@@ -10,7 +10,7 @@ mod truncation;
 use super::conflict::{Conflict, ConflictKind, Incident, OnConflict, Override, Resolution};
 use super::remember::{Key, Stamped, Subject};
 use super::{Arrival, Database};
-use crate::proto::msgpack::{Encode, encoded};
+use crate::proto::msgpack::{self, Encode, encoded};
 use crate::proto::{Code, Dml, Error, Header, Result, RowMeta, RowRole, SpaceId, Statement, Write};
 use crate::storage::Author;
 use crate::storage::dml::Record;
@@ -29,6 +29,8 @@ pub(super) struct PeerRow<'a> {
     pub on_conflict: OnConflict<'a>,
     /// The later writes to its key may run again at the end of its batch, instead of now.
     may_defer: bool,
+    /// Its sender had it before the link began.
+    is_backlog: bool,
 }
 
 /// What a row has done here.
@@ -60,10 +62,6 @@ impl Outcome {
 /// A NOP has no body, so a row that must carry metadata and change nothing deletes a key that is never there.
 fn carrier() -> Dml<'static> {
     Dml::delete(system::SCHEMA, encoded(|out| out.array(1).str("")))
-}
-
-pub(super) fn is_carrier(dml: &Dml) -> bool {
-    *dml == carrier()
 }
 
 /// Any client of a Tarantool can put metadata into a row, and must gain no right by that.
@@ -103,7 +101,9 @@ impl Database {
         let (dml, Arrival { dialect, on_conflict, .. }) =
             (original.as_ref().unwrap_or(effect), *arrival);
         let may_defer = may_defer && !system::contains(dml.space);
-        let row = PeerRow { header: &header, dml, stamped, dialect, on_conflict, may_defer };
+        let is_backlog = arrival.offered.is_some_and(|it| stamped.version.is_within(it));
+        let row =
+            PeerRow { header: &header, dml, stamped, dialect, on_conflict, may_defer, is_backlog };
         let outcome = match meta.role {
             _ if self.is_left_out(dml.space) => Outcome::imposed(Record::Nop),
             RowRole::Fixup => self.take_fixup(&row),
@@ -197,6 +197,8 @@ impl Database {
         }
         let is_too_late = self.versions.is_too_late(newcomer);
         self.doubts.note_lateness(is_too_late, newcomer.is_ordered);
+        // No write is run again under another format or key, so those that have crossed one may have had other effects.
+        self.doubts.is_broad |= matches!(row.dml.space, system::SPACE | system::INDEX);
         match (subject, self.key_of(row.dml)) {
             (Subject::Space(space, op), _) => self.merge_emptying(row, newcomer, space, op),
             (Subject::Key, Some(key)) => {
@@ -232,20 +234,15 @@ impl Database {
         let finds_no_row = matches!(write, Write::Update { .. }) && local.is_none();
         let loser =
             place.loser.or((finds_no_row && place.follows_replacement).then_some(Side::Remote));
-        let lost = loser.or(is_too_late.then_some(Side::Local)).and_then(|side| {
-            let remote = self.catalog.find(space).and_then(|it| preview(it, write, local.as_ref()));
-            let is_same = local.as_ref().map(Tuple::bytes) == remote.as_ref().map(Tuple::bytes);
-            let is_news = !is_same
-                || loser.is_some() && matches!(write, Write::Update { .. }) && local.is_none();
-            let (key, local) = (Some(Tuple::new(&key.bytes)), local.clone());
-            (is_news && (loser.is_some() || local.is_some())).then(|| Override {
-                key,
-                local,
-                remote,
-                is_guess: loser.is_none(),
-                ..self.override_by(row, space, side)
-            })
-        });
+        let lost = match loser.filter(|side| *side == Side::Remote || !place.crossed.unordered) {
+            Some(loser) => self.loss(row, key, local.as_ref(), loser),
+            // Only of a Tarantool's backlog is it known that it had not seen the writes here.
+            None if local.is_some() && (is_too_late || loser.is_some() && row.is_backlog) => {
+                let lost = self.loss(row, key, local.as_ref(), loser.unwrap_or(Side::Local));
+                lost.map(|lost| Override { is_guess: true, ..lost })
+            }
+            None => None,
+        };
         if let Some(lost) = lost.as_ref().filter(|lost| !lost.is_guess)
             && let Some((conflict, resolution)) = self.consult(row, lost)
         {
@@ -264,6 +261,23 @@ impl Database {
         Ok(outcome)
     }
 
+    /// Describes what `loser` loses, unless the two writes have the same result.
+    fn loss(
+        &self,
+        row: &PeerRow,
+        key: &Key,
+        local: Option<&Tuple>,
+        loser: Side,
+    ) -> Option<Override> {
+        let Dml { space, write } = row.dml;
+        let remote = self.catalog.find(*space).and_then(|it| preview(it, write, local));
+        let is_lost_update = matches!(write, Write::Update { .. }) && local.is_none();
+        let is_news =
+            is_lost_update || local.map(Tuple::bytes) != remote.as_ref().map(Tuple::bytes);
+        let (key, local) = (is_news.then(|| Tuple::new(&key.bytes))?, local.cloned());
+        Some(Override { key: Some(key), local, remote, ..self.override_by(row, *space, loser) })
+    }
+
     fn place_write(
         &mut self,
         row: &PeerRow,
@@ -272,7 +286,7 @@ impl Database {
         local: Option<&Tuple>,
     ) -> Result<Outcome> {
         let (dml, at) = (row.dml, self.pending.count());
-        let defers = place.rank == Rank::Far && row.may_defer && self.may_defer(dml);
+        let defers = place.rank == Rank::Far && row.may_defer && self.may_defer(dml, place, local);
         let is_tried = place.rank == Rank::Last || defers && place.loser != Some(Side::Remote);
         let tried = match (place.rank, &dml.write) {
             (Rank::Moot, _) => {
@@ -309,13 +323,25 @@ impl Database {
     }
 
     /// The replay at the end of a batch cannot stop the link, so it must meet no unique key by surprise.
-    fn may_defer(&self, dml: &Dml) -> bool {
+    fn may_defer(&self, dml: &Dml, place: Place, local: Option<&Tuple>) -> bool {
         let Some(space) = self.catalog.find(dml.space) else { return false };
-        let mut unique = space.unique_secondaries().flat_map(|index| &index.def.parts);
+        let unique = || space.unique_secondaries().flat_map(|index| &index.def.parts);
+        let spares_keys = |operations| {
+            Program::parse(operations, &space.format)
+                .is_ok_and(|program| !unique().any(|part| program.may_change(part.field)))
+        };
+        let has_same_keys = |tuple| {
+            let field = |tuple, number: u32| msgpack::items(tuple).nth(number as usize);
+            local.is_some_and(|it| {
+                unique().all(|part| field(it.bytes(), part.field) == field(tuple, part.field))
+            })
+        };
         match &dml.write {
             _ if self.versions.rules().resolves || !space.has_unique_secondary() => true,
-            Write::Update { operations, .. } => Program::parse(operations, &space.format)
-                .is_ok_and(|program| !unique.any(|part| program.may_change(part.field))),
+            _ if place.is_replaced => true,
+            Write::Update { operations, .. } => spares_keys(operations),
+            Write::Upsert { tuple, operations } => has_same_keys(tuple) && spares_keys(operations),
+            Write::Replace { tuple } => has_same_keys(tuple),
             _ => false,
         }
     }
