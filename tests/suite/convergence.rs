@@ -367,3 +367,74 @@ fn a_password_that_is_overridden_is_not_in_the_journal() {
     );
     assert_eq!(diff(&sites.a, &sites.b, &[]).0, 0);
 }
+
+#[test]
+fn an_update_that_is_logged_as_its_result_keeps_the_other_masters_change_too() {
+    let mut sites = Sites::of_lycosa(|it| it);
+    sites.a.put(json!([1, "old", 0]));
+    let follower = Server::lycosa().with("read_only", true).following(&[&sites.b]).started();
+    sites.cut();
+    add(&sites.a, 1, 100);
+    sites.b.client().update(SPACE, json!([1]), json!([["+", 2, 1], ["+", 2, 1]])).unwrap();
+    sites.b.kill();
+    sites.b.start();
+    assert_eq!(sites.heal(), json!([[1, "old", 102]]));
+    converged(&[&sites.b, &follower]);
+}
+
+#[test]
+fn an_upsert_after_the_other_masters_insert_is_no_duplicate() {
+    let sites = Sites::of_lycosa(|it| it);
+    sites.cut();
+    sites.a.client().insert(SPACE, json!([1, 10])).unwrap();
+    sites.b.client().upsert(SPACE, json!([1, 0]), json!([["+", 1, 1]])).unwrap();
+    assert_eq!(sites.heal(), json!([[1, 11]]));
+}
+
+#[test]
+fn neither_a_grant_nor_a_password_of_a_dropped_user_passes_to_the_next_with_its_id() {
+    let mut sites = Sites::of_lycosa(|it| it);
+    let (a, b) = (sites.a.uri(), sites.b.uri());
+    let create =
+        |node, user, word| assert_eq!(lycosa_with(&["create-user", node, user], word).0, 0);
+    create(&a, "old", "first\n");
+    sites.cut();
+    succeed(&["drop-user", &a, "old"]);
+    create(&a, "intern", "second\n");
+    create(&b, "old", "third\n");
+    succeed(&["grant", &b, "old", "--role", "super"]);
+    sites.mend();
+    assert_has(sites.b.wait_for_upstream(1, "stopped")["message"].to_string(), "revoke those");
+    succeed(&["revoke", &b, "old", "--role", "super"]);
+    succeed(&["resume", &b]);
+    for _ in 0..2 {
+        sites.heal();
+        for site in [&sites.a, &sites.b] {
+            let mut client = Client::connect(&site.address).unwrap();
+            assert!(client.log_in("intern", "third").is_err());
+            client.log_in("intern", "second").unwrap();
+            assert_eq!(client.insert(SPACE, json!([1])).unwrap_err().0, 42);
+        }
+        assert_eq!(diff(&sites.a, &sites.b, &[]).0, 0);
+        sites.b.restart();
+    }
+}
+
+#[test]
+fn a_position_at_which_the_log_has_only_a_joint_effect_is_not_restored() {
+    let sites = Sites::of_lycosa(|it| it);
+    cross(&sites);
+    let position = json!(sites.b.vclock()).to_string().replace(['{', '}', '"'], "");
+    sites.heal();
+    let (folder, source) = (tempfile::tempdir().unwrap(), sites.a.data_dir());
+    let out = folder.path().join("out");
+    let arguments = [
+        "restore",
+        source.to_str().unwrap(),
+        "--out",
+        out.to_str().unwrap(),
+        "--to-vclock",
+        &position,
+    ];
+    assert_has(lycosa_with(&arguments, "").1, "only their joint effect");
+}

@@ -198,3 +198,10 @@ fn a_row_that_the_target_refuses_leaves_the_old_one_in_its_place() {
     assert!(status == 1 && text.contains("1 could not be repaired: the target refuses"), "{text}");
     assert_eq!(json!(target.tuples()), json!([[1, "x"], [2, "y"], [3, "a"], [4, "b"]]));
 }
+
+#[test]
+fn one_shard_is_not_repaired_from_another() {
+    let cluster = crate::support::cluster::Cluster::of(&[1, 1], 4).bootstrapped();
+    let [a, b] = [0, 1].map(|set| cluster.node(cluster.master(set)).uri());
+    fail(&["repair", &a, &b], 2, "which has other buckets");
+}

@@ -86,6 +86,13 @@ impl Repair {
         if source.status.uuid == target.status.uuid && source.status.run == target.status.run {
             return Err(invalid("the source and the target are the same node"));
         }
+        if target.status.sharding.is_some()
+            && source.status.cluster.uuid != target.status.cluster.uuid
+        {
+            return Err(invalid(
+                "the target is of a sharded cluster, and the source of another replica set, which has other buckets; name two members of one set",
+            ));
+        }
         let forks = Vec::from_iter(source.forks_with(&target).chain(target.forks_with(&source)));
         let report = RepairReport { was_diverged: !forks.is_empty(), ..RepairReport::default() };
         let mut run = Run { repair: self, source, target, source_takes_fork: false, report, show };
@@ -112,6 +119,10 @@ impl Repair {
             }
             let has_found = run.round(&mut comparison, None).await?;
             idle_rounds = if run.report.changed == before { idle_rounds + 1 } else { 0 };
+            if !has_found && self.spaces.is_empty() && run.report.changed > 0 {
+                run.source.wait_until_cleared(run.target.status.uuid).await;
+                run.target.wait_until_cleared(run.source.status.uuid).await;
+            }
             if !has_found || self.is_dry_run || idle_rounds == MAX_IDLE_ROUNDS {
                 return Ok(run.report);
             }

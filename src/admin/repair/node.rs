@@ -1,14 +1,19 @@
 //! What a repair asks of one node: by calls on lycosa, and by scripts on Tarantool.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use crate::admin::{Session, Target};
 use crate::diff;
 use crate::proto::comparison::{self, Array, Difference, REPAIR, Repaired};
 use crate::proto::msgpack::{EMPTY_ARRAY, Encode, encoded};
-use crate::proto::status::{LinkStatus, Status};
-use crate::proto::{self, ForkPoint, Kind, Row, Vclock, encode_eval, reply};
+use crate::proto::status::{LinkStatus, Member, Status};
+use crate::proto::{self, ForkPoint, InstanceUuid, Kind, Row, Vclock, encode_eval, reply};
 use crate::typed::Result;
+
+const POLL_PERIOD: Duration = Duration::from_millis(50);
+const MAX_WAIT: Duration = Duration::from_secs(3);
 
 /// One of the two nodes.
 pub struct Node {
@@ -29,6 +34,20 @@ impl Node {
 
     pub async fn repair(&mut self, repair: comparison::Repair) -> proto::Result<()> {
         diff::call(&mut self.session.remote, REPAIR, &repair).await.map(drop)
+    }
+
+    /// Gives its background comparison a moment to see the repair, so that `lycosa status` is right afterwards.
+    pub async fn wait_until_cleared(&mut self, peer: InstanceUuid) {
+        let differs = |it: &Member| {
+            it.uuid == peer && it.comparison.as_ref().is_some_and(|it| it.differences > 0)
+        };
+        let cleared = async {
+            while self.session.status().await.is_ok_and(|it| it.replication.0.values().any(differs))
+            {
+                tokio::time::sleep(POLL_PERIOD).await;
+            }
+        };
+        _ = tokio::time::timeout(MAX_WAIT, cleared).await;
     }
 
     /// Lets its links work again, whatever rows the two hold.

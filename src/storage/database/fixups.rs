@@ -89,8 +89,10 @@ impl Database {
         if !self.is_versioned() {
             return self.owed.clear();
         }
-        let keys =
+        let mut keys =
             Vec::from_iter(std::iter::from_fn(|| self.owed.pop_first()).take(FIXUPS_PER_BATCH));
+        // A row that goes may have a unique key that another needs.
+        keys.sort_by_cached_key(|(space, key)| self.value_of(*space, key).is_some());
         // They are refused only once the synchronous queue has an owner, and then no write crosses another.
         _ = self.write_fixups_of(keys.iter().map(|(space, key)| (*space, &**key)), origin, now);
     }

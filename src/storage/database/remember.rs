@@ -219,34 +219,53 @@ impl Database {
     pub(super) fn log_own(
         &mut self,
         author @ (origin, wait): (ReplicaId, Wait),
-        (dml, record): (&Dml, Record),
-        at: ChangeCount,
+        (request, record): (&Dml, Record),
+        (at, dialect): (ChangeCount, Dialect),
         now: Timestamp,
     ) -> Header {
         if origin == ReplicaId::LOCAL || wait != Wait::Nothing || !self.is_versioned() {
-            return self.journal.add_own(author, dml, record, now);
+            return self.journal.add_own(author, request, record, now);
         }
         let instead;
-        let dml = match record {
-            Record::Request => dml,
+        let (dml, original) = match record {
+            Record::Request => (request, None),
             Record::Instead(write) => {
-                instead = Dml { space: dml.space, write: *write };
-                &instead
+                instead = Dml { space: request.space, write: *write };
+                (&instead, self.original_of(request, &instead).filter(|_| dialect == Dialect::OURS))
             }
-            Record::Nop => return self.journal.add_own(author, dml, Record::Nop, now),
+            Record::Nop => return self.journal.add_own(author, request, Record::Nop, now),
         };
         let (version, needs_meta) = self.versions.stamp(origin, &self.journal.vclock, now);
         let is_withdrawal = !self.stops.is_empty() && self.withdraws(dml);
         if !is_withdrawal {
-            self.remember_from(at, Stamped { version, is_ordered: true }, dml);
+            let row = Stamped { version, is_ordered: true };
+            self.remember_from(at, row, original.as_ref().unwrap_or(dml));
         }
         let header = self.journal.add_own(author, dml, Record::Request, now);
-        if needs_meta || is_withdrawal {
+        if needs_meta || is_withdrawal || original.is_some() {
             let role = if is_withdrawal { RowRole::Withdrawal } else { RowRole::Write };
             let meta = self.versions.meta_of(version, &self.journal.vclock, now);
-            self.journal.attach(&RowMeta { role, ..meta });
+            self.journal.attach(&RowMeta { role, original, ..meta });
         }
         header
+    }
+
+    /// An update that Tarantool would run otherwise is logged as a REPLACE, which must not undo another master's changes.
+    #[cold]
+    fn original_of(&self, request: &Dml, logged: &Dml) -> Option<Dml<'static>> {
+        if self.versions.writers().len() < 2 || !matches!(logged.write, Write::Replace { .. }) {
+            return None;
+        }
+        let write = match request.detached().0.write {
+            Write::Update { operations, .. } => Write::Update {
+                index: IndexId::PRIMARY,
+                key: self.key_of(logged)?.bytes.into(),
+                operations,
+            },
+            upsert @ Write::Upsert { .. } => upsert,
+            _ => return None,
+        };
+        Some(Dml { space: request.space, write })
     }
 
     /// An operator deletes the row at which a link has stopped so that the peer's row can take its place. As a
@@ -312,6 +331,10 @@ impl Database {
     #[inline]
     fn recover_version(&mut self, row: Stamped, dml: &Dml, meta: &RowMeta) -> bool {
         let subject = Subject::of(dml);
+        if system::contains(dml.space) && row.is_ordered && self.versions.may_cross(row.author()) {
+            self.refresh_stale();
+            self.forget_changes_of_dropped(dml);
+        }
         let is_in_turn = match subject {
             Subject::Key => {
                 matches!(meta.role, RowRole::Write | RowRole::Imposed) && meta.original.is_none()
@@ -331,7 +354,9 @@ impl Database {
         let newcomer = self.newcomer(row, &seen);
         let space = if let Subject::Space(space, _) = subject { space } else { dml.space };
         self.versions.has_stale = true;
-        if self.versions.is_dropped_for(newcomer, space, &self.catalog) {
+        if self.versions.is_dropped_for(newcomer, space, &self.catalog)
+            || self.is_of_dropped_object(row, dml, &seen)
+        {
             return;
         }
         if let Subject::Space(_, op) = subject {

@@ -78,7 +78,7 @@ impl Database {
         let is_idle =
             system::contains(dml.space) && dml.space != system::SEQUENCE_DATA && change.is_none();
         let row = author.filter(|_| !is_idle).map(|author| {
-            let row = self.log_own(author, (dml, record), at, now);
+            let row = self.log_own(author, (dml, record), (at, writer.quota.dialect), now);
             let has_sequel = matches!(dml.space, system::SPACE | system::CLUSTER);
             let sequel = match change.filter(|_| has_sequel).map(|at| self.pending.tuples_at(at)) {
                 Some((None, Some(created))) if dml.space == system::SPACE => {
@@ -231,7 +231,7 @@ impl Database {
         let wait = self.limbo.admit_own(origin, self.limbo.is_synchronous_by_default)?;
         let at = self.pending.count();
         let (_, record) = self.execute(&dml, Source::Log(Dialect::OURS))?;
-        Ok(self.log_own((origin, wait), (&dml, record), at, now))
+        Ok(self.log_own((origin, wait), (&dml, record), (at, Dialect::OURS), now))
     }
 }
 

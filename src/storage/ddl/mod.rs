@@ -19,6 +19,7 @@ use crate::proto::msgpack::{self, Malformed, Reader};
 use crate::proto::{Code, Error, IndexId, Result, SpaceId, UserId};
 
 pub use clock::BuildClock;
+pub use objects::{has_grants, is_named_in};
 
 /// A change that has been made to the system space `space`.
 pub struct SystemChange<'a> {
@@ -259,9 +260,7 @@ fn check_space_request(
         (Some(old), None) if old.indexes().is_empty() => {
             let is_counted = |tuple: &Tuple| subject(tuple.bytes()) == Ok(old.def.id);
             let reason = match old.def.id {
-                id if objects::has_grants(catalog, Object::Space(Some(id))) => {
-                    "the space has grants"
-                }
+                id if has_grants(catalog, Object::Space(Some(id))) => "the space has grants",
                 _ if catalog.tuples(system::TRUNCATE).any(is_counted) => {
                     "the space has truncate record"
                 }

@@ -26,7 +26,7 @@ const COLLATION_OPTIONS: &Known = &[
 ];
 
 /// Whether some tuple of the system space `space` has the number `value` in `field`.
-fn is_named_in(catalog: &Catalog, space: SpaceId, field: u32, value: u32) -> bool {
+pub fn is_named_in(catalog: &Catalog, space: SpaceId, field: u32, value: u32) -> bool {
     catalog.tuples(space).any(|tuple| tuple.field(field) == Token::Uint(value.into()))
 }
 

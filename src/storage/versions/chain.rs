@@ -63,6 +63,7 @@ pub struct Summary {
     assignments: Vec<(Fields, Version)>,
     /// This is the last entry whose result depends on no earlier one.
     pub last_absolute: Option<Version>,
+    pub last_insert: Option<Version>,
     /// This is the last [`Op::Overwrite`]. No entry up to it can run again.
     pub last_overwrite: Option<Version>,
 }
@@ -85,6 +86,7 @@ impl Summary {
             }
         }
         self.last_absolute = self.last_absolute.max(later.filter(|_| op.is_absolute()));
+        self.last_insert = self.last_insert.max(later.filter(|_| *op == Op::Insert));
         self.last_overwrite = self.last_overwrite.max(later.filter(|_| *op == Op::Overwrite));
     }
 

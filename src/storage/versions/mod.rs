@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use super::catalog::Catalog;
 use super::key::KeyId;
+use super::schema::system;
 use super::space::Space;
 use crate::planted::{self, Bug};
 use crate::proto::{
@@ -291,10 +292,11 @@ impl Versions {
 
 /// These are about the writes.
 impl Versions {
-    /// Whether even a REPLACE or a DELETE must be kept whole, since a unique index may yet refuse it.
+    /// Whether even a REPLACE or a DELETE must be kept whole, since a unique index may yet refuse it, or it may be a drop.
     #[inline]
     pub fn keeps_whole_writes(&self, space: &Space) -> bool {
         (self.writers.len() > 1 || self.rules.resolves) && space.has_unique_secondary()
+            || system::contains(space.def.id)
     }
 
     /// Remembers a write that has run after all the others of its key. `key` appends that.
@@ -370,6 +372,26 @@ impl Versions {
         catalog: &Catalog,
     ) -> bool {
         self.indexed(space, catalog).is_some_and(|versions| versions.withdraw(id, seen))
+    }
+
+    pub fn has_unseen_delete(
+        &mut self,
+        space: SpaceId,
+        id: KeyId,
+        seen: &Vclock,
+        catalog: &Catalog,
+    ) -> bool {
+        let chain = self.indexed(space, catalog).and_then(|versions| versions.chains.get(&id));
+        chain.is_some_and(|it| {
+            it.entries.iter().any(|it| it.op == Op::Delete && !it.version.is_within(seen))
+        })
+    }
+
+    /// The key must be about to be deleted.
+    pub fn keep_only_deletes(&mut self, space: SpaceId, id: KeyId, catalog: &Catalog) {
+        if let Some(versions) = self.indexed(space, catalog) {
+            versions.retain(id, |entry| entry.op == Op::Delete);
+        }
     }
 
     pub fn stale_spaces(&mut self, catalog: &Catalog) -> Vec<SpaceId> {

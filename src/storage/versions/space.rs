@@ -68,6 +68,8 @@ pub struct Place {
     pub loser: Option<Side>,
     /// A later write has replaced or deleted the whole row.
     pub is_replaced: bool,
+    /// The key was free by then, and has not been inserted since.
+    pub was_free: bool,
     /// The row had been replaced or deleted by then, and its author did not know.
     pub follows_replacement: bool,
 }
@@ -170,6 +172,9 @@ impl SpaceVersions {
             return moot;
         }
         place.is_replaced = summary.last_absolute > Some(version);
+        place.was_free = summary.last_insert < Some(version)
+            && !self.stale.contains_key(&id)
+            && chain.entries.get(chain.position_of(version)).is_some_and(|it| it.before.is_none());
         place.rank = match chain.entries.len() - chain.position_of(version) {
             _ if self.timeline.is_some() => place.rank,
             _ if self.stale.contains_key(&id) => Rank::Far,

@@ -4,6 +4,7 @@
 //! streams and Tarantool get the right data from this log by running it, and a lycosa node gets what it needs to
 //! place the write among its own.
 
+mod objects;
 mod replays;
 mod truncation;
 
@@ -11,7 +12,9 @@ use super::conflict::{Conflict, ConflictKind, Incident, OnConflict, Override, Re
 use super::remember::{Key, Stamped, Subject};
 use super::{Arrival, Database};
 use crate::proto::msgpack::{self, Encode, encoded};
-use crate::proto::{Code, Dml, Error, Header, Result, RowMeta, RowRole, SpaceId, Statement, Write};
+use crate::proto::{
+    Code, Dml, Error, Header, Result, RowMeta, RowRole, SpaceId, Statement, Vclock, Write,
+};
 use crate::storage::Author;
 use crate::storage::dml::Record;
 use crate::storage::schema::system;
@@ -96,10 +99,14 @@ impl Database {
             Some(_) => trusted_meta(statement, effect, arrival),
             None => RowMeta::default(),
         };
+        if let Some(context) = meta.context.as_ref().filter(|_| arrival.sender.is_some()) {
+            self.check_own_rows(&context.seen)?;
+        }
         let stamped = self.stamp_logged(&header, &meta);
         let original = meta.original.take();
-        let (dml, Arrival { dialect, on_conflict, .. }) =
-            (original.as_ref().unwrap_or(effect), *arrival);
+        let (dml, dialect) =
+            original.as_ref().map_or((effect, arrival.dialect), |it| (it, Dialect::OURS));
+        let on_conflict = arrival.on_conflict;
         let may_defer = may_defer && !system::contains(dml.space);
         let is_backlog = arrival.offered.is_some_and(|it| stamped.version.is_within(it));
         let row =
@@ -120,12 +127,32 @@ impl Database {
             {
                 self.journal.add_replicated(header, statement.row.body, dml.space, Record::Request)
             }
-            outcome => {
+            mut outcome => {
                 let header = if original.is_some() { header.restored() } else { header };
+                // A Tarantool might run the original otherwise.
+                if matches!(outcome.record, Record::Request)
+                    && let Some(Write::Update { .. } | Write::Upsert { .. }) =
+                        original.as_ref().map(|it| &it.write)
+                    && let Some(key) = self.key_of(dml)
+                {
+                    let value = self.value_of(dml.space, &key.bytes);
+                    let effect = Dml::set(dml.space, &key.bytes, value.as_ref().map(Tuple::bytes));
+                    outcome.record = Record::Instead(effect.write.into());
+                }
                 self.log_outcome(header, (dml, stamped.is_ordered), meta, outcome)
             }
         }
         Ok(())
+    }
+
+    /// A peer sends this node's lost rows only as far as it had them when the link began. A row that has seen later
+    /// ones must wait for a new link.
+    fn check_own_rows(&self, seen: &Vclock) -> Result<()> {
+        let held = &self.journal.vclock;
+        match self.schema.registry.own_id.filter(|own| seen.get(*own) > held.get(*own)) {
+            Some(own) => Err(Error::hole(held, own, seen.get(own).next())),
+            None => Ok(()),
+        }
     }
 
     fn log_outcome(
@@ -189,11 +216,19 @@ impl Database {
         let seen = self.versions.seen_by(row.stamped.author());
         let (newcomer, subject) = (self.newcomer(row.stamped, &seen), Subject::of(row.dml));
         let space = if let Subject::Space(space, _) = subject { space } else { row.dml.space };
-        if self.versions.is_dropped_for(newcomer, space, &self.catalog) {
-            let mut lost = self.override_by(row, space, Side::Remote);
-            lost.reason = Some("its space has been dropped".into());
+        let is_definition = system::contains(row.dml.space);
+        if self.versions.is_dropped_for(newcomer, space, &self.catalog)
+            || is_definition && self.is_of_dropped_object(row.stamped, row.dml, &seen)
+        {
+            let key = self.key_of(row.dml).map(|key| Tuple::new(&key.bytes));
+            let reason = Some("what it is about has been dropped".into());
+            let lost = Override { key, reason, ..self.override_by(row, space, Side::Remote) };
             self.incidents.push(Incident::Overridden(lost));
             return Ok(Outcome::late(Record::Nop));
+        }
+        if is_definition && newcomer.is_ordered {
+            self.check_drop(row.dml)?;
+            self.forget_changes_of_dropped(row.dml);
         }
         let is_too_late = self.versions.is_too_late(newcomer);
         self.doubts.note_lateness(is_too_late, newcomer.is_ordered);
@@ -287,13 +322,14 @@ impl Database {
     ) -> Result<Outcome> {
         let (dml, at) = (row.dml, self.pending.count());
         let defers = place.rank == Rank::Far && row.may_defer && self.may_defer(dml, place, local);
-        let is_tried = place.rank == Rank::Last || defers && place.loser != Some(Side::Remote);
+        let is_tried = place.rank == Rank::Last
+            || defers && place.loser != Some(Side::Remote) && !place.was_free;
         let tried = match (place.rank, &dml.write) {
             (Rank::Moot, _) => {
                 return self.follow_sequence(dml).map(|()| Outcome::late(Record::Nop));
             }
             _ if is_tried => Some(self.execute_logged(dml, row.dialect, true)),
-            (_, Write::Insert { tuple }) if !place.is_replaced => {
+            (_, Write::Insert { tuple }) if !place.is_replaced && !place.was_free => {
                 self.catalog.space(dml.space)?.check_vacant(&Tuple::new(tuple)).err().map(Err)
             }
             _ => None,

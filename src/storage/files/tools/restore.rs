@@ -9,7 +9,9 @@ use super::extent::Survey;
 use super::goal::{Bound, Goal};
 use super::source::{Held, Source};
 use super::{Ending, ToolError, check_unused, create_directory, read_transactions};
-use crate::proto::{Error, InstanceUuid, ReplicaId, ReplicasetUuid, Statement, Vclock};
+use crate::proto::{
+    Error, InstanceUuid, ReplicaId, ReplicasetUuid, RowMeta, RowRole, Statement, Vclock,
+};
 use crate::storage::files::{FileError, FileKind, Signature, snapshot};
 use crate::storage::progress::{Progress, Unit};
 use crate::storage::{Database, Visibility};
@@ -158,6 +160,16 @@ impl Replay {
                 .take(statements)
                 .map_err(|source| FileError::Gap { path: path.clone(), source })?
             {
+                let has_crossed = |meta| {
+                    let RowMeta { role, also, .. } = RowMeta::decode(meta);
+                    role != RowRole::Write || !also.is_empty()
+                };
+                if self.left_out > 0 && statements.iter().filter_map(|it| it.meta).any(has_crossed)
+                {
+                    return impossible(
+                        "a write within that position has crossed one that it leaves out, and this log holds only their joint effect; use the files of the master that was at that position, or --before".into(),
+                    );
+                }
                 let remedy = if self.left_out > 0 {
                     "; it may need a row that the position leaves out, so try --before"
                 } else {
