@@ -10,7 +10,7 @@ use super::environment::DATA_DIR;
 use super::model::{self, CROSSED, Model};
 use super::scenario::{Host, Role, Scenario};
 use super::workload::{CONTESTED, LOCAL, SHARED, upstreams};
-use crate::proto::status::{LinkStatus, Status};
+use crate::proto::status::{LinkStatus, ReadOnlyReason, Status};
 use crate::proto::{
     self, Announcement, Code, Dml, Error, ForkPoint, InstanceUuid, Lsn, RaftRole, ReplicaId,
     SpaceId, Stamp, Term, Vclock, Write, msgpack,
@@ -200,21 +200,26 @@ impl Checks {
             self.nodes.values().any(|node| Some(node.instance) == author && node.has_clock_jumped)
         };
         let is_anonymous = status.id == Some(ReplicaId::LOCAL);
-        upstreams(status).any(|link| match link.status {
-            // Nobody waits for an anonymous replica, and where the rows are gone their times are compared.
-            LinkStatus::Diverged => {
-                self.scenario.is_impatient
-                    || is_anonymous && !self.scenario.is_durable
-                    || has_gaps && link.position.is_some_and(has_wrong_times)
-            }
-            LinkStatus::Loading if is_anonymous && !self.scenario.is_durable => {
-                link.message.is_some()
-            }
-            LinkStatus::Loading => {
-                has_gaps && !self.scenario.is_synchronous() && link.remedy.is_some()
-            }
-            _ => false,
-        })
+        // The member that registered it has lost that row, and has written on without it.
+        let is_disowned = self.scenario.is_impatient
+            && !self.scenario.is_durable
+            && status.ro_reason == Some(ReadOnlyReason::Removed);
+        is_disowned
+            || upstreams(status).any(|link| match link.status {
+                // Nobody waits for an anonymous replica, and where the rows are gone their times are compared.
+                LinkStatus::Diverged => {
+                    self.scenario.is_impatient
+                        || is_anonymous && !self.scenario.is_durable
+                        || has_gaps && link.position.is_some_and(has_wrong_times)
+                }
+                LinkStatus::Loading if is_anonymous && !self.scenario.is_durable => {
+                    link.message.is_some()
+                }
+                LinkStatus::Loading => {
+                    has_gaps && !self.scenario.is_synchronous() && link.remedy.is_some()
+                }
+                _ => false,
+            })
     }
 }
 

@@ -133,7 +133,8 @@ impl Model {
                 }
                 known => self.is_forked |= known.is_some_and(|it| it.has_spread),
             }
-            let request = statement.write().filter(is_crossed).map(|dml| dml.detached().0);
+            let request = meta.original.as_ref().or(statement.write());
+            let request = request.filter(is_crossed).map(|dml| dml.detached().0);
             let (lead, seen) = (meta.context.as_ref().map(|it| it.lead), position.replicated());
             self.rows.insert(place, Logged { timestamp, lead, request, seen, has_spread: false });
         }

@@ -303,7 +303,15 @@ fn a_write_in_read_mode_is_refused_and_a_read_is_served_while_its_bucket_moves()
 
 #[test]
 fn an_old_row_of_a_master_that_returns_does_not_bring_back_a_bucket_that_has_left() {
+    // Without versions, the old row is applied after the later ones.
+    for (versions_size, status) in [(1 << 20, "none"), (0, "pinned")] {
+        return_with_an_old_row(versions_size, status);
+    }
+}
+
+fn return_with_an_old_row(versions_size: u32, status: &str) {
     let mut cluster = Cluster::of(&[2, 1], 4).bootstrapped();
+    cluster.node_mut(A2).configure("replication_versions_size", versions_size);
     cluster.node(A2).client().call("box.cfg", json!([{"replication": []}])).unwrap();
     assert_eq!(cluster.call(A1, "bucket_pin", json!([1])), yes());
     cluster.node_mut(A1).kill();
@@ -316,7 +324,8 @@ fn an_old_row_of_a_master_that_returns_does_not_bring_back_a_bucket_that_has_lef
     cluster.sets[A].members[0].is_listed = true;
     cluster.configure_all();
     cluster.start(A1);
-    cluster.wait_for_status(A2, 1, "pinned");
+    wait_until("the old row", || cluster.node(A2).vclock() == cluster.node(A1).vclock());
+    cluster.wait_for_status(A2, 1, status);
     assert_eq!(cluster.write(A2, 1, 7).unwrap()[1]["destination"], set_id(B));
 }
 
