@@ -1,7 +1,6 @@
 //! A node's data at one position, and the answers about its ranges.
 
 use std::ops::Bound;
-use std::time::{Duration, Instant};
 
 use itertools::{EitherOrBoth, Itertools};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -22,8 +21,6 @@ pub struct Cut {
     spaces: Vec<Space>,
     /// These keys may not have their values at this position, so no difference in them counts.
     unsure: Touched,
-    /// The answers so far have taken this long.
-    pub busy: Duration,
 }
 
 fn too_much() -> crate::proto::Error {
@@ -43,7 +40,7 @@ fn key_of(space: &Space, tuple: &Tuple) -> Array {
 impl Cut {
     pub fn new(database: Database) -> Self {
         let spaces = database.compared_spaces();
-        Self { database, spaces, unsure: Touched::default(), busy: Duration::ZERO }
+        Self { database, spaces, unsure: Touched::default() }
     }
 
     pub fn database(&self) -> &Database {
@@ -65,10 +62,8 @@ impl Cut {
 
     /// Applies rows of its node's log. [`finish_advance`](Self::finish_advance) must follow the last.
     pub fn advance(&mut self, statements: &[Statement], goal: &Vclock, dialect: Dialect) {
-        let started = Instant::now();
         self.spaces.clear();
         self.database.roll_forward(statements, (goal, dialect), &mut self.unsure);
-        self.busy += started.elapsed();
     }
 
     pub fn finish_advance(&mut self) {
@@ -122,7 +117,7 @@ impl Cut {
     }
 
     /// The queries that open, move or close a cut are its holder's to answer.
-    pub fn answer(&mut self, query: &Query) -> Result<Finding> {
+    pub fn answer(&self, query: &Query) -> Result<Finding> {
         fn each<T, U>(items: &[T], answer: impl FnMut(&T) -> Result<U>) -> Result<Vec<U>> {
             if items.len() > MAX_RANGES {
                 Err(too_much())
@@ -130,8 +125,8 @@ impl Cut {
                 items.iter().map(answer).collect()
             }
         }
-        let (started, mut parts, mut size) = (Instant::now(), 0, 0);
-        let finding = match query {
+        let (mut parts, mut size) = (0, 0);
+        Ok(match query {
             Query::Split { seed, ranges } => Finding::Parts(each(ranges, |(range, step)| {
                 self.split(range, *step, *seed, &mut parts)
             })?),
@@ -149,9 +144,7 @@ impl Cut {
             // A copy follows no log.
             Query::Written(keys) => Finding::Written(vec![false; keys.len()]),
             Query::Open { .. } | Query::Advance { .. } | Query::Close => Finding::Nothing,
-        };
-        self.busy += started.elapsed();
-        Ok(finding)
+        })
     }
 
     fn split(

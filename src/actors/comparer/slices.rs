@@ -17,9 +17,8 @@ use crate::storage::{Keys, Space};
 const SLICE_LEN: usize = 1 << 17;
 const SLICE_SIZE: usize = 32 << 20;
 
-/// The pause after a slice is this many times its work, and this many times the life of its cuts.
+/// The pause after a slice is this many times as long as the slice, which includes the peer's work.
 pub const REST_PER_WORK: u32 = 20;
-const REST_PER_LIFE: u32 = 4;
 
 pub struct Slice {
     pub different: Keys,
@@ -77,7 +76,7 @@ async fn compare_once(
         different.extend(found.iter().map(|it| (it.space, it.key.bytes().into())));
     }
     let [Side::Local(cut), Side::Remote(mut remote)] = sides else { unreachable!() };
-    let rest = cut.busy * REST_PER_WORK + started.elapsed() * REST_PER_LIFE;
+    let rest = started.elapsed() * REST_PER_WORK;
     drop(cut);
     diff::call(&mut remote, crate::proto::comparison::COMPARE, &Query::Close).await?;
     Ok((Slice { different, next, rest }, *remote))
