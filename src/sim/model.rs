@@ -92,6 +92,8 @@ struct Logged {
 pub struct Model {
     empty: Database,
     rows: BTreeMap<(ReplicaId, Lsn), Logged>,
+    /// Their LSNs have been given again. One whose write has failed may be on its author's disk all the same.
+    displaced: BTreeMap<((ReplicaId, Lsn), HybridTime), Logged>,
     /// Two nodes may have different rows under one LSN, and this knows only one of them.
     pub is_forked: bool,
 }
@@ -101,6 +103,7 @@ impl Model {
         Self {
             empty: lone_node(has_unique_tags, InstanceUuid::default()),
             rows: BTreeMap::new(),
+            displaced: BTreeMap::new(),
             is_forked: false,
         }
     }
@@ -136,7 +139,14 @@ impl Model {
             let request = meta.original.as_ref().or(statement.write());
             let request = request.filter(is_crossed).map(|dml| dml.detached().0);
             let (lead, seen) = (meta.context.as_ref().map(|it| it.lead), position.replicated());
-            self.rows.insert(place, Logged { timestamp, lead, request, seen, has_spread: false });
+            let fresh = Logged { timestamp, lead, request, seen, has_spread: false };
+            let row = self
+                .displaced
+                .remove(&(place, HybridTime::at(timestamp, Lead(0))))
+                .unwrap_or(fresh);
+            if let Some(old) = self.rows.insert(place, row) {
+                self.displaced.insert((place, HybridTime::at(old.timestamp, Lead(0))), old);
+            }
         }
     }
 
