@@ -369,6 +369,7 @@ fn mixed_transactions_pass_through_lycosa_whole_and_without_their_local_rows(tar
     let mut master = Server::new(tarantool.clone()).with_space();
     master.client().create_space(600, json!({"group_id": 1}));
     let mut replica = Server::new(tarantool).following(&[&master]).started();
+    replica.wait_until_running();
     replica.stop();
     master.client().eval(
         "local shared, here = box.space.s512, box.space.s600
@@ -530,7 +531,7 @@ fn every_kind_of_index_and_engine_replicates_and_survives_a_restart(tarantool: P
 
 fn sequences_and_transactions_cross_in_both_directions(tarantool: Program) {
     let (theirs, mut ours) = pair(&tarantool, true);
-    let third = Server::lycosa().following(&[&ours]).started();
+    let third = Server::lycosa().with("read_only", true).following(&[&ours]).started();
     let (mut lua, mut client) = (theirs.client(), ours.client());
     let space = lua.eval("local s = box.schema.space.create('auto', {id = 700}) s:create_index('pk', {sequence = true}) s:insert{box.NULL} return s.id");
     let space = space.as_u64().unwrap() as u32;
