@@ -67,6 +67,10 @@
 //! Depend on it with `default-features = false` to leave out the crates that only the `lycosa` binary needs.
 
 #![warn(missing_debug_implementations)]
+#![cfg_attr(
+    not(feature = "lua"),
+    allow(dead_code, unused_imports, reason = "some of the core serves scripts alone")
+)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("lycosa runs on Linux only");
@@ -86,6 +90,8 @@ pub mod fuzz;
 #[cfg(feature = "cli")]
 #[allow(missing_debug_implementations, reason = "it is not part of the API")]
 mod load;
+#[cfg(feature = "lua")]
+mod lua;
 mod machine;
 mod node;
 mod planted;
@@ -133,6 +139,12 @@ pub mod internal {
         pub use crate::storage::files::tools::goal::Goal;
         pub use crate::storage::files::tools::time_text::parse as parse_time;
         pub use crate::storage::files::tools::verify::{Verification, VerifiedFile, verify};
+    }
+
+    /// This runs `lycosa lua`.
+    #[cfg(feature = "cli")]
+    pub mod interpreter {
+        pub use crate::node::interpreter::*;
     }
 
     /// The load generator behind `lycosa bench`.

@@ -4,7 +4,7 @@
 //! Mailboxes bound nothing, since what must happen is sent with `do_send`. Each stream of messages is
 //! bounded by its sender instead.
 
-mod alarm;
+pub mod alarm;
 mod applier;
 pub mod checkpointer;
 pub mod comparer;

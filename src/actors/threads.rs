@@ -4,7 +4,7 @@ use std::io;
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, Addr, Context};
-use actix_rt::Arbiter;
+use actix_rt::{Arbiter, ArbiterHandle};
 use tokio::sync::mpsc;
 
 /// The name of an actor that has died, which stops the whole node at once.
@@ -44,11 +44,22 @@ pub fn mailbox<A: Actor>() -> (Addr<A>, AddressReceiver<A>) {
 }
 
 /// A thread for actors. Dropping it stops them and waits for it.
-pub struct Thread(Option<Arbiter>);
+pub struct Thread {
+    handle: ArbiterHandle,
+    /// This is `None` for a thread that belongs to someone else, and goes on.
+    owned: Option<Arbiter>,
+}
+
+impl From<ArbiterHandle> for Thread {
+    fn from(handle: ArbiterHandle) -> Self {
+        Self { handle, owned: None }
+    }
+}
 
 impl Thread {
     pub fn start(name: &'static str) -> io::Result<Self> {
-        Ok(Self(Some(Arbiter::builder().name(move |_, _| name.to_owned()).try_build()?)))
+        let arbiter = Arbiter::builder().name(move |_, _| name.to_owned()).try_build()?;
+        Ok(Self { handle: arbiter.handle(), owned: Some(arbiter) })
     }
 
     pub fn start_actor<A: Actor<Context = Context<A>> + Send>(&self, actor: A) -> Addr<A> {
@@ -66,15 +77,13 @@ impl Thread {
     }
 
     pub fn run(&self, start: impl FnOnce() + Send + 'static) {
-        if let Some(arbiter) = &self.0 {
-            arbiter.spawn_fn(start);
-        }
+        self.handle.spawn_fn(start);
     }
 }
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        if let Some(arbiter) = self.0.take() {
+        if let Some(arbiter) = self.owned.take() {
             arbiter.stop();
             // A panic there has been reported already, by a `DeathGuard`.
             _ = arbiter.join();

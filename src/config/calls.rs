@@ -60,7 +60,7 @@ fn value(encoded: &[u8], depth: usize) -> Result<Option<Value>, msgpack::Malform
     }))
 }
 
-fn changes(map: &[u8]) -> Option<BTreeMap<String, Option<Value>>> {
+pub(super) fn changes(map: &[u8]) -> Option<BTreeMap<String, Option<Value>>> {
     match Reader::new(map).token().ok()? {
         // Lua has no empty map: `{}` arrives as an array.
         Token::Nil | Token::Array(0) | Token::Map(_) => msgpack::pairs(map)
@@ -72,7 +72,7 @@ fn changes(map: &[u8]) -> Option<BTreeMap<String, Option<Value>>> {
     }
 }
 
-fn refusal(error: ConfigError) -> Error {
+pub(super) fn refusal(error: ConfigError) -> Error {
     Code::CFG.error(error.to_string())
 }
 

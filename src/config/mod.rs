@@ -2,8 +2,9 @@
 
 mod address;
 mod calls;
-mod inapplicable;
+pub mod inapplicable;
 mod quorum;
+mod script;
 mod secret;
 mod shard_identity;
 mod sources;
@@ -11,7 +12,7 @@ mod tls;
 mod topology;
 mod values;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -160,6 +161,8 @@ macro_rules! options {
             only_routes: bool,
             /// The options that have been set outright, and so do not follow from others.
             given: BTreeSet<&'static str>,
+            /// These are their values as they were given, but for those that may hold a password.
+            spelled: BTreeMap<&'static str, Value>,
         }
 
         impl Default for Config {
@@ -170,6 +173,7 @@ macro_rules! options {
                     is_router: false,
                     only_routes: false,
                     given: BTreeSet::new(),
+                    spelled: BTreeMap::new(),
                 }
             }
         }
@@ -190,6 +194,7 @@ macro_rules! options {
                 let mut names = Vec::new();
                 $(if before.$name != after.$name {
                     self.$name.clone_from(&after.$name);
+                    self.note_spelling(stringify!($name), after.spelled.get(stringify!($name)));
                     names.push(stringify!($name));
                 })*
                 names
@@ -204,6 +209,7 @@ macro_rules! options {
                             Some(_) => self.given.insert(stringify!($name)),
                             None => self.given.remove(stringify!($name)),
                         };
+                        self.note_spelling(stringify!($name), value);
                         let new = $parse(value.unwrap_or(&Value::from($default)));
                         Some(new.map(|new| std::mem::replace(&mut self.$name, new) != self.$name))
                     })*
@@ -323,6 +329,10 @@ options! {
     live txn_timeout: Duration = "3600", period;
     /// The bytes of recent changes that an embedded node keeps for its change streams.
     live change_buffer_size: usize = "16777216", at_least::<0>;
+    /// A Lua script that runs once the node has loaded. With it, Lua may use files, processes and sockets.
+    fixed app: Option<PathBuf> = "", optional_path;
+    /// The bytes that Lua may allocate. If unset, 2 GiB, or a quarter of the machine's memory if that is less.
+    live lua_memory: Option<usize> = "", optional_count;
     /// The least severe messages to log: error, warn, info, verbose or debug.
     fixed log_level: Level = "info", log_level;
     /// The form of the log's lines: plain or json.
@@ -459,6 +469,9 @@ impl Config {
         let (name, problem) = match () {
             () if self.hot_standby && self.in_memory => {
                 ("hot_standby", "it follows files, so it does not go with in_memory")
+            }
+            () if self.app.is_some() && !cfg!(feature = "lua") => {
+                ("app", "lycosa has been built without its feature lua")
             }
             () if self.replication_anon && self.election_mode != ElectionMode::Off => (
                 "election_mode",

@@ -130,6 +130,29 @@ impl Builder {
         self
     }
 
+    /// Runs this Lua script once the node has loaded. It can call each [`procedure`](Self::procedure) by its name.
+    ///
+    /// If the script fails or calls `os.exit`, the node stops, and the process goes on. With a script, Lua may use the
+    /// host's files, processes and sockets, and so may each client that has the right to EVAL.
+    #[cfg(feature = "lua")]
+    pub fn app(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.app = Some(path.into());
+        self
+    }
+
+    /// This is like [`app`](Self::app), for a script that is in no file. Errors call it `name`.
+    ///
+    /// ```
+    /// let builder = lycosa::Node::builder()
+    ///     .procedure("double", |_, (number,): (u64,)| Ok(2 * number))
+    ///     .script("init.lua", "function quadruple(number) return double(double(number)) end");
+    /// ```
+    #[cfg(feature = "lua")]
+    pub fn script(mut self, name: impl Into<String>, source: impl Into<String>) -> Self {
+        self.hooks.script = Some((name.into(), source.into()));
+        self
+    }
+
     /// Lets `decide` settle each row from another master whose key is taken here, and each that would override a write
     /// here or be overridden by one. If it fails or panics, the link stops. Conflicts in system spaces do not come to it.
     ///
@@ -163,7 +186,9 @@ impl Builder {
     /// its own. It needs no runtime.
     pub fn start(self) -> Result<Node, NodeError> {
         let Self { config, hooks, has_views, mistake } = self;
-        mistake.map_or_else(|| Node::launch(config, hooks, has_views), Err).map_err(NodeError::new)
+        mistake
+            .map_or_else(|| Node::launch(config, hooks, has_views, None), Err)
+            .map_err(NodeError::new)
     }
 
     fn with(mut self, change: impl FnOnce(&mut Config) -> Result<(), ConfigError>) -> Self {

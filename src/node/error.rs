@@ -61,6 +61,12 @@ pub(super) enum Cause {
         "{0} is locked by a process that has written no data there; start the standby once its owner has loaded"
     )]
     NoOwner(PathBuf),
+
+    #[error("the script has failed: {0}")]
+    Script(String),
+
+    #[error("the script has called os.exit({0})")]
+    Exited(i32),
 }
 
 impl Cause {
@@ -73,6 +79,11 @@ impl Cause {
 }
 
 impl NodeError {
+    /// The status that the node's script has given to `os.exit`, if that is why the node has stopped.
+    pub fn exit_status(&self) -> Option<i32> {
+        if let Cause::Exited(status) = *self.0 { Some(status) } else { None }
+    }
+
     pub(super) fn new(cause: impl Into<Cause>) -> Self {
         Self(Arc::new(cause.into()))
     }

@@ -6,7 +6,11 @@ mod gateway;
 mod handle;
 #[cfg_attr(not(feature = "http"), path = "http/absent.rs")]
 mod http;
+#[cfg(feature = "cli")]
+pub mod interpreter;
 mod memory;
+#[cfg_attr(not(feature = "lua"), path = "scripts/absent.rs")]
+mod scripts;
 mod setup;
 mod site;
 mod status;
@@ -18,6 +22,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
+use actix_rt::ArbiterHandle;
 use tokio::sync::{oneshot, watch};
 
 use crate::config::{CONTROL_SOCKET, Config};
@@ -62,8 +67,15 @@ impl Node {
         Builder::from(config).start()
     }
 
-    fn launch(mut config: Config, hooks: Hooks, has_views: bool) -> Result<Self, Cause> {
+    /// With a `store_thread`, the Store joins the Lua runtime that is there.
+    fn launch(
+        mut config: Config,
+        mut hooks: Hooks,
+        has_views: bool,
+        store_thread: Option<ArbiterHandle>,
+    ) -> Result<Self, Cause> {
         config.complete()?;
+        let script = scripts::script_of(&config, &mut hooks)?;
         if config.in_memory {
             config.wal_mode = WalMode::None;
         }
@@ -78,7 +90,8 @@ impl Node {
             site.directory.as_ref().map(|directory| directory.path().join(CONTROL_SOCKET));
         let ((publish, state), (stop, stop_requested)) =
             (watch::channel(State::Loading), oneshot::channel());
-        let parts = wiring::wire(config, site, hooks, has_views, state.clone());
+        let parts =
+            wiring::wire(config, site, hooks, has_views, state.clone(), (script, store_thread));
         let handle = parts.handle.clone();
         let thread = thread::Builder::new()
             .name("manager".into())
@@ -114,7 +127,7 @@ impl Node {
     }
 
     /// Waits until the node has recovered, founded or joined, and serves requests.
-    /// It may still be read-only then.
+    /// It may still be read-only then. A [script](Builder::app) has ended by then, or waits for something other than its writes.
     pub async fn loaded(&self) -> Result<(), NodeError> {
         self.wait_for(|state| matches!(state, State::Serving | State::Stopped(_))).await.outcome()
     }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use actix_rt::System;
+use futures_util::future::OptionFuture;
 use tokio::sync::{oneshot, watch};
 use tracing::info;
 
@@ -15,10 +16,12 @@ use super::{NodeError, site};
 use crate::actors::Death;
 use crate::actors::store::HealthCheck;
 use crate::replication::replicaset::{self, Lifecycle};
-use crate::txn::Environment;
+use crate::txn::{self, Environment, ScriptRequest};
 
 /// A stopping node waits this long for clients to take their last replies.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Before that, it waits at most this long for its script's shutdown triggers.
+const TRIGGER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone)]
 pub enum State {
@@ -62,20 +65,31 @@ async fn supervise(
     stop_requested: oneshot::Receiver<()>,
     state: &watch::Sender<State>,
 ) -> Result<(), NodeError> {
-    let Parts { handle, handles, sockets, mut deaths, mut lifecycle, start } = parts;
-    let (node, stop_sessions, is_standby) =
-        (&handles.node, watch::Sender::new(false), sockets.is_none());
+    let Parts { handle, handles, sockets, mut deaths, mut lifecycle, mut exits, start } = parts;
+    let (node, stop_sessions, is_standby) = (&handles.node, &handles.stop, sockets.is_none());
     let mut http = HttpListener::new(handle);
     let threads = start().map_err(NodeError::new)?;
     let mut open = |Sockets { listeners, http: socket }| {
-        threads.serve(listeners, &handles, &stop_sessions);
+        threads.serve(listeners, &handles);
         socket.map_or(Ok(()), |socket| http.serve(socket))
     };
     sockets.map_or(Ok(()), &mut open).map_err(NodeError::new)?;
     let life = async {
-        let mut stop_requested = stop_requested;
+        let (mut stop_requested, mut script_start) = (stop_requested, None);
+        let ask_scripts = |request: fn(Box<dyn Send>) -> ScriptRequest| {
+            let (done, dropped) = oneshot::channel::<()>();
+            handles.store.do_send(txn::Input::Script(request(Box::new(done))));
+            dropped
+        };
         let outcome = loop {
             let event = tokio::select! {
+                biased;
+                Some(cause) = exits.recv() => break Err(cause),
+                Some(_) = OptionFuture::from(script_start.as_mut()) => {
+                    script_start = None;
+                    state.send_replace(State::Serving);
+                    continue;
+                }
                 Some(event) = lifecycle.recv() => event,
                 _ = &mut stop_requested => break Ok(()),
             };
@@ -90,10 +104,12 @@ async fn supervise(
                 Ok(())
             };
             match serve.await {
-                Ok(()) => _ = state.send_replace(State::Serving),
+                Ok(()) => script_start = Some(ask_scripts(ScriptRequest::AwaitStart)),
                 failed => break failed,
             }
         };
+        _ = tokio::time::timeout(TRIGGER_TIMEOUT, ask_scripts(ScriptRequest::RunShutdownTriggers))
+            .await;
         node.resources.cancel.store(true, Ordering::Relaxed);
         stop_sessions.send_replace(true);
         // Clients that watch `box.shutdown` are served until they close.

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use actix::{Addr, Context};
+use actix_rt::ArbiterHandle;
 use tokio::sync::{Semaphore, mpsc, watch};
-use tracing::error;
 
+use super::error::Cause;
 use super::gateway::Gateway;
 use super::handle::{Handle, MAX_SUBSCRIPTIONS, MAX_WRITES_IN_FLIGHT, Shared};
 use super::memory;
+use super::scripts::{self, Script};
 use super::site::{Site, Sockets};
 use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
@@ -41,6 +43,8 @@ pub struct Parts {
     pub sockets: Option<Sockets>,
     pub deaths: mpsc::UnboundedReceiver<Death>,
     pub lifecycle: mpsc::UnboundedReceiver<Lifecycle>,
+    /// The node's script stops it through this.
+    pub exits: mpsc::UnboundedReceiver<Cause>,
     /// This starts the actors. It must be called on the node's own thread, where the manager will run.
     pub start: Box<dyn FnOnce() -> io::Result<Threads> + Send>,
 }
@@ -51,6 +55,7 @@ pub fn wire(
     hooks: Hooks,
     has_views: bool,
     state: watch::Receiver<State>,
+    (script, store_thread): (Script, Option<ArbiterHandle>),
 ) -> Parts {
     let Site { directory, instance, has_files, sockets, addresses } = site;
     let standing = watch::Sender::new(initial_standing(directory.as_ref().filter(|_| has_files)));
@@ -107,13 +112,22 @@ pub fn wire(
         credits: Semaphore::new(MAX_WRITES_IN_FLIGHT).into(),
         seats: Semaphore::new(MAX_SUBSCRIPTIONS).into(),
     }));
-    let handles =
-        Handles { node: node.clone(), store: store.clone(), manager: manager.clone().recipient() };
-    let store_outputs = store::Outputs {
-        own: store.clone(),
-        wal: wal.clone().recipient(),
+    let handles = Handles {
+        node: node.clone(),
+        store: store.clone(),
+        manager: manager.clone().recipient(),
+        stop: watch::Sender::new(false),
+        listeners: Default::default(),
+    };
+    let callees = store::Callees {
+        store: store.clone(),
         checkpointer: checkpointer.clone().recipient(),
         manager: manager.clone().recipient(),
+    };
+    let ((report_exit, exits), for_scripts) = (mpsc::unbounded_channel(), handles.clone());
+    let store_outputs = store::Outputs {
+        callees,
+        wal: wal.clone().recipient(),
         comparer,
         sharder: sharder.recipient(),
         events,
@@ -134,7 +148,8 @@ pub fn wire(
     let start = move || {
         let threads = Threads {
             streams: Thread::start("streams")?,
-            store: Thread::start("store")?,
+            store: store_thread
+                .map_or_else(|| Thread::start("store"), |thread| Ok(thread.into()))?,
             wal: Thread::start("wal")?,
             checkpointer: Thread::start("checkpointer")?,
             shards: Thread::start("shards")?,
@@ -144,9 +159,16 @@ pub fn wire(
         threads.streams.run_actor(Streamer::new(node.clone(), history), streamer_mailbox);
         threads.streams.run_actor(gateway, gateway_mailbox);
         let host_channels = has_views.then_some(host_channels);
-        threads
-            .store
-            .run_actor(Store::new(node.clone(), store_outputs, host_channels), store_mailbox);
+        threads.store.run(move || {
+            let (node, callees) = (for_scripts.node.clone(), store_outputs.callees.clone());
+            let scripts = scripts::start(script, for_scripts, callees, report_exit);
+            Context::with_receiver(store_mailbox).run(Store::new(
+                node,
+                store_outputs,
+                host_channels,
+                scripts,
+            ));
+        });
         threads.wal.run_actor(wal_writer(&node, &store, checkpointer, position), wal_mailbox);
         threads
             .checkpointer
@@ -176,7 +198,7 @@ pub fn wire(
         ));
         Ok(threads)
     };
-    Parts { handle, handles, sockets, deaths, lifecycle, start: Box::new(start) }
+    Parts { handle, handles, sockets, deaths, lifecycle, exits, start: Box::new(start) }
 }
 
 fn wal_writer(
@@ -218,19 +240,11 @@ pub struct Threads {
 }
 
 impl Threads {
-    pub fn serve(
-        &self,
-        listeners: Vec<Listener>,
-        handles: &Handles,
-        stop_sessions: &watch::Sender<bool>,
-    ) {
-        for listener in listeners {
-            let serve = listener.serve(handles.clone(), stop_sessions.clone());
-            let serve = async {
-                serve.await.unwrap_or_else(|failure| error!("a listener failed: {failure}"))
-            };
-            // Sessions share the Store's thread, since waking another for each batch costs more than the overlap gains.
-            self.store.run(|| _ = actix_rt::spawn(serve));
-        }
+    pub fn serve(&self, listeners: Vec<Listener>, handles: &Handles) {
+        let handles = handles.clone();
+        // Sessions share the Store's thread, since waking another for each batch costs more than the overlap gains.
+        self.store.run(move || {
+            listeners.into_iter().for_each(|it| handles.listeners.start(it, &handles))
+        });
     }
 }

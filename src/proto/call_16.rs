@@ -36,7 +36,10 @@ impl Calls16 {
         let mut out = Vec::with_capacity(replies.len());
         while let Ok(Some(payload)) = frame::next(&mut replies, usize::MAX) {
             let call = Header::of_frame(payload).ok().and_then(|(header, body)| {
-                let shape = self.take(header.sync).filter(|_| header.kind == Kind::OK)?;
+                let is_reply = header.kind != Kind::CHUNK;
+                let shape = is_reply
+                    .then(|| self.take(header.sync))?
+                    .filter(|_| header.kind == Kind::OK)?;
                 Some((&payload[..payload.len() - body.len()], reply::data_of(body).ok()?, shape))
             });
             frame::put_with(&mut out, |out| match call {

@@ -46,6 +46,14 @@ pub struct Operations<'a> {
     pub index_base: u32,
 }
 
+impl Write<'_> {
+    /// Gives the one of its two tuples that it is answered with.
+    #[inline]
+    pub fn answer<T>(&self, old: Option<T>, new: Option<T>) -> Option<T> {
+        new.or(old).filter(|_| !matches!(self, Self::Upsert { .. }))
+    }
+}
+
 impl<'a> Dml<'a> {
     /// Deletes by the primary key.
     pub fn delete(space: SpaceId, key: Encoded<'a>) -> Self {

@@ -34,6 +34,7 @@ impl Code {
     pub const FORMAT_MISMATCH_INDEX_PART: Self = Self(27);
     pub const UNKNOWN_UPDATE_OP: Self = Self(28);
     pub const UPDATE_FIELD: Self = Self(29);
+    pub const FUNCTION_TX_ACTIVE: Self = Self(30);
     pub const KEY_PART_COUNT: Self = Self(31);
     pub const PROC_LUA: Self = Self(32);
     pub const NO_SUCH_PROC: Self = Self(33);
@@ -56,6 +57,7 @@ impl Code {
     pub const NO_SUCH_ENGINE: Self = Self(57);
     pub const RELOAD_CFG: Self = Self(58);
     pub const CFG: Self = Self(59);
+    pub const NO_SUCH_SAVEPOINT: Self = Self(61);
     pub const UNKNOWN_REPLICA: Self = Self(62);
     pub const REPLICASET_UUID_MISMATCH: Self = Self(63);
     pub const INVALID_UUID: Self = Self(64);
@@ -87,9 +89,13 @@ impl Code {
     pub const WRONG_SPACE_OPTIONS: Self = Self(111);
     pub const UNSUPPORTED_INDEX_FEATURE: Self = Self(112);
     pub const VIEW_IS_RO: Self = Self(113);
+    pub const NO_TRANSACTION: Self = Self(114);
     pub const SYSTEM: Self = Self(115);
     pub const LOADING: Self = Self(116);
     pub const CONNECTION_TO_SELF: Self = Self(117);
+    pub const SUB_STMT_MAX: Self = Self(121);
+    pub const COMMIT_IN_SUB_STMT: Self = Self(122);
+    pub const ROLLBACK_IN_SUB_STMT: Self = Self(123);
     pub const LOCAL_INSTANCE_ID_IS_READ_ONLY: Self = Self(128);
     pub const PARTIAL_KEY: Self = Self(136);
     pub const TRUNCATE_SYSTEM_SPACE: Self = Self(137);
@@ -103,6 +109,7 @@ impl Code {
     pub const CANT_CREATE_COLLATION: Self = Self(150);
     pub const WRONG_COLLATION_OPTIONS: Self = Self(151);
     pub const NULLABLE_PRIMARY: Self = Self(152);
+    pub const TRANSACTION_YIELD: Self = Self(154);
     pub const NO_SUCH_GROUP: Self = Self(155);
     pub const UPDATE_DECIMAL_OVERFLOW: Self = Self(160);
     pub const ACTION_MISMATCH: Self = Self(162);
@@ -130,6 +137,7 @@ impl Code {
     pub const DEFAULT_VALUE_TYPE: Self = Self(248);
     pub const UNKNOWN_AUTH_METHOD: Self = Self(249);
     pub const INSTANCE_NAME_DUPLICATE: Self = Self(269);
+    pub const UNCONFIGURED: Self = Self(274);
     pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
     pub const KEY_PART_VALUE_OUT_OF_RANGE: Self = Self(290);
     pub const FIELD_IRREPRESENTABLE_VALUE: Self = Self(296);
@@ -213,6 +221,8 @@ pub enum Detail {
     OverLimit,
     /// The message quotes tuples. This is what it says before them.
     QuotesTuples(Box<str>),
+    /// A script has raised it, and this is its encoded stack.
+    Stack(Vec<u8>),
 }
 
 impl Error {
@@ -287,10 +297,29 @@ impl Error {
 
     pub(super) fn encode_body(&self, out: &mut Vec<u8>) {
         out.map(2).uint(key::ERROR_TEXT).str(&*self.message);
+        if let Some(Detail::Stack(stack)) = self.detail() {
+            out.uint(key::ERROR_STACK).raw(stack);
+            return;
+        }
+        out.uint(key::ERROR_STACK);
+        self.encode_own_stack(out);
+    }
+
+    /// Gives the content of the extension that holds it as a value.
+    pub(crate) fn stack(&self) -> Vec<u8> {
+        if let Some(Detail::Stack(stack)) = self.detail() {
+            return stack.clone();
+        }
+        let mut stack = Vec::new();
+        self.encode_own_stack(&mut stack);
+        stack
+    }
+
+    fn encode_own_stack(&self, out: &mut Vec<u8>) {
         // Without the fields of a denial, the net.box of 2.6 closes its connection for good.
         let has_fields = self.code == Code::ACCESS_DENIED
             || matches!(self.detail(), Some(Detail::Fork(_) | Detail::InDoubt));
-        out.uint(key::ERROR_STACK).map(1).uint(0u8).array(1).map(if has_fields { 7 } else { 6 });
+        out.map(1).uint(0u8).array(1).map(if has_fields { 7 } else { 6 });
         out.uint(CLASS).str(self.code.class()).uint(FILE).str("lycosa").uint(LINE).uint(0u8);
         out.uint(MESSAGE).str(&*self.message).uint(ERRNO).uint(0u8).uint(CODE).uint(self.code.0);
         let [access, kind, name] = match self.detail() {

@@ -42,6 +42,11 @@ impl Reply {
         self.frame(Kind::error(error.code), out, |out| error.encode_body(out));
     }
 
+    /// Sends a value ahead of the reply.
+    pub fn push(self, value: &[u8], out: &mut Vec<u8>) {
+        self.frame(Kind::CHUNK, out, |out| _ = out.map(1).uint(key::DATA).array(1).raw(value));
+    }
+
     /// Answers ID.
     pub fn features(self, out: &mut Vec<u8>) {
         self.with_body(out, |out| {
@@ -105,10 +110,19 @@ impl<'a> Data<'a> {
     /// The array of the values that `fill` pushes.
     pub fn collect(fill: impl FnOnce(&mut Data) -> Result<()>) -> Result<Vec<u8>> {
         let mut array = Vec::new();
-        let mut data = Data::begin(&mut array);
-        fill(&mut data)?;
-        data.end();
+        Self::append(&mut array, fill)?;
         Ok(array)
+    }
+
+    /// This is like [`collect`](Self::collect), into `out`. Returns the position, if there is one.
+    #[inline]
+    pub fn append(
+        out: &mut Vec<u8>,
+        fill: impl FnOnce(&mut Data) -> Result<()>,
+    ) -> Result<Option<String>> {
+        let mut data = Data::begin(out);
+        fill(&mut data)?;
+        Ok(data.end())
     }
 
     #[inline]

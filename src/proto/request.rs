@@ -58,7 +58,10 @@ impl Names {
 #[derive(Debug)]
 pub enum Command<'a> {
     Ping,
-    Id,
+    Id {
+        /// The client can decode an error as a value.
+        takes_errors: bool,
+    },
     Vote,
     Login(Login),
     Select(Select<'a>),
@@ -66,6 +69,10 @@ pub enum Command<'a> {
     Truncate(SpaceId),
     Call {
         function: String,
+        arguments: &'a [u8],
+    },
+    Eval {
+        code: &'a [u8],
         arguments: &'a [u8],
     },
     /// Without a timeout, the node's own applies.
@@ -132,14 +139,13 @@ impl<'a> Command<'a> {
     }
 
     fn decode_checked(kind: Kind, body: &'a [u8], names: &mut Names) -> Result<Self> {
-        let unsupported = |what| Err(Error::unsupported(what));
         match kind {
             Kind::SELECT => Select::decode_with(body, names, Reader::value).map(Self::Select),
             _ if kind.is_dml() => {
                 Dml::decode_named(kind, body, names, Reader::value).map(Self::Write)
             }
             Kind::PING => Ok(Self::Ping),
-            Kind::ID => Ok(Self::Id),
+            Kind::ID => Ok(decode_id(body)),
             Kind::VOTE => Ok(Self::Vote),
             Kind::AUTH => Login::decode(body).map(Self::Login),
             Kind::CALL | Kind::CALL_16 => decode_call(body, names),
@@ -149,11 +155,33 @@ impl<'a> Command<'a> {
             Kind::UNWATCH => decode_watch(Watch::Stop, body),
             Kind::WATCH_ONCE => decode_watch(Watch::Once, body),
             _ if kind.attaches() => Ok(Self::Attach(Box::new(Attach::decode(kind, body)?))),
-            Kind::EVAL => unsupported("EVAL: it has no Lua; use CALL or the data requests"),
-            Kind::EXECUTE | Kind::PREPARE => unsupported("SQL: use the data requests"),
+            Kind::EVAL => decode_eval(body),
+            Kind::EXECUTE | Kind::PREPARE => Err(Error::unsupported("SQL: use the data requests")),
             kind => Err(kind.unknown()),
         }
     }
+}
+
+fn decode_id(body: &[u8]) -> Command<'static> {
+    const ERROR_EXTENSION: &[u8] = &[2];
+    let features =
+        msgpack::pairs(body).find(|(name, _)| Reader::new(name).uint() == Ok(key::FEATURES));
+    let takes_errors =
+        features.is_some_and(|(_, list)| msgpack::items(list).any(|it| it == ERROR_EXTENSION));
+    Command::Id { takes_errors }
+}
+
+fn decode_eval(body: &[u8]) -> Result<Command<'_>> {
+    let (mut code, mut arguments) = (None, msgpack::EMPTY_ARRAY);
+    msgpack::body_entries(body, |key, reader| {
+        match key {
+            key::EXPRESSION => code = Some(reader.blob()?),
+            key::TUPLE => arguments = reader.array_value()?,
+            _ => reader.skip(1)?,
+        }
+        Ok(())
+    })?;
+    Ok(Command::Eval { code: code.ok_or_else(|| Error::missing_field("EXPR"))?, arguments })
 }
 
 const LINEARIZABLE: u64 = 4;
@@ -241,7 +269,6 @@ pub fn encode_call(function: &str, arguments: &[u8], out: &mut Vec<u8>) {
     out.map(2).uint(key::FUNCTION_NAME).str(function).uint(key::TUPLE).raw(arguments);
 }
 
-/// This is the body of an EVAL, which only Tarantool takes.
 #[cfg(feature = "cli")]
 pub fn encode_eval(code: &str, arguments: &[u8], out: &mut Vec<u8>) {
     out.map(2).uint(key::EXPRESSION).str(code).uint(key::TUPLE).raw(arguments);

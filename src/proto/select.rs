@@ -34,6 +34,8 @@ pub enum Shape {
     List,
     /// This is like `Tuples`, but the key must name one tuple.
     Unique,
+    /// This is like `Tuples`, for a script's iterator, which can go on in a HASH index too.
+    Step,
     Count,
     /// The sum of their sizes.
     Size,

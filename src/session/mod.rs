@@ -18,8 +18,8 @@ use crate::machine::{self, StateMachine, Wire, WireState};
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::reply::Reply;
 use crate::proto::{
-    Batch, Calls16, Command, Detail, Error, Greeting, Header, InstanceUuid, Kind, Request, SyncId,
-    Version, Watch, frame,
+    Batch, Calls16, Code, Command, Detail, Error, Greeting, Header, InstanceUuid, Kind, Request,
+    SyncId, Version, Watch, frame,
 };
 use crate::storage::schema::Account;
 use crate::txn::{self, Answered, Attachment, Caller, Environment, Execute, Executed};
@@ -27,6 +27,9 @@ use watchers::{BALLOT, SHUTDOWN, Watchers};
 
 /// No more requests are executed while this many bytes of replies are held or unsent.
 const MAX_UNSENT: usize = 4 << 20;
+
+/// Fibers that have begun cannot be held back so, and a connection is closed once this many bytes are unsent.
+const MAX_BACKLOG: usize = 256 << 20;
 
 /// A request may be this much larger than `memtx_max_tuple_size`.
 const REQUEST_ALLOWANCE: usize = 16 << 20;
@@ -43,6 +46,8 @@ pub enum Input {
     /// The Store has given the batch its turn.
     Executed(Box<Executed>),
     Answered(Answered),
+    /// The client is to be told this, and its connection closed.
+    Expel(Error),
     /// A value that clients can watch may have changed.
     EventsChanged,
     /// The node is stopping.
@@ -106,20 +111,22 @@ pub struct SessionCore {
     returned: Batch,
     /// This many requests have been sent to the Store and not answered.
     in_progress: usize,
+    /// So many more have started a fiber. They do not count towards `net_msg_max`, since they may wait for any time.
+    calls: usize,
     held_size: usize,
     attachment: Option<Attachment>,
 }
 
 impl SessionCore {
-    pub fn new(instance: InstanceUuid, mut wire: Wire, address: String, caller: Caller) -> Self {
+    pub fn new(instance: InstanceUuid, mut wire: Wire, caller: Caller) -> Self {
         wire.send(
             Greeting { version: Version::OURS, instance, salt: caller.salt.clone() }.encode(),
         );
         Self {
             wire,
-            address,
+            address: caller.client.address.clone(),
             state: State::Open,
-            is_logged_in: caller.is_operator,
+            is_logged_in: caller.client.is_operator,
             caller: Some(caller),
             has_spoken: None,
             is_stopping: false,
@@ -129,6 +136,7 @@ impl SessionCore {
             received: Batch::default(),
             returned: Batch::default(),
             in_progress: 0,
+            calls: 0,
             held_size: 0,
             attachment: None,
         }
@@ -274,19 +282,31 @@ impl StateMachine for SessionCore {
     fn handle(&mut self, input: Input, cx: &mut Context) {
         match input {
             Input::Executed(executed) => {
-                let Executed { caller, replies, answered, held_size, rest, attachment, .. } =
+                let Executed { caller, replies, answered, calls, held_size, rest, attachment } =
                     *executed;
-                self.queue(replies, answered + rest.len());
+                self.queue(replies, answered + calls + rest.len());
+                self.calls += calls;
                 if caller.account != Account::GUEST && !mem::replace(&mut self.is_logged_in, true) {
                     cx.emit(Effect::LoggedIn);
                 }
                 self.held_size += held_size;
                 (self.caller, self.returned, self.attachment) = (Some(caller), rest, attachment);
             }
-            Input::Answered(Answered { replies, count, held_size }) => {
+            Input::Answered(Answered { replies, count, calls, held_size }) => {
+                if count == 0 && self.wire.unsent().len() > MAX_BACKLOG {
+                    let text = format!(
+                        "its client has left over {MAX_BACKLOG} bytes of a script's replies unread"
+                    );
+                    self.wire.state = WireState::Broken(Code::MEMORY_ISSUE.error(text));
+                }
                 self.queue(replies, count);
-                self.held_size -= held_size;
+                (self.held_size, self.calls) = (self.held_size - held_size, self.calls - calls);
             }
+            Input::Expel(reason) if self.state != State::Ended => {
+                self.expel(&reason);
+                self.state = State::Closing;
+            }
+            Input::Expel(_) => {}
             Input::EventsChanged => self.watchers.invalidate(),
             Input::Stop => {
                 self.is_stopping = true;
@@ -321,8 +341,11 @@ impl StateMachine for SessionCore {
             self.submit(config.net_msg_max, cx);
             let is_idle =
                 self.in_progress == 0 && self.is_caught_up() && self.wire.output.is_empty();
+            // A call may wait for ever, and its script is to hear at once that the client has gone.
+            let awaits_calls =
+                self.is_stopping && self.calls > 0 && self.wire.state != WireState::Ended;
             match (self.state, parsed) {
-                (State::Closing, _) if is_idle => return self.end(None, cx),
+                (State::Closing, _) if is_idle && !awaits_calls => return self.end(None, cx),
                 (State::Paused, _) if is_idle => match self.attachment.take() {
                     Some(attachment) => return self.end(Some(attachment), cx),
                     // The request was refused, and this is a client's connection still.
@@ -353,6 +376,8 @@ fn event_value(env: &dyn Environment, is_stopping: bool, key: &str) -> Option<By
             env.ballot().encode_body(out);
             out
         })),
-        _ => env.events().value(key, env.instance()),
+        _ => {
+            env.events().value(key, env.instance()).or_else(|| env.resources().broadcasts.get(key))
+        }
     }
 }

@@ -4,16 +4,18 @@ use super::*;
 use crate::machine::harness::Harness;
 use crate::proto::{Code, Salt};
 use crate::sim::Surroundings;
-use crate::txn::SessionId;
+use crate::txn::{Client, SessionId};
 
 impl Harness<SessionCore> {
     fn greeted() -> Self {
-        let (env, caller) =
-            (Surroundings::alone(), Caller::new(SessionId(1), false, Salt([0; 32])));
-        let mut session = Self::new(
-            SessionCore::new(env.instance(), Wire::default(), String::new(), caller),
-            env,
+        let (env, caller) = (
+            Surroundings::alone(),
+            Caller::new(
+                Client { session: SessionId(1), address: "client".into(), is_operator: false },
+                Salt([0; 32]),
+            ),
         );
+        let mut session = Self::new(SessionCore::new(env.instance(), Wire::default(), caller), env);
         assert_eq!(session.wire(|wire| mem::take(&mut wire.output).len()), Some(Greeting::LEN));
         session
     }
@@ -33,7 +35,8 @@ impl Harness<SessionCore> {
         };
         let Execute { caller, requests, .. } = batch;
         let (replies, answered, rest) = (vec![0; reply_size], requests.len(), Batch::default());
-        let executed = Executed { caller, replies, answered, held_size: 0, rest, attachment: None };
+        let executed =
+            Executed { caller, replies, answered, calls: 0, held_size: 0, rest, attachment: None };
         self.handle(Input::Executed(executed.into()));
         requests
     }

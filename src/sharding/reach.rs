@@ -5,11 +5,8 @@
 
 use crate::proto::vshard::Mode;
 use crate::proto::{Code, Error, Result};
+use crate::storage::schema::is_built_in;
 
-/// The globals of a Tarantool storage that are no part of an application.
-const BUILT_IN: &str = "_G assert bit box collectgarbage coroutine debug dofile dostring error \
-    getfenv getmetatable io jit load loadfile loadstring misc module newproxy os package pcall print \
-    rawget rawset require setfenv setmetatable string table vshard xpcall";
 const READS: [&str; 7] = ["get", "select", "count", "len", "bsize", "min", "max"];
 const WRITES: [&str; 6] = ["insert", "replace", "put", "update", "upsert", "delete"];
 
@@ -41,10 +38,7 @@ pub fn check_ordinary(function: &str) -> Result<()> {
         Some((space, method)) => {
             !space.starts_with('_') && (READS.contains(&method) || WRITES.contains(&method))
         }
-        None => {
-            let global = function.split(['.', ':', '[']).next().unwrap_or_default();
-            !global.is_empty() && !BUILT_IN.split_whitespace().any(|name| name == global)
-        }
+        None => !is_built_in(function),
     };
     if is_ordinary {
         return Ok(());

@@ -137,8 +137,12 @@ impl Process {
     pub fn accept(&mut self, wire: Wire, peer: Host) {
         self.serial += 1;
         let id = SessionId(self.serial);
-        let caller = Caller::new(id, peer == Host::CLIENTS, Salt([7; 32]));
-        let core = SessionCore::new(self.env.instance(), wire, peer.to_string(), caller);
+        let client = txn::Client {
+            session: id,
+            address: peer.to_string(),
+            is_operator: peer == Host::CLIENTS,
+        };
+        let core = SessionCore::new(self.env.instance(), wire, Caller::new(client, Salt([7; 32])));
         self.sessions.insert(id, self.spawn(core, Actor::Session(id)));
     }
 

@@ -141,7 +141,7 @@ impl Catalog {
                 });
                 assert!(undone.is_ok(), "changes are undone newest first, so the space is there");
             }
-            Change::Fixup(_) | Change::End { .. } => {}
+            Change::Fixup(_) | Change::Observed(_) | Change::End { .. } => {}
             Change::Space { id, before, .. } => _ = self.install(*id, before.as_deref().cloned()),
             Change::Sequence { id, before } => _ = self.set_sequence_value(*id, *before),
         }

@@ -6,6 +6,7 @@ use super::space::{OnExisting, Space};
 use super::tuple::Tuple;
 use super::update::{Dialect, OnFailure, Program};
 use crate::proto::msgpack::Encoded;
+use crate::proto::vshard::BucketId;
 use crate::proto::{Code, Error, IndexId, Operations, Result, UserId, Version, Write};
 use crate::storage::Author;
 
@@ -25,6 +26,8 @@ pub struct Quota {
     pub oldest_peer: Option<Version>,
     /// It is the Sharder, which writes the tuples of buckets that are on their way.
     pub may_move_buckets: bool,
+    /// It is a routed call, which this bucket's transfer waits for.
+    pub held_bucket: Option<BucketId>,
 }
 
 #[cfg(any(test, fuzzing))]
@@ -35,6 +38,7 @@ impl Quota {
         dialect: Dialect::OURS,
         oldest_peer: None,
         may_move_buckets: false,
+        held_bucket: None,
     };
 }
 
@@ -226,10 +230,7 @@ fn update(
     if !space.primary()?.have_same_key(&old, &new) {
         // If the new key is taken too, that is what Tarantool reports.
         space.check_vacant(&new)?;
-        return Err(Code::CANT_UPDATE_PRIMARY_KEY.error(format!(
-            "Attempt to modify a tuple field which is part of primary index in space '{}'",
-            space.def.name
-        )));
+        return Err(key_is_changed(space));
     }
     let record = match is_loggable {
         _ if !updated.is_portable => {
@@ -278,4 +279,58 @@ fn upsert(
         false => Record::instead(Write::Replace { tuple: updated.tuple.into() }),
     };
     Ok(Effect { record, ..put(space, new, OnExisting::Replace, source)? })
+}
+
+pub fn key_is_changed(space: &Space) -> Error {
+    Code::CANT_UPDATE_PRIMARY_KEY.error(format!(
+        "Attempt to modify a tuple field which is part of primary index in space '{}'",
+        space.def.name
+    ))
+}
+
+/// Gives the tuple that `write` would meet and the one that it would leave, if no key were taken.
+pub fn preview(
+    space: &Space,
+    write: &Write,
+    source: Source,
+) -> Result<(Option<Tuple>, Option<Tuple>)> {
+    let run = |old: &Tuple, operations, on_failure| {
+        let rules = (on_failure, source.dialect());
+        let program = Program::parse(operations, &space.format)?;
+        admit(
+            space,
+            &program.run(old.bytes(), &space.format, rules, source.is_client())?.tuple,
+            source,
+        )
+    };
+    match write {
+        Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
+            let new = admit(space, tuple, source)?;
+            match (space.primary()?.get_like(&new).cloned(), write) {
+                (Some(old), Write::Upsert { operations, .. }) => {
+                    run(&old, operations, OnFailure::Skip).map(|new| (Some(old), Some(new)))
+                }
+                (old, _) => Ok((old, Some(new))),
+            }
+        }
+        Write::Update { index, key, operations } => {
+            let old = find_for(space, *index, key, source)?;
+            let new = old.as_ref().map(|old| run(old, operations, OnFailure::Fail));
+            Ok((old, new.transpose()?))
+        }
+        Write::Delete { index, key } => Ok((find_for(space, *index, key, source)?, None)),
+        Write::DeleteRange { .. } => Ok((None, None)),
+    }
+}
+
+/// Runs `operations` on a tuple that is in no space.
+pub fn updated(
+    tuple: &[u8],
+    operations: &Operations,
+    format: &super::Format,
+    on_failure: OnFailure,
+) -> Result<Vec<u8>> {
+    let program = Program::parse(operations, format)?;
+    let updated = program.run(tuple, format, (on_failure, Dialect::OURS), true)?.tuple;
+    format.check(&updated).map(|()| updated)
 }

@@ -9,7 +9,7 @@ use super::schema::SpaceDef;
 use crate::proto::msgpack::{self, Encode, NIL, Preview, Reader, Token};
 use crate::proto::{Code, Decimal, Error, Result};
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Format {
     /// These are by rising field number. Fields of which nothing is demanded have no rule.
     fields: Vec<(u32, Rule)>,
@@ -224,6 +224,12 @@ impl Format {
             format.fields[at].1.add(part, part.path.is_empty() && !indexed.insert(part.field))?;
         }
         Ok(format)
+    }
+
+    /// Gives a format that only names the fields.
+    pub fn of_names(names: &[String]) -> Self {
+        let rule = |name: &String| Rule { name: Some(name.clone()), ..Rule::lax(name.clone()) };
+        Self { fields: (0..).zip(names.iter().map(rule)).collect(), ..Self::default() }
     }
 
     pub fn field_named(&self, name: &[u8]) -> Option<u32> {

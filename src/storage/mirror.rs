@@ -57,7 +57,10 @@ impl Committed {
                         self.shapes.set(*id, after.as_deref().map(Into::into));
                         self.catalog.install(*id, after.as_deref().cloned());
                     }
-                    Change::Sequence { .. } | Change::Fixup(_) | Change::End { .. } => {}
+                    Change::Sequence { .. }
+                    | Change::Fixup(_)
+                    | Change::Observed(_)
+                    | Change::End { .. } => {}
                 }
             }
         }

@@ -41,10 +41,12 @@ mod workers;
 pub use budget::{Budget, Compacting, Pressure};
 pub use catalog::Selection;
 pub use compaction::Compaction;
+pub use database::Observer;
 pub use database::{
     Answer, Arrival, Atomic, Backlog, Before, Conflict, ConflictKind, Database, Doubts, Incident,
-    Keys, Mark, OnConflict, Override, Progress, Reach, Replacement, Resolution, Resolver, Sender,
-    Touched, Transaction, TransactionMemory, Undone, Visibility,
+    Keys, Mark, OnConflict, Override, Progress, Reach, Replacement, Resolution, Resolver,
+    RowChange, Savepoint, Sender, Touched, Transaction, TransactionMemory, TriggerTerms, Triggers,
+    Undone, Verdict, Visibility, Watch,
 };
 pub use ddl::BuildClock;
 pub use dml::{Quota, Writer};
@@ -61,3 +63,5 @@ pub use tree::{Direction, copied_on_write};
 pub use tuple::{Evacuation, Fragmentation, Tuple, flush_free_lists, slab_memory};
 pub use update::{Author, Dialect, OnFailure};
 pub use warm::{Touch, WARM_BATCH};
+#[cfg(feature = "lua")]
+pub use {database::Ending, dml::updated, format::Format};

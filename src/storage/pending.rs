@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use foldhash::{HashMap, HashSet};
 
 use super::catalog::Catalog;
+use super::database::Observer;
 use super::key::{Entry, Like};
 use super::retained::Retained;
 use super::space::Space;
@@ -35,6 +36,8 @@ pub enum Change {
     },
     /// A fixup has repeated a key's value. Noted only while commits are being recorded.
     Fixup(Box<Dml<'static>>),
+    /// The transaction that ends here has this observer.
+    Observed(Box<Observer>),
     /// A transaction ends here, with this row. Noted only while commits are being recorded, or wait for a quorum.
     End {
         origin: ReplicaId,
@@ -214,7 +217,7 @@ impl Pending {
         if len >= self.shadowed {
             self.forget_shadows();
         }
-        for change in self.changes.drain(..len) {
+        for mut change in self.changes.drain(..len) {
             if self.shadowed > 0 {
                 self.shadowed -= 1;
                 if let Change::Tuple { space, old, new } = &change
@@ -224,7 +227,11 @@ impl Pending {
                     shadow.remove(space, old.as_ref(), new.as_ref());
                 }
             }
-            match &change {
+            match &mut change {
+                Change::Observed(observer) => {
+                    observer.end(true);
+                    continue;
+                }
                 Change::Tuple { old: Some(old), .. } => {
                     self.displaced_size -= old.bytes().len();
                     if let (Some(retained), None) = (&mut self.retained, &self.recorded) {

@@ -59,7 +59,8 @@ pub fn select(
     };
     let position = space.position_of(request.index)?;
     let index = &space.indexes()[position];
-    if index.def.kind == IndexKind::Hash && (request.fetches_position || request.after.is_some()) {
+    let is_paged = request.fetches_position || request.after.is_some();
+    if index.def.kind == IndexKind::Hash && is_paged && request.shape != Shape::Step {
         return Err(lacks("pagination", index, &asked.def));
     }
     let after = request
@@ -101,7 +102,7 @@ pub fn select(
         }
     }
     if request.shape == Shape::Count
-        && request.index == IndexId::PRIMARY
+        && (request.index == IndexId::PRIMARY || shadow.is_none())
         && key.len == 0
         && sees_all
         && after.is_none()
@@ -138,7 +139,9 @@ pub fn select(
     let entries = entries.skip(request.offset as usize).take(request.limit as usize);
     let paged_by = request.fetches_position.then_some(index);
     match request.shape {
-        Shape::Tuples | Shape::Unique => push_tuples(entries, paged_by, effort, reply)?,
+        Shape::Tuples | Shape::Unique | Shape::Step => {
+            push_tuples(entries, paged_by, effort, reply)?
+        }
         Shape::List => reply.push_list(|list| push_tuples(entries, paged_by, effort, list))?,
         Shape::Count => reply.push(Vec::new().uint(entries.count() as u64)),
         Shape::Size => reply.push(

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use super::Failure;
 use super::commits::Waiter;
-use super::data::Data;
+use super::data::{Data, WriteRules};
+use super::scripts::Cause;
 use super::{Arrivals, Effect, SubscriptionId, Token};
-use crate::proto::{Code, Error, InstanceUuid, Rows};
-use crate::storage::{Arrival, OnConflict, Progress, Visibility};
+use crate::proto::{Code, Error, InstanceUuid, Rows, UserId};
+use crate::storage::{Arrival, OnConflict, Progress, TriggerTerms, Visibility, Writer};
 
 /// The last subscription to each peer that has failed. Its batches that were already on their way are dropped.
 pub type FailedSubscriptions = HashMap<InstanceUuid, SubscriptionId>;
@@ -56,10 +57,17 @@ impl Data {
             sender: Some(*sender),
         };
         let term = self.database.limbo().ownership().term;
-        let progress = match self
-            .database
-            .suspendable(Some(source.token.into()), |it| it.replicate(transactions, arrival))
-        {
+        let triggers = self.scripts.triggers(Cause::Peer).map(|it| (it, WriteRules::of(self)));
+        let progress =
+            self.database.suspendable(Some(source.token.into()), |database| match &triggers {
+                None => database.replicate(transactions, arrival),
+                Some((triggers, WriteRules { origin, quota, now })) => {
+                    let writer = Writer { user: UserId::ADMIN, quota: *quota };
+                    let terms = TriggerTerms { triggers, writer, origin, now: *now };
+                    database.replicate_with(&terms, transactions, arrival)
+                }
+            });
+        let progress = match progress {
             Err(error) if error.code == Code::SUSPENDED => {
                 self.build.rows = Some(source.token);
                 self.run_builds();

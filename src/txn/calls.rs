@@ -13,8 +13,14 @@ pub enum Call {
     Manager(ManagerCall),
     ChangeRole(RoleChange),
     Snapshot,
+    /// This begins a script's linearizable transaction.
+    Linearize,
     Comparison(ComparisonCall),
-    Vshard { function: String, arguments: Vec<u8>, rights: Rights },
+    Vshard {
+        function: String,
+        arguments: Vec<u8>,
+        rights: Rights,
+    },
 }
 
 pub enum ComparisonCall {
@@ -38,7 +44,15 @@ pub enum ManagerCall {
 }
 
 impl Call {
-    pub(super) fn of(
+    /// Any other name is for the host's procedures and for scripts.
+    pub fn is_built_in(function: &str) -> bool {
+        let control = function.strip_prefix("box.ctl.");
+        matches!(function, "box.info" | "box.cfg" | "box.snapshot" | COMPARE | REPAIR)
+            || matches!(control, Some("resume" | "rejoin" | "acknowledge" | "promote" | "demote"))
+            || function.starts_with("vshard.")
+    }
+
+    pub fn of(
         function: &str,
         arguments: &[u8],
         status: impl FnOnce() -> Option<StoreStatus>,

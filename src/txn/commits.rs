@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::arrivals::Source;
 use super::held::Held;
+use super::scripts::Waiting;
 use super::{Answer, Token, Value};
 use crate::proto::{Error, Timestamp, Vote};
 use crate::storage::limbo::SeqNo;
@@ -26,6 +27,7 @@ pub enum Waiter {
     Session(Held),
     /// A transaction of the host, which has run and has this outcome.
     Host(Token, typed::Result<Value>),
+    Scripts(Waiting),
     /// `is_last` is false while the rest of the peer's batch waits.
     Applier {
         source: Source,
@@ -74,6 +76,7 @@ impl Waiter {
             self,
             Self::Session(_)
                 | Self::Host(..)
+                | Self::Scripts(_)
                 | Self::View(..)
                 | Self::Answer(..)
                 | Self::Confirmed(_)
@@ -172,8 +175,9 @@ impl Commits {
     /// The writers whose rows are on their way to the log. The rows stay on it.
     pub fn abandon_unwritten(&mut self) -> Vec<Waiter> {
         let waiters = self.queue.iter_mut().map(|commit| &mut commit.waiter);
-        let writers =
-            waiters.filter(|waiter| matches!(waiter, Waiter::Session(_) | Waiter::Host(..)));
+        let writers = waiters.filter(|waiter| {
+            matches!(waiter, Waiter::Session(_) | Waiter::Host(..) | Waiter::Scripts(_))
+        });
         writers.map(|waiter| std::mem::replace(waiter, Waiter::Nobody)).collect()
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use tracing::warn;
@@ -19,6 +20,7 @@ use super::publisher::{HostChannels, Publisher};
 use super::raft::RaftDriver;
 use super::reads::{PendingRead, Reader};
 use super::scans::Scans;
+use super::scripts::{LazyScripts, Notice, ScriptedSessions};
 use super::streams::Rollbacks;
 use super::{Answer, Claim, Effect, Environment, Execute, Input, Open, Question, Token, stopping};
 use crate::consensus::RoleChange;
@@ -39,6 +41,8 @@ pub struct Data {
     pub memory: Memory,
     pub build: BuildProgress,
     pub scans: Scans,
+    pub scripts: Rc<LazyScripts>,
+    pub scripted: ScriptedSessions,
     pub transaction_memory: TransactionMemory,
     pub rollbacks: Rollbacks,
     pub conflicts: Conflicts,
@@ -84,6 +88,7 @@ impl WriteRules {
             dialect,
             oldest_peer,
             may_move_buckets: false,
+            held_bucket: None,
         };
         Self { origin: data.origin().map_err(Into::into), quota, now: data.env.timestamp() }
     }
@@ -95,6 +100,7 @@ impl Data {
         mut open: Open,
         effects: Vec<Effect>,
         host_channels: Option<HostChannels>,
+        scripts: Rc<LazyScripts>,
     ) -> Self {
         let mut gate = Gate::default();
         (gate.is_orphan, gate.is_restored) = (open.is_orphan, open.is_restored);
@@ -113,6 +119,8 @@ impl Data {
             memory: Memory::new(open.default_memory),
             build: BuildProgress::default(),
             scans: Scans::default(),
+            scripts,
+            scripted: ScriptedSessions::default(),
             transaction_memory: TransactionMemory::default(),
             rollbacks: Rollbacks::default(),
             conflicts: Conflicts::default(),
@@ -137,6 +145,7 @@ impl Data {
         data.name_itself();
         data.revise_shard_identity();
         data.review_memory();
+        data.scripts.notify(|| Notice::Opened);
         data
     }
 
@@ -152,6 +161,8 @@ impl Data {
                     self.raft.consensus.acked(id, ack, self.env.now());
                 }
             }
+            Input::Connected(client) => return drop(self.admit(&client)),
+            Input::Disconnected(client, account) => return self.disconnect(client, account),
             Input::Heard(peer, heard) => return self.hear(peer, heard),
             Input::Claim(claim) => self.consider(claim),
             Input::OptionsChanged => {
@@ -159,6 +170,7 @@ impl Data {
                 self.revise_shard_identity();
                 self.name_itself();
                 self.review_memory();
+                self.scripts.notify(|| Notice::OptionsChanged);
             }
             Input::Scanned(executed) => {
                 self.scans.running -= 1;
@@ -280,6 +292,7 @@ impl Data {
                 is_open_to_guest: access.is_open_to_guest(),
             };
             self.effects.push(Effect::PublishEvents(events.clone().into()));
+            self.scripts.notify(|| Notice::Events(events.clone().into()));
         }
     }
 
@@ -324,15 +337,24 @@ impl Data {
         Author { id, vclock, resumed_at: database.resumed_at() }
     }
 
-    /// Whether new writes must wait.
-    pub fn is_congested(&self) -> bool {
-        let config = self.env.config();
-        let max_unconfirmed = config.replication_synchro_queue_max_size;
+    /// Whether a write would be wrong now, and not merely one too many.
+    pub fn bars_writes(&self) -> bool {
         self.is_suspended
             || self.build.is_outrun()
             || self.gate.awaits_followers && self.origin().is_ok()
             || self.database.limbo().is_undoing()
             || self.commits.is_in_write_barrier()
+    }
+
+    /// Whether new writes must wait.
+    pub fn is_congested(&self) -> bool {
+        let config = self.env.config();
+        let max_unconfirmed = config.replication_synchro_queue_max_size;
+        self.bars_writes()
+            || self
+                .scripts
+                .get()
+                .is_some_and(|it| it.is_starting() || it.outbox().borrow().is_full())
             || self.is_short_of_memory(config.wal_queue_max_size)
             || self.commits.size() >= config.wal_queue_max_size
             || max_unconfirmed != 0 && self.commits.unconfirmed_size() >= max_unconfirmed

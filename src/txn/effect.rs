@@ -30,6 +30,10 @@ pub enum Effect {
     Answered(SessionId, Answered),
     /// Another actor is to answer this CALL, which the user is allowed to make.
     Forward(SessionId, Reply, Box<Call>),
+    /// The connection is to be told this, and closed.
+    Expel(SessionId, Error),
+    /// A script has changed a value that clients can watch.
+    Broadcast,
     /// This answers a [`Question`](super::Question).
     Reply(Token, Result<Answer>),
     /// This answers a transaction of the host.
@@ -76,6 +80,8 @@ pub struct Executed {
     pub replies: Vec<u8>,
     /// How many requests `replies` answers.
     pub answered: usize,
+    /// So many of the requests have started a fiber, which may wait for any time.
+    pub calls: usize,
     /// The bytes of replies that follow in an [`Answered`].
     pub held_size: usize,
     /// These requests are left for another turn.
@@ -103,9 +109,12 @@ impl Attachment {
     }
 }
 
+#[derive(Default)]
 pub struct Answered {
     pub replies: Vec<u8>,
     pub count: usize,
+    /// It also answers so many of [`Executed::calls`].
+    pub calls: usize,
     /// The size that [`Executed`] has announced.
     pub held_size: usize,
 }
@@ -123,7 +132,7 @@ impl Answered {
             }
             Ok(())
         });
-        Self { replies, count: 1, held_size: 0 }
+        Self { replies, count: 1, ..Self::default() }
     }
 }
 

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
+use bytes::Bytes;
 
 use super::meters::Meters;
+use super::scripts::BucketRefs;
 use super::{Events, Hearsay, RaftState, SharderState};
 use crate::config::{Address, Config};
 use crate::proto::replication::Ballot;
@@ -107,6 +109,26 @@ pub struct Resources {
     /// The Comparer publishes this, by peer.
     pub comparisons: ArcSwap<BTreeMap<InstanceUuid, Comparison>>,
     pub meters: Arc<Meters>,
+    pub broadcasts: Broadcasts,
+    pub bucket_refs: BucketRefs,
+}
+
+/// The values of `box.broadcast`. Only the Store's thread takes the lock.
+#[derive(Default)]
+pub struct Broadcasts(Mutex<BTreeMap<String, Bytes>>);
+
+impl Broadcasts {
+    pub fn get(&self, key: &str) -> Option<Bytes> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key).cloned()
+    }
+
+    pub(super) fn set(&self, key: String, value: Option<Bytes>) {
+        let mut values = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        match value {
+            Some(value) => values.insert(key, value),
+            None => values.remove(&key),
+        };
+    }
 }
 
 impl Resources {
@@ -129,6 +151,8 @@ impl Resources {
             replayed,
             comparisons,
             meters,
+            broadcasts: Broadcasts::default(),
+            bucket_refs: BucketRefs::default(),
         }
     }
 }

@@ -4,8 +4,11 @@
 //! nothing. A write then waits for its [build](super::builds), and a read becomes a [scan](super::scans).
 
 use super::data::{Data, WriteRules};
+use super::scripts::{Cause, TriggersOf};
 use crate::proto::{Code, Command, Dml, Names, Result, Select, UserId, Write, reply};
-use crate::storage::{Answer, Database, Effort, Requester, Transaction, Tuple, Visibility, Writer};
+use crate::storage::{
+    Answer, Database, Effort, Requester, Transaction, Triggers, Tuple, Visibility, Writer,
+};
 
 pub struct Executor<'a> {
     pub data: &'a mut Data,
@@ -16,6 +19,8 @@ pub struct Executor<'a> {
     pub transaction: Option<&'a mut Transaction>,
     /// Only a statement that has one can be suspended.
     pub requester: Option<Requester>,
+    /// Triggers are told this.
+    pub cause: Cause<'a>,
 }
 
 /// This holds the tuple that a write is answered with.
@@ -33,6 +38,14 @@ impl WriteResult {
         }
         .map(Tuple::bytes)
     }
+
+    #[inline]
+    pub fn into_tuple(self, database: &Database) -> Option<Tuple> {
+        match self {
+            Self::Pending(answer) => database.tuple(answer).cloned(),
+            Self::InTransaction(tuple) => tuple,
+        }
+    }
 }
 
 /// Puts ids in the place of the names that a statement has for its space and its index.
@@ -47,7 +60,8 @@ pub fn resolve(database: &Database, command: &mut Command, names: &Names) -> Res
             database.resolve(names, space, None)
         }
         Command::Ping
-        | Command::Id
+        | Command::Id { .. }
+        | Command::Eval { .. }
         | Command::Vote
         | Command::Login(_)
         | Command::Call { .. }
@@ -66,11 +80,22 @@ impl Executor<'_> {
         dml: &Dml,
         WriteRules { origin, quota, now }: &WriteRules,
     ) -> Result<WriteResult> {
-        let Self { data, user, visibility, transaction, requester } = self;
+        let Self { data, user, visibility, transaction, requester, cause } = self;
         let writer = Writer { user, quota: *quota };
-        if let Some(transaction) = transaction {
-            let written =
-                transaction.write(&mut data.database, visibility, dml, writer, origin, *now);
+        let triggers = data.scripts.triggers(cause).filter(|it| it.watch(dml.space).is_any());
+        if transaction.is_some() || triggers.is_some() {
+            let (triggers, database) = (TriggersOf::erased(&triggers), &mut data.database);
+            let written = match transaction {
+                Some(transaction) => {
+                    let atomic = database.atomic(writer, origin, *now).with_triggers(triggers);
+                    transaction.enter(atomic, visibility, |atomic| atomic.write(dml))
+                }
+                None => database
+                    .transact(writer, origin, *now, |atomic| {
+                        atomic.with_triggers(triggers).write(dml)
+                    })
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            };
             return written.map(WriteResult::InTransaction);
         }
         let written =
@@ -83,7 +108,7 @@ impl Executor<'_> {
 
     #[inline]
     pub fn select(self, select: &Select, out: &mut reply::Data) -> Result<()> {
-        let Self { data, user, visibility, transaction, requester } = self;
+        let Self { data, user, visibility, transaction, requester, .. } = self;
         if let Some(transaction) = transaction {
             return transaction.select(&data.database, visibility, user, select, out);
         }

@@ -52,7 +52,10 @@ impl Held {
 
     pub fn release(self) -> Effect {
         let (count, held_size) = (self.requests.len(), self.replies.len());
-        Effect::Answered(self.session, Answered { replies: self.replies, count, held_size })
+        Effect::Answered(
+            self.session,
+            Answered { replies: self.replies, count, calls: 0, held_size },
+        )
     }
 
     pub fn fail(mut self, loss: &mut Loss, is_written: bool, database: &mut Database) -> Effect {
@@ -71,6 +74,9 @@ impl Held {
                 None => reply.error(&loss.next_error(), &mut self.replies),
             }
         }
-        Effect::Answered(self.session, Answered { replies: self.replies, count, held_size })
+        Effect::Answered(
+            self.session,
+            Answered { replies: self.replies, count, calls: 0, held_size },
+        )
     }
 }

@@ -10,6 +10,7 @@ use super::data::{Data, WriteRules};
 use super::executor::Executor;
 use super::routed::Invocation;
 use super::routed::{Function, Rights};
+use super::scripts::{self, Cause, Recipient, ScriptCall, Task, TriggersOf};
 use super::{Effect, Token};
 use crate::proto::vshard::{Mode, Values};
 use crate::proto::{self, Code, Dml, UserId, reply};
@@ -47,7 +48,7 @@ impl Data {
         name: impl Display,
         work: impl FnOnce(&mut Transaction) -> Result<T>,
     ) -> Result<T> {
-        self.transact_under(&WriteRules::of(self), user, name, work)
+        self.transact_under(&WriteRules::of(self), (user, Cause::Local), name, work)
     }
 
     /// Gives the job back if it is suspended.
@@ -65,7 +66,10 @@ impl Data {
                 (self.transact(UserId::ADMIN, "the transaction", work), true)
             }
             (Job::Call { rights, function, arguments }, _) => {
-                (self.call(rights, &function, &arguments), true)
+                match self.call(token, rights, &function, &arguments).transpose() {
+                    Some(outcome) => (outcome, true),
+                    None => return None,
+                }
             }
         };
         self.release_build(token);
@@ -81,7 +85,8 @@ impl Data {
 
     fn define(&mut self, token: Token, dml: &Dml) -> proto::Result<Value> {
         let (rules, user, requester) = (WriteRules::of(self), UserId::ADMIN, Some(token.into()));
-        Executor { data: self, user, visibility: Visibility::Latest, transaction: None, requester }
+        let (visibility, cause) = (Visibility::Latest, Cause::Local);
+        Executor { data: self, user, visibility, transaction: None, requester, cause }
             .write(dml, &rules)?;
         Ok(Box::new(()))
     }
@@ -94,24 +99,55 @@ impl Data {
         value.unwrap_or_else(|panic| Err(Error::panicked("the read", &*panic)))
     }
 
-    fn call(&mut self, rights: Rights, function: &str, arguments: &Values) -> Result<Value> {
+    /// Gives `None` if a fiber is to answer.
+    fn call(
+        &mut self,
+        token: Token,
+        rights: Rights,
+        function: &str,
+        arguments: &Values,
+    ) -> Result<Option<Value>> {
         let function = Function::named(function, &arguments.0, self.env.hooks())?;
+        if let Function::Script(name, arguments) = function {
+            let (code, effective) =
+                (scripts::Code::Function(name), self.account_for_routed(rights, name)?);
+            let (task, scripts) =
+                (Task::for_recipient(Recipient::Host(token)), self.start_scripts(code)?);
+            let call = ScriptCall {
+                code,
+                arguments,
+                client: None,
+                caller: rights.caller,
+                effective,
+                task,
+            };
+            self.call_script(&*scripts, call);
+            return Ok(None);
+        }
         let (rules, visibility) = (&WriteRules::of(self), Visibility::Latest);
-        let call = Invocation { rights, mode: Mode::Write, rules, visibility, requester: None };
+        let call = Invocation {
+            rights,
+            mode: Mode::Write,
+            rules,
+            visibility,
+            requester: None,
+            cause: Cause::Local,
+        };
         let results = reply::Data::collect(|results| self.invoke(function, call, results));
-        Ok(Box::new(Values(results?)))
+        Ok(Some(Box::new(Values(results?))))
     }
 
     pub(super) fn transact_under<T>(
         &mut self,
         WriteRules { origin, quota, now }: &WriteRules,
-        user: UserId,
+        (user, cause): (UserId, Cause),
         name: impl Display,
         work: impl FnOnce(&mut Transaction) -> Result<T>,
     ) -> Result<T> {
+        let triggers = self.scripts.triggers(cause);
         let outcome =
             self.database.transact(Writer { user, quota: *quota }, origin, *now, |atomic| {
-                work(&mut Transaction(atomic))
+                work(&mut Transaction(atomic.with_triggers(TriggersOf::erased(&triggers))))
             });
         outcome.unwrap_or_else(|panic| {
             Err(Error::panicked(name, &*panic)).inspect_err(|error| error!("{error}"))

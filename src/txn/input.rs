@@ -1,14 +1,15 @@
 //! What goes into the Store's core.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::routed::Function;
-use super::{Accuracy, BatchId, Claim, Heard, Job, RaftMessage, Streams};
+use super::{Accuracy, BatchId, Call, Claim, Heard, Job, RaftMessage, Streams};
 use crate::consensus::{Ack, RoleChange};
 use crate::proto::comparison::Repair;
 use crate::proto::replication::Join;
 use crate::proto::vshard::{self, Routed};
-use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Salt, Vclock};
+use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Salt, StreamId, Vclock};
 use crate::storage::files::recovery::Loss;
 use crate::storage::schema::Account;
 use crate::storage::{Build, Database, Dialect, Evacuation, Sender};
@@ -22,6 +23,13 @@ pub struct Token(pub u64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SessionId(pub u64);
 
+impl SessionId {
+    pub fn next() -> Self {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        Self(LAST.fetch_add(1, Ordering::Relaxed) + 1)
+    }
+}
+
 /// Names one subscription of an Applier for as long as the process runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SubscriptionId(pub u64);
@@ -31,6 +39,11 @@ pub enum Input {
     Open(Box<Open>),
     /// A client has sent requests. It sends no more before their [`Executed`](super::Executed).
     Execute(Execute),
+    Connected(Arc<Client>),
+    /// The connection has closed, and none of its requests is left to run. It had this user.
+    Disconnected(Arc<Client>, Account),
+    /// This is for the runtime of scripts. It is dropped if that is not running.
+    Script(ScriptRequest),
     /// The host has a transaction. It is answered once all that it has seen and written has committed.
     Transact(Token, Job),
     /// A peer has sent transactions.
@@ -65,6 +78,12 @@ pub enum Input {
     NextTurn,
     /// The time of [`next_wakeup`](super::StoreCore::next_wakeup) has come.
     Timer,
+}
+
+/// Each holds something that is dropped when it is done.
+pub enum ScriptRequest {
+    AwaitStart(Box<dyn Send>),
+    RunShutdownTriggers(Box<dyn Send>),
 }
 
 pub enum Question {
@@ -134,12 +153,25 @@ pub struct Arrivals {
     pub offered: Arc<Vclock>,
 }
 
+/// What never changes of a connection.
+pub struct Client {
+    pub session: SessionId,
+    pub address: String,
+    /// It came through the control socket.
+    pub is_operator: bool,
+}
+
 /// The state of one connection. It travels to the Store and back with each batch.
 pub struct Caller {
     pub session: SessionId,
     pub account: Account,
-    /// The connection came through the control socket.
-    pub is_operator: bool,
+    pub client: Arc<Client>,
+    /// This is given [`Input::Disconnected`] when the caller is dropped, which is after its last batch.
+    pub on_end: Option<Box<dyn FnOnce(Input) + Send>>,
+    /// The `on_connect` triggers have let it in, or there were none.
+    pub(super) is_admitted: bool,
+    /// The client can decode an error as a value.
+    pub(super) takes_errors: bool,
     pub salt: Salt,
     /// The newest batch in which replies to this connection were held.
     pub last_held: BatchId,
@@ -156,16 +188,31 @@ pub(super) enum Suspension {
     Scan,
     /// The batch `last_unqueued` is to be written.
     OwnWrite,
+    /// A session trigger is running.
+    Verdict,
+    /// An earlier call on this stream is running.
+    Stream(StreamId),
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if let Some(tell) = self.on_end.take() {
+            tell(Input::Disconnected(self.client.clone(), self.account));
+        }
+    }
 }
 
 impl Caller {
-    pub fn new(session: SessionId, is_operator: bool, salt: Salt) -> Self {
-        let account = if is_operator { Account::ADMIN } else { Account::GUEST };
+    pub fn new(client: Client, salt: Salt) -> Self {
+        let account = if client.is_operator { Account::ADMIN } else { Account::GUEST };
         let (last_held, last_unqueued, streams) = Default::default();
         Self {
-            session,
+            session: client.session,
             account,
-            is_operator,
+            client: client.into(),
+            on_end: None,
+            is_admitted: false,
+            takes_errors: false,
             salt,
             last_held,
             last_unqueued,
@@ -204,7 +251,12 @@ impl Execute {
     pub(super) fn has_writes(&self, hooks: &Hooks) -> bool {
         self.commands().any(|command| match command {
             Command::Write(_) | Command::Truncate(_) | Command::Commit { .. } => true,
-            Command::Call { ref function, .. } if hooks.procedures.contains_key(function) => true,
+            Command::Eval { .. } => true,
+            Command::Call { ref function, .. }
+                if hooks.procedures.contains_key(function) || !Call::is_built_in(function) =>
+            {
+                true
+            }
             command => is_bucket_write(&command, hooks),
         })
     }
@@ -224,8 +276,10 @@ impl Execute {
     /// A peer's VOTE must never wait: the node may be loading because it waits for that peer.
     pub(super) fn needs_data(&self) -> bool {
         self.commands().any(|command| match command {
-            Command::Ping | Command::Id | Command::Vote => false,
-            Command::Call { .. } => !self.caller.is_operator,
+            Command::Ping | Command::Id { .. } | Command::Vote => false,
+            Command::Call { function, .. } => {
+                !self.caller.client.is_operator || !Call::is_built_in(&function)
+            }
             _ => true,
         })
     }

@@ -41,6 +41,7 @@ mod repairs;
 mod requests;
 mod routed;
 mod scans;
+pub mod scripts;
 mod stalls;
 mod status;
 mod store;

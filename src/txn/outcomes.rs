@@ -125,6 +125,7 @@ impl Data {
     fn succeed(&mut self, waiter: Waiter) {
         let effect = match waiter {
             Waiter::Session(held) => held.release(),
+            Waiter::Scripts(waiting) => return self.release_scripts(waiting, None),
             Waiter::Host(token, outcome) => Effect::Finished(
                 token,
                 outcome.map(|value| (value, host::position(&self.database))).into(),
@@ -152,6 +153,9 @@ impl Data {
     pub(super) fn refuse(&mut self, waiter: Waiter, loss: &mut Loss, is_written: bool) {
         let effect = match waiter {
             Waiter::Session(held) => held.fail(loss, is_written, &mut self.database),
+            Waiter::Scripts(waiting) => {
+                return self.release_scripts(waiting, Some((loss, is_written)));
+            }
             Waiter::Host(token, _) => Effect::Finished(token, Err(loss.next_error().into()).into()),
             Waiter::Applier { source, is_last, .. } => {
                 self.fail_subscription(source, Failure::Row(loss.others.clone()));

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,11 @@ use super::commits::Waiter;
 use super::data::Data;
 use super::input::Suspension;
 use super::reads::Reader;
-use super::{Arrivals, Effect, Environment, Execute, HostChannels, Input, Job, Question, Token};
+use super::scripts::{self, LazyScripts, Notice};
+use super::{
+    Arrivals, Effect, Environment, Execute, HostChannels, Input, Job, Question, ScriptRequest,
+    Token,
+};
 use super::{requests, stopping};
 use crate::proto::{Code, Error};
 use crate::storage::Requester;
@@ -34,6 +39,7 @@ pub struct StoreCore {
     /// These hold the effects and the host's channels until there is data, which then takes them over.
     early_effects: Vec<Effect>,
     host_channels: Option<HostChannels>,
+    pub scripts: Rc<LazyScripts>,
     queues: Queues,
     turn: Turn,
     is_draining: bool,
@@ -67,8 +73,17 @@ struct Turn {
 impl StoreCore {
     /// `host_channels` is `None` for a node that is used over its sockets only.
     pub fn new(env: Arc<dyn Environment>, host_channels: Option<HostChannels>) -> Self {
-        let (early_effects, queues, turn) = Default::default();
-        Self { env, data: None, early_effects, host_channels, queues, turn, is_draining: false }
+        let (early_effects, scripts, queues, turn) = Default::default();
+        Self {
+            env,
+            data: None,
+            early_effects,
+            host_channels,
+            scripts,
+            queues,
+            turn,
+            is_draining: false,
+        }
     }
 
     pub fn handle(&mut self, input: Input) {
@@ -80,10 +95,22 @@ impl StoreCore {
             Input::Open(open) => {
                 let (effects, channels) =
                     (mem::take(&mut self.early_effects), self.host_channels.take());
-                self.data = Some(Data::open(self.env.clone(), *open, effects, channels));
+                let (env, scripts) = (self.env.clone(), self.scripts.clone());
+                self.data = Some(Data::open(env, *open, effects, channels, scripts));
             }
+            // No fiber would run, so nobody is to wait for one.
+            Input::Script(ScriptRequest::RunShutdownTriggers(_))
+                if self
+                    .data
+                    .as_ref()
+                    .is_some_and(|data| data.raft.is_log_stalled && data.bars_writes()) => {}
+            Input::Script(request) => self.scripts.notify(|| match request {
+                ScriptRequest::AwaitStart(done) => Notice::AwaitStart(done),
+                ScriptRequest::RunShutdownTriggers(done) => Notice::Stopping(done),
+            }),
             Input::NextTurn => {
                 self.turn = Turn { served: self.turn.served, ..Turn::default() };
+                self.scripts.notify(|| Notice::NextTurn);
                 if let Some(data) = self.open_data() {
                     data.tidy_memory();
                 }
@@ -96,6 +123,9 @@ impl StoreCore {
                 self.refuse_stalled_writers();
             }
             input => {
+                if matches!(input, Input::Timer) {
+                    self.scripts.notify(|| Notice::Timer);
+                }
                 if let Some(data) = &mut self.data {
                     data.handle(input);
                 }
@@ -112,11 +142,19 @@ impl StoreCore {
             return true;
         }
         // A node that is loading or stopping only refuses, which takes no time.
-        if self.turn.is_over && !self.is_draining && self.data.is_some() {
+        if self.turn.is_over
+            && !self.is_draining
+            && (self.data.is_some() || self.scripts.get().is_some())
+        {
             return false;
         }
-        let queues =
-            [Self::serve_arrived, Self::serve_job, Self::serve_parked, Self::index_versions];
+        let queues = [
+            Self::serve_arrived,
+            Self::serve_job,
+            Self::serve_parked,
+            Self::index_versions,
+            Self::run_fibers,
+        ];
         (0..queues.len()).any(|_| {
             self.turn.served += 1;
             queues[self.turn.served % queues.len()](self)
@@ -130,13 +168,14 @@ impl StoreCore {
     }
 
     pub fn next_wakeup(&self) -> Option<Instant> {
-        match &self.data {
+        let own = match &self.data {
             Some(data) => [data.raft.wakeup, data.memory.review_at, data.build.expires]
                 .into_iter()
                 .flatten()
                 .min(),
             None => self.queues.parked.front().map(|(since, _)| *since + LOADING_GRACE),
-        }
+        };
+        own.into_iter().chain(self.scripts.get().and_then(|scripts| scripts.next_wakeup())).min()
     }
 
     /// The host's transactions that have run and are not answered. If the node fails, their outcome is unknown.
@@ -178,6 +217,9 @@ impl StoreCore {
     fn spend_turn(&mut self, work: impl FnOnce(&mut Self, Instant)) {
         let started = self.env.now();
         work(self, started + TURN);
+        if let Some(data) = &mut self.data {
+            data.flush_scripts();
+        }
         self.check_memory();
         self.turn.spent += self.env.now() - started;
         let is_logging = self.data.as_ref().is_some_and(|data| !data.commits.is_empty());
@@ -199,8 +241,30 @@ impl StoreCore {
             (Some(Suspension::OwnWrite), Some(data)) => {
                 data.commits.is_unwritten(caller.last_unqueued) && !data.raft.is_log_stalled
             }
+            (Some(Suspension::Verdict), Some(data)) => {
+                !self.is_draining && data.scripted.awaits_verdict(caller.session)
+            }
+            (Some(Suspension::Stream(id)), Some(data)) => {
+                !self.is_draining && !data.scripted.has_returned(caller.session, id)
+            }
             _ => false,
         }
+    }
+
+    fn run_fibers(&mut self) -> bool {
+        let Some(scripts) = self.scripts.get().filter(|_| !self.is_draining) else { return false };
+        let may_run = scripts.has_work() && !self.data.as_ref().is_some_and(Data::bars_writes);
+        if !may_run && (self.data.is_none() || scripts.outbox().borrow().is_empty()) {
+            return false;
+        }
+        let lazy = self.scripts.clone();
+        self.spend_turn(|store, _| {
+            let Some(scripts) = lazy.get().filter(|_| may_run) else { return };
+            if scripts.run(store.data.as_mut().map(|data| scripts::Turn::new(data, scripts))) {
+                store.request_turn();
+            }
+        });
+        true
     }
 
     fn resume_suspended(&mut self) {
@@ -250,6 +314,9 @@ impl StoreCore {
             Some(data) => {
                 data.is_congested() && batch.has_writes(self.env.hooks())
                     || data.is_unready_for(batch)
+                    || data.scripts.is_starting()
+                        && !data.gate.awaits_followers
+                        && batch.needs_data()
             }
         }
     }

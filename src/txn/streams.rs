@@ -1,17 +1,21 @@
 //! The transactions that one connection has open.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use super::data::Data;
 use crate::proto::{Code, Error, Result, StreamId};
-use crate::storage::Transaction;
+use crate::storage::{Database, Transaction};
 
 const MAX_OPEN: usize = 10_000;
 
 /// They travel with the connection's batches, so they end when it does.
 #[derive(Default)]
-pub struct Streams(HashMap<StreamId, Stream>);
+pub struct Streams {
+    open: HashMap<StreamId, Stream>,
+    /// A call is running on each of these, and has its transaction.
+    lent: HashSet<StreamId>,
+}
 
 /// How often something has been taken away that an open transaction may have read.
 #[derive(Debug, Default, Clone, Copy)]
@@ -22,7 +26,7 @@ pub struct Rollbacks {
     pub of_queue: u64,
 }
 
-struct Stream {
+pub(super) struct Stream {
     /// An error says why the transaction was aborted. Every statement is told that until the client ends it.
     transaction: Result<Transaction>,
     deadline: Instant,
@@ -31,6 +35,23 @@ struct Stream {
 }
 
 impl Stream {
+    pub fn open(&mut self, data: &Data) -> Result<&mut Transaction> {
+        self.abort_if_due(data.env.now(), data.rollbacks);
+        self.transaction.as_mut().map_err(|error: &mut Error| error.clone())
+    }
+
+    pub fn end(mut self, data: &Data) -> Result<Transaction> {
+        self.abort_if_due(data.env.now(), data.rollbacks);
+        self.transaction
+    }
+
+    pub fn look<T>(&self, database: &Database, look: impl FnOnce(&Database) -> T) -> T {
+        match &self.transaction {
+            Ok(open) => open.look(database, look),
+            Err(_) => look(database),
+        }
+    }
+
     fn abort_if_due(&mut self, now: Instant, rollbacks: Rollbacks) {
         if self.transaction.is_ok() && now >= self.deadline {
             self.transaction =
@@ -58,16 +79,16 @@ impl Streams {
         deadline: Instant,
         rollbacks: Rollbacks,
     ) -> Result<()> {
-        if self.0.contains_key(&id) {
+        if self.open.contains_key(&id) {
             return Err(Code::ACTIVE_TRANSACTION
                 .error("Operation is not permitted when there is an active transaction "));
         }
-        if self.0.len() >= MAX_OPEN {
+        if self.open.len() >= MAX_OPEN {
             return Err(Code::MEMORY_ISSUE.error(format!(
                 "This connection has {MAX_OPEN} transactions open, which is the limit"
             )));
         }
-        self.0.insert(id, Stream { transaction: Ok(transaction), deadline, rollbacks });
+        self.open.insert(id, Stream { transaction: Ok(transaction), deadline, rollbacks });
         Ok(())
     }
 
@@ -77,27 +98,42 @@ impl Streams {
         id: Option<StreamId>,
         data: &Data,
     ) -> Result<Option<&mut Transaction>> {
-        let Some(stream) = id.and_then(|id| self.0.get_mut(&id)) else { return Ok(None) };
-        stream.abort_if_due(data.env.now(), data.rollbacks);
-        stream.transaction.as_mut().map(Some).map_err(|error: &mut Error| error.clone())
+        id.and_then(|id| self.open.get_mut(&id)).map(|stream| stream.open(data)).transpose()
     }
 
     pub(super) fn end(&mut self, id: StreamId, data: &Data) -> Result<Option<Transaction>> {
-        let Some(mut stream) = self.0.remove(&id) else { return Ok(None) };
-        stream.abort_if_due(data.env.now(), data.rollbacks);
-        stream.transaction.map(Some)
+        self.open.remove(&id).map(|stream| stream.end(data)).transpose()
+    }
+
+    pub(super) fn lend(&mut self, id: StreamId) -> Option<Stream> {
+        self.lent.insert(id);
+        self.open.remove(&id)
+    }
+
+    pub(super) fn take_back(&mut self, id: StreamId, stream: Option<Stream>) {
+        self.lent.remove(&id);
+        self.open.extend(stream.map(|stream| (id, stream)));
+    }
+
+    #[inline]
+    pub(super) fn has_lent(&self) -> bool {
+        !self.lent.is_empty()
+    }
+
+    pub(super) fn is_lent(&self, id: StreamId) -> bool {
+        self.lent.contains(&id)
     }
 
     pub(super) fn discard(&mut self, id: StreamId) {
-        self.0.remove(&id);
+        self.open.remove(&id);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.open.is_empty()
     }
 
     /// Frees the old data that transactions past their timeout keep alive.
     pub fn expire(&mut self, now: Instant) {
-        self.0.values_mut().for_each(|stream| stream.abort_if_due(now, stream.rollbacks));
+        self.open.values_mut().for_each(|stream| stream.abort_if_due(now, stream.rollbacks));
     }
 }

@@ -429,7 +429,14 @@ impl Node {
             batch.push(&Header::of(*kind), body);
         }
         self.sessions += 1;
-        let caller = Caller::new(SessionId(self.sessions), true, Salt([0; 32]));
+        let caller = Caller::new(
+            Client {
+                session: SessionId(self.sessions),
+                address: "client".into(),
+                is_operator: true,
+            },
+            Salt([0; 32]),
+        );
         self.step(Input::Execute(Execute::new(caller, batch)));
     }
 

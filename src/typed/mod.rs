@@ -28,4 +28,6 @@ pub use write::{Field, Update, Write, Written};
 pub struct Hooks {
     pub procedures: std::collections::HashMap<String, Procedure>,
     pub resolver: Option<crate::storage::Resolver>,
+    /// This is the name and the text of a Lua script.
+    pub script: Option<(String, String)>,
 }

@@ -1,6 +1,7 @@
 //! Binding addresses, and starting a Session for each connection.
 
 mod handshakes;
+mod set;
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -28,6 +29,8 @@ use crate::storage::files::Directory;
 use crate::txn::Environment;
 use handshakes::Handshakes;
 
+pub use set::Listeners;
+
 const BACKLOG: i32 = 4096;
 /// The listener pauses this long after a failed `accept`, which would fail again at once while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -38,6 +41,8 @@ pub struct Listener {
     socket: Either<TcpListener, UnixListener>,
     /// This has the port that the system chose, if 0 was asked for.
     pub endpoint: Endpoint,
+    /// It is bound for this address of `listen`. The control socket has none.
+    address: Option<Address>,
     is_control: bool,
     file: Option<SocketFile>,
     handshakes: Option<Handshakes>,
@@ -55,7 +60,11 @@ impl Drop for SocketFile {
 impl Listener {
     pub fn bind(address: &Address) -> io::Result<Self> {
         let handshakes = address.tls.as_ref().map(Handshakes::load).transpose()?;
-        Ok(Self { handshakes, ..Self::bind_plain(&address.endpoint)? })
+        Ok(Self {
+            handshakes,
+            address: Some(address.clone()),
+            ..Self::bind_plain(&address.endpoint)?
+        })
     }
 
     fn bind_plain(endpoint: &Endpoint) -> io::Result<Self> {
@@ -71,6 +80,7 @@ impl Listener {
                 Ok(Self {
                     socket: Either::Left(listener),
                     endpoint,
+                    address: None,
                     is_control: false,
                     file: None,
                     handshakes: None,
@@ -117,15 +127,17 @@ impl Listener {
         Ok(Self {
             socket: Either::Right(socket.into()),
             endpoint: Endpoint::Unix(path.to_owned()),
+            address: None,
             is_control,
             file,
             handshakes: None,
         })
     }
 
-    /// Accepts connections until `stop` turns true. Each session holds a receiver of `stop`.
-    pub async fn serve(self, handles: Handles, stop: watch::Sender<bool>) -> io::Result<()> {
-        let Self { socket, endpoint, is_control, file: _file, mut handshakes } = self;
+    /// Accepts connections until the node stops.
+    async fn serve(self, handles: Handles) -> io::Result<()> {
+        let Self { socket, endpoint, is_control, file: _file, mut handshakes, .. } = self;
+        let stop = handles.stop.clone();
         let listener = match socket {
             Either::Left(listener) => Either::Left(tokio::net::TcpListener::from_std(listener)?),
             Either::Right(listener) => Either::Right(tokio::net::UnixListener::from_std(listener)?),
@@ -225,7 +237,7 @@ fn start_session(
     unauthenticated: Option<Unauthenticated>,
     stop: watch::Receiver<bool>,
 ) {
-    match Session::new(handles, socket, peer, unauthenticated, stop) {
+    match Session::new(handles, socket, peer, (unauthenticated, None), stop) {
         Ok(session) => _ = session.start(),
         Err(error) => warn!("cannot start a session: {error}"),
     }

@@ -4,13 +4,13 @@ pub mod descriptors;
 pub mod unauthenticated;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, task};
 
 use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::{debug, warn};
 
+use super::listener::Listeners;
 use super::messages::Connection;
 use super::published::Published;
 use super::shell::{Pump, Shell, handles_input};
@@ -21,7 +21,8 @@ use crate::machine::Driver;
 use crate::proto::Salt;
 use crate::replication::replicaset;
 use crate::session::{Effect, Handover, Input, SessionCore};
-use crate::txn::{Caller, Environment, Events, SessionId, Standing};
+use crate::storage::schema::Account;
+use crate::txn::{self, Caller, Client, Environment, Events, SessionId, Standing};
 use unauthenticated::Unauthenticated;
 
 /// What each session of a node is given.
@@ -30,10 +31,13 @@ pub struct Handles {
     pub node: Arc<Published>,
     pub store: Addr<Store>,
     pub manager: Recipient<replicaset::Input>,
+    /// This turns true when the node stops. Each session and each listener holds a receiver.
+    pub stop: watch::Sender<bool>,
+    pub listeners: Listeners,
 }
 
 pub struct Session {
-    id: SessionId,
+    client: Arc<Client>,
     driver: Driver<SessionCore>,
     handles: Handles,
     login_watch: Option<SpawnHandle>,
@@ -45,22 +49,24 @@ pub struct Session {
 }
 
 impl Session {
-    /// A session without `unauthenticated` is the operator's.
+    /// A session without `unauthenticated` is the operator's. With an `account`, it begins as that user.
     pub fn new(
         handles: Handles,
         socket: Socket,
         peer: String,
-        unauthenticated: Option<Unauthenticated>,
+        (unauthenticated, account): (Option<Unauthenticated>, Option<Account>),
         stop: watch::Receiver<bool>,
     ) -> io::Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (id, mut salt) = (SessionId(NEXT_ID.fetch_add(1, Ordering::Relaxed)), Salt([0; 32]));
+        let (id, mut salt) = (SessionId::next(), Salt([0; 32]));
         getrandom::fill(&mut salt.0).map_err(|error| io::Error::other(error.to_string()))?;
-        let caller = Caller::new(id, unauthenticated.is_none(), salt);
-        let core =
-            SessionCore::new(handles.node.instance(), sockets::accepted(socket), peer, caller);
+        let client = Client { session: id, address: peer, is_operator: unauthenticated.is_none() };
+        let (mut caller, store) = (Caller::new(client, salt), handles.store.clone());
+        caller.account = account.unwrap_or(caller.account);
+        let client = caller.client.clone();
+        caller.on_end = Some(Box::new(move |input| store.do_send(input)));
+        let core = SessionCore::new(handles.node.instance(), sockets::accepted(socket), caller);
         let driver = Driver::new(core, handles.node.clone());
-        Ok(Self { id, driver, handles, login_watch: None, stop: Some(stop), unauthenticated })
+        Ok(Self { client, driver, handles, login_watch: None, stop: Some(stop), unauthenticated })
     }
 
     /// The receivers are passed on from one wait to the next, so that no change falls in between.
@@ -125,7 +131,8 @@ impl Actor for Session {
     fn started(&mut self, ctx: &mut Context<Self>) {
         let Handles { node, store, .. } = &self.handles;
         node.resources.meters.connections.add(1);
-        store.do_send(Connection(self.id, Some(ctx.address().recipient())));
+        store.do_send(Connection(self.client.session, Some(ctx.address().recipient())));
+        store.do_send(txn::Input::Connected(self.client.clone()));
         Self::await_events((node.events.clone(), node.standing.clone()), ctx);
         let mut stop = self.stop.take().expect("an actor starts once");
         let stopping = async move {
@@ -142,7 +149,7 @@ impl Actor for Session {
 
     fn stopped(&mut self, _: &mut Context<Self>) {
         self.handles.node.resources.meters.connections.subtract(1);
-        self.handles.store.do_send(Connection(self.id, None));
+        self.handles.store.do_send(Connection(self.client.session, None));
     }
 }
 

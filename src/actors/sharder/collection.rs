@@ -63,6 +63,7 @@ impl Master {
             (sent.len(), async |row: Bucket| self.check_handed_over(&row).await.map(|()| row));
         let checked: Vec<_> = stream::iter(sent).map(check).buffered(MAX_SURVEYS).collect().await;
         let mut rows: Vec<_> = checked.iter().flatten().take(PAGE).cloned().collect();
+        rows.retain(|row| !self.node.resources.bucket_refs.has_calls(row.id));
         if !rows.is_empty() {
             self.await_replicas(&self.shard_identity, REPLICA_TIMEOUT).await?;
             let request = StorageCall::service(

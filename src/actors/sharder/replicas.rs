@@ -92,8 +92,27 @@ impl Storage {
 
 /// A replica's side. It acknowledges a row a moment before that commits, so each of these waits for that.
 impl Storage {
+    /// Waits for the scripts that routers have called to write in these buckets.
+    pub(super) async fn await_routed_writers(
+        &self,
+        buckets: &[BucketId],
+        time_limit: Duration,
+    ) -> Result<(), Fault> {
+        const POLL_INTERVAL: Duration = Duration::from_millis(2);
+        let wait = async {
+            while buckets.iter().any(|bucket| self.node.resources.bucket_refs.has_writers(*bucket))
+            {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        };
+        tokio::time::timeout(time_limit, wait)
+            .await
+            .map_err(|_| Fault::timeout("waiting for the calls that write in the bucket"))
+    }
+
     /// A second master could have taken a write that the sender has not got.
     pub(super) async fn test_send(&self, buckets: &[BucketId]) -> Result<(), Fault> {
+        self.await_routed_writers(buckets, super::send::REPLICA_TIMEOUT).await?;
         self.flush().await?;
         let bucket_view = self.bucket_view();
         buckets.iter().try_for_each(|bucket| {
@@ -123,7 +142,9 @@ impl Storage {
         let bucket_view = self.bucket_view();
         let rows = bucket_view.buckets()?;
         buckets.retain(|id| {
-            self.is_marked(*id) || rows.get(*id).is_some_and(|row| !row.status.is_gone())
+            self.is_marked(*id)
+                || self.node.resources.bucket_refs.has_calls(*id)
+                || rows.get(*id).is_some_and(|row| !row.status.is_gone())
         });
         Ok(Objections { bids_not_ok: buckets })
     }

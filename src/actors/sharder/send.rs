@@ -122,8 +122,9 @@ impl Transfer<'_> {
         self.await_replicas_at(&line).await.map(|()| line)
     }
 
-    /// A Lua replica that was the master may still be running a write.
+    /// A script may still be running a write, here or on a replica that was the master.
     async fn await_writers(&self, bucket: BucketId) -> Result<(), Fault> {
+        self.master.await_routed_writers(&[bucket], self.time_limit(REPLICA_TIMEOUT)).await?;
         self.await_replicas().await?;
         let options = BTreeMap::from([("timeout", Seconds(self.time_limit(REPLICA_TIMEOUT)))]);
         let request = StorageCall::service("bucket_test_send", &([bucket], options));

@@ -1,6 +1,6 @@
 //! Carrying out what the Store's core has decided.
 
-use actix::WeakAddr;
+use actix::{Addr, Recipient, WeakAddr};
 use tracing::{info, warn};
 
 use super::worker::Priority;
@@ -8,12 +8,38 @@ use super::{Store, Waiting, stores};
 use crate::actors::messages::{Ask, Client, CompareCall, Doubt, ShardCall};
 use crate::durability::{checkpoints, log};
 use crate::machine::{CallToken, ReplyToken};
-use crate::proto::Result;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::Values;
+use crate::proto::{Error, Result};
 use crate::replication::replicaset;
 use crate::session;
 use crate::txn::{Answered, Applied, Call, Effect, Input, Question, SessionId};
+
+/// These answer the built-in calls that need no connection.
+#[derive(Clone)]
+pub struct Callees {
+    pub store: Addr<Store>,
+    pub checkpointer: Recipient<checkpoints::Input>,
+    pub manager: Recipient<replicaset::Input>,
+}
+
+impl Callees {
+    pub(super) fn call(&self, call: Call, token: CallToken) {
+        let ask = |question, token: CallToken| {
+            let token = ReplyToken::new(|answer: Result<_>| token.deliver(answer.map(|_| None)));
+            self.store.do_send(Ask(question, token))
+        };
+        match call {
+            Call::Manager(call) => self.manager.do_send(replicaset::Input::Call(call, token)),
+            Call::Snapshot => self.checkpointer.do_send(checkpoints::Input::Checkpoint(token)),
+            Call::ChangeRole(change) => ask(Question::ChangeRole(change), token),
+            Call::Linearize => ask(Question::Linearize, token),
+            Call::Comparison(_) | Call::Vshard { .. } => {
+                token.deliver(Err(Error::unsupported("this call without a connection")))
+            }
+        }
+    }
+}
 
 impl Store {
     pub(super) fn carry_out_effects(&mut self) {
@@ -36,6 +62,10 @@ impl Store {
             }
             Effect::Answered(session, answered) => {
                 self.tell(session, session::Input::Answered(answered))
+            }
+            Effect::Expel(session, reason) => self.tell(session, session::Input::Expel(reason)),
+            Effect::Broadcast => {
+                self.sessions.values().for_each(|it| it.do_send(session::Input::EventsChanged))
             }
             Effect::Forward(session, reply, call) => self.forward(session, reply, *call),
             Effect::Reply(token, answer) => {
@@ -64,7 +94,7 @@ impl Store {
                 outputs.raft_state.send_if_modified(|old| std::mem::replace(old, *state) != *old);
             }
             Effect::MembershipChanged(members) => {
-                outputs.manager.do_send(replicaset::Input::MembershipChanged(members))
+                outputs.callees.manager.do_send(replicaset::Input::MembershipChanged(members))
             }
             Effect::Doubt(doubts) => outputs.comparer.do_send(Doubt(doubts)),
             Effect::LogStalled(Some(time)) => {
@@ -89,7 +119,7 @@ impl Store {
                 None
             }),
             Effect::Yield => {
-                let store = outputs.own.clone();
+                let store = outputs.callees.store.clone();
                 // It needs a task of its own, since a yield ends early if anything else wakes its task.
                 actix_rt::spawn(async move {
                     tokio::task::yield_now().await;
@@ -116,15 +146,8 @@ impl Store {
             }
         });
         match call {
-            Call::Manager(call) => outputs.manager.do_send(replicaset::Input::Call(call, token)),
-            Call::Snapshot => outputs.checkpointer.do_send(checkpoints::Input::Checkpoint(token)),
             Call::Comparison(call) => {
                 outputs.comparer.do_send(CompareCall { call, id, session, token })
-            }
-            Call::ChangeRole(change) => {
-                let token =
-                    ReplyToken::new(|answer: Result<_>| token.deliver(answer.map(|_| None)));
-                outputs.own.do_send(Ask(Question::ChangeRole(change), token))
             }
             Call::Vshard { function, arguments, rights } => {
                 if let Some(session) = session {
@@ -132,6 +155,7 @@ impl Store {
                     outputs.sharder.do_send(ShardCall { function, arguments, caller, reply });
                 }
             }
+            call => outputs.callees.call(call, token),
         }
     }
 }

@@ -4,6 +4,8 @@
 
 mod effects;
 mod messages;
+#[cfg(feature = "lua")]
+pub mod scripting;
 mod worker;
 
 use std::pin::Pin;
@@ -20,14 +22,15 @@ use super::messages::{SessionAddress, ShardCall};
 use super::published::Published;
 use super::threads::DeathGuard;
 use crate::changes::History;
-use crate::durability::{checkpoints, log};
+use crate::durability::log;
 use crate::machine::ReplyToken;
 use crate::proto::Result;
-use crate::replication::replicaset;
+use crate::txn::scripts::LazyScripts;
 use crate::txn::{Answer, Applied, BucketView, Effect, Events, HostChannels, Input, RaftState};
 use crate::txn::{SessionId, SharedHistory, StoreCore, Token, Value};
 use crate::typed::{self, Error, ErrorKind, Position};
 
+pub use effects::Callees;
 pub use messages::*;
 
 pub struct Store {
@@ -45,10 +48,8 @@ pub struct Store {
 
 /// The Store sends and publishes through these.
 pub struct Outputs {
-    pub own: Addr<Store>,
+    pub callees: Callees,
     pub wal: Recipient<log::Input>,
-    pub checkpointer: Recipient<checkpoints::Input>,
-    pub manager: Recipient<replicaset::Input>,
     pub comparer: Addr<Comparer>,
     pub sharder: Recipient<ShardCall>,
     pub events: watch::Sender<Events>,
@@ -74,9 +75,11 @@ impl Store {
         node: Arc<Published>,
         outputs: Outputs,
         host_channels: Option<HostChannels>,
+        scripts: LazyScripts,
     ) -> Self {
-        let (core, _death_guard) =
+        let (mut core, _death_guard) =
             (StoreCore::new(node.clone(), host_channels), node.death_guard("Store"));
+        core.scripts = scripts.into();
         let (effects, sessions, waiting, workers) = Default::default();
         Self {
             core,
@@ -115,6 +118,10 @@ impl Actor for Store {
         stores.retain(|store| store.upgrade().is_some());
         stores.push(ctx.address().downgrade());
         ctx.spawn(Timer(Alarm::default()));
+        // A script that has started the node may have fibers that are ready.
+        if self.core.scripts.get().is_some() {
+            ctx.notify(Input::NextTurn);
+        }
     }
 }
 
@@ -131,7 +138,9 @@ impl ActorFuture<Store> for Timer {
         task: &mut task::Context,
     ) -> Poll<()> {
         loop {
-            ready!(self.0.poll(store.core.next_wakeup(), task));
+            if !store.core.scripts.get().is_some_and(|scripts| scripts.poll_wakeups(task.waker())) {
+                ready!(self.0.poll(store.core.next_wakeup(), task));
+            }
             store.step(Input::Timer);
         }
     }
@@ -140,6 +149,9 @@ impl ActorFuture<Store> for Timer {
 /// A transaction that has run is owed an answer even if the node fails.
 impl Drop for Store {
     fn drop(&mut self) {
+        if let Some(scripts) = self.core.scripts.get() {
+            scripts.close();
+        }
         for token in self.core.jobs_in_doubt() {
             if let Some(Waiting::Job { reply, .. }) = self.waiting.remove(&token) {
                 let text = "the node failed while this was on its way to the log";

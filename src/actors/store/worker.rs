@@ -35,7 +35,7 @@ impl Store {
         work: impl FnOnce() -> Option<Input> + Send + 'static,
     ) {
         let (store, mut death_guard) =
-            (self.outputs.own.clone(), self.node.death_guard("Store's worker"));
+            (self.outputs.callees.store.clone(), self.node.death_guard("Store's worker"));
         let job = Slot::new(Some(move || {
             let input = work();
             death_guard.release();

@@ -1,24 +1,36 @@
 //! The log on standard error, with a bar for long work if that is a terminal.
 
 use std::fmt;
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use lycosa::internal::Progress;
+use lycosa::internal::interpreter::LogSettings;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{Registry, reload};
 
 const SPIN_INTERVAL: Duration = Duration::from_millis(100);
 
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 static IS_JSON: AtomicBool = AtomicBool::new(false);
+static FILE: Mutex<Option<File>> = Mutex::new(None);
+static SETTINGS: OnceLock<(reload::Handle<Lines, Registry>, reload::Handle<Targets, Registry>)> =
+    OnceLock::new();
+
+type Lines = Box<dyn Layer<Registry> + Send + Sync>;
+
+fn log_file() -> MutexGuard<'static, Option<File>> {
+    FILE.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub fn is_json() -> bool {
     IS_JSON.load(Ordering::Relaxed)
@@ -35,29 +47,59 @@ pub fn start(level: Level, progress_level: Level, is_json: bool) {
     let has_bar = is_styled
         && progress_level >= Level::INFO
         && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
+    let progress = if has_bar { LevelFilter::OFF } else { progress_level.min(Level::INFO).into() };
+    let (lines, handle) = reload::Layer::new(lines(is_json, is_styled));
+    let (wanted, levels) = reload::Layer::new(wanted(level, progress));
+    _ = SETTINGS.set((handle, levels));
+    let bar = has_bar
+        .then(|| Bar.with_filter(Targets::new().with_target(Progress::TARGET, Level::TRACE)));
+    tracing_subscriber::registry().with(lines.with_filter(wanted)).with(bar).init();
+}
+
+fn lines(is_json: bool, is_styled: bool) -> Lines {
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
         .with_writer(|| AboveBar)
         .with_ansi(is_styled)
         // A log on a full disk, or in a closed pipe, must not take the node down with it.
         .log_internal_errors(false);
-    let lines = if is_json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
-    let wanted = Targets::new()
-        .with_default(level.min(Level::WARN))
-        .with_target("lycosa", level)
-        .with_target(
-            Progress::TARGET,
-            if has_bar { LevelFilter::OFF } else { progress_level.min(Level::INFO).into() },
-        );
-    let bar = has_bar
-        .then(|| Bar.with_filter(Targets::new().with_target(Progress::TARGET, Level::TRACE)));
-    tracing_subscriber::registry().with(lines.with_filter(wanted)).with(bar).init();
+    if is_json { lines.json().flatten_event(true).boxed() } else { lines.boxed() }
+}
+
+fn wanted(level: Level, progress: LevelFilter) -> Targets {
+    let targets = Targets::new().with_default(level.min(Level::WARN));
+    targets.with_target("lycosa", level).with_target(Progress::TARGET, progress)
+}
+
+/// Changes the log as a script asks.
+pub fn configure(LogSettings { file, level, is_json }: LogSettings) -> io::Result<()> {
+    let Some((handle, levels)) = SETTINGS.get() else { return Ok(()) };
+    if let Some(path) = &file {
+        *log_file() = Some(File::options().create(true).append(true).open(path)?);
+    }
+    if file.is_some() || is_json.is_some() {
+        let is_json = is_json.unwrap_or(self::is_json());
+        IS_JSON.store(is_json, Ordering::Relaxed);
+        let is_styled = io::stderr().is_terminal() && !is_json && log_file().is_none();
+        _ = handle.reload(lines(is_json, is_styled));
+    }
+    if let Some(level) = level {
+        let level = [Level::WARN, Level::INFO, Level::DEBUG, Level::TRACE]
+            .get(usize::from(level).wrapping_sub(4))
+            .copied();
+        let level = level.unwrap_or(Level::ERROR);
+        _ = levels.reload(wanted(level, level.min(Level::INFO).into()));
+    }
+    Ok(())
 }
 
 struct AboveBar;
 
 impl Write for AboveBar {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if let Some(file) = &mut *log_file() {
+            return file.write_all(line).map(|()| line.len());
+        }
         let write = || io::stderr().write_all(line).map(|()| line.len());
         bar().as_ref().map_or_else(write, |bar| bar.suspend(write))
     }

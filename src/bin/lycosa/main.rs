@@ -9,6 +9,7 @@ mod diff;
 mod export;
 mod files;
 mod log;
+mod lua;
 mod pipe;
 mod repair;
 mod router;
@@ -40,12 +41,16 @@ const BAD_CONFIGURATION: u8 = 2;
 const TROUBLE: u8 = 2;
 
 fn main() -> ExitCode {
+    if lua::is_called_by_alias() {
+        return lua::run(&lua::command().name(lua::ALIAS).get_matches());
+    }
     let arguments = Command::new("lycosa")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .subcommands([
             run::command(),
             router::command(),
+            lua::command(),
             demo::command(),
             status::command(),
             shards::command(),
@@ -69,6 +74,7 @@ fn main() -> ExitCode {
     };
     let (name, arguments) = arguments.subcommand().expect("clap requires one");
     match name {
+        "lua" => return lua::run(arguments),
         // They log as their options say, or not at all.
         "run" | "router" | "demo" | "bench" => {}
         "tail" => log::start(Level::INFO, Level::INFO, false),
@@ -86,8 +92,10 @@ fn main() -> ExitCode {
             let status = |error: &(dyn Error + 'static)| {
                 if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 }
             };
-            return block_on(act(name, arguments))
-                .map_or_else(|error| fail(&*error, status(&*error)), |()| ExitCode::SUCCESS);
+            let Err(error) = block_on(act(name, arguments)) else { return ExitCode::SUCCESS };
+            let asked = error.downcast_ref().and_then(lycosa::NodeError::exit_status);
+            return asked
+                .map_or_else(|| fail(&*error, status(&*error)), |asked| (asked as u8).into());
         }
     };
     answer.unwrap_or_else(|error| fail(&*error, TROUBLE))

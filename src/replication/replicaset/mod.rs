@@ -57,6 +57,8 @@ pub enum Input {
     /// `_cluster` has changed.
     MembershipChanged(Box<Membership>),
     Retained(Box<Retained>),
+    /// A script has changed `listen` to the first, which are bound as the second.
+    Listening(Vec<crate::config::Address>, Vec<String>),
     /// The sessions have ended, and the rest of the node is to stop in order.
     Stop,
 }
@@ -335,6 +337,7 @@ impl StateMachine for ReplicaSet {
             }
             Input::MembershipChanged(new) => self.change_membership(*new, cx),
             Input::Retained(retained) => self.node.note_retained(*retained, cx),
+            Input::Listening(addresses, bound) => self.node.note_listening(addresses, bound, cx),
             Input::Stop => self.stop(cx),
         }
     }

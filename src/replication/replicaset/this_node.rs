@@ -120,6 +120,17 @@ impl ThisNode {
         cx.emit(Effect::PublishConfig(self.config.clone()));
     }
 
+    pub fn note_listening(
+        &mut self,
+        addresses: Vec<crate::config::Address>,
+        bound: Vec<String>,
+        cx: &mut Context,
+    ) {
+        let mut config = Config::clone(&self.config);
+        (config.listen, self.listen) = (addresses, bound);
+        self.set_config(config, cx);
+    }
+
     pub fn publish(&mut self, cx: &mut Context, change: impl FnOnce(&mut Standing)) {
         let before = self.standing.clone();
         change(&mut self.standing);

@@ -84,6 +84,18 @@ impl Database {
         Ok(Some(Dml { space: dml.space, write }))
     }
 
+    /// Gives the last value of a sequence and the one after it. The caller logs that it has taken that.
+    pub fn sequence_values(
+        &self,
+        id: SequenceId,
+        user: UserId,
+    ) -> Result<(Option<i64>, Result<i64>)> {
+        let (registry, last) = (&self.schema.registry, self.catalog.sequence_value(id));
+        let sequence = registry.sequence(id)?;
+        registry.access.check(user, Privileges::WRITE, sequence.into())?;
+        Ok((last, sequence.next_for(self.id_among_masters(), last)))
+    }
+
     /// Moves the space's sequence past the value in a logged tuple.
     pub(super) fn follow_sequence(&mut self, dml: &Dml) -> Result<()> {
         let (Write::Insert { tuple } | Write::Replace { tuple }) = &dml.write else {

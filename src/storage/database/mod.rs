@@ -21,6 +21,7 @@ mod repair;
 mod replay;
 mod spellings;
 mod transaction;
+mod triggers;
 mod write;
 
 use std::collections::BTreeMap;
@@ -33,10 +34,9 @@ use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source};
 use super::journal::Journal;
 use super::key::KeyId;
-use super::limbo::{Limbo, Savepoint};
+use super::limbo::{self, Limbo};
 use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
-use super::portability;
 use super::read_view::Lease;
 use super::read_view::{ConsensusMeta, ReadView};
 use super::schema::{Access, Engine, Membership, Privileges, system};
@@ -45,11 +45,13 @@ use super::space::{Build, Builds, Requester, Space};
 use super::tuple::Tuple;
 use super::versions::{Image, Versions};
 use super::warm::{Touch, warm};
+use super::{portability, serial};
 use crate::proto::reply::Data;
+use crate::proto::vshard::{Bucket, Status};
 use crate::proto::{Code, Dml, IndexId, InstanceUuid, Lsn, Names, ReplicaId, Result, Select};
 use crate::proto::{SequenceId, SpaceId, Stamps, UserId, Vclock, Vote};
 
-pub use atomic::Atomic;
+pub use atomic::{Atomic, Savepoint};
 pub use backlog::Backlog;
 pub use conflict::{Conflict, ConflictKind, Incident, OnConflict, Override, Resolution, Resolver};
 pub use fixups::{Doubts, Keys};
@@ -58,6 +60,8 @@ pub use queue::{Before, Undone};
 pub use repair::{Reach, Replacement, Touched};
 pub use replay::{Arrival, Progress, Sender};
 pub use transaction::Transaction;
+pub use triggers::Ending;
+pub use triggers::{Observer, RowChange, TriggerTerms, Triggers, Verdict, Watch};
 pub use write::Answer;
 
 pub struct Database {
@@ -87,6 +91,9 @@ pub struct Database {
     pub builds: Builds,
     /// Large spaces as they were before a change, each with the place of that change among the pending ones.
     retired: Vec<(ChangeCount, Space)>,
+    /// This belongs to the transaction that is open.
+    observer: Option<Observer>,
+    is_writing: bool,
 }
 
 /// What readers see.
@@ -99,6 +106,8 @@ struct Committed {
 struct Schema {
     registry: Arc<Registry>,
     version: u64,
+    /// Unlike the version, this is never given again after a change has been undone.
+    edition: u64,
 }
 
 impl Schema {
@@ -117,7 +126,7 @@ pub struct Mark {
     pub vclock: Vclock,
     /// These are exact only if the rows before the mark had been taken.
     pub stamps: Stamps,
-    pub limbo: Savepoint,
+    pub limbo: limbo::Savepoint,
     changes: ChangeCount,
     schema: Schema,
 }
@@ -139,8 +148,8 @@ impl Database {
         // Differs after most restarts with another schema, for clients that keep theirs.
         let version =
             (catalog.tuples(system::SPACE).count() + catalog.tuples(system::INDEX).count()) as u64;
-        let schema =
-            Schema { registry: Registry::read(&catalog, instance, &Access::default())?, version };
+        let registry = Registry::read(&catalog, instance, &Access::default())?;
+        let schema = Schema { registry, version, edition: serial::next() };
         let limbo = Limbo::restore(consensus_meta.summary.as_ref(), &vclock);
         let database = Self::settled(instance, catalog, schema, vclock, limbo);
         Ok(Self { vote: consensus_meta.vote, ..database.with_versions(versions) })
@@ -187,6 +196,8 @@ impl Database {
             moving_buckets: None,
             builds: Builds::default(),
             retired: Vec::new(),
+            observer: None,
+            is_writing: false,
         }
     }
 
@@ -242,6 +253,21 @@ impl Database {
 
     pub fn schema_version(&self, visibility: Visibility) -> u64 {
         self.schema(visibility).version
+    }
+
+    /// It differs after any change to a definition, a user or a member, pending or not.
+    #[inline]
+    pub fn schema_edition(&self) -> u64 {
+        self.schema.edition
+    }
+
+    #[inline]
+    pub fn has_pending(&self) -> bool {
+        self.pending.iter().next().is_some()
+    }
+
+    pub fn space(&self, id: SpaceId) -> Result<&Space> {
+        self.catalog.space(id)
     }
 
     pub fn access(&self, visibility: Visibility) -> &Access {
@@ -424,7 +450,11 @@ impl Database {
         let (space, (old, new)) = (self.catalog.space(space)?, self.pending.tuples_at(change));
         let mut rows =
             old.into_iter().chain(new).filter_map(|it| buckets.get(index.bucket_of(space, it)?));
-        match rows.find(|row| !row.status.is_writable() && !writer.quota.may_move_buckets) {
+        // A transfer waits in this state for the calls that have begun.
+        let is_held = |row: &Bucket| {
+            row.status == Status::Readonly && writer.quota.held_bucket == Some(row.id)
+        };
+        match rows.find(|row| !row.status.is_writable() && !writer.quota.may_move_buckets && !is_held(row)) {
             None => Ok(()),
             Some(row) => Err(Code::UNSUPPORTED.error(format!(
                 "The tuple is in bucket {}, which is {}; write it through a router, with that bucket id",
@@ -474,12 +504,15 @@ impl Database {
             if space == system::INDEX {
                 self.check_memory(source, memory_before)?;
             }
-            self.schema.version += u64::from(space != system::TRUNCATE);
+            if space != system::TRUNCATE {
+                (self.schema.version, self.schema.edition) =
+                    (self.schema.version + 1, serial::next());
+            }
         } else if Registry::depends_on(space) && old.or(new).is_some() {
             let registry =
                 Registry::read(&self.catalog, self.instance, &self.schema.registry.access)?;
             change.check_registry(&registry)?;
-            self.schema.registry = registry;
+            (self.schema.registry, self.schema.edition) = (registry, serial::next());
             // The views show a user more or less after a grant, so clients must load them again.
             self.schema.version += u64::from(space == system::PRIV);
             if let (system::SEQUENCE, Some(dropped), None) = (space, old, new) {

@@ -116,7 +116,10 @@ impl Database {
                     new: new.as_ref(),
                 })
             }
-            Change::Space { .. } | Change::Sequence { .. } | Change::Fixup(_) => None,
+            Change::Space { .. }
+            | Change::Sequence { .. }
+            | Change::Fixup(_)
+            | Change::Observed(_) => None,
         });
         undone.collect::<Vec<_>>().into_iter().rev()
     }

@@ -68,7 +68,9 @@ impl Lookahead<'_> {
     }
 }
 
-fn transactions<'a>(statements: &'a [Statement<'a>]) -> impl Iterator<Item = &'a [Statement<'a>]> {
+pub(super) fn transactions<'a>(
+    statements: &'a [Statement<'a>],
+) -> impl Iterator<Item = &'a [Statement<'a>]> {
     statements.split_inclusive(|statement| statement.row.header.ends_transaction())
 }
 

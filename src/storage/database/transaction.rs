@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use foldhash::quality::RandomState;
 
 use super::forks::{ForkCell, Share, TransactionMemory, lock};
-use super::{Before, Database, Schema, Visibility};
+use super::{Atomic, Before, Database, Observer, Schema, Visibility};
 use crate::proto::reply::{Data, Reply};
 use crate::proto::{
     After, Code, Dml, Error, ReplicaId, Result, Select, SpaceId, SyncId, Timestamp, UserId, Wait,
@@ -43,7 +43,7 @@ pub struct Transaction {
 
 /// All that a transaction holds.
 pub(super) struct Fork {
-    database: Box<Database>,
+    pub database: Box<Database>,
     /// The spaces as they were before its first statement.
     base: SpaceMap,
     base_schema: Schema,
@@ -53,12 +53,25 @@ pub(super) struct Fork {
     /// Its schema is no longer the real one's.
     has_changed_schema: bool,
     hasher: RandomState,
+    savepoints: usize,
+    pub observer: Option<Observer>,
 }
 
 /// A statement, and the hash of what it showed the client.
 enum Step {
-    Read { user: UserId, select: Select<'static>, seen: u64 },
-    Write { writer: Writer, dml: Dml<'static>, seen: u64 },
+    Read {
+        user: UserId,
+        select: Select<'static>,
+        seen: u64,
+    },
+    Write {
+        writer: Writer,
+        dml: Dml<'static>,
+        seen: u64,
+    },
+    Savepoint,
+    /// Goes back to the savepoint with this number.
+    RollBack(usize),
 }
 
 /// A refusal that depends on rights and limits, not on the data, and so shows nothing of it.
@@ -110,6 +123,8 @@ impl Transaction {
                     has_writes: false,
                     has_changed_schema: false,
                     hasher: RandomState::default(),
+                    savepoints: 0,
+                    observer: None,
                 })
             }
         };
@@ -139,23 +154,19 @@ impl Transaction {
         select: &Select,
         reply: &mut Data,
     ) -> Result<()> {
-        check_current_rights(database, user, Privileges::READ, select.space)?;
         let mut fork = lock(self.prepare(database, visibility, Share::grow)?);
-        fork.as_mut().ok_or_else(aborted_for_memory)?.select(user, select, reply)
+        fork.as_mut().ok_or_else(aborted_for_memory)?.select(database, user, select, reply)
     }
 
-    pub fn write(
+    /// Makes the statements that `work` gives to `atomic` a part of this transaction.
+    pub fn enter<T>(
         &mut self,
-        database: &mut Database,
+        atomic: Atomic,
         visibility: Visibility,
-        dml: &Dml,
-        writer: Writer,
-        origin: &Result<ReplicaId>,
-        now: Timestamp,
-    ) -> Result<Option<Tuple>> {
-        check_current_rights(database, writer.user, Privileges::WRITE, dml.space)?;
-        let mut fork = lock(self.prepare(database, visibility, Share::grow_for_write)?);
-        fork.as_mut().ok_or_else(aborted_for_memory)?.write(database, dml, writer, origin, now)
+        work: impl FnOnce(&mut Atomic) -> Result<T>,
+    ) -> Result<T> {
+        let mut fork = lock(self.prepare(atomic.database, visibility, Share::grow_for_write)?);
+        work(&mut Atomic { fork: Some(fork.as_mut().ok_or_else(aborted_for_memory)?), ..atomic })
     }
 
     pub fn has_writes(&self) -> bool {
@@ -170,9 +181,12 @@ impl Transaction {
         now: Timestamp,
     ) -> Result<()> {
         let Some(cell) = &self.fork else { return Ok(()) };
-        let fork = lock(cell).take().ok_or_else(aborted_for_memory)?;
+        let mut fork = lock(cell).take().ok_or_else(aborted_for_memory)?;
         // What a transaction without writes saw was true when its fork was made.
         if !fork.has_writes {
+            if let Some(observer) = &mut fork.observer {
+                observer.end(true);
+            }
             return Ok(());
         }
         fork.commit(database, self.is_synchronous, origin, now)
@@ -180,7 +194,37 @@ impl Transaction {
 }
 
 impl Fork {
-    fn select(&mut self, user: UserId, select: &Select, reply: &mut Data) -> Result<()> {
+    /// Gives a copy to go back to, and its number.
+    pub fn save(&mut self) -> Result<(Box<Database>, usize)> {
+        self.share.grow_for_write(size_of::<Step>() + size_of::<super::Savepoint>())?;
+        self.steps.push(Step::Savepoint);
+        self.savepoints += 1;
+        Ok((self.database.fork(Visibility::Latest).into(), self.savepoints - 1))
+    }
+
+    pub fn restore(&mut self, copy: &Database, number: usize) {
+        *self.database = copy.fork(Visibility::Latest);
+        self.steps.push(Step::RollBack(number));
+    }
+
+    /// The value comes from the real sequence, or any two transactions that use it would conflict.
+    pub fn complete<'a>(
+        &mut self,
+        database: &mut Database,
+        dml: &Dml<'a>,
+        user: UserId,
+    ) -> Result<Option<Dml<'a>>> {
+        if self.has_changed_schema { &mut *self.database } else { database }.complete(dml, user)
+    }
+
+    pub fn select(
+        &mut self,
+        database: &Database,
+        user: UserId,
+        select: &Select,
+        reply: &mut Data,
+    ) -> Result<()> {
+        check_current_rights(database, user, Privileges::READ, select.space)?;
         let after = select.after.as_deref();
         let after = after.map_or(0, |(After::Position(bytes) | After::Tuple(bytes))| bytes.len());
         self.share.grow(size_of::<Step>() + select.key.len() + after)?;
@@ -190,28 +234,26 @@ impl Fork {
         Ok(())
     }
 
-    fn write(
+    /// Gives the old tuple and the new.
+    pub fn write(
         &mut self,
         database: &mut Database,
         dml: &Dml,
         writer: Writer,
         origin: &Result<ReplicaId>,
         now: Timestamp,
-    ) -> Result<Option<Tuple>> {
-        let fork = &mut *self.database;
-        fork.check_order(dml, || self.has_writes)?;
+    ) -> Result<(Option<Tuple>, Option<Tuple>)> {
+        check_current_rights(database, writer.user, Privileges::WRITE, dml.space)?;
+        self.database.check_order(dml, || self.has_writes)?;
         let (dml, size) = dml.detached();
         self.share.grow_for_write(size_of::<Step>() + 2 * size + WRITE_SIZE)?;
-        fork.admit(&dml, writer.user, origin)?;
-        // The value comes from the real sequence, or any two transactions that use it would conflict.
-        let completed = if self.has_changed_schema {
-            fork.complete(&dml, writer.user)?
-        } else {
-            database.complete(&dml, writer.user)?
-        };
-        let dml = completed.unwrap_or(dml);
-        let written =
-            fork.write(&dml, writer, origin, now).map(|answer| fork.tuple(answer).cloned());
+        self.database.admit(&dml, writer.user, origin)?;
+        let dml = self.complete(database, &dml, writer.user)?.unwrap_or(dml);
+        let fork = &mut *self.database;
+        let written = fork.write(&dml, writer, origin, now);
+        let seen = write_hash(written.as_ref().map(|answer| fork.tuple(*answer)), &self.hasher);
+        let written = written.map(|answer| fork.tuples(answer));
+        let written = written.map(|(old, new)| (old.cloned(), new.cloned()));
         // A short update of a long tuple makes another long one, and the commit holds all of them at once.
         if matches!(dml.write, Write::Update { .. } | Write::Upsert { .. }) {
             self.share.grow_for_write(fork.displaced_size()).inspect_err(|_| fork.roll_back())?;
@@ -220,7 +262,7 @@ impl Fork {
         if !written.as_ref().is_err_and(is_refusal) {
             self.has_writes = true;
             self.has_changed_schema |= system::contains(dml.space);
-            self.steps.push(Step::Write { writer, dml, seen: write_hash(&written, &self.hasher) });
+            self.steps.push(Step::Write { writer, dml, seen });
         }
         written
     }
@@ -235,6 +277,7 @@ impl Fork {
             let (user, space) = match step {
                 Step::Read { user, select, .. } => (*user, select.space),
                 Step::Write { writer, dml, .. } => (writer.user, dml.space),
+                Step::Savepoint | Step::RollBack(_) => return false,
             };
             let spaces = self.base.get(space).zip(database.catalog.find(space));
             self.database.is_dropped_in(database, user)
@@ -253,13 +296,13 @@ impl Fork {
             |id| !system::contains(id) && self.base.shares(&database.catalog.spaces, id);
         self.steps.retain(|step| match step {
             Step::Read { select, .. } => !(has_same_rights && is_untouched(select.space)),
-            Step::Write { .. } => true,
+            Step::Write { .. } | Step::Savepoint | Step::RollBack(_) => true,
         });
         (self.steps, self.hasher)
     }
 
     fn commit(
-        self,
+        mut self,
         database: &mut Database,
         is_synchronous: bool,
         origin: &Result<ReplicaId>,
@@ -270,6 +313,7 @@ impl Fork {
                 "Transaction has been aborted by conflict: the schema has changed; run it again",
             ));
         }
+        let (observer, mut savepoints) = (self.observer.take(), Vec::new());
         let (steps, hasher) = self.into_steps_to_repeat(database);
         let time_limit = MAX_COMMIT_TIME + TIME_PER_STATEMENT * steps.len() as u32;
         let mut deadline = Instant::now() + time_limit;
@@ -287,6 +331,14 @@ impl Fork {
                     )));
                 }
                 let is_same = match step {
+                    Step::Savepoint => {
+                        savepoints.push(database.savepoint());
+                        true
+                    }
+                    Step::RollBack(number) => {
+                        database.roll_back_to(&savepoints[*number]);
+                        true
+                    }
                     Step::Read { user, select, seen } => {
                         read_again(database, *user, select, &hasher) == Some(*seen)
                     }
@@ -295,9 +347,9 @@ impl Fork {
                         let build = system::contains(dml.space).then(Instant::now);
                         let written = database.write_within(dml, *writer, origin, now);
                         deadline += build.map(|started| started.elapsed()).unwrap_or_default();
-                        match written.map(|(answer, _)| database.tuple(answer).cloned()) {
-                            Err(error) if is_refusal(&error) => return Err(error),
-                            written => write_hash(&written, &hasher) == *seen,
+                        match written.as_ref().map(|(answer, _)| database.tuple(*answer)) {
+                            Err(error) if is_refusal(error) => return Err(error.clone()),
+                            written => write_hash(written, &hasher) == *seen,
                         }
                     }
                 };
@@ -310,7 +362,10 @@ impl Fork {
             })
         });
         match repeated {
-            Ok(()) => database.bundle_from(start, least, before),
+            Ok(()) => {
+                database.observer = observer;
+                database.bundle_from(start, least, before)
+            }
             Err(_) => {
                 database.journal.vclock = vclock;
                 database.rewind_versions();
@@ -354,11 +409,6 @@ fn read_hash(reply: &Data, hasher: &RandomState) -> u64 {
     hasher.hash_one((reply.values(), &reply.position))
 }
 
-fn write_hash(written: &Result<Option<Tuple>>, hasher: &RandomState) -> u64 {
-    hasher.hash_one(
-        written
-            .as_ref()
-            .map(|tuple| tuple.as_ref().map(Tuple::bytes))
-            .map_err(|error| error.code.0),
-    )
+fn write_hash(written: Result<Option<&Tuple>, &Error>, hasher: &RandomState) -> u64 {
+    hasher.hash_one(written.map(|tuple| tuple.map(Tuple::bytes)).map_err(|error| error.code.0))
 }

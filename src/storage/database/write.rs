@@ -14,7 +14,10 @@ use crate::storage::update::Dialect;
 
 /// Stands for the tuple that a write is answered with; see [`Database::tuple`].
 #[derive(Debug, Clone, Copy)]
-pub struct Answer(Option<ChangeCount>);
+pub struct Answer {
+    change: Option<ChangeCount>,
+    is_shown: bool,
+}
 
 impl Database {
     /// Carries out a client's write. `origin` is the id under which this node may write replicated
@@ -91,15 +94,21 @@ impl Database {
             };
             sequel.unwrap_or(row)
         });
-        Ok((Answer(change.filter(|_| !matches!(dml.write, Write::Upsert { .. }))), row))
+        Ok((Answer { change, is_shown: !matches!(dml.write, Write::Upsert { .. }) }, row))
     }
 
     /// The tuple that a write is answered with: the new one, or the one that it deleted. The write
     /// must still be pending.
     #[inline]
-    pub fn tuple(&self, Answer(change): Answer) -> Option<&Tuple> {
-        let (old, new) = self.pending.tuples_at(change?);
-        new.or(old)
+    pub fn tuple(&self, answer: Answer) -> Option<&Tuple> {
+        let (old, new) = self.tuples(answer);
+        new.or(old).filter(|_| answer.is_shown)
+    }
+
+    /// Gives the old tuple and the new.
+    #[inline]
+    pub(super) fn tuples(&self, Answer { change, .. }: Answer) -> (Option<&Tuple>, Option<&Tuple>) {
+        change.map_or((None, None), |change| self.pending.tuples_at(change))
     }
 
     /// Checks that `user` may make this write now. If it is logged, returns under which origin, and what it

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::BitOr;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 
 use super::{Options, Sequence, SpaceDef, identifier};
@@ -69,7 +69,7 @@ pub enum Object {
     Sequence(Option<SequenceId>),
     User(Option<UserId>),
     Role(Option<UserId>),
-    /// Lua and SQL, which no request here can reach.
+    /// Lua and SQL, which have no ids.
     Other,
 }
 
@@ -121,6 +121,26 @@ pub struct Grant {
     pub grantee: UserId,
     pub object: Object,
     pub privileges: Privileges,
+    lua: Option<LuaRight>,
+}
+
+/// What a grant of `lua_eval` or `lua_call` allows.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+enum LuaRight {
+    Eval,
+    /// Without a name, every global that is not built in.
+    Call(Option<Vec<u8>>),
+}
+
+/// A name that starts with one of these is built in, and would give more than the application's own functions.
+const BUILT_IN_GLOBALS: &str = "_G _TARANTOOL _VERSION arg assert bit box collectgarbage coroutine debug dofile \
+    dostring error gcinfo getfenv getmetatable io ipairs jit load loadfile loadstring math misc module newproxy next os \
+    package pairs pcall print rawequal rawget rawset require select setfenv setmetatable string table tonumber \
+    tonumber64 tostring type unpack utf8 vshard xpcall";
+
+pub fn is_built_in(function: &str) -> bool {
+    let global = function.split(['.', ':', '[']).next().unwrap_or_default().trim();
+    global.is_empty() || BUILT_IN_GLOBALS.split(' ').any(|name| name == global)
 }
 
 impl Grant {
@@ -146,7 +166,13 @@ impl Grant {
                 );
             }
         };
-        Ok(Self { grantor, grantee, object, privileges: Privileges(reader.uint()?) })
+        let lua = match (kind, tuple.field(3)) {
+            ("lua_eval", _) => Some(LuaRight::Eval),
+            ("lua_call", Token::Str(name @ [_, ..])) => Some(LuaRight::Call(Some(name.into()))),
+            ("lua_call", _) => Some(LuaRight::Call(None)),
+            _ => None,
+        };
+        Ok(Self { grantor, grantee, object, privileges: Privileges(reader.uint()?), lua })
     }
 }
 
@@ -177,6 +203,7 @@ struct User {
     password: Option<PasswordHash>,
     /// Its own and those of its roles.
     rights: HashMap<Object, Privileges>,
+    lua_rights: HashSet<LuaRight>,
     /// This is kept apart because most checks end here.
     universe: Privileges,
 }
@@ -228,7 +255,11 @@ impl Access {
             };
             let mut holders = vec![*id];
             while let Some(holder) = holders.pop() {
-                for Grant { object, privileges, .. } in grants.get(&holder).into_iter().flatten() {
+                for Grant { object, privileges, lua, .. } in
+                    grants.get(&holder).into_iter().flatten()
+                {
+                    user.lua_rights
+                        .extend(lua.clone().filter(|_| privileges.contains(Privileges::EXECUTE)));
                     let held = user.rights.entry(*object).or_default();
                     // A role is expanded once, so a loop of roles ends.
                     if let Object::Role(Some(role)) = object
@@ -374,8 +405,41 @@ impl Access {
             Object::Function(function.map(|function| function.id)),
             function.map(|function| function.owner),
         );
-        self.check(user, Privileges::EXECUTE, Owned { object, owner, name })?;
+        self.check(user, Privileges::EXECUTE, Owned { object, owner, name }).or_else(|denial| {
+            let is_granted = function.is_none()
+                && (self.holds(user, &LuaRight::Call(Some(name.into())))
+                    || !is_built_in(name) && self.holds(user, &LuaRight::Call(None)));
+            if is_granted { Ok(()) } else { Err(denial) }
+        })?;
         Ok(function.filter(|function| function.is_setuid).map_or(user, |function| function.owner))
+    }
+
+    pub fn has_function(&self, name: &str) -> bool {
+        self.functions.contains_key(name)
+    }
+
+    pub fn check_eval(&self, user: UserId) -> Result<()> {
+        let checked = self.check_universe(user, Privileges::EXECUTE);
+        checked
+            .or_else(|denial| if self.holds(user, &LuaRight::Eval) { Ok(()) } else { Err(denial) })
+    }
+
+    fn holds(&self, user: UserId, right: &LuaRight) -> bool {
+        let holds = |user: &User| {
+            user.universe.contains(Privileges::USAGE) && user.lua_rights.contains(right)
+        };
+        self.user(user).is_ok_and(holds)
+    }
+
+    /// Gives the user of this name, if that may have a session.
+    pub fn named(&self, name: &str) -> Result<Account> {
+        let found = self.users.iter().find(|(_, user)| user.name == name && !user.is_role);
+        let (id, user) =
+            found.ok_or_else(|| Code::NO_SUCH_USER.error(format!("User '{name}' is not found")))?;
+        match user.universe.contains(Privileges::SESSION) {
+            true => self.account(*id),
+            false => Err(denied(Privileges::SESSION, "universe", "", user)),
+        }
     }
 
     #[inline]

@@ -10,7 +10,7 @@ mod space_def;
 pub mod system;
 
 pub use super::collation::Collation;
-pub use access::{Access, Account, Grant, Object, Owned, Privileges};
+pub use access::{Access, Account, Grant, Object, Owned, Privileges, is_built_in};
 pub use index_def::{IndexDef, IndexKind};
 pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};
 pub use sequence::{Binding, Sequence, integer};

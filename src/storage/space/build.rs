@@ -35,6 +35,7 @@ pub enum Requester {
     Connection(u64),
     /// The host or a peer.
     Token(u64),
+    Fiber(u64),
 }
 
 pub struct Build {

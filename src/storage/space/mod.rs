@@ -120,6 +120,10 @@ impl Space {
         self.serial == later.serial
     }
 
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
     pub fn uses_collation(&self, id: u32) -> bool {
         let indexes = self.index_defs();
         let mut parts = indexes.iter().flat_map(|index| &index.parts);

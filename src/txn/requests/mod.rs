@@ -6,9 +6,11 @@
 //! is in a stream: one connection often carries many callers.
 
 mod cost;
+mod scripted;
 mod sharded;
 mod tally;
 
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
@@ -18,6 +20,7 @@ use super::executor::{self, Executor};
 use super::held::Held;
 use super::input::Suspension;
 use super::scans::Scan;
+use super::scripts::{self, Cause};
 use super::{Attachment, Call, Caller, Effect, Environment, Execute, Executed};
 use crate::proto::comparison::{COMPARE, REPAIR};
 use crate::proto::replication::Attach;
@@ -53,6 +56,9 @@ struct BatchRun<'a> {
     /// How many requests are answered by `replies`, or need no answer from here.
     answered: usize,
     held: Held,
+    /// So many requests have started a fiber, and whether any of those has written.
+    calls: usize,
+    has_called_write: bool,
     attachment: Option<Attachment>,
     /// The calls that other actors are to answer.
     forwarded: Vec<Effect>,
@@ -80,6 +86,8 @@ pub(super) fn serve(
         caller,
         replies: buffer(),
         answered: 0,
+        calls: 0,
+        has_called_write: false,
         attachment: None,
         forwarded: Vec::new(),
         rules: None,
@@ -87,20 +95,22 @@ pub(super) fn serve(
         tally: Tally::default(),
         scan: None,
     };
-    let served = run.serve_all(&requests, deadline);
+    let served = if run.is_admitted() { run.serve_all(&requests, deadline) } else { 0 };
     let BatchRun {
         data,
         mut caller,
         replies,
         answered,
         held,
+        calls,
+        has_called_write,
         attachment,
         forwarded,
         tally,
         scan,
         ..
     } = run;
-    if let Some(data) = data.ok().filter(|_| !held.is_empty()) {
+    if let Some(data) = data.ok().filter(|_| !held.is_empty() || has_called_write) {
         caller.last_held = data.commits.next_batch();
         if held.starts_unqueued(&data.database) {
             caller.last_unqueued = caller.last_held;
@@ -108,7 +118,8 @@ pub(super) fn serve(
     }
     env.resources().meters.requests.add(&tally);
     let (rest, held_size) = (requests.after(served), held.replies.len());
-    let executed = Box::new(Executed { caller, replies, answered, held_size, rest, attachment });
+    let executed =
+        Box::new(Executed { caller, replies, answered, calls, held_size, rest, attachment });
     let last = match scan {
         Some(scan) => Effect::Scan(scan, executed),
         None => Effect::Executed(executed),
@@ -149,6 +160,7 @@ impl BatchRun<'_> {
                 served += 1;
                 if self.scan.is_some()
                     || self.replies.len() + self.held.replies.len() >= MAX_REPLIES_PER_TURN
+                    || self.calls > 0 && self.size_of_outbox() >= MAX_REPLIES_PER_TURN
                     || !cost::is_quick(request) && self.env.now() >= deadline
                 {
                     return served;
@@ -243,6 +255,9 @@ impl BatchRun<'_> {
 
     fn run(&mut self, command: &mut Command, context: Context) -> Result<()> {
         let reply = context.reply;
+        if self.caller.streams.has_lent() && self.suspend_for_stream(&context) {
+            return Ok(());
+        }
         if context.names.is_some_and(|names| names.has_wide_decimal)
             && self.data()?.dialect().precision() == Precision::Narrow
         {
@@ -269,7 +284,15 @@ impl BatchRun<'_> {
             }
             Command::Watch(..) => unreachable!("a session answers these itself"),
             Command::Ping => reply.ok(self.answer()),
-            Command::Id => reply.features(self.answer()),
+            Command::Id { takes_errors } => {
+                self.caller.takes_errors = *takes_errors;
+                reply.features(self.answer())
+            }
+            Command::Eval { code, arguments } => {
+                let (user, account) = (user?, self.caller.account);
+                self.data()?.database.access(Visibility::Committed).check_eval(user)?;
+                self.call_script((scripts::Code::Text(code), arguments), account, None, &context)?
+            }
             Command::Vote => {
                 let mut ballot = self.env.ballot();
                 if let Ok(data) = &self.data {
@@ -284,12 +307,17 @@ impl BatchRun<'_> {
                 reply.with_body(self.answer(), |out| ballot.encode_body(out));
             }
             Command::Login(login) => {
-                let salt = self.caller.salt.clone();
-                let data = self.data()?;
+                let data = self.data.as_deref_mut().map_err(|refusal| refusal.clone())?;
                 let access = data.database.access(Visibility::Committed);
-                self.caller.account =
-                    access.log_in(login, &salt, data.storage_role.login.as_ref())?;
-                reply.ok(self.answer());
+                let account =
+                    access.log_in(login, &self.caller.salt, data.storage_role.login.as_ref());
+                match data.review_login(&self.caller, &login.user, &account) {
+                    Poll::Pending => self.caller.suspension = Some(Suspension::Verdict),
+                    Poll::Ready(verdict) => {
+                        self.caller.account = verdict.and(account)?;
+                        reply.ok(self.answer());
+                    }
+                }
             }
             Command::Call { function, arguments } => {
                 match self.env.hooks().procedures.get(function) {
@@ -302,7 +330,13 @@ impl BatchRun<'_> {
                     None if function.starts_with("vshard.") => {
                         self.pass_to_sharder(function, arguments, reply)?
                     }
-                    None => self.call(function, arguments, reply)?,
+                    None if Call::is_built_in(function) => self.call(function, arguments, reply)?,
+                    None => {
+                        let access = self.data()?.database.access(Visibility::Committed);
+                        let effective = access.account(access.check_call(user?, function)?)?;
+                        let code = scripts::Code::Function(function);
+                        self.call_script((code, arguments), effective, None, &context)?
+                    }
                 }
             }
             Command::Attach(request) => {
@@ -363,7 +397,7 @@ impl BatchRun<'_> {
         }
         let has_pending =
             self.data.as_ref().is_ok_and(|data| data.commits.is_pending(self.caller.last_held));
-        if has_pending || !self.held.is_empty() {
+        if has_pending || !self.held.is_empty() || self.has_called_write {
             Visibility::Latest
         } else {
             Visibility::Committed
@@ -382,8 +416,9 @@ impl BatchRun<'_> {
         data.check_direct_write(dml)?;
         let transaction = self.caller.streams.current(context.stream, data)?;
         let (stands_alone, requester) = (transaction.is_none(), Some(self.caller.session.into()));
-        let written =
-            Executor { data, user, visibility: own, transaction, requester }.write(dml, rules);
+        let cause = Cause::Client(&self.caller.client);
+        let written = Executor { data, user, visibility: own, transaction, requester, cause }
+            .write(dml, rules);
         let visibility = match &written {
             Err(error) if error.code == Code::SUSPENDED => return Err(error.clone()),
             _ if !stands_alone => own,
@@ -420,7 +455,8 @@ impl BatchRun<'_> {
         let out = if is_held { &mut self.held.replies } else { &mut self.replies };
         let reply =
             Reply { schema_version: data.database.schema_version(visibility), ..context.reply };
-        let executor = Executor { data, user, visibility, transaction, requester };
+        let executor =
+            Executor { data, user, visibility, transaction, requester, cause: Cause::Local };
         match reply.try_data(out, |out| executor.select(select, out)) {
             Ok(()) => {}
             Err(error) if error.code == Code::SUSPENDED => return Err(error),
@@ -504,9 +540,13 @@ impl BatchRun<'_> {
                 "calling a procedure within a transaction: it is one itself",
             ));
         }
-        let result = data.transact(user, format_args!("the procedure '{name}'"), |transaction| {
-            procedure(transaction, arguments)
-        });
+        let (rules, cause) = (WriteRules::of(data), Cause::Client(&self.caller.client));
+        let result = data.transact_under(
+            &rules,
+            (user, cause),
+            format_args!("the procedure '{name}'"),
+            |transaction| procedure(transaction, arguments),
+        );
         let reply = Reply {
             schema_version: data.database.schema_version(Visibility::Latest),
             ..context.reply
@@ -521,7 +561,7 @@ impl BatchRun<'_> {
 
     fn call(&mut self, function: &str, arguments: &[u8], reply: Reply) -> Result<()> {
         // While the node loads there are no users yet, and its operator most needs to look and to steer.
-        let (user, is_operator) = (self.user()?, self.caller.is_operator);
+        let (user, is_operator) = (self.user()?, self.caller.client.is_operator);
         match self.data() {
             Ok(data) => {
                 let access = data.database.access(Visibility::Committed);

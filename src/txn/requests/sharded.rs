@@ -12,6 +12,7 @@ use crate::txn::Call;
 use crate::txn::data::WriteRules;
 use crate::txn::routed::Invocation;
 use crate::txn::routed::{Function, Rights};
+use crate::txn::scripts::{self, Cause};
 
 const TRUE: &[u8] = &[0xc3];
 const FALSE: &[u8] = &[0xc2];
@@ -67,7 +68,7 @@ impl BatchRun<'_> {
         reply: Reply,
     ) -> Result<()> {
         // A replica that waits for its master has no users yet.
-        let is_steering = self.caller.is_operator && function == "vshard.storage.cfg";
+        let is_steering = self.caller.client.is_operator && function == "vshard.storage.cfg";
         let rights = if is_steering { Rights::ADMIN } else { self.check_shard_call(function)? };
         let (function, arguments) = (function.to_owned(), arguments.to_vec());
         self.forward(reply, Call::Vshard { function, arguments, rights });
@@ -99,10 +100,29 @@ impl BatchRun<'_> {
                 _ => function.map_err(Failure::Threw),
             }
         };
-        let admitted = admit();
+        let admitted = match admit() {
+            Ok(Function::Script(name, arguments)) => {
+                let bucket = self.env.resources().bucket_refs.take(routed.bucket, routed.mode);
+                let started = data.account_for_routed(rights, name).and_then(|effective| {
+                    self.call_script(
+                        (scripts::Code::Function(name), arguments),
+                        effective,
+                        Some(bucket),
+                        context,
+                    )
+                });
+                let Err(error) = started else { return Ok(()) };
+                context.reply.data(self.answer(), |results| {
+                    put_routed_results(results, |_| Err(error.into()))
+                });
+                return Ok(());
+            }
+            admitted => admitted,
+        };
         let is_held = visibility == Visibility::Latest && admitted.is_ok();
         let out = if is_held { &mut self.held.replies } else { &mut self.replies };
-        let call = Invocation { rights, mode: routed.mode, rules, visibility, requester };
+        let cause = Cause::Client(&self.caller.client);
+        let call = Invocation { rights, mode: routed.mode, rules, visibility, requester, cause };
         context.reply.try_data(out, |results| {
             put_routed_results(results, |results| Ok(data.invoke(admitted?, call, results)?))
         })?;

@@ -21,7 +21,7 @@ impl Tally {
                 Write::Upsert { .. } => 4,
                 Write::Delete { .. } | Write::DeleteRange { .. } => 5,
             },
-            Command::Call { .. } => 6,
+            Command::Call { .. } | Command::Eval { .. } => 6,
             _ => 7,
         }] += 1;
     }

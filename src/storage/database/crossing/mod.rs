@@ -63,7 +63,7 @@ impl Outcome {
 }
 
 /// A NOP has no body, so a row that must carry metadata and change nothing deletes a key that is never there.
-fn carrier() -> Dml<'static> {
+pub(super) fn carrier() -> Dml<'static> {
     Dml::delete(system::SCHEMA, encoded(|out| out.array(1).str("")))
 }
 

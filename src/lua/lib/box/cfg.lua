@@ -1,0 +1,224 @@
+-- box.cfg: starting the node, and changing its options.
+
+local native, import = ...
+local runtime = import('runtime')
+local errors = import('box/error')
+local ctl = import('box/ctl')
+local log = import('log')
+local codes = errors.codes
+
+-- Each old name has its new one, and perhaps a conversion.
+local OLD_NAMES = {
+    slab_alloc_arena = {'memtx_memory', function(gib) return gib * 2 ^ 30 end},
+    slab_alloc_maximal = {'memtx_max_tuple_size'},
+    snap_dir = {'memtx_dir'},
+    logger = {'log'},
+    logger_nonblock = {'log_nonblock'},
+    snapshot_count = {'checkpoint_count'},
+    snapshot_period = {'checkpoint_interval'},
+    replication_source = {'replication'},
+    panic_on_snap_error = {'force_recovery', function(panics) return not panics end},
+    panic_on_wal_error = {'force_recovery', function(panics) return not panics end},
+    election_fencing_enabled = {'election_fencing_mode', function(is_on) return is_on and 'soft' or 'off' end},
+}
+-- These are for the process, and have effect only if the script has that to itself.
+local LOG_OPTIONS = {log = 'log', log_level = 'level', log_format = 'format', log_modules = 'modules'}
+local PLACES = {work_dir = true, memtx_dir = true, wal_dir = true, pid_file = true, username = true}
+-- Scripts read these, though the node has no such options.
+local SHOWN = {memtx_use_mvcc_engine = false, too_long_threshold = 0.5, background = false, txn_isolation = 'best-effort'}
+
+local cfg = {is_called = false}
+local values = {}
+-- This has what scripts have set, as they spelled it, and what the node showed for that at the time.
+local given, shown_then = {}, {}
+local pid_file
+
+local function is_same(left, right)
+    if type(left) ~= 'table' or type(right) ~= 'table' then
+        return type(left) ~= 'table' and type(right) ~= 'table' and tostring(left) == tostring(right)
+    end
+    for _, pair in ipairs({{left, right}, {right, left}}) do
+        for key, value in pairs(pair[1]) do
+            if not is_same(value, pair[2][key]) then
+                return false
+            end
+        end
+    end
+    return true
+end
+
+-- A client may have changed an option too, so the node has the last word.
+function cfg.refresh()
+    local shown = native.options()
+    for name in pairs(values) do
+        values[name] = nil
+    end
+    shown.memtx_dir, shown.wal_dir, shown.vinyl_dir = shown.data_dir, shown.data_dir, shown.data_dir
+    shown.log_level = log.cfg.level
+    for _, layer in ipairs({SHOWN, shown}) do
+        for name, value in pairs(layer) do
+            values[name] = value
+        end
+    end
+    for name, value in pairs(given) do
+        if shown_then[name] == nil or is_same(shown_then[name][1], shown[name]) then
+            values[name] = value
+        end
+    end
+end
+
+local function remember(options)
+    local shown = native.options()
+    for name, value in pairs(options) do
+        given[name] = nil
+        if value ~= nil then
+            given[name] = runtime.globals.table.deepcopy(value)
+        end
+        shown_then[name] = native.option_kind(name) and not LOG_OPTIONS[name] and {shown[name]} or nil
+    end
+    cfg.refresh()
+end
+
+local function renamed(options)
+    local all = {}
+    for name, value in pairs(options == nil and {} or import('box/arguments').check(options, 'cfg', 'table')) do
+        local new = OLD_NAMES[name] or {name}
+        if not (PLACES[new[1]] or LOG_OPTIONS[new[1]] or native.option_kind(tostring(new[1])) or native.inapplicable(tostring(new[1]))) then
+            errors.raise(codes.CFG, name, 'unexpected option')
+        end
+        if new[2] then
+            value = new[2](value)
+        end
+        -- Tarantool takes a share of a gibibyte as it comes.
+        local is_size = type(value) == 'number' and (new[1]:find('memory$') or new[1]:find('size$'))
+        all[new[1]] = is_size and math.floor(value) or value
+    end
+    return all
+end
+
+local function report(ignored, reason)
+    if #ignored > 0 then
+        table.sort(ignored)
+        log.info('box.cfg has %s, which %s', table.concat(ignored, ', '), reason)
+    end
+end
+
+-- Sorts the options into the node's and the log's.
+local function split(options)
+    local own, for_log, ignored = setmetatable({}, runtime.map_mt), {}, {}
+    for name, value in pairs(options) do
+        if LOG_OPTIONS[name] then
+            for_log[LOG_OPTIONS[name]] = value ~= nil and value or nil
+        elseif native.option_kind(name) then
+            own[name] = value
+        elseif not PLACES[name] and not is_same(given[name], value) then
+            table.insert(ignored, name)
+        end
+    end
+    return own, for_log, ignored
+end
+
+local function check(name, result, _, problem)
+    return result or errors.raise(codes.CFG, name, problem)
+end
+
+local function prepare_process(options)
+    if options.username ~= nil and options.username ~= 'root' and native.is_root() then
+        errors.raise(codes.CFG, 'username', 'lycosa does not change its user; start it as that user')
+    end
+    if options.work_dir ~= nil then
+        check('work_dir', native.change_directory(options.work_dir))
+    end
+    local directory = options.data_dir or options.memtx_dir or '.'
+    local stray = native.xlogs_elsewhere(options.wal_dir or '.', directory)
+    if stray and stray > 0 and not options.data_dir then
+        errors.raise(codes.CFG, 'wal_dir', ('lycosa keeps its xlogs beside its snapshots; move the xlogs into %s, and make that wal_dir too'):format(directory))
+    end
+    return directory, stray and options.wal_dir
+end
+
+local function write_pid_file(path)
+    local file = io.open(path, 'w') or errors.raise(codes.CFG, 'pid_file', 'cannot write ' .. path)
+    file:write(native.pid())
+    file:close()
+    pid_file = native.absolute_path(path)
+end
+
+function cfg.remove_pid_file()
+    if pid_file then
+        os.remove(pid_file)
+    end
+end
+
+-- A script writes right after box.cfg, so that waits for the peers as Tarantool's does.
+local function await_peers()
+    local timeout = (values.replication_connect_timeout or 0) + (values.replication_sync_timeout or 0)
+    ctl.await(function(status) return status.status ~= 'orphan' end, timeout)
+end
+
+local function start(options)
+    local own, for_log, ignored = split(options)
+    local unused
+    own.data_dir, unused = prepare_process(options)
+    log._configure(for_log)
+    report(ignored, 'lycosa has no use for')
+    if unused then
+        log.warn('the xlogs go to %s, beside the snapshots, and not to wal_dir', own.data_dir)
+    end
+    native.start_node(native.encode(own))
+    cfg.is_called = true
+    if options.pid_file ~= nil then
+        write_pid_file(options.pid_file)
+    end
+    ctl.await(function(status) return status and rawget(runtime.globals.box, 'space') end)
+    remember(options)
+    await_peers()
+end
+
+local function change(options)
+    local own, for_log, ignored = split(options)
+    local is_command, overruled = runtime.is_trusted and native.is_command(), {}
+    for name, value in pairs(options) do
+        local kind = native.option_kind(name)
+        local is_fixed = PLACES[name] or kind and not kind.is_live and not LOG_OPTIONS[name]
+        is_fixed = is_fixed and not (name == 'listen' and runtime.is_trusted and (is_command or not kind.is_given))
+        if is_same(value, values[name]) or value == nil and values[name] == nil then
+            own[name] = nil
+        elseif is_fixed and (is_command or not runtime.is_trusted) then
+            errors.raise(codes.RELOAD_CFG, name)
+        elseif is_fixed or LOG_OPTIONS[name] and not is_command then
+            own[name], options[name] = nil, nil
+            table.insert(overruled, name)
+        end
+    end
+    log._configure(is_command and for_log or {})
+    report(ignored, 'lycosa has no use for')
+    report(overruled, "the node's own options overrule; the data is in " .. values.data_dir)
+    if type(own.listen) ~= 'nil' then
+        native.listen(native.encode({listen = own.listen}))
+        -- The answer comes once the node has taken the change in.
+        native.status()
+        own.listen = nil
+    end
+    if next(own) then
+        ctl.built_in('box.cfg')(own)
+    end
+    remember(options)
+    if not cfg.is_called then
+        cfg.is_called = true
+        await_peers()
+    end
+end
+
+cfg.values = setmetatable(values, {__call = function(_, options) change(renamed(options)) end})
+
+-- This is box.cfg until the node has loaded.
+function cfg.first_call(options)
+    if cfg.is_called then
+        ctl.await(function(status) return status and rawget(runtime.globals.box, 'space') end)
+        return change(renamed(options))
+    end
+    start(renamed(options))
+end
+
+return cfg

@@ -1,0 +1,194 @@
+-- The methods of a space that read and write tuples, and its triggers.
+
+local native, import = ...
+local runtime = import('runtime')
+local errors = import('box/error')
+local triggers = import('triggers')
+local misused = import('box/arguments').misused
+local Index = import('box/index').methods
+local get, insert, replace, update, delete = native.get, native.insert, native.replace, native.update, native.delete
+
+local Space = {}
+
+local function primary(space, method)
+    if type(space) ~= 'table' or not space.index then
+        misused('space', method)
+    end
+    if import('box/objects').is_dropped[space] then
+        errors.raise(errors.codes.NO_SUCH_SPACE, space.name)
+    end
+    return space.index[0]
+end
+
+local function existing_primary(space, method)
+    return primary(space, method) or errors.raise(errors.codes.NO_SUCH_INDEX_ID, 0, space.name)
+end
+
+-- A dropped space has no index, so these cannot reach the next holder of its id.
+local function id_of(space, method)
+    local index = type(space) == 'table' and space.index
+    return index and index[0] and space.id or existing_primary(space, method)
+end
+
+function Space:get(key)
+    return get(id_of(self, 'get'), 0, key)
+end
+
+function Space:insert(tuple)
+    return insert(id_of(self, 'insert'), 0, tuple)
+end
+
+function Space:replace(tuple)
+    return replace(id_of(self, 'replace'), 0, tuple)
+end
+Space.put = Space.replace
+
+function Space:update(key, operations)
+    return update(id_of(self, 'update'), 0, key, operations or errors.illegal('Usage: index:update(key, ops)'))
+end
+
+function Space:upsert(tuple, operations)
+    local id = id_of(self, 'upsert')
+    return native.upsert(id, 0, tuple, operations or errors.illegal('Usage: space:upsert(tuple_key, ops)'))
+end
+
+function Space:delete(key)
+    return delete(id_of(self, 'delete'), 0, key)
+end
+
+function Space:select(key, options)
+    return Index.select(existing_primary(self, 'select'), key, options)
+end
+
+function Space:pairs(key, options)
+    local index = primary(self, 'pairs')
+    if not index then
+        return import('fun').iter({})
+    end
+    return Index.pairs(index, key, options)
+end
+
+function Space:count(key, options)
+    local index = primary(self, 'count')
+    return index and Index.count(index, key, options) or 0
+end
+
+function Space:len()
+    local index = primary(self, 'len')
+    return index and Index.count(index) or 0
+end
+
+function Space:bsize()
+    return primary(self, 'bsize') and native.size(self.id, 0, nil, import('box/index').ITERATORS.ALL) or 0
+end
+
+function Space:truncate()
+    primary(self, 'truncate')
+    native.truncate(self.id)
+end
+
+function Space:auto_increment(tuple)
+    local last = Index.max(existing_primary(self, 'auto_increment'))
+    table.insert(tuple, 1, last and last[1] + 1 or 1)
+    return insert(self.id, 0, tuple)
+end
+
+function Space:frommap(map, options)
+    if type(self) ~= 'table' or type(map) ~= 'table' then
+        errors.illegal('Usage: space:frommap(map, opts)')
+    end
+    local format, positions, fields = import('box/objects').formats[self], {}, {}
+    for position, name in ipairs(native.format_names(format)) do
+        positions[name], fields[position] = position, runtime.NULL
+    end
+    local last = 0
+    for name, value in pairs(map) do
+        if not positions[name] then
+            return nil, ("Unknown field '%s'"):format(name)
+        end
+        fields[positions[name]], last = value, math.max(last, positions[name])
+    end
+    fields = {unpack(fields, 1, last)}
+    if options and options.table then
+        return fields
+    end
+    local is_made, tuple = pcall(native.tuple_new, fields, format)
+    if is_made then
+        return tuple
+    end
+    return nil, tuple
+end
+
+-- This has the triggers of each space, by its id.
+local watched = {}
+
+local function tell(id)
+    local own = watched[id] or {}
+    local runs = own.before_replace and not own.is_off
+    native.watch_space(id, runs and #own.before_replace.functions > 0 or false, runs and #own.on_replace.functions > 0 or false)
+end
+
+local function triggers_of(space, method)
+    primary(space, method)
+    local id = space.id
+    local function on_change() tell(id) end
+    watched[id] = watched[id] or {before_replace = triggers.new(on_change), on_replace = triggers.new(on_change)}
+    return watched[id]
+end
+
+for _, name in ipairs({'on_replace', 'before_replace'}) do
+    Space[name] = function(self, ...)
+        return triggers_of(self, name)[name]:set(...)
+    end
+end
+
+function Space:run_triggers(runs)
+    triggers_of(self, 'run_triggers').is_off = not runs
+    tell(self.id)
+end
+
+local function fire(id, name, ...)
+    if watched[id] then
+        watched[id][name]:run(...)
+    end
+end
+
+runtime.hook('on_replace', function(id, old, new, request)
+    local space = import('box/objects').spaces[id]
+    fire(id, 'on_replace', old, new, space and space.name, request)
+end)
+
+-- A trigger that returns nothing leaves the tuple as it is, and one that returns nil deletes it.
+local function outcome(space, wanted, ...)
+    local value = ...
+    if select('#', ...) == 0 then
+        return wanted
+    elseif value == nil or native.kind_of(value) == 'tuple' then
+        return value ~= nil and value or nil
+    elseif type(value) ~= 'table' then
+        errors.raise(errors.codes.BEFORE_REPLACE_RET)
+    end
+    return native.tuple_new(value, import('box/objects').formats[space])
+end
+
+runtime.hook('before_replace', function(id, old, new, request)
+    local space, wanted = import('box/objects').spaces[id], new
+    for _, trigger in ipairs(watched[id] and watched[id].before_replace.functions or {}) do
+        wanted = outcome(space, wanted, trigger(old, wanted, space.name, request))
+    end
+    if not rawequal(wanted, new) then
+        return rawequal(wanted, old) and 'skip' or 'instead', wanted
+    end
+end)
+
+return {
+    methods = Space,
+    fire = fire,
+    -- Gives the triggers that the id had.
+    swap_triggers = function(id, new)
+        local old = watched[id]
+        watched[id] = new
+        tell(id)
+        return old
+    end,
+}
