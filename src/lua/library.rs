@@ -17,6 +17,7 @@ const SOURCES: &[(&str, &str)] = sources!(
     "box/watch" "box/arguments" "box/system"
     "fiber" "channel" "clock" "log" "msgpack" "serializer"
     "decimal" "uuid" "datetime" "interval" "varbinary" "digest" "json" "yaml" "utf8" "uri"
+    "datetime/calendar" "datetime/fields" "datetime/format" "datetime/parse" "datetime/zones" "datetime/zone_numbers" "strings"
     "fun" "checks" "strict" "tap" "compat"
     "errno" "fio" "os" "socket" "popen" "http_client" "net_box" "console"
 );

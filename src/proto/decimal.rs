@@ -1,5 +1,8 @@
 //! Tarantool's decimal: MessagePack extension 1, a scale and then packed digits.
 
+#[cfg(feature = "lua")]
+mod math;
+
 use std::cmp::Ordering;
 use std::fmt;
 

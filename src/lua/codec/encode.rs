@@ -1,10 +1,10 @@
 //! From Lua to MessagePack.
 
-use super::{Kind, Options};
+use super::{EMPTY_DATETIME_TAIL, Kind, Options};
 use crate::lua::Runtime;
 use crate::lua::failure::{Failure, Result};
 use crate::lua::vm::{Interrupts, Lua, Slot, Table, Value};
-use crate::proto::msgpack::{EMPTY_ARRAY, EXT_ERROR, Encode, NIL, Reader};
+use crate::proto::msgpack::{EMPTY_ARRAY, EXT_DATETIME, EXT_ERROR, Encode, NIL, Reader};
 use crate::proto::{Code, check_values};
 
 /// A small value can name one long string many times, so Lua's own limit does not bound this.
@@ -227,6 +227,11 @@ impl Encoder<'_> {
             }
             Some((Kind::Object, bytes @ [_, ..])) => _ = self.out.raw(bytes),
             Some((Kind::Varbinary, bytes)) => _ = self.out.bin(bytes),
+            Some((Kind::Datetime, bytes @ [_, ..])) if !as_text => {
+                _ = self
+                    .out
+                    .ext(EXT_DATETIME, bytes.strip_suffix(EMPTY_DATETIME_TAIL).unwrap_or(bytes))
+            }
             Some((Kind::Error, _)) if self.options.error_as_ext && !as_text => {
                 let start = self.out.len();
                 self.through("encode_error", &mut lua, slot, |out, stack| {

@@ -14,6 +14,9 @@ use crate::proto::msgpack::{EXT_DATETIME, EXT_DECIMAL, EXT_INTERVAL, EXT_UUID};
 pub use decode::Decoder;
 pub use encode::Encoder;
 
+/// The nanoseconds and the zone of a datetime that has neither. Its encoding leaves them out.
+const EMPTY_DATETIME_TAIL: &[u8] = &[0; 8];
+
 /// The types of cdata that stand for MessagePack values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -95,7 +98,10 @@ impl Types {
     }
 
     pub fn push(&self, lua: &Lua, kind: Kind, bytes: &[u8]) {
-        lua.push_cdata(self.ids[kind as usize].get(), bytes, &[]);
+        // A datetime can be changed in place, so it always has room for its long form.
+        let is_short = kind == Kind::Datetime && bytes.len() == EMPTY_DATETIME_TAIL.len();
+        let tail = if is_short { EMPTY_DATETIME_TAIL } else { &[] };
+        lua.push_cdata(self.ids[kind as usize].get(), bytes, tail);
     }
 
     #[inline]

@@ -1,0 +1,33 @@
+case('split at spaces', function() return (' a  b c '):split(), (' a  b c '):split(nil, 1), (''):split() end)
+case('split at a separator', function() return ('a.b..c'):split('.'), ('a, b, c'):split(', ', 1), (''):split(',') end)
+case('strip', function() return (' \ta \n'):strip(), ('xxaxx'):lstrip('x'), ('a%]'):rstrip(']%'), ('  '):strip() end)
+case('padding', function() return ('a'):ljust(3), ('a'):rjust(3, '0'), ('a'):center(4, '.'), ('abc'):center(2) end)
+case('prefixes and suffixes', function()
+    return ('abc'):startswith('ab'), ('abc'):startswith('b', 2), ('abc'):endswith('b', 1, -2), ('abc'):endswith('abcd')
+end)
+case('hex', function() return ('a\255'):hex(), ('61fF'):fromhex(), try(string.fromhex, 'abc'), try(string.fromhex, 'zz') end)
+case3('bad arguments', function() return try(string.split), try(string.split, 'a', ''), try(string.ljust, 'a', 3, 'xx') end)
+case('copy is shallow', function()
+    local original = {{}}
+    return table.copy(original)[1] == original[1], table.copy(1)
+end)
+case('deepcopy keeps cycles and metatables', function()
+    local original = setmetatable({{1}}, {})
+    original.own = original
+    local copy = table.deepcopy(original)
+    return copy.own == copy, copy[1] == original[1], getmetatable(copy) == getmetatable(original)
+end)
+case3('equals', function() return table.equals({a = {1}}, {a = {1}}), table.equals({}, {box.NULL}), table.equals({1}, {1LL}) end)
+case3('new and clear', function()
+    local items = table.new(4, 0)
+    items[1] = 1
+    table.clear(items)
+    return items
+end)
+case('tonumber64', function()
+    return tonumber64(' 12 '), tonumber64('-0x10'), tonumber64('0b11'), tonumber64('ff', 16), tonumber64('1ULL'), tonumber64('1.5')
+end)
+case('tonumber64 at the limits', function()
+    return tonumber64('18446744073709551615'), tonumber64('18446744073709551616'), tonumber64('-9223372036854775808'),
+        tonumber64('-9223372036854775809'), try(tonumber64, '1', 1)
+end)

@@ -1,0 +1,37 @@
+local json, decimal, uuid = require('json'), require('decimal'), require('uuid')
+
+local function failure(...)
+    return (tostring(select(2, pcall(...))):match('^[^-]*%w'):gsub('^.*%.lua:%d+: ', ''))
+end
+
+case('scalars', function() return json.encode({true, false, box.NULL, 1, -1LL, -1ULL}), json.encode(nil) end)
+case('numbers have 14 digits', function() return json.encode({0.1, 1 / 3, 1e15, 1e100, 2 ^ 64, 1e-5, 1 / 0, 123456789012345.6}) end)
+case('precision is an option', function() return json.encode({1 / 3, 1234.5}, {encode_number_precision = 3}) end)
+case3('escapes', function() return json.encode('/\0\127\255"\\\b\f\n\r\té') end)
+case('shapes', function() return json.encode({{}, setmetatable({}, json.map_mt), {[1] = 1, [3] = 3}, {[100] = 1}, {a = {b = 1}}}) end)
+case('__serialize', function() return json.encode(setmetatable({}, {__serialize = function() return {1} end})) end)
+case('bad keys', function() return try(json.encode, {[true] = 1}), try(json.encode, {[1.5] = 1}) end)
+case3('bad values', function()
+    return failure(json.encode, print), failure(json.encode, 0 / 0, {encode_invalid_numbers = false}),
+        failure(json.encode, {{}}, {encode_max_depth = 1})
+end)
+case('tuples and extensions', function()
+    return json.encode({decimal.new('1.10'), box.tuple.new({1, decimal.new(2), uuid.fromstr('64d22e4d-ac92-4a23-899a-e59f34af5479')})})
+end)
+case3('times, bytes and errors', function()
+    local datetime = require('datetime')
+    return json.encode({datetime.new(), datetime.interval.new({day = 1}), require('varbinary').new('a'), box.error.new({reason = 'x'})})
+end)
+case('decoding', function() return json.decode(' {"a": [1, 2.5, -1e2, null, true], "b": {}} '), json.encode(json.decode('[{},[]]')) end)
+case3('wide integers', function() return json.decode('[99999999999999, 100000000000000, 9223372036854775808, -9223372036854775809]') end)
+case('decoding escapes', function() return json.decode('"\\ud83d\\ude00\\u0000\\/\\n\255"') end)
+case3('syntax errors say where', function()
+    return try(json.decode, ''), try(json.decode, '[1,\n tru, 333333333]'), try(json.decode, '{"a" 1}'), try(json.decode, '[1] 2'),
+        try(json.decode, '"\\ud800"'), try(json.decode, '"abc'), try(json.decode, '01')
+end)
+case('depth is limited', function() return try(json.decode, ('['):rep(200)), try(json.decode, '[[1]]', {decode_max_depth = 1}) end)
+case('an instance has its own options', function()
+    local own = json.new()
+    own.cfg({encode_invalid_as_nil = true})
+    return own.encode({print}), json.cfg.encode_invalid_as_nil
+end)

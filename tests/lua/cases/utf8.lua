@@ -1,0 +1,7 @@
+case('len', function() return utf8.len('aé😀'), utf8.len('aéb', 4), utf8.len('a\255b') end)
+case('len outside the string', function() return utf8.len('abc', 5) end)
+case('char and next', function() return utf8.char(97, 233, 0x20ac, 0x1f600), utf8.next('aé', 2) end)
+case('sub', function() return utf8.sub('aébc', 2, 3), utf8.sub('aéb', -2), utf8.sub('aéb', 0, 10), utf8.sub('aéb', 3, 1) end)
+case('case', function() return utf8.upper('straßé'), utf8.lower('ПРИВЕТ') end)
+case('comparison', function() return utf8.cmp('a', 'B'), utf8.cmp('A', 'a'), utf8.casecmp('é', 'E'), try(utf8.cmp, 'a') end)
+case3('classes', function() return utf8.isalpha('é'), utf8.isdigit('٣'), utf8.isdigit('½'), utf8.isupper(65), utf8.islower('aB') end)
