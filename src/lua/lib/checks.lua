@@ -125,9 +125,10 @@ end
 local function checks(...)
     local skipped = type((...)) == 'number' and 1 or 0
     local level = 1 + (skipped == 1 and (...) or 1)
-    -- The locals of the API's own functions would give a sandboxed script the natives.
+    -- The locals of the API's own functions would give a sandboxed script the natives. It can replace the methods
+    -- of strings, so this calls none.
     local frame = debug.getinfo(level, 'S')
-    if not frame or frame.what == 'C' or frame.source:find('^@builtin/') then
+    if not frame or frame.what == 'C' or string.find(frame.source, '^@builtin/') then
         error('checks: it must be called from a function of the script', 2)
     end
     for position = 1, math.huge do
