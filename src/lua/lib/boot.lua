@@ -15,6 +15,8 @@ for name, value in pairs(_G) do
         end
     end
 end
+-- This file too, since a script that replaced `setfenv` would be handed that environment at the next import.
+setfenv(1, environment)
 
 local runtime = {
     is_trusted = is_trusted,

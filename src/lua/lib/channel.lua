@@ -41,12 +41,18 @@ local function wait(queue, entry, timeout)
     return is_woken
 end
 
-local function check_timeout(timeout, usage)
-    local seconds = type(timeout) ~= 'string' and tonumber(timeout)
-    if timeout ~= nil and not (seconds and seconds >= 0) then
-        errors.illegal('Usage: ' .. usage)
-    end
-    return seconds or nil
+-- Tarantool raises an error object for the misuse of a condition, and a string for that of a channel.
+local function misuse_cond(usage)
+    errors.illegal('Usage: cond:' .. usage)
+end
+
+local function misuse_channel(usage)
+    error('usage: channel:' .. usage, 0)
+end
+
+local function is_timeout(value)
+    local seconds = type(value) ~= 'string' and tonumber(value)
+    return value == nil or seconds and seconds >= 0
 end
 
 local Cond = {}
@@ -54,16 +60,24 @@ local cond_mt = {__index = Cond}
 function cond_mt.__tostring() return 'cond' end
 cond_mt.__serialize = cond_mt.__tostring
 
+local function waiters_of(cond, usage)
+    return getmetatable(cond) == cond_mt and cond._waiters or misuse_cond(usage)
+end
+
 function Cond:wait(timeout)
-    return wait(self._waiters, {}, check_timeout(timeout, 'cond:wait([timeout])'))
+    if not is_timeout(timeout) then
+        misuse_cond('wait([timeout])')
+    end
+    return wait(waiters_of(self, 'wait([timeout])'), {}, tonumber(timeout))
 end
 
 function Cond:signal()
-    signal(self._waiters)
+    signal(waiters_of(self, 'signal()'))
 end
 
 function Cond:broadcast()
-    repeat until not signal(self._waiters)
+    local waiters = waiters_of(self, 'broadcast()')
+    repeat until not signal(waiters)
 end
 
 local Channel = {}
@@ -78,8 +92,10 @@ channel_mt.__serialize = channel_mt.__tostring
 local function await_service(channel, queue, entry, timeout)
     local deadline = timeout and clock(1) + timeout
     while not entry.is_served and not channel._is_closed and timeout ~= 0 do
-        local is_woken = wait(queue, entry, timeout)
-        timeout = is_woken and deadline and math.max(deadline - clock(1), 0) or not is_woken and 0 or nil
+        if not wait(queue, entry, timeout) then
+            break
+        end
+        timeout = deadline and math.max(deadline - clock(1), 0)
     end
     return entry.is_served == true
 end
@@ -90,12 +106,10 @@ local function append(channel, value)
 end
 
 function Channel:put(...)
-    if select('#', ...) == 0 then
-        errors.illegal('Usage: channel:put(var [, timeout])')
-    end
     local value, timeout = ...
-    timeout = check_timeout(timeout, 'channel:put(var [, timeout])')
-    if self._is_closed then
+    if getmetatable(self) ~= channel_mt or select('#', ...) == 0 or not is_timeout(timeout) then
+        misuse_channel('put(var [, timeout])')
+    elseif self._is_closed then
         return false
     end
     local reader = signal(self._readers)
@@ -104,13 +118,15 @@ function Channel:put(...)
     elseif self:count() < self._size then
         append(self, value)
     else
-        return await_service(self, self._writers, {value = value}, timeout)
+        return await_service(self, self._writers, {value = value}, tonumber(timeout))
     end
     return true
 end
 
 function Channel:get(timeout)
-    timeout = check_timeout(timeout, 'channel:get([timeout])')
+    if getmetatable(self) ~= channel_mt or not is_timeout(timeout) then
+        misuse_channel('get([timeout])')
+    end
     local writer = signal(self._writers)
     if writer then
         writer.is_served = true
@@ -118,7 +134,7 @@ function Channel:get(timeout)
     end
     if self:count() == 0 then
         local entry = {}
-        await_service(self, self._readers, entry, timeout)
+        await_service(self, self._readers, entry, tonumber(timeout))
         return entry.value
     end
     local value = self._values[self._first]
@@ -126,8 +142,9 @@ function Channel:get(timeout)
     return value
 end
 
+-- What it holds can still be read.
 function Channel:close()
-    self._is_closed, self._values, self._first, self._last = true, {}, 1, 0
+    self._is_closed = true
     repeat until not signal(self._readers) and not signal(self._writers)
 end
 
@@ -145,7 +162,7 @@ return {
     end,
     channel = function(size)
         if size ~= nil and (type(size) ~= 'number' or size < 0) then
-            errors.illegal(type(size) == 'number' and 'fiber.channel(size): negative size' or 'fiber.channel(size): bad arguments')
+            error('fiber.channel(size): ' .. (type(size) == 'number' and 'negative size' or 'bad arguments'), 2)
         end
         return setmetatable({
             _size = math.floor(size or 0), _values = {}, _first = 1, _last = 0, _is_closed = false,

@@ -11,13 +11,17 @@ local MAX_NAME = 255
 local fiber = {cond = channels.cond, channel = channels.channel, id = native.fiber_id, testcancel = native.test_cancel}
 local Fiber = {}
 local fiber_mt = {}
+-- A joinable fiber that has ended is not dead until it is joined. This has those, by their ids.
+local unjoined = setmetatable({}, {__mode = 'v'})
 
 function fiber_mt.__index(self, key)
-    if key == 'storage' and not self._is_dead then
-        self.storage = {}
-        return self.storage
+    if key ~= 'storage' then
+        return Fiber[key]
+    elseif self._is_dead then
+        errors.illegal('the fiber is dead')
     end
-    return Fiber[key]
+    self.storage = {}
+    return self.storage
 end
 
 function fiber_mt.__tostring(self)
@@ -42,10 +46,17 @@ runtime.hook('fiber_main', function(self)
     self._results = pack(call[1](unpack(call, 2, call.n)))
 end)
 
+local function bury(self)
+    self._is_dead, self.storage, self._results, self._failure = true, nil, nil, nil
+    unjoined[self[1]] = nil
+end
+
 runtime.hook('fiber_ended', function(self)
-    self._is_dead, self.storage = true, nil
-    if not self._is_joinable then
-        self._results = nil
+    self._has_ended = true
+    if self._is_joinable then
+        unjoined[self[1]] = self
+    else
+        bury(self)
     end
     if self._ending then
         self._ending:broadcast()
@@ -57,10 +68,8 @@ function fiber.self()
 end
 
 function fiber.find(id)
-    if not tonumber(id) then
-        errors.illegal('fiber.find(id): bad arguments')
-    end
-    return id > 0 and native.fiber_find(id) or nil
+    id = tonumber(id) or errors.illegal('Usage: fiber.find(id)')
+    return id > 0 and native.fiber_find(id) or unjoined[id]
 end
 
 local function object_of(subject)
@@ -101,12 +110,15 @@ end
 
 function fiber.time() return (clock(0)) end
 function fiber.clock() return (clock(1)) end
-function fiber.time64() return clock(0, true) / 1000 + 0ULL end
+function fiber.time64() return clock(0, true) / 1000 end
 function fiber.clock64() return clock(1, true) / 1000 end
 
 function fiber.status(subject)
-    local self = type(subject) == 'number' and (fiber.find(subject) or {_is_dead = true}) or object_of(subject)
-    return self._is_dead and 'dead' or self[1] == native.fiber_id() and 'running' or 'suspended'
+    local self = object_of(subject)
+    if self._is_dead then
+        return 'dead'
+    end
+    return self[1] == native.fiber_id() and 'running' or 'suspended'
 end
 
 function fiber.name(...)
@@ -127,7 +139,7 @@ function fiber.wakeup(subject)
 end
 
 function fiber.cancel(subject)
-    local self = object_of(subject)
+    local self = living(subject)
     native.cancel(self[1])
     if self[1] == native.fiber_id() then
         native.test_cancel()
@@ -140,23 +152,21 @@ function fiber.set_joinable(subject, is_joinable)
 end
 
 function fiber.join(subject, timeout)
-    local self = object_of(subject)
-    if self._is_joined then
-        errors.illegal('the fiber is dead')
-    elseif not self._is_joinable then
+    local self = living(subject)
+    if not self._is_joinable then
         errors.illegal('the fiber is not joinable')
     elseif self[1] == native.fiber_id() then
         errors.illegal('cannot join itself')
     end
     local deadline = timeout and clock(1) + timeout
     self._ending = self._ending or fiber.cond()
-    while not self._is_dead do
-        if not self._ending:wait(deadline and math.max(deadline - clock(1), 0)) and not self._is_dead then
+    while not self._has_ended do
+        if not self._ending:wait(deadline and math.max(deadline - clock(1), 0)) and not self._has_ended then
             return false, errors.typed('TimedOut', 'timed out')
         end
     end
     local results, failure = self._results or {n = 0}, self._failure
-    self._is_joined, self._results, self._failure = true, nil, nil
+    bury(self)
     if failure then
         return false, failure
     end
@@ -188,7 +198,7 @@ for _, name in ipairs({'status', 'name', 'wakeup', 'cancel', 'set_joinable', 'jo
     Fiber[name] = fiber[name]
 end
 
-function Fiber:id() return self[1] end
+function Fiber.id(subject) return object_of(subject)[1] end
 function Fiber:info() return fiber.info()[living(self)[1]] end
 function Fiber:csw() return self:info().csw end
 

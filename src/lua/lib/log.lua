@@ -40,6 +40,17 @@ local function add_methods(logger, module)
 end
 
 -- Gives whether the log is this script's to change.
+local function apply(wanted)
+    if not native.configure_log then
+        return false
+    end
+    local is_applied, _, problem = native.configure_log(setmetatable(wanted, import('runtime').map_mt))
+    if is_applied == nil then
+        errors.raise(errors.codes.CFG, 'log', ("can't open log file %s: %s"):format(wanted.file, problem))
+    end
+    return is_applied
+end
+
 local function configure(options)
     local file = options.log and tostring(options.log):gsub('^file:', '')
     if file and (file:find('^%s*|') or file:find('^pipe:') or file:find('^syslog:')) then
@@ -50,19 +61,13 @@ local function configure(options)
         errors.raise(errors.codes.CFG, 'log_format', "expected 'plain' or 'json'")
     end
     local level = options.level ~= nil and number_of(options.level) or nil
-    local wanted = {file = file ~= '' and file or nil, level = level, is_json = options.format and options.format == 'json'}
-    local is_applied, _, problem = false, nil, nil
-    if native.configure_log then
-        is_applied, _, problem = native.configure_log(setmetatable(wanted, import('runtime').map_mt))
-    end
-    if is_applied == nil then
-        errors.raise(errors.codes.CFG, 'log', ("can't open log file %s: %s"):format(file, problem))
+    if apply({file = file ~= '' and file or nil, level = level, is_json = options.format and options.format == 'json'}) then
+        threshold = level or threshold
     end
     for name, value in pairs(options) do
         settings[name] = value
     end
-    threshold = is_applied and level or threshold
-    return is_applied
+    import('box/cfg').values.log_level = settings.level
 end
 
 add_methods(log)

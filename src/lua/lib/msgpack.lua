@@ -36,27 +36,40 @@ local function header(bytes, position, short, long)
     return count, position + 1 + width
 end
 
+local function array_header(bytes, position) return header(bytes, position, 0x90, 0xdc) end
+local function map_header(bytes, position) return header(bytes, position, 0x80, 0xde) end
+
 function Object:iterator()
     local bytes, position, iterator = native.bytes_of(self), 1, {}
-    local function step(read, ...)
+    local function step(read)
         if position > #bytes then
             error('iteration ended', 3)
         end
         local value
-        value, position = read(bytes, position, ...)
+        value, position = read(bytes, position)
         return value
     end
-    function iterator.decode_array_header() return step(header, 0x90, 0xdc) end
-    function iterator.decode_map_header() return step(header, 0x80, 0xde) end
+    function iterator.decode_array_header() return step(array_header) end
+    function iterator.decode_map_header() return step(map_header) end
     function iterator.decode() return step(native.decode) end
     function iterator.take() return step(native.decode_object) end
     function iterator.skip() step(native.decode_object) end
+    function iterator.take_array(_, count)
+        local items = {}
+        for number = 1, count do
+            items[number] = step(native.decode_object)
+        end
+        return (native.decode_object(native.encode(items)))
+    end
     return iterator
 end
 
 runtime.define_type('object', 'struct msgpack_object', {
     __index = function(self, key)
-        return Object[key] or key ~= '__serialize' and self:get(key) or nil
+        if Object[key] or key == '__serialize' then
+            return Object[key]
+        end
+        return self:get(key)
     end,
     __tostring = function() return 'msgpack.object' end,
 })
@@ -81,7 +94,7 @@ return import('serializer').new(function(msgpack)
 
     function msgpack.decode(bytes, position)
         if type(bytes) ~= 'string' then
-            error('msgpack.decode: a Lua string expected', 2)
+            error("msgpack.decode: a Lua string or 'char *' expected", 2)
         end
         return native.decode(bytes, position, msgpack.cfg)
     end

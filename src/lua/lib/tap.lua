@@ -105,8 +105,9 @@ function Test:unlike(got, pattern, ...)
     return judge(self, tostring(got):match(pattern) == nil, got, pattern, ...)
 end
 
+-- As in Tarantool, false passes and box.NULL does not.
 function Test:isnil(value, ...)
-    return judge(self, value == nil, value, 'nil', ...)
+    return judge(self, not value, value, 'nil', ...)
 end
 
 for _, kind in ipairs({'boolean', 'function', 'number', 'string', 'table'}) do

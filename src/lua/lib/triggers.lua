@@ -7,7 +7,7 @@ List.__index = List
 local function new(on_change)
     -- `functions` has the newest first, which is the order that they run in. It is replaced and never changed, so
     -- a trigger may remove itself.
-    return setmetatable({functions = {}, names = {}, on_change = on_change}, List)
+    return setmetatable({functions = {}, keys = {}, on_change = on_change}, List)
 end
 
 local function is_callable(value)
@@ -15,43 +15,58 @@ local function is_callable(value)
     return type(value) == 'function' or type(metatable) == 'table' and metatable.__call ~= nil
 end
 
-function List:find(old, name)
-    for position, own in ipairs(self.functions) do
-        if name and self.names[position] == name or not name and own == old then
+-- A trigger that has no name is known by its function.
+function List:remove(key)
+    local functions, keys = {}, {}
+    for position, own in ipairs(self.keys) do
+        if own ~= key then
+            table.insert(functions, self.functions[position])
+            table.insert(keys, own)
+        end
+    end
+    self.functions, self.keys = functions, keys
+end
+
+function List:find(key)
+    for position, own in ipairs(self.keys) do
+        if own == key then
             return position
         end
     end
 end
 
-function List:set(...)
-    local new_trigger, old, name = ...
-    if select('#', ...) == 0 then
+-- It takes the place of the trigger that has the same key, and else comes first.
+function List:put(key, trigger)
+    local position = self:find(key) or 1
+    self:remove(key)
+    table.insert(self.functions, position, trigger)
+    table.insert(self.keys, position, key)
+end
+
+function List:set(trigger, old, name)
+    if type(trigger) == 'table' and not is_callable(trigger) then
+        trigger, name = trigger.func, trigger.name
+    end
+    if trigger == nil and old == nil and name == nil then
         return {unpack(self.functions)}
-    end
-    if type(new_trigger) == 'table' and not is_callable(new_trigger) then
-        new_trigger, name = new_trigger.func, new_trigger.name
-    end
-    if new_trigger ~= nil and not is_callable(new_trigger) or old ~= nil and not is_callable(old) then
+    elseif trigger ~= nil and not is_callable(trigger) or old ~= nil and not is_callable(old) then
         error('trigger reset: incorrect arguments', 0)
-    end
-    local functions, names = {unpack(self.functions)}, {unpack(self.names)}
-    local position = (old ~= nil or name ~= nil) and self:find(old, name)
-    if not position and new_trigger == nil and old ~= nil then
+    elseif name == nil and old ~= nil and not self:find(old) then
         error('trigger reset: Trigger is not found', 0)
     end
-    if position then
-        table.remove(functions, position)
-        table.remove(names, position)
+    local key = name ~= nil and name or trigger
+    if name == nil and old ~= nil then
+        self:remove(old)
     end
-    if new_trigger ~= nil then
-        table.insert(functions, position or 1, new_trigger)
-        table.insert(names, position or 1, name or false)
+    if trigger ~= nil then
+        self:put(key, trigger)
+    else
+        self:remove(key)
     end
-    self.functions, self.names = functions, names
     if self.on_change then
-        self.on_change(#functions > 0)
+        self.on_change(#self.functions > 0)
     end
-    return new_trigger
+    return trigger
 end
 
 -- Gives the function that a script calls to change the list.

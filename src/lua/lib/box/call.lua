@@ -55,7 +55,7 @@ local function await_definition(name)
 end
 
 local function call_slowly(name, stored, ...)
-    local target, object = stored and import('box/func').body_of(stored)
+    local target, object = stored and import('box/func').body_of(stored), nil
     if not target then
         target, object = resolve(name)
     end

@@ -54,7 +54,6 @@ function cfg.refresh()
         values[name] = nil
     end
     shown.memtx_dir, shown.wal_dir, shown.vinyl_dir = shown.data_dir, shown.data_dir, shown.data_dir
-    shown.log_level = log.cfg.level
     for _, layer in ipairs({SHOWN, shown}) do
         for name, value in pairs(layer) do
             values[name] = value
@@ -65,6 +64,7 @@ function cfg.refresh()
             values[name] = value
         end
     end
+    values.log_level = log.cfg.level
 end
 
 local function remember(options)
@@ -79,11 +79,15 @@ local function remember(options)
     cfg.refresh()
 end
 
+local function is_known(name)
+    return type(name) == 'string' and (PLACES[name] or LOG_OPTIONS[name] or native.option_kind(name) or native.inapplicable(name))
+end
+
 local function renamed(options)
     local all = {}
     for name, value in pairs(options == nil and {} or import('box/arguments').check(options, 'cfg', 'table')) do
         local new = OLD_NAMES[name] or {name}
-        if not (PLACES[new[1]] or LOG_OPTIONS[new[1]] or native.option_kind(tostring(new[1])) or native.inapplicable(tostring(new[1]))) then
+        if not is_known(new[1]) then
             errors.raise(codes.CFG, name, 'unexpected option')
         end
         if new[2] then
@@ -132,7 +136,8 @@ local function prepare_process(options)
     local directory = options.data_dir or options.memtx_dir or '.'
     local stray = native.xlogs_elsewhere(options.wal_dir or '.', directory)
     if stray and stray > 0 and not options.data_dir then
-        errors.raise(codes.CFG, 'wal_dir', ('lycosa keeps its xlogs beside its snapshots; move the xlogs into %s, and make that wal_dir too'):format(directory))
+        local advice = ('move the xlogs into %s, and make that wal_dir too'):format(directory)
+        errors.raise(codes.CFG, 'wal_dir', 'lycosa keeps its xlogs beside its snapshots; ' .. advice)
     end
     return directory, stray and options.wal_dir
 end
@@ -182,7 +187,9 @@ local function change(options)
         local kind = native.option_kind(name)
         local is_fixed = PLACES[name] or kind and not kind.is_live and not LOG_OPTIONS[name]
         is_fixed = is_fixed and not (name == 'listen' and runtime.is_trusted and (is_command or not kind.is_given))
-        if is_same(value, values[name]) or value == nil and values[name] == nil then
+        if type(values[name]) == 'boolean' and type(value) ~= 'boolean' and value ~= nil then
+            errors.raise(codes.CFG, name, 'should be of type boolean')
+        elseif is_same(value, values[name]) or value == nil and values[name] == nil then
             own[name] = nil
         elseif is_fixed and (is_command or not runtime.is_trusted) then
             errors.raise(codes.RELOAD_CFG, name)

@@ -10,7 +10,7 @@ local watch = import('box/watch')
 local ctl = {}
 local changed = fiber.cond()
 local on_shutdown, on_schema_init, on_recovery_state, on_election = triggers.new(), triggers.new(), triggers.new(), triggers.new()
-local shutdown_timeout, election = 3, nil
+local shutdown_timeout, election, open_box = 3, nil, nil
 
 -- Waits until `is_reached` accepts the node's brief status, which is nil until it has loaded. Gives whether it has.
 local function await(is_reached, timeout)
@@ -83,7 +83,7 @@ runtime.hook('opened', function()
     if runtime.is_trusted then
         fiber.self()._on_failure = function(failure, traceback) native.exit(1, ('%s\n%s'):format(failure, traceback)) end
     end
-    import('box/init')._open()
+    open_box()
     election = native.event('box.election')
     announce_schema()
     changed:broadcast()
@@ -107,4 +107,4 @@ runtime.hook('stopping', function()
     import('box/cfg').remove_pid_file()
 end)
 
-return {module = ctl, await = await, built_in = built_in}
+return {module = ctl, await = await, built_in = built_in, on_open = function(open) open_box = open end}

@@ -50,7 +50,9 @@ function Error:unpack()
         trace = self.trace, errno = self.errno, prev = own.prev,
     }
     for name, value in pairs(own.payload) do
-        all[name] = all[name] == nil and value or all[name]
+        if all[name] == nil then
+            all[name] = value
+        end
     end
     return all
 end
@@ -66,12 +68,12 @@ end
 
 function Error:set_prev(cause)
     if cause ~= nil and not is_error(cause) then
-        error('Usage: error1:set_prev(error2)', 2)
+        errors.illegal('Usage: error1:set_prev(error2)')
     end
     local link = cause
     while link ~= nil do
         if rawequal(link, self) then
-            error('Cycles are not allowed', 2)
+            errors.illegal('Cycles are not allowed')
         end
         link = fields_of[link].prev
     end
@@ -91,7 +93,8 @@ local MEMBERS = {
     errno = function(own) return own.errno ~= 0 and own.errno or nil end,
     trace = function(own) return {{file = own.place.file, line = own.place.line}} end,
     name = function(own)
-        return own.payload.name or own.base_type ~= 'CustomError' and HAS_CODE[own.base_type] and (names[own.code] or 'UNKNOWN') or nil
+        local is_named = HAS_CODE[own.base_type] and own.base_type ~= 'CustomError'
+        return own.payload.name or is_named and (not own.is_ad_hoc and names[own.code] or 'UNKNOWN') or nil
     end,
 }
 
@@ -142,6 +145,12 @@ function errors.raise(code, ...)
     with_code(code, ...):raise()
 end
 
+function errors.raise_unless(is_excused, ...)
+    if not is_excused then
+        errors.raise(...)
+    end
+end
+
 local function from_options(options)
     local payload = {custom_type = options.type}
     for name, value in pairs(options) do
@@ -152,10 +161,13 @@ local function from_options(options)
     if options.prev ~= nil and not is_error(options.prev) then
         errors.illegal('Invalid argument "prev" (error expected)')
     end
+    local code = tonumber(options.code) or 0
+    local default = not options.type and (patterns[code] or patterns[codes.UNKNOWN]) or ''
     return create({
+        is_ad_hoc = true,
         base_type = options.type and 'CustomError' or 'ClientError',
-        code = tonumber(options.code),
-        message = tostring(options[1] or options.message or options.reason or ''),
+        code = code,
+        message = tostring(options[1] or options.message or options.reason or default),
         payload = payload,
         prev = options.prev,
     })
@@ -167,7 +179,7 @@ local function new(usage, first, ...)
     elseif type(first) == 'table' then
         return from_options(first)
     elseif type(first) == 'string' and type((...)) == 'string' then
-        return from_options({type = first, reason = select('#', ...) > 1 and string.format(...) or ...})
+        return from_options({type = first, reason = string.format(...)})
     end
     errors.illegal(usage .. ': bad arguments')
 end
@@ -245,15 +257,16 @@ errors.module = setmetatable({
     clear = function() last = nil end,
     new = function(...) return (new('box.error.new()', ...)) end,
     set = function(object)
-        last = is_error(object) and object or errors.illegal('Usage: box.error.set(error)')
+        last = is_error(object) and object or errors.illegal(('Invalid argument #1 (error expected, got %s)'):format(type(object)))
     end,
 }, {
     __call = function(_, ...)
         local first = ...
-        if select('#', ...) == 0 then
-            return last and last:raise()
+        if select('#', ...) > 0 then
+            Error.raise(is_error(first) and first or new('box.error()', ...))
+        elseif last then
+            last:raise()
         end
-        (is_error(first) and first or new('box.error()', ...)):raise()
     end,
 })
 for name, code in pairs(codes) do

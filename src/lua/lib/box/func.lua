@@ -25,27 +25,34 @@ function func.describe(row)
     for _, language in ipairs(row[15] or {}) do
         exports[language:lower()] = true
     end
-    return {
-        id = row[1], name = row[3], setuid = row[4] == 1, language = (row[5] or 'LUA'):upper(),
-        body = row[6] ~= '' and row[6] or nil, returns = row[9], aggregate = row[10], is_deterministic = row[12] or false,
-        is_sandboxed = row[6] ~= '' and (row[13] or false) or nil, exports = exports, comment = row[17] ~= '' and row[17] or nil,
+    local fields = {
+        id = row[1], name = row[3], setuid = row[4] == 1, language = (row[5] or 'LUA'):upper(), returns = row[9], aggregate = row[10],
+        is_deterministic = row[12] or false, exports = exports, comment = row[17] ~= '' and row[17] or nil,
         is_multikey = options.is_multikey or false, takes_raw_args = options.takes_raw_args or false,
     }
+    if row[6] and row[6] ~= '' then
+        fields.body, fields.is_sandboxed = row[6], row[13] or false
+    end
+    return fields
 end
 
-local function compile(name, body, is_sandboxed)
-    local environment = is_sandboxed and {} or runtime.globals
-    for member in SANDBOXED:gmatch(is_sandboxed and '%S+' or '\0') do
+local function closed_environment()
+    local environment = {}
+    for member in SANDBOXED:gmatch('%S+') do
         local value = rawget(runtime.globals, member)
         environment[member] = type(value) == 'table' and runtime.globals.table.copy(value) or value
     end
-    local chunk, problem = load('return ' .. body, '=' .. name, 't', environment)
+    return environment
+end
+
+local function compile(name, body, is_sandboxed)
+    local chunk, problem = load('return ' .. body, '=' .. name, 't', is_sandboxed and closed_environment() or runtime.globals)
     local is_run, made = false, problem
     if chunk then
         is_run, made = pcall(chunk)
     end
     if not is_run or type(made) ~= 'function' then
-        errors.raise(codes.LOAD_FUNCTION, name, is_run and 'given body does not define a function' or made)
+        errors.raise(codes.LOAD_FUNCTION, name, is_run and "given body doesn't define a function" or made)
     end
     return made
 end
@@ -55,7 +62,8 @@ local compiled = setmetatable({}, {__mode = 'k'})
 -- Gives the Lua function that the row's body makes, or nil if it has none.
 function func.body_of(object)
     if object.language ~= 'LUA' then
-        errors.raise(codes.UNSUPPORTED, 'lycosa', ("functions in %s: write '%s' in Lua, or in Rust with Builder::procedure"):format(object.language, object.name))
+        local advice = ("write '%s' in Lua, or in Rust with Builder::procedure"):format(object.name)
+        errors.raise(codes.UNSUPPORTED, 'lycosa', ('functions in %s: %s'):format(object.language, advice))
     elseif not object.body then
         return nil
     end
@@ -71,7 +79,7 @@ function func.create(name, options)
     arguments.check(name, 'name', 'string')
     options = arguments.options(options, OPTIONS)
     if objects.functions[name] then
-        return not options.if_not_exists and errors.raise(codes.FUNCTION_EXISTS, name) or nil
+        return errors.raise_unless(options.if_not_exists, codes.FUNCTION_EXISTS, name)
     end
     local language, now, first = (options.language or 'LUA'):upper(), os.date('%Y-%m-%d %H:%M:%S'), 1
     if language == 'LUA' and options.body and options.body ~= '' then
@@ -94,7 +102,7 @@ function func.drop(key, options)
     options = arguments.options(options, {if_exists = 'boolean'})
     local object = objects.functions[key]
     if not object then
-        return not options.if_exists and errors.raise(codes.NO_SUCH_FUNCTION, key) or nil
+        return errors.raise_unless(options.if_exists, codes.NO_SUCH_FUNCTION, key)
     end
     system.atomically(function()
         system.revoke_all('function', object.id)

@@ -2,7 +2,7 @@
 
 local native, import = ...
 local errors = import('box/error')
-local misused = import('box/arguments').misused
+local arguments = import('box/arguments')
 local select_tuples, generation = native.select, native.generation
 
 local ITERATORS = {
@@ -15,6 +15,10 @@ local MAX_AHEAD = 64
 local NO_OPTIONS = {}
 
 local Index = {}
+
+local function space_of(index, method)
+    return type(index) == 'table' and index.space_id or arguments.misused('index', method)
+end
 
 local function is_empty(key)
     return key == nil or (type(key) == 'table' or native.kind_of(key) == 'tuple') and #key == 0
@@ -53,19 +57,19 @@ local function start_of(options)
 end
 
 function Index:get(key)
-    return native.get(type(self) == 'table' and self.space_id or misused('index', 'get'), self.id, key)
+    return native.get(space_of(self, 'get'), self.id, key)
 end
 
-function Index:select(key, options)
-    local space, iterator = type(self) == 'table' and self.space_id or misused('index', 'select')
-    iterator, options = parse(key, options)
+function Index:select(key, given)
+    local space = space_of(self, 'select')
+    local iterator, options = parse(key, given)
     local offset, limit = amount(options.offset, 0), amount(options.limit, NO_LIMIT)
     return select_tuples(space, self.id, key, iterator, offset, limit, start_of(options), options.fetch_pos)
 end
 
-function Index:count(key, options)
-    local space, iterator = type(self) == 'table' and self.space_id or misused('index', 'count')
-    iterator, options = parse(key, options)
+function Index:count(key, given)
+    local space = space_of(self, 'count')
+    local iterator, options = parse(key, given)
     return native.count(space, self.id, key, iterator, amount(options.offset, 0))
 end
 
@@ -81,7 +85,7 @@ end
 for name, iterator in pairs({min = ITERATORS.GE, max = ITERATORS.LE}) do
     local equal = name == 'min' and ITERATORS.EQ or ITERATORS.REQ
     Index[name] = function(self, key)
-        local space = type(self) == 'table' and self.space_id or misused('index', name)
+        local space = space_of(self, name)
         if self.type == 'HASH' then
             local index = ("Index '%s' (HASH) of space '%s' (memtx)"):format(self.name, import('box/objects').spaces[space].name)
             errors.module({code = errors.codes.UNSUPPORTED_INDEX_FEATURE, reason = ('%s does not support %s()'):format(index, name)})
@@ -101,29 +105,36 @@ function Index:random(seed)
 end
 
 function Index:update(key, operations)
-    local space = type(self) == 'table' and self.space_id or misused('index', 'update')
-    if operations == nil then
-        errors.illegal('Usage: index:update(key, ops)')
-    end
-    return native.update(space, self.id, key, operations)
+    return native.update(space_of(self, 'update'), self.id, key, arguments.operations(operations, 'index:update(key, ops)'))
 end
 
 function Index:delete(key)
-    return native.delete(type(self) == 'table' and self.space_id or misused('index', 'delete'), self.id, key)
+    return native.delete(space_of(self, 'delete'), self.id, key)
 end
 
-function Index:tuple_pos(tuple)
-    local key = {}
-    for position, part in ipairs(self.parts) do
-        key[position] = tuple[part.fieldno]
+-- A position has the key of the index, and then the other parts of the primary key if it needs them to be unique.
+local function position_parts(index)
+    local parts, is_taken, needs_primary = {}, {}, not index.unique
+    for position, part in ipairs(index.parts) do
+        parts[position], is_taken[part.fieldno .. (part.path or '')] = part, true
+        needs_primary = needs_primary or part.is_nullable
     end
-    local primary = import('box/objects').spaces[self.space_id].index[0]
-    for _, part in ipairs(self.unique and {} or primary.parts) do
-        local is_own = false
-        for _, own in ipairs(self.parts) do
-            is_own = is_own or own.fieldno == part.fieldno
+    for _, part in ipairs(needs_primary and import('box/objects').spaces[index.space_id].index[0].parts or {}) do
+        if not is_taken[part.fieldno .. (part.path or '')] then
+            table.insert(parts, part)
         end
-        key[#key + 1] = not is_own and tuple[part.fieldno] or nil
+    end
+    return parts
+end
+
+function Index:tuple_pos(row)
+    local tuple, parts, key = native.tuple_new(row), position_parts(self), {}
+    for position, part in ipairs(parts) do
+        local path = part.path and part.path:gsub('^[^.%[]', '.%0') or ''
+        key[position] = tuple[('[%d]%s'):format(part.fieldno, path)]
+        if key[position] == nil then
+            key[position] = import('runtime').NULL
+        end
     end
     return import('digest').base64_encode(native.encode(key), {nopad = true, nowrap = true})
 end
@@ -164,9 +175,9 @@ local function step(scan)
     return scan, tuple
 end
 
-function Index:pairs(key, options)
-    local _, iterator = type(self) == 'table' and self.space_id or misused('index', 'pairs')
-    iterator, options = parse(key, options)
+function Index:pairs(key, given)
+    space_of(self, 'pairs')
+    local iterator, options = parse(key, given)
     local scan = {
         index = self, iterator = iterator, offset = amount(options.offset, 0), after = start_of(options),
         ahead = 1, is_multikey = is_multikey(self),

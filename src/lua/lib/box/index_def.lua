@@ -52,7 +52,7 @@ end
 
 -- Gives one table for each part, whichever of the forms the list has.
 local function listed(parts)
-    if #parts == 0 and parts.field == nil then
+    if #parts == 0 then
         errors.illegal('options.parts must have at least one part')
     end
     for key in pairs(parts) do
@@ -60,7 +60,7 @@ local function listed(parts)
             return {parts}
         end
     end
-    local list, has_types = {}, type(parts[1]) ~= 'table' and TYPES[type_name(parts[2]) or '']
+    local list, has_types = {}, type(parts[1]) == 'number' and TYPES[type_name(parts[2]) or '']
     for position = 1, #parts, has_types and 2 or 1 do
         local part = parts[position]
         table.insert(list, has_types and {part, parts[position + 1]} or type(part) == 'table' and part or {part})
@@ -85,7 +85,7 @@ local function part_of(given, position, format)
     part.type = part.type == 'any' and given.type == nil and 'scalar' or part.type
     part.collation = part.collation and system.collation_id(part.collation, place) or field.collation
     if part.is_nullable == nil then
-        part.is_nullable = (field.is_nullable or part.exclude_null) and true or nil
+        part.is_nullable = ((format[number] or {}).is_nullable or part.exclude_null) and true or nil
     end
     -- An old release does not know these, and they say nothing.
     part.exclude_null, part.sort_order = part.exclude_null or nil, part.sort_order ~= 'asc' and part.sort_order or nil
@@ -116,11 +116,12 @@ end
 -- `wanted` is true for a new sequence, or names one, or is a table that may name the field too.
 local function bind(space_id, wanted)
     local space = objects.spaces[space_id]
-    local id, field, path = type(wanted) == 'table' and wanted.id or type(wanted) ~= 'table' and wanted ~= true and wanted
-    if type(wanted) == 'table' and wanted.field then
+    if type(wanted) ~= 'table' then
+        wanted = {id = wanted ~= true and wanted or nil}
+    end
+    local id, field, path = wanted.id, space.index[0].parts[1].fieldno, space.index[0].parts[1].path
+    if wanted.field then
         field, path = resolve(space:format(), wanted.field, 'sequence field')
-    else
-        field, path = space.index[0].parts[1].fieldno, space.index[0].parts[1].path
     end
     local sequence = id and (objects.sequences[id] or errors.raise(codes.NO_SUCH_SEQUENCE, id))
         or import('box/sequence').create(space.name .. '_seq')
@@ -143,6 +144,14 @@ local function store_options(stored, options)
     return system.map(stored)
 end
 
+local function default_parts(kind, space)
+    if kind == 'rtree' or kind == 'bitset' then
+        return {2, kind == 'rtree' and 'array' or 'unsigned'}
+    end
+    local first = space:format()[1]
+    return first and type_name(first.type or 'any') ~= 'any' and {1} or {1, 'unsigned'}
+end
+
 function definitions.create(space_id, name, options)
     arguments.check(space_id, 'space_id', 'number')
     arguments.check(name, 'name', 'string')
@@ -156,11 +165,8 @@ function definitions.create(space_id, name, options)
         id = type(key) == 'number' and math.max(id, key + 1) or id
     end
     check_sequence(options, id, name, space)
-    local is_spatial = kind == 'rtree' or kind == 'bitset'
-    local first = not is_spatial and space:format()[1]
-    local default = is_spatial and {2, kind == 'rtree' and 'array' or 'unsigned'} or first and first.type ~= 'any' and {1} or {1, 'unsigned'}
-    local stored = store_options({unique = not is_spatial}, options)
-    local row = {space_id, id, name, kind, stored, parts_of(options.parts or default, space_id)}
+    local stored = store_options({unique = kind ~= 'rtree' and kind ~= 'bitset'}, options)
+    local row = {space_id, id, name, kind, stored, parts_of(options.parts or default_parts(kind, space), space_id)}
     -- Outside a transaction, the others go on while the index is built.
     if not options.sequence and not stored.func then
         system.index:insert(row)

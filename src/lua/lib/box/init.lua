@@ -5,6 +5,7 @@ local runtime = import('runtime')
 local errors = import('box/error')
 local objects = import('box/objects')
 local system = import('box/system')
+local call = import('box/call')
 local cfg = import('box/cfg')
 local ctl = import('box/ctl')
 local info = import('box/info')
@@ -83,10 +84,7 @@ local box = {
     prepare = refuse_sql,
     unprepare = refuse_sql,
     is_in_txn = native.is_in_txn,
-    txn_isolation_level = {
-        default = 0, ['read-committed'] = 1, ['read-confirmed'] = 2, ['best-effort'] = 3, linearizable = 4,
-        DEFAULT = 0, READ_COMMITTED = 1, READ_CONFIRMED = 2, BEST_EFFORT = 3, LINEARIZABLE = 4,
-    },
+    txn_isolation_level = import('box/transaction').txn_isolation_level,
 }
 
 local once_loaded = {
@@ -105,12 +103,13 @@ local function open()
     box.cfg = cfg.values
     setmetatable(box, nil)
     cfg.refresh()
-    import('box/call').export_procedures()
+    call.export_procedures()
 end
+ctl.on_open(open)
 
 runtime.globals.box = setmetatable(box, {
     __index = function(_, name)
-        return name == '_open' and open or once_loaded[name] and errors.raise(errors.codes.UNCONFIGURED)
+        return once_loaded[name] and errors.raise(errors.codes.UNCONFIGURED)
     end,
 })
 

@@ -5,12 +5,12 @@ local errors = import('box/error')
 local arguments = import('box/arguments')
 local system = import('box/system')
 local objects = import('box/objects')
+local int64 = import('ffi').typeof('int64_t')
 local codes = errors.codes
 
 local LARGEST = 9223372036854775807LL
-local NUMBER = 'number, cdata'
 local OPTIONS = {
-    if_not_exists = 'boolean', name = 'string', step = NUMBER, min = NUMBER, max = NUMBER, start = NUMBER, cache = NUMBER,
+    if_not_exists = 'boolean', name = 'string', step = 'number', min = 'number', max = 'number', start = 'number', cache = 'number',
     cycle = 'boolean',
 }
 local FIELDS = {'id', 'uid', 'name', 'step', 'min', 'max', 'start', 'cache', 'cycle'}
@@ -22,7 +22,8 @@ sequence.metatable = {__index = Sequence}
 function sequence.describe(row)
     local fields = {}
     for position, name in ipairs(FIELDS) do
-        fields[name] = row[position]
+        -- The codec makes a large positive integer unsigned.
+        fields[name] = type(row[position]) == 'cdata' and int64(row[position]) or row[position]
     end
     return fields
 end
@@ -30,7 +31,10 @@ end
 local function row_of(fields, changes)
     local row = {}
     for position, name in ipairs(FIELDS) do
-        row[position] = changes[name] == nil and fields[name] or changes[name] or false
+        row[position] = changes[name]
+        if changes[name] == nil then
+            row[position] = fields[name]
+        end
     end
     return row
 end
@@ -50,7 +54,7 @@ function sequence.create(name, options)
         first = type(key) == 'number' and math.max(first, key + 1) or first
     end
     local defaults = {
-        id = system.next_id(system.vsequence, first), uid = system.euid(), name = name, step = step, cache = 0,
+        id = system.next_id(system.vsequence, first), uid = system.euid(), name = name, step = step, cache = 0, cycle = false,
         min = step > 0 and 1 or -LARGEST - 1, max = step > 0 and LARGEST or -1,
     }
     defaults.start = step > 0 and (options.min or defaults.min) or options.max or defaults.max
@@ -81,7 +85,7 @@ function Sequence:next()
 end
 
 function Sequence:current()
-    return native.sequence_value(self.id, false) or errors.raise(codes.SEQUENCE_NOT_STARTED, self.name)
+    return int64(native.sequence_value(self.id, false) or errors.raise(codes.SEQUENCE_NOT_STARTED, self.name))
 end
 
 function Sequence:set(value)

@@ -32,10 +32,17 @@ end
 
 function session.su(...)
     local user, work = ...
-    if type(user) ~= 'string' and type(user) ~= 'number' or select('#', ...) > 1 and not triggers.is_callable(work) then
+    if type(user) ~= 'string' and type(user) ~= 'number' then
         errors.illegal('session.su(): bad arguments')
+    elseif select('#', ...) > 1 and not triggers.is_callable(work) then
+        errors.illegal('expected function as 2 argument')
     end
     return native.su(...)
+end
+
+-- Old scripts pass this to `push`, which finds its request by itself.
+function session.sync()
+    return 0
 end
 
 function session.push(value)

@@ -4,7 +4,7 @@ local native, import = ...
 local runtime = import('runtime')
 local errors = import('box/error')
 local triggers = import('triggers')
-local misused = import('box/arguments').misused
+local misused, check_operations = import('box/arguments').misused, import('box/arguments').operations
 local Index = import('box/index').methods
 local get, insert, replace, update, delete = native.get, native.insert, native.replace, native.update, native.delete
 
@@ -14,9 +14,6 @@ local function primary(space, method)
     if type(space) ~= 'table' or not space.index then
         misused('space', method)
     end
-    if import('box/objects').is_dropped[space] then
-        errors.raise(errors.codes.NO_SUCH_SPACE, space.name)
-    end
     return space.index[0]
 end
 
@@ -24,10 +21,25 @@ local function existing_primary(space, method)
     return primary(space, method) or errors.raise(errors.codes.NO_SUCH_INDEX_ID, 0, space.name)
 end
 
+local function check_exists(space, method)
+    if not primary(space, method) and import('box/objects').is_dropped[space] then
+        errors.raise(errors.codes.NO_SUCH_SPACE, space.id)
+    end
+end
+
+local TAKES_KEY = {get = true, update = true, delete = true}
+
+local function refuse(space, method)
+    if not TAKES_KEY[method] then
+        check_exists(space, method)
+    end
+    existing_primary(space, method)
+end
+
 -- A dropped space has no index, so these cannot reach the next holder of its id.
 local function id_of(space, method)
     local index = type(space) == 'table' and space.index
-    return index and index[0] and space.id or existing_primary(space, method)
+    return index and index[0] and space.id or refuse(space, method)
 end
 
 function Space:get(key)
@@ -44,12 +56,11 @@ end
 Space.put = Space.replace
 
 function Space:update(key, operations)
-    return update(id_of(self, 'update'), 0, key, operations or errors.illegal('Usage: index:update(key, ops)'))
+    return update(id_of(self, 'update'), 0, key, check_operations(operations, 'index:update(key, ops)'))
 end
 
 function Space:upsert(tuple, operations)
-    local id = id_of(self, 'upsert')
-    return native.upsert(id, 0, tuple, operations or errors.illegal('Usage: space:upsert(tuple_key, ops)'))
+    return native.upsert(id_of(self, 'upsert'), 0, tuple, check_operations(operations, 'space:upsert(tuple_key, ops)'))
 end
 
 function Space:delete(key)
@@ -83,7 +94,7 @@ function Space:bsize()
 end
 
 function Space:truncate()
-    primary(self, 'truncate')
+    check_exists(self, 'truncate')
     native.truncate(self.id)
 end
 
@@ -95,7 +106,7 @@ end
 
 function Space:frommap(map, options)
     if type(self) ~= 'table' or type(map) ~= 'table' then
-        errors.illegal('Usage: space:frommap(map, opts)')
+        error('Usage: space:frommap(map, opts)', 2)
     end
     local format, positions, fields = import('box/objects').formats[self], {}, {}
     for position, name in ipairs(native.format_names(format)) do
@@ -116,7 +127,7 @@ function Space:frommap(map, options)
     if is_made then
         return tuple
     end
-    return nil, tuple
+    return nil, tostring(tuple)
 end
 
 -- This has the triggers of each space, by its id.
@@ -129,7 +140,7 @@ local function tell(id)
 end
 
 local function triggers_of(space, method)
-    primary(space, method)
+    check_exists(space, method)
     local id = space.id
     local function on_change() tell(id) end
     watched[id] = watched[id] or {before_replace = triggers.new(on_change), on_replace = triggers.new(on_change)}
@@ -138,6 +149,9 @@ end
 
 for _, name in ipairs({'on_replace', 'before_replace'}) do
     Space[name] = function(self, ...)
+        if type(self) ~= 'table' then
+            error(('usage: space:%s(function | nil, [function | nil], [string])'):format(name), 2)
+        end
         return triggers_of(self, name)[name]:set(...)
     end
 end
@@ -159,26 +173,27 @@ runtime.hook('on_replace', function(id, old, new, request)
 end)
 
 -- A trigger that returns nothing leaves the tuple as it is, and one that returns nil deletes it.
-local function outcome(space, wanted, ...)
+local function outcome(wanted, ...)
     local value = ...
     if select('#', ...) == 0 then
         return wanted
-    elseif value == nil or native.kind_of(value) == 'tuple' then
-        return value ~= nil and value or nil
-    elseif type(value) ~= 'table' then
-        errors.raise(errors.codes.BEFORE_REPLACE_RET)
+    elseif value == nil then
+        return nil
     end
-    return native.tuple_new(value, import('box/objects').formats[space])
+    return native.kind_of(value) == 'tuple' and value or errors.raise(errors.codes.BEFORE_REPLACE_RET)
 end
 
 runtime.hook('before_replace', function(id, old, new, request)
     local space, wanted = import('box/objects').spaces[id], new
     for _, trigger in ipairs(watched[id] and watched[id].before_replace.functions or {}) do
-        wanted = outcome(space, wanted, trigger(old, wanted, space.name, request))
+        wanted = outcome(wanted, trigger(old, wanted, space.name, request))
     end
-    if not rawequal(wanted, new) then
-        return rawequal(wanted, old) and 'skip' or 'instead', wanted
+    if rawequal(wanted, new) then
+        return
     end
+    -- To an insert, no change means no tuple, even if its key is taken.
+    local unchanged = request ~= 'INSERT' and old or nil
+    return rawequal(wanted, unchanged) and 'skip' or 'instead', wanted
 end)
 
 return {

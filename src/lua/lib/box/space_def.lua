@@ -65,7 +65,7 @@ local function field_of(given, position, own)
         end
     end
     field.name = field.name or given[1]
-    field.type = definitions.type_name(field.type or given[given.name and 1 or 2] or 'any')
+    field.type = field.type or given[given.name and 1 or 2] or 'any'
     if type(field.name) ~= 'string' then
         errors.illegal(place .. 'name (string) is expected')
     elseif type(field.type) ~= 'string' then
@@ -110,8 +110,10 @@ local function apply(flags, options, own)
 end
 
 local function owner_of(user)
-    local row = user ~= nil and system.find(system.vuser, user)
-    return user == nil and system.euid() or row and row[1] or errors.raise(codes.NO_SUCH_USER, user)
+    if user == nil then
+        return system.euid()
+    end
+    return (system.find(system.vuser, user) or errors.raise(codes.NO_SUCH_USER, user))[1]
 end
 
 function definitions.create(name, options)
@@ -171,7 +173,7 @@ function definitions.drop(id, name, options)
     options = arguments.options(options, {if_exists = 'boolean'})
     local space = objects.spaces[id]
     if not space then
-        return not options.if_exists and errors.raise(codes.NO_SUCH_SPACE, name or '#' .. id) or nil
+        return errors.raise_unless(options.if_exists, codes.NO_SUCH_SPACE, name or '#' .. id)
     end
     system.atomically(function()
         local indexes = system.vindex:select({id})

@@ -7,28 +7,40 @@ local arguments = import('box/arguments')
 local triggers = import('triggers')
 local begin, commit, rollback = native.begin, native.commit, native.rollback
 
-local OPTIONS = {timeout = 'number', txn_isolation = 'string, number', is_sync = 'boolean'}
+local OPTIONS = {timeout = 'any', txn_isolation = 'any', is_sync = 'boolean'}
+local LEVELS = {
+    default = 0, ['read-committed'] = 1, ['read-confirmed'] = 2, ['best-effort'] = 3, linearizable = 4,
+    DEFAULT = 0, READ_COMMITTED = 1, READ_CONFIRMED = 2, BEST_EFFORT = 3, LINEARIZABLE = 4,
+}
 
-local transaction = {is_in_txn = native.is_in_txn}
+local transaction = {is_in_txn = native.is_in_txn, txn_isolation_level = LEVELS}
 
 -- This has the triggers of each transaction that has any, by the id of its observer.
 local observed = {}
 
+-- Gives the place of the item that comes as `number` of `count`. A rollback goes through everything from the newest on.
+local function place_of(number, count, is_committed)
+    return is_committed and number or count + 1 - number
+end
+
 -- `changes` has the old tuple, the new one and the space of each statement.
-local function statements_of(changes)
-    local function step(_, number)
-        local last = 3 * number + 3
-        if changes[last] then
-            return number + 1, changes[last - 2], changes[last - 1], changes[last]
+local function statements_of(changes, is_committed)
+    local count = table.maxn(changes) / 3
+    local function step(_, given)
+        if given < count then
+            local last = 3 * place_of(given + 1, count, is_committed)
+            return given + 1, changes[last - 2], changes[last - 1], changes[last]
         end
     end
     return function() return step, changes, 0 end
 end
 
 -- What a transaction has done stands, so a trigger's error is only logged.
-local function run_triggers(list, event, statements)
-    for _, trigger in ipairs(list.functions) do
-        local is_done, failure = xpcall(trigger, debug.traceback, statements)
+local function run_triggers(newest_first, event, changes)
+    local is_committed = event == 'on_commit'
+    local statements = statements_of(changes, is_committed)
+    for number = #newest_first, 1, -1 do
+        local is_done, failure = xpcall(newest_first[place_of(number, #newest_first, is_committed)], debug.traceback, statements)
         if not is_done then
             native.log(2, ('an %s trigger has failed: %s'):format(event, failure))
         end
@@ -40,7 +52,7 @@ local function run_endings()
         local event, lists = is_committed and 'on_commit' or 'on_rollback', observed[id]
         observed[id] = nil
         if lists and lists[event] then
-            run_triggers(lists[event], event, statements_of(changes))
+            run_triggers(lists[event].functions, event, changes)
         end
     end
 end
@@ -49,7 +61,7 @@ runtime.hook('transactions_ended', run_endings)
 for _, event in ipairs({'on_commit', 'on_rollback'}) do
     transaction[event] = function(...)
         if not native.is_in_txn() then
-            errors.illegal(('Usage inside a transaction: box.%s([function | nil, [function | nil]])'):format(event))
+            errors.illegal(('Usage inside a transaction: box.%s([new_function | nil, [old_function | nil], [name | nil]])'):format(event))
         end
         local id = native.observe()
         observed[id] = observed[id] or {}
@@ -58,15 +70,30 @@ for _, event in ipairs({'on_commit', 'on_rollback'}) do
     end
 end
 
+function transaction.txn_id()
+    return native.is_in_txn() and native.observe() or nil
+end
+
+local function level_of(isolation)
+    local level = LEVELS[isolation] or isolation
+    if type(level) ~= 'number' or level < LEVELS.DEFAULT or level > LEVELS.LINEARIZABLE then
+        errors.illegal('txn_isolation must be one of box.txn_isolation_level (keys or values)')
+    end
+    return level
+end
+
 function transaction.begin(options)
-    options = options ~= nil and arguments.options(options, OPTIONS)
-    if options and options.timeout and options.timeout <= 0 then
+    if options == nil then
+        return begin(false)
+    end
+    options = arguments.options(options, OPTIONS)
+    if options.timeout and (type(options.timeout) ~= 'number' or options.timeout <= 0) then
         errors.illegal('timeout must be a number greater than 0')
     end
-    if options and (options.txn_isolation == 'linearizable' or options.txn_isolation == 4) and not native.is_in_txn() then
+    if level_of(options.txn_isolation or LEVELS.DEFAULT) == LEVELS.LINEARIZABLE and not native.is_in_txn() then
         native.linearize()
     end
-    begin(options and options.is_sync)
+    begin(options.is_sync)
 end
 
 function transaction.commit(options)
@@ -108,6 +135,7 @@ function transaction.rollback_to_savepoint(savepoint)
     if type(savepoint) == 'string' then
         native.rollback_to(nil, savepoint)
     elseif type(savepoint) == 'table' and type(savepoint.id) == 'number' then
+        errors.raise_unless(native.is_in_txn(), errors.codes.NO_SUCH_SAVEPOINT)
         native.rollback_to(savepoint.id)
     else
         errors.illegal('Usage: box.rollback_to_savepoint(savepoint)')

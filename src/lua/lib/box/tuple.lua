@@ -2,7 +2,6 @@
 
 local native, import = ...
 local runtime = import('runtime')
-local errors = import('box/error')
 local arguments = import('box/arguments')
 local fields_of, new_tuple, is_same = native.tuple_fields, native.tuple_new, native.tuple_is_same
 
@@ -10,6 +9,13 @@ local Tuple = {bsize = native.tuple_size}
 
 local function is_tuple(value)
     return native.kind_of(value) == 'tuple'
+end
+
+local function or_null(value)
+    if value == nil then
+        return runtime.NULL
+    end
+    return value
 end
 
 local names_by_format = setmetatable({}, {
@@ -24,6 +30,9 @@ local function names_of(tuple)
 end
 
 function Tuple:totable(first, last)
+    if not is_tuple(self) then
+        error('Usage: tuple:totable([from[, to]])', 2)
+    end
     local fields = fields_of(self)
     if first == nil and last == nil then
         return fields
@@ -37,21 +46,30 @@ function Tuple:totable(first, last)
 end
 
 function Tuple:unpack(first, last)
-    return unpack(self:totable(first, last))
+    return unpack(Tuple.totable(self, first, last))
 end
 
+-- The offsets count from 0, or from the end if they are negative.
 function Tuple:slice(start, stop)
+    if type(start) ~= 'number' then
+        error('tuple.slice(): bad arguments', 2)
+    end
     local fields = fields_of(self)
-    start, stop = start < 0 and #fields + start or start, stop and (stop < 0 and #fields + stop or stop) or #fields
-    if start < 0 or start >= #fields or stop <= start or stop > #fields then
-        error('tuple.slice(): start must be less than end, and both must be within the tuple', 2)
+    local function absolute(offset) return offset < 0 and #fields + offset or offset end
+    start, stop = absolute(start), absolute(stop or #fields)
+    if start < 0 or start >= #fields then
+        error('tuple.slice(): start >= field count', 2)
+    elseif stop <= 0 or stop > #fields then
+        error('tuple.slice(): end > field count', 2)
+    elseif stop <= start then
+        error('tuple.slice(): start must be less than end', 2)
     end
     return unpack(fields, start + 1, stop)
 end
 
 function Tuple:tomap(options)
     if options ~= nil and type(options) ~= 'table' then
-        errors.illegal('Usage: tuple:tomap(opts)')
+        error('Usage: tuple:tomap(opts)', 2)
     end
     local fields, map = fields_of(self), {}
     if not (options and options.names_only) then
@@ -81,22 +99,21 @@ function Tuple:next(position)
     if position >= #self then
         return nil
     end
-    local field = self[position + 1]
-    return position + 1, field == nil and runtime.NULL or field
+    return position + 1, or_null(self[position + 1])
 end
 
 function Tuple:findall(...)
     local skipped, wanted, found = select('#', ...) > 1 and (...) or 0, select(-1, ...), {}
-    for position, field in self:pairs(skipped) do
+    for position, field in Tuple.pairs(self, skipped) do
         if field == wanted then
             table.insert(found, position)
         end
     end
-    return unpack(found)
+    return found
 end
 
 function Tuple:find(...)
-    return (self:findall(...))
+    return Tuple.findall(self, ...)[1]
 end
 
 function Tuple:transform(start, count, ...)
@@ -114,7 +131,7 @@ function Tuple:transform(start, count, ...)
         result[position] = fields[position]
     end
     for position = 1, select('#', ...) do
-        result[#result + 1] = inserted[position] == nil and runtime.NULL or inserted[position]
+        result[#result + 1] = or_null(inserted[position])
     end
     for position = start + count, #fields do
         result[#result + 1] = fields[position]
@@ -125,7 +142,7 @@ end
 for name, skips_failures in pairs({update = false, upsert = true}) do
     Tuple[name] = function(self, operations)
         if not is_tuple(self) or type(operations) ~= 'table' then
-            errors.illegal(('Usage: tuple:%s({ { op, field, arg}+ })'):format(name))
+            error(('Usage: tuple:%s({ { op, field, arg}+ })'):format(name), 2)
         end
         return native.tuple_update(self, operations, skips_failures)
     end
@@ -160,7 +177,7 @@ runtime.hook('tuple_member', function(tuple, name)
     if method or not name:find('[.%[]') then
         return method
     end
-    local value, rest = tuple:tomap(), name
+    local value, rest = Tuple.tomap(tuple), name
     while rest ~= '' do
         local key
         key, rest = split(rest)
@@ -169,7 +186,10 @@ runtime.hook('tuple_member', function(tuple, name)
         end
         value = value[key]
     end
-    return value
+    -- A name or a path gives nil for box.NULL.
+    if value ~= nil then
+        return value
+    end
 end)
 
 runtime.define_type('tuple', 'struct tuple', {
@@ -194,27 +214,47 @@ local function names_in(format)
     return names
 end
 
-local function new(...)
-    local first, options = ...
-    local is_whole = type(first) == 'table' or is_tuple(first)
-    if is_whole and select('#', ...) == 2 and type(options) == 'table' then
-        local format = arguments.options(options, {format = 'table'}).format
-        return new_tuple(first, format and native.format_of_names(names_in(format)))
-    elseif is_whole and select('#', ...) == 1 then
-        return new_tuple(first)
-    end
+-- A format is the list of its fields.
+local format_mt = {__index = {}, __tostring = function() return 'box.tuple.format' end}
+
+function format_mt.__index:totable()
+    return {unpack(self)}
+end
+
+local function of_values(...)
     local fields = {...}
     for position = 1, select('#', ...) do
-        fields[position] = fields[position] == nil and runtime.NULL or fields[position]
+        fields[position] = or_null(fields[position])
     end
     return new_tuple(fields)
 end
 
-return {
+-- It takes the fields and perhaps options, or, as the second release did, each field as an argument.
+local function new(...)
+    local first, options = ...
+    local is_whole = type(first) == 'table' or is_tuple(first)
+    if is_whole and select('#', ...) <= 2 and (options == nil or type(options) == 'table') then
+        local format = options ~= nil and arguments.options(options, {format = 'table'}).format
+        return new_tuple(first, format and native.format_of_names(names_in(format)))
+    elseif type(first) == 'nil' and select('#', ...) == 1 then
+        return new_tuple({})
+    end
+    return of_values(...)
+end
+
+local module = {
     new = new,
     is = is_tuple,
     format = {
-        new = function(format) return format end,
-        is = function(format) return type(format) == 'table' end,
+        new = function(fields) return setmetatable({unpack(fields)}, format_mt) end,
+        is = function(value) return getmetatable(value) == format_mt end,
     },
 }
+-- A field hides the method of its name, so the methods are here too.
+for name, method in pairs(Tuple) do
+    if not module[name] and name ~= '__serialize' then
+        module[name] = method
+    end
+end
+
+return module

@@ -7,7 +7,9 @@ local system = import('box/system')
 local objects = import('box/objects')
 local codes = errors.codes
 
-local NAMES = {'read', 'write', 'execute', 'session', 'usage', 'create', 'drop', 'alter', 'reference', 'trigger', 'insert', 'update', 'delete'}
+local NAMES = {
+    'read', 'write', 'execute', 'session', 'usage', 'create', 'drop', 'alter', 'reference', 'trigger', 'insert', 'update', 'delete',
+}
 local BITS = {}
 for position, name in ipairs(NAMES) do
     BITS[name] = bit.lshift(1, position - 1)
@@ -169,8 +171,12 @@ local function module_for(kind)
         return find(key, kind) ~= nil
     end
 
-    function module.grant(key, ...)
-        grant(key, id_of(key, kind), ...)
+    function module.grant(key, rights, object_kind, ...)
+        local is_for_login = object_kind and type(rights) == 'string' and bit.band(bits_of(rights), BITS.session + BITS.usage) ~= 0
+        if kind == 'role' and is_for_login then
+            errors.raise(codes.GRANT, 'system privilege can not be granted to role')
+        end
+        grant(key, id_of(key, kind), rights, object_kind, ...)
     end
 
     function module.revoke(key, ...)
@@ -203,7 +209,7 @@ user.password = native.password_hash
 function user.create(name, options)
     options = arguments.options(options, {password = 'string', if_not_exists = 'boolean'})
     if find(arguments.check(name, 'name', 'string')) then
-        return not options.if_not_exists and errors.raise(codes.USER_EXISTS, name) or nil
+        return errors.raise_unless(options.if_not_exists, codes.USER_EXISTS, name)
     end
     system.atomically(function()
         local id, grantor = insert(name, 'user', options.password), system.euid()
@@ -215,7 +221,7 @@ end
 
 function user.passwd(name, password)
     if name == nil then
-        errors.raise(codes.PROC_LUA, 'Usage: box.schema.user.passwd([user,] password)')
+        errors.illegal('Usage: box.schema.user.passwd([user,] password)')
     end
     local id = password == nil and native.session_user(false)[1] or id_of(name, 'user')
     if id == 0 then
@@ -241,7 +247,7 @@ end
 function role.create(name, options)
     options = arguments.options(options, {if_not_exists = 'boolean'})
     if find(arguments.check(name, 'name', 'string')) then
-        return not options.if_not_exists and errors.raise(codes.ROLE_EXISTS, name) or nil
+        return errors.raise_unless(options.if_not_exists, codes.ROLE_EXISTS, name)
     end
     insert(name, 'role')
 end

@@ -1,7 +1,6 @@
 -- box.broadcast and box.watch.
 
 local native, import = ...
-local errors = import('box/error')
 local fiber = import('fiber')
 
 local watch = {}
@@ -39,12 +38,12 @@ local function notify(watcher)
 end
 
 local function check_key(key, usage)
-    return type(key) == 'string' and key or errors.illegal('Usage: ' .. usage)
+    return type(key) == 'string' and key or error('Usage: ' .. usage, 3)
 end
 
 function watch.broadcast(key, value)
     if check_key(key, 'box.broadcast(key[, value])'):find('^box%.') or key:find('^internal%.') then
-        errors.illegal("System event can't be override")
+        error("System event can't be override", 2)
     end
     local bytes = value ~= nil and native.encode(value) or nil
     native.broadcast(key, bytes)
@@ -55,14 +54,14 @@ function watch.broadcast(key, value)
 end
 
 function watch.watch(key, callback)
-    check_key(import('triggers').is_callable(callback) and key, 'box.watch(key, func)')
+    check_key(import('triggers').is_callable(callback) and key, 'box.watch(key, function)')
     local watcher = {key = key, callback = callback}
     watchers[key] = watchers[key] or {}
     watchers[key][watcher] = true
     notify(watcher)
     local function unregister()
         if not (watchers[key] and watchers[key][watcher]) then
-            errors.illegal('Watcher is already unregistered')
+            error('Watcher is already unregistered', 2)
         end
         watchers[key][watcher] = nil
         watchers[key] = next(watchers[key]) and watchers[key]
