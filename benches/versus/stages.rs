@@ -27,12 +27,13 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 9] = [
+pub(crate) const STAGES: [(&str, Stage); 10] = [
     ("defaults", defaults),
     ("requests", requests),
     ("files", files),
     ("fsync", fsync),
     ("strings", strings),
+    ("lua", lua),
     ("schema", schema),
     ("replicas", replicas),
     ("masters", masters),
@@ -263,6 +264,14 @@ fn strings(trial: &mut Trial) {
     let target = trial.target(&server, Layout::String);
     trial.throughput(Figure::StringFill, &target, &trial.writes().filling());
     trial.throughput(Figure::StringUpdate, &target, &trial.workload(Operation::Update));
+}
+
+fn lua(trial: &mut Trial) {
+    let server = trial.server().started();
+    let target = trial.target(&server, Layout::Integer);
+    run(&target, &trial.writes().filling());
+    server.client().eval(include_str!("call.lua"));
+    trial.cost([Figure::Call, Figure::CallCpu], &server, &target, &trial.workload(Operation::Call));
 }
 
 /// Returns the seconds that `work` takes, and the milliseconds of the slowest PING until a moment after.

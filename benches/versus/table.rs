@@ -46,6 +46,8 @@ figures! {
     StringUpdate: "String keys, three indexes: UPDATE, thousands/s", Higher, Some(1.0);
     Scan: "Scans of 100 rows, thousands/s", Higher, Some(1.0);
     Mixed: "Half SELECT, half REPLACE, skewed keys, thousands/s", Higher, None;
+    Call: "Calls of a Lua procedure that reads two rows and writes two, thousands/s", Higher, Some(1.5);
+    CallCpu: "Server CPU for each, µs", Lower, None;
     Replicated: "REPLACE that has reached two live replicas, thousands/s", Higher, Some(1.0);
     Crossing: "Two masters that REPLACE the same rows, until both have all, thousands/s", Higher, Some(1.0);
     Heal: "Those masters after a split in which each has replaced every row, s until both have all", Lower, None;

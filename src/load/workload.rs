@@ -12,9 +12,11 @@ use rand_distr::{Distribution, Zipf};
 
 use super::rows::{Key, Rows, Version};
 use crate::proto::msgpack::{self, Encode, Preview};
-use crate::proto::{Dml, Header, IndexId, Kind, Operations, Query, SpaceId, SyncId, Write, frame};
+use crate::proto::{Dml, Header, IndexId, Kind, Operations, Query, SpaceId, SyncId, Write, encode_call, frame};
 
 const GE: u8 = 5;
+/// The server must have this procedure for [`Operation::Call`].
+const PROCEDURE: &str = "bench_call";
 
 /// A kind of request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
@@ -28,15 +30,17 @@ pub enum Operation {
     Replace,
     /// The version field, by the primary key.
     Update,
+    /// A procedure, which is given two keys and a version. It gives the first row that version, and returns the row.
+    Call,
 }
 
 impl Operation {
-    pub(super) const ALL: [Self; 4] = [Self::Select, Self::Scan, Self::Replace, Self::Update];
+    pub(super) const ALL: [Self; 5] = [Self::Select, Self::Scan, Self::Replace, Self::Update, Self::Call];
 }
 
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["select", "scan", "replace", "update"][*self as usize])
+        f.pad(["select", "scan", "replace", "update", "call"][*self as usize])
     }
 }
 
@@ -73,7 +77,7 @@ impl FromStr for Mix {
                 .into_iter()
                 .find(|operation| operation.to_string().eq_ignore_ascii_case(name.trim()))
                 .ok_or(
-                    "the operations are select, scan, replace and update, as in select=9,replace=1",
+                    "the operations are select, scan, replace, update and call, as in select=9,replace=1",
                 )?;
             weights[operation as usize] =
                 weight.trim().parse().map_err(|_| "a weight is a whole number up to 65535")?;
@@ -246,6 +250,11 @@ impl Requests {
                 Dml::encode_tuple_body(space, scratch, out)
             });
         }
+        if operation == Operation::Call {
+            let other = Key::of_row(self.random.random_range(0..self.rows.count));
+            version.encode(self.rows.put_key(other, self.rows.put_key(key, scratch.array(3))));
+            return frame::put(out, &header(Kind::CALL), |out| encode_call(PROCEDURE, scratch, out));
+        }
         let key = &self.rows.put_key(key, scratch.array(1))[..];
         if operation == Operation::Update {
             let list = msgpack::encoded(|out| {
@@ -268,7 +277,7 @@ impl Requests {
     /// Fails with what is wrong, unless the array `tuples` answers `request`.
     pub fn check(&mut self, request: LoadRequest, tuples: &[u8]) -> Result<(), String> {
         let LoadRequest { operation, key: asked, version: written } = request;
-        let is_write = matches!(operation, Operation::Replace | Operation::Update);
+        let is_write = matches!(operation, Operation::Replace | Operation::Update | Operation::Call);
         let expected = match operation {
             Operation::Scan => {
                 let rest = &self.keys[self.keys.partition_point(|key| *key < asked)..];

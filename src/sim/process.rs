@@ -374,6 +374,7 @@ impl Process {
             RolledBack => self.wal.mailbox.send(log::Input::RolledBack),
             Executed(it) => self.tell_session(it.caller.session, session::Input::Executed(it)),
             Answered(id, answered) => self.tell_session(id, session::Input::Answered(answered)),
+            Expel(..) | Broadcast => unreachable!("no simulated node runs Lua"),
             Forward(id, reply, call) => self.forward(id, reply, *call),
             Reply(token, answer) => {
                 self.questions.remove(&token.0).expect("each is answered once").deliver(answer)
@@ -449,6 +450,7 @@ impl Process {
                 let token = ReplyToken::new(|it: Result<_>| token.deliver(it.map(|_| None)));
                 self.store_mailbox.send(StoreMessage::Ask(Question::ChangeRole(change), token));
             }
+            Call::Linearize => unreachable!("no simulated node runs Lua"),
             Call::Comparison(_) => unreachable!("the simulator compares the data itself"),
             Call::Vshard { .. } => unreachable!("no simulated node is sharded"),
         }

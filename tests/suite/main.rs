@@ -30,6 +30,7 @@ mod library;
 mod limits;
 mod linearizable;
 mod links;
+mod lua;
 mod manual;
 mod masters;
 mod membership;

@@ -8,13 +8,15 @@ use std::thread;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::operations::{fail, lycosa_with, succeed};
-use crate::support::client::{AUTH, INSERT};
+use crate::support::client::{AUTH, CALL};
 use crate::support::proxy::Proxy;
 use crate::support::server::{PASSWORD, Program, lycosa_command, unused_address};
 use crate::support::shell::{Shell, blocks};
 use crate::support::*;
 
 const MAX_ROWS: u64 = 500_000;
+/// It has procedures, a trigger and a fiber in the background.
+const APP: &str = include_str!("../lua/migrated.lua");
 
 fn client(address: &str) -> Option<Client> {
     let mut client = Client::connect(address).ok()?;
@@ -36,7 +38,7 @@ impl Application {
                 while let (Some(client), Some(acknowledged)) = (&mut client, acknowledged.upgrade())
                     && let Some(id) = ids.next()
                     && client
-                        .exchange(INSERT, json!({"16": SPACE, "33": [id]}))
+                        .exchange(CALL, json!({"34": "add", "33": [id]}))
                         .is_ok_and(|reply| reply.outcome().is_ok())
                 {
                     acknowledged.lock().unwrap().push((id, address.clone()));
@@ -57,17 +59,34 @@ impl Application {
         let acknowledged = BTreeSet::from_iter(self.0.lock().unwrap().iter().map(|(id, _)| *id));
         let held = BTreeSet::from_iter(ids(&client(master).unwrap().tuples(SPACE)));
         assert_eq!(acknowledged.difference(&held).next(), None);
+        let totals = || client(master).unwrap().call("totals", json!([])).unwrap();
+        let before = totals();
+        assert_eq!(before["counted"], before["rows"], "the trigger has counted each row once");
+        wait_until("the master's fiber to write", || totals()["beats"] != before["beats"]);
     }
+}
+
+/// Starts it with [`APP`], and waits until that has run.
+fn serving(server: Server) -> Server {
+    let server = server.with_app(APP).started();
+    wait_until("the application", || server.client().call("totals", json!([])).is_ok());
+    server
+}
+
+fn shell_with_app(shell: Shell) -> Shell {
+    let mut shell = shell.replacing("secret", PASSWORD);
+    shell.run(&format!("cat > app.lua <<'END'\n{APP}END"));
+    shell
 }
 
 fn the_manual_moves_a_live_replica_set_onto_lycosa_and_back(binary: OsString) {
     let tarantool = || Server::new(Program::Tarantool(binary.clone()));
-    let mut master = tarantool().with_space();
-    let mut replica = tarantool().with("read_only", true).following(&[&master]).started();
+    let mut master = serving(tarantool());
+    let mut replica = serving(tarantool().with("read_only", true).following(&[&master]));
     let addresses =
         vec![master.address.clone(), replica.address.clone(), unused_address(), unused_address()];
     let mut shell =
-        Shell::new(3301, addresses.clone()).preferring(&binary).replacing("secret", PASSWORD);
+        shell_with_app(Shell::new(3301, addresses.clone()).preferring(&binary));
     let [variables, join, switch, retire, go_back, _] =
         blocks(include_str!("../../docs/migration.md"), "sh")[..]
     else {
@@ -115,15 +134,17 @@ fn the_manual_moves_tarantool_3_onto_lycosa_and_back() {
 #[ignore = "needs TARANTOOL_BIN"]
 fn the_manual_moves_tarantool_3_with_elections_onto_lycosa() {
     let tarantool = || Server::new(Program::Tarantool(std::env::var_os("TARANTOOL_BIN").unwrap()));
-    let mut leader = tarantool().with_space();
-    let mut follower = tarantool().following(&[&leader]).started();
+    let mut leader = serving(tarantool());
+    let mut follower = serving(tarantool().with("read_only", true).following(&[&leader]));
+    leader.configure("read_only", true);
     mesh([&mut leader, &mut follower]);
     follower.configure("election_mode", "manual");
+    [&mut leader, &mut follower].into_iter().for_each(|node| node.configure("read_only", false));
     leader.configure("election_mode", "candidate");
     leader.wait_until_writable();
     let addresses =
         vec![leader.address.clone(), follower.address.clone(), unused_address(), unused_address()];
-    let mut shell = Shell::new(3301, addresses.clone()).replacing("secret", PASSWORD);
+    let mut shell = shell_with_app(Shell::new(3301, addresses.clone()));
     let steps = blocks(include_str!("../../docs/migration.md"), "sh");
     let application = Application::start(addresses.clone());
     application.writes_to(&addresses[0]);
@@ -139,8 +160,8 @@ fn the_manual_moves_tarantool_3_with_elections_onto_lycosa() {
 
 #[test]
 fn a_switchover_to_a_replica_that_does_not_catch_up_leaves_the_master_writable() {
-    let patient = || Server::lycosa().with("replication_timeout", 30);
-    let mut master = patient().with_space();
+    let patient = || Server::lycosa().with("replication_timeout", 30).with_app(APP);
+    let mut master = patient().started();
     let proxy = Proxy::to(&master);
     let replica = patient().with("read_only", true).with("replication", proxy.uri()).started();
     let (old, new) = (master.uri(), replica.uri());
@@ -152,12 +173,15 @@ fn a_switchover_to_a_replica_that_does_not_catch_up_leaves_the_master_writable()
 
     assert_eq!(lycosa_with(&["create-user", &old, "watcher"], "pw").0, 0);
     succeed(&["grant", &old, "watcher", "--call", "box.info"]);
-    converged(&[&master, &replica]);
+    wait_until("the grant to arrive", || {
+        let mut watcher = Client::connect(&replica.address).unwrap();
+        watcher.log_in("watcher", "pw").and_then(|_| watcher.call("box.info", json!([]))).is_ok()
+    });
     fail(&["switchover", &old, &format!("watcher:pw@{}", replica.address)], 1, "cannot configure");
     assert_eq!(master.info()["ro"], false);
 
     let held = proxy.hold();
-    master.client().fill(0..10);
+    master.client().fill(MAX_ROWS..MAX_ROWS + 10);
     fail(&["switchover", &old, &new, "--timeout", "1"], 1, "stays the master");
     assert_eq!([&master.info()["ro"], &replica.info()["ro"]], [false, true]);
     for signal in [Signal::INT, Signal::HUP] {

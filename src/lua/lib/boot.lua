@@ -18,14 +18,21 @@ end
 -- This file too, since a script that replaced `setfenv` would be handed that environment at the next import.
 setfenv(1, environment)
 
+-- A new key may not fit the shape that a table was decoded with, and would then be lost on encoding.
+local function forget_shape(decoded, key, value)
+    if type(value) ~= 'nil' then
+        rawset(setmetatable(decoded, nil), key, value)
+    end
+end
+
 local runtime = {
     is_trusted = is_trusted,
     globals = _G,
     environment = environment,
     NULL = ffi.cast('void *', nil),
     -- These are the metatables that say how a table is encoded.
-    array_mt = {__serialize = 'seq'},
-    map_mt = {__serialize = 'map'},
+    array_mt = {__serialize = 'seq', __newindex = forget_shape},
+    map_mt = {__serialize = 'map', __newindex = forget_shape},
     hook = native.set_hook,
 }
 native.set_constants(runtime.NULL, runtime.array_mt, runtime.map_mt)

@@ -39,7 +39,9 @@ fn member(runtime: &Runtime, lua: &mut Lua) -> Result<usize> {
         lua.call(function, Some(1));
         return Ok(1);
     };
-    match msgpack::seek(array, position).filter(|field| field.peek() != Ok(Token::Nil)) {
+    // A nil field is `box.NULL` by its number, and Lua's nil by its name.
+    let is_named = matches!(lua.get(Slot(2)), Value::Str(_));
+    match msgpack::seek(array, position).filter(|field| !is_named || field.peek() != Ok(Token::Nil)) {
         Some(mut field) => runtime.decoder().value(lua, &mut field)?,
         None => lua.push_nil(),
     }

@@ -49,6 +49,11 @@ impl Savepoint {
     pub fn rows_len(&self) -> usize {
         self.rows_len
     }
+
+    /// Whether nothing has been written between `earlier` and this. A fork's savepoints cannot tell.
+    pub fn is_as_early_as(&self, earlier: &Self) -> bool {
+        self.copy.is_none() && self.changes == earlier.changes
+    }
 }
 
 impl Database {

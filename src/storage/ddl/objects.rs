@@ -80,11 +80,12 @@ impl SystemChange<'_> {
                         .iter()
                         .any(|known| known.eq_ignore_ascii_case(language))
                 };
-                if self.new.is_some_and(
-                    |new| matches!(new.field(4), Token::Str(language) if !is_known(language)),
-                ) {
+                if let Some(Token::Str(language)) = self.new.map(|new| new.field(4))
+                    && !is_known(language)
+                {
+                    let language = String::from_utf8_lossy(language);
                     return Err(Code::FUNCTION_LANGUAGE
-                        .error(format!("Unsupported language specified for function '{name}'")));
+                        .error(format!("Unsupported language '{language}' specified for function '{name}'")));
                 }
                 self.check_owner(user)
             }

@@ -424,7 +424,10 @@ impl<'a> Access<'a> {
                     .error("Can not rollback to savepoint: the savepoint does not exist")
             };
             let position = found.ok_or_else(missing)?;
-            savepoints.truncate(position + 1);
+            let target = &savepoints[position].2;
+            let later = savepoints[position + 1..].iter();
+            let kept = later.take_while(|(.., later)| later.is_as_early_as(target)).count();
+            savepoints.truncate(position + 1 + kept);
             atomic.roll_back_to(&savepoints[position].2);
             Ok(())
         });

@@ -9,6 +9,7 @@ mod memory;
 mod procedures;
 mod router;
 pub mod schema;
+mod scripts;
 pub mod streams;
 mod typed;
 mod views;

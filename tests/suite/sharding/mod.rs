@@ -8,6 +8,7 @@ mod recordings;
 mod roles;
 mod router;
 mod safety;
+mod scripts;
 mod tarantool_3_vshard;
 
 use crate::support::cluster::*;

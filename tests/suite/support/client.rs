@@ -268,10 +268,21 @@ impl Client {
         Ok(self.request(CALL, json!({"34": function, "33": arguments}))?[0].clone())
     }
 
-    /// For Tarantool. The first value that the code returns.
+    /// The first value that the code returns.
     #[track_caller]
     pub fn eval(&mut self, code: &str) -> Json {
-        self.request(EVAL, json!({"39": code, "33": []})).unwrap()[0].clone()
+        self.try_eval(code).unwrap()
+    }
+
+    pub fn try_eval(&mut self, code: &str) -> Outcome {
+        Ok(self.request(EVAL, json!({"39": code, "33": []}))?[0].clone())
+    }
+
+    /// Sends the code, and reads no reply.
+    pub fn begin_eval(&mut self, code: &str) -> u64 {
+        let sync = self.queue(EVAL, json!({"39": code, "33": []}));
+        self.flush().unwrap();
+        sync
     }
 
     #[track_caller]

@@ -113,6 +113,13 @@ impl Server {
         self
     }
 
+    /// It runs this Lua once it has loaded.
+    pub fn with_app(self, script: &str) -> Self {
+        let path = self.folder.path().join("app.lua");
+        fs::write(&path, script).unwrap();
+        self.with("app", path.to_str().unwrap())
+    }
+
     pub fn following(self, peers: &[&Self]) -> Self {
         self.with("replication", uris(peers))
     }
@@ -188,13 +195,16 @@ impl Server {
             }
             Program::Tarantool(binary) => {
                 let file = self.folder.path().join("init.lua");
+                let app = options.remove("app").map(|path| format!("dofile({path})"));
                 let script = format!(
                     "local is_new = #require('fio').glob('*.snap') == 0
                      local cfg = {}
                      cfg(require('json').decode([=[{}]=]))
-                     if is_new and box.info.id == 1 then box.schema.user.passwd('admin', '{PASSWORD}') end",
+                     if is_new and box.info.id == 1 then box.schema.user.passwd('admin', '{PASSWORD}') end
+                     {}",
                     self.lua_cfg,
-                    json!(options)
+                    json!(options),
+                    app.unwrap_or_default()
                 );
                 fs::write(&file, script).unwrap();
                 let mut command = Command::new(binary);

@@ -55,7 +55,7 @@ pub fn command() -> Command {
         .after_help(NOTES)
         .arg(address("address", "The server, as user:password@host:port, or its data directory").value_name("NODE").required(true))
         .args([
-            option("mix", "WEIGHTS", "The weights of select, scan, replace and update")
+            option("mix", "WEIGHTS", "The weights of select, scan, replace, update and call")
                 .default_value("select=1,replace=1")
                 .value_parser(value_parser!(Mix)),
             option("rows", "COUNT", "The rows in the space")
