@@ -1,6 +1,7 @@
 //! What the operator's commands do over a socket, with a lycosa or a Tarantool node.
 
 mod backup;
+mod console;
 mod freshness;
 mod import;
 mod json;

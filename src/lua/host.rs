@@ -73,6 +73,34 @@ pub trait Command {
     fn start_node(&self, config: Config) -> Result<(), String>;
 
     fn configure_log(&self, settings: LogSettings) -> std::io::Result<()>;
+
+    fn terminal(&self) -> OpenTerminal;
+}
+
+/// It is called on the thread that is to read.
+pub type OpenTerminal = fn(Completer) -> std::io::Result<Box<dyn Terminal>>;
+
+/// It gives the names that begin with a word.
+pub type Completer = Box<dyn Fn(&str) -> Vec<String>>;
+
+/// Standard input, as a console reads it.
+pub trait Terminal {
+    /// It blocks.
+    fn read_line(&mut self, prompt: &str) -> std::io::Result<Input>;
+
+    /// Adds a whole statement to the history.
+    fn remember(&mut self, statement: &str);
+}
+
+/// What the user has done at a prompt.
+#[derive(Debug)]
+pub enum Input {
+    /// It lacks its line break.
+    Line(String),
+    /// Ctrl-C.
+    Interrupted,
+    /// Ctrl-D, or the end of a pipe.
+    End,
 }
 
 /// The node that the runtime belongs to. All of this is called on the Store's thread.

@@ -19,6 +19,9 @@ const SOURCES: &[(&str, &str)] = sources!(
     "decimal" "uuid" "datetime" "interval" "varbinary" "digest" "json" "yaml" "utf8" "uri"
     "fun" "checks" "strict" "tap" "compat"
     "errno" "fio" "os" "socket" "popen" "http_client" "net_box" "console"
+    "host" "fio/file" "fio/names" "socket/names" "socket/object" "net_box/wire" "net_box/transport" "net_box/future"
+    "net_box/spaces" "net_box/watchers" "net_box/itself" "console/evaluate" "console/complete" "console/lua_output" "console/server"
+    "console/terminal"
 );
 
 /// Pushes the compiled file of this name. Returns false if there is none.

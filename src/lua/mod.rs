@@ -35,6 +35,8 @@ use fibers::{Scheduler, Session};
 use vm::{Lua, Ref, Slot, Vm};
 
 pub use host::{Command, Exit, Host, Invocation, LogSettings, Setup, Step};
+#[cfg(feature = "cli")]
+pub use host::{Completer, Input, OpenTerminal, Terminal};
 
 pub struct Runtime {
     scheduler: Scheduler,

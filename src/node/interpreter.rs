@@ -18,7 +18,7 @@ use crate::lua::{Command, Exit, Runtime, Setup};
 use crate::txn::scripts::{Notice, Scripts};
 use crate::typed::Hooks;
 
-pub use crate::lua::{Invocation, LogSettings, Step};
+pub use crate::lua::{Completer, Input, Invocation, LogSettings, OpenTerminal, Step, Terminal};
 
 /// This is the release of Tarantool that lycosa behaves as.
 pub const VERSION: &dyn std::fmt::Display = &crate::proto::Version::OURS;
@@ -26,6 +26,7 @@ pub const VERSION: &dyn std::fmt::Display = &crate::proto::Version::OURS;
 struct Process {
     nodes: mpsc::UnboundedSender<Node>,
     configure_log: fn(LogSettings) -> io::Result<()>,
+    terminal: OpenTerminal,
 }
 
 impl Command for Process {
@@ -36,6 +37,10 @@ impl Command for Process {
 
     fn configure_log(&self, settings: LogSettings) -> io::Result<()> {
         (self.configure_log)(settings)
+    }
+
+    fn terminal(&self) -> OpenTerminal {
+        self.terminal
     }
 }
 
@@ -66,6 +71,7 @@ async fn run_alone(runtime: &Runtime, is_over: impl Fn() -> bool) {
 pub fn run<Signal: Future<Output = &'static str>>(
     invocation: Invocation,
     configure_log: fn(LogSettings) -> io::Result<()>,
+    terminal: OpenTerminal,
     catch_signals: impl FnOnce() -> io::Result<Signal>,
 ) -> Result<i32, Box<dyn Error>> {
     System::new().block_on(async {
@@ -74,7 +80,7 @@ pub fn run<Signal: Future<Output = &'static str>>(
         let (signal, mut node) = (catch_signals()?, None::<Node>);
         let runtime = Runtime::start(Setup {
             invocation: Some(invocation),
-            command: Some(Box::new(Process { nodes, configure_log })),
+            command: Some(Box::new(Process { nodes, configure_log, terminal })),
             exit: Box::new(move |reason| _ = exit.send(reason)),
         })?;
         let life = async {

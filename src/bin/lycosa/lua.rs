@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
-use crate::{Outcome, catch_stop_signals, fail, log, raise_file_limit};
+use crate::{Outcome, catch_stop_signals, fail, log, raise_file_limit, terminal};
 
 pub const ALIAS: &str = "tarantool";
 
@@ -91,7 +91,8 @@ fn interpret(arguments: &ArgMatches) -> Outcome<i32> {
         program,
         is_interactive: is_asked || has_nothing && io::stdin().is_terminal(),
     };
-    interpreter::run(invocation, log::configure, || {
+    let _modes = terminal::SavedModes::now();
+    interpreter::run(invocation, log::configure, terminal::open, || {
         // These stay caught, so that a file size limit fails one write, and a hangup reopens nothing and kills nothing.
         for caught in [SignalKind::from_raw(Signal::XFSZ.as_raw()), SignalKind::hangup()] {
             drop(signal(caught)?);

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod console;
 mod control;
 mod data;
 mod demo;
@@ -19,6 +20,7 @@ mod shards;
 mod status;
 mod table;
 mod tail;
+mod terminal;
 
 use std::error::Error;
 use std::io::{self, Write};
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
             run::command(),
             router::command(),
             lua::command(),
+            console::command(),
             demo::command(),
             status::command(),
             shards::command(),
@@ -87,6 +90,10 @@ fn main() -> ExitCode {
         "repair" => block_on(repair::run(arguments)),
         "get" => block_on(data::get(arguments)),
         "delete" => block_on(data::delete(arguments)),
+        "console" => {
+            return console::run(arguments)
+                .map_or_else(|error| fail(&*error, 1), |()| ExitCode::SUCCESS);
+        }
         "verify" => files::verify(arguments),
         _ => {
             let status = |error: &(dyn Error + 'static)| {

@@ -1,0 +1,68 @@
+-- The text console on a socket. Whoever can connect to it is admin.
+
+local native, import = ...
+local runtime = import('runtime')
+local host = import('host')
+local socket = import('socket')
+local evaluate = import('console/evaluate')
+local triggers = import('box/session')._triggers
+
+-- A client that sends a longer statement is dropped.
+local MAX_STATEMENT = 16 * 1024 * 1024
+
+local GREETING = ('%-63s\n%-63s\n'):format(
+    ('Tarantool %s (Lua console)'):format(runtime.globals._TARANTOOL:match('^[%d.]+')), "type 'help' for interactive help")
+
+-- Gives nothing once the client has gone.
+local function read_statement(client, settings)
+    local text = ''
+    while true do
+        local line = client:read({delimiter = '\n', chunk = MAX_STATEMENT - #text})
+        if not line or line:sub(-1) ~= '\n' then
+            return nil
+        end
+        text = text .. line
+        local statement = evaluate.whole_statement(text:sub(1, text:sub(-2) == '\r\n' and -3 or -2), settings.is_continued)
+        if statement then
+            return statement
+        end
+    end
+end
+
+local function converse(client, settings)
+    client:write(GREETING)
+    while settings.is_running do
+        local statement = read_statement(client, settings)
+        if not statement or not client:write(evaluate.run(statement)) then
+            return
+        end
+    end
+end
+
+local function serve(client, peer)
+    local session, settings = native.session_object(), evaluate.settings()
+    session.type, settings.delimiter, settings.is_running = 'console', '', true
+    session.peer = peer.host == 'unix/' and 'unix/:(socket)' or ('%s:%s'):format(peer.host, peer.port)
+    function session.push(value)
+        assert(client:write(evaluate.show_push(value)), 'the console has been closed')
+    end
+    triggers.on_connect:run()
+    local is_done, failure = pcall(converse, client, settings)
+    triggers.on_disconnect:run()
+    if not is_done then
+        error(failure, 0)
+    end
+end
+
+local function listen(address)
+    local is_valid, place = pcall(native.split_address, host.address_text(address))
+    if not is_valid then
+        error('Usage: console.listen("[host:]port")', 2)
+    elseif host.address_text(address):find('[?@]') and place[1] ~= 'unix/' then
+        error('console.listen: the console has no logins and no TLS; listen on a unix socket, or use `lycosa console`', 2)
+    end
+    local server, problem = socket.tcp_server(place[1], place[2], {handler = serve, name = 'console'})
+    return server or error(('failed to create server %s:%s: %s'):format(place[1] or '0.0.0.0', place[2], problem), 2)
+end
+
+return {listen = listen}
