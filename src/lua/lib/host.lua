@@ -9,6 +9,10 @@ local host = {READ = 1, WRITE = 2}
 
 -- One call gets no more of a long string, so a slow reader does not cause the rest to be copied again and again.
 local WRITE_SIZE = 256 * 1024
+-- A sender that never pauses must not keep the other fibers from running. They get a turn after so many reads.
+local READS_PER_TURN = 64
+
+local reads = 0
 
 -- Gives a value whose collection calls `release(subject)`. Neither of these may refer to the value's holder.
 function host.guard(release, subject)
@@ -34,8 +38,21 @@ function host.timed_out()
     return errors.typed('TimedOut', 'timed out', errno.ETIMEDOUT)
 end
 
+-- A yield would abort a transaction, so there is none in one.
+function host.give_turn()
+    if not native.is_in_txn() then
+        native.park(0)
+    end
+end
+
 -- Calls a native on a descriptor, and waits and tries again while that would block. A failure is nil and an errno.
 function host.when_ready(call, handle, direction, deadline, ...)
+    if direction == host.READ then
+        reads = (reads + 1) % READS_PER_TURN
+        if reads == 0 then
+            host.give_turn()
+        end
+    end
     while true do
         local result, code = call(handle, ...)
         if code == errno.EAGAIN then

@@ -53,8 +53,10 @@ local function open_pipe_of(self, stream)
     return pipe_of(self, stream) or errors.illegal('popen: attempt to operate on a closed file descriptor')
 end
 
-local function failure_of(action, code)
-    return code == errno.ETIMEDOUT and host.timed_out() or host.system_error('popen: ' .. action, code)
+-- Its use of `self` also keeps a handle that only the waiting call has from being collected.
+local function failure_of(self, action, code)
+    local context = ('popen: cannot %s process %d'):format(action, self._pid)
+    return code == errno.ETIMEDOUT and host.timed_out() or host.system_error(context, code)
 end
 
 local function status_of(self)
@@ -91,7 +93,7 @@ function Process:read(options)
     local pipe = open_pipe_of(self, options.stderr and 'stderr' or 'stdout')
     local bytes, code = host.when_ready(native.pipe_read, pipe, host.READ, host.deadline(options.timeout))
     if code then
-        return nil, failure_of('read', code)
+        return nil, failure_of(self, 'read from', code)
     end
     return bytes
 end
@@ -102,7 +104,7 @@ function Process:write(bytes, options)
     end
     local code = host.write_all(native.pipe_write, open_pipe_of(self, 'stdin'), bytes, host.deadline(options and options.timeout))
     if code then
-        return nil, failure_of('write', code)
+        return nil, failure_of(self, 'write to', code)
     end
     return true
 end
@@ -130,7 +132,7 @@ function Process:wait(options)
     local child, deadline = child_of(self), host.deadline(options and options.timeout)
     local _, code = native.fd_wait(child.pidfd, host.READ, host.remaining(deadline))
     if code then
-        return nil, failure_of('wait', code)
+        return nil, failure_of(self, 'wait for', code)
     end
     return status_of(self)
 end
@@ -143,7 +145,7 @@ function Process:signal(number)
     if code == errno.ESRCH then
         return nil, host.system_error(('Attempt to send a signal %d to a process that does not exist anymore'):format(number), code)
     elseif code then
-        return nil, failure_of('signal', code)
+        return nil, failure_of(self, 'signal', code)
     end
     return true
 end
@@ -224,11 +226,11 @@ function popen.new(argv, given)
     local inherited = check(given.inherit_fds, 'table', 'opts.inherit_fds', true) or {}
     local child, code = native.process_spawn(arguments, environment, options, inherited)
     if code then
-        return nil, failure_of(('cannot run %s'):format(arguments[1]), code)
+        return nil, host.system_error(('popen: cannot run %s'):format(arguments[1]), code)
     end
     return setmetatable({
         _child = child, _guard = host.guard(release, child), _options = options, _command = table.concat(shown, ' '),
-        _wait_status = false,
+        _pid = child.pid, _wait_status = false,
     }, process_mt)
 end
 

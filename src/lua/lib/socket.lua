@@ -58,7 +58,9 @@ function socket.iowait(fd, events, timeout)
     local text = tostring(events):upper()
     local wanted = tonumber(events) or (text:find('R') and host.READ or 0) + (text:find('W') and host.WRITE or 0)
     local ready = 0
-    if fd == nil or fd < 0 or wanted == 0 then
+    if (object.DIRECTIONS[wanted] or '') == '' then
+        error("Usage: iowait(fd, 1 | 'r' | 2 | 'w' | 3 | 'rw' [, timeout])", 2)
+    elseif fd == nil or fd < 0 then
         native.park(timeout)
     else
         ready = native.fd_wait_by_number(fd, wanted, timeout) or 0

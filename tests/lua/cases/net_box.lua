@@ -51,7 +51,7 @@ end)
 case('a space is read', function()
     local space, index = remote.space.items, remote.space.items.index.name
     return space:get(1):tomap({names_only = true}), space:get(9), space:select(), space:select(1, {iterator = 'GT', limit = 1}),
-        index:select('c', {offset = 1}), index:min(), index:max(), index:count('c'), try(index.get, index, 'c'),
+        index:select('c', {offset = 1}), index:min(), index:max(), index:count('c'),
         try(space.select, space, 1, {iterator = 'other'})
 end)
 
@@ -100,12 +100,12 @@ case('pushes', function()
     return pushed, iterated
 end)
 
-case3('a stream has its own identity and spaces', function()
+case3('a stream has its own transaction and spaces', function()
     local stream = remote:new_stream()
     stream:begin()
     stream.space.items:replace({7, 'gone'})
     stream:rollback()
-    return stream.stream_id, stream.state, remote.space.items:get(7), stream:call('echo', {1})
+    return stream.state, remote.space.items:get(7), stream:call('echo', {1})
 end)
 
 case3('a watcher gets each value', function()

@@ -36,6 +36,8 @@ local function converse(client, settings)
         if not statement or not client:write(evaluate.run(statement)) then
             return
         end
+        -- Statements that have come together do not share one slice.
+        host.give_turn()
     end
 end
 

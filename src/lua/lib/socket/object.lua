@@ -168,16 +168,14 @@ function Socket:send(bytes, flags) return send(self, bytes, flags) end
 function Socket:sendto(address, port, bytes, flags) return send(self, bytes or '', flags, endpoint(address, port)) end
 function Socket:syswrite(data, size) return send(self, type(data) == 'cdata' and ffi.string(data, size) or data) end
 
--- Without a size it takes a whole datagram. One that is cut short is given with EMSGSIZE.
+-- Without a size it takes a whole datagram.
 local function receive(self, size, flags)
     local handle, bits = handle_of(self), host.bits(flags, message)
     if not bits or size and size < 0 then
         return value(self, nil, errno.EINVAL)
-    elseif own_option(self, 'SO_TYPE') == names.type.SOCK_DGRAM then
-        size, bits = size or MAX_DATAGRAM, bit.bor(bits, message.MSG_TRUNC)
     end
-    local received, code = native.socket_receive(handle, size or 512, bits)
-    return value(self, received, code or received.is_cut and errno.EMSGSIZE or nil)
+    size = size or own_option(self, 'SO_TYPE') == names.type.SOCK_DGRAM and MAX_DATAGRAM or 512
+    return value(self, native.socket_receive(handle, size, bits))
 end
 
 function Socket:recv(size, flags)

@@ -85,8 +85,9 @@ pub fn register(natives: &mut Natives, all: &Rc<Descriptors>) {
     natives.plain(
         "file_write",
         sharing!(all, move |it: Handle, bytes: Bytes, offset: Option<i64>| {
+            let file = all.get(it)?;
             await_commits()?;
-            on_file(&all, it, move |file| write(file, &bytes, offset.map(|at| at as u64)))
+            off_thread(move || write(&file, &bytes, offset.map(|at| at as u64)))
         }),
     );
     natives.plain(

@@ -15,7 +15,7 @@ use super::{off_thread, raw};
 use crate::lua::natives::{Bytes, Natives};
 
 /// A path, which need not be UTF-8.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(from = "Bytes", into = "Bytes")]
 pub struct Name(pub PathBuf);
 

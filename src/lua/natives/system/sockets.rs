@@ -77,8 +77,6 @@ impl From<SocketAddrAny> for Name {
 #[derive(Serialize)]
 struct Received {
     bytes: Bytes,
-    /// The datagram was longer.
-    is_cut: bool,
     from: Option<Name>,
 }
 
@@ -112,9 +110,8 @@ fn receive(socket: &OwnedFd, size: usize, flags: u32) -> Result<Received> {
     let mut bytes = Vec::with_capacity(size.min(MAX_RECEIVED));
     let room = &mut bytes.spare_capacity_mut()[..size.min(MAX_RECEIVED)];
     let flags = RecvFlags::from_bits_retain(flags) | RecvFlags::DONTWAIT;
-    let ((filled, _), len, from) = net::recvfrom(socket, room, flags)?;
-    let (bytes, is_cut) = (filled.to_vec(), len > filled.len());
-    Ok(Received { bytes: bytes.into(), is_cut, from: from.map(Name::from) })
+    let ((filled, _), _, from) = net::recvfrom(socket, room, flags)?;
+    Ok(Received { bytes: filled.to_vec().into(), from: from.map(Name::from) })
 }
 
 fn send(socket: &OwnedFd, bytes: &[u8], flags: u32, to: Option<Endpoint>) -> Result<usize> {
