@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 use serde_bytes::ByteBuf;
+use serde_json::json;
 
 use super::{CALL_TIMEOUT, Session, Target, show};
-use crate::proto::{self, Kind, msgpack, reply};
+use crate::proto::{self, Code, Kind, msgpack, reply};
 use crate::typed::Result;
 
 const EVALUATE: &str = include_str!("console.lua");
@@ -46,7 +47,13 @@ impl Session {
         let mut next =
             self.remote.ask(Kind::EVAL, |out| proto::encode_eval(code, &arguments, out)).await;
         loop {
-            let row = next.map_err(|error| self.explain(error))?;
+            let row = match next {
+                // The node has stopped the statement from outside, and the connection is sound.
+                Err(error) if [Code::PROC_LUA, Code::MEMORY_ISSUE].contains(&error.code) => {
+                    return Ok(vec![format!("---\n- error: {}\n...\n", json!(error.to_string()))]);
+                }
+                next => next.map_err(|error| self.explain(error))?,
+            };
             let values = msgpack::items(reply::data_of(&row.body)?);
             if row.header.kind != Kind::CHUNK {
                 let texts = values.filter_map(|value| msgpack::deserialize::<ByteBuf>(value).ok());

@@ -58,10 +58,10 @@ function socket.iowait(fd, events, timeout)
     local text = tostring(events):upper()
     local wanted = tonumber(events) or (text:find('R') and host.READ or 0) + (text:find('W') and host.WRITE or 0)
     local ready = 0
-    if (object.DIRECTIONS[wanted] or '') == '' then
-        error("Usage: iowait(fd, 1 | 'r' | 2 | 'w' | 3 | 'rw' [, timeout])", 2)
-    elseif fd == nil or fd < 0 then
+    if fd == nil or fd < 0 then
         native.park(timeout)
+    elseif (object.DIRECTIONS[wanted] or '') == '' then
+        error("Usage: iowait(fd, 1 | 'r' | 2 | 'w' | 3 | 'rw' [, timeout])", 2)
     else
         ready = native.fd_wait_by_number(fd, wanted, timeout) or 0
     end
@@ -160,16 +160,24 @@ local function listen(server, at, prepare)
     return not (is_bound and server:listen(backlog)) and server:errno() or nil
 end
 
-local function serve(options, client, from)
-    fiber.name(('%s/%s:%s'):format(options.name, from.host, from.port), {truncate = true})
-    local is_done, failure = pcall(options.handler, client, from)
+local function hang_up(client)
     if client._handle then
         client:shutdown()
         client:close()
     end
-    if not is_done then
-        error(failure, 0)
+end
+
+local function serve(options, client, from)
+    fiber.name(('%s/%s:%s'):format(options.name, from.host, from.port), {truncate = true})
+    -- No pcall outlasts the end of a slice, but this is called even then.
+    fiber.self()._on_failure = function(failure, traceback)
+        hang_up(client)
+        if failure.type ~= 'FiberIsCancelled' then
+            native.log(2, ('the fiber %s has failed: %s\n%s'):format(fiber.name(), failure, traceback))
+        end
     end
+    options.handler(client, from)
+    hang_up(client)
 end
 
 local function accept_all(options, server, at)

@@ -52,9 +52,9 @@ case('a delimiter allows several lines', function()
     return ask('require("console").delimiter(";")'), ask('if true then\nreturn 1\nend;'), ask('require("console").delimiter("");'), ask('2')
 end)
 
-case3('continuation allows them too', function()
+case3('a backslash continues a line, once that is turned on', function()
     local ask = connect()
-    return ask('if true then'), ask('\\set continuation on'), ask('if true then\nreturn 1\nend')
+    return ask('if true then'), ask('\\set continuation on'), ask('if true then \\\nreturn "a\\\nb" \\\nend')
 end)
 
 case('a push comes before the result', function()

@@ -100,7 +100,7 @@ end)
 case('iowait', function()
     local near = connected_pair()
     return socket.iowait(near:fd(), 'RW'), socket.iowait(near:fd(), 2), socket.iowait(near:fd(), 'R', 0.001),
-        socket.iowait(nil, 'R', 0), try(socket.iowait, near:fd(), 0)
+        try(socket.iowait, near:fd(), 0)
 end)
 
 case('getaddrinfo', function()

@@ -8,7 +8,7 @@ local HELP = {
     'Type Lua to run it; the results are shown as YAML.',
     '\\set output yaml|lua chooses how results are shown.',
     '\\set delimiter TEXT makes TEXT end a statement, which may then take several lines.',
-    '\\set continuation on|off makes a console on a socket wait for the rest of an unfinished statement.',
+    '\\set continuation on|off makes a backslash at the end of a line join the next one to it.',
     '\\quit ends the console.',
 }
 
@@ -136,7 +136,7 @@ local function compile(statement)
 end
 
 -- Whether more lines could make a statement of it.
-function evaluate.is_unfinished(statement)
+local function is_unfinished(statement)
     local _, problem = compile(statement)
     return problem ~= nil and problem:find("'<eof>'$") ~= nil and not statement:find('^%s*\\')
 end
@@ -157,10 +157,17 @@ function evaluate.run(statement)
 end
 
 -- Gives the statement that `text` is, without its delimiter, or nothing if there is more to come.
-function evaluate.whole_statement(text, is_continued)
-    local delimiter = evaluate.settings().delimiter
-    if delimiter == '' then
-        return not (is_continued and evaluate.is_unfinished(text)) and text or nil
+function evaluate.whole_statement(text)
+    local settings = evaluate.settings()
+    local delimiter = settings.delimiter
+    if settings.is_continued then
+        text = text:gsub('\\\r?\n', '')
+    end
+    if settings.is_continued and text:sub(-1) == '\\' then
+        return nil
+    elseif delimiter == '' then
+        -- A program on a socket counts on an answer to each line.
+        return not (settings.is_terminal and is_unfinished(text)) and text or nil
     elseif text:sub(-#delimiter) == delimiter then
         return text:sub(1, -#delimiter - 1)
     end

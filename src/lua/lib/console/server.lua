@@ -2,6 +2,7 @@
 
 local native, import = ...
 local runtime = import('runtime')
+local fiber = import('fiber')
 local host = import('host')
 local socket = import('socket')
 local evaluate = import('console/evaluate')
@@ -14,7 +15,7 @@ local GREETING = ('%-63s\n%-63s\n'):format(
     ('Tarantool %s (Lua console)'):format(runtime.globals._TARANTOOL:match('^[%d.]+')), "type 'help' for interactive help")
 
 -- Gives nothing once the client has gone.
-local function read_statement(client, settings)
+local function read_statement(client)
     local text = ''
     while true do
         local line = client:read({delimiter = '\n', chunk = MAX_STATEMENT - #text})
@@ -22,7 +23,7 @@ local function read_statement(client, settings)
             return nil
         end
         text = text .. line
-        local statement = evaluate.whole_statement(text:sub(1, text:sub(-2) == '\r\n' and -3 or -2), settings.is_continued)
+        local statement = evaluate.whole_statement(text:sub(1, text:sub(-2) == '\r\n' and -3 or -2))
         if statement then
             return statement
         end
@@ -32,7 +33,7 @@ end
 local function converse(client, settings)
     client:write(GREETING)
     while settings.is_running do
-        local statement = read_statement(client, settings)
+        local statement = read_statement(client)
         if not statement or not client:write(evaluate.run(statement)) then
             return
         end
@@ -49,11 +50,17 @@ local function serve(client, peer)
         assert(client:write(evaluate.show_push(value)), 'the console has been closed')
     end
     triggers.on_connect:run()
-    local is_done, failure = pcall(converse, client, settings)
-    triggers.on_disconnect:run()
-    if not is_done then
-        error(failure, 0)
+    -- A statement that exceeds its slice ends the fiber, and so the session.
+    local own = fiber.self()
+    local hang_up = own._on_failure
+    function own._on_failure(failure, traceback)
+        pcall(client.syswrite, client, evaluate.show(false, failure))
+        hang_up(failure, traceback)
+        triggers.on_disconnect:run()
     end
+    converse(client, settings)
+    own._on_failure = hang_up
+    triggers.on_disconnect:run()
 end
 
 local function listen(address)

@@ -1,6 +1,7 @@
 -- The console on standard input, and pointing it at another node.
 
 local native, import = ...
+local fiber = import('fiber')
 local host = import('host')
 local complete = import('console/complete')
 local evaluate = import('console/evaluate')
@@ -106,7 +107,7 @@ local function read_statement(previous)
             text = nil
         elseif text or event.line:find('%S') then
             text = (text and text .. '\n' or '') .. event.line
-            local statement = evaluate.whole_statement(text, true)
+            local statement = evaluate.whole_statement(text)
             if statement then
                 return statement
             end
@@ -115,7 +116,12 @@ local function read_statement(previous)
 end
 
 local function converse(settings)
-    local statement
+    fiber.name('interactive')
+    local session, statement = native.session_object(), nil
+    session.type, session.console = 'repl', settings
+    function session.push(value)
+        write(evaluate.show_push(value))
+    end
     while settings.is_running do
         statement = read_statement(statement)
         if target ~= here and (not statement or statement:find('^%s*\\q')) then
@@ -137,12 +143,21 @@ function terminal.start()
     if is_started then
         error('console is already started', 2)
     end
-    local session, settings = native.session_object(), evaluate.settings()
-    is_started, settings.is_terminal, settings.is_running, settings.delimiter = true, true, true, ''
-    session.type, session.push = 'repl', function(value) write(evaluate.show_push(value)) end
-    local is_done, failure = pcall(converse, settings)
+    is_started = true
+    local settings = {is_terminal = true, is_running = true, delimiter = ''}
+    local is_done, failure
+    -- A statement that exceeds its slice ends its fiber. That must not be the script's, which would stop the node.
+    repeat
+        local conversation = fiber.new(converse, settings)
+        conversation:set_joinable(true)
+        is_done, failure = conversation:join()
+        local is_interrupted = not is_done and failure.message:find('^fiber slice is exceeded')
+        if is_interrupted then
+            write(evaluate.show(false, failure))
+        end
+    until not is_interrupted
     disconnect()
-    is_started, session.type, session.push, session.console = false, nil, nil, nil
+    is_started = false
     if not is_done then
         error(failure, 0)
     end
