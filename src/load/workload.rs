@@ -12,7 +12,9 @@ use rand_distr::{Distribution, Zipf};
 
 use super::rows::{Key, Rows, Version};
 use crate::proto::msgpack::{self, Encode, Preview};
-use crate::proto::{Dml, Header, IndexId, Kind, Operations, Query, SpaceId, SyncId, Write, encode_call, frame};
+use crate::proto::{
+    Dml, Header, IndexId, Kind, Operations, Query, SpaceId, SyncId, Write, encode_call, frame,
+};
 
 const GE: u8 = 5;
 /// The server must have this procedure for [`Operation::Call`].
@@ -35,7 +37,8 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub(super) const ALL: [Self; 5] = [Self::Select, Self::Scan, Self::Replace, Self::Update, Self::Call];
+    pub(super) const ALL: [Self; 5] =
+        [Self::Select, Self::Scan, Self::Replace, Self::Update, Self::Call];
 }
 
 impl fmt::Display for Operation {
@@ -253,7 +256,9 @@ impl Requests {
         if operation == Operation::Call {
             let other = Key::of_row(self.random.random_range(0..self.rows.count));
             version.encode(self.rows.put_key(other, self.rows.put_key(key, scratch.array(3))));
-            return frame::put(out, &header(Kind::CALL), |out| encode_call(PROCEDURE, scratch, out));
+            return frame::put(out, &header(Kind::CALL), |out| {
+                encode_call(PROCEDURE, scratch, out)
+            });
         }
         let key = &self.rows.put_key(key, scratch.array(1))[..];
         if operation == Operation::Update {
@@ -277,7 +282,8 @@ impl Requests {
     /// Fails with what is wrong, unless the array `tuples` answers `request`.
     pub fn check(&mut self, request: LoadRequest, tuples: &[u8]) -> Result<(), String> {
         let LoadRequest { operation, key: asked, version: written } = request;
-        let is_write = matches!(operation, Operation::Replace | Operation::Update | Operation::Call);
+        let is_write =
+            matches!(operation, Operation::Replace | Operation::Update | Operation::Call);
         let expected = match operation {
             Operation::Scan => {
                 let rest = &self.keys[self.keys.partition_point(|key| *key < asked)..];

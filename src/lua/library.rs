@@ -30,10 +30,6 @@ pub fn push_source(lua: &mut Lua, name: &[u8]) -> bool {
     let Some((name, source)) = SOURCES.iter().find(|(own, _)| own.as_bytes() == name) else {
         return false;
     };
-    let live = std::env::var("LYCOSA_LUA_DIR")
-        .ok()
-        .map(|dir| std::fs::read_to_string(format!("{dir}/{name}.lua")).unwrap()); // TEMPORARY
-    let source = live.as_deref().unwrap_or(source); // TEMPORARY
     lua.load(source, &CString::new(format!("@builtin/{name}.lua")).expect("a name has no zero"));
     true
 }

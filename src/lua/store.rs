@@ -16,7 +16,7 @@ use super::{CURRENT, Exit, Runtime};
 use crate::proto::msgpack::{self, EMPTY_ARRAY, Reader};
 use crate::proto::{self, Kind, SpaceId};
 use crate::storage::schema::Account;
-use crate::storage::{Atomic, RowChange, Verdict, Watch};
+use crate::storage::{Atomic, FunctionCall, RowChange, Verdict, Watch};
 use crate::txn::Client;
 use crate::txn::scripts::{
     Cause, Code, FiberId, Firing, Notice, Outbox, Recipient, ScriptCall, Scripts, SessionEvent,
@@ -117,6 +117,14 @@ impl Runtime {
         session.clone()
     }
 
+    fn session_for(&self, cause: Cause, account: Account) -> Rc<Session> {
+        match cause {
+            Cause::Client(client) => self.session_of(client, account),
+            Cause::Peer => self.applier.get_or_init(|| Session::new("applier", account)).clone(),
+            Cause::Local => Session::new("background", account),
+        }
+    }
+
     /// Pushes the old tuple and the new.
     pub(super) fn push_tuples(&self, lua: &Lua, RowChange { space, old, new, .. }: &RowChange) {
         for tuple in [old, new] {
@@ -129,7 +137,7 @@ impl Runtime {
         }
     }
 
-    fn tell_change(&self) {
+    pub(super) fn tell_change(&self) {
         if self.start.borrow().is_open && !self.is_change_due.replace(true) {
             let spawned = self.spawn_hook("node_changed", None, Task::default(), |runtime, _| {
                 runtime.is_change_due.set(false);
@@ -312,29 +320,55 @@ impl Scripts for Runtime {
         atomic: Atomic,
         Firing { cause, is_before, change }: Firing,
     ) -> proto::Result<Verdict> {
-        let session = |account| match cause {
-            Cause::Client(client) => self.session_of(client, account),
-            Cause::Peer => self.applier.get_or_init(|| Session::new("applier", account)).clone(),
-            Cause::Local => Session::new("background", account),
-        };
         let change = change.clone();
-        self.run_trigger(atomic, session, move |runtime, lua| {
-            let function =
-                runtime.push_hook(lua, if is_before { "before_replace" } else { "on_replace" })?;
-            lua.push_number(change.space.0);
-            runtime.push_tuples(lua, &change);
-            lua.push_str(name_of(change.kind));
-            lua.call(function, Some(2));
-            // The hook gives the verdict's name, and then the tuple that is wanted instead.
-            Ok(match lua.get(function) {
-                Value::Str(b"skip") => Verdict::Skip,
-                Value::Str(_) => {
-                    let tuple = runtime.types.tuple(lua.get(Slot(function.0 + 1)));
-                    Verdict::Instead(tuple.map(|(_, array)| array.into()))
+        self.run_trigger(
+            atomic,
+            |account| self.session_for(cause, account),
+            move |runtime, lua| {
+                let function = runtime
+                    .push_hook(lua, if is_before { "before_replace" } else { "on_replace" })?;
+                lua.push_number(change.space.0);
+                runtime.push_tuples(lua, &change);
+                lua.push_str(name_of(change.kind));
+                lua.call(function, Some(2));
+                // The hook gives the verdict's name, and then the tuple that is wanted instead.
+                Ok(match lua.get(function) {
+                    Value::Str(b"skip") => Verdict::Skip,
+                    Value::Str(_) => {
+                        let tuple = runtime.types.tuple(lua.get(Slot(function.0 + 1)));
+                        Verdict::Instead(tuple.map(|(_, array)| array.into()))
+                    }
+                    _ => Verdict::Proceed,
+                })
+            },
+        )
+    }
+
+    fn call_function(
+        &self,
+        atomic: Atomic,
+        cause: Cause,
+        call: FunctionCall,
+    ) -> proto::Result<Vec<u8>> {
+        if call.is_of_scan && self.scheduler.current().is_some() && !self.vm.interrupts.is_expired()
+        {
+            self.vm.interrupts.begin(self.vm.interrupts.allowed());
+        }
+        self.run_trigger(
+            atomic,
+            |account| self.session_for(cause, account),
+            move |runtime, lua| {
+                let function = runtime.push_hook(lua, "stored_function")?;
+                lua.push_number(call.function.0);
+                if let Some((space, tuple)) = &call.tuple {
+                    runtime.types.push_tuple(lua, runtime.schema.format_of(*space), tuple.bytes());
                 }
-                _ => Verdict::Proceed,
-            })
-        })
+                runtime.decoder().items(lua, &call.arguments)?;
+                lua.call(function, Some(1));
+                let mut value = Vec::new();
+                runtime.encoder(&mut value).value(lua, function).map(|()| value)
+            },
+        )
     }
 
     fn close(&self) {

@@ -84,6 +84,11 @@ impl NodeError {
         if let Cause::Exited(status) = *self.0 { Some(status) } else { None }
     }
 
+    #[cfg(feature = "cli")]
+    pub(super) fn is_file_missing(&self) -> bool {
+        matches!(&*self.0, Cause::File(error) if error.is_not_found())
+    }
+
     pub(super) fn new(cause: impl Into<Cause>) -> Self {
         Self(Arc::new(cause.into()))
     }

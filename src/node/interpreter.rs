@@ -9,7 +9,7 @@ use std::task::Poll;
 
 use actix_rt::{Arbiter, System};
 use tokio::sync::{mpsc, oneshot};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{Node, NodeError};
 use crate::actors::alarm::Alarm;
@@ -101,11 +101,16 @@ pub fn run<Signal: Future<Output = &'static str>>(
         };
         let stopped = stop(&runtime, node).await;
         runtime.close();
-        stopped?;
-        match exit {
-            Some(Exit::Failed(error)) => Err(error.into()),
-            Some(Exit::Requested(status)) => Ok(status),
-            None => Ok(0),
+        match (exit, stopped) {
+            (Some(Exit::Failed(error)), _) => Err(error.into()),
+            // A script may remove its data directory before it exits.
+            (Some(Exit::Requested(status)), Err(error)) if error.is_file_missing() => {
+                warn!("{error}");
+                Ok(status)
+            }
+            (_, Err(error)) => Err(error.into()),
+            (Some(Exit::Requested(status)), Ok(())) => Ok(status),
+            (None, Ok(())) => Ok(0),
         }
     })
 }

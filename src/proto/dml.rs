@@ -47,6 +47,28 @@ pub struct Operations<'a> {
 }
 
 impl Write<'_> {
+    /// Gives the whole tuple that the request brings, if it does.
+    #[inline]
+    pub fn offered_tuple(&self) -> Option<&[u8]> {
+        match self {
+            Self::Insert { tuple } | Self::Replace { tuple } | Self::Upsert { tuple, .. } => {
+                Some(tuple)
+            }
+            Self::Update { .. } | Self::Delete { .. } | Self::DeleteRange { .. } => None,
+        }
+    }
+
+    /// Gives the same request with `tuple` as its [offered](Self::offered_tuple) one.
+    pub fn with_tuple(&self, tuple: Vec<u8>) -> Self {
+        match self {
+            Self::Insert { .. } => Self::Insert { tuple: tuple.into() },
+            Self::Upsert { operations, .. } => {
+                Self::Upsert { tuple: tuple.into(), operations: operations.clone() }
+            }
+            _ => Self::Replace { tuple: tuple.into() },
+        }
+    }
+
     /// Gives the one of its two tuples that it is answered with.
     #[inline]
     pub fn answer<T>(&self, old: Option<T>, new: Option<T>) -> Option<T> {

@@ -130,6 +130,13 @@ impl Code {
     pub const SYNC_QUEUE_FOREIGN: Self = Self(228);
     pub const UNABLE_TO_PROCESS_OUT_OF_STREAM: Self = Self(230);
     pub const TRANSACTION_TIMEOUT: Self = Self(231);
+    pub const CREATE_CONSTRAINT: Self = Self(234);
+    pub const FIELD_CONSTRAINT_FAILED: Self = Self(235);
+    pub const TUPLE_CONSTRAINT_FAILED: Self = Self(236);
+    pub const CREATE_FOREIGN_KEY: Self = Self(237);
+    pub const FOREIGN_KEY_INTEGRITY: Self = Self(238);
+    pub const FIELD_FOREIGN_KEY_FAILED: Self = Self(239);
+    pub const COMPLEX_FOREIGN_KEY_FAILED: Self = Self(240);
     pub const NO_ELECTION_QUORUM: Self = Self(242);
     pub const SPLIT_BRAIN: Self = Self(244);
     pub const OLD_TERM: Self = Self(245);
@@ -138,6 +145,8 @@ impl Code {
     pub const UNKNOWN_AUTH_METHOD: Self = Self(249);
     pub const INSTANCE_NAME_DUPLICATE: Self = Self(269);
     pub const UNCONFIGURED: Self = Self(274);
+    pub const CREATE_DEFAULT_FUNC: Self = Self(275);
+    pub const DEFAULT_FUNC_FAILED: Self = Self(276);
     pub const FIELD_VALUE_OUT_OF_RANGE: Self = Self(280);
     pub const KEY_PART_VALUE_OUT_OF_RANGE: Self = Self(290);
     pub const FIELD_IRREPRESENTABLE_VALUE: Self = Self(296);

@@ -43,6 +43,7 @@ pub const EXT_TUPLE: i8 = 7;
 pub type Encoded<'a> = std::borrow::Cow<'a, [u8]>;
 
 pub const NIL: &[u8] = &[0xc0];
+pub const TRUE: &[u8] = &[0xc3];
 pub const EMPTY_ARRAY: &[u8] = &[0x90];
 
 #[derive(Debug, Clone)]

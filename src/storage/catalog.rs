@@ -1,6 +1,6 @@
 //! All spaces of a node, and what is derived from its system spaces.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -8,7 +8,9 @@ use itertools::Itertools;
 
 use super::pending::Change;
 use super::read_view::{ConsensusMeta, ReadView, Readers};
-use super::schema::{Access, Binding, Engine, Membership, Scope, Sequence, SpaceDef, system};
+use super::schema::{
+    Access, Binding, Engine, FunctionId, Membership, Scope, Sequence, SpaceDef, system,
+};
 use super::space::{Space, SpaceMap};
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
@@ -59,6 +61,10 @@ impl Selection {
 pub struct Catalog {
     pub(super) spaces: SpaceMap,
     ids: Arc<HashMap<String, SpaceId>>,
+    /// This has the parent and the child of each foreign key.
+    references: Arc<BTreeSet<(SpaceId, SpaceId)>>,
+    /// So many spaces call stored functions.
+    with_functions: usize,
     pub selection: Selection,
     /// The last value of each sequence. `_sequence_data` has only those that were set outright.
     sequence_values: Arc<BTreeMap<SequenceId, i64>>,
@@ -123,8 +129,17 @@ impl Catalog {
         self.memory += space.as_mut().map_or(0, |space| space.recount(copies).1);
         let ids = Arc::make_mut(&mut self.ids);
         let old = self.spaces.remove(id).inspect(|old| _ = ids.remove(&old.def.name));
+        for key in old.iter().flat_map(|old| &old.def.foreign_keys) {
+            Arc::make_mut(&mut self.references).remove(&(key.parent, id));
+        }
+        self.with_functions -=
+            usize::from(old.as_ref().is_some_and(|old| old.def.calls_functions()));
         if let Some(space) = space {
             ids.insert(space.def.name.clone(), id);
+            for key in &space.def.foreign_keys {
+                Arc::make_mut(&mut self.references).insert((key.parent, id));
+            }
+            self.with_functions += usize::from(space.def.calls_functions());
             self.spaces.insert(id, space);
         }
         self.memory -= old.as_ref().map_or(0, |old| old.memory_with(copies));
@@ -177,6 +192,26 @@ impl Catalog {
 
     pub fn collation(&self, id: u32) -> Option<&Tuple> {
         self.look_up(system::COLLATION, 0, Vec::new().uint(id))
+    }
+
+    pub fn function(&self, id: FunctionId) -> Option<&Tuple> {
+        self.look_up(system::FUNC, 0, Vec::new().uint(id.0))
+    }
+
+    #[inline]
+    pub fn has_stored_functions(&self) -> bool {
+        self.with_functions > 0
+    }
+
+    #[inline]
+    pub fn has_foreign_keys(&self) -> bool {
+        !self.references.is_empty()
+    }
+
+    /// Gives the spaces that have a foreign key to `parent`.
+    pub fn children_of(&self, parent: SpaceId) -> impl Iterator<Item = &Space> {
+        let pairs = self.references.range((parent, SpaceId(0))..=(parent, SpaceId(u32::MAX)));
+        pairs.filter_map(|(_, child)| self.find(*child))
     }
 
     pub fn sequence_value(&self, id: SequenceId) -> Option<i64> {

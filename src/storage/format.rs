@@ -187,6 +187,24 @@ impl Rule {
     }
 }
 
+pub fn is_unset(tuple: &[u8], field: u32) -> bool {
+    msgpack::item(tuple, field).is_none_or(|value| value == Token::Nil)
+}
+
+/// Gives `tuple` with these values in those of their fields that are unset, if there are any.
+pub fn filled_in(tuple: &[u8], defaults: &[(u32, Vec<u8>)]) -> Option<Vec<u8>> {
+    let mut needed = defaults.iter().filter(|(number, _)| is_unset(tuple, *number)).peekable();
+    needed.peek()?;
+    let mut fields: Vec<_> = msgpack::items(tuple).collect();
+    for (number, default) in needed {
+        fields.resize(fields.len().max(*number as usize + 1), NIL);
+        fields[*number as usize] = default;
+    }
+    let mut filled = Vec::new();
+    filled.array(fields.len()).raw(&fields.concat());
+    Some(filled)
+}
+
 impl Format {
     pub fn new<'a>(def: &SpaceDef, parts: impl Iterator<Item = &'a Part>) -> Result<Self> {
         let mut format = Self {
@@ -256,22 +274,7 @@ impl Format {
     /// `tuple` with defaults in place of its nil and absent fields, if that changes it.
     #[inline]
     pub fn with_defaults(&self, tuple: &[u8]) -> Option<Vec<u8>> {
-        if self.defaults.is_empty() { None } else { self.fill_in(tuple) }
-    }
-
-    fn fill_in(&self, tuple: &[u8]) -> Option<Vec<u8>> {
-        let is_unset =
-            |number| msgpack::item(tuple, number).is_none_or(|value| value == Token::Nil);
-        let mut needed = self.defaults.iter().filter(|(number, _)| is_unset(*number)).peekable();
-        needed.peek()?;
-        let mut fields: Vec<_> = msgpack::items(tuple).collect();
-        for (number, default) in needed {
-            fields.resize(fields.len().max(*number as usize + 1), NIL);
-            fields[*number as usize] = default;
-        }
-        let mut filled = Vec::new();
-        filled.array(fields.len()).raw(&fields.concat());
-        Some(filled)
+        if self.defaults.is_empty() { None } else { filled_in(tuple, &self.defaults) }
     }
 
     pub fn check(&self, tuple: &[u8]) -> Result<()> {

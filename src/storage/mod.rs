@@ -12,6 +12,7 @@ mod dml;
 pub mod export;
 mod field;
 pub mod files;
+mod foreign_keys;
 mod format;
 mod index;
 mod journal;
@@ -43,10 +44,10 @@ pub use catalog::Selection;
 pub use compaction::Compaction;
 pub use database::Observer;
 pub use database::{
-    Answer, Arrival, Atomic, Backlog, Before, Conflict, ConflictKind, Database, Doubts, Incident,
-    Keys, Mark, OnConflict, Override, Progress, Reach, Replacement, Resolution, Resolver,
-    RowChange, Savepoint, Sender, Touched, Transaction, TransactionMemory, TriggerTerms, Triggers,
-    Undone, Verdict, Visibility, Watch,
+    Answer, Arrival, Atomic, Backlog, Before, Conflict, ConflictKind, Database, Doubts,
+    FunctionCall, Incident, Keys, Mark, OnConflict, Override, Progress, Reach, Replacement,
+    Resolution, Resolver, RowChange, Savepoint, Sender, Touched, Transaction, TransactionMemory,
+    TriggerTerms, Triggers, Undone, Verdict, Visibility, Watch,
 };
 pub use ddl::BuildClock;
 pub use dml::{Quota, Writer};

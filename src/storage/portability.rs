@@ -98,6 +98,9 @@ fn of_space(def: &SpaceDef) -> Vec<Feature> {
     if def.fields.iter().filter_map(|field| field.default.as_ref()).any(is_typed) {
         features.push(("a default that is not a string", V3));
     }
+    let has_rules = !def.constraints.is_empty() || !def.foreign_keys.is_empty();
+    features.extend(has_rules.then_some(("constraints and foreign keys", V2_10)));
+    features.extend(def.default_functions.first().map(|_| ("a default from a function", V3)));
     features
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Failure;
 use super::commits::Waiter;
 use super::data::{Data, WriteRules};
-use super::scripts::Cause;
+use super::scripts::{Cause, TriggersOf};
 use super::{Arrivals, Effect, SubscriptionId, Token};
 use crate::proto::{Code, Error, InstanceUuid, Rows, UserId};
 use crate::storage::{Arrival, OnConflict, Progress, TriggerTerms, Visibility, Writer};
@@ -57,7 +57,11 @@ impl Data {
             sender: Some(*sender),
         };
         let term = self.database.limbo().ownership().term;
-        let triggers = self.scripts.triggers(Cause::Peer).map(|it| (it, WriteRules::of(self)));
+        let triggers = self
+            .scripts
+            .triggers(Cause::Peer)
+            .filter(TriggersOf::watches_any)
+            .map(|it| (it, WriteRules::of(self)));
         let progress =
             self.database.suspendable(Some(source.token.into()), |database| match &triggers {
                 None => database.replicate(transactions, arrival),

@@ -39,6 +39,8 @@ pub enum ManagerCall {
     Resume { accepts_divergence: bool },
     /// This may name the source, by its address, UUID or name. It is answered once the node has the new data.
     Rejoin(Option<String>),
+    /// The node is to be an orphan until its links meet `replication_connect_quorum`, as after a script's new list.
+    AwaitQuorum,
     /// The files that rejoins have set aside are a problem no longer.
     Acknowledge,
 }

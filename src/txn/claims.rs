@@ -18,6 +18,7 @@ pub enum Claim {
     PeerHolds(InstanceUuid, Box<Vclock>, Accuracy),
     /// What this peer said no longer counts: it has left the replica set, or never was in it.
     Retract(InstanceUuid),
+    Orphaned,
     /// The node is an orphan no longer.
     CaughtUp,
     /// Whether peers that must know this node refuse it as a stranger.
@@ -53,6 +54,7 @@ impl Data {
                 self.evidence(&vclock, Evidence::Peer(peer));
             }
             Claim::Retract(peer) => self.gate.retract(|evidence| *evidence == Evidence::Peer(peer)),
+            Claim::Orphaned => self.gate.is_orphan = true,
             Claim::CaughtUp => {
                 (self.gate.is_orphan, self.gate.is_restored) = (false, false);
                 self.name_itself();

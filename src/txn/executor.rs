@@ -82,8 +82,13 @@ impl Executor<'_> {
     ) -> Result<WriteResult> {
         let Self { data, user, visibility, transaction, requester, cause } = self;
         let writer = Writer { user, quota: *quota };
-        let triggers = data.scripts.triggers(cause).filter(|it| it.watch(dml.space).is_any());
-        if transaction.is_some() || triggers.is_some() {
+        let calls_functions = data.database.calls_functions(dml);
+        if calls_functions {
+            data.start_scripts_for_functions();
+        }
+        let triggers = data.scripts.triggers(cause);
+        let is_watched = triggers.as_ref().is_some_and(|it| it.watch(dml.space).is_any());
+        if transaction.is_some() || calls_functions || is_watched {
             let (triggers, database) = (TriggersOf::erased(&triggers), &mut data.database);
             let written = match transaction {
                 Some(transaction) => {

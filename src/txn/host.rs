@@ -144,6 +144,9 @@ impl Data {
         name: impl Display,
         work: impl FnOnce(&mut Transaction) -> Result<T>,
     ) -> Result<T> {
+        if self.database.has_stored_functions() {
+            self.start_scripts_for_functions();
+        }
         let triggers = self.scripts.triggers(cause);
         let outcome =
             self.database.transact(Writer { user, quota: *quota }, origin, *now, |atomic| {

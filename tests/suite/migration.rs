@@ -85,8 +85,7 @@ fn the_manual_moves_a_live_replica_set_onto_lycosa_and_back(binary: OsString) {
     let mut replica = serving(tarantool().with("read_only", true).following(&[&master]));
     let addresses =
         vec![master.address.clone(), replica.address.clone(), unused_address(), unused_address()];
-    let mut shell =
-        shell_with_app(Shell::new(3301, addresses.clone()).preferring(&binary));
+    let mut shell = shell_with_app(Shell::new(3301, addresses.clone()).preferring(&binary));
     let [variables, join, switch, retire, go_back, _] =
         blocks(include_str!("../../docs/migration.md"), "sh")[..]
     else {

@@ -106,9 +106,10 @@ impl Listener {
 
     /// `alias` is a name of `path` that is short enough to bind.
     fn bind_unix(path: &Path, alias: &Path, is_control: bool) -> io::Result<Self> {
-        let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
-        // A killed node leaves its socket's file behind.
-        if is_socket
+        // A killed node leaves its socket's file behind, and `mktemp` reserves a name with an empty file.
+        let is_spare = fs::symlink_metadata(path)
+            .is_ok_and(|file| file.file_type().is_socket() || file.is_file() && file.len() == 0);
+        if is_spare
             && UnixStream::connect(alias)
                 .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
         {

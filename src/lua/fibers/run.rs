@@ -156,6 +156,7 @@ impl Runtime {
     #[inline]
     pub fn drive(&self, turn: &mut Option<Turn>, mut fiber: Rc<Fiber>) {
         let (scheduler, mut parents) = (&self.scheduler, Vec::new());
+        self.outbox.borrow_mut().take_trigger_pushes();
         self.vm.interrupts.begin(self.slice_of(&fiber));
         loop {
             self.resume(turn, &fiber);

@@ -225,7 +225,7 @@ runtime.hook('report', function(raised, traceback, is_alone)
         next_line = clock(1) + LOG_INTERVAL
         native.log(4, ('a call has failed: %s\n%s'):format(failure, traceback))
     end
-    return errors.to_wire(failure, is_bug and traceback or nil)
+    return errors.to_wire(failure, is_bug and traceback:find('\n\t[^[]') and traceback or nil)
 end)
 
 return fiber

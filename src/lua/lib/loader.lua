@@ -31,8 +31,23 @@ end
 globals.coroutine.resume = guarded(coroutine.resume)
 globals.table.sort = guarded(table.sort)
 globals.load, globals.loadstring = guarded(load), guarded(loadstring)
+
+-- An error gains its caller's position at each level, which deep recursion would make take gigabytes.
+local MAX_POSITIONED = 4096
+
+local function conclude(is_done, ...)
+    if is_done then
+        return ...
+    end
+    error((...), type((...)) == 'string' and #(...) < MAX_POSITIONED and 2 or 0)
+end
+
 function globals.coroutine.wrap(body)
-    return guarded(coroutine.wrap(body))
+    local thread = coroutine.create(body)
+    return function(...)
+        native.check_stack()
+        return conclude(coroutine.resume(thread, ...))
+    end
 end
 
 function globals.dostring(code, ...)

@@ -102,7 +102,11 @@ pub fn register(natives: &mut Natives) {
     natives.plain("brief_status", brief);
     natives.plain("status", status);
     natives.plain("node_call", call);
+    natives.plain("tell_change", || Runtime::current().map(|runtime| runtime.tell_change()));
     natives.plain("linearize", || ask(Runtime::current()?.host()?, Call::Linearize));
+    natives.plain("await_quorum", || {
+        ask(Runtime::current()?.host()?, Call::Manager(ManagerCall::AwaitQuorum))
+    });
     natives.plain("versions", || Ok((Version::OURS.to_string(), env!("CARGO_PKG_VERSION"))));
     natives.plain("procedure_names", || {
         Ok(Vec::from_iter(Runtime::current()?.host()?.env().hooks().procedures.keys().cloned()))

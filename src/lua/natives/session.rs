@@ -124,7 +124,7 @@ pub fn register(natives: &mut Natives) {
     natives.raw("push", |runtime, lua| {
         let mut value = Vec::new();
         runtime.encoder(&mut value).value(lua, Slot(1))?;
-        runtime.access(|access| access.push(value)).map(|()| 0)
+        runtime.access(|access| access.push(&runtime.outbox, value)).map(|()| 0)
     });
     // The events are numbered as in `SessionEvent`.
     natives.plain("watch_sessions", |event: usize, is_watched: bool| {

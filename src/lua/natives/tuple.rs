@@ -41,7 +41,8 @@ fn member(runtime: &Runtime, lua: &mut Lua) -> Result<usize> {
     };
     // A nil field is `box.NULL` by its number, and Lua's nil by its name.
     let is_named = matches!(lua.get(Slot(2)), Value::Str(_));
-    match msgpack::seek(array, position).filter(|field| !is_named || field.peek() != Ok(Token::Nil)) {
+    match msgpack::seek(array, position).filter(|field| !is_named || field.peek() != Ok(Token::Nil))
+    {
         Some(mut field) => runtime.decoder().value(lua, &mut field)?,
         None => lua.push_nil(),
     }

@@ -98,6 +98,10 @@ impl ReplicaSet {
                     self.configure_links(cx);
                 }
             }
+            ManagerCall::AwaitQuorum => {
+                self.upstreams.await_quorum(&self.node, cx);
+                cx.reply(token, Ok(None));
+            }
             ManagerCall::Acknowledge => self.rejoining.acknowledge(token, cx),
         }
     }

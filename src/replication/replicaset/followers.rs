@@ -36,6 +36,8 @@ pub struct Follower {
     /// Its last relay ended with this.
     pub error: Option<Error>,
     pub subscribed_at: Vclock,
+    /// Its last relay has served a join.
+    pub has_joined: bool,
     is_tarantool: bool,
     /// It last hung up at this time, after so long a silence.
     disconnect: Option<(Instant, Duration)>,
@@ -280,6 +282,7 @@ impl Followers {
         if relay.is_anonymous {
             cx.emit(Effect::Checkpointer(checkpoints::Input::FollowerLeft(peer)));
         }
+        follower.has_joined = relay.is_joining && outcome.is_ok();
         let earlier = mem::replace(&mut follower.error, outcome.as_ref().err().cloned());
         if let Err(error) = &outcome {
             match error.code {

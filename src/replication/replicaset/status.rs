@@ -194,7 +194,10 @@ fn failed(error: &Error) -> Link {
 
 fn downstream(follower: &Follower, now: Instant) -> Option<Link> {
     let Some(progress) = follower.relay.as_ref().and_then(|relay| relay.progress.get()) else {
-        let error = follower.error.as_ref()?;
+        let Some(error) = &follower.error else {
+            // Scripts read a new member's `downstream.status` with no test, since Tarantool has one by then.
+            return (follower.relay.is_some() || follower.has_joined).then(Link::default);
+        };
         let status = if error.code == Code::SPLIT_BRAIN {
             LinkStatus::Diverged
         } else {

@@ -227,6 +227,14 @@ impl Upstreams {
         }
     }
 
+    pub fn await_quorum(&mut self, node: &ThisNode, cx: &mut Context) {
+        if self.awaited_quorum.is_none() && !has_quorum(&self.links, Quorum::Configured, node) {
+            info!("an orphan, and read-only, until it has caught up with its new peers");
+            self.awaited_quorum = Some(Quorum::Configured);
+            cx.claim(Claim::Orphaned);
+        }
+    }
+
     pub fn review_quorum(&mut self, node: &ThisNode, cx: &mut Context) {
         if self.awaited_quorum.take_if(|quorum| has_quorum(&self.links, *quorum, node)).is_some() {
             info!("caught up with the peers; no longer an orphan");

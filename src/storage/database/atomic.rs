@@ -4,13 +4,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
 use super::transaction::Fork;
-use super::triggers::{Observer, Triggers};
+use super::triggers::{Observer, RowChange, Triggers};
 use super::{Before, Database, Schema, Visibility};
 use crate::proto::reply::Data;
 use crate::proto::{
-    Code, Dml, Error, ReplicaId, Result, Select, SpaceId, Timestamp, Vclock, Wait, Write,
+    Code, Dml, Error, ReplicaId, Result, Select, SpaceId, Timestamp, Vclock, Wait, Write, msgpack,
 };
-use crate::storage::dml::Writer;
+use crate::storage::dml::{Source, Writer};
 use crate::storage::pending::{Change, ChangeCount};
 use crate::storage::schema::{Privileges, system};
 use crate::storage::space::Space;
@@ -148,17 +148,36 @@ impl Database {
     }
 
     /// A Tarantool peer can check or index existing tuples only at the start of a transaction.
-    pub(super) fn check_order(&self, dml: &Dml, has_written: impl FnOnce() -> bool) -> Result<()> {
+    pub(super) fn check_order(
+        &self,
+        dml: &Dml,
+        writer: Writer,
+        has_written: impl FnOnce() -> bool,
+    ) -> Result<()> {
         if matches!(dml.space, system::SPACE | system::INDEX)
             && !matches!(dml.write, Write::Delete { .. })
             && Self::subject_of(dml).is_some_and(|id| self.catalog.tuples(id).next().is_some())
             && has_written()
+            && !self.only_renames(dml, writer)
         {
             return Err(Error::unsupported(
                 "altering a space that has tuples after another write of the same transaction",
             ));
         }
         Ok(())
+    }
+
+    /// Whether a write to `_space` or `_index` leaves every field but the name as it is.
+    fn only_renames(&self, dml: &Dml, writer: Writer) -> bool {
+        const NAME: usize = 2;
+        let Ok(Some(RowChange { old: Some(old), new: Some(new), .. })) =
+            self.preview(dml, Source::Client(writer))
+        else {
+            return false;
+        };
+        let [old, new] = [&old, &new]
+            .map(|row| msgpack::items(row.bytes()).enumerate().filter(|(at, _)| *at != NAME));
+        old.eq(new)
     }
 }
 
@@ -276,8 +295,13 @@ impl<'a> Atomic<'a> {
     #[inline]
     pub fn write(&mut self, dml: &Dml) -> Result<Option<Tuple>> {
         self.refusal.clone().map_or(Ok(()), Err)?;
-        match self.triggers.filter(|triggers| triggers.watch(dml.space).is_any()) {
+        let calls_functions = self.data().calls_functions(dml);
+        match self.triggers.filter(|triggers| calls_functions || triggers.watch(dml.space).is_any())
+        {
             Some(triggers) => self.write_with(triggers, dml),
+            None if calls_functions => Err(Error::unsupported(
+                "the functions of constraints and defaults where no Lua runs; make this write through a node that has it",
+            )),
             None => self.write_plainly(dml, |old, new| dml.write.answer(old, new).cloned()),
         }
     }
@@ -298,7 +322,7 @@ impl<'a> Atomic<'a> {
             return Err(Code::MEMORY_ISSUE
                 .error(format!("A transaction may log {MAX_SIZE} bytes; split it into several")));
         }
-        self.database.check_order(dml, || size > 0)?;
+        self.database.check_order(dml, self.writer, || size > 0)?;
         assert!(
             !std::mem::replace(&mut self.database.is_writing, true),
             "an earlier write panicked"

@@ -4,7 +4,7 @@
 //! out: it moves on wherever such a tuple is applied.
 
 use super::Database;
-use crate::proto::msgpack::{self, Encode, Encoded, Reader, Token};
+use crate::proto::msgpack::{self, Encode, Reader, Token};
 use crate::proto::{Code, Dml, ReplicaId, Result, SequenceId, UserId, Write};
 use crate::storage::path::{self, Step};
 use crate::storage::pending::Change;
@@ -59,11 +59,7 @@ impl Database {
     /// A client's request with its tuple filled in, if anything was missing. A value that is taken
     /// from a sequence is spent even if the write then fails.
     pub(super) fn complete<'a>(&mut self, dml: &Dml<'a>, user: UserId) -> Result<Option<Dml<'a>>> {
-        let (Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. }) =
-            &dml.write
-        else {
-            return Ok(None);
-        };
+        let Some(tuple) = dml.write.offered_tuple() else { return Ok(None) };
         let with_defaults = self.catalog.space(dml.space)?.format.with_defaults(tuple);
         let tuple = with_defaults.as_deref().unwrap_or(tuple);
         if let Some(tuple) = self.run_sequence(dml, tuple, Some(user))? {
@@ -73,15 +69,7 @@ impl Database {
                 write: Write::Insert { tuple: tuple.into() },
             }));
         }
-        let Some(tuple) = with_defaults.map(Encoded::Owned) else { return Ok(None) };
-        let write = match &dml.write {
-            Write::Upsert { operations, .. } => {
-                Write::Upsert { tuple, operations: operations.clone() }
-            }
-            Write::Insert { .. } => Write::Insert { tuple },
-            _ => Write::Replace { tuple },
-        };
-        Ok(Some(Dml { space: dml.space, write }))
+        Ok(with_defaults.map(|tuple| Dml { space: dml.space, write: dml.write.with_tuple(tuple) }))
     }
 
     /// Gives the last value of a sequence and the one after it. The caller logs that it has taken that.

@@ -244,7 +244,7 @@ impl Fork {
         now: Timestamp,
     ) -> Result<(Option<Tuple>, Option<Tuple>)> {
         check_current_rights(database, writer.user, Privileges::WRITE, dml.space)?;
-        self.database.check_order(dml, || self.has_writes)?;
+        self.database.check_order(dml, writer, || self.has_writes)?;
         let (dml, size) = dml.detached();
         self.share.grow_for_write(size_of::<Step>() + 2 * size + WRITE_SIZE)?;
         self.database.admit(&dml, writer.user, origin)?;
@@ -281,7 +281,10 @@ impl Fork {
             };
             let spaces = self.base.get(space).zip(database.catalog.find(space));
             self.database.is_dropped_in(database, user)
-                || spaces.is_some_and(|(then, now)| !then.has_become(now))
+                || spaces.is_some_and(|(then, now)| {
+                    // A statement has passed the constraints that its space had then.
+                    !then.has_become(now) || then.def.constraints != now.def.constraints
+                })
         };
         // A definition may hold any id.
         self.has_changed_schema || self.steps.iter().any(is_replaced)

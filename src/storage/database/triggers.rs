@@ -4,7 +4,7 @@
 
 use super::crossing::carrier;
 use super::replay::transactions;
-use super::{Arrival, Atomic, Database, Progress, Visibility};
+use super::{Arrival, Atomic, Database, FunctionCall, Progress, Visibility};
 use crate::proto::reply::Data;
 use crate::proto::{
     Dml, IndexId, Kind, ReplicaId, Result, RowMeta, RowRef, RowRole, Rows, Select, SpaceId,
@@ -12,6 +12,7 @@ use crate::proto::{
 };
 use crate::storage::dml::{self, Source, Writer};
 use crate::storage::pending::{Change, ChangeCount};
+use crate::storage::schema::system;
 use crate::storage::tuple::Tuple;
 
 pub trait Triggers {
@@ -21,6 +22,9 @@ pub trait Triggers {
     fn before_replace(&self, atomic: Atomic, change: &RowChange) -> Result<Verdict>;
 
     fn on_replace(&self, atomic: Atomic, change: &RowChange) -> Result<()>;
+
+    /// Gives the first value that a stored function returns, encoded.
+    fn call(&self, atomic: Atomic, call: FunctionCall) -> Result<Vec<u8>>;
 }
 
 /// Which kinds of trigger a space has.
@@ -98,12 +102,13 @@ impl Atomic<'_> {
 
     fn run_statement(&mut self, triggers: &dyn Triggers, request: &Dml) -> Result<Option<Tuple>> {
         let (space, kind, watch) = (request.space, request.kind(), triggers.watch(request.space));
-        let mut dml = request.clone();
-        if watch.before || self.fork.is_some() {
+        let (mut dml, calls_functions) = (request.clone(), self.data().calls_functions(request));
+        if watch.before || calls_functions || self.fork.is_some() {
             self.data().admit(request, self.writer.user, self.origin)?;
+            dml = self.fill_in(triggers, request)?.unwrap_or(dml);
             let completed = match &mut self.fork {
-                Some(fork) => fork.complete(self.database, request, self.writer.user)?,
-                None => self.database.complete(request, self.writer.user)?,
+                Some(fork) => fork.complete(self.database, &dml, self.writer.user)?,
+                None => self.database.complete(&dml, self.writer.user)?,
             };
             dml = completed.unwrap_or(dml);
             if let Some(change) = self.data().preview(&dml, Source::Client(self.writer))? {
@@ -119,7 +124,10 @@ impl Atomic<'_> {
                 }
             }
         }
+        self.check_constraints(triggers, &dml)?;
+        let added = (space == system::SPACE).then(|| self.data().new_constraints(&dml));
         let (old, new) = self.write_plainly(&dml, |old, new| (old.cloned(), new.cloned()))?;
+        self.check_space(triggers, &dml, &added.unwrap_or_default())?;
         let change = RowChange { space, kind, old, new };
         if watch.after && (change.old.is_some() || change.new.is_some()) {
             triggers.on_replace(self.reborrow(), &change)?;
@@ -166,7 +174,7 @@ impl Database {
     }
 
     /// What `dml` would do if no key were taken, or `None` if it finds no tuple.
-    fn preview(&self, dml: &Dml, source: Source) -> Result<Option<RowChange>> {
+    pub(super) fn preview(&self, dml: &Dml, source: Source) -> Result<Option<RowChange>> {
         let (old, new) = dml::preview(self.catalog.space(dml.space)?, &dml.write, source)?;
         let is_miss = old.is_none() && new.is_none();
         Ok((!is_miss).then(|| RowChange { space: dml.space, kind: dml.kind(), old, new }))

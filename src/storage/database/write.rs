@@ -5,12 +5,12 @@ use crate::proto::msgpack::{Encode, Token, encoded};
 use crate::proto::{
     Dml, Header, IndexId, Operations, ReplicaId, Result, SpaceId, Timestamp, UserId, Wait, Write,
 };
-use crate::storage::ddl;
 use crate::storage::dml::{self, Source, Writer};
 use crate::storage::pending::ChangeCount;
 use crate::storage::schema::{Privileges, Scope, SpaceDef, system};
 use crate::storage::tuple::Tuple;
 use crate::storage::update::Dialect;
+use crate::storage::{ddl, foreign_keys};
 
 /// Stands for the tuple that a write is answered with; see [`Database::tuple`].
 #[derive(Debug, Clone, Copy)]
@@ -75,6 +75,12 @@ impl Database {
         let author = self.admit(dml, writer.user, origin)?;
         let completed = self.complete(dml, writer.user)?;
         let dml = completed.as_ref().unwrap_or(dml);
+        // A bucket's spaces move one at a time, and only a Tarantool follower would mind that.
+        if self.catalog.has_foreign_keys()
+            && (!writer.quota.may_move_buckets || writer.quota.oldest_peer.is_some())
+        {
+            foreign_keys::check_write(&self.catalog, dml, Source::Client(writer))?;
+        }
         let at = self.pending.count();
         let (change, record) = self.execute(dml, Source::Client(writer))?;
         // Every user may write some system spaces, and must not fill the log with requests that miss.

@@ -4,6 +4,7 @@
 //! so the rules look only at the old tuple and the new.
 
 mod clock;
+mod constraints;
 mod objects;
 
 use std::cell::RefCell;
@@ -60,11 +61,11 @@ impl SystemChange<'_> {
             }
             // The row counts truncations. It is deleted when its space is dropped.
             (system::TRUNCATE, _) if self.new.is_some() => {
-                Some(self.truncate(catalog.space(id()?)?)?)
+                Some(self.truncate(catalog.space(id()?)?, catalog)?)
             }
             (system::TRUNCATE, Some(_)) => {
                 return self
-                    .check_client(Privileges::DROP, &catalog.space(id()?)?.def, None)
+                    .check_client(Privileges::DROP, &catalog.space(id()?)?.def)
                     .map(|()| None);
             }
             (_, Some(user)) => {
@@ -93,12 +94,7 @@ impl SystemChange<'_> {
         self.client.is_some() && self.new.is_some()
     }
 
-    fn check_client(
-        &self,
-        needed: Privileges,
-        space: &SpaceDef,
-        refusal: Option<Error>,
-    ) -> Result<()> {
+    fn check_client(&self, needed: Privileges, space: &SpaceDef) -> Result<()> {
         let Some(user) = self.client else { return Ok(()) };
         self.registry.access.check_space(user, needed, space)?;
         if system::contains(space.id) {
@@ -107,7 +103,7 @@ impl SystemChange<'_> {
                 "ids from 257 to 510 belong to system spaces, which are fixed",
             ));
         }
-        refusal.map_or(Ok(()), Err)
+        Ok(())
     }
 
     fn define_space(&self, old: Option<&Space>, catalog: &Catalog) -> Result<Option<Space>> {
@@ -115,14 +111,16 @@ impl SystemChange<'_> {
         let def = self.new.map(|tuple| SpaceDef::read(tuple, self.strictness(), refuse));
         let def = def.transpose()?.map(Arc::new);
         if let Some(subject) = old.map(|old| &old.def).or(def.as_ref()) {
-            self.check_client(self.needed(), subject, def.as_ref().and_then(|def| def.refusal()))?;
+            self.check_client(self.needed(), subject)?;
         }
         if self.client.is_some() {
             check_space_request(old, def.as_deref(), catalog)?;
             self.check_owner_exists()?;
         }
         let check_fields = |def: &SpaceDef| match self.client {
-            Some(_) => def.check_fields(|id| catalog.collation(id).is_some()),
+            Some(_) => def
+                .check_fields(|id| catalog.collation(id).is_some())
+                .and_then(|()| constraints::check_definition(def, catalog)),
             None => Ok(()),
         };
         match (old, def) {
@@ -151,7 +149,11 @@ impl SystemChange<'_> {
                     return Err(cannot_alter(&old.def, "replication group is immutable"));
                 }
                 check_fields(&def)?;
-                self.redefine(catalog, old, def, old.index_defs()).map(Some)
+                let new = self.redefine(catalog, old, def, old.index_defs())?;
+                if self.checks_tuples() {
+                    constraints::check_tuples(&old.def, &new, catalog)?;
+                }
+                Ok(Some(new))
             }
             (Some(old), None) if !old.indexes().is_empty() => Err(Code::DROP_SPACE
                 .error(format!("Can't drop space '{}': the space has indexes", old.def.name))),
@@ -178,7 +180,10 @@ impl SystemChange<'_> {
                 return Err(Code::DROP_PRIMARY_KEY.error(text));
             }
         }
-        self.check_client(self.needed(), &space.def, None)?;
+        self.check_client(self.needed(), &space.def)?;
+        if self.client.is_some() && self.new.is_none() && id == IndexId::PRIMARY {
+            constraints::check_unreferenced(&space.def, catalog, |_| true)?;
+        }
         let def = self
             .new
             .map(|tuple| {
@@ -218,12 +223,15 @@ impl SystemChange<'_> {
         self.builds.borrow_mut().redefine(old, target, || catalog.read_views.lease())
     }
 
-    fn truncate(&self, space: &Space) -> Result<Space> {
+    fn truncate(&self, space: &Space, catalog: &Catalog) -> Result<Space> {
         if system::contains(space.def.id) {
             let text = format!("Can't truncate a system space, space '{}'", space.def.name);
             return Err(Code::TRUNCATE_SYSTEM_SPACE.error(text));
         }
-        self.check_client(Privileges::WRITE, &space.def, space.def.refusal())?;
+        self.check_client(Privileges::WRITE, &space.def)?;
+        if self.client.is_some() {
+            constraints::check_unreferenced(&space.def, catalog, |child| child.len() > 0)?;
+        }
         space.truncated()
     }
 
@@ -258,6 +266,7 @@ fn check_space_request(
             new.name
         ))),
         (Some(old), None) if old.indexes().is_empty() => {
+            constraints::check_unreferenced(&old.def, catalog, |_| true)?;
             let is_counted = |tuple: &Tuple| subject(tuple.bytes()) == Ok(old.def.id);
             let reason = match old.def.id {
                 id if has_grants(catalog, Object::Space(Some(id))) => "the space has grants",

@@ -1,12 +1,13 @@
 //! The rules for clients' changes to users, grants, functions, sequences and collations.
 
-use super::{SystemChange, cannot_alter, number};
+use super::{SystemChange, cannot_alter, constraints, number};
 use crate::proto::msgpack::{self, Reader, Token};
 use crate::proto::{Code, Error, Result, SequenceId, SpaceId, UserId};
 use crate::storage::catalog::Catalog;
 use crate::storage::field::FieldType;
 use crate::storage::schema::{
-    Binding, Collation, Grant, Known, Object, Options, Owned, Privileges, Sequence, Value, system,
+    Binding, Collation, FunctionId, Grant, Known, Object, Options, Owned, Privileges, Sequence,
+    Value, system,
 };
 use crate::storage::space::Space;
 use crate::storage::tuple::Tuple;
@@ -75,6 +76,13 @@ impl SystemChange<'_> {
                     return Err(Code::DROP_FUNCTION
                         .error(format!("Can't drop function {id}: function has grants")));
                 }
+                if let Some(user) =
+                    self.old.and_then(|_| constraints::user_of_function(FunctionId(id), catalog))
+                {
+                    return Err(Code::DROP_FUNCTION.error(format!(
+                        "Can't drop function {id}: function is referenced by {user}"
+                    )));
+                }
                 let is_known = |language: &[u8]| {
                     [&b"LUA"[..], b"C", b"SQL_EXPR"]
                         .iter()
@@ -84,8 +92,9 @@ impl SystemChange<'_> {
                     && !is_known(language)
                 {
                     let language = String::from_utf8_lossy(language);
-                    return Err(Code::FUNCTION_LANGUAGE
-                        .error(format!("Unsupported language '{language}' specified for function '{name}'")));
+                    return Err(Code::FUNCTION_LANGUAGE.error(format!(
+                        "Unsupported language '{language}' specified for function '{name}'"
+                    )));
                 }
                 self.check_owner(user)
             }

@@ -2,6 +2,7 @@
 
 mod access;
 pub(super) mod bootstrap;
+mod constraints;
 mod index_def;
 mod membership;
 mod options;
@@ -11,6 +12,7 @@ pub mod system;
 
 pub use super::collation::Collation;
 pub use access::{Access, Account, Grant, Object, Owned, Privileges, is_built_in};
+pub use constraints::{Constraint, DefaultFunction, FieldName, ForeignKey, FunctionId};
 pub use index_def::{IndexDef, IndexKind};
 pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};
 pub use sequence::{Binding, Sequence, integer};

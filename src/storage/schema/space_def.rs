@@ -3,7 +3,10 @@
 use itertools::Itertools;
 
 use super::options::{Known, NullableAction, Value};
-use super::{Options, Strictness, ensure, identifier, is_too_long, small_number, system};
+use super::{
+    Constraint, DefaultFunction, ForeignKey, FunctionId, Options, Strictness, ensure, identifier,
+    is_too_long, small_number, system,
+};
 use crate::proto::msgpack::{NIL, Reader, Token};
 use crate::proto::{Code, Error, Result, SpaceId, UserId};
 use crate::storage::field::{FieldType, encoding_name};
@@ -99,8 +102,9 @@ pub struct SpaceDef {
     /// It says `is_sync = false` outright, and so waits for no quorum even with elections on.
     pub is_asynchronous: bool,
     pub fields: Vec<FieldDef>,
-    /// A rule of this space that lycosa keeps but cannot enforce.
-    unsupported: Option<&'static str>,
+    pub constraints: Vec<Constraint>,
+    pub foreign_keys: Vec<ForeignKey>,
+    pub default_functions: Vec<DefaultFunction>,
 }
 
 /// Makes an error of a space's name and a problem.
@@ -147,7 +151,9 @@ impl SpaceDef {
             is_synchronous: false,
             is_asynchronous: false,
             fields: Vec::new(),
-            unsupported: None,
+            constraints: Vec::new(),
+            foreign_keys: Vec::new(),
+            default_functions: Vec::new(),
         };
         for ordinal in 1..=reader.array()? {
             def.read_field(&mut reader, ordinal, strictness)?;
@@ -226,8 +232,7 @@ impl SpaceDef {
             ensure(!is_both, || refuse(&self.name, "local space can't be synchronous"))
         })?;
         self.is_recorded = kind.as_deref() != Some("temporary");
-        self.note_constraints(options);
-        Ok(())
+        self.read_constraints(options, None, strictness).map_err(wrong)
     }
 
     fn read_field(
@@ -263,10 +268,7 @@ impl SpaceDef {
             ensure(scale.is_some() || !needs_scale, || "scale is not specified".into())
         };
         strictness.require(check).map_err(wrong)?;
-        if options.number("default_func").is_ok_and(|id| id.is_some_and(|id| id != 0)) {
-            self.unsupported = Some("default values from Lua functions");
-        }
-        let default = options.get("default").and_then(|mut value| match value.peek().ok()? {
+        let mut default = options.get("default").and_then(|mut value| match value.peek().ok()? {
             // In a table that the SQL of Tarantool 2 has made, the same key holds an expression's text.
             text @ Token::Str(_)
                 if options.get("nullable_action").is_some() && kind.accepts(&text) =>
@@ -275,7 +277,12 @@ impl SpaceDef {
             }
             _ => value.value().ok().map(<[u8]>::to_vec),
         });
-        self.note_constraints(options);
+        let field = ordinal - 1;
+        if let Ok(Some(id @ 1..)) = options.number("default_func") {
+            let (function, argument) = (FunctionId(id), default.take());
+            self.default_functions.push(DefaultFunction { field, function, argument });
+        }
+        self.read_constraints(options, Some(field), strictness).map_err(wrong)?;
         self.fields.push(FieldDef {
             name,
             kind,
@@ -305,19 +312,29 @@ impl SpaceDef {
         Ok(())
     }
 
-    fn note_constraints(&mut self, options: Options) {
-        let has = |name| {
-            options.get(name).is_some_and(|value| matches!(value.peek(), Ok(Token::Map(1..))))
-        };
-        if has("constraint") || has("foreign_key") {
-            self.unsupported = Some("constraints and foreign keys");
-        }
+    fn read_constraints(
+        &mut self,
+        options: Options,
+        field: Option<u32>,
+        strictness: Strictness,
+    ) -> Result<(), String> {
+        let (constraints, keys) =
+            (Constraint::read_all(options, field), ForeignKey::read_all(options, self.id, field));
+        // Before 2.10 these keys of a field had no meaning, and could hold anything.
+        strictness
+            .require(|| constraints.as_ref().and(keys.as_ref()).map(drop).map_err(String::clone))?;
+        self.constraints.extend(constraints.unwrap_or_default());
+        self.foreign_keys.extend(keys.unwrap_or_default());
+        Ok(())
     }
 
-    /// Why a client can neither define such a space nor write to it, if it cannot.
-    pub fn refusal(&self) -> Option<Error> {
-        self.unsupported
-            .map(|what| Error::unsupported(format_args!("{what} (space '{}')", self.name)))
+    pub fn calls_functions(&self) -> bool {
+        !self.constraints.is_empty() || !self.default_functions.is_empty()
+    }
+
+    /// Gives the ordinal and the name of a field of the format.
+    pub fn describe_field(&self, field: u32) -> String {
+        format!("{} ({})", field + 1, self.fields[field as usize].name)
     }
 }
 

@@ -181,12 +181,10 @@ impl Space {
     /// Why a write that starts here might be one that the peers refuse, if it might.
     #[inline]
     pub fn unenforced_rule(&self) -> Option<Error> {
-        let index = self
-            .unbuilt
+        self.unbuilt
             .iter()
             .filter(|index| index.is_unique)
-            .find_map(|index| index.refusal(&self.def));
-        index.or_else(|| self.def.refusal())
+            .find_map(|index| index.refusal(&self.def))
     }
 
     /// A peer that builds the RTREE indexes would refuse a tuple with anything but a point or a box.

@@ -417,10 +417,13 @@ impl BatchRun<'_> {
         let transaction = self.caller.streams.current(context.stream, data)?;
         let (stands_alone, requester) = (transaction.is_none(), Some(self.caller.session.into()));
         let cause = Cause::Client(&self.caller.client);
+        data.scripts.take_trigger_pushes();
         let written = Executor { data, user, visibility: own, transaction, requester, cause }
             .write(dml, rules);
+        let pushes = data.scripts.take_trigger_pushes();
         let visibility = match &written {
             Err(error) if error.code == Code::SUSPENDED => return Err(error.clone()),
+            _ if !pushes.is_empty() => Visibility::Latest,
             _ if !stands_alone => own,
             Err(error) if data.is_misdirected(error.code == Code::READONLY) => {
                 Visibility::Committed
@@ -431,6 +434,7 @@ impl BatchRun<'_> {
         let out = if is_held { &mut self.held.replies } else { &mut self.replies };
         prefetch::for_appends(out);
         let reply = Reply { sync, schema_version: database.schema_version(visibility) };
+        pushes.iter().for_each(|value| reply.push(value, out));
         match &written {
             Ok(written) => reply.value(written.tuple(database), out),
             Err(error) => reply.error(error, out),

@@ -1,12 +1,16 @@
 //! How a script reaches the data, and the state of its transaction.
 
-use super::outbox::Round;
+use std::cell::RefCell;
+
+use super::outbox::{Outbox, Round};
 use super::{BucketRef, Cause, FiberId, Recipient, Scripts, TriggersOf};
 use crate::proto::vshard::{BucketId, Mode};
 use crate::proto::{Code, Dml, Error, Result, Select, StreamId, UserId, Wait, reply};
 use crate::sharding::reach;
 use crate::storage::schema::Account;
-use crate::storage::{Atomic, Database, Observer, Requester, Savepoint, Tuple, Visibility, Writer};
+use crate::storage::{
+    Atomic, Database, Observer, Requester, Savepoint, Triggers, Tuple, Visibility, Writer,
+};
 use crate::txn::StoreStatus;
 use crate::txn::data::{Data, WriteRules};
 use crate::txn::executor::Executor;
@@ -94,6 +98,7 @@ impl<'a> Turn<'a> {
             }
             task.savepoints.clear();
         }
+        task.push_for_triggers(self.scripts);
         if std::mem::take(&mut task.is_reading) {
             self.scripts.outbox().borrow_mut().note_reader(id);
         }
@@ -109,6 +114,7 @@ impl<'a> Turn<'a> {
                 || Code::FUNCTION_TX_ACTIVE.error("Transaction is active at return from function");
             values = values.and_then(|_| Err(active()));
         }
+        task.push_for_triggers(self.scripts);
         self.data.release_build(Requester::Fiber(id.0));
         let Some(recipient) = task.recipient else { return };
         if let (Recipient::Client { session, .. }, Some(stream)) = (recipient, task.stream) {
@@ -202,8 +208,7 @@ impl<'a> Access<'a> {
         let mut writer = Writer { user, quota: *quota };
         writer.quota.held_bucket = task.check_bucket(data)?;
         let refusal = task.refusal();
-        let triggers = scripts.watches_any().then_some(TriggersOf(scripts, Cause::Local));
-        let triggers = TriggersOf::erased(&triggers);
+        let triggers = Some(&TriggersOf(scripts, Cause::Local) as &dyn Triggers);
         let outcome =
             match (task.stream.as_mut().and_then(|it| it.1.as_mut()), &mut task.transaction) {
                 (Some(stream), _) => {
@@ -442,18 +447,30 @@ impl<'a> Access<'a> {
     }
 
     /// Sends `value` to the caller, ahead of the reply.
-    pub fn push(&mut self, value: Vec<u8>) -> Result<()> {
+    pub fn push(&mut self, outbox: &RefCell<Outbox>, value: Vec<u8>) -> Result<()> {
         let Self::Fiber { scripts, task, .. } = self else {
-            return Err(Error::unsupported("a push from a trigger"));
+            return outbox.borrow_mut().push_from_trigger(value);
         };
-        task.undone.clone().map_or(Ok(()), Err)?;
-        let round = scripts.outbox().borrow_mut().push(task.recipient, value, task.pushed)?;
-        task.pushed = round.unwrap_or(task.pushed);
-        Ok(())
+        task.push_for_triggers(*scripts);
+        task.push(*scripts, value)
     }
 }
 
 impl Task {
+    fn push(&mut self, scripts: &dyn Scripts, value: Vec<u8>) -> Result<()> {
+        self.undone.clone().map_or(Ok(()), Err)?;
+        let round = scripts.outbox().borrow_mut().push(self.recipient, value, self.pushed)?;
+        self.pushed = round.unwrap_or(self.pushed);
+        Ok(())
+    }
+
+    /// The triggers that this fiber's writes have fired are over, so nobody is left to hear of a refusal.
+    #[inline]
+    fn push_for_triggers(&mut self, scripts: &dyn Scripts) {
+        let values = scripts.outbox().borrow_mut().take_trigger_pushes();
+        values.into_iter().for_each(|value| _ = self.push(scripts, value));
+    }
+
     fn refusal(&self) -> Option<Error> {
         self.bucket
             .as_ref()

@@ -19,7 +19,7 @@ use super::data::Data;
 use super::{Client, Events};
 use crate::proto::{Error, Result, SpaceId};
 use crate::storage::schema::Account;
-use crate::storage::{Atomic, RowChange, Triggers, Verdict, Watch};
+use crate::storage::{Atomic, FunctionCall, RowChange, Triggers, Verdict, Watch};
 
 pub use access::{Access, Progress, Task, Turn};
 pub use bucket_refs::{BucketRef, BucketRefs};
@@ -60,6 +60,9 @@ pub trait Scripts {
     fn watch(&self, space: SpaceId) -> Watch;
 
     fn fire(&self, atomic: Atomic, firing: Firing) -> Result<Verdict>;
+
+    /// This is [`Triggers::call`].
+    fn call_function(&self, atomic: Atomic, cause: Cause, call: FunctionCall) -> Result<Vec<u8>>;
 
     /// Ends every fiber. The runtime is not used afterwards.
     fn close(&self);
@@ -148,9 +151,18 @@ impl Triggers for TriggersOf<'_> {
         self.0.outbox().borrow_mut().note_seen();
         self.0.fire(atomic, Firing { cause: self.1, is_before: false, change }).map(drop)
     }
+
+    fn call(&self, atomic: Atomic, call: FunctionCall) -> Result<Vec<u8>> {
+        self.0.outbox().borrow_mut().note_seen();
+        self.0.call_function(atomic, self.1, call)
+    }
 }
 
 impl TriggersOf<'_> {
+    pub(super) fn watches_any(&self) -> bool {
+        self.0.watches_any()
+    }
+
     pub(super) fn erased(triggers: &Option<Self>) -> Option<&dyn Triggers> {
         triggers.as_ref().map(|triggers| triggers as _)
     }
@@ -192,7 +204,13 @@ impl LazyScripts {
 
     #[inline]
     pub(super) fn triggers<'a>(&'a self, cause: Cause<'a>) -> Option<TriggersOf<'a>> {
-        self.get().filter(|scripts| scripts.watches_any()).map(|scripts| TriggersOf(scripts, cause))
+        self.get().map(|scripts| TriggersOf(scripts, cause))
+    }
+
+    #[inline]
+    pub(super) fn take_trigger_pushes(&self) -> Vec<Vec<u8>> {
+        self.get()
+            .map_or_else(Vec::new, |scripts| scripts.outbox().borrow_mut().take_trigger_pushes())
     }
 
     #[inline]
@@ -215,6 +233,14 @@ impl Data {
             scripts.run(Some(Turn::new(self, &*scripts)));
         }
         Ok(scripts)
+    }
+
+    /// A write that finds no runtime afterwards is refused, with the reason.
+    #[cold]
+    pub(super) fn start_scripts_for_functions(&mut self) {
+        if self.scripts.get().is_none() {
+            _ = self.start_scripts(Code::Text(b""));
+        }
     }
 
     pub(super) fn call_script(&mut self, scripts: &dyn Scripts, call: ScriptCall) {

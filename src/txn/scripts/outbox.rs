@@ -43,6 +43,8 @@ pub struct Outbox {
     /// These wait for all that is pending. The others need not.
     held: Vec<Item>,
     free: Vec<Item>,
+    /// Triggers have pushed these, for the caller of the write that is under way. This has their bytes too.
+    trigger_pushes: (Vec<Vec<u8>>, usize),
     last: Round,
     /// The rounds up to this one have committed or failed.
     released: Round,
@@ -150,22 +152,36 @@ impl Outbox {
         let Some(Recipient::Client { session, sync, .. }) = recipient else {
             return Err(Error::unsupported("a push outside a client's call"));
         };
-        if self.size + self.held_size > MAX_PUSHED {
-            return Err(Code::MEMORY_ISSUE.error(format!(
-                "Over {MAX_PUSHED} bytes of pushes wait to be sent; yield between them"
-            )));
-        }
+        self.check_room("pushes")?;
         let size = size_of::<Item>() + value.len();
         Ok(self.add(Item::Push(session, sync, value), size, after))
     }
 
+    fn check_room(&self, what: &str) -> Result<()> {
+        match self.size + self.held_size + self.trigger_pushes.1 > MAX_PUSHED {
+            true => Err(Code::MEMORY_ISSUE.error(format!(
+                "Over {MAX_PUSHED} bytes of {what} wait to be sent; yield between them"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn push_from_trigger(&mut self, value: Vec<u8>) -> Result<()> {
+        self.check_room("pushes")?;
+        self.trigger_pushes.1 += size_of::<Item>() + value.len();
+        self.trigger_pushes.0.push(value);
+        Ok(())
+    }
+
+    /// Whoever makes a write for another caller takes these first, so that none reaches the wrong one.
+    #[inline]
+    pub fn take_trigger_pushes(&mut self) -> Vec<Vec<u8>> {
+        mem::take(&mut self.trigger_pushes).0
+    }
+
     /// Clients that watch `key` are to get `value`.
     pub fn broadcast(&mut self, key: String, value: Option<Bytes>) -> Result<()> {
-        if self.size + self.held_size > MAX_PUSHED {
-            return Err(Code::MEMORY_ISSUE.error(format!(
-                "Over {MAX_PUSHED} bytes of events wait to be sent; yield between them"
-            )));
-        }
+        self.check_room("events")?;
         let size = size_of::<Item>() + key.len() + value.as_ref().map_or(0, Bytes::len);
         // An earlier value of the key may be in any round that still waits.
         let after = if self.held.is_empty() { self.last } else { self.round() };

@@ -64,3 +64,12 @@ case3('a format of its own', function()
     return tuple.name, new({1, 'a'}, {format = box.tuple.format.new(format)}):tomap(), box.tuple.format.is(format),
         box.tuple.format.is(box.tuple.format.new(format)), try(new, {1}, {formt = format})
 end)
+case('a nil field is box.NULL by its number', function()
+    return type(box.tuple.new({box.NULL})[1]), type(box.tuple.new({box.NULL})[2])
+end)
+case('a decoded table can change its shape', function()
+    local json, fields = require('json'), box.tuple.new({{1}, {}})
+    local array, map = fields[1], json.decode('{}')
+    array.name, map[1] = 'kept', 'first'
+    return json.decode(json.encode(array)), json.encode(map)
+end)

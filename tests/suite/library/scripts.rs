@@ -32,14 +32,18 @@ fn a_script_calls_the_hosts_procedures_and_its_triggers_see_the_hosts_writes() {
     let mut client = support::Client::connect(&node.addresses()[0]).unwrap();
     client.log_in("admin", PASSWORD).unwrap();
     assert_eq!(client.call("twice", json!([1])), Ok(json!([1, false, 2])));
-    let expected = [(1, "FROM RUST".to_owned()), (2, "FROM RUST".into()), (9, "BY THE HANDLE".into())];
+    let expected =
+        [(1, "FROM RUST".to_owned()), (2, "FROM RUST".into()), (9, "BY THE HANDLE".into())];
     assert_eq!([1, 2, 9].map(|id| node.handle().get(NOTES, id).unwrap().unwrap()), expected);
     assert_eq!(node.handle().get(NOTES, 0).unwrap(), None);
 }
 
 #[test]
 fn a_script_that_fails_stops_its_node_and_not_the_host() {
-    assert_has(run(with_script("error('boom')").loaded()).unwrap_err().to_string(), "init.lua:1: boom");
+    assert_has(
+        run(with_script("error('boom')").loaded()).unwrap_err().to_string(),
+        "init.lua:1: boom",
+    );
     assert_eq!(run(with_script("os.exit(4)").failure()).exit_status(), Some(4));
 }
 

@@ -35,8 +35,14 @@ fn the_command_and_its_link_run_code_and_files_and_end_with_their_fibers() {
     assert!(run_in(folder, Command::new(&link).arg("--version")).1.starts_with("Tarantool 3.3.0-"));
 
     let lua = |code| run_in(folder, lycosa_command().args(["lua", "-e", code]));
-    assert_eq!(lua("box.ctl.on_shutdown(function() print('bye') end) os.exit(3) print('after')"), (3, "bye\n".into(), String::new()));
-    assert_eq!(lua("io.write(require('popen').shell(arg[-1] .. ' -e \"print(7)\"', 'r'):read())").1, "7\n");
+    assert_eq!(
+        lua("box.ctl.on_shutdown(function() print('bye') end) os.exit(3) print('after')"),
+        (3, "bye\n".into(), String::new())
+    );
+    assert_eq!(
+        lua("io.write(require('popen').shell(arg[-1] .. ' -e \"print(7)\"', 'r'):read())").1,
+        "7\n"
+    );
     for (code, complaint) in [
         ("local function f() error('boom') end f()", "boom\nstack traceback:"),
         ("box.space.x:get(1)", "Please call box.cfg{} first"),
@@ -68,12 +74,20 @@ fn a_script_starts_its_node_with_old_options_listens_later_and_finds_its_data_ag
         server.wait_until_loaded();
         assert_eq!(json!(server.tuples()), rows);
         assert_eq!(server.info()["listen"], server.address);
-        assert_eq!(fs::read_to_string(server.data_dir().join("pid")).unwrap(), server.info()["pid"].to_string());
+        assert_eq!(
+            fs::read_to_string(server.data_dir().join("pid")).unwrap(),
+            server.info()["pid"].to_string()
+        );
         server.stop();
     }
-    assert_eq!(server.logged("box.cfg has feedback_enabled, vinyl_memory, which lycosa has no use for"), 2);
+    assert_eq!(
+        server.logged("box.cfg has feedback_enabled, vinyl_memory, which lycosa has no use for"),
+        2
+    );
     assert_eq!(server.logged("'starts' is held in memory"), 1);
-    assert!(!server.data_dir().join("pid").exists() && !server.data_dir().join("control.sock").exists());
+    assert!(
+        !server.data_dir().join("pid").exists() && !server.data_dir().join("control.sock").exists()
+    );
 }
 
 #[test]
@@ -81,7 +95,8 @@ fn xlogs_in_a_wal_dir_of_their_own_are_never_left_behind() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("wal")).unwrap();
     fs::write(folder.path().join("wal/00000000000000000000.xlog"), "").unwrap();
-    let (status, _, log) = run_in(folder.path(), lycosa_command().args(["lua", "-e", "box.cfg{wal_dir = 'wal'}"]));
+    let (status, _, log) =
+        run_in(folder.path(), lycosa_command().args(["lua", "-e", "box.cfg{wal_dir = 'wal'}"]));
     assert_has(log, "move the xlogs");
     assert_eq!(status, 1);
 }
@@ -104,10 +119,30 @@ fn an_app_that_fails_or_exits_stops_its_node_with_the_cause() {
 
 #[test]
 fn an_apps_own_box_cfg_changes_live_options_and_leaves_the_rest_to_the_node() {
-    let script = "box.cfg{listen = 1, memtx_dir = 'elsewhere', wal_mode = 'none', checkpoint_count = 5}";
+    let script =
+        "box.cfg{listen = 1, memtx_dir = 'elsewhere', wal_mode = 'none', checkpoint_count = 5}";
     let server = Server::lycosa().with_app(script).started();
-    server.wait_for_log("box.cfg has listen, memtx_dir, wal_mode, which the node's own options overrule");
-    wait_until("the option", || server.client().eval("return {box.cfg.checkpoint_count, box.cfg.wal_mode}") == json!([5, "fsync"]));
+    server.wait_for_log(
+        "box.cfg has listen, memtx_dir, wal_mode, which the node's own options overrule",
+    );
+    wait_until("the option", || {
+        server.client().eval("return {box.cfg.checkpoint_count, box.cfg.wal_mode}")
+            == json!([5, "fsync"])
+    });
+}
+
+#[test]
+fn a_script_that_has_set_a_quorum_is_an_orphan_until_its_new_list_meets_that() {
+    let server = Server::lycosa().with_app("box.cfg{replication_connect_timeout = 0.01}").started();
+    let (mut client, absent) = (server.client(), unused_address());
+    let mut status_after =
+        |options: String| client.eval(&format!("box.cfg{{{options}}} return box.info.status"));
+    assert_eq!(status_after(format!("replication = '{absent}'")), "running");
+    assert_eq!(
+        status_after(format!("replication = 'a@{absent}', replication_connect_quorum = 1")),
+        "orphan"
+    );
+    assert_eq!(status_after("replication_connect_quorum = 0".into()), "running");
 }
 
 #[test]
@@ -117,7 +152,11 @@ fn the_console_prints_yaml_and_takes_statements_over_several_lines() {
     for node in [server.uri(), server.data_dir().display().to_string()] {
         server.client().delete(SPACE, json!([1])).unwrap();
         let (_, output) = lycosa_with(&["console", &node], input);
-        assert_eq!(output.replace("\n\n", "\n"), "---\n- [1, 'a']\n...\n---\n...\n---\n- 2\n...\n---\n- error: no\n...\n".replace("error: no", "error: 'no'"));
+        assert_eq!(
+            output.replace("\n\n", "\n"),
+            "---\n- [1, 'a']\n...\n---\n...\n---\n- 2\n...\n---\n- error: no\n...\n"
+                .replace("error: no", "error: 'no'")
+        );
     }
 }
 
@@ -125,6 +164,10 @@ fn the_console_prints_yaml_and_takes_statements_over_several_lines() {
 fn the_manual_goes_from_a_script_to_a_call() {
     let page = include_str!("../../../docs/lua.md");
     let mut shell = Shell::new(3301, [unused_address()]);
-    let output = shell.run(&format!("cat > init.lua <<'END'\n{}END\n{}", blocks(page, "lua")[0], blocks(page, "sh")[0]));
+    let output = shell.run(&format!(
+        "cat > init.lua <<'END'\n{}END\n{}",
+        blocks(page, "lua")[0],
+        blocks(page, "sh")[0]
+    ));
     assert_eq!(output.trim(), blocks(page, "text")[0].trim());
 }

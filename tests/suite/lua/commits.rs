@@ -19,10 +19,11 @@ fn a_reply_waits_for_the_quorum_of_a_write_that_any_fiber_has_seen() {
     let trio = Trio::start().owned();
     let master = &trio.nodes[0];
     master.client().eval("box.space.s512:on_replace(function(_, new) last = new[1] end)");
-    let silence = trio.mute(1).into_iter().chain(trio.mute(2)).chain(trio.deafen(0)).collect::<Vec<_>>();
+    let silence = trio.wires.mute(0);
     let writer = held(master, "return box.space.s512:insert{7}");
     master.wait_for_queue(1);
-    let readers = ["return box.space.s512:get(7)[1]", "return last", "box.session.push(last)"].map(|code| held(master, code));
+    let readers = ["return box.space.s512:get(7)[1]", "return last", "box.session.push(last)"]
+        .map(|code| held(master, code));
     assert_eq!(master.keys()[0].len(), 0);
     drop(silence);
     assert_eq!(writer.outcome(), Ok(json!([[7]])));
@@ -52,17 +53,28 @@ fn a_write_without_a_quorum_raises_in_its_fiber_and_fails_whoever_has_read_it() 
     assert_eq!(writer.outcome(), Ok(json!([false, 216, true])));
     master.client().eval("gate:signal()");
     assert_refused(sleeper.outcome(), 217, "rollback");
-    assert_eq!(master.client().eval(&format!("return box.space.s512:len() + box.space[{ASYNC_SPACE}]:len()")), 0);
+    assert_eq!(
+        master
+            .client()
+            .eval(&format!("return box.space.s512:len() + box.space[{ASYNC_SPACE}]:len()")),
+        0
+    );
 }
 
 #[test]
 fn a_full_disk_raises_in_each_writer_and_every_reply_tells_the_truth() {
     let mut server = Server::lycosa().with("wal_mode", "write").on_a_disk_of(2 << 20).with_space();
     let mut client = server.client();
-    client.eval("function put(id) return box.space.s512:insert{id, require('digest').urandom(4000)}[1] end");
+    client.eval(
+        "function put(id) return box.space.s512:insert{id, require('digest').urandom(4000)}[1] end",
+    );
     let outcomes = client.pipeline((0..2000).map(|id| call_body("put", json!([id]))));
-    let acknowledged = Vec::from_iter(outcomes.iter().flatten().map(|values| values[0].as_u64().unwrap()));
-    assert!(outcomes.iter().all(|it| matches!(it, Ok(_) | Err((40, _)))) && (1..2000).contains(&acknowledged.len()));
+    let acknowledged =
+        Vec::from_iter(outcomes.iter().flatten().map(|values| values[0].as_u64().unwrap()));
+    assert!(
+        outcomes.iter().all(|it| matches!(it, Ok(_) | Err((40, _))))
+            && (1..2000).contains(&acknowledged.len())
+    );
     let caught = "local _, failure = pcall(box.space.s512.insert, box.space.s512, {5000, require('digest').urandom(1000000)})
                   return {failure.code, box.space.s512:get(5000) == nil}";
     wait_until("the disk to be full", || client.try_eval(caught) == Ok(json!([40, true])));
@@ -92,7 +104,8 @@ fn fibers_that_move_money_keep_its_sum_for_readers_replicas_and_a_recovery() {
                 while true do box.atomic(move, math.random(10), math.random(10)) end
             end)
         end";
-    let sum = |server: &Server| server.tuples().iter().map(|row| row[1].as_u64().unwrap()).sum::<u64>();
+    let sum =
+        |server: &Server| server.tuples().iter().map(|row| row[1].as_u64().unwrap()).sum::<u64>();
     let mut master = Server::lycosa().with_app(APP).started();
     let replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
     for round in 1..=2 {

@@ -16,10 +16,21 @@ fn every_kind_of_endless_loop_is_stopped_and_its_transaction_undone() {
     ] {
         let outcome = client.try_eval(&format!("box.begin() box.space.s512:insert{{1}} {endless}"));
         let (_, message) = outcome.unwrap_err();
-        assert!(message.contains("slice is exceeded") || message.contains("once it is encoded"), "{endless}: {message}");
+        assert!(
+            message.contains("slice is exceeded") || message.contains("once it is encoded"),
+            "{endless}: {message}"
+        );
     }
-    assert_refused(client.try_eval("while true do require('fiber').create(function() end) end"), 32, "slice is exceeded");
-    assert_refused(client.try_eval("error(setmetatable({}, {__tostring = function() while true do end end}))"), 32, "into text");
+    assert_refused(
+        client.try_eval("while true do require('fiber').create(function() end) end"),
+        32,
+        "slice is exceeded",
+    );
+    assert_refused(
+        client.try_eval("error(setmetatable({}, {__tostring = function() while true do end end}))"),
+        32,
+        "into text",
+    );
     assert_eq!(server.tuples().len(), 0);
 }
 
@@ -53,7 +64,11 @@ fn every_kind_of_endless_recursion_is_an_error() {
         "return (require('msgpack').encode(setmetatable({}, {__serialize = f})))",
         "return (box.session.su('admin', f))",
     ] {
-        assert_refused(client.try_eval(&format!("local function f() {recursive} end return f()")), 32, "stack overflow");
+        assert_refused(
+            client.try_eval(&format!("local function f() {recursive} end return f()")),
+            32,
+            "stack overflow",
+        );
     }
     assert_refused(client.try_eval("local t = {} t[1] = t return t"), 32, "Too high nest level");
 }

@@ -4,9 +4,10 @@ mod calls;
 mod command;
 mod commits;
 mod comparison;
+mod constraints;
 mod limits;
 mod sandbox;
-mod tarantool_3_suites;
+mod their_suites;
 mod triggers;
 
 use std::os::unix::fs::symlink;

@@ -6,7 +6,8 @@ use super::*;
 fn a_node_without_a_script_gives_no_files_processes_sockets_ffi_or_bytecode() {
     let server = Server::lycosa().started();
     let (mut client, marker) = (server.client(), server.data_dir().join("marker"));
-    let modules = ["ffi", "fio", "socket", "popen", "net.box", "http.client", "jit.util", "string.buffer"];
+    let modules =
+        ["ffi", "fio", "socket", "popen", "net.box", "http.client", "jit.util", "string.buffer"];
     let others = [
         format!("io.open({marker:?}, 'w')"),
         format!("os.execute('touch ' .. {marker:?})"),
@@ -65,6 +66,11 @@ fn a_script_opens_the_host_and_an_options_password_stays_hidden() {
     let master = Server::lycosa().started();
     let replica = Server::lycosa().following(&[&master]).with_app("").started();
     let mut client = replica.client();
-    assert_eq!(client.eval("return require('fio').path.is_dir(box.cfg.memtx_dir) and require('ffi').sizeof('int')"), 4);
+    assert_eq!(
+        client.eval(
+            "return require('fio').path.is_dir(box.cfg.memtx_dir) and require('ffi').sizeof('int')"
+        ),
+        4
+    );
     assert_eq!(client.eval("return box.cfg.replication"), format!("admin@{}", master.address));
 }

@@ -32,7 +32,7 @@ fn a_clients_write_runs_the_triggers_in_one_transaction_and_the_log_holds_their_
     let mut client = server.client();
     assert_eq!(client.insert(SPACE, json!([1, "a"])), Ok(json!([[1, "a", 1]])));
     assert_eq!(client.update(SPACE, json!([1]), json!([["=", 1, "b"]])), Ok(json!([[1, "b", 2]])));
-    assert_eq!(client.insert(SPACE, json!([1, "keep"])), Ok(json!([])));
+    assert_eq!(client.update(SPACE, json!([1]), json!([["=", 1, "keep"]])), Ok(json!([])));
     assert_refused(client.insert(SPACE, json!([2, "refuse"])), 32, "refused");
     assert_refused(client.insert(SPACE, json!([2, "undo"])), 32, "undone");
     let audit = [json!([1, "INSERT", 1, "admin"]), json!([2, "UPDATE", 1, "admin"])];
@@ -64,7 +64,8 @@ fn a_streams_transaction_runs_each_trigger_once_and_conflicts_on_the_row_that_th
 }
 
 #[test]
-fn a_replica_runs_its_triggers_on_a_peers_rows_and_a_failing_one_stops_the_link_with_nothing_applied() {
+fn a_replica_runs_its_triggers_on_a_peers_rows_and_a_failing_one_stops_the_link_with_nothing_applied()
+ {
     let master = Server::lycosa().with_space();
     master.client().create_space(513, json!({"group_id": 1}));
     let mut replica = Server::lycosa().with("read_only", true).following(&[&master]).with_app(

@@ -6,7 +6,7 @@ use crate::support::*;
 
 const FUNCTIONS: &str = "
     gate = require('fiber').cond()
-    function put(key, bucket) return box.space.kv:replace{key, bucket}, 'more' end
+    function put(key, bucket) return box.space.kv:replace{key, bucket} end
     function count() return box.space.kv:len() end
     function slow(bucket)
         put('first', bucket)
@@ -26,11 +26,18 @@ fn a_router_reaches_lua_functions_and_a_read_call_cannot_write() {
     let cluster = cluster();
     let router = cluster.router();
     let mut client = router.client();
-    let mut call = |function: &str, arguments| client.request(CALL, json!({"34": format!("vshard.router.{function}"), "33": arguments})).unwrap();
+    let mut call = |function: &str, arguments| {
+        client
+            .request(CALL, json!({"34": format!("vshard.router.{function}"), "33": arguments}))
+            .unwrap()
+    };
     let options = json!({"timeout": TIMEOUT.as_secs()});
-    assert_eq!(call("callrw", json!([3, "put", ["a", 3], options])), json!([["a", 3], "more"]));
+    assert_eq!(call("callrw", json!([3, "put", ["a", 3], options])), json!([["a", 3]]));
     assert_eq!(call("callro", json!([3, "count", [], options])), json!([1]));
-    assert_has(call("callro", json!([3, "put", ["b", 3], options]))[1].to_string(), "may not write");
+    assert_has(
+        call("callro", json!([3, "put", ["b", 3], options]))[1].to_string(),
+        "may not write",
+    );
     assert_has(call("callrw", json!([3, "nothing", [], options]))[1].to_string(), "is not defined");
     let counts = call("map_callrw", json!(["count", [], options]));
     assert_eq!(Vec::from_iter(counts[0].as_object().unwrap().values()), [&json!([0]), &json!([1])]);

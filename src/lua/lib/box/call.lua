@@ -82,6 +82,11 @@ end
 
 runtime.hook('call', call)
 
+runtime.hook('stored_function', function(id, ...)
+    local stored = functions[id] or errors.raise(errors.codes.NO_SUCH_FUNCTION, id)
+    return call_slowly(stored.name, stored, ...)
+end)
+
 runtime.hook('eval', function(code, ...)
     local chunk, problem = load(code, '=eval', 't', globals)
     if not chunk then

@@ -191,7 +191,7 @@ local function change(options)
             errors.raise(codes.CFG, name, 'should be of type boolean')
         elseif is_same(value, values[name]) or value == nil and values[name] == nil then
             own[name] = nil
-        elseif is_fixed and (is_command or not runtime.is_trusted) then
+        elseif is_fixed and is_command or (is_fixed or LOG_OPTIONS[name]) and not runtime.is_trusted then
             errors.raise(codes.RELOAD_CFG, name)
         elseif is_fixed or LOG_OPTIONS[name] and not is_command then
             own[name], options[name] = nil, nil
@@ -207,11 +207,18 @@ local function change(options)
         native.status()
         own.listen = nil
     end
-    if next(own) then
+    if own.replication then
         ctl.built_in('box.cfg')(own)
+    elseif next(own) then
+        ctl.unobserved(ctl.built_in('box.cfg'), own)
     end
     remember(options)
-    if not cfg.is_called then
+    -- A script that has set a quorum means it for each of its lists.
+    local has_quorum = runtime.is_trusted and own.replication and given.replication_connect_quorum
+    if has_quorum then
+        native.await_quorum()
+    end
+    if has_quorum or not cfg.is_called then
         cfg.is_called = true
         await_peers()
     end

@@ -56,8 +56,17 @@ function ctl.set_on_shutdown_timeout(seconds)
     shutdown_timeout = tonumber(seconds) or errors.illegal('Usage: box.ctl.set_on_shutdown_timeout(timeout)')
 end
 
-runtime.hook('node_changed', function()
+-- These fibers are in box.cfg, unless they have been stopped there.
+local changing = {}
+
+local function tell_change()
     import('box/cfg').refresh()
+    for caller in pairs(changing) do
+        if caller:status() ~= 'dead' then
+            return
+        end
+        changing[caller] = nil
+    end
     changed:broadcast()
     watch.refresh()
     local before = election
@@ -65,7 +74,19 @@ runtime.hook('node_changed', function()
     if before ~= election then
         on_election:run()
     end
-end)
+end
+runtime.hook('node_changed', tell_change)
+
+-- Tarantool changes an option with no yield. So those who wait for a change hear of it only when the caller yields next.
+local function unobserved(change, ...)
+    changing[fiber.self()] = true
+    local is_done, failure = pcall(change, ...)
+    changing[fiber.self()] = nil
+    native.tell_change()
+    if not is_done then
+        error(failure, 0)
+    end
+end
 
 -- The data has been loaded with no trigger. So the triggers of _space now hear of each space, as if it were new.
 local function announce_schema()
@@ -107,4 +128,4 @@ runtime.hook('stopping', function()
     import('box/cfg').remove_pid_file()
 end)
 
-return {module = ctl, await = await, built_in = built_in, on_open = function(open) open_box = open end}
+return {module = ctl, await = await, built_in = built_in, unobserved = unobserved, on_open = function(open) open_box = open end}

@@ -223,7 +223,7 @@ function definitions.alter(space_id, id, options)
 end
 
 function definitions.rename(space_id, id, name)
-    definitions.alter(space_id, id, {name = arguments.check(name, 'name', 'string')})
+    system.index:update({space_id, id}, {{'=', 3, arguments.check(name, 'name', 'string')}})
 end
 
 for _, method in ipairs({'alter', 'drop', 'rename'}) do

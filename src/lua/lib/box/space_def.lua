@@ -165,7 +165,7 @@ function definitions.format(id, format)
 end
 
 function definitions.rename(id, name)
-    definitions.alter(id, {name = arguments.check(name, 'space_name', 'string')})
+    system.space:update({row_of(id)[1]}, {{'=', 3, arguments.check(name, 'space_name', 'string')}})
 end
 
 function definitions.drop(id, name, options)

@@ -100,7 +100,7 @@ local function held(key)
 end
 
 local function grant(who, grantee, rights, kind, name, options)
-    options = arguments.options(options, {if_not_exists = 'boolean', grantor = 'string, number'})
+    options = options or {}
     local key, bits, words = parse(grantee, rights, kind, name)
     local before = held(key)
     if bit.band(before, bits) ~= bit.tobit(bits) then
@@ -114,7 +114,7 @@ local function grant(who, grantee, rights, kind, name, options)
 end
 
 local function revoke(who, grantee, rights, kind, name, options)
-    options = arguments.options(options, {if_exists = 'boolean'})
+    options = options or {}
     local key, bits, words = parse(grantee, rights, kind, name)
     local row = system.vpriv:get(key)
     local left = row and bit.band(row[5], bit.bnot(bits)) % 2 ^ 32
