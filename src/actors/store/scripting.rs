@@ -3,11 +3,11 @@
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use actix::Actor;
+use actix::{Actor, Context, Handler, Message};
 use rustix::net::AddressFamily;
 use tokio_util::either::Either;
 
-use super::Callees;
+use super::{Callees, Store};
 use crate::actors::session::unauthenticated::Unauthenticated;
 use crate::actors::session::{Handles, Session};
 use crate::client::socket;
@@ -18,7 +18,7 @@ use crate::proto::{Code, Result};
 use crate::replication::replicaset;
 use crate::storage::schema::Account;
 use crate::txn::scripts::{LazyScripts, Scripts};
-use crate::txn::{Call, Environment};
+use crate::txn::{Call, Environment, ManagerCall};
 
 #[derive(Clone)]
 pub struct NodeHost {
@@ -54,6 +54,19 @@ impl NodeHost {
     }
 }
 
+/// The answer to a script's call comes through the Store's mailbox, so the script finds what the callee has told the Store.
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Outcome(CallToken, Result<Option<Vec<u8>>>);
+
+impl Handler<Outcome> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Outcome(token, outcome): Outcome, _: &mut Context<Self>) {
+        token.deliver(outcome);
+    }
+}
+
 impl Host for NodeHost {
     fn env(&self) -> &dyn Environment {
         &*self.handles.node
@@ -64,7 +77,13 @@ impl Host for NodeHost {
     }
 
     fn call(&self, call: Call, token: CallToken) {
-        self.callees.call(call, token);
+        // A script that asks for the status holds the Store up meanwhile.
+        if matches!(call, Call::Manager(ManagerCall::Info(_))) {
+            return self.callees.call(call, token);
+        }
+        let store = self.callees.store.clone();
+        self.callees
+            .call(call, CallToken::new(move |outcome| store.do_send(Outcome(token, outcome))));
     }
 
     fn listen(&self, addresses: Vec<Address>) -> Result<()> {

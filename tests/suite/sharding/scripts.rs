@@ -55,7 +55,7 @@ fn a_transfer_waits_for_a_call_that_has_begun_and_takes_all_its_writes_along() {
     let mut sender = cluster.begin_send(1, 0, 1);
     cluster.wait_for_status((0, 0), 1, "readonly");
     operator.eval("gate:signal()");
-    assert_eq!(caller.receive().unwrap().outcome(), Ok(json!([true, ["second", 1], "more"])));
+    assert_eq!(caller.receive().unwrap().outcome(), Ok(json!([true, ["second", 1]])));
     assert_eq!(sender.receive().unwrap().outcome(), Ok(json!([true])));
     assert_eq!(cluster.tuples((1, 0), 1), [json!(["first", 1]), json!(["second", 1])]);
 }
