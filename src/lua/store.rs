@@ -350,10 +350,7 @@ impl Scripts for Runtime {
         cause: Cause,
         call: FunctionCall,
     ) -> proto::Result<Vec<u8>> {
-        if call.is_of_scan && self.scheduler.current().is_some() && !self.vm.interrupts.is_expired()
-        {
-            self.vm.interrupts.begin(self.vm.interrupts.allowed());
-        }
+        call.place_in_scan.into_iter().for_each(|place| self.excuse_scan(place));
         self.run_trigger(
             atomic,
             |account| self.session_for(cause, account),

@@ -211,6 +211,14 @@ fn delete(space: &mut Space, index: IndexId, key: &[u8], source: Source) -> Resu
     Ok(Effect { old: Some(old), new: None, record })
 }
 
+/// Logs the result of operations that the releases disagree on.
+fn as_replace(space: &Space, tuple: Vec<u8>, source: Source) -> Result<Record> {
+    if let Some(peer) = source.oldest_peer(space) {
+        portability::check_defaults(peer, space, &tuple)?;
+    }
+    Ok(Record::instead(Write::Replace { tuple: tuple.into() }))
+}
+
 fn update(
     space: &mut Space,
     index: IndexId,
@@ -233,9 +241,7 @@ fn update(
         return Err(key_is_changed(space));
     }
     let record = match is_loggable {
-        _ if !updated.is_portable => {
-            Record::instead(Write::Replace { tuple: updated.tuple.into() })
-        }
+        _ if !updated.is_portable => as_replace(space, updated.tuple, source)?,
         true => Record::Request,
         false => {
             let key = primary_key(space, &old)?;
@@ -276,7 +282,7 @@ fn upsert(
     }
     let record = match updated.is_portable {
         true => Record::Request,
-        false => Record::instead(Write::Replace { tuple: updated.tuple.into() }),
+        false => as_replace(space, updated.tuple, source)?,
     };
     Ok(Effect { record, ..put(space, new, OnExisting::Replace, source)? })
 }

@@ -1,12 +1,12 @@
 //! What a client may not write while a Tarantool follows, whose link would stop at the row.
 
-use super::ddl;
 use super::dml::Quota;
 use super::field::FieldType;
 use super::key::Part;
 use super::schema::{Binding, Grant, IndexDef, IndexKind, Object, Scope, SpaceDef, system};
 use super::space::Space;
 use super::tuple::Tuple;
+use super::{ddl, format};
 use crate::proto::msgpack::{self, EXT_DATETIME, EXT_UUID, Reader, Token};
 use crate::proto::{Code, Precision, Result, SpaceId, Version};
 
@@ -125,6 +125,19 @@ fn of_index(index: &IndexDef, space: &Space) -> Vec<Feature> {
         }
     }
     features
+}
+
+/// Tarantool fills in the defaults of a REPLACE that it gets from its master, though not those of an UPDATE.
+pub fn check_defaults(peer: Version, space: &Space, tuple: &[u8]) -> Result<()> {
+    let is_unset = space.format.with_defaults(tuple).is_some()
+        || space.def.default_functions.iter().any(|it| format::is_unset(tuple, it.field));
+    refuse(
+        peer,
+        is_unset.then_some((
+            "these operations where they leave nil in a field that has a default",
+            NEVER,
+        )),
+    )
 }
 
 /// Checks a tuple that has passed the format of `space`.

@@ -54,6 +54,15 @@ enum State {
     Waiting,
 }
 
+/// How far the current run has held spaces to new constraints.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+enum Scanned {
+    #[default]
+    Nothing,
+    UpTo(usize),
+    Once,
+}
+
 pub struct Session {
     pub id: SessionId,
     pub client: Option<Arc<Client>>,
@@ -94,6 +103,7 @@ pub struct Scheduler {
     child: Cell<Option<Rc<Fiber>>>,
     /// So many triggers are running, one inside the other.
     trigger_depth: Cell<usize>,
+    scanned: Cell<Scanned>,
     pub slice: Cell<Option<Duration>>,
     is_closing: Cell<bool>,
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::{DEFAULT_SLICE, Fiber, MAX_FIBERS, Session, State};
+use super::{DEFAULT_SLICE, Fiber, MAX_FIBERS, Scanned, Session, State};
 use crate::lua::Runtime;
 use crate::lua::failure::Result;
 use crate::lua::vm::{Job, Lua, Pause, Slot, Value};
@@ -157,15 +157,20 @@ impl Runtime {
     pub fn drive(&self, turn: &mut Option<Turn>, mut fiber: Rc<Fiber>) {
         let (scheduler, mut parents) = (&self.scheduler, Vec::new());
         self.outbox.borrow_mut().take_trigger_pushes();
+        scheduler.scanned.set(Scanned::Nothing);
         self.vm.interrupts.begin(self.slice_of(&fiber));
         loop {
             self.resume(turn, &fiber);
             fiber = match scheduler.child.take() {
+                // Reporting an error may run a script's code, and that may start a fiber.
+                child if self.was_interrupted.take() => {
+                    parents.extend(child.into_iter().flat_map(|child| [child, fiber.clone()]));
+                    break;
+                }
                 Some(child) => {
                     parents.push(fiber);
                     child
                 }
-                None if self.was_interrupted.take() => break,
                 None => match parents.pop() {
                     Some(parent) => parent,
                     None => break,
@@ -217,6 +222,22 @@ impl Runtime {
         }
         scheduler.is_turn_requested.set(!scheduler.yielded.borrow().is_empty());
         scheduler.is_turn_requested.get()
+    }
+
+    /// The first scan of a run does not count towards its slice. A loop of them must come to an end.
+    pub fn excuse_scan(&self, place: usize) {
+        let (scheduler, interrupts) = (&self.scheduler, &self.vm.interrupts);
+        scheduler.scanned.update(|before| match before {
+            Scanned::Nothing => Scanned::UpTo(place),
+            Scanned::UpTo(last) if place > last => Scanned::UpTo(place),
+            _ => Scanned::Once,
+        });
+        if scheduler.scanned.get() != Scanned::Once
+            && scheduler.current().is_some()
+            && !interrupts.is_expired()
+        {
+            interrupts.begin(interrupts.allowed());
+        }
     }
 
     /// Runs `body` as a part of the statement that `atomic` is making. A write that no fiber has made gets one here.

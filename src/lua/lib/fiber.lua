@@ -215,7 +215,7 @@ runtime.hook('report', function(raised, traceback, is_alone)
     local failure, self = errors.of(raised), fiber.self()
     local is_bug = failure.type == 'LuajitError'
     traceback = traceback:gsub("\n\t%[C%]: at 0x%x+", ''):gsub('\n\tbuiltin/[^\n]*', '')
-    if is_alone and self._on_failure then
+    if is_alone and runtime.is_trusted and self._on_failure then
         self._on_failure(failure, traceback)
     elseif is_alone and self._is_joinable then
         self._failure = failure

@@ -1,5 +1,8 @@
 -- A list of triggers, with Tarantool's way to add, replace, remove and list them.
 
+local native, import = ...
+local runtime = import('runtime')
+
 local List = {}
 List.__index = List
 
@@ -71,7 +74,10 @@ end
 
 -- Gives the function that a script calls to change the list.
 function List:setter()
-    return function(...) return self:set(...) end
+    return function(...)
+        native.check_may_set_triggers()
+        return self:set(...)
+    end
 end
 
 function List:run(...)
@@ -80,4 +86,17 @@ function List:run(...)
     end
 end
 
-return {new = new, is_callable = is_callable}
+local function call(callback, ...)
+    return callback(...)
+end
+
+-- Gives a function that calls a callback for the current user, in whatever fiber. In a sandbox that has only this user's rights.
+local function caller()
+    if runtime.is_trusted then
+        return call
+    end
+    local user = native.session_user(true)[2]
+    return function(...) return native.call_as(user, ...) end
+end
+
+return {new = new, is_callable = is_callable, caller = caller}

@@ -109,6 +109,25 @@ pub fn register(natives: &mut Natives) {
         })
     });
     natives.raw("su", su);
+    // It takes a user's name, and a function with its arguments. It is for what that user has left to be called later.
+    natives.raw("call_as", |runtime, lua| {
+        let name = String::from_utf8_lossy(text(lua, 1)?);
+        let user = with_users(runtime, |users| users.named(&name))?;
+        call_as(runtime, lua, user)
+    });
+    // A trigger runs with the rights of others, and sees their rows.
+    natives.plain("check_may_set_triggers", || {
+        let runtime = Runtime::current()?;
+        match runtime.is_trusted() {
+            true => Ok(()),
+            false => with_users(&runtime, |users| {
+                users.check_universe(
+                    users.user_of(runtime.scheduler.user())?,
+                    Privileges::EVERYTHING,
+                )
+            }),
+        }
+    });
     natives.plain("password_hash", |password: String| {
         Ok(proto::auth::PasswordHash::of(&password).to_base64())
     });

@@ -1,11 +1,15 @@
 /* What the runtime needs of LuaJIT beyond its public API. This is built against the vendored source. */
 
+#define _GNU_SOURCE
+#include <string.h>
+
 #define LUA_LIB
 #include "lua.h"
 #include "lauxlib.h"
 #include "lj_obj.h"
 #include "lj_gc.h"
 #include "lj_state.h"
+#include "lj_str.h"
 #include "lj_ctype.h"
 #include "lj_cdata.h"
 
@@ -93,6 +97,12 @@ void lycosa_check_stack(lua_State *L)
 {
 	if ((uintptr_t)__builtin_frame_address(0) < stack_limit)
 		luaL_error(L, "stack overflow");
+}
+
+/* This takes the place of LuaJIT's search for plain text, whose time is quadratic and cannot be interrupted. */
+const char *lj_str_find(const char *text, const char *sought, MSize text_size, MSize sought_size)
+{
+	return memmem(text, text_size, sought, sought_size);
 }
 
 /* A pattern can take exponential time with no instruction at which a hook could run. So the string library is

@@ -2,6 +2,8 @@
 //!
 //! A peer's rows have passed those on their author, so they need no script here.
 
+use std::time::{Duration, Instant};
+
 use itertools::Itertools;
 
 use super::{Atomic, Database, RowChange, Triggers};
@@ -13,14 +15,18 @@ use crate::storage::schema::{Constraint, FunctionId, SpaceDef, system};
 use crate::storage::tuple::Tuple;
 use crate::storage::update::Dialect;
 
+/// Holding a space to a new constraint holds up the node, and may take this long.
+const MIN_SCAN_TIME: Duration = Duration::from_secs(1);
+const TIME_PER_TUPLE: Duration = Duration::from_micros(100);
+
 pub struct FunctionCall {
     pub function: FunctionId,
     /// It comes before the other arguments, and has the field names of this space.
     pub tuple: Option<(SpaceId, Tuple)>,
     /// This is an array.
     pub arguments: Vec<u8>,
-    /// It is one of a call for each tuple of a space, so it has a time limit of its own.
-    pub is_of_scan: bool,
+    /// A scan calls for each tuple of a space, under a time limit of its own. The first call for a tuple has its place in that.
+    pub place_in_scan: Option<usize>,
 }
 
 impl Database {
@@ -80,7 +86,7 @@ impl Atomic<'_> {
                 function: default.function,
                 tuple: None,
                 arguments,
-                is_of_scan: false,
+                place_in_scan: None,
             };
             let value = self.call(triggers, call).map_err(|error| {
                 let name = self.data().catalog.function(default.function).map(|row| row.field(2));
@@ -108,7 +114,7 @@ impl Atomic<'_> {
         let tuples = tuples.chain(new.and_then(|RowChange { new, .. }| new));
         let mut tuples = tuples.dedup_by(|a, b| a.bytes() == b.bytes());
         tuples.try_for_each(|tuple| {
-            self.check_tuple(triggers, (&def, &def.constraints), &tuple, false)
+            self.check_tuple(triggers, (&def, &def.constraints), &tuple, None)
         })
     }
 
@@ -123,8 +129,15 @@ impl Atomic<'_> {
         let Some(space) = subject.and_then(|id| self.data().catalog.find(id)).cloned() else {
             return Ok(());
         };
-        space.tuples().try_for_each(|tuple| {
-            self.check_tuple(triggers, (&space.def, constraints), tuple, true)
+        let started = Instant::now();
+        space.tuples().enumerate().try_for_each(|(place, tuple)| {
+            if started.elapsed() > MIN_SCAN_TIME + TIME_PER_TUPLE * place as u32 {
+                return Err(Code::TIMEOUT.error(format!(
+                    "Checking the tuples of '{}' takes over {TIME_PER_TUPLE:?} for each; make the constraint's function faster",
+                    space.def.name
+                )));
+            }
+            self.check_tuple(triggers, (&space.def, constraints), tuple, Some(place))
         })
     }
 
@@ -133,7 +146,7 @@ impl Atomic<'_> {
         triggers: &dyn Triggers,
         (def, constraints): (&SpaceDef, &[Constraint]),
         tuple: &Tuple,
-        is_of_scan: bool,
+        mut place_in_scan: Option<usize>,
     ) -> Result<()> {
         for Constraint { name, function, field } in constraints {
             let value =
@@ -144,9 +157,15 @@ impl Atomic<'_> {
             let mut arguments = Vec::new();
             arguments.array(1 + value.iter().len()).raw(value.unwrap_or_default()).str(name);
             let tuple = field.is_none().then(|| (def.id, tuple.clone()));
-            match self
-                .call(triggers, FunctionCall { function: *function, tuple, arguments, is_of_scan })
-            {
+            match self.call(
+                triggers,
+                FunctionCall {
+                    function: *function,
+                    tuple,
+                    arguments,
+                    place_in_scan: place_in_scan.take(),
+                },
+            ) {
                 Ok(verdict) if verdict == TRUE => continue,
                 Err(error) if error.code == Code::UNSUPPORTED => return Err(error),
                 _ => {}

@@ -118,8 +118,12 @@ impl Atomic<'_> {
                     true => triggers.before_replace(self.reborrow(), &change)?,
                     false => Verdict::Proceed,
                 };
-                match self.data().follow_verdict(verdict, &change, dml)? {
-                    Some(decided) => dml = decided,
+                match self.data().follow_verdict(verdict, &change, dml.clone())? {
+                    // A Tarantool follower would fill in what a trigger has left out.
+                    Some(decided) if decided != dml => {
+                        dml = self.fill_in(triggers, &decided)?.unwrap_or(decided)
+                    }
+                    Some(_) => {}
                     None => return Ok(None),
                 }
             }

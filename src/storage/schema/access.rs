@@ -213,6 +213,8 @@ struct Function {
     owner: UserId,
     /// It runs with its owner's rights.
     is_setuid: bool,
+    /// The row only declares a global of the script.
+    is_global: bool,
 }
 
 #[derive(Default)]
@@ -239,10 +241,9 @@ impl Access {
         }
         for tuple in functions {
             let (id, owner, name, mut rest) = parse_owned(tuple)?;
-            access.functions.insert(
-                name,
-                Function { id, owner, is_setuid: rest.uint::<u64>().is_ok_and(|flag| flag != 0) },
-            );
+            let is_setuid = rest.uint::<u64>().is_ok_and(|flag| flag != 0);
+            let is_global = !matches!(tuple.field(5), Token::Str([_, ..]));
+            access.functions.insert(name, Function { id, owner, is_setuid, is_global });
         }
         let grants = grants
             .filter_map(|tuple| Grant::parse(tuple).ok())
@@ -406,7 +407,7 @@ impl Access {
             function.map(|function| function.owner),
         );
         self.check(user, Privileges::EXECUTE, Owned { object, owner, name }).or_else(|denial| {
-            let is_granted = function.is_none()
+            let is_granted = function.is_none_or(|it| it.is_global && !it.is_setuid)
                 && (self.holds(user, &LuaRight::Call(Some(name.into())))
                     || !is_built_in(name) && self.holds(user, &LuaRight::Call(None)));
             if is_granted { Ok(()) } else { Err(denial) }

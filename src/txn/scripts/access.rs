@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use super::outbox::{Outbox, Round};
+use super::outbox::{Outbox, Round, withheld};
 use super::{BucketRef, Cause, FiberId, Recipient, Scripts, TriggersOf};
 use crate::proto::vshard::{BucketId, Mode};
 use crate::proto::{Code, Dml, Error, Result, Select, StreamId, UserId, Wait, reply};
@@ -36,9 +36,7 @@ pub struct Task {
     bucket: Option<BucketRef>,
     transaction: Option<Box<Transaction>>,
     savepoints: Savepoints,
-    /// It has seen changes that were pending in this round.
-    seen: Round,
-    /// It has done so since it last yielded.
+    /// It has seen pending changes since it last yielded.
     is_reading: bool,
     /// Its pushes wait for this round.
     pushed: Round,
@@ -121,8 +119,9 @@ impl<'a> Turn<'a> {
             self.data.scripted.give_back(session, stream);
         }
         let mut outbox = self.scripts.outbox().borrow_mut();
-        let is_owed = task.has_committed && !outbox.is_pending(task.seen);
-        outbox.answer(recipient, task.undone.map_or(values, Err), is_owed, task.pushed);
+        let undone =
+            task.undone.map(|cause| if task.has_committed { withheld(&cause) } else { cause });
+        outbox.answer(recipient, undone.map_or(values, Err), task.has_committed, task.pushed);
     }
 }
 
@@ -184,7 +183,8 @@ impl<'a> Access<'a> {
         if let Self::Fiber { data, scripts, task, .. } = self
             && data.database.has_pending()
         {
-            (task.seen, task.is_reading) = (scripts.outbox().borrow_mut().note_seen(), true);
+            scripts.outbox().borrow_mut().note_seen();
+            task.is_reading = true;
         }
     }
 

@@ -3,8 +3,10 @@
 use std::mem;
 
 use bytes::Bytes;
+use tracing::warn;
 
 use super::{FiberId, Notice, SessionEvent, Task};
+use crate::proto::msgpack::EMPTY_ARRAY;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::Values;
 use crate::proto::{Code, Error, Result, SyncId, msgpack};
@@ -59,14 +61,19 @@ enum Item {
     /// The fiber waits for its transaction, which comes after this much of the synchronous queue.
     Writer(FiberId, SeqNo),
     Reader(FiberId),
-    /// `is_owed` says that the call has committed a write, and has read nothing that is still pending.
+    /// `has_committed` says that the call has committed a write.
     Outcome {
         recipient: Recipient,
         values: Result<Vec<u8>>,
-        is_owed: bool,
+        has_committed: bool,
     },
     Push(SessionId, SyncId, Vec<u8>),
-    Broadcast(String, Option<Bytes>),
+    /// `is_doubtful` says that the value may show a pending change.
+    Broadcast {
+        key: String,
+        value: Option<Bytes>,
+        is_doubtful: bool,
+    },
 }
 
 /// The items of one round, on their way through the log.
@@ -83,12 +90,11 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn note_seen(&mut self) -> Round {
+    pub(super) fn note_seen(&mut self) {
         self.seen = self.round();
-        self.seen
     }
 
-    pub(super) fn is_pending(&self, round: Round) -> bool {
+    fn is_pending(&self, round: Round) -> bool {
         round > self.released
     }
 
@@ -129,11 +135,11 @@ impl Outbox {
         &mut self,
         recipient: Recipient,
         values: Result<Vec<u8>>,
-        is_owed: bool,
+        has_committed: bool,
         after: Round,
     ) {
         let size = values.as_ref().map_or_else(|error| error.message.len(), Vec::len);
-        self.add(Item::Outcome { recipient, values, is_owed }, size, after);
+        self.add(Item::Outcome { recipient, values, has_committed }, size, after);
     }
 
     /// No fiber could be started for `task`.
@@ -185,7 +191,7 @@ impl Outbox {
         let size = size_of::<Item>() + key.len() + value.as_ref().map_or(0, Bytes::len);
         // An earlier value of the key may be in any round that still waits.
         let after = if self.held.is_empty() { self.last } else { self.round() };
-        self.add(Item::Broadcast(key, value), size, after);
+        self.add(Item::Broadcast { key, value, is_doubtful: self.has_seen_pending() }, size, after);
         Ok(())
     }
 }
@@ -248,9 +254,13 @@ impl Data {
                         self.scripts.notify(|| Notice::Undone(fiber, error));
                     }
                 }
-                Item::Outcome { recipient, values, is_owed } => {
-                    // Its caller must not take a write that has committed for one that has failed.
-                    let failure = if is_owed { None } else { failure(None) };
+                Item::Outcome { recipient, values, has_committed } => {
+                    let is_blank = values.as_deref() == Ok(EMPTY_ARRAY);
+                    let failure = match failure(None) {
+                        Some(_) if has_committed && is_blank => None,
+                        Some(cause) if has_committed => Some(withheld(&cause)),
+                        failure => failure,
+                    };
                     self.answer_call(recipient, failure.map_or(values, Err), schema_version);
                 }
                 Item::Push(session, sync, value) if failure(None).is_none() => {
@@ -258,7 +268,10 @@ impl Data {
                         .push(&value, &mut self.answers_to(session).replies)
                 }
                 Item::Push(..) => {}
-                Item::Broadcast(key, value) => {
+                Item::Broadcast { key, is_doubtful: true, .. } if failure(None).is_some() => {
+                    warn!(?key, "a broadcast is dropped, since it may show a write that has failed")
+                }
+                Item::Broadcast { key, value, .. } => {
                     has_broadcast = true;
                     self.env.resources().broadcasts.set(key, value);
                 }
@@ -305,4 +318,12 @@ impl Data {
         let Some(Effect::Answered(_, answered)) = self.effects.last_mut() else { unreachable!() };
         answered
     }
+}
+
+/// A caller must not take a write that has committed for one that has failed. This code says that the outcome is unknown.
+pub(super) fn withheld(cause: &Error) -> Error {
+    Code::TIMEOUT.error(format!(
+        "The call's own writes have committed, so do not repeat it. Its result is withheld, since it may show another's write that has failed: {}",
+        cause.message
+    ))
 }

@@ -1,7 +1,7 @@
 //! Nothing that a script sends leaves before all that it may show has committed.
 
 use super::*;
-use crate::support::client::{EVAL, PING};
+use crate::support::client::{EVAL, PING, WATCH};
 use crate::support::trio::{ASYNC_SPACE, Pending, Trio};
 
 /// A PING comes back ahead of the reply to `code`, which has run by then.
@@ -62,6 +62,27 @@ fn a_write_without_a_quorum_raises_in_its_fiber_and_fails_whoever_has_read_it() 
 }
 
 #[test]
+fn neither_an_event_nor_a_reply_shows_a_write_that_has_failed_by_way_of_a_variable() {
+    let server = Server::lycosa().with_space();
+    let (mut client, mut watcher) = (server.client(), server.client());
+    client.eval(
+        "box.schema.space.create('doomed', {is_sync = true}):create_index('primary')
+         box.ctl.promote()
+         box.cfg{replication_synchro_quorum = 2, replication_synchro_timeout = 0.05}",
+    );
+    let outcome = client.try_eval(
+        "box.space.s512:insert{1}
+         require('fiber').create(pcall, box.atomic, function() row = box.space.doomed:insert{2} end)
+         box.broadcast('row', row)
+         return row",
+    );
+    assert_refused(outcome, 78, "own writes have committed");
+    watcher.queue(WATCH, json!({"87": "row"}));
+    assert_eq!(watcher.receive().unwrap().body, json!({"87": "row"}));
+    assert_eq!(server.tuples(), [json!([1])]);
+}
+
+#[test]
 fn a_full_disk_raises_in_each_writer_and_every_reply_tells_the_truth() {
     let mut server = Server::lycosa().with("wal_mode", "write").on_a_disk_of(2 << 20).with_space();
     let mut client = server.client();
@@ -69,12 +90,13 @@ fn a_full_disk_raises_in_each_writer_and_every_reply_tells_the_truth() {
         "function put(id) return box.space.s512:insert{id, require('digest').urandom(4000)}[1] end",
     );
     let outcomes = client.pipeline((0..2000).map(|id| call_body("put", json!([id]))));
-    let acknowledged =
-        Vec::from_iter(outcomes.iter().flatten().map(|values| values[0].as_u64().unwrap()));
-    assert!(
-        outcomes.iter().all(|it| matches!(it, Ok(_) | Err((40, _))))
-            && (1..2000).contains(&acknowledged.len())
-    );
+    let has_committed = |id: &usize| match &outcomes[*id] {
+        Err((40, _)) => false,
+        Err((78, message)) if message.contains("own writes have committed") => true,
+        outcome => *outcome.as_ref().unwrap() == json!([id]),
+    };
+    let acknowledged = Vec::from_iter((0..2000).filter(has_committed));
+    assert!((1..2000).contains(&acknowledged.len()));
     let caught = "local _, failure = pcall(box.space.s512.insert, box.space.s512, {5000, require('digest').urandom(1000000)})
                   return {failure.code, box.space.s512:get(5000) == nil}";
     wait_until("the disk to be full", || client.try_eval(caught) == Ok(json!([40, true])));

@@ -86,3 +86,24 @@ fn a_constraint_can_neither_write_nor_hang_its_node() {
     }
     assert_eq!(server.tuples().len(), 0);
 }
+
+#[test]
+fn a_loop_that_tries_to_add_a_constraint_is_stopped() {
+    let server = Server::lycosa().with_space();
+    server.put(json!([1]));
+    let outcome = server.client().try_eval(
+        "box.schema.func.create('never', {body = 'function() end', is_deterministic = true})
+         while true do pcall(box.space.s512.alter, box.space.s512, {constraint = 'never'}) end",
+    );
+    assert_refused(outcome, 32, "slice is exceeded");
+}
+
+#[test]
+fn a_default_fills_what_a_trigger_has_left_out_so_that_no_follower_does() {
+    let server = shop();
+    let row = server.client().eval(
+        "box.space.orders:before_replace(function(_, new) return box.tuple.new{new:unpack(1, 3)} end)
+         return box.space.orders:insert{1, 1, 5, 'own'}",
+    );
+    assert_eq!(row[3].as_str().unwrap().len(), 36);
+}

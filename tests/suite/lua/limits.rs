@@ -49,6 +49,26 @@ fn a_fiber_that_only_yields_lets_clients_in_and_lets_the_node_stop() {
 }
 
 #[test]
+fn neither_a_search_nor_the_report_of_an_error_outlasts_a_slice() {
+    let server = Server::lycosa().started();
+    let mut client = server.client();
+    let search = "local text, sought, found = ('a'):rep(2^23), ('a'):rep(2^22) .. 'b', 0
+                  for turn = 1, 1000 do
+                      found = found + ((turn < 1000 and 'ab' or text):find(turn < 1000 and 'b' or sought, 1, true) or 0)
+                  end
+                  return found";
+    assert_eq!(client.eval(search), 1998);
+    client.eval(
+        "local function spin()
+             while not is_over do end
+         end
+         function string.gsub() require('fiber').create(spin) end
+         require('fiber').new(spin)",
+    );
+    client.eval("is_over = true");
+}
+
+#[test]
 fn every_kind_of_endless_recursion_is_an_error() {
     let server = Server::lycosa().started();
     let mut client = server.client();

@@ -52,6 +52,9 @@ fn the_right_to_eval_gives_no_other_right_there() {
         "box.session.su('admin')",
         "box.cfg{read_only = true}",
         "box.snapshot()",
+        "box.space.s512:on_replace(print)",
+        "box.session.on_connect(print)",
+        "box.ctl.on_shutdown(print)",
         "box.schema.user.grant('spider', 'super')",
         "box.schema.user.passwd('admin', 'mine')",
         "local fiber = require('fiber').new(box.space.s512.len, box.space.s512) fiber:set_joinable(true) assert(fiber:join())",
@@ -59,6 +62,15 @@ fn the_right_to_eval_gives_no_other_right_there() {
         let (code_found, message) = client.try_eval(code).unwrap_err();
         assert!([42, 45, 82].contains(&code_found), "{code}: {message}");
     }
+    client.eval(
+        "users = {}
+         local function note() table.insert(users, box.session.effective_user()) end
+         box.watch('box.status', note)
+         box.begin() box.on_rollback(note) require('fiber').sleep(0.01) box.rollback()",
+    );
+    server.client().eval("box.cfg{read_only = true}");
+    wait_until("the callbacks", || client.eval("return #users") == 3);
+    assert_eq!(client.eval("return users"), json!(["spider", "spider", "spider"]));
 }
 
 #[test]

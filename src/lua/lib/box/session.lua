@@ -76,7 +76,7 @@ runtime.hook('authenticated', function(name, is_accepted) lists.on_auth:run(name
 runtime.hook('disconnected', function() lists.on_disconnect:run() end)
 
 -- The console runs the triggers of its own connections.
-session._triggers = lists
+session._triggers = runtime.is_trusted and lists or nil
 
 return setmetatable(session, {
     __index = function(_, key)

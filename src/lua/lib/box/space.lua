@@ -141,6 +141,7 @@ end
 
 local function triggers_of(space, method)
     check_exists(space, method)
+    native.check_may_set_triggers()
     local id = space.id
     local function on_change() tell(id) end
     watched[id] = watched[id] or {before_replace = triggers.new(on_change), on_replace = triggers.new(on_change)}

@@ -36,11 +36,12 @@ local function statements_of(changes, is_committed)
 end
 
 -- What a transaction has done stands, so a trigger's error is only logged.
-local function run_triggers(newest_first, event, changes)
+local function run_triggers(newest_first, callers, event, changes)
     local is_committed = event == 'on_commit'
     local statements = statements_of(changes, is_committed)
     for number = #newest_first, 1, -1 do
-        local is_done, failure = xpcall(newest_first[place_of(number, #newest_first, is_committed)], debug.traceback, statements)
+        local trigger = newest_first[place_of(number, #newest_first, is_committed)]
+        local is_done, failure = xpcall(callers[trigger], debug.traceback, trigger, statements)
         if not is_done then
             native.log(2, ('an %s trigger has failed: %s'):format(event, failure))
         end
@@ -52,7 +53,7 @@ local function run_endings()
         local event, lists = is_committed and 'on_commit' or 'on_rollback', observed[id]
         observed[id] = nil
         if lists and lists[event] then
-            run_triggers(lists[event].functions, event, changes)
+            run_triggers(lists[event].functions, lists.callers, event, changes)
         end
     end
 end
@@ -64,9 +65,13 @@ for _, event in ipairs({'on_commit', 'on_rollback'}) do
             errors.illegal(('Usage inside a transaction: box.%s([new_function | nil, [old_function | nil], [name | nil]])'):format(event))
         end
         local id = native.observe()
-        observed[id] = observed[id] or {}
-        observed[id][event] = observed[id][event] or triggers.new()
-        return observed[id][event]:set(...)
+        local lists = observed[id] or {callers = {}}
+        observed[id], lists[event] = lists, lists[event] or triggers.new()
+        local result = lists[event]:set(...)
+        if select('#', ...) > 0 and triggers.is_callable(result) then
+            lists.callers[result] = triggers.caller()
+        end
+        return result
     end
 end
 

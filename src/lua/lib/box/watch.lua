@@ -22,7 +22,7 @@ end
 local function deliver(watcher)
     while watcher.is_due and watchers[watcher.key] and watchers[watcher.key][watcher] do
         watcher.is_due, watcher.last = false, encoded_value(watcher.key)
-        local is_done, failure = pcall(watcher.callback, watcher.key, decoded(watcher.last))
+        local is_done, failure = pcall(watcher.call, watcher.callback, watcher.key, decoded(watcher.last))
         if not is_done then
             native.log(2, ("a watcher of '%s' has failed: %s"):format(watcher.key, failure))
         end
@@ -55,7 +55,7 @@ end
 
 function watch.watch(key, callback)
     check_key(import('triggers').is_callable(callback) and key, 'box.watch(key, function)')
-    local watcher = {key = key, callback = callback}
+    local watcher = {key = key, callback = callback, call = import('triggers').caller()}
     watchers[key] = watchers[key] or {}
     watchers[key][watcher] = true
     notify(watcher)
