@@ -68,8 +68,8 @@
 
 #![warn(missing_debug_implementations)]
 #![cfg_attr(
-    not(feature = "lua"),
-    allow(dead_code, unused_imports, reason = "some of the core serves scripts alone")
+    not(feature = "cli"),
+    allow(dead_code, unused_imports, reason = "some code serves only scripts, or their commands")
 )]
 
 #[cfg(not(target_os = "linux"))]

@@ -32,15 +32,18 @@ use crate::txn::{Events, SessionId, StoreStatus};
 use codec::{Decoder, Encoder, Options, Types};
 use failure::{Failure, Result};
 use fibers::{Scheduler, Session};
-use vm::{Lua, Ref, Slot, Vm};
+use vm::{Lua, Ref, SharedStack, Slot, Vm};
 
-pub use host::{Command, Exit, Host, Invocation, LogSettings, Setup, Step};
 #[cfg(feature = "cli")]
-pub use host::{Completer, Input, OpenTerminal, Terminal};
+pub use host::{Command, Completer, Input, OpenTerminal, Step, Terminal};
+pub use host::{Exit, Host, Invocation, LogSettings, Setup};
+
+type Channel<T> = (Sender<T>, Receiver<T>);
 
 pub struct Runtime {
     scheduler: Scheduler,
     lent: lent::Lent,
+    stack: SharedStack,
     outbox: RefCell<Outbox>,
     types: Types,
     hooks: RefCell<HashMap<String, Ref>>,
@@ -53,7 +56,7 @@ pub struct Runtime {
     sessions: RefCell<HashMap<SessionId, Rc<Session>>>,
     applier: OnceCell<Rc<Session>>,
     /// The transactions that have ended, and have triggers for that.
-    endings: (Sender<(u64, Ending)>, Receiver<(u64, Ending)>),
+    endings: Channel<(u64, Ending)>,
     /// It moves whenever the data may have changed, so an iterator knows what it has read ahead to be stale.
     generation: Cell<u64>,
     /// These are as the Store last told them.
@@ -83,6 +86,7 @@ impl Runtime {
         let runtime = Rc::new(Self {
             scheduler: Scheduler::default(),
             lent: lent::Lent::default(),
+            stack: SharedStack::new()?,
             outbox: RefCell::default(),
             types: Types::default(),
             hooks: RefCell::default(),
@@ -153,7 +157,7 @@ impl Runtime {
     /// Runs `work` on the Store's data. It must not call Lua, other than through a trigger.
     #[inline]
     fn access<T>(&self, work: impl FnOnce(&mut Access) -> proto::Result<T>) -> Result<T> {
-        match panic::catch_unwind(AssertUnwindSafe(|| self.lent.with(work))) {
+        match self.stack.run(|| panic::catch_unwind(AssertUnwindSafe(|| self.lent.with(work)))) {
             Ok(Some(outcome)) => Ok(outcome?),
             Ok(None) if self.events.borrow().is_some() => {
                 Err("a finalizer cannot use the data here; start a fiber from it".into())

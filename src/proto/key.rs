@@ -26,7 +26,6 @@ pub const USER_NAME: u64 = 0x23;
 pub const INSTANCE_UUID: u64 = 0x24;
 pub const REPLICASET_UUID: u64 = 0x25;
 pub const VCLOCK: u64 = 0x26;
-#[cfg(feature = "cli")]
 pub const EXPRESSION: u64 = 0x27;
 pub const OPS: u64 = 0x28;
 pub const BALLOT: u64 = 0x29;

@@ -333,7 +333,7 @@ pub fn preview(
 pub fn updated(
     tuple: &[u8],
     operations: &Operations,
-    format: &super::Format,
+    format: &super::format::Format,
     on_failure: OnFailure,
 ) -> Result<Vec<u8>> {
     let program = Program::parse(operations, format)?;

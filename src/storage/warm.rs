@@ -40,10 +40,15 @@ impl<'a> Touch<'a> {
     }
 
     #[inline]
+    pub fn reading(space: SpaceId, index: IndexId, key: &'a [u8]) -> Self {
+        Self { space, index, place: Place::Key(key), is_write: false }
+    }
+
+    #[inline]
     pub fn of(command: &'a Command) -> Option<Self> {
         match command {
             Command::Select(Select { space, index, key, .. }) => {
-                Some(Self { space: *space, index: *index, place: Place::Key(key), is_write: false })
+                Some(Self::reading(*space, *index, key))
             }
             Command::Write(dml) => Some(dml.into()),
             _ => None,

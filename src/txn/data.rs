@@ -20,7 +20,7 @@ use super::publisher::{HostChannels, Publisher};
 use super::raft::RaftDriver;
 use super::reads::{PendingRead, Reader};
 use super::scans::Scans;
-use super::scripts::{LazyScripts, Notice, ScriptedSessions};
+use super::scripts::{Habits, LazyScripts, Notice, ScriptedSessions};
 use super::streams::Rollbacks;
 use super::{Answer, Claim, Effect, Environment, Execute, Input, Open, Question, Token, stopping};
 use crate::consensus::RoleChange;
@@ -43,6 +43,7 @@ pub struct Data {
     pub scans: Scans,
     pub scripts: Rc<LazyScripts>,
     pub scripted: ScriptedSessions,
+    pub habits: Habits,
     pub transaction_memory: TransactionMemory,
     pub rollbacks: Rollbacks,
     pub conflicts: Conflicts,
@@ -121,6 +122,7 @@ impl Data {
             scans: Scans::default(),
             scripts,
             scripted: ScriptedSessions::default(),
+            habits: Habits::default(),
             transaction_memory: TransactionMemory::default(),
             rollbacks: Rollbacks::default(),
             conflicts: Conflicts::default(),

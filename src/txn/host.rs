@@ -121,7 +121,7 @@ impl Data {
                 effective,
                 task,
             };
-            self.call_script(&*scripts, call);
+            self.call_script(&*scripts, &mut None, call);
             return Ok(None);
         }
         let (rules, visibility) = (&WriteRules::of(self), Visibility::Latest);

@@ -260,7 +260,9 @@ impl StoreCore {
         let lazy = self.scripts.clone();
         self.spend_turn(|store, _| {
             let Some(scripts) = lazy.get().filter(|_| may_run) else { return };
-            if scripts.run(store.data.as_mut().map(|data| scripts::Turn::new(data, scripts))) {
+            let rules = &mut None;
+            if scripts.run(store.data.as_mut().map(|data| scripts::Turn::new(data, scripts, rules)))
+            {
                 store.request_turn();
             }
         });

@@ -117,6 +117,9 @@ impl Encoder<'_> {
         if self.runtime.vm.interrupts.is_expired() {
             return Err(Interrupts::message().into());
         }
+        if let Some(len) = lua.plain_length(table) {
+            return self.array(lua, table, len, depth);
+        }
         let top = lua.top();
         let mut forced = None;
         if self.options.load_metatables && lua.push_metafield(table.slot(), c"__serialize") {
@@ -130,14 +133,7 @@ impl Encoder<'_> {
         }
         let (count, shape) = self.inspect(lua, table, forced)?;
         match shape {
-            Shape::Array(len) => {
-                self.out.array(len as usize);
-                for position in 1..=len as u32 {
-                    lua.push_item(table, position);
-                    self.nested(lua, Slot(top.0 + 1), depth + 1)?;
-                    lua.pop();
-                }
-            }
+            Shape::Array(len) => return self.array(lua, table, len as u32, depth),
             Shape::Map => {
                 self.out.map(count as usize);
                 lua.push_nil();
@@ -152,6 +148,18 @@ impl Encoder<'_> {
                     return Err("a table has been changed while it was being encoded".into());
                 }
             }
+        }
+        self.check_size()
+    }
+
+    #[inline]
+    fn array(&mut self, lua: &mut Lua, table: Table, len: u32, depth: u32) -> Result<()> {
+        let item = Slot(lua.top().0 + 1);
+        self.out.array(len as usize);
+        for position in 1..=len {
+            lua.push_item(table, position);
+            self.nested(lua, item, depth + 1)?;
+            lua.pop();
         }
         self.check_size()
     }

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 
 use super::vm::{Job, Ref, Vm, Worker};
 use crate::proto::{self, Code};
+use crate::storage::prefetch;
 use crate::storage::schema::Account;
 use crate::txn::scripts::{FiberId, Task};
 use crate::txn::{Client, SessionId};
@@ -173,9 +174,22 @@ impl Scheduler {
 
     fn take_worker(&self, vm: &Vm) -> proto::Result<Worker> {
         let idle = self.idle.borrow_mut().pop();
+        self.idle.borrow().last().inspect(|next| next.prefetch());
         idle.map_or_else(|| Worker::new(vm), Ok).map_err(|cause| {
             Code::MEMORY_ISSUE.error(format!("Failed to allocate a fiber's stack: {cause}; raise vm.max_map_count, or start fewer fibers"))
         })
+    }
+
+    /// Takes the next fiber that is ready, and starts to fetch the two after it.
+    #[inline]
+    fn pop_ready(&self) -> Option<Rc<Fiber>> {
+        let mut ready = self.ready.borrow_mut();
+        let fiber = ready.pop_front();
+        ready.get(1).inspect(|later| prefetch::value::<Fiber>(later));
+        if let Some(next) = ready.front() {
+            next.worker.set(next.worker.take().inspect(Worker::prefetch));
+        }
+        fiber
     }
 
     fn release(&self, worker: Worker) {

@@ -213,8 +213,7 @@ impl Runtime {
         let (scheduler, deadline) = (&self.scheduler, Instant::now() + QUANTUM);
         loop {
             self.tell_endings(turn);
-            let next = scheduler.ready.borrow_mut().pop_front();
-            let Some(fiber) = next else { break };
+            let Some(fiber) = scheduler.pop_ready() else { break };
             self.drive(turn, fiber);
             if Instant::now() >= deadline {
                 break;

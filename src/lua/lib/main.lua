@@ -71,7 +71,15 @@ local function refuse_native(name)
     return path and ("\n\t%s is a C module, and lycosa has no C API; use a module that is written in Lua"):format(path)
 end
 
+local ABSENT = ' buffer config crypto csv error iconv key_def merger metrics pickle pwd swim title trigger version vshard xlog '
+
+local function explain_absence(name)
+    return ABSENT:find(' ' .. name .. ' ', 1, true) and ("\n\tlycosa lacks Tarantool's module '%s'; see docs/lua.md"):format(name)
+end
+
+-- The loaders' complaints are listed in this order.
 package.loaders[2], package.loaders[3], package.loaders[4] = load_lua, refuse_native, nil
+table.insert(package.loaders, 1, explain_absence)
 
 function globals.os.exit(status)
     io.stdout:flush()
@@ -99,7 +107,7 @@ runtime.hook('main', function(invocation)
     end
     import('box/call').await(main)
     globals.arg = {[-1] = invocation.program, [0] = script, unpack(invocation.arguments)}
-    if script and not invocation.source and not native.is_command() then
+    if script and not invocation.source then
         script_directory = native.absolute_path(script:match('^(.*)/[^/]*$') or '.')
     end
     for _, step in ipairs(invocation.steps) do

@@ -30,6 +30,8 @@ pub use serde_bytes::ByteBuf as Bytes;
 /// It returns how many values it has pushed.
 type Function = Box<dyn Fn(&Runtime, &mut Lua) -> Result<usize>>;
 
+type OnEncodings = Box<dyn Fn(&[u8]) -> Result<Vec<u8>>>;
+
 #[derive(Default)]
 pub struct Natives(Vec<(&'static str, Function)>);
 
@@ -91,12 +93,7 @@ impl Natives {
         self.erased(name, F::ARITY, Box::new(move |arguments| function.call(arguments)));
     }
 
-    fn erased(
-        &mut self,
-        name: &'static str,
-        arity: u32,
-        function: Box<dyn Fn(&[u8]) -> Result<Vec<u8>>>,
-    ) {
+    fn erased(&mut self, name: &'static str, arity: u32, function: OnEncodings) {
         let native = move |runtime: &Runtime, lua: &mut Lua| {
             let mut arguments = Vec::new();
             (1..=arity)

@@ -15,7 +15,7 @@ use mlua_sys::{self as sys, lua_Debug, lua_Hook, lua_State};
 
 /// Time is counted in these, so a pause of the whole process counts as one.
 const TICK: Duration = Duration::from_millis(25);
-const MESSAGE: &str = "fiber slice is exceeded: the code has run too long without a yield; call fiber.yield() in long loops";
+const MESSAGE: &str = "fiber slice is exceeded: the code has run too long without a yield; call fiber.yield() in long loops, or fiber.set_max_slice(seconds) before one that must not yield";
 
 unsafe extern "C" {
     fn lycosa_set_interrupt(hook: lua_Hook);

@@ -21,7 +21,7 @@ use mlua_sys::{self as sys, lua_State};
 pub use interrupt::Interrupts;
 pub use memory::Memory;
 pub use stack::{Cdata, Lua, Slot, Table, Value};
-pub use worker::{Job, Pause, Worker, suspend};
+pub use worker::{Job, Pause, SharedStack, Worker, suspend};
 
 #[cfg(panic = "abort")]
 compile_error!("the feature lua needs panic = \"unwind\", since Lua's errors unwind");

@@ -10,38 +10,80 @@
 #include "lj_gc.h"
 #include "lj_state.h"
 #include "lj_str.h"
+#include "lj_tab.h"
 #include "lj_ctype.h"
 #include "lj_cdata.h"
 
 /* These are in the order of `Class` in stack.rs. */
-enum { OTHER, SIGNED, UNSIGNED, FLOAT, BOOLEAN, POINTER };
+enum { CDATA, SIGNED, UNSIGNED, FLOAT, BOOLEAN, POINTER, NIL, IS_FALSE, IS_TRUE, NUMBER, STRING, TABLE, FUNCTION, THREAD, USERDATA };
 
-struct lycosa_cdata {
+struct lycosa_view {
 	const void *bytes;
-	uint32_t size, type, class;
+	double number;
+	uint32_t size, type;
 };
 
-/* `index` is positive, and holds cdata. */
-void lycosa_view_cdata(lua_State *L, int index, struct lycosa_cdata *view)
+static uint32_t view_cdata(lua_State *L, GCcdata *cdata, struct lycosa_view *view)
 {
-	GCcdata *cdata = cdataV(L->base + index - 1);
 	view->bytes = cdataptr(cdata);
 	view->type = cdata->ctypeid;
-	view->class = OTHER;
 	if (cdataisv(cdata)) {
 		view->size = cdatavlen(cdata);
-		return;
+		return CDATA;
 	}
 	CType *type = ctype_raw(ctype_cts(L), cdata->ctypeid);
 	view->size = ctype_hassize(type->info) ? type->size : 0;
 	if (ctype_isbool(type->info))
-		view->class = BOOLEAN;
-	else if (ctype_isfp(type->info))
-		view->class = FLOAT;
-	else if (ctype_isnum(type->info))
-		view->class = type->info & CTF_UNSIGNED ? UNSIGNED : SIGNED;
-	else if (ctype_isptr(type->info))
-		view->class = POINTER;
+		return BOOLEAN;
+	if (ctype_isfp(type->info))
+		return FLOAT;
+	if (ctype_isnum(type->info))
+		return type->info & CTF_UNSIGNED ? UNSIGNED : SIGNED;
+	return ctype_isptr(type->info) ? POINTER : CDATA;
+}
+
+/* Gives the class of a value, and its content, in one call where the API takes two. `index` is positive. */
+uint32_t lycosa_view(lua_State *L, int index, struct lycosa_view *view)
+{
+	cTValue *value = L->base + index - 1;
+	if (value >= L->top || tvisnil(value))
+		return NIL;
+	if (tvisnumber(value)) {
+		view->number = numberVnum(value);
+		return NUMBER;
+	}
+	if (tvisstr(value)) {
+		view->bytes = strVdata(value);
+		view->size = strV(value)->len;
+		return STRING;
+	}
+	if (tvistab(value))
+		return TABLE;
+	if (tviscdata(value))
+		return view_cdata(L, cdataV(value), view);
+	if (tvisbool(value))
+		return tvistrue(value) ? IS_TRUE : IS_FALSE;
+	return tvisfunc(value) ? FUNCTION : tvisthread(value) ? THREAD : USERDATA;
+}
+
+/* Gives the length of the table at `index` if it has only the keys 1 to N and no metatable, and otherwise may give -1. */
+int lycosa_plain_length(lua_State *L, int index)
+{
+	GCtab *table = tabV(L->base + index - 1);
+	uint32_t end = table->asize;
+	if (tabref(table->metatable) || table->hmask > 0 || (end > 0 && !tvisnil(arrayslot(table, 0))))
+		return -1;
+	while (end > 1 && tvisnil(arrayslot(table, end - 1)))
+		end--;
+	for (uint32_t key = 1; key < end; key++)
+		if (tvisnil(arrayslot(table, key)))
+			return -1;
+	return end > 0 ? end - 1 : 0;
+}
+
+const void *lycosa_values_of(lua_State *L)
+{
+	return mref(L->stack, void);
 }
 
 static void *push(lua_State *L, GCcdata *cdata)

@@ -11,30 +11,39 @@ use mlua_sys::{self as sys, lua_State};
 
 use super::Ref;
 
-/// LuaJIT has no constant for this type in its headers.
-const CDATA: c_int = 10;
-
 #[repr(C)]
 struct View {
     bytes: *const u8,
+    number: f64,
     size: u32,
     kind: u32,
-    class: u32,
 }
 
-/// The values of `View::class`.
-struct Class;
-
-impl Class {
-    const SIGNED: u32 = 1;
-    const UNSIGNED: u32 = 2;
-    const FLOAT: u32 = 3;
-    const BOOLEAN: u32 = 4;
-    const POINTER: u32 = 5;
+/// The shim's name for a type. The first six are cdata.
+#[repr(u32)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[expect(dead_code, reason = "the shim makes these")]
+enum Class {
+    Cdata,
+    Signed,
+    Unsigned,
+    Float,
+    Boolean,
+    Pointer,
+    Nil,
+    False,
+    True,
+    Number,
+    String,
+    Table,
+    Function,
+    Thread,
+    Userdata,
 }
 
 unsafe extern "C-unwind" {
-    fn lycosa_view_cdata(state: *mut lua_State, index: c_int, view: *mut View);
+    fn lycosa_view(state: *mut lua_State, index: c_int, view: *mut View) -> Class;
+    fn lycosa_plain_length(state: *mut lua_State, index: c_int) -> c_int;
     fn lycosa_push_bytes(state: *mut lua_State, kind: u32, size: u32) -> *mut c_void;
     fn lycosa_push_integer(state: *mut lua_State, bits: u64, is_signed: c_int);
 }
@@ -104,17 +113,17 @@ impl Value<'_> {
     }
 }
 
-fn number_in(class: u32, bytes: &[u8]) -> Option<Value<'static>> {
+fn number_in(class: Class, bytes: &[u8]) -> Option<Value<'static>> {
     let mut word = [0; 8];
     word.get_mut(..bytes.len()).filter(|_| !bytes.is_empty())?.copy_from_slice(bytes);
     let (bits, unused) = (u64::from_le_bytes(word), 64 - 8 * bytes.len() as u32);
     Some(match class {
-        Class::SIGNED => Value::Int(((bits << unused) as i64) >> unused),
-        Class::UNSIGNED => Value::Uint(bits),
-        Class::FLOAT if bytes.len() == 4 => Value::F32(f32::from_bits(bits as u32)),
-        Class::FLOAT => Value::F64(f64::from_bits(bits)),
-        Class::BOOLEAN => Value::Bool(bits != 0),
-        Class::POINTER if bits == 0 => Value::Null,
+        Class::Signed => Value::Int(((bits << unused) as i64) >> unused),
+        Class::Unsigned => Value::Uint(bits),
+        Class::Float if bytes.len() == 4 => Value::F32(f32::from_bits(bits as u32)),
+        Class::Float => Value::F64(f64::from_bits(bits)),
+        Class::Boolean => Value::Bool(bits != 0),
+        Class::Pointer if bits == 0 => Value::Null,
         _ => return None,
     })
 }
@@ -168,30 +177,31 @@ impl Lua<'_> {
         api!(sys::lua_settop(self.state, -2))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, Slot(index): Slot) -> Value<'_> {
-        let (state, index) = (self.state, index.max(1) as c_int);
-        match api!(sys::lua_type(state, index)) {
-            sys::LUA_TNONE | sys::LUA_TNIL => Value::Nil,
-            sys::LUA_TNUMBER => Value::Number(api!(sys::lua_tonumber(state, index))),
-            sys::LUA_TBOOLEAN => Value::Bool(api!(sys::lua_toboolean(state, index)) != 0),
-            sys::LUA_TTABLE => Value::Table(Table(index)),
-            sys::LUA_TSTRING => {
-                let mut len = 0;
-                let start = api!(sys::lua_tolstring(state, index, &raw mut len));
-                Value::Str(api!(slice::from_raw_parts(start.cast(), len)))
-            }
-            CDATA => {
-                let mut view = View { bytes: ptr::null(), size: 0, kind: 0, class: 0 };
-                api!(lycosa_view_cdata(state, index, &raw mut view));
-                let bytes = api!(slice::from_raw_parts(view.bytes, view.size as usize));
-                let number = (view.class != 0).then(|| number_in(view.class, bytes)).flatten();
-                number.unwrap_or(Value::Cdata(Cdata { kind: view.kind, bytes }))
-            }
-            sys::LUA_TFUNCTION => Value::Other("function"),
-            sys::LUA_TTHREAD => Value::Other("thread"),
-            _ => Value::Other("userdata"),
+        let (mut view, index) =
+            (View { bytes: ptr::null(), number: 0.0, size: 0, kind: 0 }, index.max(1) as c_int);
+        let class = api!(lycosa_view(self.state, index, &raw mut view));
+        let bytes = || api!(slice::from_raw_parts(view.bytes, view.size as usize));
+        let cdata = || Value::Cdata(Cdata { kind: view.kind, bytes: bytes() });
+        match class {
+            Class::Nil => Value::Nil,
+            Class::Number => Value::Number(view.number),
+            Class::False | Class::True => Value::Bool(class == Class::True),
+            Class::Table => Value::Table(Table(index)),
+            Class::String => Value::Str(bytes()),
+            Class::Function => Value::Other("function"),
+            Class::Thread => Value::Other("thread"),
+            Class::Userdata => Value::Other("userdata"),
+            Class::Cdata => cdata(),
+            _ => number_in(class, bytes()).unwrap_or_else(cdata),
         }
+    }
+
+    /// Gives the length of most tables that have only the keys 1 to N, and no metatable.
+    #[inline]
+    pub fn plain_length(&self, table: Table) -> Option<u32> {
+        api!(lycosa_plain_length(self.state, table.0)).try_into().ok()
     }
 
     #[inline]

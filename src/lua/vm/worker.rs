@@ -3,10 +3,11 @@
 //! With a native stack of its own, a fiber can yield from anywhere: inside `require`, a comparator, a script's own
 //! coroutine or a Rust function. A Lua coroutine could do none of that.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::io;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr;
 
 use corosensei::stack::{DefaultStack, Stack};
@@ -15,13 +16,20 @@ use mlua_sys as sys;
 use rustix::mm::{Advice, madvise};
 
 use super::{Lua, Ref, Vm};
+use crate::storage::prefetch;
 
 /// Only the pages that are touched take memory.
 const STACK_SIZE: usize = 8 << 20;
 /// The checks stop a script at this depth. The rest is for recursion that only the size of Lua's own stack bounds.
 const CHECKED_SIZE: usize = 2 << 20;
+/// A fiber that waits for its commit has about this much on its stack.
+const MAX_PREFETCHED: usize = 3 << 10;
+/// These cover a Lua state, and its stack as it is made.
+const STATE_SIZE: usize = 128;
+const VALUES_SIZE: usize = 384;
 
 unsafe extern "C" {
+    fn lycosa_values_of(state: *mut sys::lua_State) -> *const u8;
     fn lycosa_swap_stack_limit(limit: usize) -> usize;
     fn lycosa_is_in_hook(state: *mut sys::lua_State) -> c_int;
 }
@@ -38,6 +46,11 @@ pub enum Pause {
 pub struct Worker {
     coroutine: ManuallyDrop<Coroutine<Option<Job>, Pause, (), DefaultStack>>,
     limit: usize,
+    /// Its frames lie in this range while it is suspended.
+    frames: Range<usize>,
+    state: *mut sys::lua_State,
+    /// Its Lua stack was here when it last ran.
+    values: *const u8,
     pause: Pause,
     _thread: Ref,
 }
@@ -45,11 +58,14 @@ pub struct Worker {
 thread_local! {
     /// This belongs to the innermost worker that is running.
     static YIELDER: Cell<*const Yielder<Option<Job>, Pause>> = const { Cell::new(ptr::null()) };
+    /// The worker that has last been suspended has its stack down to here.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Returns from [`Worker::resume`]. It must be called by a job.
 pub fn suspend() {
     let yielder = YIELDER.get();
+    DEPTH.set(ptr::from_ref(&yielder).addr());
     // SAFETY: it is on the stack of the worker that is running this.
     unsafe { yielder.as_ref() }.expect("only a job suspends").suspend(Pause::Suspended);
     YIELDER.set(yielder);
@@ -59,6 +75,24 @@ impl Vm {
     pub fn is_in_hook(&self) -> bool {
         // SAFETY: it only reads a flag of the open state.
         unsafe { lycosa_is_in_hook(self.main.get()) != 0 }
+    }
+}
+
+/// A stack for the Store's code. Its deep frames then stay in the cache, and a fiber touches less memory of its own.
+pub struct SharedStack(RefCell<DefaultStack>);
+
+impl SharedStack {
+    pub fn new() -> io::Result<Self> {
+        DefaultStack::new(STACK_SIZE).map(|stack| Self(stack.into()))
+    }
+
+    /// `work` must not suspend its fiber. That of a trigger finds the stack taken, and stays on its own.
+    #[inline]
+    pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
+        match self.0.try_borrow_mut() {
+            Ok(mut stack) => corosensei::on_stack(&mut *stack, work),
+            Err(_) => work(),
+        }
     }
 }
 
@@ -89,9 +123,23 @@ impl Worker {
         Ok(Self {
             coroutine: ManuallyDrop::new(coroutine),
             limit: top - CHECKED_SIZE,
+            frames: top..top,
+            state,
+            values: ptr::null(),
             pause: Pause::Idle,
             _thread,
         })
+    }
+
+    /// With a thousand fibers, each finds its stacks out of the cache. This is called one fiber ahead.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch::bytes(
+            ptr::without_provenance(self.frames.start),
+            self.frames.len().min(MAX_PREFETCHED),
+        );
+        prefetch::bytes(self.state.cast(), STATE_SIZE);
+        prefetch::bytes(self.values, VALUES_SIZE);
     }
 
     /// An idle worker needs a `job`, and a suspended one takes none.
@@ -103,6 +151,11 @@ impl Worker {
         if let CoroutineResult::Yield(pause) = self.coroutine.resume(job) {
             self.pause = pause;
         }
+        if self.pause == Pause::Suspended {
+            self.frames.start = DEPTH.get();
+        }
+        // SAFETY: `_thread` keeps the state alive.
+        self.values = unsafe { lycosa_values_of(self.state) };
         YIELDER.set(outer.0);
         // SAFETY: as above.
         unsafe { lycosa_swap_stack_limit(outer.1) };

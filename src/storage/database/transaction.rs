@@ -214,7 +214,7 @@ impl Fork {
         dml: &Dml<'a>,
         user: UserId,
     ) -> Result<Option<Dml<'a>>> {
-        if self.has_changed_schema { &mut *self.database } else { database }.complete(dml, user)
+        if self.has_changed_schema { self.database.as_mut() } else { database }.complete(dml, user)
     }
 
     pub fn select(

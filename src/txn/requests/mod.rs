@@ -64,6 +64,8 @@ struct BatchRun<'a> {
     forwarded: Vec<Effect>,
     /// They are the same for every write of a batch, and are found at the first.
     rules: Option<WriteRules>,
+    /// A call may note its bucket in these.
+    rules_of_calls: Option<WriteRules>,
     linearized: Option<Result<()>>,
     tally: Tally,
     /// The batch ends in this, and goes back to its session when this has run.
@@ -91,6 +93,7 @@ pub(super) fn serve(
         attachment: None,
         forwarded: Vec::new(),
         rules: None,
+        rules_of_calls: None,
         linearized,
         tally: Tally::default(),
         scan: None,
@@ -188,6 +191,13 @@ impl BatchRun<'_> {
             requests.iter().filter_map(|request| Touch::of(request.command.as_ref().ok()?));
         if let (Ok(data), Ok(user)) = (&self.data, self.user()) {
             data.database.warm(Some(user), touches);
+            if !data.habits.is_empty() {
+                let calls = requests.iter().filter_map(|request| match &request.command {
+                    Ok(Command::Call { function, arguments }) => Some((&**function, *arguments)),
+                    _ => None,
+                });
+                data.habits.warm(&data.database, user, calls);
+            }
         }
     }
 

@@ -57,6 +57,7 @@ impl BatchRun<'_> {
         let (client, caller) = (Some(&caller.client), caller.account);
         data.call_script(
             &*scripts,
+            &mut self.rules_of_calls,
             ScriptCall { code, arguments, client, caller, effective, task },
         );
         self.calls += 1;

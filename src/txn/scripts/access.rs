@@ -2,10 +2,13 @@
 
 use std::cell::RefCell;
 
+use super::habits::Lesson;
 use super::outbox::{Outbox, Round, withheld};
 use super::{BucketRef, Cause, FiberId, Recipient, Scripts, TriggersOf};
 use crate::proto::vshard::{BucketId, Mode};
-use crate::proto::{Code, Dml, Error, Result, Select, StreamId, UserId, Wait, reply};
+use crate::proto::{
+    Code, Dml, Error, IndexId, Result, Select, SpaceId, StreamId, UserId, Wait, Write, reply,
+};
 use crate::sharding::reach;
 use crate::storage::schema::Account;
 use crate::storage::{
@@ -24,7 +27,7 @@ pub struct Turn<'a> {
     data: &'a mut Data,
     scripts: &'a dyn Scripts,
     /// These are found at the first statement.
-    rules: Option<WriteRules>,
+    rules: &'a mut Option<WriteRules>,
 }
 
 /// What the Store needs to know of one fiber.
@@ -34,6 +37,7 @@ pub struct Task {
     /// The call has come on this stream, which may have a transaction open.
     stream: Option<(StreamId, Option<Stream>)>,
     bucket: Option<BucketRef>,
+    pub(super) lesson: Option<Box<Lesson>>,
     transaction: Option<Box<Transaction>>,
     savepoints: Savepoints,
     /// It has seen pending changes since it last yielded.
@@ -76,13 +80,17 @@ pub enum Access<'a> {
 }
 
 impl<'a> Turn<'a> {
-    pub(in crate::txn) fn new(data: &'a mut Data, scripts: &'a dyn Scripts) -> Self {
-        Self { data, scripts, rules: None }
+    pub(in crate::txn) fn new(
+        data: &'a mut Data,
+        scripts: &'a dyn Scripts,
+        rules: &'a mut Option<WriteRules>,
+    ) -> Self {
+        Self { data, scripts, rules }
     }
 
     #[inline]
     pub fn access<'b>(&'b mut self, id: FiberId, task: &'b mut Task) -> Access<'b> {
-        Access::Fiber { id, data: self.data, scripts: self.scripts, rules: &mut self.rules, task }
+        Access::Fiber { id, data: self.data, scripts: self.scripts, rules: self.rules, task }
     }
 
     /// The fiber has yielded.
@@ -113,6 +121,9 @@ impl<'a> Turn<'a> {
             values = values.and_then(|_| Err(active()));
         }
         task.push_for_triggers(self.scripts);
+        if let Some(lesson) = task.lesson.take() {
+            self.data.habits.learn(*lesson);
+        }
         self.data.release_build(Requester::Fiber(id.0));
         let Some(recipient) = task.recipient else { return };
         if let (Recipient::Client { session, .. }, Some(stream)) = (recipient, task.stream) {
@@ -245,6 +256,13 @@ impl<'a> Access<'a> {
         database.access(Visibility::Latest).user_of(account)
     }
 
+    #[inline]
+    fn note_lookup(&mut self, space: SpaceId, index: IndexId, key: &[u8]) {
+        if let Self::Fiber { task: Task { lesson: Some(lesson), .. }, .. } = self {
+            lesson.note(space, index, key);
+        }
+    }
+
     /// Appends the array of what it finds, and gives the position if that was asked for.
     #[inline]
     pub fn select(
@@ -253,6 +271,7 @@ impl<'a> Access<'a> {
         select: &Select,
         out: &mut Vec<u8>,
     ) -> Result<Option<String>> {
+        self.note_lookup(select.space, select.index, &select.key);
         self.within(account, |atomic| reply::Data::append(out, |data| atomic.select(select, data)))
     }
 
@@ -262,6 +281,17 @@ impl<'a> Access<'a> {
     pub fn write(&mut self, account: Account, dml: &Dml) -> Result<(Option<Tuple>, Progress)> {
         if let Self::Fiber { data, .. } = self {
             data.check_direct_write(dml)?;
+        }
+        match &dml.write {
+            Write::Update { index, key, .. } | Write::Delete { index, key } => {
+                self.note_lookup(dml.space, *index, key)
+            }
+            // A tuple's key is mostly its first field.
+            write => self.note_lookup(
+                dml.space,
+                IndexId::PRIMARY,
+                write.offered_tuple().unwrap_or_default(),
+            ),
         }
         let (is_alone, user) = (!self.is_in_transaction(), self.user(account)?);
         let (Self::Fiber { id, data, rules, task, .. }, true) = (&mut *self, is_alone) else {

@@ -6,6 +6,7 @@
 
 mod access;
 mod bucket_refs;
+mod habits;
 mod outbox;
 mod sessions;
 
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use super::data::Data;
+use super::data::{Data, WriteRules};
 use super::{Client, Events};
 use crate::proto::{Error, Result, SpaceId};
 use crate::storage::schema::Account;
@@ -23,6 +24,7 @@ use crate::storage::{Atomic, FunctionCall, RowChange, Triggers, Verdict, Watch};
 
 pub use access::{Access, Progress, Task, Turn};
 pub use bucket_refs::{BucketRef, BucketRefs};
+pub use habits::Habits;
 pub use outbox::{Outbox, Recipient, Waiting};
 pub use sessions::ScriptedSessions;
 
@@ -230,7 +232,7 @@ impl Data {
         if is_new {
             scripts.notify(Notice::Events(self.published.events.clone().into()));
             scripts.notify(Notice::Opened);
-            scripts.run(Some(Turn::new(self, &*scripts)));
+            scripts.run(Some(Turn::new(self, &*scripts, &mut None)));
         }
         Ok(scripts)
     }
@@ -243,7 +245,15 @@ impl Data {
         }
     }
 
-    pub(super) fn call_script(&mut self, scripts: &dyn Scripts, call: ScriptCall) {
-        scripts.call(Turn::new(self, scripts), call);
+    pub(super) fn call_script(
+        &mut self,
+        scripts: &dyn Scripts,
+        rules: &mut Option<WriteRules>,
+        mut call: ScriptCall,
+    ) {
+        if let Code::Function(name) = call.code {
+            call.task.lesson = self.habits.lesson(name, call.arguments);
+        }
+        scripts.call(Turn::new(self, scripts, rules), call);
     }
 }

@@ -64,3 +64,9 @@ case('a user without rights defines nothing', function()
     local function code_of(...) return select(2, pcall(su, 'ann', ...)).code end
     return try(su, 'ann', box.schema.space.create, 'a'), code_of(user.create, 'a'), code_of(s.drop, s), box.space.s == s
 end)
+case3('a slip in a list of rights changes nothing', function()
+    box.schema.user.create('slip')
+    box.schema.user.grant('slip', 'read, write', 'universe')
+    return try(box.schema.user.grant, 'slip', 'create,exec', 'universe'), try(box.schema.user.revoke, 'slip', 'read,wrte', 'universe'),
+        box.schema.user.info('slip')
+end)

@@ -48,6 +48,7 @@ fn the_command_and_its_link_run_code_and_files_and_end_with_their_fibers() {
         ("box.space.x:get(1)", "Please call box.cfg{} first"),
         ("box.cfg{lisen = 1}", "Incorrect value for option 'lisen'"),
         ("dofile('none.lua')", "none.lua"),
+        ("require('swim')", "lycosa lacks Tarantool's module 'swim'"),
     ] {
         let (status, _, log) = lua(code);
         assert_has(log, complaint);
@@ -88,6 +89,23 @@ fn a_script_starts_its_node_with_old_options_listens_later_and_finds_its_data_ag
     assert!(
         !server.data_dir().join("pid").exists() && !server.data_dir().join("control.sock").exists()
     );
+}
+
+#[test]
+fn a_migration_that_has_failed_is_named_at_each_later_start() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("app")).unwrap();
+    fs::write(
+        folder.path().join("app/steps.lua"),
+        "box.once('good', print) box.once('bad', error, 'midway')",
+    )
+    .unwrap();
+    fs::write(folder.path().join("app/init.lua"), "box.cfg{} require('steps') os.exit()").unwrap();
+    let start = || run_in(folder.path(), lycosa_command().args(["lua", "app/init.lua"]));
+    assert_eq!(start().0, 1);
+    let (status, _, log) = start();
+    assert!(status == 0 && !log.contains("good"), "{log}");
+    assert_has(log, "box.once(\"bad\") has begun and has not ended");
 }
 
 #[test]

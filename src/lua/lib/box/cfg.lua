@@ -122,16 +122,15 @@ local function split(options)
     return own, for_log, ignored
 end
 
-local function check(name, result, _, problem)
-    return result or errors.raise(codes.CFG, name, problem)
-end
-
 local function prepare_process(options)
     if options.username ~= nil and options.username ~= 'root' and native.is_root() then
         errors.raise(codes.CFG, 'username', 'lycosa does not change its user; start it as that user')
     end
     if options.work_dir ~= nil then
-        check('work_dir', native.change_directory(options.work_dir))
+        local _, _, problem = native.change_directory(options.work_dir)
+        if problem then
+            errors.raise(codes.CFG, 'work_dir', ('cannot enter %s: %s'):format(options.work_dir, problem))
+        end
     end
     local directory = options.data_dir or options.memtx_dir or '.'
     local stray = native.xlogs_elsewhere(options.wal_dir or '.', directory)

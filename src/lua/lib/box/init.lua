@@ -47,23 +47,41 @@ local schema = {
 }
 setmetatable(schema.space, {__call = function(_, ...) return space_def.create(...) end})
 
+local function conclude_once(mark, ...)
+    -- The work may have made the node read-only.
+    pcall(system.schema.delete, system.schema, {mark})
+    return ...
+end
+
+-- As in Tarantool, work that has begun is never run again. So a second key records that it has not ended.
 local function once(name, work, ...)
     if type(name) ~= 'string' or type(work) ~= 'function' then
         errors.illegal('Usage: box.once(key, func, ...)')
     end
-    local key = 'once' .. name
+    local key, mark = 'once' .. name, 'unfinished once' .. name
     -- A replica waits until the master's work has arrived, or until it can do that itself.
     while not system.schema:get({key}) do
         if ctl.await(function(status) return not status.ro end, 0.05) and not system.schema:get({key}) then
-            system.schema:insert({key})
-            return work(...)
+            system.atomically(function()
+                system.schema:insert({key})
+                system.schema:replace({mark})
+            end)
+            return conclude_once(mark, work(...))
         end
+    end
+    if system.schema:get({mark}) and not native.brief_status().ro then
+        local advice = 'to run it again, delete the key %q from _schema; to accept it as it is, delete %q'
+        native.log(4, ('box.once(%q) has begun and has not ended, and is skipped; ' .. advice):format(name, key, mark))
     end
 end
 
 local function snapshot()
     ctl.built_in('box.snapshot')()
     return 'ok'
+end
+
+local function refuse_backup()
+    errors.raise(errors.codes.UNSUPPORTED, 'lycosa', "box.backup; run 'lycosa backup', which also checks the copy")
 end
 
 local box = {
@@ -89,6 +107,7 @@ local box = {
 
 local once_loaded = {
     space = objects.spaces, func = objects.functions, sequence = objects.sequences, schema = schema, once = once,
+    backup = {start = refuse_backup, stop = refuse_backup},
     snapshot = snapshot, stat = info.stat, slab = info.slab,
     internal = {schema_version = native.schema_version},
 }

@@ -16,10 +16,14 @@ for position, name in ipairs(NAMES) do
 end
 local LAST_SYSTEM_USER = 31
 
+-- A list with an unknown word gives 0.
 local function bits_of(list)
     local bits = 0
-    for name in list:lower():gmatch('%a+') do
-        bits = bit.bor(bits, BITS[name] or 0)
+    for name in list:lower():gmatch('[^%s,]+') do
+        if not BITS[name] then
+            return 0
+        end
+        bits = bit.bor(bits, BITS[name])
     end
     return bits
 end
