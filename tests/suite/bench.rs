@@ -125,7 +125,7 @@ fn what_stands_in_the_way_is_named_with_its_remedy_and_no_data_is_touched() {
     assert_has(small("--no-fill --keep"), "fill it first");
     assert_has(small("--tuple-size 5"), "--tuple-size must be 12 or more");
     assert_has(small("--tuple-size 2000000"), "memtx_max_tuple_size");
-    assert_has(small("--mix read=1"), "the operations are select, scan, replace and update");
+    assert_has(small("--mix read=1"), "the operations are select, scan, replace, update and call");
     assert_has(small("--rate NaN"), "expected a number from");
     assert_has(small(&format!("--timeout 0.5 --replica {}", stranger.address)), "does it follow");
     assert_has(complaint(&server.address, "--rows 1"), "give user:password@");
