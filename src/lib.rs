@@ -147,6 +147,9 @@ pub mod internal {
         pub use crate::node::interpreter::*;
     }
 
+    #[cfg(feature = "cli")]
+    pub use crate::{config::Process, typed::Reloaded};
+
     /// The load generator behind `lycosa bench`.
     #[cfg(feature = "cli")]
     pub mod load {

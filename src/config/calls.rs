@@ -93,6 +93,13 @@ impl Config {
             Code::ILLEGAL_PARAMS
                 .error("box.cfg takes one map of option names to text, numbers, booleans or lists")
         })?;
+        // Whoever may call box.cfg could otherwise give any right to anybody.
+        if changes.contains_key("credentials") {
+            return Err(incorrect(
+                "credentials",
+                "no call can set it; change the file, and reload that",
+            ));
+        }
         let mut config = self.clone();
         match form {
             Form::Router if self.shard_identity().is_some() => {
@@ -166,6 +173,12 @@ impl Config {
                 fixed.name
             )));
         }
+        if before.is_router != after.is_router {
+            return Err(Code::RELOAD_CFG
+                .error("A node cannot become a router, or cease to be one; restart it for that"));
+        }
+        #[cfg(feature = "lua")]
+        config.follow_cluster(&after)?;
         config.given.retain(|name| !before.is_given(name));
         config.given.extend(&after.given);
         config.check_set_name(identity.replicaset_name.as_deref()).map_err(refusal)?;

@@ -17,7 +17,7 @@ const GROUPS: &[(&[&str], &str)] = &[
         "new nodes with one replication list choose their founder themselves",
     ),
     (&["memtx_use_mvcc_engine", "txn_isolation"], "transactions are always serializable"),
-    (&["replicaset_name", "cluster_name"], "a node keeps the names that its data has"),
+    (&["cluster_name"], "a node keeps the name that its data has"),
     (&["rows_per_wal"], "use wal_max_size"),
     (&["auth_type"], "logins are always chap-sha1"),
     (

@@ -2,7 +2,11 @@
 
 mod address;
 mod calls;
+#[cfg(feature = "lua")]
+mod cluster;
+mod credentials;
 pub mod inapplicable;
+mod keys;
 mod quorum;
 mod script;
 mod secret;
@@ -24,6 +28,7 @@ use crate::storage::buckets::ShardIndex;
 use crate::storage::files::WalMode;
 use crate::storage::schema::system;
 use crate::storage::versions::Rules;
+use credentials::credentials;
 use topology::{Distances, distances, topology};
 use values::{
     addresses, amount, at_least, bucket_count, discovery, election_mode, fencing, flag,
@@ -34,6 +39,9 @@ use values::{
 
 pub use address::{Address, CONTROL_SOCKET, Endpoint};
 pub use calls::{Form, Identity};
+#[cfg(feature = "lua")]
+pub use cluster::{Cluster, Process};
+pub use credentials::{Credentials, Grantee, Target};
 pub use quorum::QuorumFormula;
 pub use secret::{Password, Secret};
 pub use shard_identity::ShardIdentity;
@@ -156,6 +164,9 @@ macro_rules! options {
         pub struct Config {
             $(pub(crate) $name: $type,)*
             pub(crate) admin_password: Option<Secret>,
+            /// The options have come from this file of Tarantool 3's.
+            #[cfg(feature = "lua")]
+            pub(crate) cluster: Option<std::sync::Arc<Cluster>>,
             pub(crate) is_router: bool,
             /// It was started as a router, and has not merely been given that role as well.
             only_routes: bool,
@@ -170,6 +181,8 @@ macro_rules! options {
                 Self {
                     $($name: $parse(&Value::from($default)).expect("every default is valid"),)*
                     admin_password: None,
+                    #[cfg(feature = "lua")]
+                    cluster: None,
                     is_router: false,
                     only_routes: false,
                     given: BTreeSet::new(),
@@ -231,6 +244,9 @@ options! {
     fixed http_listen: Option<Endpoint> = "", optional_socket;
     /// A file whose first line is the password that admin gets if this node founds a replica set.
     fixed admin_password_file: Option<PathBuf> = "", optional_path;
+    /// The users and roles that a writable node creates, and whose passwords and rights it keeps as they stand here:
+    /// a table in the file, and elsewhere inline TOML or JSON. No call can set it.
+    live credentials: Credentials = "", credentials;
     /// The peers to follow. An empty node joins one of them.
     live replication: Vec<Address> = "", addresses;
     /// Refuse clients' writes to replicated spaces. Rows from peers still apply.
@@ -241,6 +257,8 @@ options! {
     fixed instance_name: Option<String> = "", instance_name;
     /// The UUID that a new replica set takes, and that an existing one must have. Random if unset.
     fixed replicaset_uuid: Option<ReplicasetUuid> = "", uuid;
+    /// The name that a replica set takes if it has none, and that it must have otherwise.
+    fixed replicaset_name: Option<String> = "", instance_name;
 
     /// What an acknowledged write survives: nothing (none), a crash (write), a power cut (fsync).
     fixed wal_mode: WalMode = "fsync", wal_mode;

@@ -8,7 +8,7 @@ use super::calls::{changes, refusal};
 use super::{Address, Config};
 use crate::proto::{Code, Result};
 
-const WITH_PASSWORDS: [&str; 3] = ["listen", "replication", "sharding"];
+const WITH_PASSWORDS: [&str; 4] = ["credentials", "listen", "replication", "sharding"];
 
 /// Lua may never take less than this, or no script could run to raise the limit again.
 const MIN_LUA_MEMORY: usize = 8 << 20;

@@ -103,6 +103,14 @@ impl Config {
 
     /// `found` is the name in the node's data.
     pub(crate) fn check_set_name(&self, found: Option<&str>) -> Result<(), ConfigError> {
+        if let Some((own, found)) =
+            self.replicaset_name.as_deref().zip(found).filter(|(own, found)| own != found)
+        {
+            return Err(invalid(
+                "replicaset_name",
+                format!("it is '{own}', but this node's data is of the replica set {found:?}"),
+            ));
+        }
         let shard_identity =
             self.shard_identity().filter(|_| self.identification_mode == Identification::Name);
         match shard_identity

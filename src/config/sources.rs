@@ -9,7 +9,7 @@ use itertools::Itertools;
 use toml::de::DeTable;
 use toml::{Spanned, Value};
 
-use super::{Config, MIB, inapplicable, topology};
+use super::{Config, MIB, credentials, inapplicable, topology};
 
 const VARIABLE_PREFIX: &str = "LYCOSA_";
 const PASSWORD_VARIABLE: &str = "admin_password";
@@ -94,6 +94,19 @@ fn offset_of<'a>(text: &str, path: impl Iterator<Item = &'a String>) -> Option<u
     offset
 }
 
+pub(super) fn read_text(path: &Path) -> Result<String, ConfigError> {
+    let error = |problem| ConfigError::File { path: path.to_owned(), line: None, problem };
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))
+        .map_err(|cause| error(format!("cannot read the configuration file: {cause}")))?;
+    if bytes.len() as u64 > MAX_FILE_SIZE {
+        return Err(error(format!("a configuration file may have at most {MAX_FILE_SIZE} bytes")));
+    }
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    text.ok_or_else(|| error("it is not UTF-8 text; save it as UTF-8".into()))
+}
+
 impl Config {
     /// Sets one option from text, as a flag gives it. A list has commas between its items.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
@@ -123,22 +136,10 @@ impl Config {
     /// Sets the options that a TOML file gives as top-level keys.
     pub fn read_file(&mut self, path: &Path) -> Result<(), ConfigError> {
         let error = |line, problem| ConfigError::File { path: path.to_owned(), line, problem };
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))
-            .map_err(|cause| error(None, format!("cannot read the configuration file: {cause}")))?;
-        if bytes.len() as u64 > MAX_FILE_SIZE {
-            return Err(error(
-                None,
-                format!("a configuration file may have at most {MAX_FILE_SIZE} bytes"),
-            ));
-        }
+        let text = &read_text(path)?;
         let line_of = |offset: usize| {
-            Some(1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count())
+            Some(1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count())
         };
-        let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-        let text =
-            text.ok_or_else(|| error(None, "it is not UTF-8 text; save it as UTF-8".into()))?;
         // The parser's own display quotes the line, which may hold a password.
         let entries: BTreeMap<String, Spanned<Value>> = toml::from_str(text).map_err(|cause| {
             let number = cause.span().and_then(|span| line_of(span.start));
@@ -154,7 +155,7 @@ impl Config {
                         return self.set(name, "");
                     }
                     Value::Table(table)
-                        if !["sharding", "weights"].contains(&name.as_str())
+                        if !["credentials", "sharding", "weights"].contains(&name.as_str())
                             && !table.contains_key("uri") =>
                     {
                         format!(
@@ -167,10 +168,13 @@ impl Config {
                         Err(cause) => cause.to_string(),
                     },
                 };
-                let path = if name == "sharding" {
-                    topology::path_to_mistake(value.get_ref())
-                } else {
-                    Vec::new()
+                let path = match &**name {
+                    "sharding" => topology::path_to_mistake(value.get_ref()),
+                    "credentials" => credentials::parse(value.get_ref())
+                        .err()
+                        .map(|it| it.path)
+                        .unwrap_or_default(),
+                    _ => Vec::new(),
                 };
                 let offset = offset_of(text, [name].into_iter().chain(&path));
                 Err(error(

@@ -33,6 +33,8 @@ pub struct Invocation {
     pub arguments: Vec<String>,
     /// A script finds this in `arg[-1]`, to start another like itself.
     pub program: Option<String>,
+    /// The application and the roles of Tarantool 3's file run first.
+    pub follows_file: bool,
     /// A console on the terminal follows.
     pub is_interactive: bool,
 }

@@ -18,7 +18,7 @@ const SOURCES: &[(&str, &str)] = sources!(
     "fiber" "channel" "clock" "log" "msgpack" "serializer"
     "decimal" "uuid" "datetime" "interval" "varbinary" "digest" "json" "yaml" "utf8" "uri"
     "datetime/calendar" "datetime/fields" "datetime/format" "datetime/parse" "datetime/zones" "datetime/zone_numbers" "strings"
-    "fun" "checks" "strict" "tap" "compat"
+    "config" "config/code" "fun" "checks" "strict" "tap" "compat"
     "errno" "fio" "os" "socket" "popen" "http_client" "net_box" "console"
     "host" "fio/file" "fio/names" "socket/names" "socket/object" "net_box/wire" "net_box/transport" "net_box/future"
     "net_box/spaces" "net_box/watchers" "net_box/itself" "console/evaluate" "console/complete" "console/lua_output" "console/server"

@@ -176,6 +176,16 @@ impl Builder {
         self
     }
 
+    /// For `config:reload()` in `lycosa run`.
+    #[doc(hidden)]
+    pub fn on_reload(
+        mut self,
+        reload: impl Fn(crate::typed::Reloaded) + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.reload = Some(Box::new(reload));
+        self
+    }
+
     /// Makes a node that is read only over its sockets or in transactions. It saves the time and memory of keeping
     /// [`View`](crate::View)s and change streams possible; asking for either is then an error.
     pub fn without_views(self) -> Self {

@@ -29,7 +29,7 @@ mod read_view;
 mod retained;
 pub mod schema;
 mod select;
-mod serial;
+pub mod serial;
 mod shape;
 mod space;
 mod tree;

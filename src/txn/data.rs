@@ -14,6 +14,7 @@ use super::builds::BuildProgress;
 use super::commits::{Commits, Waiter};
 use super::conflicts::Conflicts;
 use super::convergence::Convergence;
+use super::credentials::Declaration;
 use super::events::{self, Events};
 use super::memory::Memory;
 use super::publisher::{HostChannels, Publisher};
@@ -44,6 +45,7 @@ pub struct Data {
     pub scripts: Rc<LazyScripts>,
     pub scripted: ScriptedSessions,
     pub habits: Habits,
+    pub declaration: Option<Declaration>,
     pub transaction_memory: TransactionMemory,
     pub rollbacks: Rollbacks,
     pub conflicts: Conflicts,
@@ -110,6 +112,7 @@ impl Data {
         let mut data = Self {
             publisher: host_channels.map(|channels| Publisher::new(channels, &mut open.database)),
             members_at_boot: open.database.membership(Visibility::Committed).others(env.instance()),
+            declaration: Declaration::of(&env.config()),
             raft: RaftDriver::new(&*env, &open.database, open.seed),
             env,
             effects,
@@ -169,6 +172,7 @@ impl Data {
             Input::Claim(claim) => self.consider(claim),
             Input::OptionsChanged => {
                 self.revise_rules();
+                self.declaration = Declaration::of(&self.env.config());
                 self.revise_shard_identity();
                 self.name_itself();
                 self.review_memory();
@@ -240,7 +244,7 @@ impl Data {
     /// Draws the consequences of whatever has changed. Each step may depend on those before it:
     ///
     /// 1. Raft logs the votes and decisions that are due, which says who may write.
-    /// 2. A node that may write logs the rows that it owes: its name, the records of former masters, and fixups.
+    /// 2. A node that may write logs the rows that it owes: its name, its users, the records of former masters, and fixups.
     /// 3. A storage takes or leaves the master's role, and creates its schema.
     /// 4. The new state is published.
     /// 5. Whoever has asked for a promotion is answered, and so finds the node as the answer says.
@@ -251,6 +255,7 @@ impl Data {
             self.name_itself();
         }
         self.reinstate();
+        self.declare_credentials();
         self.review_convergence();
         self.publish_buckets(false);
         self.log_alarm();

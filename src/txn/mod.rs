@@ -21,6 +21,7 @@ mod commits;
 mod compactor;
 mod conflicts;
 mod convergence;
+mod credentials;
 mod data;
 mod effect;
 mod environment;

@@ -30,4 +30,9 @@ pub struct Hooks {
     pub resolver: Option<crate::storage::Resolver>,
     /// This is the name and the text of a Lua script.
     pub script: Option<(String, String)>,
+    /// It has the binary read its file again.
+    pub reload: Option<Box<dyn Fn(Reloaded) + Send + Sync>>,
 }
+
+/// It is told whether a reload has worked.
+pub type Reloaded = Box<dyn FnOnce(std::result::Result<(), String>) + Send>;

@@ -11,7 +11,10 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
-use crate::{Outcome, catch_stop_signals, fail, log, raise_file_limit, terminal};
+use crate::{
+    BAD_CONFIGURATION, Outcome, block_on, catch_stop_signals, fail, log, raise_file_limit, run,
+    status_of, terminal,
+};
 
 pub const ALIAS: &str = "tarantool";
 
@@ -31,6 +34,20 @@ pub fn command() -> Command {
         .arg(
             step("require", 'l', "MODULE")
                 .help("Load this module first, into the global of its name."),
+        )
+        .arg(
+            Arg::new("config")
+                .short('c')
+                .long("config")
+                .value_name("FILE")
+                .help("Run a node from Tarantool 3's YAML file, as 'lycosa run' does."),
+        )
+        .arg(
+            Arg::new("name")
+                .short('n')
+                .long("name")
+                .value_name("NAME")
+                .help("Which of that file's instances this is."),
         )
         .arg(flag("interactive", 'i').help("Open a console afterwards."))
         .arg(
@@ -59,6 +76,31 @@ pub fn run(arguments: &ArgMatches) -> ExitCode {
         println!("Tarantool {}-0-lycosa-{}", interpreter::VERSION, env!("CARGO_PKG_VERSION"));
         println!("Target: Linux-{}", std::env::consts::ARCH);
         return ExitCode::SUCCESS;
+    }
+    let given = |name, variable| {
+        arguments.get_one::<String>(name).cloned().or(std::env::var(variable).ok())
+    };
+    let has_code = ["script", "execute"].into_iter().any(|name| arguments.contains_id(name));
+    match (given("config", "TT_CONFIG"), given("name", run::NAME_VARIABLE)) {
+        // A script that an instance starts inherits those variables.
+        _ if has_code && !arguments.contains_id("config") && !arguments.contains_id("name") => {}
+        (None, None) => {}
+        (Some(config), Some(name)) if !has_code => {
+            let arguments = run::command().get_matches_from([
+                "run".into(),
+                format!("--config={config}"),
+                format!("--name={name}"),
+            ]);
+            return status_of(block_on(run::run(&arguments, lycosa::Config::default())));
+        }
+        _ => {
+            return fail(
+                &io::Error::other(
+                    "--config and --name go together, and with no script; name that as app.file",
+                ),
+                BAD_CONFIGURATION,
+            );
+        }
     }
     log::start(Level::INFO, Level::INFO, false);
     raise_file_limit();
@@ -89,6 +131,7 @@ fn interpret(arguments: &ArgMatches) -> Outcome<i32> {
         source: None,
         arguments: words.collect(),
         program,
+        follows_file: false,
         is_interactive: is_asked || has_nothing && io::stdin().is_terminal(),
     };
     let _modes = terminal::SavedModes::now();

@@ -12,6 +12,7 @@ mod files;
 mod log;
 mod lua;
 mod pipe;
+mod process;
 mod repair;
 mod router;
 mod run;
@@ -96,16 +97,20 @@ fn main() -> ExitCode {
         }
         "verify" => files::verify(arguments),
         _ => {
-            let status = |error: &(dyn Error + 'static)| {
-                if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 }
-            };
-            let Err(error) = block_on(act(name, arguments)) else { return ExitCode::SUCCESS };
-            let asked = error.downcast_ref().and_then(lycosa::NodeError::exit_status);
-            return asked
-                .map_or_else(|| fail(&*error, status(&*error)), |asked| (asked as u8).into());
+            return status_of(block_on(act(name, arguments)));
         }
     };
     answer.unwrap_or_else(|error| fail(&*error, TROUBLE))
+}
+
+fn status_of(outcome: Outcome) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    match error.downcast_ref().and_then(lycosa::NodeError::exit_status) {
+        Some(asked) => (asked as u8).into(),
+        None => {
+            fail(&*error, if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 })
+        }
+    }
 }
 
 /// The commands that either succeed or fail.

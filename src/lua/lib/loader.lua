@@ -8,7 +8,7 @@ local loader = {}
 
 -- Each has the name of its file.
 loader.modules = {
-    checks = 'checks', clock = 'clock', compat = 'compat', datetime = 'datetime', decimal = 'decimal',
+    checks = 'checks', clock = 'clock', compat = 'compat', config = 'config', datetime = 'datetime', decimal = 'decimal',
     digest = 'digest', errno = 'errno', fiber = 'fiber', fun = 'fun', json = 'json', log = 'log', msgpack = 'msgpack',
     msgpackffi = 'msgpack', strict = 'strict', tap = 'tap', uri = 'uri', utf8 = 'utf8', uuid = 'uuid',
     varbinary = 'varbinary', yaml = 'yaml', console = 'console', box = 'box/init',

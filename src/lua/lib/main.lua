@@ -71,7 +71,7 @@ local function refuse_native(name)
     return path and ("\n\t%s is a C module, and lycosa has no C API; use a module that is written in Lua"):format(path)
 end
 
-local ABSENT = ' buffer config crypto csv error iconv key_def merger metrics pickle pwd swim title trigger version vshard xlog '
+local ABSENT = ' buffer crypto csv error iconv key_def merger metrics pickle pwd swim title trigger version vshard xlog '
 
 local function explain_absence(name)
     return ABSENT:find(' ' .. name .. ' ', 1, true) and ("\n\tlycosa lacks Tarantool's module '%s'; see docs/lua.md"):format(name)
@@ -109,6 +109,10 @@ runtime.hook('main', function(invocation)
     globals.arg = {[-1] = invocation.program, [0] = script, unpack(invocation.arguments)}
     if script and not invocation.source then
         script_directory = native.absolute_path(script:match('^(.*)/[^/]*$') or '.')
+    end
+    if invocation.follows_file then
+        script_directory = script_directory or native.cluster_place()[2]:match('^(.*)/')
+        import('config/code').start()
     end
     for _, step in ipairs(invocation.steps) do
         if step.require then

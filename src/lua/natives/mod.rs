@@ -4,6 +4,7 @@
 //! UTF-8 is [`Bytes`], and a nil is `None`. Those that run for every row are *raw*, and use the stack themselves.
 
 mod clock;
+mod cluster;
 mod data;
 mod fiber;
 mod formats;
@@ -39,6 +40,7 @@ pub struct Natives(Vec<(&'static str, Function)>);
 pub fn push_all(runtime: &Runtime, lua: &mut Lua) {
     let mut natives = Natives::default();
     clock::register(&mut natives);
+    cluster::register(&mut natives);
     data::register(&mut natives);
     fiber::register(&mut natives);
     formats::register(&mut natives);

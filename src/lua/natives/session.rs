@@ -26,6 +26,15 @@ pub fn with_users<T>(
     runtime.access(|access| access.look(|database| look(database.access(Visibility::Latest))))
 }
 
+impl Runtime {
+    pub(super) fn check_almighty_in_sandbox(&self) -> Result<()> {
+        let check = |users: &Access| {
+            users.check_universe(users.user_of(self.scheduler.user())?, Privileges::EVERYTHING)
+        };
+        if self.is_trusted() { Ok(()) } else { with_users(self, check) }
+    }
+}
+
 /// Finds a user by its name, or else by its id.
 pub fn account_of(users: &Access, name: Option<&str>, id: Option<u32>) -> proto::Result<Account> {
     users.named(name.map_or_else(|| users.name_of(UserId(id.unwrap_or_default())), Ok)?)
@@ -116,18 +125,7 @@ pub fn register(natives: &mut Natives) {
         call_as(runtime, lua, user)
     });
     // A trigger runs with the rights of others, and sees their rows.
-    natives.plain("check_may_set_triggers", || {
-        let runtime = Runtime::current()?;
-        match runtime.is_trusted() {
-            true => Ok(()),
-            false => with_users(&runtime, |users| {
-                users.check_universe(
-                    users.user_of(runtime.scheduler.user())?,
-                    Privileges::EVERYTHING,
-                )
-            }),
-        }
-    });
+    natives.plain("check_may_set_triggers", || Runtime::current()?.check_almighty_in_sandbox());
     natives.plain("password_hash", |password: String| {
         Ok(proto::auth::PasswordHash::of(&password).to_base64())
     });

@@ -19,8 +19,10 @@ pub type Script = Option<Invocation>;
 /// A wrong path is found here, before the node spends its time on loading.
 pub fn script_of(config: &Config, hooks: &mut Hooks) -> Result<Script, Cause> {
     let invalid = |problem| ConfigError::Invalid { name: "app".into(), problem };
+    let follows_file = config.cluster.as_ref().is_some_and(|cluster| cluster.has_code());
+    let invocation = Invocation { follows_file, ..Invocation::default() };
     let (name, source) = match (&config.app, hooks.script.take()) {
-        (None, None) => return Ok(None),
+        (None, None) => return Ok(follows_file.then_some(invocation)),
         (None, Some((name, source))) => (name, Some(source)),
         (Some(path), None) => {
             fs::read(path)
@@ -31,7 +33,7 @@ pub fn script_of(config: &Config, hooks: &mut Hooks) -> Result<Script, Cause> {
             return Err(invalid("the host has given a script too; give only one".into()).into());
         }
     };
-    Ok(Some(Invocation { script: Some(name), source, ..Invocation::default() }))
+    Ok(Some(Invocation { script: Some(name), source, ..invocation }))
 }
 
 /// The node stops for whatever is sent to `exits`.

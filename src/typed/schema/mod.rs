@@ -29,6 +29,7 @@
 //!
 //! To change or remove something, use [`Handle::once`](crate::Handle::once).
 
+mod credentials;
 mod existing;
 mod plan;
 mod vshard;

@@ -15,20 +15,21 @@ use crate::typed::{Error, ErrorKind, Result};
 const FIRST_SPACE_ID: u32 = 512;
 /// Tarantool gives the ids from here on to spaces whose very definition is temporary.
 const FIRST_UNRECORDED_ID: u32 = 1 << 30;
-const PUBLIC_ROLE: u32 = 2;
+pub(super) const FIRST_USER_ID: u32 = 32;
+pub(super) const PUBLIC_ROLE: u32 = 2;
 const FORMAT_FIELD: usize = 6;
 const AUTH_FIELD: usize = 4;
 
-struct Plan {
+pub(super) struct Plan {
     /// With the effect of `writes`.
-    existing: Existing,
-    writes: Vec<Dml<'static>>,
+    pub existing: Existing,
+    pub writes: Vec<Dml<'static>>,
 }
 
 impl Schema {
     /// None if all of it exists. After any number of them, planning again gives the rest.
     pub(crate) fn plan(&self, existing: &Existing) -> Result<Vec<Dml<'static>>> {
-        let mut plan = Plan { existing: existing.clone(), writes: Vec::new() };
+        let mut plan = Plan::new(existing.clone());
         for space in &self.spaces {
             plan.space(space)
                 .map_err(|error| error.within(format_args!("space '{}'", space.name)))?;
@@ -71,7 +72,7 @@ fn invalid(problem: impl Into<Box<str>>) -> Error {
     Error::new(ErrorKind::Invalid, problem)
 }
 
-fn mismatch(problem: String) -> Error {
+pub(super) fn mismatch(problem: String) -> Error {
     Error::new(
         ErrorKind::SchemaMismatch,
         format!("{problem}; correct the declaration, or migrate what exists"),
@@ -79,8 +80,12 @@ fn mismatch(problem: String) -> Error {
 }
 
 impl Plan {
+    pub fn new(existing: Existing) -> Self {
+        Self { existing, writes: Vec::new() }
+    }
+
     /// Later releases have more fields in some system spaces, and all may be empty.
-    fn padded(&self, space: SpaceId, fields: impl Serialize) -> Result<Tuple> {
+    pub fn padded(&self, space: SpaceId, fields: impl Serialize) -> Result<Tuple> {
         let fields = msgpack::serialize(&fields);
         let def =
             self.existing.about(system::SPACE, space.0).next().map(SpaceDef::parse).transpose()?;
@@ -186,7 +191,7 @@ impl Plan {
         Ok(())
     }
 
-    fn id_or_insert(
+    pub fn id_or_insert(
         &mut self,
         space: SpaceId,
         name: &str,
@@ -309,8 +314,7 @@ impl Plan {
         Ok(described)
     }
 
-    fn user(&mut self, user: &User) -> Result<()> {
-        const FIRST_USER_ID: u32 = 32;
+    pub fn user(&mut self, user: &User) -> Result<()> {
         let hash =
             user.password.as_ref().map(|password| PasswordHash::of(password.expose()).to_base64());
         let auth = hash.as_ref().map_or(json!({}), |hash| json!({auth::METHOD: hash}));

@@ -42,6 +42,9 @@ local info = setmetatable({}, {
     __call = status,
     __serialize = status,
     __index = function(_, key)
+        if key == 'config' then
+            return import('config'):info('v2')
+        end
         return (BRIEF[key] and native.brief_status() or status())[key]
     end,
 })
