@@ -1,6 +1,7 @@
 //! What the operator's commands do over a socket, with a lycosa or a Tarantool node.
 
 mod backup;
+mod check;
 mod console;
 mod freshness;
 mod import;
@@ -26,6 +27,7 @@ use crate::storage::export::write_json;
 use crate::typed::{Error, ErrorKind, Result};
 
 pub use backup::{parse_position, parse_row, restore};
+pub use check::Findings;
 pub use import::Import;
 pub use json::encode_json;
 pub use repair::{Repair, RepairReport};

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::time::{sleep, timeout};
+use tracing::warn;
 
-use super::{Session, Target, invalid};
+use super::{Findings, Session, Target, invalid};
 use crate::proto::ReplicaId;
 use crate::proto::status::{NodeState, ReadOnlyReason};
 use crate::replication::overview::Answer;
@@ -94,7 +95,7 @@ impl Target {
     pub async fn switch_over(
         &self,
         successor: &Self,
-        time_limit: Duration,
+        (time_limit, is_forced): (Duration, bool),
         interruption: impl Future,
     ) -> Result<()> {
         let (mut old, mut new) =
@@ -104,6 +105,18 @@ impl Target {
             return Err(invalid(
                 "this replica set is a storage of a sharded cluster; move master = true in sharding instead",
             ));
+        }
+        if !is_forced && !old.answer.is_lycosa() && new.answer.is_lycosa() {
+            // The successor holds all the data already.
+            let Findings { obstacles, unchecked } = old.session.check(usize::MAX).await?;
+            unchecked.iter().for_each(|what| warn!("not checked: {what}"));
+            if let [first, others @ ..] = &obstacles[..] {
+                return Err(invalid(format!(
+                    "{} stays the master, since {first}. `lycosa check` lists this and {} more; to switch all the same, add --force",
+                    self.label,
+                    others.len()
+                )));
+            }
         }
         // It changes nothing, but takes the same right as the last step.
         let rehearsal = new.session.call_json("box.cfg", &[json!({})]).await;

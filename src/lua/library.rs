@@ -25,6 +25,9 @@ const SOURCES: &[(&str, &str)] = sources!(
     "console/terminal"
 );
 
+/// Tarantool has these modules built in, or beside it.
+pub const MISSING_MODULES: &str = "buffer crypto csv error iconv key_def merger metrics pickle pwd swim title trigger version vshard xlog";
+
 /// Pushes the compiled file of this name. Returns false if there is none.
 pub fn push_source(lua: &mut Lua, name: &[u8]) -> bool {
     let Some((name, source)) = SOURCES.iter().find(|(own, _)| own.as_bytes() == name) else {

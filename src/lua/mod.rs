@@ -37,6 +37,7 @@ use vm::{Lua, Ref, SharedStack, Slot, Vm};
 #[cfg(feature = "cli")]
 pub use host::{Command, Completer, Input, OpenTerminal, Step, Terminal};
 pub use host::{Exit, Host, Invocation, LogSettings, Setup};
+pub use library::MISSING_MODULES;
 
 type Channel<T> = (Sender<T>, Receiver<T>);
 

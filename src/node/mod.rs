@@ -36,6 +36,7 @@ pub use builder::Builder;
 pub use error::NodeError;
 pub use gateway::{Gateway, Subscribe, Transact, WaitFor};
 pub use handle::Handle;
+pub(crate) use memory::default_quota;
 pub use status::{Link, LinkState, Member, NodeEvent, Role, Status};
 pub use subscriptions::Changed;
 

@@ -8,6 +8,7 @@ mod anonymous;
 mod backups;
 mod bench;
 mod chaos;
+mod check;
 mod checkpoints;
 mod clients;
 mod cluster_file;

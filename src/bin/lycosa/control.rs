@@ -27,6 +27,7 @@ pub fn commands() -> [Command; 9] {
         command("demote", "Make the leader, or the owner of the queue, step down"),
         command("switchover", "Pass the writes from a master to its replica, losing none; for a set without elections").args([
             required("SUCCESSOR", "The replica. The two must follow each other"),
+            flag("force", "Even if a Tarantool has what 'lycosa check' lists"),
             option("timeout", "SECONDS", "After which NODE takes writes again, if the replica has not caught up")
                 .default_value("10")
                 .value_parser(value_parser!(u16).range(1..)),
@@ -96,7 +97,10 @@ pub async fn switchover(arguments: &ArgMatches) -> Outcome {
         tokio::select! { _ = stop => {} _ = hangup.recv() => {} }
     };
     let successor = Target::parse(arguments.text("SUCCESSOR"))?;
-    Ok(arguments.target()?.switch_over(&successor, time_limit, interruption).await?)
+    Ok(arguments
+        .target()?
+        .switch_over(&successor, (time_limit, arguments.get_flag("force")), interruption)
+        .await?)
 }
 
 pub async fn remove_member(arguments: &ArgMatches) -> Outcome {

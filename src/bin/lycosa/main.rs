@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod check;
 mod console;
 mod control;
 mod data;
@@ -58,6 +59,7 @@ fn main() -> ExitCode {
             demo::command(),
             status::command(),
             shards::command(),
+            check::command(),
         ])
         .subcommands(control::commands())
         .subcommands(schema::commands())
@@ -87,6 +89,7 @@ fn main() -> ExitCode {
     let answer = match name {
         "status" => block_on(status::run(arguments)),
         "shards" => block_on(shards::run(arguments)),
+        "check" => block_on(check::run(arguments)),
         "diff" => block_on(diff::run(arguments)),
         "repair" => block_on(repair::run(arguments)),
         "get" => block_on(data::get(arguments)),

@@ -71,7 +71,7 @@ local function refuse_native(name)
     return path and ("\n\t%s is a C module, and lycosa has no C API; use a module that is written in Lua"):format(path)
 end
 
-local ABSENT = ' buffer crypto csv error iconv key_def merger metrics pickle pwd swim title trigger version vshard xlog '
+local ABSENT = ' ' .. native.missing_modules() .. ' '
 
 local function explain_absence(name)
     return ABSENT:find(' ' .. name .. ' ', 1, true) and ("\n\tlycosa lacks Tarantool's module '%s'; see docs/lua.md"):format(name)

@@ -149,6 +149,7 @@ pub fn register(natives: &mut Natives) {
 }
 
 pub fn register_trusted(natives: &mut Natives) {
+    natives.plain("missing_modules", || Ok(crate::lua::MISSING_MODULES));
     natives.plain("is_command", || Ok(Runtime::current()?.setup.command.is_some()));
     natives.plain("exit", |status: i32, failure: Option<Bytes>| {
         let failure = failure.map(|text| Exit::Failed(String::from_utf8_lossy(&text).into_owned()));
