@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod check;
 mod console;
 mod control;
 mod data;
@@ -12,6 +13,7 @@ mod files;
 mod log;
 mod lua;
 mod pipe;
+mod process;
 mod repair;
 mod router;
 mod run;
@@ -57,6 +59,7 @@ fn main() -> ExitCode {
             demo::command(),
             status::command(),
             shards::command(),
+            check::command(),
         ])
         .subcommands(control::commands())
         .subcommands(schema::commands())
@@ -86,6 +89,7 @@ fn main() -> ExitCode {
     let answer = match name {
         "status" => block_on(status::run(arguments)),
         "shards" => block_on(shards::run(arguments)),
+        "check" => block_on(check::run(arguments)),
         "diff" => block_on(diff::run(arguments)),
         "repair" => block_on(repair::run(arguments)),
         "get" => block_on(data::get(arguments)),
@@ -96,16 +100,20 @@ fn main() -> ExitCode {
         }
         "verify" => files::verify(arguments),
         _ => {
-            let status = |error: &(dyn Error + 'static)| {
-                if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 }
-            };
-            let Err(error) = block_on(act(name, arguments)) else { return ExitCode::SUCCESS };
-            let asked = error.downcast_ref().and_then(lycosa::NodeError::exit_status);
-            return asked
-                .map_or_else(|| fail(&*error, status(&*error)), |asked| (asked as u8).into());
+            return status_of(block_on(act(name, arguments)));
         }
     };
     answer.unwrap_or_else(|error| fail(&*error, TROUBLE))
+}
+
+fn status_of(outcome: Outcome) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    match error.downcast_ref().and_then(lycosa::NodeError::exit_status) {
+        Some(asked) => (asked as u8).into(),
+        None => {
+            fail(&*error, if error.is::<lycosa::ConfigError>() { BAD_CONFIGURATION } else { 1 })
+        }
+    }
 }
 
 /// The commands that either succeed or fail.
