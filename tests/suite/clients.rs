@@ -351,7 +351,7 @@ fn the_methods_of_a_space_answer_in_tarantools_shapes() {
         (".s512:get", json!([]), json!(19)),
         (".s512:insert", json!([5]), json!(22)),
         (".s512:select", json!([1, {"iterator": "sideways"}]), json!(72)),
-        (".s512:drop", json!([]), json!(33)),
+        (".s512:vanish", json!([]), json!(33)),
         (".none:get", json!([1]), json!(33)),
     ] {
         let outcome =

@@ -80,16 +80,11 @@ impl Config {
         variables: BTreeMap<String, String>,
     ) -> Result<Process, ConfigError> {
         let text = read_text(path)?;
-        let read = || {
-            let cluster = Cluster::read((path, directory), &text, name, &variables)?;
-            let process = cluster.configure(self)?;
-            self.cluster = Some(Arc::new(cluster));
-            Ok(process)
-        };
-        {
-            read
-        }
-        ().map_err(|mistake: Mistake| mistake.in_file(path))
+        let cluster = Cluster::read((path, directory), &text, name, &variables)
+            .map_err(|it| it.in_file(path))?;
+        let process = cluster.configure(self).map_err(|it| it.in_file(path))?;
+        self.cluster = Some(Arc::new(cluster));
+        Ok(process)
     }
 
     /// Takes the file's new reading from `after`.
