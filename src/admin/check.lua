@@ -51,4 +51,4 @@ for id, space in pairs(box.space) do
     end
 end
 table.sort(obstacles)
-return ('%d'):format(size), unpack(obstacles)
+return ('%d'):format(tonumber(size)), unpack(obstacles)

@@ -41,7 +41,7 @@ fn a_directory_shows_its_obstacles_whether_its_node_runs_or_not() {
 
 fn a_live_tarantool_is_checked_and_keeps_the_writes_unless_forced(binary: OsString) {
     let app = "local function later() return require('csv') end -- require('swim')";
-    let mut master = Server::new(Program::Tarantool(binary)).with_space();
+    let mut master = Server::new(Program::Tarantool(binary)).started();
     let mut replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
     assert_finds(&[&master.uri()], &[]);
     std::fs::write(master.data_dir().join("report.lua"), app).unwrap();

@@ -90,7 +90,7 @@ impl Shop {
 }
 
 fn wait_for_greeting(node: &Server, expected: &str) {
-    wait_until("the role", || node.client().call("greet", json!([])) == Ok(json!([expected])));
+    wait_until("the role", || node.client().call("greet", json!([])) == Ok(json!(expected)));
 }
 
 #[test]

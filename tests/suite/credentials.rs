@@ -48,7 +48,10 @@ impl Set {
         assert!(self.1.contains(old), "{old}");
         self.1 = self.1.replace(old, new);
         self.write();
-        for node in &self.0 {
+        let leader = self.leader();
+        for node in
+            [leader].into_iter().chain(self.0.iter().filter(|it| it.address != leader.address))
+        {
             let before = node.logged("is reloaded");
             node.signal(Signal::HUP);
             wait_until("the reload", || node.logged("is reloaded") > before);
@@ -98,29 +101,28 @@ fn new_nodes_form_a_set_with_declared_users_whose_rights_follow_the_file() {
 }
 
 #[test]
-fn the_peers_change_their_password_by_a_second_user_and_lose_no_link() {
+fn the_peers_change_their_password_and_lose_no_link() {
     let mut set = Set::start();
     set.leader().client().create_space(SPACE, json!({}));
     converged(&set.0.each_ref());
-    let (term, user) =
-        (set.leader().info()["election"]["term"].clone(), "[credentials.users.repl]");
-    set.reload(
-        user,
-        &format!(
-            "[credentials.users.repl2]\npassword = \"new\"\nroles = [\"replication\"]\n{user}"
-        ),
-    );
-    set.0.iter().for_each(|node| _ = logged_in(node, "repl2", "new"));
-    set.reload("repl:first@", "repl2:new@");
-    for node in &set.0 {
-        wait_until("the new user's links", || {
-            node.info()["replication"].to_string().matches("repl2@").count() == 2
-        });
-    }
-    set.reload("password = \"first\"\nroles = [\"replication\"]", "");
+    let follower = set.0.iter().position(|node| node.info()["ro"] == true).unwrap();
+    wait_until("every link", || {
+        set.0
+            .iter()
+            .all(|node| node.info()["replication"].to_string().matches("\"follow\"").count() == 4)
+    });
+    let ended = |set: &Set| set.0.each_ref().map(|node| node.logged("a relay ended"));
+    let before = ended(&set);
+    set.reload("first", "fourth");
     set.leader().put(json!([1]));
-    assert_eq!(converged(&set.0.each_ref()), [json!([1])]);
-    assert_eq!(set.leader().info()["election"]["term"], term);
+    assert_eq!((converged(&set.0.each_ref()), ended(&set)), (vec![json!([1])], before));
+
+    set.0.iter().for_each(|node| _ = logged_in(node, "repl", "fourth"));
+    let as_admin = Vec::from_iter(set.0.iter().map(Server::uri));
+    set.0[follower].client().call("box.cfg", json!([{"replication": as_admin}])).unwrap();
+    set.0[follower].wait_for_log("logging in again, as its new user");
+    wait_until("a write", || set.leader().client().insert(SPACE, json!([2])).is_ok());
+    assert_eq!(converged(&set.0.each_ref()).len(), 2);
 }
 
 #[test]
