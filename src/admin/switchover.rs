@@ -106,6 +106,18 @@ impl Target {
                 "this replica set is a storage of a sharded cluster; move master = true in sharding instead",
             ));
         }
+        // A reload would undo the switch on Tarantool, and lycosa would refuse half of it.
+        let has_file = |it: &&Party| {
+            it.answer.info.config.as_ref().is_some_and(|file| file.status.0 != "uninitialized")
+        };
+        if let Some(party) =
+            [&old, &new].into_iter().filter(has_file).find(|it| it.answer.is_lycosa() || !is_forced)
+        {
+            return Err(invalid(format!(
+                "{} takes its role from a YAML file; change leader or database.mode there, and reload the master first",
+                party.answer.address
+            )));
+        }
         if !is_forced && !old.answer.is_lycosa() && new.answer.is_lycosa() {
             // The successor holds all the data already.
             let Findings { obstacles, unchecked } = old.session.check(usize::MAX).await?;

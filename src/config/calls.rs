@@ -147,6 +147,13 @@ impl Config {
             }
             config.derive_from_shard_identity(false).map_err(refusal)?;
         }
+        // A Tarantool that takes this node's place goes by the file alone, and could be a second master.
+        if self.has_cluster_file() && config.read_only != self.read_only {
+            return Err(incorrect(
+                "read_only",
+                "the YAML file decides it; change leader or database.mode there, and reload each instance",
+            ));
+        }
         self.check_successor(&config)?;
         let mut names: Vec<_> = changes.into_keys().collect();
         if config.replication != self.replication && !config.is_given("replication") {

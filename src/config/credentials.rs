@@ -1,6 +1,6 @@
 //! The `credentials` option: the users and roles that a writable node keeps as they are declared.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use toml::Value;
@@ -8,7 +8,7 @@ use toml::Value;
 use super::Secret;
 use super::keys::{Found, Keys, Mistake, by_id};
 use super::values::{self, Parsed};
-use crate::storage::schema::Privileges;
+use crate::storage::schema::{MAX_USERS, Privileges};
 
 const PERMISSIONS: [(&str, Privileges); 8] = [
     ("read", Privileges::READ),
@@ -34,8 +34,6 @@ pub struct Credentials {
 pub struct Grantee {
     pub password: Option<Secret>,
     pub rights: BTreeMap<Target, Privileges>,
-    /// Others give it rights too, which are left alone.
-    pub is_shared: bool,
 }
 
 /// What a right is on. The name is empty where there is none.
@@ -44,11 +42,6 @@ pub struct Target {
     /// This is the word that `_priv` has.
     pub kind: &'static str,
     pub name: String,
-}
-
-impl Target {
-    pub const KINDS: [&str; 8] =
-        ["universe", "space", "function", "sequence", "role", "lua_call", "lua_eval", "sql"];
 }
 
 impl Credentials {
@@ -129,16 +122,28 @@ fn role(mut keys: Keys) -> Found<Grantee> {
     keys.finish().map(|()| grantee)
 }
 
+fn reaches_itself(name: &str, roles: &BTreeMap<String, Grantee>) -> bool {
+    let (mut due, mut seen) = (Vec::from_iter(roles[name].roles()), BTreeSet::new());
+    while let Some(role) = due.pop() {
+        due.extend(
+            roles.get(role).filter(|_| seen.insert(role)).into_iter().flat_map(Grantee::roles),
+        );
+    }
+    seen.contains(name)
+}
+
 pub fn parse(value: &Value) -> Found<Credentials> {
     let mut keys = Keys::of(value)?;
     let users: BTreeMap<String, _> = keys.take("users", |it| by_id(it, user))?.unwrap_or_default();
     let mut roles: BTreeMap<String, _> =
         keys.take("roles", |it| by_id(it, role))?.unwrap_or_default();
     keys.finish()?;
+    if users.len() + roles.len() > MAX_USERS {
+        return Err(format!("a replica set may have {MAX_USERS} users and roles").into());
+    }
     if users.values().chain(roles.values()).any(|it| it.roles().contains(&SHARDING_ROLE)) {
         let sharding = roles.entry(SHARDING_ROLE.into()).or_default();
         sharding.allow("role", "replication", Privileges::EXECUTE);
-        sharding.is_shared = true;
     }
     for (name, user) in &users {
         let problem = match () {
@@ -149,6 +154,19 @@ pub fn parse(value: &Value) -> Found<Credentials> {
             () => continue,
         };
         return Err(Mistake::from(problem).under(name).under("users"));
+    }
+    let is_user = |name: &&str| users.contains_key(*name) || ["admin", "guest"].contains(name);
+    for (section, (name, grantee)) in
+        users.iter().map(|it| ("users", it)).chain(roles.iter().map(|it| ("roles", it)))
+    {
+        let problem = match grantee.roles().find(is_user) {
+            Some(user) => format!("'{user}' is a user, and no role"),
+            None if section == "roles" && reaches_itself(name, &roles) => {
+                "the role would contain itself".into()
+            }
+            None => continue,
+        };
+        return Err(Mistake::from(problem).under("roles").under(name).under(section));
     }
     Ok(Credentials { users, roles })
 }

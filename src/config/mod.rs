@@ -459,6 +459,13 @@ impl Config {
         })
     }
 
+    pub(crate) fn has_cluster_file(&self) -> bool {
+        #[cfg(feature = "lua")]
+        return self.cluster.is_some();
+        #[cfg(not(feature = "lua"))]
+        false
+    }
+
     pub(crate) fn is_given(&self, name: &str) -> bool {
         self.given.contains(name)
     }

@@ -120,6 +120,7 @@ records! {
         election: Option<Election>,
         synchro: Option<Synchro>,
         gc: Retained,
+        config: Option<ClusterFile>,
         /// This says in words why the node is read-only or still loading. Tarantool has none of the fields from here on.
         ro_details: Option<Text>,
         /// These links lead to peers whose ids are not known, so `replication` cannot show them.
@@ -240,6 +241,11 @@ records! {
         unclaimed: bool,
     }
 
+    struct ClusterFile {
+        /// It is `uninitialized` on a Tarantool 3 that runs from no YAML file.
+        status: Text,
+    }
+
     /// What the xlogs hold.
     struct Retained {
         /// This is the oldest position from which they can serve a replica.
@@ -296,6 +302,7 @@ records! {
         checkpoints: u64,
         checkpoint_failures: u64,
         checkpoint_failure: Option<Text>,
+        credentials_failure: Option<Text>,
     }
 
     struct Histogram {

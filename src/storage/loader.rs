@@ -97,7 +97,7 @@ impl Loader {
     }
 
     #[inline]
-    fn add(&mut self, space: SpaceId, tuple: &[u8]) {
+    pub fn add(&mut self, space: SpaceId, tuple: &[u8]) {
         if self.selection.is_partial() {
             if self.left_out.contains(&space) {
                 return;

@@ -9,6 +9,7 @@ use super::commits::Waiter;
 use super::data::Data;
 use crate::config::Config;
 use crate::proto::UserId;
+use crate::typed::schema::Declared;
 
 /// A declaration that the log has refused is made again no sooner than this.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,8 +25,8 @@ struct Attempt {
     time: Instant,
     /// If this count moves, it may have been undone.
     rollbacks: u64,
-    /// Some rights wait for their objects, and the schema had this edition.
-    awaits_objects: Option<u64>,
+    /// A later schema may have an object that a right is waiting for.
+    edition: u64,
 }
 
 impl Declaration {
@@ -35,6 +36,12 @@ impl Declaration {
 }
 
 impl Data {
+    /// The options have changed.
+    pub(super) fn renew_declaration(&mut self) {
+        self.declaration = Declaration::of(&self.env.config());
+        self.env.resources().meters.credentials_failure.set(None);
+    }
+
     #[inline]
     pub(super) fn declare_credentials(&mut self) {
         if self.declaration.is_some() {
@@ -57,19 +64,30 @@ impl Data {
                 }
                 true
             }
-            Some(last) if last.awaits_objects.is_some_and(|seen| seen != edition) => false,
+            Some(last) if last.edition != edition => false,
             Some(_) => return,
         };
         let (config, before) = (self.env.config(), self.author().vclock.clone());
-        let missing = self.transact(UserId::ADMIN, "the declaration", |it| {
+        let declared = self.transact(UserId::ADMIN, "the declaration", |it| {
             it.declare_credentials(&config, is_first)
         });
-        let missing = missing.unwrap_or_else(|error| {
+        let (failure, meter) = (
+            declared.as_ref().err().map(ToString::to_string),
+            &self.env.resources().meters.credentials_failure,
+        );
+        // What has failed may be a revocation, which only a whole declaration makes.
+        if is_first || failure.is_some() {
+            meter.set(failure.clone());
+        }
+        if let Some(cause) = failure.filter(|_| is_first) {
             error!(
-                "cannot apply the option credentials: {error}; mend that, then reload or restart"
+                "cannot apply the option credentials: {cause}; mend that, then reload or restart"
             );
-            Vec::new()
-        });
+        }
+        let Declared { missing, revoked } = declared.unwrap_or_default();
+        revoked
+            .iter()
+            .for_each(|right| info!("revoked {right}, which the option credentials has no longer"));
         if is_first && !missing.is_empty() {
             let names = missing.iter().map(|it| format!("{} {:?}", it.kind, it.name)).unique();
             info!(
@@ -77,8 +95,11 @@ impl Data {
                 { names }.join(", ")
             );
         }
-        let awaits_objects = (!missing.is_empty()).then(|| self.database.schema_edition());
-        let last = Some(Attempt { time: self.env.now(), rollbacks, awaits_objects });
+        let last = Some(Attempt {
+            time: self.env.now(),
+            rollbacks,
+            edition: self.database.schema_edition(),
+        });
         self.declaration = Some(Declaration { last });
         if *self.author().vclock != before {
             self.append(Waiter::Nobody);

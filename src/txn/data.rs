@@ -172,7 +172,7 @@ impl Data {
             Input::Claim(claim) => self.consider(claim),
             Input::OptionsChanged => {
                 self.revise_rules();
-                self.declaration = Declaration::of(&self.env.config());
+                self.renew_declaration();
                 self.revise_shard_identity();
                 self.name_itself();
                 self.review_memory();

@@ -125,6 +125,7 @@ pub struct Meters {
     pub checkpoints: Count,
     pub checkpoint_failures: Count,
     pub checkpoint_failure: Failure,
+    pub credentials_failure: Failure,
     pub wal_busy: Busy,
     /// This is set while the watchdog waits for the Store.
     pub store_busy: Busy,
@@ -149,6 +150,7 @@ impl Meters {
             checkpoints: self.checkpoints.get(),
             checkpoint_failures: self.checkpoint_failures.get(),
             checkpoint_failure: self.checkpoint_failure.get(),
+            credentials_failure: self.credentials_failure.get(),
         }
     }
 }

@@ -147,6 +147,13 @@ fn a_file_without_code_leaves_lua_a_sandbox_and_its_leader_moves_the_writes() {
     .started(None);
     assert_eq!(shop.writer().address, shop.nodes[1].address);
     assert_has(shop.writer().client().try_eval("require('fio')").unwrap_err().1, "not available");
+    let [old, new] = [1, 2].map(|at| shop.nodes[at].uri());
+    crate::operations::fail(
+        &["switchover", &old, &new, "--force"],
+        1,
+        "takes its role from a YAML file",
+    );
+    crate::operations::fail(&["set", &new, "read_only=false"], 1, "the YAML file decides it");
     shop.edit("leader: shop-b", "leader: shop-c");
     [1, 2, 0]
         .into_iter()
@@ -171,12 +178,11 @@ fn a_file_without_code_leaves_lua_a_sandbox_and_its_leader_moves_the_writes() {
     assert_eq!(output.status.code(), Some(2));
 }
 
+/// The ids of the orders that were acknowledged, and the nodes that were writable in each term.
+type Seen = (Vec<u64>, BTreeMap<u64, BTreeSet<String>>);
+
 /// Adds orders at whichever node takes them, and notes which nodes have been writable in each term.
-fn load(
-    addresses: &[String],
-    is_over: &AtomicBool,
-    seen: &Mutex<(Vec<u64>, BTreeMap<u64, BTreeSet<String>>)>,
-) {
+fn load(addresses: &[String], is_over: &AtomicBool, seen: &Mutex<Seen>) {
     let mut ids = 0..MAX_ORDERS;
     for address in addresses.iter().cycle().take_while(|_| !is_over.load(Ordering::Relaxed)) {
         let Ok(mut client) = Client::connect(address) else { continue };
@@ -250,4 +256,28 @@ fn a_set_of_tarantool_3_becomes_lycosa_one_node_at_a_time_and_goes_back() {
     let (_, writers) = seen.into_inner().unwrap();
     assert!(writers.len() > 1 && writers.values().all(|writers| writers.len() == 1), "{writers:?}");
     converged(&shop.nodes.each_ref());
+}
+
+#[test]
+#[ignore = "needs TARANTOOL_BIN"]
+fn tarantool_3_opens_what_lycosa_has_founded_and_revokes_what_has_left_the_file() {
+    let mut shop = Shop::new(|text| {
+        let alone =
+            text.lines().filter(|line| !line.contains("shop-b") && !line.contains("shop-c"));
+        alone
+            .map(|line| format!("{line}\n"))
+            .collect::<String>()
+            .replace("[replication]", "[super]")
+    });
+    shop.spawn(0, None);
+    shop.nodes[0].wait_until_loaded();
+    wait_until("an order", || shop.nodes[0].client().call("add", json!([1])).is_ok());
+    shop.nodes[0].stop();
+    shop.edit("[super]", "[]");
+    shop.spawn(0, std::env::var_os("TARANTOOL_BIN").as_deref());
+    shop.nodes[0].wait_until_loaded();
+    let has_super =
+        "return require('json').encode(box.schema.user.info('repl')):find('super') ~= nil";
+    wait_until("the right to go", || shop.nodes[0].client().eval(has_super) == false);
+    assert_eq!(shop.nodes[0].tuples(), [json!([1, 1])]);
 }

@@ -80,11 +80,18 @@ fn new_nodes_form_a_set_with_declared_users_whose_rights_follow_the_file() {
     wait_until("the right on the new space", || shop.insert(SPACE, json!([1])).is_ok());
     assert_eq!(converged(&set.0.each_ref()), [json!([1])]);
 
+    set.leader().client().eval("box.schema.role.grant('clerk', 'alter', 'space', 'orders')");
     set.reload(r#"["read", "write"]"#, r#"["read"]"#);
     wait_until("the right to go", || {
         shop.delete(SPACE, json!([7])).is_err_and(|(code, _)| code == 42)
     });
     assert_eq!(shop.tuples(SPACE), [json!([1])]);
+    let rights = "return box.schema.role.info('clerk')";
+    assert_eq!(set.leader().client().eval(rights), json!([["read,alter", "space", "orders"]]));
+    set.leader().client().eval("box.space.orders:drop() box.schema.space.create('orders')");
+    wait_until("the right to return", || {
+        set.leader().client().eval(rights) == json!([["read", "space", "orders"]])
+    });
     set.reload("second", "third");
     logged_in(set.leader(), "shop", "third");
     let vclock = set.leader().vclock();
@@ -134,10 +141,29 @@ fn a_mistake_in_a_declaration_stops_the_start_with_its_path() {
             "users.a.privileges.permissions: it must be one of read, write",
         ),
         (r#"{"users": {"guest": {"password": "hunter2"}}}"#, "users.guest: guest has no password"),
+        (
+            r#"{"roles": {"a": {"roles": ["b"]}, "b": {"roles": ["a"]}}}"#,
+            "roles.a.roles: the role would contain itself",
+        ),
+        (r#"{"users": {"a": {"roles": ["admin"]}}}"#, "'admin' is a user"),
         (r#"{"user": {}}"#, "user: unknown key; the keys are users, roles"),
     ] {
         let output = server.command().args(["--credentials", declaration]).output().unwrap();
         let text = String::from_utf8(output.stderr).unwrap();
         assert!(text.contains(complaint) && !text.contains("hunter2"), "{text}");
     }
+}
+
+#[test]
+fn a_declaration_that_cannot_be_applied_is_a_problem_in_status() {
+    let mut server = Server::lycosa().started();
+    server.client().eval("box.schema.role.create('clerk')");
+    server.stop();
+    let mut command = server.command();
+    command.args(["--credentials", r#"{"users": {"clerk": {}}}"#]);
+    server.spawn_with(command);
+    server.wait_until_loaded();
+    let (status, output) = crate::operations::lycosa_with(&["status", &server.uri()], "");
+    assert_has(output, "cannot apply its option credentials: user 'clerk': it is a role");
+    assert_eq!(status, 1);
 }

@@ -16,9 +16,12 @@ fn make_room_for(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
-pub fn enter(Process { work_dir, .. }: &Process) -> Outcome {
+pub fn enter(Process { work_dir, run_dir, pid_file, .. }: &Process) -> Outcome {
     let entered = fs::create_dir_all(work_dir).and_then(|()| env::set_current_dir(work_dir));
-    Ok(entered.map_err(failed("process.work_dir", work_dir))?)
+    entered.map_err(failed("process.work_dir", work_dir))?;
+    // Tarantool makes both, so a socket of iproto.listen may count on either.
+    fs::create_dir_all(run_dir).map_err(failed("console.socket", run_dir))?;
+    Ok(make_room_for(pid_file).map_err(failed("process.pid_file", pid_file))?)
 }
 
 pub fn open_log(process: &Process) -> Outcome {
@@ -35,8 +38,7 @@ pub struct PidFile(PathBuf);
 impl PidFile {
     pub fn write(Process { pid_file, work_dir, .. }: &Process) -> Outcome<Self> {
         let path = work_dir.join(pid_file);
-        let written =
-            make_room_for(&path).and_then(|()| fs::write(&path, std::process::id().to_string()));
+        let written = fs::write(&path, std::process::id().to_string());
         written.map_err(failed("process.pid_file", &path))?;
         Ok(Self(path))
     }

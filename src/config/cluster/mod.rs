@@ -37,6 +37,8 @@ pub struct Process {
     pub work_dir: PathBuf,
     /// It is to hold the id of the process.
     pub pid_file: PathBuf,
+    /// The console's socket, and often others, are to be in this directory.
+    pub run_dir: PathBuf,
     /// The log goes here instead of to standard error.
     pub log_file: Option<PathBuf>,
     /// Each names a key that has no effect.
@@ -49,6 +51,12 @@ pub struct Description<'a> {
     instance_name: &'a str,
     replicaset_name: &'a str,
     group_name: &'a str,
+}
+
+impl<'a> From<&'a Instance> for Description<'a> {
+    fn from(Instance { name, replicaset, group, .. }: &'a Instance) -> Self {
+        Self { instance_name: name, replicaset_name: replicaset, group_name: group }
+    }
 }
 
 /// It holds passwords.
@@ -122,9 +130,9 @@ impl Cluster {
             })
         })?;
         own.settings = own.settings.with_variables(variables)?;
-        let work_dir = own.value(key("process.work_dir"), &Variables::new())?;
+        let work_dir = own.value(key("process.work_dir"), &own.context(variables, None)?)?;
         let work_dir = directory.join(work_dir.as_ref().and_then(Node::text).unwrap_or_default());
-        let (context, own) = (own.context(variables, &work_dir)?, own.name.clone());
+        let (context, own) = (own.context(variables, Some(&work_dir))?, own.name.clone());
         Ok(Self {
             path: path.into(),
             serial: crate::storage::serial::next(),
@@ -155,19 +163,12 @@ impl Cluster {
         &self.own
     }
 
+    pub fn own_description(&self) -> Description<'_> {
+        self.own().into()
+    }
+
     pub fn descriptions(&self) -> BTreeMap<&str, Description<'_>> {
-        let instances =
-            self.instances.values().map(|Instance { name, replicaset, group, .. }| {
-                (
-                    &**name,
-                    Description {
-                        instance_name: name,
-                        replicaset_name: replicaset,
-                        group_name: group,
-                    },
-                )
-            });
-        instances.collect()
+        self.instances.iter().map(|(name, instance)| (&**name, instance.into())).collect()
     }
 
     /// Gives every key's path, with the instance's value or else the default, encoded.

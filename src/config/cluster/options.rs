@@ -394,6 +394,8 @@ impl Cluster {
             _ => None,
         };
         let pid_file = self.text(own, "process.pid_file")?.unwrap_or_default().into();
-        Ok(Process { work_dir: self.work_dir.clone(), pid_file, log_file, warnings })
+        let mut run_dir = PathBuf::from(self.text(own, "console.socket")?.unwrap_or_default());
+        run_dir.pop();
+        Ok(Process { work_dir: self.work_dir.clone(), run_dir, pid_file, log_file, warnings })
     }
 }

@@ -33,16 +33,17 @@ pub struct Instance {
 impl Key {
     /// Gives the value in this key's own type, as when a number stands in quotes.
     fn checked(&self, node: &Node) -> Found<Node> {
-        let plain = |text: &str| Value::Plain(text.trim().into());
+        let plain = |text: &str| Value::Plain(text.trim().to_ascii_lowercase().into());
         let (value, expected) = match (self.shape, node.text(), &node.value) {
             (_, Some(text), _)
                 if text.contains("{{") && !matches!(self.shape, Shape::List | Shape::Map(_)) =>
             {
                 return Ok(node.clone());
             }
-            (Shape::Flag, text, _) => {
-                (text.filter(|it| yaml::flag(it.trim()).is_some()).map(plain), "true or false")
-            }
+            (Shape::Flag, text, _) => (
+                text.filter(|it| yaml::flag(&it.trim().to_ascii_lowercase()).is_some()).map(plain),
+                "true or false",
+            ),
             (Shape::Number, text, _) => {
                 (text.filter(|it| yaml::number(it).is_some()).map(plain), "a number, with no unit")
             }
@@ -60,6 +61,21 @@ impl Key {
         Ok(Node { place: node.place.clone(), value })
     }
 
+    /// Gives its name in `box.cfg`, under which it has a variable too.
+    fn older_name(&self) -> Option<&'static str> {
+        match (self.meaning, self.path) {
+            (Meaning::Option(name), path) if !path.starts_with("sharding.") => Some(name),
+            (_, "iproto.listen") => Some("listen"),
+            (_, "replication.peers") => Some("replication"),
+            (_, "replication.election_mode") => Some("election_mode"),
+            (_, "snapshot.dir") => Some("memtx_dir"),
+            (_, "process.work_dir") => Some("work_dir"),
+            (_, "process.pid_file") => Some("pid_file"),
+            (_, "process.username") => Some("username"),
+            _ => None,
+        }
+    }
+
     /// A list or a map is JSON, or has commas between its items.
     fn read_variable(&self, name: &str, text: &str) -> Found<Node> {
         let place = Place::Variable(name.into());
@@ -68,6 +84,10 @@ impl Key {
         self.checked(&match self.shape {
             Shape::List | Shape::Map(_) if text.starts_with(['[', '{']) => {
                 yaml::parse(text, |_| place.clone())?
+            }
+            Shape::List if self.path == "iproto.listen" => {
+                let entry = |uri| node(Value::Map([("uri".into(), plain(uri))].into()));
+                node(Value::List(text.split(',').map(entry).collect()))
             }
             Shape::List => node(Value::List(text.split(',').map(plain).collect())),
             Shape::Map(_) => {
@@ -118,6 +138,14 @@ impl Settings {
 
     /// `TT_WAL_MODE` goes before the file's `wal.mode`, and that before `TT_WAL_MODE_DEFAULT`.
     pub fn with_variables(&self, variables: &Variables) -> Found<Self> {
+        if let Some(name) = ["TT_READ_ONLY", "TT_LOG"]
+            .into_iter()
+            .find(|name| variables.get(*name).is_some_and(|it| !it.is_empty()))
+        {
+            return Err(Place::Variable(name.into()).mistake(
+                "it does not go with a YAML file; set TT_DATABASE_MODE or TT_LOG_TO instead",
+            ));
+        }
         let mut settings = Self::default();
         for key in KEYS {
             let name = format!("TT_{}", key.path.replace('.', "_").to_ascii_uppercase());
@@ -125,8 +153,16 @@ impl Settings {
                 let text = variables.get(&name).filter(|text| !text.is_empty());
                 text.map(|text| key.read_variable(&name, text)).transpose()
             };
-            let layers =
-                [read(format!("{name}_DEFAULT"))?, self.0.get(key.path).cloned(), read(name)?];
+            let older = key
+                .older_name()
+                .map(|name| read(format!("TT_{}", name.to_ascii_uppercase())))
+                .transpose()?;
+            let layers = [
+                read(format!("{name}_DEFAULT"))?,
+                self.0.get(key.path).cloned(),
+                older.flatten(),
+                read(name)?,
+            ];
             layers.into_iter().flatten().for_each(|node| settings.put(key, node));
         }
         Ok(settings)
@@ -209,8 +245,8 @@ pub fn instances(root: &Node) -> Found<BTreeMap<String, Instance>> {
 }
 
 impl Instance {
-    /// Gives the values of `config.context`. A file's path starts at `directory`.
-    pub fn context(&self, variables: &Variables, directory: &Path) -> Found<Variables> {
+    /// Gives the values of `config.context`. A file's path starts at `directory`, without which files are left out.
+    pub fn context(&self, variables: &Variables, directory: Option<&Path>) -> Found<Variables> {
         let entries = self.settings.0.get("config.context").map_or(&[][..], Node::entries);
         let read = |(name, source): &(String, Node)| {
             let source = self.expand(source, &Variables::new())?;
@@ -220,8 +256,10 @@ impl Instance {
                     .get(variable)
                     .cloned()
                     .ok_or_else(|| format!("the variable {variable} is not set")),
-                (Some("file"), _, Some(path)) => read_small_file("file", &directory.join(path))
-                    .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
+                (Some("file"), _, Some(path)) => {
+                    read_small_file("file", &directory.unwrap_or(Path::new("")).join(path))
+                        .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+                }
                 _ => Err("it needs 'from: env' and env, or 'from: file' and file".into()),
             };
             let value = value.map_err(|problem| {
@@ -230,7 +268,9 @@ impl Instance {
             let strips = text("rstrip").and_then(yaml::flag).unwrap_or_default();
             Ok((name.clone(), if strips { value.trim_end().into() } else { value }))
         };
-        entries.iter().map(read).collect()
+        let is_wanted =
+            |(_, source): &&(String, Node)| directory.is_some() || source.get("file").is_none();
+        entries.iter().filter(is_wanted).map(read).collect()
     }
 
     /// Fills in each `{{ name }}`.

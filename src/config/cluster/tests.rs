@@ -115,6 +115,12 @@ fn a_variable_goes_before_the_file_and_its_default_after() {
     );
     assert_eq!(config.listen[0].to_string(), "c.example:1");
     assert_eq!(config.credentials.users["repl"].password, Some(Secret::new("from a file")));
+    let older = [("TT_LISTEN", "d.example:1"), ("TT_MEMTX_DIR", "x"), ("TT_WAL_DIR", "./x")];
+    let (config, _) = read_with(FILE, "a", &older).unwrap();
+    assert_eq!(
+        (config.listen[0].to_string(), config.data_dir.to_str()),
+        ("d.example:1".into(), Some("x"))
+    );
     let mistake = read_with(FILE, "a", &[("TT_WAL_MODE", "fast")]).unwrap_err();
     assert_eq!(mistake, "TT_WAL_MODE: wal.mode: it must be one of none, write, fsync");
 }
@@ -173,4 +179,14 @@ fn the_roles_of_sharding_give_storages_and_routers_one_topology() {
     let (set, member) = storage.entries_of(&own);
     assert_eq!((set.weight, set.is_elective, set.members.len()), (2.0, true, 2));
     assert_eq!(member.address.to_string(), "repl@unix/:main/b.sock");
+}
+
+#[test]
+fn an_applications_own_values_have_the_types_that_tarantool_gives_them() {
+    let node = yaml::parse("[No, no, 0x10, !!str 12, 1.5, {1: a}, ~]", Place::Line).unwrap();
+    let expected = ("No", false, 16, "12", 1.5, BTreeMap::from([(1, "a")]), ());
+    assert_eq!(
+        crate::proto::msgpack::serialize(&node),
+        crate::proto::msgpack::serialize(&expected)
+    );
 }

@@ -131,8 +131,9 @@ impl Node {
     }
 }
 
+/// Tarantool takes only these spellings.
 pub fn flag(text: &str) -> Option<bool> {
-    match &*text.to_ascii_lowercase() {
+    match text {
         "true" | "yes" => Some(true),
         "false" | "no" => Some(false),
         _ => None,
@@ -143,19 +144,27 @@ pub fn number(text: &str) -> Option<f64> {
     text.trim().parse().ok().filter(|number: &f64| number.is_finite())
 }
 
+fn whole(text: &str) -> Option<i64> {
+    text.strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| i64::from_str_radix(digits, 16))
+        .ok()
+}
+
 impl Serialize for Node {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match &self.value {
             Value::Null => out.serialize_none(),
-            Value::Plain(text) => match (flag(text), text.parse(), number(text)) {
+            Value::Plain(text) => match (flag(text), whole(text), number(text)) {
                 (Some(flag), ..) => out.serialize_bool(flag),
-                (_, Ok(whole), _) => out.serialize_i64(whole),
+                (_, Some(whole), _) => out.serialize_i64(whole),
                 (.., Some(number)) => out.serialize_f64(number),
                 _ => out.serialize_str(text),
             },
             Value::Quoted(text) => out.serialize_str(text),
             Value::List(items) => out.collect_seq(items.iter()),
-            Value::Map(entries) => out.collect_map(entries.iter().map(|(key, node)| (key, node))),
+            Value::Map(entries) => out.collect_map(entries.iter().map(|(key, node)| {
+                (key.parse().map_or_else(|_| toml::Value::from(&**key), toml::Value::Integer), node)
+            })),
         }
     }
 }
@@ -214,10 +223,14 @@ impl<P: Fn(usize) -> Place> Reader<'_, P> {
         self.count += 1;
         let (anchor, value) = match event.data {
             _ if depth > MAX_DEPTH => (None, Value::Null),
-            EventData::Scalar { anchor, value, style: ScalarStyle::Plain, .. } => match &*value {
-                "" | "~" | "null" | "Null" | "NULL" => (anchor, Value::Null),
-                text => (anchor, Value::Plain(text.into())),
-            },
+            EventData::Scalar { anchor, value, style: ScalarStyle::Plain, tag, .. }
+                if tag.as_deref() != Some("tag:yaml.org,2002:str") =>
+            {
+                match &*value {
+                    "" | "~" | "null" | "Null" | "NULL" => (anchor, Value::Null),
+                    text => (anchor, Value::Plain(text.into())),
+                }
+            }
             EventData::Scalar { anchor, value, .. } => (anchor, Value::Quoted(value.into())),
             EventData::SequenceStart { anchor, .. } => {
                 (anchor, Value::List(self.children(depth)?.into()))

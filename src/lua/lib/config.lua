@@ -82,7 +82,7 @@ function Config:info(version)
     check(self, 'info')
     local info = {status = 'uninitialized', alerts = {}, meta = version == 'v2' and {last = {}, active = {}} or {}}
     if native.cluster_serial() then
-        local own = self:instances()[name_in()]
+        local own = decoded(native.cluster_own())
         info.hierarchy = {group = own.group_name, replicaset = own.replicaset_name, instance = own.instance_name}
         info.status, info.alerts[1] = code.status()
     end

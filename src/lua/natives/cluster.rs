@@ -28,7 +28,11 @@ pub fn register(natives: &mut Natives) {
     });
     natives
         .plain("cluster_place", || cluster().map(|it| (it.own_name().to_owned(), it.path.clone())));
-    // These three give their results encoded.
+    // These four give their results encoded. Anyone may see the first, which is in `box.info`.
+    natives.plain("cluster_own", || {
+        let config = Runtime::current()?.host()?.env().config();
+        Ok(config.cluster.as_ref().map(|it| Bytes::from(msgpack::serialize(&it.own_description()))))
+    });
     natives.plain("cluster_instances", || {
         Ok(Bytes::from(msgpack::serialize(&cluster()?.descriptions())))
     });

@@ -113,6 +113,9 @@ impl Answer {
         if let Some(cause) = &info.stat.checkpoint_failure {
             problems.push(format!("{title} has failed to write a snapshot: {cause}; mend that, then run `lycosa checkpoint`"));
         }
+        if let Some(cause) = &info.stat.credentials_failure {
+            problems.push(format!("{title} cannot apply its option credentials: {cause}; mend that, then reload or restart it"));
+        }
         let share = info.memtx.used as f64 / info.memtx.limit as f64;
         if info.memtx.limit > 0 && share >= MAX_MEMORY_SHARE {
             problems.push(format!("{title} uses {:.0}% of its memtx_memory, past which writes are refused; raise that, or delete tuples", 100.0 * share));

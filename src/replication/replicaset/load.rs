@@ -9,6 +9,7 @@ use super::Context;
 use super::this_node::ThisNode;
 use crate::config::{Address, Config, ConfigError, Secret};
 use crate::durability::checkpoints::write_snapshot;
+use crate::proto::msgpack;
 use crate::proto::replication::Join;
 use crate::proto::{self, InstanceUuid, ReplicaId, ReplicasetUuid, Vclock};
 use crate::replication::join::Joined;
@@ -19,6 +20,7 @@ use crate::storage::files::recovery::{self, Loss, Recovered};
 use crate::storage::files::releases::{self, Releases};
 use crate::storage::files::role::{self, Role};
 use crate::storage::files::{Directory, FileError, FileKind, manifest, rejoin};
+use crate::storage::schema::system;
 use crate::storage::{Database, Loader, Selection, Visibility};
 use crate::txn::{self, Environment, Open, Standing};
 
@@ -167,12 +169,17 @@ fn found(env: &dyn Environment, config: &Config) -> Database {
         (env.instance(), config.replicaset_uuid.unwrap_or_else(ReplicasetUuid::random));
     info!(%replicaset, "founding a new replica set");
     let password = config.admin_password.as_ref().map(Secret::expose);
-    if password.is_none() && !config.listen.is_empty() {
+    let is_declared = config.credentials.users.get("admin").is_some_and(|it| it.password.is_some());
+    if password.is_none() && !is_declared && !config.listen.is_empty() {
         warn!(
             "LYCOSA_ADMIN_PASSWORD is not set, so admin can come in through the control socket only"
         );
     }
-    let loader = Loader::bootstrap(replicaset, instance, password);
+    let mut loader = Loader::bootstrap(replicaset, instance, password);
+    // Tarantool looks for the name in a snapshot, before it reads any xlog.
+    if let Some(name) = &config.replicaset_name {
+        loader.add(system::SCHEMA, &msgpack::serialize(&("replicaset_name", name)));
+    }
     let mut database =
         loader.finish(instance, Vclock::default()).expect("the bootstrap schema is valid");
     let own = database.own_id(Visibility::Latest).expect("a founder is a member");

@@ -7,8 +7,8 @@ use super::followers::Follower;
 use super::{Phase, ReplicaSet};
 use crate::consensus::ElectionState;
 use crate::proto::status::{
-    Anonymous, ById, Conflicts, Election, Link, LinkStatus, Listen, Member, Memtx, NodeState,
-    Replicaset, SetAside, Status, Text, Wal,
+    Anonymous, ById, ClusterFile, Conflicts, Election, Link, LinkStatus, Listen, Member, Memtx,
+    NodeState, Replicaset, SetAside, Status, Text, Wal,
 };
 use crate::proto::{Code, Error, ForkPoint, InstanceUuid, ReplicaId, Vclock, Version};
 use crate::replication::links::{self, LinkState};
@@ -69,6 +69,10 @@ impl ReplicaSet {
                 name: node.membership.replicaset_name.clone().map(Text),
             },
             replication,
+            config: node
+                .config
+                .has_cluster_file()
+                .then(|| ClusterFile { status: Text::of("ready") }),
             replication_unidentified,
             replication_anon: Anonymous { count: anonymous.len(), replicas: anonymous },
             election: (!is_loading).then(|| self.election(store.election_state, now)),

@@ -14,7 +14,7 @@ use crate::storage::serial;
 use crate::storage::tuple::Tuple;
 
 /// Users and roles together. Tarantool's limit: a replica of its kind could not apply one more.
-const MAX_USERS: usize = 32;
+pub const MAX_USERS: usize = 32;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Privileges(pub(super) u32);

@@ -11,7 +11,7 @@ mod space_def;
 pub mod system;
 
 pub use super::collation::Collation;
-pub use access::{Access, Account, Grant, Object, Owned, Privileges, is_built_in};
+pub use access::{Access, Account, Grant, MAX_USERS, Object, Owned, Privileges, is_built_in};
 pub use constraints::{Constraint, DefaultFunction, FieldName, ForeignKey, FunctionId};
 pub use index_def::{IndexDef, IndexKind};
 pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};

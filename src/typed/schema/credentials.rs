@@ -3,48 +3,62 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
-use tracing::info;
 
 use super::User;
 use super::existing::number;
-use super::plan::{FIRST_USER_ID, PUBLIC_ROLE, Plan, mismatch};
+use super::plan::{FIRST_USER_ID, Plan, mismatch};
 use crate::config::{Config, Grantee, Target};
 use crate::proto::msgpack::{self, Encode, Token, encoded};
-use crate::proto::{Dml, UserId, Write};
+use crate::proto::{self, Dml, Write};
 use crate::storage::Tuple;
-use crate::storage::schema::{Privileges, system};
+use crate::storage::schema::system;
 use crate::typed::{Result, Transaction};
 
 /// This is the object's id, or its name if it has none, as `_priv` has it.
 type Object = Json;
 
+/// A row of `_priv` may say in this field who has given which bits. Tarantool 3 keeps the same record.
+const ORIGINS_FIELD: usize = 5;
+const DECLARED: &str = "config";
+const GRANTED: &str = "";
+
+type Origins = BTreeMap<String, u32>;
+
+/// What a declaration has done, and what it could not do yet.
+#[derive(Default)]
+pub struct Declared {
+    pub missing: Vec<Target>,
+    /// Each is in words.
+    pub revoked: Vec<String>,
+}
+
 impl Transaction<'_> {
-    /// Gives the declared rights whose objects do not exist yet. Only with `revokes` does it take rights away.
+    /// Unless it `is_whole`, it only adds what is missing. Two masters whose files differ would otherwise undo each other for ever.
     pub(crate) fn declare_credentials(
         &mut self,
         config: &Config,
-        revokes: bool,
-    ) -> Result<Vec<Target>> {
+        is_whole: bool,
+    ) -> Result<Declared> {
         let (mut plan, credentials) = (Plan::new(self.existing()?), &config.credentials);
         for name in credentials.roles.keys() {
             plan.role(name).map_err(|error| error.within(format_args!("role '{name}'")))?;
         }
         for (name, Grantee { password, .. }) in &credentials.users {
-            let user = User { name: name.clone(), password: password.clone(), grants: Vec::new() };
+            let is_new = plan.existing.named(system::USER, name).is_none();
+            let password = password.clone().filter(|_| is_whole || is_new);
+            let user = User { name: name.clone(), password, grants: Vec::new() };
             plan.user(&user).map_err(|error| error.within(format_args!("user '{name}'")))?;
         }
-        let storage = config.shard_identity().map(|own| config.entries_of(&own).1.address.user());
-        let mut missing = Vec::new();
+        let mut declared = Declared::default();
         for (name, grantee) in credentials.roles.iter().chain(&credentials.users) {
-            let is_shared = grantee.is_shared || storage == Some(name);
-            plan.rights(name, grantee, revokes && !is_shared, &mut missing)?;
+            plan.rights(name, grantee, is_whole, &mut declared)?;
         }
         let is_named = plan.existing.named(system::SCHEMA, "replicaset_name").is_some();
         if let Some(name) = config.replicaset_name.as_ref().filter(|_| !is_named) {
             let tuple = encoded(|out| out.array(2).str("replicaset_name").str(name));
             plan.writes.push(Dml { space: system::SCHEMA, write: Write::Replace { tuple } });
         }
-        self.carry_out(plan.writes).map(|()| missing)
+        self.carry_out(plan.writes).map(|()| declared)
     }
 }
 
@@ -61,7 +75,7 @@ impl Plan {
 
     fn object_of(&self, Target { kind, name }: &Target) -> Option<Object> {
         let list = match *kind {
-            "universe" => return Some(json!(0)),
+            "universe" | "lua_eval" | "sql" => return Some(json!(0)),
             "space" => system::SPACE,
             "function" => system::FUNC,
             "sequence" => system::SEQUENCE,
@@ -71,66 +85,69 @@ impl Plan {
         self.existing.id_named(list, name).map(Json::from)
     }
 
+    /// It takes away only what a declaration has given.
     fn rights(
         &mut self,
         name: &str,
         grantee: &Grantee,
         revokes: bool,
-        missing: &mut Vec<Target>,
+        declared: &mut Declared,
     ) -> Result<()> {
         let id = self.existing.id_named(system::USER, name).expect("it has just been declared");
-        // By the kind, and the object as text. Each has the object, the bits that are held, and those that are wanted.
-        let mut rights = BTreeMap::<_, (Object, u32, u32)>::new();
+        // By the kind, and the object as text. Each has the object, who has given what, and the bits that are declared.
+        let mut rights = BTreeMap::new();
         for row in self.existing.of(system::PRIV).filter(|row| number(row, 1) == Some(id)) {
-            if let Some((kind, object)) = declarable(row) {
-                let held = number(row, 4).unwrap_or_default();
-                let kept = if revokes { held & innate(id, kind, &object) } else { held };
-                rights.insert((kind, object.to_string()), (object, held, kept));
-            }
+            let (kind, object, origins) = parse(row)?;
+            let kept = origins.get(DECLARED).copied().filter(|_| !revokes).unwrap_or(0);
+            rights.insert((kind, object.to_string()), (object, origins, kept));
         }
         for (target, privileges) in &grantee.rights {
             match self.object_of(target) {
                 Some(object) => {
-                    let entry = rights.entry((target.kind, object.to_string()));
-                    entry.or_insert((object, 0, 0)).2 |= privileges.bits();
+                    let entry = rights.entry((target.kind.into(), object.to_string()));
+                    entry.or_insert((object, Origins::new(), 0)).2 |= privileges.bits();
                 }
-                None => missing.push(target.clone()),
+                None => declared.missing.push(target.clone()),
             }
         }
-        for ((kind, _), (object, held, wanted)) in rights {
-            if held & !wanted != 0 {
-                info!(user = ?name, %kind, %object, "revoking a right that the option credentials lacks");
+        let sum = |origins: &Origins| origins.values().fold(0, |sum, bits| sum | bits);
+        for ((kind, _), (object, mut origins, wanted)) in rights {
+            let held = sum(&origins);
+            if origins.insert(DECLARED.into(), wanted).unwrap_or(0) == wanted {
+                continue;
             }
-            let write = match wanted {
-                _ if wanted == held => continue,
+            origins.retain(|_, bits| *bits != 0);
+            if held & !sum(&origins) != 0 {
+                declared.revoked.push(format!("a right of {name:?} on {kind} {object}"));
+            }
+            self.writes.push(match sum(&origins) {
                 0 => Dml::delete(system::PRIV, msgpack::serialize(&(id, kind, object)).into()),
-                _ => {
+                bits => {
                     let row =
-                        self.padded(system::PRIV, (self.existing.user, id, kind, object, wanted))?;
-                    let tuple = row.bytes().to_vec().into();
-                    Dml { space: system::PRIV, write: Write::Replace { tuple } }
+                        (self.existing.user, id, kind, object, bits, json!({"origins": origins}));
+                    Dml {
+                        space: system::PRIV,
+                        write: Write::Replace { tuple: msgpack::serialize(&row).into() },
+                    }
                 }
-            };
-            self.writes.push(write);
+            });
         }
         Ok(())
     }
 }
 
-/// Gives the kind and the object of a row of `_priv`, unless no declaration could name that.
-fn declarable(row: &Tuple) -> Option<(&'static str, Object)> {
-    let kind =
-        Target::KINDS.into_iter().find(|kind| row.field(2) == Token::Str(kind.as_bytes()))?;
-    let object: Object = msgpack::deserialize(msgpack::items(row.bytes()).nth(3)?).ok()?;
-    (object != "" || matches!(kind, "lua_call" | "lua_eval" | "sql")).then_some((kind, object))
-}
-
-/// Gives the bits that a user or a role has without any declaration.
-fn innate(grantee: u32, kind: &str, object: &Object) -> u32 {
-    match kind {
-        _ if grantee < FIRST_USER_ID && grantee != UserId::GUEST.0 => u32::MAX,
-        "universe" => (Privileges::SESSION | Privileges::USAGE).bits(),
-        "role" if *object == PUBLIC_ROLE => u32::MAX,
-        _ => 0,
-    }
+/// Gives the kind, the object and the origins of a row of `_priv`. Whoever has last written it may not have kept the record.
+fn parse(row: &Tuple) -> Result<(String, Object, Origins)> {
+    let fields = Vec::from_iter(msgpack::items(row.bytes()).map(proto::loosely));
+    let [_, _, Json::String(kind), object, held, ..] = &fields[..] else {
+        return Err(mismatch("a row of _priv is malformed".into()));
+    };
+    let recorded =
+        fields.get(ORIGINS_FIELD).and_then(|it| serde_json::from_value(it["origins"].clone()).ok());
+    let (held, mut origins): (_, Origins) =
+        (held.as_u64().unwrap_or_default() as u32, recorded.unwrap_or_default());
+    origins.values_mut().for_each(|bits| *bits &= held);
+    let unrecorded = origins.values().fold(held, |rest, bits| rest & !bits);
+    *origins.entry(GRANTED.into()).or_default() |= unrecorded;
+    Ok((kind.clone(), object.clone(), origins))
 }

@@ -37,6 +37,7 @@ mod vshard;
 use crate::config::Secret;
 use crate::storage::schema::{Privileges, Scope};
 
+pub(crate) use credentials::Declared;
 pub(crate) use existing::Existing;
 
 /// The spaces and users that must exist.

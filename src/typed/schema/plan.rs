@@ -16,7 +16,7 @@ const FIRST_SPACE_ID: u32 = 512;
 /// Tarantool gives the ids from here on to spaces whose very definition is temporary.
 const FIRST_UNRECORDED_ID: u32 = 1 << 30;
 pub(super) const FIRST_USER_ID: u32 = 32;
-pub(super) const PUBLIC_ROLE: u32 = 2;
+const PUBLIC_ROLE: u32 = 2;
 const FORMAT_FIELD: usize = 6;
 const AUTH_FIELD: usize = 4;
 
@@ -400,10 +400,15 @@ impl Plan {
         let old = self.held(user, kind, object).cloned();
         let held = old.as_ref().and_then(|old| number(old, 4)).unwrap_or(0);
         if held | privileges.bits() != held {
-            let new = self.padded(
+            let mut new = self.padded(
                 system::PRIV,
                 (self.existing.user, user, kind, object, held | privileges.bits()),
             )?;
+            // The sixth field says which of the old bits the option credentials has given.
+            if let Some(origins) = old.as_ref().and_then(|old| msgpack::items(old.bytes()).nth(5)) {
+                let fields = Vec::from_iter(msgpack::items(new.bytes()).take(5).chain([origins]));
+                new = Tuple::new(Vec::new().array(6).raw(&fields.concat()));
+            }
             self.writes.push(Dml {
                 space: system::PRIV,
                 write: Write::Replace { tuple: new.bytes().to_vec().into() },

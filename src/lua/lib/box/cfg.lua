@@ -160,7 +160,18 @@ local function await_peers()
     ctl.await(function(status) return status.status ~= 'orphan' end, timeout)
 end
 
+-- TT_LISTEN and its kin give what the first box.cfg leaves out.
+local function add_variables(options)
+    for variable, text in pairs(runtime.globals.os.environ()) do
+        local name = variable:match('^TT_(.+)$') and variable:sub(#'TT_' + 1):lower()
+        if is_known(name) and type(options[name]) == 'nil' and text ~= '' then
+            options[name] = text == 'true' or text ~= 'false' and (tonumber(text) or text)
+        end
+    end
+end
+
 local function start(options)
+    add_variables(options)
     local own, for_log, ignored = split(options)
     local unused
     own.data_dir, unused = prepare_process(options)

@@ -30,6 +30,7 @@ local function status()
         return {status = state, ro = true, version = runtime.globals._TARANTOOL, package = 'lycosa', replication = {}, vclock = {}}
     end
     local all = without_nulls(native.decode(native.status(), 1, PLAIN))
+    all.config = import('config'):info('v2')
     all.vclock = setmetatable(all.vclock, runtime.map_mt)
     all.replication = setmetatable(all.replication, runtime.map_mt)
     all.gc, all.replication_anon, all.memory = callable(all.gc), callable(all.replication_anon), callable(memory(all))
@@ -42,9 +43,6 @@ local info = setmetatable({}, {
     __call = status,
     __serialize = status,
     __index = function(_, key)
-        if key == 'config' then
-            return import('config'):info('v2')
-        end
         return (BRIEF[key] and native.brief_status() or status())[key]
     end,
 })

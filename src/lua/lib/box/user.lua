@@ -68,9 +68,9 @@ local HOLDERS = {
 local function object_id(kind, name)
     if not ALLOWED[kind] then
         errors.raise(codes.UNKNOWN_SCHEMA_OBJECT, kind)
-    elseif kind == 'universe' then
+    elseif kind == 'universe' or kind == 'lua_eval' or kind == 'sql' then
         return 0
-    elseif name == nil or name == '' or kind == 'lua_eval' or kind == 'sql' then
+    elseif name == nil or name == '' then
         return ''
     elseif HOLDERS[kind] then
         local members, code = unpack(HOLDERS[kind])
@@ -103,13 +103,26 @@ local function held(key)
     return row and row[5] or 0
 end
 
+-- A row may record which of its bits the option credentials has given. This keeps that record true.
+local function origins_of(row, given, left)
+    local origins = row and row[6] and row[6].origins
+    if origins then
+        origins[''] = bit.bor(origins[''] or 0, given)
+        for origin, bits in pairs(origins) do
+            origins[origin] = bit.band(bits, left) % 2 ^ 32
+        end
+        return {origins = origins}
+    end
+end
+
 local function grant(who, grantee, rights, kind, name, options)
     options = options or {}
     local key, bits, words = parse(grantee, rights, kind, name)
     local before = held(key)
     if bit.band(before, bits) ~= bit.tobit(bits) then
         local grantor = options.grantor and id_of(options.grantor, 'user') or system.euid()
-        system.priv:replace({grantor, grantee, key[2], key[3], bit.bor(before, bits) % 2 ^ 32})
+        local all = bit.bor(before, bits) % 2 ^ 32
+        system.priv:replace({grantor, grantee, key[2], key[3], all, origins_of(system.vpriv:get(key), bits, all) or nil})
     elseif not options.if_not_exists and words.role then
         errors.raise(codes.ROLE_GRANTED, who, words.role)
     elseif not options.if_not_exists then
@@ -125,7 +138,7 @@ local function revoke(who, grantee, rights, kind, name, options)
     if left == 0 then
         system.priv:delete(key)
     elseif row and left ~= row[5] then
-        system.priv:replace({row[1], grantee, key[2], key[3], left})
+        system.priv:replace({row[1], grantee, key[2], key[3], left, origins_of(row, 0, left) or nil})
     elseif not options.if_exists and words.role then
         errors.raise(codes.ROLE_NOT_GRANTED, who, words.role)
     elseif not options.if_exists then

@@ -59,7 +59,7 @@ end
 
 local function tell_roles(event, value)
     for _, role in ipairs(running) do
-        local is_done, failure = pcall(role.module.on_event or function() end, role.cfg, event, value)
+        local is_done, failure = pcall(role.module.on_event or function() end, import('config'), event, value)
         if not is_done then
             native.log(2, ('the on_event of the role %s has failed: %s'):format(role.name, failure))
         end
@@ -136,7 +136,6 @@ end
 local function open_console()
     if get('console.enabled') then
         local path = get('console.socket')
-        import('fio').mktree(import('fio').dirname(path))
         import('console').listen('unix/:' .. (path:find('^[/.]') and '' or './') .. path)
     end
 end
