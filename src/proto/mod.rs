@@ -15,7 +15,6 @@ mod holes;
 mod ids;
 mod inspect;
 mod key;
-#[cfg(feature = "http")]
 mod loose;
 mod meta;
 mod method;
@@ -47,7 +46,6 @@ pub use ids::{
 pub use inspect::check_values;
 #[cfg(feature = "cli")]
 pub use inspect::check_values_of;
-#[cfg(feature = "http")]
 pub use loose::loosely;
 pub use meta::{
     CausalContext, HybridTime, Lead, MemberSet, RowMeta, RowRole, attach_versions, versions_in,
