@@ -61,6 +61,11 @@ impl Rules {
         4 * self.period
     }
 
+    /// A founder that is short of its quorum must still write the grants with which the others join.
+    pub fn is_synchronous_by_default(&self) -> bool {
+        self.mode != ElectionMode::Off && (self.members.len() > 1 || self.quorum == 1)
+    }
+
     pub fn election_quorum(&self) -> usize {
         self.quorum.min(self.members.len())
     }

@@ -191,7 +191,7 @@ impl Data {
         let (now, may_write) =
             (self.env.now(), self.raft.rules.own.is_some() && self.hazard().is_none());
         let mut wakeup = Wakeup::default();
-        self.database.set_synchronous_by_default(self.raft.rules.mode != ElectionMode::Off);
+        self.database.set_synchronous_by_default(self.raft.rules.is_synchronous_by_default());
         self.raft.consensus.set_abstaining(self.gate.is_restored);
         self.allow_for_inline_builds(now);
         self.review_log(now, &mut wakeup);
