@@ -127,9 +127,8 @@ fn the_peers_change_their_password_and_lose_no_link() {
     set.0.iter().for_each(|node| _ = logged_in(node, "repl", "fourth"));
     let as_admin = Vec::from_iter(set.0.iter().map(Server::uri));
     set.0[follower].client().call("box.cfg", json!([{"replication": as_admin}])).unwrap();
-    set.0[follower].wait_for_log("logging in again, as its new user");
     wait_until("a write", || set.leader().client().insert(SPACE, json!([2])).is_ok());
-    assert_eq!(converged(&set.0.each_ref()).len(), 2);
+    assert_eq!((converged(&set.0.each_ref()).len(), ended(&set)), (2, before));
 }
 
 #[test]

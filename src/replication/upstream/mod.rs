@@ -192,14 +192,7 @@ impl StateMachine for Upstream {
     fn handle(&mut self, input: Input, cx: &mut Context) {
         match (input, &mut self.state) {
             (_, State::Closed) => {}
-            (Input::Readdress(address), _) => {
-                // The link would otherwise end, at some later time, with the old user's rights.
-                if std::mem::replace(&mut self.link.address, address).user()
-                    != self.link.address.user()
-                {
-                    self.fail(Code::LOADING.error("logging in again, as its new user").into(), cx)
-                }
-            }
+            (Input::Readdress(address), _) => self.link.address = address,
             (Input::FetchOwnRows { own, lsn }, State::Following(subscription)) => {
                 if subscription.offered().get(own) < lsn {
                     self.fail(stale_subscription(), cx);
