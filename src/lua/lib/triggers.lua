@@ -69,7 +69,9 @@ function List:set(trigger, old, name)
     if self.on_change then
         self.on_change(#self.functions > 0)
     end
-    return trigger
+    if trigger ~= nil then
+        return trigger
+    end
 end
 
 -- Gives the function that a script calls to change the list.

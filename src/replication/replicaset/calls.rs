@@ -38,9 +38,13 @@ impl WaitingCalls {
         }
         let is_synced =
             upstreams.links.has_quorum(Quorum::Configured, cx.config().replication_connect_quorum);
-        let done = self
-            .for_links
-            .extract_if(.., |(_, deadline)| is_synced || cx.timer.has_come(*deadline));
+        // A peer that cannot be reached gives nothing to catch up with.
+        let is_syncing = upstreams
+            .shown()
+            .any(|link| matches!(link.state, LinkState::Sync | LinkState::Loading(_)));
+        let done = self.for_links.extract_if(.., |(_, deadline)| {
+            is_synced || !is_syncing || cx.timer.has_come(*deadline)
+        });
         for (token, _) in Vec::from_iter(done) {
             cx.reply(token, Ok(None));
         }

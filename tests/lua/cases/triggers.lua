@@ -128,3 +128,7 @@ case('a trigger on _space', function()
     box.space._space:on_replace(nil, trigger)
     return names
 end)
+case('removing a trigger gives nothing', function()
+    local s = fresh()
+    return select('#', s:on_replace(nil, s:on_replace(function() end)))
+end)

@@ -92,6 +92,55 @@ fn a_script_starts_its_node_with_old_options_listens_later_and_finds_its_data_ag
 }
 
 #[test]
+fn three_candidates_with_a_fixed_quorum_form_a_set_from_one_script() {
+    let script = "
+        box.cfg{listen = arg[1], replication = {unpack(arg, 3)}, election_mode = 'candidate',
+                replication_synchro_quorum = 2, replication_timeout = 0.5}
+        box.once('first', function()
+            box.schema.user.passwd('admin', arg[2])
+            box.schema.space.create('test', {id = 512}):create_index('primary')
+            box.space.test:insert{1}
+            box.schema.user.grant('guest', 'replication')
+        end)";
+    let mut servers = [(); 3].map(|()| Server::lycosa());
+    let addresses = servers.each_ref().map(|server| server.address.clone());
+    for server in &mut servers {
+        fs::write(server.data_dir().join("init.lua"), script).unwrap();
+        let mut command = lycosa_command();
+        command.args(["lua", "init.lua", &server.address, PASSWORD]).args(&addresses);
+        command.current_dir(server.data_dir());
+        server.spawn_with(command);
+    }
+    for server in &mut servers {
+        server.wait_until_loaded();
+        wait_until("the first row", || {
+            server.client().eval("return box.space.test and box.space.test:len()") == 1
+        });
+    }
+}
+
+#[test]
+fn box_cfg_returns_once_a_link_has_stopped_and_shows_its_one_address_as_a_list() {
+    let master = Server::lycosa().with_space();
+    let mut replica = Server::lycosa().following(&[&master]).started();
+    replica.wait_until_writable();
+    replica.put(json!([1]));
+    replica.stop();
+    master.client().insert(SPACE, json!([1])).unwrap();
+    let script = format!(
+        "box.cfg{{replication = '{}', replication_connect_timeout = 3600}}
+         box.cfg{{force_recovery = true, wal_cleanup_delay = 0}}
+         print(box.info.status, box.info.replication[1].upstream.status, #box.cfg.replication)
+         os.exit()",
+        master.uri()
+    );
+    let (_, output, log) =
+        run_in(&replica.data_dir(), lycosa_command().args(["lua", "-e", &script]));
+    assert_eq!(output, "orphan\tstopped\t1\n", "{log}");
+    assert_has(log, "box.cfg has force_recovery, which lycosa reads only at its start");
+}
+
+#[test]
 fn a_migration_that_has_failed_is_named_at_each_later_start() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("app")).unwrap();
@@ -151,7 +200,9 @@ fn an_apps_own_box_cfg_changes_live_options_and_leaves_the_rest_to_the_node() {
 
 #[test]
 fn a_script_that_has_set_a_quorum_is_an_orphan_until_its_new_list_meets_that() {
-    let server = Server::lycosa().with_app("box.cfg{replication_connect_timeout = 0.01}").started();
+    let server = Server::lycosa()
+        .with_app("box.cfg{replication_connect_timeout = 0.01, replication_sync_timeout = 3600}")
+        .started();
     let (mut client, absent) = (server.client(), unused_address());
     let mut status_after =
         |options: String| client.eval(&format!("box.cfg{{{options}}} return box.info.status"));

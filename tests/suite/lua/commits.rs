@@ -1,5 +1,8 @@
 //! Nothing that a script sends leaves before all that it may show has committed.
 
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+
 use super::*;
 use crate::support::client::{EVAL, PING, WATCH};
 use crate::support::trio::{ASYNC_SPACE, Pending, Trio};
@@ -80,6 +83,27 @@ fn neither_an_event_nor_a_reply_shows_a_write_that_has_failed_by_way_of_a_variab
     watcher.queue(WATCH, json!({"87": "row"}));
     assert_eq!(watcher.receive().unwrap().body, json!({"87": "row"}));
     assert_eq!(server.tuples(), [json!([1])]);
+}
+
+#[test]
+fn a_console_gets_the_error_for_an_answer_that_was_undone_and_goes_on() {
+    let server = Server::lycosa().with_app("").started();
+    let path = server.data_dir().join("console.sock");
+    server.client().eval(&format!(
+        "box.schema.space.create('doomed', {{is_sync = true}}):create_index('primary')
+         box.ctl.promote()
+         box.cfg{{replication_synchro_quorum = 2, replication_synchro_timeout = 0.05}}
+         require('console').listen({path:?})"
+    ));
+    let mut console = UnixStream::connect(path).unwrap();
+    let statements =
+        "s = box.space.doomed require('fiber').create(pcall, s.insert, s, {1}) return s:len()
+                      s:len()
+                      \\quit\n";
+    console.write_all(statements.as_bytes()).unwrap();
+    let answers = io::read_to_string(console).unwrap();
+    assert_has(&answers, "- error: A rollback for a synchronous transaction");
+    assert!(answers.contains("- 0\n") && !answers.contains("- 1\n"), "{answers}");
 }
 
 #[test]

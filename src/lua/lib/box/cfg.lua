@@ -4,8 +4,11 @@ local native, import = ...
 local runtime = import('runtime')
 local errors = import('box/error')
 local ctl = import('box/ctl')
+local fiber = import('fiber')
 local log = import('log')
 local codes = errors.codes
+
+local LINK_CHECK_SECONDS = 0.1
 
 -- Each old name has its new one, and perhaps a conversion.
 local OLD_NAMES = {
@@ -24,6 +27,8 @@ local OLD_NAMES = {
 -- These are for the process, and have effect only if the script has that to itself.
 local LOG_OPTIONS = {log = 'log', log_level = 'level', log_format = 'format', log_modules = 'modules'}
 local PLACES = {work_dir = true, memtx_dir = true, wal_dir = true, pid_file = true, username = true}
+-- Tarantool lets a script set these later too, so that is no error.
+local READ_AT_START = {force_recovery = true, wal_cleanup_delay = true}
 -- Scripts read these, though the node has no such options.
 local SHOWN = {memtx_use_mvcc_engine = false, too_long_threshold = 0.5, background = false, txn_isolation = 'best-effort'}
 
@@ -63,6 +68,10 @@ function cfg.refresh()
         if shown_then[name] == nil or is_same(shown_then[name][1], shown[name]) then
             values[name] = value
         end
+    end
+    -- Scripts index the list, even if they have given one address.
+    if type(values.replication) == 'string' or type(values.replication) == 'number' then
+        values.replication = values.replication ~= '' and {tostring(values.replication)} or nil
     end
     values.log_level = log.cfg.level
 end
@@ -154,10 +163,25 @@ function cfg.remove_pid_file()
     end
 end
 
--- A script writes right after box.cfg, so that waits for the peers as Tarantool's does.
+local function has_link(status, other_status)
+    for _, member in pairs(runtime.globals.box.info.replication) do
+        if member.upstream and (member.upstream.status == status or member.upstream.status == other_status) then
+            return true
+        end
+    end
+    return false
+end
+
+-- A script writes right after box.cfg, so that waits for the peers as Tarantool's does. A link that has stopped waits
+-- for an operator, who may need the rest of the script.
 local function await_peers()
-    local timeout = (values.replication_connect_timeout or 0) + (values.replication_sync_timeout or 0)
-    ctl.await(function(status) return status.status ~= 'orphan' end, timeout)
+    local connected_by = fiber.clock() + (values.replication_connect_timeout or 0)
+    local synced_by = connected_by + (values.replication_sync_timeout or 0)
+    while not ctl.await(function(status) return status.status ~= 'orphan' end, LINK_CHECK_SECONDS) do
+        if has_link('stopped', 'diverged') or fiber.clock() >= (has_link('sync', 'loading') and synced_by or connected_by) then
+            return
+        end
+    end
 end
 
 -- TT_LISTEN and its kin give what the first box.cfg leaves out.
@@ -201,6 +225,9 @@ local function change(options)
             errors.raise(codes.CFG, name, 'should be of type boolean')
         elseif is_same(value, values[name]) or value == nil and values[name] == nil then
             own[name] = nil
+        elseif READ_AT_START[name] and runtime.is_trusted then
+            own[name], options[name] = nil, nil
+            report({name}, 'lycosa reads only at its start')
         elseif is_fixed and is_command or (is_fixed or LOG_OPTIONS[name]) and not runtime.is_trusted then
             errors.raise(codes.RELOAD_CFG, name)
         elseif is_fixed or LOG_OPTIONS[name] and not is_command then

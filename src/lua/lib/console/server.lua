@@ -30,11 +30,20 @@ local function read_statement(client)
     end
 end
 
+-- An answer waits for the writes that it may show, and gives way to the error if they are undone.
+local function answer(client, text)
+    local has_committed, outcome = pcall(client.write, client, text)
+    if has_committed then
+        return outcome
+    end
+    return client:write(evaluate.show(false, outcome))
+end
+
 local function converse(client, settings)
     client:write(GREETING)
     while settings.is_running do
         local statement = read_statement(client)
-        if not statement or not client:write(evaluate.run(statement)) then
+        if not statement or not answer(client, evaluate.run(statement)) then
             return
         end
         -- Statements that have come together do not share one slice.
