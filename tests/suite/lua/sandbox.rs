@@ -84,5 +84,5 @@ fn a_script_opens_the_host_and_an_options_password_stays_hidden() {
         ),
         4
     );
-    assert_eq!(client.eval("return box.cfg.replication"), format!("admin@{}", master.address));
+    assert_eq!(client.eval("return box.cfg.replication[1]"), format!("admin@{}", master.address));
 }
