@@ -13,7 +13,7 @@ use super::failure::Result;
 use super::fibers::{Body, Ended, Fiber, Session};
 use super::vm::{Lua, Slot, Value};
 use super::{CURRENT, Exit, Runtime};
-use crate::proto::msgpack::{self, EMPTY_ARRAY, Reader};
+use crate::proto::msgpack::{self, EMPTY_ARRAY, Encode, Reader};
 use crate::proto::{self, Kind, SpaceId};
 use crate::storage::schema::Account;
 use crate::storage::{Atomic, FunctionCall, RowChange, Verdict, Watch};
@@ -25,6 +25,8 @@ use crate::txn::scripts::{
 
 /// Clients and peers wait at most this long for the script to install its procedures and triggers.
 const START_GRACE: Duration = Duration::from_secs(3);
+/// A call's results take the place of its arguments, and mostly find room there.
+const TYPICAL_RESULT_SIZE: usize = 128;
 
 /// How far the operator's script has come.
 #[derive(Default)]
@@ -167,7 +169,8 @@ fn body_of(call: &ScriptCall) -> impl Body + use<> {
     };
     let takes_errors =
         !matches!(call.task.recipient(), Some(Recipient::Client { takes_errors: false, .. }));
-    let (mut buffer, len) = ([code, call.arguments].concat(), code.len());
+    let (mut buffer, len) = (Vec::with_capacity(TYPICAL_RESULT_SIZE), code.len());
+    buffer.raw(code).raw(call.arguments);
     move |runtime: &Runtime, lua: &mut Lua| {
         let function = runtime.push_hook(lua, hook)?;
         lua.push_str(&buffer[..len]);

@@ -18,6 +18,9 @@ use super::tree::{Sought, Tree};
 use super::tuple::Tuple;
 use crate::proto::{Dml, Lsn, ReplicaId, SequenceId, SpaceId, Timestamp};
 
+/// By its commit, a change's tuples may have left the cache. They are fetched so many changes ahead.
+const LOOK_AHEAD: usize = 8;
+
 pub enum Change {
     Tuple {
         space: SpaceId,
@@ -47,6 +50,14 @@ pub enum Change {
 }
 
 impl Change {
+    /// Its tuples have their counts and their lengths in their first bytes.
+    #[inline]
+    fn prefetch(&self) {
+        if let Self::Tuple { old, new, .. } = self {
+            old.iter().chain(new).for_each(Tuple::prefetch_header);
+        }
+    }
+
     #[inline]
     fn displaced_size(&self) -> usize {
         if let Self::Tuple { old: Some(old), .. } = self { old.bytes().len() } else { 0 }
@@ -217,7 +228,9 @@ impl Pending {
         if len >= self.shadowed {
             self.forget_shadows();
         }
-        for mut change in self.changes.drain(..len) {
+        for _ in 0..len {
+            let Some(mut change) = self.changes.pop_front() else { break };
+            self.changes.get(LOOK_AHEAD).inspect(|later| later.prefetch());
             if self.shadowed > 0 {
                 self.shadowed -= 1;
                 if let Change::Tuple { space, old, new } = &change

@@ -4,12 +4,14 @@ use std::cell::RefCell;
 
 use super::evacuation::Evacuation;
 use super::slabs::{Class, Slot};
+use crate::storage::prefetch;
 
 /// The most bytes that a thread stocks of one class: what a batch of writes frees, and the next takes.
 const MAX_FREE: usize = 256 << 10;
 /// How many slots are fetched at a time. A thread that only frees keeps no more than this, since
 /// each may be all that keeps a slab from going back.
 const HANDFUL: usize = 64;
+const MAX_PREFETCHED: usize = 128;
 
 #[derive(Default)]
 struct FreeList {
@@ -67,7 +69,12 @@ pub fn allocate(class: Class) -> Slot {
         if free_list.slots.is_empty() {
             class.take(HANDFUL, &mut free_list.slots);
         }
-        free_list.slots.pop().expect("a class gives at least one slot")
+        let slot = free_list.slots.pop().expect("a class gives at least one slot");
+        // A slot has mostly left the cache since it was freed.
+        if let Some(next) = free_list.slots.last() {
+            prefetch::bytes(next.as_ptr(), class.size().min(MAX_PREFETCHED) + 1);
+        }
+        slot
     })
 }
 

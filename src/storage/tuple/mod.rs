@@ -57,6 +57,11 @@ impl Tuple {
         self.identity() == other.identity()
     }
 
+    #[inline]
+    pub fn prefetch_header(&self) {
+        super::prefetch::bytes(self.0.as_ptr(), 1);
+    }
+
     /// Whether anybody else holds it.
     #[inline]
     pub fn is_shared(&self) -> bool {

@@ -4,6 +4,7 @@ mod compute;
 mod dialect;
 mod draft;
 mod fields;
+mod flat;
 mod parse;
 
 use super::format::Format;
@@ -40,6 +41,9 @@ impl Program<'_> {
         (on_failure, dialect): (OnFailure, Dialect),
         is_bounded: bool,
     ) -> Result<Updated> {
+        if let Some(tuple) = flat::run(&self.operations, tuple) {
+            return Ok(Updated { tuple, is_portable: true });
+        }
         let mut draft = Draft::new(tuple, dialect, on_failure, is_bounded);
         let mut is_harmless = true;
         for (number, operation) in self.operations.iter().enumerate() {

@@ -1,5 +1,7 @@
 //! Reading a list of update operations, and the errors that name one.
 
+use smallvec::SmallVec;
+
 use crate::proto::msgpack::{self, EXT_DECIMAL, Reader, Token};
 use crate::proto::{Code, Decimal, Error, Operations, Result};
 use crate::storage::field::Number;
@@ -10,7 +12,7 @@ const MAX_OPERATIONS: u32 = 4000;
 
 /// A list of operations whose syntax, field names and argument types are known to be right.
 pub struct Program<'a> {
-    pub(super) operations: Vec<Operation<'a>>,
+    pub(super) operations: SmallVec<[Operation<'a>; 2]>,
 }
 
 #[derive(Clone, Copy)]
@@ -43,19 +45,16 @@ pub(super) enum Action<'a> {
 }
 
 impl<'a> Program<'a> {
+    #[inline]
     pub fn parse(operations: &'a Operations, format: &Format) -> Result<Self> {
         if Reader::new(&operations.list).array()? > MAX_OPERATIONS {
             return Err(Code::ILLEGAL_PARAMS.error("too many operations for update"));
         }
-        let parse = |(ordinal, bytes)| {
-            Operation::parse(ordinal, bytes, operations.index_base.into(), format)
-        };
-        Ok(Self {
-            operations: (1..)
-                .zip(msgpack::items(&operations.list))
-                .map(parse)
-                .collect::<Result<_>>()?,
-        })
+        let (mut parsed, base) = (SmallVec::new(), operations.index_base.into());
+        for (ordinal, bytes) in (1..).zip(msgpack::items(&operations.list)) {
+            parsed.push(Operation::parse(ordinal, bytes, base, format)?);
+        }
+        Ok(Self { operations: parsed })
     }
 }
 
