@@ -17,9 +17,8 @@ use crate::typed::{ErrorKind, Result};
 
 const APPLICATION: &str = include_str!("check.lua");
 /// Each has the view through which a user sees its own part, if there is one.
-const SYSTEM_SPACES: [(&str, &str); 6] = [
+const SYSTEM_SPACES: [(&str, &str); 5] = [
     ("_space", "_vspace"),
-    ("_index", "_vindex"),
     ("_func", "_vfunc"),
     ("_trigger", "_trigger"),
     ("_fk_constraint", "_fk_constraint"),
@@ -45,18 +44,6 @@ fn obstacles_in(definitions: &Definitions) -> Vec<String> {
         |id: &Json| names.get(&id.as_u64()).map_or_else(|| id.to_string(), ToString::to_string);
     let views = rows("_space").filter(|row| row[5]["view"] == true);
     let views = views.map(|row| format!("the space {} is an SQL view; drop it", row[2]));
-    let indexes = rows("_index").filter_map(|row| {
-        let kind = match &*row[3].as_str()?.to_ascii_uppercase() {
-            _ if row[4]["func"].as_u64().is_some_and(|id| id > 0) => "functional".into(),
-            kind @ ("BITSET" | "RTREE") => kind.to_owned(),
-            _ => return None,
-        };
-        Some(format!(
-            "the {kind} index {} of the space {} cannot be queried; use a TREE index",
-            row[2],
-            space(&row[0])
-        ))
-    });
     let functions = rows("_func").filter_map(|row| match &*row[4].as_str()?.to_ascii_uppercase() {
         "C" => Some(format!(
             "the function {} is in C; write it in Lua, or in Rust as a procedure",
@@ -71,7 +58,7 @@ fn obstacles_in(definitions: &Definitions) -> Vec<String> {
     let keys = rows("_fk_constraint").map(|row| (&row[0], &row[1]));
     let constraints = keys.chain(rows("_ck_constraint").map(|row| (&row[1], &row[0])));
     let constraints = constraints.map(|(name, id)| format!("the constraint {name} of the space {} is in SQL, and is not enforced; define it in the space's format", space(id)));
-    views.chain(indexes).chain(functions).chain(triggers).chain(constraints).collect()
+    views.chain(functions).chain(triggers).chain(constraints).collect()
 }
 
 impl Findings {

@@ -57,7 +57,7 @@ impl Definitions {
             let shape = own.first().map_or(shape.clone(), |primary| shape.keyed_by(primary));
             let own = own.iter().filter_map(|tuple| IndexDef::parse(tuple, &def, collation).ok());
             let indexes = own
-                .filter(|index| index.unsupported.is_none())
+                .filter(|index| !index.is_special())
                 .map(|index| Index::empty(Arc::new(index), &[]));
             Some((def.name.clone(), Space { def: def.clone(), shape, indexes: indexes.collect() }))
         };

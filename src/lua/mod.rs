@@ -10,6 +10,7 @@ mod codec;
 mod failure;
 mod fibers;
 mod host;
+mod keys;
 mod lent;
 mod library;
 mod natives;
@@ -37,6 +38,7 @@ use vm::{Lua, Ref, SharedStack, Slot, Vm};
 #[cfg(feature = "cli")]
 pub use host::{Command, Completer, Input, OpenTerminal, Step, Terminal};
 pub use host::{Exit, Host, Invocation, LogSettings, Setup};
+pub use keys::serve_indexes;
 pub use library::MISSING_MODULES;
 
 type Channel<T> = (Sender<T>, Receiver<T>);

@@ -116,6 +116,9 @@ impl Code {
     pub const VIEW_MISSING_SQL: Self = Self(163);
     pub const DROP_COLLATION: Self = Self(173);
     pub const MULTIKEY_INDEX_MISMATCH: Self = Self(194);
+    pub const FUNC_INDEX_FUNC: Self = Self(198);
+    pub const FUNC_INDEX_FORMAT: Self = Self(199);
+    pub const FUNC_INDEX_PARTS: Self = Self(200);
     pub const NO_SUCH_FIELD_NAME: Self = Self(201);
     pub const REPLICA_NOT_ANON: Self = Self(207);
     pub const UNCOMMITTED_FOREIGN_SYNC_TXNS: Self = Self(214);

@@ -108,8 +108,7 @@ pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effec
         }
         (Engine::Inert, Source::Log(_)) => return Ok(Effect::default()),
         (Engine::Inert, _) => return Err(Error::unsupported(format_args!("writes to '{name}'"))),
-        (_, Source::Client(_)) => space.unenforced_rule().map_or(Ok(()), Err)?,
-        (_, Source::Log(_)) => {}
+        _ => {}
     }
     match write {
         Write::Insert { tuple } => {
@@ -139,7 +138,7 @@ pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effec
 fn admit(space: &Space, tuple: &[u8], source: Source) -> Result<Tuple> {
     space.format.check(tuple)?;
     if source.is_client() {
-        space.check_rectangles(tuple)?;
+        space.check_special(tuple)?;
     }
     if let Some(peer) = source.oldest_peer(space) {
         portability::check_tuple(peer, space, tuple)?;
@@ -170,7 +169,7 @@ fn put(
 fn find_for(space: &Space, index: IndexId, key: &[u8], source: Source) -> Result<Option<Tuple>> {
     match find(space, index, key)? {
         None if source.meets_twins(space) => {
-            Ok(space.index(index)?.twin_of(key, &|_| false).cloned())
+            Ok(space.index(index).ok().and_then(|index| index.twin_of(key, &|_| false)).cloned())
         }
         found => Ok(found),
     }
@@ -183,7 +182,10 @@ fn is_loggable(space: &Space, index: IndexId, key: &[u8], source: Source) -> boo
 }
 
 pub fn find(space: &Space, index: IndexId, key: &[u8]) -> Result<Option<Tuple>> {
-    let index = space.index(index)?;
+    let Some(position) = space.position_of(index) else {
+        return Ok(space.find_special(space.special_index(index)?, key)?.cloned());
+    };
+    let index = &space.indexes()[position];
     Ok(index.get(&index.order.exact(key)?).cloned())
 }
 

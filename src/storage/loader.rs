@@ -7,7 +7,7 @@ use super::catalog::{Catalog, Selection};
 use super::database::Database;
 use super::ddl;
 use super::read_view::ConsensusMeta;
-use super::schema::{IndexDef, SpaceDef, bootstrap, integer, system};
+use super::schema::{FunctionId, IndexDef, SpaceDef, bootstrap, integer, system};
 use super::space::Space;
 use super::tuple::Tuple;
 use super::versions::Image;
@@ -145,11 +145,15 @@ impl Loader {
         let collations = self.tuples.get(&system::COLLATION).cloned().unwrap_or_default();
         let collation =
             |id: u32| collations.iter().find(|tuple| tuple.field(0) == Token::Uint(id.into()));
+        let functions = self.tuples.get(&system::FUNC).cloned().unwrap_or_default();
+        let function =
+            |FunctionId(id)| functions.iter().find(|it| it.field(0) == Token::Uint(id.into()));
         for tuple in self.tuples.get(&system::SPACE).cloned().unwrap_or_default() {
             let def = Arc::new(SpaceDef::parse(&tuple)?);
             let indexes = index_tuples.remove(&def.id).unwrap_or_default();
-            let indexes =
-                indexes.iter().map(|tuple| IndexDef::parse(tuple, &def, collation).map(Arc::new));
+            let indexes = indexes.iter().map(|tuple| {
+                Ok(IndexDef::parse(tuple, &def, collation)?.with_function(function).into())
+            });
             let tuples = self.tuples.remove(&def.id).unwrap_or_default();
             let space = Space::build(def.clone(), indexes.collect::<Result<_>>()?, tuples)
                 .map_err(|Error { code, message, .. }| {

@@ -32,6 +32,7 @@ mod select;
 pub mod serial;
 mod shape;
 mod space;
+mod special;
 mod tree;
 mod tuple;
 mod update;
@@ -65,4 +66,6 @@ pub use tuple::{Evacuation, Fragmentation, Tuple, flush_free_lists, slab_memory}
 pub use update::{Author, Dialect, OnFailure};
 pub use warm::{Touch, WARM_BATCH};
 #[cfg(feature = "lua")]
-pub use {database::Ending, dml::updated, format::Format};
+pub use {
+    database::Ending, dml::updated, format::Format, special::KeyFunction, special::set_evaluator,
+};

@@ -4,6 +4,7 @@
 //! index together with a *shadow*: the tuples that pending changes displaced, less those that they
 //! added. Shadows are built when a reader first needs them; a load of pure writes pays nothing.
 
+use std::cell::OnceCell;
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 
@@ -94,6 +95,8 @@ pub struct Shadow {
     added: HashSet<usize>,
     /// One tree for each index, where equal keys are told apart by identity.
     displaced: Vec<Tree<Tuple>>,
+    /// A special index cannot be merged with another. So its reader gets a copy of the space with the changes undone.
+    settled: OnceCell<Space>,
 }
 
 impl Shadow {
@@ -121,6 +124,9 @@ impl Shadow {
     }
 
     fn remove(&mut self, space: &Space, old: Option<&Tuple>, new: Option<&Tuple>) {
+        if let Some(settled) = self.settled.get_mut() {
+            settled.repeat(old, new);
+        }
         if let Some(new) = new {
             _ = self.added.remove(&new.identity());
         }
@@ -151,16 +157,23 @@ impl Sought<Tuple> for Same<'_> {
 /// What a reader scans.
 pub struct Visible<'a> {
     pub catalog: &'a Catalog,
-    shadows: Option<&'a HashMap<SpaceId, Shadow>>,
+    pending: Option<&'a Pending>,
 }
 
 impl<'a> Visible<'a> {
     pub fn all_of(catalog: &'a Catalog) -> Self {
-        Self { catalog, shadows: None }
+        Self { catalog, pending: None }
     }
 
     pub fn shadow(&self, space: SpaceId) -> Option<&'a Shadow> {
-        self.shadows?.get(&space)
+        self.pending?.shadows.get(&space)
+    }
+
+    pub fn without_pending(&self, space: &'a Space) -> &'a Space {
+        match self.pending.zip(self.shadow(space.def.id)) {
+            Some((pending, shadow)) => shadow.settled.get_or_init(|| pending.undone_in(space)),
+            None => space,
+        }
     }
 }
 
@@ -277,7 +290,12 @@ impl Pending {
         if self.schema_changes > 0 {
             return self.without(catalog).find_named(name).cloned();
         }
-        let mut settled = catalog.find_named(name)?.clone();
+        Some(self.undone_in(catalog.find_named(name)?))
+    }
+
+    /// No schema change may be pending.
+    fn undone_in(&self, space: &Space) -> Space {
+        let mut settled = space.clone();
         for change in self.changes.iter().rev() {
             if let Change::Tuple { space, old, new } = change
                 && *space == settled.def.id
@@ -285,7 +303,7 @@ impl Pending {
                 settled.exchange(new.as_ref(), old.as_ref());
             }
         }
-        Some(settled)
+        settled
     }
 
     /// Undoes the changes from `count` on, newest first.
@@ -318,7 +336,7 @@ impl Pending {
             }
         }
         self.shadowed = self.changes.len();
-        Visible { catalog, shadows: Some(&self.shadows) }
+        Visible { catalog, pending: Some(self) }
     }
 
     fn forget_shadows(&mut self) {

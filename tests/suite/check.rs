@@ -6,6 +6,7 @@ use crate::operations::{fail, lycosa_with, succeed};
 use crate::support::server::Program;
 use crate::support::*;
 
+/// The index is none.
 const OBSTACLES: &str = "
     box.schema.func.create('fast.add', {language = 'C'})
     box.schema.space.create('places'):create_index('primary')
@@ -28,14 +29,13 @@ fn a_directory_shows_its_obstacles_whether_its_node_runs_or_not() {
     let directory = server.data_dir().display().to_string();
     assert_finds(&[&directory], &[]);
     server.client().eval(OBSTACLES);
-    let expected =
-        ["the function \"fast.add\" is in C", "the RTREE index \"near\" of the space \"places\""];
+    let expected = ["the function \"fast.add\" is in C"];
     assert_finds(&[&directory], &expected);
     server.stop();
     assert_finds(&[&directory], &expected);
     assert_finds(
         &[&directory, "--memtx-memory", "1000"],
-        &[expected[0], expected[1], "memtx_memory would be 1000"],
+        &[expected[0], "memtx_memory would be 1000"],
     );
 }
 
@@ -54,7 +54,6 @@ fn a_live_tarantool_is_checked_and_keeps_the_writes_unless_forced(binary: OsStri
     ));
     let expected = [
         "is in C",
-        "RTREE",
         "requires the module 'csv'",
         "\"v\" is an SQL view",
         "has run SQL",

@@ -177,12 +177,10 @@ fn guest_has_no_rights_until_it_is_granted_some() {
 fn what_is_not_supported_is_refused_by_name() {
     let server = Server::lycosa().with_space();
     let mut client = server.client();
-    client.insert(288, json!([SPACE, 1, "r", "rtree", {"unique": false}, [[1, "array"]]])).unwrap();
     for (outcome, what) in [
         (client.try_eval("return box.execute('SELECT 1')"), "SQL"),
         (client.request(11, json!({"64": "SELECT 1"})), "SQL"),
         (client.insert(280, json!([600, 1, "v", "vinyl", 0, {}, []])), "vinyl"),
-        (client.request(SELECT, select_body(SPACE, 1, 2, json!([]))), "RTREE"),
     ] {
         let (code, message) = outcome.unwrap_err();
         assert_eq!(code, 5);

@@ -54,6 +54,7 @@ mod retention;
 mod rights;
 mod scenarios;
 mod sharding;
+mod special_indexes;
 mod standby;
 mod strangers;
 mod support;

@@ -513,15 +513,9 @@ fn every_kind_of_index_and_engine_replicates_and_survives_a_restart(tarantool: P
     replica.snapshot();
     replica.restart();
     assert_same(&master, &replica);
-    for index in ["func", "point", "bits"] {
-        assert_eq!(
-            replica
-                .client()
-                .call(&format!("box.space.kinds_followed.index.{index}:select"), json!([]))
-                .unwrap_err()
-                .0,
-            5
-        );
+    for (index, key) in [("func", json!("W")), ("point", json!([1, 2])), ("bits", json!(1))] {
+        let count = format!("box.space.kinds_followed.index.{index}:count");
+        assert_eq!(replica.client().call(&count, json!([key])), Ok(json!(1)));
     }
     assert_eq!(
         replica.client().call("box.space.kinds_joined.index.tags:count", json!([1.75])),

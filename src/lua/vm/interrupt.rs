@@ -99,6 +99,11 @@ impl Interrupts {
         Ok(Self { shared, thread: Some(thread) })
     }
 
+    /// Of a thread's runtimes, this one's is about to run.
+    pub fn make_current(&self) {
+        SHARED.set(Some(self.shared.clone()));
+    }
+
     pub(super) fn stop(&mut self) {
         self.shared.is_stopping.store(true, Relaxed);
         if let Some(thread) = self.thread.take() {

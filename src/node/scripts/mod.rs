@@ -16,8 +16,9 @@ use crate::typed::Hooks;
 
 pub type Script = Option<Invocation>;
 
-/// A wrong path is found here, before the node spends its time on loading.
+/// This comes before the node loads, which needs the functions of indexes. A wrong path then costs no time either.
 pub fn script_of(config: &Config, hooks: &mut Hooks) -> Result<Script, Cause> {
+    crate::lua::serve_indexes();
     let invalid = |problem| ConfigError::Invalid { name: "app".into(), problem };
     let follows_file = config.cluster.as_ref().is_some_and(|cluster| cluster.has_code());
     let invocation = Invocation { follows_file, ..Invocation::default() };

@@ -230,8 +230,12 @@ fn describe(space: &Space, header: &Header, write: &Write, dialect: Dialect) -> 
             (effect.old, effect.new?)
         }
     };
-    let (index, local) = space.indexes().iter().find_map(|index| {
+    let found = space.indexes().iter().find_map(|index| {
         Some((index.def.name.clone(), index.clone().replace(replaced.as_ref(), &remote).err()?))
+    });
+    let (index, local) = found.or_else(|| {
+        let (index, local) = space.special_collision(replaced.as_ref(), &remote)?;
+        Some((index.name.clone(), local.clone()))
     })?;
     Some(Conflict::new(ConflictKind::Duplicate, space, index, [local, remote], header))
 }

@@ -103,10 +103,13 @@ pub fn check_unreferenced(
 /// Says what keeps a function from being dropped or changed.
 pub fn user_of_function(id: FunctionId, catalog: &Catalog) -> Option<&'static str> {
     catalog.spaces().find_map(|space| match &*space.def {
-        def if def.constraints.iter().any(|it| it.function == id) => Some("constraint"),
-        def if def.default_functions.iter().any(|it| it.function == id) => {
-            Some("field default value")
+        def if def.constraints.iter().any(|it| it.function == id) => {
+            Some("is referenced by constraint")
         }
+        def if def.default_functions.iter().any(|it| it.function == id) => {
+            Some("is referenced by field default value")
+        }
+        _ if space.index_defs().iter().any(|it| it.function == Some(id)) => Some("has references"),
         _ => None,
     })
 }

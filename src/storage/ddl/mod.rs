@@ -189,7 +189,11 @@ impl SystemChange<'_> {
             .map(|tuple| {
                 IndexDef::read(tuple, &space.def, self.strictness(), |id| catalog.collation(id))
             })
-            .transpose()?;
+            .transpose()?
+            .map(|def| def.with_function(|id| catalog.function(id)));
+        if let Some(def) = def.as_ref().filter(|_| self.client.is_some()) {
+            def.check_function(|id| catalog.function(id))?;
+        }
         if self.client.is_some()
             && def.is_none()
             && id == IndexId::PRIMARY

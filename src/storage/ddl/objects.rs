@@ -79,9 +79,8 @@ impl SystemChange<'_> {
                 if let Some(user) =
                     self.old.and_then(|_| constraints::user_of_function(FunctionId(id), catalog))
                 {
-                    return Err(Code::DROP_FUNCTION.error(format!(
-                        "Can't drop function {id}: function is referenced by {user}"
-                    )));
+                    return Err(Code::DROP_FUNCTION
+                        .error(format!("Can't drop function {id}: function {user}")));
                 }
                 let is_known = |language: &[u8]| {
                     [&b"LUA"[..], b"C", b"SQL_EXPR"]

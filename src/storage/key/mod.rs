@@ -13,7 +13,7 @@ use super::path::{self, Step};
 use super::schema::Collation;
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
-use crate::proto::{Code, Result};
+use crate::proto::{Code, Error, Result};
 
 pub use identity::KeyId;
 pub use sought::{Like, Probe};
@@ -437,11 +437,14 @@ impl KeyDef {
         self.checked(array, true)
     }
 
+    pub fn not_unique() -> Error {
+        Code::MORE_THAN_ONE_TUPLE.error("Get() doesn't support partial keys and non-unique indexes")
+    }
+
     /// Checks a key that must name one tuple.
     pub fn exact<'a>(&self, array: &'a [u8]) -> Result<Key<'a>> {
         if !self.is_unique {
-            return Err(Code::MORE_THAN_ONE_TUPLE
-                .error("Get() doesn't support partial keys and non-unique indexes"));
+            return Err(Self::not_unique());
         }
         let (expected, got) = (self.own_len, Reader::new(array).array()? as usize);
         if got != expected {

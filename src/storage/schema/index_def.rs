@@ -7,7 +7,9 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::options::{Known, NullableAction, Value};
-use super::{Collation, Options, SpaceDef, Strictness, ensure, identifier, is_too_long};
+use super::{
+    Collation, FunctionId, Options, SpaceDef, Strictness, ensure, identifier, is_too_long,
+};
 use crate::proto::msgpack::{self, Encode, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 use crate::storage::field::FieldType;
@@ -18,6 +20,7 @@ use crate::storage::tuple::Tuple;
 const MAX_ID: IndexId = IndexId(127);
 const MAX_PARTS: u32 = 255;
 const MAX_FIELD: u32 = i16::MAX as u32;
+pub const MAX_DIMENSION: usize = 20;
 
 const INDEX_OPTIONS: &Known = &[
     ("unique", Value::Flag),
@@ -68,12 +71,45 @@ pub struct IndexDef {
     pub parts: Vec<Part>,
     /// One for each part.
     actions: Vec<NullableAction>,
-    /// Its parts are of what a Lua function returns, not of the tuple.
-    pub is_functional: bool,
-    /// Only an RTREE index has this.
-    pub dimension: u32,
-    /// What keeps lycosa from building this index. Never set for a primary one.
-    pub unsupported: Option<&'static str>,
+    /// The parts are of what this returns, and not of the tuple.
+    pub function: Option<FunctionId>,
+    /// It is `None` unless that function has been [found](Self::with_function), and is fit for an index.
+    pub key_source: Option<KeySource>,
+    /// Only an RTREE index has these two.
+    pub dimension: usize,
+    pub distance: Distance,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Distance {
+    Euclid,
+    Manhattan,
+}
+
+/// The Lua code of a functional index.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct KeySource {
+    pub name: String,
+    pub body: String,
+    pub is_sandboxed: bool,
+    pub is_multikey: bool,
+}
+
+impl KeySource {
+    /// `row` is of `_func`.
+    fn read(row: &Tuple) -> Option<Self> {
+        let field = |number| msgpack::seek(row.bytes(), number);
+        let [name, language, body] = [2, 4, 5].map(|number| field(number)?.text().ok());
+        let [is_pure, is_sandboxed] = [11, 12].map(|flag| row.field(flag) == Token::Bool(true));
+        let options = Options::read(&mut field(15)?).ok()?;
+        Some(Self {
+            name: name?.into(),
+            body: body.filter(|body| !body.is_empty())?.into(),
+            is_sandboxed,
+            is_multikey: options.flag("is_multikey") == Ok(Some(true)),
+        })
+        .filter(|_| is_pure && language.is_some_and(|it| it.eq_ignore_ascii_case("lua")))
+    }
 }
 
 impl IndexDef {
@@ -116,7 +152,8 @@ impl IndexDef {
         let (parts, count) = (reader.rest(), reader.array()?);
         ensure(count > 0, || invalid(&name, space, "part count must be positive"))?;
         ensure(count <= MAX_PARTS, || invalid(&name, space, "too many key parts"))?;
-        let is_functional = options.number("func").map_err(wrong)?.is_some_and(|id| id != 0);
+        let function = options.number("func").map_err(wrong)?.filter(|id| *id != 0);
+        let distance = options.text("distance").ok().flatten().unwrap_or_default();
         let def = Self {
             id,
             name,
@@ -126,17 +163,16 @@ impl IndexDef {
                 .map(|part| Options::read(&mut Reader::new(part)).unwrap_or(Options::NONE).action())
                 .collect(),
             parts: read_parts(&mut reader, (count, kind), strictness, collation)?,
-            is_functional,
-            dimension: options.float("dimension").map_or(2, |dimension| dimension as u32),
-            unsupported: match kind {
-                _ if is_functional => Some("functional indexes"),
-                Some(IndexKind::Bitset) => Some("BITSET indexes"),
-                Some(IndexKind::Rtree) => Some("RTREE indexes"),
-                _ => None,
+            function: function.map(FunctionId),
+            key_source: None,
+            dimension: options.float("dimension").map_or(2, |dimension| dimension as usize),
+            distance: match distance.eq_ignore_ascii_case("manhattan") {
+                true => Distance::Manhattan,
+                false => Distance::Euclid,
             },
         };
-        // Such an index is only kept, so nothing here depends on its parts.
-        if strictness == Strictness::Log && def.unsupported.is_some() && id != IndexId::PRIMARY {
+        // Such an index leaves out the tuples that it cannot take, so it is safe with any parts.
+        if strictness == Strictness::Log && def.is_special() && id != IndexId::PRIMARY {
             return Ok(def);
         }
         def.check_parts(space, strictness)?;
@@ -146,7 +182,40 @@ impl IndexDef {
             let problem = "hint is only reasonable with memtx tree index";
             ensure(!has_hint || def.kind != IndexKind::Hash, || def.invalid(space, problem))
         })?;
-        def.refusal(space).filter(|_| id == IndexId::PRIMARY).map_or(Ok(def), Err)
+        Ok(def)
+    }
+
+    /// `find` gives a tuple of `_func`.
+    pub fn with_function<'a>(self, find: impl Fn(FunctionId) -> Option<&'a Tuple>) -> Self {
+        Self { key_source: self.function.and_then(find).and_then(KeySource::read), ..self }
+    }
+
+    /// Whether it is a BITSET, RTREE or functional index. A primary one never is.
+    pub fn is_special(&self) -> bool {
+        self.function.is_some() || matches!(self.kind, IndexKind::Bitset | IndexKind::Rtree)
+    }
+
+    /// Checks the function that a request has asked for.
+    pub fn check_function<'a>(&self, find: impl Fn(FunctionId) -> Option<&'a Tuple>) -> Result<()> {
+        let Some(id) = self.function else { return Ok(()) };
+        let wrong = |problem| {
+            Code::FUNC_INDEX_PARTS.error(format!("Wrong functional index definition: {problem}"))
+        };
+        ensure(self.parts.iter().all(|part| part.path.is_empty()), || {
+            wrong("key parts can not have JSON paths")
+        })?;
+        ensure((0..).zip(&self.parts).all(|(field, part)| part.field == field), || {
+            wrong("key part numbers must be sequential and first part number must be 1")
+        })?;
+        let missing =
+            || Code::NO_SUCH_FUNCTION.error(format!("Function '{}' does not exist", id.0));
+        let row = find(id).ok_or_else(missing)?;
+        ensure(self.key_source.is_some(), || {
+            Code::WRONG_INDEX_OPTIONS.error(format!(
+                "Wrong index options: function '{}' doesn't meet functional index function criteria (stored, deterministic, written in Lua)",
+                msgpack::seek(row.bytes(), 2).and_then(|mut name| name.text().ok()).unwrap_or_default()
+            ))
+        })
     }
 
     /// Parses keys that are only extracted, and never ordered.
@@ -194,7 +263,7 @@ impl IndexDef {
             "primary key must be unique"
         } else if is_primary && self.is_multikey() {
             "primary key cannot be multikey"
-        } else if is_primary && self.is_functional {
+        } else if is_primary && self.function.is_some() {
             "primary key can not use a function"
         } else if strictness == Strictness::Request
             && self.parts.iter().any(|part| part.field > MAX_FIELD)
@@ -239,8 +308,12 @@ impl IndexDef {
             (Hash | Bitset | Rtree, ..) if self.is_multikey() => {
                 format!("{kind} index cannot be multikey")
             }
-            (Hash | Bitset | Rtree, ..) if self.is_functional => {
+            (Hash | Bitset | Rtree, ..) if self.function.is_some() => {
                 format!("{kind} index can not use a function")
+            }
+            (Rtree, Array, _) if !(1..=MAX_DIMENSION).contains(&self.dimension) => {
+                let range = format!("must belong to range [1, {MAX_DIMENSION}]");
+                return Err(self.lacks(&format!("dimension ({}): {range}", self.dimension), space));
             }
             (Rtree, Array, _) | (Bitset, Unsigned | String | Varbinary, _) => return Ok(()),
             (Rtree, ..) => "RTREE index field type must be ARRAY".into(),
@@ -255,15 +328,11 @@ impl IndexDef {
         invalid(&self.name, space, problem)
     }
 
-    /// Why this index cannot be queried, if it cannot.
-    pub fn refusal(&self, space: &SpaceDef) -> Option<Error> {
-        let refuse = |what| {
-            Error::unsupported(format_args!(
-                "{what} (index '{}' of space '{}')",
-                self.name, space.name
-            ))
-        };
-        self.unsupported.map(refuse)
+    pub fn lacks(&self, feature: &str, space: &SpaceDef) -> Error {
+        Code::UNSUPPORTED_INDEX_FEATURE.error(format!(
+            "Index '{}' ({}) of space '{}' (memtx) does not support {feature}",
+            self.name, self.kind, space.name
+        ))
     }
 }
 

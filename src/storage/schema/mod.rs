@@ -13,7 +13,7 @@ pub mod system;
 pub use super::collation::Collation;
 pub use access::{Access, Account, Grant, MAX_USERS, Object, Owned, Privileges, is_built_in};
 pub use constraints::{Constraint, DefaultFunction, FieldName, ForeignKey, FunctionId};
-pub use index_def::{IndexDef, IndexKind};
+pub use index_def::{Distance, IndexDef, IndexKind, KeySource, MAX_DIMENSION};
 pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};
 pub use sequence::{Binding, Sequence, integer};
 pub use space_def::{Engine, FieldDef, Scope, SpaceDef};

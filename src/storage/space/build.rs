@@ -76,7 +76,9 @@ impl Space {
     fn must_scan_for(&self, target: &Definitions) -> Result<bool> {
         let empty = Self::empty(target.def.clone(), target.indexes.clone())?;
         let is_kept = |new: &super::Index| self.indexes.iter().any(|old| old.order == new.order);
+        let has_stand_in = |new| self.special.iter().any(|old| old.can_stand_for(new));
         Ok(!empty.indexes.iter().all(is_kept)
+            || !empty.special.iter().all(has_stand_in)
             || target.checks_tuples && (empty.format != self.format || empty.may_have_twins))
     }
 
@@ -119,6 +121,7 @@ impl Build {
             for added in after.iter().filter(|tuple| !old.contains(&tuple.identity())) {
                 if checks_tuples {
                     space.format.check(added.bytes())?;
+                    space.check_special(added.bytes())?;
                     space.check_twins(added, None)?;
                 }
                 space.put(&mut Tuple::clone(added), OnExisting::Refuse)?;

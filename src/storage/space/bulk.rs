@@ -63,7 +63,8 @@ impl Space {
         culprit: &mut u32,
     ) -> Result<()> {
         // After a merge, the other indexes are sorted afresh.
-        let worth = if self.indexes.len() == 1 { RESIDENTS_PER_ARRIVAL } else { 1 };
+        let worth =
+            if self.indexes.len() + self.special.len() == 1 { RESIDENTS_PER_ARRIVAL } else { 1 };
         if arrivals.len() * worth >= self.indexes[0].entries.len() {
             return self.merge(arrivals, memory, culprit);
         }
@@ -87,10 +88,11 @@ impl Space {
             primary.merge(arrivals, |old| *tuple_memory -= old.memory())
         {
             *culprit = source;
-            return Err(duplicate(def, primary, &collision));
+            return Err(duplicate(def, &primary.def, &collision));
         }
         others.iter_mut().try_for_each(|index| {
-            index.fill(primary.tuples()).map_err(|collision| duplicate(def, index, &collision))
-        })
+            index.fill(primary.tuples()).map_err(|collision| duplicate(def, &index.def, &collision))
+        })?;
+        self.fill_special(&[], false)
     }
 }

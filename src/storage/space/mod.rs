@@ -3,17 +3,18 @@
 mod build;
 mod bulk;
 mod map;
+mod special;
 
 use std::sync::{Arc, Weak};
 
 use super::format::Format;
 use super::index::{Collision, Index};
 use super::key::{KeyId, Part};
-use super::schema::{IndexDef, IndexKind, SpaceDef, system};
+use super::schema::{IndexDef, SpaceDef, system};
+use super::serial;
+use super::special::SpecialIndex;
 use super::tree::{Family, LeafCursor, Tree};
 use super::tuple::Tuple;
-use super::{path, serial};
-use crate::proto::msgpack::{self, NIL, Reader, Token};
 use crate::proto::{Code, Error, IndexId, Result};
 
 pub use build::{Build, Builds, Definitions, Requester};
@@ -29,8 +30,7 @@ pub struct Space {
     pub format: Arc<Format>,
     /// These are by rising id, so the primary index is first.
     indexes: Vec<Index>,
-    /// Secondary indexes of a kind that lycosa cannot build. They hold nothing.
-    unbuilt: Vec<Arc<IndexDef>>,
+    special: Vec<SpecialIndex>,
     /// Some index may have [twins](Index::twin_of).
     may_have_twins: bool,
     tuple_memory: usize,
@@ -51,24 +51,21 @@ pub enum OnExisting {
 impl Space {
     fn empty(def: Arc<SpaceDef>, mut index_defs: Vec<Arc<IndexDef>>) -> Result<Self> {
         index_defs.sort_by_key(|index| index.id);
-        let (built, unbuilt): (Vec<_>, Vec<_>) =
-            index_defs.into_iter().partition(|index| index.unsupported.is_none());
-        let format = Arc::new(Format::new(
-            &def,
-            built
-                .iter()
-                .chain(&unbuilt)
-                .filter(|index| !index.is_functional)
-                .flat_map(|index| &index.parts),
-        )?);
+        let on_fields = index_defs.iter().filter(|index| index.function.is_none());
+        let format = Arc::new(Format::new(&def, on_fields.flat_map(|index| &index.parts))?);
+        let (special, plain): (Vec<_>, Vec<_>) =
+            index_defs.into_iter().partition(|index| index.is_special());
         let indexes: Vec<_> =
-            built.iter().map(|index| Index::empty(index.clone(), &built[0].parts)).collect();
+            plain.iter().map(|index| Index::empty(index.clone(), &plain[0].parts)).collect();
+        let special = (special.into_iter())
+            .filter_map(|index| Some(SpecialIndex::empty(index, &def, indexes.first()?)))
+            .collect();
         Ok(Self {
             def,
             format,
             may_have_twins: indexes.iter().any(|index| index.order.may_have_twins()),
             indexes,
-            unbuilt,
+            special,
             tuple_memory: 0,
             content: Arc::default(),
             counted: 0,
@@ -102,13 +99,15 @@ impl Space {
                 Some(old) => index.entries = old.entries.clone(),
                 None => index
                     .fill(self.tuples().take(fitting))
-                    .map_err(|collision| duplicate(&space.def, index, &collision))?,
+                    .map_err(|collision| duplicate(&space.def, &index.def, &collision))?,
             }
         }
         if checks_tuples && misfit.is_none() && space.may_have_twins {
             space.tuples().try_for_each(|tuple| space.check_twins(tuple, Some(tuple)))?;
         }
-        misfit.map_or(Ok(space), Err)
+        misfit.map_or(Ok(()), Err)?;
+        space.fill_special(&self.special, checks_tuples)?;
+        Ok(space)
     }
 
     pub fn truncated(&self) -> Result<Self> {
@@ -132,13 +131,7 @@ impl Space {
     }
 
     pub fn index_named(&self, name: &str) -> Result<IndexId> {
-        let index = self
-            .indexes
-            .iter()
-            .map(|index| &index.def)
-            .chain(&self.unbuilt)
-            .find(|index| index.name == name);
-        index.map(|index| index.id).ok_or_else(|| {
+        self.defs().find(|index| index.name == name).map(|index| index.id).ok_or_else(|| {
             Code::NO_SUCH_INDEX_NAME
                 .error(format!("No index '{name}' is defined in space '{}'", self.def.name))
         })
@@ -151,7 +144,11 @@ impl Space {
     }
 
     pub fn index_defs(&self) -> Vec<Arc<IndexDef>> {
-        self.indexes.iter().map(|index| &index.def).chain(&self.unbuilt).cloned().collect()
+        self.defs().cloned().collect()
+    }
+
+    fn defs(&self) -> impl Iterator<Item = &Arc<IndexDef>> {
+        self.indexes.iter().map(|it| &it.def).chain(self.special.iter().map(|it| &it.def))
     }
 
     pub fn indexes(&self) -> &[Index] {
@@ -164,47 +161,22 @@ impl Space {
 
     #[inline]
     pub fn index(&self, id: IndexId) -> Result<&Index> {
-        self.position_of(id).map(|position| &self.indexes[position])
-    }
-
-    #[inline]
-    pub fn position_of(&self, id: IndexId) -> Result<usize> {
-        self.indexes.iter().position(|index| index.def.id == id).ok_or_else(|| {
-            let unbuilt = self.unbuilt.iter().find(|index| index.id == id);
-            unbuilt.and_then(|index| index.refusal(&self.def)).unwrap_or_else(|| {
-                Code::NO_SUCH_INDEX_ID
-                    .error(format!("No index #{id} is defined in space '{}'", self.def.name))
-            })
+        self.position_of(id).map(|position| &self.indexes[position]).ok_or_else(|| {
+            self.special_index(id).map_or_else(
+                |missing| missing,
+                |index| {
+                    index
+                        .def
+                        .lacks("this API; select from it in Lua or with a connector", &self.def)
+                },
+            )
         })
     }
 
-    /// Why a write that starts here might be one that the peers refuse, if it might.
+    /// A special index has none.
     #[inline]
-    pub fn unenforced_rule(&self) -> Option<Error> {
-        self.unbuilt
-            .iter()
-            .filter(|index| index.is_unique)
-            .find_map(|index| index.refusal(&self.def))
-    }
-
-    /// A peer that builds the RTREE indexes would refuse a tuple with anything but a point or a box.
-    #[inline]
-    pub fn check_rectangles(&self, tuple: &[u8]) -> Result<()> {
-        for index in self.unbuilt.iter().filter(|index| index.kind == IndexKind::Rtree) {
-            let value = path::follow(&index.parts[0].full_path(), Reader::new(tuple))
-                .map_or(NIL, |value| value.rest());
-            let is_number = |item| {
-                matches!(
-                    Reader::new(item).token(),
-                    Ok(Token::Uint(_) | Token::Int(_) | Token::F32(_) | Token::F64(_))
-                )
-            };
-            let (point, count) = (index.dimension as usize, msgpack::items(value).count());
-            if ![point, 2 * point].contains(&count) || !msgpack::items(value).all(is_number) {
-                return Err(Code::RTREE_RECT.error(format!("RTree: Field must be an array with {point} (point) or {} (rectangle/box) numeric coordinates", 2 * point)));
-            }
-        }
-        Ok(())
+    pub fn position_of(&self, id: IndexId) -> Option<usize> {
+        self.indexes.iter().position(|index| index.def.id == id)
     }
 
     /// `self` must be a clone that was made of `current` earlier.
@@ -246,7 +218,7 @@ impl Space {
 
     #[inline]
     pub fn has_unique_secondary(&self) -> bool {
-        self.unique_secondaries().next().is_some()
+        self.unique_secondaries().next().is_some() || self.has_unique_function()
     }
 
     /// Gives an empty space that takes the same tuples, and refuses none for a secondary key.
@@ -289,7 +261,7 @@ impl Space {
             let nodes = entries.size() - Tree::<Tuple>::MIN_SIZE;
             memory += index_copies * nodes.max(MEMORY_PER_ENTRY * entries.len());
         }
-        memory
+        memory + index_copies * self.special.iter().map(SpecialIndex::memory).sum::<usize>()
     }
 
     /// Each once. Indexes with the same order start as clones of one tree.
@@ -335,7 +307,7 @@ impl Space {
         if let Some(old) = old.as_ref().filter(|_| on_existing == OnExisting::Refuse) {
             self.indexes[0].insert(old, old.clone());
             let collision = Collision { old: old.clone(), new: new.clone() };
-            return Err(duplicate(&self.def, &self.indexes[0], &collision));
+            return Err(duplicate(&self.def, &self.indexes[0].def, &collision));
         }
         for position in 1..self.indexes.len() {
             if let Err(other) = self.indexes[position].replace(old.as_ref(), new) {
@@ -344,10 +316,13 @@ impl Space {
                     .for_each(|index| index.exchange(Some(new), old.as_ref()));
                 return Err(duplicate(
                     &self.def,
-                    &self.indexes[position],
+                    &self.indexes[position].def,
                     &Collision { old: other, new: new.clone() },
                 ));
             }
+        }
+        if !self.special.is_empty() {
+            self.put_special(old.as_ref(), new)?;
         }
         self.account(old.as_ref(), Some(new));
         Ok(old)
@@ -367,7 +342,7 @@ impl Space {
         self.indexes.iter().try_for_each(|index| {
             let twin = index.twin_of_tuple(new, &|tuple| old.is_some_and(|old| old.is(tuple)));
             let collision = twin.map(|twin| Collision { old: twin.clone(), new: new.clone() });
-            collision.map_or(Ok(()), |collision| Err(duplicate(&self.def, index, &collision)))
+            collision.map_or(Ok(()), |collision| Err(duplicate(&self.def, &index.def, &collision)))
         })
     }
 
@@ -397,13 +372,18 @@ impl Space {
     pub fn check_vacant(&self, new: &Tuple) -> Result<()> {
         let primary = self.primary()?;
         primary.get_like(new).map_or(Ok(()), |old| {
-            Err(duplicate(&self.def, primary, &Collision { old: old.clone(), new: new.clone() }))
+            Err(duplicate(
+                &self.def,
+                &primary.def,
+                &Collision { old: old.clone(), new: new.clone() },
+            ))
         })
     }
 
     /// Takes `out` out and puts `back` in, unchecked: for deleting, and for undoing a change.
     pub fn exchange(&mut self, out: Option<&Tuple>, back: Option<&Tuple>) {
         self.indexes.iter_mut().for_each(|index| index.exchange(out, back));
+        self.special.iter_mut().for_each(|index| index.exchange(out, back));
         self.account(out, back);
     }
 
@@ -415,6 +395,7 @@ impl Space {
                 index.exchange(old, new);
             }
         }
+        self.special.iter_mut().for_each(|index| index.exchange(old, new));
         self.account(old, new);
     }
 
@@ -424,10 +405,10 @@ impl Space {
     }
 }
 
-fn duplicate(space: &SpaceDef, index: &Index, Collision { old, new }: &Collision) -> Error {
+fn duplicate(space: &SpaceDef, index: &IndexDef, Collision { old, new }: &Collision) -> Error {
     let place = format!(
         "Duplicate key exists in unique index \"{}\" in space \"{}\"",
-        index.def.name, space.name
+        index.name, space.name
     );
     // The tuples of `_user` hold password hashes, and the text may be logged. Every user may try to write those
     // of `_truncate`, but not read them.

@@ -75,6 +75,14 @@ function func.body_of(object)
     return known[1]
 end
 
+local key_functions = {}
+
+-- This runs in a sandbox of its own.
+runtime.hook('index_key', function(serial, tuple, ...)
+    key_functions[serial] = key_functions[serial] or compile(...)
+    return key_functions[serial](tuple)
+end)
+
 function func.create(name, options)
     arguments.check(name, 'name', 'string')
     options = arguments.options(options, OPTIONS)

@@ -82,13 +82,18 @@ function Index:bsize()
     return ENTRY_SIZE * Index.count(self)
 end
 
+local function refuse(index, method)
+    local space = import('box/objects').spaces[index.space_id].name
+    local reason = ("Index '%s' (%s) of space '%s' (memtx) does not support %s()"):format(index.name, index.type, space, method)
+    errors.module({code = errors.codes.UNSUPPORTED_INDEX_FEATURE, reason = reason})
+end
+
 for name, iterator in pairs({min = ITERATORS.GE, max = ITERATORS.LE}) do
     local equal = name == 'min' and ITERATORS.EQ or ITERATORS.REQ
     Index[name] = function(self, key)
         local space = space_of(self, name)
-        if self.type == 'HASH' then
-            local index = ("Index '%s' (HASH) of space '%s' (memtx)"):format(self.name, import('box/objects').spaces[space].name)
-            errors.module({code = errors.codes.UNSUPPORTED_INDEX_FEATURE, reason = ('%s does not support %s()'):format(index, name)})
+        if self.type ~= 'TREE' then
+            refuse(self, name)
         end
         local found = select_tuples(space, self.id, key, is_empty(key) and iterator or equal, 0, 1)[1]
         if found then
@@ -99,6 +104,9 @@ end
 
 function Index:random(seed)
     local count = Index.count(self)
+    if self.type == 'BITSET' or self.type == 'RTREE' then
+        refuse(self, 'random')
+    end
     if count > 0 then
         return select_tuples(self.space_id, self.id, nil, ITERATORS.ALL, (tonumber(seed) or math.random(count)) % count, 1)[1]
     end
@@ -128,6 +136,9 @@ local function position_parts(index)
 end
 
 function Index:tuple_pos(row)
+    if self.func then
+        errors.raise(errors.codes.UNSUPPORTED, 'Functional index', 'position by tuple')
+    end
     local tuple, parts, key = native.tuple_new(row), position_parts(self), {}
     for position, part in ipairs(parts) do
         local path = part.path and part.path:gsub('^[^.%[]', '.%0') or ''
@@ -139,13 +150,14 @@ function Index:tuple_pos(row)
     return import('digest').base64_encode(native.encode(key), {nopad = true, nowrap = true})
 end
 
+-- In such an index, a tuple does not tell its own position.
 local function is_multikey(index)
     for _, part in ipairs(index.parts) do
         if part.path and part.path:find('[*]', 1, true) then
             return true
         end
     end
-    return false
+    return index.func ~= nil
 end
 
 local function fetch(scan)

@@ -152,6 +152,15 @@ local function default_parts(kind, space)
     return first and type_name(first.type or 'any') ~= 'any' and {1} or {1, 'unsigned'}
 end
 
+-- Tarantool builds a functional index only when it sees this row.
+local function register_function(space_id, id, func)
+    local is_done, failure = pcall(system.func_index.insert, system.func_index, {space_id, id, func})
+    if not is_done then
+        system.index:delete({space_id, id})
+        error(failure, 0)
+    end
+end
+
 function definitions.create(space_id, name, options)
     arguments.check(space_id, 'space_id', 'number')
     arguments.check(name, 'name', 'string')
@@ -168,18 +177,16 @@ function definitions.create(space_id, name, options)
     local stored = store_options({unique = kind ~= 'rtree' and kind ~= 'bitset'}, options)
     local row = {space_id, id, name, kind, stored, parts_of(options.parts or default_parts(kind, space), space_id)}
     -- Outside a transaction, the others go on while the index is built.
-    if not options.sequence and not stored.func then
+    if not options.sequence then
         system.index:insert(row)
+        if stored.func then
+            register_function(space_id, id, stored.func)
+        end
         return space.index[name]
     end
     system.atomically(function()
         system.index:insert(row)
-        if stored.func then
-            system.func_index:insert({space_id, id, stored.func})
-        end
-        if options.sequence then
-            bind(space_id, options.sequence)
-        end
+        bind(space_id, options.sequence)
     end)
     return space.index[name]
 end

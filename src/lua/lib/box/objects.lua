@@ -58,6 +58,12 @@ local function describe_part(part, kind)
     }
 end
 
+-- The functions are described after the spaces.
+local func_mt = {
+    __index = function(func, key) return key == 'name' and (objects.functions[func.fid] or {}).name or nil end,
+    __serialize = function(func) return {fid = func.fid, name = func.name} end,
+}
+
 local function describe_index(row)
     local space_id, id, name, kind, options, parts = unpack(row)
     local fields = {space_id = space_id, id = id, name = name, type = kind:upper(), parts = {}}
@@ -65,6 +71,9 @@ local function describe_index(row)
         fields.unique = options.unique ~= false
     elseif fields.type == 'RTREE' then
         fields.dimension = options.dimension or 2
+    end
+    if options.func and options.func ~= 0 then
+        fields.func = setmetatable({fid = options.func}, func_mt)
     end
     if fields.type == 'TREE' then
         fields.hint = options.hint ~= false

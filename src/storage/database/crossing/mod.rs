@@ -375,6 +375,8 @@ impl Database {
         match &dml.write {
             _ if self.versions.rules().resolves || !space.has_unique_secondary() => true,
             _ if place.is_replaced => true,
+            // A function may make its key of any field.
+            _ if space.has_unique_function() => false,
             Write::Update { operations, .. } => spares_keys(operations),
             Write::Upsert { tuple, operations } => has_same_keys(tuple) && spares_keys(operations),
             Write::Replace { tuple } => has_same_keys(tuple),

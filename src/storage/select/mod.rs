@@ -1,5 +1,7 @@
 //! Answering SELECT.
 
+mod special;
+
 use std::cmp::Ordering;
 
 use base64::Engine as _;
@@ -9,7 +11,7 @@ use itertools::{Either, Itertools};
 use super::index::{Index, Range};
 use super::key::{Entry, Key};
 use super::pending::Visible;
-use super::schema::{Access, Engine, IndexKind, Object, Privileges, SpaceDef, system};
+use super::schema::{Access, Engine, IndexDef, IndexKind, Object, Privileges, SpaceDef, system};
 use super::tree::Direction;
 use super::tuple::Tuple;
 use crate::planted;
@@ -57,31 +59,20 @@ pub fn select(
         Engine::View { source } => asked.index(request.index).and(visible.catalog.space(source))?,
         _ => asked,
     };
-    let position = space.position_of(request.index)?;
+    let Some(position) = space.position_of(request.index) else {
+        return special::select(effort, visible.without_pending(space), request, reply);
+    };
     let index = &space.indexes()[position];
     let is_paged = request.fetches_position || request.after.is_some();
     if index.def.kind == IndexKind::Hash && is_paged && request.shape != Shape::Step {
-        return Err(lacks("pagination", index, &asked.def));
+        return Err(index.def.lacks("pagination", &asked.def));
     }
     let after = request
         .after
         .as_ref()
         .map(|after| position_bytes(after, index, &space.indexes()[0]))
-        .transpose()?
-        .filter(|bytes| !bytes.is_empty());
-    let after = after
-        .as_deref()
-        .map(|bytes| index.order.position(bytes).ok_or_else(invalid_position))
         .transpose()?;
-    let key = if request.shape == Shape::Unique {
-        index.order.exact(&request.key)?
-    } else {
-        index.order.prefix(&request.key)?
-    };
-    let range = range_of(request.iterator, &key, index, &asked.def)?;
-    if after.as_ref().is_some_and(|position| !is_within(position, index, range, &key)) {
-        return Err(invalid_position());
-    }
+    let (range, key, after) = plan(request, after.as_deref(), index, &asked.def)?;
 
     let shadow = visible.shadow(space.def.id);
     let sees_all = space.def.id == asked.def.id
@@ -107,10 +98,8 @@ pub fn select(
         && sees_all
         && after.is_none()
     {
-        let len = shadow
-            .map_or(index.entries.len(), |shadow| shadow.committed_len(index.entries.len()))
-            as u64;
-        reply.push(Vec::new().uint(len.saturating_sub(request.offset).min(request.limit)));
+        let len = index.entries.len();
+        push_count(shadow.map_or(len, |shadow| shadow.committed_len(len)), request, reply);
         return Ok(());
     }
     let current = index.scan(&index.entries, range, &key, after.as_ref());
@@ -129,46 +118,86 @@ pub fn select(
             )
         }
     };
+    let is_shown = |row: &&Tuple| sees_all || concerns(user, space.def.id, row, visible, access);
+    let paged_by = request.fetches_position.then_some(index);
+    answer(entries, |it| Some(it.tuple).filter(is_shown), paged_by, (request, effort), reply)
+}
+
+/// Checks the request's iterator and key, and the position after which it goes on.
+#[inline(always)]
+fn plan<'a>(
+    request: &'a Select,
+    after: Option<&'a [u8]>,
+    index: &Index,
+    space: &SpaceDef,
+) -> Result<(Range, Key<'a>, Option<Key<'a>>)> {
+    let after = after
+        .filter(|bytes| !bytes.is_empty())
+        .map(|bytes| index.order.position(bytes).ok_or_else(invalid_position))
+        .transpose()?;
+    let key = if request.shape == Shape::Unique {
+        index.order.exact(&request.key)?
+    } else {
+        index.order.prefix(&request.key)?
+    };
+    let range = range_of(request.iterator, &key, index, space)?;
+    if after.as_ref().is_some_and(|position| !is_within(position, index, range, &key)) {
+        return Err(invalid_position());
+    }
+    Ok((range, key, after))
+}
+
+fn push_count(len: usize, request: &Select, reply: &mut Data) {
+    reply.push(Vec::new().uint((len as u64).saturating_sub(request.offset).min(request.limit)));
+}
+
+/// `row_of` gives the tuple to show for an entry, if any.
+#[inline]
+fn answer<'a, 'b>(
+    entries: impl Iterator<Item = Entry<'a>>,
+    row_of: impl Fn(Entry<'a>) -> Option<&'b Tuple>,
+    paged_by: Option<&Index>,
+    (request, effort): (&Select, Effort),
+    reply: &mut Data,
+) -> Result<()> {
     let (mut visited, max_entries) = (0, planted::scaled(effort.entries));
     let entries = entries
         .take_while(|_| {
             visited += 1;
             visited <= max_entries
         })
-        .filter(|entry| sees_all || concerns(user, space.def.id, entry.tuple, visible, access));
+        .filter_map(|entry| Some((entry, row_of(entry)?)));
     let entries = entries.skip(request.offset as usize).take(request.limit as usize);
-    let paged_by = request.fetches_position.then_some(index);
     match request.shape {
         Shape::Tuples | Shape::Unique | Shape::Step => {
             push_tuples(entries, paged_by, effort, reply)?
         }
         Shape::List => reply.push_list(|list| push_tuples(entries, paged_by, effort, list))?,
         Shape::Count => reply.push(Vec::new().uint(entries.count() as u64)),
-        Shape::Size => reply.push(
-            Vec::new().uint(entries.map(|entry| entry.tuple.bytes().len() as u64).sum::<u64>()),
-        ),
+        Shape::Size => reply
+            .push(Vec::new().uint(entries.map(|(_, row)| row.bytes().len() as u64).sum::<u64>())),
     }
     if visited > max_entries { Err(suspended()) } else { Ok(()) }
 }
 
-fn push_tuples<'a>(
-    entries: impl Iterator<Item = Entry<'a>>,
+fn push_tuples<'a, 'b>(
+    entries: impl Iterator<Item = (Entry<'a>, &'b Tuple)>,
     paged_by: Option<&Index>,
     effort: Effort,
     reply: &mut Data,
 ) -> Result<()> {
     let mut last = None;
-    for entry in entries {
+    for (entry, row) in entries {
         if reply.size() > effort.bytes {
             return Err(suspended());
         }
-        if reply.size() + entry.tuple.bytes().len() > MAX_REPLY_SIZE {
+        if reply.size() + row.bytes().len() > MAX_REPLY_SIZE {
             let text = format!(
                 "The reply would be over the limit of {MAX_REPLY_SIZE} bytes; select in pages"
             );
             return Err(Code::MEMORY_ISSUE.error(text));
         }
-        reply.push(entry.tuple.bytes());
+        reply.push(row.bytes());
         last = Some(entry);
     }
     reply.position =
@@ -207,10 +236,16 @@ fn is_within(position: &Key, index: &Index, range: Range, key: &Key) -> bool {
     }
 }
 
-fn lacks(feature: &str, index: &Index, space: &SpaceDef) -> Error {
-    let (index, kind, space) = (&index.def.name, index.def.kind, &space.name);
-    Code::UNSUPPORTED_INDEX_FEATURE.error(format!(
-        "Index '{index}' ({kind}) of space '{space}' (memtx) does not support {feature}"
+fn invalid_iterator() -> Error {
+    Code::ILLEGAL_PARAMS.error("Invalid iterator type")
+}
+
+fn partial_key(index: &IndexDef, len: usize) -> Error {
+    Code::PARTIAL_KEY.error(format!(
+        "{} index  does not support selects via a partial key (expected {} parts, got {len}). \
+         Please Consider changing index type to TREE.",
+        index.kind,
+        index.parts.len(),
     ))
 }
 
@@ -231,25 +266,20 @@ fn range_of(iterator: u64, key: &Key, index: &Index, space: &SpaceDef) -> Result
         12 => Some(Range::NextPrefix),
         // The strings that start with the key are not below it.
         13 => Some(Range::Lt),
-        _ => return Err(Code::ILLEGAL_PARAMS.error("Invalid iterator type")),
+        _ => return Err(invalid_iterator()),
     };
     if def.kind != IndexKind::Hash {
-        return range.ok_or_else(|| lacks("requested iterator type", index, space));
+        return range.ok_or_else(|| def.lacks("requested iterator type", space));
     }
     let is_whole_scan = key.len == 0 && (iterator == ALL || range == Some(Range::Gt));
     if key.len < def.parts.len() && !is_whole_scan {
-        return Err(Code::PARTIAL_KEY.error(format!(
-            "HASH index  does not support selects via a partial key (expected {} parts, got {}). \
-             Please Consider changing index type to TREE.",
-            def.parts.len(),
-            key.len
-        )));
+        return Err(partial_key(def, key.len));
     }
     match iterator {
         ALL if key.len > 0 => Ok(Range::All),
         _ => range
             .filter(|range| iterator == ALL || matches!(range, Range::Eq | Range::Gt))
-            .ok_or_else(|| lacks("requested iterator type", index, space)),
+            .ok_or_else(|| def.lacks("requested iterator type", space)),
     }
 }
 
