@@ -50,6 +50,9 @@ pub fn seconds(value: &Value) -> Parsed<Duration> {
 
 /// A period that drives a timer, which zero would make spin.
 pub fn period(value: &Value) -> Parsed<Duration> {
+    if number(value).is_some_and(|seconds| seconds <= 0.0) {
+        return Err("the value must be a positive number".into());
+    }
     let period = seconds(value)?;
     if period < Duration::from_millis(1) {
         Err("it must be 0.001 seconds or more".into())
@@ -129,7 +132,8 @@ pub fn one_of<T: Copy>(value: &Value, choices: &[(&str, T)]) -> Parsed<T> {
     let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
     let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&text));
     choice.map(|(_, choice)| *choice).ok_or_else(|| {
-        format!("it must be one of {}", choices.iter().map(|(name, _)| name).join(", "))
+        let names = choices.iter().map(|(name, _)| format!("'{name}'")).join(", ");
+        format!("the value must be one of the following strings: {names}")
     })
 }
 
@@ -146,7 +150,7 @@ pub fn wal_io(value: &Value) -> Parsed<WalIo> {
 
 pub const ELECTION_MODES: &[(&str, ElectionMode)] = {
     use ElectionMode::{Candidate, Manual, Off, Voter};
-    &[("off", Off), ("voter", Voter), ("manual", Manual), ("candidate", Candidate)]
+    &[("off", Off), ("voter", Voter), ("candidate", Candidate), ("manual", Manual)]
 };
 
 pub fn election_mode(value: &Value) -> Parsed<ElectionMode> {

@@ -1,10 +1,13 @@
 //! `box.ctl.promote` and `box.ctl.demote`, from the call to its answer.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Consensus, NodeState, Wakeup};
 use crate::config::ElectionMode;
 use crate::proto::{Code, Error, RaftRole, Result, SynchroOp, Term};
+
+/// A call that needs no quorum waits only for the disk. That gets this long, however little time a quorum has.
+const MIN_WRITE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RoleChange {
@@ -168,12 +171,11 @@ impl Consensus {
         }
         let is_counting =
             rules.mode != ElectionMode::Off && self.election.role() != RaftRole::Leader;
-        let timeout = rules.queue_timeout
-            + if rules.mode == ElectionMode::Off {
-                Default::default()
-            } else {
-                rules.election_timeout
-            };
+        let timeout = match rules.mode {
+            ElectionMode::Off if limbo.is_empty() => rules.queue_timeout.max(MIN_WRITE_TIME),
+            ElectionMode::Off => rules.queue_timeout,
+            _ => rules.queue_timeout + rules.election_timeout,
+        };
         let rival = self.election.leader().or(ownership.owner.filter(|_| ownership.term >= term));
         let error = match rival.filter(|id| !is_own(*id)) {
             Some(rival) => Code::INTERFERING_PROMOTE

@@ -34,6 +34,8 @@ pub enum Input {
     Hold(Box<Hold>, Option<ReplyToken<()>>),
     /// An anonymous replica has disconnected. Its files are held for `replication_anon_ttl`.
     FollowerLeft(InstanceUuid),
+    /// Nothing is held for this follower, until its next hold.
+    Forget(InstanceUuid),
     /// Of the peers that are not anonymous, only these have files held for them.
     HoldOnlyFor(Vec<InstanceUuid>),
     /// The options have changed, or some xlogs may have been removed by another hand.
@@ -152,6 +154,7 @@ impl StateMachine for CheckpointerCore {
                 }
             }
             (Input::FollowerLeft(peer), Some(holds)) => holds.see_off(peer, cx),
+            (Input::Forget(peer), Some(holds)) => holds.forget(peer, cx),
             (Input::HoldOnlyFor(peers), Some(holds)) => holds.keep_only(&peers, cx),
             (Input::Collect, Some(holds)) => holds.collect(cx),
             (_, None) => {}

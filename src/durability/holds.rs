@@ -8,7 +8,7 @@ use tracing::{error, warn};
 
 use super::checkpoints::{Context, Hold};
 use super::retention::{Budget, Fate, Retention};
-use crate::proto::status::Retained;
+use crate::proto::status::{Consumer, Retained, Text};
 use crate::proto::{InstanceUuid, Vclock};
 use crate::storage::files::collection::Spare;
 use crate::storage::files::{Directory, FileError, FileKind, collection, followers};
@@ -18,6 +18,9 @@ const STORE_DELAY: Duration = Duration::from_millis(200);
 
 /// A file is looked at again after at most this many seconds, since the wall clock may be set meanwhile.
 const MAX_REVIEW_INTERVAL: u64 = 3600;
+
+/// A status names this many followers, and the members first.
+const MAX_SHOWN: usize = 64;
 
 pub struct Holds {
     directory: Arc<Directory>,
@@ -80,10 +83,13 @@ impl Holds {
     }
 
     pub fn place(&mut self, Hold { peer, vclock, is_anonymous }: &Hold, cx: &mut Context) {
-        match self.retention.place(*peer, vclock, *is_anonymous) {
-            true if *is_anonymous => self.store_soon(cx),
-            true => self.store(),
-            false => {}
+        if self.retention.place(*peer, vclock, *is_anonymous) {
+            if *is_anonymous {
+                self.store_soon(cx)
+            } else {
+                self.store()
+            }
+            self.publish(cx);
         }
         let is_released =
             |oldest: &Spare| self.retention.holders(&oldest.end, unix_time(cx)).next().is_none();
@@ -98,6 +104,12 @@ impl Holds {
             report(self.remove_spares(cx));
         }
         self.store_soon(cx);
+    }
+
+    pub fn forget(&mut self, peer: InstanceUuid, cx: &mut Context) {
+        self.retention.forget(peer);
+        self.store();
+        self.collect(cx);
     }
 
     pub fn keep_only(&mut self, peers: &[InstanceUuid], cx: &mut Context) {
@@ -162,13 +174,28 @@ impl Holds {
                 .inspect_err(|_| self.spares.clear())?;
             self.start_of_log = self.spares.pop_front().map(|removed| removed.end);
         }
+        self.publish(cx);
+        Ok(())
+    }
+
+    fn publish(&self, cx: &mut Context) {
+        let now = unix_time(cx);
+        let members = self.retention.followers().iter().filter(|(_, it)| !it.is_anonymous);
+        let anonymous = self.retention.followers().iter().filter(|(_, it)| it.is_anonymous);
+        let known = members.clone().chain(anonymous).filter(|(_, it)| it.presumed_until.is_none());
+        let consumers = known.take(MAX_SHOWN).map(|(peer, follower)| Consumer {
+            name: Text(format!("replica {peer}")),
+            vclock: follower.vclock.clone(),
+            signature: follower.vclock.signature(),
+        });
         let newest = self.spares.back().into_iter();
         let holders = newest.flat_map(|newest| self.retention.holders(&newest.end, now));
         cx.emit(Box::new(Retained {
             vclock: Some(self.start_of_log.clone().unwrap_or_else(|| cx.env.position().vclock)),
             held_size: Some(self.spares.iter().map(|spare| spare.size).sum()),
             held_for: holders.map(|(peer, _)| *peer).collect(),
+            consumers: consumers.collect(),
+            is_paused: members.clone().any(|(_, it)| it.presumed_until > Some(now)),
         }));
-        Ok(())
     }
 }

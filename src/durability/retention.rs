@@ -71,6 +71,10 @@ impl Retention {
         })
     }
 
+    pub fn forget(&mut self, peer: InstanceUuid) {
+        self.followers.remove(&peer);
+    }
+
     /// What `peer` needs is kept up to the Unix time `until`, if it is anonymous.
     pub fn see_off(&mut self, peer: InstanceUuid, until: u64) {
         if let Some(guest) = self.followers.get_mut(&peer).filter(|follower| follower.is_anonymous)

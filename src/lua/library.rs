@@ -12,7 +12,7 @@ macro_rules! sources {
 /// `boot` says which of these a script can `require`, and under which names.
 const SOURCES: &[(&str, &str)] = sources!(
     "boot" "main" "loader" "sandbox" "triggers" "additions"
-    "box/init" "box/call" "box/cfg" "box/codes" "box/ctl" "box/error" "box/func" "box/index" "box/info" "box/index_def"
+    "box/init" "box/call" "box/cfg" "box/codes" "box/consumers" "box/ctl" "box/error" "box/func" "box/index" "box/info" "box/index_def"
     "box/objects" "box/sequence" "box/session" "box/space" "box/space_def" "box/transaction" "box/tuple" "box/user"
     "box/watch" "box/arguments" "box/system"
     "fiber" "channel" "clock" "log" "msgpack" "serializer"

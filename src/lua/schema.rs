@@ -160,7 +160,7 @@ impl Runtime {
     fn tell_schema(&self, lua: &mut Lua, edition: u64) -> Result<()> {
         let mirror = &self.schema;
         let (changes, objects, arguments) = self.access(|access| {
-            access.note_seen();
+            access.note_seen_in(system::SPACE);
             Ok(access.look(|database| {
                 let (changes, objects) =
                     (mirror.changes(database), database.access(Visibility::Latest).edition());

@@ -194,6 +194,9 @@ records! {
         lag: Option<f64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         message: Option<Text>,
+        /// It repeats the message if that is about the connection.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        system_message: Option<Text>,
         /// This is the message of a stopped link without the tuples that it quotes.
         #[serde(skip_serializing_if = "Option::is_none")]
         summary: Option<Text>,
@@ -253,6 +256,16 @@ records! {
         /// These are the bytes of the xlogs that only replicas need, and those replicas.
         held_size: Option<u64>,
         held_for: Vec<InstanceUuid>,
+        consumers: Vec<Consumer>,
+        /// Some member's position is not known yet, so all xlogs are kept.
+        is_paused: bool,
+    }
+
+    /// The xlogs after this position are kept for a follower. It moves on when files are reviewed.
+    struct Consumer {
+        name: Text,
+        vclock: Vclock,
+        signature: u64,
     }
 
     struct Conflicts {

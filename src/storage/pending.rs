@@ -104,6 +104,10 @@ impl Shadow {
         !self.added.contains(&tuple.identity())
     }
 
+    fn is_empty(&self) -> bool {
+        self.added.is_empty() && self.displaced.iter().all(|tree| tree.len() == 0)
+    }
+
     /// How many tuples have committed, if the primary index holds `len`.
     pub fn committed_len(&self, len: usize) -> usize {
         len + self.displaced.first().map_or(0, Tree::len) - self.added.len()
@@ -337,6 +341,14 @@ impl Pending {
         }
         self.shadowed = self.changes.len();
         Visible { catalog, pending: Some(self) }
+    }
+
+    /// Whether the schema has a pending change, or a space whose id `is_wanted`.
+    pub fn has_changed(&mut self, catalog: &Catalog, is_wanted: impl Fn(SpaceId) -> bool) -> bool {
+        self.schema_changes > 0 || {
+            self.hide(catalog);
+            self.shadows.iter().any(|(id, shadow)| is_wanted(*id) && !shadow.is_empty())
+        }
     }
 
     fn forget_shadows(&mut self) {

@@ -6,7 +6,7 @@ use super::{Rights, StoreStatus};
 use crate::config::{Config, Form};
 use crate::consensus::RoleChange;
 use crate::proto::comparison::{self, COMPARE, REPAIR};
-use crate::proto::{Code, Error, Result, msgpack};
+use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
 
 /// The byte strings here and in [`ManagerCall`] are encoded arguments.
 pub enum Call {
@@ -43,6 +43,8 @@ pub enum ManagerCall {
     AwaitQuorum,
     /// The files that rejoins have set aside are a problem no longer.
     Acknowledge,
+    /// No xlog is to be kept for this follower, until it subscribes again.
+    ForgetFollower(InstanceUuid),
 }
 
 impl Call {
@@ -51,6 +53,7 @@ impl Call {
         let control = function.strip_prefix("box.ctl.");
         matches!(function, "box.info" | "box.cfg" | "box.snapshot" | COMPARE | REPAIR)
             || matches!(control, Some("resume" | "rejoin" | "acknowledge" | "promote" | "demote"))
+            || control == Some("forget_follower")
             || function.starts_with("vshard.")
     }
 
@@ -82,6 +85,10 @@ impl Call {
                     .map_err(|_| usage("the address, UUID or name of a peer"))?,
             ),
             "box.ctl.acknowledge" => ManagerCall::Acknowledge,
+            "box.ctl.forget_follower" => ManagerCall::ForgetFollower(
+                msgpack::deserialize(first)
+                    .map_err(|_| Code::ILLEGAL_PARAMS.error("a follower is named by its UUID"))?,
+            ),
             "box.ctl.promote" => return Ok(Self::ChangeRole(RoleChange::Promote)),
             "box.ctl.demote" => return Ok(Self::ChangeRole(RoleChange::Demote)),
             COMPARE => {

@@ -2,10 +2,12 @@
 
 use super::commits::Waiter;
 use super::data::Data;
+use super::scripts::Cause;
 use super::{Answer, Effect, Purpose, Replacement, Token};
-use crate::proto::Code;
 use crate::proto::replication::Join;
-use crate::storage::Visibility;
+use crate::proto::{Code, Result, UserId};
+use crate::storage::schema::system;
+use crate::storage::{Triggers, Visibility};
 
 impl Data {
     pub(super) fn take_view(&mut self, token: Token, purpose: Purpose) {
@@ -27,7 +29,10 @@ impl Data {
         };
         let is_new = self.database.membership(Visibility::Committed).id_of(join.instance).is_none();
         let (rules, now) = (&self.raft.rules, self.env.timestamp());
+        let triggers = self.scripts.triggers(Cause::Local);
+        let is_watched = triggers.is_some_and(|it| it.watch(system::CLUSTER).is_any());
         let registered = match rules.quorum <= rules.members.len() {
+            true if is_watched && origin.is_ok() => self.register_with_triggers(join),
             true => self.database.register(join, &origin, now),
             false => self.database.register_without_quorum(join, &origin, now),
         };
@@ -48,6 +53,12 @@ impl Data {
         } else {
             Waiter::Done(token)
         });
+    }
+
+    fn register_with_triggers(&mut self, join: &Join) -> Result<()> {
+        let Some(dml) = self.database.registration(join, true)? else { return Ok(()) };
+        self.transact(UserId::ADMIN, "a registration", |it| Ok(it.0.write(&dml).map(drop)?))
+            .map_err(|error| error.into_wire())
     }
 
     pub(super) fn thaw(&mut self, replacement: Option<Replacement>) {

@@ -39,7 +39,7 @@ fn a_mistake_in_the_options_is_named_with_the_nearest_and_creates_nothing() {
         ),
         (&["--config", "none.toml"], "none.toml: cannot read"),
         (&["--wal-mod", "none"], "--wal-mode"),
-        (&["--wal-mode", "always"], "it must be one of none, write, fsync"),
+        (&["--wal-mode", "always"], "one of the following strings: 'none', 'write', 'fsync'"),
         (&["--replication", "bob:hunter2@nowhere"], "address 1: it does not end in a port"),
         (&["--read-only", "maybe"], "it must be true or false"),
     ] {

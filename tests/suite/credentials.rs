@@ -137,7 +137,7 @@ fn a_mistake_in_a_declaration_stops_the_start_with_its_path() {
     for (declaration, complaint) in [
         (
             r#"{"users": {"a": {"privileges": [{"permissions": ["wrte"]}]}}}"#,
-            "users.a.privileges.permissions: it must be one of read, write",
+            "users.a.privileges.permissions: the value must be one of the following strings: 'read', 'write'",
         ),
         (r#"{"users": {"guest": {"password": "hunter2"}}}"#, "users.guest: guest has no password"),
         (

@@ -28,7 +28,7 @@ pub fn limit() -> usize {
 /// The first number that a client's connection may not have.
 fn first_reserved(limit: usize, config: &Config) -> usize {
     let http = if config.http_listen.is_some() { MAX_HTTP_CONNECTIONS } else { 0 };
-    limit - (RESERVE + http).min(limit / 2)
+    limit - RESERVE.min(limit / 4) - http.min(limit / 4)
 }
 
 fn number(plain: &Plain) -> usize {
@@ -59,6 +59,6 @@ pub fn has_room_for_relay(socket: &Detached) -> bool {
     };
     let limit = limit();
     lowest.is_ok_and(|lowest| {
-        (lowest.as_raw_fd() as usize) < limit - RESERVE_FOR_FILES.min(limit / 4)
+        (lowest.as_raw_fd() as usize) < limit - RESERVE_FOR_FILES.min(limit / 8)
     })
 }

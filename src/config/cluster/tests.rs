@@ -122,7 +122,10 @@ fn a_variable_goes_before_the_file_and_its_default_after() {
         ("d.example:1".into(), Some("x"))
     );
     let mistake = read_with(FILE, "a", &[("TT_WAL_MODE", "fast")]).unwrap_err();
-    assert_eq!(mistake, "TT_WAL_MODE: wal.mode: it must be one of none, write, fsync");
+    assert_eq!(
+        mistake,
+        "TT_WAL_MODE: wal.mode: the value must be one of the following strings: 'none', 'write', 'fsync'"
+    );
 }
 
 #[test]

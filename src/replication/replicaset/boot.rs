@@ -98,8 +98,12 @@ impl Boot {
                         }));
                     }
                     Err(JoinFailure::Link(error)) => {
-                        let reason =
-                            format!("cannot join {} yet: {error}{}", fetch.address, remedy(&error));
+                        let reason = format!(
+                            "cannot join {} yet: {error}{} ({})",
+                            fetch.address,
+                            remedy(&error),
+                            error.code
+                        );
                         self.pause(reason, node, cx)
                     }
                 },

@@ -107,6 +107,11 @@ impl ReplicaSet {
                 cx.reply(token, Ok(None));
             }
             ManagerCall::Acknowledge => self.rejoining.acknowledge(token, cx),
+            ManagerCall::ForgetFollower(peer) => {
+                info!(%peer, "the operator wants no xlog kept for this follower");
+                cx.emit(Effect::Checkpointer(checkpoints::Input::Forget(peer)));
+                cx.reply(token, Ok(None));
+            }
         }
     }
 

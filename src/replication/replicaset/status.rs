@@ -193,7 +193,9 @@ impl ReplicaSet {
 fn failed(error: &Error) -> Link {
     let position = ForkPoint::named_by(error);
     let remedy = position.map(|_| Text::of(ForkPoint::REMEDY));
-    Link { message: Some(Text::of(error)), position, remedy, ..Link::default() }
+    let is_system = matches!(error.code, Code::SYSTEM | Code::NO_CONNECTION);
+    let system_message = is_system.then(|| Text::of(error));
+    Link { message: Some(Text::of(error)), system_message, position, remedy, ..Link::default() }
 }
 
 fn downstream(follower: &Follower, now: Instant) -> Option<Link> {

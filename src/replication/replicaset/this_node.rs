@@ -72,7 +72,7 @@ impl ThisNode {
             retained: Retained {
                 vclock: Some(Vclock::default()),
                 held_size: Some(0),
-                held_for: Vec::new(),
+                ..Retained::default()
             },
             standing,
             report: Report::default(),

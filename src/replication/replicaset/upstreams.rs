@@ -277,14 +277,17 @@ fn log_change(address: &Address, state: &LinkState) {
                 }
                 _ => "will keep trying",
             };
-            warn!("cannot follow {address} yet: {error}; {remedy}");
+            warn!(code = %error.code, "cannot follow {address} yet: {error}; {remedy}");
         }
         LinkState::Stopped(error) => {
             error!(
+                code = %error.code,
                 "stopped following {address}: {error}; remove the cause, then run 'lycosa resume'"
             );
         }
-        LinkState::Diverged(error) => error!("not following {address}: {error}"),
+        LinkState::Diverged(error) => {
+            error!(code = %error.code, "not following {address}: {error}")
+        }
         LinkState::Connect | LinkState::Own | LinkState::Duplicate => {}
     }
 }

@@ -20,13 +20,21 @@ impl Database {
         origin: &Result<ReplicaId>,
         now: Timestamp,
     ) -> Result<()> {
+        match self.registration(join, origin.is_ok())? {
+            Some(dml) => self.write_own(dml, origin.clone()?, now),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives the write that [`register`](Self::register) would make.
+    pub fn registration(&self, join: &Join, can_write: bool) -> Result<Option<Dml<'static>>> {
         let membership = &self.schema.registry.membership;
         let id = membership.id_for(join, &self.journal.vclock)?;
         let holder = membership.members.get(&id);
         if let Some(member) = holder.filter(|member| member.uuid == join.instance)
-            && (member.name.is_some() || join.name.is_none() || origin.is_err())
+            && (member.name.is_some() || join.name.is_none() || !can_write)
         {
-            return Ok(());
+            return Ok(None);
         }
         let tuple = encoded(|out| {
             out.array(2 + join.name.iter().len()).uint(id.get()).str(join.instance.to_string());
@@ -35,7 +43,7 @@ impl Database {
         // Two members that hand out one free id must meet a conflict.
         let write =
             if holder.is_some() { Write::Replace { tuple } } else { Write::Insert { tuple } };
-        self.write_own(Dml { space: system::CLUSTER, write }, origin.clone()?, now)
+        Ok(Some(Dml { space: system::CLUSTER, write }))
     }
 
     /// Registers in a set that has fewer members than its quorum, where nobody could confirm the row.

@@ -268,6 +268,12 @@ impl Database {
         self.pending.iter().next().is_some()
     }
 
+    /// Whether a read of this space can show a pending change. Any change of a system space may decide on its rights.
+    #[cold]
+    pub fn has_pending_for(&mut self, space: SpaceId) -> bool {
+        self.pending.has_changed(&self.catalog, |id| id == space || system::contains(id))
+    }
+
     pub fn space(&self, id: SpaceId) -> Result<&Space> {
         self.catalog.space(id)
     }

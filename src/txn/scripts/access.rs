@@ -199,9 +199,34 @@ impl<'a> Access<'a> {
         }
     }
 
+    /// The script has been shown something of this space. A quorum may take long, so that of other spaces is not waited for.
+    #[inline]
+    pub fn note_seen_in(&mut self, space: SpaceId) {
+        let is_unaffected = match self {
+            Self::Fiber { data, task: Task { stream: None, .. }, .. } => {
+                data.database.has_unconfirmed() && !data.database.has_pending_for(space)
+            }
+            _ => false,
+        };
+        if !is_unaffected {
+            self.note_seen();
+        }
+    }
+
     /// Runs `work` in the open transaction. Without one, it may only read.
     #[inline]
     fn within<T>(
+        &mut self,
+        account: Account,
+        work: impl FnOnce(&mut Atomic) -> Result<T>,
+    ) -> Result<T> {
+        let outcome = self.unnoticed(account, work);
+        self.note_seen();
+        outcome
+    }
+
+    #[inline]
+    fn unnoticed<T>(
         &mut self,
         account: Account,
         work: impl FnOnce(&mut Atomic) -> Result<T>,
@@ -220,31 +245,27 @@ impl<'a> Access<'a> {
         writer.quota.held_bucket = task.check_bucket(data)?;
         let refusal = task.refusal();
         let triggers = Some(&TriggersOf(scripts, Cause::Local) as &dyn Triggers);
-        let outcome =
-            match (task.stream.as_mut().and_then(|it| it.1.as_mut()), &mut task.transaction) {
-                (Some(stream), _) => {
-                    let open = stream.open(data)?;
-                    let mut atomic =
-                        data.database.atomic(writer, origin, *now).with_triggers(triggers);
-                    atomic.refusal = refusal;
-                    open.enter(atomic, Visibility::Latest, work)
-                }
-                (None, open) => {
-                    let start = open
-                        .as_mut()
-                        .map(|it| it.start.get_or_insert_with(|| Ok(data.database.savepoint())));
-                    let atomic = match start {
-                        Some(Ok(start)) => data.database.resume(start, writer, origin, *now),
-                        Some(Err(aborted)) => return Err(aborted.clone()),
-                        None => data.database.atomic(writer, origin, *now),
-                    };
-                    let mut atomic = atomic.with_triggers(triggers);
-                    atomic.refusal = refusal;
-                    work(&mut atomic)
-                }
-            };
-        self.note_seen();
-        outcome
+        match (task.stream.as_mut().and_then(|it| it.1.as_mut()), &mut task.transaction) {
+            (Some(stream), _) => {
+                let open = stream.open(data)?;
+                let mut atomic = data.database.atomic(writer, origin, *now).with_triggers(triggers);
+                atomic.refusal = refusal;
+                open.enter(atomic, Visibility::Latest, work)
+            }
+            (None, open) => {
+                let start = open
+                    .as_mut()
+                    .map(|it| it.start.get_or_insert_with(|| Ok(data.database.savepoint())));
+                let atomic = match start {
+                    Some(Ok(start)) => data.database.resume(start, writer, origin, *now),
+                    Some(Err(aborted)) => return Err(aborted.clone()),
+                    None => data.database.atomic(writer, origin, *now),
+                };
+                let mut atomic = atomic.with_triggers(triggers);
+                atomic.refusal = refusal;
+                work(&mut atomic)
+            }
+        }
     }
 
     #[inline]
@@ -272,7 +293,10 @@ impl<'a> Access<'a> {
         out: &mut Vec<u8>,
     ) -> Result<Option<String>> {
         self.note_lookup(select.space, select.index, &select.key);
-        self.within(account, |atomic| reply::Data::append(out, |data| atomic.select(select, data)))
+        let outcome =
+            self.unnoticed(account, |it| reply::Data::append(out, |data| it.select(select, data)));
+        self.note_seen_in(select.space);
+        outcome
     }
 
     /// Outside a transaction, it may fail with [`Code::SUSPENDED`]. It is then to be made again once
@@ -307,8 +331,13 @@ impl<'a> Access<'a> {
         let written = Executor { data, user, visibility, transaction: None, requester, cause }
             .write(dml, rules);
         let tuple = written.map(|written| written.into_tuple(&data.database));
-        self.note_seen();
-        Ok((tuple?, self.await_rows(rows_len)))
+        let progress = if tuple.is_ok() { self.await_rows(rows_len) } else { Progress::Done };
+        // A fiber that waits for its write learns nothing before that has committed.
+        if progress == Progress::Done && !tuple.as_ref().is_err_and(|it| it.code == Code::READONLY)
+        {
+            self.note_seen();
+        }
+        Ok((tuple?, progress))
     }
 
     pub fn is_building(&self) -> bool {

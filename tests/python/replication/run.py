@@ -4,11 +4,13 @@ Usage: run.py PROGRAM CHECKOUT [TEST...]
 
 A test's `.result` file has each statement with its answer. Answers are compared as YAML values.
 With no TEST, all that need no error injection are run. The files of a failed test are kept.
+A program that names itself lycosa must fail just those that docs/compatibility.md lists.
 """
 
 import re
 import shutil
 import socketserver
+import subprocess
 import sys
 import tempfile
 import threading
@@ -22,6 +24,9 @@ from servers import Servers
 TESTS_AT_ONCE = 8
 # Later differences mostly follow from the first ones.
 MAX_DIFFERENCES = 4
+# Its one injection only slows a relay.
+HARMLESS_INJECTION = "recover_missing_xlog.test.lua"
+DIFFERENCES = Path(__file__).resolve().parents[3] / "docs/compatibility.md"
 
 
 def statements(result: str, servers: Servers) -> Iterator[tuple[str, str | None]]:
@@ -66,10 +71,11 @@ def run(program: str, checkout: Path, test: str) -> bool:
 
     class Commands(socketserver.StreamRequestHandler):
         def handle(self) -> None:
+            command = self.rfile.readline().decode().strip()
             try:
-                answer = servers.obey(self.rfile.readline().decode().strip())
+                answer = servers.obey(command)
             except (OSError, KeyError, ValueError) as error:
-                answer = yaml.dump([{"error": repr(error)}])
+                answer = yaml.dump([{"error": f"{command}: {error!r}"}])
             self.wfile.write(answer.encode())
 
     result = (checkout / f"test/replication/{test}.result").read_text(errors="replace")
@@ -94,17 +100,30 @@ def run(program: str, checkout: Path, test: str) -> bool:
     return not found
 
 
+def listed(program: str) -> set[str]:
+    """Gives the tests that are known to fail."""
+    version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
+    section = DIFFERENCES.read_text().split("## Tarantool's replication tests")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    return set(re.findall(r"`(.*?)`", " ".join(cells))) if "lycosa" in version.stdout else set()
+
+
 def main(program: str, checkout: str, *named: str) -> int:
     root = Path(checkout).resolve()
     tests = named or [
         file.name.removesuffix(".test.lua")
         for file in sorted(root.glob("test/replication/*.test.lua"))
         if not re.search(r"error.injection|errinj", file.read_text(errors="replace"), re.IGNORECASE)
+        or file.name == HARMLESS_INJECTION
     ]
     with ThreadPoolExecutor(TESTS_AT_ONCE) as pool:
-        passed = sum(pool.map(lambda test: run(program, root, test), tests))
-    print(f"{passed} of {len(tests)} passed")
-    return 0 if tests and passed == len(tests) else 1
+        outcomes = pool.map(lambda test: run(program, root, test), tests)
+        failed = {test for test, has_passed in zip(tests, outcomes, strict=True) if not has_passed}
+    print(f"{len(tests) - len(failed)} of {len(tests)} passed")
+    surprises = failed ^ listed(program).intersection(tests)
+    for test in sorted(surprises):
+        print(test, "has failed, and is not listed" if test in failed else "is listed, and has passed")
+    return 0 if tests and not surprises else 1
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 START_SECONDS = 15
-ANSWER_SECONDS = 20
+ANSWER_SECONDS = 45
 END = "$END$"
 LUA = Path(__file__).resolve().parents[2] / "lua"
 

@@ -36,6 +36,19 @@ fn a_reply_waits_for_the_quorum_of_a_write_that_any_fiber_has_seen() {
 }
 
 #[test]
+fn a_lone_write_that_lacks_its_quorum_holds_up_only_calls_that_may_show_it() {
+    let trio = Trio::start().owned();
+    let (master, silence) = (&trio.nodes[0], trio.wires.mute(0));
+    let writer = held(master, "return box.space.s512:insert{7}");
+    master.wait_for_queue(1);
+    let unrelated = format!("return box.info.synchro.queue.len + box.space[{ASYNC_SPACE}]:len()");
+    assert_eq!(master.client().eval(&unrelated), 1);
+    let reader = held(master, "return box.space.s512:len()");
+    drop(silence);
+    assert_eq!([writer.outcome(), reader.outcome()], [Ok(json!([[7]])), Ok(json!([1]))]);
+}
+
+#[test]
 fn a_write_without_a_quorum_raises_in_its_fiber_and_fails_whoever_has_read_it() {
     let mut trio = Trio::start().owned();
     trio.nodes[1..].iter_mut().for_each(Server::stop);

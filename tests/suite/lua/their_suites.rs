@@ -66,3 +66,12 @@ fn the_suite_of_tarantool_python_fails_only_for_sql() {
         assert_has(report, "lycosa does not support SQL");
     }
 }
+
+#[test]
+#[ignore = "needs TARANTOOL_DIR, a checkout of Tarantool 3.3.0"]
+fn the_replication_tests_of_tarantool_fail_only_as_the_manual_says() {
+    let runner = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/replication/run.py");
+    let (has_passed, output) =
+        run_isolated("TARANTOOL_DIR", &["python", "-B", runner, "tarantool", "."]);
+    assert!(has_passed && output.contains(" of 74 passed"), "{output}");
+}

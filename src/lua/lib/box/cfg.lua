@@ -164,8 +164,13 @@ function cfg.remove_pid_file()
 end
 
 local function has_link(status, other_status)
-    for _, member in pairs(runtime.globals.box.info.replication) do
-        if member.upstream and (member.upstream.status == status or member.upstream.status == other_status) then
+    local info = runtime.globals.box.info()
+    local links = info.replication_unidentified or {}
+    for _, member in pairs(info.replication) do
+        links[#links + 1] = member.upstream
+    end
+    for _, link in ipairs(links) do
+        if link.status == status or link.status == other_status then
             return true
         end
     end
@@ -221,8 +226,9 @@ local function change(options)
         local kind = native.option_kind(name)
         local is_fixed = PLACES[name] or kind and not kind.is_live and not LOG_OPTIONS[name]
         is_fixed = is_fixed and not (name == 'listen' and runtime.is_trusted and (is_command or not kind.is_given))
-        if type(values[name]) == 'boolean' and type(value) ~= 'boolean' and value ~= nil then
-            errors.raise(codes.CFG, name, 'should be of type boolean')
+        local strict_type = name:find('_mode$') and 'string' or type(values[name]) == 'boolean' and 'boolean'
+        if strict_type and type(value) ~= strict_type and value ~= nil then
+            errors.raise(codes.CFG, name, 'should be of type ' .. strict_type)
         elseif is_same(value, values[name]) or value == nil and values[name] == nil then
             own[name] = nil
         elseif READ_AT_START[name] and runtime.is_trusted then
@@ -250,8 +256,8 @@ local function change(options)
         ctl.unobserved(ctl.built_in('box.cfg'), own)
     end
     remember(options)
-    -- A script that has set a quorum means it for each of its lists.
-    local has_quorum = runtime.is_trusted and own.replication and given.replication_connect_quorum
+    -- A script that has set a quorum means it for each of its lists. So does any script for a peer that it cannot follow.
+    local has_quorum = runtime.is_trusted and own.replication and (given.replication_connect_quorum or has_link('stopped', 'diverged'))
     if has_quorum then
         native.await_quorum()
     end

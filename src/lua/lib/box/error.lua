@@ -89,6 +89,7 @@ local MEMBERS = {
     base_type = function(own) return own.base_type end,
     message = function(own) return own.message end,
     code = function(own) return own.code end,
+    remedy = function(own) return own.remedy or own.payload.remedy end,
     prev = function(own) return own.prev end,
     errno = function(own) return own.errno ~= 0 and own.errno or nil end,
     trace = function(own) return {{file = own.place.file, line = own.place.line}} end,
@@ -154,7 +155,7 @@ end
 local function from_options(options)
     local payload = {custom_type = options.type}
     for name, value in pairs(options) do
-        if type(name) == 'string' and name ~= 'reason' and (name == 'name' or not MEMBERS[name]) then
+        if type(name) == 'string' and name ~= 'reason' and (name == 'name' or name == 'remedy' or not MEMBERS[name]) then
             payload[name] = value
         end
     end
@@ -200,6 +201,10 @@ local function wire_code(own)
     return (HAS_CODE[own.base_type] or own.code ~= 0) and own.code or WIRE_CODES[own.base_type] or codes.PROC_LUA
 end
 
+local function whole_message(own)
+    return own.remedy and own.message .. '; ' .. own.remedy or own.message
+end
+
 local LENIENT = {encode_use_tostring = true, encode_deep_as_nil = true}
 
 local function encode(object, traceback)
@@ -210,7 +215,7 @@ local function encode(object, traceback)
             payload[name] = value
         end
         table.insert(stack, {
-            [TYPE] = own.base_type, [FILE] = own.place.file, [LINE] = math.max(own.place.line, 0), [MESSAGE] = own.message,
+            [TYPE] = own.base_type, [FILE] = own.place.file, [LINE] = math.max(own.place.line, 0), [MESSAGE] = whole_message(own),
             [ERRNO] = own.errno or 0, [CODE] = wire_code(own), [FIELDS] = next(payload) and payload,
         })
         object = own.prev
@@ -233,7 +238,7 @@ function errors.from_stack(decoded)
 end
 
 function errors.to_wire(object, traceback)
-    return wire_code(fields_of[object]), object.message, encode(object, traceback)
+    return wire_code(fields_of[object]), whole_message(fields_of[object]), encode(object, traceback)
 end
 
 runtime.hook('encode_error', encode)
@@ -244,6 +249,11 @@ runtime.hook('typed_error', errors.typed)
 runtime.hook('raised_error', function(bytes)
     last = errors.from_stack(native.decode(bytes))
     local own = fields_of[last]
+    -- Scripts compare Tarantool's fixed texts, so a remedy after one of those is kept apart.
+    local fixed = patterns[own.code]
+    if fixed and own.message:sub(1, #fixed + 2) == fixed .. '; ' then
+        own.message, own.remedy = fixed, own.message:sub(#fixed + 3)
+    end
     if own.code == codes.ILLEGAL_PARAMS then
         own.base_type = 'IllegalParams'
     end
@@ -251,7 +261,18 @@ runtime.hook('raised_error', function(bytes)
     return last
 end)
 
+-- As in a release build of Tarantool, an injection can be set and has no effect.
+local injected = {}
+local injection = {
+    set = function(name, value)
+        injected[name] = value
+        return 'ok'
+    end,
+    get = function(name) return injected[name] end,
+}
+
 errors.module = setmetatable({
+    injection = injection,
     is = is_error,
     last = function() return last end,
     clear = function() last = nil end,

@@ -27,6 +27,10 @@ for _, members in ipairs({objects.spaces, objects.functions, objects.sequences})
     setmetatable(members, {__serialize = named})
 end
 
+getmetatable(objects.spaces).__index = function(_, key)
+    return key == '_gc_consumers' and import('box/consumers') or nil
+end
+
 local Index, Space = import('box/index').methods, space_module.methods
 local index_mt, space_mt = {__index = Index}, {__index = Space}
 

@@ -40,7 +40,8 @@ local function answer(client, text)
 end
 
 local function converse(client, settings)
-    client:write(GREETING)
+    -- It shows no data, so it waits for no commit.
+    client:syswrite(GREETING)
     while settings.is_running do
         local statement = read_statement(client)
         if not statement or not answer(client, evaluate.run(statement)) then
