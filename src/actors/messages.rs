@@ -27,7 +27,7 @@ macro_rules! messages {
 
 messages!(txn::Input, session::Input, log::Input, checkpoints::Input);
 messages!(replicaset::Input, upstream::Input, downstream::Input);
-messages!(Connection, Ask, Transact, Apply, ShardCall, CompareCall, Doubt);
+messages!(Connection, Ask, Transact, Apply, ShardCall, Route, CompareCall, Doubt);
 
 pub type SessionAddress = Recipient<session::Input>;
 
@@ -49,7 +49,10 @@ pub type Outcome = oneshot::Receiver<typed::Result<(Value, Position)>>;
 /// This brings the Store a peer's rows. The closure is told how they fare.
 pub struct Apply(pub Arrivals, pub Box<dyn Fn(Applied) + Send>);
 
-/// This brings the Sharder a CALL of `vshard.*`, from a user who may make it. `net_msg_max` bounds these.
+/// This brings the Sharder a request for the node's router. `net_msg_max` and Lua's memory bound these.
+pub struct Route(pub crate::txn::RouterCall, pub ReplyToken<Result<Values>>);
+
+/// This brings the Sharder a CALL of `vshard.storage.*`, from a user who may make it. `net_msg_max` bounds these.
 pub struct ShardCall {
     pub function: String,
     pub arguments: Values,

@@ -39,6 +39,7 @@ pub struct Backup {
 
 impl Target {
     /// Copies its files if it is a directory, after a checkpoint if it keeps no log. Otherwise fetches the data as an anonymous replica does, into one snapshot.
+    /// At a router, it does that for each replica set.
     pub async fn backup(&self, out: &Path) -> Result<Backup, Box<dyn std::error::Error>> {
         tools::check_unused(out)?;
         let freshness = match self.freshness().await {
@@ -46,6 +47,11 @@ impl Target {
             Err(_) if self.directory.is_some() => None,
             asked => Some(asked?),
         };
+        if freshness.as_ref().is_some_and(|it| it.ballot.shard_index.is_some())
+            && self.directory.is_none()
+        {
+            return self.backup_cluster(out).await;
+        }
         let survey = freshness.as_ref().map(Freshness::survey);
         let Taken { position, time, has_other_members } = if self.directory.is_some() {
             let answer = freshness.as_ref().and_then(|freshness| freshness.answer.as_ref().ok());
@@ -60,6 +66,9 @@ impl Target {
             backup::write_view(instance, &database.committed_view(), survey.as_ref(), out)?
         };
         let warnings = match freshness {
+            Some(freshness) if freshness.ballot.shard_index.is_some() => {
+                vec!["a router's directory has its users, and none of the cluster's rows; for those, give its address".into()]
+            }
             Some(freshness) => freshness.warnings(&position),
             None => Vec::from_iter(has_other_members.then(|| {
                 format!("no lycosa node answers in {}, so it is not known whether other members have later rows; back up a running master, by its address if it is a Tarantool", self.label)

@@ -1,6 +1,6 @@
 //! Writing JSON lines into spaces: the counterpart of `lycosa export`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{BufRead, Read};
 use std::num::NonZeroU64;
 use std::slice;
@@ -84,6 +84,8 @@ struct Importer<'a> {
     options: &'a Import,
     /// The server has transactions that need no option, as Tarantool's do.
     is_lycosa: bool,
+    /// It has none across its replica sets.
+    is_router: bool,
     /// The ids hold for this schema version, which the requests carry, since an id may pass to another space.
     ids: (u64, HashMap<String, SpaceId>),
     /// The number is their size in bytes.
@@ -92,7 +94,8 @@ struct Importer<'a> {
 }
 
 impl Session {
-    /// Stops at the first line that fails. All lines before it are written, and none after it.
+    /// Stops at the first line that fails. All lines before it are written, and none after it,
+    /// except through a router.
     /// `size` is that of the input. Returns the number of tuples.
     pub async fn import(
         &mut self,
@@ -102,8 +105,10 @@ impl Session {
     ) -> Result<u64> {
         let mut progress =
             Progress::new("importing", if size.is_some() { Unit::Bytes } else { Unit::Rows }, size);
+        let ballot = self.remote.ballot().await?;
         let mut importer = Importer {
-            is_lycosa: self.remote.ballot().await?.is_lycosa,
+            is_lycosa: ballot.is_lycosa,
+            is_router: ballot.shard_index.is_some(),
             session: self,
             options,
             ids: Default::default(),
@@ -174,6 +179,9 @@ impl Importer<'_> {
     async fn send(&mut self) -> Result<()> {
         let (lines, _) = std::mem::take(&mut self.queued);
         let (Some(first), Some(last)) = (lines.first(), lines.last()) else { return Ok(()) };
+        if self.is_router {
+            return self.send_to_router(&lines).await;
+        }
         if self.is_lycosa {
             let is_written = self.send_together(&lines).await.map_err(|error| {
                 let (first, last, count) = (first.number, last.number, self.progress.tuples);
@@ -197,6 +205,35 @@ impl Importer<'_> {
             };
             sent.map_err(|error| self.failure(line.number, error))?;
             self.progress.tuples += 1;
+        }
+        Ok(())
+    }
+
+    /// The lines go to different replica sets at once, so some after one that fails may be written too.
+    async fn send_to_router(&mut self, lines: &[Queued]) -> Result<()> {
+        let mut left = Vec::from_iter(lines);
+        while !left.is_empty() {
+            let requests = self.requests(left.iter().copied(), None).await;
+            let requests = requests.map_err(|error| self.failure(left[0].number, error))?;
+            let replies = self.exchange_all(requests, left.len()).await?;
+            let refusals = replies
+                .into_iter()
+                .filter_map(|it| Some((it.header.sync.0, it.into_result().err()?)));
+            let refusals: BTreeMap<_, _> = refusals.collect();
+            self.progress.tuples += (left.len() - refusals.len()) as u64;
+            left.retain(|line| refusals.contains_key(&line.number));
+            if let Some((number, error)) =
+                refusals.into_iter().find(|(_, it)| it.code != Code::WRONG_SCHEMA_VERSION)
+            {
+                let (error, last) = (self.session.explain(error), lines[lines.len() - 1].number);
+                return Err(self.failure(
+                    number,
+                    error.within(format_args!("none after line {last} was sent")),
+                ));
+            }
+            if !left.is_empty() {
+                self.ids = Default::default();
+            }
         }
         Ok(())
     }
@@ -229,6 +266,15 @@ impl Importer<'_> {
     }
 
     async fn write(&mut self, lines: &[Queued], stream: Option<StreamId>) -> Result<()> {
+        let requests = self.requests(lines.iter(), stream).await?;
+        self.exchange(requests, lines.len()).await.map(drop)
+    }
+
+    async fn requests(
+        &mut self,
+        lines: impl Iterator<Item = &Queued>,
+        stream: Option<StreamId>,
+    ) -> Result<Vec<u8>> {
         let mut requests = Vec::new();
         for Queued { number, space, write } in lines {
             let dml = Dml { space: self.id_of(space).await?, write: write.clone() };
@@ -239,25 +285,30 @@ impl Importer<'_> {
                 dml.encode_body(out);
             });
         }
-        self.exchange(requests, lines.len()).await.map(drop)
+        Ok(requests)
     }
 
     /// Reads all `count` replies, at least one. Gives the first refusal, or else the last reply.
     async fn exchange(&mut self, requests: Vec<u8>, count: usize) -> Result<Row> {
+        let replies = self.exchange_all(requests, count).await?.into_iter().map(Row::into_result);
+        let reply = replies.reduce(Result::and).expect("there is at least one");
+        reply.map_err(|error| self.session.explain(error))
+    }
+
+    async fn exchange_all(&mut self, requests: Vec<u8>, count: usize) -> Result<Vec<Row>> {
         let connection = &mut self.session.remote.connection;
         connection.outbox.buffer = requests;
         let receive = async {
             let mut replies = Vec::with_capacity(count);
             while replies.len() < count {
                 match connection.inbox.buffered_reply()? {
-                    Some(reply) => replies.push(reply.into_result()),
+                    Some(reply) => replies.push(reply),
                     None => connection.inbox.fill(CALL_TIMEOUT).await?,
                 }
             }
             Ok(replies)
         };
         let ((), replies) = tokio::try_join!(connection.outbox.flush(CALL_TIMEOUT), receive)?;
-        let reply = replies.into_iter().reduce(Result::and).expect("there is at least one");
-        reply.map_err(|error| self.session.explain(error))
+        Ok(replies)
     }
 }

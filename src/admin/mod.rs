@@ -2,7 +2,9 @@
 
 mod backup;
 mod check;
+mod cluster;
 mod console;
+mod export;
 mod freshness;
 mod import;
 mod json;
@@ -26,8 +28,9 @@ use crate::proto::{self, Code, Kind};
 use crate::storage::export::write_json;
 use crate::typed::{Error, ErrorKind, Result};
 
-pub use backup::{parse_position, parse_row, restore};
+pub use backup::{Backup, parse_position, parse_row, restore};
 pub use check::Findings;
+pub use cluster::{RestoredSet, restore_cluster, sets_in};
 pub use import::Import;
 pub use json::encode_json;
 pub use repair::{Repair, RepairReport};

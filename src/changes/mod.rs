@@ -4,6 +4,7 @@
 mod change;
 mod content;
 mod history;
+mod merge;
 mod reader;
 mod schema_check;
 mod stream;
@@ -11,11 +12,13 @@ mod withheld;
 
 use std::time::SystemTime;
 
+use crate::proto::vshard::Mark;
 use crate::typed::Position;
 
 pub use change::{Change, Operation};
 pub use content::Content;
 pub use history::{History, Recent};
+pub use merge::Merge;
 pub use reader::Reader;
 pub use stream::{CHUNK_SIZE, Changes, Chunks, EVENT_SIZE};
 
@@ -97,4 +100,13 @@ pub struct Commit {
     pub time: SystemTime,
     /// It was read from a log, so its changes are requests and have no old rows. See [`Change`].
     pub is_from_log: bool,
+    pub(crate) mark: Option<Box<Mark>>,
+}
+
+impl Commit {
+    /// Whether it only brings a bucket's rows from another replica set, or removes those of one that has left. The
+    /// [stream of a whole cluster](crate::Router::changes) has no such transaction.
+    pub fn is_move(&self) -> bool {
+        matches!(self.mark.as_deref(), Some(Mark::Move(_)))
+    }
 }

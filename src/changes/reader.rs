@@ -8,6 +8,7 @@ use super::schema_check::{Redefinition, SchemaCheck};
 use super::withheld::{Transaction, Withheld};
 use super::{Change, ChangeEvent, Commit, Operation};
 use crate::proto::msgpack::Token;
+use crate::proto::vshard::Mark;
 use crate::proto::{
     self, Header, Lsn, ReplicaId, RowMeta, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
 };
@@ -34,6 +35,10 @@ pub struct Reader {
     /// It has been given rows that this node logged before those of its first position, so it has had them in another order.
     needs_fixups: bool,
     start: Vclock,
+    /// What the current transaction is for.
+    mark: Option<Box<Mark>>,
+    /// A transaction with a mark is given even if it has no changes.
+    pub gives_marks: bool,
     events: Vec<ChangeEvent>,
     /// The last position in an event that has been taken, and when.
     announced: Option<(Vclock, Instant)>,
@@ -47,6 +52,7 @@ impl Reader {
         (shapes, known_at): (Shapes, Vclock),
         selection: Selection,
     ) -> Result<Self> {
+        position.check_belongs_to(None)?;
         let schema_check = SchemaCheck::new(known_at);
         let reader = Self {
             withheld: Withheld::blind_up_to(position.vclock.clone()),
@@ -58,6 +64,8 @@ impl Reader {
             schema_check,
             selection,
             doubt: None,
+            mark: None,
+            gives_marks: false,
             events: Vec::new(),
             announced: None,
         };
@@ -267,7 +275,8 @@ impl Reader {
         is_from_log: bool,
     ) {
         self.position.vclock.set(origin, lsn);
-        if !changes.is_empty() {
+        let mark = self.mark.take();
+        if !changes.is_empty() || self.gives_marks && mark.is_some() {
             let (position, origin, time) =
                 (self.position.clone(), origin.get().into(), time.into());
             self.events.push(ChangeEvent::Commit(Commit {
@@ -276,6 +285,7 @@ impl Reader {
                 origin,
                 time,
                 is_from_log,
+                mark,
             }));
         }
     }
@@ -314,6 +324,10 @@ impl Reader {
     fn interpret(&mut self, change: Change, is_given: bool) -> Result<Option<Change>> {
         if !system::contains(change.shape.id) {
             return Ok(Some(change));
+        }
+        if change.shape.id == system::SCHEMA && is_given {
+            let mark = change.new.as_ref().and_then(|row| Mark::decode(row.as_bytes()));
+            self.mark = mark.map(Box::new).or(self.mark.take());
         }
         let Some(id) = change.number(0).map(SpaceId) else { return Ok(None) };
         let before = self.shapes.get(id);

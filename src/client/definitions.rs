@@ -91,18 +91,26 @@ impl Definitions {
     }
 }
 
-/// The iterator and key with which a SELECT starts `span`, and whether the server knows where it ends.
-pub fn start_of<'a>(span: &'a Span, index: &Index) -> Result<(u8, &'a [u8], bool)> {
+/// The iterator and the key with which a SELECT starts `span`.
+pub fn iterator_of(span: &Span) -> (u8, &[u8]) {
     let pick =
         |forward, backward| if span.direction == Direction::Forward { forward } else { backward };
-    let (iterator, key) = match span.ends() {
+    match span.ends() {
         [Bound::Included(start), Bound::Included(end)] if start == end => {
-            return Ok((pick(Query::EQ, Query::REQ), start, true));
+            (pick(Query::EQ, Query::REQ), start)
         }
         [Bound::Included(key), _] => (pick(Query::GE, Query::LE), key),
         [Bound::Excluded(key), _] => (pick(Query::GT, Query::LT), key),
         [Bound::Unbounded, _] => (pick(Query::ALL, Query::LE), EMPTY_ARRAY),
-    };
+    }
+}
+
+/// The same, and whether the server knows where it ends.
+pub fn start_of<'a>(span: &'a Span, index: &Index) -> Result<(u8, &'a [u8], bool)> {
+    let (iterator, key) = iterator_of(span);
+    if iterator <= Query::REQ {
+        return Ok((iterator, key, true));
+    }
     let is_open_ended = span.ends()[1] == Bound::Unbounded;
     if !is_open_ended
         && (index.order.is_multikey() || index.def.kind != crate::storage::schema::IndexKind::Tree)

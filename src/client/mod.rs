@@ -1,7 +1,9 @@
 //! The connecting side of IPROTO: what one node uses to reach another, and the public client and router.
 
+mod cluster_tail;
 mod connection;
 mod definitions;
+pub mod directory;
 mod link;
 pub mod log_reader;
 mod pool;
@@ -17,5 +19,5 @@ mod typed;
 pub use connection::within;
 pub use connection::{Connection, Inbox, Outbox};
 pub use remote::Remote;
-pub use router::Router;
+pub use router::{REFRESH_INTERVAL, Router, crud};
 pub use typed::{Client, ClientTransaction, OnServer};

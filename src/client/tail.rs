@@ -5,12 +5,14 @@ use std::mem;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use futures_util::future::BoxFuture;
 use tracing::{info, warn};
 
 use super::definitions::{Definitions, query_all, tuples_of};
+use super::directory::Directory;
 use super::log_reader::LogReader;
 use super::pool::RETRY_PAUSE;
-use super::{Inbox, Remote};
+use super::{Inbox, Remote, cluster_tail};
 use crate::changes::{CHUNK_SIZE, ChangeEvent, Changes, Chunks, Reader, Start, Subscription};
 use crate::config::Address;
 use crate::proto::replication::{self, Attach, Join, Subscribe, Subscribed};
@@ -27,17 +29,31 @@ struct Tail {
     out: Chunks,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// The consumer gets this stream. At a router's address, that is the whole cluster's.
+    Whole,
+    /// It is merged with those of the other replica sets. The first address is the master's.
+    Shard,
+}
+
 /// Returns once the starting point is fixed.
 pub async fn open(
     mut addresses: Vec<Address>,
     Subscription { start, spaces }: Subscription,
     time_limit: Duration,
+    role: Role,
 ) -> Result<Changes> {
     let (instance, mut failure) = (InstanceUuid::random(), Error::stopped());
-    for _ in 0..addresses.len() {
+    // A replica may be at a moment when a bucket was moving, or the schema was another.
+    let needs_master = role == Role::Shard && !matches!(start, Start::After(_));
+    for _ in 0..if needs_master { 1 } else { addresses.len() } {
         let begin = async {
             let mut remote = Remote::logged_in(&addresses[0], time_limit).await?;
             let (before, mut replies) = (remote.ballot().await?, Vec::new());
+            if before.shard_index.is_some() {
+                return Ok(None);
+            }
             for space in Definitions::SOURCES {
                 replies.push(remote.ask(Kind::SELECT, |out| out.extend(query_all(space))).await?);
             }
@@ -64,10 +80,16 @@ pub async fn open(
             {
                 reader.learn_decided(&start_at, &start_at);
             }
-            Ok((reader, remote))
+            reader.gives_marks = role == Role::Shard;
+            Ok(Some((reader, remote)))
         };
         match begin.await {
-            Ok((reader, remote)) => {
+            Ok(None) => {
+                let (directory, subscription) =
+                    (Directory::at(addresses), Subscription { start, spaces });
+                return open_cluster(directory, subscription, time_limit).await;
+            }
+            Ok(Some((reader, remote))) => {
                 let (out, changes) = Changes::channel(|| {
                     Error::new(ErrorKind::Stopped, "the client's runtime has stopped")
                 });
@@ -86,6 +108,15 @@ pub async fn open(
         addresses.rotate_left(1);
     }
     Err(failure)
+}
+
+/// The two call each other, so one of them must name its future's type.
+fn open_cluster(
+    directory: Directory,
+    subscription: Subscription,
+    time_limit: Duration,
+) -> BoxFuture<'static, Result<Changes>> {
+    Box::pin(cluster_tail::open(directory, subscription, time_limit))
 }
 
 fn explain(error: Error, address: &Address) -> Error {

@@ -342,9 +342,10 @@ impl Client {
 
     /// A change stream straight from a server's log, on a connection of its own, which it opens again
     /// at any of the addresses if it breaks. To open it, each address is tried once.
-    /// The user needs the role `replication`.
+    /// The user needs the role `replication`. At a router, it is [the whole cluster's](crate::Router::changes), and the same
+    /// user logs in to the storages.
     pub async fn changes(&self, subscription: Subscription) -> Result<Changes> {
-        tail::open(self.pool.addresses.clone(), subscription, self.timeout).await
+        tail::open(self.pool.addresses.clone(), subscription, self.timeout, tail::Role::Whole).await
     }
 
     fn header(&self, schema_version: u64) -> Header {
@@ -493,8 +494,15 @@ impl Client {
             let tuples =
                 try_join_all(tuples).await?.try_into().expect("there is one for each space");
             let ballot = attempt.read(Header::of(Kind::VOTE), Vec::new()).await?;
-            let master = Ballot::decode(&ballot.body)?.id_among_masters;
-            Ok(Existing::new(attempt.link.address.user(), master, tuples)?)
+            let Ballot { id_among_masters, shard_index, .. } = Ballot::decode(&ballot.body)?;
+            let mut existing =
+                Existing::new(attempt.link.address.user(), id_among_masters, tuples)?;
+            if let Some(keys) = existing.sharding_keys() {
+                let reply = attempt.read(Header::of(Kind::SELECT), query_all(keys)).await?;
+                existing.add(keys, tuples_of(&reply)?);
+            }
+            existing.shard_index = shard_index;
+            Ok(existing)
         })
         .await
     }

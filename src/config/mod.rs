@@ -23,10 +23,9 @@ use std::time::Duration;
 use toml::Value;
 use tracing::Level;
 
-use crate::proto::{Code, InstanceUuid, ReplicasetUuid, SpaceId};
+use crate::proto::{InstanceUuid, ReplicasetUuid};
 use crate::storage::buckets::ShardIndex;
 use crate::storage::files::WalMode;
-use crate::storage::schema::system;
 use crate::storage::versions::Rules;
 use credentials::credentials;
 use topology::{Distances, distances, topology};
@@ -169,7 +168,7 @@ macro_rules! options {
             pub(crate) cluster: Option<std::sync::Arc<Cluster>>,
             pub(crate) is_router: bool,
             /// It was started as a router, and has not merely been given that role as well.
-            only_routes: bool,
+            pub(crate) only_routes: bool,
             /// The options that have been set outright, and so do not follow from others.
             given: BTreeSet<&'static str>,
             /// These are their values as they were given, but for those that may hold a password.
@@ -403,31 +402,19 @@ options! {
 }
 
 impl Config {
-    /// The options of a node that has no buckets, and serves the functions `vshard.router.*`. It needs
+    /// The options of a node that has no buckets, and serves plain requests, `crud.*` and `vshard.router.*`. It needs
     /// `sharding`, and keeps no files unless it is given a `data_dir`.
     pub fn for_router() -> Self {
         Self { is_router: true, only_routes: true, ..Self::default() }
     }
 
-    /// For a client's write to this system space.
-    pub(crate) fn check_router_write(&self, space: SpaceId) -> Result<(), crate::proto::Error> {
-        let problem = match space {
-            _ if !self.only_routes => return Ok(()),
-            system::USER | system::PRIV | system::FUNC
-                if self.in_memory && !self.is_given("in_memory") =>
-            {
-                "This router keeps no files, so its users and grants would be gone after a restart; start it with a data_dir"
-            }
-            system::USER | system::PRIV | system::FUNC | system::CLUSTER => return Ok(()),
-            _ => {
-                "A router holds no spaces; create them on the master of each replica set, and write through vshard.router.callrw"
-            }
-        };
-        Err(Code::UNSUPPORTED.error(problem))
+    /// Whether a router's own users and grants outlast a restart, or its operator has said that they need not.
+    pub(crate) fn keeps_users(&self) -> bool {
+        !self.in_memory || self.is_given("in_memory")
     }
 
     /// vshard's own, which are the last.
-    fn vshard_options() -> impl Iterator<Item = &'static str> {
+    pub(crate) fn vshard_options() -> impl Iterator<Item = &'static str> {
         Self::OPTIONS.iter().map(|option| option.name).skip_while(|name| *name != "sharding")
     }
 

@@ -18,7 +18,7 @@ const SOURCES: &[(&str, &str)] = sources!(
     "fiber" "channel" "clock" "log" "msgpack" "serializer"
     "decimal" "uuid" "datetime" "interval" "varbinary" "digest" "json" "yaml" "utf8" "uri"
     "datetime/calendar" "datetime/fields" "datetime/format" "datetime/parse" "datetime/zones" "datetime/zone_numbers" "strings"
-    "config" "config/code" "fun" "checks" "strict" "tap" "compat"
+    "config" "config/code" "fun" "checks" "strict" "tap" "compat" "crud" "crud_role" "vshard"
     "errno" "fio" "os" "socket" "popen" "http_client" "net_box" "console"
     "host" "fio/file" "fio/names" "socket/names" "socket/object" "net_box/wire" "net_box/transport" "net_box/future"
     "net_box/spaces" "net_box/watchers" "net_box/itself" "console/evaluate" "console/complete" "console/lua_output" "console/server"
@@ -26,7 +26,7 @@ const SOURCES: &[(&str, &str)] = sources!(
 );
 
 /// Tarantool has these modules built in, or beside it.
-pub const MISSING_MODULES: &str = "buffer crypto csv error iconv key_def merger metrics pickle pwd swim title trigger version vshard xlog";
+pub const MISSING_MODULES: &str = "buffer crypto csv error iconv key_def merger metrics pickle pwd swim title trigger version xlog";
 
 /// Pushes the compiled file of this name. Returns false if there is none.
 pub fn push_source(lua: &mut Lua, name: &[u8]) -> bool {

@@ -123,6 +123,7 @@ pub fn wire(
         store: store.clone(),
         checkpointer: checkpointer.clone().recipient(),
         manager: manager.clone().recipient(),
+        router: sharder.clone().recipient(),
     };
     let ((report_exit, exits), for_scripts) = (mpsc::unbounded_channel(), handles.clone());
     let store_outputs = store::Outputs {

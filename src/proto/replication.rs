@@ -38,6 +38,8 @@ pub struct Ballot {
     pub run: Option<RunId>,
     /// Only lycosa sends this. It is the node's id, while there is another master.
     pub id_among_masters: Option<ReplicaId>,
+    /// Only lycosa sends this. The node is a router, and the spaces of its cluster have an index of this name.
+    pub shard_index: Option<String>,
 }
 
 impl Ballot {
@@ -56,6 +58,7 @@ impl Ballot {
     const SHOWN: u64 = 0xe3;
     const RUN: u64 = 0xe4;
     const ID_AMONG_MASTERS: u64 = 0xe5;
+    const SHARD_INDEX: u64 = 0xe6;
 
     /// Every later release names its run.
     pub fn is_first_lycosa(&self) -> bool {
@@ -85,6 +88,9 @@ impl Ballot {
         if let Some(id) = self.id_among_masters {
             map.key(Self::ID_AMONG_MASTERS).uint(id.get());
         }
+        if let Some(name) = &self.shard_index {
+            map.key(Self::SHARD_INDEX).str(name);
+        }
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -107,6 +113,7 @@ impl Ballot {
                 Self::ELECTED_TERM => ballot.elected_term = Term::decode(reader)?,
                 Self::LEADER_ADDRESS => ballot.leader_address = Some(reader.text()?.to_owned()),
                 Self::SHOWN => ballot.shown = Some(Vclock::decode(reader)?.into()),
+                Self::SHARD_INDEX => ballot.shard_index = Some(reader.text()?.to_owned()),
                 Self::RUN => ballot.run = Some(RunId(reader.uint()?)),
                 Self::ID_AMONG_MASTERS => {
                     ballot.id_among_masters = Some(ReplicaId::decode(reader)?)

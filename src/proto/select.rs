@@ -69,6 +69,15 @@ impl<'a> Query<'a> {
         out.uint(key::ITERATOR).uint(self.iterator).uint(key::LIMIT).uint(self.limit);
         out.uint(key::KEY).raw(self.key);
     }
+
+    /// The read goes on after the tuple, if there is one.
+    pub fn encode_body_after(&self, tuple: Option<&[u8]>, out: &mut Vec<u8>) {
+        let start = out.len();
+        self.encode_body(out);
+        if let Some(tuple) = tuple {
+            msgpack::extend_map(start, out).uint(key::AFTER_TUPLE).raw(tuple);
+        }
+    }
 }
 
 impl<'a> Select<'a> {

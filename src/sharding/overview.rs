@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::balance::{self, Holdings};
 use super::layout;
 use super::routes::{self, Route};
+use super::schema::journal::{self, SchemaState};
 use crate::config::Config;
 use crate::proto::vshard::{Bucket, BucketId, Fault, Holding, MemberId, SetId, Status};
 use crate::storage::Space;
@@ -20,6 +21,10 @@ pub(crate) struct Account {
     pub master: MemberId,
     /// The other members that take themselves for the master.
     pub rivals: Vec<MemberId>,
+    /// The members that have not answered, and why.
+    pub absent: Vec<(MemberId, Fault)>,
+    /// vshard does not tell.
+    pub schema: Option<SchemaState>,
     pub rows: Vec<Bucket>,
     /// These have no tuples.
     pub spaces: Vec<Space>,
@@ -31,7 +36,7 @@ pub(crate) struct Account {
 pub(crate) type Accounts = BTreeMap<SetId, Result<Account, Fault>>;
 
 /// The state of a sharded cluster.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Overview {
     /// The option.
     pub bucket_count: u32,
@@ -48,7 +53,7 @@ pub struct Overview {
 }
 
 /// One row of an [`Overview`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SetOverview {
     /// Its key in `sharding`.
     pub id: String,
@@ -104,6 +109,10 @@ impl Overview {
 
         let mut problems = problems_of_sets(config, accounts);
         problems.extend(problems_of_spaces(config, accounts));
+        // A change that is just spreading is in one of the two answers only.
+        let before_too = problems_of_schema(earlier);
+        problems
+            .extend(problems_of_schema(accounts).into_iter().filter(|it| before_too.contains(it)));
         problems.extend(problems_of_buckets(config, &before, &rows, is_whole));
         if to_move > 0 && config.rebalancer().is_none() {
             problems.push("the buckets are out of balance, and nobody rebalances; set rebalancer_mode = \"auto\"".into());
@@ -146,7 +155,7 @@ impl Overview {
 fn problems_of_sets(config: &Config, accounts: &Accounts) -> Vec<String> {
     let (mut problems, own_plan) = (Vec::new(), config.balance_plan());
     for (set, account) in accounts {
-        let Account { master, rivals, plan, troubles, .. } = match account {
+        let Account { master, rivals, absent, plan, troubles, .. } = match account {
             Ok(account) => account,
             Err(fault) => {
                 problems.push(format!("replica set {set} has no master that answers ({fault}); check its uri, start it, or make another member the master"));
@@ -156,12 +165,22 @@ fn problems_of_sets(config: &Config, accounts: &Accounts) -> Vec<String> {
         problems.extend(rivals.iter().map(|rival| {
             format!("both {master} and {rival} are masters of {set}; give both the same sharding, and with master = \"auto\" set election_mode or read_only")
         }));
+        problems.extend(absent.iter().map(|(member, fault)| {
+            format!("{member}, a replica of {set}, does not answer ({fault}); bring it back, or take it out of sharding")
+        }));
         problems.extend(plan.iter().filter(|plan| **plan != own_plan).map(|plan| {
             format!("{master} is configured with {plan}, not with {own_plan}; give every node the same sharding")
         }));
         problems.extend(troubles.iter().map(|trouble| format!("{master}: {trouble}")));
     }
     problems
+}
+
+fn problems_of_schema(accounts: &Accounts) -> Vec<String> {
+    let states = accounts
+        .iter()
+        .filter_map(|(id, it)| Some((id.clone(), it.as_ref().ok()?.schema.clone()?)));
+    journal::problems(&states.collect())
 }
 
 /// Each set is compared with the first.

@@ -452,7 +452,7 @@ impl Process {
             }
             Call::Linearize => unreachable!("no simulated node runs Lua"),
             Call::Comparison(_) => unreachable!("the simulator compares the data itself"),
-            Call::Vshard { .. } => unreachable!("no simulated node is sharded"),
+            Call::Vshard { .. } | Call::Router(_) => unreachable!("no simulated node is sharded"),
         }
     }
 }

@@ -93,6 +93,13 @@ pub enum ShardIndex {
 }
 
 impl ShardIndex {
+    pub const DEFAULT_NAME: &str = "bucket_id";
+
+    /// The name that a new space's index gets.
+    pub fn name(&self) -> &str {
+        if let Self::Named(name) = self { name } else { Self::DEFAULT_NAME }
+    }
+
     fn find<'a>(&self, space: &'a Space) -> Option<&'a Index> {
         let index = match self {
             Self::Named(name) => space.index_called(Some(name)),

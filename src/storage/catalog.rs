@@ -312,6 +312,11 @@ impl Registry {
         self.bindings.get(&space)
     }
 
+    /// The space that a sequence fills.
+    pub fn space_of(&self, sequence: SequenceId) -> Option<SpaceId> {
+        self.bindings.values().find(|it| it.sequence == sequence).map(|it| it.space)
+    }
+
     /// `earlier` has the users that connections may have logged in as.
     pub fn read(catalog: &Catalog, instance: InstanceUuid, earlier: &Access) -> Result<Arc<Self>> {
         let tuples = |space| catalog.tuples(space);

@@ -30,7 +30,6 @@ pub struct Quota {
     pub held_bucket: Option<BucketId>,
 }
 
-#[cfg(any(test, fuzzing))]
 impl Quota {
     pub const UNLIMITED: Self = Self {
         tuple_size: usize::MAX,

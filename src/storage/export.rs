@@ -10,11 +10,12 @@ use std::sync::atomic::AtomicBool;
 
 use itertools::Itertools;
 
+use super::Database;
 use super::files::recovery::{self, Recovered};
 use super::files::{Directory, FileError};
 use super::schema::system;
-use crate::proto::Decimal;
 use crate::proto::msgpack::{EXT_DECIMAL, EXT_UUID, NIL, Reader, Token};
+use crate::proto::{Decimal, SpaceId};
 
 const MAX_DEPTH: usize = 100;
 
@@ -43,6 +44,15 @@ pub fn export(
     let options = recovery::Options { force: force_recovery, ..Default::default() };
     let Recovered { database, .. } =
         recovery::recover(&Directory::inspect(directory)?, options, &AtomicBool::new(false))?;
+    export_database(&database, spaces, is_raw, out)
+}
+
+pub fn export_database(
+    database: &Database,
+    spaces: &[String],
+    is_raw: bool,
+    out: &mut impl Write,
+) -> Result<(), ExportError> {
     let is_absent = |name: &&String| {
         database.latest_space(name).is_none_or(|space| system::contains(space.def.id))
     };
@@ -54,16 +64,26 @@ pub fn export(
     for tuple in
         view.tuples().filter(|tuple| !system::contains(tuple.space) && is_wanted(tuple.space_name))
     {
-        write!(out, "{{\"space\": {}, ", tuple.space)?;
-        if is_raw {
-            write!(out, "\"hex\": \"{}\"", hex::encode(tuple.bytes))?;
-        } else {
-            write!(out, "\"name\": {}, \"tuple\": ", serde_json::Value::from(tuple.space_name))?;
-            write_json(tuple.bytes, out)?;
-        }
-        out.write_all(b"}\n")?;
+        write_line((tuple.space, tuple.space_name), tuple.bytes, is_raw, out)?;
     }
     Ok(out.flush()?)
+}
+
+pub fn write_line(
+    (space, name): (SpaceId, &str),
+    tuple: &[u8],
+    is_raw: bool,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    write!(out, "{{\"space\": {}, ", space)?;
+    if is_raw {
+        write!(out, "\"hex\": \"{}\"", hex::encode(tuple))?;
+    } else {
+        write!(out, "\"name\": {}, \"tuple\": ", serde_json::Value::from(name))?;
+        write_json(tuple, out)?;
+    }
+    out.write_all(b"}\n")?;
+    Ok(())
 }
 
 /// Writes one MessagePack value.

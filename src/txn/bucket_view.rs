@@ -6,6 +6,7 @@ use tracing::{error, info};
 
 use super::commits::Waiter;
 use super::data::Data;
+use super::rows::Shown;
 use super::{BatchId, Effect, Execute};
 use crate::config::ShardIdentity;
 use crate::proto::auth::PasswordHash;
@@ -76,6 +77,8 @@ impl SharderState {
 #[derive(Default)]
 pub struct StorageRole {
     pub bucket_view: BucketView,
+    /// This follows from `bucket_view`, and is made when a read needs it.
+    pub shown: Option<Shown>,
     last_epoch: MasterEpoch,
     /// Its schema and user have been created under the present options, and in this epoch.
     pub is_declared: bool,
@@ -92,6 +95,7 @@ impl Data {
             (self.env.config().shard_identity(), &mut self.storage_role);
         storage_role.is_declared = false;
         let config = self.env.config();
+        self.router_role.is_on = config.only_routes;
         storage_role.login = shard_identity.as_ref().filter(|_| config.manages_access()).and_then(
             |shard_identity| {
                 let (user, password) =
@@ -112,7 +116,8 @@ impl Data {
             return;
         }
         let is_writable = self.origin().is_ok();
-        let StorageRole { bucket_view, last_epoch, is_declared, .. } = &mut self.storage_role;
+        let StorageRole { bucket_view, shown, last_epoch, is_declared, .. } =
+            &mut self.storage_role;
         let is_master = bucket_view
             .shard_identity
             .as_ref()
@@ -136,12 +141,15 @@ impl Data {
             (published, latest) => published.is_none() && latest.is_none(),
         };
         if !is_current {
-            bucket_view.buckets = self.database.committed_space(buckets::NAME);
+            (bucket_view.buckets, *shown) = (self.database.committed_space(buckets::NAME), None);
             let buckets = self.database.latest_space(buckets::NAME).and_then(Buckets::of);
             let moving = buckets.and_then(|it| it.has_any(|status| !status.is_writable()));
             self.database.set_moving_buckets(moving.map(|_| self.env.config().shard_index.clone()));
         }
         if has_changed || !is_current {
+            let config = self.env.config();
+            let sharding = (config.shard_index.clone(), config.bucket_count);
+            self.database.set_sharding(bucket_view.shard_identity.as_ref().map(|_| sharding));
             self.effects.push(Effect::PublishBuckets(self.storage_role.bucket_view.clone().into()));
         }
         self.declare_storage();
@@ -188,12 +196,9 @@ impl Data {
         }
     }
 
-    /// Refuses a client's write that would be lost on a router, or would undo a storage's books.
+    /// Refuses a client's write that would undo a storage's books.
     #[inline]
     pub(super) fn check_direct_write(&self, dml: &Dml) -> Result<(), Error> {
-        if system::contains(dml.space) {
-            self.env.config().check_router_write(dml.space)?;
-        }
         let BucketView { shard_identity: Some(_), buckets: Some(space), .. } =
             &self.storage_role.bucket_view
         else {

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Rights, StoreStatus};
+use super::{Rights, RouterCall, StoreStatus};
 use crate::config::{Config, Form};
 use crate::consensus::RoleChange;
 use crate::proto::comparison::{self, COMPARE, REPAIR};
@@ -16,6 +16,8 @@ pub enum Call {
     /// This begins a script's linearizable transaction.
     Linearize,
     Comparison(ComparisonCall),
+    Router(RouterCall),
+    /// A function of `vshard.storage`.
     Vshard {
         function: String,
         arguments: Vec<u8>,

@@ -20,6 +20,7 @@ use super::memory::Memory;
 use super::publisher::{HostChannels, Publisher};
 use super::raft::RaftDriver;
 use super::reads::{PendingRead, Reader};
+use super::router_role::RouterRole;
 use super::scans::Scans;
 use super::scripts::{Habits, LazyScripts, Notice, ScriptedSessions};
 use super::streams::Rollbacks;
@@ -39,6 +40,7 @@ pub struct Data {
     pub commits: Commits,
     pub raft: RaftDriver,
     pub storage_role: StorageRole,
+    pub router_role: RouterRole,
     pub memory: Memory,
     pub build: BuildProgress,
     pub scans: Scans,
@@ -120,6 +122,7 @@ impl Data {
             gate,
             commits: Commits::default(),
             storage_role: StorageRole::default(),
+            router_role: RouterRole::default(),
             memory: Memory::new(open.default_memory),
             build: BuildProgress::default(),
             scans: Scans::default(),

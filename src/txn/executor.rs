@@ -4,6 +4,7 @@
 //! nothing. A write then waits for its [build](super::builds), and a read becomes a [scan](super::scans).
 
 use super::data::{Data, WriteRules};
+use super::scans::LongRead;
 use super::scripts::{Cause, TriggersOf};
 use crate::proto::{Code, Command, Dml, Names, Result, Select, UserId, Write, reply};
 use crate::storage::{
@@ -121,7 +122,8 @@ impl Executor<'_> {
         let effort = if may_suspend { Effort::BRIEF } else { Effort::UNLIMITED };
         let selected = data.database.select_within(effort, user, select, visibility, out);
         if selected.as_ref().is_err_and(|error| error.code == Code::SUSPENDED) {
-            data.scans.wanted = Some(Box::new((user, select.detached())));
+            data.scans.wanted =
+                Some(LongRead { user, select: select.detached(), filtered: None }.into());
         }
         selected
     }

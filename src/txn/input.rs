@@ -8,7 +8,7 @@ use super::{Accuracy, BatchId, Call, Claim, Heard, Job, RaftMessage, Streams};
 use crate::consensus::{Ack, RoleChange};
 use crate::proto::comparison::Repair;
 use crate::proto::replication::Join;
-use crate::proto::vshard::{self, Routed};
+use crate::proto::vshard::{self, Routed, RowsCall};
 use crate::proto::{Batch, Command, InstanceUuid, Result, Rows, Salt, StreamId, Vclock};
 use crate::storage::files::recovery::Loss;
 use crate::storage::schema::Account;
@@ -233,10 +233,13 @@ pub struct Execute {
 /// A routed call counts by its function, whatever mode it names.
 fn is_bucket_write(command: &Command, hooks: &Hooks) -> bool {
     let Command::Call { function, arguments } = command else { return false };
-    function == vshard::CALL
-        && Routed::decode(arguments)
-            .and_then(|routed| Function::named(routed.function, routed.arguments, hooks))
-            .is_ok_and(|function| !function.only_reads())
+    function == vshard::SERVICE
+        && RowsCall::is_in(arguments)
+        && RowsCall::decode(arguments).is_ok_and(|call| !call.only_reads())
+        || function == vshard::CALL
+            && Routed::decode(arguments)
+                .and_then(|routed| Function::named(routed.function, routed.arguments, hooks))
+                .is_ok_and(|function| !function.only_reads())
 }
 
 impl Execute {

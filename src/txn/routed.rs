@@ -8,7 +8,7 @@ use super::executor::{self, Executor};
 use super::scripts::Cause;
 use crate::proto::msgpack::NIL;
 use crate::proto::reply;
-use crate::proto::vshard::{BucketId, Fault, Mode, Routed, Status};
+use crate::proto::vshard::{BucketId, Fault, Mode, Status};
 use crate::proto::{Command, Error, Names, Result};
 use crate::sharding::access::check_status;
 use crate::sharding::reach;
@@ -24,13 +24,10 @@ pub struct Rights {
     pub caller: Account,
     /// The function's owner, if it is `setuid`.
     pub effective: Account,
-    /// The caller has every right on this node.
-    pub is_superuser: bool,
 }
 
 impl Rights {
-    pub const ADMIN: Self =
-        Self { caller: Account::ADMIN, effective: Account::ADMIN, is_superuser: true };
+    pub const ADMIN: Self = Self { caller: Account::ADMIN, effective: Account::ADMIN };
 }
 
 pub enum Function<'a> {
@@ -74,7 +71,8 @@ impl Data {
 
     pub(super) fn check_bucket(
         &self,
-        Routed { bucket, mode, .. }: &Routed,
+        bucket: BucketId,
+        mode: Mode,
         visibility: Visibility,
     ) -> Result<(), Fault> {
         let (bucket_view, sharder_state) =
@@ -88,10 +86,10 @@ impl Data {
                 .ok_or_else(no_schema)?,
         };
         let row = buckets
-            .get(*bucket)
-            .ok_or_else(|| sharder_state.hints.not_found(*bucket, self.env.now()))?;
-        sharder_state.hints.check(&row, *mode)?;
-        match *mode == Mode::Write && !bucket_view.is_master {
+            .get(bucket)
+            .ok_or_else(|| sharder_state.hints.not_found(bucket, self.env.now()))?;
+        sharder_state.hints.check(&row, mode)?;
+        match mode == Mode::Write && !bucket_view.is_master {
             true => Err(bucket_view.shard_identity()?.non_master()),
             false => Ok(()),
         }

@@ -7,8 +7,9 @@ use super::effect::Executed;
 use super::input::Caller;
 use super::requests::put_routed_results;
 use crate::proto::reply::{self, Reply};
-use crate::proto::{Select, UserId};
-use crate::storage::{Database, Lease, Visibility};
+use crate::proto::vshard::Served;
+use crate::proto::{Result, Select, UserId, msgpack};
+use crate::storage::{Database, Effort, Filter, Lease, Visibility};
 
 /// Further scans wait for one of these to end.
 const MAX_RUNNING: usize = 4;
@@ -16,15 +17,43 @@ const MAX_RUNNING: usize = 4;
 #[derive(Default)]
 pub struct Scans {
     /// The executor has just suspended this read.
-    pub wanted: Option<Box<(UserId, Select<'static>)>>,
+    pub wanted: Option<Box<LongRead>>,
     pub running: usize,
+}
+
+pub struct LongRead {
+    pub user: UserId,
+    pub select: Select<'static>,
+    /// A router's read has this, and its reply starts with the buckets that it is of.
+    pub filtered: Option<(Served, Filter)>,
+}
+
+impl LongRead {
+    pub fn run(
+        &self,
+        database: &mut Database,
+        effort: Effort,
+        out: &mut reply::Data,
+    ) -> Result<()> {
+        let Some((served, filter)) = &self.filtered else {
+            return database.select_within(
+                effort,
+                self.user,
+                &self.select,
+                Visibility::Committed,
+                out,
+            );
+        };
+        out.push(&msgpack::serialize(served));
+        database.select_where(effort, self.user, (&self.select, filter), out)
+    }
 }
 
 pub struct Scan {
     copy: Database,
     /// The old data in the copy counts as a checkpoint's does.
     _lease: Lease,
-    read: Box<(UserId, Select<'static>)>,
+    read: Box<LongRead>,
     reply: Reply,
     is_routed: bool,
 }
@@ -32,9 +61,8 @@ pub struct Scan {
 impl Scan {
     /// Adds the reply to those of the batch that ends in this read.
     pub fn run(mut self, executed: &mut Executed) {
-        let (user, select) = *self.read;
         let mut read =
-            |out: &mut reply::Data| self.copy.select(user, &select, Visibility::Committed, out);
+            |out: &mut reply::Data| self.read.run(&mut self.copy, Effort::UNLIMITED, out);
         self.reply.data(&mut executed.replies, |out| match self.is_routed {
             true => put_routed_results(out, |out| Ok(read(out)?)),
             false => read(out),
@@ -58,7 +86,7 @@ impl Data {
 
     pub(super) fn begin_scan(
         &mut self,
-        read: Box<(UserId, Select<'static>)>,
+        read: Box<LongRead>,
         reply: Reply,
         is_routed: bool,
     ) -> Box<Scan> {

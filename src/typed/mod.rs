@@ -15,6 +15,7 @@ mod write;
 
 pub use conflict::{Conflict, Resolution, resolver};
 pub use error::{Error, ErrorKind, Result};
+pub(crate) use position::ClusterPosition;
 pub use position::Position;
 pub use query::{Index, Query, Space};
 pub use transaction::{Procedure, Transaction, Work, procedure};

@@ -125,7 +125,10 @@ impl Transaction<'_> {
 
     pub(crate) fn existing(&self) -> Result<Existing> {
         let tuples = |space: SpaceId| self.0.system_tuples(space).cloned().collect();
-        Existing::new(self.user(), self.0.id_among_masters(), Existing::SPACES.map(tuples))
+        let mut existing =
+            Existing::new(self.user(), self.0.id_among_masters(), Existing::SPACES.map(tuples))?;
+        existing.sharding_keys().inspect(|keys| existing.add(*keys, tuples(*keys)));
+        Ok(existing)
     }
 }
 

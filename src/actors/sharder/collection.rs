@@ -65,7 +65,7 @@ impl Master {
         let mut rows: Vec<_> = checked.iter().flatten().take(PAGE).cloned().collect();
         rows.retain(|row| !self.node.resources.bucket_refs.has_calls(row.id));
         if !rows.is_empty() {
-            self.await_replicas(&self.shard_identity, REPLICA_TIMEOUT).await?;
+            self.await_successors(&self.shard_identity, REPLICA_TIMEOUT).await?;
             let request = StorageCall::service(
                 "bucket_test_gc",
                 &[Vec::from_iter(rows.iter().map(|row| row.id))],
@@ -104,6 +104,7 @@ impl Master {
 /// Returns whether that was the last of it, and so its row has gone too.
 fn delete_some(atomic: &mut Atomic, row: &Bucket, index: &ShardIndex) -> Result<bool, Fault> {
     rows::expect(atomic, row.id, Some(row))?;
+    rows::note_move(atomic, row.id, None)?;
     let to_undo = atomic.spaces().flat_map(|space| {
         let deletion = |tuple| Some(Dml::delete(space.def.id, space.key_of(tuple)?.into()));
         index.tuples(space, row.id).filter_map(deletion)

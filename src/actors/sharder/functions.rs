@@ -58,6 +58,8 @@ struct Options {
     timeout: Option<Seconds>,
     from: Option<BucketId>,
     with_services: bool,
+    /// Only lycosa sends this.
+    for_transfer: bool,
 }
 
 fn options(arguments: &Values, position: usize) -> Result<Option<Options>> {
@@ -126,12 +128,13 @@ impl Storage {
             "sharded_spaces" => one(self.sharded_spaces().await?),
             "sync" => {
                 let time_limit: Option<Seconds> = arguments.get(0, "a timeout")?;
-                yes(self
-                    .await_replicas(
-                        self.bucket_view().shard_identity()?,
-                        time_limit.map_or(self.node.config().sync_timeout, |given| given.0),
-                    )
-                    .await?)
+                let time_limit =
+                    time_limit.map_or(self.node.config().sync_timeout, |given| given.0);
+                let own = self.bucket_view().shard_identity()?.clone();
+                match options(&arguments, 1)?.unwrap_or_default().for_transfer {
+                    true => yes(self.await_successors(&own, time_limit).await?),
+                    false => yes(self.await_replicas(&own, time_limit).await?),
+                }
             }
             "bucket_force_create" => {
                 self.create(bucket()?, arguments.get::<Option<u32>>(1, "a count")?.unwrap_or(1))
@@ -198,6 +201,10 @@ impl Storage {
                 .introduce(arguments.get::<Option<_>>(0, "a map of options")?.unwrap_or_default())
                 .await?),
             BOOTSTRAP_MARK => one(self.mark_bootstrap(arguments.get(0, "a boolean")?).await?),
+            "schema" => one(self.schema_state(arguments.get(0, "a boolean")?).await?),
+            "schema_entries" => one(self.schema_entries(arguments.get(0, "a number")?).await?),
+            "schema_make" => one(self.master()?.make_changes(arguments.get(0, "a list")?).await?),
+            "schema_copy" => yes(self.master()?.copy_schema(arguments.get(0, "a map")?).await?),
             "shards" => one(self.cluster().overview().await),
             "storage_ref" => one(self.add_ref(&client, id()?, seconds(1)?).await?),
             "storage_ref_make_with_buckets" => {
@@ -275,6 +282,7 @@ impl Storage {
         }
         for start in (first.0..end).step_by(CREATION_STEP) {
             let created = self.transact(move |atomic| {
+                rows::note_first_bucket(atomic)?;
                 (start..end).take(CREATION_STEP).try_for_each(|id| {
                     // vshard's replicas let a bucket begin in no other way.
                     let row = Bucket {

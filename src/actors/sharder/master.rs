@@ -78,7 +78,7 @@ impl Storage {
         {
             let Ok(master) = self.master() else { continue };
             let services = async {
-                tokio::join!(master.audit(), async {
+                tokio::join!(master.audit(), master.spread_schema(), async {
                     master.catch_up_with_predecessors().await;
                     self.synced.send_replace(master.epoch);
                     tokio::join!(master.recover(), master.collect(), master.rebalance())

@@ -8,12 +8,16 @@ mod collection;
 mod functions;
 mod maps;
 mod master;
+#[cfg(feature = "http")]
+mod overview;
 mod rebalancer;
 mod receive;
 mod recovery;
 mod replicas;
 mod reports;
+mod routing;
 mod rows;
+mod schema;
 mod send;
 mod services;
 
@@ -23,10 +27,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::prelude::*;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Mutex, Notify, Semaphore, watch};
 
 use super::manager::ReplicasetManager;
-use super::messages::{Client, SessionAddress, ShardCall, ask};
+use super::messages::{Client, Route, SessionAddress, ShardCall, ask};
 use super::published::Published;
 use super::store::Store;
 use super::threads::DeathGuard;
@@ -38,9 +42,12 @@ use crate::proto::{Error, Result};
 use crate::replication::replicaset;
 use crate::session;
 use crate::sharding::intake::Intakes;
+use crate::sharding::schema::Description;
 use crate::txn::Environment;
-use crate::txn::{Answered, BucketView, ManagerCall, MasterEpoch, SharderState};
+use crate::txn::{Answered, BucketView, ManagerCall, MasterEpoch, RouterRequest, SharderState};
 use maps::Traffic;
+#[cfg(feature = "http")]
+pub use overview::DescribeCluster;
 use services::Services;
 
 /// Further transactions of the Sharder wait for one of these.
@@ -56,6 +63,8 @@ pub struct Sharder {
     storage: Rc<Storage>,
     /// Made at the start of a node that only routes, and on any other at the first call.
     router: Option<(Router, Arc<Config>)>,
+    #[cfg(feature = "http")]
+    last_overview: Rc<overview::LastOverview>,
     _death_guard: DeathGuard,
 }
 
@@ -79,6 +88,10 @@ pub struct Storage {
     is_rebalancer_enabled: Cell<bool>,
     is_applying_moves: Cell<bool>,
     rebalancer_wakeup: Notify,
+    /// This is held while a master changes its schema for a router.
+    schema_turn: Mutex<()>,
+    /// The schema that a router has last copied. This is held while the copy changes.
+    copied_schema: Mutex<Option<Arc<Description>>>,
 }
 
 impl Storage {
@@ -134,6 +147,8 @@ impl Sharder {
             is_rebalancer_enabled: true.into(),
             is_applying_moves: false.into(),
             rebalancer_wakeup: Notify::new(),
+            schema_turn: Mutex::default(),
+            copied_schema: Mutex::default(),
             node,
             store,
             manager,
@@ -142,6 +157,8 @@ impl Sharder {
             _death_guard: storage.node.death_guard("Sharder"),
             storage: storage.into(),
             router: None,
+            #[cfg(feature = "http")]
+            last_overview: Rc::default(),
         }
     }
 
@@ -182,6 +199,12 @@ impl Actor for Sharder {
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.storage.spawn(self.storage.clone().govern());
         self.follow_options(self.storage.node.config.clone(), ctx);
+        if let Some(router) =
+            self.storage.node.config().only_routes.then(|| self.router().ok()).flatten()
+        {
+            let storage = self.storage.clone();
+            self.storage.spawn(async move { storage.follow_schema(router).await });
+        }
     }
 }
 
@@ -214,25 +237,34 @@ impl Handler<ShardCall> for Sharder {
             let answered = Answered::to_call(reply, outcome.as_ref().map(Values::items));
             session.do_send(session::Input::Answered(answered))
         };
-        match function.strip_prefix("vshard.router.") {
-            Some("cfg") => self.storage.spawn(async move {
-                answer(storage.reconfigure(Form::Router, arguments).await.map(|()| Values::none()))
-            }),
-            Some(name) => {
-                let (router, name) = (self.router(), name.to_owned());
+        self.storage.spawn(async move {
+            answer(match function.strip_prefix("vshard.storage.") {
+                Some(name) => storage.serve(name, arguments, caller).await,
+                None => Err(Error::no_such_procedure(&function)),
+            })
+        })
+    }
+}
+
+impl Handler<Route> for Sharder {
+    type Result = ();
+
+    fn handle(&mut self, Route(call, token): Route, _: &mut Context<Self>) {
+        let storage = self.storage.clone();
+        match call.request {
+            RouterRequest::Function { name, arguments } if name == "vshard.router.cfg" => {
                 self.storage.spawn(async move {
-                    answer(
-                        async { router?.serve(&name, arguments, caller.rights.is_superuser).await }
-                            .await,
+                    token.deliver(
+                        storage.reconfigure(Form::Router, arguments).await.map(|()| Values::none()),
                     )
                 })
             }
-            None => self.storage.spawn(async move {
-                answer(match function.strip_prefix("vshard.storage.") {
-                    Some(name) => storage.serve(name, arguments, caller).await,
-                    None => Err(Error::no_such_procedure(&function)),
+            _ => {
+                let router = self.router();
+                self.storage.spawn(async move {
+                    token.deliver(async { storage.route(&router?, call).await }.await)
                 })
-            }),
+            }
         }
     }
 }

@@ -1,15 +1,16 @@
-//! Receiving a bucket. A chunk is acknowledged only once every member of this set has logged it, so that no
+//! Receiving a bucket. A chunk is acknowledged only once every member that can become master has logged it, so that no
 //! later master can complete the transfer with tuples missing.
 
 use std::time::{Duration, Instant};
 
 use super::master::Master;
 use super::rows;
+use super::schema::progress_in;
 use super::send::REPLICA_TIMEOUT;
 use crate::actors::messages::SessionAddress;
 use crate::client::shards::StorageCall;
 use crate::config::Config;
-use crate::proto::vshard::{Bucket, BucketStat, Chunk, Fault, Seconds, Status};
+use crate::proto::vshard::{Bucket, BucketStat, Chunk, Fault, Handover, Seconds, Status};
 use crate::proto::{Code, Dml, Write};
 use crate::sharding::scheduler::Party;
 use crate::storage::Atomic;
@@ -42,7 +43,7 @@ impl Master {
         let config = self.node.config();
         self.transact(move |atomic| take(atomic, &chunk, &row, is_first, &config)).await?;
         if !label.is_last {
-            self.await_replicas(&self.shard_identity, REPLICA_TIMEOUT).await?;
+            self.await_successors(&self.shard_identity, REPLICA_TIMEOUT).await?;
             self.intakes.borrow_mut().taken(id, before + 1, session, Instant::now());
         }
         Ok(())
@@ -102,7 +103,24 @@ fn take(
         {
             return Err(Fault::too_many_receiving());
         }
+        rows::note_first_bucket(atomic)?;
         rows::insert(atomic, row)?;
+    }
+    let from = chunk.handover.as_ref().map(|it| (chunk.sender.clone(), it.position.clone()));
+    rows::note_move(atomic, row.id, from)?;
+    // The last chunk has no tuples, and comes when the sender has let go.
+    if let Some(Handover { schema, keys, .. }) =
+        chunk.handover.as_ref().filter(|_| !chunk.label.is_last)
+    {
+        let own = progress_in(atomic)?.version;
+        if own != *schema {
+            return Err(Fault::plain(format!(
+                "the schema is at change {schema} on the sender, and at {own} here"
+            )));
+        }
+        for (space, key) in keys.iter().filter(|_| is_first) {
+            atomic.pass_key(atomic.space(space)?.def.id, *key)?;
+        }
     }
     for (name, tuples) in chunk.parts() {
         let space = atomic.space(name)?;

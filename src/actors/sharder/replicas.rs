@@ -1,5 +1,5 @@
-//! A master and the other members of its replica set. All that are configured count, since any of them
-//! may be made the next master.
+//! A master and the other members of its replica set. Without elections all that are configured count, since any of them
+//! may be made the next master. With them, only one that has every committed row can be, so a quorum is enough.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,6 +20,8 @@ use crate::txn::Environment;
 /// How often a member that does not follow this node is looked for.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const CHECKPOINT_WAIT: Duration = Duration::from_secs(1);
+/// How long a leader waits for a member that is not needed for its quorum.
+const OPTIONAL_WAIT: Duration = Duration::from_millis(250);
 pub const REMEDY: &str = "bring it back, or take it out of sharding";
 
 impl Storage {
@@ -48,6 +50,34 @@ impl Storage {
             .values()
             .find(|known| known.name.as_deref() == Some(member.as_str()));
         listed.or(named.map(|known| known.uuid))
+    }
+
+    /// Whether a majority has each committed change of `_bucket`, and so has every later master.
+    fn commits_by_majority(&self) -> bool {
+        let (bucket_view, config) = (self.bucket_view(), self.node.config());
+        let count = self.node.events.borrow().membership.members.len();
+        let set =
+            bucket_view.shard_identity.as_ref().and_then(|own| config.sharding.sets.get(&own.set));
+        bucket_view.is_elected
+            && bucket_view.epoch.is_some()
+            && set.is_some_and(|set| set.is_elective)
+            && bucket_view.buckets().is_ok_and(|buckets| !buckets.space.def.is_asynchronous)
+            && 2 * config.replication_synchro_quorum.of(count) > count
+    }
+
+    /// Returns once no member can become master without this node's changes of `_bucket`, and all rows before them.
+    pub(super) async fn await_successors(
+        &self,
+        own: &ShardIdentity,
+        time_limit: Duration,
+    ) -> Result<(), Fault> {
+        if !self.commits_by_majority() {
+            return self.await_replicas(own, time_limit).await;
+        }
+        let late = |_| {
+            Fault::timeout(format_args!("{} has no quorum; bring its replicas back", own.member))
+        };
+        timeout(time_limit, self.flush()).await.map_err(late)?
     }
 
     /// Returns once they all have logged what this node has now.
@@ -151,15 +181,44 @@ impl Storage {
 }
 
 impl Master {
+    /// Gives the replies of those that count.
     pub(super) async fn ask_replicas(
         &self,
         request: &StorageCall,
         time_limit: Duration,
     ) -> Result<Vec<(MemberId, Values)>, Fault> {
+        let (is_optional, goal) = (self.commits_by_majority(), &self.node.position().vclock);
         let ask = async |peer: Arc<Peer>| {
-            peer.call(request, time_limit).await.map(|reply| (peer.id.clone(), reply))
+            let call = async || {
+                peer.call(request, time_limit).await.map(|reply| Some((peer.id.clone(), reply)))
+            };
+            if !is_optional {
+                return call().await;
+            }
+            // A member that is down, or far behind, can do no harm and is not waited for.
+            let answer = async {
+                let instance =
+                    self.instance_of(&peer.id).or(peer.open_line().map(|line| line.instance()));
+                let acks = match instance {
+                    Some(instance) => self.manager.send(WatchAcks(instance)).await.ok().flatten(),
+                    None => peer.instance().await.ok().and(None),
+                };
+                acks?
+                    .wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.covers(goal)))
+                    .await
+                    .ok()?;
+                Some(call().await)
+            };
+            match timeout(OPTIONAL_WAIT, answer).await {
+                Ok(Some(Err(fault))) if !fault.is_in_doubt() && !fault.is_undelivered() => {
+                    Err(fault)
+                }
+                answer => Ok(answer.ok().flatten().and_then(Result::ok).flatten()),
+            }
         };
-        try_join_all(self.replicas(&self.shard_identity)?.into_iter().map(ask)).await
+        let replies =
+            try_join_all(self.replicas(&self.shard_identity)?.into_iter().map(ask)).await?;
+        Ok(replies.into_iter().flatten().collect())
     }
 
     /// Returns once no other member can have a change of `_bucket` that is yet to arrive here.

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use crate::actors::messages::Transact;
 use crate::client::shards::Line;
-use crate::proto::msgpack::{Encode, encoded};
-use crate::proto::vshard::{BOOTSTRAP_MARK, SetId};
+use crate::proto::msgpack::{self, Encode, encoded};
+use crate::proto::vshard::{BOOTSTRAP_MARK, FIRST_BUCKET_MARK, MOVE_MARK, Move, SetId};
 use crate::proto::vshard::{Bucket, BucketId, Fault, Mode};
 use crate::proto::{Dml, Write};
 use crate::sharding::layout;
@@ -20,7 +20,7 @@ use crate::storage::buckets::{self, Buckets};
 use crate::storage::schema::system;
 use crate::storage::{Atomic, Space};
 use crate::txn::stopping;
-use crate::txn::{Job, no_schema};
+use crate::txn::{Job, no_schema, position};
 use crate::typed::{Error, Transaction};
 
 impl Storage {
@@ -148,4 +148,30 @@ pub fn sharded_spaces(atomic: &Atomic, index: &buckets::ShardIndex) -> Vec<Space
         atomic.spaces().filter(|space| index.of(space).is_some()).cloned().collect();
     spaces.sort_by_key(|space| space.def.id);
     spaces
+}
+
+fn put_note(atomic: &mut Atomic, key: &str, value: &impl serde::Serialize) -> Result<(), Fault> {
+    let tuple = msgpack::serialize(&(key, value)).into();
+    Ok(atomic
+        .write_unmetered(&Dml { space: system::SCHEMA, write: Write::Replace { tuple } })
+        .map(drop)?)
+}
+
+/// Tells change streams that this transaction changes nothing for the cluster.
+pub fn note_move(
+    atomic: &mut Atomic,
+    bucket: BucketId,
+    from: Option<(SetId, String)>,
+) -> Result<(), Fault> {
+    put_note(atomic, MOVE_MARK, &Move { bucket, from })
+}
+
+/// A cluster's stream that has not met this replica set yet starts there, and so needs no older xlog.
+pub fn note_first_bucket(atomic: &mut Atomic) -> Result<(), Fault> {
+    let is_noted =
+        atomic.space("_schema")?.get(Vec::new().array(1).str(FIRST_BUCKET_MARK)).is_some();
+    if is_noted || buckets(atomic)?.len() > 0 {
+        return Ok(());
+    }
+    put_note(atomic, FIRST_BUCKET_MARK, &position(atomic.data()))
 }

@@ -1,8 +1,8 @@
 //! Sending a bucket.
 //!
-//! Two rules go beyond vshard's. Every member of this set has logged `sending` before a tuple leaves, so none
-//! can become master with the bucket `active`. And all chunks go over one connection, whose end must show
-//! that its whole set has logged them, before `sent` is written.
+//! Two rules go beyond vshard's. Every member of this set that can become master has logged `sending` before a tuple
+//! leaves, so none can do that with the bucket `active`. And all chunks go over one connection, whose end must show
+//! the same of them, before `sent` is written.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,13 +12,15 @@ use tracing::debug;
 
 use super::master::{Master, sighting_in};
 use super::rows;
+use super::schema::progress_in;
 use crate::client::shards::{Line, StorageCall, rows_of};
 use crate::proto::vshard::{
-    Bucket, BucketId, ChunkBuilder, Fault, Info, Label, Seconds, SetId, Status,
+    Bucket, BucketId, ChunkBuilder, Fault, Handover, Info, Label, Seconds, SetId, Status,
 };
 use crate::sharding::scheduler::Party;
-use crate::storage::Space;
+use crate::storage::{Atomic, Space, Visibility};
 use crate::txn::Environment;
+use crate::typed::Position;
 
 /// For one step at the other end, which may itself wait for replicas.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,6 +29,15 @@ pub const REPLICA_TIMEOUT: Duration = Duration::from_secs(5);
 struct Transfer<'a> {
     master: &'a Master,
     deadline: Instant,
+}
+
+/// `spaces` are the sharded ones.
+fn handover(atomic: &Atomic, spaces: &[Space]) -> Result<Handover, Fault> {
+    let database = atomic.data();
+    let keys =
+        spaces.iter().filter_map(|it| Some((it.def.name.clone(), database.last_key(it.def.id)?)));
+    let position = Position::new(None, database.vclock(Visibility::Latest)).to_string();
+    Ok(Handover { schema: progress_in(atomic)?.version, keys: keys.collect(), position })
 }
 
 impl Master {
@@ -65,12 +76,14 @@ impl Transfer<'_> {
 
     async fn await_replicas(&self) -> Result<(), Fault> {
         self.master
-            .await_replicas(&self.master.shard_identity, self.time_limit(REPLICA_TIMEOUT))
+            .await_successors(&self.master.shard_identity, self.time_limit(REPLICA_TIMEOUT))
             .await
     }
 
     async fn await_replicas_at(&self, line: &Line) -> Result<(), Fault> {
-        let request = StorageCall::storage("sync", &[Seconds(self.time_limit(REPLICA_TIMEOUT))]);
+        let options = BTreeMap::from([("for_transfer", true)]);
+        let request =
+            StorageCall::storage("sync", &(Seconds(self.time_limit(REPLICA_TIMEOUT)), options));
         line.call(&request, self.time_limit(STEP_TIMEOUT)).await.map(drop)
     }
 
@@ -89,18 +102,23 @@ impl Transfer<'_> {
             (readonly.sending_to(receiver), master.node.config().shard_index.clone());
         let steps = [sending.clone()];
         let spaces = master.transact(move |atomic| {
-            rows::change(atomic, &readonly, &steps).map(|()| rows::sharded_spaces(atomic, &index))
+            rows::change(atomic, &readonly, &steps)?;
+            let spaces = rows::sharded_spaces(atomic, &index);
+            handover(atomic, &spaces).map(|handover| (spaces, handover))
         });
-        let spaces = spaces.await?;
+        let (spaces, handover) = spaces.await?;
         self.await_replicas().await?;
 
-        let chunks = self.send_tuples(&sending, spaces, &line).await?;
+        let chunks = self.send_tuples(&sending, (spaces, &handover), &line).await?;
         tokio::try_join!(self.await_replicas_at(&line), self.confirm(&sending))?;
         master.change(&sending, [sending.with(Status::Sent)]).await?;
 
         let label = Label { generation: sending.generation, is_last: true, sequence: Some(chunks) };
-        line.call(&self.chunk(&mut ChunkBuilder::default(), sending.id, label), STEP_TIMEOUT)
-            .await?;
+        line.call(
+            &self.chunk(&mut ChunkBuilder::default(), sending.id, label, &handover),
+            STEP_TIMEOUT,
+        )
+        .await?;
         master.handed_over.borrow_mut().insert((sending.id, sending.generation));
         Ok(())
     }
@@ -118,6 +136,11 @@ impl Transfer<'_> {
                 None,
             ));
         }
+        if let Some(own) = self.master.schema_progress().await?
+            && cluster.set(receiver)?.schema_state(false).await?.version() != own.version
+        {
+            cluster.settle_schema(false).await?;
+        }
         self.master.check_spaces(receiver, &line, self.time_limit(STEP_TIMEOUT)).await?;
         self.await_replicas_at(&line).await.map(|()| line)
     }
@@ -131,10 +154,16 @@ impl Transfer<'_> {
         self.master.ask_replicas(&request, self.time_limit(STEP_TIMEOUT)).await.map(drop)
     }
 
-    fn chunk(&self, tuples: &mut ChunkBuilder, bucket: BucketId, label: Label) -> StorageCall {
+    fn chunk(
+        &self,
+        tuples: &mut ChunkBuilder,
+        bucket: BucketId,
+        label: Label,
+        handover: &Handover,
+    ) -> StorageCall {
         StorageCall::new(
             "vshard.storage.bucket_recv",
-            &tuples.take(bucket, &self.master.shard_identity.set, label),
+            &tuples.take(bucket, &self.master.shard_identity.set, label, handover),
         )
     }
 
@@ -142,7 +171,7 @@ impl Transfer<'_> {
     async fn send_tuples(
         &self,
         row: &Bucket,
-        spaces: Vec<Space>,
+        (spaces, handover): (Vec<Space>, &Handover),
         line: &Line,
     ) -> Result<u64, Fault> {
         let (config, mut tuples, mut chunks) =
@@ -150,7 +179,7 @@ impl Transfer<'_> {
         let mut send = async |tuples: &mut ChunkBuilder| {
             let label =
                 Label { generation: row.generation, is_last: false, sequence: Some(chunks) };
-            line.call(&self.chunk(tuples, row.id, label), self.time_limit(STEP_TIMEOUT))
+            line.call(&self.chunk(tuples, row.id, label, handover), self.time_limit(STEP_TIMEOUT))
                 .await
                 .map(|_| chunks += 1)
         };

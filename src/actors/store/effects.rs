@@ -5,7 +5,7 @@ use tracing::{info, warn};
 
 use super::worker::Priority;
 use super::{Store, Waiting, stores};
-use crate::actors::messages::{Ask, Client, CompareCall, Doubt, ShardCall};
+use crate::actors::messages::{Ask, Client, CompareCall, Doubt, Route, ShardCall};
 use crate::durability::{checkpoints, log};
 use crate::machine::{CallToken, ReplyToken};
 use crate::proto::reply::Reply;
@@ -21,6 +21,7 @@ pub struct Callees {
     pub store: Addr<Store>,
     pub checkpointer: Recipient<checkpoints::Input>,
     pub manager: Recipient<replicaset::Input>,
+    pub router: Recipient<Route>,
 }
 
 impl Callees {
@@ -34,6 +35,11 @@ impl Callees {
             Call::Snapshot => self.checkpointer.do_send(checkpoints::Input::Checkpoint(token)),
             Call::ChangeRole(change) => ask(Question::ChangeRole(change), token),
             Call::Linearize => ask(Question::Linearize, token),
+            Call::Router(call) => {
+                let token =
+                    ReplyToken::new(|it: Result<Values>| token.deliver(it.map(|it| Some(it.0))));
+                self.router.do_send(Route(call, token))
+            }
             Call::Comparison(_) | Call::Vshard { .. } => {
                 token.deliver(Err(Error::unsupported("this call without a connection")))
             }
@@ -139,6 +145,15 @@ impl Store {
     fn forward(&self, id: SessionId, reply: Reply, call: Call) {
         let (outputs, session) = (&self.outputs, self.sessions.get(&id).cloned());
         let caller = session.clone();
+        if let Call::Router(call) = call {
+            let token = ReplyToken::new(move |outcome: Result<Values>| {
+                if let Some(session) = caller {
+                    let answered = Answered::to_call(reply, outcome.as_ref().map(Values::items));
+                    session.do_send(session::Input::Answered(answered));
+                }
+            });
+            return outputs.callees.router.do_send(Route(call, token));
+        }
         let token = CallToken::new(move |outcome| {
             if let Some(session) = caller {
                 let values = outcome.as_ref().map(Option::as_deref);

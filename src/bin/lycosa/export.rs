@@ -1,9 +1,10 @@
-//! `lycosa export`: the user spaces of a data directory, as JSON lines.
+//! `lycosa export`: the user spaces of a data directory, a node or a cluster, as JSON lines.
 
 use std::io::{self, BufWriter};
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use lycosa::internal::admin::Target;
 use lycosa::internal::{ExportError, export};
 
 use crate::Outcome;
@@ -11,31 +12,34 @@ use crate::arguments::{Given, flag, option};
 
 pub fn command() -> Command {
     Command::new("export")
-        .about("Print the user spaces of a data directory as JSON lines, without changing it")
+        .about("Print the user spaces of a data directory, a node or a cluster as JSON lines")
         .arg(
-            Arg::new("directory")
-                .value_name("DIR")
+            Arg::new("source")
+                .value_name("DIR|NODE")
                 .required(true)
                 .value_parser(value_parser!(PathBuf))
-                .help("A data directory of lycosa or Tarantool"),
+                .help("A data directory of lycosa or Tarantool, which is not changed, or the user:password@host:port of a node or a router"),
         )
         .arg(option("space", "NAME", "Only this space; may be repeated").action(ArgAction::Append))
         .arg(flag("raw", "Print each tuple's MessagePack bytes in hex instead of its values"))
         .arg(flag("force-recovery", "Go past damaged or missing xlogs, and print what is readable"))
 }
 
-pub fn run(arguments: &ArgMatches) -> Outcome {
-    let directory = arguments.get_one::<PathBuf>("directory").expect("clap requires it");
+pub async fn run(arguments: &ArgMatches) -> Outcome {
+    let source = arguments.one::<PathBuf>("source");
+    let (spaces, is_raw) = (arguments.all("space"), arguments.get_flag("raw"));
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    match export(
-        directory,
-        &arguments.all("space"),
-        arguments.get_flag("raw"),
-        arguments.get_flag("force-recovery"),
-        &mut out,
-    ) {
+    let is_address = |text: &&str| {
+        !source.exists() && (text.contains([':', '@']) || text.parse::<u16>().is_ok())
+    };
+    let exported = match source.to_str().filter(is_address) {
+        Some(address) => Target::parse(address)?.export(&spaces, is_raw, &mut out).await,
+        None => export(source, &spaces, is_raw, arguments.get_flag("force-recovery"), &mut out)
+            .map_err(Into::into),
+    };
+    match exported.as_ref().err().and_then(|error| error.downcast_ref()) {
         // The reader has gone, as in `lycosa export DIR | head`.
-        Err(ExportError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => Ok(outcome?),
+        Some(ExportError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        _ => exported,
     }
 }

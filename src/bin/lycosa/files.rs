@@ -1,11 +1,14 @@
 //! `lycosa cat`, `verify`, `backup` and `restore`.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{ArgAction, ArgMatches, Command, value_parser};
-use lycosa::internal::admin::{self, Filter, Goal, Target, ToolError, VerifiedFile};
+use lycosa::internal::admin::{
+    self, Filter, Goal, RestoredSet, Target, ToolError, Verification, VerifiedFile,
+};
 use serde_json::json;
 
 use crate::arguments::{Given, flag, json, node, option, out, print, required};
@@ -16,10 +19,12 @@ const BACKUP_NOTES: &str = "From a data directory it copies the snapshots and th
 point that they cover. From an address it fetches the present data, for which the user needs the role 'replication'; \
 local spaces are then empty. It warns if the node may lack rows of its replica set.
 
+From a router's address it fetches every replica set, with the same login, while no bucket moves.
+
 Start a node from a backup through `lycosa restore`, not on the backup itself.";
 const RESTORE_NOTES: &str = "The result is the one member of a new replica set, with new UUIDs and the same users, so no old member \
 can exchange rows with it. Empty the others' directories, and let them join it. Without a bound it takes the whole log. \
-A time that the files do not reach is refused.
+A time that the files do not reach is refused. A cluster's backup gives a directory for each replica set.
 
 `lycosa cat` shows each row's origin, LSN and time. The rows of local spaces have origin 0.";
 
@@ -51,7 +56,7 @@ pub fn commands() -> [Command; 4] {
             .after_help(VERIFY_NOTES)
             .args([directory(), json()]),
         Command::new("backup")
-            .about("Take a consistent copy of a running node")
+            .about("Take a consistent copy of a running node, or of a sharded cluster")
             .after_help(BACKUP_NOTES)
             .args([node(), out(), json()]),
         Command::new("restore")
@@ -104,7 +109,17 @@ pub fn cat(arguments: &ArgMatches) -> Outcome {
 }
 
 pub fn verify(arguments: &ArgMatches) -> Outcome<ExitCode> {
-    let found = admin::verify(arguments.one::<PathBuf>("DIR"))?;
+    let directory = arguments.one::<PathBuf>("DIR");
+    let found = match admin::sets_in(directory)?.map(BTreeMap::into_keys) {
+        None => admin::verify(directory)?,
+        Some(sets) => {
+            let mut all = Verification::default();
+            for set in sets {
+                all.add(&set, admin::verify(&directory.join(&set))?);
+            }
+            all
+        }
+    };
     if arguments.get_flag("json") {
         print([serde_json::to_string(&found)?])?;
     } else {
@@ -149,6 +164,28 @@ pub async fn backup(arguments: &ArgMatches) -> Outcome {
 pub async fn restore(arguments: &ArgMatches) -> Outcome {
     let (source, out) = (arguments.one::<PathBuf>("DIR"), arguments.one::<PathBuf>("out"));
     let goal = ["to-vclock", "before", "to-time"].iter().find_map(|name| arguments.get_one(name));
+    if let Some(sets) = admin::sets_in(source)? {
+        if goal.is_some() {
+            return Err("a cluster's backup has one state, and no log; restore it without a position or a time".into());
+        }
+        let sets = admin::restore_cluster(source, sets, out)?;
+        if arguments.get_flag("json") {
+            return print([json!({"replicasets": sets}).to_string()]);
+        }
+        let row = |RestoredSet { key, buckets, replicaset, instance }: &RestoredSet| {
+            [
+                out.join(key).display().to_string(),
+                buckets.to_string(),
+                replicaset.clone(),
+                instance.clone(),
+            ]
+        };
+        return print(table::lines(
+            ["DIRECTORY", "BUCKETS", "REPLICA SET", "INSTANCE"],
+            sets.iter().map(row),
+            |at| at == 1,
+        ));
+    }
     // Only the node that runs there knows that no row has come since the last in its files.
     let node = source.to_str().filter(|_| source.is_dir() && matches!(goal, Some(Goal::Time(_))));
     let survey = match node {

@@ -138,7 +138,7 @@ async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
         "put" => data::put(arguments).await,
         "select" => data::select(arguments).await,
         "import" => data::import(arguments).await,
-        "export" => export::run(arguments),
+        "export" => export::run(arguments).await,
         "tail" => tail::run(arguments).await,
         "cat" => files::cat(arguments),
         "backup" => files::backup(arguments).await,

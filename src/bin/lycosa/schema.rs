@@ -69,6 +69,8 @@ pub fn commands() -> [Command; 6] {
             flag("async", "Let its writes wait for no quorum, even with elections on")
                 .conflicts_with("sync"),
             flag("auto-increment", "Number the tuples that come with null for their key"),
+            option("shard-by", "FIELD,...", "In a cluster, keep the rows with the same values of these together [default: the primary key]")
+                .value_delimiter(','),
         ]),
         command("create-index", "Add an index to a space, unless it exists").args([
             space(),
@@ -114,6 +116,8 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
     space = if arguments.get_flag("sync") { space.synchronous() } else { space };
     space = if arguments.get_flag("async") { space.asynchronous() } else { space };
     space = if arguments.get_flag("auto-increment") { space.auto_increment() } else { space };
+    let by = arguments.all::<String>("shard-by");
+    space = if by.is_empty() { space } else { space.shard_by(by.iter().map(String::as_str)) };
     declare(arguments, Schema::new().space(space)).await
 }
 

@@ -18,7 +18,7 @@ use crate::{Outcome, catch_stop_signals};
 const SAVE_INTERVAL: Duration = Duration::from_millis(200);
 
 const NOTES: &str = "Each line is one transaction, with its position and its changes. It follows as an anonymous \
-replica, so the user needs the role 'replication', and it reconnects by itself.
+replica, so the user needs the role 'replication', and it reconnects by itself. At a router it follows every replica set, with the same login.
 
 The position file never runs ahead of what has been printed. Into a pipe, each line waits until the reader has taken \
 the last, and counts only once it is taken. After SIGTERM or SIGINT it is exact; after a crash, \
@@ -30,7 +30,7 @@ Examples:
 
 pub fn command() -> Command {
     Command::new("tail")
-        .about("Print the changes of a lycosa or Tarantool server as JSON lines")
+        .about("Print the changes of a lycosa or Tarantool server, or of a sharded cluster, as JSON lines")
         .after_help(NOTES)
         .args([
             address("address", "The server, as user:password@host:port or its data directory; further members are tried if it fails").value_name("NODE").required(true).num_args(1..),
@@ -121,11 +121,12 @@ fn lines(event: &ChangeEvent) -> Vec<String> {
         ChangeEvent::Content(rows) => {
             rows.iter().map(|row| format!(r#"{{"content": true, "changes": [{row}]}}"#)).collect()
         }
-        ChangeEvent::Commit(Commit { changes, position, origin, time, .. }) => {
+        ChangeEvent::Commit(commit @ Commit { changes, position, origin, time, .. }) => {
+            let mark = if commit.is_move() { r#""move": true, "# } else { "" };
             let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
             let changes = changes.iter().format(", ");
             vec![format!(
-                r#"{{"position": "{position}", "origin": {origin}, "time": {time:.6}, "changes": [{changes}]}}"#
+                r#"{{"position": "{position}", "origin": {origin}, "time": {time:.6}, {mark}"changes": [{changes}]}}"#
             )]
         }
         _ => Vec::new(),

@@ -34,6 +34,10 @@ impl Options {
         Self { timeout, head_start: None, favourite: Favourite::Nearest, is_balanced: false }
     }
 
+    pub fn is_for_replicas(&self) -> bool {
+        self.is_balanced || self.favourite == Favourite::Replica
+    }
+
     pub fn of_master(timeout: Duration) -> Self {
         Self { favourite: Favourite::Master, ..Self::within(timeout) }
     }
@@ -85,33 +89,51 @@ impl Core {
         routed: &Routed<'_>,
         options: Options,
     ) -> Result<Values, Fault> {
-        let (request, mut retries) =
-            (StorageCall::new(vshard::CALL, &routed.encode()), Retries::within(options.timeout));
+        let request = StorageCall::new(vshard::CALL, &routed.encode());
+        self.send(routed.bucket, routed.mode, &request, options).await
+    }
+
+    /// Sends `request` to the replica set that has `bucket`. Gives the reply without its first value, as the next does.
+    pub(super) async fn send(
+        &self,
+        bucket: BucketId,
+        mode: Mode,
+        request: &StorageCall,
+        options: Options,
+    ) -> Result<Values, Fault> {
+        let mut retries = Retries::within(options.timeout);
         loop {
             let attempt = async {
-                let set = self.route(routed.bucket, routed.mode, retries.left()).await?;
-                match routed.mode {
-                    Mode::Write => Ok(set.call_master(&request, retries.left()).await?.0),
-                    Mode::Read => Ok(self
-                        .read(&set, &request, Options { timeout: retries.left(), ..options })
-                        .await?
-                        .0),
-                }
+                let set = self.route(bucket, mode, retries.left()).await?;
+                self.ask(&set, mode, request, Options { timeout: retries.left(), ..options }).await
             };
-            let fault: Fault = match attempt.await {
-                Ok(reply) => return Ok(Values::without_first(&reply)),
-                Err(fault) => fault,
-            };
-            if has_moved(&fault) {
-                self.redirect(routed.bucket, fault.destination());
+            match attempt.await {
+                Err(fault) if self.may_try_again(&fault, mode) => retries.pause(fault).await?,
+                outcome => return outcome,
             }
-            // A master that has restarted is read-only until it has heard from its replicas.
-            let is_early = routed.mode == Mode::Write && fault.is_undone_as_read_only();
-            if !may_pass(&fault) && !is_early {
-                return Err(fault);
-            }
-            retries.pause(fault).await?;
         }
+    }
+
+    pub(super) async fn ask(
+        &self,
+        set: &Set,
+        mode: Mode,
+        request: &StorageCall,
+        options: Options,
+    ) -> Result<Values, Fault> {
+        Ok(match mode {
+            Mode::Write => set.call_master(request, options.timeout).await?.0.without_first(),
+            Mode::Read => self.read(set, request, options).await?.0.without_first(),
+        })
+    }
+
+    /// It also notes where a bucket has gone.
+    pub(super) fn may_try_again(&self, fault: &Fault, mode: Mode) -> bool {
+        if let Some(bucket) = fault.bucket().filter(|_| has_moved(fault)) {
+            self.redirect(bucket, fault.destination());
+        }
+        // A master that has restarted is read-only until it has heard from its replicas.
+        may_pass(fault) || mode == Mode::Write && fault.is_undone_as_read_only()
     }
 
     pub(super) fn redirect(&self, bucket: BucketId, to: Option<&vshard::SetId>) {
@@ -138,7 +160,7 @@ impl Core {
         if let Some(set) = known()? {
             return Ok(set);
         }
-        let trouble = self.locate(bucket, time_limit, false).await;
+        let trouble = Box::pin(self.locate(bucket, time_limit, false)).await;
         known()?.ok_or_else(|| trouble.unwrap_or_else(|| Fault::no_route(bucket)))
     }
 

@@ -112,6 +112,26 @@ impl Core {
     }
 }
 
+impl Core {
+    /// Takes a ref on every master that lasts as long as its connection. `patience` is for trying again.
+    pub(super) async fn take_lasting_refs(&self, patience: Duration) -> Result<Vec<Line>, Fault> {
+        const LIFETIME: Duration = Duration::from_secs(86_400);
+        let mut retries = Retries::within(patience);
+        loop {
+            let id = self.counter.fetch_add(1, Ordering::Relaxed);
+            let mut refs = Refs { core: self, id, held: BTreeMap::new() };
+            let Err((fault, _)) = refs.take_all(LIFETIME).await else {
+                return Ok(std::mem::take(&mut refs.held)
+                    .into_values()
+                    .map(|(line, _)| line)
+                    .collect());
+            };
+            drop(refs);
+            retries.pause(fault).await?;
+        }
+    }
+}
+
 impl Refs<'_> {
     /// Gives up the refs that it has, and returns their sets.
     async fn give_back(&mut self) -> Vec<SetId> {

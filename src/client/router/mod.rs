@@ -2,9 +2,16 @@
 
 mod bootstrap;
 mod calls;
+mod catalog;
+pub mod crud;
 mod discovery;
+pub mod holds;
 mod map;
+mod plain;
+mod reads;
 mod service;
+mod typed;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,33 +28,48 @@ use tokio::task::JoinSet;
 use super::shards::Cluster;
 use crate::config::Config;
 use crate::proto::msgpack::NIL;
-use crate::proto::vshard::{BucketId, Fault, FaultKind, Mode, Routed, Values};
+use crate::proto::vshard::{BucketId, Fault, FaultKind, Mode, Routed, Served, Values};
 use crate::sharding::hash::Hash;
 use crate::sharding::overview::Overview;
 use crate::sharding::routes::{Favourite, Routes};
+use crate::sharding::schema::Scratch;
 use crate::typed::{Error, ErrorKind, Result, codec};
 use calls::Options;
+use catalog::Catalog;
+pub use catalog::REFRESH_INTERVAL;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Sends each call to the replica set that has its bucket. The storages may be lycosa's or vshard's.
+/// Reads and writes a sharded cluster as one database, and sends calls to the replica set that has a bucket. For those, the
+/// storages may be vshard's too.
 ///
 /// It runs on the tokio runtime that made it. Clones share the connections and the routes, which go
 /// with the last of them.
 ///
 /// ```no_run
-/// use lycosa::{BucketId, Config, Router};
+/// use lycosa::schema::{Schema, SpaceSchema, Type};
+/// use lycosa::{Config, Router, Space};
+///
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct Spider {
+///     id: u64,
+///     name: String,
+/// }
+/// const SPIDERS: Space<Spider> = Space::new("spiders");
 ///
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 /// let mut config = Config::default();
 /// config.read_file("cluster.toml".as_ref())?;
 /// let router = Router::new(&config)?;
 ///
-/// type Spider = (u64, BucketId, String);
+/// let spiders = SpaceSchema::new(SPIDERS).field("id", Type::Unsigned).field("name", Type::String);
+/// router.declare(&Schema::new().space(spiders.primary_key(["id"]))).await?;
+/// router.replace(SPIDERS, &Spider { id: 7, name: "Lycosa".into() }).await?;
+/// let first_ten = router.select(SPIDERS.range(1..).limit(10)).await?;
+/// let count: u64 = router.crud("count", ("spiders", [("==", "name", "Lycosa")])).await?;
+///
 /// let bucket = router.bucket_id_strcrc32(7)?;
-/// let _: Spider = router.write(bucket, "box.space.spiders:replace", [(7, bucket, "Lycosa")]).await?;
-/// let spider: Option<Spider> = router.read(bucket, "box.space.spiders:get", [7]).await?;
-/// let counts = router.map::<u64>("box.space.spiders:len", ()).await?;
+/// let _: bool = router.write(bucket, "feed", (7, "cricket")).await?;
 /// # Ok(())
 /// # }
 /// ```
@@ -67,6 +89,13 @@ struct Core {
     /// Numbers the map refs, and the reads that take turns.
     counter: AtomicUsize,
     runtime: tokio::runtime::Handle,
+    all_buckets: Served,
+    catalog: ArcSwap<Catalog>,
+    /// The catalog is made from this, which is held while that is fetched.
+    scratch: tokio::sync::Mutex<Option<Scratch>>,
+    /// This is held during a change of the schema.
+    changing: tokio::sync::Mutex<()>,
+    leases: Mutex<holds::Leases>,
 }
 
 impl Core {
@@ -84,13 +113,18 @@ impl Router {
     pub fn new(config: &Config) -> Result<Self> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|_| invalid("a Router must be made within a tokio runtime"))?;
-        let (cluster, wakeup, counter) = Default::default();
+        let (cluster, wakeup, counter, catalog, scratch, changing, leases) = Default::default();
         let core = Core {
             cluster,
             routes: Routes::new(config.bucket_count).into(),
             wakeup,
             counter,
             runtime,
+            all_buckets: Served::of((1..=config.bucket_count).map(BucketId)),
+            catalog,
+            scratch,
+            changing,
+            leases,
         };
         let router = Self {
             core: core.into(),

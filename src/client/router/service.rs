@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::Router;
 use super::calls::{Options, ranked};
-use crate::client::shards::Peer;
+use crate::client::shards::{Peer, StorageCall};
 use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
 use crate::proto::vshard::{BucketId, Fault, FaultKind, Mode, Routed, Seconds, Values, misuse};
 use crate::proto::{Code, Error, Result};
@@ -59,6 +59,7 @@ impl Router {
         let position_of_name = match function {
             "map_callrw" => Some(0),
             "call" => Some(2),
+            "call_set" => None,
             _ => function.starts_with("call").then_some(1),
         };
         if let Some(position) = position_of_name.filter(|_| !is_superuser) {
@@ -98,6 +99,17 @@ impl Router {
                     _ => Values::yes(),
                 })
             }
+            "members" => Ok(Values::of(&[self.members(ToString::to_string).await])),
+            "hold_buckets" => match arguments.get(0, "a hold's id")? {
+                None => Ok(Values::of(&[self.lease_hold().await?])),
+                Some(id) => Ok(Values::of(&[self.renew_hold(id, arguments.get(1, "a boolean")?)])),
+            },
+            "route" => {
+                let route =
+                    self.core.route(arguments.get(0, "a bucket id")?, Mode::Read, DEFAULT_TIMEOUT);
+                Ok(route.await.map_or_else(|fault| fault.returned(), |set| Values::of(&[&set.id])))
+            }
+            "call_set" if is_superuser => self.serve_set_call(&arguments).await,
             "info" => Ok(Values::of(&[self.info()])),
             "buckets_info" => self.buckets_info(&arguments),
             "shards" => Ok(Values::of(&[self.overview().await])),
@@ -107,6 +119,27 @@ impl Router {
             }
             _ => Err(Error::no_such_procedure(&format!("vshard.router.{function}"))),
         }
+    }
+
+    /// Calls a function on a member of one replica set, as the user of its `uri`.
+    async fn serve_set_call(&self, arguments: &Values) -> Result<Values> {
+        let (set, mode) =
+            (arguments.get(0, "a replica set's id")?, Mode::named(arguments.get(1, "a mode")?)?);
+        let request = StorageCall::new(
+            arguments.get(2, "a function's name")?,
+            &Values(arguments.list(3)?.into()),
+        );
+        let (cluster, timeout) =
+            (self.core.cluster.load_full(), CallOptions::at(4, arguments)?.timeout());
+        let call = async {
+            Ok(match mode {
+                Mode::Write => cluster.set(&set)?.call_master(&request, timeout).await?.0,
+                Mode::Read => {
+                    self.core.read(cluster.set(&set)?, &request, Options::within(timeout)).await?.0
+                }
+            })
+        };
+        Ok(call.await.unwrap_or_else(|fault: Fault| fault.returned()))
     }
 
     /// The function's name is at `position`, and then come its arguments and the options.

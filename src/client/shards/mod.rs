@@ -2,6 +2,7 @@
 
 mod overview;
 mod peer;
+mod schema;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use crate::proto::vshard::{Fault, FaultKind, MemberId, SetId, Values};
 
 pub use overview::rows_of;
 pub use peer::{Line, Peer, StorageCall};
+pub use schema::{States, state_in, state_request};
 
 /// How long a member that hangs can hold up the search for a master.
 const SEARCH_TIME: Duration = Duration::from_millis(500);
@@ -162,7 +164,10 @@ impl Set {
         let (deadline, mut first) =
             (tokio::time::Instant::now() + time_limit, None::<(Arc<Peer>, Fault)>);
         loop {
-            let found = tokio::time::timeout_at(deadline, self.master()).await;
+            let found = match self.known_master() {
+                Some(master) => Ok(Ok(master)),
+                None => tokio::time::timeout_at(deadline, Box::pin(self.master())).await,
+            };
             let master = found.map_err(|_| {
                 Fault::timeout(format_args!("looking for the master of {}", self.id))
             })??;

@@ -6,12 +6,13 @@ use std::time::Duration;
 use futures_util::future::{join_all, select_ok};
 use tokio::time::Instant;
 
-use super::{Cluster, Peer, SEARCH_TIME, Set, StorageCall};
+use super::{Cluster, Peer, Set, StorageCall};
 use crate::proto::msgpack::{self, Malformed};
 use crate::proto::vshard::{Bucket, BucketStat, Fault, InfoOptions, MemberId, Values};
 use crate::sharding::overview::{Account, Accounts, Overview};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Parses a reply to `buckets_info`. Lua may send a map whose keys run from 1 as an array.
 pub fn rows_of(reply: &Values) -> Result<Vec<Bucket>, Malformed> {
@@ -40,16 +41,19 @@ impl Set {
         Ok(rows_of(&reply)?)
     }
 
-    async fn rivals_of(&self, master: &Peer) -> Vec<MemberId> {
-        let others = self.peers.iter().filter(|peer| peer.id != master.id);
-        let claims = others.map(async |peer| {
-            peer.info(InfoOptions::default(), SEARCH_TIME)
-                .await
-                .ok()?
-                .is_master
-                .then(|| peer.id.clone())
-        });
-        join_all(claims.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    /// Gives the other members that take themselves for the master, and those that do not answer.
+    async fn look_at_others(&self, master: &Peer) -> (Vec<MemberId>, Vec<(MemberId, Fault)>) {
+        let others: Vec<_> = self.peers.iter().filter(|peer| peer.id != master.id).collect();
+        let answers: Vec<_> =
+            others.iter().map(|peer| peer.info(InfoOptions::default(), REPLICA_TIMEOUT)).collect();
+        let (mut rivals, mut absent) = (Vec::new(), Vec::new());
+        for (peer, answer) in others.iter().zip(join_all(answers).await) {
+            match answer {
+                Ok(info) => rivals.extend(info.is_master.then(|| peer.id.clone())),
+                Err(fault) => absent.push((peer.id.clone(), fault)),
+            }
+        }
+        (rivals, absent)
     }
 
     async fn account(self: Arc<Self>) -> Result<Account, Fault> {
@@ -64,10 +68,16 @@ impl Set {
                 Ok(info) if info.is_master => {
                     let rows = rows_of(&master.call(&all_rows(), TIMEOUT).await?)?;
                     let spaces = master.line().await?.spaces(TIMEOUT).await?;
-                    let rivals = self.rivals_of(&master).await;
+                    let (rivals, absent) = self.look_at_others(&master).await;
+                    let schema = match info.plan {
+                        Some(_) => self.schema_state(false).await.ok(),
+                        None => None,
+                    };
                     return Ok(Account {
                         master: master.id.clone(),
                         rivals,
+                        absent,
+                        schema,
                         rows,
                         spaces,
                         plan: info.plan,

@@ -160,7 +160,10 @@ impl Peer {
             Fault::timeout(format_args!("connecting to {} at {}", self.id, self.address))
                 .undelivered()
         };
-        let line = timeout_at(deadline, self.line()).await.map_err(late)??;
+        let line = match self.open_line() {
+            Some(line) => line,
+            None => timeout_at(deadline, Box::pin(self.line())).await.map_err(late)??,
+        };
         Ok((line.call(request, deadline - Instant::now()).await?, line))
     }
 
@@ -180,6 +183,14 @@ impl Peer {
 impl Line {
     pub async fn info(&self, time_limit: Duration) -> Result<Info, Fault> {
         Ok(self.call(&StorageCall::service("info", &[(); 0]), time_limit).await?.get(0, "a map")?)
+    }
+
+    pub fn instance(&self) -> InstanceUuid {
+        self.link.instance
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.link.is_open()
     }
 
     pub fn is(&self, other: &Self) -> bool {

@@ -98,8 +98,10 @@ impl Runtime {
     /// A write cannot be taken back, so cancelling the fiber does not end this wait.
     #[inline]
     pub fn finish(&self, progress: Progress) -> Result<()> {
-        if progress == Progress::Done {
-            return Ok(());
+        match progress {
+            Progress::Done => return Ok(()),
+            Progress::Changing => return crate::lua::natives::change_schema(self),
+            Progress::Logging => {}
         }
         let fiber = self.yielding()?;
         loop {

@@ -11,7 +11,8 @@ loader.modules = {
     checks = 'checks', clock = 'clock', compat = 'compat', config = 'config', datetime = 'datetime', decimal = 'decimal',
     digest = 'digest', errno = 'errno', fiber = 'fiber', fun = 'fun', json = 'json', log = 'log', msgpack = 'msgpack',
     msgpackffi = 'msgpack', strict = 'strict', tap = 'tap', uri = 'uri', utf8 = 'utf8', uuid = 'uuid',
-    varbinary = 'varbinary', yaml = 'yaml', console = 'console', box = 'box/init',
+    varbinary = 'varbinary', yaml = 'yaml', console = 'console', box = 'box/init', crud = 'crud', vshard = 'vshard',
+    ['roles.crud-router'] = 'crud_role', ['roles.crud-storage'] = 'crud_role',
 }
 loader.host_modules = {
     fio = 'fio', socket = 'socket', popen = 'popen', ['http.client'] = 'http_client', ['net.box'] = 'net_box',

@@ -14,6 +14,8 @@ mod system;
 mod tuple;
 mod values;
 
+pub use node::change_schema;
+
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 

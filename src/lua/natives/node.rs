@@ -16,9 +16,10 @@ use crate::lua::fibers::wait;
 use crate::lua::{Exit, Host, LogSettings, Runtime};
 use crate::machine::CallToken;
 use crate::proto::status::{NodeState, ReadOnlyReason};
+use crate::proto::vshard::Values;
 use crate::proto::{Code, InstanceUuid, Lsn, ReplicaId, Version};
 use crate::storage::Visibility;
-use crate::txn::{Call, ManagerCall, stopping};
+use crate::txn::{Call, ManagerCall, RouterCall, RouterRequest, router_user, stopping};
 
 /// `box.info` does not yield, so the Store waits for the ReplicasetManager's part. That takes microseconds.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -84,6 +85,31 @@ fn call(function: String, arguments: Bytes) -> Result<Option<Bytes>> {
     ask(host, Call::of(&function, &arguments, || None)?)
 }
 
+/// Calls a function of `crud` or `vshard.router`. A node's own script needs no right to, as in Tarantool.
+fn call_router(name: String, arguments: Bytes) -> Result<Option<Bytes>> {
+    let runtime = Runtime::current()?;
+    let (account, is_trusted) = (runtime.scheduler.user(), runtime.is_trusted());
+    let call = runtime.access(|access| {
+        let user = access.user(account)?;
+        access.look(|database| {
+            if !is_trusted {
+                router_user(database, user, &name, &arguments)?;
+            }
+            let request = RouterRequest::Function { name, arguments: Values(arguments.to_vec()) };
+            let call = RouterCall::new(database, user, request)?;
+            Ok(RouterCall { is_superuser: call.is_superuser || is_trusted, ..call })
+        })
+    })?;
+    ask(runtime.host()?, Call::Router(call))
+}
+
+/// Waits until the cluster has made the change that the fiber has just tried out on a router.
+#[cold]
+pub fn change_schema(runtime: &Runtime) -> Result<()> {
+    let Some(call) = runtime.access(|access| Ok(access.take_change()))? else { return Ok(()) };
+    ask(runtime.host()?, Call::Router(call)).map(drop)
+}
+
 fn ask(host: &dyn Host, call: Call) -> Result<Option<Bytes>> {
     let (answer, answered) = oneshot::channel();
     host.call(call, CallToken::new(|outcome| _ = answer.send(outcome)));
@@ -102,6 +128,10 @@ pub fn register(natives: &mut Natives) {
     natives.plain("brief_status", brief);
     natives.plain("status", status);
     natives.plain("node_call", call);
+    natives.plain("router_call", call_router);
+    natives.plain("is_sharding_option", |name: String| {
+        Ok(Config::vshard_options().any(|it| it == name))
+    });
     natives.plain("tell_change", || Runtime::current().map(|runtime| runtime.tell_change()));
     natives.plain("linearize", || ask(Runtime::current()?.host()?, Call::Linearize));
     natives.plain("await_quorum", || {

@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use serde_json::{Value as Json, json};
 use tokio::sync::Mutex;
 
+use crate::actors::sharder::DescribeCluster;
 use crate::client::{Remote, within};
 use crate::config::Address;
 use crate::node::Handle;
@@ -54,7 +55,10 @@ impl State {
         peers.retain(|peer| self.refusals.iter().all(|(refusing, _)| refusing != peer));
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let asked = join_all(peers.iter().map(|peer| within(TIMEOUT, "asking", ask(peer))));
-        let (own, outcomes) = tokio::join!(db.inspect(), asked);
+        let is_router = db.0.config.borrow().is_router;
+        let cluster =
+            async { if is_router { db.0.sharder.send(DescribeCluster).await.ok()? } else { None } };
+        let (own, outcomes, mut cluster) = tokio::join!(db.inspect(), asked, cluster);
         let (own, spaces) = own?;
         let mut answers = vec![without_tuples(own)];
         for (peer, outcome) in peers.into_iter().zip(outcomes) {
@@ -73,7 +77,19 @@ impl State {
         if answers[0].info.sharding.is_some() {
             info["vshard"] = answers[0].vshard.clone();
         }
-        let report = json!({"time": time, "status": ReplicasetStatus::new(&answers), "info": info, "spaces": Vec::from_iter(spaces)});
+        let found = cluster.as_mut().map(|cluster| std::mem::take(&mut cluster.problems));
+        if found.as_ref().is_some_and(|found| !found.is_empty()) {
+            // They say less of the same.
+            answers[0].vshard = Json::Null;
+        }
+        let mut status = ReplicasetStatus::new(&answers);
+        match found {
+            Some(found) => status.problems.extend(found.iter().map(|text| cut_foreign(text))),
+            None if is_router => status.problems.push("the storages have not answered yet".into()),
+            None => {}
+        }
+        let spaces = Vec::from_iter(spaces.filter(|_| !db.0.config.borrow().only_routes));
+        let report = json!({"time": time, "status": status, "info": info, "spaces": spaces, "cluster": cluster});
         Ok(report.to_string().into())
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{BucketId, Generation, PAGE, SetId, Values, misuse};
+use super::{BucketId, Generation, Handover, PAGE, SetId, Values, misuse};
 use crate::proto::Result;
 use crate::proto::msgpack::{self, EXT_TUPLE, Encode, Malformed, Reader, Token};
 
@@ -24,6 +24,7 @@ pub struct Chunk {
     pub bucket: BucketId,
     pub sender: SetId,
     pub label: Label,
+    pub handover: Option<Handover>,
     arguments: Values,
 }
 
@@ -33,6 +34,7 @@ impl Chunk {
             bucket: arguments.get(0, "a bucket id")?,
             sender: arguments.get(1, "a replica set's id")?,
             label: arguments.get::<Option<_>>(3, "a map of options")?.unwrap_or_default(),
+            handover: arguments.get(4, "a map")?,
             arguments,
         };
         let check = |part| part_of(part)?.1.try_for_each(|tuple| tuple.map(drop));
@@ -106,13 +108,20 @@ impl ChunkBuilder {
         data
     }
 
-    pub fn take(&mut self, bucket: BucketId, sender: &SetId, label: Label) -> Values {
+    pub fn take(
+        &mut self,
+        bucket: BucketId,
+        sender: &SetId,
+        label: Label,
+        handover: &Handover,
+    ) -> Values {
         Values(msgpack::encoded(|out| {
-            out.array(4)
+            out.array(5)
                 .uint(bucket.0)
                 .str(sender.as_str())
                 .raw(&self.take_data())
                 .raw(&msgpack::serialize(&label))
+                .raw(&msgpack::serialize(handover))
         }))
     }
 }

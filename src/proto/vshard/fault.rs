@@ -304,6 +304,38 @@ impl Fault {
         self
     }
 
+    /// For a request whose effect does not matter, such as a read.
+    pub fn harmless(self) -> Self {
+        if self.is_in_doubt() { self.undelivered() } else { self }
+    }
+
+    /// No storage has refused the request itself.
+    pub fn is_of_delivery(&self) -> bool {
+        self.0.delivery != Delivery::Answered || self.is_of_sharding()
+    }
+
+    /// Gives the fault for a client that knows nothing of vshard.
+    pub fn to_client_error(&self) -> Error {
+        let error = self.to_error();
+        match () {
+            () if self.is_in_doubt() => {
+                let text = format!("The write may or may not have been made: {}", error.message);
+                error.code.error(text).with(Detail::InDoubt)
+            }
+            // A client would take the storage's code for one about the router, and send the request again.
+            () if self.is_of_delivery()
+                || matches!(error.code, Code::READONLY | Code::WRONG_SCHEMA_VERSION) =>
+            {
+                Code::NO_CONNECTION.error(error.message)
+            }
+            () => error,
+        }
+    }
+
+    pub fn bucket(&self) -> Option<BucketId> {
+        self.0.bucket_id
+    }
+
     pub fn is_undelivered(&self) -> bool {
         self.0.delivery == Delivery::Failed
     }

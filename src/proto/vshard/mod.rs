@@ -3,6 +3,8 @@
 mod bucket;
 mod chunk;
 mod fault;
+mod marks;
+mod rows;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,6 +18,8 @@ use super::{Code, Error, Lsn, ReplicaId, Vclock};
 pub use bucket::{Bucket, BucketId, BucketStat, Generation, Mode, Status};
 pub use chunk::{Chunk, ChunkBuilder, Label};
 pub use fault::{Fault, FaultKind};
+pub use marks::{FIRST_BUCKET_MARK, Handover, MOVE_MARK, Mark, Move, SCHEMA_MARK, SchemaVersion};
+pub use rows::{Action, Condition, OnError, Operator, Outcome, Query, RowsCall, Served, Statement};
 
 pub const CALL: &str = "vshard.storage.call";
 /// Its first argument names the function.

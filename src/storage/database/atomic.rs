@@ -111,6 +111,10 @@ impl Database {
         Atomic { database: self, fork, writer, origin, now, start, triggers, refusal }
     }
 
+    pub fn changes_since(&self, savepoint: &Savepoint) -> impl DoubleEndedIterator<Item = &Change> {
+        self.pending.since(savepoint.changes)
+    }
+
     pub(super) fn roll_back_to(&mut self, savepoint: &Savepoint) {
         self.pending.undo(savepoint.changes, &mut self.catalog);
         self.journal.truncate(savepoint.rows_len);

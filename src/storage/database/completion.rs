@@ -5,7 +5,7 @@
 
 use super::Database;
 use crate::proto::msgpack::{self, Encode, Reader, Token};
-use crate::proto::{Code, Dml, ReplicaId, Result, SequenceId, UserId, Write};
+use crate::proto::{Code, Dml, Result, SequenceId, UserId, Write};
 use crate::storage::path::{self, Step};
 use crate::storage::pending::Change;
 use crate::storage::schema::{Binding, Privileges, Scope, Sequence, integer, system};
@@ -21,10 +21,9 @@ const MAX_TAKEN: usize = 10_000;
 fn next_free(
     space: &Space,
     (sequence, binding): (&Sequence, &Binding),
-    (master, last): (Option<ReplicaId>, Option<i64>),
+    (next, last): (impl Fn(Option<i64>) -> Result<i64>, Option<i64>),
     fill: impl Fn(i64) -> Vec<u8>,
 ) -> Result<i64> {
-    let next = |last| sequence.next_for(master, last);
     let (is_taken, mut value) = (|value| space.find_like(&fill(value)).is_some(), next(last)?);
     if !is_taken(value) && (last.is_some() || !binding.is_generated) {
         return Ok(value);
@@ -81,7 +80,7 @@ impl Database {
         let (registry, last) = (&self.schema.registry, self.catalog.sequence_value(id));
         let sequence = registry.sequence(id)?;
         registry.access.check(user, Privileges::WRITE, sequence.into())?;
-        Ok((last, sequence.next_for(self.id_among_masters(), last)))
+        Ok((last, self.next_value(sequence, self.id_among_masters(), last)))
     }
 
     /// Moves the space's sequence past the value in a logged tuple.
@@ -126,7 +125,8 @@ impl Database {
             };
             let space = self.catalog.space(dml.space)?;
             let master = self.id_among_masters().filter(|_| space.def.scope == Scope::Replicated);
-            let value = next_free(space, (sequence, binding), (master, last), fill)?;
+            let next = |last| self.next_value(sequence, master, last);
+            let value = next_free(space, (sequence, binding), (next, last), fill)?;
             self.set_sequence(id, Some(value));
             return Ok(Some(fill(value)));
         }

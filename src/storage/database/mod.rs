@@ -13,6 +13,7 @@ mod fixups;
 mod forks;
 mod functions;
 mod guest;
+mod keys;
 mod local;
 mod members;
 mod memory;
@@ -90,6 +91,8 @@ pub struct Database {
     is_pinned_by_views: bool,
     spellings: spellings::Spellings,
     moving_buckets: Option<ShardIndex>,
+    /// A storage has these: its `shard_index` and `bucket_count`.
+    sharding: Option<(ShardIndex, u32)>,
     pub builds: Builds,
     /// Large spaces as they were before a change, each with the place of that change among the pending ones.
     retired: Vec<(ChangeCount, Space)>,
@@ -196,6 +199,7 @@ impl Database {
             is_pinned_by_views: false,
             spellings: Default::default(),
             moving_buckets: None,
+            sharding: None,
             builds: Builds::default(),
             retired: Vec::new(),
             observer: None,
@@ -343,6 +347,19 @@ impl Database {
             Visibility::Latest => (Visible::all_of(&self.catalog), &self.schema),
         };
         select(effort, &visible, &schema.registry.access, user, request, reply)
+    }
+
+    /// This is like [`select_within`](Self::select_within) for the committed tuples that pass a filter.
+    pub fn select_where(
+        &mut self,
+        effort: Effort,
+        user: UserId,
+        request: (&Select, &super::Filter),
+        reply: &mut Data,
+    ) -> Result<()> {
+        let (visible, access) =
+            (self.pending.hide(&self.catalog), &self.committed.schema.registry.access);
+        super::select::select_where(effort, &visible, (access, user), request, reply)
     }
 
     /// Brings into the cache what the first [`WARM_BATCH`](super::WARM_BATCH) of these requests will

@@ -10,7 +10,7 @@ use itertools::Either;
 
 use super::field::{FieldType, Number, Scalar};
 use super::path::{self, Step};
-use super::schema::Collation;
+use super::schema::{Collation, SpaceDef};
 use super::tuple::Tuple;
 use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
 use crate::proto::{Code, Error, Result};
@@ -68,6 +68,47 @@ impl<'a> Value<'a> {
 }
 
 impl Part {
+    /// The field of a space with this name, or a path within one such as `name.first` or `[3][1]`.
+    pub fn named(space: &SpaceDef, name: &str) -> Option<Self> {
+        let position = |name: &[u8]| space.fields.iter().position(|it| it.name.as_bytes() == name);
+        let (field, path) = match position(name.as_bytes()) {
+            Some(field) => (field, Vec::new()),
+            None => match path::parse(name).ok()?.split_first()? {
+                (_, rest) if rest.contains(&Step::Each) => return None,
+                (Step::Key(name), rest) => (position(name)?, rest.to_vec()),
+                (Step::Index(field), rest) => (*field as usize, rest.to_vec()),
+                (Step::Each, _) => return None,
+            },
+        };
+        let def = space.fields.get(field).filter(|_| path.is_empty());
+        Some(Self {
+            field: field as u32,
+            kind: def.map_or(FieldType::Any, |def| def.kind),
+            path,
+            collation: None,
+            is_nullable: true,
+            excludes_null: false,
+            is_descending: false,
+            is_hashed: false,
+        })
+    }
+
+    /// Gives nil if `tuple` lacks it. The part must not be multikey, here and in the next.
+    pub fn value_in<'a>(&self, tuple: &'a [u8]) -> &'a [u8] {
+        self.seek(Place { tuple, item: 0 }).and_then(|mut value| value.value().ok()).unwrap_or(NIL)
+    }
+
+    /// How its value in `tuple` compares with `value`. An array or a map is equal to itself, and has no order.
+    pub fn compare_in(&self, tuple: &[u8], value: &[u8]) -> Option<Ordering> {
+        let (ours, theirs) =
+            (self.token(Place { tuple, item: 0 }), Reader::new(value).token().ok()?);
+        let has_order = |token| token == Token::Nil || Scalar::new(token, self.kind) != Scalar::Nil;
+        match has_order(ours) && has_order(theirs) {
+            true => Some(self.compare_tokens(ours, theirs)),
+            false => (self.value_in(tuple) == value).then_some(Ordering::Equal),
+        }
+    }
+
     /// Gives the path from the tuple's root.
     pub fn full_path(&self) -> Vec<Step> {
         [Step::Index(self.field)].into_iter().chain(self.path.iter().cloned()).collect()

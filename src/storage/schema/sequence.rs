@@ -107,6 +107,11 @@ pub struct Binding {
 }
 
 impl Binding {
+    /// Gives `None` for a path within a field.
+    pub fn field(&self) -> Option<u32> {
+        if let [Step::Index(field)] = self.path[..] { Some(field) } else { None }
+    }
+
     pub fn parse(tuple: &Tuple) -> Result<Self> {
         let mut reader = Reader::new(tuple.bytes());
         let len = reader.array()?;

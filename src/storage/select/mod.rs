@@ -1,5 +1,6 @@
 //! Answering SELECT.
 
+mod filter;
 mod special;
 
 use std::cmp::Ordering;
@@ -10,7 +11,7 @@ use itertools::{Either, Itertools};
 
 use super::index::{Index, Range};
 use super::key::{Entry, Key};
-use super::pending::Visible;
+use super::pending::{Shadow, Visible};
 use super::schema::{Access, Engine, IndexDef, IndexKind, Object, Privileges, SpaceDef, system};
 use super::tree::Direction;
 use super::tuple::Tuple;
@@ -20,6 +21,8 @@ use crate::proto::reply::Data;
 use crate::proto::{
     After, Code, Error, IndexId, Result, Select, SequenceId, Shape, SpaceId, UserId,
 };
+
+pub use filter::{Comparison, Filter, select_where};
 
 /// The most tuple bytes in one reply, which is built whole in memory.
 const MAX_REPLY_SIZE: usize = 1 << 30;
@@ -102,25 +105,28 @@ pub fn select(
         push_count(shadow.map_or(len, |shadow| shadow.committed_len(len)), request, reply);
         return Ok(());
     }
-    let current = index.scan(&index.entries, range, &key, after.as_ref());
-    let entries = match shadow {
-        None => Either::Left(current),
-        Some(shadow) => {
-            let goes_first = |a: &Entry, b: &Entry| match range.direction() {
-                Direction::Forward => index.order.compare(*a, *b).is_le(),
-                Direction::Backward => index.order.compare(*a, *b).is_ge(),
-            };
-            let displaced = index.scan(shadow.displaced(position), range, &key, after.as_ref());
-            Either::Right(
-                current
-                    .merge_by(displaced, goes_first)
-                    .filter(|entry| shadow.is_committed(entry.tuple)),
-            )
-        }
-    };
+    let entries = visible_entries(index, shadow.zip(Some(position)), (range, &key, after.as_ref()));
     let is_shown = |row: &&Tuple| sees_all || concerns(user, space.def.id, row, visible, access);
     let paged_by = request.fetches_position.then_some(index);
     answer(entries, |it| Some(it.tuple).filter(is_shown), paged_by, (request, effort), reply)
+}
+
+/// `shadow` comes with the index's position in its space.
+#[inline(always)]
+fn visible_entries<'a>(
+    index: &'a Index,
+    shadow: Option<(&'a Shadow, usize)>,
+    (range, key, after): (Range, &'a Key, Option<&'a Key>),
+) -> impl Iterator<Item = Entry<'a>> {
+    let current = index.scan(&index.entries, range, key, after);
+    let Some((shadow, position)) = shadow else { return Either::Left(current) };
+    let goes_first = move |a: &Entry, b: &Entry| match range.direction() {
+        Direction::Forward => index.order.compare(*a, *b).is_le(),
+        Direction::Backward => index.order.compare(*a, *b).is_ge(),
+    };
+    let displaced = index.scan(shadow.displaced(position), range, key, after);
+    let merged = current.merge_by(displaced, goes_first);
+    Either::Right(merged.filter(|entry| shadow.is_committed(entry.tuple)))
 }
 
 /// Checks the request's iterator and key, and the position after which it goes on.

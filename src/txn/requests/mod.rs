@@ -22,10 +22,11 @@ use super::input::Suspension;
 use super::scans::Scan;
 use super::scripts::{self, Cause};
 use super::{Attachment, Call, Caller, Effect, Environment, Execute, Executed};
+use crate::client::crud;
 use crate::proto::comparison::{COMPARE, REPAIR};
 use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
-use crate::proto::vshard;
+use crate::proto::vshard::{self, RowsCall};
 use crate::proto::{
     Batch, Code, Command, Dml, Error, Names, Precision, Request, Result, Select, StreamId, UserId,
 };
@@ -34,7 +35,7 @@ use crate::storage::schema::Privileges;
 use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, prefetch};
 use crate::typed::Procedure;
 
-pub(super) use sharded::put_routed_results;
+pub(super) use sharded::{Failure, put_routed_results};
 pub use tally::{REQUEST_KINDS, Tally};
 
 /// A batch is cut short once its replies reach this size, and the rest goes back to the session. So
@@ -277,6 +278,13 @@ impl BatchRun<'_> {
         }
         // Only a statement is refused for having no user.
         let user = self.resolve(command, &context);
+        if let (Ok(data), Ok(user)) = (&self.data, &user)
+            && data.router_role.is_on
+            && !matches!(command, Command::Call { .. })
+            && self.route(command, *user, &context)?
+        {
+            return Ok(());
+        }
         match command {
             Command::Write(dml) => self.write(dml, user?, &context)?,
             Command::Truncate(space) => {
@@ -336,6 +344,14 @@ impl BatchRun<'_> {
                     }
                     None if function == vshard::CALL => {
                         self.call_for_router(arguments, &context)?
+                    }
+                    None if function == vshard::SERVICE && RowsCall::is_in(arguments) => {
+                        self.call_for_rows(arguments, &context)?
+                    }
+                    None if function.starts_with("vshard.router.")
+                        || crud::has(function) && !self.env.config().sharding.sets.is_empty() =>
+                    {
+                        self.pass_to_router(function, arguments, reply)?
                     }
                     None if function.starts_with("vshard.") => {
                         self.pass_to_sharder(function, arguments, reply)?

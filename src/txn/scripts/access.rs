@@ -14,10 +14,10 @@ use crate::storage::schema::Account;
 use crate::storage::{
     Atomic, Database, Observer, Requester, Savepoint, Triggers, Tuple, Visibility, Writer,
 };
-use crate::txn::StoreStatus;
 use crate::txn::data::{Data, WriteRules};
 use crate::txn::executor::Executor;
 use crate::txn::streams::Stream;
+use crate::txn::{RouterCall, RouterRequest, StoreStatus};
 use crate::typed::{self, Hooks};
 
 const MAX_SAVEPOINTS: usize = 100_000;
@@ -47,6 +47,7 @@ pub struct Task {
     has_committed: bool,
     /// Changes that it has seen have been undone for this reason.
     undone: Option<Error>,
+    change: Option<Box<RouterCall>>,
 }
 
 struct Transaction {
@@ -65,6 +66,8 @@ pub enum Progress {
     Done,
     /// It waits for [`Notice::Committed`](super::Notice::Committed).
     Logging,
+    /// It is on a router, and must have the cluster make the change that [`Access::take_change`] gives.
+    Changing,
 }
 
 pub enum Access<'a> {
@@ -292,6 +295,9 @@ impl<'a> Access<'a> {
         select: &Select,
         out: &mut Vec<u8>,
     ) -> Result<Option<String>> {
+        if let Self::Fiber { data, .. } = self {
+            data.check_unrouted(select.space)?;
+        }
         self.note_lookup(select.space, select.index, &select.key);
         let outcome =
             self.unnoticed(account, |it| reply::Data::append(out, |data| it.select(select, data)));
@@ -304,7 +310,7 @@ impl<'a> Access<'a> {
     #[inline]
     pub fn write(&mut self, account: Account, dml: &Dml) -> Result<(Option<Tuple>, Progress)> {
         if let Self::Fiber { data, .. } = self {
-            data.check_direct_write(dml)?;
+            data.check_direct_write(dml).and_then(|()| data.check_unrouted(dml.space))?;
         }
         match &dml.write {
             Write::Update { index, key, .. } | Write::Delete { index, key } => {
@@ -324,6 +330,13 @@ impl<'a> Access<'a> {
                 .map(|tuple| (tuple, Progress::Done));
         };
         task.refusal().map_or(Ok(()), Err)?;
+        if data.is_cluster_schema(dml.space) {
+            let call = task.change.insert(data.try_definition(user, dml)?.into());
+            let RouterRequest::Change { tuple, .. } = &call.request else {
+                unreachable!("it is a definition")
+            };
+            return Ok((tuple.clone(), Progress::Changing));
+        }
         let rules = rules.get_or_insert_with(|| WriteRules::of(data));
         rules.quota.held_bucket = task.check_bucket(data)?;
         let (rows_len, requester) = (data.database.rows_len(), Some(Requester::Fiber(id.0)));
@@ -338,6 +351,14 @@ impl<'a> Access<'a> {
             self.note_seen();
         }
         Ok((tuple?, progress))
+    }
+
+    pub fn take_change(&mut self) -> Option<RouterCall> {
+        if let Self::Fiber { task, .. } = self {
+            task.change.take().map(|call| *call)
+        } else {
+            None
+        }
     }
 
     pub fn is_building(&self) -> bool {
@@ -425,12 +446,21 @@ impl<'a> Access<'a> {
         if let Some(stream) = task.stream.as_mut().and_then(|(_, stream)| stream.take()) {
             let (mut transaction, rows_len) = (stream.end(data)?, data.database.rows_len());
             transaction.is_synchronous |= is_synchronous;
+            if data.router_role.is_on {
+                return Err(Error::unsupported(
+                    "a script's commit of a client's transaction on a router",
+                ));
+            }
             let committed = transaction.commit(&mut data.database, origin, *now);
             self.note_seen();
             return committed.map(|()| self.await_rows(rows_len));
         }
         let Some(open) = task.transaction.take() else { return Ok(Progress::Done) };
         let Some(start) = open.start.transpose()? else { return Ok(Progress::Done) };
+        if let Some(change) = data.take_change_since(&start) {
+            task.change = Some(change?.into());
+            return Ok(Progress::Changing);
+        }
         let (database, rows_len) = (&mut data.database, start.rows_len());
         let least = match (is_synchronous || open.is_synchronous) && database.rows_len() > rows_len
         {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::proto::msgpack::{self, Encode, Token, encoded};
 use crate::proto::{Dml, ReplicaId, SpaceId, UserId};
+use crate::sharding::schema::SHARDING_KEYS;
 use crate::storage::Tuple;
 use crate::storage::schema::{IndexDef, SpaceDef, system};
 use crate::typed::{Error, ErrorKind, Result};
@@ -15,6 +16,8 @@ pub struct Existing {
     pub(super) user: UserId,
     /// The node has this id, and other masters may be creating objects meanwhile.
     pub(super) master: Option<ReplicaId>,
+    /// The node is a router, so each space is sharded, by an index of this name.
+    pub shard_index: Option<String>,
 }
 
 pub(super) fn number(tuple: &Tuple, field: u32) -> Option<u32> {
@@ -33,6 +36,7 @@ impl Existing {
             tuples: Self::SPACES.into_iter().zip(tuples).collect(),
             user: UserId::GUEST,
             master,
+            shard_index: None,
         };
         let id = existing.id_named(system::USER, user);
         existing.user = UserId(id.ok_or_else(|| {
@@ -42,7 +46,16 @@ impl Existing {
     }
 
     pub(super) fn of(&self, space: SpaceId) -> impl DoubleEndedIterator<Item = &Tuple> {
-        self.tuples[&space].iter()
+        self.tuples.get(&space).into_iter().flatten()
+    }
+
+    /// The space whose tuples are still to be [added](Self::add), if there is one.
+    pub fn sharding_keys(&self) -> Option<SpaceId> {
+        self.id_named(system::SPACE, SHARDING_KEYS).map(SpaceId)
+    }
+
+    pub fn add(&mut self, space: SpaceId, tuples: Vec<Tuple>) {
+        self.tuples.insert(space, tuples);
     }
 
     /// The tuples whose first field is `id`.

@@ -32,6 +32,7 @@
 mod credentials;
 mod existing;
 mod plan;
+mod sharding;
 mod vshard;
 
 use crate::config::Secret;
@@ -133,6 +134,8 @@ pub struct SpaceSchema {
     has_sequence: bool,
     /// `None` leaves it to whether elections are on.
     is_synchronous: Option<bool>,
+    /// An empty one stands for the primary key.
+    sharding_key: Option<Vec<String>>,
 }
 
 impl SpaceSchema {
@@ -146,6 +149,7 @@ impl SpaceSchema {
             secondaries: Vec::new(),
             has_sequence: false,
             is_synchronous: None,
+            sharding_key: None,
         }
     }
 
@@ -185,6 +189,13 @@ impl SpaceSchema {
     /// A row that is written with `None` in the first part of its primary key gets the next number from 1 on.
     pub fn auto_increment(self) -> Self {
         Self { has_sequence: true, ..self }
+    }
+
+    /// Rows with the same values of these fields are on the same replica set of a cluster. With none, that is the primary key,
+    /// as for any space that is declared through a router. The space gets a last field `bucket_id` with an index, unless it
+    /// has them. A router fills that in.
+    pub fn shard_by<'a>(self, fields: impl IntoIterator<Item = &'a str>) -> Self {
+        Self { sharding_key: Some(fields.into_iter().map(str::to_owned).collect()), ..self }
     }
 
     /// A write here is answered, and shown to readers, only once a quorum of the members has it. That

@@ -106,7 +106,7 @@ impl Plan {
         Ok(Tuple::new(&tuple))
     }
 
-    fn insert(&mut self, space: SpaceId, fields: impl Serialize) -> Result<Tuple> {
+    pub fn insert(&mut self, space: SpaceId, fields: impl Serialize) -> Result<Tuple> {
         let tuple = self.padded(space, fields)?;
         self.writes
             .push(Dml { space, write: Write::Insert { tuple: tuple.bytes().to_vec().into() } });
@@ -151,6 +151,10 @@ impl Plan {
     }
 
     fn space(&mut self, space: &SpaceSchema) -> Result<()> {
+        self.plain_space(self.with_bucket(space)?.as_ref().unwrap_or(space))
+    }
+
+    pub fn plain_space(&mut self, space: &SpaceSchema) -> Result<()> {
         let primary = space.primary.as_ref().ok_or_else(|| invalid("it needs a primary_key"))?;
         let tuple = match self.existing.named(system::SPACE, &space.name).cloned() {
             Some(tuple) => self.extend_format(space, tuple)?,
@@ -173,6 +177,7 @@ impl Plan {
                 "it is not asynchronous; set is_sync to false in its row of _space".into(),
             ));
         }
+        self.sharding_key(space, def.id)?;
         self.index(space, &def, primary, true)?;
         space.secondaries.iter().try_for_each(|index| self.index(space, &def, index, false))?;
         if space.has_sequence

@@ -23,6 +23,8 @@ pub struct Restored {
     pub position: Vclock,
     /// The new one.
     pub replicaset: ReplicasetUuid,
+    /// Its one member.
+    pub instance: InstanceUuid,
 }
 
 fn impossible<T>(problem: String) -> Result<T, ToolError> {
@@ -86,6 +88,7 @@ pub fn restore(
     Ok(Restored {
         position: applied.common(database.vclock(Visibility::Latest)).replicated(),
         replicaset,
+        instance,
     })
 }
 

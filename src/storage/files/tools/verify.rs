@@ -37,6 +37,19 @@ pub struct VerifiedFile {
     pub is_good: bool,
 }
 
+impl Verification {
+    /// Adds what was found in a directory within the one that this is about.
+    pub fn add(&mut self, directory: &str, Self { files, problems, notes }: Self) {
+        let file = |file: VerifiedFile| VerifiedFile {
+            name: format!("{directory}/{}", file.name),
+            ..file
+        };
+        self.files.extend(files.into_iter().map(file));
+        self.problems.extend(problems.into_iter().map(|text| format!("{directory}: {text}")));
+        self.notes.extend(notes.into_iter().map(|text| format!("{directory}: {text}")));
+    }
+}
+
 struct Verifier {
     directory: Directory,
     owner: Option<InstanceUuid>,
