@@ -1,6 +1,7 @@
 //! lycosa and Tarantool in turn on the same work: `cargo bench --bench versus -- --help`.
 
 mod process;
+mod sharded;
 mod stages;
 #[path = "../../tests/suite/support/mod.rs"]
 #[allow(dead_code, unused_imports, unused_macros, reason = "the tests use more of it")]

@@ -27,7 +27,7 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 10] = [
+pub(crate) const STAGES: [(&str, Stage); 11] = [
     ("defaults", defaults),
     ("requests", requests),
     ("files", files),
@@ -38,6 +38,7 @@ pub(crate) const STAGES: [(&str, Stage); 10] = [
     ("replicas", replicas),
     ("masters", masters),
     ("quorum", quorum),
+    ("sharded", crate::sharded::sharded),
 ];
 
 /// One contender's turn at one stage.

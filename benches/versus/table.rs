@@ -65,6 +65,12 @@ figures! {
     ScanPing: "The worst PING during a SELECT that passes every row, ms", Lower, None;
     TruncatePing: "The worst PING during a truncate, ms", Lower, None;
     IdleCpu: "CPU of an idle master and two replicas, ms a second", Lower, None;
+    RoutedGet: "`crud.get` through a router, thousands/s", Higher, Some(3.0);
+    RoutedGetCpu: "CPU of the router and the storages for each, µs", Lower, None;
+    RoutedWrite: "`crud.replace` through a router, thousands/s", Higher, Some(3.0);
+    RoutedWriteCpu: "CPU of the router and the storages for each, µs", Lower, None;
+    RoutedSelect: "`crud.select` of 10 rows from all replica sets, thousands/s", Higher, Some(3.0);
+    RoutedSelectCpu: "CPU of the router and the storages for each, µs", Lower, None;
 }
 
 pub struct Table {

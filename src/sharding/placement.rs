@@ -10,6 +10,7 @@ use crate::proto::msgpack::{self, Encode, NIL, Preview, Reader, Token, encoded};
 use crate::proto::vshard::BucketId;
 use crate::proto::{Code, Error, Result};
 use crate::storage::buckets::ShardIndex;
+use crate::storage::schema::IndexDef;
 use crate::storage::{Database, Part, Space, Tuple};
 
 /// Why a request has no bucket.
@@ -121,6 +122,25 @@ impl Placement {
             primary,
             hash,
         }
+    }
+
+    /// Each replica set checks a unique index by itself. That is enough only if equal keys are in one bucket.
+    pub fn check_unique(&self, index: &IndexDef) -> Result<()> {
+        let Some(key) =
+            self.key.as_ref().ok().filter(|_| index.is_unique && self.bucket_field.is_ok())
+        else {
+            return Ok(());
+        };
+        let has = |field: &Part| index.parts.iter().any(|part| is_same_field(part, field));
+        let has_bucket =
+            index.parts.iter().any(|part| Some(&part.field) == self.bucket_field.as_ref().ok());
+        if has_bucket || key.iter().all(has) {
+            return Ok(());
+        }
+        Err(Code::UNSUPPORTED.error(format!(
+            "The index '{}' of space '{}' would be unique only within each replica set; add the sharding key or the bucket field to it, or make it not unique",
+            index.name, self.space
+        )))
     }
 
     pub fn bucket_field(&self) -> Result<u32, Unplaced> {

@@ -172,6 +172,26 @@ fn the_metrics_count_what_has_happened_and_have_no_lag_for_a_dead_link() {
 }
 
 #[test]
+#[ignore = "needs Chromium"]
+fn a_routers_page_shows_the_sets_and_a_rebalance_that_a_dead_replica_holds_up() {
+    let mut cluster = Cluster::of(&[1, 2], 10).bootstrapped();
+    cluster.node_mut((1, 1)).kill();
+    cluster.sets[0].options["weight"] = 4.into();
+    cluster.options["rebalancer_mode"] = "auto".into();
+    cluster.configure_all();
+    let (mut router, site) = Site::with(Server::new(Program::Router));
+    Cluster::give(&cluster.config(), &mut router);
+    let _router = router.started();
+    wait_until("the problem", || site.get("/status.json").1.contains("does not answer"));
+    let page = site.rendered();
+    for text in
+        ["Rebalancing: 3 of 10 buckets are yet to move", "a replica of bbbbbbbb", ">Target<", ">8<"]
+    {
+        assert_has(&page, text);
+    }
+}
+
+#[test]
 fn a_router_shows_its_alerts_and_is_ready_while_it_reaches_any_storage() {
     let mut cluster = Cluster::of(&[1, 1], 10);
     (0..2).for_each(|set| cluster.start_set(set));
@@ -194,7 +214,9 @@ fn a_router_shows_its_alerts_and_is_ready_while_it_reaches_any_storage() {
 
     cluster.node_mut((0, 0)).kill();
     wait_for_status("no active replicas in replicaset");
-    assert_has(site.get("/status.json").1, "start that set's master");
+    wait_until("the page to say so", || {
+        site.get("/status.json").1.contains("has no master that answers")
+    });
     assert_eq!(site.get("/health/ready").0, 200);
     cluster.node_mut((1, 0)).kill();
     wait_until("an unready router", || {

@@ -21,7 +21,7 @@ use crate::txn::Environment;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const CHECKPOINT_WAIT: Duration = Duration::from_secs(1);
 /// How long a leader waits for a member that is not needed for its quorum.
-const OPTIONAL_WAIT: Duration = Duration::from_millis(250);
+const OPTIONAL_WAIT: Duration = Duration::from_millis(500);
 pub const REMEDY: &str = "bring it back, or take it out of sharding";
 
 impl Storage {
@@ -100,23 +100,21 @@ impl Storage {
     }
 
     async fn await_ack(&self, peer: &Peer, goal: &Vclock) {
-        loop {
-            // A name that has been given by a call may not be in `_cluster` yet.
-            let instance = match self.instance_of(&peer.id) {
-                None => peer.instance().await.ok(),
-                known => known,
-            };
-            if let Some(instance) = instance
-                && let Ok(Some(mut acks)) = self.manager.send(WatchAcks(instance)).await
-                && acks
-                    .wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.covers(goal)))
-                    .await
-                    .is_ok()
-            {
-                return;
-            }
+        while !self.follows_up_to(peer, goal).await {
             sleep(POLL_INTERVAL).await;
         }
+    }
+
+    /// Gives false if `peer` does not follow this node, or stops before it has logged `goal`.
+    async fn follows_up_to(&self, peer: &Peer, goal: &Vclock) -> bool {
+        // A name that has been given by a call may not be in `_cluster` yet.
+        let instance = match self.instance_of(&peer.id) {
+            None => peer.instance().await.ok(),
+            known => known,
+        };
+        let Some(instance) = instance else { return false };
+        let Ok(Some(mut acks)) = self.manager.send(WatchAcks(instance)).await else { return false };
+        acks.wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.covers(goal))).await.is_ok()
     }
 }
 
@@ -189,31 +187,17 @@ impl Master {
     ) -> Result<Vec<(MemberId, Values)>, Fault> {
         let (is_optional, goal) = (self.commits_by_majority(), &self.node.position().vclock);
         let ask = async |peer: Arc<Peer>| {
-            let call = async || {
-                peer.call(request, time_limit).await.map(|reply| Some((peer.id.clone(), reply)))
-            };
-            if !is_optional {
-                return call().await;
+            // Beside a quorum, a member that is down or far behind can do no harm.
+            if is_optional
+                && !timeout(OPTIONAL_WAIT, self.follows_up_to(&peer, goal)).await.unwrap_or(false)
+            {
+                return Ok(None);
             }
-            // A member that is down, or far behind, can do no harm and is not waited for.
-            let answer = async {
-                let instance =
-                    self.instance_of(&peer.id).or(peer.open_line().map(|line| line.instance()));
-                let acks = match instance {
-                    Some(instance) => self.manager.send(WatchAcks(instance)).await.ok().flatten(),
-                    None => peer.instance().await.ok().and(None),
-                };
-                acks?
-                    .wait_for(|ack| ack.as_ref().is_some_and(|ack| ack.covers(goal)))
-                    .await
-                    .ok()?;
-                Some(call().await)
-            };
-            match timeout(OPTIONAL_WAIT, answer).await {
-                Ok(Some(Err(fault))) if !fault.is_in_doubt() && !fault.is_undelivered() => {
-                    Err(fault)
+            match peer.call(request, time_limit).await {
+                Err(fault) if is_optional && (fault.is_in_doubt() || fault.is_undelivered()) => {
+                    Ok(None)
                 }
-                answer => Ok(answer.ok().flatten().and_then(Result::ok).flatten()),
+                reply => reply.map(|reply| Some((peer.id.clone(), reply))),
             }
         };
         let replies =

@@ -46,6 +46,7 @@ impl Storage {
         let local = self.description().await.map_err(|fault| fault.to_error())?;
         let (mut private, mut shared) = (Vec::new(), Vec::new());
         for (at, edit) in edits.iter().enumerate() {
+            edit.check_id(&edits[..at], &local)?;
             if edit.is_private(&edits[..at], &local) { &mut private } else { &mut shared }
                 .push(edit.clone());
         }

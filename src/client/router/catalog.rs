@@ -104,6 +104,22 @@ fn tables_of(scratch: &Scratch, config: &Config) -> HashMap<String, Arc<Table>> 
     database.spaces().filter(|space| !system::contains(space.def.id)).map(table).collect()
 }
 
+fn check_unique_indexes(cluster: &Description, edits: &[Edit], config: &Config) -> Result<()> {
+    if edits.iter().all(|edit| edit.secondary_index().is_none()) {
+        return Ok(());
+    }
+    let mut scratch = Scratch::new()?;
+    scratch.follow(cluster)?;
+    let database = scratch.after(edits)?;
+    for (space, name) in edits.iter().filter_map(Edit::secondary_index) {
+        let Some(space) = database.latest_space(space) else { continue };
+        let placement = Placement::new(&database, space, &config.shard_index, config.bucket_count);
+        let mut indexes = space.index_defs().into_iter().filter(|index| index.name == name);
+        indexes.try_for_each(|index| placement.check_unique(&index))?;
+    }
+    Ok(())
+}
+
 impl Core {
     /// Gives the catalog as a storage has had it at `since` or later.
     pub(super) async fn refresh(&self, since: Instant) -> Result<Arc<Catalog>, Fault> {
@@ -250,6 +266,7 @@ impl Core {
         };
         let checked = |description: &Description| {
             let mut edits = edits(description)?;
+            check_unique_indexes(description, &edits, &cluster.config)?;
             if let Some(name) = edits.iter().filter_map(Edit::user).find(|name| is_in_use(name)) {
                 return Err(Code::UNSUPPORTED.error(format!(
                     "The cluster's nodes log in to each other as '{name}', so a router does not change that user; change the option sharding"

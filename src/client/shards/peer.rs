@@ -185,10 +185,6 @@ impl Line {
         Ok(self.call(&StorageCall::service("info", &[(); 0]), time_limit).await?.get(0, "a map")?)
     }
 
-    pub fn instance(&self) -> InstanceUuid {
-        self.link.instance
-    }
-
     pub fn is_open(&self) -> bool {
         self.link.is_open()
     }

@@ -32,7 +32,10 @@ function crud.unflatten_rows(rows, metadata)
 end
 
 function crud.pairs(space, conditions, options)
-    local paging = table.copy(options or {})
+    local paging = {}
+    for name, value in pairs(options or {}) do
+        paging[name] = value
+    end
     local left, use_tomap, size = paging.first or math.huge, paging.use_tomap, paging.batch_size or PAGE
     if left < 0 then
         error("Negative first isn't allowed for pairs", 2)

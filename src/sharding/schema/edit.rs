@@ -62,6 +62,13 @@ impl Edit {
             && self.new.as_ref().is_some_and(|new| created.all(|it| it.subject() != new.subject()))
     }
 
+    /// The space and the name of the index that it makes or alters, unless that is the primary one.
+    pub fn secondary_index(&self) -> Option<(&str, &str)> {
+        let index =
+            self.new.as_ref().filter(|it| it.kind == Kind::Index && !is_primary(&it.row))?;
+        Some((index.subject().1, text(&index.row, 2)))
+    }
+
     /// The user or role that it changes, or whose rights it does.
     pub fn user(&self) -> Option<&str> {
         let object = self.old.as_ref().or(self.new.as_ref())?;
@@ -76,6 +83,23 @@ impl Edit {
                 && edit.old.as_ref().is_none_or(|old| local.is_marked(old.subject()))
         };
         !local.is_marked(subject) && !earlier.iter().chain([self]).any(names_it)
+    }
+
+    /// Its author will go on with the id that it has chosen, which a router may have given to another object since.
+    pub fn check_id(&self, earlier: &[Self], local: &Description) -> Result<()> {
+        let Some(new) = self.new.as_ref().filter(|it| it.kind.is_named() && self.old.is_none())
+        else {
+            return Ok(());
+        };
+        let has_it =
+            |other: &Object| other.kind == new.kind && field(&other.row, 0) == field(&new.row, 0);
+        match local.0.iter().any(has_it) && !earlier.iter().flat_map(|it| &it.old).any(has_it) {
+            true => Err(Code::TUPLE_FOUND.error(format!(
+                "Duplicate key exists in space '{}': the id has just been taken; run it again",
+                new.kind.table()
+            ))),
+            false => Ok(()),
+        }
     }
 
     pub fn is_removal(&self) -> bool {
@@ -158,7 +182,10 @@ impl Edit {
         }
         let row = tables.row_for(new, found)?;
         let is_needed = found.is_none_or(|found| found.bytes() != row);
-        let (space, write) = (tables.table(new.kind)?.def.id, Write::Replace { tuple: row.into() });
+        let (space, tuple) = (tables.table(new.kind)?.def.id, row.into());
+        // A change stream tells a new space by its INSERT.
+        let write =
+            if found.is_some() { Write::Replace { tuple } } else { Write::Insert { tuple } };
         Ok(is_needed.then_some(Dml { space, write }).into_iter().collect())
     }
 }

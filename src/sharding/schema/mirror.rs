@@ -121,6 +121,12 @@ impl Scratch {
         applied.map(drop)
     }
 
+    /// Gives a copy with those of the edits that can be made.
+    pub fn after(&self, edits: &[Edit]) -> Result<Database> {
+        let mut copy = self.0.fork(Visibility::Latest);
+        Self::transact(&mut copy, |atomic| apply_what_fits(atomic, edits.to_vec())).map(|_| copy)
+    }
+
     /// What `writes` would change.
     pub fn try_out(&self, writes: &[Dml]) -> Result<Vec<Edit>> {
         let mut copy = self.0.fork(Visibility::Latest);

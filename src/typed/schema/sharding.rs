@@ -58,9 +58,15 @@ impl Plan {
         match found {
             Some((_, found)) if found == *key => return Ok(()),
             Some((_, found)) => return Err(mismatch(format!("its sharding key is {found:?}"))),
-            None if primary.eq(key) => return Ok(()),
+            None if primary.clone().eq(key) => return Ok(()),
             None if self.existing.about(system::INDEX, id.0).next().is_some() => {
                 return Err(mismatch("it is sharded by its primary key".into()));
+            }
+            None if !space.has_sequence
+                && !key.iter().all(|name| primary.clone().any(|it| it == name)) =>
+            {
+                let problem = "its primary key would be unique only within each replica set; make the sharding key a part of it, or have it generated";
+                return Err(Error::new(ErrorKind::Invalid, problem));
             }
             None => {}
         }

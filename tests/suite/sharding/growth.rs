@@ -1,9 +1,11 @@
-//! A cluster grows and shrinks under writes, while masters are killed at each step of a transfer.
+//! A cluster grows and shrinks under its users' work, while masters are killed at each step of a transfer.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
+use super::crud::with_spiders;
+use super::users::Users;
 use super::*;
 use crate::support::client::CALL;
 use crate::support::proxy::contains;
@@ -25,11 +27,12 @@ struct Writes {
 }
 
 /// Ends the writers even if the test fails.
-struct Ending<'a>(&'a Writes);
+struct Ending<'a>(&'a Writes, &'a Users);
 
 impl Drop for Ending<'_> {
     fn drop(&mut self) {
         self.0.is_over.store(true, Ordering::Relaxed);
+        self.1.is_over.store(true, Ordering::Relaxed);
     }
 }
 
@@ -103,20 +106,27 @@ fn kill_at_each_step(
 }
 
 fn grow_and_shrink(cluster: Cluster) {
-    let mut cluster = cluster.bootstrapped();
+    let (mut cluster, router) = with_spiders(cluster);
     (1..=BUCKETS).for_each(|bucket| cluster.fill(usize::from(bucket > BUCKETS / 2), bucket, ROWS));
     let (filled, size) = (cluster.settled(&[45, 45]), cluster.sets[A].members.len());
     cluster.add_set(size);
     cluster.start_set(C);
     cluster.options["rebalancer_mode"] = "auto".into();
-    let (router, writes) =
-        (cluster.router(), &Writes { is_over: false.into(), acknowledged: 0.into() });
+    let (users, is_streaming) = (&Users::new(&router), &AtomicBool::new(false));
+    let writes = &Writes { is_over: false.into(), acknowledged: 0.into() };
 
     let outcomes: Vec<_> = thread::scope(|scope| {
-        let ending = Ending(writes);
+        let ending = Ending(writes, users);
+        let stream = scope.spawn(|| users.follow(is_streaming));
+        wait_until("the stream to begin", || is_streaming.load(Ordering::Relaxed));
+        route(&router, "cfg", json!([cluster.config()])).unwrap();
+        let [for_writes, for_selects] = [(); 2].map(|()| router.client());
+        let (updater, selector) =
+            (scope.spawn(|| users.write(for_writes)), scope.spawn(|| users.select(for_selects)));
         let clients = (0..WRITERS).map(|lane| (router.client(), lane));
         let writers: Vec<_> =
             clients.map(|(client, lane)| scope.spawn(move || writes.make(client, lane))).collect();
+        let mut administrator = None;
         let await_balance = |counts: [u64; 3]| {
             let (status, report) =
                 shards(&[&router.uri(), "--json", "--wait", &TIMEOUT.as_secs().to_string()]);
@@ -128,17 +138,36 @@ fn grow_and_shrink(cluster: Cluster) {
                 counts
             );
         };
-        kill_at_each_step(&mut cluster, writes, true, Cluster::configure_all);
+        kill_at_each_step(&mut cluster, writes, true, |cluster| {
+            cluster.configure_all();
+            administrator = Some(scope.spawn(|| users.administer()));
+        });
+        administrator.unwrap().join().unwrap();
         await_balance([30, 30, 30]);
         cluster.sets[C].options["weight"] = 0.into();
         route(&router, "cfg", json!([cluster.config()])).unwrap();
         kill_at_each_step(&mut cluster, writes, false, Cluster::configure_all);
         await_balance([45, 45, 0]);
         drop(ending);
+        let (updates, ()) =
+            (BTreeSet::from_iter(updater.join().unwrap()), selector.join().unwrap());
+        users.finish(router.client());
+        assert_eq!(
+            &updates - &BTreeSet::from_iter(stream.join().unwrap()),
+            BTreeSet::new(),
+            "the stream lacks these"
+        );
+        assert!(!updates.is_empty() && users.selects.load(Ordering::Relaxed) > 0);
         writers.into_iter().map(|writer| writer.join().unwrap()).collect()
     });
 
     let found = cluster.settled(&[45, 45, 0]);
+    for at in cluster.places() {
+        assert_eq!(
+            cluster.node(at).client().eval("return box.space.spiders.index.age ~= nil"),
+            true
+        );
+    }
     let [acknowledged, unknown] =
         [0, 1].map(|kind| BTreeSet::from_iter(outcomes.iter().flat_map(|keys| keys[kind].clone())));
     let expected = &filled | &acknowledged;

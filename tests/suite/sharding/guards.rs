@@ -47,12 +47,19 @@ fn a_routers_user_reaches_no_more_than_it_was_granted() {
 #[test]
 fn a_router_takes_no_write_that_it_would_lose() {
     let cluster = Cluster::of(&[1], 2).bootstrapped();
-    let (bare, with_files) = (cluster.router(), router_with_files(&cluster));
+    let (bare, mut with_files) = (cluster.router(), router_with_files(&cluster));
     for router in [&bare, &with_files] {
-        fail(&["create-space", &router.uri(), "notes", "id:unsigned"], 1, "holds no spaces");
+        assert_has(
+            router.client().insert(272, json!(["note"])).unwrap_err().1,
+            "on the master of each replica set",
+        );
     }
-    let user = bare.client().insert(304, json!([32, 1, "app", "user", {}]));
-    assert_has(user.unwrap_err().1, "start it with a data_dir");
+    fail(&["grant", &bare.uri(), "guest", "--role", "replication"], 1, "start it with a data_dir");
+    succeed(&["grant", &with_files.uri(), "guest", "--role", "replication"]);
+    with_files.restart();
+    let has_role =
+        |server: &Server| server.client().select(312, 0, 0, json!([0, "role", 3])).unwrap().len();
+    assert_eq!([&with_files, cluster.node(A1)].map(has_role), [1, 0]);
 }
 
 fn create_accounts(cluster: &Cluster, at: At, names: [&str; 2], is_indexed: bool) {

@@ -1,5 +1,6 @@
 //! vshard's protocol: storages, routers and the moving of buckets.
 
+mod crud;
 mod growth;
 mod guards;
 mod manual;
@@ -8,8 +9,12 @@ mod recordings;
 mod roles;
 mod router;
 mod safety;
+mod schema;
 mod scripts;
+mod tarantool_3_crud;
 mod tarantool_3_vshard;
+mod users;
+mod whole;
 
 use crate::support::cluster::*;
 use crate::support::*;

@@ -194,13 +194,17 @@ impl Client {
         self.socket.get_mut().write_all(&std::mem::take(&mut self.unsent))
     }
 
-    pub fn receive(&mut self) -> io::Result<Frame> {
+    pub fn receive_bytes(&mut self) -> io::Result<Vec<u8>> {
         self.flush()?;
         let mut prefix = [0; 5];
         self.socket.read_exact(&mut prefix)?;
         assert_eq!(prefix[0], 0xce, "clients take exactly five bytes for the length");
         let mut payload = vec![0; u32::from_be_bytes(prefix[1..].try_into().unwrap()) as usize];
-        self.socket.read_exact(&mut payload)?;
+        self.socket.read_exact(&mut payload).map(|()| payload)
+    }
+
+    pub fn receive(&mut self) -> io::Result<Frame> {
+        let payload = self.receive_bytes()?;
         let mut rest = &payload[..];
         let header = decode(rmpv::decode::read_value(&mut rest).unwrap());
         let raw_body = rest.to_vec();

@@ -1,5 +1,6 @@
 pub mod client;
 pub mod cluster;
+pub mod crud;
 pub mod load;
 pub mod proxy;
 pub mod server;

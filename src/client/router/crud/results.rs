@@ -159,8 +159,10 @@ impl Projection {
 
     fn put(&self, row: &[u8], out: &mut Vec<u8>) {
         let Some(positions) = &self.0 else { return out.extend(row) };
-        out.array(positions.len());
-        positions.iter().for_each(|at| _ = out.raw(msgpack::items(row).nth(*at).unwrap_or(NIL)));
+        let fields = positions.iter().map(|at| msgpack::items(row).nth(*at).unwrap_or(NIL));
+        // As in Lua, a row ends at its last value.
+        let len = fields.clone().rposition(|field| field != NIL).map_or(0, |last| last + 1);
+        fields.take(len).fold(out.array(len), Encode::raw);
     }
 
     pub fn cut(&self, row: &[u8]) -> Vec<u8> {

@@ -47,6 +47,16 @@ fn counting_from_one(list: Encoded) -> Operations {
     Operations { list, index_base: 1 }
 }
 
+/// crud needs the space for an object's fields first, and so has other words for a missing one.
+fn for_objects(refusal: Refusal, is_object: bool) -> Refusal {
+    match refusal {
+        Refusal::NoSuchSpace(name) if is_object => Refusal::Unfit(format!(
+            "Failed to flatten object: FlattenError: Failed to get space format: GetSpaceFormatError: Space {name:?} doesn't exist"
+        )),
+        refusal => refusal,
+    }
+}
+
 impl Call<'_> {
     /// Gives the tuple for a row, which is an object or a tuple already.
     fn tuple_of<'r>(
@@ -111,7 +121,8 @@ impl Call<'_> {
             let tuple = self.tuple_of(&table, self.arguments.raw(1), is_object)?;
             self.write_item(&table, verb.of(tuple, operations.clone()), caller).await
         };
-        let written = self.with_table(run).await?;
+        let written =
+            self.with_table(run).await?.map_err(|refusal| for_objects(refusal, is_object));
         Ok(Answer::single(
             written.map_err(|refusal| Problem::of(verb.class(), verb.name(), refusal)),
         ))
@@ -165,10 +176,21 @@ impl Call<'_> {
             answer.problems.extend(unfit);
             Ok(answer)
         };
-        Ok(self
-            .with_table(run)
-            .await?
-            .unwrap_or_else(|refusal| failed(Problem::of(class, verb.name(), refusal))))
+        let problem = |refusal| Problem::of(class, verb.name(), for_objects(refusal, is_object));
+        Ok(match self.with_table(run).await? {
+            Err(refusal @ Refusal::NoSuchSpace(_)) if is_object => {
+                let objects = msgpack::items(rows).map(|entry| match verb {
+                    Verb::Upsert => msgpack::items(entry).next(),
+                    _ => Some(entry),
+                });
+                let objects =
+                    objects.take(if self.options.on_error.stops { 1 } else { usize::MAX });
+                let problems =
+                    objects.map(|object| problem(refusal.clone()).about(object)).collect();
+                Answer { value: None, problems, form: Form::Batch }
+            }
+            outcome => outcome.unwrap_or_else(|refusal| failed(problem(refusal))),
+        })
     }
 
     /// An entry of `upsert_many` has a row and its operations. A refusal comes with the row.
