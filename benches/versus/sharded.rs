@@ -1,6 +1,6 @@
 //! crud through a router, in front of two replica sets of one member.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::process::cpu_time;
 use crate::stages::Trial;
@@ -77,7 +77,11 @@ pub(crate) fn sharded(trial: &mut Trial) {
         };
         let used = || {
             cpu_time(&router)
-                + cluster.places().into_iter().map(|at| cpu_time(cluster.node(at))).sum()
+                + cluster
+                    .places()
+                    .into_iter()
+                    .map(|at| cpu_time(cluster.node(at)))
+                    .sum::<Duration>()
         };
         let (before, started, mut answered) = (used(), Instant::now(), 0);
         clients.iter_mut().for_each(&mut send);

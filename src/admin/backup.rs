@@ -13,7 +13,7 @@ use super::freshness::{Freshness, Peer};
 use crate::client::Remote;
 use crate::diff::Replica;
 use crate::proto::replication::Ballot;
-use crate::proto::status::Link;
+use crate::proto::status::{Link, ShardingRole};
 use crate::proto::{InstanceUuid, Lsn, ReplicaId, Vclock};
 use crate::replication::overview::Answer;
 use crate::storage::files::tools::backup::Taken;
@@ -47,7 +47,7 @@ impl Target {
             Err(_) if self.directory.is_some() => None,
             asked => Some(asked?),
         };
-        if freshness.as_ref().is_some_and(|it| it.ballot.shard_index.is_some())
+        if freshness.as_ref().is_some_and(|it| it.ballot.stands_for_cluster())
             && self.directory.is_none()
         {
             return self.backup_cluster(out).await;
@@ -66,8 +66,8 @@ impl Target {
             backup::write_view(instance, &database.committed_view(), survey.as_ref(), out)?
         };
         let warnings = match freshness {
-            Some(freshness) if freshness.ballot.shard_index.is_some() => {
-                vec!["a router's directory has its users, and none of the cluster's rows; for those, give its address".into()]
+            Some(Freshness { answer: Ok(answer), .. }) if answer.info.sharding == Some(ShardingRole::Router) => {
+                vec!["this has the router's own users and spaces, and none of the cluster's rows; for those, give the address of a router that has no spaces of its own".into()]
             }
             Some(freshness) => freshness.warnings(&position),
             None => Vec::from_iter(has_other_members.then(|| {

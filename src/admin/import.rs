@@ -1,16 +1,18 @@
 //! Writing JSON lines into spaces: the counterpart of `lycosa export`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{BufRead, Read};
 use std::num::NonZeroU64;
 use std::slice;
 
 use serde::Deserialize;
+use serde_json::json;
 
 use super::json::{Encoded, from_hex, with_exact_integers};
 use super::tuples::writing;
 use super::{CALL_TIMEOUT, Session, invalid};
-use crate::proto::msgpack::Reader;
+use crate::proto::msgpack::{self, NIL, Reader};
 use crate::proto::{Code, Dml, Header, Kind, Row, SpaceId, StreamId, SyncId, Write, frame};
 use crate::storage::progress::{Progress, Unit};
 use crate::typed::{Error, Result};
@@ -180,7 +182,16 @@ impl Importer<'_> {
         let (lines, _) = std::mem::take(&mut self.queued);
         let (Some(first), Some(last)) = (lines.first(), lines.last()) else { return Ok(()) };
         if self.is_router {
-            return self.send_to_router(&lines).await;
+            let mut rest = &lines[..];
+            while !rest.is_empty() {
+                let len = self
+                    .count_distinct(rest)
+                    .await
+                    .map_err(|error| self.failure(rest[0].number, error))?;
+                self.send_to_router(&rest[..len]).await?;
+                rest = &rest[len..];
+            }
+            return Ok(());
         }
         if self.is_lycosa {
             let is_written = self.send_together(&lines).await.map_err(|error| {
@@ -207,6 +218,33 @@ impl Importer<'_> {
             self.progress.tuples += 1;
         }
         Ok(())
+    }
+
+    /// How many lines come before the first whose key repeats. A router may run those that it has in any order.
+    async fn count_distinct(&mut self, lines: &[Queued]) -> Result<usize> {
+        let (mut key_fields, mut seen) = (HashMap::new(), HashSet::new());
+        for (count, Queued { space, write, .. }) in lines.iter().enumerate() {
+            let id = match self.id_of(space).await {
+                Err(_) if count > 0 => return Ok(count),
+                id => id?,
+            };
+            if let Entry::Vacant(entry) = key_fields.entry(id) {
+                let index =
+                    self.session.select_json(("_vindex", None), &json!([id.0, 0])).await?.pop();
+                let parts =
+                    index.and_then(|index| index[5].as_array().cloned()).unwrap_or_default();
+                entry.insert(Vec::from_iter(
+                    parts.iter().filter_map(|it| it["field"].as_u64().or(it[0].as_u64())),
+                ));
+            }
+            let value = |field: &u64| msgpack::items(write.offered_tuple()?).nth(*field as usize);
+            let key: Vec<_> = key_fields[&id].iter().map(value).collect();
+            // A sequence gives each null another key.
+            if !key.contains(&Some(NIL)) && !seen.insert((id, key)) {
+                return Ok(count);
+            }
+        }
+        Ok(lines.len())
     }
 
     /// The lines go to different replica sets at once, so some after one that fails may be written too.

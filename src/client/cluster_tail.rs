@@ -84,12 +84,11 @@ impl ClusterTail {
     async fn begin(&mut self, start: &Start) -> Result<SchemaVersion> {
         let deadline = Instant::now() + self.time_limit;
         loop {
-            let hold = if matches!(start, Start::Content) {
-                Some(self.directory.hold().await?)
-            } else {
-                None
-            };
+            let mut hold = None;
             let opened = async {
+                if matches!(start, Start::Content) {
+                    hold = Some(self.directory.hold().await?);
+                }
                 let before = self.directory.members().await?;
                 let version = before.schema_version()?;
                 let has_begun = |set: &&SetMembers<_>| {
@@ -117,7 +116,10 @@ impl ClusterTail {
                     return Ok(version);
                 }
                 Err(error)
-                    if error.kind() != ErrorKind::Unavailable || Instant::now() > deadline =>
+                    if !matches!(
+                        error.kind(),
+                        ErrorKind::Unavailable | ErrorKind::OutcomeUnknown
+                    ) || Instant::now() > deadline =>
                 {
                     return Err(error);
                 }

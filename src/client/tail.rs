@@ -51,7 +51,7 @@ pub async fn open(
         let begin = async {
             let mut remote = Remote::logged_in(&addresses[0], time_limit).await?;
             let (before, mut replies) = (remote.ballot().await?, Vec::new());
-            if before.shard_index.is_some() {
+            if before.stands_for_cluster() {
                 return Ok(None);
             }
             for space in Definitions::SOURCES {
@@ -152,6 +152,9 @@ impl Tail {
         loop {
             let before = self.reader.position.clone();
             let Err(failure) = self.follow(&mut is_troubled).await;
+            if self.out.is_closed() {
+                return Err(failure);
+            }
             let is_passing = passes(&failure);
             let failure = explain(failure, &self.addresses[0]);
             let was_served = is_passing && !is_troubled;

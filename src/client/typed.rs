@@ -289,8 +289,12 @@ impl Client {
 
     /// This is like [`Handle::declare`](crate::Handle::declare). The user needs the rights to make what is missing.
     pub async fn declare(&self, schema: &Schema) -> Result<()> {
-        if schema.plan(&self.existing(Need::Any).await?)?.is_empty() {
+        let existing = self.existing(Need::Any).await?;
+        if schema.plan(&existing)?.is_empty() {
             return Ok(());
+        }
+        if existing.shard_index.is_some() && self.stream.is_none() {
+            return self.declare_at_once(schema).await;
         }
         let write = |dml: Dml<'static>| async move {
             let dml = &dml;
@@ -300,6 +304,35 @@ impl Client {
             .await
         };
         schema.carry_out(|| self.existing(Need::Writable), write).await
+    }
+
+    /// A router makes a transaction one change, which the cluster completes if the router dies. Half a sharded space
+    /// would keep every bucket from moving.
+    async fn declare_at_once(&self, schema: &Schema) -> Result<()> {
+        const MAX_TRIES: usize = 20;
+        let declare = async || {
+            let (writes, transaction) =
+                (schema.plan(&self.existing(Need::Writable).await?)?, self.begin().await?);
+            for dml in &writes {
+                let client = &transaction.0;
+                client
+                    .run(Need::Writable, |attempt| async move {
+                        client.send(&attempt, client.header(0), dml).await
+                    })
+                    .await?;
+            }
+            transaction.commit().await
+        };
+        let is_race = |error: &Error| {
+            error.kind() == ErrorKind::DuplicateKey || error.is(Code::TRANSACTION_CONFLICT)
+        };
+        for _ in 1..MAX_TRIES {
+            match declare().await {
+                Err(error) if is_race(&error) => {}
+                outcome => return outcome,
+            }
+        }
+        declare().await
     }
 
     /// Starts a transaction on the writable server. Tarantool needs release 2.10 and its MVCC engine for that.

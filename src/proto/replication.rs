@@ -40,6 +40,8 @@ pub struct Ballot {
     pub id_among_masters: Option<ReplicaId>,
     /// Only lycosa sends this. The node is a router, and the spaces of its cluster have an index of this name.
     pub shard_index: Option<String>,
+    /// Only lycosa sends this, and not with the last. The node is a router that could have spaces of its own, and has none.
+    pub is_bare_router: bool,
 }
 
 impl Ballot {
@@ -59,10 +61,16 @@ impl Ballot {
     const RUN: u64 = 0xe4;
     const ID_AMONG_MASTERS: u64 = 0xe5;
     const SHARD_INDEX: u64 = 0xe6;
+    const IS_BARE_ROUTER: u64 = 0xe7;
 
     /// Every later release names its run.
     pub fn is_first_lycosa(&self) -> bool {
         self.is_lycosa && self.run.is_none()
+    }
+
+    /// The data that is asked of it is a sharded cluster's.
+    pub fn stands_for_cluster(&self) -> bool {
+        self.shard_index.is_some() || self.is_bare_router
     }
 
     pub fn is_writable(&self) -> bool {
@@ -91,6 +99,7 @@ impl Ballot {
         if let Some(name) = &self.shard_index {
             map.key(Self::SHARD_INDEX).str(name);
         }
+        map.uint_unless_zero(Self::IS_BARE_ROUTER, self.is_bare_router.into());
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -114,6 +123,7 @@ impl Ballot {
                 Self::LEADER_ADDRESS => ballot.leader_address = Some(reader.text()?.to_owned()),
                 Self::SHOWN => ballot.shown = Some(Vclock::decode(reader)?.into()),
                 Self::SHARD_INDEX => ballot.shard_index = Some(reader.text()?.to_owned()),
+                Self::IS_BARE_ROUTER => ballot.is_bare_router = reader.uint::<u8>()? != 0,
                 Self::RUN => ballot.run = Some(RunId(reader.uint()?)),
                 Self::ID_AMONG_MASTERS => {
                     ballot.id_among_masters = Some(ReplicaId::decode(reader)?)

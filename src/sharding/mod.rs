@@ -2,7 +2,6 @@
 
 pub mod access;
 pub mod balance;
-pub mod hash;
 pub mod intake;
 pub mod layout;
 pub mod overview;

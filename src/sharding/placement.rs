@@ -4,11 +4,11 @@ use std::hash::{Hash as _, Hasher};
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::hash::Hash;
 use super::schema::{SHARDING_FUNCTIONS, SHARDING_KEYS};
 use crate::proto::msgpack::{self, Encode, NIL, Preview, Reader, Token, encoded};
 use crate::proto::vshard::BucketId;
-use crate::proto::{Code, Error, Result};
+use crate::proto::vshard::Hash;
+use crate::proto::{Code, Error, IndexId, Result};
 use crate::storage::buckets::ShardIndex;
 use crate::storage::schema::IndexDef;
 use crate::storage::{Database, Part, Space, Tuple};
@@ -49,8 +49,17 @@ fn declarations<'a>(database: &'a Database, space: &Space) -> [Option<&'a Tuple>
         .map(|name| database.latest_space(name)?.get(Vec::new().array(1).str(&space.def.name)))
 }
 
-pub fn stamp(database: &Database, space: &Space, index: &ShardIndex) -> u64 {
+/// The parts of the sharding key that `_ddl_sharding_key` gives the space.
+pub fn declared_key(database: &Database, space: &Space) -> Vec<Part> {
+    let [key, _] = declarations(database, space);
+    let names =
+        key.and_then(|row| msgpack::items(row.bytes()).nth(1)).into_iter().flat_map(msgpack::items);
+    names.filter_map(|name| Part::named(&space.def, Reader::new(name).text().ok()?)).collect()
+}
+
+pub fn stamp(database: &Database, space: &Space, (index, bucket_count): (&ShardIndex, u32)) -> u64 {
     let mut hasher = Xxh3Default::new();
+    hasher.write_u32(bucket_count);
     let bucket = index.of(space).map(|index| &index.def.parts[0]);
     let primary = space.indexes().first().into_iter().flat_map(|index| &index.def.parts);
     primary.chain(bucket).for_each(|part| (part.field, &part.path).hash(&mut hasher));
@@ -114,7 +123,7 @@ impl Placement {
         let bucket = index.of(space).map(|it| &it.def.parts[0]).filter(|it| it.path.is_empty());
         let missing = || Unplaced::NotSharded(format!("{:?} index is not found", index.name()));
         Self {
-            stamp: stamp(database, space, index),
+            stamp: stamp(database, space, (index, bucket_count)),
             space: name.clone(),
             bucket_count,
             bucket_field: bucket.map(|part| part.field).ok_or_else(missing),
@@ -126,21 +135,35 @@ impl Placement {
 
     /// Each replica set checks a unique index by itself. That is enough only if equal keys are in one bucket.
     pub fn check_unique(&self, index: &IndexDef) -> Result<()> {
-        let Some(key) =
-            self.key.as_ref().ok().filter(|_| index.is_unique && self.bucket_field.is_ok())
-        else {
-            return Ok(());
-        };
-        let has = |field: &Part| index.parts.iter().any(|part| is_same_field(part, field));
+        let Some(key) = self.key.as_ref().ok().filter(|_| index.is_unique) else { return Ok(()) };
+        let part_for = |field: &Part| index.parts.iter().find(|part| is_same_field(part, field));
         let has_bucket =
             index.parts.iter().any(|part| Some(&part.field) == self.bucket_field.as_ref().ok());
-        if has_bucket || key.iter().all(has) {
-            return Ok(());
-        }
+        let remedy = match () {
+            () if has_bucket => return Ok(()),
+            () if key.iter().filter_map(part_for).any(|part| part.collation.is_some()) => {
+                "its collation makes keys of different buckets equal, so store the key in one spelling"
+            }
+            // crud's own users often have a sharding key outside the primary key.
+            () if index.id == IndexId::PRIMARY || key.iter().all(|it| part_for(it).is_some()) => {
+                return Ok(());
+            }
+            () => "add the sharding key or the bucket field to it, or make it not unique",
+        };
         Err(Code::UNSUPPORTED.error(format!(
-            "The index '{}' of space '{}' would be unique only within each replica set; add the sharding key or the bucket field to it, or make it not unique",
+            "The index '{}' of space '{}' would be unique only within each replica set; {remedy}",
             index.name, self.space
         )))
+    }
+
+    /// Whether it gives some row another bucket than `earlier` did.
+    pub fn moves_rows_of(&self, earlier: &Self) -> bool {
+        let fields =
+            |it: &Self| Some(Vec::from_iter(it.key.as_ref().ok()?.iter().map(Part::full_path)));
+        let [field, old_field] = [self, earlier].map(|it| it.bucket_field.as_ref().ok());
+        old_field.is_some()
+            && fields(earlier).is_some()
+            && (fields(self) != fields(earlier) || field.is_some() && field != old_field)
     }
 
     pub fn bucket_field(&self) -> Result<u32, Unplaced> {
@@ -187,6 +210,13 @@ impl Placement {
 
     /// The bucket of its sharding key, whichever it names.
     pub fn bucket_of_tuple(&self, tuple: &[u8]) -> Result<BucketId, Unplaced> {
+        let mut values = self.key.iter().flatten().map(|part| part.value_in(tuple));
+        if let Some(value) = values.find(|value| !Hash::is_sole_form(value)) {
+            return Err(Unplaced::Key(format!(
+                "The sharding key has {}, which equals a value of another bucket; give a decimal without trailing zeros, a large whole number as an integer, and a datetime in UTC",
+                Preview(value)
+            )));
+        }
         Ok(self.bucket_by(|part| Some(part.value_in(tuple)))?.expect("each part has a value"))
     }
 

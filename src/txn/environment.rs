@@ -73,6 +73,7 @@ pub trait Environment: Send + Sync {
         let is_anonymous =
             config.replication_anon || events.state.read_only == Some(ReadOnlyReason::Anonymous);
         Ballot {
+            is_bare_router: false,
             shard_index: self.config().only_routes.then(|| self.config().shard_index.name().into()),
             is_configured_read_only: config.never_writes() || is_anonymous,
             can_lead: config.election_mode.may_lead(),

@@ -193,7 +193,11 @@ pub fn router_user(
         let space = name.and_then(|name| database.latest_space(name));
         match (function, crud::privilege_for(function).zip(space)) {
             ("vshard.router.members" | "vshard.router.hold_buckets", _) => {
-                access.check_universe(user, Privileges::READ)
+                access.check_universe(user, Privileges::READ).map_err(|denial| {
+                    denial.code.error(format!(
+                        "{denial}; a cluster's backup and stream take the role 'replication'"
+                    ))
+                })
             }
             (_, Some((needed, space))) => access.check_space(user, needed, &space.def),
             _ => Err(denial),

@@ -1,5 +1,6 @@
 //! A storage's side of a router's reads and writes. Each runs in one step together with the check of its buckets.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ use crate::proto::{
 use crate::sharding::{placement, query};
 use crate::storage::buckets::{self, ShardIndex};
 use crate::storage::schema::{Privileges, system};
-use crate::storage::{Atomic, Change, Effort, Requester, Space, Tuple, Visibility};
+use crate::storage::{Atomic, Change, Effort, Part, Requester, Space, Tuple, Visibility};
 
 /// The most values of a sequence that one call takes.
 pub const MAX_KEYS: u32 = 10_000;
@@ -55,7 +56,7 @@ impl Data {
             ));
         }
         let config = self.env.config();
-        let (user, space) = self.resolve_rows(call, &config.shard_index)?;
+        let (user, space) = self.resolve_rows(call, (&config.shard_index, config.bucket_count))?;
         match call.action {
             Action::Get { bucket, key } => {
                 self.check_bucket(bucket, Mode::Read, visibility).map_err(Failure::Refused)?;
@@ -123,7 +124,11 @@ impl Data {
         }
     }
 
-    fn resolve_rows(&self, call: &RowsCall, index: &ShardIndex) -> Result<(UserId, SpaceId)> {
+    fn resolve_rows(
+        &self,
+        call: &RowsCall,
+        sharding: (&ShardIndex, u32),
+    ) -> Result<(UserId, SpaceId)> {
         let access = self.database.access(Visibility::Committed);
         let account = access.named(call.user).map_err(|error| {
             Code::ACCESS_DENIED.error(format!(
@@ -135,9 +140,9 @@ impl Data {
         let missing =
             || Code::NO_SUCH_SPACE.error(format!("Space '{}' does not exist", call.space));
         let space = self.database.latest_space(call.space).filter(is_plain).ok_or_else(missing)?;
-        if placement::stamp(&self.database, space, index) != call.stamp {
+        if placement::stamp(&self.database, space, sharding) != call.stamp {
             return Err(Code::WRONG_SCHEMA_VERSION.error(format!(
-                "The space '{}' has another primary key, sharding key or bucket field here than on other storages; make them the same",
+                "The router would put the rows of space '{}' in other buckets than this storage; give all nodes the same bucket_count and shard_index, and all storages the same keys",
                 call.space
             )));
         }
@@ -249,15 +254,22 @@ impl Batch<'_> {
         let start = atomic.savepoint()?;
         let written = atomic.write(&dml)?;
         let space = atomic.data().space(self.space)?;
-        let bucket_of = |tuple: &Option<Tuple>| self.index.bucket_of(space, tuple.as_ref()?);
+        let key = placement::declared_key(atomic.data(), space);
         let leaves = atomic.data().changes_since(&start).any(|change| {
-            matches!(change, Change::Tuple { space, old: old @ Some(_), new }
-                if *space == self.space && new.is_some() && bucket_of(old) != bucket_of(new))
+            let Change::Tuple { space: id, old: Some(old), new: Some(new) } = change else {
+                return false;
+            };
+            let differs = |part: &Part| {
+                part.compare_in(old.bytes(), part.value_in(new.bytes())) != Some(Ordering::Equal)
+            };
+            *id == self.space
+                && (self.index.bucket_of(space, old) != self.index.bucket_of(space, new)
+                    || key.iter().any(differs))
         });
         if leaves {
             atomic.roll_back_to(&start);
             return Err(Code::UNSUPPORTED.error(format!(
-                "An update cannot take a tuple out of bucket {bucket}; delete it, and insert it anew"
+                "An update cannot take a tuple out of bucket {bucket}, by its bucket field or its sharding key; insert another tuple"
             )));
         }
         Ok(written)

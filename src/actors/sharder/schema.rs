@@ -53,9 +53,15 @@ fn step(atomic: &mut Atomic, set: &SetId, built: Built) -> Result<Next, Error> {
     let mut progress = progress_in(atomic)?;
     let SchemaVersion { changes, edits: done } = progress.version;
     let entry = journal::entry(atomic.space("_schema")?, changes + 1);
-    let Some(entry) = entry.filter(|_| progress.failure.is_none()) else {
+    let Some(entry) = entry else { return Ok(Next::Nothing) };
+    let next = journal::entry(atomic.space("_schema")?, changes + 2);
+    if built.is_none() && next.is_some_and(|next| next.reverts.is_some()) {
+        progress.turn_back(&entry);
+        return progress.store(atomic).map(|()| Next::Transaction);
+    }
+    if progress.failure.is_some() {
         return Ok(Next::Nothing);
-    };
+    }
     let ((range, builds), reverts) = (entry.step(done), entry.reverts.is_some());
     let start = atomic.savepoint()?;
     let made = match built {

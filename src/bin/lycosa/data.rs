@@ -15,7 +15,7 @@ use crate::arguments::{Given, flag, json, node, option, print, required};
 const VALUES: &str = "Values are JSON, with the tags of `lycosa export` for what JSON lacks. A key of several parts is an array. \
 A key that is text, a UUID or a decimal needs no quotes or tag.";
 const IMPORT_NOTES: &str = "It reads the lines of `lycosa export`, with or without --raw. The spaces must exist. It stops at the first \
-line that fails, and names it. The lines before that are written, and none after it.";
+line that fails, and names it. The lines before that are written, and none after it, except up to 511 through a router.";
 
 pub fn commands() -> [Command; 5] {
     let command = |name, about| {

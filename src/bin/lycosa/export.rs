@@ -4,7 +4,7 @@ use std::io::{self, BufWriter};
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use lycosa::internal::admin::Target;
+use lycosa::internal::admin::{Target, sets_in};
 use lycosa::internal::{ExportError, export};
 
 use crate::Outcome;
@@ -28,6 +28,9 @@ pub fn command() -> Command {
 pub async fn run(arguments: &ArgMatches) -> Outcome {
     let source = arguments.one::<PathBuf>("source");
     let (spaces, is_raw) = (arguments.all("space"), arguments.get_flag("raw"));
+    if sets_in(source)?.is_some() {
+        return Err("that is a cluster's backup; export each replica set's directory in it".into());
+    }
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let is_address = |text: &&str| {
         !source.exists() && (text.contains([':', '@']) || text.parse::<u16>().is_ok())

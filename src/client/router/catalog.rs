@@ -15,7 +15,7 @@ use crate::proto::vshard::{Fault, SchemaVersion};
 use crate::proto::{Code, Error, Result, msgpack};
 use crate::sharding::placement::{Placement, Unplaced};
 use crate::sharding::schema::journal::foremost;
-use crate::sharding::schema::{Description, Edit, Kind, Scratch};
+use crate::sharding::schema::{Description, Edit, Kind, Scratch, soundness};
 use crate::storage::Space;
 use crate::storage::schema::system;
 
@@ -102,22 +102,6 @@ fn tables_of(scratch: &Scratch, config: &Config) -> HashMap<String, Arc<Table>> 
         (space.def.name.clone(), Arc::new(Table { space: space.clone(), placement, generated }))
     };
     database.spaces().filter(|space| !system::contains(space.def.id)).map(table).collect()
-}
-
-fn check_unique_indexes(cluster: &Description, edits: &[Edit], config: &Config) -> Result<()> {
-    if edits.iter().all(|edit| edit.secondary_index().is_none()) {
-        return Ok(());
-    }
-    let mut scratch = Scratch::new()?;
-    scratch.follow(cluster)?;
-    let database = scratch.after(edits)?;
-    for (space, name) in edits.iter().filter_map(Edit::secondary_index) {
-        let Some(space) = database.latest_space(space) else { continue };
-        let placement = Placement::new(&database, space, &config.shard_index, config.bucket_count);
-        let mut indexes = space.index_defs().into_iter().filter(|index| index.name == name);
-        indexes.try_for_each(|index| placement.check_unique(&index))?;
-    }
-    Ok(())
 }
 
 impl Core {
@@ -265,9 +249,13 @@ impl Core {
             logins.any(|(user, _)| user == name)
         };
         let checked = |description: &Description| {
-            let mut edits = edits(description)?;
-            check_unique_indexes(description, &edits, &cluster.config)?;
-            if let Some(name) = edits.iter().filter_map(Edit::user).find(|name| is_in_use(name)) {
+            let mut edits = soundness::with_sharding_keys(description, edits(description)?);
+            soundness::check(
+                description,
+                &edits,
+                (&cluster.config.shard_index, cluster.config.bucket_count),
+            )?;
+            if let Some(name) = edits.iter().flat_map(Edit::users).find(|name| is_in_use(name)) {
                 return Err(Code::UNSUPPORTED.error(format!(
                     "The cluster's nodes log in to each other as '{name}', so a router does not change that user; change the option sharding"
                 )));

@@ -8,6 +8,7 @@ use super::catalog::{Refusal, Table};
 use super::reads::{PAGE, Window};
 use super::writes::{Caller, Item};
 use crate::proto::msgpack::{self, Encode, encoded};
+use crate::proto::vshard::Hash;
 use crate::proto::vshard::{BucketId, Fault, Mode, Query, Values};
 use crate::proto::{self, After, Code, Error, Result, Select, Shape, Write};
 use crate::sharding::query;
@@ -23,8 +24,9 @@ impl Table {
     pub(super) fn bucket_for(&self, query: &Query) -> Option<BucketId> {
         let index =
             self.index(&query.index).ok().filter(|_| query.iterator <= proto::Query::REQ)?;
-        // Keys that a collation makes equal have different buckets.
-        let is_exact = index.def.parts.iter().all(|part| part.collation.is_none());
+        // Keys that an index takes for equal may have different buckets.
+        let is_exact = index.def.parts.iter().all(|part| part.collation.is_none())
+            && msgpack::items(&query.key).all(Hash::is_sole_form);
         self.placement.bucket_field().ok().filter(|_| is_exact)?;
         self.placement.bucket_by_key(&index.def.parts, &query.key).ok()?
     }

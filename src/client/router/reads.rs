@@ -15,6 +15,7 @@ use crate::proto::msgpack;
 use crate::proto::vshard::{Action, BucketId, Fault, Query, Served, Values};
 use crate::sharding::query::{self, Page};
 use crate::sharding::routes::Favourite;
+use crate::sharding::schema::Kind;
 use crate::storage::Tuple;
 
 /// The most tuples that a storage is asked for at once.
@@ -59,6 +60,8 @@ impl Core {
         (bucket, query): (Option<BucketId>, &Query),
         Caller { user, mode, mut options }: Caller<'_>,
     ) -> Result<Vec<Values>, Fault> {
+        // Every replica set has all the rows of such a space.
+        let bucket = bucket.or(Kind::has_table(&table.space.def.name).then_some(BucketId(1)));
         let action = Action::Scan { bucket, query: &msgpack::serialize(query) };
         let request = &Caller { user, mode, options }.request(table, action);
         if let Some(bucket) = bucket {

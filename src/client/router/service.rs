@@ -10,9 +10,9 @@ use super::Router;
 use super::calls::{Options, ranked};
 use crate::client::shards::{Peer, StorageCall};
 use crate::proto::msgpack::{self, Encode, NIL, Reader, Token};
+use crate::proto::vshard::Hash;
 use crate::proto::vshard::{BucketId, Fault, FaultKind, Mode, Routed, Seconds, Values, misuse};
 use crate::proto::{Code, Error, Result};
-use crate::sharding::hash::Hash;
 use crate::sharding::reach;
 use crate::sharding::routes::{Favourite, Preference, Route};
 

@@ -69,6 +69,10 @@ impl Set {
     ) -> Result<(), Fault> {
         let entries = source.entries_after(own.logged()).await?;
         let has_gap = entries.first().is_some_and(|first| first.number > own.logged() + 1);
+        if has_gap && own.progress.is_some() {
+            let text = "it has missed changes that no other set keeps any more; take it out of sharding, or if it has no buckets, start it with empty directories";
+            return Err(Code::UNSUPPORTED.error(text).into());
+        }
         match has_gap || is_new(own, theirs) {
             true => self.copy_from(source).await,
             false => self.make(&entries).await.map(drop),

@@ -77,14 +77,16 @@ impl State {
         if answers[0].info.sharding.is_some() {
             info["vshard"] = answers[0].vshard.clone();
         }
-        let found = cluster.as_mut().map(|cluster| std::mem::take(&mut cluster.problems));
+        let problems = cluster.iter_mut().flat_map(|cluster| &mut cluster.problems);
+        problems.for_each(|text| *text = cut_foreign(text));
+        let found = cluster.as_ref().map(|cluster| cluster.problems.clone());
         if found.as_ref().is_some_and(|found| !found.is_empty()) {
             // They say less of the same.
             answers[0].vshard = Json::Null;
         }
         let mut status = ReplicasetStatus::new(&answers);
         match found {
-            Some(found) => status.problems.extend(found.iter().map(|text| cut_foreign(text))),
+            Some(found) => status.problems.extend(found),
             None if is_router => status.problems.push("the storages have not answered yet".into()),
             None => {}
         }

@@ -322,6 +322,10 @@ impl Fault {
                 let text = format!("The write may or may not have been made: {}", error.message);
                 error.code.error(text).with(Detail::InDoubt)
             }
+            () if self.is(FaultKind::NO_ROUTE_TO_BUCKET) => Code::NO_CONNECTION.error(format!(
+                "{} See 'lycosa shards'; a new cluster needs its --bootstrap",
+                error.message
+            )),
             // A client would take the storage's code for one about the router, and send the request again.
             () if self.is_of_delivery()
                 || matches!(error.code, Code::READONLY | Code::WRONG_SCHEMA_VERSION) =>

@@ -3,6 +3,7 @@
 mod bucket;
 mod chunk;
 mod fault;
+mod hash;
 mod marks;
 mod rows;
 
@@ -18,6 +19,7 @@ use super::{Code, Error, Lsn, ReplicaId, Vclock};
 pub use bucket::{Bucket, BucketId, BucketStat, Generation, Mode, Status};
 pub use chunk::{Chunk, ChunkBuilder, Label};
 pub use fault::{Fault, FaultKind};
+pub use hash::Hash;
 pub use marks::{FIRST_BUCKET_MARK, Handover, MOVE_MARK, Mark, Move, SCHEMA_MARK, SchemaVersion};
 pub use rows::{Action, Condition, OnError, Operator, Outcome, Query, RowsCall, Served, Statement};
 

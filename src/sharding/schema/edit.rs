@@ -33,7 +33,7 @@ impl Edit {
         self.new.iter().chain(&self.old)
     }
 
-    fn is_of(&self, kinds: &[Kind]) -> bool {
+    pub(super) fn is_of(&self, kinds: &[Kind]) -> bool {
         self.objects().any(|object| kinds.contains(&object.kind))
     }
 
@@ -62,17 +62,10 @@ impl Edit {
             && self.new.as_ref().is_some_and(|new| created.all(|it| it.subject() != new.subject()))
     }
 
-    /// The space and the name of the index that it makes or alters, unless that is the primary one.
-    pub fn secondary_index(&self) -> Option<(&str, &str)> {
-        let index =
-            self.new.as_ref().filter(|it| it.kind == Kind::Index && !is_primary(&it.row))?;
-        Some((index.subject().1, text(&index.row, 2)))
-    }
-
-    /// The user or role that it changes, or whose rights it does.
-    pub fn user(&self) -> Option<&str> {
-        let object = self.old.as_ref().or(self.new.as_ref())?;
-        Some(object.subject()).filter(|(kind, _)| *kind == Kind::User).map(|(_, name)| name)
+    /// The names of the user or the role that it changes, or whose rights it does.
+    pub fn users(&self) -> impl Iterator<Item = &str> {
+        let subjects = self.objects().map(Object::subject);
+        subjects.filter(|(kind, _)| *kind == Kind::User).map(|(_, name)| name)
     }
 
     /// Whether a router that has `local` keeps it to itself: it is about something built in, or the router's own.
@@ -130,6 +123,12 @@ impl Edit {
     ) -> Result<()> {
         let Some(object) = self.old.as_ref().or(self.new.as_ref()) else { return Ok(()) };
         let is_touched = earlier.iter().flat_map(Self::objects).any(|it| it.key() == object.key());
+        let renamed = self.new.as_ref().filter(|new| new.key() != object.key());
+        let is_freed =
+            |new: &Object| earlier.iter().flat_map(|it| &it.old).any(|it| it.key() == new.key());
+        if let Some(new) = renamed.filter(|new| cluster.find(new).is_some() && !is_freed(new)) {
+            return Err(duplicate(new));
+        }
         let (kind, name) = object.subject();
         let is_current = match (&self.old, cluster.find(object), object.kind) {
             _ if is_touched => true,
@@ -140,10 +139,7 @@ impl Edit {
         };
         match (is_current, &self.old) {
             (true, _) => Ok(()),
-            (false, None) => Err(Code::TUPLE_FOUND.error(format!(
-                "Duplicate key exists in space '{}' on the storages, for '{name}'",
-                object.kind.table()
-            ))),
+            (false, None) => Err(duplicate(object)),
             (false, Some(_)) => Err(Code::TRANSACTION_CONFLICT.error(format!(
                 "Transaction has been aborted by conflict: '{name}' has just changed on the storages; run it again"
             ))),
@@ -188,6 +184,12 @@ impl Edit {
             if found.is_some() { Write::Replace { tuple } } else { Write::Insert { tuple } };
         Ok(is_needed.then_some(Dml { space, write }).into_iter().collect())
     }
+}
+
+fn duplicate(object: &Object) -> Error {
+    let (table, (_, name)) = (object.kind.table(), object.subject());
+    Code::TUPLE_FOUND
+        .error(format!("Duplicate key exists in space '{table}' on the storages, for '{name}'"))
 }
 
 /// Deletes `row`, after all that depends on it here. A replica set may have grants and indexes of its own.

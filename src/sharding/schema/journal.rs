@@ -16,8 +16,8 @@ use crate::proto::{Code, Dml, Error, Result};
 use crate::storage::schema::system;
 use crate::storage::{Atomic, Space};
 
-/// A replica set that lacks an older change gets a copy of the schema instead.
-const KEPT: u64 = 64;
+/// A replica set that lacks an older change cannot catch up. Only one that was out of `sharding` can lack any but the last.
+const KEPT: u64 = 256;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -110,6 +110,15 @@ impl Progress {
         write(atomic, SCHEMA_MARK, Some(self))
     }
 
+    /// Goes on with the reversion of `entry`, from the last of its edits that this replica set has made.
+    pub fn turn_back(&mut self, entry: &Entry) {
+        self.version = match self.version.edits {
+            0 => SchemaVersion::after(entry.number + 1),
+            done => SchemaVersion { changes: entry.number, edits: entry.edits.len() - done },
+        };
+        self.failure = None;
+    }
+
     /// Returns false if the number belongs to another change, or is not the next.
     pub fn log(&mut self, atomic: &mut Atomic, new: &Entry) -> Result<bool> {
         if new.number != self.logged + 1 {
@@ -119,9 +128,6 @@ impl Progress {
         write(atomic, &name_of(new.number), Some(new))?;
         write(atomic, &name_of(new.number.saturating_sub(KEPT)), None::<&Entry>)?;
         (self.logged, self.id) = (new.number, new.id);
-        if new.reverts.is_some() {
-            (self.version, self.failure) = (SchemaVersion::after(new.number - 1), None);
-        }
         self.store(atomic).map(|()| true)
     }
 }

@@ -6,6 +6,7 @@
 mod edit;
 pub mod journal;
 mod mirror;
+pub mod soundness;
 mod tables;
 #[cfg(test)]
 mod tests;

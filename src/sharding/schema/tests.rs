@@ -90,7 +90,7 @@ fn a_reversion_leaves_what_there_was() {
 #[test]
 fn a_router_has_only_the_shared_users_and_forgets_what_the_cluster_has_dropped() {
     let mut all = shop();
-    let app = all.iter().find(|edit| edit.user() == Some("app")).unwrap().clone();
+    let app = all.iter().find(|edit| edit.users().any(|name| name == "app")).unwrap().clone();
     all.extend(app.marks(|_| true));
     let (mut router, cluster) = (Scratch::new().unwrap(), described(&all));
     router.follow(&cluster).unwrap();

@@ -5,9 +5,9 @@
 
 use super::{Atomic, Database};
 use crate::proto::msgpack::{Encode, encoded};
+use crate::proto::vshard::Hash;
 use crate::proto::vshard::Status;
 use crate::proto::{Code, Dml, ReplicaId, Result, SpaceId, UserId};
-use crate::sharding::hash::Hash;
 use crate::storage::buckets::{self, Buckets, ShardIndex};
 use crate::storage::schema::{Binding, Sequence, system};
 

@@ -31,7 +31,7 @@ use crate::proto::{
     Batch, Code, Command, Dml, Error, Names, Precision, Request, Result, Select, StreamId, UserId,
 };
 use crate::storage::Requester;
-use crate::storage::schema::Privileges;
+use crate::storage::schema::{Privileges, system};
 use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, prefetch};
 use crate::typed::Procedure;
 
@@ -320,6 +320,9 @@ impl BatchRun<'_> {
                     {
                         ballot.leader_address = events.leader_address.as_deref().map(str::to_owned);
                     }
+                    ballot.is_bare_router = self.env.config().is_router
+                        && ballot.shard_index.is_none()
+                        && data.database.spaces().all(|space| system::contains(space.def.id));
                     ballot.shown = Some(data.database.vclock(Visibility::Committed).clone().into());
                 }
                 reply.with_body(self.answer(), |out| ballot.encode_body(out));

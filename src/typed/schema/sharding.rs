@@ -62,10 +62,8 @@ impl Plan {
             None if self.existing.about(system::INDEX, id.0).next().is_some() => {
                 return Err(mismatch("it is sharded by its primary key".into()));
             }
-            None if !space.has_sequence
-                && !key.iter().all(|name| primary.clone().any(|it| it == name)) =>
-            {
-                let problem = "its primary key would be unique only within each replica set; make the sharding key a part of it, or have it generated";
+            None if !key.iter().all(|name| primary.clone().any(|it| it == name)) => {
+                let problem = "its primary key would be unique only within each replica set; make the sharding key a part of it";
                 return Err(Error::new(ErrorKind::Invalid, problem));
             }
             None => {}

@@ -153,7 +153,7 @@ fn a_batch_stops_or_rolls_back_on_each_replica_set_as_asked() {
 
 #[test]
 fn each_mistake_is_named_and_no_argument_harms_the_router() {
-    let (_cluster, router) = with_spiders(Cluster::of(&[1, 1], 30));
+    let (cluster, router) = with_spiders(Cluster::of(&[1, 1], 30));
     let client = &mut router.client();
     fill(client, 5);
     for (function, arguments, text) in [
@@ -190,6 +190,21 @@ fn each_mistake_is_named_and_no_argument_harms_the_router() {
     assert_has(
         client.call("crud.get", json!(["spiders", 1, {"timout": 1}])).unwrap_err().1,
         "\"timout\"",
+    );
+    succeed(&["create-space", &router.uri(), "prices", "amount:number"]);
+    for key in [r#"{"$dec": "1.50"}"#, "1e14"] {
+        fail(
+            &["put", &router.uri(), "prices", &format!("[{key}]")],
+            1,
+            "equals a value of another bucket",
+        );
+    }
+    let mut other = Server::new(server::Program::Router);
+    Cluster::give(&cluster.config(), &mut other);
+    let other = other.with("bucket_count", 7).started();
+    assert_has(
+        crud(&mut other.client(), "replace", json!(["spiders", [1, "x"]]))[1].to_string(),
+        "same bucket_count",
     );
     let odd = [
         json!(null),
@@ -251,6 +266,11 @@ fn the_everyday_commands_work_through_a_router() {
     assert_eq!(Json::from_iter(ids), json!(Vec::from_iter(0..600)));
     rows(&mut router.client(), "truncate", json!(["spiders"]));
     assert_has(lycosa_with(&["import", uri, "-"], &exported).1, "600 tuples");
+    lycosa_with(
+        &["import", uri, "-", "--space", "spiders", "--replace"],
+        "[1, \"old\"]\n[2, \"b\"]\n[1, \"new\"]",
+    );
+    assert_has(succeed(&["get", uri, "spiders", "1"]), "new");
 
     let id = router.client().select(281, 2, 0, json!(["spiders"])).unwrap()[0][0].clone();
     let body = json!({"16": id, "17": 0, "18": 2, "19": 3, "20": 4, "32": [500]});
@@ -265,7 +285,7 @@ fn rows_follow_their_sharding_key_and_no_index_is_unique_in_name_only() {
     let orders =
         ["create-space", uri, "orders", "id:unsigned", "buyer:string", "--shard-by", "buyer"];
     fail(&orders, 1, "only within each replica set");
-    succeed(&[&orders[..], &["--auto-increment"]].concat());
+    succeed(&[&orders[..], &["--key", "id,buyer", "--auto-increment"]].concat());
     fail(
         &["create-space", uri, "spiders", "id:unsigned", "name:string", "--shard-by", "name"],
         1,
@@ -275,10 +295,23 @@ fn rows_follow_their_sharding_key_and_no_index_is_unique_in_name_only() {
         rows(client, "insert_object_many", json!(["orders", vec![json!({"buyer": "Ann"}); 20]]));
     let bucket = route(&router, "bucket_id_strcrc32", json!(["Ann"])).unwrap()[0].clone();
     assert_eq!(column(&written, 2), vec![bucket; 20]);
-    let id = &written[0][0];
-    assert_has(crud(client, "get", json!(["orders", id]))[1].to_string(), "specify bucket_id");
-    assert_has(succeed(&["delete", uri, "orders", &id.to_string()]), "Ann");
-    assert_eq!(crud(client, "count", json!(["orders", [["==", "buyer", "Ann"]]]))[0], 19);
+    client.eval("box.space.orders:rename('sales')");
+    for id in column(&written, 0) {
+        assert_eq!(rows(client, "get", json!(["sales", [id, "Ann"]]))[0][0], id);
+    }
+    assert_eq!(rows(client, "select", json!(["_ddl_sharding_key"])), json!([["sales", ["buyer"]]]));
+
+    // As crud's users may have it: the sharding key is not in the primary key.
+    succeed(&["create-space", uri, "notes", "id:unsigned", "author:string"]);
+    client.eval("box.space._ddl_sharding_key:insert{'notes', {'author'}}");
+    rows(client, "insert", json!(["notes", [1, "Ann"]]));
+    assert_has(crud(client, "get", json!(["notes", 1]))[1].to_string(), "specify bucket_id");
+    let id = client.select(281, 2, 0, json!(["notes"])).unwrap()[0][0].as_u64().unwrap() as u32;
+    assert_has(
+        client.update(id, json!([1]), json!([["=", 1, "Bob"]])).unwrap_err().1,
+        "its sharding key",
+    );
+    assert_has(succeed(&["delete", uri, "notes", "1"]), "Ann");
 }
 
 #[test]

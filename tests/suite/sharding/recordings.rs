@@ -124,9 +124,13 @@ fn request_form(body: &Json) -> Json {
     let mut arguments = body["33"].as_array().cloned().unwrap_or_default();
     let service = arguments.first().and_then(Json::as_str).unwrap_or_default().to_owned();
     match (function, service.as_str()) {
-        ("sync", _) => any_number(arguments.get_mut(0)),
-        // lycosa numbers its chunks, which vshard ignores.
+        // vshard ignores the arguments that lycosa adds to these two, and the numbers of its chunks.
+        ("sync", _) => {
+            arguments.truncate(1);
+            any_number(arguments.get_mut(0))
+        }
         ("bucket_recv", _) => {
+            arguments.truncate(4);
             arguments.iter_mut().for_each(|options| remove(options, &["sequence"]))
         }
         // No arguments and an empty list are the same to a storage.

@@ -135,3 +135,36 @@ fn a_new_set_gets_the_whole_schema_before_its_first_bucket() {
     let app = &mut log_in(&router, "app").unwrap();
     assert_eq!(crud(app, "count", json!(["spiders", [[">=", "name", ""]], patiently()]))[0], 50);
 }
+
+#[test]
+fn a_change_that_would_misplace_rows_or_never_end_is_refused_and_a_failed_one_swaps_nothing() {
+    let (cluster, router) = with_spiders(Cluster::of(&[1, 1], 2));
+    let client = &mut router.client();
+    rows(client, "insert", json!(["spiders", [1, "x", null, 2]]));
+    client.eval(
+        "local format = {{'id', 'string'}, {'bucket_id', 'unsigned'}, {'spider', 'unsigned', foreign_key = {space = 'spiders', field = 'id'}}}
+         box.schema.space.create('webs', {format = format})",
+    );
+    for (code, text) in [
+        ("box.space.spiders.index.primary:alter{parts = {'name'}}", "no longer be where their keys say"),
+        ("box.space.webs:create_index('pk', {parts = {{'id', collation = 'unicode_ci'}}})", "in one spelling"),
+        ("box.space.spiders:truncate()", "has a foreign key"),
+        ("box.begin() box.space.spiders.index.name:rename('n') box.space.kv:drop() box.commit()", "one by one"),
+        (
+            "box.begin()
+             local spiders, kv, webs = box.space.spiders, box.space.kv, box.space.webs
+             spiders:format{{'id', 'unsigned'}, {'name', 'string'}, {'age', 'unsigned'}, {'bucket_id', 'unsigned'}}
+             kv:rename('tmp') webs:rename('kv') kv:rename('webs')
+             box.commit()",
+            "on replica set",
+        ),
+    ] {
+        assert_has(client.try_eval(code).unwrap_err().1, text);
+    }
+    for server in [cluster.node(A1), cluster.node(B1), &router] {
+        assert_eq!(
+            server.client().eval("return {#box.space.kv:format(), #box.space.webs:format()}"),
+            json!([0, 3])
+        );
+    }
+}

@@ -29,6 +29,24 @@ impl Hash {
         Ok(BucketId(!crc32c::crc32c(&self.input(key)?) % bucket_count + 1))
     }
 
+    /// An index takes some values for equal whose texts differ. This is true of just one of them.
+    pub fn is_sole_form(value: &[u8]) -> bool {
+        let is_narrow = |number: f64| {
+            number.fract() != 0.0 || !(WIDE as f64..2f64.powi(64)).contains(&number.abs())
+        };
+        match Reader::new(value).token() {
+            Ok(Token::F32(number)) => is_narrow(number.into()),
+            Ok(Token::F64(number)) => is_narrow(number),
+            Ok(Token::Ext(EXT_DECIMAL, bytes)) => {
+                let text = Decimal::decode(bytes).map(|it| it.to_plain_text()).unwrap_or_default();
+                !(text.contains('.') && text.ends_with('0')) && text != "-0"
+            }
+            // Its offset and its zone are in the last four bytes of the long form.
+            Ok(Token::Ext(EXT_DATETIME, bytes)) => bytes.iter().skip(12).all(|byte| *byte == 0),
+            _ => true,
+        }
+    }
+
     fn input(self, key: &[u8]) -> Result<Vec<u8>> {
         let parts = match Reader::new(key).token()? {
             Token::Nil => return Err(misuse("a sharding key cannot be nil")),
