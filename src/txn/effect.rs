@@ -125,7 +125,7 @@ impl Answered {
         reply: Reply,
         outcome: Result<impl IntoIterator<Item = &'a [u8]>, &Error>,
     ) -> Self {
-        let mut replies = Vec::new();
+        let mut replies = Vec::with_capacity(512);
         reply.data(&mut replies, |data| {
             for value in outcome.map_err(Error::clone)? {
                 data.push(value);

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use itertools::Itertools;
+use smallvec::SmallVec;
 
 use super::data::{Data, WriteRules};
 use super::executor::Executor;
@@ -83,14 +84,14 @@ impl Data {
             }
             Action::Write { on_error, statements } => {
                 rules.origin.clone()?;
-                let statements: Vec<_> = msgpack::items(statements)
+                let statements: SmallVec<[_; 1]> = msgpack::items(statements)
                     .map(Statement::decode)
                     .try_collect()
                     .map_err(Error::from)?;
                 let refusal = |it: &Statement| {
                     self.check_bucket(it.bucket, Mode::Write, Visibility::Latest).err()
                 };
-                let refusals: Vec<_> = statements.iter().map(refusal).collect();
+                let refusals: SmallVec<[_; 1]> = statements.iter().map(refusal).collect();
                 // The router must send such a batch again as a whole.
                 if let Some(fault) =
                     refusals.iter().flatten().find(|_| on_error != OnError::default())
@@ -210,7 +211,7 @@ impl Batch<'_> {
         results: &mut reply::Data,
     ) -> Result<()> {
         let start = self.on_error.rolls_back.then(|| atomic.savepoint()).transpose()?;
-        let (mut outcomes, mut has_failed) = (smallvec::SmallVec::<[_; 1]>::new(), false);
+        let (mut outcomes, mut has_failed) = (SmallVec::<[_; 1]>::new(), false);
         for (statement, refusal) in statements {
             outcomes.push(match refusal {
                 Some(fault) => Outcome::Failed(fault),

@@ -113,7 +113,8 @@ impl Storage {
 
     /// A panic in a task would otherwise go unnoticed.
     fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        let mut death_guard = self.node.death_guard("Sharder");
+        // Each move of a large future into the runtime's task would copy it.
+        let (mut death_guard, task) = (self.node.death_guard("Sharder"), Box::pin(task));
         actix_rt::spawn(async move {
             task.await;
             death_guard.release();
@@ -262,7 +263,10 @@ impl Handler<Route> for Sharder {
             _ => {
                 let router = self.router();
                 self.storage.spawn(async move {
-                    token.deliver(async { storage.route(&router?, call).await }.await)
+                    token.deliver(match &router {
+                        Ok(router) => storage.route(router, call).await,
+                        Err(error) => Err(error.clone()),
+                    })
                 })
             }
         }

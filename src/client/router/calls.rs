@@ -66,7 +66,7 @@ impl Retries {
             return Err(fault);
         }
         if !pause.is_zero() {
-            sleep_until(Instant::now() + pause).await;
+            Box::pin(sleep_until(Instant::now() + pause)).await;
         }
         Ok(())
     }
@@ -123,7 +123,7 @@ impl Core {
     ) -> Result<Values, Fault> {
         Ok(match mode {
             Mode::Write => set.call_master(request, options.timeout).await?.0.without_first(),
-            Mode::Read => self.read(set, request, options).await?.0.without_first(),
+            Mode::Read => Box::pin(self.read(set, request, options)).await?.0.without_first(),
         })
     }
 

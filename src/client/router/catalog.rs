@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use itertools::Itertools;
 use tokio::time::Instant;
 
@@ -106,7 +107,12 @@ fn tables_of(scratch: &Scratch, config: &Config) -> HashMap<String, Arc<Table>> 
 
 impl Core {
     /// Gives the catalog as a storage has had it at `since` or later.
-    pub(super) async fn refresh(&self, since: Instant) -> Result<Arc<Catalog>, Fault> {
+    pub(super) fn refresh(&self, since: Instant) -> BoxFuture<'_, Result<Arc<Catalog>, Fault>> {
+        // Every request's future would otherwise have room for this one, which is large.
+        Box::pin(self.fetch_unless_fetched(since))
+    }
+
+    async fn fetch_unless_fetched(&self, since: Instant) -> Result<Arc<Catalog>, Fault> {
         let mut scratch = self.scratch.lock().await;
         let mut catalog = self.catalog.load_full();
         if catalog.asked_at.is_none_or(|at| at < since) {

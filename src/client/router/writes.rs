@@ -125,9 +125,7 @@ impl Core {
         caller: Caller<'_>,
     ) -> Result<Vec<Report>, Refusal> {
         let mut retries = Retries::within(caller.options.timeout);
-        if table.generated.is_some() {
-            self.generate_keys(table, items, caller).await?;
-        }
+        self.generate_keys(table, items, caller).await?;
         let buckets =
             items.iter_mut().map(|item| table.place(item)).collect::<Result<Vec<_>, _>>()?;
         let (items, mut reports) = (&*items, vec![(Outcome::NotPerformed, None); buckets.len()]);
@@ -202,12 +200,21 @@ impl Core {
     pub(super) async fn write_row(
         &self,
         table: &Table,
-        item: Item<'_>,
+        mut item: Item<'_>,
         caller: Caller<'_>,
     ) -> Result<Option<Vec<u8>>, Refusal> {
-        match self.write_rows(table, &mut [item], OnError::default(), caller).await?.pop() {
-            Some((Outcome::Done(tuple), _)) => Ok(tuple),
-            Some((Outcome::Failed(fault), _)) => Err(fault.into()),
+        if table.lacking_key(&item.write).is_some() {
+            Box::pin(self.generate_keys(table, std::slice::from_mut(&mut item), caller)).await?;
+        }
+        let (bucket, mut statements) = (table.place(&mut item)?, Vec::with_capacity(256));
+        Statement::encode(bucket, item.index, &item.write, statements.array(1));
+        // With this option, a bucket that has moved is a fault of the whole call, which is then sent again.
+        let on_error = OnError { stops: true, rolls_back: false };
+        let request = caller.request(table, Action::Write { on_error, statements: &statements });
+        let reply = self.send(bucket, Mode::Write, &request, caller.options).await?;
+        match reply.items().next().map(Outcome::decode) {
+            Some(Ok(Outcome::Done(tuple))) => Ok(tuple),
+            Some(Ok(Outcome::Failed(fault))) => Err(fault.into()),
             _ => Err(Fault::from(msgpack::Malformed).in_doubt().into()),
         }
     }

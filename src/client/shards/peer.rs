@@ -28,7 +28,7 @@ pub struct StorageCall(Vec<u8>);
 
 impl StorageCall {
     pub fn new(function: &str, Values(arguments): &Values) -> Self {
-        let mut body = Vec::new();
+        let mut body = Vec::with_capacity(function.len() + arguments.len() + 16);
         proto::encode_call(function, arguments, &mut body);
         Self(body)
     }

@@ -48,13 +48,13 @@ impl Hash {
     }
 
     fn input(self, key: &[u8]) -> Result<Vec<u8>> {
-        let parts = match Reader::new(key).token()? {
+        let parts: smallvec::SmallVec<[_; 4]> = match Reader::new(key).token()? {
             Token::Nil => return Err(misuse("a sharding key cannot be nil")),
             Token::Array(_) => msgpack::items(key).collect(),
-            Token::Map(_) => numbered(key),
-            _ => vec![key],
+            Token::Map(_) => numbered(key).into(),
+            _ => smallvec::smallvec![key],
         };
-        let mut input = Vec::new();
+        let mut input = Vec::with_capacity(key.len() + 20);
         for part in parts {
             match (self, Reader::new(part).token()?) {
                 (_, Token::Str(text)) => input.extend(text),

@@ -88,7 +88,11 @@ impl Values {
 
     pub fn encoded<'a>(values: impl IntoIterator<Item = &'a [u8], IntoIter: Clone>) -> Self {
         let values = values.into_iter();
-        Self(msgpack::encoded(|out| values.clone().fold(out.array(values.count()), Encode::raw)))
+        let (count, size) =
+            values.clone().fold((0, 0), |(count, size), it| (count + 1, size + it.len()));
+        let mut array = Vec::with_capacity(size + 5);
+        values.fold(array.array(count), Encode::raw);
+        Self(array)
     }
 
     pub fn none() -> Self {
@@ -108,7 +112,13 @@ impl Values {
     }
 
     pub fn without_first(&self) -> Self {
-        Self::encoded(self.items().skip(1))
+        let mut reader = Reader::new(&self.0);
+        let Ok(len) = reader.array().and_then(|len| reader.skip(1).map(|()| len)) else {
+            return Self::none();
+        };
+        let mut array = Vec::with_capacity(self.0.len());
+        array.array(len.saturating_sub(1) as usize).raw(reader.rest());
+        Self(array)
     }
 
     /// `what` completes "must be ...".

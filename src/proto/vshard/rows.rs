@@ -43,7 +43,7 @@ impl<'a> RowsCall<'a> {
     }
 
     pub fn encode(&self) -> Values {
-        let mut out = Vec::with_capacity(128);
+        let mut out = Vec::with_capacity(256);
         out.array(8)
             .str(ROWS)
             .str(self.user)

@@ -203,7 +203,7 @@ impl<'a> Call<'a> {
     ) -> Result<Result<T, Refusal>> {
         let (core, caller) = (&self.router.core, self.caller);
         if self.options.fetches_metadata {
-            _ = Box::pin(core.refresh(Instant::now())).await;
+            _ = core.refresh(Instant::now()).await;
         }
         let work = |table, left| work(table, caller.within(left));
         Ok(core.with_table(self.space()?, caller.options.timeout, work).await)

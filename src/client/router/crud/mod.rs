@@ -112,12 +112,12 @@ impl Router {
     ) -> Result<Answer> {
         let function = Function::named(name).ok_or_else(|| Error::no_such_procedure(name))?;
         let call = &Call::new(self, (name, arguments), function.position_of_options(), caller)?;
+        // They are boxed, since each call's task would otherwise be as large as the largest.
         match function {
-            Function::Write(verb, is_object) => call.write(verb, is_object).await,
-            Function::Get => call.get().await,
-            Function::Update => call.change(true).await,
-            Function::Delete => call.change(false).await,
-            // These are boxed, since each call's task would otherwise be as large as the largest.
+            Function::Write(verb, is_object) => Box::pin(call.write(verb, is_object)).await,
+            Function::Get => Box::pin(call.get()).await,
+            Function::Update => Box::pin(call.change(true)).await,
+            Function::Delete => Box::pin(call.change(false)).await,
             Function::WriteMany(verb, is_object) => {
                 Box::pin(call.write_many(verb, is_object)).await
             }
