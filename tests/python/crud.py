@@ -56,7 +56,10 @@ page = db.crud_select("spiders", [["==", "name", "many"], [">", "age", 11]], {"f
 assert [row[0] for row in page.rows] == [12, 13, 14]
 rest = db.crud_select("spiders", [["==", "name", "many"]], {"after": page.rows[-1]})
 assert [row[0] for row in rest.rows] == list(range(15, 22))
-assert (db.crud_min("spiders", "name").rows[0][0], db.crud_max("spiders", "primary").rows[0][0]) == (
+assert (
+    db.crud_min("spiders", "name").rows[0][0],
+    db.crud_max("spiders", "primary").rows[0][0],
+) == (
     5,
     21,
 )

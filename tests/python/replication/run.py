@@ -122,7 +122,9 @@ def main(program: str, checkout: str, *named: str) -> int:
     print(f"{len(tests) - len(failed)} of {len(tests)} passed")
     surprises = failed ^ listed(program).intersection(tests)
     for test in sorted(surprises):
-        print(test, "has failed, and is not listed" if test in failed else "is listed, and has passed")
+        print(
+            test, "has failed, and is not listed" if test in failed else "is listed, and has passed"
+        )
     return 0 if tests and not surprises else 1
 
 

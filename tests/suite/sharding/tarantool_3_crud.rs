@@ -136,7 +136,10 @@ impl Calls {
             (17 | 18, _) => {
                 ("count".into(), json!([space, conditions, {"timeout": 60, "fullscan": true}]))
             }
-            _ if self.random.u8(..20) == 0 => ("truncate".into(), json!([space, options])),
+            // crud's error for a missing space names whichever replica set has answered first.
+            _ if space != "nothing" && self.random.u8(..20) == 0 => {
+                ("truncate".into(), json!([space, options]))
+            }
             _ => ("len".into(), json!([space, options])),
         }
     }
