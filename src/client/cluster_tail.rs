@@ -230,16 +230,17 @@ impl ClusterTail {
         let mut missing: Option<(SetId, Option<Position>, Instant)> = None;
         self.send(vec![ChangeEvent::Reached(announced.clone())]).await?;
         loop {
-            let mut events = Vec::new();
-            while merge.take(&mut events) && events.len() < CHUNK_LEN {
+            let (mut events, mut outcome) = (Vec::new(), Ok(()));
+            while outcome.is_ok() && merge.take(&mut events) && events.len() < CHUNK_LEN {
                 let received = self.receive(|set| merge.wants(set)).now_or_never();
-                for (set, event) in received.transpose().unwrap_or_default().unwrap_or_default() {
-                    merge.offer(&set, event);
-                }
+                let offer = |events: Vec<_>| {
+                    events.into_iter().for_each(|(set, event)| merge.offer(&set, event))
+                };
+                outcome = received.unwrap_or(Ok(Vec::new())).map(offer);
             }
             let is_cut_short = events.len() >= CHUNK_LEN;
             announced = events.last().and_then(ChangeEvent::position).cloned().unwrap_or(announced);
-            self.send(events).await?;
+            self.send(events).await.and(outcome)?;
             if is_cut_short {
                 continue;
             }

@@ -62,6 +62,8 @@ pub struct SharderState {
     /// The buckets that were sent, and that no other set served when they were last asked.
     pub unclaimed: BTreeSet<(BucketId, Generation)>,
     pub is_disabled: bool,
+    /// A router has got its storages' schema, or has found that they tell none.
+    pub knows_schema: bool,
 }
 
 impl SharderState {

@@ -7,7 +7,7 @@ use super::data::{Data, WriteRules};
 use crate::client::crud;
 use crate::proto::msgpack::{self, Encode, Reader};
 use crate::proto::vshard::Values;
-use crate::proto::{Code, Dml, IndexId, Result, Select, SpaceId, UserId, Write};
+use crate::proto::{Code, Dml, Error, IndexId, Result, Select, SpaceId, UserId, Write};
 use crate::sharding::schema::{Edit, Kind, SHARDING_FUNCTIONS, SHARDING_KEYS, edits_since};
 use crate::storage::schema::{Privileges, system};
 use crate::storage::{Change, Database, Savepoint, Space, Tuple, Visibility, Writer};
@@ -96,6 +96,16 @@ impl Data {
         self.router_role.is_on
             && (system::contains(space) && space != system::CLUSTER
                 || self.database.space(space).is_ok_and(is_declaration))
+    }
+
+    /// The user may well exist, so the client is to try again.
+    pub(super) fn explain_refused_login(&self, refusal: Error) -> Error {
+        match self.router_role.is_on && !self.env.sharder_state().knows_schema {
+            true => Code::LOADING.error(format!(
+                "{refusal}, but no storage has told this router the cluster's users yet; try again"
+            )),
+            false => refusal,
+        }
     }
 
     /// The router's own copy of the space is empty, and must not pass for the real one.

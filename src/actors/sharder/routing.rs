@@ -123,9 +123,15 @@ impl Storage {
         let mut pause = REFRESH_INTERVAL / 32;
         loop {
             let mut copied = self.copied_schema.lock().await;
-            let is_copied = self.copy_from(&router, Instant::now(), &mut copied).await.is_ok();
+            let outcome = self.copy_from(&router, Instant::now(), &mut copied).await;
             drop(copied);
-            pause = if is_copied { REFRESH_INTERVAL } else { REFRESH_INTERVAL.min(2 * pause) };
+            let is_settled = outcome.err().is_none_or(|fault| {
+                matches!(fault.to_error().code, Code::UNSUPPORTED | Code::READONLY)
+            });
+            self.sharder_state.send_if_modified(|it| {
+                is_settled && !std::mem::replace(&mut it.knows_schema, true)
+            });
+            pause = if is_settled { REFRESH_INTERVAL } else { REFRESH_INTERVAL.min(2 * pause) };
             sleep(pause / 2).await;
         }
     }

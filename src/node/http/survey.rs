@@ -82,7 +82,7 @@ impl State {
         let found = cluster.as_ref().map(|cluster| cluster.problems.clone());
         if found.as_ref().is_some_and(|found| !found.is_empty()) {
             // They say less of the same.
-            answers[0].vshard = Json::Null;
+            answers[0].vshard = json!({"alerts": []});
         }
         let mut status = ReplicasetStatus::new(&answers);
         match found {

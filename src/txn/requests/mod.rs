@@ -332,6 +332,7 @@ impl BatchRun<'_> {
                 let access = data.database.access(Visibility::Committed);
                 let account =
                     access.log_in(login, &self.caller.salt, data.storage_role.login.as_ref());
+                let account = account.map_err(|refusal| data.explain_refused_login(refusal));
                 match data.review_login(&self.caller, &login.user, &account) {
                     Poll::Pending => self.caller.suspension = Some(Suspension::Verdict),
                     Poll::Ready(verdict) => {

@@ -50,6 +50,14 @@ fn a_user_that_is_made_on_one_router_has_just_its_rights_on_all() {
             "Write access to space 'spiders' is denied",
         );
     }
+    let mut late = Server::new(server::Program::Router);
+    let unstarted = Cluster::of(&[1], 2);
+    Cluster::give(&unstarted.config(), &mut late);
+    let late = late.started();
+    assert_has(
+        Client::connect(&late.address).unwrap().log_in("app", "its own").unwrap_err().1,
+        "try again",
+    );
     // The storages' own user may not come in, or be changed.
     assert!(Client::connect(&router.address).unwrap().log_in("storage", "secret").is_err());
     assert_has(lycosa_with(&["create-user", uri, "storage"], "x\n").1, "log in to each other");

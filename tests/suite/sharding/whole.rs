@@ -179,3 +179,18 @@ fn with_elections_buckets_move_past_a_dead_replica_and_it_is_reported() {
     cluster.ready_master(B);
     assert_eq!(crud(&mut router.client(), "len", json!(["spiders", patiently()]))[0], 100);
 }
+
+#[actix::test]
+async fn a_stream_ends_with_the_error_of_any_of_its_sets() {
+    let (_cluster, router) = with_spiders(Cluster::of(&[1, 1], 2));
+    let (client, reader) = (&mut router.client(), lycosa::Client::new([router.uri()]).unwrap());
+    let mut changes = reader.changes(Subscription::from_now().space("spiders")).await.unwrap();
+    fill(client, 10);
+    client.eval("box.space.spiders:rename('hunters')");
+    let failure = loop {
+        if let Err(failure) = tokio::time::timeout(TIMEOUT, changes.recv()).await.unwrap() {
+            break failure;
+        }
+    };
+    assert_eq!(failure.kind(), ErrorKind::PositionGone);
+}

@@ -8,7 +8,7 @@ use super::super::writes::Caller;
 use super::arguments::{Call, as_array, as_list};
 use super::results::{Answer, Problem, Projection};
 use crate::proto::msgpack::{self, EMPTY_ARRAY, NIL, Preview, Reader, Token};
-use crate::proto::vshard::{BucketId, Condition, Mode, Operator, Query, Values};
+use crate::proto::vshard::{BucketId, Condition, Hash, Mode, Operator, Query, Values};
 use crate::proto::{self, IndexId, Result};
 use crate::sharding::query;
 use crate::storage::{Part, Tuple};
@@ -32,6 +32,7 @@ impl Table {
                     .nth(position)
                     .filter(|_| wanted.collation.is_none())
                     .filter(is_exact)
+                    .filter(|value| Hash::is_sole_form(value))
             })
         };
         self.placement.bucket_field().ok()?;
