@@ -371,7 +371,12 @@ impl Process {
                 self.wal.mailbox.send(log::Input::Append(append));
             }
             Rotate => self.wal.mailbox.send(log::Input::Rotate),
-            RolledBack => self.wal.mailbox.send(log::Input::RolledBack),
+            RolledBack => {
+                // A write that crosses one of these later would be put in the wrong order.
+                let is_stale = self.store.database().is_some_and(Database::remembers_undone_write);
+                assert!(!is_stale, "{} has the version of a write that it has undone", self.host);
+                self.wal.mailbox.send(log::Input::RolledBack)
+            }
             Executed(it) => self.tell_session(it.caller.session, session::Input::Executed(it)),
             Answered(id, answered) => self.tell_session(id, session::Input::Answered(answered)),
             Expel(..) | Broadcast => unreachable!("no simulated node runs Lua"),

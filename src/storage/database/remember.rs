@@ -155,6 +155,13 @@ impl Database {
         self.versions.rewind(&self.journal.vclock, &self.catalog);
     }
 
+    /// Whether it has the version of a write that it has undone.
+    #[cfg(test)]
+    #[allow(dead_code, reason = "the benches have this file too, and no simulator")]
+    pub fn remembers_undone_write(&self) -> bool {
+        self.versions.has_write_past(&self.journal.vclock)
+    }
+
     /// This must follow each batch of a peer's rows.
     pub fn advance_clock(&mut self, now: Timestamp) {
         self.versions.advance_clock(now);

@@ -426,6 +426,15 @@ impl Versions {
         self.review();
     }
 
+    /// Whether it remembers a write that lies past `position`.
+    #[cfg(test)]
+    pub fn has_write_past(&self, position: &Vclock) -> bool {
+        let has_one = |chunk: std::sync::Arc<recent::Chunk>| {
+            chunk.records().any(|it| !it.label.version.is_within(position))
+        };
+        self.image().chunks.into_iter().any(has_one)
+    }
+
     /// Gives the bytes that the writes would take if all were indexed. The limit is for these, so that no write has
     /// to go at the very moment when it is needed.
     pub fn size(&self) -> usize {
