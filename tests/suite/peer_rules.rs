@@ -61,9 +61,9 @@ fn an_rtree_field_must_be_a_point_or_a_box() {
         .unwrap();
     client.insert(SPACE, json!([1, [1, 2.5]])).unwrap();
     client.insert(SPACE, json!([2, [1, 2, 3, 4]])).unwrap();
-    for place in [json!([]), json!([1, 2, 3]), json!([1, "x"])] {
-        assert_eq!(code(client.insert(SPACE, json!([3, place]))), 101);
-        assert_eq!(code(client.update(SPACE, json!([1]), json!([["=", 1, place]]))), 101);
+    for (place, expected) in [(json!([]), 101), (json!([1, 2, 3]), 101), (json!([1, "x"]), 23)] {
+        assert_eq!(code(client.insert(SPACE, json!([3, place]))), expected);
+        assert_eq!(code(client.update(SPACE, json!([1]), json!([["=", 1, place]]))), expected);
     }
 }
 

@@ -53,7 +53,8 @@ fn clients_who_fill_the_table_are_kept_out_of_the_reserve() {
         client.receive().unwrap().outcome().ok().map(|_| client)
     };
     let mut clients: Vec<_> = (0..300).map_while(log_in).collect();
-    assert!((50..128).contains(&clients.len()), "{}", clients.len());
+    // A quarter of so small a limit is the reserve.
+    assert!((100..192).contains(&clients.len()), "{}", clients.len());
     assert_closed(&mut Client::connect(&server.address).unwrap(), "ulimit -n");
     assert_opens_files(&mut clients[0]);
     server.operator().request(PING, json!({})).unwrap();

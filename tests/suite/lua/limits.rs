@@ -70,8 +70,10 @@ fn neither_a_search_nor_the_report_of_an_error_outlasts_a_slice() {
 
 #[test]
 fn every_kind_of_endless_recursion_is_an_error() {
+    // On a busy machine the slice may end before the stack does, and only a script can make it longer.
+    let patient = Server::lycosa().with_app("require('fiber').set_max_slice(100)").started();
     let server = Server::lycosa().started();
-    let mut client = server.client();
+    let (mut trusted, mut client) = (patient.client(), server.client());
     for recursive in [
         "return 1 + f()",
         "return (('x'):gsub('.', f))",
@@ -84,11 +86,10 @@ fn every_kind_of_endless_recursion_is_an_error() {
         "return (require('msgpack').encode(setmetatable({}, {__serialize = f})))",
         "return (box.session.su('admin', f))",
     ] {
-        assert_refused(
-            client.try_eval(&format!("local function f() {recursive} end return f()")),
-            32,
-            "stack overflow",
-        );
+        let code = format!("local function f() {recursive} end return f()");
+        assert_refused(trusted.try_eval(&code), 32, "stack overflow");
+        let (_, text) = client.try_eval(&code).unwrap_err();
+        assert!(text.contains("stack overflow") || text.contains("slice is exceeded"), "{text}");
     }
     assert_refused(client.try_eval("local t = {} t[1] = t return t"), 32, "Too high nest level");
 }
