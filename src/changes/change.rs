@@ -11,11 +11,11 @@ use crate::typed::{Result, Tuple};
 
 /// One change to one space. It displays as a JSON object.
 ///
-/// Recent changes come from memory, as their effects. A consumer that is further behind than
-/// `change_buffer_size`, or that reads through a [`Client`](crate::Client), gets them from a log, which
-/// holds requests and no old rows:
+/// From a lycosa node it is an `Insert`, a `Replace` or a `Delete`, with the old and the new row. A write that has found
+/// no row is no change. Tarantool's log, that of the first release, and a space in `wal_without_old_rows` give the
+/// requests instead. A stream never goes from one form to the other:
 ///
-/// | Operation | From memory | From a log |
+/// | Operation | With old rows | As a request |
 /// |---|---|---|
 /// | `Insert` | New row | New row |
 /// | `Replace` | Old and new row | New row; there may have been no old one |
@@ -51,9 +51,9 @@ pub enum Operation {
     Replace,
     /// Removes a row.
     Delete,
-    /// Changes a row by operations. Only from a log.
+    /// Changes a row by operations. Only as a request.
     Update,
-    /// Adds a row, or changes one by operations. Only from a log.
+    /// Adds a row, or changes one by operations. Only as a request.
     Upsert,
     /// Removes every row.
     Truncate,
@@ -95,6 +95,12 @@ impl Change {
         };
         let [old, new] = [old, new].map(|tuple| tuple.map(|it| Tuple::stored(it, shape.def())));
         Self { old, new, ..Self::of_space(shape, operation) }
+    }
+
+    /// A fixup repeats a key's value, so its old row is its new one.
+    pub(super) fn of_fixup(shape: Arc<Shape>, write: &proto::Write) -> Result<Self> {
+        let change = Self::of_request(shape, write, Dialect::OURS)?;
+        Ok(Self { old: change.new.clone(), ..change })
     }
 
     pub(super) fn of_request(

@@ -3,6 +3,7 @@
 
 mod change;
 mod content;
+mod form;
 mod history;
 mod merge;
 mod reader;
@@ -98,7 +99,7 @@ pub struct Commit {
     pub origin: u32,
     /// The member wrote it at this time, by its own clock.
     pub time: SystemTime,
-    /// It was read from a log, so its changes are requests and have no old rows. See [`Change`].
+    /// It has requests from a log that keeps no old rows, such as Tarantool's. See [`Change`].
     pub is_from_log: bool,
     pub(crate) mark: Option<Box<Mark>>,
 }

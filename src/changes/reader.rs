@@ -3,6 +3,10 @@
 use std::mem;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use itertools::Itertools;
+use tracing::warn;
+
+use super::form::{Form, Forms};
 use super::history::Batch;
 use super::schema_check::{Redefinition, SchemaCheck};
 use super::withheld::{Transaction, Withheld};
@@ -10,7 +14,8 @@ use super::{Change, ChangeEvent, Commit, Operation};
 use crate::proto::msgpack::Token;
 use crate::proto::vshard::Mark;
 use crate::proto::{
-    self, Header, Lsn, ReplicaId, RowMeta, Rows, SpaceId, Statement, Timestamp, Vclock, Wait,
+    self, Dml, Header, Lsn, Recorded, ReplicaId, RowMeta, RowRole, Rows, SpaceId, Statement,
+    Timestamp, TupleEffect, Vclock, Wait,
 };
 use crate::storage::schema::system;
 use crate::storage::{self, Author, Dialect, Selection, Shape, Shapes};
@@ -28,12 +33,13 @@ pub struct Reader {
     shapes: Shapes,
     schema_check: SchemaCheck,
     withheld: Withheld,
+    forms: Forms,
     /// What the node holds.
     selection: Selection,
     /// This is set once the spaces are not what the consumer takes them for. No other source can mend that.
     doubt: Option<Error>,
-    /// It has been given rows that this node logged before those of its first position, so it has had them in another order.
-    needs_fixups: bool,
+    /// The consumer may have had some rows from another node, and so in another order.
+    pub needs_fixups: bool,
     start: Vclock,
     /// What the current transaction is for.
     mark: Option<Box<Mark>>,
@@ -56,6 +62,7 @@ impl Reader {
         let schema_check = SchemaCheck::new(known_at);
         let reader = Self {
             withheld: Withheld::blind_up_to(position.vclock.clone()),
+            forms: Forms::default(),
             needs_fixups: false,
             start: position.vclock.clone(),
             position,
@@ -87,6 +94,12 @@ impl Reader {
             && shape.is_replicated()
             && shape.def().map_or(!self.selection.is_partial(), |def| self.selection.has(def))
             && (self.wanted.is_empty() || self.wanted.iter().any(|name| name == shape.name()))
+    }
+
+    /// Whether only a log can give it its changes, if that leaves out the old rows of these spaces.
+    pub fn needs_log(&self, opted_out: &[String]) -> bool {
+        let is_wanted = |name: &String| self.wanted.is_empty() || self.wanted.contains(name);
+        self.forms.has_requests() || opted_out.iter().any(is_wanted)
     }
 
     pub fn has_events(&self) -> bool {
@@ -137,21 +150,24 @@ impl Reader {
                 if let storage::Change::Fixup(dml) = change {
                     let shape = self.shapes.get(dml.space);
                     if is_new && self.needs_fixups && self.wants(&shape) {
-                        changes.push(Change::of_request(shape, &dml.write, Dialect::OURS)?);
+                        changes.push(Change::of_fixup(shape, &dml.write)?);
                     }
                 }
                 let storage::Change::Tuple { space, old, new } = change else { continue };
                 let shape = self.shapes.get(*space);
                 // What has been given already still tells what the spaces are.
-                if system::contains(*space) || is_new && self.wants(&shape) {
+                let is_given = is_new && self.wants(&shape);
+                if is_given {
+                    self.choose_form(&shape, Recorded::Effects)?;
+                }
+                if is_given || system::contains(*space) {
                     changes.extend(
                         self.interpret(Change::of_effect(shape, old.clone(), new.clone()), is_new)?,
                     );
                 }
             }
             if is_new {
-                let is_fixup = matches!(transaction[0], storage::Change::Fixup(_));
-                self.commit(changes, (origin, lsn), time, is_fixup);
+                self.commit(changes, (origin, lsn), time, false);
             }
         }
         self.position.vclock.merge(&batch.end.replicated());
@@ -237,34 +253,89 @@ impl Reader {
     }
 
     fn give(&mut self, transaction: &[Statement], last: &Header, dialect: Dialect) -> Result<()> {
-        let mut changes = Vec::new();
-        transaction.iter().try_for_each(|statement| -> Result<()> {
+        let (mut changes, mut has_requests) = (Vec::new(), false);
+        let was_all_requests = self.forms.is_all_requests();
+        for statement in transaction {
             let dml = statement.dml.as_ref().map_err(Clone::clone)?.as_ref();
-            let Some(dml) = dml.filter(|_| !statement.row.header.is_local) else { return Ok(()) };
-            // Tarantool passes a row's further effects on, but does not apply them.
-            let meta = statement.meta.filter(|_| dialect.author != Author::Tarantool);
-            for dml in [dml].into_iter().chain(&meta.map(RowMeta::decode).unwrap_or_default().also)
-            {
-                let shape = self.shapes.get(dml.space);
-                if system::contains(dml.space) || self.wants(&shape) {
-                    let change = Change::of_request(shape, &dml.write, dialect)?;
-                    if dml.space == system::SPACE
-                        && self.schema_check.applies_to(statement.row.header)
-                    {
-                        self.check_schema_history(&change)?;
-                    }
-                    changes.extend(self.interpret(change, true)?);
-                }
+            if let Some(dml) = dml.filter(|_| !statement.row.header.is_local) {
+                has_requests |= self.give_row((statement, dml), dialect, &mut changes)?;
             }
-            Ok(())
-        })?;
-        self.commit(
-            changes,
-            (last.origin, last.lsn),
-            last.timestamp.unwrap_or(UNIX_EPOCH.into()),
-            true,
-        );
+        }
+        if self.forms.is_all_requests() && !was_all_requests && dialect.author != Author::Tarantool
+        {
+            warn!(
+                "a change stream starts in xlogs that an earlier release wrote without old rows, so it gives \
+                 requests until it is opened again"
+            );
+        }
+        let time = last.timestamp.unwrap_or(UNIX_EPOCH.into());
+        self.commit(changes, (last.origin, last.lsn), time, has_requests);
         Ok(())
+    }
+
+    /// Returns whether any of the row's changes to a user's space is a request.
+    fn give_row(
+        &mut self,
+        (Statement { row, meta, .. }, dml): (&Statement, &Dml),
+        dialect: Dialect,
+        changes: &mut Vec<Change>,
+    ) -> Result<bool> {
+        // Tarantool passes a row's further effects on, but does not apply them.
+        let meta = meta.filter(|_| dialect.author != Author::Tarantool);
+        let RowMeta { role, also, .. } = meta.map(RowMeta::decode).unwrap_or_default();
+        let (mut effects, mut has_requests) =
+            (row.effects(dml).map_err(proto::Error::from)?, false);
+        let listed: Vec<_> = effects.iter().map(|effect| effect.space).dedup().collect();
+        for (position, dml) in [dml].into_iter().chain(&also).enumerate() {
+            let shape = self.shapes.get(dml.space);
+            if system::contains(dml.space) {
+                let change = Change::of_request(shape, &dml.write, dialect)?;
+                if dml.space == system::SPACE && self.schema_check.applies_to(row.header) {
+                    self.check_schema_history(&change)?;
+                }
+                changes.extend(self.interpret(change, true)?);
+                continue;
+            } else if !self.wants(&shape) {
+                continue;
+            }
+            let recorded = match row.header.recorded() {
+                Recorded::Effects if !listed.contains(&dml.space) => Recorded::OptedOut,
+                recorded => recorded,
+            };
+            match self.choose_form(&shape, recorded)? {
+                Form::Requests => {
+                    has_requests = true;
+                    effects.retain(|effect| effect.space != dml.space);
+                    changes.push(Change::of_request(shape, &dml.write, dialect)?);
+                }
+                Form::Effects if role == RowRole::Fixup && position == 0 && self.needs_fixups => {
+                    changes.push(Change::of_fixup(shape, &dml.write)?)
+                }
+                Form::Effects => {}
+            }
+        }
+        for TupleEffect { space, old, new } in effects {
+            let shape = self.shapes.get(space);
+            if (old.is_some() || new.is_some()) && self.wants(&shape) {
+                let [old, new] = [old.as_deref(), new].map(|it| it.map(storage::Tuple::new));
+                changes.push(Change::of_effect(shape, old, new));
+            }
+        }
+        Ok(has_requests)
+    }
+
+    /// Another node's log may have the old rows that this one lacks, so the error casts no doubt.
+    fn choose_form(&mut self, shape: &Shape, recorded: Recorded) -> Result<Form> {
+        let cause = match recorded {
+            Recorded::OptedOut => "the space is in this node's wal_without_old_rows",
+            _ => "Tarantool or an earlier release wrote it, or its transaction is over 512 MiB",
+        };
+        self.forms.choose(shape.id, recorded).ok_or_else(|| {
+            let name = shape.name();
+            self.gone(format_args!(
+                "the log has no old row for the next change to '{name}': {cause}"
+            ))
+        })
     }
 
     fn commit(

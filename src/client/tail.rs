@@ -80,6 +80,7 @@ pub async fn open(
             {
                 reader.learn_decided(&start_at, &start_at);
             }
+            reader.needs_fixups = matches!(start, Start::After(_));
             reader.gives_marks = role == Role::Shard;
             Ok(Some((reader, remote)))
         };
@@ -176,6 +177,7 @@ impl Tail {
                 warn!("a change stream is interrupted, and will go on where it was: {failure}");
             }
             self.addresses.rotate_left(1);
+            self.reader.needs_fixups = true;
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
@@ -235,6 +237,7 @@ impl Tail {
         position.check_belongs_to(replicaset)?;
         position.replicaset = replicaset;
         let request = Subscribe::of_reader(replicaset, self.instance, position.vclock.clone());
+        let request = Subscribe { wants_effects: true, ..request };
         let dialect = Dialect::new(remote.greeting.version, Author::new(ballot.is_lycosa, false));
         let (mut log, Subscribed { master, vclock, .. }) =
             LogReader::subscribe(remote, &request, self.time_limit).await?;

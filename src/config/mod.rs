@@ -265,6 +265,8 @@ options! {
     fixed wal_io: WalIo = "auto", wal_io;
     /// The size in bytes at which the next xlog is started.
     fixed wal_max_size: usize = "268435456", at_least::<1>;
+    /// The spaces whose old and new rows the WAL leaves out, so that change streams give their requests instead.
+    fixed wal_without_old_rows: Vec<String> = "", names;
     /// The bytes that may wait for the WAL before further writes wait too.
     live wal_queue_max_size: usize = "16777216", whole::<1, { 1024 * MIB }>;
     /// In a directory taken over from Tarantool, the seconds for which xlogs are kept for members

@@ -4,7 +4,7 @@
 //! gets the same data. The rest goes under the body key for a tuple's metadata, which Tarantool passes on unread.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap, Token};
 use super::{Dml, Kind, ReplicaId, Timestamp, Vclock, key};
@@ -32,6 +32,12 @@ impl HybridTime {
     #[inline]
     pub fn lead_at(self, now: Timestamp) -> Lead {
         Lead(self.0.saturating_sub(Self::at(now, Lead(0)).0))
+    }
+}
+
+impl From<HybridTime> for SystemTime {
+    fn from(HybridTime(nanoseconds): HybridTime) -> Self {
+        UNIX_EPOCH + Duration::from_nanos(nanoseconds)
     }
 }
 

@@ -172,6 +172,7 @@ struct Fields {
     tuple_count: Option<u64>,
     run: Option<RunId>,
     is_master_former: bool,
+    wants_effects: bool,
     gossip: Option<Gossip>,
 }
 
@@ -195,6 +196,7 @@ impl Fields {
                 key::IS_MASTER_FORMER => fields.is_master_former = reader.uint::<u64>()? != 0,
                 key::GOSSIP => fields.gossip = Some(Gossip::decode(reader)?),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
+                key::EFFECTS => fields.wants_effects = reader.bool()?,
                 key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
                     fields.heartbeat_period = Some(Duration::from_micros(reader.uint()?))
@@ -330,6 +332,8 @@ pub struct Subscribe {
     /// Origins whose rows it does not want.
     pub filter: Vec<ReplicaId>,
     pub is_anonymous: bool,
+    /// It is a change stream, which takes the rows with their [effects](super::TupleEffect).
+    pub wants_effects: bool,
     pub extras: Option<Extras>,
 }
 
@@ -359,6 +363,7 @@ impl Subscribe {
             version: Version::OURS,
             filter: Vec::new(),
             is_anonymous: true,
+            wants_effects: false,
             extras: None,
         }
     }
@@ -373,6 +378,9 @@ impl Subscribe {
             self.vclock.encode(map.key(key::VCLOCK));
             map.key(key::SERVER_VERSION).uint(self.version.0);
             map.key(key::REPLICA_ANON).bool(self.is_anonymous);
+            if self.wants_effects {
+                map.key(key::EFFECTS).bool(true);
+            }
             if let Some(Extras { lineage, heartbeat_period, run, is_master_former }) = &self.extras
             {
                 let micros = u64::try_from(heartbeat_period.as_micros()).unwrap_or(u64::MAX);
@@ -402,6 +410,7 @@ impl Subscribe {
             version: fields.version,
             filter: fields.filter,
             is_anonymous: fields.is_anonymous,
+            wants_effects: fields.wants_effects,
             extras,
         })
     }

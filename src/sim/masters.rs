@@ -3,6 +3,7 @@
 //! Without sockets and timers, a run has room for long partitions, and for checks after every step: against the
 //! [`Model`], against what a log gives to a program that only runs it, and against a Tarantool that follows all masters.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use itertools::Itertools;
@@ -13,8 +14,9 @@ use crate::proto::msgpack::Preview;
 use crate::proto::replication::Join;
 use crate::proto::{
     Dml, Header, InstanceUuid, Kind, ReplicaId, Report, RowMeta, RowRef, Rows, Statement,
-    Timestamp, Vclock, attach_versions,
+    Timestamp, TupleEffect, Vclock, attach_versions, msgpack,
 };
+use crate::storage::schema::system;
 use crate::storage::versions::Rules;
 use crate::storage::{Database, Dialect, Loader, ReadView, Visibility};
 
@@ -40,6 +42,38 @@ struct Node {
     skew: Duration,
     /// A program that knows nothing of versions has run its log.
     reader: Reader,
+    effects: Effects,
+}
+
+/// A change stream's consumer, which keeps the rows by their keys.
+#[derive(Default)]
+struct Effects(BTreeMap<Vec<u8>, Vec<u8>>);
+
+impl Effects {
+    /// It panics unless each old row is the one that the consumer has.
+    fn follow(&mut self, transaction: &Rows) {
+        for statement in transaction.statements() {
+            let Some(dml) = statement.write() else { continue };
+            if dml.space == system::TRUNCATE && Database::subject_of(dml) == Some(model::CROSSED) {
+                self.0.clear();
+            }
+            let effects = statement.row.effects(dml).unwrap().into_iter();
+            for TupleEffect { old, new, .. } in effects.filter(|it| it.space == model::CROSSED) {
+                let Some(row) = new.or(old.as_deref()) else { continue };
+                let key = msgpack::items(row).next().unwrap().to_vec();
+                let had = match new {
+                    Some(new) => self.0.insert(key, new.to_vec()),
+                    None => self.0.remove(&key),
+                };
+                assert_eq!(had.as_deref(), old.as_deref(), "the old row");
+            }
+        }
+    }
+
+    fn is_copy_of(&self, database: &Database) -> bool {
+        let rows = database.space(model::CROSSED).unwrap().tuples().map(|it| it.bytes());
+        rows.sorted().eq(self.0.values().map(Vec::as_slice).sorted())
+    }
 }
 
 /// It runs each row's request as it comes.
@@ -84,7 +118,9 @@ fn load(view: &ReadView, instance: InstanceUuid) -> Database {
         parts.next().inspect(|part| attach_versions(part, 0, &mut body));
         loader.add_row(RowRef { header: &Header::of(Kind::INSERT), body: &body }).unwrap();
     }
-    loader.finish(instance, view.vclock.clone()).unwrap()
+    let mut database = loader.finish(instance, view.vclock.clone()).unwrap();
+    database.record_effects_except(&[]);
+    database
 }
 
 struct Set {
@@ -126,6 +162,7 @@ impl Set {
             snapshot: (view.clone(), 0),
             skew: Duration::from_secs(random.choice([0, 0, 0, 1, 100_000]).unwrap()),
             reader: reader(),
+            effects: Effects::default(),
         };
         let nodes = (0..setup.size).zip(ReplicaId::members()).map(node).collect();
         let (now, tarantool) = (Duration::from_secs(1 << 30), reader());
@@ -163,12 +200,14 @@ impl Set {
             for transaction in rows.split_inclusive(|row| row.header.ends_transaction()) {
                 let mut whole = Rows::default();
                 transaction.iter().for_each(|row| whole.push(*row));
+                node.effects.follow(&whole);
                 assert!(node.reader.run(&whole, true), "a row of node {at} cannot be run");
                 node.log.push(whole);
             }
         }
         assert_eq!(node.database.take_doubts().too_late, 0);
         node.database.take_incidents();
+        assert!(node.effects.is_copy_of(&node.database), "the effects in the log of node {at}");
         assert_eq!(rows_of(&node.reader.database), rows_of(&node.database), "the log of node {at}");
     }
 

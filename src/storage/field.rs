@@ -76,6 +76,12 @@ const NAMES: &[(&str, FieldType)] = &[
 ];
 
 impl FieldType {
+    /// Whether its values are all datetimes, or all numbers that can count the seconds since 1970.
+    pub fn can_hold_time(self) -> bool {
+        use FieldType::*;
+        matches!(self.unsized_form(), Datetime | Unsigned | Integer | Number | Double | Decimal)
+    }
+
     pub fn named(name: &str) -> Option<Self> {
         NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, kind)| *kind)
     }

@@ -2,9 +2,10 @@
 
 use super::dml::Record;
 use super::prefetch;
+use super::schema::system;
 use crate::proto::{
-    Dml, Header, Kind, Lsn, ReplicaId, RowMeta, RowRef, Rows, SpaceId, Stamp, Stamps, Timestamp,
-    Vclock, Wait,
+    Dml, EffectsWriter, Header, Kind, Lsn, Recorded, ReplicaId, RowMeta, RowRef, Rows, SpaceId,
+    Stamp, Stamps, Timestamp, TupleEffect, Vclock, Wait,
 };
 
 #[derive(Default)]
@@ -60,11 +61,12 @@ impl Journal {
         &mut self,
         (origin, wait): (ReplicaId, Wait),
         dml: &Dml,
-        record: Record,
+        (record, recorded): (Record, Recorded),
         now: Timestamp,
     ) -> Header {
         prefetch::for_appends(&self.rows);
-        let header = self.next_header(dml.kind(), origin, now).waiting_for(wait);
+        let header =
+            self.next_header(dml.kind(), origin, now).waiting_for(wait).recording(recorded);
         self.add(header, dml.space, record, |out| dml.encode_body(out));
         header
     }
@@ -116,26 +118,47 @@ impl Journal {
         }
     }
 
+    /// Gives the rows, and where the body of the last one starts, if it has one.
+    #[inline]
+    pub fn last_body(&mut self) -> Option<(&mut Vec<u8>, usize)> {
+        (self.last_body < self.rows.len()).then_some((&mut self.rows, self.last_body))
+    }
+
     /// Gives further effects to the last write among the rows that were added since `rows` had the length `start`.
-    pub fn amend_last_write(&mut self, start: usize, also: Vec<Dml>) {
-        if also.is_empty() {
-            return;
-        }
+    /// `further` has their old and new tuples, if those are to be recorded.
+    pub fn amend_last_write(
+        &mut self,
+        start: usize,
+        also: Vec<Dml>,
+        further: Option<Vec<TupleEffect>>,
+    ) {
         let rows = Rows::of_block(self.rows.split_off(start)).expect("they were encoded here");
         self.tails.iter_mut().for_each(|(_, at)| *at = start.min(*at));
         let statements = rows.statements();
         let last = statements.iter().rposition(|statement| statement.write().is_some());
         for (position, statement) in statements.iter().enumerate() {
-            statement.row.header.encode(&mut self.rows);
+            let mut header = *statement.row.header;
             let Some(effect) = statement.write().filter(|_| Some(position) == last) else {
+                header.encode(&mut self.rows);
                 self.rows.extend_from_slice(statement.row.body);
                 continue;
             };
-            let (body, mut meta) =
-                (self.rows.len(), statement.meta.map(RowMeta::decode).unwrap_or_default());
+            let earlier = statement.row.effects(effect).expect("they were encoded here");
+            let mut meta = statement.meta.map(RowMeta::decode).unwrap_or_default();
+            let is_whole = header.recorded() != Recorded::Nothing
+                || system::contains(effect.space) && meta.also.is_empty();
+            let further = further.as_ref().filter(|_| is_whole);
+            header = header.recording(further.map_or(Recorded::Nothing, |_| Recorded::Effects));
+            header.encode(&mut self.rows);
+            let body = self.rows.len();
             meta.also.extend(also.iter().cloned());
             effect.encode_body(&mut self.rows);
             meta.attach(body, &mut self.rows);
+            if let Some(further) = further {
+                EffectsWriter::attach(&mut self.rows, body, Some(effect), |writer| {
+                    earlier.iter().chain(further).for_each(|it| writer.push(it))
+                });
+            }
         }
     }
 
@@ -188,9 +211,13 @@ impl Journal {
             Record::Instead(write) => {
                 let dml = Dml { space, write: *write };
                 Header { kind: dml.kind(), ..header }.encode(&mut self.rows);
+                self.last_body = self.rows.len();
                 dml.encode_body(&mut self.rows);
             }
-            Record::Nop => Header { kind: Kind::NOP, ..header }.encode(&mut self.rows),
+            Record::Nop => {
+                Header { kind: Kind::NOP, ..header }.encode(&mut self.rows);
+                self.last_body = self.rows.len();
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ mod database;
 mod ddl;
 pub mod disk;
 mod dml;
+mod expiry;
 pub mod export;
 mod field;
 pub mod files;
@@ -46,12 +47,13 @@ pub use compaction::Compaction;
 pub use database::Observer;
 pub use database::{
     Answer, Arrival, Atomic, Backlog, Before, Conflict, ConflictKind, Database, Doubts,
-    FunctionCall, Incident, Keys, Mark, OnConflict, Override, Progress, Reach, Replacement,
-    Resolution, Resolver, RowChange, Savepoint, Sender, Touched, Transaction, TransactionMemory,
-    TriggerTerms, Triggers, Undone, Verdict, Visibility, Watch,
+    FunctionCall, Incident, Keys, MAX_ROWS_AT_ONCE, Mark, OnConflict, Override, Progress, Reach,
+    Replacement, Resolution, Resolver, RowChange, Savepoint, Sender, Touched, Transaction,
+    TransactionMemory, TriggerTerms, Triggers, Undone, Verdict, Visibility, Watch,
 };
 pub use ddl::BuildClock;
 pub use dml::{Quota, Writer};
+pub use expiry::ExpiryCursor;
 pub use field::FieldType;
 pub use index::{Index, Span};
 pub use key::{KeyDef, Part};

@@ -44,7 +44,7 @@ impl Data {
         is_paused.then_some(batch)
     }
 
-    /// Returns whether it has stopped early, at a row that needs a build or at a decision that must be written first.
+    /// Returns whether it has stopped early, at a row that needs a build, after many bytes, or at a decision that must be written first.
     fn replicate(&mut self, source: Source, batch: &Arrivals) -> bool {
         self.note_offer(batch);
         let Arrivals { transactions, dialect, offered, sender, .. } = batch;

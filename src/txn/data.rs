@@ -16,6 +16,7 @@ use super::conflicts::Conflicts;
 use super::convergence::Convergence;
 use super::credentials::Declaration;
 use super::events::{self, Events};
+use super::expiry::Expiry;
 use super::memory::Memory;
 use super::publisher::{HostChannels, Publisher};
 use super::raft::RaftDriver;
@@ -52,6 +53,7 @@ pub struct Data {
     pub rollbacks: Rollbacks,
     pub conflicts: Conflicts,
     pub convergence: Convergence,
+    pub expiry: Expiry,
     pub failed_subscriptions: FailedSubscriptions,
     /// Linearizable reads wait in the first of these. A batch whose wait is over goes to the second.
     pub reads: Vec<PendingRead>,
@@ -133,6 +135,7 @@ impl Data {
             rollbacks: Rollbacks::default(),
             conflicts: Conflicts::default(),
             convergence: Convergence::default(),
+            expiry: Expiry::default(),
             failed_subscriptions: FailedSubscriptions::default(),
             reads: Vec::new(),
             linearized: VecDeque::new(),
@@ -141,6 +144,7 @@ impl Data {
             is_closed: false,
             is_suspended: false,
         };
+        data.start_recording();
         if let Some(loss) = open.loss {
             data.evidence(&loss.reached, Evidence::Marker(loss.marker));
         }
@@ -188,7 +192,10 @@ impl Data {
             Input::Built(build) => self.finish_build_round(build),
             Input::Evacuate(evacuation) => self.join_evacuation(evacuation),
             // The watchdog may have announced in this node's name that it leads no longer.
-            Input::HealthCheck => self.raft.republish(),
+            Input::HealthCheck => {
+                self.raft.republish();
+                self.review_expiry();
+            }
             Input::Timer => {
                 let now = self.env.now();
                 self.expire_build(now);

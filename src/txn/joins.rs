@@ -70,6 +70,7 @@ impl Data {
             let builds = std::mem::take(&mut self.database.builds);
             self.database = *database;
             self.database.builds = builds;
+            self.start_recording();
             self.env.resources().shipped.reset();
             self.rollbacks.of_data += 1;
             self.raft.restart(&self.database, self.env.now(), &mut self.effects);

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use super::Effect;
 use super::compactor::Compactor;
 use super::data::Data;
-use crate::storage::{Budget, Pressure, copied_on_write, flush_free_lists};
+use crate::storage::{Budget, MAX_ROWS_AT_ONCE, Pressure, copied_on_write, flush_free_lists};
 
 /// A reader lets go without a word, so what it held is looked at again this often.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -68,10 +68,11 @@ impl Data {
             || is_committing && self.database.displaced_size() >= wal_queue_max_size.max(1 << 20)
     }
 
-    /// Whether rows from peers wait, as they do for a build, for memory, and while a decision undoes something.
+    /// Whether rows from peers wait, as they do for a build, for memory, for the log, and while a decision undoes something.
     /// A view that is not handed out yet may need a decision among them.
     pub(super) fn holds_back_peers(&self) -> bool {
         self.database.limbo().is_undoing()
+            || self.commits.size() >= MAX_ROWS_AT_ONCE
             || self.scripts.is_starting()
             || self.build.rows.is_some_and(|token| self.database.builds.blocks(token.into()))
             || self.build.is_outrun()

@@ -27,6 +27,7 @@ mod effect;
 mod environment;
 mod events;
 mod executor;
+mod expiry;
 pub mod gate;
 mod held;
 mod host;

@@ -12,6 +12,7 @@ use crate::consensus::Wakeup;
 use crate::planted::Bug;
 use crate::proto::{Code, Error};
 use crate::storage::Visibility;
+use crate::storage::files::WalMode;
 use crate::storage::files::{Notes, undone};
 
 /// Whatever this node does with a transaction, a new leader that has its rows confirms it.
@@ -34,6 +35,14 @@ impl Data {
     pub(super) fn submit(&mut self, waiter: Waiter) {
         if let Some(settled) = self.append(waiter) {
             self.on_written(settled);
+        }
+    }
+
+    /// Has the log keep the effects of the rows from now on.
+    pub(super) fn start_recording(&mut self) {
+        let config = self.env.config();
+        if config.wal_mode != WalMode::None {
+            self.database.record_effects_except(&config.wal_without_old_rows);
         }
     }
 

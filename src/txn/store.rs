@@ -154,6 +154,7 @@ impl StoreCore {
             Self::serve_parked,
             Self::index_versions,
             Self::run_fibers,
+            Self::expire_rows,
         ];
         (0..queues.len()).any(|_| {
             self.turn.served += 1;
@@ -305,6 +306,14 @@ impl StoreCore {
         let is_due = next.is_some_and(|((_, rows), data)| data.must_index_for(rows));
         if is_due {
             self.spend_turn(|store, _| store.data.iter_mut().for_each(Data::index_versions));
+        }
+        is_due
+    }
+
+    fn expire_rows(&mut self) -> bool {
+        let is_due = self.open_data().is_some_and(|data| data.has_rows_to_expire());
+        if is_due {
+            self.spend_turn(|store, _| store.data.iter_mut().for_each(Data::expire_rows));
         }
         is_due
     }

@@ -10,18 +10,25 @@ use crate::support::server::{PASSWORD, Program, lycosa_command, unused_address};
 use crate::support::*;
 use crate::synchronous::lone_owner;
 
-struct Tail(Child, Lines<BufReader<ChildStdout>>);
+pub struct Tail(Child, Lines<BufReader<ChildStdout>>);
 
 impl Tail {
-    fn start(arguments: &[&str]) -> Self {
-        let mut child =
-            lycosa_command().arg("tail").args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+    pub fn start(arguments: &[&str]) -> Self {
+        let mut command = lycosa_command();
+        command.arg("tail").args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         Self(child, lines)
     }
 
-    fn line(&mut self) -> Json {
+    pub fn line(&mut self) -> Json {
         self.1.next().expect("it has ended").unwrap().parse().unwrap()
+    }
+
+    /// Gives what it prints to standard error before it fails, with no further change printed.
+    pub fn last_words(mut self) -> String {
+        assert!(self.1.next().is_none() && !self.0.wait().unwrap().success());
+        std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap()
     }
 
     fn stop(mut self) {
@@ -69,19 +76,22 @@ pub fn tail_prints_the_content_and_each_change_once_and_says_when_its_position_i
     client.insert(513, json!([1])).unwrap();
     client.update(SPACE, json!([1]), json!([["=", 1, "new\n"]])).unwrap();
     let line = tail.line();
-    assert_eq!(
-        (&line["origin"], &line["changes"][0]["operations"]),
-        (&json!(1), &json!([["=", 1, "new\n"]]))
-    );
+    let is_ours = matches!(master.program, Program::Lycosa);
+    let (part, expected) = match is_ours {
+        true => ("old", json!([1, "row 1"])),
+        false => ("operations", json!([["=", 1, "new\n"]])),
+    };
+    assert_eq!((&line["origin"], &line["changes"][0][part]), (&json!(1), &expected));
     tail.stop();
     assert_eq!(fs::read_to_string(&file).unwrap().trim(), line["position"]);
 
     client.delete(SPACE, json!([1])).unwrap();
     let mut tail = Tail::start(&arguments);
-    assert_eq!(
-        tail.line()["changes"],
-        json!([{"space": "s512", "space_id": 512, "operation": "delete", "key": [1]}])
-    );
+    let mut deletion = json!({"space": "s512", "space_id": 512, "operation": "delete", "key": [1]});
+    if is_ours {
+        deletion["old"] = json!([1, "new\n"]);
+    }
+    assert_eq!(tail.line()["changes"], json!([deletion]));
     restart(&mut master);
     master.client().call("box.space.s512:truncate", json!([])).unwrap();
     assert_eq!(tail.line()["changes"][0]["operation"], "truncate");

@@ -23,6 +23,7 @@ use crate::drift::{
     two_masters_under_load_agree_and_a_row_that_differs_is_found,
 };
 use crate::examples::two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change;
+use crate::expiry::a_follower_loses_only_the_rows_that_its_master_deletes;
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
 use crate::health::a_clock_that_is_ahead_keeps_no_node_an_orphan;
 use crate::library::client::{
@@ -43,6 +44,10 @@ use crate::masters::{
 use crate::membership::{
     a_member_that_was_removed_while_it_was_away_turns_read_only_and_can_join_again,
     nodes_that_start_far_apart_form_one_replica_set,
+};
+use crate::old_rows::{
+    every_replica_gives_the_same_old_and_new_rows_after_a_crash,
+    tarantool_opens_and_serves_a_log_with_old_rows_and_a_stream_ends_at_its_rows,
 };
 use crate::rejoin::{
     a_hole_that_force_recovery_left_is_filled_from_a_peer_on_each_node_that_it_has_reached,
@@ -85,6 +90,9 @@ with_both_releases!(
     every_built_in_collation_has_the_same_equals_and_the_same_order,
     a_float_and_the_decimal_that_it_rounds_to_are_one_key,
     the_call_of_1_6_gives_tuples,
+    a_follower_loses_only_the_rows_that_its_master_deletes,
+    every_replica_gives_the_same_old_and_new_rows_after_a_crash,
+    tarantool_opens_and_serves_a_log_with_old_rows_and_a_stream_ends_at_its_rows,
     a_clock_that_is_ahead_keeps_no_node_an_orphan,
     a_copy_of_a_masters_directory_takes_no_writes_and_the_status_sees_twins,
     a_removed_member_that_has_not_heard_of_it_gets_no_row_in_and_shares_no_id,

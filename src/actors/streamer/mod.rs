@@ -1,7 +1,7 @@
 //! The Streamer: feeds an embedded node's change streams, on a thread of its own.
 //!
 //! Each stream is a task with a position. It reads the shared history while that reaches back far
-//! enough, and the xlogs otherwise. So a slow consumer is only a position further back.
+//! enough, and the xlogs otherwise, or always if it gives requests. So a slow consumer is only a position further back.
 
 mod spool;
 
@@ -136,9 +136,17 @@ impl Feed {
             outcome?;
             // Nothing more is read while the consumer has a chunk waiting.
             drop(self.out.reserve().await);
+            let (config, reached) = (self.node.config(), &reader.position.vclock);
+            let needs_log =
+                config.wal_mode != WalMode::None && reader.needs_log(&config.wal_without_old_rows);
             let recent = match &*self.history.borrow_and_update() {
-                history if history.breaks == self.breaks => history.after(&reader.position.vclock),
-                _ => return Err(reader.gone("this node has joined its replica set again")),
+                history if history.breaks != self.breaks => {
+                    return Err(reader.gone("this node has joined its replica set again"));
+                }
+                history if needs_log && !reached.covers(history.end()) => {
+                    Recent::Before(history.end().clone().into())
+                }
+                history => history.after(reached),
             };
             outcome = match recent {
                 Recent::Batches(batches) if batches.is_empty() => {

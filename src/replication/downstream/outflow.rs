@@ -3,8 +3,8 @@
 use crate::planted::Bug;
 use crate::proto::replication::Subscribe;
 use crate::proto::{
-    Announcement, Decision, Error, Header, Kind, Lsn, ReplicaId, Result, RowRef, Rows, Stamp,
-    Stamps, SyncId, Term, Vclock, Vote, frame,
+    Announcement, Decision, Error, Header, Kind, Lsn, Recorded, ReplicaId, Result, RowRef, Rows,
+    Stamp, Stamps, SyncId, Term, Vclock, Vote, frame,
 };
 
 pub struct Outflow {
@@ -17,6 +17,7 @@ pub struct Outflow {
     /// These are the stamps of the follower's last rows. No later row is sent unless the one here matches.
     expected: Stamps,
     is_for_lycosa: bool,
+    wants_effects: bool,
     /// A CONFIRM of no more than this is sent as a NOP.
     confirmed: Vclock,
     /// The last RAFT message, if the follower takes any.
@@ -36,6 +37,7 @@ impl Outflow {
             sent,
             expected,
             is_for_lycosa,
+            wants_effects: false,
             confirmed,
             announced: None,
             sync,
@@ -54,6 +56,7 @@ impl Outflow {
         sync: SyncId,
     ) -> Self {
         let mut outflow = Self::after(&request.vclock, request.extras.is_some(), sync);
+        outflow.wants_effects = request.wants_effects;
         if let Some(extras) = &request.extras {
             outflow.expected = extras.lineage.stamps.ending(&request.vclock).after(accepted);
         }
@@ -164,10 +167,18 @@ impl Outflow {
                 true => (row.header.to_nop(), &[][..]),
                 false => (*row.header, row.body),
             };
-            let header = if self.is_for_lycosa { header } else { header.unmarked() };
+            let row = RowRef { header: &header, body };
+            let header = match (self.wants_effects, self.is_for_lycosa) {
+                (true, _) => header,
+                (false, true) => header.recording(Recorded::Nothing),
+                (false, false) => header.unmarked(),
+            };
             let mut header = Header { sync: self.sync, ..header };
             header.place_in_transaction(first, last, closing.header);
-            frame::put(out, &header, |out| out.extend_from_slice(body));
+            frame::put(out, &header, |out| match self.wants_effects {
+                true => out.extend_from_slice(body),
+                false => row.put_request(out),
+            });
         }
         Ok(())
     }
@@ -201,6 +212,7 @@ mod tests {
             version: Version::OURS,
             filter,
             is_anonymous: false,
+            wants_effects: false,
             extras: None,
         };
         Outflow::subscribed(

@@ -159,6 +159,7 @@ impl SubscribeAttempt {
             is_master_former: permit.is_master_former,
         };
         let subscribe = Subscribe {
+            wants_effects: false,
             replicaset: Some(permit.replicaset),
             instance: cx.env.instance(),
             vclock,

@@ -115,8 +115,11 @@ impl Database {
                 meta = self.versions.meta_of(version, &self.journal.vclock, now);
                 self.remember_fixup(version, &dml, key, value.as_ref());
             }
-            let row = self.journal.add_own((origin, wait), &dml, Record::Request, now);
+            let at = self.pending.count();
+            let recorded = self.recorded_for(id, at);
+            let row = self.journal.add_own((origin, wait), &dml, (Record::Request, recorded), now);
             self.journal.attach(&RowMeta { role: RowRole::Fixup, ..meta });
+            self.attach_effects(recorded, (&dml, true), at);
             self.record_fixup(&dml);
             self.enqueue((row.lsn, &row), |_| before);
         }

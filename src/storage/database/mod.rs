@@ -9,6 +9,7 @@ mod backlog;
 mod completion;
 mod conflict;
 mod crossing;
+mod effects;
 mod fixups;
 mod forks;
 mod functions;
@@ -56,6 +57,7 @@ use crate::proto::{SequenceId, SpaceId, Stamps, UserId, Vclock, Vote};
 pub use atomic::{Atomic, Savepoint};
 pub use backlog::Backlog;
 pub use conflict::{Conflict, ConflictKind, Incident, OnConflict, Override, Resolution, Resolver};
+pub use effects::MAX_ROWS_AT_ONCE;
 pub use fixups::{Doubts, Keys};
 pub use forks::TransactionMemory;
 pub use functions::FunctionCall;
@@ -72,6 +74,7 @@ pub struct Database {
     catalog: Catalog,
     pending: Pending,
     journal: Journal,
+    recording: effects::Recording,
     schema: Schema,
     limbo: Limbo<Before>,
     vote: Vote,
@@ -184,6 +187,7 @@ impl Database {
             catalog,
             pending: Pending::default(),
             journal: Journal::at(vclock),
+            recording: Default::default(),
             schema,
             limbo,
             vote: Vote::default(),

@@ -3,8 +3,8 @@
 use super::Database;
 use crate::proto::msgpack::{self, Token};
 use crate::proto::{
-    Dml, Header, IndexId, MemberSet, ReplicaId, Report, Result, RowMeta, RowRole, SpaceId,
-    Statement, Timestamp, Vclock, Wait, Write,
+    Dml, Header, IndexId, MemberSet, Recorded, ReplicaId, Report, Result, RowMeta, RowRole,
+    SpaceId, Statement, Timestamp, Vclock, Wait, Write,
 };
 use crate::storage::Author;
 use crate::storage::dml::Record;
@@ -230,8 +230,15 @@ impl Database {
         (at, dialect): (ChangeCount, Dialect),
         now: Timestamp,
     ) -> Header {
-        if origin == ReplicaId::LOCAL || wait != Wait::Nothing || !self.is_versioned() {
-            return self.journal.add_own(author, request, record, now);
+        if origin == ReplicaId::LOCAL {
+            return self.journal.add_own(author, request, (record, Recorded::Nothing), now);
+        }
+        let recorded = self.recorded_for(request.space, at);
+        if wait != Wait::Nothing || !self.is_versioned() {
+            let is_verbatim = matches!(record, Record::Request);
+            let header = self.journal.add_own(author, request, (record, recorded), now);
+            self.attach_effects(recorded, (request, is_verbatim), at);
+            return header;
         }
         let instead;
         let (dml, original) = match record {
@@ -240,7 +247,7 @@ impl Database {
                 instead = Dml { space: request.space, write: *write };
                 (&instead, self.original_of(request, &instead).filter(|_| dialect == Dialect::OURS))
             }
-            Record::Nop => return self.journal.add_own(author, request, Record::Nop, now),
+            Record::Nop => return self.journal.add_own(author, request, (record, recorded), now),
         };
         let (version, needs_meta) = self.versions.stamp(origin, &self.journal.vclock, now);
         let is_withdrawal = !self.stops.is_empty() && self.withdraws(dml);
@@ -248,12 +255,13 @@ impl Database {
             let row = Stamped { version, is_ordered: true };
             self.remember_from(at, row, original.as_ref().unwrap_or(dml));
         }
-        let header = self.journal.add_own(author, dml, Record::Request, now);
+        let header = self.journal.add_own(author, dml, (Record::Request, recorded), now);
         if needs_meta || is_withdrawal || original.is_some() {
             let role = if is_withdrawal { RowRole::Withdrawal } else { RowRole::Write };
             let meta = self.versions.meta_of(version, &self.journal.vclock, now);
             self.journal.attach(&RowMeta { role, original, ..meta });
         }
+        self.attach_effects(recorded, (dml, true), at);
         header
     }
 

@@ -8,8 +8,8 @@ use super::conflict::Incident;
 use super::{Database, Visibility};
 use crate::proto::comparison::{Array, Difference, Repaired};
 use crate::proto::{
-    Code, Dml, Header, Kind, ReplicaId, Result, RowMeta, RowRole, SpaceId, Statement, Timestamp,
-    Vclock, Wait,
+    Code, Dml, Header, Kind, Recorded, ReplicaId, Result, RowMeta, RowRole, SpaceId, Statement,
+    Timestamp, Vclock, Wait,
 };
 use crate::storage::dml::{self, Record, Source, Writer};
 use crate::storage::key::KeyId;
@@ -201,7 +201,12 @@ impl Database {
         self.catalog.selection.check(&self.catalog.space(dml.space)?.def)?;
         self.follow_sequence(dml)?;
         self.execute(dml, Source::Log(Dialect::OURS))?;
-        self.journal.add_own((ReplicaId::LOCAL, Wait::Nothing), dml, Record::Request, now);
+        self.journal.add_own(
+            (ReplicaId::LOCAL, Wait::Nothing),
+            dml,
+            (Record::Request, Recorded::Nothing),
+            now,
+        );
         Ok(())
     }
 

@@ -40,7 +40,8 @@ impl From<Dialect> for Arrival<'_> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Progress {
     Done,
-    /// It has stopped at a decision that undoes something. Give the same rows again after [`Database::apply_decision`].
+    /// It has stopped at [`MAX_ROWS_AT_ONCE`](super::MAX_ROWS_AT_ONCE), or at a decision that undoes something. Give the same rows again, in the
+    /// second case after [`Database::apply_decision`].
     Paused,
 }
 
@@ -109,7 +110,7 @@ impl Database {
         let mut progress = Ok(Progress::Done);
         for transaction in transactions(&statements) {
             self.builds.requester = requester;
-            if self.limbo.is_undoing() {
+            if self.limbo.is_undoing() || self.has_logged_much_since(start) {
                 progress = Ok(Progress::Paused);
                 break;
             }

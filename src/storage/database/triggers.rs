@@ -233,9 +233,9 @@ impl Database {
         if !statements.iter().any(is_watched) {
             return self.replicate(rows, arrival);
         }
-        let requester = self.builds.requester;
+        let (requester, first_row) = (self.builds.requester, self.journal.len());
         for transaction in transactions(&statements) {
-            if self.limbo.is_undoing() {
+            if self.limbo.is_undoing() || self.has_logged_much_since(first_row) {
                 return Ok(Progress::Paused);
             }
             let (start, limbo, met) =

@@ -15,6 +15,9 @@ use crate::storage::tuple::Tuple;
 const MAX_ID: SpaceId = SpaceId(i32::MAX as u32 - 1);
 const MAX_ENGINE_NAME_LEN: usize = 16;
 
+/// The option of the field that holds the time at which a row expires.
+pub const EXPIRE_BY: &str = "expire_by";
+
 const SPACE_OPTIONS: &Known = &[
     // Tarantool 3.3 takes any other word for "data-temporary", so that a slip of the pen loses the data.
     ("type", Value::OneOf(&["normal", "data-temporary", "temporary"])),
@@ -102,6 +105,8 @@ pub struct SpaceDef {
     /// It says `is_sync = false` outright, and so waits for no quorum even with elections on.
     pub is_asynchronous: bool,
     pub fields: Vec<FieldDef>,
+    /// A row is deleted once the time in this field has come.
+    pub expiry_field: Option<u32>,
     pub constraints: Vec<Constraint>,
     pub foreign_keys: Vec<ForeignKey>,
     pub default_functions: Vec<DefaultFunction>,
@@ -151,6 +156,7 @@ impl SpaceDef {
             is_synchronous: false,
             is_asynchronous: false,
             fields: Vec::new(),
+            expiry_field: None,
             constraints: Vec::new(),
             foreign_keys: Vec::new(),
             default_functions: Vec::new(),
@@ -283,6 +289,11 @@ impl SpaceDef {
             self.default_functions.push(DefaultFunction { field, function, argument });
         }
         self.read_constraints(options, Some(field), strictness).map_err(wrong)?;
+        let expires = self.read_expiry(options, kind);
+        strictness.require(|| expires.clone().map(drop)).map_err(wrong)?;
+        if expires == Ok(true) {
+            self.expiry_field = Some(field);
+        }
         self.fields.push(FieldDef {
             name,
             kind,
@@ -293,6 +304,24 @@ impl SpaceDef {
             default,
         });
         Ok(())
+    }
+
+    /// The option is a field's, since Tarantool keeps a field's unknown options and refuses a space's.
+    fn read_expiry(&self, options: Options, kind: FieldType) -> Result<bool, String> {
+        if options.flag(EXPIRE_BY)? != Some(true) {
+            return Ok(false);
+        }
+        ensure(kind.can_hold_time(), || {
+            format!(
+                "rows cannot expire by a field of type {kind}; use a datetime, or a number of seconds since 1970"
+            )
+        })?;
+        match self.expiry_field {
+            Some(other) => {
+                Err(format!("rows expire by field {} already", self.describe_field(other)))
+            }
+            None => Ok(true),
+        }
     }
 
     /// Checks what a request asks for. Tarantool looks at these last.

@@ -66,7 +66,7 @@ fn no_view_or_stream_shows_a_write_that_is_unconfirmed_or_rolled_back() {
         let (node, mut copy) = (node.restart(|node| node).await, Copy::default());
         node.ready().await.unwrap();
         copy.follow(&mut node.changes(after_start()).unwrap(), &end).await;
-        assert_eq!((copy.rows(SURE), copy.sources), (vec![row(1), row(3)], [0, 2]));
+        assert_eq!((copy.rows(SURE), copy.sources), (vec![row(1), row(3)], [2, 0]));
     });
 }
 

@@ -140,7 +140,7 @@ pub async fn next_commit(changes: &mut Changes) -> Commit {
 pub struct Copy {
     spaces: BTreeMap<String, HashMap<Tuple, Tuple>>,
     pub position: Option<Position>,
-    /// How many commits came from memory, and how many from a log.
+    /// How many commits had old rows, and how many were requests.
     pub sources: [usize; 2],
     /// It has come from another master, whose old rows were others.
     pub has_moved: bool,

@@ -112,7 +112,7 @@ fn a_consumer_of_any_speed_gets_the_content_and_then_the_tail_with_no_hole_or_re
             }
         }
         assert_eq!(quick.rows(SPIDERS), db.select(SPIDERS).unwrap());
-        assert!(slow.sources.iter().all(|count| *count > 0), "{:?}", slow.sources);
+        assert_eq!((slow.sources, slow.sources[1]), (quick.sources, 0));
     });
 }
 
@@ -143,7 +143,7 @@ fn a_saved_position_resumes_after_a_restart_and_on_another_node_until_its_files_
             copy.follow(&mut changes, &churn(&master, &mut random, 100).await).await;
             assert_eq!(copy.rows(SPIDERS), master.select(SPIDERS).unwrap());
         }
-        assert!(copy.sources[1] > 0);
+        assert_eq!(copy.sources[1], 0, "some came without their old rows");
 
         replica.checkpoint().await.unwrap();
         let mut late = replica.changes(Subscription::after(first.clone())).unwrap();
@@ -154,6 +154,27 @@ fn a_saved_position_resumes_after_a_restart_and_on_another_node_until_its_files_
             (ErrorKind::PositionGone, ErrorKind::PositionGone)
         );
         assert_has(gone.to_string(), "start again from the content");
+    });
+}
+
+#[test]
+fn a_space_that_has_opted_out_gives_requests_however_quick_its_consumer_is() {
+    run(async {
+        let db = Embedded::master(|node| node.option("wal_without_old_rows", "spiders")).await;
+        let (mut copy, mut random) = (Copy::default(), fastrand::Rng::with_seed(5));
+        let mut changes = db.changes(Subscription::with_content()).unwrap();
+        for _ in 0..10 {
+            copy.follow(&mut changes, &churn(&db, &mut random, 5).await).await;
+        }
+        assert_eq!(copy.rows(SPIDERS), db.select(SPIDERS).unwrap());
+        db.update(SPIDERS, 99, Update::new().set("legs", 1)).await.unwrap();
+        assert_eq!(next_commit(&mut changes).await.changes[0].operation(), Operation::Update);
+        for text in ["old", "new"] {
+            db.replace(NOTES, &(1, text.into())).await.unwrap();
+        }
+        next_commit(&mut changes).await;
+        let replaced = next_commit(&mut changes).await.changes.remove(0);
+        assert_eq!(replaced.old_row().unwrap(), Some((1, "old".to_owned())));
     });
 }
 

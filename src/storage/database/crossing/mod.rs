@@ -14,6 +14,7 @@ use super::{Arrival, Database};
 use crate::proto::msgpack::{self, Encode, encoded};
 use crate::proto::{
     Code, Dml, Error, Header, Result, RowMeta, RowRole, SpaceId, Statement, Vclock, Write,
+    has_room_for_effects,
 };
 use crate::storage::Author;
 use crate::storage::dml::Record;
@@ -111,6 +112,7 @@ impl Database {
         let is_backlog = arrival.offered.is_some_and(|it| stamped.version.is_within(it));
         let row =
             PeerRow { header: &header, dml, stamped, dialect, on_conflict, may_defer, is_backlog };
+        let at = self.pending.count();
         let outcome = match meta.role {
             _ if self.is_left_out(dml.space) => Outcome::imposed(Record::Nop),
             RowRole::Fixup => self.take_fixup(&row),
@@ -121,11 +123,14 @@ impl Database {
             }
             _ => self.run_in_turn(&row)?,
         };
-        match outcome {
+        let (recorded, body) = (self.recorded_for(dml.space, at), statement.row.body);
+        let header = header.recording(recorded);
+        let is_verbatim = match outcome {
             Outcome { record: Record::Request, role: RowRole::Write, also }
-                if statement.meta.is_none() && also.is_empty() =>
+                if statement.meta.is_none() && also.is_empty() && has_room_for_effects(body) =>
             {
-                self.journal.add_replicated(header, statement.row.body, dml.space, Record::Request)
+                self.journal.add_replicated(header, body, dml.space, Record::Request);
+                true
             }
             mut outcome => {
                 let header = if original.is_some() { header.restored() } else { header };
@@ -139,9 +144,12 @@ impl Database {
                     let effect = Dml::set(dml.space, &key.bytes, value.as_ref().map(Tuple::bytes));
                     outcome.record = Record::Instead(effect.write.into());
                 }
-                self.log_outcome(header, (dml, stamped.is_ordered), meta, outcome)
+                let is_verbatim = matches!(outcome.record, Record::Request);
+                self.log_outcome(header, (dml, stamped.is_ordered), meta, outcome);
+                is_verbatim
             }
-        }
+        };
+        self.attach_effects(recorded, (dml, is_verbatim), at);
         Ok(())
     }
 

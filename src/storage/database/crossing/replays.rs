@@ -49,6 +49,7 @@ impl Database {
         }
         self.versions.has_stale = false;
         let (end, mut also) = (self.pending.take_end(), Vec::new());
+        let first_change = self.pending.count();
         for id in self.versions.stale_spaces(&self.catalog) {
             let Some(space) = self.catalog.find(id) else { continue };
             let (replayed, at) = (self.versions.replay(None, space, space), self.pending.count());
@@ -63,7 +64,7 @@ impl Database {
         }
         end.into_iter().for_each(|end| self.pending.push(end));
         self.owe_fixups_for(&also);
-        self.journal.amend_last_write(batch_start, also);
+        self.amend_last_write(batch_start, also, first_change);
     }
 
     /// Gives how many writes have run again at the ends of batches since the last call.

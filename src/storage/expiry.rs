@@ -1,0 +1,87 @@
+//! Finding the rows whose time has come, a bounded stretch of an index at a time.
+
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use itertools::Either;
+
+use super::field::{FieldType, Scalar};
+use super::schema::IndexKind;
+use super::{Direction, Index, KeyDef, Space, Span, Tuple};
+use crate::proto::msgpack::{Encode, NIL, encoded};
+
+/// One step looks at no more rows than this, and takes no more rows and bytes than the next two.
+const MAX_VISITED: usize = 4096;
+const MAX_ROWS: usize = 512;
+const MAX_SIZE: usize = 1 << 20;
+
+/// The place in an index from which the next step goes on.
+pub struct ExpiryCursor {
+    order: Arc<KeyDef>,
+    last: Tuple,
+}
+
+/// Gives the seconds since the Unix epoch at which a row expires, if it does.
+fn expiry_of(tuple: &Tuple, field: u32) -> Option<f64> {
+    match Scalar::new(tuple.field(field), FieldType::Scalar) {
+        Scalar::Datetime { seconds, nanoseconds } => {
+            Some(seconds as f64 + f64::from(nanoseconds) / 1e9)
+        }
+        Scalar::Number(seconds) => Some(seconds.to_f64()),
+        _ => None,
+    }
+}
+
+impl Space {
+    /// Gives an index in which the rows stand in the order of their expiry.
+    fn expiry_index(&self, field: u32) -> Option<&Index> {
+        self.indexes().iter().find(|Index { def, order, .. }| {
+            let first = &def.parts[0];
+            let leaves_out_rows = def.parts[1..].iter().any(|part| part.excludes_null);
+            def.kind == IndexKind::Tree
+                && (first.field, first.path.len()) == (field, 0)
+                && !(first.is_descending || order.is_multikey() || leaves_out_rows)
+        })
+    }
+
+    /// Gives the next rows that have expired by `time`, and where to go on if there may be more.
+    pub fn expired(
+        &self,
+        time: SystemTime,
+        cursor: Option<ExpiryCursor>,
+    ) -> (Vec<Tuple>, Option<ExpiryCursor>) {
+        let (Some(field), Ok(primary)) = (self.def.expiry_field, self.primary()) else {
+            return (Vec::new(), None);
+        };
+        let (sorted, now) =
+            (self.expiry_index(field), time.duration_since(UNIX_EPOCH).unwrap_or_default());
+        let index = sorted.unwrap_or(primary);
+        let last = cursor.filter(|it| Arc::ptr_eq(&it.order, &index.order)).map(|it| it.last);
+        let past_nulls = sorted.filter(|it| last.is_none() && it.def.parts[0].is_nullable);
+        let past_nulls = past_nulls.and_then(|index| {
+            let lower = Bound::Excluded(encoded(|out| out.array(1).raw(NIL)));
+            index
+                .within(&Span { lower, upper: Bound::Unbounded, direction: Direction::Forward })
+                .ok()
+        });
+        let rows =
+            past_nulls.map_or_else(|| Either::Left(index.after(last.as_ref())), Either::Right);
+        let (mut expired, mut size) = (Vec::new(), 0);
+        for (visited, row) in (1..).zip(rows) {
+            match expiry_of(row, field) {
+                Some(at) if at <= now.as_secs_f64() => {
+                    size += row.bytes().len();
+                    expired.push(row.clone());
+                }
+                Some(at) if sorted.is_some() && !at.is_nan() => break,
+                _ => {}
+            }
+            if visited == MAX_VISITED || expired.len() == MAX_ROWS || size >= MAX_SIZE {
+                let cursor = ExpiryCursor { order: index.order.clone(), last: row.clone() };
+                return (expired, Some(cursor));
+            }
+        }
+        (expired, None)
+    }
+}

@@ -1,0 +1,189 @@
+//! Rows that expire.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::support::server::Program;
+use crate::support::sites::Sites;
+use crate::support::trio::{Trio, others};
+use crate::support::*;
+use crate::tail::Tail;
+
+/// No test runs until then.
+const LATER: u64 = 1 << 40;
+
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
+}
+
+fn format_with(kind: &str) -> Json {
+    let time = json!({"name": "until", "type": kind, "is_nullable": true, "expire_by": true});
+    json!([{"name": "id", "type": "unsigned"}, time])
+}
+
+/// Makes the second field of `space` the time at which a row expires.
+fn expire_by(client: &mut Client, space: u32, kind: &str) {
+    client.update(280, json!([space]), json!([["=", 6, format_with(kind)]])).unwrap();
+}
+
+fn index_expiry(client: &mut Client, space: u32, kind: &str) {
+    let parts = json!([{"field": 1, "type": kind, "is_nullable": true}]);
+    client.insert(288, json!([space, 1, "until", "tree", {"unique": false}, parts])).unwrap();
+}
+
+#[track_caller]
+fn wait_for_ids(server: &Server, space: u32, expected: &[u64]) {
+    wait_until("rows to expire", || ids(&server.client().tuples(space)) == expected);
+}
+
+#[test]
+fn a_row_goes_once_its_time_has_come_whatever_its_type_and_with_or_without_an_index() {
+    let server = Server::lycosa().started();
+    let mut client = server.client();
+    let datetime = |seconds: u64| json!({"$ext": [4, seconds.to_le_bytes()]});
+    let cases = [
+        ("unsigned", json!(1), json!(LATER)),
+        ("number", json!(-0.5), json!(LATER as f64)),
+        ("datetime", datetime(now() as u64), datetime(LATER)),
+    ];
+    let cases = cases.iter().flat_map(|case| [(case, true), (case, false)]);
+    for (space, ((kind, past, future), is_indexed)) in (SPACE..).zip(cases) {
+        client.create_space(space, json!({}));
+        expire_by(&mut client, space, kind);
+        if is_indexed {
+            index_expiry(&mut client, space, kind);
+        }
+        for row in
+            [json!([1]), json!([2, future]), json!([3, past]), json!([4, null]), json!([5, past])]
+        {
+            client.insert(space, row).unwrap();
+        }
+    }
+    (SPACE..SPACE + 6).for_each(|space| wait_for_ids(&server, space, &[1, 2, 4]));
+}
+
+#[test]
+fn many_rows_go_in_bounded_transactions_that_a_stream_shows_with_their_old_rows() {
+    let server = Server::lycosa().with_space();
+    let mut client = server.client();
+    client.eval("for id = 1, 6000 do box.space.s512:insert{id, id % 6 == 0 and 1 or 2^40} end");
+    let mut tail = Tail::start(&[&server.uri(), "--after", &format!("1:{}", server.vclock()["1"])]);
+    expire_by(&mut client, SPACE, "unsigned");
+    assert_eq!(tail.line()["changes"][0]["operation"], "alter");
+    let mut gone = Vec::new();
+    while gone.len() < 1000 {
+        let changes = tail.line()["changes"].as_array().unwrap().clone();
+        assert!(changes.len() <= 512, "{}", changes.len());
+        gone.extend(changes.iter().map(|change| change["old"].clone()));
+    }
+    assert_eq!(gone, Vec::from_iter((1..=1000).map(|sixth| json!([6 * sixth, 1]))));
+    assert_eq!(server.tuples().len(), 5000);
+}
+
+#[test]
+fn only_one_field_of_a_type_that_holds_a_time_is_accepted() {
+    let server = Server::lycosa().with_space();
+    let refusal = |format: Json| {
+        server.client().update(280, json!([SPACE]), json!([["=", 6, format]])).unwrap_err().1
+    };
+    assert_has(refusal(format_with("string")), "use a datetime, or a number of seconds");
+    let mut both = format_with("number");
+    both[0]["expire_by"] = json!(true);
+    assert_has(refusal(both), "rows expire by field 1 (id) already");
+}
+
+#[test]
+fn triggers_see_each_deletion_and_a_row_that_must_stay_holds_up_no_other() {
+    let server = Server::lycosa().with_space();
+    let mut client = server.client();
+    client.eval(
+        "seen = {}
+        box.space.s512:on_replace(function(old, new)
+            if not new then
+                assert(old[1] > 600, 'it is still needed')
+                table.insert(seen, old[1])
+                if old[1] == 601 then box.space.s512:replace{602, 2^40} end
+            end
+        end)
+        for id = 1, 603 do box.space.s512:insert{id, 1} end",
+    );
+    index_expiry(&mut client, SPACE, "unsigned");
+    expire_by(&mut client, SPACE, "unsigned");
+    wait_for_ids(&server, SPACE, &Vec::from_iter((1..=600).chain([602])));
+    assert_eq!(client.eval("return seen"), json!([[601, 603]]));
+    assert_eq!(server.logged("an expired row stays"), 1);
+}
+
+pub fn a_follower_loses_only_the_rows_that_its_master_deletes(program: Program) {
+    let mut master = Server::lycosa().with_space();
+    let replica = Server::new(program).with("read_only", true).following(&[&master]).started();
+    let mut client = master.client();
+    expire_by(&mut client, SPACE, "number");
+    index_expiry(&mut client, SPACE, "number");
+    [json!([1, 0]), json!([2, LATER])].into_iter().for_each(|row| master.put(row));
+    wait_for_ids(&master, SPACE, &[2]);
+    converged(&[&master, &replica]);
+
+    master.put(json!([3, now() + 1.0]));
+    master.restart();
+    wait_for_ids(&master, SPACE, &[2]);
+    converged(&[&master, &replica]);
+    assert!(!replica.vclock().contains_key("2"), "the replica has written");
+}
+
+#[test]
+fn a_lycosa_follower_loses_only_the_rows_that_its_master_deletes() {
+    a_follower_loses_only_the_rows_that_its_master_deletes(Program::Lycosa);
+}
+
+#[test]
+fn a_read_only_node_expires_the_rows_of_its_local_spaces() {
+    let mut node = Server::lycosa().started();
+    let mut client = node.client();
+    client.create_space(SPACE, json!({"group_id": 1}));
+    expire_by(&mut client, SPACE, "unsigned");
+    node.configure("read_only", true);
+    [json!([1, 0]), json!([2, LATER])].into_iter().for_each(|row| node.put(row));
+    wait_for_ids(&node, SPACE, &[2]);
+}
+
+#[test]
+fn a_new_leader_goes_on_with_the_expiry() {
+    let mut trio = Trio::start().led("candidate");
+    let old = trio.leader();
+    let mut client = trio.nodes[old].client();
+    expire_by(&mut client, SPACE, "number");
+    client.insert(SPACE, json!([1, LATER])).unwrap();
+    client.insert(SPACE, json!([2, now() + 1.5])).unwrap();
+    trio.nodes[old].kill();
+    others(old).into_iter().for_each(|at| wait_for_ids(&trio.nodes[at], SPACE, &[1]));
+}
+
+#[test]
+fn a_row_that_another_master_has_given_more_time_while_apart_is_not_deleted() {
+    let sites = sites_with_expiry();
+    let Sites { a, b, .. } = &sites;
+    a.put(json!([1, LATER]));
+    sites.cut();
+    // The first master comes to hold an expired row, and the second then renews it.
+    let soon = now() + 1.0;
+    a.put(json!([1, soon]));
+    b.client().update(SPACE, json!([1]), json!([["=", 1, LATER + 1]])).unwrap();
+    a.client().insert(SPACE + 1, json!([1, soon])).unwrap();
+    wait_for_ids(a, SPACE + 1, &[]);
+    a.client().insert(SPACE + 1, json!([2, 0])).unwrap();
+    wait_for_ids(a, SPACE + 1, &[]);
+    a.put(json!([2, soon]));
+    assert_eq!(ids(&a.tuples()), [1, 2]);
+    sites.mend();
+    [a, b].into_iter().for_each(|node| wait_for_ids(node, SPACE, &[1]));
+    assert_eq!(sites.heal(), json!([[1, LATER + 1]]));
+}
+
+/// The space after [`SPACE`] is local, and so shows when a pass has been made.
+fn sites_with_expiry() -> Sites {
+    let sites = Sites::of_lycosa(|node| node);
+    let mut client = sites.a.client();
+    client.create_space(SPACE + 1, json!({"group_id": 1}));
+    [SPACE, SPACE + 1].into_iter().for_each(|space| expire_by(&mut client, space, "number"));
+    sites
+}
