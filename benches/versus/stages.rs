@@ -10,6 +10,7 @@ use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, 
 use crate::Contender;
 use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
 use crate::support::client::{INSERT, PING, SELECT};
+use crate::support::server::Program;
 use crate::support::{Json, SPACE, Server, TIMEOUT, diff, json, mesh, wait_for, wait_until};
 use crate::table::Figure;
 
@@ -27,9 +28,10 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 11] = [
+pub(crate) const STAGES: [(&str, Stage); 12] = [
     ("defaults", defaults),
     ("requests", requests),
+    ("old-rows", old_rows),
     ("files", files),
     ("fsync", fsync),
     ("strings", strings),
@@ -209,6 +211,32 @@ fn requests(trial: &mut Trial) {
     let mut joiner = trial.replica_of(&[&server]);
     let (_, growth) = during(trial, &server, &target, || joiner.start());
     trial.record(Figure::JoinMemory, growth);
+}
+
+/// Tarantool logs no old rows, so both halves are the same work for it.
+fn old_rows(trial: &mut Trial) {
+    use Figure::*;
+    let with = [[KeptReplace, KeptReplaceSize], [KeptUpdate, KeptUpdateSize]];
+    let without = [[BareReplace, BareReplaceSize], [BareUpdate, BareUpdateSize]];
+    for (figures, opts_out) in [(with, false), (without, true)] {
+        let mut server = trial.server();
+        if opts_out && matches!(trial.contender.program, Program::Lycosa) {
+            server.set("wal_without_old_rows", json!(["bench"]));
+        }
+        let server = server.started();
+        let target = trial.target(&server, Layout::Integer);
+        run(&target, &trial.writes().filling());
+        let logged = || -> u64 {
+            server.files("xlog").iter().map(|file| file.metadata().unwrap().len()).sum()
+        };
+        for ([rate, size], operation) in
+            figures.into_iter().zip([Operation::Replace, Operation::Update])
+        {
+            let before = logged();
+            let report = trial.throughput(rate, &target, &trial.workload(operation));
+            trial.record(size, (logged() - before) as f64 / report.latency.count as f64);
+        }
+    }
 }
 
 fn files(trial: &mut Trial) {

@@ -71,6 +71,14 @@ figures! {
     RoutedWriteCpu: "CPU of the router and the storages for each, µs", Lower, None;
     RoutedSelect: "`crud.select` of 10 rows from all replica sets, thousands/s", Higher, Some(3.0);
     RoutedSelectCpu: "CPU of the router and the storages for each, µs", Lower, None;
+    KeptReplace: "REPLACE of existing rows, with lycosa's old rows, thousands/s", Higher, None;
+    BareReplace: "The same without, thousands/s", Higher, None;
+    KeptUpdate: "UPDATE of one field, with them, thousands/s", Higher, None;
+    BareUpdate: "The same without, thousands/s", Higher, None;
+    KeptReplaceSize: "Xlog bytes for each REPLACE, with them", Lower, None;
+    BareReplaceSize: "The same without", Lower, None;
+    KeptUpdateSize: "Xlog bytes for each UPDATE, with them", Lower, None;
+    BareUpdateSize: "The same without", Lower, None;
 }
 
 pub struct Table {

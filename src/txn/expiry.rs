@@ -1,9 +1,10 @@
 //! Deleting the rows that have expired, as ordinary transactions between those of the clients.
 //!
-//! A pass goes through the spaces that have an expiry field, one batch at a time. Nothing of it is stored, so whichever
-//! node can write simply starts one.
+//! Each space with an expiry field gets one pass after another, and the passes take turns with a batch each. Nothing of
+//! them is stored, so whichever node can write simply starts them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 use std::time::{Duration, Instant, SystemTime};
 
 use tracing::{info, warn};
@@ -15,34 +16,39 @@ use crate::proto::{Dml, Lsn, MemberSet, ReplicaId, Report, SpaceId, UserId, Vclo
 use crate::storage::schema::Scope;
 use crate::storage::{ExpiryCursor, Tuple, Visibility};
 
-/// After a pass, the node rests this many times as long as it has spent on the rows that stay.
+/// After a pass, its space rests this many times as long as it has spent on searching, and on rows that stay.
 const REST_FACTOR: u32 = 20;
 /// The log tells of rows that cannot be deleted at most this often, and of a master that has been silent for this long.
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Expiry {
-    /// The spaces with an expiry field, and the edition of the schema that they are from.
-    spaces: (Vec<SpaceId>, Option<u64>),
-    /// The pass has yet to finish these.
-    remaining: VecDeque<SpaceId>,
-    cursor: Option<ExpiryCursor>,
-    wasted: Duration,
-    rest_until: Option<Instant>,
+    /// The spaces with an expiry field, each with the time of its next pass, unless one is under way.
+    spaces: BTreeMap<SpaceId, Option<Instant>>,
+    /// They are from this edition of the schema.
+    edition: Option<u64>,
+    passes: VecDeque<Pass>,
     horizon: Horizon,
-    /// Rows of replicated spaces expire up to this time in this pass.
+    /// Rows of replicated spaces expire up to this time.
     shared_time: Option<SystemTime>,
     /// The horizon has stood still for too long because of this master.
     pub awaited_master: Option<ReplicaId>,
     warned_at: Option<Instant>,
 }
 
+struct Pass {
+    space: SpaceId,
+    cursor: Option<ExpiryCursor>,
+    overhead: Duration,
+}
+
 /// The time up to which this node has every write of the other masters. One of them may have given a row more time
 /// since, and a DELETE would override that.
 #[derive(Default)]
 struct Horizon {
-    /// Each other master had made only the rows up to this LSN by this time. The first are here, and the second awaited.
+    /// All that each master had written by this time is here.
     reached: Vec<(ReplicaId, SystemTime)>,
+    /// The same will hold for this time once that master's rows have come up to this LSN.
     awaited: Vec<(ReplicaId, SystemTime, Lsn)>,
 }
 
@@ -73,20 +79,28 @@ impl Horizon {
 }
 
 impl Data {
-    /// Starts a pass, unless one is under way or the last has been costly.
+    /// Starts the passes that are due.
     pub(super) fn review_expiry(&mut self) {
-        let edition = Some(self.database.schema_edition());
-        if self.expiry.spaces.1 != edition {
-            let expiring = self.database.spaces().filter(|space| space.def.expiry_field.is_some());
-            self.expiry.spaces = (expiring.map(|space| space.def.id).collect(), edition);
+        let (now, edition) = (self.env.now(), Some(self.database.schema_edition()));
+        if mem::replace(&mut self.expiry.edition, edition) != edition {
+            let known = mem::take(&mut self.expiry.spaces);
+            let defs = self.database.spaces().map(|space| &space.def);
+            let ids = defs.filter(|def| def.expiry_field.is_some()).map(|def| def.id);
+            self.expiry.spaces.extend(ids.map(|id| (id, *known.get(&id).unwrap_or(&Some(now)))));
+            self.expiry.passes.retain(|pass| self.expiry.spaces.contains_key(&pass.space));
         }
-        if self.expiry.spaces.0.is_empty() {
+        if self.expiry.spaces.is_empty() {
             return self.expiry.awaited_master = None;
         }
         self.expiry.shared_time = self.shared_time();
-        let Expiry { remaining, spaces, rest_until, .. } = &mut self.expiry;
-        if remaining.is_empty() && rest_until.is_none_or(|end| end <= self.env.now()) {
-            remaining.extend(&spaces.0);
+        for (&space, next) in &mut self.expiry.spaces {
+            if next.take_if(|due| *due <= now).is_some() {
+                self.expiry.passes.push_back(Pass {
+                    space,
+                    cursor: None,
+                    overhead: Duration::ZERO,
+                });
+            }
         }
     }
 
@@ -120,13 +134,15 @@ impl Data {
     }
 
     pub(super) fn has_rows_to_expire(&self) -> bool {
-        !self.expiry.remaining.is_empty() && !self.is_closed && !self.is_congested()
+        !self.expiry.passes.is_empty() && !self.is_closed && !self.is_congested()
     }
 
-    /// Takes one step of the pass.
+    /// Takes one step of the next pass.
     pub(super) fn expire_rows(&mut self) {
-        let (Some(&id), started) = (self.expiry.remaining.front(), self.env.now()) else { return };
-        let (rules, cursor) = (WriteRules::of(self), self.expiry.cursor.take());
+        let Some(Pass { space: id, cursor, overhead }) = self.expiry.passes.pop_front() else {
+            return;
+        };
+        let (rules, started) = (WriteRules::of(self), self.env.now());
         let found = self.database.space(id).ok().and_then(|space| {
             let time = match space.def.scope {
                 Scope::Replicated => self.expiry.shared_time.filter(|_| rules.origin.is_ok())?,
@@ -134,17 +150,13 @@ impl Data {
             };
             Some(space.expired(time, cursor))
         });
-        let (rows, cursor) = found.unwrap_or_default();
-        if rows.is_empty() || self.delete_expired(id, &rows, &rules) == 0 {
-            self.expiry.wasted += self.env.now() - started;
-        }
-        let expiry = &mut self.expiry;
-        expiry.cursor = cursor;
-        if expiry.cursor.is_none() {
-            expiry.remaining.pop_front();
-        }
-        if expiry.remaining.is_empty() {
-            expiry.rest_until = Some(started + std::mem::take(&mut expiry.wasted) * REST_FACTOR);
+        let ((rows, cursor), searched) = (found.unwrap_or_default(), self.env.now());
+        let has_deleted = !rows.is_empty() && self.delete_expired(id, &rows, &rules) > 0;
+        let now = self.env.now();
+        let overhead = overhead + (if has_deleted { searched } else { now } - started);
+        match cursor {
+            Some(_) => self.expiry.passes.push_back(Pass { space: id, cursor, overhead }),
+            None => _ = self.expiry.spaces.insert(id, Some(now + overhead * REST_FACTOR)),
         }
     }
 

@@ -109,7 +109,7 @@ fn triggers_see_each_deletion_and_a_row_that_must_stay_holds_up_no_other() {
     index_expiry(&mut client, SPACE, "unsigned");
     expire_by(&mut client, SPACE, "unsigned");
     wait_for_ids(&server, SPACE, &Vec::from_iter((1..=600).chain([602])));
-    assert_eq!(client.eval("return seen"), json!([[601, 603]]));
+    assert_eq!(client.eval("return seen"), json!([601, 603]));
     assert_eq!(server.logged("an expired row stays"), 1);
 }
 

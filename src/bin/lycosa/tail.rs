@@ -17,7 +17,7 @@ use crate::{Outcome, catch_stop_signals};
 /// The position file is written at most this often, since each time costs two syncs.
 const SAVE_INTERVAL: Duration = Duration::from_millis(200);
 
-const NOTES: &str = "Each line is one transaction, with its position and its changes. It follows as an anonymous \
+const NOTES: &str = "Each line is one transaction, with its position and its changes. From lycosa each change has its old and new row. It follows as an anonymous \
 replica, so the user needs the role 'replication', and it reconnects by itself. At a router it follows every replica set, with the same login.
 
 The position file never runs ahead of what has been printed. Into a pipe, each line waits until the reader has taken \

@@ -53,7 +53,7 @@ fn every_test_file_of_queue_passes() {
 
 #[test]
 #[ignore = "needs TARANTOOL_PYTHON_DIR, a checkout of tarantool/tarantool-python"]
-fn the_suite_of_tarantool_python_fails_only_for_sql() {
+fn the_suite_of_tarantool_python_fails_only_for_sql_and_crud() {
     let (_, output) =
         run_isolated("TARANTOOL_PYTHON_DIR", &["python", "-m", "unittest", "test.suites"]);
     let count =
@@ -62,7 +62,10 @@ fn the_suite_of_tarantool_python_fails_only_for_sql() {
     let rule = "=".repeat(70);
     let reports =
         output.split(&rule).filter(|it| it.starts_with("\nERROR") || it.starts_with("\nFAIL"));
-    for report in reports {
+    // Its crud server is a router and a storage in one. `tests/python` calls the same methods on a cluster.
+    for report in
+        reports.filter(|it| !it.starts_with("\nERROR: setUpClass (test.suites.test_crud."))
+    {
         assert_has(report, "lycosa does not support SQL");
     }
 }
