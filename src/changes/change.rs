@@ -116,7 +116,7 @@ impl Change {
         let (operation, new, request) = match write {
             proto::Write::Insert { tuple } => (Operation::Insert, Some(row(tuple)), None),
             proto::Write::Replace { tuple } => (Operation::Replace, Some(row(tuple)), None),
-            proto::Write::Delete { key, .. } => {
+            proto::Write::Delete { key, .. } | proto::Write::DeleteIf { key, .. } => {
                 (Operation::Delete, None, Some(LoggedWrite::Delete { key: Tuple::of(key) }))
             }
             proto::Write::Update { key, operations, .. } => (

@@ -301,6 +301,11 @@ impl Consensus {
     }
 
     /// The number that followers are to be asked to repeat.
+    /// Whether enough members follow this node now to confirm a write.
+    pub fn has_quorum(&self, rules: &Rules) -> bool {
+        1 + self.peers.members(rules).filter(|(_, peer)| peer.ack.is_some()).count() >= rules.quorum
+    }
+
     pub fn round(&self) -> Round {
         self.round
     }

@@ -65,12 +65,13 @@ impl Handle {
             }
             position.vclock = asked.vclock.clone();
         }
-        let reader = Reader::new(
+        let mut reader = Reader::new(
             position,
             spaces,
             (view.0.shapes.clone(), view.0.vclock.clone()),
             view.0.selection(),
         )?;
+        reader.needs_fixups = matches!(start, Start::After(_));
         let content = matches!(start, Start::Content).then(|| Content::new(&view.0, &reader));
         let handle = self.clone();
         let (out, changes) = Changes::channel(move || handle.stopped());

@@ -37,6 +37,13 @@ pub enum Write<'a> {
         begin: Encoded<'a>,
         end: Encoded<'a>,
     },
+    /// Expiry deletes a row by its primary key, if the field with its time still has this value. So a write of another
+    /// master that comes before it in their order can save the row. It is logged as its effect, with this beside it.
+    DeleteIf {
+        key: Encoded<'a>,
+        field: u32,
+        value: Encoded<'a>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -54,7 +61,7 @@ impl Write<'_> {
             Self::Insert { tuple } | Self::Replace { tuple } | Self::Upsert { tuple, .. } => {
                 Some(tuple)
             }
-            Self::Update { .. } | Self::Delete { .. } | Self::DeleteRange { .. } => None,
+            _ => None,
         }
     }
 
@@ -93,6 +100,26 @@ impl<'a> Dml<'a> {
     #[inline]
     pub fn decode(kind: Kind, body: &'a [u8]) -> Result<Self> {
         Self::decode_logged(kind, body).map(|(dml, _)| dml)
+    }
+
+    /// This is like [`decode`](Self::decode), for a request that stands beside a row or among the versions.
+    pub fn decode_original(kind: Kind, body: &'a [u8]) -> Result<Self> {
+        let (dml, mut condition) = (Self::decode(kind, body)?, None);
+        let Write::Delete { index: IndexId::PRIMARY, key } = dml.write else { return Ok(dml) };
+        msgpack::body_entries(body, |name, reader| match name {
+            key::CONDITION if reader.array()? == 2 => {
+                condition = Some((reader.uint()?, reader.value()?.into()));
+                Ok(())
+            }
+            key::CONDITION => Err(Malformed),
+            _ => reader.skip(1),
+        })?;
+        Ok(match condition {
+            Some((field, value)) => {
+                Self { space: dml.space, write: Write::DeleteIf { key, field, value } }
+            }
+            None => Self::delete(dml.space, key),
+        })
     }
 
     /// Gives the row's [metadata](super::RowMeta) too, if it has any.
@@ -212,6 +239,9 @@ impl<'a> Dml<'a> {
             Write::DeleteRange { begin, end } => {
                 Write::DeleteRange { begin: copy(begin), end: copy(end) }
             }
+            Write::DeleteIf { key, field, value } => {
+                Write::DeleteIf { key: copy(key), field: *field, value: copy(value) }
+            }
         };
         (Dml { space: self.space, write }, size)
     }
@@ -220,7 +250,7 @@ impl<'a> Dml<'a> {
         match self.write {
             Write::Insert { .. } => Kind::INSERT,
             Write::Replace { .. } => Kind::REPLACE,
-            Write::Delete { .. } => Kind::DELETE,
+            Write::Delete { .. } | Write::DeleteIf { .. } => Kind::DELETE,
             Write::Update { .. } => Kind::UPDATE,
             Write::Upsert { .. } => Kind::UPSERT,
             Write::DeleteRange { .. } => Kind::DELETE_RANGE,
@@ -235,6 +265,11 @@ impl<'a> Dml<'a> {
             Write::DeleteRange { begin, end } => {
                 out.map(3).uint(key::SPACE_ID).uint(self.space.0);
                 out.uint(key::BEGIN_KEY).raw(begin).uint(key::END_KEY).raw(end);
+                return;
+            }
+            Write::DeleteIf { key, field, value } => {
+                out.map(3).uint(key::SPACE_ID).uint(self.space.0).uint(key::KEY).raw(key);
+                out.uint(key::CONDITION).array(2).uint(*field).raw(value);
                 return;
             }
             Write::Delete { index, key } => (*index, Some(key), None, None),
@@ -285,11 +320,12 @@ mod tests {
             Write::Delete { index: IndexId(2), key: key.clone() },
             Write::Update { index: IndexId::PRIMARY, key, operations: operations.clone() },
             Write::Upsert { tuple, operations },
+            Write::DeleteIf { key: vec![0x91, 1].into(), field: 2, value: vec![7].into() },
         ] {
             let dml = Dml { space: SpaceId(512), write };
             let mut body = Vec::new();
             dml.encode_body(&mut body);
-            assert_eq!(Dml::decode(dml.kind(), &body), Ok(dml));
+            assert_eq!(Dml::decode_original(dml.kind(), &body), Ok(dml));
         }
     }
 }

@@ -4,7 +4,7 @@
 //! gets the same data. The rest goes under the body key for a tuple's metadata, which Tarantool passes on unread.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap, Token};
 use super::{Dml, Kind, ReplicaId, Timestamp, Vclock, key};
@@ -32,12 +32,6 @@ impl HybridTime {
     #[inline]
     pub fn lead_at(self, now: Timestamp) -> Lead {
         Lead(self.0.saturating_sub(Self::at(now, Lead(0)).0))
-    }
-}
-
-impl From<HybridTime> for SystemTime {
-    fn from(HybridTime(nanoseconds): HybridTime) -> Self {
-        UNIX_EPOCH + Duration::from_nanos(nanoseconds)
     }
 }
 
@@ -214,7 +208,7 @@ fn decode_request<'a>(reader: &mut Reader<'a>) -> Result<Dml<'a>, Malformed> {
     if reader.array()? != 2 {
         return Err(Malformed);
     }
-    Dml::decode(Kind(reader.uint()?), reader.value()?).map_err(|_| Malformed)
+    Dml::decode_original(Kind(reader.uint()?), reader.value()?).map_err(|_| Malformed)
 }
 
 /// The metadata of the first tuples of a snapshot or a join holds the versions of recent writes under this key.

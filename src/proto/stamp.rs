@@ -75,7 +75,9 @@ fn digest(header: &Header, body: &[u8]) -> Option<u32> {
             [&space.0.to_le_bytes(), tuple, &[]]
         }
         Write::DeleteRange { begin, end } => [&space.0.to_le_bytes(), begin, end],
-        Write::Delete { key, .. } => [&space.0.to_le_bytes(), key, &[]],
+        Write::Delete { key, .. } | Write::DeleteIf { key, .. } => {
+            [&space.0.to_le_bytes(), key, &[]]
+        }
         Write::Update { key, operations, .. } => [&space.0.to_le_bytes(), key, &operations.list],
     };
     Some(parts.into_iter().fold(of_kind(dml.kind()), crc32c::crc32c_append))

@@ -14,7 +14,7 @@ use crate::proto::msgpack::Preview;
 use crate::proto::replication::Join;
 use crate::proto::{
     Dml, Header, InstanceUuid, Kind, ReplicaId, Report, RowMeta, RowRef, Rows, Statement,
-    Timestamp, TupleEffect, Vclock, attach_versions, msgpack,
+    Timestamp, TupleEffect, Vclock, Write, attach_versions, msgpack,
 };
 use crate::storage::schema::system;
 use crate::storage::versions::Rules;
@@ -218,7 +218,10 @@ impl Set {
         // Few of these reset the row, so that long runs of updates come about.
         let is_steady = random.bool();
         let write = |random: &mut fastrand::Rng| loop {
-            let dml = model::random_write(random, keys, resolves);
+            let dml = match random.u8(..12) {
+                0 => expiration(random, keys),
+                _ => model::random_write(random, keys, resolves),
+            };
             if !is_steady
                 || matches!(dml.kind(), Kind::UPDATE | Kind::UPSERT) && dml.space == model::CROSSED
             {
@@ -340,6 +343,14 @@ impl Set {
             assert_eq!(rows_of(&self.tarantool.database), self.expected(0), "Tarantool");
         }
     }
+}
+
+/// The counter stands in for the time, and mostly has one of these values.
+fn expiration(random: &mut fastrand::Rng, keys: u64) -> Dml<'static> {
+    let key = msgpack::serialize(&[random.u64(..keys)]).into();
+    let write =
+        Write::DeleteIf { key, field: 2, value: msgpack::serialize(&random.u8(2..5)).into() };
+    Dml { space: model::CROSSED, write }
 }
 
 fn set_rules(Setup { resolves, has_tarantool, .. }: Setup) -> Rules {

@@ -5,7 +5,7 @@ use super::schema::{Engine, Scope};
 use super::space::{OnExisting, Space};
 use super::tuple::Tuple;
 use super::update::{Dialect, OnFailure, Program};
-use crate::proto::msgpack::Encoded;
+use crate::proto::msgpack::{self, Encoded};
 use crate::proto::vshard::BucketId;
 use crate::proto::{Code, Error, IndexId, Operations, Result, UserId, Version, Write};
 use crate::storage::Author;
@@ -117,6 +117,16 @@ pub fn execute(space: &mut Space, write: &Write, source: Source) -> Result<Effec
             put(space, admit(space, tuple, source)?, OnExisting::Replace, source)
         }
         Write::Delete { index, key } => delete(space, *index, key, source),
+        Write::DeleteIf { key, field, value } => {
+            match find_if(space, key, *field, value, source)? {
+                Some(_) => {
+                    let index = IndexId::PRIMARY;
+                    let record = Record::instead(Write::Delete { index, key: key.to_vec().into() });
+                    Ok(Effect { record, ..delete(space, index, key, source)? })
+                }
+                None => Ok(miss(false)),
+            }
+        }
         Write::DeleteRange { .. } => Err(Error::unsupported("DELETE_RANGE here")),
         Write::Update { index, key, operations } => update(space, *index, key, operations, source),
         Write::Upsert { tuple, operations } => match upsert(space, tuple, operations, source) {
@@ -172,6 +182,17 @@ fn find_for(space: &Space, index: IndexId, key: &[u8], source: Source) -> Result
         }
         found => Ok(found),
     }
+}
+
+fn find_if(
+    space: &Space,
+    key: &[u8],
+    field: u32,
+    value: &[u8],
+    source: Source,
+) -> Result<Option<Tuple>> {
+    let found = find_for(space, IndexId::PRIMARY, key, source)?;
+    Ok(found.filter(|tuple| msgpack::items(tuple.bytes()).nth(field as usize) == Some(value)))
 }
 
 /// Whether the request's own key may go into the log.
@@ -326,6 +347,9 @@ pub fn preview(
             Ok((old, new.transpose()?))
         }
         Write::Delete { index, key } => Ok((find_for(space, *index, key, source)?, None)),
+        Write::DeleteIf { key, field, value } => {
+            Ok((find_if(space, key, *field, value, source)?, None))
+        }
         Write::DeleteRange { .. } => Ok((None, None)),
     }
 }

@@ -9,7 +9,8 @@ use itertools::Either;
 use super::field::{FieldType, Scalar};
 use super::schema::IndexKind;
 use super::{Direction, Index, KeyDef, Space, Span, Tuple};
-use crate::proto::msgpack::{Encode, NIL, encoded};
+use crate::proto::msgpack::{self, Encode, NIL, encoded};
+use crate::proto::{Dml, Write};
 
 /// One step looks at no more rows than this, and takes no more rows and bytes than the next two.
 const MAX_VISITED: usize = 4096;
@@ -45,12 +46,19 @@ impl Space {
         })
     }
 
-    /// Gives the next rows that have expired by `time`, and where to go on if there may be more.
+    /// Gives the request that deletes `row` unless its time has been changed.
+    fn expiration(&self, row: &Tuple, field: u32) -> Option<Dml<'static>> {
+        let value = msgpack::items(row.bytes()).nth(field as usize)?.to_vec().into();
+        let write = Write::DeleteIf { key: self.key_of(row)?.into(), field, value };
+        Some(Dml { space: self.def.id, write })
+    }
+
+    /// Gives the requests for the next rows that have expired by `time`, and where to go on if there may be more.
     pub fn expired(
         &self,
         time: SystemTime,
         cursor: Option<ExpiryCursor>,
-    ) -> (Vec<Tuple>, Option<ExpiryCursor>) {
+    ) -> (Vec<Dml<'static>>, Option<ExpiryCursor>) {
         let (Some(field), Ok(primary)) = (self.def.expiry_field, self.primary()) else {
             return (Vec::new(), None);
         };
@@ -72,7 +80,7 @@ impl Space {
             match expiry_of(row, field) {
                 Some(at) if at <= now.as_secs_f64() => {
                     size += row.bytes().len();
-                    expired.push(row.clone());
+                    expired.extend(self.expiration(row, field));
                 }
                 Some(at) if sorted.is_some() && !at.is_nan() => break,
                 _ => {}

@@ -22,6 +22,8 @@ pub struct Journal {
     pub first_own: Option<Lsn>,
     /// The body of the last row starts here.
     last_body: usize,
+    /// At most so many bytes of `rows` are old and new tuples.
+    pub effects_len: usize,
 }
 
 impl Journal {
@@ -37,6 +39,7 @@ impl Journal {
     /// Drops the rows that were added since it had this length.
     pub fn truncate(&mut self, len: usize) {
         self.rows.truncate(len);
+        self.effects_len = self.effects_len.min(len);
         self.tails.iter_mut().filter(|(_, at)| *at >= len).for_each(|(_, at)| *at = 0);
     }
 
@@ -50,6 +53,7 @@ impl Journal {
                 self.stamps.set(stamp);
             }
         }
+        self.effects_len = 0;
         // The next batch is likely to be as large, and then is not copied as it grows.
         let room = Vec::with_capacity(self.rows.len().min(1 << 20));
         std::mem::replace(&mut self.rows, room)

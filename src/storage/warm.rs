@@ -65,7 +65,9 @@ impl<'a> From<&'a Dml<'_>> for Touch<'a> {
             Write::Delete { index, key } | Write::Update { index, key, .. } => {
                 (*index, Place::Key(key))
             }
-            Write::DeleteRange { begin, .. } => (IndexId::PRIMARY, Place::Key(begin)),
+            Write::DeleteRange { begin: key, .. } | Write::DeleteIf { key, .. } => {
+                (IndexId::PRIMARY, Place::Key(key))
+            }
         };
         Self { space: *space, index, place, is_write: true }
     }

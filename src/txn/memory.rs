@@ -72,7 +72,7 @@ impl Data {
     /// A view that is not handed out yet may need a decision among them.
     pub(super) fn holds_back_peers(&self) -> bool {
         self.database.limbo().is_undoing()
-            || self.commits.size() >= MAX_ROWS_AT_ONCE
+            || self.commits.size() >= MAX_ROWS_AT_ONCE + self.env.config().wal_queue_max_size
             || self.scripts.is_starting()
             || self.build.rows.is_some_and(|token| self.database.builds.blocks(token.into()))
             || self.build.is_outrun()

@@ -6,10 +6,12 @@ use crate::support::server::Program;
 use crate::support::sites::Sites;
 use crate::support::trio::{Trio, others};
 use crate::support::*;
+use crate::synchronous::lone_owner;
 use crate::tail::Tail;
 
 /// No test runs until then.
 const LATER: u64 = 1 << 40;
+const LOCAL: u32 = 600;
 
 fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
@@ -139,11 +141,12 @@ fn a_lycosa_follower_loses_only_the_rows_that_its_master_deletes() {
 fn a_read_only_node_expires_the_rows_of_its_local_spaces() {
     let mut node = Server::lycosa().started();
     let mut client = node.client();
-    client.create_space(SPACE, json!({"group_id": 1}));
-    expire_by(&mut client, SPACE, "unsigned");
+    create_local_space(&mut client);
     node.configure("read_only", true);
-    [json!([1, 0]), json!([2, LATER])].into_iter().for_each(|row| node.put(row));
-    wait_for_ids(&node, SPACE, &[2]);
+    for row in [json!([1, 0]), json!([2, LATER])] {
+        client.insert(LOCAL, row).unwrap();
+    }
+    wait_for_ids(&node, LOCAL, &[2]);
 }
 
 #[test]
@@ -159,31 +162,78 @@ fn a_new_leader_goes_on_with_the_expiry() {
 }
 
 #[test]
-fn a_row_that_another_master_has_given_more_time_while_apart_is_not_deleted() {
-    let sites = sites_with_expiry();
+fn a_row_that_another_master_has_given_more_time_while_apart_outlasts_its_expiry() {
+    let sites = Sites::of_lycosa(|node| node);
     let Sites { a, b, .. } = &sites;
-    a.put(json!([1, LATER]));
+    (1..=3).for_each(|id| a.put(json!([id, 1])));
     sites.cut();
-    // The first master comes to hold an expired row, and the second then renews it.
-    let soon = now() + 1.0;
-    a.put(json!([1, soon]));
-    b.client().update(SPACE, json!([1]), json!([["=", 1, LATER + 1]])).unwrap();
-    a.client().insert(SPACE + 1, json!([1, soon])).unwrap();
-    wait_for_ids(a, SPACE + 1, &[]);
-    a.client().insert(SPACE + 1, json!([2, 0])).unwrap();
-    wait_for_ids(a, SPACE + 1, &[]);
-    a.put(json!([2, soon]));
-    assert_eq!(ids(&a.tuples()), [1, 2]);
-    sites.mend();
-    [a, b].into_iter().for_each(|node| wait_for_ids(node, SPACE, &[1]));
-    assert_eq!(sites.heal(), json!([[1, LATER + 1]]));
+    b.client().update(SPACE, json!([1]), json!([["=", 1, LATER]])).unwrap();
+    b.put(json!([2, LATER]));
+    expire_by(&mut a.client(), SPACE, "number");
+    wait_for_ids(a, SPACE, &[]);
+    assert_eq!(sites.heal(), json!([[1, LATER], [2, LATER]]));
+    assert!([a, b].iter().all(|node| !node.data_dir().join("conflicts.jsonl").exists()));
 }
 
-/// The space after [`SPACE`] is local, and so shows when a pass has been made.
-fn sites_with_expiry() -> Sites {
-    let sites = Sites::of_lycosa(|node| node);
-    let mut client = sites.a.client();
-    client.create_space(SPACE + 1, json!({"group_id": 1}));
-    [SPACE, SPACE + 1].into_iter().for_each(|space| expire_by(&mut client, space, "number"));
-    sites
+#[test]
+fn a_master_that_has_not_heard_of_its_successor_deletes_no_row_that_was_renewed_there() {
+    let mut sites = Sites::new(Server::lycosa(), Server::lycosa());
+    sites.b.configure("read_only", true);
+    (1..=2).for_each(|id| sites.a.put(json!([id, 1])));
+    sites.cut();
+    sites.b.wait_for_upstream(1, "disconnected");
+    sites.b.configure("read_only", false);
+    sites.b.put(json!([1, LATER]));
+    expire_by(&mut sites.a.client(), SPACE, "number");
+    wait_for_ids(&sites.a, SPACE, &[]);
+    sites.mend();
+    assert_eq!(converged(&[&sites.a, &sites.b]), [json!([1, LATER])]);
+    sites.a.restart();
+    assert_eq!(sites.a.tuples(), [json!([1, LATER])]);
+}
+
+/// Returns once the node has looked at its expiring spaces twice, as a local one shows.
+fn wait_for_passes(node: &Server) {
+    for id in 0..2 {
+        node.client().insert(LOCAL, json!([id, 0])).unwrap();
+        wait_for_ids(node, LOCAL, &[]);
+    }
+}
+
+fn create_local_space(client: &mut Client) {
+    client.create_space(LOCAL, json!({"group_id": 1}));
+    expire_by(client, LOCAL, "unsigned");
+}
+
+pub fn a_replica_that_is_left_writable_does_not_start_to_write(program: Program) {
+    let mut master = Server::new(program).with_space();
+    let replica = Server::lycosa().following(&[&master]).started();
+    let mut client = master.client();
+    create_local_space(&mut client);
+    expire_by(&mut client, SPACE, "number");
+    master.put(json!([1, now() + 0.5]));
+    wait_until("the row", || replica.vclock().get("1") == master.vclock().get("1"));
+    master.stop();
+    wait_for_passes(&replica);
+    assert!(!replica.vclock().contains_key("2"), "the replica has written");
+}
+
+#[test]
+fn a_replica_of_lycosa_that_is_left_writable_does_not_start_to_write() {
+    a_replica_that_is_left_writable_does_not_start_to_write(Program::Lycosa);
+}
+
+#[test]
+fn a_synchronous_space_keeps_its_rows_while_it_has_no_quorum() {
+    let mut owner = lone_owner();
+    let mut client = owner.client();
+    create_local_space(&mut client);
+    owner.put(json!([1, 1]));
+    owner.configure("replication_synchro_quorum", 2);
+    expire_by(&mut client, SPACE, "number");
+    let before = owner.vclock()["1"];
+    wait_for_passes(&owner);
+    assert_eq!(owner.vclock()["1"], before);
+    owner.configure("replication_synchro_quorum", 1);
+    wait_for_ids(&owner, SPACE, &[]);
 }

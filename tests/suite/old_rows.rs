@@ -168,3 +168,18 @@ fn a_replica_catches_up_on_short_updates_of_a_large_tuple_with_all_their_old_row
     let change = next_change(&mut tail_after(&replica, &before_last));
     assert_eq!([&change[1][1], &change[2][1]], [79, 80]);
 }
+
+#[test]
+fn old_rows_do_not_count_towards_the_size_of_a_transaction() {
+    let server = Server::lycosa().with_app("require('fiber').set_max_slice(100)");
+    let server = server.with("wal_mode", "write").with_space();
+    let count = server.client().eval(
+        "local space = box.space.s512
+        space:insert{1, 0, ('x'):rep(1e6)}
+        return box.atomic(function()
+            for _ = 1, 140 do space:update(1, {{'+', 2, 1}}) end
+            return space:get(1)[2]
+        end)",
+    );
+    assert_eq!(count, 140);
+}

@@ -77,6 +77,7 @@ pub fn tail_prints_the_content_and_each_change_once_and_says_when_its_position_i
     client.update(SPACE, json!([1]), json!([["=", 1, "new\n"]])).unwrap();
     let line = tail.line();
     let is_ours = matches!(master.program, Program::Lycosa);
+    assert_eq!(line["requests"] == true, !is_ours);
     let (part, expected) = match is_ours {
         true => ("old", json!([1, "row 1"])),
         false => ("operations", json!([["=", 1, "new\n"]])),

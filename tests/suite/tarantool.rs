@@ -23,7 +23,10 @@ use crate::drift::{
     two_masters_under_load_agree_and_a_row_that_differs_is_found,
 };
 use crate::examples::two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change;
-use crate::expiry::a_follower_loses_only_the_rows_that_its_master_deletes;
+use crate::expiry::{
+    a_follower_loses_only_the_rows_that_its_master_deletes,
+    a_replica_that_is_left_writable_does_not_start_to_write,
+};
 use crate::growing_xlog::{ROW_BYTES, ROWS_EACH, TRANSACTIONS};
 use crate::health::a_clock_that_is_ahead_keeps_no_node_an_orphan;
 use crate::library::client::{
@@ -91,6 +94,7 @@ with_both_releases!(
     a_float_and_the_decimal_that_it_rounds_to_are_one_key,
     the_call_of_1_6_gives_tuples,
     a_follower_loses_only_the_rows_that_its_master_deletes,
+    a_replica_that_is_left_writable_does_not_start_to_write,
     every_replica_gives_the_same_old_and_new_rows_after_a_crash,
     tarantool_opens_and_serves_a_log_with_old_rows_and_a_stream_ends_at_its_rows,
     a_clock_that_is_ahead_keeps_no_node_an_orphan,

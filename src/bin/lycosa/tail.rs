@@ -123,10 +123,11 @@ fn lines(event: &ChangeEvent) -> Vec<String> {
         }
         ChangeEvent::Commit(commit @ Commit { changes, position, origin, time, .. }) => {
             let mark = if commit.is_move() { r#""move": true, "# } else { "" };
+            let form = if commit.is_from_log { r#""requests": true, "# } else { "" };
             let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
             let changes = changes.iter().format(", ");
             vec![format!(
-                r#"{{"position": "{position}", "origin": {origin}, "time": {time:.6}, {mark}"changes": [{changes}]}}"#
+                r#"{{"position": "{position}", "origin": {origin}, "time": {time:.6}, {mark}{form}"changes": [{changes}]}}"#
             )]
         }
         _ => Vec::new(),

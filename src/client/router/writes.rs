@@ -69,7 +69,9 @@ impl Table {
             Write::Update { key, .. } | Write::Delete { key, .. } => {
                 given.map_or_else(|| placement.bucket_of_key(key), Ok)?
             }
-            Write::DeleteRange { .. } => unreachable!("no client can ask for it"),
+            Write::DeleteRange { .. } | Write::DeleteIf { .. } => {
+                unreachable!("no client can ask for it")
+            }
         })
     }
 }

@@ -104,7 +104,9 @@ impl<'a> Statement<'a> {
             Write::Delete { key, .. } => (2, &key[..], None),
             Write::Update { key, operations, .. } => (3, &key[..], Some(operations)),
             Write::Upsert { tuple, operations } => (4, &tuple[..], Some(operations)),
-            Write::DeleteRange { .. } => unreachable!("no client can ask for it"),
+            Write::DeleteRange { .. } | Write::DeleteIf { .. } => {
+                unreachable!("no client can ask for it")
+            }
         };
         out.array(if operations.is_some() { 6 } else { 4 })
             .uint(bucket.0)

@@ -322,7 +322,8 @@ impl<'a> Atomic<'a> {
             return Ok(look(old.as_ref(), new.as_ref()));
         }
         let size = self.database.journal.len() - self.start;
-        if size > MAX_SIZE {
+        // Old rows have a limit of their own.
+        if size > MAX_SIZE + self.database.journal.effects_len {
             return Err(Code::MEMORY_ISSUE
                 .error(format!("A transaction may log {MAX_SIZE} bytes; split it into several")));
         }

@@ -97,6 +97,7 @@ impl Database {
         {
             return;
         }
+        let len = rows.len();
         EffectsWriter::attach(rows, body, is_verbatim.then_some(request), |writer| {
             let mut has_own = false;
             for effect in first.into_iter().chain(effects) {
@@ -108,6 +109,7 @@ impl Database {
                 writer.push(&TupleEffect { space: request.space, old: None, new: None });
             }
         });
+        journal.effects_len = MAX_RECORDED.min(journal.effects_len + journal.len() - len);
     }
 
     /// Gives the changes from `at` on, which `also` repeats, to the last write among the rows from `start` on.

@@ -76,6 +76,7 @@ pub(super) fn op_of(write: &Write) -> Op {
         Write::Insert { .. } => Op::Insert,
         Write::Replace { .. } => Op::Replace,
         Write::Delete { .. } | Write::DeleteRange { .. } => Op::Delete,
+        Write::DeleteIf { .. } => Op::DeleteIf,
         Write::Update { .. } => Op::Update,
         Write::Upsert { .. } => Op::Upsert,
     }
@@ -90,7 +91,10 @@ fn put_key(space: &Space, write: &Write, out: &mut Vec<u8>) {
         ) => {
             primary.inspect(|primary| primary.order.put_key_of(tuple, out));
         }
-        (Write::Delete { key, .. } | Write::Update { key, .. }, _) => out.extend_from_slice(key),
+        (
+            Write::Delete { key, .. } | Write::DeleteIf { key, .. } | Write::Update { key, .. },
+            _,
+        ) => out.extend_from_slice(key),
         (Write::DeleteRange { .. }, _) => {}
     }
 }
@@ -212,8 +216,9 @@ impl Database {
             Change::Tuple { space, old, .. } if *space == dml.space => Some(old.as_ref()),
             _ => None,
         });
-        // Of the writes that find a row, only an UPSERT can leave it alone.
+        // Of the writes that find a row, only these can leave it alone.
         let untouched = || match &dml.write {
+            Write::DeleteIf { key, .. } => space.get(key),
             Write::Upsert { tuple, .. } => space.find_like(tuple),
             _ => None,
         };
@@ -245,12 +250,12 @@ impl Database {
             Record::Request => (request, None),
             Record::Instead(write) => {
                 instead = Dml { space: request.space, write: *write };
-                (&instead, self.original_of(request, &instead).filter(|_| dialect == Dialect::OURS))
+                (&instead, self.original_of(request, &instead, dialect))
             }
             Record::Nop => return self.journal.add_own(author, request, (record, recorded), now),
         };
         let (version, needs_meta) = self.versions.stamp(origin, &self.journal.vclock, now);
-        let is_withdrawal = !self.stops.is_empty() && self.withdraws(dml);
+        let is_withdrawal = !self.stops.is_empty() && original.is_none() && self.withdraws(dml);
         if !is_withdrawal {
             let row = Stamped { version, is_ordered: true };
             self.remember_from(at, row, original.as_ref().unwrap_or(dml));
@@ -267,8 +272,15 @@ impl Database {
 
     /// An update that Tarantool would run otherwise is logged as a REPLACE, which must not undo another master's changes.
     #[cold]
-    fn original_of(&self, request: &Dml, logged: &Dml) -> Option<Dml<'static>> {
-        if self.versions.writers().len() < 2 || !matches!(logged.write, Write::Replace { .. }) {
+    fn original_of(&self, request: &Dml, logged: &Dml, dialect: Dialect) -> Option<Dml<'static>> {
+        // Nobody asks for an expiry, so it also happens on a master that has not yet heard of its successor.
+        if matches!(request.write, Write::DeleteIf { .. }) {
+            return Some(request.detached().0);
+        }
+        if self.versions.writers().len() < 2
+            || dialect != Dialect::OURS
+            || !matches!(logged.write, Write::Replace { .. })
+        {
             return None;
         }
         let write = match request.detached().0.write {

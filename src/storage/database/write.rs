@@ -147,7 +147,11 @@ impl Database {
         let is_truncation =
             dml.space == system::TRUNCATE && !matches!(dml.write, Write::Delete { .. });
         let emptied = is_truncation.then(|| self.catalog.find(Self::subject_of(dml)?));
-        let space = emptied.flatten().map_or(space, |emptied| &emptied.def);
+        self.waits_for_quorum(emptied.flatten().map_or(space, |emptied| &emptied.def))
+    }
+
+    #[inline]
+    pub fn waits_for_quorum(&self, space: &SpaceDef) -> bool {
         space.is_synchronous || self.limbo.is_synchronous_by_default && !space.is_asynchronous
     }
 
@@ -158,7 +162,7 @@ impl Database {
             Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => {
                 &tuple[..]
             }
-            Write::DeleteRange { .. } => return Scope::Replicated,
+            Write::DeleteRange { .. } | Write::DeleteIf { .. } => return Scope::Replicated,
             Write::Update { index, key, .. } | Write::Delete { index, key } => {
                 found = self
                     .catalog
@@ -195,7 +199,7 @@ impl Database {
             | Write::Upsert { tuple, .. }
             | Write::Update { key: tuple, .. }
             | Write::Delete { key: tuple, .. } => ddl::subject(tuple).ok(),
-            Write::DeleteRange { .. } => None,
+            Write::DeleteRange { .. } | Write::DeleteIf { .. } => None,
         }
     }
 

@@ -68,7 +68,9 @@ fn put_overridden(lost: &Override, out: &mut Vec<u8>) -> io::Result<()> {
     let (operation, tuple, operations) = match &lost.request {
         Some(Write::Insert { tuple }) => ("insert", Some(tuple), None),
         Some(Write::Replace { tuple }) => ("replace", Some(tuple), None),
-        Some(Write::Delete { .. } | Write::DeleteRange { .. }) => ("delete", None, None),
+        Some(Write::Delete { .. } | Write::DeleteRange { .. } | Write::DeleteIf { .. }) => {
+            ("delete", None, None)
+        }
         Some(Write::Update { operations, .. }) => ("update", None, Some(operations)),
         Some(Write::Upsert { tuple, operations }) => ("upsert", Some(tuple), Some(operations)),
         None => ("truncate", None, None),

@@ -31,12 +31,13 @@ pub enum Op {
     Truncate,
     /// The primary index is dropped, as it is before its space.
     Drop,
+    DeleteIf,
 }
 
 impl Op {
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 10] = {
         use Op::*;
-        [Overwrite, Insert, Replace, Delete, Update, Upsert, Fixup, Truncate, Drop]
+        [Overwrite, Insert, Replace, Delete, Update, Upsert, Fixup, Truncate, Drop, DeleteIf]
     };
 
     /// Whether its result is the same whatever the key held before.
@@ -50,7 +51,7 @@ impl Op {
         match self {
             Self::Insert => Some(Kind::INSERT),
             Self::Replace => Some(Kind::REPLACE),
-            Self::Delete => Some(Kind::DELETE),
+            Self::Delete | Self::DeleteIf => Some(Kind::DELETE),
             Self::Update => Some(Kind::UPDATE),
             Self::Upsert => Some(Kind::UPSERT),
             Self::Overwrite | Self::Fixup | Self::Truncate | Self::Drop => None,
@@ -58,7 +59,7 @@ impl Op {
     }
 
     pub fn decode(self, request: &[u8]) -> Option<Dml<'_>> {
-        Dml::decode(self.kind()?, request).ok()
+        Dml::decode_original(self.kind()?, request).ok()
     }
 }
 

@@ -67,6 +67,7 @@ impl Run {
         let request = entry.op.decode(&entry.request)?;
         let failure = match dml::execute(scratch, &request.write, Source::Log(Dialect::OURS)) {
             Ok(effect) if effect.old.is_some() || effect.new.is_some() => {
+                self.has_absolute |= entry.op == Op::DeleteIf;
                 self.value = effect.new;
                 None
             }

@@ -190,6 +190,11 @@ impl SpaceVersions {
         let mut overrides = false;
         for earlier in chain.standing_before(version) {
             let is_unseen = !earlier.version.is_within(row.seen);
+            // An expiry has no value to lose.
+            if earlier.op == Op::DeleteIf {
+                place.follows_replacement |= is_unseen;
+                continue;
+            }
             place.follows_replacement |= is_unseen && earlier.op.is_absolute();
             overrides |= is_unseen && (is_absolute || fields.overrides(earlier.fields));
             // What lies before another assignment has been overridden by that one.

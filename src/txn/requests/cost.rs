@@ -23,7 +23,7 @@ pub fn is_quick(request: &Request) -> bool {
                 Write::Insert { tuple } | Write::Replace { tuple } => {
                     tuple.len() <= MAX_QUICK_TUPLE
                 }
-                Write::DeleteRange { .. } => false,
+                Write::DeleteRange { .. } | Write::DeleteIf { .. } => false,
                 Write::Update { operations, .. } | Write::Upsert { operations, .. } => {
                     operations.list.len() <= MAX_QUICK_OPERATIONS
                 }

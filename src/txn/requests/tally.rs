@@ -19,7 +19,7 @@ impl Tally {
                 Write::Replace { .. } => 2,
                 Write::Update { .. } => 3,
                 Write::Upsert { .. } => 4,
-                Write::Delete { .. } | Write::DeleteRange { .. } => 5,
+                Write::Delete { .. } | Write::DeleteRange { .. } | Write::DeleteIf { .. } => 5,
             },
             Command::Call { .. } | Command::Eval { .. } => 6,
             _ => 7,

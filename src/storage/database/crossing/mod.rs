@@ -304,7 +304,7 @@ impl Database {
         Ok(outcome)
     }
 
-    /// Describes what `loser` loses, unless the two writes have the same result.
+    /// Describes what `loser` loses, unless the two writes have the same result, or the newcomer is an expiry.
     fn loss(
         &self,
         row: &PeerRow,
@@ -313,6 +313,9 @@ impl Database {
         loser: Side,
     ) -> Option<Override> {
         let Dml { space, write } = row.dml;
+        if matches!(write, Write::DeleteIf { .. }) {
+            return None;
+        }
         let remote = self.catalog.find(*space).and_then(|it| preview(it, write, local));
         let is_lost_update = matches!(write, Write::Update { .. }) && local.is_none();
         let is_news =

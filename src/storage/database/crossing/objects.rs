@@ -21,7 +21,7 @@ fn first_field(write: &Write) -> Option<u32> {
     let array = match write {
         Write::Insert { tuple } | Write::Replace { tuple } | Write::Upsert { tuple, .. } => tuple,
         Write::Update { key, .. } | Write::Delete { key, .. } => key,
-        Write::DeleteRange { .. } => return None,
+        Write::DeleteRange { .. } | Write::DeleteIf { .. } => return None,
     };
     match msgpack::item(array, 0)? {
         Token::Uint(id) => id.try_into().ok(),

@@ -177,6 +177,10 @@ impl Printer<'_> {
             Write::DeleteRange { begin, end } => {
                 put("begin", begin, line).and_then(|()| put("end", end, line))
             }
+            Write::DeleteIf { key, field, value } => {
+                write!(line, ", \"if_field\": {field}")?;
+                put("equals", value, line).and_then(|()| put("key", key, line))
+            }
             Write::Delete { index, key } => {
                 write!(line, ", \"index\": {index}").and_then(|()| put("key", key, line))
             }
