@@ -12,14 +12,17 @@ use super::Target;
 use super::freshness::{Freshness, Peer};
 use crate::client::Remote;
 use crate::diff::Replica;
+use crate::proto::files::{self, FileChunk};
 use crate::proto::replication::Ballot;
 use crate::proto::status::{Link, ShardingRole};
-use crate::proto::{InstanceUuid, Lsn, ReplicaId, Vclock};
+use crate::proto::{InstanceUuid, Kind, Lsn, ReplicaId, Vclock};
+use crate::replication::join;
 use crate::replication::overview::Answer;
-use crate::storage::files::tools::backup::Taken;
+use crate::storage::files::tools::backup::{Arrivals, Taken};
 use crate::storage::files::tools::extent::Survey;
 use crate::storage::files::tools::goal::Goal;
 use crate::storage::files::tools::{self, ToolError, backup, restore, time_text};
+use crate::storage::progress::{Progress, Unit};
 use crate::typed::{Position, Result};
 
 /// For a peer to answer, and then for a replica to get the rows that were on their way.
@@ -38,8 +41,9 @@ pub struct Backup {
 }
 
 impl Target {
-    /// Copies its files if it is a directory, after a checkpoint if it keeps no log. Otherwise fetches the data as an anonymous replica does, into one snapshot.
-    /// At a router, it does that for each replica set.
+    /// Copies its files, from a directory after a checkpoint if it keeps no log. From a server that does not send
+    /// them, it fetches the data as an anonymous replica does, into one snapshot. At a router, it does that for each
+    /// replica set.
     pub async fn backup(&self, out: &Path) -> Result<Backup, Box<dyn std::error::Error>> {
         tools::check_unused(out)?;
         let freshness = match self.freshness().await {
@@ -59,6 +63,8 @@ impl Target {
                 self.open().await?.call_json("box.snapshot", &[]).await?;
             }
             backup::copy_files(self.label.as_ref(), survey.as_ref(), out)?
+        } else if let Some(files) = self.fetch_files(out).await? {
+            files.finish(survey.as_ref())?
         } else {
             let instance = self.connect().await?.greeting.instance;
             let Replica { mut database, .. } = Replica::fetch(&self.address).await?;
@@ -76,6 +82,30 @@ impl Target {
         };
         let (position, time) = (Position::new(None, &position), time.and_then(time_text::format));
         Ok(Backup { position, time, warnings })
+    }
+
+    /// Gives `None` if the server is a Tarantool, or a lycosa that only knows how to send its tuples.
+    async fn fetch_files(
+        &self,
+        out: &Path,
+    ) -> Result<Option<Arrivals>, Box<dyn std::error::Error>> {
+        let mut node = self.connect().await?.with_time_limit(join::TIMEOUT);
+        if !node.ballot().await?.is_lycosa {
+            return Ok(None);
+        }
+        let mut row =
+            node.request(|out| files::encode_request(InstanceUuid::random(), out)).await?;
+        if row.header.kind == Kind::OK {
+            return Ok(None);
+        }
+        let mut arrivals = Arrivals::new(out)?;
+        let mut progress = Progress::new("fetching the files", Unit::Bytes, None);
+        while row.header.kind != Kind::OK {
+            arrivals.add(&FileChunk::decode(&row.body)?)?;
+            progress.reach(progress.done() + row.body.len() as u64);
+            row = node.connection.inbox.next(join::TIMEOUT).await?;
+        }
+        Ok(Some(arrivals))
     }
 
     /// Asks what [`restore()`] needs to know of this node's directory. `None` if no node answers.

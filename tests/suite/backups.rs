@@ -383,6 +383,40 @@ fn a_backup_of_a_node_under_load_has_every_row_up_to_some_point() {
 }
 
 #[test]
+fn a_backup_from_an_address_restores_to_any_point_since_the_oldest_snapshot() {
+    let server = Server::lycosa().with("wal_max_size", 1000).with_space();
+    let mut client = server.client();
+    for round in 0..3 {
+        server.snapshot();
+        client.fill(50 * round..50 * round + 50);
+    }
+    client.insert(SPACE, json!([150, "x".repeat(900_000)])).unwrap();
+    client.insert(SPACE, json!([151, "y".repeat(900_000)])).unwrap();
+    client.call("box.space.s512:truncate", json!([])).unwrap();
+    let rows = cat(&server, &["--space", "s512"]);
+    let time = rows.iter().find(|row| row["tuple"][0] == 70).unwrap()["time"].as_str().unwrap();
+    let truncation = format!("1:{}", server.vclock()["1"]);
+
+    let backup = tempfile::tempdir().unwrap();
+    succeed(&["backup", &server.uri(), "--out", text(backup.path())]);
+    let up_to = |bound: &[&str]| ids(&restored(backup.path(), bound).tuples());
+    // Rows that are sent together may have one time.
+    let last = rows.iter().rfind(|row| row["time"] == time).unwrap()["tuple"][0].as_u64().unwrap();
+    assert_eq!(up_to(&["--to-time", time]), Vec::from_iter(0..=last));
+    assert_eq!(up_to(&["--before", &truncation]), Vec::from_iter(0..=151));
+    assert_eq!(up_to(&[]), [0; 0]);
+    assert!(contents(backup.path()).values().all(Option::is_some), "a folder is left");
+
+    // It leaves no hold on the old xlogs.
+    let oldest = server.files("xlog").remove(0);
+    for id in [1, 2] {
+        client.fill([id]);
+        server.snapshot();
+    }
+    wait_until("the oldest xlog to go", || !oldest.exists());
+}
+
+#[test]
 fn verify_names_a_damaged_block_and_a_missing_file_and_a_backup_refuses_the_first() {
     let mut server = Server::lycosa().with("wal_max_size", 1000).with_space();
     (0..4).for_each(|round| server.client().fill(100 * round..100 * round + 100));

@@ -15,11 +15,11 @@ use crate::arguments::{Given, flag, json, node, option, out, print, required};
 use crate::{Outcome, table};
 
 const VERIFY_NOTES: &str = "The node may be running. The exit status is 0 if all is well, 1 if not, and 2 if the directory cannot be read.";
-const BACKUP_NOTES: &str = "From a data directory it copies the snapshots and the xlogs, so the backup can be restored to any \
-point that they cover. From an address it fetches the present data, for which the user needs the role 'replication'; \
-local spaces are then empty. It warns if the node may lack rows of its replica set.
+const BACKUP_NOTES: &str = "It copies the snapshots and the xlogs, so the backup can be restored to any point that they \
+cover. At an address the user needs the role 'replication'. A Tarantool's address gives only the present data, without \
+the rows of local spaces. It warns if the node may lack rows of its replica set.
 
-From a router's address it fetches every replica set, with the same login, while no bucket moves.
+From a router's address it fetches the present data of every replica set, with the same login, while no bucket moves.
 
 Start a node from a backup through `lycosa restore`, not on the backup itself.";
 const RESTORE_NOTES: &str = "The result is the one member of a new replica set, with new UUIDs and the same users, so no old member \

@@ -24,6 +24,7 @@ pub mod role;
 pub mod snapshot;
 #[cfg(feature = "cli")]
 pub mod tools;
+mod transfer;
 pub mod undone;
 mod wal;
 
@@ -31,6 +32,7 @@ pub use cursor::{Cursor, Step};
 pub use directory::{Directory, FileKind, Signature};
 pub use error::FileError;
 pub use notes::Notes;
+pub use transfer::Transfer;
 pub use wal::{Wal, WalMode, WalPosition};
 
 #[cfg(test)]

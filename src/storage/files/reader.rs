@@ -121,6 +121,10 @@ impl FileReader {
         self.end = end;
     }
 
+    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        read_overlaid(&self.file, self.overlay.as_deref(), buffer, offset)
+    }
+
     pub fn seek(&mut self, offset: u64) {
         self.offset = offset;
         self.buffer.clear();
@@ -285,10 +289,6 @@ impl FileReader {
             unpacker,
             ..*self
         }
-    }
-
-    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        read_overlaid(&self.file, self.overlay.as_deref(), buffer, offset)
     }
 
     /// Gives the length of what has been read, with the end marker if that comes next.

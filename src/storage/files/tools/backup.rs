@@ -1,14 +1,18 @@
 //! Copying a node's data while it runs.
 
-use std::io;
+use std::fs;
+use std::io::{self, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
+
+use tempfile::TempDir;
 
 use super::extent::{Extent, Survey};
 use super::source::{Held, Source};
 use super::{Ending, ToolError, check_unused, create_directory, read_transactions};
+use crate::proto::files::FileChunk;
 use crate::proto::{Error, InstanceUuid, Vclock};
 use crate::storage::ReadView;
 use crate::storage::disk::{Disk, File};
@@ -16,7 +20,7 @@ use crate::storage::files::backup_mark::BackupMark;
 use crate::storage::files::directory::create_atomically;
 use crate::storage::files::meta::{self, Meta};
 use crate::storage::files::reader::FileReader;
-use crate::storage::files::{Directory, FileError, FileKind, manifest, snapshot};
+use crate::storage::files::{Directory, FileError, FileKind, Signature, manifest, snapshot};
 
 const COPY_SIZE: usize = 1 << 20;
 
@@ -31,7 +35,45 @@ pub struct Taken {
 /// Copies every snapshot, and the xlogs up to their last whole block. `survey` is from just before.
 pub fn copy_files(source: &Path, survey: Option<&Survey>, out: &Path) -> Result<Taken, ToolError> {
     check_unused(out)?;
-    let source = Source::open(source)?;
+    copy_source(&Source::open(source)?, survey, || create_directory(out))
+}
+
+/// Files that are arriving over a socket. They wait in a folder of the backup, and are then copied like a node's own.
+pub struct Arrivals {
+    folder: TempDir,
+    out: Directory,
+    current: Option<(PathBuf, fs::File)>,
+}
+
+impl Arrivals {
+    pub fn new(out: &Path) -> Result<Self, ToolError> {
+        let out = create_directory(out)?;
+        Ok(Self { folder: TempDir::with_prefix_in("arriving-", out.path())?, out, current: None })
+    }
+
+    pub fn add(&mut self, chunk: &FileChunk) -> Result<(), ToolError> {
+        let kind = if chunk.is_snapshot { FileKind::Snapshot } else { FileKind::Xlog };
+        let name = self.out.file(kind, Signature(chunk.signature));
+        let path = self.folder.path().join(name.file_name().unwrap_or_default());
+        let (_, file) = match &mut self.current {
+            Some(current) if current.0 == path => current,
+            current => current.insert((path.clone(), fs::File::create_new(path)?)),
+        };
+        Ok(file.write_all(chunk.bytes)?)
+    }
+
+    /// `survey` is from just before the first file.
+    pub fn finish(self, survey: Option<&Survey>) -> Result<Taken, ToolError> {
+        copy_source(&Source::open(self.folder.path())?, survey, || Ok(self.out))
+    }
+}
+
+/// It asks for the directory `out` once the files are known to be whole.
+fn copy_source(
+    source: &Source,
+    survey: Option<&Survey>,
+    out: impl FnOnce() -> Result<Directory, ToolError>,
+) -> Result<Taken, ToolError> {
     let xlogs = source.xlogs.iter().map(|xlog| (xlog, FileKind::Xlog));
     // These go last, so that a backup that is cut short is refused by Tarantool too.
     let snapshots = source.snapshots.iter().map(|snapshot| (snapshot, FileKind::Snapshot));
@@ -42,7 +84,7 @@ pub fn copy_files(source: &Path, survey: Option<&Survey>, out: &Path) -> Result<
 
     let time = extent.time(source.mark().as_ref(), survey);
     let mark = BackupMark { file_count: files.len(), end: extent.vclock.clone(), time };
-    let out = create_directory(out)?;
+    let out = out()?;
     for ((file, kind), len) in files.into_iter().zip(lengths) {
         let (reader, path) = (file.read()?, out.file(kind, file.signature));
         create_atomically(&mut *out.disk(), &path, |disk, to| {

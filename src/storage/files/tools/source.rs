@@ -15,7 +15,7 @@ use crate::storage::schema::system;
 
 /// How often the files are listed again if a checkpoint comes in between.
 const MAX_LISTINGS: usize = 20;
-pub const NO_XLOG: &str = "has no xlog, so it ends at its last snapshot. That is as it should be for a backup from an address; \
+pub const NO_XLOG: &str = "has no xlog, so it ends at its last snapshot. That is as it should be for a backup from a router or from Tarantool's address; \
     with wal_mode none or Tarantool's wal_dir, later writes are missing";
 
 /// An open file can still be read after the node has collected it.
