@@ -1,72 +1,154 @@
-//! `lycosa export` of a running node, or of a whole cluster.
+//! `lycosa export` of a data directory, a running node or a whole cluster, and the tuples of `lycosa select`.
 
 use std::error::Error;
 use std::io::Write;
+use std::path::Path;
 
-use serde_json::json;
+use itertools::Itertools;
 
-use super::{Session, Target};
+use super::{OutputFormat, Session, Target};
 use crate::diff::Replica;
 use crate::proto::msgpack::EMPTY_ARRAY;
-use crate::proto::{IndexId, Kind, Query, SpaceId};
+use crate::proto::{Code, IndexId, Kind, Query, SpaceId};
 use crate::sharding::schema::Kind as SchemaKind;
+use crate::storage::Space;
 use crate::storage::export::{self, ExportError};
-use crate::storage::schema::system;
+use crate::storage::schema::{Scope, SpaceDef};
 
 /// The tuples that a router is asked for at once.
 const PAGE: u32 = 250;
 
-impl Target {
-    /// A node gives its data of one moment. A router gives each row once, as it is when its turn comes.
-    pub async fn export(
+/// What is exported, and how.
+#[derive(Debug)]
+pub struct Export {
+    /// None stands for all user spaces.
+    pub spaces: Vec<String>,
+    /// How each is printed.
+    pub format: OutputFormat,
+}
+
+impl Export {
+    fn choose<T>(
         &self,
-        spaces: &[String],
-        is_raw: bool,
+        mut all: Vec<T>,
+        def: impl Fn(&T) -> &SpaceDef,
+    ) -> Result<Vec<T>, ExportError> {
+        let is_absent = |name: &&String| all.iter().all(|space| def(space).name != **name);
+        if let Some(name) = self.spaces.iter().find(is_absent) {
+            return Err(ExportError::NoSuchSpace(name.clone()));
+        }
+        all.retain(|space| self.spaces.is_empty() || self.spaces.contains(&def(space).name));
+        if all.len() != 1 && matches!(self.format, OutputFormat::Objects | OutputFormat::Csv) {
+            let names = all.iter().map(|space| def(space).name.clone());
+            return Err(ExportError::NotOneSpace(names.collect()));
+        }
+        Ok(all)
+    }
+
+    fn print(&self, space: &Space, out: &mut impl Write) -> Result<(), ExportError> {
+        let tuples = space.tuples().map(|tuple| tuple.bytes()).collect_vec();
+        Ok(self.format.print(&space.def, &tuples, out)?)
+    }
+
+    /// It changes no file, and takes no lock.
+    pub fn of_directory(
+        &self,
+        directory: &Path,
+        force_recovery: bool,
         out: &mut impl Write,
-    ) -> Result<(), Box<dyn Error>> {
-        let mut session = self.open().await?;
-        if session.remote.ballot().await?.shard_index.is_none() {
-            let Replica { database, .. } = Replica::fetch(&self.address).await?;
-            return Ok(export::export_database(&database, spaces, is_raw, out)?);
+    ) -> Result<(), ExportError> {
+        let spaces = export::user_spaces(&export::recover(directory, force_recovery)?);
+        let spaces = self.choose(spaces, |space| &space.def)?;
+        spaces.iter().try_for_each(|space| self.print(space, out))
+    }
+
+    /// A node gives its replicated data of one moment. A router gives each row once, as it is when its turn comes.
+    pub async fn of_node(&self, node: &Target, out: &mut impl Write) -> Result<(), Box<dyn Error>> {
+        let mut session = node.open().await?;
+        if session.remote.ballot().await?.shard_index.is_some() {
+            return self.by_selects(&mut session, PAGE, out).await;
         }
-        let rows = session.select_json(("_vspace", None), &json!([])).await?;
-        let found = rows
-            .iter()
-            .filter_map(|row| Some((SpaceId(row[0].as_u64()? as u32), row[2].as_str()?)));
-        let found: Vec<_> = found
-            .filter(|(id, name)| !system::contains(*id) && !SchemaKind::has_table(name))
-            .collect();
-        if let Some(name) = spaces.iter().find(|name| found.iter().all(|(_, known)| known != name))
-        {
-            return Err(ExportError::NoSuchSpace(name.clone()).into());
-        }
-        for space in found
-            .into_iter()
-            .filter(|(_, name)| spaces.is_empty() || spaces.iter().any(|it| it == name))
-        {
-            let mut last = None;
-            loop {
-                let mut tuples = session.page(space.0, last.as_deref()).await?;
-                for tuple in &tuples {
-                    export::write_line(space, tuple, is_raw, out).map_err(ExportError::Output)?;
+        let database = match Replica::fetch(&node.address).await {
+            Ok(replica) => replica.database,
+            // The user may lack the role, or the node a log. Only a space that is named cannot be left out unnoticed.
+            Err(refusal) if [Code::ACCESS_DENIED, Code::UNSUPPORTED].contains(&refusal.code) => {
+                if self.spaces.is_empty() {
+                    let remedy = "a whole export takes the role 'replication' and a node with a log; name the spaces with --space instead";
+                    return Err(format!("{refusal}; {remedy}").into());
                 }
-                last = tuples.pop().filter(|_| tuples.len() + 1 == PAGE as usize);
-                if last.is_none() {
-                    break;
-                }
+                return self.by_selects(&mut session, u32::MAX, out).await;
+            }
+            Err(error) => return Err(error.into()),
+        };
+        for space in self.choose(export::user_spaces(&database), |space| &space.def)? {
+            // A replica is not sent the rows of the others.
+            match space.def.scope {
+                Scope::Replicated => self.print(&space, out)?,
+                Scope::Temporary if self.spaces.is_empty() => {}
+                _ => self.select(&mut session, &space.def, u32::MAX, out).await?,
             }
         }
-        Ok(out.flush().map_err(ExportError::Output)?)
+        Ok(())
+    }
+
+    async fn by_selects(
+        &self,
+        session: &mut Session,
+        page: u32,
+        out: &mut impl Write,
+    ) -> Result<(), Box<dyn Error>> {
+        let mut spaces = session.user_spaces().await?;
+        spaces.retain(|space| !SchemaKind::has_table(&space.name));
+        for space in self.choose(spaces, |space| space)? {
+            self.select(session, &space, page, out).await?;
+        }
+        Ok(())
+    }
+
+    async fn select(
+        &self,
+        session: &mut Session,
+        space: &SpaceDef,
+        page: u32,
+        out: &mut impl Write,
+    ) -> Result<(), Box<dyn Error>> {
+        let (mut tuples, mut last) = (Vec::new(), None);
+        loop {
+            let found = session.page(space.id, page, last.as_deref()).await?;
+            last = found.last().filter(|_| found.len() == page as usize).cloned();
+            tuples.extend(found);
+            if last.is_none() || self.format != OutputFormat::Csv {
+                self.format.print(space, &tuples, out).map_err(ExportError::Output)?;
+                tuples.clear();
+            }
+            if last.is_none() {
+                return Ok(());
+            }
+        }
     }
 }
 
 impl Session {
-    async fn page(&mut self, space: SpaceId, after: Option<&[u8]>) -> crate::Result<Vec<Vec<u8>>> {
-        let query = Query {
-            iterator: Query::ALL,
-            limit: PAGE,
-            ..Query::by_key(space, IndexId::PRIMARY, EMPTY_ARRAY)
-        };
+    async fn page(
+        &mut self,
+        space: SpaceId,
+        limit: u32,
+        after: Option<&[u8]>,
+    ) -> crate::Result<Vec<Vec<u8>>> {
+        let all = Query::by_key(space, IndexId::PRIMARY, EMPTY_ARRAY);
+        let query = Query { iterator: Query::ALL, limit, ..all };
         self.ask(Kind::SELECT, |out| query.encode_body_after(after, out)).await
+    }
+
+    /// Gives the text of some tuples of a space.
+    pub async fn format(
+        &mut self,
+        space: &str,
+        tuples: &[Vec<u8>],
+        format: OutputFormat,
+    ) -> Result<String, Box<dyn Error>> {
+        let mut text = Vec::new();
+        format.print(&self.definition(space).await?.def, tuples, &mut text)?;
+        Ok(String::from_utf8(text)?)
     }
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use crate::proto::msgpack::{self, EXT_UUID, Encode, NIL, Preview, Reader, encoded};
-use crate::proto::{Decimal, Precision, check_values_of};
+use crate::proto::{Datetime, Decimal, Precision, check_values_of};
 
 /// A JSON value, as MessagePack. The entries of an object keep their order, which a `serde_json::Value` would not.
 pub struct Encoded(pub Vec<u8>);
@@ -26,10 +26,8 @@ pub fn with_exact_integers(text: &str) -> Cow<'_, str> {
     while let Some(start) = rest.find(|c: char| c == '"' || c == '-' || c.is_ascii_digit()) {
         exact += &rest[..start];
         rest = &rest[start..];
-        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<de::IgnoredAny>();
-        let Some(Ok(_)) = values.next() else { break };
-        let value;
-        (value, rest) = rest.split_at(values.byte_offset());
+        let Ok((value, after)) = split_value(rest) else { break };
+        rest = after;
         let is_rounded = match value.split_once('.') {
             _ if value.contains(['"', 'e', 'E']) => false,
             None => value.parse::<i64>().is_err() && value.parse::<u64>().is_err(),
@@ -44,6 +42,24 @@ pub fn with_exact_integers(text: &str) -> Cow<'_, str> {
         }
     }
     (exact + rest).into()
+}
+
+/// The text of the first value in `text`, and all that follows it.
+pub fn split_value(text: &str) -> Result<(&str, &str), serde_json::Error> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<de::IgnoredAny>();
+    values.next().transpose()?;
+    let (value, rest) = text.split_at(values.byte_offset());
+    Ok((value.trim_start(), rest))
+}
+
+/// The text of each item of a valid array, or of each key and value of an object. A number so keeps all its digits.
+pub fn members(container: &str) -> impl Iterator<Item = &str> {
+    let mut rest = container;
+    std::iter::from_fn(move || {
+        let member;
+        (member, rest) = split_value(rest.trim_start().strip_prefix(['[', '{', ',', ':'])?).ok()?;
+        Some(member)
+    })
 }
 
 impl<'a> Deserialize<'a> for Encoded {
@@ -99,7 +115,7 @@ impl<'a> Visitor<'a> for Transcoder {
             std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>()?;
         match &entries[..] {
             [(tag, Encoded(value))] if tag.starts_with('$') => untagged(tag, value).ok_or_else(|| {
-                de::Error::custom(format_args!("{} cannot be read as {tag:?}; the tags are $dec, $uuid, $bin, $ext, $f64, $map and $raw", Preview(value)))
+                de::Error::custom(format_args!("{} cannot be read as {tag:?}; the tags are $dec, $uuid, $datetime, $bin, $ext, $f64, $map and $raw", Preview(value)))
             }),
             _ => Ok(encoded(|out| entries.iter().fold(out.map(entries.len()), |out, (key, value)| out.str(key).raw(&value.0)))),
         }
@@ -111,6 +127,7 @@ fn untagged(tag: &str, value: &[u8]) -> Option<Vec<u8>> {
     match tag {
         "$dec" => Decimal::parse(text?)?.encode(&mut out),
         "$uuid" => _ = out.ext(EXT_UUID, text?.parse::<uuid::Uuid>().ok()?.as_bytes()),
+        "$datetime" => Datetime::parse(text?)?.encode(&mut out),
         "$bin" => _ = out.bin(&hex::decode(text?).ok()?),
         "$f64" => _ = out.f64(text?.parse().ok()?),
         "$raw" => out = from_hex(text?)?,
@@ -145,7 +162,7 @@ mod tests {
 
     #[test]
     fn what_export_writes_is_read_back_as_the_same_value() {
-        let text = r#"[1, -2, 2.0, 0.1, 2.2250738585072011e-308, "a\n", null, true, {"z": 1, "a": []}, {"$dec": "1.50"}, {"$uuid": "00000000-0000-4000-8000-000000000001"}, {"$bin": "00ff"}, {"$ext": [9, "01"]}, {"$f64": "-inf"}, {"$map": [[1, 2], ["$x", 3]]}, {"$raw": "a1ff"}]"#;
+        let text = r#"[1, -2, 2.0, 0.1, 2.2250738585072011e-308, "a\n", null, true, {"z": 1, "a": []}, {"$dec": "1.50"}, {"$uuid": "00000000-0000-4000-8000-000000000001"}, {"$datetime": "2026-03-01T03:59:00.5+01:00"}, {"$bin": "00ff"}, {"$ext": [9, "01"]}, {"$f64": "-inf"}, {"$map": [[1, 2], ["$x", 3]]}, {"$raw": "a1ff"}]"#;
         assert_eq!(
             crate::admin::show(&encode_json(text).unwrap()),
             text.replace("072011e", "07201e")

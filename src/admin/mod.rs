@@ -1,19 +1,25 @@
 //! What the operator's commands do over a socket, with a lycosa or a Tarantool node.
 
 mod backup;
+mod batches;
+mod cells;
 mod check;
 mod cluster;
 mod console;
+mod definition;
 mod export;
 mod freshness;
 mod import;
 mod json;
 mod members;
+mod printer;
 mod repair;
 mod roles;
+mod spaces;
 mod status;
 mod switchover;
 mod tuples;
+mod users;
 
 use std::path::Path;
 use std::time::Duration;
@@ -31,10 +37,15 @@ use crate::typed::{Error, ErrorKind, Result};
 pub use backup::{Backup, parse_position, parse_row, restore};
 pub use check::Findings;
 pub use cluster::{RestoredSet, restore_cluster, sets_in};
-pub use import::Import;
+pub use definition::{FieldReport, IndexReport, SpaceReport};
+pub use export::Export;
+pub use import::{DateOrder, DecimalMark, Import, Imported, InputFormat, Zone};
 pub use json::encode_json;
+pub use printer::OutputFormat;
 pub use repair::{Repair, RepairReport};
+pub use spaces::{Alteration, FieldSpec, SpaceChange};
 pub use tuples::{ITERATORS, Place};
+pub use users::{GrantReport, UserReport};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A checkpoint of a large node takes its time.

@@ -25,7 +25,7 @@ pub const ITERATORS: [(&str, u8); 6] = [
 pub type Place<'a> = (&'a str, Option<&'a str>);
 
 /// A key of one part need not be an array.
-fn as_array(key: &[u8]) -> Vec<u8> {
+pub(super) fn as_array(key: &[u8]) -> Vec<u8> {
     let mut array = Vec::new();
     if Reader::new(key).array().is_err() {
         array.array(1);
@@ -82,7 +82,7 @@ impl Session {
         Ok(part["type"].as_str().or(part[1].as_str()).map(str::to_lowercase))
     }
 
-    async fn locate(&mut self, (space, index): Place<'_>) -> Result<(SpaceId, IndexId)> {
+    pub(super) async fn locate(&mut self, (space, index): Place<'_>) -> Result<(SpaceId, IndexId)> {
         let id = self.space_id(space).await?;
         let Some(index) = index else { return Ok((id, IndexId(0))) };
         let found = self.look_up(VISIBLE_INDEXES, &msgpack::serialize(&(id.0, index)), 1).await?;
@@ -97,17 +97,19 @@ impl Session {
 
     pub(super) async fn space_id(&mut self, name: &str) -> Result<SpaceId> {
         let found = self.look_up(VISIBLE_SPACES, &msgpack::serialize(&[name]), 0).await?;
-        found.map(SpaceId).ok_or_else(|| {
-            let remedy = if self.is_guest {
-                super::LOGIN_REMEDY
-            } else {
-                "check the name, create it, or grant rights on it"
-            };
-            Error::new(
-                ErrorKind::NoSuchSpace,
-                format!("there is no space {name:?} that this user may use; {remedy}"),
-            )
-        })
+        found.map(SpaceId).ok_or_else(|| self.no_such_space(name))
+    }
+
+    pub(super) fn no_such_space(&self, name: &str) -> Error {
+        let remedy = if self.is_guest {
+            super::LOGIN_REMEDY
+        } else {
+            "check the name with `lycosa spaces`, create it, or grant rights on it"
+        };
+        Error::new(
+            ErrorKind::NoSuchSpace,
+            format!("there is no space {name:?} that this user may use; {remedy}"),
+        )
     }
 
     /// The id in this `field` of the definition with a name.

@@ -448,6 +448,16 @@ pub fn serialize(value: &impl serde::Serialize) -> Vec<u8> {
     rmp_serde::to_vec_named(value).expect("our own records have a MessagePack form")
 }
 
+/// The text of a decimal, a UUID or a datetime.
+pub fn extension_text(kind: i8, payload: &[u8]) -> Option<String> {
+    match kind {
+        EXT_DECIMAL => super::Decimal::decode(payload).map(|decimal| decimal.to_string()),
+        EXT_UUID => uuid::Uuid::from_slice(payload).ok().map(|uuid| uuid.to_string()),
+        EXT_DATETIME => super::Datetime::decode(payload)?.to_text(),
+        _ => None,
+    }
+}
+
 /// Shows a value in an error message, cut short when it is long or deep.
 pub struct Preview<'a>(pub &'a [u8]);
 
@@ -477,10 +487,9 @@ fn preview(reader: &mut Reader, budget: &mut u32, f: &mut fmt::Formatter<'_>) ->
             return write!(f, "{shown:?}{}", if text.len() > MAX_TEXT { "..." } else { "" });
         }
         Token::Ext(kind, payload) => {
-            return match (kind, super::Decimal::decode(payload), uuid::Uuid::from_slice(payload)) {
-                (EXT_DECIMAL, Some(decimal), _) => write!(f, "{decimal}"),
-                (EXT_UUID, _, Ok(uuid)) => write!(f, "{uuid}"),
-                _ => write!(f, "(extension {kind})"),
+            return match extension_text(kind, payload) {
+                Some(text) => f.write_str(&text),
+                None => write!(f, "(extension {kind})"),
             };
         }
         Token::Array(len) => (u64::from(len), ["[", "]"]),

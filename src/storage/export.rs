@@ -1,8 +1,8 @@
-//! Tuples as JSON lines.
+//! Tuples as JSON.
 //!
 //! What JSON has no form for is an object with one tag: `{"$dec": "1.50"}`, `{"$uuid": TEXT}`,
-//! `{"$bin": HEX}`, `{"$ext": [TYPE, HEX]}`, `{"$f64": "inf"}`, `{"$map": [[KEY, VALUE]]}`, and
-//! `{"$raw": HEX}` for a string that is not UTF-8 or a value that is nested too deep.
+//! `{"$datetime": TEXT}`, `{"$bin": HEX}`, `{"$ext": [TYPE, HEX]}`, `{"$f64": "inf"}`, `{"$map": [[KEY, VALUE]]}`,
+//! and `{"$raw": HEX}` for a string that is not UTF-8 or a value that is nested too deep.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -10,12 +10,13 @@ use std::sync::atomic::AtomicBool;
 
 use itertools::Itertools;
 
-use super::Database;
 use super::files::recovery::{self, Recovered};
 use super::files::{Directory, FileError};
 use super::schema::system;
-use crate::proto::msgpack::{EXT_DECIMAL, EXT_UUID, NIL, Reader, Token};
-use crate::proto::{Decimal, SpaceId};
+use super::{Database, Space};
+use crate::proto::msgpack::{
+    EXT_DATETIME, EXT_DECIMAL, EXT_UUID, NIL, Reader, Token, extension_text,
+};
 
 const MAX_DEPTH: usize = 100;
 
@@ -28,62 +29,27 @@ pub enum ExportError {
     /// A space was asked for that the directory does not have.
     #[error("there is no user space {0:?}")]
     NoSuchSpace(String),
+    /// Objects and CSV do not name their space, and there are several, or none.
+    #[error("this format holds one space; choose it with --space, from {0:?}")]
+    NotOneSpace(Vec<String>),
     /// The lines cannot be written.
     #[error("cannot write the export: {0}")]
     Output(#[from] io::Error),
 }
 
-/// Recovers `directory` without changing it, and writes a line for each tuple of these `spaces`, or else of all user spaces.
-pub fn export(
-    directory: &Path,
-    spaces: &[String],
-    is_raw: bool,
-    force_recovery: bool,
-    out: &mut impl Write,
-) -> Result<(), ExportError> {
+/// Recovers `directory` without changing it.
+pub fn recover(directory: &Path, force_recovery: bool) -> Result<Database, ExportError> {
     let options = recovery::Options { force: force_recovery, ..Default::default() };
     let Recovered { database, .. } =
         recovery::recover(&Directory::inspect(directory)?, options, &AtomicBool::new(false))?;
-    export_database(&database, spaces, is_raw, out)
+    Ok(database)
 }
 
-pub fn export_database(
-    database: &Database,
-    spaces: &[String],
-    is_raw: bool,
-    out: &mut impl Write,
-) -> Result<(), ExportError> {
-    let is_absent = |name: &&String| {
-        database.latest_space(name).is_none_or(|space| system::contains(space.def.id))
-    };
-    if let Some(name) = spaces.iter().find(is_absent) {
-        return Err(ExportError::NoSuchSpace(name.clone()));
-    }
-    let is_wanted = |name: &str| spaces.is_empty() || spaces.iter().any(|wanted| wanted == name);
-    let view = database.committed_view();
-    for tuple in
-        view.tuples().filter(|tuple| !system::contains(tuple.space) && is_wanted(tuple.space_name))
-    {
-        write_line((tuple.space, tuple.space_name), tuple.bytes, is_raw, out)?;
-    }
-    Ok(out.flush()?)
-}
-
-pub fn write_line(
-    (space, name): (SpaceId, &str),
-    tuple: &[u8],
-    is_raw: bool,
-    out: &mut impl Write,
-) -> io::Result<()> {
-    write!(out, "{{\"space\": {}, ", space)?;
-    if is_raw {
-        write!(out, "\"hex\": \"{}\"", hex::encode(tuple))?;
-    } else {
-        write!(out, "\"name\": {}, \"tuple\": ", serde_json::Value::from(name))?;
-        write_json(tuple, out)?;
-    }
-    out.write_all(b"}\n")?;
-    Ok(())
+/// Gives the committed content of each user space, in the order of their ids.
+pub fn user_spaces(database: &Database) -> Vec<Space> {
+    let spaces = database.spaces().filter(|space| !system::contains(space.def.id));
+    let spaces = spaces.filter_map(|space| database.committed_space(&space.def.name));
+    spaces.sorted_by_key(|space| space.def.id).collect()
 }
 
 /// Writes one MessagePack value.
@@ -115,13 +81,12 @@ fn write_value(value: &[u8], depth: usize, out: &mut dyn Write) -> io::Result<()
             Err(_) => raw(out),
         },
         Ok(Token::Bin(bytes)) => write!(out, "{{\"$bin\": \"{}\"}}", hex::encode(bytes)),
-        Ok(Token::Ext(kind, bytes)) => {
-            match (kind, Decimal::decode(bytes), uuid::Uuid::from_slice(bytes)) {
-                (EXT_DECIMAL, Some(decimal), _) => write!(out, "{{\"$dec\": \"{decimal}\"}}"),
-                (EXT_UUID, _, Ok(uuid)) => write!(out, "{{\"$uuid\": \"{uuid}\"}}"),
-                _ => write!(out, "{{\"$ext\": [{kind}, \"{}\"]}}", hex::encode(bytes)),
-            }
-        }
+        Ok(Token::Ext(kind, bytes)) => match (kind, extension_text(kind, bytes)) {
+            (EXT_DECIMAL, Some(text)) => write!(out, "{{\"$dec\": \"{text}\"}}"),
+            (EXT_UUID, Some(text)) => write!(out, "{{\"$uuid\": \"{text}\"}}"),
+            (EXT_DATETIME, Some(text)) => write!(out, "{{\"$datetime\": \"{text}\"}}"),
+            _ => write!(out, "{{\"$ext\": [{kind}, \"{}\"]}}", hex::encode(bytes)),
+        },
         Ok(Token::Array(len)) if depth < MAX_DEPTH => {
             write_list(["[", "]"], values(reader, len.into()), out, |item, out| {
                 write_value(item, depth + 1, out)

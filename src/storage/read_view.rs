@@ -81,7 +81,6 @@ impl ConsensusMeta {
 
 pub struct StoredTuple<'a> {
     pub space: SpaceId,
-    pub space_name: &'a str,
     pub is_local: bool,
     pub bytes: &'a [u8],
 }
@@ -149,7 +148,6 @@ impl ReadView {
             let (id, is_local) = (space.def.id, space.def.scope == Scope::Local);
             space.tuples().map(move |tuple| StoredTuple {
                 space: id,
-                space_name: &space.def.name,
                 is_local,
                 bytes: tuple.bytes(),
             })

@@ -16,7 +16,7 @@ fn a_generated_key_never_overwrites() {
     let (uri, mut client) = (server.uri(), server.client());
     succeed(&["create-space", &uri, "notes", "id:unsigned"]);
     client.fill([2, 7]);
-    succeed(&["create-space", &uri, "notes", "id:unsigned", "--auto-increment"]);
+    succeed(&["alter-space", &uri, "notes", "--auto-increment"]);
     let generate =
         |client: &mut Client| client.request(REPLACE, json!({"16": SPACE, "33": [null]}));
     assert_eq!(generate(&mut client), Ok(json!([[8]])));

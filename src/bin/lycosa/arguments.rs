@@ -4,8 +4,9 @@ use std::convert::Infallible;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
-use lycosa::internal::admin::{CONTROL_SOCKET, Session, Target};
+use lycosa::internal::admin::{CONTROL_SOCKET, OutputFormat, Session, Target};
 
 use crate::Outcome;
 
@@ -43,6 +44,26 @@ pub fn option(name: &'static str, value: &'static str, help: &'static str) -> Ar
 
 pub fn json() -> Arg {
     flag("json", "Print one JSON object instead")
+}
+
+pub fn space() -> Arg {
+    required("SPACE", "The space's name")
+}
+
+/// Parses one of these names into its value. A shell can complete them.
+pub fn choice<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(&'static str, T); N],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.map(|(name, _)| name)).map(move |given| {
+        choices.iter().find(|(name, _)| *name == given).expect("clap has checked it").1
+    })
+}
+
+pub fn output_format() -> Arg {
+    use OutputFormat::{Csv, Objects, Tuples};
+    option("format", "FORMAT", "JSON lines of arrays or of objects, or a table with a header")
+        .default_value("tuples")
+        .value_parser(choice([("tuples", Tuples), ("objects", Objects), ("csv", Csv)]))
 }
 
 pub fn out() -> Arg {

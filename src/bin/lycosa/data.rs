@@ -1,31 +1,27 @@
-//! `lycosa get`, `put`, `delete`, `select` and `import`.
+//! `lycosa get`, `put`, `delete`, `select` and `count`.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Arg, ArgMatches, Command, value_parser};
-use lycosa::internal::admin::{self, ITERATORS, Import, Place, Session, encode_json};
+use clap::{ArgMatches, Command, value_parser};
+use lycosa::internal::admin::{self, ITERATORS, OutputFormat, Place, Session, encode_json};
 use serde_json::json;
 
 use crate::Outcome;
-use crate::arguments::{Given, flag, json, node, option, print, required};
+use crate::arguments::{Given, node, option, output_format, print, required, space};
 
 const VALUES: &str = "Values are JSON, with the tags of `lycosa export` for what JSON lacks. A key of several parts is an array. \
-A key that is text, a UUID or a decimal needs no quotes or tag.";
-const IMPORT_NOTES: &str = "It reads the lines of `lycosa export`, with or without --raw. The spaces must exist. It stops at the first \
-line that fails, and names it. The lines before that are written, and none after it, except up to 511 through a router.";
+A key that is text, a UUID, a decimal or a datetime needs no quotes or tag.";
 
 pub fn commands() -> [Command; 5] {
-    let command = |name, about| {
-        Command::new(name)
-            .about(about)
-            .after_help(VALUES)
-            .args([node(), required("SPACE", "The space's name")])
-    };
+    let command =
+        |name, about| Command::new(name).about(about).after_help(VALUES).args([node(), space()]);
     let key = || required("KEY", "Such as 7, lycosa or '[7, \"a\"]'").allow_negative_numbers(true);
     let index = || option("index", "NAME", "Use this index instead of the primary one");
+    let range = || {
+        let help = "How tuples relate to the key: EQ, REQ, GE, GT, LE or LT";
+        [key().required(false), index(), option("iterator", "NAME", help).value_parser(iterator)]
+    };
     [
         command("get", "Print the tuple with a key; exit with 1 if there is none")
             .args([key(), index()]),
@@ -33,31 +29,15 @@ pub fn commands() -> [Command; 5] {
             .arg(required("TUPLE", "Such as '[7, \"Lycosa\"]'")),
         command("delete", "Delete and print the tuple with a key; exit with 1 if there is none")
             .args([key(), index()]),
-        command("select", "Print tuples in the order of an index, as JSON lines").args([
-            key().required(false),
-            index(),
-            option("iterator", "NAME", "How tuples relate to the key: EQ, REQ, GE, GT, LE or LT")
-                .value_parser(iterator),
-            option("limit", "COUNT", "The most tuples to print")
-                .default_value("100")
-                .value_parser(value_parser!(u32)),
-        ]),
-        Command::new("import")
-            .about("Write JSON lines into a node's spaces")
-            .after_help(IMPORT_NOTES)
-            .args([
-                node(),
-                Arg::new("FILE")
-                    .help("Standard input if left out")
-                    .value_parser(value_parser!(PathBuf)),
-                option(
-                    "space",
-                    "NAME",
-                    "Put every tuple into this space; a line may then be a bare array",
-                ),
-                flag("replace", "Overwrite tuples whose keys are taken"),
-                json(),
-            ]),
+        command("select", "Print tuples in the order of an index, as JSON lines or CSV")
+            .args(range())
+            .arg(output_format())
+            .arg(
+                option("limit", "COUNT", "The most tuples to print")
+                    .default_value("100")
+                    .value_parser(value_parser!(u32)),
+            ),
+        command("count", "Print how many tuples a space has, or how many have a key").args(range()),
     ]
 }
 
@@ -71,6 +51,7 @@ async fn key(session: &mut Session, arguments: &ArgMatches) -> Outcome<Vec<u8>> 
         Some("string" | "str") => json!(text),
         Some("uuid") => json!({"$uuid": text}),
         Some("decimal") => json!({"$dec": text}),
+        Some("datetime") => json!({"$datetime": text}),
         Some("double") => json!({"$f64": text}),
         _ => match serde_json::from_str::<serde_json::Value>(text) {
             // Only a decimal can have all of these digits.
@@ -132,32 +113,22 @@ pub async fn select(arguments: &ArgMatches) -> Outcome {
     let mut session = arguments.session().await?;
     let key = key(&mut session, arguments).await?;
     let found = session.select(place(arguments), iterator, &key, limit.saturating_add(1)).await?;
-    print(found.iter().take(limit as usize).map(|tuple| admin::show(tuple)))?;
+    let shown = &found[..found.len().min(limit as usize)];
+    match *arguments.one("format") {
+        OutputFormat::Tuples => print(shown.iter().map(|tuple| admin::show(tuple)))?,
+        format => {
+            let text = session.format(arguments.text("SPACE"), shown, format).await?;
+            print(text.split_terminator('\n'))?
+        }
+    }
     if found.len() > limit as usize {
         writeln!(io::stderr(), "note: there are more; raise --limit")?;
     }
     Ok(())
 }
 
-pub async fn import(arguments: &ArgMatches) -> Outcome {
-    let (input, size): (Box<dyn BufRead>, _) =
-        match arguments.get_one::<PathBuf>("FILE").filter(|path| path.as_os_str() != "-") {
-            Some(path) => {
-                let file = File::open(path)
-                    .map_err(|error| format!("cannot open {}: {error}", path.display()))?;
-                let size = file.metadata().ok().map(|file| file.len()).filter(|size| *size > 0);
-                (Box::new(BufReader::with_capacity(1 << 16, file)), size)
-            }
-            None => (Box::new(io::stdin().lock()), None),
-        };
-    let options = Import {
-        space: arguments.get_one("space").cloned(),
-        replaces: arguments.get_flag("replace"),
-    };
-    let tuples = arguments.session().await?.import(input, &options, size).await?;
-    print([if arguments.get_flag("json") {
-        json!({"tuples": tuples}).to_string()
-    } else {
-        format!("imported {tuples} tuples")
-    }])
+pub async fn count(arguments: &ArgMatches) -> Outcome {
+    let mut session = arguments.session().await?;
+    let (key, iterator) = (key(&mut session, arguments).await?, arguments.get_one("iterator"));
+    print([session.count(place(arguments), iterator.copied(), &key).await?])
 }

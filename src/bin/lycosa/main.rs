@@ -1,15 +1,19 @@
 //! The `lycosa` command.
 
+mod alter;
 mod arguments;
 mod bench;
 mod check;
+mod commands;
 mod console;
 mod control;
 mod data;
 mod demo;
+mod describe;
 mod diff;
 mod export;
 mod files;
+mod import;
 mod log;
 mod lua;
 mod pipe;
@@ -28,7 +32,7 @@ use std::error::Error;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{ArgMatches, Command};
+use clap::ArgMatches;
 use lycosa::Config;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -48,29 +52,7 @@ fn main() -> ExitCode {
     if lua::is_called_by_alias() {
         return lua::run(&lua::command().name(lua::ALIAS).get_matches());
     }
-    let arguments = Command::new("lycosa")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about(env!("CARGO_PKG_DESCRIPTION"))
-        .subcommands([
-            run::command(),
-            router::command(),
-            lua::command(),
-            console::command(),
-            demo::command(),
-            status::command(),
-            shards::command(),
-            check::command(),
-        ])
-        .subcommands(control::commands())
-        .subcommands(schema::commands())
-        .subcommands(data::commands())
-        .subcommands([export::command(), tail::command(), diff::command(), repair::command()])
-        .subcommands(files::commands())
-        .subcommand(bench::command())
-        .subcommand_required(true)
-        .arg_required_else_help(true)
-        .try_get_matches();
-    let arguments = match arguments {
+    let arguments = match commands::all().try_get_matches() {
         Ok(arguments) => arguments,
         Err(mistake) if without_passwords(&mistake) != mistake.to_string() => {
             _ = write!(io::stderr(), "{}", without_passwords(&mistake));
@@ -131,19 +113,28 @@ async fn act(name: &str, arguments: &ArgMatches) -> Outcome {
         "remove-member" => control::remove_member(arguments).await,
         "create-space" => schema::create_space(arguments).await,
         "create-index" => schema::create_index(arguments).await,
+        "alter-space" | "rename-space" | "truncate" | "drop-space" | "drop-index" => {
+            alter::run(name, arguments).await
+        }
+        "spaces" => describe::spaces(arguments).await,
+        "describe" => describe::describe(arguments).await,
+        "users" => describe::users(arguments).await,
+        "grants" => describe::grants(arguments).await,
         "create-user" => schema::create_user(arguments).await,
         "drop-user" => schema::drop_user(arguments).await,
         "grant" => schema::grant(arguments).await,
         "revoke" => schema::revoke(arguments).await,
         "put" => data::put(arguments).await,
         "select" => data::select(arguments).await,
-        "import" => data::import(arguments).await,
+        "count" => data::count(arguments).await,
+        "import" => import::run(arguments).await,
         "export" => export::run(arguments).await,
         "tail" => tail::run(arguments).await,
         "cat" => files::cat(arguments),
         "backup" => files::backup(arguments).await,
         "restore" => files::restore(arguments).await,
         "bench" => bench::run(arguments).await,
+        "completions" => commands::completions(arguments),
         _ => unreachable!("clap knows no other"),
     }
 }

@@ -3,12 +3,12 @@
 use std::io::{self, IsTerminal};
 
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Command};
-use lycosa::internal::admin::{Session, encode_json};
+use lycosa::internal::admin::{FieldSpec, Session, encode_json};
 use lycosa::schema::{Grant, Schema, SpaceSchema, Type, User};
 use serde_json::{Value as Json, json};
 
 use crate::Outcome;
-use crate::arguments::{Given, flag, node, option, required};
+use crate::arguments::{Given, flag, node, option, required, space};
 
 const TYPES: [(&str, Type); 14] = [
     ("any", Type::Any),
@@ -34,19 +34,29 @@ const RIGHTS: [(&str, &str, &str, u64, &str); 4] = [
     ("role", "role", "_vuser", 4, "This role: replication for replicas, or super for everything"),
 ];
 
-fn field(text: &str) -> Result<(String, Type, bool), String> {
+pub fn field(text: &str) -> Result<(FieldSpec, Type), String> {
     let (name, kind) = text.rsplit_once(':').ok_or("write it as NAME:TYPE, such as id:unsigned")?;
+    let is_optional = kind.ends_with('?');
     let found =
         TYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(kind.trim_end_matches('?')));
-    let (_, found) =
+    let &(kind, found) =
         found.ok_or_else(|| format!("the types are {}", TYPES.map(|(name, _)| name).join(", ")))?;
-    Ok((name.to_owned(), *found, kind.ends_with('?')))
+    Ok((FieldSpec { name: name.to_owned(), kind, is_optional }, found))
+}
+
+/// Both `create-space` and `alter-space` take these.
+pub fn space_flags() -> [Arg; 3] {
+    [
+        flag("sync", "Make it synchronous"),
+        flag("async", "Let its writes wait for no quorum, even with elections on")
+            .conflicts_with("sync"),
+        flag("auto-increment", "Number the tuples that come with null for their key"),
+    ]
 }
 
 pub fn commands() -> [Command; 6] {
     let command = |name, about| Command::new(name).about(about).arg(node());
-    let (space, user) =
-        (|| required("SPACE", "The space's name"), || required("USER", "The user's name"));
+    let user = || required("USER", "The user's name");
     let rights = |command: Command| {
         let flags =
             RIGHTS.map(|(name, .., help)| option(name, "NAME", help).action(ArgAction::Append));
@@ -58,20 +68,16 @@ pub fn commands() -> [Command; 6] {
         )
     };
     [
-        command("create-space", "Create a space, unless it exists").args([
+        command("create-space", "Create a space; one that exists is only compared").args([
             space(),
             required("FIELD", "Each as NAME:TYPE, with a ? after the type if it is optional")
                 .num_args(1..)
                 .value_parser(field),
             option("key", "FIELD,...", "The primary key [default: the first field]")
                 .value_delimiter(','),
-            flag("sync", "Make it synchronous"),
-            flag("async", "Let its writes wait for no quorum, even with elections on")
-                .conflicts_with("sync"),
-            flag("auto-increment", "Number the tuples that come with null for their key"),
             option("shard-by", "FIELD,...", "In a cluster, keep the rows with the same values of these together [default: the primary key]")
                 .value_delimiter(','),
-        ]),
+        ]).args(space_flags()),
         command("create-index", "Add an index to a space, unless it exists").args([
             space(),
             required("INDEX", "The index's name"),
@@ -98,9 +104,9 @@ async fn declare(arguments: &ArgMatches, schema: Schema) -> Outcome {
 
 pub async fn create_space(arguments: &ArgMatches) -> Outcome {
     let (fields, mut key) =
-        (arguments.all::<(String, Type, bool)>("FIELD"), arguments.all::<String>("key"));
-    key.extend(key.is_empty().then(|| fields[0].0.clone()));
-    let is_countable = |(name, kind, _): &(String, Type, bool)| {
+        (arguments.all::<(FieldSpec, Type)>("FIELD"), arguments.all::<String>("key"));
+    key.extend(key.is_empty().then(|| fields[0].0.name.clone()));
+    let is_countable = |(FieldSpec { name, .. }, kind): &(FieldSpec, Type)| {
         *name != key[0] || matches!(kind, Type::Unsigned | Type::Integer)
     };
     if arguments.get_flag("auto-increment") && !fields.iter().all(is_countable) {
@@ -110,7 +116,7 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
     }
     let mut space =
         SpaceSchema::new(arguments.text("SPACE")).primary_key(key.iter().map(String::as_str));
-    for (name, kind, is_optional) in &fields {
+    for (FieldSpec { name, is_optional, .. }, kind) in &fields {
         space = if *is_optional { space.optional(name, *kind) } else { space.field(name, *kind) };
     }
     space = if arguments.get_flag("sync") { space.synchronous() } else { space };
@@ -118,7 +124,7 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
     space = if arguments.get_flag("auto-increment") { space.auto_increment() } else { space };
     let by = arguments.all::<String>("shard-by");
     space = if by.is_empty() { space } else { space.shard_by(by.iter().map(String::as_str)) };
-    declare(arguments, Schema::new().space(space)).await
+    Ok(arguments.target()?.create_space(arguments.text("SPACE"), space).await?)
 }
 
 /// The tuple of `list` that has this name.

@@ -278,6 +278,44 @@ fn the_everyday_commands_work_through_a_router() {
 }
 
 #[test]
+fn tables_and_the_schema_commands_work_through_a_router() {
+    let (cluster, router) = with_spiders(Cluster::of(&[1, 1], 30));
+    let uri = &router.uri();
+    let rows: String = (0..300).map(|id| format!("n{id};{id}\n")).collect();
+    let import = ["import", uri, "--space", "spiders", "--format", "csv"];
+    assert_has(lycosa_with(&import, &format!("Name;ID\n{rows}")).1, "imported 300 tuples");
+    let export = || succeed(&["export", uri, "--space", "spiders", "--format", "csv"]);
+    let table = export();
+    assert!(table.starts_with("id,name,age,bucket_id\n0,n0,,") && table.lines().count() == 301);
+    fail(&["truncate", uri, "spiders"], 1, "the 300 tuples");
+    succeed(&["truncate", uri, "spiders", "--yes"]);
+    assert_eq!(succeed(&["count", uri, "spiders"]), "0\n");
+    assert_eq!((lycosa_with(&import, &table).0, export()), (0, table));
+
+    succeed(&["alter-space", uri, "spiders", "--add", "legs:unsigned?", "--auto-increment"]);
+    succeed(&["alter-space", uri, "spiders", "--change", "name:string?"]);
+    succeed(&["rename-space", uri, "spiders", "wolves"]);
+    assert_has(lycosa_with(&["import", uri, "--space", "wolves"], r#"{"legs": 8}"#).1, "1 tuples");
+    assert_eq!(succeed(&["count", uri, "wolves", "n7", "--index", "name"]), "1\n");
+    fail(&["drop-index", uri, "wolves", "bucket_id"], 1, "must stay");
+    succeed(&["drop-index", uri, "wolves", "name"]);
+    assert_has(succeed(&["describe", uri, "wolves"]), "301 rows");
+    let storages = [A1, B1].map(|at| cluster.node(at).uri());
+    for storage in &storages {
+        let described = succeed(&["describe", storage, "wolves"]);
+        assert!(
+            described.contains("legs") && described.matches("TREE").count() == 2,
+            "{described}"
+        );
+        fail(&["truncate", storage, "_bucket", "--yes"], 1, "a system space");
+    }
+    succeed(&["drop-space", uri, "wolves", "--yes"]);
+    for node in storages.iter().chain([uri]) {
+        assert!(!succeed(&["spaces", node]).contains("wolves"));
+    }
+}
+
+#[test]
 fn rows_follow_their_sharding_key_and_no_index_is_unique_in_name_only() {
     let (_cluster, router) = with_spiders(Cluster::of(&[1, 1], 30));
     let (uri, client) = (&router.uri(), &mut router.client());

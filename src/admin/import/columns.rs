@@ -1,0 +1,395 @@
+//! From named, plain values to the tuples of a space. An error says what is wrong with the value, and the remedy.
+
+use itertools::Itertools;
+
+use super::Import;
+use super::dates::{self, DateOrder, Zone};
+use super::numbers::{self, DecimalMark};
+use crate::admin::cells::{self, TAG_START};
+use crate::admin::definition::Definition;
+use crate::admin::json::encode_json;
+use crate::proto::msgpack::{EXT_UUID, Encode, NIL, Preview, Reader, encoded};
+use crate::proto::{Datetime, Decimal, Precision};
+use crate::storage::FieldType;
+
+const MARKS: [DecimalMark; 2] = [DecimalMark::Point, DecimalMark::Comma];
+const ORDERS: [DateOrder; 2] = [DateOrder::DayFirst, DateOrder::MonthFirst];
+/// Where no text can be meant, these stand for no value.
+const NULL_WORDS: [&str; 5] = ["", "null", "\\n", "na", "n/a"];
+
+type Outcome<T> = Result<T, String>;
+
+/// Which of two ways of writing the values have shown: those that can be read in only one.
+#[derive(Default, Clone, Copy)]
+struct Evidence([bool; 2]);
+
+impl Evidence {
+    fn note<T>(&mut self, readings: &[Option<T>; 2]) {
+        match readings {
+            [Some(_), None] => self.0[0] = true,
+            [None, Some(_)] => self.0[1] = true,
+            _ => {}
+        }
+    }
+
+    fn is_empty(self) -> bool {
+        self.0 == [false; 2]
+    }
+
+    /// Gives the way that has been seen, unless both have.
+    fn choose<T: Copy>(self, ways: [T; 2]) -> Option<T> {
+        (self.0[0] != self.0[1]).then(|| ways[usize::from(self.0[1])])
+    }
+}
+
+#[derive(Default, Clone, Copy)]
+struct Conventions {
+    mark: Evidence,
+    order: Evidence,
+    currency: Option<char>,
+}
+
+pub struct Columns<'a> {
+    space: &'a Definition,
+    options: &'a Import,
+    /// This has an entry for each field.
+    own: Vec<Conventions>,
+    shared: Conventions,
+    /// The file is of a kind that programs write, and spreadsheets with a decimal point.
+    pub expects_point: bool,
+    /// This is the first value that has been taken for UTC.
+    pub assumed_utc: Option<String>,
+}
+
+fn is_whole(kind: FieldType) -> bool {
+    FieldType::Integer.contains(kind)
+}
+
+fn quoted(text: &str) -> String {
+    Preview(Vec::new().str(text)).to_string()
+}
+
+/// "Order ID" and "orderId" are both `order_id`.
+fn letters(name: &str) -> String {
+    name.to_lowercase().replace(|it: char| it.is_whitespace() || "_-\"\u{feff}".contains(it), "")
+}
+
+impl<'a> Columns<'a> {
+    pub fn new(space: &'a Definition, options: &'a Import) -> Self {
+        let (own, shared) = (vec![Default::default(); space.def.fields.len()], Default::default());
+        Self { space, options, own, shared, expects_point: true, assumed_utc: None }
+    }
+
+    pub fn kind(&self, field: usize) -> FieldType {
+        self.space.def.fields.get(field).map_or(FieldType::Any, |field| field.kind)
+    }
+
+    pub fn field_named(&self, name: &str) -> Option<usize> {
+        let names = || self.space.def.fields.iter().map(|field| &field.name);
+        let alike = || {
+            let wanted = letters(&cells::unguarded(name));
+            names().positions(|known| letters(known) == wanted).exactly_one().ok()
+        };
+        names().position(|known| known == name).or_else(alike).or_else(|| cells::position_in(name))
+    }
+
+    /// Gives the field of each name, or `None` for one that is to be left out.
+    pub fn fields_named(&self, names: &[impl AsRef<str>]) -> Outcome<Vec<Option<usize>>> {
+        let mut fields = Vec::new();
+        for name in names.iter().map(AsRef::as_ref) {
+            let field = self.field_named(name);
+            if field.is_none() && !self.options.ignores_unknown {
+                return Err(format!(
+                    "{} is none of the fields, which are {}; rename it, or give --ignore-unknown",
+                    quoted(name),
+                    self.space.field_names()
+                ));
+            }
+            if let Some(field) = field.filter(|_| fields.contains(&field)) {
+                let name = cells::name_of(&self.space.def, field);
+                return Err(format!("the field {name:?} is given twice; remove one"));
+            }
+            fields.push(field);
+        }
+        let is_lacking = |at: &usize| !self.space.may_omit(*at) && !fields.contains(&Some(*at));
+        match (0..self.own.len()).find(is_lacking) {
+            Some(at) => Err(self.lack(at)),
+            None => Ok(fields),
+        }
+    }
+
+    fn lack(&self, field: usize) -> String {
+        let name = cells::name_of(&self.space.def, field);
+        format!(
+            "the field {name:?} needs a value; add it, or make the field optional with `lycosa alter-space`"
+        )
+    }
+
+    pub fn names(&self) -> String {
+        self.space.field_names()
+    }
+
+    pub fn is_declared(&self, field: usize) -> bool {
+        field < self.own.len()
+    }
+
+    pub fn ignores_unknown(&self) -> bool {
+        self.options.ignores_unknown
+    }
+
+    pub fn may_omit(&self, field: usize) -> bool {
+        self.space.may_omit(field)
+    }
+
+    /// Learns from one value how the ambiguous ones are meant.
+    pub fn observe(&mut self, field: usize, text: &str) {
+        let (kind, text) = (self.kind(field), text.trim());
+        if kind == FieldType::Datetime
+            && let Some(date) = dates::Spelling::of(text)
+        {
+            let readings = ORDERS.map(|order| date.read(order));
+            self.own[field].order.note(&readings);
+            self.shared.order.note(&readings);
+        } else if FieldType::Number.contains(kind)
+            && text.contains(['.', ','])
+            && let Some(number) = numbers::Spelling::of(text)
+        {
+            let readings = MARKS.map(|mark| number.read(mark));
+            self.own[field].mark.note(&readings);
+            self.shared.mark.note(&readings);
+        }
+    }
+
+    /// A field that lies before the last one given, and has no value, is null.
+    pub fn tuple(&self, mut values: Vec<(usize, Vec<u8>)>) -> Vec<u8> {
+        values.sort_unstable_by_key(|(field, _)| *field);
+        let needed = self.space.def.fields.iter().rposition(|field| !field.is_nullable);
+        let len = values.last().map(|(field, _)| *field).max(needed).map_or(0, |last| last + 1);
+        let len = len.max(self.space.def.exact_field_count.unwrap_or(0) as usize);
+        let (mut tuple, mut values) = (Vec::new(), values.iter().peekable());
+        tuple.array(len);
+        for at in 0..len {
+            tuple.raw(values.next_if(|(field, _)| *field == at).map_or(NIL, |(_, value)| value));
+        }
+        tuple
+    }
+
+    /// Reads a cell of a table.
+    pub fn cell(&mut self, field: usize, cell: &str) -> Outcome<Vec<u8>> {
+        let kind = self.kind(field);
+        let tagged = Some(cell).filter(|it| it.starts_with(TAG_START)).map(encode_json);
+        if let Some(value) = tagged.and_then(Result::ok).filter(|value| accepts(kind, value)) {
+            return Ok(value);
+        }
+        let text = cells::unguarded(cell);
+        match kind {
+            FieldType::String if cell.is_empty() && self.may_omit(field) => Ok(NIL.into()),
+            FieldType::Any | FieldType::Scalar if !cell.is_empty() => {
+                let value = encode_json(&text).ok().filter(|it| it == NIL || accepts(kind, it));
+                Ok(value.unwrap_or_else(|| encoded(|out| out.str(&*text))))
+            }
+            _ => self.text(field, &text),
+        }
+    }
+
+    /// Reads the text of a valid JSON value.
+    pub fn json(&mut self, field: usize, json: &str) -> Outcome<Vec<u8>> {
+        let (kind, value) = (self.kind(field), encode_json(json));
+        let value = value.map_err(|error| self.about(field, json, &format!("is bad: {error}")))?;
+        let is_number = json.starts_with(|it: char| it == '-' || it.is_ascii_digit());
+        match Reader::new(&value).text() {
+            _ if value == NIL && !self.may_omit(field) && kind != FieldType::Any => {
+                Err(self.lack(field))
+            }
+            // Tarantool 2.6 takes no integer for a double.
+            _ if is_number && kind == FieldType::Double => self.typed_number(field, json, json),
+            _ if value == NIL || accepts(kind, &value) => Ok(value),
+            Ok(text) => self.text(field, text),
+            _ if is_number && FieldType::Number.contains(kind) => {
+                self.typed_number(field, json, json)
+            }
+            _ if json.starts_with(['[', '{']) => {
+                Err(self.about(field, json, &format!("is not of the type {kind}")))
+            }
+            _ => self.text(field, json),
+        }
+    }
+
+    fn about(&self, field: usize, text: &str, problem: &str) -> String {
+        format!("{} in {:?} {problem}", quoted(text), cells::name_of(&self.space.def, field))
+    }
+
+    fn text(&mut self, field: usize, text: &str) -> Outcome<Vec<u8>> {
+        let kind = self.kind(field);
+        if kind == FieldType::String {
+            return Ok(encoded(|out| out.str(text)));
+        }
+        let text = text.trim();
+        let is_among = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
+        if is_among(&NULL_WORDS) {
+            return if self.may_omit(field) { Ok(NIL.into()) } else { Err(self.lack(field)) };
+        }
+        let (value, example) = match kind {
+            FieldType::Datetime => return self.datetime(field, text),
+            _ if FieldType::Number.contains(kind) => return self.number(field, text),
+            FieldType::Boolean => {
+                let is_true = is_among(&["true", "t", "yes", "y", "1"]);
+                let is_known = is_true || is_among(&["false", "f", "no", "n", "0"]);
+                (is_known.then(|| encoded(|out| out.bool(is_true))), "true or false")
+            }
+            FieldType::Uuid => (
+                uuid::Uuid::parse_str(text)
+                    .ok()
+                    .map(|uuid| encoded(|out| out.ext(EXT_UUID, uuid.as_bytes()))),
+                "32 hex digits",
+            ),
+            FieldType::Varbinary => {
+                let digits = text.strip_prefix("0x").or(text.strip_prefix("\\x"));
+                let bytes = digits.and_then(|digits| hex::decode(digits).ok());
+                (bytes.map(|bytes| encoded(|out| out.bin(&bytes))), "0x and hex digits")
+            }
+            _ => (encode_json(text).ok().filter(|value| accepts(kind, value)), "JSON"),
+        };
+        value.ok_or_else(|| {
+            self.about(field, text, &format!("is not of the type {kind}; write it as {example}"))
+        })
+    }
+
+    fn number(&mut self, field: usize, text: &str) -> Outcome<Vec<u8>> {
+        let kind = self.kind(field);
+        let spelling = numbers::Spelling::of(text);
+        if let Some(currency) = spelling.as_ref().and_then(|it| it.currency)
+            && *self.own[field].currency.get_or_insert(currency) != currency
+        {
+            let problem = "has another currency than the values before it; convert it, or give the currency a column";
+            return Err(self.about(field, text, problem));
+        }
+        let read = |mark| spelling.as_ref()?.read(mark);
+        let plain = match (self.options.decimal_mark, MARKS.map(read)) {
+            (_, [None, None]) => {
+                let float = text.parse().ok().filter(|_| accepts(kind, &float_as(kind, 0.0)));
+                return float.map(|float| float_as(kind, float)).ok_or_else(|| {
+                    self.about(field, text, "is not a number; write it as 1234.5, without a unit")
+                });
+            }
+            (Some(mark), _) => read(mark).ok_or_else(|| {
+                self.about(field, text, "has another decimal mark than --decimal-mark says")
+            })?,
+            (None, [Some(point), Some(comma)]) if point != comma => {
+                self.mark_for(field, text).and_then(read).ok_or_else(|| {
+                    let problem = format!(
+                        "may be {point} or {comma}; give --decimal-mark point for the first, or --decimal-mark comma"
+                    );
+                    self.about(field, text, &problem)
+                })?
+            }
+            (None, [Some(plain), _] | [_, Some(plain)]) => plain,
+        };
+        self.typed_number(field, text, &plain)
+    }
+
+    /// Decides on a value such as 1.234. Only its own column can show that a mark separates the thousands of
+    /// what could be a fraction.
+    fn mark_for(&self, field: usize, text: &str) -> Option<DecimalMark> {
+        let (own, shared) = (self.own[field].mark, self.shared.mark);
+        if !own.is_empty() {
+            return own.choose(MARKS);
+        }
+        let usual = (shared.is_empty() && self.expects_point).then_some(DecimalMark::Point);
+        let is_fraction = |mark: &_| text.contains('.') == (*mark == DecimalMark::Point);
+        shared.choose(MARKS).or(usual).filter(|it| is_fraction(it) || is_whole(self.kind(field)))
+    }
+
+    /// `plain` is `text` in the form of JSON.
+    fn typed_number(&self, field: usize, text: &str, plain: &str) -> Outcome<Vec<u8>> {
+        let kind = self.kind(field);
+        let value = match kind.unsized_form() {
+            FieldType::Number => encode_json(plain).ok(),
+            FieldType::Double => {
+                let value = plain.parse().ok().map(|float| float_as(kind, float));
+                value.filter(|value| crate::proto::loosely(value).is_number())
+            }
+            FieldType::Decimal => Decimal::parse(plain)
+                .filter(|decimal| decimal.fits(Precision::Wide))
+                .map(|decimal| {
+                    let mut value = Vec::new();
+                    decimal.encode(&mut value);
+                    value
+                }),
+            _ => {
+                let whole = integer(plain).map_err(|problem| self.about(field, text, problem))?;
+                let positive = u64::try_from(whole).map(|it| encoded(|out| out.uint(it)));
+                positive.or(i64::try_from(whole).map(|it| encoded(|out| out.int(it)))).ok()
+            }
+        };
+        value.filter(|value| accepts(kind, value)).ok_or_else(|| {
+            let problem =
+                format!("is out of the range of {kind}; correct it, or change the field's type");
+            self.about(field, text, &problem)
+        })
+    }
+
+    fn datetime(&mut self, field: usize, text: &str) -> Outcome<Vec<u8>> {
+        let datetime = match Datetime::parse(text).or_else(|| dates::since_1970(text)) {
+            Some(datetime) => datetime,
+            None => self.spelt_date(field, text).map_err(|it| self.about(field, text, &it))?,
+        };
+        let mut value = Vec::new();
+        datetime.encode(&mut value);
+        Ok(value)
+    }
+
+    fn spelt_date(&mut self, field: usize, text: &str) -> Outcome<Datetime> {
+        let unknown = "is not a date; write it as 2026-03-01 or 2026-03-01T14:30:00Z, with four digits for the year";
+        let spelling = dates::Spelling::of(text).ok_or(unknown)?;
+        let date = match (self.options.date_order, ORDERS.map(|order| spelling.read(order))) {
+            (_, [None, None]) => return Err("is no day of the calendar; correct it".into()),
+            (Some(order), _) => {
+                spelling.read(order).ok_or("has another order than --date-order says")?
+            }
+            (None, [Some(first), Some(second)]) if first != second => {
+                let own = self.own[field].order;
+                let order = match own.is_empty() {
+                    true if spelling.has_points => Some(DateOrder::DayFirst),
+                    true => self.shared.order.choose(ORDERS),
+                    false => own.choose(ORDERS),
+                };
+                order.and_then(|order| spelling.read(order)).ok_or_else(|| {
+                    format!(
+                        "is ambiguous: it may be {first} or {second}; give --date-order dmy for the first, or --date-order mdy"
+                    )
+                })?
+            }
+            (None, [Some(date), _] | [_, Some(date)]) => date,
+        };
+        if !spelling.has_zone() && self.options.zone.is_none() {
+            self.assumed_utc.get_or_insert_with(|| quoted(text));
+        }
+        Ok(spelling.on(date, self.options.zone.as_ref().unwrap_or(&Zone::UTC))?)
+    }
+}
+
+fn accepts(kind: FieldType, value: &[u8]) -> bool {
+    Reader::new(value).token().is_ok_and(|token| kind.accepts(&token))
+}
+
+fn float_as(kind: FieldType, float: f64) -> Vec<u8> {
+    match kind {
+        FieldType::Float { bits: 32 } => encoded(|out| out.f32(float as f32)),
+        _ => encoded(|out| out.f64(float)),
+    }
+}
+
+/// One that is too large for any field gives `i128::MAX`.
+fn integer(plain: &str) -> Result<i128, &'static str> {
+    let (digits, exponent) = plain.split_once(['e', 'E']).unwrap_or((plain, "0"));
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let not_whole = "is not a whole number; correct it, or see --decimal-mark";
+    let (moved, rest) = fraction.split_at_checked(exponent.parse().map_err(|_| not_whole)?).ok_or(
+        "may have lost its last digits to a spreadsheet; save the column with all its digits",
+    )?;
+    match rest.bytes().all(|digit| digit == b'0') {
+        true => Ok([whole, moved].concat().parse().unwrap_or(i128::MAX)),
+        false => Err(not_whole),
+    }
+}

@@ -1,0 +1,158 @@
+//! Reading JSON: objects, bare tuples and the lines of `lycosa export`, one after another or in an array.
+
+use std::borrow::Cow;
+
+use itertools::Itertools;
+use serde::Deserialize;
+
+use super::columns::Columns;
+use super::writer::Place;
+use super::{Flaw, Lines};
+use crate::admin::cells::TAG_START;
+use crate::admin::json::{
+    Encoded, encode_json, from_hex, members, split_value, with_exact_integers,
+};
+use crate::proto::SpaceId;
+use crate::proto::msgpack::{self, Encode, Reader};
+use crate::storage::FieldType;
+
+const EXPORT_KEYS: [&str; 4] = ["space", "name", "tuple", "hex"];
+
+#[derive(Deserialize)]
+struct Exported {
+    space: Option<SpaceId>,
+    name: Option<String>,
+    tuple: Option<Encoded>,
+    hex: Option<String>,
+}
+
+/// The parser's position counts from the start of the value, which the caller names instead.
+fn cause(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause).to_owned()
+}
+
+/// A tuple has some plain value for its key.
+fn is_array_of_rows(value: &str) -> bool {
+    let is_row = |item: &str| item.starts_with(['[', '{']) && !item.starts_with(TAG_START);
+    value.starts_with('[') && members(value).all(is_row)
+}
+
+/// Whether a file that starts with this line is one JSON text, and not a row on each line.
+pub fn starts_document(line: &str) -> bool {
+    split_value(line).map_or_else(|error| error.is_eof(), |(value, _)| is_array_of_rows(value))
+}
+
+/// Gives each value of `text` with its line, counted from 1.
+pub fn values(text: &str) -> Result<Vec<(u64, &str)>, Flaw> {
+    let (mut values, mut lines, mut rest) = (Vec::new(), Lines::of(text), text.trim());
+    while !rest.is_empty() {
+        let line = lines.number_of(rest);
+        let (value, after) = split_value(rest).map_err(|error| {
+            let remedy = match rest.starts_with(['[', '{']) {
+                true => format!("near column {}; correct it", error.column()),
+                false => "; for a table, give --format csv".into(),
+            };
+            let problem = format!("it is not JSON: {} {remedy}", cause(&error)).replace(" ;", ";");
+            Flaw(line + error.line().max(1) as u64 - 1, problem)
+        })?;
+        values.push((line, value));
+        rest = after.trim_start();
+    }
+    Ok(values)
+}
+
+/// This is like [`values`], but gives the items of a lone array of rows.
+pub fn rows(text: &str) -> Result<Vec<(u64, &str)>, Flaw> {
+    let (values, mut lines) = (values(text)?, Lines::of(text));
+    Ok(match values[..] {
+        [(_, array)] if is_array_of_rows(array) => {
+            members(array).map(|row| (lines.number_of(row), row)).collect()
+        }
+        _ => values,
+    })
+}
+
+fn string(json: &str) -> Option<Cow<'_, str>> {
+    let borrowed = serde_json::from_str::<&str>(json).map(Cow::from);
+    borrowed.or_else(|_| serde_json::from_str::<String>(json).map(Cow::from)).ok()
+}
+
+fn entries(object: &str) -> (Vec<Cow<'_, str>>, Vec<&str>) {
+    let entries = members(object).tuples();
+    entries.map(|(name, value)| (string(name).unwrap_or(name.into()), value)).unzip()
+}
+
+pub fn observe(row: &str, columns: &mut Columns) {
+    let (names, values) = if row.starts_with('{') { entries(row) } else { return };
+    for (name, value) in names.iter().zip(values) {
+        if let Some((field, text)) = columns.field_named(name).zip(string(value)) {
+            columns.observe(field, &text);
+        }
+    }
+}
+
+/// `columns` are those of the space that all rows go into. Without them, the row must name its own.
+pub fn tuple(row: &str, columns: Option<&mut Columns>) -> Result<(Option<Place>, Vec<u8>), String> {
+    let tuple = match (row.as_bytes()[0], columns) {
+        (b'{', None) => return exported(row),
+        (b'[', None) => return Err("it names no space; give --space".into()),
+        (b'[', Some(columns)) => bare(row, columns)?,
+        (b'{', Some(columns)) => {
+            let (names, values) = entries(row);
+            let is_own = |name: &Cow<str>| EXPORT_KEYS.contains(&&**name);
+            let is_exported = names.iter().any(|name| name == "tuple")
+                || names.iter().any(|name| name == "hex") && names.iter().all(is_own);
+            if is_exported && names.iter().any(|name| columns.field_named(name).is_none()) {
+                return exported(row).map(|(_, tuple)| (None, tuple));
+            }
+            let fields = columns.fields_named(&names)?.into_iter().zip(values);
+            let values = fields
+                .filter_map(|(field, value)| Some((field?, value)))
+                .map(|(field, value)| Ok((field, columns.json(field, value)?)))
+                .collect::<Result<_, String>>()?;
+            columns.tuple(values)
+        }
+        _ => {
+            return Err(
+                "a row must be an object or an array; for a table, give --format csv".into()
+            );
+        }
+    };
+    Ok((None, tuple))
+}
+
+/// A tuple's values stay as they are, except in the fields of a type that JSON lacks.
+fn bare(row: &str, columns: &mut Columns) -> Result<Vec<u8>, String> {
+    let tuple = encode_json(row).map_err(|error| cause(&error))?;
+    let is_plain = |columns: &Columns, (field, value): (usize, &[u8])| {
+        let kind = columns.kind(field).unsized_form();
+        matches!(kind, FieldType::Decimal | FieldType::Uuid | FieldType::Datetime)
+            && Reader::new(value).token().is_ok_and(|token| !kind.accepts(&token))
+    };
+    if !msgpack::items(&tuple).enumerate().any(|item| is_plain(columns, item)) {
+        return Ok(tuple);
+    }
+    let mut typed = Vec::new();
+    typed.array(msgpack::items(&tuple).count());
+    for (item @ (field, value), json) in msgpack::items(&tuple).enumerate().zip(members(row)) {
+        match is_plain(columns, item) {
+            true => typed.raw(&columns.json(field, json)?),
+            false => typed.raw(value),
+        };
+    }
+    Ok(typed)
+}
+
+fn exported(row: &str) -> Result<(Option<Place>, Vec<u8>), String> {
+    let Exported { space, name, tuple, hex } = serde_json::from_str(&with_exact_integers(row))
+        .map_err(|error| {
+            format!("{}; unless it is a line of `lycosa export`, give --space", cause(&error))
+        })?;
+    let tuple = tuple.map(|tuple| tuple.0).or_else(|| from_hex(&hex?));
+    let tuple = tuple.filter(|tuple| Reader::new(tuple).array().is_ok()).ok_or(
+        "it has no \"tuple\" that is an array, nor its \"hex\"; for objects with the fields of a space, give --space",
+    )?;
+    // The name comes first, since a space that has been made anew has another id.
+    Ok((name.map(Place::Name).or(space.map(Place::Id)), tuple))
+}
