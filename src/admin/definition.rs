@@ -84,22 +84,24 @@ impl Definition {
         self.sequence.iter().flatten().any(|it| it.field().or(first) == Some(field as u32))
     }
 
+    /// Whether the router fills this field in.
+    pub fn is_bucket(&self, field: usize) -> bool {
+        let index = self.indexes.iter().find(|(it, _)| self.shard_index.as_ref() == Some(&it.name));
+        index.is_some_and(|(index, _)| index.parts.iter().any(|part| part.field as usize == field))
+    }
+
     /// Whether a row may come without a value for this field.
     pub fn may_omit(&self, field: usize) -> bool {
         let Some(def) = self.def.fields.get(field) else { return true };
-        let is_its = |part: &Part| part.field as usize == field;
-        let is_bucket = |(index, _): &(IndexDef, _)| {
-            self.shard_index.as_ref() == Some(&index.name) && index.parts.iter().any(is_its)
-        };
         let may_be_generated = self.sequence.is_none()
             && FieldType::Integer.contains(def.kind)
-            && self.primary_part().is_some_and(is_its);
+            && self.primary_part().is_some_and(|part| part.field as usize == field);
         def.is_nullable
             || def.default.is_some()
             || self.def.default_functions.iter().any(|it| it.field as usize == field)
             || self.is_generated(field)
             || may_be_generated
-            || self.indexes.iter().any(is_bucket)
+            || self.is_bucket(field)
     }
 
     pub fn field_names(&self) -> String {
@@ -196,9 +198,15 @@ impl Session {
         let SpaceId(id) = self.space_id(name).await?;
         let row = self.system_rows(system::SPACE, Some(id)).await?.pop();
         let def = SpaceDef::parse(&row.ok_or_else(|| self.no_such_space(name))?)?;
-        let collations = self.system_rows(system::COLLATION, None).await?;
-        let indexes = self.system_rows(system::INDEX, Some(id)).await?.into_iter();
+        let indexes = self.system_rows(system::INDEX, Some(id)).await?;
+        // There are hundreds of collations, which few spaces need.
+        let collations =
+            match indexes.iter().all(|row| IndexDef::parse(row, &def, |_| None).is_ok()) {
+                true => Vec::new(),
+                false => self.system_rows(system::COLLATION, None).await?,
+            };
         let indexes = indexes
+            .into_iter()
             .map(|row| Ok((IndexDef::parse(&row, &def, |id| with_id(&collations, id))?, row)))
             .collect::<Result<_>>()?;
         let sequence = if_allowed(self.system_rows(system::SPACE_SEQUENCE, Some(id)).await)?;

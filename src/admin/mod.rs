@@ -1,5 +1,6 @@
 //! What the operator's commands do over a socket, with a lycosa or a Tarantool node.
 
+mod alteration;
 mod backup;
 mod batches;
 mod cells;
@@ -34,6 +35,7 @@ use crate::proto::{self, Code, Kind};
 use crate::storage::export::write_json;
 use crate::typed::{Error, ErrorKind, Result};
 
+pub use alteration::{Alteration, FieldSpec};
 pub use backup::{Backup, parse_position, parse_row, restore};
 pub use check::Findings;
 pub use cluster::{RestoredSet, restore_cluster, sets_in};
@@ -43,7 +45,7 @@ pub use import::{DateOrder, DecimalMark, Import, Imported, InputFormat, Zone};
 pub use json::encode_json;
 pub use printer::OutputFormat;
 pub use repair::{Repair, RepairReport};
-pub use spaces::{Alteration, FieldSpec, SpaceChange};
+pub use spaces::SpaceChange;
 pub use tuples::{ITERATORS, Place};
 pub use users::{GrantReport, UserReport};
 

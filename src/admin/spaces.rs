@@ -1,13 +1,13 @@
 //! Creating, altering, renaming, emptying and dropping spaces, by writes to the system spaces.
 
 use itertools::Itertools;
-use serde_json::json;
 
+use super::alteration::Alteration;
 use super::batches::{STREAM, put_write};
 use super::definition::{Definition, if_allowed};
 use super::tuples::writing;
 use super::{Session, Target, invalid};
-use crate::proto::msgpack::{self, EMPTY_ARRAY, Encode, Reader, encoded};
+use crate::proto::msgpack::{self, EMPTY_ARRAY, Encode};
 use crate::proto::{self, Code, Dml, Header, IndexId, Kind, Query, SpaceId};
 use crate::sharding::placement::with_field;
 use crate::sharding::schema::{Kind as SchemaKind, SHARDING_KEYS};
@@ -19,37 +19,8 @@ use crate::typed::{Error, ErrorKind, Result};
 /// A change is planned again this often if another one comes in between.
 const MAX_TRIES: usize = 20;
 const FUNCTIONAL_INDEXES: SpaceId = SpaceId(372);
-/// These are fields of the rows of `_space`, `_sequence` and `_index`.
+/// The rows of `_space` and of `_sequence` have their names here.
 const NAME_FIELD: u32 = 2;
-const OPTIONS_FIELD: u32 = 5;
-const FORMAT_FIELD: u32 = 6;
-const PARTS_FIELD: u32 = 5;
-
-/// A field, as the commands take it.
-#[derive(Debug, Clone)]
-pub struct FieldSpec {
-    /// Its name.
-    pub name: String,
-    /// Its type's name.
-    pub kind: &'static str,
-    /// It may be null.
-    pub is_optional: bool,
-}
-
-/// What `lycosa alter-space` changes, in this order. What is so already is left alone.
-#[derive(Debug, Default)]
-pub struct Alteration {
-    /// Each is a field's name, and its new one.
-    pub renamed: Vec<(String, String)>,
-    /// These fields get another type, or become optional or required.
-    pub changed: Vec<FieldSpec>,
-    /// These come after the last field.
-    pub added: Vec<FieldSpec>,
-    /// These are set in the space's options, such as `is_sync`. Null removes one.
-    pub options: serde_json::Map<String, serde_json::Value>,
-    /// The primary key gets a sequence.
-    pub adds_sequence: bool,
-}
 
 /// What is to be done to a space.
 #[derive(Debug, Clone, Copy)]
@@ -66,27 +37,7 @@ pub enum SpaceChange<'a> {
     Drop,
 }
 
-fn field(row: &[u8], position: u32) -> &[u8] {
-    msgpack::items(row).nth(position as usize).unwrap_or(msgpack::NIL)
-}
-
-fn array_of(items: &[Vec<u8>]) -> Vec<u8> {
-    encoded(|out| out.array(items.len()).raw(&items.concat()))
-}
-
-/// Gives `map` with these entries set, or removed if they are null. The others keep their bytes.
-fn with_entries(map: &[u8], entries: &serde_json::Value) -> Vec<u8> {
-    let is_kept = |(key, _): &(&[u8], _)| {
-        Reader::new(key).text().ok().and_then(|key| entries.get(key)).is_none()
-    };
-    let kept = msgpack::pairs(map).filter(is_kept).map(|(key, value)| [key, value].concat());
-    let set = entries.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    let set = set.map(|(key, value)| [msgpack::serialize(key), msgpack::serialize(value)].concat());
-    let pairs = kept.chain(set).collect_vec();
-    encoded(|out| out.map(pairs.len()).raw(&pairs.concat()))
-}
-
-fn replace(space: SpaceId, row: Vec<u8>) -> Dml<'static> {
+pub(super) fn replace(space: SpaceId, row: Vec<u8>) -> Dml<'static> {
     Dml { space, write: writing(row, true) }
 }
 
@@ -96,104 +47,6 @@ fn insert(space: SpaceId, row: impl serde::Serialize) -> Dml<'static> {
 
 fn delete(space: SpaceId, key: impl serde::Serialize) -> Dml<'static> {
     Dml::delete(space, msgpack::serialize(&key).into())
-}
-
-impl FieldSpec {
-    fn entries(&self) -> serde_json::Value {
-        json!({"type": self.kind, "is_nullable": self.is_optional, "nullable_action": null})
-    }
-
-    fn is_like(&self, kind: FieldType, is_optional: bool) -> bool {
-        (FieldType::named(self.kind), self.is_optional) == (Some(kind), is_optional)
-    }
-}
-
-impl Alteration {
-    /// The space's own row comes first. It is the write that the tuples may refuse, and then nothing has changed.
-    fn plan(&self, space: &Definition) -> Result<Vec<Dml<'static>>> {
-        let (old, fields) = (space.def.tuple.bytes(), &space.def.fields);
-        let mut format = msgpack::items(field(old, FORMAT_FIELD)).map(Vec::from).collect_vec();
-        let mut names = fields.iter().map(|field| &field.name).collect_vec();
-        let find = |names: &[&String], name: &String| {
-            names.iter().position(|known| *known == name).ok_or_else(|| {
-                invalid(format!(
-                    "there is no field {name:?}; the fields are {}",
-                    space.field_names()
-                ))
-            })
-        };
-        for (from, to) in &self.renamed {
-            let at = find(&names, from)?;
-            (names[at], format[at]) = (to, with_entries(&format[at], &json!({"name": to})));
-        }
-        let mut changed = Vec::new();
-        for spec in &self.changed {
-            let at = find(&names, &spec.name)?;
-            if !spec.is_like(fields[at].kind, fields[at].is_nullable) {
-                format[at] = with_entries(&format[at], &spec.entries());
-            }
-            changed.push((at as u32, spec));
-        }
-        for spec in &self.added {
-            match find(&names, &spec.name).map(|at| &fields[at]) {
-                Ok(found) if spec.is_like(found.kind, found.is_nullable) => {}
-                Ok(_) => {
-                    let problem = format!("there is a field {:?} already; use --change", spec.name);
-                    return Err(invalid(problem));
-                }
-                Err(_) => {
-                    let named = msgpack::serialize(&json!({"name": spec.name}));
-                    format.push(with_entries(&named, &spec.entries()));
-                }
-            }
-        }
-        let mut row = with_field(old, FORMAT_FIELD, &array_of(&format));
-        let options = proto::loosely(field(old, OPTIONS_FIELD));
-        if self.options.iter().any(|(name, value)| options[name] != *value) {
-            let options = with_entries(field(old, OPTIONS_FIELD), &self.options.clone().into());
-            row = with_field(&row, OPTIONS_FIELD, &options);
-        }
-        let is_same =
-            msgpack::items(&row).map(super::show).eq(msgpack::items(old).map(super::show));
-        let own = (!is_same).then(|| replace(system::SPACE, row));
-        Ok(own.into_iter().chain(plan_indexes(space, &changed)?).collect())
-    }
-}
-
-/// An index has a type of its own for each part, which would go on refusing what the field now allows.
-fn plan_indexes(space: &Definition, changed: &[(u32, &FieldSpec)]) -> Result<Vec<Dml<'static>>> {
-    let mut writes = Vec::new();
-    for (index, row) in space.indexes.iter().filter(|(index, _)| index.function.is_none()) {
-        let (mut parts, mut differs) = (Vec::new(), false);
-        for (part, old) in index.parts.iter().zip(msgpack::items(field(row.bytes(), PARTS_FIELD))) {
-            // An old part is an array of the field and the type.
-            let own = json!({"field": part.field, "type": part.kind.to_string()});
-            let old = with_entries(old, &own);
-            let is_changed = |(at, spec): &&(u32, &FieldSpec)| {
-                *at == part.field
-                    && part.path.is_empty()
-                    && !spec.is_like(part.kind, part.is_nullable)
-            };
-            let Some((_, spec)) = changed.iter().find(is_changed) else {
-                parts.push(old);
-                continue;
-            };
-            let takes_null = index.id != IndexId::PRIMARY && index.kind == IndexKind::Tree;
-            let is_indexable = FieldType::named(spec.kind).is_some_and(FieldType::is_indexable);
-            if spec.is_optional && !takes_null || !is_indexable {
-                let what = if is_indexable { "optional" } else { spec.kind };
-                return Err(invalid(format!(
-                    "the field {:?} cannot be {what} while it is in the index {:?}",
-                    spec.name, index.name
-                )));
-            }
-            parts.push(with_entries(&old, &spec.entries()));
-            differs = true;
-        }
-        let row = || with_field(row.bytes(), PARTS_FIELD, &array_of(&parts));
-        writes.extend(differs.then(|| replace(system::INDEX, row())));
-    }
-    Ok(writes)
 }
 
 impl Target {

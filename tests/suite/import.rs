@@ -80,6 +80,14 @@ fn every_way_of_saving_a_file_gives_the_same_rows() {
         ("american.tsv", american.into()),
         ("typed.csv", typed.into()),
         ("joined.csv", clean.replace("2000,", "order_id,buyer,total,at,paid,by\n2000,")),
+        ("wider.csv", clean.replace('\n', ",more\n")),
+        (
+            "dates.jsonl",
+            [objects[1], objects[0]]
+                .join("\n")
+                .replace("1769904000", "\"1/2/2026\"")
+                .replace("2026-03-13T", "13/3/2026 "),
+        ),
         ("lines.jsonl", objects.join("\r\n\r\n")),
         ("array.json", format!("[{}]", objects.join(","))),
         ("pretty.json", format!("[\n{}\n]\n", objects.join(",\n").replace(", \"", ",\n  \""))),
@@ -145,6 +153,10 @@ fn what_is_ambiguous_or_broken_is_named_with_its_remedy_and_nothing_is_written()
         "[1, {\"$dec\": \"1.234\"}, {\"$datetime\": \"2026-01-02T12:00:00Z\"}]\n"
     );
     assert_has(shop.import("a.csv", "id,at\n1,2026-03-01 9:00", &[]).1, "were taken for UTC");
+    assert_has(
+        shop.import("a.csv", "id,total,at,note,tip\n1,,,,2", &[]).1,
+        "no such field: \"tip\"",
+    );
     assert_has(shop.import("a.txt", "id,at\n", &[]).1, "--format csv");
 }
 

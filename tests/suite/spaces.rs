@@ -135,11 +135,13 @@ fn a_drop_that_is_refused_leaves_all_there_was_and_an_alteration_keeps_what_it_d
         parent:create_index('primary')
         box.schema.func.create('twice', {body = 'function(t) return {2 * t[1]} end', is_deterministic = true, is_sandboxed = true})
         parent:create_index('twice', {func = 'twice', parts = {{1, 'unsigned'}}})
+        parent:create_index('text', {parts = {{3, 'string', collation = 'unicode_ci', is_nullable = true}}})
         parent:insert{1}
         local key = {'id', 'unsigned', foreign_key = {space = 'parent', field = 'id'}}
         box.schema.space.create('child', {format = {key}}):create_index('primary')",
     );
     let before = succeed(&["describe", node, "parent"]);
+    assert_has(&before, "[3] collate unicode_ci");
     fail(&["drop-space", node, "parent", "--yes"], 1, "foreign key");
     assert_eq!(succeed(&["describe", node, "parent"]), before);
     succeed(&["alter-space", node, "parent", "--rename-field", "price=cost"]);

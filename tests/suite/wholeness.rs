@@ -198,7 +198,9 @@ fn a_backup_that_has_lost_a_middle_xlog_does_not_start_even_with_peers() {
 fn a_manifest_alone_is_never_taken_for_an_empty_directory() {
     let (source, mut server) = (Server::lycosa().with_space(), Server::lycosa());
     succeed(&["backup", &source.uri(), "--out", text(&server.data_dir())]);
-    fs::remove_file(&server.files("snap")[0]).unwrap();
+    for file in [server.files("snap"), server.files("xlog")].concat() {
+        fs::remove_file(file).unwrap();
+    }
     for _ in 0..2 {
         assert_has(server.fail_to_start(), ".snap is missing");
     }

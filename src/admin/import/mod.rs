@@ -27,6 +27,8 @@ pub use numbers::DecimalMark;
 
 /// This limits a line of JSON lines, and any other file.
 const MAX_SIZE: u64 = 1 << 30;
+/// This much of a file of JSON lines is searched for values that show how the ambiguous ones are meant.
+const LOOK_AHEAD: u64 = 1 << 20;
 
 /// What kind of file is imported.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -68,7 +70,7 @@ pub struct Import {
     pub format: InputFormat,
     /// A byte-order mark overrides this. It is UTF-8 if there is neither.
     pub encoding: Option<&'static Encoding>,
-    /// A column or a key that names no field is left out, and is no error.
+    /// A column or a key that names no field is left out, even if it could be a misspelling.
     pub ignores_unknown: bool,
     /// Without this, the values must show it.
     pub decimal_mark: Option<DecimalMark>,
@@ -201,6 +203,14 @@ impl Session {
             && str::from_utf8(&start)
                 .is_ok_and(|line| !objects::starts_document(line.trim_start_matches('\u{feff}')));
         if is_lines {
+            // A pipe is not read ahead, since its writer may be slow.
+            if let Some(columns) = columns.as_mut().filter(|_| size.is_some()) {
+                let ahead = input.by_ref().take(LOOK_AHEAD).read_to_end(&mut start);
+                ahead.map_err(|error| invalid(format!("cannot read it: {error}")))?;
+                for line in String::from_utf8_lossy(&start).lines() {
+                    objects::observe(line.trim_start_matches('\u{feff}').trim(), columns);
+                }
+            }
             let input = start.as_slice().chain(input);
             import_lines(input, size, options, columns.as_mut(), &mut writer).await?;
         } else {
@@ -216,9 +226,7 @@ impl Session {
             }
         }
         writer.send().await?;
-        notes.extend(columns.and_then(|columns| columns.assumed_utc).map(|first| {
-            format!("times without a zone, such as {first}, were taken for UTC; see --timezone")
-        }));
+        notes.extend(columns.iter().flat_map(Columns::notes));
         Ok(Imported { tuples: writer.count(), notes })
     }
 }

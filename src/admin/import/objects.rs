@@ -17,6 +17,8 @@ use crate::proto::msgpack::{self, Encode, Reader};
 use crate::storage::FieldType;
 
 const EXPORT_KEYS: [&str; 4] = ["space", "name", "tuple", "hex"];
+/// An error quotes this many bytes around a mistake.
+const EXCERPT: usize = 30;
 
 #[derive(Deserialize)]
 struct Exported {
@@ -49,11 +51,16 @@ pub fn values(text: &str) -> Result<Vec<(u64, &str)>, Flaw> {
     while !rest.is_empty() {
         let line = lines.number_of(rest);
         let (value, after) = split_value(rest).map_err(|error| {
-            let remedy = match rest.starts_with(['[', '{']) {
-                true => format!("near column {}; correct it", error.column()),
-                false => "; for a table, give --format csv".into(),
+            let bad = rest.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+            let start = bad.floor_char_boundary(error.column().saturating_sub(EXCERPT / 2));
+            let near = bad[start..bad.floor_char_boundary(start + EXCERPT)].trim();
+            let or = if rest.starts_with(['[', '{']) {
+                ""
+            } else {
+                ", or for a table give --format csv"
             };
-            let problem = format!("it is not JSON: {} {remedy}", cause(&error)).replace(" ;", ";");
+            let problem =
+                format!("it is not JSON: {} near {near:?}; correct it{or}", cause(&error));
             Flaw(line + error.line().max(1) as u64 - 1, problem)
         })?;
         values.push((line, value));

@@ -31,7 +31,10 @@ pub fn command() -> Command {
                 InputFormat::named(name).ok_or("it is csv, tsv, json or jsonl")
             }),
         flag("replace", "Overwrite tuples whose keys are taken"),
-        flag("ignore-unknown", "Leave out the columns that name no field"),
+        flag(
+            "ignore-unknown",
+            "Leave out the columns that name no field, even if some field has no column",
+        ),
         option(
             "decimal-mark",
             "MARK",

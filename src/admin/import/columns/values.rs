@@ -1,14 +1,11 @@
-//! From named, plain values to the tuples of a space. An error says what is wrong with the value, and the remedy.
+//! From a plain value to its field's type. Where one could be read in two ways, the others of the file decide.
 
-use itertools::Itertools;
-
-use super::Import;
-use super::dates::{self, DateOrder, Zone};
-use super::numbers::{self, DecimalMark};
+use super::{Columns, Outcome, quoted};
 use crate::admin::cells::{self, TAG_START};
-use crate::admin::definition::Definition;
+use crate::admin::import::dates::{self, DateOrder, Zone};
+use crate::admin::import::numbers::{self, DecimalMark};
 use crate::admin::json::encode_json;
-use crate::proto::msgpack::{EXT_UUID, Encode, NIL, Preview, Reader, encoded};
+use crate::proto::msgpack::{EXT_UUID, Encode, NIL, Reader, encoded};
 use crate::proto::{Datetime, Decimal, Precision};
 use crate::storage::FieldType;
 
@@ -16,8 +13,6 @@ const MARKS: [DecimalMark; 2] = [DecimalMark::Point, DecimalMark::Comma];
 const ORDERS: [DateOrder; 2] = [DateOrder::DayFirst, DateOrder::MonthFirst];
 /// Where no text can be meant, these stand for no value.
 const NULL_WORDS: [&str; 5] = ["", "null", "\\n", "na", "n/a"];
-
-type Outcome<T> = Result<T, String>;
 
 /// Which of two ways of writing the values have shown: those that can be read in only one.
 #[derive(Default, Clone, Copy)]
@@ -43,104 +38,13 @@ impl Evidence {
 }
 
 #[derive(Default, Clone, Copy)]
-struct Conventions {
+pub struct Conventions {
     mark: Evidence,
     order: Evidence,
     currency: Option<char>,
 }
 
-pub struct Columns<'a> {
-    space: &'a Definition,
-    options: &'a Import,
-    /// This has an entry for each field.
-    own: Vec<Conventions>,
-    shared: Conventions,
-    /// The file is of a kind that programs write, and spreadsheets with a decimal point.
-    pub expects_point: bool,
-    /// This is the first value that has been taken for UTC.
-    pub assumed_utc: Option<String>,
-}
-
-fn is_whole(kind: FieldType) -> bool {
-    FieldType::Integer.contains(kind)
-}
-
-fn quoted(text: &str) -> String {
-    Preview(Vec::new().str(text)).to_string()
-}
-
-/// "Order ID" and "orderId" are both `order_id`.
-fn letters(name: &str) -> String {
-    name.to_lowercase().replace(|it: char| it.is_whitespace() || "_-\"\u{feff}".contains(it), "")
-}
-
-impl<'a> Columns<'a> {
-    pub fn new(space: &'a Definition, options: &'a Import) -> Self {
-        let (own, shared) = (vec![Default::default(); space.def.fields.len()], Default::default());
-        Self { space, options, own, shared, expects_point: true, assumed_utc: None }
-    }
-
-    pub fn kind(&self, field: usize) -> FieldType {
-        self.space.def.fields.get(field).map_or(FieldType::Any, |field| field.kind)
-    }
-
-    pub fn field_named(&self, name: &str) -> Option<usize> {
-        let names = || self.space.def.fields.iter().map(|field| &field.name);
-        let alike = || {
-            let wanted = letters(&cells::unguarded(name));
-            names().positions(|known| letters(known) == wanted).exactly_one().ok()
-        };
-        names().position(|known| known == name).or_else(alike).or_else(|| cells::position_in(name))
-    }
-
-    /// Gives the field of each name, or `None` for one that is to be left out.
-    pub fn fields_named(&self, names: &[impl AsRef<str>]) -> Outcome<Vec<Option<usize>>> {
-        let mut fields = Vec::new();
-        for name in names.iter().map(AsRef::as_ref) {
-            let field = self.field_named(name);
-            if field.is_none() && !self.options.ignores_unknown {
-                return Err(format!(
-                    "{} is none of the fields, which are {}; rename it, or give --ignore-unknown",
-                    quoted(name),
-                    self.space.field_names()
-                ));
-            }
-            if let Some(field) = field.filter(|_| fields.contains(&field)) {
-                let name = cells::name_of(&self.space.def, field);
-                return Err(format!("the field {name:?} is given twice; remove one"));
-            }
-            fields.push(field);
-        }
-        let is_lacking = |at: &usize| !self.space.may_omit(*at) && !fields.contains(&Some(*at));
-        match (0..self.own.len()).find(is_lacking) {
-            Some(at) => Err(self.lack(at)),
-            None => Ok(fields),
-        }
-    }
-
-    fn lack(&self, field: usize) -> String {
-        let name = cells::name_of(&self.space.def, field);
-        format!(
-            "the field {name:?} needs a value; add it, or make the field optional with `lycosa alter-space`"
-        )
-    }
-
-    pub fn names(&self) -> String {
-        self.space.field_names()
-    }
-
-    pub fn is_declared(&self, field: usize) -> bool {
-        field < self.own.len()
-    }
-
-    pub fn ignores_unknown(&self) -> bool {
-        self.options.ignores_unknown
-    }
-
-    pub fn may_omit(&self, field: usize) -> bool {
-        self.space.may_omit(field)
-    }
-
+impl Columns<'_> {
     /// Learns from one value how the ambiguous ones are meant.
     pub fn observe(&mut self, field: usize, text: &str) {
         let (kind, text) = (self.kind(field), text.trim());
@@ -158,20 +62,6 @@ impl<'a> Columns<'a> {
             self.own[field].mark.note(&readings);
             self.shared.mark.note(&readings);
         }
-    }
-
-    /// A field that lies before the last one given, and has no value, is null.
-    pub fn tuple(&self, mut values: Vec<(usize, Vec<u8>)>) -> Vec<u8> {
-        values.sort_unstable_by_key(|(field, _)| *field);
-        let needed = self.space.def.fields.iter().rposition(|field| !field.is_nullable);
-        let len = values.last().map(|(field, _)| *field).max(needed).map_or(0, |last| last + 1);
-        let len = len.max(self.space.def.exact_field_count.unwrap_or(0) as usize);
-        let (mut tuple, mut values) = (Vec::new(), values.iter().peekable());
-        tuple.array(len);
-        for at in 0..len {
-            tuple.raw(values.next_if(|(field, _)| *field == at).map_or(NIL, |(_, value)| value));
-        }
-        tuple
     }
 
     /// Reads a cell of a table.
@@ -227,7 +117,10 @@ impl<'a> Columns<'a> {
         let text = text.trim();
         let is_among = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
         if is_among(&NULL_WORDS) {
-            return if self.may_omit(field) { Ok(NIL.into()) } else { Err(self.lack(field)) };
+            return match self.may_omit(field) {
+                true => Ok(NIL.into()),
+                false => Err(format!("{} is no value, and {}", quoted(text), self.lack(field))),
+            };
         }
         let (value, example) = match kind {
             FieldType::Datetime => return self.datetime(field, text),
@@ -367,6 +260,10 @@ impl<'a> Columns<'a> {
         }
         Ok(spelling.on(date, self.options.zone.as_ref().unwrap_or(&Zone::UTC))?)
     }
+}
+
+fn is_whole(kind: FieldType) -> bool {
+    FieldType::Integer.contains(kind)
 }
 
 fn accepts(kind: FieldType, value: &[u8]) -> bool {
