@@ -111,7 +111,7 @@ impl Target {
                 Err(error) if is_overtaken(&error) && tries < MAX_TRIES => {}
                 Err(error) if error.is(Code::FIELD_MISSING) || error.is(Code::FIELD_TYPE) => {
                     return Err(invalid(format!(
-                        "{error}; each tuple must fit the new format, so add a field as optional, with a ? after its type, and fill it in first"
+                        "{error}; each tuple must fit the new format, so correct the tuples, or add a field as optional, with a ? after its type, and fill it in first"
                     )));
                 }
                 outcome => return outcome,

@@ -89,6 +89,9 @@ pub struct Imported {
     pub notes: Vec<String>,
 }
 
+/// A line's number, the space that it names, and its tuple.
+type Converted = (u64, Option<Place>, Vec<u8>);
+
 /// A line's number, and what is wrong there.
 struct Flaw(u64, String);
 
@@ -155,7 +158,7 @@ impl Import {
         bytes: &[u8],
         mut columns: Option<&mut Columns>,
         notes: &mut Vec<String>,
-    ) -> Result<Vec<(u64, Option<Place>, Vec<u8>)>, Flaw> {
+    ) -> Result<Vec<Converted>, Flaw> {
         let text = self.decode(bytes)?;
         // A file that has been saved twice may have a second byte-order mark.
         let text = text.trim_start_matches('\u{feff}');

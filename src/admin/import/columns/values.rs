@@ -119,6 +119,7 @@ impl Columns<'_> {
         if is_among(&NULL_WORDS) {
             return match self.may_omit(field) {
                 true => Ok(NIL.into()),
+                false if text.is_empty() => Err(self.lack(field)),
                 false => Err(format!("{} is no value, and {}", quoted(text), self.lack(field))),
             };
         }
