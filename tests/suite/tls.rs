@@ -92,10 +92,9 @@ fn replies_and_requests_far_larger_than_the_sockets_buffers_arrive_whole() {
     let (_server, node) = (server.with_space(), uri(&address, &authority.trust()));
     let lines =
         String::from_iter((0..40).map(|id| format!("[{id}, \"{}\"]\n", "x".repeat(500_000 + id))));
-    assert_eq!(
-        lycosa_with(&["import", &node, "--space", "s512"], &lines),
-        (0, "imported 40 tuples\n".into())
-    );
+    // On a busy machine, lines of progress follow.
+    let (status, said) = lycosa_with(&["import", &node, "--space", "s512"], &lines);
+    assert_eq!((status, said.lines().next()), (0, Some("imported 40 tuples")));
     assert!(succeed(&["select", &node, "s512"]) == lines);
     assert_has(succeed(&["bench", &node, "--rows", "2000", "--requests", "5000"]), "replace");
 }

@@ -251,14 +251,12 @@ async fn import_lines(
             Err(problem) => Err(Flaw(line, problem)),
         };
         done += bytes.len() as u64;
-        let rows = text.and_then(|text| {
-            let rows = objects::values(text.trim_start_matches('\u{feff}'))?.into_iter();
-            Ok(Vec::from_iter(rows.map(|(_, row)| {
-                let (place, tuple) = objects::tuple(row, columns.as_deref_mut())?;
-                Ok((options.place(place)?, tuple))
-            })))
-        });
-        for row in rows.unwrap_or_else(|Flaw(_, problem)| vec![Err(problem)]) {
+        let rows = match text {
+            Ok(text) => objects::line(text.trim_start_matches('\u{feff}'), columns.as_deref_mut()),
+            Err(Flaw(_, problem)) => vec![Err(problem)],
+        };
+        for row in rows {
+            let row = row.and_then(|(place, tuple)| Ok((options.place(place)?, tuple)));
             if writer.push(line, row).await? {
                 progress.reach(size.map_or(writer.count(), |_| done));
             }

@@ -20,6 +20,9 @@ const EXPORT_KEYS: [&str; 4] = ["space", "name", "tuple", "hex"];
 /// An error quotes this many bytes around a mistake.
 const EXCERPT: usize = 30;
 
+/// The space that a row names, and its tuple; or what is wrong with it.
+type Row = Result<(Option<Place>, Vec<u8>), String>;
+
 #[derive(Deserialize)]
 struct Exported {
     space: Option<SpaceId>,
@@ -46,7 +49,7 @@ pub fn starts_document(line: &str) -> bool {
 }
 
 /// Gives each value of `text` with its line, counted from 1.
-pub fn values(text: &str) -> Result<Vec<(u64, &str)>, Flaw> {
+fn values(text: &str) -> Result<Vec<(u64, &str)>, Flaw> {
     let (mut values, mut lines, mut rest) = (Vec::new(), Lines::of(text), text.trim());
     while !rest.is_empty() {
         let line = lines.number_of(rest);
@@ -99,8 +102,22 @@ pub fn observe(row: &str, columns: &mut Columns) {
     }
 }
 
+/// Reads one of JSON lines.
+pub fn line(text: &str, mut columns: Option<&mut Columns>) -> Vec<Row> {
+    // Converting these checks them too, so the lines of a large export are parsed once.
+    if text.starts_with(if columns.is_some() { '[' } else { '{' })
+        && let row @ Ok(_) = tuple(text, columns.as_deref_mut())
+    {
+        return vec![row];
+    }
+    match values(text) {
+        Ok(rows) => rows.into_iter().map(|(_, row)| tuple(row, columns.as_deref_mut())).collect(),
+        Err(Flaw(_, problem)) => vec![Err(problem)],
+    }
+}
+
 /// `columns` are those of the space that all rows go into. Without them, the row must name its own.
-pub fn tuple(row: &str, columns: Option<&mut Columns>) -> Result<(Option<Place>, Vec<u8>), String> {
+pub fn tuple(row: &str, columns: Option<&mut Columns>) -> Row {
     let tuple = match (row.as_bytes()[0], columns) {
         (b'{', None) => return exported(row),
         (b'[', None) => return Err("it names no space; give --space".into()),
@@ -151,7 +168,7 @@ fn bare(row: &str, columns: &mut Columns) -> Result<Vec<u8>, String> {
     Ok(typed)
 }
 
-fn exported(row: &str) -> Result<(Option<Place>, Vec<u8>), String> {
+fn exported(row: &str) -> Row {
     let Exported { space, name, tuple, hex } = serde_json::from_str(&with_exact_integers(row))
         .map_err(|error| {
             format!("{}; unless it is a line of `lycosa export`, give --space", cause(&error))
