@@ -125,7 +125,7 @@ pub mod internal {
     pub use crate::diff::{Comparison, Differences, SpacePair};
     pub use crate::proto::comparison::Difference;
     pub use crate::sharding::overview::{Overview, SetOverview};
-    pub use crate::storage::export::{ExportError, export};
+    pub use crate::storage::export::ExportError;
     pub use crate::storage::progress::Progress;
 
     /// This does the work of the operator's commands.

@@ -66,5 +66,6 @@ pub const IS_MASTER_FORMER: u64 = 0xe8;
 pub const GOSSIP: u64 = 0xe9;
 pub const EFFECTS: u64 = 0xf0;
 pub const CONDITION: u64 = 0xf1;
+pub const FILES: u64 = 0xf2;
 pub const BEGIN_KEY: u64 = 0x37;
 pub const END_KEY: u64 = 0x38;

@@ -170,6 +170,7 @@ struct Fields {
     holes: Holes,
     heartbeat_period: Option<Duration>,
     tuple_count: Option<u64>,
+    wants_files: bool,
     run: Option<RunId>,
     is_master_former: bool,
     wants_effects: bool,
@@ -192,6 +193,7 @@ impl Fields {
                 key::TERM => fields.term = Term::decode(reader)?,
                 key::QUEUE_TERM => fields.queue_term = Some(Term::decode(reader)?),
                 key::TUPLE_COUNT => fields.tuple_count = Some(reader.uint()?),
+                key::FILES => fields.wants_files = reader.bool()?,
                 key::RUN => fields.run = Some(RunId(reader.uint()?)),
                 key::IS_MASTER_FORMER => fields.is_master_former = reader.uint::<u64>()? != 0,
                 key::GOSSIP => fields.gossip = Some(Gossip::decode(reader)?),
@@ -248,9 +250,10 @@ impl Attach {
             Kind::JOIN => Self::Join(Join::decode(body)?),
             // Tarantool 2.6 does not say who it is.
             Kind::FETCH_SNAPSHOT => {
-                let Fields { instance, stamps, version, .. } = Fields::decode(body)?;
+                let Fields { instance, stamps, version, wants_files, .. } = Fields::decode(body)?;
                 let instance = instance.unwrap_or_else(InstanceUuid::random);
-                Self::Fetch(Join { instance, name: None, version, is_lycosa: stamps.is_some() })
+                let is_lycosa = stamps.is_some();
+                Self::Fetch(Join { instance, name: None, version, is_lycosa, wants_files })
             }
             Kind::REGISTER => Self::Register(
                 Join::decode(body)?,
@@ -304,11 +307,13 @@ pub struct Join {
     pub version: Version,
     /// It wants the [`Lineage`] of the position that it is given.
     pub is_lycosa: bool,
+    /// It is a backup, which takes the [files](super::files) in the place of the tuples.
+    pub wants_files: bool,
 }
 
 impl Join {
     pub fn by(instance: InstanceUuid, name: Option<String>) -> Self {
-        Self { instance, name, version: Version::OURS, is_lycosa: true }
+        Self { instance, name, version: Version::OURS, is_lycosa: true, wants_files: false }
     }
 
     pub fn decode(body: &[u8]) -> Result<Self> {
@@ -318,6 +323,7 @@ impl Join {
             name: fields.instance_name.filter(|name| !name.is_empty()),
             version: fields.version,
             is_lycosa: fields.stamps.is_some(),
+            wants_files: false,
         })
     }
 }

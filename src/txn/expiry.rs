@@ -16,8 +16,9 @@ use crate::proto::{Dml, Lsn, ReplicaId, SpaceId, UserId};
 use crate::storage::schema::{Scope, SpaceDef};
 use crate::storage::{ExpiryCursor, Visibility};
 
-/// After a pass, its space rests this many times as long as it has spent on searching, and on rows that stay.
+/// After a pass, its space rests this many times as long as the steps have taken that deleted few rows or none.
 const REST_FACTOR: u32 = 20;
+const FRUITFUL_BATCH: usize = 256;
 /// The log tells of rows that cannot be deleted at most this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -90,10 +91,10 @@ impl Data {
         let space = self.database.space(id).ok().filter(|it| self.may_expire(&it.def, &rules));
         let (batch, cursor) =
             space.map(|space| space.expired(rules.now.into(), cursor)).unwrap_or_default();
-        let searched = self.env.now();
         let has_deleted = !batch.is_empty() && self.delete_expired(id, &batch, &rules);
         let now = self.env.now();
-        let overhead = overhead + (if has_deleted { searched } else { now } - started);
+        let is_fruitful = has_deleted && (batch.len() >= FRUITFUL_BATCH || cursor.is_none());
+        let overhead = overhead + if is_fruitful { Duration::ZERO } else { now - started };
         match cursor {
             Some(_) => self.expiry.passes.push_back(Pass { space: id, cursor, overhead }),
             None => _ = self.expiry.spaces.insert(id, Some(now + overhead * REST_FACTOR)),

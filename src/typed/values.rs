@@ -311,7 +311,8 @@ mod tests {
             Datetime(UNIX_EPOCH - Duration::from_millis(250)),
         );
         let tuple = Tuple::encode(&row).unwrap();
-        let times = r#"{"$ext": [4, "0100000000000000"]}, {"$ext": [4, "ffffffffffffffff8017b42c00000000"]}"#;
+        let times =
+            r#"{"$datetime": "1970-01-01T00:00:01Z"}, {"$datetime": "1969-12-31T23:59:59.75Z"}"#;
         assert_eq!(
             tuple.to_string(),
             format!(r#"[{{"$uuid": "{ID}"}}, {{"$dec": "-2.70"}}, {times}]"#)

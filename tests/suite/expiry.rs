@@ -2,6 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use crate::support::client::INSERT;
 use crate::support::server::Program;
 use crate::support::sites::Sites;
 use crate::support::trio::{Trio, others};
@@ -67,7 +68,11 @@ fn a_row_goes_once_its_time_has_come_whatever_its_type_and_with_or_without_an_in
 fn many_rows_go_in_bounded_transactions_that_a_stream_shows_with_their_old_rows() {
     let server = Server::lycosa().with_space();
     let mut client = server.client();
-    client.eval("for id = 1, 6000 do box.space.s512:insert{id, id % 6 == 0 and 1 or 2^40} end");
+    let row = |id| json!({"16": SPACE, "33": [id, if id % 6 == 0 { 1 } else { LATER }]});
+    for first in (1..=6000).step_by(500) {
+        let outcomes = client.pipeline((first..first + 500).map(|id| (INSERT, row(id))));
+        assert!(outcomes.iter().all(Result::is_ok));
+    }
     let mut tail = Tail::start(&[&server.uri(), "--after", &format!("1:{}", server.vclock()["1"])]);
     expire_by(&mut client, SPACE, "unsigned");
     assert_eq!(tail.line()["changes"][0]["operation"], "alter");
@@ -106,7 +111,7 @@ fn triggers_see_each_deletion_and_a_row_that_must_stay_holds_up_no_other() {
                 if old[1] == 601 then box.space.s512:replace{602, 2^40} end
             end
         end)
-        for id = 1, 603 do box.space.s512:insert{id, 1} end",
+        box.atomic(function() for id = 1, 603 do box.space.s512:insert{id, 1} end end)",
     );
     index_expiry(&mut client, SPACE, "unsigned");
     expire_by(&mut client, SPACE, "unsigned");

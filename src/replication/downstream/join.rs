@@ -14,7 +14,7 @@ use super::{CHUNK_SIZE, Context, Event, ServedRequest, Stop};
 use crate::machine::{Pending, Wire};
 use crate::proto::replication::{Attach, Join, Lineage, Position};
 use crate::proto::{Code, Dml, Header, Kind, Result, Vclock, attach_versions, frame};
-use crate::storage::files::{Cursor, WalPosition};
+use crate::storage::files::{Cursor, Transfer, WalPosition};
 use crate::storage::{ReadView, ViewCursor};
 use crate::txn::{Answer, Purpose, Question};
 
@@ -38,6 +38,9 @@ pub struct Joining {
     stage: Stage,
 }
 
+/// It has no frame after the last.
+type FileTurn = (Box<Transfer>, Option<Vec<u8>>);
+
 enum Stage {
     /// The files are held before the view is taken, so that no checkpoint can remove the rows that follow it.
     Holding(Pending<()>),
@@ -50,6 +53,8 @@ enum Stage {
     Opening(Pending<Result<Box<Stream>>>),
     Rows,
     Reading(Reading),
+    /// A backup's next frame is being read.
+    Files(Pending<Result<FileTurn>>),
     Done,
 }
 
@@ -58,6 +63,7 @@ impl Joining {
         let held = cx.env.position();
         let start = match &*request.attachment.request {
             Attach::Register(_, from) => from.clone(),
+            _ if join.wants_files => Vclock::default(),
             _ => held.vclock.clone(),
         };
         let stage = Stage::Holding(request.await_hold(&start, cx));
@@ -83,6 +89,7 @@ impl Joining {
                     ready!(held.poll());
                     match attach {
                         Attach::Register(..) => self.register(request, cx)?,
+                        _ if self.join.wants_files => Self::read_files(None, request, cx)?,
                         _ => Stage::AwaitingView(cx.ask_store(Question::TakeView(Purpose::Join))),
                     }
                 }
@@ -145,9 +152,37 @@ impl Joining {
                     self.stream = (!turn.is_at_end).then_some(stream);
                     Stage::Rows
                 }
+                Stage::Files(read) => match ready!(read.poll())? {
+                    (transfer, Some(frame)) => {
+                        wire.send(frame);
+                        Self::read_files(Some(transfer), request, cx)?
+                    }
+                    (_, None) => {
+                        // A hold outlasts its follower, so it is moved off the old xlogs.
+                        _ = request.await_hold(&self.held.vclock, cx);
+                        Position::at(self.held.vclock.clone()).encode(sync, &mut wire.output);
+                        Stage::Done
+                    }
+                },
                 Stage::Done => return Poll::Ready(Ok(self.finish(request, cx))),
             }
         }
+    }
+
+    fn read_files(
+        transfer: Option<Box<Transfer>>,
+        request: &ServedRequest,
+        cx: &mut Context,
+    ) -> Result<Stage> {
+        request.attachment.authorization.check()?;
+        let sync = request.attachment.sync;
+        Ok(Stage::Files(cx.work(move |env| {
+            let directory = env.directory()?;
+            let open = || Transfer::open(directory, || env.position()).map(Box::new);
+            let mut transfer = transfer.map_or_else(open, Ok)?;
+            let frame = transfer.next(directory, sync)?;
+            Ok((transfer, frame))
+        })))
     }
 
     fn check_stall(&self, cx: &mut Context) -> Result<(), Stop> {
