@@ -5,12 +5,12 @@ use serde_json::json;
 
 use super::definition::Definition;
 use super::invalid;
-use super::spaces::replace;
+use super::spaces::{insert, replace};
 use crate::proto::msgpack::{self, Encode, Reader, encoded};
 use crate::proto::{self, Dml, IndexId};
 use crate::sharding::placement::with_field;
 use crate::storage::FieldType;
-use crate::storage::schema::{IndexKind, system};
+use crate::storage::schema::{EXPIRE_BY, IndexKind, system};
 use crate::typed::Result;
 
 /// The first two are fields of a row of `_space`, and the last of `_index`.
@@ -42,6 +42,8 @@ pub struct Alteration {
     pub options: serde_json::Map<String, serde_json::Value>,
     /// The primary key gets a sequence.
     pub adds_sequence: bool,
+    /// Rows expire by this field from now on, or with `Some(None)` by none.
+    pub expiry: Option<Option<String>>,
 }
 
 fn field(row: &[u8], position: u32) -> &[u8] {
@@ -101,8 +103,8 @@ impl Alteration {
             changed.push((at as u32, spec));
         }
         for spec in &self.added {
-            match find(&names, &spec.name).map(|at| &fields[at]) {
-                Ok(found) if spec.is_like(found.kind, found.is_nullable) => {}
+            match find(&names, &spec.name).map(|at| fields.get(at)) {
+                Ok(Some(found)) if spec.is_like(found.kind, found.is_nullable) => {}
                 Ok(_) => {
                     let problem = format!("there is a field {:?} already; use --change", spec.name);
                     return Err(invalid(problem));
@@ -110,8 +112,19 @@ impl Alteration {
                 Err(_) => {
                     let named = msgpack::serialize(&json!({"name": spec.name}));
                     format.push(with_entries(&named, &spec.entries()));
+                    names.push(&spec.name);
                 }
             }
+        }
+        let mut expiry_index = None;
+        if let Some(name) = &self.expiry {
+            let new = name.as_ref().map(|name| find(&names, name)).transpose()?;
+            let old = space.def.expiry_field.map(|at| at as usize);
+            for at in old.into_iter().chain(new).filter(|_| old != new) {
+                let option = json!({EXPIRE_BY: (Some(at) == new).then_some(true)});
+                format[at] = with_entries(&format[at], &option);
+            }
+            expiry_index = new.and_then(|at| plan_expiry_index(space, at as u32, &format[at]));
         }
         let mut row = with_field(old, FORMAT_FIELD, &array_of(&format));
         let options = proto::loosely(field(old, OPTIONS_FIELD));
@@ -122,8 +135,23 @@ impl Alteration {
         let is_same =
             msgpack::items(&row).map(super::show).eq(msgpack::items(old).map(super::show));
         let own = (!is_same).then(|| replace(system::SPACE, row));
-        Ok(own.into_iter().chain(plan_indexes(space, &changed)?).collect())
+        Ok(own.into_iter().chain(plan_indexes(space, &changed)?).chain(expiry_index).collect())
     }
+}
+
+/// Gives the index by which the expired rows are found, unless there is one. `field` is the entry of the format at `at`.
+fn plan_expiry_index(space: &Definition, at: u32, field: &[u8]) -> Option<Dml<'static>> {
+    let mut indexes = space.indexes.iter().map(|(index, _)| index);
+    if indexes.clone().any(|index| index.is_sorted_by(at)) {
+        return None;
+    }
+    let (field, last) = (proto::loosely(field), indexes.clone().next_back()?.id);
+    let mut name = field["name"].as_str()?.to_owned();
+    if indexes.any(|index| index.name == name) {
+        name += "_expiry";
+    }
+    let part = json!({"field": at, "type": field["type"], "is_nullable": field["is_nullable"] == true});
+    Some(insert(system::INDEX, json!([space.def.id.0, last.0 + 1, name, "tree", {"unique": false}, [part]])))
 }
 
 /// An index has a type of its own for each part, which would go on refusing what the field now allows.

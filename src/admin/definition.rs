@@ -134,6 +134,7 @@ impl Definition {
         ];
         let properties = properties.into_iter().filter(|(is_so, _)| *is_so);
         let sharding = sharding_key.map(|key| format!("sharded by {}", key.join(",")));
+        let expiry = def.expiry_field.map(|at| format!("expires by {}", def.fields[at as usize].name));
         let fields = def.fields.iter().enumerate().map(|(at, field)| FieldReport {
             name: field.name.clone(),
             kind: field.kind.to_string(),
@@ -151,7 +152,7 @@ impl Definition {
             id: def.id.0,
             name: def.name.clone(),
             rows,
-            properties: properties.map(|(_, word)| word.into()).chain(sharding).collect(),
+            properties: properties.map(|(_, word)| word.into()).chain(sharding).chain(expiry).collect(),
             fields: fields.collect(),
             indexes: indexes.collect(),
         }

@@ -41,7 +41,7 @@ pub(super) fn replace(space: SpaceId, row: Vec<u8>) -> Dml<'static> {
     Dml { space, write: writing(row, true) }
 }
 
-fn insert(space: SpaceId, row: impl serde::Serialize) -> Dml<'static> {
+pub(super) fn insert(space: SpaceId, row: impl serde::Serialize) -> Dml<'static> {
     Dml { space, write: writing(msgpack::serialize(&row), false) }
 }
 

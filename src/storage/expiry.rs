@@ -7,8 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use itertools::Either;
 
 use super::field::{FieldType, Scalar};
-use super::schema::IndexKind;
-use super::{Direction, Index, KeyDef, Space, Span, Tuple};
+use super::{Direction, KeyDef, Space, Span, Tuple};
 use crate::proto::msgpack::{self, Encode, NIL, encoded};
 use crate::proto::{Dml, Write};
 
@@ -35,17 +34,6 @@ fn expiry_of(tuple: &Tuple, field: u32) -> Option<f64> {
 }
 
 impl Space {
-    /// Gives an index in which the rows stand in the order of their expiry.
-    fn expiry_index(&self, field: u32) -> Option<&Index> {
-        self.indexes().iter().find(|Index { def, order, .. }| {
-            let first = &def.parts[0];
-            let leaves_out_rows = def.parts[1..].iter().any(|part| part.excludes_null);
-            def.kind == IndexKind::Tree
-                && (first.field, first.path.len()) == (field, 0)
-                && !(first.is_descending || order.is_multikey() || leaves_out_rows)
-        })
-    }
-
     /// Gives the request that deletes `row` unless its time has been changed.
     fn expiration(&self, row: &Tuple, field: u32) -> Option<Dml<'static>> {
         let value = msgpack::items(row.bytes()).nth(field as usize)?.to_vec().into();
@@ -63,7 +51,7 @@ impl Space {
             return (Vec::new(), None);
         };
         let (sorted, now) =
-            (self.expiry_index(field), time.duration_since(UNIX_EPOCH).unwrap_or_default());
+            (self.indexes().iter().find(|index| index.def.is_sorted_by(field)), time.duration_since(UNIX_EPOCH).unwrap_or_default());
         let index = sorted.unwrap_or(primary);
         let last = cursor.filter(|it| Arc::ptr_eq(&it.order, &index.order)).map(|it| it.last);
         let past_nulls = sorted.filter(|it| last.is_none() && it.def.parts[0].is_nullable);

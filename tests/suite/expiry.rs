@@ -1,9 +1,10 @@
 //! Rows that expire.
 
+use std::process::Stdio;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::support::client::INSERT;
-use crate::support::server::Program;
+use crate::support::server::{Program, lycosa_command};
 use crate::support::sites::Sites;
 use crate::support::trio::{Trio, others};
 use crate::support::*;
@@ -241,4 +242,32 @@ fn a_synchronous_space_keeps_its_rows_while_it_has_no_quorum() {
     assert_eq!(owner.vclock()["1"], before);
     owner.configure("replication_synchro_quorum", 1);
     wait_for_ids(&owner, SPACE, &[]);
+}
+
+#[test]
+fn the_commands_set_show_and_end_an_expiry_and_ask_before_rows_go() {
+    let server = Server::lycosa().started();
+    let uri = server.uri();
+    let run = |command: &str, rest: &str| {
+        let words = [command, &uri, "sessions"].into_iter().chain(rest.split_whitespace());
+        let output = lycosa_command().args(words).stdin(Stdio::null()).output().unwrap();
+        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    };
+    let create = |field| run("create-space", &format!("id:unsigned until:datetime? made:number --expire-by {field}"));
+    assert_has(create("untl").1, "untl");
+    assert!(create("until").0 && create("until").0);
+    assert_has(run("describe", "").1, "expires by until");
+    server.put(json!([1, {"$ext": [4, 1u64.to_le_bytes()]}, 0]));
+    server.put(json!([2, null, 0]));
+    server.put(json!([3, null, LATER]));
+    wait_for_ids(&server, SPACE, &[2, 3]);
+
+    assert!(!create("made").0);
+    assert_has(run("alter-space", "--expire-by made").1, "any of the 2 tuples");
+    assert!(run("alter-space", "--expire-by made --yes").0);
+    wait_for_ids(&server, SPACE, &[3]);
+    let indexes = server.client().tuples(288).into_iter().filter(|index| index[0] == SPACE);
+    assert_eq!(Json::from_iter(indexes.skip(1).map(|index| index[2].clone())), json!(["until", "made"]));
+    assert!(run("alter-space", "--no-expiry").0);
+    assert!(!run("describe", "").1.contains("expires"));
 }

@@ -26,13 +26,15 @@ pub fn commands() -> [Command; 5] {
         repeated("change", "NAME:TYPE", "Give a field this type, and make it optional or required")
             .value_parser(field),
         repeated("rename-field", "OLD=NEW", "Give a field another name").value_parser(renaming),
+        flag("no-expiry", "Let its tuples expire no more").conflicts_with("expire-by"),
     ];
     let changes = changes.into_iter().chain(space_flags()).map(|change| change.group("changes"));
     [
         command("alter-space", "Add, change or rename a space's fields, or change its options")
             .after_help(ALTER_NOTES)
             .group(ArgGroup::new("changes").required(true).multiple(true))
-            .args(changes),
+            .args(changes)
+            .arg(flag("yes", "With --expire-by, do not ask")),
         command("rename-space", "Give a space another name").arg(required("NEW", "Its new name")),
         deletion("truncate", "Delete all tuples of a space"),
         deletion("drop-space", "Remove a space, with its tuples and the rights on it"),
@@ -57,6 +59,7 @@ fn alteration(arguments: &ArgMatches) -> Alteration {
         changed: fields("change"),
         added: fields("add"),
         adds_sequence: arguments.get_flag("auto-increment"),
+        expiry: Some(arguments.all("expire-by").pop()).filter(|it| it.is_some() || arguments.get_flag("no-expiry")),
         ..Alteration::default()
     };
     if arguments.get_flag("sync") || arguments.get_flag("async") {
@@ -66,13 +69,17 @@ fn alteration(arguments: &ArgMatches) -> Alteration {
 }
 
 /// The question names the node and the count, since the usual slip is the right command on the wrong node.
-async fn confirm(target: &Target, space: &str) -> Outcome {
+async fn confirm(target: &Target, space: &str, expiry: Option<&String>) -> Outcome {
     let rows = match target.open().await?.rows_at_stake(space).await? {
         Some(0) => return Ok(()),
         Some(count) => format!("the {count} tuples"),
         None => "all tuples".into(),
     };
-    let warning = format!("this deletes {rows} of {space:?} on {}", target.label());
+    let rows = format!("{rows} of {space:?} on {}", target.label());
+    let warning = match expiry {
+        Some(field) => format!("this deletes any of {rows} whose {field:?} is in the past"),
+        None => format!("this deletes {rows}"),
+    };
     if !io::stdin().is_terminal() {
         return Err(format!("{warning}; give --yes to do that").into());
     }
@@ -92,8 +99,13 @@ pub async fn run(command: &str, arguments: &ArgMatches) -> Outcome {
         "truncate" => SpaceChange::Truncate,
         _ => SpaceChange::Drop,
     };
-    if matches!(change, SpaceChange::Truncate | SpaceChange::Drop) && !arguments.get_flag("yes") {
-        confirm(&target, space).await?;
+    let expiry = match change {
+        SpaceChange::Alter(alteration) => alteration.expiry.as_ref().and_then(Option::as_ref),
+        _ => None,
+    };
+    let deletes = expiry.is_some() || matches!(change, SpaceChange::Truncate | SpaceChange::Drop);
+    if deletes && !arguments.get_flag("yes") {
+        confirm(&target, space, expiry).await?;
     }
     Ok(target.change_space(space, change).await?)
 }

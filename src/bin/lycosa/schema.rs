@@ -45,12 +45,13 @@ pub fn field(text: &str) -> Result<(FieldSpec, Type), String> {
 }
 
 /// Both `create-space` and `alter-space` take these.
-pub fn space_flags() -> [Arg; 3] {
+pub fn space_flags() -> [Arg; 4] {
     [
         flag("sync", "Make it synchronous"),
         flag("async", "Let its writes wait for no quorum, even with elections on")
             .conflicts_with("sync"),
         flag("auto-increment", "Number the tuples that come with null for their key"),
+        option("expire-by", "FIELD", "Delete each tuple at the time in this field: a datetime, or seconds since 1970"),
     ]
 }
 
@@ -122,6 +123,7 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
     space = if arguments.get_flag("sync") { space.synchronous() } else { space };
     space = if arguments.get_flag("async") { space.asynchronous() } else { space };
     space = if arguments.get_flag("auto-increment") { space.auto_increment() } else { space };
+    space = arguments.all::<String>("expire-by").iter().fold(space, |it, field| it.expire_by(field));
     let by = arguments.all::<String>("shard-by");
     space = if by.is_empty() { space } else { space.shard_by(by.iter().map(String::as_str)) };
     Ok(arguments.target()?.create_space(arguments.text("SPACE"), space).await?)

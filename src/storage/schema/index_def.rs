@@ -113,6 +113,16 @@ impl KeySource {
 }
 
 impl IndexDef {
+    /// Whether it has each tuple once, in the rising order of this field. Those without a value may be left out.
+    pub fn is_sorted_by(&self, field: u32) -> bool {
+        let Some((first, others)) = self.parts.split_first() else { return false };
+        (self.kind, self.function) == (IndexKind::Tree, None)
+            && first.field == field
+            && first.path.is_empty()
+            && !first.is_descending
+            && others.iter().all(|part| !part.excludes_null && part.around_each().is_none())
+    }
+
     /// `collation` finds a tuple of `_collation` by its id.
     pub fn parse<'a>(
         tuple: &Tuple,
