@@ -2,27 +2,33 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::sleep;
 
 use super::applier::Applier;
 use super::published::Published;
 use super::relay::{self, Relay};
 use super::shell::{Pump, Shell, handles_input};
-use super::store::Store;
+use super::store::{DescribeStore, Store};
 use super::threads::{DeathGuard, Thread};
 use crate::config::Config;
 use crate::durability::{checkpoints, log};
 use crate::machine::Driver;
-use crate::proto::status::Link;
+use crate::proto::status::{Link, StatusReport};
 use crate::proto::{InstanceUuid, Vclock};
 use crate::replication::downstream::Downstream;
 use crate::replication::links::LinkId;
-use crate::replication::replicaset::{Effect, Input, Lifecycle, ReplicaSet, Report};
+use crate::replication::replicaset::{
+    Effect, Input, Lifecycle, REPORT_INTERVAL, ReplicaSet, Report,
+};
 use crate::replication::upstream;
 use crate::txn::Standing;
+
+/// The changes that come within this time go out in one report.
+const REPORT_DELAY: Duration = Duration::from_millis(50);
 
 /// The ReplicasetManager sends and publishes through these.
 pub struct Outputs {
@@ -42,6 +48,8 @@ pub struct ReplicasetManager {
     appliers: HashMap<LinkId, Addr<Applier>>,
     applier_thread: Thread,
     relays: HashMap<InstanceUuid, RelayHandle>,
+    /// The peers are to hear of a change before the next report is due.
+    has_news: Arc<Notify>,
     _death_guard: DeathGuard,
 }
 
@@ -60,8 +68,27 @@ impl ReplicasetManager {
     ) -> Self {
         let (driver, _death_guard) =
             (Driver::new(core, node.clone()), node.death_guard("ReplicasetManager"));
-        let (appliers, relays) = Default::default();
-        Self { driver, node, outputs, appliers, applier_thread, relays, _death_guard }
+        let (appliers, relays, has_news) = Default::default();
+        Self { driver, node, outputs, appliers, applier_thread, relays, has_news, _death_guard }
+    }
+
+    /// Has the core send its reports. A Store that is stuck gives no status, and the peers then hear nothing.
+    fn keep_reporting(&self, manager: Addr<Self>) -> impl Future<Output = ()> + use<> {
+        let (store, has_news) = (self.outputs.store.clone(), self.has_news.clone());
+        let mut events = self.node.events.clone();
+        async move {
+            loop {
+                tokio::select! {
+                    () = sleep(REPORT_INTERVAL - REPORT_DELAY) => {}
+                    () = has_news.notified() => {}
+                    Ok(()) = events.changed() => {}
+                }
+                sleep(REPORT_DELAY).await;
+                if let Ok(Some(status)) = store.send(DescribeStore).await {
+                    manager.do_send(Input::SendReports(status.into()));
+                }
+            }
+        }
     }
 
     fn start_relay(&mut self, peer: InstanceUuid, core: Box<Downstream>, ctx: &mut Context<Self>) {
@@ -91,6 +118,7 @@ impl Actor for ReplicasetManager {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         ctx.spawn(Pump::default());
+        ctx.spawn(fut::wrap_future(self.keep_reporting(ctx.address())));
     }
 }
 
@@ -104,6 +132,15 @@ impl Shell for ReplicasetManager {
     }
 
     fn carry_out(&mut self, effect: Effect, ctx: &mut Context<Self>) {
+        if matches!(
+            effect,
+            Effect::PublishConfig(_)
+                | Effect::PublishReport(_)
+                | Effect::StartRelay(..)
+                | Effect::ForgetRelay(_)
+        ) {
+            self.has_news.notify_one();
+        }
         match effect {
             Effect::PublishConfig(config) => _ = self.outputs.config.send_replace(config),
             Effect::PublishStanding(standing) => _ = self.outputs.standing.send_replace(*standing),
@@ -167,6 +204,19 @@ impl Handler<DescribeUpstream> for ReplicasetManager {
         _: &mut Context<Self>,
     ) -> Option<Link> {
         self.driver.core.upstream_to(master, Instant::now())
+    }
+}
+
+/// See [`ReplicaSet::reports`].
+#[derive(Message)]
+#[rtype(result = "Vec<StatusReport>")]
+pub struct DescribePeers;
+
+impl Handler<DescribePeers> for ReplicasetManager {
+    type Result = Vec<StatusReport>;
+
+    fn handle(&mut self, _: DescribePeers, _: &mut Context<Self>) -> Self::Result {
+        self.driver.core.reports(Instant::now())
     }
 }
 

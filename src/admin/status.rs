@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::Target;
+use super::{Session, Target};
+use crate::proto::status::{REPORTS, StatusReport};
+use crate::proto::{self, Kind, msgpack};
 use crate::replication::overview::{Answer, ReplicasetStatus};
 use crate::typed::{Error, ErrorKind, Result};
 
@@ -13,8 +15,26 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Every member can name several addresses for each other.
 const MAX_ASKED: usize = 128;
 
+impl Session {
+    /// What the other members have told this node of themselves. Neither Tarantool nor the first release has any.
+    async fn reports(&mut self) -> Result<Vec<Answer>> {
+        let arguments = msgpack::serialize(&[REPORTS]);
+        let results = self.ask(Kind::CALL, |out| proto::encode_call("box.info", &arguments, out));
+        let reports = results.await?.into_iter().flat_map(|value| StatusReport::decode_all(&value));
+        Ok(reports.map(|report| Answer::from(&report)).collect())
+    }
+}
+
 impl Target {
     pub(super) async fn answer(&self) -> Result<Answer> {
+        self.answer_and(async |_| Ok(())).await.map(|(answer, ())| answer)
+    }
+
+    /// `more` asks something else on the same connection.
+    async fn answer_and<T>(
+        &self,
+        more: impl AsyncFnOnce(&mut Session) -> Result<T>,
+    ) -> Result<(Answer, T)> {
         let ask = async {
             let mut session = self.open().await?;
             let mut info = session.status().await?;
@@ -32,7 +52,10 @@ impl Target {
                 }
                 None => Default::default(),
             };
-            Ok(Answer { address: self.label.clone(), info, vshard })
+            Ok((
+                Answer { address: self.label.clone(), info, vshard, age: None },
+                more(&mut session).await?,
+            ))
         };
         let late = |_| {
             Error::new(
@@ -58,18 +81,19 @@ impl ReplicasetStatus {
     pub async fn of(mut targets: Vec<Target>) -> Result<Self> {
         let (mut asked, mut answers, mut failures) =
             (BTreeSet::new(), Vec::<Answer>::new(), Vec::new());
-        let mut is_given = true;
+        let (mut is_given, mut reports) = (true, Vec::new());
         while !targets.is_empty() {
             targets.retain(|target| {
                 asked.len() < MAX_ASKED && asked.insert(target.address.endpoint.to_string())
             });
-            let (outcomes, mut next) =
-                (join_all(targets.iter().map(Target::answer)).await, Vec::new());
+            let asking = targets.iter().map(|target| target.answer_and(Session::reports));
+            let (outcomes, mut next) = (join_all(asking).await, Vec::new());
             for (target, outcome) in targets.iter().zip(outcomes) {
                 match outcome {
-                    Ok(answer)
+                    Ok((answer, _))
                         if answers.iter().any(|known| known.is_from_same_process(&answer)) => {}
-                    Ok(answer) => {
+                    Ok((answer, heard)) => {
+                        reports.extend(heard);
                         next.extend(
                             answer
                                 .upstreams()
@@ -86,6 +110,7 @@ impl ReplicasetStatus {
         if answers.is_empty() && !failures.is_empty() {
             return Err(failures.remove(0));
         }
+        answers.extend(reports);
         let mut status = Self::new(&answers);
         status.problems.splice(..0, failures.iter().map(ToString::to_string));
         Ok(status)

@@ -140,7 +140,11 @@ impl StateMachine for CheckpointerCore {
                 self.last_started = None;
                 self.awaiting_pause.push(token);
             }
-            (Input::Checkpoint(token), _) => self.queued.push(token),
+            // Without files nothing has failed, and no later checkpoint could end the alarm.
+            (Input::Checkpoint(token), _) => match cx.env.directory() {
+                Ok(_) => self.queued.push(token),
+                Err(refusal) => cx.reply(token, Err(refusal.into())),
+            },
             (Input::LogIsLarge, _) => {
                 info!("the xlogs since the last checkpoint have reached checkpoint_wal_threshold");
                 self.is_log_large = true;

@@ -64,5 +64,6 @@ pub const TUPLE_COUNT: u64 = 0xe6;
 pub const RUN: u64 = 0xe7;
 pub const IS_MASTER_FORMER: u64 = 0xe8;
 pub const GOSSIP: u64 = 0xe9;
+pub const REPORTS: u64 = 0xea;
 pub const BEGIN_KEY: u64 = 0x37;
 pub const END_KEY: u64 = 0x38;

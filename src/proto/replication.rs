@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
+use super::status::StatusReport;
 use super::{Error, Gossip, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
 use super::{Holes, RowRef, RunId, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
 
@@ -66,6 +67,10 @@ impl Ballot {
     /// Every later release names its run.
     pub fn is_first_lycosa(&self) -> bool {
         self.is_lycosa && self.run.is_none()
+    }
+
+    pub fn takes_reports(&self) -> bool {
+        self.is_lycosa && !self.is_first_lycosa()
     }
 
     /// The data that is asked of it is a sharded cluster's.
@@ -173,6 +178,7 @@ struct Fields {
     run: Option<RunId>,
     is_master_former: bool,
     gossip: Option<Gossip>,
+    reports: Option<Vec<StatusReport>>,
 }
 
 impl Fields {
@@ -194,6 +200,7 @@ impl Fields {
                 key::RUN => fields.run = Some(RunId(reader.uint()?)),
                 key::IS_MASTER_FORMER => fields.is_master_former = reader.uint::<u64>()? != 0,
                 key::GOSSIP => fields.gossip = Some(Gossip::decode(reader)?),
+                key::REPORTS => fields.reports = Some(StatusReport::decode_all(reader.value()?)),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::HOLES => fields.holes = reader.text()?.parse()?,
                 key::HEARTBEAT_PERIOD => {
@@ -222,6 +229,12 @@ impl Lineage {
     fn encode(&self, map: &mut SmallMap) {
         map.key(key::STAMPS).str(self.stamps.to_string());
         map.key(key::HOLES).str(self.holes.to_string());
+    }
+}
+
+fn encode_reports(reports: &[StatusReport], map: &mut SmallMap) {
+    if !reports.is_empty() {
+        StatusReport::encode_all(reports, map.key(key::REPORTS));
     }
 }
 
@@ -331,6 +344,8 @@ pub struct Subscribe {
     pub filter: Vec<ReplicaId>,
     pub is_anonymous: bool,
     pub extras: Option<Extras>,
+    /// A request with these wants no rows. It is answered with one [`Heartbeat`], and the connection is closed.
+    pub reports: Option<Vec<StatusReport>>,
 }
 
 /// What a lycosa replica adds to its SUBSCRIBE.
@@ -360,6 +375,24 @@ impl Subscribe {
             filter: Vec::new(),
             is_anonymous: true,
             extras: None,
+            reports: None,
+        }
+    }
+
+    /// The first release names no run.
+    pub fn takes_reports(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.run.is_some())
+    }
+
+    pub fn delivering(
+        replicaset: Option<ReplicasetUuid>,
+        instance: InstanceUuid,
+        reports: Vec<StatusReport>,
+    ) -> Self {
+        Self {
+            is_anonymous: false,
+            reports: Some(reports),
+            ..Self::of_reader(replicaset, instance, Vclock::default())
         }
     }
 
@@ -380,6 +413,9 @@ impl Subscribe {
                 map.key(key::HEARTBEAT_PERIOD).uint(micros);
                 map.uint_unless_zero(key::RUN, run.map_or(0, |run| run.0));
                 map.uint_unless_zero(key::IS_MASTER_FORMER, u64::from(*is_master_former));
+            }
+            if let Some(reports) = &self.reports {
+                StatusReport::encode_all(reports, map.key(key::REPORTS));
             }
             let out = map.key(key::ID_FILTER).array(self.filter.len());
             self.filter.iter().for_each(|id| _ = out.uint(id.get()));
@@ -403,6 +439,7 @@ impl Subscribe {
             filter: fields.filter,
             is_anonymous: fields.is_anonymous,
             extras,
+            reports: fields.reports,
         })
     }
 }
@@ -464,8 +501,9 @@ pub struct Position {
     pub lineage: Option<Lineage>,
     /// There too, how many tuples will follow.
     pub tuple_count: Option<u64>,
-    /// Some acknowledgements between lycosa nodes have this.
+    /// Some acknowledgements between lycosa nodes have these two.
     pub gossip: Option<Gossip>,
+    pub reports: Vec<StatusReport>,
 }
 
 impl Position {
@@ -479,6 +517,7 @@ impl Position {
             lineage: None,
             tuple_count: None,
             gossip: None,
+            reports: Vec::new(),
         }
     }
 
@@ -505,6 +544,7 @@ impl Position {
                 if let Some(gossip) = &self.gossip {
                     gossip.encode(map.key(key::GOSSIP));
                 }
+                encode_reports(&self.reports, &mut map);
             },
         );
     }
@@ -520,6 +560,7 @@ impl Position {
             queue_term: fields.queue_term,
             tuple_count: fields.tuple_count,
             gossip: fields.gossip,
+            reports: fields.reports.unwrap_or_default(),
         })
     }
 }
@@ -531,16 +572,17 @@ pub struct Heartbeat {
     pub timestamp: Option<Timestamp>,
     /// The replica is to repeat this number.
     pub round: Option<u64>,
-    /// Only a lycosa replica is sent this.
+    /// Only a lycosa replica is sent these two.
     pub gossip: Option<Gossip>,
+    pub reports: Vec<StatusReport>,
 }
 
 impl Heartbeat {
     pub fn encode(&self, master: ReplicaId, sync: SyncId, out: &mut Vec<u8>) {
-        let Self { timestamp, round, gossip } = self;
+        let Self { timestamp, round, gossip, reports } = self;
         let header = Header { sync, origin: master, timestamp: *timestamp, ..Header::of(Kind::OK) };
         frame::put(out, &header, |out| {
-            if round.is_some() || gossip.is_some() {
+            if round.is_some() || gossip.is_some() || !reports.is_empty() {
                 let mut map = SmallMap::begin(out);
                 if let Some(round) = round {
                     map.key(key::VCLOCK_SYNC).uint(*round);
@@ -548,13 +590,19 @@ impl Heartbeat {
                 if let Some(gossip) = gossip {
                     gossip.encode(map.key(key::GOSSIP));
                 }
+                encode_reports(reports, &mut map);
             }
         });
     }
 
     pub fn decode(RowRef { header, body }: RowRef) -> Result<Self> {
-        let Fields { vclock_sync, gossip, .. } = Fields::decode(body)?;
-        Ok(Self { timestamp: header.timestamp, round: vclock_sync, gossip })
+        let Fields { vclock_sync, gossip, reports, .. } = Fields::decode(body)?;
+        Ok(Self {
+            timestamp: header.timestamp,
+            round: vclock_sync,
+            gossip,
+            reports: reports.unwrap_or_default(),
+        })
     }
 }
 

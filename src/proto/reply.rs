@@ -9,6 +9,10 @@ const PROTOCOL_VERSION: u8 = 9;
 /// `is_sync` in BEGIN and COMMIT.
 const FEATURES: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 11];
 
+/// The offsets of these two values in a reply's header.
+const KIND_AT: usize = 3;
+const SYNC_AT: usize = 9;
+
 /// What a reply's header says.
 #[derive(Debug, Clone, Copy)]
 pub struct Reply {
@@ -21,10 +25,10 @@ impl Reply {
     #[inline]
     fn frame<T>(self, kind: Kind, out: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         let mut header = [0; 27];
-        header[..3].copy_from_slice(&[0x83, key::TYPE as u8, 0xce]);
-        header[3..7].copy_from_slice(&kind.0.to_be_bytes());
-        header[7..9].copy_from_slice(&[key::SYNC as u8, 0xcf]);
-        header[9..17].copy_from_slice(&self.sync.0.to_be_bytes());
+        header[..KIND_AT].copy_from_slice(&[0x83, key::TYPE as u8, 0xce]);
+        header[KIND_AT..7].copy_from_slice(&kind.0.to_be_bytes());
+        header[7..SYNC_AT].copy_from_slice(&[key::SYNC as u8, 0xcf]);
+        header[SYNC_AT..17].copy_from_slice(&self.sync.0.to_be_bytes());
         header[17..19].copy_from_slice(&[key::SCHEMA_VERSION as u8, 0xcf]);
         header[19..].copy_from_slice(&self.schema_version.to_be_bytes());
         frame::put_with(out, |out| body(out.raw(&header)))
@@ -178,6 +182,20 @@ pub fn event(sync: SyncId, name: &str, value: Option<&[u8]>, out: &mut Vec<u8>) 
             out.uint(key::EVENT_DATA).raw(value);
         }
     });
+}
+
+/// Gives the sync of each reply that a [`Reply`] has written, and whether it is an error. Pushes are left out.
+#[inline]
+pub fn outcomes(mut replies: &[u8]) -> impl Iterator<Item = (SyncId, bool)> {
+    let headers = std::iter::from_fn(move || {
+        let (len, rest) = replies.get(1..)?.split_first_chunk()?;
+        let (frame, rest) = rest.split_at_checked(u32::from_be_bytes(*len) as usize)?;
+        replies = rest;
+        let (kind, sync) =
+            (frame.get(KIND_AT..)?.first_chunk()?, frame.get(SYNC_AT..)?.first_chunk()?);
+        Some((Kind(u32::from_be_bytes(*kind)), SyncId(u64::from_be_bytes(*sync))))
+    });
+    headers.filter(|(kind, _)| *kind != Kind::CHUNK).map(|(kind, sync)| (sync, kind != Kind::OK))
 }
 
 /// The encoded array of values in a reply's body.

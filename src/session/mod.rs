@@ -4,6 +4,7 @@
 //! unexecuted at a time, which keeps the order and makes batches grow with the load. When a limit
 //! is reached it stops reading, and the client's own socket does the queueing.
 
+mod latency;
 #[cfg(test)]
 mod tests;
 mod watchers;
@@ -23,6 +24,7 @@ use crate::proto::{
 };
 use crate::storage::schema::Account;
 use crate::txn::{self, Answered, Attachment, Caller, Environment, Execute, Executed};
+use latency::Latencies;
 use watchers::{BALLOT, SHUTDOWN, Watchers};
 
 /// No more requests are executed while this many bytes of replies are held or unsent.
@@ -105,6 +107,7 @@ pub struct SessionCore {
     is_stopping: bool,
     watchers: Watchers,
     calls_16: Calls16,
+    latencies: Latencies,
     next_expiry: Option<Instant>,
     received: Batch,
     /// These are left over from the last batch, and so go ahead of `received`.
@@ -132,6 +135,7 @@ impl SessionCore {
             is_stopping: false,
             watchers: Watchers::default(),
             calls_16: Calls16::default(),
+            latencies: Latencies::default(),
             next_expiry: None,
             received: Batch::default(),
             returned: Batch::default(),
@@ -210,6 +214,7 @@ impl SessionCore {
             kind if kind.attaches() => self.state = State::Paused,
             _ => {}
         }
+        self.latencies.note_request(header.sync, cx.now());
         self.received.push(header, body);
     }
 
@@ -244,15 +249,22 @@ impl SessionCore {
         }
         let Some(caller) = self.caller.take() else { return };
         let requests = match self.returned.is_empty() {
-            true => self.received.take(),
+            true => {
+                if self.in_progress + self.calls == 0 {
+                    self.latencies.forget_unanswered();
+                }
+                self.latencies.note_batch(self.received.len(), cx.now());
+                self.received.take()
+            }
             false => mem::take(&mut self.returned),
         };
         self.in_progress += requests.len();
         cx.tell_store(txn::Input::Execute(Execute::new(caller, requests)));
     }
 
-    fn queue(&mut self, replies: Vec<u8>, count: usize) {
+    fn queue(&mut self, replies: Vec<u8>, count: usize, cx: &Context) {
         self.in_progress -= count;
+        self.latencies.note_replies(&replies, cx.now(), &cx.env.resources().meters);
         self.wire.send(self.calls_16.convert(replies));
     }
 
@@ -284,7 +296,7 @@ impl StateMachine for SessionCore {
             Input::Executed(executed) => {
                 let Executed { caller, replies, answered, calls, held_size, rest, attachment } =
                     *executed;
-                self.queue(replies, answered + calls + rest.len());
+                self.queue(replies, answered + calls + rest.len(), cx);
                 self.calls += calls;
                 if caller.account != Account::GUEST && !mem::replace(&mut self.is_logged_in, true) {
                     cx.emit(Effect::LoggedIn);
@@ -299,7 +311,7 @@ impl StateMachine for SessionCore {
                     );
                     self.wire.state = WireState::Broken(Code::MEMORY_ISSUE.error(text));
                 }
-                self.queue(replies, count);
+                self.queue(replies, count, cx);
                 (self.held_size, self.calls) = (self.held_size - held_size, self.calls - calls);
             }
             Input::Expel(reason) if self.state != State::Ended => {

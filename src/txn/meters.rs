@@ -14,10 +14,10 @@ use crate::proto::status::{Counts, Histogram, Text};
 use crate::storage::BuildClock;
 
 /// The upper bounds of a histogram's buckets, before the last, which has none.
-pub const DURATION_BOUNDS: [Duration; 10] = {
-    let (mut bounds, mut at) = ([Duration::ZERO; 10], 0);
+pub const DURATION_BOUNDS: [Duration; 19] = {
+    let (mut bounds, mut at) = ([Duration::ZERO; 19], 0);
     while at < bounds.len() {
-        bounds[at] = Duration::from_micros(10 << (2 * at));
+        bounds[at] = Duration::from_micros(10 << at);
         at += 1;
     }
     bounds
@@ -49,8 +49,17 @@ pub struct Durations {
 
 impl Durations {
     pub fn add(&self, duration: Duration) {
-        self.counts[DURATION_BOUNDS.partition_point(|bound| *bound < duration)].add(1);
-        self.nanoseconds.add(duration.as_nanos() as u64);
+        self.add_many(duration, 1);
+    }
+
+    pub fn add_many(&self, duration: Duration, count: u64) {
+        self.counts[DURATION_BOUNDS.partition_point(|bound| *bound < duration)].add(count);
+        self.nanoseconds.add((duration.as_nanos() as u64).wrapping_mul(count));
+    }
+
+    fn histogram(&self) -> Histogram {
+        let counts = self.counts.iter().map(Count::get).collect();
+        Histogram { counts, nanoseconds: self.nanoseconds.get() }
     }
 }
 
@@ -116,6 +125,8 @@ impl Requests {
 pub struct Meters {
     /// This counts the requests of clients, whether they succeeded or not.
     pub requests: Requests,
+    pub request_failures: Count,
+    pub request_times: Durations,
     /// The clients' that are open now.
     pub connections: Count,
     pub wal_writes: Durations,
@@ -136,14 +147,12 @@ pub struct Meters {
 impl Meters {
     pub fn counts(&self) -> Counts {
         let requests = REQUEST_KINDS.iter().zip(&self.requests.0);
-        let Durations { counts, nanoseconds } = &self.wal_writes;
         Counts {
             requests: requests.map(|(kind, count)| (kind.to_string(), count.get())).collect(),
             connections: self.connections.get(),
-            wal_writes: Histogram {
-                counts: counts.iter().map(Count::get).collect(),
-                nanoseconds: nanoseconds.get(),
-            },
+            request_failures: self.request_failures.get(),
+            request_times: self.request_times.histogram(),
+            wal_writes: self.wal_writes.histogram(),
             wal_bytes: self.wal_bytes.get(),
             wal_failures: self.wal_failures.get(),
             wal_failure: self.wal_failure.get(),

@@ -12,7 +12,7 @@ use tracing::info;
 
 use super::master::Master;
 use crate::client::shards::{Set, StorageCall};
-use crate::proto::vshard::{Bucket, BucketId, Fault, Holding, SetId, Status};
+use crate::proto::vshard::{Bucket, BucketId, Fault, FaultKind, Holding, SetId, Status};
 use crate::sharding::balance::{self, Dispenser, Holdings};
 use crate::txn::Environment;
 
@@ -144,9 +144,7 @@ impl Master {
                 match self.send(bucket, &receiver, timeout).await {
                     Ok(()) => sent.set(sent.get() + 1),
                     Err(fault) => {
-                        service.report(Some(format!(
-                            "cannot send bucket {bucket} to {receiver}: {fault}"
-                        )));
+                        service.report(Some(cannot_send(bucket, &receiver, &fault)));
                         has_failed.set(true);
                         dealer.borrow_mut().failed(receiver);
                     }
@@ -160,4 +158,15 @@ impl Master {
         }
         Ok(())
     }
+}
+
+/// The remedy comes first, since the status page cuts a text at its first tuple.
+fn cannot_send(bucket: BucketId, receiver: &SetId, fault: &Fault) -> String {
+    let remedy = match fault.is(FaultKind::BUCKET_RECV_DATA_ERROR) {
+        true => {
+            ", which refuses a tuple; if its key is taken there, give one of the two another key or delete it, and otherwise mend the receiver. The rebalancer keeps trying, and `lycosa shards` shows the tuple"
+        }
+        false => "",
+    };
+    format!("cannot send bucket {bucket} to {receiver}{remedy}: {fault}")
 }

@@ -78,6 +78,19 @@ impl Handler<GuestHasRights> for Store {
     }
 }
 
+/// The answer is `None` while the node loads.
+#[derive(Message)]
+#[rtype(result = "Option<StoreStatus>")]
+pub struct DescribeStore;
+
+impl Handler<DescribeStore> for Store {
+    type Result = Option<StoreStatus>;
+
+    fn handle(&mut self, _: DescribeStore, _: &mut Context<Self>) -> Self::Result {
+        self.core.status()
+    }
+}
+
 /// This asks for what the HTTP routes show. The status is `None` while the node loads.
 #[derive(Message)]
 #[rtype(result = "(Option<StoreStatus>, Vec<SpaceSize>)")]

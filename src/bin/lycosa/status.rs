@@ -12,7 +12,7 @@ use crate::arguments::{Given, json, node, print};
 use crate::{Outcome, table};
 
 const NOTES: &str = "It also asks whomever these nodes follow, with the same login. A member that it has not asked is shown \
-as the others see it. The nodes may be Tarantool's.
+by what it has reported to its peers, or else as they see it. The nodes may be Tarantool's.
 
 The exit status is 0 if it finds no problem, 1 if it does, and 2 if no node answers.";
 
@@ -45,9 +45,10 @@ pub async fn run(arguments: &ArgMatches) -> Outcome<ExitCode> {
         let decision = status.problems.is_empty().then(|| "No problems.".to_owned());
         let notes = status.notes.iter().map(|note| format!("note: {note}"));
         let problems = status.problems.iter().map(|problem| format!("problem: {problem}"));
-        let lines = table::lines(head, status.members.iter().map(row), |column| {
-            matches!(column, 0 | 5 | 6)
-        });
+        let lines =
+            table::lines(head, status.members.iter().chain(&status.anonymous).map(row), |column| {
+                matches!(column, 0 | 5 | 6)
+            });
         print(
             lines.into_iter().chain([String::new()]).chain(notes).chain(decision).chain(problems),
         )?;

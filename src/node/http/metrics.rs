@@ -21,6 +21,11 @@ const PLAIN: &[(&str, Figure, &str)] = &[
     ("uptime_seconds", |it| Some(it.uptime as f64), "Since the node started"),
     ("read_only", |it| Some(it.ro.into()), "Whether it refuses writes"),
     ("connections", |it| Some(it.stat.connections as f64), "Clients' connections that are open"),
+    (
+        "request_failures_total",
+        |it| Some(it.stat.request_failures as f64),
+        "Clients' requests that were answered with an error",
+    ),
     ("memory_used_bytes", |it| Some(it.memtx.used as f64), "Tuples and indexes"),
     ("memory_limit_bytes", |it| Some(it.memtx.limit as f64), "The option memtx_memory"),
     (
@@ -110,7 +115,8 @@ struct Family {
 #[derive(Debug)]
 struct Scrape {
     families: Vec<Family>,
-    wal_writes: Histogram,
+    /// Each has its name and its help.
+    histograms: [(&'static str, &'static str, Histogram); 2],
 }
 
 fn label(text: &Option<Text>) -> String {
@@ -178,10 +184,19 @@ pub fn encode(answer: &Answer, spaces: Vec<SpaceSize>, is_ready: bool) -> String
         .chain(comparisons(answer))
         .collect();
     let (mut registry, mut out) = (Registry::with_prefix("lycosa"), String::new());
-    registry.register_collector(Box::new(Scrape {
-        families,
-        wal_writes: info.stat.wal_writes.clone(),
-    }));
+    let histograms = [
+        (
+            "request_seconds",
+            "From the read of a request until its reply is ready",
+            info.stat.request_times.clone(),
+        ),
+        (
+            "wal_write_seconds",
+            "One group commit, with its sync if there is one",
+            info.stat.wal_writes.clone(),
+        ),
+    ];
+    registry.register_collector(Box::new(Scrape { families, histograms }));
     text::encode(&mut out, &registry).expect("a string takes any text");
     out
 }
@@ -289,20 +304,14 @@ impl Collector for Scrape {
                 }?;
             }
         }
-        let counts = self.wal_writes.counts.iter().copied();
-        let bounds = DURATION_BOUNDS
-            .iter()
-            .map(|bound| bound.as_micros() as f64 / 1e6)
-            .chain([f64::INFINITY]);
-        let buckets = Vec::from_iter(bounds.zip(counts.clone()));
-        let seconds = self.wal_writes.nanoseconds as f64 / 1e9;
-        encoder
-            .encode_descriptor(
-                "wal_write_seconds",
-                "One group commit, with its sync if there is one",
-                None,
-                MetricType::Histogram,
-            )?
-            .encode_histogram::<NoLabelSet>(seconds, counts.sum(), &buckets, None)
+        for (name, help, Histogram { counts, nanoseconds }) in &self.histograms {
+            let bounds = DURATION_BOUNDS.iter().map(|bound| bound.as_micros() as f64 / 1e6);
+            let buckets = Vec::from_iter(bounds.chain([f64::INFINITY]).zip(counts.iter().copied()));
+            let (seconds, count) = (*nanoseconds as f64 / 1e9, counts.iter().sum());
+            encoder
+                .encode_descriptor(name, help, None, MetricType::Histogram)?
+                .encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)?;
+        }
+        Ok(())
     }
 }

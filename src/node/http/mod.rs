@@ -27,7 +27,17 @@ use crate::typed::{Error, ErrorKind, Result};
 
 pub use survey::LastSurvey;
 
-const PAGE: &str = include_str!("page.html");
+/// The page is one response, so that it works under any path and behind any proxy.
+const PAGE: &str = concat!(
+    include_str!("page/index.html"),
+    "<style nonce=\"NONCE\">\n",
+    include_str!("page/style.css"),
+    "</style>\n<script nonce=\"NONCE\">\n",
+    include_str!("page/elements.js"),
+    include_str!("page/members.js"),
+    include_str!("page/main.js"),
+    "</script>\n",
+);
 const ROUTES: &str = "/, /status.json, /metrics, /health/live, /health/ready and /health/writable";
 /// A busy node gets this long to answer.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -70,12 +80,9 @@ impl Handle {
                 Some(_) => self.0.sharder.send(DescribeRole).await.ok()?,
                 None => Default::default(),
             };
-            let address = match &info.listen {
-                Some(Listen::One(address)) => address.to_string(),
-                Some(Listen::Many(addresses)) => addresses[0].to_string(),
-                None => "this node".into(),
-            };
-            Some((Answer { address, info, vshard }, spaces))
+            let address =
+                info.listen.as_ref().and_then(Listen::first).unwrap_or("this node".into());
+            Some((Answer { address, info, vshard, age: None }, spaces))
         })
         .await
     }

@@ -1,4 +1,4 @@
-//! `/status.json`: the replica set as this node and the peers that it follows see it.
+//! `/status.json`: the replica set by the reports of its members. A peer that makes none is asked.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -7,14 +7,16 @@ use futures_util::future::join_all;
 use serde_json::{Value as Json, json};
 use tokio::sync::Mutex;
 
+use crate::actors::manager::DescribePeers;
 use crate::actors::sharder::DescribeCluster;
 use crate::client::{Remote, within};
 use crate::config::Address;
 use crate::node::Handle;
 use crate::proto::msgpack::{self, Encode};
-use crate::proto::status::{LinkStatus, Status, Text};
+use crate::proto::status::{Status, cut_tuples};
 use crate::proto::{self, Kind, reply};
 use crate::replication::overview::{Answer, ReplicasetStatus};
+use crate::replication::replicaset::LinkReport;
 use crate::typed::Result;
 
 /// However many pages are open, the peers are asked no more often than this.
@@ -51,7 +53,14 @@ impl LastSurvey {
 impl State {
     async fn survey(&mut self, db: &Handle) -> Result<Bytes> {
         self.refusals.retain(|(_, since)| since.elapsed() < PAUSE_AFTER_REFUSAL);
+        let reports = db.promptly(async { db.0.manager.send(DescribePeers).await.ok() }).await?;
+        let reports = Vec::from_iter(reports.iter().map(Answer::from));
+        let is_silent =
+            |link: &&LinkReport| reports.iter().all(|it| Some(it.info.uuid) != link.peer);
+        let links = db.0.links.borrow().links.clone();
+        let silent = Vec::from_iter(links.iter().filter(is_silent).map(|link| &link.address));
         let mut peers = db.0.config.borrow().replication.clone();
+        peers.retain(|peer| silent.contains(&&peer.to_string()));
         peers.retain(|peer| self.refusals.iter().all(|(refusing, _)| refusing != peer));
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let asked = join_all(peers.iter().map(|peer| within(TIMEOUT, "asking", ask(peer))));
@@ -70,6 +79,7 @@ impl State {
                 Err(_) => {}
             }
         }
+        answers.extend(reports);
         let spaces = spaces
             .iter()
             .map(|space| json!({"name": space.name, "tuples": space.tuples, "bytes": space.bytes}));
@@ -78,7 +88,7 @@ impl State {
             info["vshard"] = answers[0].vshard.clone();
         }
         let problems = cluster.iter_mut().flat_map(|cluster| &mut cluster.problems);
-        problems.for_each(|text| *text = cut_foreign(text));
+        problems.for_each(|text| *text = cut_tuples(text));
         let found = cluster.as_ref().map(|cluster| cluster.problems.clone());
         if found.as_ref().is_some_and(|found| !found.is_empty()) {
             // They say less of the same.
@@ -103,35 +113,17 @@ async fn ask(peer: &Address) -> proto::Result<Answer> {
         .await?;
     let info = msgpack::items(reply::data_of(&reply.body)?).next().unwrap_or(msgpack::NIL);
     let (address, info) = (peer.endpoint.to_string(), Status::of_reply(proto::loosely(info)));
-    Ok(without_tuples(Answer { address, info, vshard: Json::Null }))
+    Ok(without_tuples(Answer { address, info, vshard: Json::Null, age: None }))
 }
 
-/// These routes ask for no login. The message of a link that a row has stopped may quote tuples, and so may
-/// the alert of a transfer.
+/// These routes ask for no login. The alert of a transfer may quote tuples too.
 fn without_tuples(mut answer: Answer) -> Answer {
-    let Status { replication, replication_unidentified, .. } = &mut answer.info;
-    for comparison in replication.0.values_mut().filter_map(|it| it.comparison.as_mut()) {
-        comparison.key = None;
-    }
-    let links =
-        replication.0.values_mut().flat_map(|it| it.upstream.iter_mut().chain(&mut it.downstream));
-    for link in
-        links.chain(replication_unidentified).filter(|link| link.status == LinkStatus::Stopped)
-    {
-        link.message =
-            link.summary.take().or_else(|| Some(Text(cut_foreign(&link.message.as_ref()?.0))));
-    }
+    answer.info.hide_tuples();
     for alert in answer.vshard.get_mut("alerts").and_then(Json::as_array_mut).into_iter().flatten()
     {
         if let Some(Json::String(text)) = alert.get_mut(1) {
-            *text = cut_foreign(text);
+            *text = cut_tuples(text);
         }
     }
     answer
-}
-
-/// Tarantool gives no summary, and an alert may repeat the words of any other storage. In those, a tuple starts with `[`.
-fn cut_foreign(text: &str) -> String {
-    text.split_once('[')
-        .map_or(text.into(), |(start, _)| format!("{start}(tuples are hidden here)"))
 }

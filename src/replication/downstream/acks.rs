@@ -1,5 +1,6 @@
 //! A follower's acknowledgements: which of them count for a quorum, its lag, and the files that it releases.
 
+use std::mem;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -70,8 +71,11 @@ impl Acks {
         let outcome = loop {
             match wire.poll_row(time_limit, &mut cx.timer) {
                 Poll::Ready(Ok(row)) => {
-                    let (ack, earlier) =
+                    let (mut ack, earlier) =
                         (Position::decode(&row)?, newest.and_then(|it: Position| it.gossip));
+                    if !ack.reports.is_empty() && request.attachment.is_trusted_member() {
+                        request.report(Event::Heard(mem::take(&mut ack.reports)), cx);
+                    }
                     newest = Some(Position { gossip: ack.gossip.or(earlier), ..ack });
                 }
                 Poll::Ready(Err(error)) => break Err(error),
@@ -89,7 +93,7 @@ impl Acks {
 
     /// This waits for the first turn, so that a follower that is refused at once never seems to follow.
     pub fn show(&mut self, request: &ServedRequest, cx: &mut Context) {
-        if !std::mem::replace(&mut self.is_shown, true) {
+        if !mem::replace(&mut self.is_shown, true) {
             self.publish(request, cx);
         }
         self.release_files(request, cx);

@@ -21,6 +21,7 @@ use super::admission;
 use crate::durability::checkpoints::{self, Hold};
 use crate::machine::{self, Pending, Slot, StateMachine, Wire};
 use crate::proto::replication::{Attach, Subscribe};
+use crate::proto::status::StatusReport;
 use crate::proto::{Error, Holes, InstanceUuid, Kind, ReplicaId, Result, Vclock};
 use crate::session::Handover;
 use crate::storage::schema::Membership;
@@ -40,6 +41,8 @@ pub enum Input {
     Dismiss(Error),
     /// The relay is to end once it has sent the last row.
     LogClosed,
+    /// These are to go out with a heartbeat.
+    Send(Vec<StatusReport>),
 }
 
 pub enum Effect {
@@ -54,6 +57,7 @@ pub enum Event {
     Ahead(Box<Vclock>),
     /// This member has been sent all of this node's data.
     Joined,
+    Heard(Vec<StatusReport>),
     /// This is a relay's last effect. After a join, the connection may come back with a SUBSCRIBE.
     Ended(Result<Option<Box<Handover>>>),
 }
@@ -88,6 +92,7 @@ struct ServedRequest {
     own: ReplicaId,
     is_challenged: bool,
     is_log_closed: bool,
+    unsent: Vec<StatusReport>,
 }
 
 impl ServedRequest {
@@ -150,6 +155,7 @@ impl Downstream {
             admission,
             is_challenged: false,
             is_log_closed: false,
+            unsent: Vec::new(),
         };
         Self { wire, address, request, stage: Stage::Start }
     }
@@ -228,6 +234,7 @@ impl StateMachine for Downstream {
             Input::Challenge => self.request.is_challenged = true,
             Input::Dismiss(reason) => self.end(Err(reason), cx),
             Input::LogClosed => self.request.is_log_closed = true,
+            Input::Send(reports) => self.request.unsent = reports,
         }
     }
 

@@ -229,6 +229,7 @@ impl Subscription {
         let has_just_caught_up = is_at_end && !mem::replace(&mut self.has_caught_up, true);
         if is_asked
             || has_just_caught_up
+            || !request.unsent.is_empty()
             || request.is_challenged
             || self.is_heartbeat_due(request, cx)
         {
@@ -256,6 +257,7 @@ impl Subscription {
             timestamp: (is_at_end || is_old).then(|| cx.env.timestamp()),
             round: Some(round.0).filter(|round| *round > 0 && !is_old),
             gossip: self.subscribe.extras.is_some().then(|| cx.env.gossip()),
+            reports: mem::take(&mut request.unsent),
         };
         heartbeat.encode(request.own, request.attachment.sync, &mut wire.output);
         (self.heartbeat_at, request.is_challenged) = (cx.now(), false);

@@ -1,25 +1,45 @@
 //! What one node has said of itself, and the problems that show in that alone.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 use serde_json::Value as Json;
 
 use crate::proto::status::{
-    Comparison, DRIFT_REMEDY, Link, Member, NodeState, ReadOnlyReason, ShardingRole, Status, Text,
+    Comparison, DRIFT_REMEDY, Link, LinkStatus, Listen, Member, NodeState, ReadOnlyReason,
+    ShardingRole, Status, StatusReport, Text,
 };
-use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid};
+use crate::proto::{self, InstanceUuid, ReplicaId, ReplicasetUuid};
 
 /// A node that uses this much of its `memtx_memory` is reported.
 const MAX_MEMORY_SHARE: f64 = 0.9;
+/// Of the links that have failed in the same way, so many are named.
+const MAX_NAMED: usize = 3;
 
 #[derive(Clone)]
 pub(crate) struct Answer {
+    /// It is empty for a node that was not asked, and listens nowhere.
     pub address: String,
     pub info: Status,
     /// This is the `info` of a router or a storage, as vshard gives it. It is null if that is not known.
     pub vshard: Json,
+    /// The node was not asked. A peer has this from its report, which lists only the members that it has links with.
+    pub age: Option<Duration>,
+}
+
+impl From<&StatusReport> for Answer {
+    fn from(report: &StatusReport) -> Self {
+        let info = Status::of_reply(proto::loosely(&report.status));
+        let address = info.listen.as_ref().and_then(Listen::first).unwrap_or_default();
+        Self { address, info, vshard: Json::Null, age: Some(report.age) }
+    }
 }
 
 impl Answer {
+    pub fn was_asked(&self) -> bool {
+        self.age.is_none()
+    }
+
     pub fn members(&self) -> impl Iterator<Item = &Member> + Clone {
         self.info.replication.0.values()
     }
@@ -74,7 +94,29 @@ impl Answer {
     }
 
     pub fn has_elections(&self) -> bool {
-        self.leader().is_some() || self.info.ro_reason == Some(ReadOnlyReason::Election)
+        self.leader().is_some()
+            || self.info.ro_reason == Some(ReadOnlyReason::Election)
+            || self.election_mode().is_some_and(|mode| mode != "off")
+    }
+
+    /// Tarantool does not tell its mode.
+    pub(super) fn election_mode(&self) -> Option<&str> {
+        Some(&self.info.election.as_ref()?.mode.as_ref()?.0)
+    }
+
+    pub(super) fn may_stand(&self) -> bool {
+        self.info.election.as_ref().is_none_or(|election| election.may_stand != Some(false))
+    }
+
+    pub(super) fn memory_share(&self) -> Option<f64> {
+        let memtx = &self.info.memtx;
+        (memtx.limit > 0).then(|| memtx.used as f64 / memtx.limit as f64)
+    }
+
+    /// It is read-only, and has no link by which rows could come.
+    pub(super) fn is_cut_off(&self) -> bool {
+        let has_peers = self.members().count() > 1 || !self.was_asked();
+        self.upstreams().next().is_none() && self.info.ro && has_peers
     }
 
     pub fn keeps_no_log(&self) -> bool {
@@ -90,6 +132,72 @@ impl Answer {
     pub fn is_ailing(&self) -> bool {
         use ReadOnlyReason::{Anonymous, Config, Election, Synchro};
         !matches!(self.info.ro_reason, None | Some(Config | Election | Synchro | Anonymous))
+    }
+
+    /// Gives the problems of its state and of its links, apart from the links to the members that are `down`.
+    pub(super) fn link_problems(
+        &self,
+        title: &str,
+        title_of: impl Fn(ReplicaId) -> String,
+        down: &[ReplicaId],
+    ) -> Vec<String> {
+        let (info, mut problems) = (&self.info, Vec::new());
+        if info.status != NodeState::Running || self.is_ailing() {
+            let details =
+                info.ro_details.as_ref().filter(|_| info.ro_reason.is_none() || self.is_ailing());
+            let details = details.map_or(
+                "it waits for its peers; bring them up, or take them off its replication".into(),
+                Text::to_string,
+            );
+            let state =
+                if info.status == NodeState::Loading { "is loading" } else { "takes no writes" };
+            problems.push(format!("{title} {state}: {details}"));
+        }
+        // In a mesh, one bad row stops every link of a node.
+        let mut failures = Vec::<(String, Vec<String>)>::new();
+        for (id, link) in self.upstreams().filter(|(_, link)| !link.works()) {
+            if link.status == LinkStatus::Disconnected && id.is_some_and(|id| down.contains(&id)) {
+                continue;
+            }
+            let (failure, address) = (explain_failure(link), link.address());
+            let peer = id.map_or(address.clone(), |id| format!("{} at {address}", title_of(id)));
+            match failures.iter_mut().find(|(known, _)| *known == failure) {
+                Some((_, peers)) => peers.push(peer),
+                None => failures.push((failure, vec![peer])),
+            }
+        }
+        for (failure, peers) in failures {
+            let more = peers.len().checked_sub(MAX_NAMED).filter(|more| *more > 0);
+            let named = peers.iter().take(MAX_NAMED).cloned();
+            let named = named.chain(more.map(|more| format!("{more} more"))).join(" or ");
+            let links = if peers.len() == 1 { "its link is" } else { "each link is" };
+            problems.push(format!("{title} does not follow {named}, {links} {failure}"));
+        }
+        if self.is_cut_off() {
+            problems
+                .push(format!("{title} follows nobody; run `lycosa set NODE replication=ADDRESS`"));
+        }
+        problems
+    }
+
+    pub(super) fn notes(&self, title: &str) -> Vec<String> {
+        let (info, mut notes) = (&self.info, Vec::new());
+        if let Some(role) =
+            info.sharding.as_ref().filter(|_| self.vshard.is_null() && self.was_asked())
+        {
+            notes.push(format!(
+                "{title} is a {role}, whose alerts are not known here; `lycosa shards` shows them"
+            ));
+        }
+        if let count @ 1.. = info.conflicts.count {
+            let journal = info.conflicts.journal.as_ref();
+            let journal = journal.map(|path| format!("{path} on that node has each key, and "));
+            notes.push(format!("{title} has met conflicts since its start ({count}); {}`lycosa diff` shows whether the nodes differ", journal.unwrap_or_default()));
+        }
+        if let count @ 1.. = info.convergence.unordered {
+            notes.push(format!("{title} has applied rows without the versions that order them ({count}); raise replication_versions_size"));
+        }
+        notes
     }
 
     /// Gives the problems of the node itself, apart from its role and its links.
@@ -116,14 +224,25 @@ impl Answer {
         if let Some(cause) = &info.stat.credentials_failure {
             problems.push(format!("{title} cannot apply its option credentials: {cause}; mend that, then reload or restart it"));
         }
-        let share = info.memtx.used as f64 / info.memtx.limit as f64;
-        if info.memtx.limit > 0 && share >= MAX_MEMORY_SHARE {
-            problems.push(format!("{title} uses {:.0}% of its memtx_memory, past which writes are refused; raise that, or delete tuples", 100.0 * share));
+        if let Some(share) = self.memory_share().filter(|share| *share >= MAX_MEMORY_SHARE) {
+            let consequence = match info.ro {
+                true => {
+                    "it could not take over the writes; raise that, or delete tuples on the node that writes"
+                }
+                false => "writes are refused; raise that, or delete tuples",
+            };
+            problems.push(format!(
+                "{title} uses {:.0}% of its memtx_memory, past which {consequence}",
+                100.0 * share
+            ));
         }
         let Some(synchro) = &info.synchro else { return problems };
         let (voters, quorum) = (1 + self.follower_count(), synchro.quorum);
         if (self.owns_queue() || !info.ro && synchro.queue.len > 0) && voters < quorum {
-            problems.push(format!("{title} cannot confirm synchronous writes, with {voters} of a quorum of {quorum}; bring replicas back, or lower replication_synchro_quorum"));
+            // A smaller quorum could elect two leaders.
+            let otherwise =
+                if self.has_elections() { "" } else { ", or lower replication_synchro_quorum" };
+            problems.push(format!("{title} cannot confirm synchronous writes, with {voters} of a quorum of {quorum}; bring replicas back{otherwise}"));
         }
         if !info.ro && synchro.queue.unclaimed {
             problems.push(format!("{title} refuses writes to synchronous spaces, since nobody owns their queue; run `lycosa promote`, or set election_mode"));
@@ -206,6 +325,20 @@ impl Answer {
             NodeState::Other(word) => Role::Other(word.clone()),
         }
     }
+}
+
+/// Gives the status of a link that does not work, with the cause and the remedy.
+fn explain_failure(link: &Link) -> String {
+    let cause = link.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
+    let remedy = match (&link.remedy, &link.status) {
+        // The message of a fork has the remedy in it.
+        _ if link.position.is_some() => String::new(),
+        (Some(remedy), _) => format!("; {remedy}"),
+        (None, LinkStatus::Stopped) => "; that node's log has the whole message. Remove the cause, then set its replication anew".into(),
+        (None, LinkStatus::Loading) => "; it is tried again until that cause is gone".into(),
+        (None, _) => "; check that node, the network and the login, or take it off replication".into(),
+    };
+    format!("{}{cause}{remedy}", link.status)
 }
 
 crate::proto::status::words! {

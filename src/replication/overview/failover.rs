@@ -4,7 +4,6 @@ use itertools::Itertools;
 
 use super::{Answer, MemberStatus};
 use crate::proto::ReplicaId;
-use crate::proto::status::Election;
 
 /// What keeps members out of an election, and what that does to the set.
 pub enum Finding {
@@ -32,20 +31,17 @@ impl Electorate<'_> {
             // A link that has not been answered yet may lead there.
             return Some(answer.upstreams().any(|(id, _)| id.is_none_or(|id| id == master)));
         }
-        Some(self.answer(master)?.member(follower).is_none_or(|member| member.downstream.is_some()))
+        // A report lists only the members that have a link.
+        let master = self.answer(master)?;
+        Some(master.member(follower).map_or(master.was_asked(), |it| it.downstream.is_some()))
     }
 
-    fn election(&self, id: ReplicaId) -> Option<&Election> {
-        self.answer(id)?.info.election.as_ref()
-    }
-
-    /// Tarantool does not tell its mode.
     fn mode(&self, id: ReplicaId) -> Option<&str> {
-        Some(&self.election(id)?.mode.as_ref()?.0)
+        self.answer(id)?.election_mode()
     }
 
     fn may_stand(&self, id: ReplicaId) -> bool {
-        self.election(id).is_none_or(|election| election.may_stand != Some(false))
+        self.answer(id).is_none_or(Answer::may_stand)
     }
 
     /// `assume` says whether a member has the links that nobody has shown.
@@ -59,6 +55,15 @@ impl Electorate<'_> {
             };
             voters.clone().filter(is_linked).count() >= self.quorum
         })
+    }
+}
+
+/// None of these members may lead.
+pub fn remedy_for_unfit(answers: &[&Answer]) -> &'static str {
+    let is_read_only = |it: &&Answer| matches!(it.election_mode(), Some("candidate" | "manual"));
+    match answers.iter().any(is_read_only) {
+        true => "Take the option read_only off a candidate, since elections decide who writes",
+        false => "Give one election_mode=candidate",
     }
 }
 
@@ -98,8 +103,9 @@ pub fn review(
         let unfit = followers.clone().map(|member| member.title()).join(", ");
         let has_successor = followers.clone().any(|member| electorate.may_stand(member.id));
         return (!has_successor && !unfit.is_empty()).then(|| {
+            let answers = followers.filter_map(|member| electorate.answer(member.id)).collect_vec();
             Finding::Problem(format!(
-                "the replica set would not survive its leader, since each of {unfit} is read_only or a voter; give one read_only=false and election_mode=candidate"
+                "the replica set would not survive its leader, since each of {unfit} is read_only or a voter. {}", remedy_for_unfit(&answers)
             ))
         });
     }

@@ -10,6 +10,7 @@ use super::{Context, Effect, ReplicaSet};
 use crate::config::Config;
 use crate::durability::checkpoints;
 use crate::machine::{CallToken, ReplyToken};
+use crate::proto::status::StatusReport;
 use crate::proto::{Code, msgpack};
 use crate::replication::links::{LinkState, Quorum};
 use crate::replication::registration::Registration;
@@ -71,6 +72,11 @@ impl ReplicaSet {
             ManagerCall::Info(store) => {
                 let status = self.status(store.map(|store| *store), &*cx.env);
                 cx.reply(token, Ok(Some(msgpack::serialize(&status))));
+            }
+            ManagerCall::Reports => {
+                let mut reports = Vec::new();
+                StatusReport::encode_all(&self.reports(cx.now()), &mut reports);
+                cx.reply(token, Ok(Some(reports)));
             }
             ManagerCall::Configure(form, arguments) => {
                 match self.node.config.changed_by_call(form, &arguments, &self.node.identity()) {

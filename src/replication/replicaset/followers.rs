@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{debug, error, info, warn};
 
+use super::gaps::Gaps;
 use super::this_node::ThisNode;
 use super::{Context, Effect};
 use crate::config::Address;
@@ -39,6 +40,7 @@ pub struct Follower {
     /// Its last relay has served a join.
     pub has_joined: bool,
     is_tarantool: bool,
+    gaps: Gaps,
     /// It last hung up at this time, after so long a silence.
     disconnect: Option<(Instant, Duration)>,
 }
@@ -46,6 +48,9 @@ pub struct Follower {
 pub struct Relay {
     pub progress: Slot<Option<Progress>>,
     pub is_anonymous: bool,
+    /// The connection has come from here.
+    pub address: String,
+    pub takes_reports: bool,
     is_joining: bool,
     started: Instant,
     /// A second connection of the same peer takes over if the relay ends.
@@ -79,8 +84,8 @@ pub struct Ended {
 pub struct Followers {
     pub peers: BTreeMap<InstanceUuid, Follower>,
     twin_checks: Vec<TwinCheck>,
-    /// These connections are being told why they are refused, each until its deadline.
-    refused: Vec<(Wire, Instant)>,
+    /// These connections are being sent their last frame, each until its deadline.
+    closing: Vec<(Wire, Instant)>,
 }
 
 fn replaced() -> Error {
@@ -142,7 +147,11 @@ impl Followers {
         // The peer will ask again and again, and its own log says why it is refused.
         debug!(peer = %attachment.request.instance(), %address, "refused a replica: {error}");
         admission::encode_refusal(&attachment, error, &mut wire.output);
-        self.refused.push((wire, cx.now() + cx.config().disconnect_timeout()));
+        self.close(wire, cx);
+    }
+
+    pub fn close(&mut self, wire: Wire, cx: &Context) {
+        self.closing.push((wire, cx.now() + cx.config().disconnect_timeout()));
     }
 
     pub fn dismiss(&self, peer: InstanceUuid, reason: Error, cx: &mut Context) {
@@ -218,7 +227,7 @@ impl Followers {
         for duplicate in duplicates {
             self.refuse(duplicate, admission::duplicate(), cx);
         }
-        self.refused
+        self.closing
             .retain_mut(|(wire, deadline)| wire.poll_close(*deadline, &mut cx.timer).is_pending());
     }
 
@@ -262,6 +271,8 @@ impl Followers {
         follower.relay = Some(Relay {
             progress,
             is_anonymous,
+            address: address.clone(),
+            takes_reports: matches!(request, Attach::Subscribe(it) if it.takes_reports()),
             is_joining,
             started: cx.now(),
             rival: None,
@@ -284,6 +295,8 @@ impl Followers {
         }
         follower.has_joined = relay.is_joining && outcome.is_ok();
         let earlier = mem::replace(&mut follower.error, outcome.as_ref().err().cloned());
+        let is_worth_a_warning =
+            follower.gaps.should_log(follower.error.as_ref(), earlier != follower.error);
         if let Err(error) = &outcome {
             match error.code {
                 Code::NO_CONNECTION | Code::SYSTEM if !relay.is_joining => {
@@ -297,7 +310,7 @@ impl Followers {
                 _ if relay.is_anonymous => {
                     debug!(%peer, "an anonymous replica's relay ended: {error}")
                 }
-                _ if earlier == follower.error => {}
+                _ if !is_worth_a_warning => debug!(%peer, "a relay ended: {error}"),
                 Code::SPLIT_BRAIN => error!(%peer, "not serving a replica: {error}"),
                 _ => warn!(%peer, "a relay ended: {error}"),
             }
@@ -336,7 +349,7 @@ impl Followers {
         for check in &mut self.twin_checks {
             check.request.wires(visit);
         }
-        for (wire, _) in &mut self.refused {
+        for (wire, _) in &mut self.closing {
             visit(wire);
         }
     }

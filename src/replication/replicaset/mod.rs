@@ -5,9 +5,11 @@
 mod boot;
 mod calls;
 mod followers;
+mod gaps;
 mod load;
 mod permits;
 mod rejoining;
+mod reports;
 mod role;
 mod shutdown;
 mod status;
@@ -32,17 +34,19 @@ use crate::proto::{Code, Error, InstanceUuid, Result};
 use crate::session::Handover;
 use crate::storage::files::FileError;
 use crate::storage::schema::Membership;
-use crate::txn::{Accuracy, Claim, Environment, ManagerCall, Standing, stopping};
+use crate::txn::{Accuracy, Claim, Environment, ManagerCall, Standing, StoreStatus, stopping};
 use boot::{Boot, Booted};
 use calls::WaitingCalls;
 use followers::{Ended, Followers};
 use rejoining::Rejoining;
+use reports::{Channel, Reports};
 use role::Role;
 use shutdown::Shutdown;
 use this_node::ThisNode;
 use upstreams::Upstreams;
 
 pub use load::{BootError, initial_standing};
+pub use reports::REPORT_INTERVAL;
 pub use this_node::{LinkReport, Report};
 
 type Context = machine::Context<ReplicaSet>;
@@ -57,6 +61,8 @@ pub enum Input {
     /// `_cluster` has changed.
     MembershipChanged(Box<Membership>),
     Retained(Box<Retained>),
+    /// The peers are to be told how this node is. See [`REPORT_INTERVAL`].
+    SendReports(Box<StoreStatus>),
     /// A script has changed `listen` to the first, which are bound as the second.
     Listening(Vec<crate::config::Address>, Vec<String>),
     /// The sessions have ended, and the rest of the node is to stop in order.
@@ -104,6 +110,7 @@ pub struct ReplicaSet {
     rejoining: Rejoining,
     role: Role,
     calls: WaitingCalls,
+    reports: Reports,
 }
 
 impl ReplicaSet {
@@ -117,6 +124,7 @@ impl ReplicaSet {
             followers: Followers::default(),
             rejoining: Rejoining::default(),
             calls: WaitingCalls::default(),
+            reports: Reports::default(),
             node,
         }
     }
@@ -183,6 +191,12 @@ impl ReplicaSet {
             upstream::Event::Changed { state, is_outdated } => {
                 self.link_changed(link, state, is_outdated, cx)
             }
+            upstream::Event::Heard(reports) => {
+                let link = self.upstreams.links.get(link).filter(|link| link.state.is_working());
+                if let Some(peer) = link.and_then(|link| link.peer) {
+                    self.reports.hear((peer, Channel::Upstream), reports, cx.now());
+                }
+            }
         }
     }
 
@@ -224,6 +238,11 @@ impl ReplicaSet {
     }
 
     fn receive(&mut self, handover: Handover, cx: &mut Context) {
+        if let Attach::Subscribe(request) = &*handover.attachment.request
+            && request.reports.is_some()
+        {
+            return self.accept_delivery(request.clone(), handover, cx);
+        }
         match self.upstreams.other_run_of(&handover.attachment.request) {
             Some(other) => self.followers.check_for_twin(handover, other, cx),
             None => self.serve(handover, cx),
@@ -275,6 +294,9 @@ impl ReplicaSet {
             downstream::Event::Joined => {
                 self.node.change_divergences(cx, |known| known.forget(|other| other == peer));
                 self.upstreams.unchecked.remove(&peer);
+            }
+            downstream::Event::Heard(reports) => {
+                self.reports.hear((peer, Channel::Downstream), reports, cx.now())
             }
             downstream::Event::Ended(outcome) => {
                 let Ended { waiting, error_with_tarantool } =
@@ -337,6 +359,7 @@ impl StateMachine for ReplicaSet {
             }
             Input::MembershipChanged(new) => self.change_membership(*new, cx),
             Input::Retained(retained) => self.node.note_retained(*retained, cx),
+            Input::SendReports(store) => self.send_reports(*store, cx),
             Input::Listening(addresses, bound) => self.node.note_listening(addresses, bound, cx),
             Input::Stop => self.stop(cx),
         }
@@ -354,6 +377,7 @@ impl StateMachine for ReplicaSet {
             self.serve(handover, cx);
         }
         self.followers.poll(cx);
+        self.reports.poll(cx);
         self.finish_rejoin(cx);
         self.role.poll(cx);
         self.calls.poll(&self.upstreams, self.rejoining.is_under_way(), cx);
@@ -370,6 +394,7 @@ impl StateMachine for ReplicaSet {
             boot.wires(visit);
         }
         self.followers.wires(visit);
+        self.reports.wires(visit);
         self.rejoining.wires(visit);
     }
 }

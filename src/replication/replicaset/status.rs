@@ -10,7 +10,7 @@ use crate::proto::status::{
     Anonymous, ById, ClusterFile, Conflicts, Election, Link, LinkStatus, Listen, Member, Memtx,
     NodeState, Replicaset, SetAside, Status, Text, Wal,
 };
-use crate::proto::{Code, Error, ForkPoint, InstanceUuid, ReplicaId, Vclock, Version};
+use crate::proto::{Code, Error, ForkPoint, InstanceUuid, ReplicaId, Version};
 use crate::replication::links::{self, LinkState};
 use crate::storage::files::conflicts;
 use crate::storage::slab_memory;
@@ -26,9 +26,11 @@ impl ReplicaSet {
             Phase::Running { wal_io } => (None, Some(Text::of(wal_io))),
             Phase::Stopping(_) => (None, None),
         };
-        let (replication, replication_unidentified) = self.members(&store.vclock, env);
-        let anonymous =
-            self.followers.anonymous().map(|(uuid, follower)| (*uuid, downstream(follower, now)));
+        let (replication, replication_unidentified) = self.members(&store, env);
+        let anonymous = self.followers.anonymous().map(|(uuid, follower)| {
+            let peer = follower.relay.as_ref().map(|relay| Text::of(&relay.address));
+            (*uuid, downstream(follower, now).map(|link| Link { peer, ..link }))
+        });
         let anonymous = BTreeMap::from_iter(anonymous);
         // Deleting a folder acknowledges it too.
         let folders = self
@@ -78,13 +80,7 @@ impl ReplicaSet {
             election: (!is_loading).then(|| self.election(store.election_state, now)),
             synchro: (!is_loading).then_some(store.synchro),
             gc: node.retained.clone(),
-            conflicts: Conflicts {
-                count: store.conflicts,
-                journal: env
-                    .directory()
-                    .ok()
-                    .map(|it| Text::of(it.path().join(conflicts::NAME).display())),
-            },
+            conflicts: Conflicts { count: store.conflicts, journal: journal(env) },
             convergence: store.convergence,
             set_aside: SetAside { count: folders.len(), folders },
             former_masters: Some(node.membership.former_masters.clone()),
@@ -130,7 +126,7 @@ impl ReplicaSet {
     }
 
     /// Also gives the links whose peers have no known id.
-    fn members(&self, vclock: &Vclock, env: &dyn Environment) -> (ById<Member>, Vec<Link>) {
+    fn members(&self, store: &StoreStatus, env: &dyn Environment) -> (ById<Member>, Vec<Link>) {
         let (membership, now) = (&self.node.membership, env.now());
         let comparisons = env.resources().comparisons.load();
         let member = |id, uuid| {
@@ -138,7 +134,15 @@ impl ReplicaSet {
                 self.followers.peers.get(&uuid).and_then(|follower| downstream(follower, now));
             let name = membership.name_of(uuid).map(Text::of);
             let comparison = comparisons.get(&uuid).cloned();
-            Member { id, uuid, name, lsn: vclock.get(id), upstream: None, downstream, comparison }
+            Member {
+                id,
+                uuid,
+                name,
+                lsn: store.vclock.get(id),
+                upstream: None,
+                downstream,
+                comparison,
+            }
         };
         let mut members = BTreeMap::from_iter(
             membership.members.iter().map(|(id, it)| (*id, member(*id, it.uuid))),
@@ -153,9 +157,13 @@ impl ReplicaSet {
             let known = known.filter(|(id, _)| *id != ReplicaId::LOCAL);
             let entry =
                 known.map(|(id, uuid)| members.entry(id).or_insert_with(|| member(id, uuid)));
+            let mut upstream = self.upstream(link, now);
+            if let LinkState::Stopped(error) = &link.state {
+                upstream.remedy = Some(Text(remedy_for_stop(error, store, env)));
+            }
             match entry.filter(|entry| Some(entry.uuid) == link.peer && entry.upstream.is_none()) {
-                Some(entry) => entry.upstream = Some(self.upstream(link, now)),
-                None => unidentified.push(self.upstream(link, now)),
+                Some(entry) => entry.upstream = Some(upstream),
+                None => unidentified.push(upstream),
             }
         }
         (ById(members), unidentified)
@@ -164,11 +172,9 @@ impl ReplicaSet {
     fn upstream(&self, link: &links::Link, now: Instant) -> Link {
         let progress = self.upstreams.appliers.get(&link.id).map(|applier| applier.progress.get());
         let details = match &link.state {
-            LinkState::Stopped(error) => Link {
-                summary: Some(Text(error.without_tuples())),
-                remedy: Some(Text::of("remove the cause, then run 'lycosa resume'")),
-                ..failed(error)
-            },
+            LinkState::Stopped(error) => {
+                Link { summary: Some(Text(error.without_tuples())), ..failed(error) }
+            }
             state => match state.error() {
                 Some(error) if error.code == Code::XLOG_GAP => {
                     Link { remedy: Some(Text::of(self.rejoining.remedy())), ..failed(error) }
@@ -188,6 +194,26 @@ impl ReplicaSet {
             ..details
         }
     }
+}
+
+fn journal(env: &dyn Environment) -> Option<Text> {
+    env.directory().ok().map(|it| Text::of(it.path().join(conflicts::NAME).display()))
+}
+
+/// Some readers are shown no tuple, so this says where a duplicate key can be found.
+fn remedy_for_stop(error: &Error, store: &StoreStatus, env: &dyn Environment) -> String {
+    if error.code != Code::TUPLE_FOUND {
+        return "remove the cause, then run `lycosa resume`".into();
+    }
+    let place = match journal(env).filter(|_| store.conflicts > 0) {
+        Some(journal) => format!("the last \"stopped\" line of {journal}"),
+        None => "the log".into(),
+    };
+    let cure = match store.read_only {
+        None => "Remove its own tuple there with `lycosa delete`, then run `lycosa resume`",
+        Some(_) => "It is read-only, so run `lycosa rejoin` there, which sets its own data aside",
+    };
+    format!("the key is in {place} on that node, with both tuples. {cure}")
 }
 
 fn failed(error: &Error) -> Link {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tracing::{error, info, warn};
 
+use super::gaps::Gaps;
 use super::load::note_caught_up;
 use super::permits::Unchecked;
 use super::this_node::{LinkReport, ThisNode};
@@ -29,6 +30,7 @@ pub struct Applier {
     pub fills_hole: bool,
     /// The link last led to a twin that goes before this node.
     pub is_twin: bool,
+    gaps: Gaps,
 }
 
 #[derive(Default)]
@@ -68,6 +70,7 @@ impl Upstreams {
                         denials: 0,
                         fills_hole: false,
                         is_twin: false,
+                        gaps: Gaps::default(),
                     };
                     self.appliers.insert(link, applier);
                     cx.emit(Effect::StartApplier(link, core.into()));
@@ -99,8 +102,9 @@ impl Upstreams {
     }
 
     pub fn changed(&mut self, link: LinkId, state: LinkState, cx: &mut Context) {
-        // A failure that repeats with every retry is logged once.
-        if let Some(link) = self.links.get(link).filter(|link| link.state != state) {
+        if let Some((link, applier)) = self.links.get(link).zip(self.appliers.get_mut(&link))
+            && applier.gaps.should_log(state.error(), link.state != state)
+        {
             log_change(&link.address, &state);
         }
         self.change_links(cx, |links, effects| links.changed(link, state, effects));

@@ -167,6 +167,7 @@ impl SubscribeAttempt {
             filter: Vec::new(),
             is_anonymous: permit.approach == Approach::Anonymous,
             extras: ballot.is_lycosa.then_some(extras),
+            reports: None,
         };
         Self { subscribe, permit, greeting, ballot, held, probes, hole: None }
     }

@@ -21,6 +21,7 @@ use super::registration::Approach;
 use crate::config::Address;
 use crate::machine::{self, Dialog, ReplyToken, Slot, StateMachine, Wire};
 use crate::proto::replication::Ballot;
+use crate::proto::status::StatusReport;
 use crate::proto::{
     Code, Holes, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Result, Vclock, Version,
 };
@@ -52,6 +53,8 @@ pub enum Input {
     Reconnect,
     /// The peer has subscribed to this node anew. See [`Permit::is_unsettled`].
     PeerSettled,
+    /// These are to go out with an acknowledgement, if the link is subscribed.
+    Send(Vec<StatusReport>),
     Close,
 }
 
@@ -70,11 +73,21 @@ pub enum Event {
         token: ReplyToken<Result<Permit>>,
     },
     /// The peer has answered REGISTER.
-    Registered { has_id: bool },
+    Registered {
+        has_id: bool,
+    },
     /// With `fills_hole`, the peer has a row that `force_recovery` dropped here, and lacks none that way.
-    Subscribed { peer_id: ReplicaId, ballot: Ballot, fills_hole: bool },
+    Subscribed {
+        peer_id: ReplicaId,
+        ballot: Ballot,
+        fills_hole: bool,
+    },
     /// With `is_outdated`, the link failed at the PROMOTE of a later term, which this node's rows do not fit.
-    Changed { state: LinkState, is_outdated: bool },
+    Changed {
+        state: LinkState,
+        is_outdated: bool,
+    },
+    Heard(Vec<StatusReport>),
 }
 
 /// What a link needs in order to subscribe.
@@ -206,7 +219,8 @@ impl StateMachine for Upstream {
             {
                 *until = Some(cx.now())
             }
-            (Input::FetchOwnRows { .. } | Input::RetryNow { .. }, _) => {}
+            (Input::Send(reports), State::Following(subscription)) => subscription.unsent = reports,
+            (Input::FetchOwnRows { .. } | Input::RetryNow { .. } | Input::Send(_), _) => {}
             (Input::Reconnect, _) => {
                 self.fail(Code::LOADING.error("subscribing again, to be registered").into(), cx)
             }

@@ -17,6 +17,7 @@ use crate::config::ElectionMode;
 use crate::machine::{Slot, Wire};
 use crate::planted;
 use crate::proto::replication::{Heartbeat, Position};
+use crate::proto::status::StatusReport;
 use crate::proto::{
     Announcement, Code, Error, Gossip, Kind, Lsn, ReplicaId, Result, RowRef, SyncId, Timestamp,
     Vclock, frame,
@@ -77,6 +78,9 @@ pub struct Subscription {
     announcement: Option<Announcement>,
     /// Likewise.
     gossip: Option<Gossip>,
+    /// The newest of the master's, and those that it is to get.
+    heard: Vec<StatusReport>,
+    pub unsent: Vec<StatusReport>,
     /// The master was last sent gossip at this time, with this role.
     told: Option<(Instant, OwnRole)>,
     /// The master's ballot leads one to expect this, until a row comes. Tarantool 2.6 sends a heartbeat
@@ -111,6 +115,8 @@ impl Subscription {
             },
             announcement: None,
             gossip: None,
+            heard: Vec::new(),
+            unsent: Vec::new(),
             told: None,
             gap,
             comparison,
@@ -209,6 +215,9 @@ impl Subscription {
             if let Some(gossip) = self.gossip.take() {
                 cx.tell_store(txn::Input::Heard(self.master.sender.uuid, Heard::Gossip(gossip)));
             }
+            if !self.heard.is_empty() {
+                link.report(Event::Heard(mem::take(&mut self.heard)), cx);
+            }
             match decoded? {
                 ControlFlow::Break(dialect) => self.master.dialect = dialect,
                 ControlFlow::Continue(()) => return Ok(()),
@@ -250,7 +259,10 @@ impl Subscription {
         match (row.header.kind, row.header.lsn) {
             (Kind::OK, Lsn(0)) => {
                 let Heartbeats { count, number, is_unanswered, .. } = &mut self.heartbeats;
-                let Heartbeat { round, gossip, .. } = Heartbeat::decode(row)?;
+                let Heartbeat { round, gossip, reports, .. } = Heartbeat::decode(row)?;
+                if !reports.is_empty() {
+                    self.heard = reports;
+                }
                 (*number, self.gossip) = (round.or(*number), gossip.or(self.gossip.take()));
                 (*count, *is_unanswered) = (count.saturating_add(1), true);
             }
@@ -354,6 +366,7 @@ impl Subscription {
             && (feed.has_written
                 || has_new_role
                 || is_unanswered
+                || !self.unsent.is_empty()
                 || cx.timer.has_passed(acknowledged_at, config.replication_timeout));
         if is_due {
             // The flag is cleared before the position is read, so that no write goes unacknowledged.
@@ -372,6 +385,7 @@ impl Subscription {
             }
             Position {
                 gossip: gossips.then(|| cx.env.gossip()),
+                reports: mem::take(&mut self.unsent),
                 timestamp: feed.timestamp,
                 vclock_sync: number,
                 term,

@@ -3,6 +3,8 @@
 //! It has Tarantool's shape, with some fields added. Tarantool's releases differ in what they give, so a
 //! field that is absent or has another type reads as its default.
 
+mod report;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -11,6 +13,13 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value as Json;
 
 use super::{ForkPoint, InstanceUuid, Lsn, ReplicaId, ReplicasetUuid, Term, Vclock};
+
+pub use report::StatusReport;
+#[cfg(feature = "http")]
+pub use report::cut_tuples;
+
+/// With this argument, `box.info` gives the [`StatusReport`]s of the other members.
+pub const REPORTS: &str = "reports";
 
 pub const DRIFT_REMEDY: &str =
     "see which is right with `lycosa diff`, then run `lycosa repair SOURCE TARGET`";
@@ -181,7 +190,7 @@ records! {
     /// A link in either direction. Its times are in seconds.
     struct Link {
         status: LinkStatus,
-        /// An upstream has the peer's address.
+        /// An upstream has the peer's address, and so has the link to an anonymous replica.
         #[serde(skip_serializing_if = "Option::is_none")]
         peer: Option<Text>,
         /// A downstream that works has the follower's last acknowledgement.
@@ -307,6 +316,9 @@ records! {
     /// What the node has done since it started.
     struct Counts {
         requests: BTreeMap<String, u64>,
+        /// So many replies were errors.
+        request_failures: u64,
+        request_times: Histogram,
         connections: u64,
         wal_writes: Histogram,
         wal_bytes: u64,
@@ -335,6 +347,16 @@ fn lenient<'a, T: DeserializeOwned + Default, D: Deserializer<'a>>(
 pub enum Listen {
     One(Text),
     Many(Vec<Text>),
+}
+
+#[cfg(feature = "http")]
+impl Listen {
+    pub fn first(&self) -> Option<String> {
+        match self {
+            Self::One(address) => Some(address.to_string()),
+            Self::Many(addresses) => addresses.first().map(Text::to_string),
+        }
+    }
 }
 
 /// Words that a node or its user has chosen. They are displayed with control characters escaped.
@@ -388,13 +410,14 @@ impl Status {
     }
 }
 
-#[cfg(feature = "http")]
 impl Link {
     /// Tarantool keeps showing the last lag of a link that has failed.
+    #[cfg(feature = "http")]
     pub fn working_lag(&self) -> Option<f64> {
         self.lag.filter(|_| self.works())
     }
 
+    #[cfg(feature = "http")]
     pub fn address(&self) -> String {
         self.peer.clone().unwrap_or_default().to_string()
     }

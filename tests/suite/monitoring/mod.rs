@@ -1,10 +1,13 @@
 //! The HTTP routes, and the progress of long work.
 
+mod browser;
+mod page;
+mod reports;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use actix_web::{App, web};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
@@ -49,32 +52,6 @@ impl Site {
         let samples =
             text.lines().filter_map(|line| line.strip_prefix("lycosa_")?.rsplit_once(' '));
         samples.map(|(name, value)| (name.into(), value.parse().unwrap())).collect()
-    }
-
-    /// The page's elements once its script has run.
-    fn rendered(&self) -> String {
-        let profile = tempfile::tempdir().unwrap();
-        let mut browser = Command::new("chromium");
-        browser.args([
-            "--headless",
-            "--disable-gpu",
-            "--no-first-run",
-            "--disable-background-networking",
-            "--no-proxy-server",
-        ]);
-        browser.args([
-            "--disable-component-update",
-            "--disable-sync",
-            "--virtual-time-budget=500",
-            "--dump-dom",
-        ]);
-        browser.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        let output = browser
-            .arg(format!("--user-data-dir={}", profile.path().display()))
-            .arg(format!("http://{}/", self.0))
-            .output();
-        let page = String::from_utf8(output.expect("cannot run chromium").stdout).unwrap();
-        page.rsplit_once("<script").map_or(String::new(), |(elements, _)| elements.into())
     }
 }
 
@@ -172,23 +149,21 @@ fn the_metrics_count_what_has_happened_and_have_no_lag_for_a_dead_link() {
 }
 
 #[test]
-#[ignore = "needs Chromium"]
-fn a_routers_page_shows_the_sets_and_a_rebalance_that_a_dead_replica_holds_up() {
-    let mut cluster = Cluster::of(&[1, 2], 10).bootstrapped();
-    cluster.node_mut((1, 1)).kill();
-    cluster.sets[0].options["weight"] = 4.into();
-    cluster.options["rebalancer_mode"] = "auto".into();
-    cluster.configure_all();
-    let (mut router, site) = Site::with(Server::new(Program::Router));
-    Cluster::give(&cluster.config(), &mut router);
-    let _router = router.started();
-    wait_until("the problem", || site.get("/status.json").1.contains("does not answer"));
-    let page = site.rendered();
-    for text in
-        ["Rebalancing: 3 of 10 buckets are yet to move", "a replica of bbbbbbbb", ">Target<", ">8<"]
-    {
-        assert_has(&page, text);
-    }
+fn the_metrics_count_failed_requests_and_time_every_reply() {
+    let (server, site) = Site::with(Server::lycosa());
+    let server = server.with_space();
+    let (mut client, before) = (server.client(), site.metrics());
+    client.insert(SPACE, json!([1])).unwrap();
+    // These are answered after a commit, at once, by a fiber and by another actor.
+    client.insert(SPACE, json!([1])).unwrap_err();
+    client.call("no_such_function", json!([])).unwrap_err();
+    client.try_eval("require('fiber').sleep(0.2) error('late')").unwrap_err();
+    client.call("box.cfg", json!([{"no_such_option": 1}])).unwrap_err();
+    let after = site.metrics();
+    let growth = |name: &str| after[name] - before[name];
+    assert_eq!([growth("request_failures_total"), growth("request_seconds_count")], [4.0, 5.0]);
+    assert!(growth("request_seconds_sum") >= 0.2);
+    assert!(growth(r#"request_seconds_bucket{le="0.16384"}"#) < 5.0);
 }
 
 #[test]
@@ -205,6 +180,7 @@ fn a_router_shows_its_alerts_and_is_ready_while_it_reaches_any_storage() {
     fail(&status, 1, "a new cluster needs `lycosa shards --bootstrap`");
     succeed(&["shards", &router.uri(), "--bootstrap"]);
     wait_for_status("No problems");
+    fail(&["checkpoint", &router.uri()], 1, "no files");
     assert_has(succeed(&status), " router ");
     let metrics = site.metrics();
     assert_eq!(
@@ -253,12 +229,13 @@ fn a_storage_shows_why_a_bucket_cannot_move_but_over_http_no_tuple() {
         Some(site.get("/status.json").1).filter(|page| page.contains("cannot send bucket"))
     });
     assert!(!page.contains("765432"), "{page}");
+    assert_has(page, "give one of the two another key or delete it");
 }
 
 #[test]
 fn the_manual_lists_every_metric() {
     let (_server, site) = with_a_hostile_space();
-    let (manual, text) = (include_str!("../../docs/monitoring.md"), site.get("/metrics").1);
+    let (manual, text) = (include_str!("../../../docs/monitoring.md"), site.get("/metrics").1);
     let families = Vec::from_iter(
         text.lines().filter_map(|line| line.strip_prefix("# TYPE lycosa_")?.split_once(' ')),
     );
@@ -280,39 +257,6 @@ fn prometheus_reads_the_metrics_and_a_spaces_name_stays_text() {
     );
 }
 
-#[test]
-#[ignore = "needs Chromium"]
-fn the_page_draws_every_link_with_its_state_and_names_stay_text() {
-    let (mut one, site) = with_a_hostile_space();
-    let replica = |name| {
-        Server::lycosa()
-            .with("instance_name", name)
-            .with("read_only", true)
-            .following(&[&one])
-            .started()
-    };
-    let (mut two, mut three) = (replica("two"), replica("three"));
-    mesh([&mut one, &mut two, &mut three]);
-    let page = wait_for("six links", || {
-        Some(site.rendered()).filter(|page| page.matches("class=\"link good\"").count() == 6)
-    });
-    ["No problems", "two to three: follow", "master, this node", "&lt;img src=x onerror"]
-        .iter()
-        .for_each(|part| assert_has(&page, part));
-    assert!(!page.contains("<img"), "{page}");
-
-    three.kill();
-    one.configure("replication", json!([two.uri(), three.uri(), "unix/:/<img src=x>"]));
-    two.wait_for_upstream(3, "disconnected");
-    let page = wait_for("the dead links", || {
-        Some(site.rendered()).filter(|page| page.matches("class=\"link good\"").count() == 2)
-    });
-    ["three to two: disconnected<", "one does not follow unix/:/&lt;img src=x&gt;"]
-        .iter()
-        .for_each(|part| assert_has(&page, part));
-    assert!(!page.contains("<img"), "{page}");
-}
-
 #[actix_web::test]
 async fn a_host_mounts_the_routes_beside_its_own_and_an_embedded_listener_ends_with_its_node() {
     let node =
@@ -332,8 +276,8 @@ async fn a_host_mounts_the_routes_beside_its_own_and_an_embedded_listener_ends_w
     };
     for (path, part) in [
         ("/", "the host's"),
-        ("/db", "<svg"),
-        ("/db/", "<svg"),
+        ("/db", "<main"),
+        ("/db/", "<main"),
         ("/db/metrics", "lycosa_ready 1"),
         ("/db/status.json", "\"master\""),
     ] {

@@ -1,0 +1,232 @@
+//! Exchanging [`StatusReport`]s with the peers.
+//!
+//! Reports travel in heartbeats and acknowledgements. A member also passes on those that its peer would not hear
+//! otherwise, so a star or a cascade is known to all, and in a full mesh nothing is sent twice. A link that has
+//! failed carries nothing, and that is when a report matters most. So its node delivers them on a short connection.
+
+use std::collections::BTreeMap;
+use std::task::{Poll, ready};
+use std::time::{Duration, Instant};
+
+use super::{Context, Effect, ReplicaSet};
+use crate::machine::{Dialog, Wire};
+use crate::proto::replication::{Ballot, Heartbeat, Subscribe};
+use crate::proto::status::StatusReport;
+use crate::proto::{Code, InstanceUuid, ReplicaId, Result, RowRef};
+use crate::replication::links::{Link, LinkId, LinkState};
+use crate::replication::{downstream, upstream};
+use crate::session::Handover;
+use crate::txn::StoreStatus;
+
+/// A member reports this often, and at once when its role or a link changes.
+pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// What a peer has said is believed no longer than this.
+const LIFETIME: Duration = Duration::from_secs(5);
+
+/// What has come over a link is believed only while that works.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Channel {
+    Upstream,
+    Downstream,
+    Delivery,
+}
+
+#[derive(Default)]
+pub struct Reports {
+    /// Each batch has all that its sender knows, so it replaces the one before.
+    heard: BTreeMap<(InstanceUuid, Channel), (Instant, Vec<StatusReport>)>,
+    own: Option<(Instant, StatusReport)>,
+    deliveries: BTreeMap<LinkId, Delivery>,
+}
+
+/// One exchange of reports on a connection of its own.
+struct Delivery {
+    peer: InstanceUuid,
+    dialog: Dialog,
+    request: Subscribe,
+    stage: Stage,
+}
+
+enum Stage {
+    Identifying,
+    LoggingIn,
+    Exchanging,
+}
+
+impl Delivery {
+    fn poll(&mut self, cx: &mut Context) -> Poll<Result<Vec<StatusReport>>> {
+        let Self { peer, dialog, request, stage } = self;
+        loop {
+            *stage = match stage {
+                Stage::Identifying => {
+                    let (greeting, ballot) = ready!(dialog.poll_ballot(&mut cx.timer))?;
+                    // Any other program would begin to send rows.
+                    if greeting.instance != *peer || !ballot.takes_reports() {
+                        return Poll::Ready(
+                            Err(Code::PROTOCOL.error("another node answers there")),
+                        );
+                    }
+                    Stage::LoggingIn
+                }
+                Stage::LoggingIn => {
+                    ready!(dialog.poll_login(&mut cx.timer))?;
+                    Stage::Exchanging
+                }
+                Stage::Exchanging => {
+                    let row =
+                        ready!(dialog.poll_request(&mut cx.timer, |out| request.encode(out)))?;
+                    let answer = Heartbeat::decode(RowRef { header: &row.header, body: &row.body });
+                    return Poll::Ready(answer.map(|answer| answer.reports));
+                }
+            }
+        }
+    }
+}
+
+impl Reports {
+    pub fn hear(
+        &mut self,
+        (peer, channel): (InstanceUuid, Channel),
+        reports: Vec<StatusReport>,
+        now: Instant,
+    ) {
+        // A link has taken over, and its end is to be noticed at once.
+        self.heard.remove(&(peer, Channel::Delivery));
+        self.heard.insert((peer, channel), (now, reports));
+    }
+
+    pub fn poll(&mut self, cx: &mut Context) {
+        let mut ended = Vec::new();
+        self.deliveries.retain(|_, delivery| {
+            delivery.poll(cx).map(|outcome| ended.push((delivery.peer, outcome))).is_pending()
+        });
+        for (peer, outcome) in ended {
+            self.hear((peer, Channel::Delivery), outcome.unwrap_or_default(), cx.now());
+        }
+    }
+
+    pub fn wires(&mut self, visit: &mut dyn FnMut(&mut Wire)) {
+        for delivery in self.deliveries.values_mut() {
+            visit(&mut delivery.dialog.wire);
+        }
+    }
+}
+
+/// The peer can be reached and would let this node in, but no subscription lasts.
+fn needs_delivery(link: &Link) -> bool {
+    !matches!(link.state, LinkState::Disconnected(_))
+        && link.state.error().is_some_and(|error| !error.code.refuses_user())
+}
+
+impl ReplicaSet {
+    /// The youngest report of each other member, by id.
+    pub fn reports(&self, now: Instant) -> Vec<StatusReport> {
+        let mut youngest = BTreeMap::<ReplicaId, StatusReport>::new();
+        for (&(peer, channel), (at, reports)) in &self.reports.heard {
+            let is_open = match channel {
+                Channel::Upstream => self.upstreams.working_link_to(peer).is_some(),
+                Channel::Downstream => self.followers.is_served(peer),
+                Channel::Delivery => true,
+            };
+            for report in reports.iter().filter(|_| is_open && now - *at < LIFETIME) {
+                let (member, age) = (report.member, report.age + (now - *at));
+                if self
+                    .node
+                    .membership
+                    .members
+                    .get(&member)
+                    .is_some_and(|it| it.uuid != self.node.uuid)
+                    && youngest.get(&member).is_none_or(|known| age < known.age)
+                {
+                    youngest.insert(member, StatusReport { age, ..report.clone() });
+                }
+            }
+        }
+        youngest.into_values().collect()
+    }
+
+    /// This node's own report, and those of `known` that `peer` does not hear by itself.
+    fn reports_for(
+        &self,
+        peer: InstanceUuid,
+        known: &[StatusReport],
+        now: Instant,
+    ) -> Vec<StatusReport> {
+        let fresh = self.reports.own.as_ref().filter(|(at, _)| now - *at < LIFETIME);
+        let Some((at, own)) = fresh else { return Vec::new() };
+        let mut reports = vec![StatusReport { age: now - *at, ..own.clone() }];
+        let id = self.node.membership.id_of(peer);
+        if let Some(theirs) = known.iter().find(|report| Some(report.member) == id) {
+            let lacked = known.iter().filter(|report| {
+                report.member != theirs.member
+                    && !theirs.linked.contains(report.member)
+                    && !report.via.contains(theirs.member)
+            });
+            reports.extend(lacked.map(|report| StatusReport {
+                via: report.via.iter().chain([own.member]).collect(),
+                ..report.clone()
+            }));
+        }
+        reports
+    }
+
+    /// Makes this node's report, and sends each peer what it needs.
+    pub(super) fn send_reports(&mut self, store: StoreStatus, cx: &mut Context) {
+        let now = cx.now();
+        self.reports.heard.retain(|_, (at, _)| now - *at < LIFETIME);
+        let has_peers = self.node.membership.members.len() > 1 || !self.followers.peers.is_empty();
+        let own = (self.is_running() && has_peers).then(|| self.status(Some(store), &*cx.env));
+        self.reports.own = own.and_then(StatusReport::of).map(|own| (now, own));
+        if self.reports.own.is_none() {
+            return;
+        }
+        let known = self.reports(now);
+        for (&peer, follower) in &self.followers.peers {
+            if follower.relay.as_ref().is_some_and(|relay| relay.takes_reports) {
+                let reports = self.reports_for(peer, &known, now);
+                cx.emit(Effect::Relay(peer, downstream::Input::Send(reports)));
+            }
+        }
+        for link in self.upstreams.shown() {
+            let takes_reports = self.upstreams.ballot(link.id).is_some_and(Ballot::takes_reports);
+            let Some(peer) = link.peer.filter(|peer| takes_reports && *peer != self.node.uuid)
+            else {
+                continue;
+            };
+            let reports = self.reports_for(peer, &known, now);
+            if link.state.is_working() {
+                cx.emit(Effect::Applier(link.id, upstream::Input::Send(reports)));
+            } else if needs_delivery(link) && self.node.is_member(peer) {
+                let replicaset = self.node.membership.replicaset;
+                self.reports.deliveries.entry(link.id).or_insert_with(|| Delivery {
+                    peer,
+                    dialog: Dialog::dial(&link.address, LIFETIME),
+                    request: Subscribe::delivering(replicaset, self.node.uuid, reports),
+                    stage: Stage::Identifying,
+                });
+            }
+        }
+    }
+
+    /// Takes the reports that a peer has delivered, and answers with this node's.
+    pub(super) fn accept_delivery(
+        &mut self,
+        request: Subscribe,
+        mut handover: Handover,
+        cx: &mut Context,
+    ) {
+        let (peer, now) = (request.instance, cx.now());
+        if !handover.attachment.is_trusted_member()
+            || !self.node.is_member(peer)
+            || request.replicaset != self.node.membership.replicaset
+        {
+            let text = "Only a member with the role 'replication' may report its status";
+            return self.followers.refuse(handover, Code::ACCESS_DENIED.error(text), cx);
+        }
+        self.reports.hear((peer, Channel::Delivery), request.reports.unwrap_or_default(), now);
+        let reports = self.reports_for(peer, &self.reports(now), now);
+        let (own, sync) = (self.node.id().unwrap_or_default(), handover.attachment.sync);
+        Heartbeat { reports, ..Heartbeat::default() }.encode(own, sync, &mut handover.wire.output);
+        self.followers.close(handover.wire, cx);
+    }
+}
