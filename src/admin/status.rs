@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ASKED: usize = 128;
 
 impl Session {
-    /// What the other members have told this node of themselves. Neither Tarantool nor the first release has any.
+    /// What the other members have told this node of themselves. The first release gives its status, which has none.
     async fn reports(&mut self) -> Result<Vec<Answer>> {
         let arguments = msgpack::serialize(&[REPORTS]);
         let results = self.ask(Kind::CALL, |out| proto::encode_call("box.info", &arguments, out));
@@ -27,14 +27,10 @@ impl Session {
 
 impl Target {
     pub(super) async fn answer(&self) -> Result<Answer> {
-        self.answer_and(async |_| Ok(())).await.map(|(answer, ())| answer)
+        self.answer_with_reports().await.map(|(answer, _)| answer)
     }
 
-    /// `more` asks something else on the same connection.
-    async fn answer_and<T>(
-        &self,
-        more: impl AsyncFnOnce(&mut Session) -> Result<T>,
-    ) -> Result<(Answer, T)> {
+    async fn answer_with_reports(&self) -> Result<(Answer, Vec<Answer>)> {
         let ask = async {
             let mut session = self.open().await?;
             let mut info = session.status().await?;
@@ -52,10 +48,9 @@ impl Target {
                 }
                 None => Default::default(),
             };
-            Ok((
-                Answer { address: self.label.clone(), info, vshard, age: None },
-                more(&mut session).await?,
-            ))
+            let answer = Answer { address: self.label.clone(), info, vshard, age: None };
+            let reports = if answer.is_lycosa() { session.reports().await? } else { Vec::new() };
+            Ok((answer, reports))
         };
         let late = |_| {
             Error::new(
@@ -86,7 +81,7 @@ impl ReplicasetStatus {
             targets.retain(|target| {
                 asked.len() < MAX_ASKED && asked.insert(target.address.endpoint.to_string())
             });
-            let asking = targets.iter().map(|target| target.answer_and(Session::reports));
+            let asking = targets.iter().map(Target::answer_with_reports);
             let (outcomes, mut next) = (join_all(asking).await, Vec::new());
             for (target, outcome) in targets.iter().zip(outcomes) {
                 match outcome {

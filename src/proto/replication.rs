@@ -43,6 +43,8 @@ pub struct Ballot {
     pub shard_index: Option<String>,
     /// Only lycosa sends this, and not with the last. The node is a router that could have spaces of its own, and has none.
     pub is_bare_router: bool,
+    /// It knows [`StatusReport`]s, and a SUBSCRIBE that only delivers them.
+    pub takes_reports: bool,
 }
 
 impl Ballot {
@@ -63,14 +65,11 @@ impl Ballot {
     const ID_AMONG_MASTERS: u64 = 0xe5;
     const SHARD_INDEX: u64 = 0xe6;
     const IS_BARE_ROUTER: u64 = 0xe7;
+    const TAKES_REPORTS: u64 = 0xe8;
 
     /// Every later release names its run.
     pub fn is_first_lycosa(&self) -> bool {
         self.is_lycosa && self.run.is_none()
-    }
-
-    pub fn takes_reports(&self) -> bool {
-        self.is_lycosa && !self.is_first_lycosa()
     }
 
     /// The data that is asked of it is a sharded cluster's.
@@ -105,6 +104,7 @@ impl Ballot {
             map.key(Self::SHARD_INDEX).str(name);
         }
         map.uint_unless_zero(Self::IS_BARE_ROUTER, self.is_bare_router.into());
+        map.uint_unless_zero(Self::TAKES_REPORTS, self.takes_reports.into());
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -129,6 +129,7 @@ impl Ballot {
                 Self::SHOWN => ballot.shown = Some(Vclock::decode(reader)?.into()),
                 Self::SHARD_INDEX => ballot.shard_index = Some(reader.text()?.to_owned()),
                 Self::IS_BARE_ROUTER => ballot.is_bare_router = reader.uint::<u8>()? != 0,
+                Self::TAKES_REPORTS => ballot.takes_reports = reader.uint::<u8>()? != 0,
                 Self::RUN => ballot.run = Some(RunId(reader.uint()?)),
                 Self::ID_AMONG_MASTERS => {
                     ballot.id_among_masters = Some(ReplicaId::decode(reader)?)

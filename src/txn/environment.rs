@@ -86,6 +86,7 @@ pub trait Environment: Send + Sync {
             is_booted: standing.is_member,
             is_anonymous,
             is_lycosa: true,
+            takes_reports: true,
             vclock,
             oldest_vclock: standing.oldest_xlog,
             bootstrap_leader: standing.bootstrap_leader,

@@ -235,7 +235,10 @@ fn a_master_that_follows_nobody_learns_of_the_takeover_from_its_successor() {
     old.restart();
     new.wait_for_upstream(1, "follow");
     old.client().fill([1]);
-    fail(&["status", &old.uri()], 1, "follows nobody, and lacks");
+    wait_until("the status to name the other master", || {
+        let (code, report) = crate::operations::lycosa_with(&["status", &old.uri()], "");
+        code == 1 && report.contains("member 1 does not get the rows of member 2")
+    });
 }
 
 #[test]

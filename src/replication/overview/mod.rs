@@ -67,7 +67,8 @@ impl ReplicasetStatus {
             Some(Finding::Note(note)) => status.notes.push(note),
             None => {}
         }
-        status.problems.extend(writers::lack_of_one(&answers, &status.members));
+        // It matters most, and the page shows only the first few.
+        status.problems.splice(..0, writers::lack_of_one(&answers, &status.members));
         status
     }
 

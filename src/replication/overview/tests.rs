@@ -67,7 +67,7 @@ fn the_remedy_for_a_set_without_a_writer_fits_its_election_mode() {
         };
         let answers = Vec::from_iter((1..=if is_alone { 1 } else { 3 }).map(answer));
         let problems = ReplicasetStatus::new(&answers).problems;
-        assert_eq!(problems.last(), Some(&format!("no member takes writes; {remedy}")));
+        assert_eq!(problems.first(), Some(&format!("no member takes writes; {remedy}")));
     }
 }
 
@@ -82,6 +82,24 @@ fn the_links_that_one_row_has_stopped_are_one_problem() {
     let problems = ReplicasetStatus::new(&[stopped]).problems;
     assert_eq!(problems.len(), 1);
     assert!(problems[0].contains("at host4 or 27 more, each link is stopped: a bad row"));
+}
+
+#[test]
+fn a_member_that_may_be_linked_to_a_silent_one_is_only_noted() {
+    let replica = member(3, 3, |info| info["replication"][1] = json!({"id": 2, "uuid": uuid(2)}));
+    let status = ReplicasetStatus::new(&[replica]);
+    assert_eq!((status.members[1].health, status.problems), (Health::Unknown, Vec::new()));
+    assert!(status.notes[0].starts_with("member 2 has no link"));
+}
+
+#[test]
+fn a_master_without_links_is_told_of_the_rows_that_only_its_follower_has() {
+    let master = member(1, 2, |info| {
+        (info["ro"], info["replication"][1]["upstream"]) = (false.into(), Json::Null);
+        info["replication"][1]["downstream"]["vclock"] = json!({"2": 3});
+    });
+    let problems = ReplicasetStatus::new(&[master]).problems;
+    assert!(problems[0].starts_with("member 1 follows nobody, and lacks 3 rows"), "{problems:?}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::member::{Vclock, merge};
 use super::{Answer, Health, MemberStatus, Role};
-use crate::proto::status::ShardingRole;
+use crate::proto::status::{LinkStatus, ShardingRole};
 
 pub fn review(answers: &[&Answer], members: &mut [MemberStatus], problems: &mut Vec<String>) {
     for at in 0..members.len() {
@@ -29,11 +29,17 @@ pub fn review(answers: &[&Answer], members: &mut [MemberStatus], problems: &mut 
     problems.extend(unwanted_masters(answers, members));
 }
 
+/// Such a member is a problem already, and following it would only stop another link.
+fn has_stopped(member: &MemberStatus) -> bool {
+    member.upstreams.iter().any(|link| link.status == LinkStatus::Stopped.to_string())
+}
+
 /// How many rows a master lacks that has no link to get them by.
 fn forsaken_rows(member: &MemberStatus, members: &[MemberStatus]) -> Option<u64> {
     let is_alone = member.has_answered && member.is_writable() && member.upstreams.is_empty();
     let mut newest = Vclock::new();
-    merge(&mut newest, members.iter().filter_map(|member| member.vclock.clone()).flatten());
+    let sound = members.iter().filter(|it| !has_stopped(it));
+    merge(&mut newest, sound.filter_map(|member| member.vclock.clone()).flatten());
     member.rows_behind(&newest).filter(|rows| is_alone && *rows > 0)
 }
 
@@ -56,7 +62,7 @@ fn unheard_writer<'a>(
             next.extend(&source.upstreams);
         }
     }
-    members.iter().find(|member| member.is_writable() && !heard.contains(&member.id))
+    members.iter().find(|it| it.is_writable() && !heard.contains(&it.id) && !has_stopped(it))
 }
 
 /// A problem for each former master that takes writes beside a member that is none, or for a storage's second master.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::{Context, Effect, ReplicaSet};
 use crate::machine::{Dialog, Wire};
-use crate::proto::replication::{Ballot, Heartbeat, Subscribe};
+use crate::proto::replication::{Heartbeat, Subscribe};
 use crate::proto::status::StatusReport;
 use crate::proto::{Code, InstanceUuid, ReplicaId, Result, RowRef};
 use crate::replication::links::{Link, LinkId, LinkState};
@@ -61,7 +61,7 @@ impl Delivery {
                 Stage::Identifying => {
                     let (greeting, ballot) = ready!(dialog.poll_ballot(&mut cx.timer))?;
                     // Any other program would begin to send rows.
-                    if greeting.instance != *peer || !ballot.takes_reports() {
+                    if greeting.instance != *peer || !ballot.takes_reports {
                         return Poll::Ready(
                             Err(Code::PROTOCOL.error("another node answers there")),
                         );
@@ -126,7 +126,11 @@ impl ReplicaSet {
             let is_open = match channel {
                 Channel::Upstream => self.upstreams.working_link_to(peer).is_some(),
                 Channel::Downstream => self.followers.is_served(peer),
-                Channel::Delivery => true,
+                // The twin of a member that is served speaks under the same UUID.
+                Channel::Delivery => {
+                    !self.followers.is_served(peer)
+                        || !self.reports.heard.contains_key(&(peer, Channel::Downstream))
+                }
             };
             for report in reports.iter().filter(|_| is_open && now - *at < LIFETIME) {
                 let (member, age) = (report.member, report.age + (now - *at));
@@ -188,7 +192,7 @@ impl ReplicaSet {
             }
         }
         for link in self.upstreams.shown() {
-            let takes_reports = self.upstreams.ballot(link.id).is_some_and(Ballot::takes_reports);
+            let takes_reports = self.upstreams.ballot(link.id).is_some_and(|it| it.takes_reports);
             let Some(peer) = link.peer.filter(|peer| takes_reports && *peer != self.node.uuid)
             else {
                 continue;

@@ -93,7 +93,7 @@ impl Browser {
     pub fn assert_readable(&mut self) {
         let flaws = "[...document.body.querySelectorAll('*')].filter(element => {
             const {width, left, right} = element.getBoundingClientRect();
-            const size = parseFloat(getComputedStyle(element).fontSize) * (element.getScreenCTM?.()?.a ?? 1);
+            const size = parseFloat(getComputedStyle(element).fontSize) * (element.matches('text') ? element.getScreenCTM().a : 1);
             const isCut = element instanceof HTMLElement && element.scrollWidth > element.clientWidth + 1;
             return width > 0 && (size < 13 || left < 0 || right > innerWidth || isCut);
         }).map(element => element.outerHTML.slice(0, 200))";

@@ -23,7 +23,7 @@ fn the_page_draws_every_link_with_its_state_and_names_stay_text() {
     page.wait_for_text("#verdict", "No problems");
     assert_has(
         page.text("#members"),
-        &format!("one {} · this node master healthy 2, 3", one.address),
+        &format!("one {} · this node master healthy #2, #3", one.address),
     );
     assert_has(page.text("#spaces"), HOSTILE);
 
@@ -31,8 +31,8 @@ fn the_page_draws_every_link_with_its_state_and_names_stay_text() {
     one.configure("replication", json!([two.uri(), three.uri(), "unix/:/<img src=x>"]));
     let _anonymous = Server::lycosa().with("replication_anon", true).following(&[&two]).started();
     page.wait_for_text("#verdict", "one does not follow unix/:/<img src=x>");
-    page.wait_for_text("#members", "no link 1, 2 disconnected");
-    page.wait_for_text("#members", "anonymous healthy 2");
+    page.wait_for_text("#members", "no link #1, #2 disconnected");
+    page.wait_for_text("#members", "anonymous connected #2");
     assert_has(page.text("#members"), "3 members, 1 anonymous replica");
     assert!(!page.text("main").contains("stopped"), "{}", page.text("main"));
     assert_eq!(page.eval("document.images.length"), 0);
@@ -65,12 +65,12 @@ fn the_page_is_readable_from_1_to_31_members_with_long_names() {
     let (_server, site) = with_a_hostile_space();
     let mut page = Browser::open(&site);
     page.assert_readable();
-    for (size, labels, links) in [(4, 4, "1, 3"), (7, 0, "1, 3–6"), (31, 0, "1, 3–30")] {
+    for (size, labels, links) in [(4, 4, "#1, #3"), (7, 0, "#1, #3–6"), (31, 0, "#1, #3–30")] {
         pretend(&mut page, size);
         page.assert_readable();
         let last = page.text("#members tbody tr:last-child");
         assert_has(&last, &format!("storage-{size}-of-the-second-rack"));
-        assert_has(&last, &format!("healthy 2 disconnected {links}"));
+        assert_has(&last, &format!("healthy #2 disconnected {links}"));
         let distinct =
             "new Set([...document.querySelectorAll('svg .name')].map(it => it.textContent)).size";
         assert_eq!(page.eval(distinct), labels);

@@ -47,7 +47,9 @@ fn a_master_that_follows_nobody_shows_its_replicas_role_memory_and_duplicate_key
     master.client().fill([1]);
     let journal = replica.data_dir().join("conflicts.jsonl");
     let remedy = format!("line of {} on that node", journal.display());
-    let status = site.wait_for_problem(&remedy).to_string();
+    let status = site.wait_for_problem(&remedy);
+    assert_eq!(status["problems"].as_array().unwrap().len(), 1, "{status}");
+    let status = status.to_string();
     ["its link is stopped: Duplicate key", "lycosa rejoin"]
         .iter()
         .for_each(|it| assert_has(&status, it));

@@ -2,7 +2,7 @@
 
 // A figure that is older than this is shown with its age.
 const STALE_SECONDS = 3;
-const MAX_ANONYMOUS = 50, MAX_LABEL = 20, CARD = {width: 208, height: 56}, DRAWING_WIDTH = 740;
+const MAX_ANONYMOUS = 50, MAX_LABEL = 19, CARD = {width: 208, height: 56}, DRAWING_WIDTH = 740;
 // The cards' centres, by their number. More of them would lie under crossing arrows.
 const LAYOUTS = {
   2: [[-250, 0], [250, 0]],
@@ -74,7 +74,8 @@ function ranges(sources) {
   for (const source of sources.toSorted((a, b) => a.localeCompare(b, "en", {numeric: true}))) {
     if (runs.length && Number(source) === Number(runs.at(-1).at(-1)) + 1) runs.at(-1).push(source); else runs.push([source]);
   }
-  return runs.map(run => run.length > 2 ? `${run[0]}–${run.at(-1)}` : run.join(", ")).join(", ");
+  const parts = runs.flatMap(run => run.length > 2 ? `${run[0]}–${run.at(-1)}` : run);
+  return parts.map(part => /^[\d–]+$/.test(part) ? `#${part}` : part).join(", ");
 }
 
 // One line for each status, so that a mesh of any size takes a line a member, and a broken link stands out.
@@ -88,7 +89,7 @@ function linksOf(member) {
 
 function listMembers({members, anonymous}, ownUuid) {
   const who = member => make("div", {class: "member"},
-    make("span", {class: `id ${colourOf(member)}`}, String(member.id || "–")),
+    make("span", {class: `id ${colourOf(member)}`}, member.id ? `#${member.id}` : "–"),
     make("div", {}, make("strong", {}, nameOf(member)), make("small", {}, [
       member.address,
       member.uuid === ownUuid && "this node",
