@@ -6,6 +6,7 @@ use super::{Rights, RouterCall, StoreStatus};
 use crate::config::{Config, Form};
 use crate::consensus::RoleChange;
 use crate::proto::comparison::{self, COMPARE, REPAIR};
+use crate::proto::status::REPORTS;
 use crate::proto::{Code, Error, InstanceUuid, Result, msgpack};
 
 /// The byte strings here and in [`ManagerCall`] are encoded arguments.
@@ -33,6 +34,8 @@ pub enum ComparisonCall {
 pub enum ManagerCall {
     /// This is `box.info`. The Store's part is `None` while the node loads.
     Info(Option<Box<StoreStatus>>),
+    /// This gives what the other members have reported of themselves.
+    Reports,
     /// This is `box.cfg`, or one of vshard's. A new `replication` list is answered once each address has been tried.
     Configure(Form, Vec<u8>),
     /// This brings the configuration as it was last read, and as it is now.
@@ -73,6 +76,7 @@ impl Call {
         let usage =
             |what| Code::ILLEGAL_PARAMS.error(format!("{function} takes nothing, or {what}"));
         Ok(Self::Manager(match function {
+            "box.info" if msgpack::Reader::new(first).text() == Ok(REPORTS) => ManagerCall::Reports,
             "box.info" => ManagerCall::Info(status().map(Box::new)),
             "box.cfg" => ManagerCall::Configure(Form::Box, arguments.to_vec()),
             "box.ctl.resume" => {

@@ -221,11 +221,10 @@ fn status_raises_no_alarm_for_members_that_it_cannot_see_and_one_for_two_masters
     let replica = || Server::lycosa().with("read_only", true).following(&[&master]).started();
     let (mut middle, mut last) = (replica(), replica());
     middle.wait_until_running();
-    let report = wait_for("a good status", || {
-        Some(lycosa_with(&["status", last.data_dir().to_str().unwrap()], ""))
-            .filter(|(code, _)| *code == 0)
+    wait_until("a good status, with the other replica", || {
+        let (code, report) = lycosa_with(&["status", last.data_dir().to_str().unwrap()], "");
+        code == 0 && report.matches(" replica ").count() == 2
     });
-    assert_has(report.1, "note: member 2 has no link");
 
     last.configure("replication", middle.uri());
     let all = [master.uri(), middle.uri(), last.uri()];
@@ -246,7 +245,7 @@ fn a_member_that_runs_behind_another_is_not_removed_and_a_stranger_is_only_named
     let mut master = Server::lycosa().with_space();
     let middle = Server::lycosa().following(&[&master]).started();
     middle.wait_until_writable();
-    let last = Server::lycosa().following(&[&middle]).started();
+    let last = Server::lycosa().with("read_only", true).following(&[&middle]).started();
     master.configure("replication", middle.uri());
     converged(&[&master, &middle, &last]);
     wait_until("a good status", || lycosa_with(&["status", &master.uri()], "").0 == 0);
