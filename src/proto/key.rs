@@ -64,6 +64,7 @@ pub const TUPLE_COUNT: u64 = 0xe6;
 pub const RUN: u64 = 0xe7;
 pub const IS_MASTER_FORMER: u64 = 0xe8;
 pub const GOSSIP: u64 = 0xe9;
+pub const REPORTS: u64 = 0xea;
 pub const EFFECTS: u64 = 0xf0;
 pub const CONDITION: u64 = 0xf1;
 pub const FILES: u64 = 0xf2;

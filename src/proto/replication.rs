@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
+use super::status::StatusReport;
 use super::{Error, Gossip, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
 use super::{Holes, RowRef, RunId, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
 
@@ -42,6 +43,8 @@ pub struct Ballot {
     pub shard_index: Option<String>,
     /// Only lycosa sends this, and not with the last. The node is a router that could have spaces of its own, and has none.
     pub is_bare_router: bool,
+    /// It knows [`StatusReport`]s, and a SUBSCRIBE that only delivers them.
+    pub takes_reports: bool,
 }
 
 impl Ballot {
@@ -62,6 +65,7 @@ impl Ballot {
     const ID_AMONG_MASTERS: u64 = 0xe5;
     const SHARD_INDEX: u64 = 0xe6;
     const IS_BARE_ROUTER: u64 = 0xe7;
+    const TAKES_REPORTS: u64 = 0xe8;
 
     /// Every later release names its run.
     pub fn is_first_lycosa(&self) -> bool {
@@ -100,6 +104,7 @@ impl Ballot {
             map.key(Self::SHARD_INDEX).str(name);
         }
         map.uint_unless_zero(Self::IS_BARE_ROUTER, self.is_bare_router.into());
+        map.uint_unless_zero(Self::TAKES_REPORTS, self.takes_reports.into());
         self.vclock.encode(map.key(Self::VCLOCK));
         self.oldest_vclock.encode(map.key(Self::GC_VCLOCK));
         if let Some(leader) = self.bootstrap_leader {
@@ -124,6 +129,7 @@ impl Ballot {
                 Self::SHOWN => ballot.shown = Some(Vclock::decode(reader)?.into()),
                 Self::SHARD_INDEX => ballot.shard_index = Some(reader.text()?.to_owned()),
                 Self::IS_BARE_ROUTER => ballot.is_bare_router = reader.uint::<u8>()? != 0,
+                Self::TAKES_REPORTS => ballot.takes_reports = reader.uint::<u8>()? != 0,
                 Self::RUN => ballot.run = Some(RunId(reader.uint()?)),
                 Self::ID_AMONG_MASTERS => {
                     ballot.id_among_masters = Some(ReplicaId::decode(reader)?)
@@ -175,6 +181,7 @@ struct Fields {
     is_master_former: bool,
     wants_effects: bool,
     gossip: Option<Gossip>,
+    reports: Option<Vec<StatusReport>>,
 }
 
 impl Fields {
@@ -197,6 +204,7 @@ impl Fields {
                 key::RUN => fields.run = Some(RunId(reader.uint()?)),
                 key::IS_MASTER_FORMER => fields.is_master_former = reader.uint::<u64>()? != 0,
                 key::GOSSIP => fields.gossip = Some(Gossip::decode(reader)?),
+                key::REPORTS => fields.reports = Some(StatusReport::decode_all(reader.value()?)),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::EFFECTS => fields.wants_effects = reader.bool()?,
                 key::HOLES => fields.holes = reader.text()?.parse()?,
@@ -226,6 +234,12 @@ impl Lineage {
     fn encode(&self, map: &mut SmallMap) {
         map.key(key::STAMPS).str(self.stamps.to_string());
         map.key(key::HOLES).str(self.holes.to_string());
+    }
+}
+
+fn encode_reports(reports: &[StatusReport], map: &mut SmallMap) {
+    if !reports.is_empty() {
+        StatusReport::encode_all(reports, map.key(key::REPORTS));
     }
 }
 
@@ -341,6 +355,8 @@ pub struct Subscribe {
     /// It is a change stream, which takes the rows with their [effects](super::TupleEffect).
     pub wants_effects: bool,
     pub extras: Option<Extras>,
+    /// A request with these wants no rows. It is answered with one [`Heartbeat`], and the connection is closed.
+    pub reports: Option<Vec<StatusReport>>,
 }
 
 /// What a lycosa replica adds to its SUBSCRIBE.
@@ -371,6 +387,24 @@ impl Subscribe {
             is_anonymous: true,
             wants_effects: false,
             extras: None,
+            reports: None,
+        }
+    }
+
+    /// The first release names no run.
+    pub fn takes_reports(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.run.is_some())
+    }
+
+    pub fn delivering(
+        replicaset: Option<ReplicasetUuid>,
+        instance: InstanceUuid,
+        reports: Vec<StatusReport>,
+    ) -> Self {
+        Self {
+            is_anonymous: false,
+            reports: Some(reports),
+            ..Self::of_reader(replicaset, instance, Vclock::default())
         }
     }
 
@@ -395,6 +429,9 @@ impl Subscribe {
                 map.uint_unless_zero(key::RUN, run.map_or(0, |run| run.0));
                 map.uint_unless_zero(key::IS_MASTER_FORMER, u64::from(*is_master_former));
             }
+            if let Some(reports) = &self.reports {
+                StatusReport::encode_all(reports, map.key(key::REPORTS));
+            }
             let out = map.key(key::ID_FILTER).array(self.filter.len());
             self.filter.iter().for_each(|id| _ = out.uint(id.get()));
         });
@@ -418,6 +455,7 @@ impl Subscribe {
             is_anonymous: fields.is_anonymous,
             wants_effects: fields.wants_effects,
             extras,
+            reports: fields.reports,
         })
     }
 }
@@ -479,8 +517,9 @@ pub struct Position {
     pub lineage: Option<Lineage>,
     /// There too, how many tuples will follow.
     pub tuple_count: Option<u64>,
-    /// Some acknowledgements between lycosa nodes have this.
+    /// Some acknowledgements between lycosa nodes have these two.
     pub gossip: Option<Gossip>,
+    pub reports: Vec<StatusReport>,
 }
 
 impl Position {
@@ -494,6 +533,7 @@ impl Position {
             lineage: None,
             tuple_count: None,
             gossip: None,
+            reports: Vec::new(),
         }
     }
 
@@ -520,6 +560,7 @@ impl Position {
                 if let Some(gossip) = &self.gossip {
                     gossip.encode(map.key(key::GOSSIP));
                 }
+                encode_reports(&self.reports, &mut map);
             },
         );
     }
@@ -535,6 +576,7 @@ impl Position {
             queue_term: fields.queue_term,
             tuple_count: fields.tuple_count,
             gossip: fields.gossip,
+            reports: fields.reports.unwrap_or_default(),
         })
     }
 }
@@ -546,16 +588,17 @@ pub struct Heartbeat {
     pub timestamp: Option<Timestamp>,
     /// The replica is to repeat this number.
     pub round: Option<u64>,
-    /// Only a lycosa replica is sent this.
+    /// Only a lycosa replica is sent these two.
     pub gossip: Option<Gossip>,
+    pub reports: Vec<StatusReport>,
 }
 
 impl Heartbeat {
     pub fn encode(&self, master: ReplicaId, sync: SyncId, out: &mut Vec<u8>) {
-        let Self { timestamp, round, gossip } = self;
+        let Self { timestamp, round, gossip, reports } = self;
         let header = Header { sync, origin: master, timestamp: *timestamp, ..Header::of(Kind::OK) };
         frame::put(out, &header, |out| {
-            if round.is_some() || gossip.is_some() {
+            if round.is_some() || gossip.is_some() || !reports.is_empty() {
                 let mut map = SmallMap::begin(out);
                 if let Some(round) = round {
                     map.key(key::VCLOCK_SYNC).uint(*round);
@@ -563,13 +606,19 @@ impl Heartbeat {
                 if let Some(gossip) = gossip {
                     gossip.encode(map.key(key::GOSSIP));
                 }
+                encode_reports(reports, &mut map);
             }
         });
     }
 
     pub fn decode(RowRef { header, body }: RowRef) -> Result<Self> {
-        let Fields { vclock_sync, gossip, .. } = Fields::decode(body)?;
-        Ok(Self { timestamp: header.timestamp, round: vclock_sync, gossip })
+        let Fields { vclock_sync, gossip, reports, .. } = Fields::decode(body)?;
+        Ok(Self {
+            timestamp: header.timestamp,
+            round: vclock_sync,
+            gossip,
+            reports: reports.unwrap_or_default(),
+        })
     }
 }
 
