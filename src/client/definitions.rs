@@ -55,10 +55,15 @@ impl Definitions {
             let own = indexes.get(&def.id.0.into()).map_or(&[][..], Vec::as_slice);
             let shape = Shape::unknown(def.id).defined_by(tuple).ok()?;
             let shape = own.first().map_or(shape.clone(), |primary| shape.keyed_by(primary));
-            let own = own.iter().filter_map(|tuple| IndexDef::parse(tuple, &def, collation).ok());
+            let own = Vec::from_iter(
+                own.iter().filter_map(|tuple| IndexDef::parse(tuple, &def, collation).ok()),
+            );
+            let primary = own.iter().find(|index| index.id == IndexId::PRIMARY);
+            let primary = primary.map(|index| index.parts.clone()).unwrap_or_default();
             let indexes = own
+                .into_iter()
                 .filter(|index| !index.is_special())
-                .map(|index| Index::empty(Arc::new(index), &[]));
+                .map(|index| Index::empty(Arc::new(index), &primary));
             Some((def.name.clone(), Space { def: def.clone(), shape, indexes: indexes.collect() }))
         };
         // The oldest, should the schema have changed between the replies: it is then refused.

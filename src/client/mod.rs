@@ -4,6 +4,7 @@ mod cluster_tail;
 mod connection;
 mod definitions;
 pub mod directory;
+mod failover;
 mod link;
 pub mod log_reader;
 mod pool;
@@ -18,6 +19,7 @@ mod typed;
 #[cfg(feature = "http")]
 pub use connection::within;
 pub use connection::{Connection, Inbox, Outbox};
+pub use pool::RETRY_PAUSE;
 pub use remote::Remote;
 pub use router::{REFRESH_INTERVAL, Router, crud};
-pub use typed::{Client, ClientTransaction, OnServer};
+pub use typed::{Client, ClientTransaction, DEFAULT_TIMEOUT, Leader, MAX_TIMEOUT, OnServer};

@@ -10,11 +10,13 @@ use futures_util::stream::FuturesUnordered;
 use itertools::Itertools;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::Remote;
-use super::link::{Broken, Link};
+use super::link::{Broken, ELECTION, Link, SHUTDOWN};
+use super::{Remote, failover};
 use crate::config::Address;
 use crate::proto::replication::Ballot;
-use crate::proto::{self, Code, Header, ReplicaId, Row};
+use crate::proto::{
+    self, AUTHENTICATE_PEER, Code, Header, Kind, PeerProof, ReplicaId, Row, msgpack, reply,
+};
 use crate::typed::{Error, ErrorKind, Result};
 
 /// The client pauses this long between two rounds of the addresses, and before it sends a refused request again.
@@ -37,6 +39,15 @@ pub struct Pool {
     /// Those that followers have named, newest last. At most one for each member that there can be.
     leaders: Mutex<Vec<Address>>,
     slots: [Slot; 2],
+    /// A node has this in the pool through which it passes its host's writes on.
+    proof: Option<PeerProof>,
+}
+
+/// A server that has been logged in to.
+struct Found {
+    remote: Remote,
+    ballot: Ballot,
+    is_peer: bool,
 }
 
 #[derive(Default)]
@@ -117,13 +128,13 @@ fn unknown(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Pool {
-    pub fn new(addresses: Vec<Address>) -> Self {
-        Self { addresses, leaders: Mutex::default(), slots: Default::default() }
+    pub fn new(addresses: Vec<Address>, proof: Option<PeerProof>) -> Self {
+        Self { addresses, proof, leaders: Mutex::default(), slots: Default::default() }
     }
 
     /// Tries `request` until it has an outcome or `time_limit` is over; with `pinned`, on that link alone.
     pub async fn run<T, F: Future<Output = Result<T, AttemptError>>>(
-        &self,
+        self: &Arc<Self>,
         need: Need,
         pinned: Option<&Arc<Link>>,
         time_limit: Duration,
@@ -141,9 +152,8 @@ impl Pool {
                 {
                     Ok(done) => return Ok(done),
                     Err(AttemptError::Retry(error)) if pinned.is_none() => last = Some(error),
-                    Err(AttemptError::Retry(error) | AttemptError::Final(error)) => {
-                        return Err(error);
-                    }
+                    Err(AttemptError::Retry(error)) => return Err(error.not_run()),
+                    Err(AttemptError::Final(error)) => return Err(error),
                 }
                 if link.is_open() {
                     sleep(RETRY_PAUSE).await;
@@ -173,7 +183,7 @@ impl Pool {
         }
     }
 
-    async fn link(&self, need: Need, time_limit: Duration) -> Result<Arc<Link>> {
+    async fn link(self: &Arc<Self>, need: Need, time_limit: Duration) -> Result<Arc<Link>> {
         let at_hand = || self.slots[need as usize..].iter().rev().find_map(Slot::open_link);
         if let Some(link) = at_hand() {
             return Ok(link);
@@ -209,34 +219,34 @@ impl Pool {
     }
 
     /// Asks all addresses at once.
-    async fn search(&self, need: Need, time_limit: Duration) -> Result<Arc<Link>> {
+    async fn search(self: &Arc<Self>, need: Need, time_limit: Duration) -> Result<Arc<Link>> {
         let learnt = self.leaders.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let mut asked = [self.addresses.clone(), learnt].concat();
         let mut probes: FuturesUnordered<_> =
-            asked.iter().map(|address| probe(address.clone(), time_limit)).collect();
+            asked.iter().map(|address| probe(address.clone(), self.proof, time_limit)).collect();
         let (mut fallback, mut problems, mut deadline) =
             (None, Vec::new(), Instant::now() + time_limit.max(MIN_TIMEOUT) / 4);
         while let Ok(Some((address, outcome))) = timeout_at(deadline, probes.next()).await {
             match outcome {
-                Ok((remote, ballot)) if ballot.is_writable() => {
-                    return Ok(self.adopt(Need::Writable, &address, remote, time_limit));
+                Ok(found) if found.ballot.is_writable() => {
+                    return Ok(self.adopt(Need::Writable, (&address, found), asked, time_limit));
                 }
-                Ok((remote, ballot)) => {
-                    if let Some(leader) = self.learn(&address, &ballot) {
+                Ok(found) => {
+                    if let Some(leader) = self.learn(&address, &found.ballot) {
                         asked.push(leader.clone());
-                        probes.push(probe(leader, time_limit));
+                        probes.push(probe(leader, self.proof, time_limit));
                     }
                     if need == Need::Any && fallback.is_none() {
                         (fallback, deadline) =
-                            (Some((address.clone(), remote)), Instant::now() + GRACE);
+                            (Some((address.clone(), found)), Instant::now() + GRACE);
                     }
                     problems.push((address, Code::READONLY.error("it is read-only")));
                 }
                 Err(error) => problems.push((address, error)),
             }
         }
-        if let Some((address, remote)) = fallback {
-            return Ok(self.adopt(Need::Any, &address, remote, time_limit));
+        if let Some((address, found)) = fallback {
+            return Ok(self.adopt(Need::Any, (&address, found), asked, time_limit));
         }
         let kinds: Vec<_> =
             problems.iter().map(|(_, error)| Error::from(error.clone()).kind()).collect();
@@ -253,30 +263,57 @@ impl Pool {
         Err(Error::new(kind, asked.iter().map(describe).join("; ")))
     }
 
+    /// `others` are all the addresses that have been asked.
     fn adopt(
-        &self,
+        self: &Arc<Self>,
         role: Need,
-        address: &Address,
-        remote: Remote,
+        (address, Found { remote, ballot, is_peer }): (&Address, Found),
+        mut others: Vec<Address>,
         time_limit: Duration,
     ) -> Arc<Link> {
-        let link = Arc::new(Link::start(address.clone(), remote, time_limit.max(MIN_TIMEOUT)));
+        // A host may block its runtime while it stops a server, which would then wait for the client in vain.
+        let events: &[_] = if self.proof.is_some() { &[ELECTION, SHUTDOWN] } else { &[ELECTION] };
+        let time_limit = time_limit.max(MIN_TIMEOUT);
+        let mut link = Link::watching(address.clone(), remote, time_limit, events);
+        link.is_peer = is_peer;
+        let link = Arc::new(link);
         self.slots[role as usize].link.store(Some(link.clone()));
+        if role == Need::Writable {
+            // A node hears of a new leader by itself.
+            others.retain(|other| other != address && ballot.can_lead && self.proof.is_none());
+            let (pool, current) = (Arc::downgrade(self), Arc::downgrade(&link));
+            let end_of_lead = failover::end_of_lead(link.server.clone(), others, time_limit);
+            tokio::spawn(async move {
+                end_of_lead.await;
+                if let Some((pool, link)) = pool.upgrade().zip(current.upgrade()) {
+                    pool.demote(&link, Need::Writable);
+                }
+            });
+        }
         link
     }
 }
 
 async fn probe(
     address: Address,
+    proof: Option<PeerProof>,
     time_limit: Duration,
-) -> (Address, proto::Result<(Remote, Ballot)>) {
+) -> (Address, proto::Result<Found>) {
     let outcome = async {
         let mut remote = Remote::logged_in(&address, time_limit).await?;
         let ballot = remote.ballot().await?;
-        match ballot.is_booted || ballot.is_configured_read_only {
-            true => Ok((remote, ballot)),
-            false => Err(Code::LOADING.error("it is still loading")),
+        if !ballot.is_booted && !ballot.is_configured_read_only {
+            return Err(Code::LOADING.error("it is still loading"));
         }
+        let mut is_peer = false;
+        if let Some(proof) = proof.filter(|_| ballot.is_writable() && ballot.token_digest.is_some())
+        {
+            let call =
+                |out: &mut Vec<u8>| proto::encode_call(AUTHENTICATE_PEER, &proof.arguments(), out);
+            let answer = remote.ask(Kind::CALL, call).await?;
+            is_peer = msgpack::items(reply::data_of(&answer.body)?).eq([msgpack::TRUE]);
+        }
+        Ok(Found { remote, ballot, is_peer })
     };
     let outcome = outcome.await;
     (address, outcome)

@@ -17,22 +17,26 @@ use super::pool::{Attempt, AttemptError, Need, Pool};
 use super::tail;
 use crate::changes::{Changes, Subscription};
 use crate::config::Address;
-use crate::proto::msgpack::{self, Encode, NIL};
+use crate::proto::msgpack::{self, Encode};
 use crate::proto::replication::Ballot;
-use crate::proto::{self, Code, Dml, Header, InstanceUuid, Kind, Row, SpaceId, StreamId, reply};
+use crate::proto::{
+    self, Code, Dml, Header, InstanceUuid, Kind, PeerProof, Row, SpaceId, StreamId, Vclock,
+    Version, reply,
+};
 use crate::storage;
 use crate::storage::schema::SpaceDef;
 use crate::typed::schema::{Existing, Schema};
 use crate::typed::{
-    Error, ErrorKind, Index, Position, Query, Result, Space, Tuple, Update, Write, Written, codec,
-    write_methods,
+    Error, ErrorKind, Index, Page, Position, Query, Result, Space, Tuple, Update, Write,
+    WriteRequest, Written, codec, write_methods,
 };
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Adding more to a clock could overflow.
-const MAX_TIMEOUT: Duration = Duration::from_secs(1 << 30);
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 /// The rows first asked for of a range whose end the server cannot be told.
 const FIRST_GUESS: u32 = 128;
+const PAGINATION_SINCE: Version = Version::new(2, 11, 0);
 /// A duplicate that comes back this often is in another index, and not a row that has just been inserted.
 const MAX_RACES: u32 = 2;
 
@@ -42,6 +46,7 @@ const MAX_RACES: u32 = 2;
 /// together are pipelined, up to 4,096 at a time, and may run in any order.
 ///
 /// Writes go to whichever address is writable, or to the leader that a follower names. Reads go there too, or while there is none to any other.
+/// With elections, it keeps a connection to each address, and so hears of a new leader at once, even if the old one hangs.
 /// A request that meets a dead or read-only server is sent again elsewhere, until its
 /// [timeout](Self::with_timeout). The exception is a write whose answer is lost: it fails with
 /// [`OutcomeUnknown`](ErrorKind::OutcomeUnknown), and is never repeated.
@@ -64,13 +69,50 @@ pub struct Client {
     timeout: Duration,
     /// This is set within a transaction.
     stream: Option<Arc<Stream>>,
+    /// Every request goes over this, and is tried once.
+    pinned: Option<Arc<Link>>,
 }
 
 struct Stream {
-    link: Arc<Link>,
     id: StreamId,
     /// A clone of the transaction's client may outlive it.
     is_over: AtomicBool,
+}
+
+/// The server that a node passes a write to.
+pub struct Leader {
+    /// It sends to this server alone, and waits for as long as that answers pings.
+    pub client: Client,
+    link: Arc<Link>,
+}
+
+impl Leader {
+    pub fn instance(&self) -> InstanceUuid {
+        self.link.instance
+    }
+
+    /// The requests under way fail soon, unless it answers pings.
+    pub fn note_replaced(&self) {
+        self.link.server.send_modify(|server| server.is_replaced = true);
+    }
+
+    /// Gives a position that includes all that it has answered for.
+    pub async fn shown(&self) -> Result<Vclock> {
+        let (_, Ballot { shown, vclock, .. }) = self.client.ballot().await?;
+        Ok(shown.map_or(vclock, |shown| *shown))
+    }
+
+    /// Adds the remedy to a denial. The next request opens a new connection, and so finds a remedy in force.
+    pub fn explain(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::AccessDenied {
+            return error;
+        }
+        self.client.pool.demote(&self.link, Need::Any);
+        error.advising(format_args!(
+            "this node passes writes to {} with its login in 'replication', so grant that user the right, or let that server follow this node",
+            self.link.address
+        ))
+    }
 }
 
 /// The server that carried out a [`Client`]'s write, which can be asked for its position.
@@ -93,7 +135,9 @@ impl<T> Written<T, OnServer> {
             ));
         }
         match client.ballot().await? {
-            (answering, position) if answering == *instance => Ok(position),
+            (answering, ballot) if answering == *instance => {
+                Ok(Position::new(None, &ballot.vclock))
+            }
             _ => Err(Error::new(
                 ErrorKind::Unavailable,
                 "the write is done, but its server is no longer the one in use",
@@ -122,7 +166,23 @@ impl Client {
     }
 
     pub(crate) fn of(addresses: Vec<Address>) -> Self {
-        Self { pool: Pool::new(addresses).into(), timeout: DEFAULT_TIMEOUT, stream: None }
+        Self::with_proof(addresses, None)
+    }
+
+    pub(crate) fn with_proof(addresses: Vec<Address>, proof: Option<PeerProof>) -> Self {
+        let pool = Pool::new(addresses, proof).into();
+        Self { pool, timeout: DEFAULT_TIMEOUT, stream: None, pinned: None }
+    }
+
+    pub(crate) fn addresses(&self) -> &[Address] {
+        &self.pool.addresses
+    }
+
+    /// Finds the writable server.
+    pub(crate) async fn leader(&self) -> Result<Leader> {
+        let link = self.run(Need::Writable, |attempt| async move { Ok(attempt.link) }).await?;
+        let client = Self { timeout: MAX_TIMEOUT, pinned: Some(link.clone()), ..self.clone() };
+        Ok(Leader { client, link })
     }
 
     /// A clone whose requests take at most this long, finding a server included. The default is 10
@@ -144,6 +204,7 @@ impl Client {
             Need::Any,
             (index.space.name, index.name),
             |attempt, header, space, index| async move {
+                let key = &codec::native_key(key, &index.def.parts);
                 index.order.exact(key)?;
                 let mut body = Vec::new();
                 proto::Query::by_key(space.id, index.def.id, key).encode_body(&mut body);
@@ -165,38 +226,14 @@ impl Client {
 
     /// This is like [`select`](Self::select), but gives the rows as they are stored.
     pub async fn tuples<'a, T>(&self, query: impl Into<Query<'a, T>>) -> Result<Vec<Tuple>> {
-        let Query { index, span, limit } = query.into();
-        let (span, limit) = (&span?, u32::try_from(limit).unwrap_or(u32::MAX));
+        let Query { index, bounds, limit } = query.into();
+        let bounds = &bounds?;
         let tuples = self.run_on(
             Need::Any,
             (index.space.name, index.name),
             |attempt, header, space, index| async move {
-                let span = &*span.without_nulls(&index);
-                let ([_, end], (iterator, key, is_exact)) =
-                    (index.cuts(span)?, start_of(span, &index)?);
-                // Asking anew for more, and not for the next page, keeps the rows those of one moment.
-                let mut asked = if is_exact { limit } else { limit.min(FIRST_GUESS) };
-                loop {
-                    let mut body = Vec::new();
-                    proto::Query {
-                        space: space.id,
-                        index: index.def.id,
-                        iterator,
-                        limit: asked,
-                        key,
-                    }
-                    .encode_body(&mut body);
-                    let mut tuples = tuples_of(
-                        &attempt.read(Header { kind: Kind::SELECT, ..header }, body).await?,
-                    )?;
-                    tuples.truncate(tuples.partition_point(|tuple| {
-                        is_exact || end.is_ahead_of(index.order.entry(tuple))
-                    }));
-                    if tuples.len() < asked as usize || asked == limit {
-                        return Ok((tuples, space));
-                    }
-                    asked = asked.saturating_mul(4).min(limit);
-                }
+                let page = bounds.page_of(&space, &index)?;
+                Ok((attempt.select(header, (space.id, &index), page, limit).await?, space))
             },
         );
         let (tuples, space) = tuples.await?;
@@ -207,11 +244,19 @@ impl Client {
 
     /// Carries out any write.
     pub async fn write<T>(&self, Write { request, .. }: Write<T>) -> Result<Written<T, OnServer>> {
-        let request = &request;
+        let (tuple, instance) = self.carry_out(&request).await?;
+        Ok(Written::new(tuple, OnServer { client: self.clone(), instance }))
+    }
+
+    /// Gives the tuple of the reply, and the server.
+    pub(crate) async fn carry_out(
+        &self,
+        request: &WriteRequest,
+    ) -> Result<(Option<Tuple>, InstanceUuid)> {
         let names = (request.space.as_str(), request.index.as_deref());
         let written =
             self.run_on(Need::Writable, names, |attempt, header, space, index| async move {
-                let dml = request.resolved(&space, index.def.id)?;
+                let dml = request.resolved(&space, index.def.id, &index.def.parts)?;
                 let reply =
                     match request.replacement(&space)?.filter(|row| row.fields.contains(&None)) {
                         Some(row) => {
@@ -223,8 +268,7 @@ impl Client {
                     tuples_of(&reply)?.pop().map(|tuple| Tuple::stored(tuple, Some(&space)));
                 Ok((tuple, attempt.link.instance))
             });
-        let (tuple, instance) = written.await?;
-        Ok(Written::new(tuple, OnServer { client: self.clone(), instance }))
+        written.await
     }
 
     /// A REPLACE that leaves some fields as they are: an UPDATE of the others, or else an INSERT.
@@ -237,7 +281,8 @@ impl Client {
     ) -> Result<Row, AttemptError> {
         let tuple = row.over(None);
         let key = primary.order.position_of(primary.order.entry(&storage::Tuple::new(&tuple)));
-        let known = || (0u32..).zip(&row.fields).filter_map(|(at, value)| Some((at, (*value)?)));
+        let known =
+            || (0u32..).zip(&row.fields).filter_map(|(at, value)| Some((at, value.as_deref()?)));
         let list = msgpack::encoded(|out| {
             known().fold(out.array(known().count()), |out, (at, value)| {
                 out.array(3).str("=").uint(at).raw(value)
@@ -270,12 +315,20 @@ impl Client {
 
     /// Calls a procedure on the writable server, and gives its first result. `arguments` is a Rust tuple,
     /// or `()`.
+    ///
+    /// A lycosa node that has become read-only refuses the call before it runs, and it is then sent to the next leader.
+    /// A Lua function that meets a read-only error halfway is not called again, since it may have done some of its work.
     pub async fn call<R: DeserializeOwned>(
         &self,
         procedure: &str,
         arguments: impl Serialize,
     ) -> Result<R> {
-        self.call_on(Need::Writable, procedure, &codec::encode_list(&arguments)?).await
+        codec::decode_first(&self.call_encoded(procedure, &codec::encode_list(&arguments)?).await?)
+    }
+
+    /// Gives the array of all results.
+    pub(crate) async fn call_encoded(&self, procedure: &str, arguments: &[u8]) -> Result<Vec<u8>> {
+        self.call_on(Need::Writable, procedure, arguments).await
     }
 
     /// This is like [`call`](Self::call), on the server that reads go to.
@@ -284,7 +337,9 @@ impl Client {
         procedure: &str,
         arguments: impl Serialize,
     ) -> Result<R> {
-        self.call_on(Need::Any, procedure, &codec::encode_list(&arguments)?).await
+        codec::decode_first(
+            &self.call_on(Need::Any, procedure, &codec::encode_list(&arguments)?).await?,
+        )
     }
 
     /// This is like [`Handle::declare`](crate::Handle::declare). The user needs the rights to make what is missing.
@@ -355,9 +410,8 @@ impl Client {
                 NonZeroU64::MIN.saturating_add(LAST_STREAM.fetch_add(1, Ordering::Relaxed)),
             );
             let transaction = ClientTransaction(Self {
-                stream: Some(
-                    Stream { link: attempt.link.clone(), id: stream, is_over: false.into() }.into(),
-                ),
+                stream: Some(Stream { id: stream, is_over: false.into() }.into()),
+                pinned: Some(attempt.link.clone()),
                 ..self.clone()
             });
             attempt
@@ -370,7 +424,7 @@ impl Client {
 
     /// A position that includes all that the server has written so far.
     pub async fn position(&self) -> Result<Position> {
-        Ok(self.ballot().await?.1)
+        Ok(Position::new(None, &self.ballot().await?.1.vclock))
     }
 
     /// A change stream straight from a server's log, on a connection of its own, which it opens again
@@ -411,9 +465,7 @@ impl Client {
                 "this client is a clone of a transaction that has ended",
             ));
         }
-        self.pool
-            .run(need, self.stream.as_ref().map(|stream| &stream.link), self.timeout, checked)
-            .await
+        self.pool.run(need, self.pinned.as_ref(), self.timeout, checked).await
     }
 
     /// Looks the names up, in newer definitions if the server's have changed.
@@ -472,18 +524,20 @@ impl Client {
         }
     }
 
-    async fn call_on<R: DeserializeOwned>(
-        &self,
-        need: Need,
-        procedure: &str,
-        arguments: &[u8],
-    ) -> Result<R> {
+    async fn call_on(&self, need: Need, procedure: &str, arguments: &[u8]) -> Result<Vec<u8>> {
         let reply = self.run(need, |attempt| async move {
             let mut body = Vec::new();
-            proto::encode_call(procedure, arguments, &mut body);
+            match need == Need::Writable && self.stream.is_none() {
+                true => proto::encode_call_for_writable(procedure, arguments, &mut body),
+                false => proto::encode_call(procedure, arguments, &mut body),
+            }
             let reply = attempt.write(Header { kind: Kind::CALL, ..self.header(0) }, body).await;
-            // It is not sent again: a Lua function may have done some of its work before it was refused.
             match reply {
+                Err(AttemptError::Final(error)) if error.has_not_run() => {
+                    self.pool.demote(&attempt.link, Need::Writable);
+                    Err(AttemptError::Retry(error))
+                }
+                // A Lua function may have done some of its work before it met either of the next two.
                 Err(AttemptError::Final(error)) if error.is(Code::LOADING) => {
                     self.pool.demote(&attempt.link, Need::Any);
                     Err(Error::new(
@@ -499,16 +553,14 @@ impl Client {
                 reply => reply,
             }
         });
-        codec::decode_value(
-            msgpack::items(reply::data_of(&reply.await?.body)?).next().unwrap_or(NIL),
-        )
+        Ok(reply::data_of(&reply.await?.body)?.to_vec())
     }
 
-    async fn ballot(&self) -> Result<(InstanceUuid, Position)> {
+    async fn ballot(&self) -> Result<(InstanceUuid, Ballot)> {
         self.run(Need::Any, |attempt| async move {
             let ballot =
                 Ballot::decode(&attempt.read(Header::of(Kind::VOTE), Vec::new()).await?.body)?;
-            Ok((attempt.link.instance, Position::new(None, &ballot.vclock)))
+            Ok((attempt.link.instance, ballot))
         })
         .await
     }
@@ -528,8 +580,7 @@ impl Client {
                 try_join_all(tuples).await?.try_into().expect("there is one for each space");
             let ballot = attempt.read(Header::of(Kind::VOTE), Vec::new()).await?;
             let Ballot { id_among_masters, shard_index, .. } = Ballot::decode(&ballot.body)?;
-            let mut existing =
-                Existing::new(attempt.link.address.user(), id_among_masters, tuples)?;
+            let mut existing = Existing::new(attempt.link.user(), id_among_masters, tuples)?;
             if let Some(keys) = existing.sharding_keys() {
                 let reply = attempt.read(Header::of(Kind::SELECT), query_all(keys)).await?;
                 existing.add(keys, tuples_of(&reply)?);
@@ -542,6 +593,48 @@ impl Client {
 }
 
 impl Attempt {
+    async fn select(
+        &self,
+        header: Header,
+        (space, index): (SpaceId, &storage::Index),
+        Page { span, after }: Page,
+        limit: usize,
+    ) -> Result<Vec<storage::Tuple>, AttemptError> {
+        let limit = u32::try_from(limit).unwrap_or(u32::MAX);
+        let (span, after) = match after {
+            Some(after) => index.resumed(span, after)?,
+            None => (span, None),
+        };
+        let ([_, end], (iterator, key, is_exact)) = (index.cuts(&span)?, start_of(&span, index)?);
+        let is_due = |tuple: &storage::Tuple| is_exact || end.is_ahead_of(index.order.entry(tuple));
+        let is_repeated = |tuple: &storage::Tuple| {
+            after.as_ref().is_some_and(|after| {
+                !index.is_past(index.order.entry(tuple), after, span.direction)
+            })
+        };
+        // An older server starts at the first row with the same key.
+        let position = after.as_ref().filter(|_| self.link.version >= PAGINATION_SINCE);
+        // Asking anew for more, and not for the next page, keeps the rows those of one moment.
+        let mut asked = if is_exact { limit } else { limit.min(FIRST_GUESS) };
+        loop {
+            let (query, mut body) = (
+                proto::Query { space, index: index.def.id, iterator, limit: asked, key },
+                Vec::new(),
+            );
+            query.encode_body_after(position.map(storage::Tuple::bytes), &mut body);
+            let mut tuples =
+                tuples_of(&self.read(Header { kind: Kind::SELECT, ..header }, body).await?)?;
+            tuples.truncate(tuples.partition_point(is_due));
+            let is_last = tuples.len() < asked as usize;
+            tuples.drain(..tuples.partition_point(is_repeated));
+            if is_last || tuples.len() >= limit as usize {
+                tuples.truncate(limit as usize);
+                return Ok(tuples);
+            }
+            asked = asked.saturating_mul(4).min(if after.is_some() { u32::MAX } else { limit });
+        }
+    }
+
     /// Newer ones than `stale`.
     async fn definitions_after(
         &self,
@@ -588,7 +681,7 @@ impl ClientTransaction {
     fn end(&self) -> Option<&Arc<Link>> {
         let stream =
             self.0.stream.as_ref().filter(|stream| !stream.is_over.swap(true, Ordering::Relaxed));
-        stream.map(|stream| &stream.link)
+        stream.and(self.0.pinned.as_ref())
     }
 }
 

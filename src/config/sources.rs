@@ -19,7 +19,7 @@ const MAX_FILE_SIZE: u64 = MIB as u64;
 const TYPO_DISTANCE: usize = 2;
 
 /// Why options could not be set. The text never holds an option's value, which may be a password.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum ConfigError {
     /// There is no such option.
@@ -60,6 +60,13 @@ pub enum ConfigError {
         /// What is wrong with it.
         problem: String,
     },
+}
+
+/// This is what a `main` that returns the error prints.
+impl std::fmt::Debug for ConfigError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 fn describe_unknown(name: &str, nearest: &str) -> String {

@@ -99,7 +99,7 @@ impl Builder {
         self.with(|config| config.set(name, &value.to_string()))
     }
 
-    /// Lets clients CALL `body` under `name`.
+    /// Lets clients CALL `body` under `name`, and [`Handle::call`](crate::Handle::call) run it from any member.
     ///
     /// The arguments are read as a row is, so take a Rust tuple or a struct. A call needs the right to
     /// [call it](crate::schema::Grant::call), and is one [`Transaction`] with the caller's rights. If it fails

@@ -1,8 +1,8 @@
 //! Why a node did not start, or stopped by itself.
 
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::config::{ConfigError, Endpoint};
 use crate::proto::InstanceUuid;
@@ -10,9 +10,16 @@ use crate::replication::replicaset::BootError;
 use crate::storage::files::FileError;
 
 /// Why a node did not start, or stopped by itself. Its text names the cause and the remedy.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct NodeError(Arc<Cause>);
+
+/// This is what a `main` that returns the error prints.
+impl fmt::Debug for NodeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Cause {

@@ -1,15 +1,18 @@
 //! The node as an actor, for hosts that are made of actors.
 
 use std::fmt;
+use std::sync::Arc;
 
 use actix::dev::ToEnvelope;
 use actix::prelude::*;
 use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
 
+use super::handle::{MAX_WRITES_IN_FLIGHT, advise_procedure, job_of, statement};
 use super::{Changed, Handle, NodeEvent};
 use crate::changes::Subscription;
-use crate::txn::{Job, JobKind};
-use crate::typed::{Position, Query, Result, Transaction, Work, Write, Written};
+use crate::txn::Job;
+use crate::typed::{Error, ErrorKind, Position, Query, Result, Transaction, Work, Write, Written};
 
 /// The actor behind [`Handle::recipient`]. Each message does what a method of the handle does.
 ///
@@ -22,9 +25,14 @@ use crate::typed::{Position, Query, Result, Transaction, Work, Write, Written};
 /// | [`Subscribe`] | Nothing |
 ///
 /// Writes and transactions from one sender run in the order in which they were sent. A query sees those
-/// that have been answered.
+/// that have been answered. To keep that order, a follower passes them to the leader one at a time, and lets up to
+/// 4,096 wait for their turn.
 #[derive(Debug)]
-pub struct Gateway(pub(super) Handle);
+pub struct Gateway {
+    handle: Handle,
+    /// Each write that waits for its turn or has it holds a clone.
+    turn: Arc<Mutex<()>>,
+}
 
 impl Handle {
     /// Where an actor can send messages of the type `M`; see [`Gateway`] for those that there are.
@@ -92,17 +100,42 @@ impl<R: 'static> Message for Transact<R> {
 }
 
 impl Gateway {
+    pub(super) fn new(handle: Handle) -> Self {
+        Self { handle, turn: Arc::default() }
+    }
+
     /// No further message is taken until the Store has this one.
     fn submit<R: Send + 'static>(
         &self,
-        (kind, work): (JobKind, Work<R>),
+        job: Job,
         ctx: &mut Context<Self>,
     ) -> ResponseFuture<Result<(R, Position)>> {
-        let (handle, (send, outcome)) =
-            (self.0.clone(), self.0.prepare(super::handle::job_of(kind, work)));
+        let (handle, (send, outcome)) = (self.handle.clone(), self.handle.prepare(job));
         ctx.wait(send.into_actor(self).map(|_, _, _| ()));
         Box::pin(async move { handle.await_outcome(outcome).await })
     }
+
+    fn is_passing(&self) -> bool {
+        Arc::strong_count(&self.turn) > 1
+    }
+}
+
+/// The lock is fair, and the futures of the messages are first polled in their order.
+fn in_turn<T>(
+    turn: Arc<Mutex<()>>,
+    work: impl Future<Output = Result<T>> + 'static,
+) -> ResponseFuture<Result<T>> {
+    let is_full = Arc::strong_count(&turn) > MAX_WRITES_IN_FLIGHT + 1;
+    Box::pin(async move {
+        if is_full {
+            let problem = format!(
+                "{MAX_WRITES_IN_FLIGHT} writes wait to be passed to the leader; await their answers"
+            );
+            return Err(Error::new(ErrorKind::Limit, problem));
+        }
+        let _turn = turn.lock().await;
+        work.await
+    })
 }
 
 impl Actor for Gateway {
@@ -114,7 +147,7 @@ impl<T: DeserializeOwned + 'static> Handler<Query<'static, T>> for Gateway {
 
     /// The query gets a task of its own, so that a panic in the host's `Deserialize` fails only this message.
     fn handle(&mut self, query: Query<'static, T>, _: &mut Context<Self>) -> Self::Result {
-        let handle = self.0.clone();
+        let handle = self.handle.clone();
         Box::pin(async move { handle.select(query) })
     }
 }
@@ -123,7 +156,21 @@ impl<T: 'static> Handler<Write<T>> for Gateway {
     type Result = ResponseFuture<Result<Written<T>>>;
 
     fn handle(&mut self, write: Write<T>, ctx: &mut Context<Self>) -> Self::Result {
-        let outcome = self.submit((Job::Statement, write.into_work()), ctx);
+        let (handle, request) = (self.handle.clone(), Arc::new(write.request));
+        let outcome = if self.is_passing() || handle.would_pass() {
+            in_turn(self.turn.clone(), async move { handle.execute(request).await })
+        } else {
+            let (local, turn) =
+                (self.submit(statement(request.clone()), ctx), Arc::downgrade(&self.turn));
+            Box::pin(async move {
+                match (local.await, turn.upgrade()) {
+                    (Err(refusal), Some(turn)) if refusal.has_not_run() => {
+                        in_turn(turn, async move { handle.execute(request).await }).await
+                    }
+                    (outcome, _) => outcome,
+                }
+            })
+        };
         Box::pin(
             async move { outcome.await.map(|(tuple, position)| Written::new(tuple, position)) },
         )
@@ -134,7 +181,12 @@ impl<R: Send + 'static> Handler<Transact<R>> for Gateway {
     type Result = ResponseFuture<Result<(R, Position)>>;
 
     fn handle(&mut self, Transact(work): Transact<R>, ctx: &mut Context<Self>) -> Self::Result {
-        self.submit((Job::Write, work), ctx)
+        if self.is_passing() {
+            let handle = self.handle.clone();
+            return in_turn(self.turn.clone(), async move { handle.transaction(work).await });
+        }
+        let outcome = self.submit(job_of(Job::Write, work), ctx);
+        Box::pin(async move { outcome.await.map_err(advise_procedure) })
     }
 }
 
@@ -142,7 +194,7 @@ impl Handler<WaitFor> for Gateway {
     type Result = ResponseFuture<Result<()>>;
 
     fn handle(&mut self, WaitFor(position): WaitFor, _: &mut Context<Self>) -> Self::Result {
-        let handle = self.0.clone();
+        let handle = self.handle.clone();
         Box::pin(async move { handle.wait_for(&position).await })
     }
 }
@@ -152,8 +204,10 @@ impl Handler<Subscribe> for Gateway {
 
     fn handle(&mut self, subscribe: Subscribe, _: &mut Context<Self>) -> Result<()> {
         match subscribe {
-            Subscribe::Changes(subscription, actor) => self.0.send_changes(subscription, actor),
-            Subscribe::Events(actor) => self.0.send_events(actor),
+            Subscribe::Changes(subscription, actor) => {
+                self.handle.send_changes(subscription, actor)
+            }
+            Subscribe::Events(actor) => self.handle.send_events(actor),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::Addr;
 use arc_swap::ArcSwapOption;
@@ -11,6 +12,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::gateway::Gateway;
+use super::passing::Passing;
+use super::setup::Deferred;
 use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::manager::ReplicasetManager;
@@ -18,19 +21,21 @@ use crate::actors::messages::{Ask, Outcome, Transact};
 use crate::actors::store::Store;
 use crate::actors::streamer::Streamer;
 use crate::changes::History;
+use crate::client::Client;
 use crate::config::{Config, Form};
 use crate::consensus::RoleChange;
 use crate::durability::checkpoints;
 use crate::machine::ReplyToken;
+use crate::proto::vshard::Values;
 use crate::proto::{Code, InstanceUuid, msgpack};
 use crate::replication::links::LinkState;
 use crate::replication::replicaset::{self, LinkReport, Report};
 use crate::storage::Committed;
 use crate::storage::files::WalPosition;
-use crate::txn::{Events, Job, JobKind, ManagerCall, Question};
+use crate::txn::{Call, Events, Job, JobKind, ManagerCall, Question};
 use crate::typed::{
-    Error, ErrorKind, Index, Position, Query, Result, Space, Transaction, Update, View, Write,
-    Written, write_methods,
+    Error, ErrorKind, Index, Position, Query, Result, Space, Transaction, Tuple, Update, View,
+    Write, WriteRequest, Written, codec, write_methods,
 };
 
 /// Further writes and transactions wait for one of these to end.
@@ -48,7 +53,11 @@ pub const MAX_SUBSCRIPTIONS: usize = 10_000;
 /// It does not keep the node running: once that has stopped, everything fails with
 /// [`Stopped`](ErrorKind::Stopped).
 #[derive(Clone)]
-pub struct Handle(pub(super) Arc<Shared>);
+pub struct Handle(
+    pub(super) Arc<Shared>,
+    /// This is the time limit for passing a write to the leader, or `None` if none is passed.
+    pub(super) Option<Duration>,
+);
 
 pub(super) struct Shared {
     pub instance: InstanceUuid,
@@ -73,6 +82,8 @@ pub(super) struct Shared {
     pub last_survey: super::http::LastSurvey,
     pub credits: Arc<Semaphore>,
     pub seats: Arc<Semaphore>,
+    pub passing: Passing,
+    pub deferred: Deferred,
 }
 
 /// Reading.
@@ -140,18 +151,86 @@ impl Handle {
 }
 
 /// Writing. While the node is loading, each of these waits for it.
+///
+/// A member that is not the leader passes a write or a call to the one that is, and returns once its own reads show the
+/// result. If there is no leader, it waits for one, for up to its [timeout](Self::with_timeout).
+///
+/// | It fails with | It means |
+/// |---|---|
+/// | [`ReadOnly`](ErrorKind::ReadOnly) | No leader has taken it, or this node is anonymous or needs an operator. Nothing has happened |
+/// | [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) | The leader was lost after it was sent. It is never sent twice |
+/// | [`AccessDenied`](ErrorKind::AccessDenied) | The leader does not follow this node, and the login in `replication` lacks the right |
 impl Handle {
     write_methods!(self: &Self, Position, async, await);
 
     /// Carries out any write.
     pub async fn write<T>(&self, write: Write<T>) -> Result<Written<T>> {
-        let (tuple, position) = self.run(Job::Statement, write.into_work()).await?;
+        let (tuple, position) = self.execute(write.request.into()).await?;
         Ok(Written::new(tuple, position))
+    }
+
+    pub(super) async fn execute(
+        &self,
+        request: Arc<WriteRequest>,
+    ) -> Result<(Option<Tuple>, Position)> {
+        let remote = |leader: Client| {
+            let request = request.clone();
+            async move { Ok(leader.carry_out(&request).await?.0) }
+        };
+        self.on_leader(|| self.run_job(statement(request.clone())), remote).await
+    }
+
+    /// Calls a [procedure](crate::Builder::procedure) or a script's function on the leader, which may be this node.
+    /// Gives its first result, and a position that includes it. `arguments` is a Rust tuple, or `()`.
+    ///
+    /// ```
+    /// # use lycosa::{Error, Node};
+    /// #[derive(Debug, PartialEq, thiserror::Error, serde::Serialize, serde::Deserialize)]
+    /// #[error("a table has {0} seats")]
+    /// struct TooMany(u32);
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let seat = |_: &mut lycosa::Transaction, (guests,): (u32,)| {
+    ///     6u32.checked_sub(guests).ok_or_else(|| Error::abort_with(TooMany(6)))
+    /// };
+    /// let node = Node::builder().in_memory().procedure("seat", seat).start()?;
+    /// let db = node.handle();
+    /// assert_eq!(db.call::<u32>("seat", (4,)).await?.0, 2);
+    /// assert_eq!(db.call::<u32>("seat", (7,)).await.unwrap_err().cause_as(), Some(TooMany(6)));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn call<R: DeserializeOwned>(
+        &self,
+        procedure: &str,
+        arguments: impl Serialize,
+    ) -> Result<(R, Position)> {
+        if Call::is_built_in(procedure) {
+            let problem = format!(
+                "'{procedure}' is no procedure; the handle has methods for operating its node"
+            );
+            return Err(Code::NO_SUCH_PROC.error(problem).into());
+        }
+        let arguments = codec::encode_list(&arguments)?;
+        let local = || {
+            self.run_job(Job::Procedure {
+                function: procedure.into(),
+                arguments: Values(arguments.clone()),
+            })
+        };
+        let remote = |leader: Client| {
+            let (procedure, arguments) = (procedure.to_owned(), arguments.clone());
+            async move { leader.call_encoded(&procedure, &arguments).await.map(Values) }
+        };
+        let (results, position) = self.on_leader(local, remote).await?;
+        Ok((codec::decode_first(&results.0)?, position))
     }
 
     /// Runs `work` as one [`Transaction`]. Gives its result, and a position that includes it.
     ///
-    /// A read-only node refuses it before it runs, since its data may be old. Read there through a [`view`](Self::view).
+    /// A read-only node refuses it before it runs, since its data may be old and a closure cannot be passed on. For work
+    /// that any member may ask for, [`call`](Self::call) a procedure.
     ///
     /// ```
     /// # use lycosa::{Error, Handle, Space};
@@ -172,7 +251,7 @@ impl Handle {
         &self,
         work: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
     ) -> Result<(R, Position)> {
-        self.run(Job::Write, work).await
+        self.run(Job::Write, work).await.map_err(advise_procedure)
     }
 
     pub(super) async fn run<R: Send + 'static>(
@@ -211,7 +290,7 @@ impl Handle {
             async { _ = state.wait_for(|state| matches!(state, State::Stopped(_))).await };
         let (value, position) = tokio::select! {
             biased;
-            Ok(outcome) = outcome => outcome?,
+            Ok(outcome) = outcome => outcome.map_err(Error::for_host)?,
             () = is_gone => return Err(self.stopped()),
         };
         Ok((*value.downcast().expect("it is what the closure returned"), position))
@@ -271,7 +350,7 @@ impl Handle {
                 matches!(state, LinkState::Stopped(_) | LinkState::Diverged(_))
                     || error.code == Code::XLOG_GAP
             })?;
-            Some(Error::from(error.clone()).within(format_args!(
+            Some(Error::from(error.clone()).for_host().within(format_args!(
                 "cannot follow {address}; mend that, or start this replica afresh"
             )))
         };
@@ -412,7 +491,9 @@ impl Handle {
     async fn ask<T>(&self, send: impl FnOnce(ReplyToken<crate::proto::Result<T>>)) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         send(ReplyToken::new(|outcome: crate::proto::Result<T>| _ = reply.send(outcome.map(drop))));
-        Ok(self.while_running(async { answer.await.ok() }).await??)
+        self.while_running(async { answer.await.ok() })
+            .await?
+            .map_err(|error| Error::from(error).for_host())
     }
 }
 
@@ -427,4 +508,17 @@ pub(super) fn job_of<R: Send + 'static>(
     work: impl FnOnce(&mut Transaction) -> Result<R> + Send + 'static,
 ) -> Job {
     kind(Box::new(|transaction: &mut Transaction| Ok(Box::new(work(transaction)?) as _)))
+}
+
+pub(super) fn statement(request: Arc<WriteRequest>) -> Job {
+    job_of(Job::Statement, move |transaction| transaction.execute(&request))
+}
+
+pub(super) fn advise_procedure(error: Error) -> Error {
+    match error.has_not_run() {
+        true => error.advising(
+            "a closure runs only on the leader, so make it a procedure and use Handle::call",
+        ),
+        false => error,
+    }
 }

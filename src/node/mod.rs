@@ -9,6 +9,7 @@ mod http;
 #[cfg(feature = "cli")]
 pub mod interpreter;
 mod memory;
+mod passing;
 #[cfg_attr(not(feature = "lua"), path = "scripts/absent.rs")]
 mod scripts;
 mod setup;
@@ -26,6 +27,7 @@ use actix_rt::ArbiterHandle;
 use tokio::sync::{oneshot, watch};
 
 use crate::config::{CONTROL_SOCKET, Config};
+use crate::proto::PeerToken;
 use crate::storage::files::WalMode;
 use crate::typed::Hooks;
 use error::Cause;
@@ -77,6 +79,7 @@ impl Node {
     ) -> Result<Self, Cause> {
         config.complete()?;
         let script = scripts::script_of(&config, &mut hooks)?;
+        hooks.peer_token = Some(PeerToken::random()?);
         if config.in_memory {
             config.wal_mode = WalMode::None;
         }

@@ -13,6 +13,10 @@ use crate::replication::replicaset::{LinkReport, Report};
 pub struct Status {
     /// Whether it takes writes.
     pub role: Role,
+    /// The member that has been elected, which may be this node. It is `None` during an election, and without elections.
+    pub leader: Option<Member>,
+    /// Each election has a higher term than the last.
+    pub term: u64,
     /// One for each peer in its `replication` option, once it has loaded.
     pub links: Vec<Link>,
     /// Those that have an id, by id.
@@ -102,6 +106,14 @@ pub enum NodeEvent {
     MemberAdded(Member),
     /// This member is no longer.
     MemberRemoved(Member),
+    /// The leader or the term has changed.
+    #[non_exhaustive]
+    Leader {
+        /// This is as in [`Status::leader`].
+        leader: Option<Member>,
+        /// This is as in [`Status::term`].
+        term: u64,
+    },
     /// The last event: the node has been shut down, or has failed.
     Stopped(Result<(), NodeError>),
 }
@@ -141,7 +153,12 @@ impl Handle {
             uuid: member.uuid.0,
             name: member.name,
         });
-        Status { role, links: links.iter().map(Link::from).collect(), members: members.collect() }
+        let (members, election) = (Vec::from_iter(members), events.state.election_state);
+        let leader =
+            election.leader.filter(|_| role != Role::Stopped).map(|id| u32::from(id.get()));
+        let leader = members.iter().find(|member| Some(member.id) == leader).cloned();
+        let links = links.iter().map(Link::from).collect();
+        Status { role, leader, term: election.vote.term.0, links, members }
     }
 }
 
@@ -170,6 +187,10 @@ impl Status {
         events.extend(
             self.links.iter().filter(|new| !old_links.contains(new)).cloned().map(NodeEvent::Link),
         );
+        let (leader, term) = (self.leader.clone(), self.term);
+        if old.map_or(leader.is_some(), |old| (&old.leader, old.term) != (&leader, term)) {
+            events.push(NodeEvent::Leader { leader, term });
+        }
         events.extend(
             old.is_none_or(|old| old.role != self.role).then(|| NodeEvent::Role(self.role.clone())),
         );

@@ -12,6 +12,7 @@ use super::error::Cause;
 use super::gateway::Gateway;
 use super::handle::{Handle, MAX_SUBSCRIPTIONS, MAX_WRITES_IN_FLIGHT, Shared};
 use super::memory;
+use super::passing::Passing;
 use super::scripts::{self, Script};
 use super::site::{Site, Sockets};
 use super::supervisor::State;
@@ -27,11 +28,12 @@ use crate::actors::wal_writer::{WalWriter, choose_disk};
 use crate::actors::watchdog::watch_store;
 use crate::actors::{Death, Published, Thread, mailbox};
 use crate::changes::History;
+use crate::client::DEFAULT_TIMEOUT;
 use crate::config::Config;
 use crate::durability::checkpoints::CheckpointerCore;
 use crate::durability::log::LogCore;
 use crate::machine::Driver;
-use crate::proto::RunId;
+use crate::proto::{PeerProof, RunId};
 use crate::replication::replicaset::{Lifecycle, ReplicaSet, Report, initial_standing};
 use crate::txn::{Events, HostChannels, Resources};
 use crate::typed::Hooks;
@@ -66,6 +68,7 @@ pub fn wire(
     let (bucket_view, sharder_state) = (watch::Sender::default(), watch::Sender::default());
     let (report_death, deaths) = mpsc::unbounded_channel();
     let (report_lifecycle, lifecycle) = mpsc::unbounded_channel();
+    let proof = hooks.peer_token.map(|token| PeerProof { instance, token });
     let node = Arc::new(Published {
         resources: Resources::new(instance, RunId::at(SystemTime::now()), directory, hooks),
         config: config.subscribe(),
@@ -88,7 +91,7 @@ pub fn wire(
     let host_channels = HostChannels { view: Arc::default(), history: Box::new(publish_history) };
 
     // A handle must not hold `node`, which would keep the directory locked for as long as any handle lives.
-    let handle = Handle(Arc::new(Shared {
+    let shared = Shared {
         instance,
         has_views,
         view: host_channels.view.clone(),
@@ -111,7 +114,10 @@ pub fn wire(
         last_survey: Default::default(),
         credits: Semaphore::new(MAX_WRITES_IN_FLIGHT).into(),
         seats: Semaphore::new(MAX_SUBSCRIPTIONS).into(),
-    }));
+        passing: Passing::new(proof),
+        deferred: Default::default(),
+    };
+    let handle = Handle(shared.into(), Some(DEFAULT_TIMEOUT));
     let handles = Handles {
         node: node.clone(),
         store: store.clone(),
@@ -144,7 +150,7 @@ pub fn wire(
         report,
         lifecycle: report_lifecycle,
     };
-    let gateway = Gateway(handle.clone());
+    let gateway = Gateway::new(handle.clone());
 
     let start = move || {
         let threads = Threads {

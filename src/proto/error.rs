@@ -232,6 +232,8 @@ const FIELDS: u64 = 6;
 /// lycosa's own field, which holds a member's id and an LSN.
 const FORK: &str = "fork";
 const IN_DOUBT: &str = "in_doubt";
+const NOT_RUN: &str = "not_run";
+const CAUSE: &str = "cause";
 
 /// An error that a client or a peer is told, or that one of them reported.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -250,6 +252,10 @@ pub enum Detail {
     Fork(ForkPoint),
     /// A write has failed in such a way that the next start may find it all the same.
     InDoubt,
+    /// The request was refused before any of it ran, so it may be sent again.
+    NotRun,
+    /// A procedure has aborted. This is the encoded pair of its cause's type and value.
+    Cause(Vec<u8>),
     /// A request is larger than this connection may send.
     OverLimit,
     /// The message quotes tuples. This is what it says before them.
@@ -265,6 +271,14 @@ impl Error {
 
     pub(crate) fn detail(&self) -> Option<&Detail> {
         self.detail.as_deref()
+    }
+
+    /// Gives the content of [`Detail::Cause`], even if a script has passed the error on.
+    pub(crate) fn abort_cause(&self) -> Option<Vec<u8>> {
+        match detail_in(in_top_entry(&self.stack(), FIELDS)?.rest())? {
+            Detail::Cause(cause) => Some(cause),
+            _ => None,
+        }
     }
 
     /// Gives the text for a reader who may not see the data.
@@ -351,7 +365,10 @@ impl Error {
     fn encode_own_stack(&self, out: &mut Vec<u8>) {
         // Without the fields of a denial, the net.box of 2.6 closes its connection for good.
         let has_fields = self.code == Code::ACCESS_DENIED
-            || matches!(self.detail(), Some(Detail::Fork(_) | Detail::InDoubt));
+            || matches!(
+                self.detail(),
+                Some(Detail::Fork(_) | Detail::InDoubt | Detail::NotRun | Detail::Cause(_))
+            );
         out.map(1).uint(0u8).array(1).map(if has_fields { 7 } else { 6 });
         out.uint(CLASS).str(self.code.class()).uint(FILE).str("lycosa").uint(LINE).uint(0u8);
         out.uint(MESSAGE).str(&*self.message).uint(ERRNO).uint(0u8).uint(CODE).uint(self.code.0);
@@ -363,6 +380,14 @@ impl Error {
             }
             Some(Detail::InDoubt) => {
                 out.uint(FIELDS).map(1).str(IN_DOUBT).bool(true);
+                return;
+            }
+            Some(Detail::NotRun) => {
+                out.uint(FIELDS).map(1).str(NOT_RUN).bool(true);
+                return;
+            }
+            Some(Detail::Cause(cause)) => {
+                out.uint(FIELDS).map(1).str(CAUSE).raw(cause);
                 return;
             }
             Some(Detail::Denial { access_type, object_type, object_name }) => {
@@ -410,6 +435,8 @@ fn in_top_entry(stack: &[u8], key: u64) -> Option<Reader<'_>> {
 fn detail_in(fields: &[u8]) -> Option<Detail> {
     msgpack::pairs(fields).find_map(|(name, value)| match Reader::new(name).text() {
         Ok(IN_DOUBT) => Some(Detail::InDoubt),
+        Ok(NOT_RUN) => Some(Detail::NotRun),
+        Ok(CAUSE) => Some(Detail::Cause(value.into())),
         Ok(FORK) => {
             let (origin, lsn) = msgpack::deserialize(value).ok()?;
             Some(Detail::Fork(ForkPoint { origin, lsn }))

@@ -19,6 +19,7 @@ mod loose;
 mod meta;
 mod method;
 pub mod msgpack;
+mod peer;
 pub mod replication;
 pub mod reply;
 mod request;
@@ -50,9 +51,13 @@ pub use loose::loosely;
 pub use meta::{
     CausalContext, HybridTime, Lead, MemberSet, RowMeta, RowRole, attach_versions, versions_in,
 };
+pub use peer::{AUTHENTICATE_PEER, PeerProof, PeerToken, TokenDigest};
 #[cfg(feature = "cli")]
 pub use request::encode_eval;
-pub use request::{Command, Login, Names, Request, Watch, encode_call, encode_linearizable};
+pub use request::{
+    Command, Login, Names, Request, Watch, decode_event, encode_call, encode_call_for_writable,
+    encode_linearizable, encode_watch,
+};
 pub use row::{Header, Kind, Row, StreamId, SyncId, Timestamp};
 pub use rows::{MAX_TRANSACTION_SIZE, RowRef, Rows, Statement};
 pub use select::{After, Query, Select, Shape};

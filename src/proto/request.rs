@@ -29,12 +29,23 @@ pub struct Names {
     pub method: Option<String>,
     /// The request holds a decimal that only [`Precision::Wide`] can. That is noted here since this is rarely allocated.
     pub has_wide_decimal: bool,
+    /// The request is a call that only a node which takes writes may begin.
+    pub needs_writable: bool,
 }
 
 impl Names {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        matches!(self, Self { space: None, index: None, method: None, has_wide_decimal: false })
+        matches!(
+            self,
+            Self {
+                space: None,
+                index: None,
+                method: None,
+                has_wide_decimal: false,
+                needs_writable: false
+            }
+        )
     }
 
     /// Takes the value of a body key that its request has no other use for.
@@ -223,6 +234,25 @@ fn decode_watch(watch: Watch, body: &[u8]) -> Result<Command<'static>> {
     Ok(Command::Watch(watch, name.ok_or_else(|| Error::missing_field("EVENT_KEY"))?))
 }
 
+/// Asks for the value of `name` now, or if that has been sent, when it next differs.
+pub fn encode_watch(name: &str, out: &mut Vec<u8>) {
+    frame::put(out, &Header::of(Kind::WATCH), |out| _ = out.map(1).uint(key::EVENT_KEY).str(name));
+}
+
+/// Gives the name and the value in the body of an EVENT.
+pub fn decode_event(body: &[u8]) -> Result<(&str, &[u8])> {
+    let (mut name, mut value) = ("", msgpack::NIL);
+    msgpack::body_entries(body, |key, reader| {
+        match key {
+            key::EVENT_KEY => name = reader.text()?,
+            key::EVENT_DATA => value = reader.value()?,
+            _ => reader.skip(1)?,
+        }
+        Ok(())
+    })?;
+    Ok((name, value))
+}
+
 #[derive(Debug)]
 pub struct Login {
     pub user: String,
@@ -256,17 +286,31 @@ fn decode_call<'a>(body: &'a [u8], names: &mut Names) -> Result<Command<'a>> {
         function.ok_or_else(|| Error::missing_field("FUNCTION_NAME"))?,
         arguments.unwrap_or(msgpack::EMPTY_ARRAY),
     );
-    match method::decode(&function, arguments, names) {
+    let command = match method::decode(&function, arguments, names) {
         Some(command) => command.inspect(|_| names.method = Some(function)),
         None => {
             *names = Names::default();
             Ok(Command::Call { function, arguments })
         }
-    }
+    };
+    // Most calls have only a name and arguments, and are spared a second pass.
+    names.needs_writable = Reader::new(body).map().is_ok_and(|len| len > 2)
+        && msgpack::pairs(body).any(|(name, _)| Reader::new(name).uint() == Ok(NEEDS_WRITABLE));
+    command
 }
 
 pub fn encode_call(function: &str, arguments: &[u8], out: &mut Vec<u8>) {
     out.map(2).uint(key::FUNCTION_NAME).str(function).uint(key::TUPLE).raw(arguments);
+}
+
+/// lycosa's own key in the body of a CALL, which Tarantool passes over.
+const NEEDS_WRITABLE: u64 = 0xf0;
+
+/// A read-only lycosa node refuses such a call before it runs.
+pub fn encode_call_for_writable(function: &str, arguments: &[u8], out: &mut Vec<u8>) {
+    let start = out.len();
+    encode_call(function, arguments, out);
+    msgpack::extend_map(start, out).uint(NEEDS_WRITABLE).bool(true);
 }
 
 #[cfg(feature = "cli")]

@@ -32,6 +32,8 @@ pub enum Job {
     Definition(Box<Dml<'static>>),
     /// A closure that only reads. It sees the committed data, and so waits for nothing.
     Read(Work<Value>),
+    /// The host's call of a procedure, which a read-only node refuses as it does a `Write`. It gives [`Values`].
+    Procedure { function: String, arguments: Values },
     /// The call of a map-reduce. It gives [`Values`].
     Call { rights: Rights, function: String, arguments: Values },
 }
@@ -56,7 +58,13 @@ impl Data {
         self.look_for_dropped_views();
         let is_single = matches!(job, Job::Statement(_) | Job::Definition(_));
         let (outcome, has_seen_pending) = match (job, self.origin()) {
-            (Job::Write(_), Err(refusal)) => (Err(proto::Error::from(refusal).into()), false),
+            (Job::Write(_) | Job::Procedure { .. }, Err(refusal)) => {
+                (Err(Error::from(proto::Error::from(refusal)).not_run()), false)
+            }
+            (Job::Procedure { function, arguments }, Ok(_)) => {
+                return self
+                    .serve_host(token, Job::Call { rights: Rights::ADMIN, function, arguments });
+            }
             (Job::Read(work), _) => (self.read_committed(work), false),
             (Job::Definition(dml), _) => match self.define(token, &dml) {
                 Err(error) if error.code == Code::SUSPENDED => return Some(Job::Definition(dml)),
@@ -74,6 +82,8 @@ impl Data {
         };
         self.release_build(token);
         let is_read_only = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ReadOnly);
+        let outcome =
+            if is_single && is_read_only { outcome.map_err(Error::not_run) } else { outcome };
         if has_seen_pending && !self.is_misdirected(is_single && is_read_only) {
             self.submit(Waiter::Host(token, outcome));
         } else {
@@ -94,8 +104,8 @@ impl Data {
     fn read_committed(&self, work: Work<Value>) -> Result<Value> {
         let (WriteRules { origin, quota, now }, user) = (WriteRules::of(self), UserId::ADMIN);
         let mut fork = self.database.fork(Visibility::Committed);
-        let value =
-            fork.transact(Writer { user, quota }, &origin, now, |it| work(&mut Transaction(it)));
+        let value = fork
+            .transact(Writer { user, quota }, &origin, now, |it| work(&mut Transaction::new(it)));
         value.unwrap_or_else(|panic| Err(Error::panicked("the read", &*panic)))
     }
 
@@ -150,7 +160,7 @@ impl Data {
         let triggers = self.scripts.triggers(cause);
         let outcome =
             self.database.transact(Writer { user, quota: *quota }, origin, *now, |atomic| {
-                work(&mut Transaction(atomic.with_triggers(TriggersOf::erased(&triggers))))
+                work(&mut Transaction::new(atomic.with_triggers(TriggersOf::erased(&triggers))))
             });
         outcome.unwrap_or_else(|panic| {
             Err(Error::panicked(name, &*panic)).inspect_err(|error| error!("{error}"))

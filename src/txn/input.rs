@@ -165,6 +165,8 @@ pub struct Client {
 pub struct Caller {
     pub session: SessionId,
     pub account: Account,
+    /// This says why the account is `admin`, if that is not by a login.
+    pub(super) peer: Option<Peer>,
     pub client: Arc<Client>,
     /// This is given [`Input::Disconnected`] when the caller is dropped, which is after its last batch.
     pub on_end: Option<Box<dyn FnOnce(Input) + Send>>,
@@ -180,6 +182,13 @@ pub struct Caller {
     pub streams: Streams,
     /// Its next request has been suspended, and waits for this.
     pub(super) suspension: Option<Suspension>,
+}
+
+/// A member that this node follows, and that has shown a connection to be its own.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    pub instance: InstanceUuid,
+    pub login: Account,
 }
 
 #[derive(Clone, Copy)]
@@ -209,6 +218,7 @@ impl Caller {
         Self {
             session: client.session,
             account,
+            peer: None,
             client: client.into(),
             on_end: None,
             is_admitted: false,

@@ -4,14 +4,45 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::proto::{self, Code};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::codec;
+use crate::proto::{self, Code, Detail, msgpack};
+
+/// A node words its errors for an operator, since most go to a socket. These are the words that a host has a method for.
+const HOST_REMEDIES: &[(&str, &str)] = &[
+    ("run 'lycosa promote'", "call Handle::promote"),
+    ("run 'lycosa resume'", "call Handle::resume"),
+    ("run 'lycosa rejoin'", "call Handle::rejoin"),
+    ("or 'lycosa rejoin'", "or call Handle::rejoin"),
+    (
+        "run 'lycosa switchover', or for two masters 'lycosa set NODE read_only=false'",
+        "for two masters call Handle::configure(\"read_only\", false)",
+    ),
+    ("box.cfg.read_only is true", "the option read_only is true, which Handle::configure changes"),
+    ("or migrate what exists", "or migrate what exists with Handle::once"),
+    ("filled by a migration", "filled in Handle::once"),
+    ("in its row of _space", "by declaring the space in a migration, with Handle::once"),
+    (
+        "write of the same transaction",
+        "write of the same transaction; use Handle::declare or Handle::once",
+    ),
+];
+const ROUTER_REMEDIES: &[(&str, &str)] = &[
+    ("with 'lycosa create-space' through a router", "with Router::declare"),
+    (
+        "See 'lycosa shards'; a new cluster needs its --bootstrap",
+        "A new cluster needs Router::bootstrap",
+    ),
+];
 
 /// The result of a read, a write or a wait.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a read, a write, a wait or a stream failed. Match on its [`kind`](Self::kind); its text names
 /// the cause and, where there is one, the remedy.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
     wire: proto::Error,
@@ -38,7 +69,7 @@ pub enum ErrorKind {
     SchemaMismatch,
     /// The login failed, or the user lacks a right.
     AccessDenied,
-    /// The node takes no writes now.
+    /// The node takes no writes now, and no leader has taken this one for it.
     ReadOnly,
     /// Another write got in a client's transaction's way. Running it again may succeed.
     Conflict,
@@ -71,10 +102,30 @@ pub enum ErrorKind {
 impl Error {
     /// An error of the application's own, with which to undo a transaction or fail a procedure.
     ///
-    /// In the same process, [`cause`](Self::cause) gives it back.
+    /// The caller of a transaction gets it back from [`cause`](Self::cause). The caller of a procedure gets its text
+    /// alone, so use [`abort_with`](Self::abort_with) there.
     pub fn abort(cause: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
         let cause = Arc::<dyn StdError + Send + Sync>::from(cause.into());
         Self { cause: Some(cause.clone()), ..Self::new(ErrorKind::Aborted, cause.to_string()) }
+    }
+
+    /// This is like [`abort`](Self::abort), with a cause that reaches a caller in any process.
+    ///
+    /// ```
+    /// #[derive(Debug, PartialEq, thiserror::Error, serde::Serialize, serde::Deserialize)]
+    /// #[error("only {left} are left")]
+    /// struct SoldOut {
+    ///     left: u32,
+    /// }
+    ///
+    /// let error = lycosa::Error::abort_with(SoldOut { left: 2 });
+    /// assert_eq!(error.cause_as(), Some(SoldOut { left: 2 }));
+    /// ```
+    pub fn abort_with<E: StdError + Serialize + Send + Sync + 'static>(cause: E) -> Self {
+        match codec::encode_value(&(codec::name_of::<E>().1, &cause)) {
+            Ok(encoded) => Self::abort(cause).with(Detail::Cause(encoded)),
+            Err(error) => error.within(format_args!("the abort's cause, {cause}")),
+        }
     }
 
     /// What went wrong.
@@ -90,6 +141,12 @@ impl Error {
     /// What was given to [`abort`](Self::abort), if it is an `E`.
     pub fn cause<E: StdError + 'static>(&self) -> Option<&E> {
         self.cause.as_deref()?.downcast_ref()
+    }
+
+    /// What was given to [`abort_with`](Self::abort_with), here or on a server, if its type has the name of `E`.
+    pub fn cause_as<E: DeserializeOwned>(&self) -> Option<E> {
+        let (name, cause): (String, E) = msgpack::deserialize(&self.wire.abort_cause()?).ok()?;
+        (name == codec::name_of::<E>().1).then_some(cause)
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
@@ -114,6 +171,19 @@ impl Error {
         self.wire.code == code
     }
 
+    fn with(self, detail: Detail) -> Self {
+        Self { wire: self.wire.with(detail), ..self }
+    }
+
+    /// Notes that nothing of the request has run, so that it may be sent again.
+    pub(crate) fn not_run(self) -> Self {
+        self.with(Detail::NotRun)
+    }
+
+    pub(crate) fn has_not_run(&self) -> bool {
+        self.wire.detail() == Some(&Detail::NotRun)
+    }
+
     pub(crate) fn stopped() -> Self {
         Self::new(ErrorKind::Stopped, "the node has stopped")
     }
@@ -121,6 +191,34 @@ impl Error {
     /// The same error, after a few words on where it arose.
     pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
         self.wire.message = format!("{place}: {}", self.wire.message).into();
+        self
+    }
+
+    /// The same error, before a few words on what to do.
+    pub(crate) fn advising(mut self, remedy: impl fmt::Display) -> Self {
+        self.wire.message = format!("{}; {remedy}", self.wire.message).into();
+        self
+    }
+
+    /// The same error, with the library's methods where the node's text names a command.
+    pub(crate) fn for_host(self) -> Self {
+        self.reworded(HOST_REMEDIES)
+    }
+
+    pub(crate) fn for_router(self) -> Self {
+        self.reworded(ROUTER_REMEDIES)
+    }
+
+    fn reworded(mut self, remedies: &[(&str, &str)]) -> Self {
+        // These two quote the application's own text.
+        if matches!(self.kind, ErrorKind::Aborted | ErrorKind::DuplicateKey) {
+            return self;
+        }
+        for (old, new) in remedies {
+            if self.wire.message.contains(old) && !self.wire.message.contains(new) {
+                self.wire.message = self.wire.message.replace(old, new).into();
+            }
+        }
         self
     }
 
@@ -208,6 +306,13 @@ impl From<proto::Error> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.wire.fmt(f)
+    }
+}
+
+/// This is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The vocabulary of the public API, which an embedded node and the client share: spaces of Rust
 //! values, queries, writes, positions and errors. No threads, sockets or files.
 
+mod bounds;
 pub mod codec;
 mod conflict;
 mod error;
@@ -13,6 +14,7 @@ pub mod values;
 mod view;
 mod write;
 
+pub(crate) use bounds::Page;
 pub use conflict::{Conflict, Resolution, resolver};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use position::ClusterPosition;
@@ -21,8 +23,8 @@ pub use query::{Index, Query, Space};
 pub use transaction::{Procedure, Transaction, Work, procedure};
 pub use tuple::Tuple;
 pub use view::View;
-pub(crate) use write::write_methods;
 pub use write::{Field, Update, Write, Written};
+pub(crate) use write::{WriteRequest, write_methods};
 
 /// The host's code that a node runs.
 #[derive(Default)]
@@ -31,6 +33,8 @@ pub struct Hooks {
     pub resolver: Option<crate::storage::Resolver>,
     /// This is the name and the text of a Lua script.
     pub script: Option<(String, String)>,
+    /// With this, the node shows a leader that the writes which it passes on are its own.
+    pub peer_token: Option<crate::proto::PeerToken>,
     /// It has the binary read its file again.
     pub reload: Option<Box<dyn Fn(Reloaded) + Send + Sync>>,
 }

@@ -6,13 +6,13 @@ use std::ops::{Bound, RangeBounds};
 
 use serde::Serialize;
 
+use super::bounds::{Bounds, Rest};
 use super::{Result, codec};
-use crate::storage::{Direction, Span};
 
 /// The name of a space whose rows are `T`s. It is usually a constant, and works with any node or client.
 ///
-/// A row is a struct or a Rust tuple. Structs within it are stored as maps, and [`values`](crate::values)
-/// has Tarantool's own types.
+/// A row is a struct or a Rust tuple. Structs within it are stored as maps. [`values`](crate::values) says how UUIDs,
+/// times and decimals are stored.
 ///
 /// A struct's fields are matched with the space's format by name, whatever their order and letter case.
 /// Those beyond the format, and a Rust tuple's, go by position. If the struct and the format each have a
@@ -36,11 +36,43 @@ pub struct Index<'a, T> {
 }
 
 /// A query says which rows to read, in the order of which index. A space or an index converts to all its rows.
+///
+/// ```
+/// # use lycosa::schema::{Schema, SpaceSchema};
+/// # use lycosa::{Index, Node, Space};
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct Booking {
+///     id: u64,
+///     room: String,
+///     day: u32,
+/// }
+///
+/// const BOOKINGS: Space<Booking> = Space::new("bookings");
+/// const BY_ROOM: Index<Booking> = BOOKINGS.index("room");
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let node = Node::builder().in_memory().start()?;
+/// # let db = node.handle();
+/// let bookings = SpaceSchema::of(BOOKINGS).primary_key(["id"]).index("room", ["room", "day"]);
+/// db.declare(&Schema::new().space(bookings)).await?;
+/// for (id, room, day) in [(1, "attic", 5), (2, "attic", 5), (3, "attic", 9), (4, "cellar", 7)] {
+///     db.insert(BOOKINGS, &Booking { id, room: room.into(), day }).await?;
+/// }
+///
+/// let from_day_five = BY_ROOM.matching("attic").range(5..).limit(2);
+/// let first = db.select(from_day_five.clone())?;
+/// let second = db.select(from_day_five.after(first.last()))?;
+/// assert_eq!((first.len(), second.len(), second[0].id), (2, 1, 3));
+/// assert_eq!(db.count(BY_ROOM.starting_with("cel"))?, 1);
+/// # Ok(())
+/// # }
+/// ```
 #[must_use]
 pub struct Query<'a, T> {
     pub(crate) index: Index<'a, T>,
     /// A key that cannot be encoded fails the read.
-    pub(crate) span: Result<Span>,
+    pub(crate) bounds: Result<Bounds>,
     pub(crate) limit: usize,
 }
 
@@ -69,20 +101,22 @@ impl<'a, T> Space<'a, T> {
     pub fn range<K: Serialize>(self, keys: impl RangeBounds<K>) -> Query<'a, T> {
         Index::from(self).range(keys)
     }
+
+    /// Calls [`Index::starting_with`] on the primary index.
+    pub fn starting_with(self, text: &str) -> Query<'a, T> {
+        Index::from(self).starting_with(text)
+    }
 }
 
 impl<'a, T> Index<'a, T> {
     /// Every row that is in it.
     pub fn all(self) -> Query<'a, T> {
-        self.range::<()>(..)
+        Query { index: self, bounds: Ok(Bounds::default()), limit: usize::MAX }
     }
 
     /// The rows that have this key, or whose key starts with these parts.
     pub fn matching(self, key: impl Serialize) -> Query<'a, T> {
-        let bound = codec::encode_key(&key).map(Bound::Included);
-        let span =
-            bound.map(|lower| Span { upper: lower.clone(), lower, direction: Direction::Forward });
-        Query { index: self, span, limit: usize::MAX }
+        self.all().with(|bounds| codec::encode_key(&key).map(|key| bounds.prefix = Some(key)))
     }
 
     /// The rows between two keys, in the index's own order: `10..20`, `"a"..="m"`, `(1, 5)..`.
@@ -90,6 +124,19 @@ impl<'a, T> Index<'a, T> {
     /// A bound may have fewer parts than the index, and then stands for all keys that start with them.
     /// A key that is null is in no range with a bound, as in SQL.
     pub fn range<K: Serialize>(self, keys: impl RangeBounds<K>) -> Query<'a, T> {
+        self.all().range(keys)
+    }
+
+    /// The rows whose key starts with this text. With a collation, that says which letters are the same.
+    pub fn starting_with(self, text: &str) -> Query<'a, T> {
+        self.all().starting_with(text)
+    }
+}
+
+impl<T> Query<'_, T> {
+    /// This is like [`Index::range`], for the parts after those given to [`matching`](Index::matching). An open end stays
+    /// within those rows.
+    pub fn range<K: Serialize>(self, keys: impl RangeBounds<K>) -> Self {
         let encode = |bound: Bound<&K>| -> Result<_> {
             Ok(match bound {
                 Bound::Included(key) => Bound::Included(codec::encode_key(key)?),
@@ -97,20 +144,44 @@ impl<'a, T> Index<'a, T> {
                 Bound::Unbounded => Bound::Unbounded,
             })
         };
-        let span = encode(keys.start_bound()).and_then(|lower| {
-            Ok(Span { lower, upper: encode(keys.end_bound())?, direction: Direction::Forward })
-        });
-        Query { index: self, span, limit: usize::MAX }
+        self.with(|bounds| {
+            bounds.rest = Rest::Between(encode(keys.start_bound())?, encode(keys.end_bound())?);
+            Ok(())
+        })
     }
-}
 
-impl<T> Query<'_, T> {
+    /// This is like [`Index::starting_with`], for the part after those given to [`matching`](Index::matching).
+    pub fn starting_with(self, text: &str) -> Self {
+        self.with(|bounds| {
+            bounds.rest = Rest::StartingWith(text.to_owned());
+            Ok(())
+        })
+    }
+
+    /// The next page: the rows that come after `row`, which is the last of the page before. With `None`, the first page.
+    ///
+    /// Rows with the same key are in the order of their primary keys, so none is skipped or repeated. Only the fields of
+    /// those two keys count, and the row need not exist any more. A multikey index has no such order.
+    pub fn after<'r>(self, row: impl Into<Option<&'r T>>) -> Self
+    where
+        T: Serialize + 'r,
+    {
+        self.with(|bounds| {
+            row.into().map(codec::encode_row).transpose().map(|row| bounds.after = row)
+        })
+    }
+
     /// The same rows from the other end.
     pub fn rev(mut self) -> Self {
-        if let Ok(Span { direction, .. }) = &mut self.span {
+        if let Ok(Bounds { direction, .. }) = &mut self.bounds {
             *direction = direction.opposite();
         }
         self
+    }
+
+    fn with(self, change: impl FnOnce(&mut Bounds) -> Result<()>) -> Self {
+        let bounds = self.bounds.and_then(|mut bounds| change(&mut bounds).map(|()| bounds));
+        Self { bounds, ..self }
     }
 
     /// At most this many, counted from the end at which reading starts.
@@ -164,7 +235,7 @@ impl<T> Clone for Index<'_, T> {
 
 impl<T> Clone for Query<'_, T> {
     fn clone(&self) -> Self {
-        Self { index: self.index, span: self.span.clone(), limit: self.limit }
+        Self { index: self.index, bounds: self.bounds.clone(), limit: self.limit }
     }
 }
 

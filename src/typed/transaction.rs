@@ -7,12 +7,12 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::schema::{Existing, Schema};
+use super::schema::{Existing, Postponed, Schema, by_position};
 use super::{
-    Error, ErrorKind, Index, Query, Result, Space, Tuple, Update, Write, Written, codec,
-    write_methods,
+    Error, ErrorKind, Index, Query, Result, Space, Tuple, Update, Write, WriteRequest, Written,
+    codec, write_methods,
 };
-use crate::proto::msgpack::{Encode, Token, encoded};
+use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::{self, Dml, SpaceId};
 use crate::storage::schema::system;
 use crate::storage::{Atomic, Database};
@@ -25,7 +25,17 @@ use crate::storage::{Atomic, Database};
 ///
 /// The closure runs on the node's one writing thread, so nothing can conflict with it. In return it must
 /// be brief, and must not wait for anything: all other writes and all clients wait for it.
-pub struct Transaction<'a>(pub(crate) Atomic<'a>);
+pub struct Transaction<'a>(
+    pub(crate) Atomic<'a>,
+    /// Only a migration has this.
+    pub(crate) Option<Box<Postponed>>,
+);
+
+impl<'a> Transaction<'a> {
+    pub(crate) fn new(atomic: Atomic<'a>) -> Self {
+        Self(atomic, None)
+    }
+}
 
 impl Transaction<'_> {
     /// This is like [`View::get`](crate::View::get).
@@ -57,17 +67,28 @@ impl Transaction<'_> {
 
     /// Carries out any write.
     pub fn write<T>(&mut self, Write { request, .. }: Write<T>) -> Result<Written<T, ()>> {
+        Ok(Written::new(self.execute(&request)?, ()))
+    }
+
+    pub(crate) fn execute(&mut self, request: &WriteRequest) -> Result<Option<Tuple>> {
         let space = self.0.space(&request.space)?;
-        let def = space.def.clone();
-        let mut dml =
-            request.resolved(&def, space.index_called(request.index.as_deref())?.def.id)?;
+        let future = self.1.as_ref().and_then(|postponed| postponed.def_of(space.def.id));
+        let def = future.unwrap_or(&space.def).clone();
+        let index = &space.index_called(request.index.as_deref())?.def;
+        let mut dml = request.resolved(&def, index.id, &index.parts)?;
+        if let Some(future) = future
+            && let proto::Write::Update { operations, .. } | proto::Write::Upsert { operations, .. } =
+                &mut dml.write
+        {
+            operations.list = by_position(&operations.list, &space.def, future).into();
+        }
         if let proto::Write::Replace { tuple } = &mut dml.write
             && let Some(row) = request.replacement(&def)?.filter(codec::Placed::may_lack_fields)
             && let Some(old) = space.find_like(tuple)
         {
             *tuple = row.over(Some(old.bytes())).into();
         }
-        Ok(Written::new(self.0.write(&dml)?.map(|tuple| Tuple::stored(tuple, Some(&def))), ()))
+        Ok(self.0.write(&dml)?.map(|tuple| Tuple::stored(tuple, Some(&def))))
     }
 
     /// Removes every row of a space.
@@ -77,8 +98,15 @@ impl Transaction<'_> {
 
     /// This is like [`Handle::declare`](crate::Handle::declare). Since Tarantool replicas ask it, a space that has rows
     /// can be altered only by a transaction's first write.
+    ///
+    /// A [migration](crate::Handle::once) can declare at any point. Its writes can use the new fields at once, and
+    /// its rows must fit the declaration when it ends. It can read through a new index only if that was its first write.
+    /// It also makes an optional field required, and a space synchronous or asynchronous.
     pub fn declare(&mut self, schema: &Schema) -> Result<()> {
-        self.carry_out(schema.plan(&self.existing()?)?)
+        match self.1 {
+            Some(_) => self.declare_in_migration(schema),
+            None => self.carry_out(schema.plan(&self.existing()?)?),
+        }
     }
 
     /// Removes a secondary index, if it exists.
@@ -90,6 +118,9 @@ impl Transaction<'_> {
                 "a primary index goes only with its space; use drop_space",
             )
         })?;
+        if let Some(postponed) = &mut self.1 {
+            postponed.forget(index.space.name, Some(name));
+        }
         let id = space.index_named(name).ok().filter(|id| id.0 > 0);
         let key = |id: proto::IndexId| encoded(|out| out.array(2).uint(space.def.id.0).uint(id.0));
         self.carry_out(id.map(|id| Dml::delete(system::INDEX, key(id))))
@@ -97,6 +128,9 @@ impl Transaction<'_> {
 
     /// Removes a space with its rows, indexes, grants and generated sequence, if it exists.
     pub fn drop_space(&mut self, space: impl AsRef<str>) -> Result<()> {
+        if let Some(postponed) = &mut self.1 {
+            postponed.forget(space.as_ref(), None);
+        }
         self.carry_out(self.existing()?.removal_of(space.as_ref())?)
     }
 
@@ -110,17 +144,6 @@ impl Transaction<'_> {
         writes: impl IntoIterator<Item = Dml<'a>>,
     ) -> Result<()> {
         writes.into_iter().try_for_each(|dml| Ok(self.0.write(&dml).map(drop)?))
-    }
-
-    /// Whether `box.once` has run under this key.
-    pub(crate) fn has_run(&self, key: &str) -> bool {
-        self.0
-            .system_tuples(system::SCHEMA)
-            .any(|tuple| tuple.field(0) == Token::Str(key.as_bytes()))
-    }
-
-    pub(crate) fn check_writable(&self) -> Result<()> {
-        Ok(self.0.check_writable()?)
     }
 
     pub(crate) fn existing(&self) -> Result<Existing> {

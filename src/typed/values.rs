@@ -1,6 +1,18 @@
-//! Tarantool's own field types, for use in rows and keys.
+//! UUIDs, times and decimals, which Tarantool has types of its own for.
 //!
-//! In a tuple each is a MessagePack extension. In a format for people, such as JSON, it is text.
+//! A field, a key or an update's value of one of these Rust types is stored as Tarantool's, if the space's format says so.
+//! The other crates need their `serde` features.
+//!
+//! | The field's type | Rust types |
+//! |---|---|
+//! | `uuid` | `uuid::Uuid`, [`Uuid`] |
+//! | `datetime` | `SystemTime`, `chrono::DateTime`, `time::OffsetDateTime`, `time::UtcDateTime`, `jiff::Timestamp`, [`Datetime`] |
+//! | `decimal` | `rust_decimal::Decimal`, [`Decimal`] |
+//!
+//! A time keeps its offset from UTC. A date alone and a time in a named zone stay as serde writes them.
+//!
+//! The types of this module are Tarantool's anywhere: within an array or a map, and in a space without a format too. In a
+//! format for people, such as JSON, they are text.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Index, Position, Query, Result, Tuple, codec};
+use super::{Index, Page, Position, Query, Result, Tuple, codec};
 use crate::storage::{self, Committed};
 
 /// The committed data of a node as it was at one moment, between two transactions.
@@ -84,7 +84,7 @@ impl<T> Index<'_, T> {
     {
         let (index, key) = (space.index_called(self.name)?, codec::encode_key(key)?);
         index
-            .get_cold(&index.order.exact(&key)?)
+            .get_cold(&index.order.exact(&codec::native_key(&key, &index.def.parts))?)
             .map(|tuple| codec::decode_row(tuple.bytes(), &space.def.fields))
             .transpose()
     }
@@ -95,9 +95,14 @@ impl<T> Query<'_, T> {
         &self,
         space: &'s storage::Space,
     ) -> Result<impl Iterator<Item = &'s storage::Tuple> + use<'s, T>> {
-        let span = self.span.as_ref().map_err(Clone::clone)?;
+        let (index, Page { span, after }) = self.page_in(space)?;
+        Ok(index.within_after(&span, after.as_ref())?.take(self.limit))
+    }
+
+    fn page_in<'s>(&self, space: &'s storage::Space) -> Result<(&'s storage::Index, Page)> {
+        let bounds = self.bounds.as_ref().map_err(Clone::clone)?;
         let index = space.index_called(self.index.name)?;
-        Ok(index.within(&span.without_nulls(index))?.take(self.limit))
+        Ok((index, bounds.page_of(&space.def, index)?))
     }
 
     pub(super) fn select_in(&self, space: &storage::Space) -> Result<Vec<T>>
@@ -110,11 +115,10 @@ impl<T> Query<'_, T> {
     }
 
     pub(super) fn count_in(&self, space: &storage::Space) -> Result<usize> {
-        match &self.span {
-            Ok(span) if span.is_whole() => {
-                Ok(space.index_called(self.index.name)?.entries.len().min(self.limit))
-            }
-            _ => Ok(self.tuples_in(space)?.count()),
+        let (index, Page { span, after }) = self.page_in(space)?;
+        if span.is_whole() && after.is_none() {
+            return Ok(index.entries.len().min(self.limit));
         }
+        Ok(index.within_after(&span, after.as_ref())?.take(self.limit).count())
     }
 }

@@ -6,9 +6,10 @@ use std::marker::PhantomData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Index, Position, Result, Space, Tuple, Work, codec};
+use super::{Index, Position, Result, Space, Tuple, codec};
 use crate::proto::msgpack::{self, Encode, Encoded};
 use crate::proto::{self, Dml, IndexId, Operations};
+use crate::storage::Part;
 use crate::storage::schema::SpaceDef;
 
 /// One write as a value: for an actor to send, or for code that serves both a node and a client.
@@ -46,23 +47,29 @@ impl WriteRequest {
         row.place(&space.fields).map(Some)
     }
 
-    pub fn resolved(&self, space: &SpaceDef, index: IndexId) -> Result<Dml<'_>> {
+    /// `parts` are those of `index`.
+    pub fn resolved(&self, space: &SpaceDef, index: IndexId, parts: &[Part]) -> Result<Dml<'_>> {
         let tuple = |row: &codec::Row| row.place(&space.fields).map(|row| row.over(None).into());
-        fn operations<'a>(own: &'a Operations) -> Operations<'a> {
-            Operations { list: Encoded::Borrowed(&own.list), index_base: own.index_base }
+        fn operations<'a>(own: &'a Operations, space: &SpaceDef) -> Operations<'a> {
+            Operations {
+                list: codec::native_operations(&own.list, &space.fields),
+                index_base: own.index_base,
+            }
         }
         let write = match self.action.as_ref().map_err(Clone::clone)? {
             Action::Insert(row) => proto::Write::Insert { tuple: tuple(row)? },
             Action::Replace(row) => proto::Write::Replace { tuple: tuple(row)? },
             Action::Upsert(row, own) => {
-                proto::Write::Upsert { tuple: tuple(row)?, operations: operations(own) }
+                proto::Write::Upsert { tuple: tuple(row)?, operations: operations(own, space) }
             }
             Action::Update(key, own) => proto::Write::Update {
                 index,
-                key: Encoded::Borrowed(key),
-                operations: operations(own),
+                key: codec::native_key(key, parts),
+                operations: operations(own, space),
             },
-            Action::Delete(key) => proto::Write::Delete { index, key: Encoded::Borrowed(key) },
+            Action::Delete(key) => {
+                proto::Write::Delete { index, key: codec::native_key(key, parts) }
+            }
         };
         Ok(Dml { space: space.id, write })
     }
@@ -72,12 +79,6 @@ impl<T> Write<T> {
     fn new(index: Index<T>, action: impl FnOnce() -> Result<Action>) -> Self {
         let (space, index) = (index.space.name.to_owned(), index.name.map(str::to_owned));
         Self { request: WriteRequest { space, index, action: action() }, rows: PhantomData }
-    }
-
-    /// Gives a transaction that is free of the type of its rows, which need not move between threads.
-    pub(crate) fn into_work(self) -> Work<Option<Tuple>> {
-        let write = Write::<()> { request: self.request, rows: PhantomData };
-        Box::new(|transaction| Ok(transaction.write(write)?.tuple))
     }
 
     /// Adds `row`. Fails if its key is taken.

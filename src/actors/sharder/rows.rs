@@ -51,7 +51,7 @@ impl Storage {
         &self,
         work: impl FnOnce(&mut Atomic) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
-        let work = |Transaction(atomic): &mut Transaction| {
+        let work = |Transaction(atomic, ..): &mut Transaction| {
             atomic.allow_moving_buckets();
             work(atomic).map(|value| Box::new(value) as Box<dyn Any + Send>).map_err(Error::abort)
         };

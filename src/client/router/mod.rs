@@ -294,7 +294,7 @@ fn first<R: DeserializeOwned>(results: &Values) -> Result<R> {
 
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
-        let error = Self::from(fault.to_error());
+        let error = Self::from(fault.to_error()).for_router();
         let kind = match () {
             () if fault.is_in_doubt() => ErrorKind::OutcomeUnknown,
             () if fault.is(FaultKind::BUCKET_IS_CORRUPTED) => ErrorKind::BucketDoubled,

@@ -21,7 +21,7 @@ use crate::sharding::query;
 use crate::sharding::schema::{Description, Scratch};
 use crate::storage::{self, Direction};
 use crate::typed::schema::{Existing, Schema};
-use crate::typed::{Error, Index, Query, Result, Space, Update, Write, codec};
+use crate::typed::{Error, Index, Page, Query, Result, Space, Update, Write, codec};
 
 /// It has the storages' own passwords, and so may do anything.
 const USER: &str = "admin";
@@ -58,6 +58,7 @@ impl Router {
         let (space, name) = (index.space.name, index.name.unwrap_or_default());
         let read = |table: Arc<Table>, left| async move {
             let (by, caller) = (table.index(name)?, self.caller(left));
+            let key = &*codec::native_key(key, &by.def.parts);
             by.order.exact(key)?;
             let query = query::by_key(by, proto::Query::EQ, key);
             let found = match table.bucket_for(&query) {
@@ -82,12 +83,15 @@ impl Router {
         &self,
         query: impl Into<Query<'a, T>>,
     ) -> Result<Vec<T>> {
-        let Query { index, span, limit } = query.into();
-        let (space, name, span) = (index.space.name, index.name.unwrap_or_default(), &span?);
+        let Query { index, bounds, limit } = query.into();
+        let (space, name, bounds) = (index.space.name, index.name.unwrap_or_default(), &bounds?);
         let read = |table: Arc<Table>, left| async move {
             let index = table.index(name)?;
-            let span = &*span.without_nulls(index);
-            let (iterator, key) = iterator_of(span);
+            let Page { span, after } = match bounds.page_of(&table.space.def, index) {
+                Ok(page) => page,
+                Err(error) => return Ok((table, Err(error))),
+            };
+            let (iterator, key) = iterator_of(&span);
             let end = match (span.ends()[1], span.direction) {
                 (Bound::Unbounded, _) => None,
                 (Bound::Included(key), Direction::Forward) => Some((Operator::AtMost, key)),
@@ -96,14 +100,15 @@ impl Router {
                 (Bound::Excluded(key), Direction::Backward) => Some((Operator::Greater, key)),
             };
             let end = end.map(|(operator, key)| (operator, key.to_vec().into()));
-            let query = vshard::Query { end, ..query::by_key(index, iterator, key) };
+            let after = after.map(|tuple| tuple.bytes().to_vec().into());
+            let query = vshard::Query { end, after, ..query::by_key(index, iterator, key) };
             let read = (table.bucket_for(&query), query);
             let tuples =
                 self.core.select(&table, read, Window::first(limit), self.caller(left)).await?;
-            Ok((table, tuples))
+            Ok((table, Ok(tuples)))
         };
         let (table, tuples) = self.core.with_table(space, self.options.timeout, read).await?;
-        tuples.iter().map(|tuple| decode(&table, tuple.bytes())).collect()
+        tuples?.iter().map(|tuple| decode(&table, tuple.bytes())).collect()
     }
 
     /// Carries out any write, on the replica set that has the row's key. The row needs no bucket id. Gives the row as it now
@@ -123,8 +128,9 @@ impl Router {
                     .enumerate()
                     .any(|(at, value)| value.is_none() && at != bucket_field)
             };
-            let attempt: Attempt<_> =
-                Ok(match (request.resolved(def, IndexId::PRIMARY), request.replacement(def)) {
+            let parts = table.index(name).map_or(&[][..], |index| &index.def.parts);
+            let attempt: Attempt<_> = Ok(
+                match (request.resolved(def, IndexId::PRIMARY, parts), request.replacement(def)) {
                     (Err(error), _) | (_, Err(error)) => Err(error),
                     (_, Ok(Some(row))) if is_partial(&row) => {
                         Ok(self.replace_some(&table, &row, caller).await?)
@@ -132,7 +138,8 @@ impl Router {
                     (Ok(dml), _) => {
                         Ok(self.write_plainly(&table, (name, dml.write), caller).await?)
                     }
-                });
+                },
+            );
             attempt.map(|tuple| (table.clone(), tuple))
         };
         let (table, tuple) =
@@ -150,7 +157,8 @@ impl Router {
         let (tuple, primary, mut key) = (row.over(None), table.space.primary()?, Vec::new());
         primary.order.put_key_of(&tuple, &mut key);
         let bucket_field = table.placement.bucket_field()?;
-        let known = (0u32..).zip(&row.fields).filter_map(|(at, value)| Some((at, (*value)?)));
+        let known =
+            (0u32..).zip(&row.fields).filter_map(|(at, value)| Some((at, value.as_deref()?)));
         let known: Vec<_> = known.filter(|(at, _)| *at != bucket_field).collect();
         let list = encoded(|out| {
             known.iter().fold(out.array(known.len()), |out, (at, value)| {

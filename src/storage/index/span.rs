@@ -96,13 +96,33 @@ impl Index {
 
     /// Both ends are found at once, so the walk compares no keys and borrows nothing of `span`.
     pub fn within<'a>(&'a self, span: &Span) -> Result<impl Iterator<Item = &'a Tuple> + use<'a>> {
+        self.within_after(span, None)
+    }
+
+    /// This is like [`within`](Self::within), for the tuples that come after `last`. With that, the index must not be multikey.
+    pub fn within_after<'a>(
+        &'a self,
+        span: &Span,
+        last: Option<&Tuple>,
+    ) -> Result<impl Iterator<Item = &'a Tuple> + use<'a>> {
         let [start, end] = self.cuts(span)?;
         let walk = |cut: &Cut| {
             let hint = self.order.hint_of_key(&cut.key);
             self.entries
                 .walk(span.direction, hint, |hint, tuple| cut.follows(Entry { hint, tuple }))
         };
-        let mut entries = walk(&start).peekable();
+        let entries = match last.filter(|last| !start.is_ahead_of(self.order.entry(last))) {
+            Some(last) => self.entries.walk(
+                span.direction,
+                Some(self.order.entry(last).hint),
+                |hint, tuple| {
+                    self.is_past(Entry { hint, tuple }, last, span.direction)
+                        == (span.direction == Direction::Backward)
+                },
+            ),
+            None => walk(&start),
+        };
+        let mut entries = entries.peekable();
         let first = entries.peek().copied();
         let is_empty = first.is_none_or(|first| !end.is_ahead_of(first.into()));
         let beyond = if is_empty { first } else { walk(&end).next() };
@@ -110,6 +130,28 @@ impl Index {
             beyond.is_some_and(|(at, other)| at == hint && other.is(tuple))
         };
         Ok(entries.map_while(move |(hint, tuple)| (!is_beyond(hint, tuple)).then_some(tuple)))
+    }
+
+    /// Whether a walk in this direction comes to `entry` after `last`.
+    pub fn is_past(&self, entry: Entry, last: &Tuple, direction: Direction) -> bool {
+        let order = self.order.sort_order(entry, self.order.entry(last));
+        if direction == Direction::Forward { order.is_gt() } else { order.is_lt() }
+    }
+
+    /// Gives the part of `span` from the key of `last` on, and `last` unless that is before the span.
+    pub fn resumed(&self, mut span: Span, last: Tuple) -> Result<(Span, Option<Tuple>)> {
+        let entry = self.order.entry(&last);
+        if self.cuts(&span)?[0].is_ahead_of(entry) {
+            return Ok((span, None));
+        }
+        let (position, len) = (self.order.position_of(entry), self.def.parts.len());
+        let key = msgpack::encoded(|out| {
+            msgpack::items(&position).take(len).fold(out.array(len), Encode::raw)
+        });
+        let start =
+            if span.direction == Direction::Forward { &mut span.lower } else { &mut span.upper };
+        *start = Bound::Included(key);
+        Ok((span, Some(last)))
     }
 
     /// The tuples that follow `last`, in an index that is not multikey.

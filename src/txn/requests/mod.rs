@@ -6,6 +6,7 @@
 //! is in a stream: one connection often carries many callers.
 
 mod cost;
+mod peers;
 mod scripted;
 mod sharded;
 mod tally;
@@ -28,7 +29,8 @@ use crate::proto::replication::Attach;
 use crate::proto::reply::Reply;
 use crate::proto::vshard::{self, RowsCall};
 use crate::proto::{
-    Batch, Code, Command, Dml, Error, Names, Precision, Request, Result, Select, StreamId, UserId,
+    AUTHENTICATE_PEER, Batch, Code, Command, Dml, Error, Names, Precision, Request, Result, Select,
+    StreamId, UserId,
 };
 use crate::storage::Requester;
 use crate::storage::schema::{Privileges, system};
@@ -99,6 +101,7 @@ pub(super) fn serve(
         tally: Tally::default(),
         scan: None,
     };
+    run.review_peer();
     let served = if run.is_admitted() { run.serve_all(&requests, deadline) } else { 0 };
     let BatchRun {
         data,
@@ -276,6 +279,9 @@ impl BatchRun<'_> {
                 "packet body: a decimal has over 38 digits or places, which takes a replica set with the schema of Tarantool 3.5 or later; round it",
             ));
         }
+        if context.names.is_some_and(|names| names.needs_writable) {
+            self.check_writable()?;
+        }
         // Only a statement is refused for having no user.
         let user = self.resolve(command, &context);
         if let (Ok(data), Ok(user)) = (&self.data, &user)
@@ -313,6 +319,7 @@ impl BatchRun<'_> {
             }
             Command::Vote => {
                 let mut ballot = self.env.ballot();
+                ballot.token_digest = self.env.hooks().peer_token.map(|token| token.digest());
                 if let Ok(data) = &self.data {
                     let events = &data.published.events;
                     if self.user().is_ok_and(|user| user != UserId::GUEST)
@@ -336,7 +343,7 @@ impl BatchRun<'_> {
                 match data.review_login(&self.caller, &login.user, &account) {
                     Poll::Pending => self.caller.suspension = Some(Suspension::Verdict),
                     Poll::Ready(verdict) => {
-                        self.caller.account = verdict.and(account)?;
+                        (self.caller.account, self.caller.peer) = (verdict.and(account)?, None);
                         reply.ok(self.answer());
                     }
                 }
@@ -345,6 +352,9 @@ impl BatchRun<'_> {
                 match self.env.hooks().procedures.get(function) {
                     Some(procedure) => {
                         self.run_procedure(function, procedure, arguments, &context)?
+                    }
+                    None if function == AUTHENTICATE_PEER => {
+                        self.authenticate_peer(arguments, reply)?
                     }
                     None if function == vshard::CALL => {
                         self.call_for_router(arguments, &context)?

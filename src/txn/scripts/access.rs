@@ -386,7 +386,7 @@ impl<'a> Access<'a> {
             }
             let savepoint = atomic.savepoint()?;
             let outcome =
-                atomic.catching_panics(|it| procedure(&mut typed::Transaction(it), arguments));
+                atomic.catching_panics(|it| procedure(&mut typed::Transaction::new(it), arguments));
             let panicked = |panic: Box<_>| {
                 Err(typed::Error::panicked(format_args!("the procedure '{name}'"), &*panic))
             };

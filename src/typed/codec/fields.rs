@@ -1,12 +1,15 @@
 //! Matching the fields of a struct with those of a space's format, by name.
 
+use std::borrow::Cow;
+
+use super::native::native;
 use super::unencodable;
 use crate::proto::msgpack::{self, Encode, NIL};
 use crate::storage::schema::FieldDef;
 use crate::typed::Result;
 
 /// `bucket_id` is also `bucketId` and `BUCKET_ID`.
-fn is_same(a: &str, b: &str) -> bool {
+pub fn is_same(a: &str, b: &str) -> bool {
     let letters = |name| str::chars(name).filter(|c| *c != '_').flat_map(char::to_lowercase);
     a == b || letters(a).eq(letters(b))
 }
@@ -69,7 +72,7 @@ pub struct Row {
 
 /// The fields of a row in their places. `None` stands for one that the Rust value does not know.
 pub struct Placed<'a> {
-    pub fields: Vec<Option<&'a [u8]>>,
+    pub fields: Vec<Option<Cow<'a, [u8]>>>,
     /// Nor does it know any after these.
     is_open: bool,
 }
@@ -79,12 +82,17 @@ impl Row {
         let values: Vec<_> = msgpack::items(&self.tuple).collect();
         let names = if let Kind::Struct(names) = &self.kind { &names[..] } else { &[] };
         let mut fields: Vec<_> = match Fit::of(names, format) {
-            None => values.into_iter().map(Some).collect(),
+            None => values.into_iter().map(|value| Some(value.into())).collect(),
             Some(fit) => {
                 fit.ambiguity(names, format).map_or(Ok(()), Err).map_err(unencodable)?;
-                fit.positions().map(|at| at.map(|at| values[at])).collect()
+                fit.positions().map(|at| at.map(|at| values[at].into())).collect()
             }
         };
+        for (field, def) in fields.iter_mut().zip(format) {
+            if let Some(Cow::Borrowed(value)) = *field {
+                *field = Some(native(value, def.kind));
+            }
+        }
         if !matches!(self.kind, Kind::Sequence) {
             fields.resize(fields.len().max(format.len()), None);
         }
@@ -101,7 +109,8 @@ impl Placed<'_> {
     /// The tuple, with the unknown fields of `old`.
     pub fn over(&self, old: Option<&[u8]>) -> Vec<u8> {
         let mut old = msgpack::items(old.unwrap_or(NIL)).fuse();
-        let mut fields: Vec<_> = self.fields.iter().map(|own| own.or(old.next())).collect();
+        let mut fields: Vec<_> =
+            self.fields.iter().map(|own| own.as_deref().or(old.next())).collect();
         fields.extend(old.filter(|_| self.is_open).map(Some));
         fields.truncate(fields.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
         msgpack::encoded(|out| {

@@ -4,6 +4,7 @@
 //! though the structs within it are maps, and it may have more or fewer fields than its Rust type.
 
 mod fields;
+mod native;
 mod read;
 mod write;
 
@@ -14,10 +15,17 @@ use crate::proto::check_values;
 use crate::proto::msgpack::{self, Preview, Reader};
 use crate::storage::schema::FieldDef;
 
-pub use fields::{Kind, Placed, Row};
+pub use fields::{Kind, Placed, Row, is_same};
+pub use native::{native_key, native_operations};
 
 fn unencodable(problem: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Encoding, format!("cannot encode a value: {problem}"))
+}
+
+/// Gives the crate and the name of a type, without its modules and parameters.
+pub fn name_of<T: ?Sized>() -> (&'static str, &'static str) {
+    let path = std::any::type_name::<T>().split('<').next().unwrap_or_default();
+    (path.split("::").next().unwrap_or(path), path.rsplit("::").next().unwrap_or(path))
 }
 
 /// A host's values are held to the rules for a client's, since a peer would refuse others.
@@ -71,7 +79,16 @@ pub fn decode_row<'a, T: Deserialize<'a>>(tuple: &'a [u8], format: &[FieldDef]) 
 }
 
 pub fn decode_value<'a, T: Deserialize<'a>>(value: &'a [u8]) -> Result<T> {
-    msgpack::deserialize(value).map_err(|problem| undecodable::<T>(value, problem))
+    let decoded = match native::Extension::of(value) {
+        Some(extension) => T::deserialize(extension),
+        None => msgpack::deserialize(value),
+    };
+    decoded.map_err(|problem| undecodable::<T>(value, problem))
+}
+
+/// Decodes the first of a call's results.
+pub fn decode_first<'a, T: Deserialize<'a>>(results: &'a [u8]) -> Result<T> {
+    decode_value(msgpack::items(results).next().unwrap_or(msgpack::NIL))
 }
 
 #[cold]

@@ -9,6 +9,7 @@ use serde::de::{self, DeserializeSeed, Error as _, IgnoredAny, MapAccess, SeqAcc
 use serde::forward_to_deserialize_any;
 
 use super::fields::Fit;
+use super::native::Extension;
 use crate::proto::msgpack::{self, NIL, Reader};
 use crate::storage::schema::FieldDef;
 
@@ -134,8 +135,11 @@ impl<'de> Fields<'de, '_> {
             true => self.reader.value().map_err(|_| Error::custom("it is not MessagePack"))?,
             false => NIL,
         };
-        (seed.deserialize(&mut msgpack::deserializer(value)))
-            .map_err(|problem| Error::custom(format_args!("field {}: {problem}", self.taken)))
+        let decoded = match Extension::of(value) {
+            Some(extension) => seed.deserialize(extension),
+            None => seed.deserialize(&mut msgpack::deserializer(value)),
+        };
+        decoded.map_err(|problem| Error::custom(format_args!("field {}: {problem}", self.taken)))
     }
 }
 

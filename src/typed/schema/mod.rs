@@ -4,42 +4,59 @@
 //! an application can do that at every start, on any member.
 //!
 //! ```
+//! use lycosa::Space;
 //! use lycosa::schema::{Grant, Part, Schema, SpaceSchema, Type, User};
 //!
-//! let spiders = SpaceSchema::new("spiders")
-//!     .field("id", Type::Unsigned)
-//!     .field("name", Type::String)
-//!     .field("habitats", Type::Array)
-//!     .optional("venom", Type::String)
+//! #[derive(serde::Serialize, serde::Deserialize)]
+//! struct Spider {
+//!     id: Option<u64>,
+//!     name: String,
+//!     habitats: Vec<String>,
+//!     venom: Option<String>,
+//! }
+//!
+//! const SPIDERS: Space<Spider> = Space::new("spiders");
+//!
+//! let spiders = SpaceSchema::of(SPIDERS)
 //!     .primary_key(["id"])
 //!     .auto_increment()
 //!     .unique_index("name", [Part::new("name").case_insensitive()])
 //!     .index("habitat", [Part::path("habitats", "[*]", Type::String)]);
-//! let guide = User::new("guide").password("secret").grant(Grant::read("spiders"));
+//! let guide = User::new("guide").password("secret").grant(Grant::read(SPIDERS));
 //! let schema = Schema::new().space(spiders).user(guide);
 //! ```
 //!
 //! | Found | Done |
 //! |---|---|
 //! | A space, index, user or grant is missing | It is created |
-//! | A space has the first of the declared fields | The others are added; its rows must fit them |
+//! | A space lacks some of the declared fields | They are added at its end; its rows must fit them |
+//! | A required field is declared optional | It becomes optional, in its indexes too |
+//! | An optional field is declared required | Nothing, but in a migration |
 //! | A space has more fields or indexes, or a user more rights, than declared | Nothing |
 //! | A user has another password | It is changed |
-//! | A field, an index or a space's kind differs | [`ErrorKind::SchemaMismatch`](crate::ErrorKind::SchemaMismatch), before anything is written |
+//! | A field's type, an index or a space's kind differs | [`ErrorKind::SchemaMismatch`](crate::ErrorKind::SchemaMismatch), before anything is written |
 //!
 //! To change or remove something, use [`Handle::once`](crate::Handle::once).
 
 mod credentials;
+mod evolve;
 mod existing;
+mod migration;
 mod plan;
+mod reflect;
 mod sharding;
 mod vshard;
 
+use serde::de::DeserializeOwned;
+
+use super::{Error, Space};
 use crate::config::Secret;
+use crate::storage::FieldType;
 use crate::storage::schema::{Privileges, Scope};
 
 pub(crate) use credentials::Declared;
 pub(crate) use existing::Existing;
+pub(crate) use migration::{Migration, Postponed, by_position};
 
 /// The spaces and users that must exist.
 #[derive(Debug, Default, Clone)]
@@ -90,11 +107,11 @@ pub enum Type {
     Boolean,
     /// Any value but an array or a map.
     Scalar,
-    /// A [`Decimal`](crate::values::Decimal).
+    /// A decimal number; see [`values`](crate::values).
     Decimal,
-    /// A [`Uuid`](crate::values::Uuid).
+    /// A UUID; see [`values`](crate::values).
     Uuid,
-    /// A [`Datetime`](crate::values::Datetime). Tarantool 2.6 does not know it.
+    /// A moment; see [`values`](crate::values). Tarantool 2.6 does not know it.
     Datetime,
     /// A sequence or a Rust tuple.
     Array,
@@ -111,8 +128,15 @@ impl Type {
 #[derive(Debug, Clone)]
 struct Field {
     name: String,
-    kind: Type,
+    kind: FieldType,
     is_nullable: bool,
+}
+
+impl Field {
+    fn new(name: &str, kind: Type, is_nullable: bool) -> Self {
+        let kind = FieldType::named(&kind.name()).expect("each type has Tarantool's name");
+        Self { name: name.to_owned(), kind, is_nullable }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -122,13 +146,17 @@ struct IndexSchema {
     parts: Vec<Part>,
 }
 
-/// A space, with its fields in the order of its rows' type, and its indexes.
+/// A space, with its fields and its indexes.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct SpaceSchema {
     name: String,
     scope: Scope,
     fields: Vec<Field>,
+    /// The fields are a struct's, and so go by name.
+    is_reflected: bool,
+    /// Declaring the space reports this.
+    mistake: Option<Error>,
     primary: Option<IndexSchema>,
     secondaries: Vec<IndexSchema>,
     has_sequence: bool,
@@ -139,12 +167,38 @@ pub struct SpaceSchema {
 }
 
 impl SpaceSchema {
-    /// Takes a name or a [`Space`](crate::Space). It needs a [`primary_key`](Self::primary_key).
+    /// A space with the fields of the struct `T`, under the names that serde gives them. It needs a
+    /// [`primary_key`](Self::primary_key). A later version of the struct may have new fields anywhere.
+    ///
+    /// | A field that is | Has the type |
+    /// |---|---|
+    /// | `bool`, an unsigned or a signed integer, `f64`, `f32` | `Boolean`, `Unsigned`, `Integer`, `Double`, `Number` |
+    /// | Text, or an enum whose variants hold nothing | `String` |
+    /// | Bytes, as `serde_bytes` writes them | `Varbinary` |
+    /// | One of the [UUIDs, times and decimals](crate::values) | `Uuid`, `Datetime`, `Decimal` |
+    /// | A sequence or a Rust tuple; a map or a struct | `Array`; `Map` |
+    /// | A newtype or an `Option` | That of its content |
+    /// | Anything else | `Any` |
+    ///
+    /// A field is optional if it is an `Option` or has `#[serde(default)]`, unless it is in the primary key. A default
+    /// cannot be seen after a required field whose type takes no made-up value, such as a tagged enum.
+    /// [`field`](Self::field) and [`optional`](Self::optional) overrule what is found.
+    pub fn of<T: DeserializeOwned>(space: Space<T>) -> Self {
+        match reflect::fields_of::<T>() {
+            Ok(fields) => Self { fields, is_reflected: true, ..Self::new(space) },
+            Err(mistake) => Self { mistake: Some(mistake), ..Self::new(space) },
+        }
+    }
+
+    /// A space whose fields are yet to be listed, in their order. It takes a name or a [`Space`], and needs a
+    /// [`primary_key`](Self::primary_key).
     pub fn new(space: impl AsRef<str>) -> Self {
         Self {
             name: space.as_ref().to_owned(),
             scope: Scope::Replicated,
             fields: Vec::new(),
+            is_reflected: false,
+            mistake: None,
             primary: None,
             secondaries: Vec::new(),
             has_sequence: false,
@@ -154,14 +208,20 @@ impl SpaceSchema {
     }
 
     /// Adds a field that every row has.
-    pub fn field(mut self, name: &str, kind: Type) -> Self {
-        self.fields.push(Field { name: name.to_owned(), kind, is_nullable: false });
-        self
+    pub fn field(self, name: &str, kind: Type) -> Self {
+        self.with(Field::new(name, kind, false))
     }
 
     /// Adds a field that may be `None`, or at the end of a row absent.
-    pub fn optional(mut self, name: &str, kind: Type) -> Self {
-        self.fields.push(Field { name: name.to_owned(), kind, is_nullable: true });
+    pub fn optional(self, name: &str, kind: Type) -> Self {
+        self.with(Field::new(name, kind, true))
+    }
+
+    fn with(mut self, field: Field) -> Self {
+        match self.fields.iter_mut().find(|found| self.is_reflected && found.name == field.name) {
+            Some(found) => *found = field,
+            None => self.fields.push(field),
+        }
         self
     }
 

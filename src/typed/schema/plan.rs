@@ -7,8 +7,8 @@ use super::existing::{Existing, number};
 use super::{Field, Grant, IndexSchema, Part, Schema, SpaceSchema, Subject, User};
 use crate::proto::auth::{self, PasswordHash};
 use crate::proto::msgpack::{self, Encode, Token, encoded};
-use crate::proto::{Dml, IndexId, Operations, SpaceId, Write};
-use crate::storage::schema::{IndexDef, Privileges, Scope, SpaceDef, system};
+use crate::proto::{Code, Dml, IndexId, Operations, SpaceId, Write};
+use crate::storage::schema::{Privileges, Scope, SpaceDef, system};
 use crate::storage::{FieldType, Tuple};
 use crate::typed::{Error, ErrorKind, Result};
 
@@ -17,19 +17,32 @@ const FIRST_SPACE_ID: u32 = 512;
 const FIRST_UNRECORDED_ID: u32 = 1 << 30;
 pub(super) const FIRST_USER_ID: u32 = 32;
 const PUBLIC_ROLE: u32 = 2;
-const FORMAT_FIELD: usize = 6;
 const AUTH_FIELD: usize = 4;
 
 pub(super) struct Plan {
     /// With the effect of `writes`.
     pub existing: Existing,
     pub writes: Vec<Dml<'static>>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Declaration,
+    /// It may make a space stricter too.
+    Migration,
+    /// A migration is about to fill the new fields, so they are optional for now.
+    Filling,
 }
 
 impl Schema {
     /// None if all of it exists. After any number of them, planning again gives the rest.
     pub(crate) fn plan(&self, existing: &Existing) -> Result<Vec<Dml<'static>>> {
-        let mut plan = Plan::new(existing.clone());
+        Ok(self.plan_for(Purpose::Declaration, existing)?.writes)
+    }
+
+    pub(super) fn plan_for(&self, purpose: Purpose, existing: &Existing) -> Result<Plan> {
+        let mut plan = Plan { purpose, ..Plan::new(existing.clone()) };
         for space in &self.spaces {
             plan.space(space)
                 .map_err(|error| error.within(format_args!("space '{}'", space.name)))?;
@@ -37,7 +50,7 @@ impl Schema {
         for user in &self.users {
             plan.user(user).map_err(|error| error.within(format_args!("user '{}'", user.name)))?;
         }
-        Ok(plan.writes)
+        Ok(plan)
     }
 
     /// Plans and writes, and again if another process has made some of the same meanwhile.
@@ -60,6 +73,11 @@ impl Schema {
                         refused.push(dml);
                         continue 'round;
                     }
+                    Err(error) if error.is(Code::FIELD_MISSING) => {
+                        return Err(error.advising(
+                            "a new field of a space that has rows must be optional, or be declared and filled by a migration",
+                        ));
+                    }
                     written => written?,
                 }
             }
@@ -81,7 +99,7 @@ pub(super) fn mismatch(problem: String) -> Error {
 
 impl Plan {
     pub fn new(existing: Existing) -> Self {
-        Self { existing, writes: Vec::new() }
+        Self { existing, writes: Vec::new(), purpose: Purpose::Declaration }
     }
 
     /// Later releases have more fields in some system spaces, and all may be empty.
@@ -115,7 +133,7 @@ impl Plan {
     }
 
     /// Changes one field of a tuple whose key is its first.
-    fn update(
+    pub fn update(
         &mut self,
         space: SpaceId,
         old: &Tuple,
@@ -151,30 +169,22 @@ impl Plan {
     }
 
     fn space(&mut self, space: &SpaceSchema) -> Result<()> {
+        space.mistake.clone().map_or(Ok(()), Err)?;
+        let aligned = self.aligned(space)?;
+        let space = aligned.as_ref().unwrap_or(space);
         self.plain_space(self.with_bucket(space)?.as_ref().unwrap_or(space))
     }
 
     pub fn plain_space(&mut self, space: &SpaceSchema) -> Result<()> {
         let primary = space.primary.as_ref().ok_or_else(|| invalid("it needs a primary_key"))?;
         let tuple = match self.existing.named(system::SPACE, &space.name).cloned() {
-            Some(tuple) => self.extend_format(space, tuple)?,
+            Some(tuple) => self.evolve(space, tuple)?,
             None => self.create_space(space)?,
         };
         let def = SpaceDef::parse(&tuple)?;
         if def.scope != space.scope {
             return Err(mismatch(
                 format!("it is {:?}, not {:?}", def.scope, space.scope).to_lowercase(),
-            ));
-        }
-        if space.is_synchronous == Some(true) && !def.is_synchronous {
-            return Err(mismatch("it is not synchronous; set is_sync in its row of _space".into()));
-        }
-        if space.is_synchronous == Some(false)
-            && def.scope == Scope::Replicated
-            && !def.is_asynchronous
-        {
-            return Err(mismatch(
-                "it is not asynchronous; set is_sync to false in its row of _space".into(),
             ));
         }
         self.sharding_key(space, def.id)?;
@@ -245,28 +255,6 @@ impl Plan {
         )
     }
 
-    fn extend_format(&mut self, space: &SpaceSchema, tuple: Tuple) -> Result<Tuple> {
-        let found = SpaceDef::parse(&tuple)?.fields;
-        for (number, (found, declared)) in (1..).zip(found.iter().zip(&space.fields)) {
-            let describe = |name: &str, kind: String, is_nullable| {
-                format!("'{name}' of type {kind}{}", if is_nullable { ", optional" } else { "" })
-            };
-            let found = describe(&found.name, found.kind.to_string(), found.is_nullable);
-            let declared = describe(&declared.name, declared.kind.name(), declared.is_nullable);
-            if found != declared {
-                return Err(mismatch(format!("field {number} is {found}, not {declared}")));
-            }
-        }
-        let Some(added @ [_, ..]) = space.fields.get(found.len()..) else { return Ok(tuple) };
-        let mut format = Vec::new();
-        format.array(space.fields.len());
-        let kept =
-            msgpack::items(tuple.bytes()).nth(FORMAT_FIELD).into_iter().flat_map(msgpack::items);
-        kept.for_each(|field| _ = format.raw(field));
-        added.iter().for_each(|field| _ = format.raw(&msgpack::serialize(&field.describe())));
-        Ok(self.update(system::SPACE, &tuple, FORMAT_FIELD, ("=", &format), &format))
-    }
-
     fn index(
         &mut self,
         space: &SpaceSchema,
@@ -286,28 +274,20 @@ impl Plan {
         let parts = index
             .parts
             .iter()
-            .map(|part| self.describe(space, part))
+            .map(|part| self.describe(space, def, part))
             .collect::<Result<Vec<_>>>()?;
         let fields = (def.id, id, &index.name, "tree", json!({"unique": index.is_unique}), parts);
         let declared = self.existing.index_def(&Tuple::new(&msgpack::serialize(&fields)), def)?;
         let Some(found) = found else { return self.insert(system::INDEX, fields).map(drop) };
-        let essence = |index: IndexDef| {
-            let parts = index.parts.into_iter();
-            let parts = parts
-                .map(|part| (part.field, part.path, part.kind, part.is_nullable, part.collation));
-            (index.is_unique, parts.collect::<Vec<_>>())
-        };
-        match essence(self.existing.index_def(found, def)?) == essence(declared) {
-            true => Ok(()),
-            false => Err(mismatch(format!("index '{}' is {found:?}", index.name))),
-        }
+        self.compare_indexes(def, &self.existing.index_def(found, def)?, &declared)
     }
 
-    fn describe(&self, space: &SpaceSchema, part: &Part) -> Result<Json> {
+    fn describe(&self, space: &SpaceSchema, def: &SpaceDef, part: &Part) -> Result<Json> {
         let (number, field) = space.field_of(part)?;
-        let kind = part.path.as_ref().map_or(field.kind, |(_, kind)| *kind);
-        let mut described =
-            json!({"field": number, "type": kind.name(), "is_nullable": field.is_nullable});
+        let kind = part.path.as_ref().map_or(field.kind.to_string(), |(_, kind)| kind.name());
+        // A newer program may have made the field optional.
+        let is_nullable = def.fields.get(number).map_or(field.is_nullable, |it| it.is_nullable);
+        let mut described = json!({"field": number, "type": kind, "is_nullable": is_nullable});
         if let Some((path, _)) = &part.path {
             described["path"] = json!(path);
         }
@@ -421,12 +401,6 @@ impl Plan {
             self.existing.put(system::PRIV, old.as_ref(), new);
         }
         Ok(())
-    }
-}
-
-impl Field {
-    fn describe(&self) -> Json {
-        json!({"name": self.name, "type": self.kind.name(), "is_nullable": self.is_nullable})
     }
 }
 

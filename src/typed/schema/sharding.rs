@@ -26,7 +26,7 @@ impl Plan {
                 self.existing.named(system::SPACE, &space.name).map(SpaceDef::parse).transpose()?;
             // Fields that are declared later come after it.
             let position = found.map(|def| def.fields.iter().position(|field| field.name == name));
-            let field = Field { name: name.into(), kind: Type::Unsigned, is_nullable: false };
+            let field = Field::new(name, Type::Unsigned, false);
             match position {
                 None => space.fields.push(field),
                 Some(Some(at)) if at <= space.fields.len() => space.fields.insert(at, field),

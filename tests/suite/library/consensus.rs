@@ -136,7 +136,7 @@ fn a_client_that_knows_only_a_follower_writes_to_the_leader() {
             client.begin_linearizable().await.unwrap().get(SURE, 1).await.unwrap(),
             Some(row(1))
         );
-        let refusal = follower.insert(SURE, &row(2)).await.unwrap_err().to_string();
+        let refusal = follower.local().insert(SURE, &row(2)).await.unwrap_err().to_string();
         assert!(
             refusal.ends_with(&format!("write to {}", leader.node.addresses()[0])),
             "{refusal}"

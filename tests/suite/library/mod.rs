@@ -6,12 +6,15 @@ mod consensus;
 mod fields;
 mod healing;
 mod memory;
+mod passing;
 mod procedures;
 mod router;
 pub mod schema;
 mod scripts;
 pub mod streams;
+mod structs;
 mod typed;
+mod upgrades;
 mod views;
 
 use std::collections::{BTreeMap, HashMap};

@@ -166,11 +166,15 @@ fn a_migration_runs_once_in_the_replica_set_and_a_failed_one_may_run_again() {
         assert_eq!(tokio::join!(set_up(&replica), set_up(&master)), (None, Some("ran")));
         assert_eq!(replica.count(SPIDERS).unwrap(), 1);
 
+        let master = master.restart(|node| node).await;
         replica.configure("replication_connect_timeout", 0.05).await.unwrap();
+        while replica.status().links[0].state == lycosa::LinkState::Follow {
+            tokio::task::yield_now().await;
+        }
         assert_has(
             replica.once("other", |_| Ok(())).await.unwrap_err().to_string(),
             "no peer has sent the migration \"other\"",
         );
-        assert_eq!(set_up(&*master.restart(|node| node).await).await, None);
+        assert_eq!(set_up(&master).await, None);
     });
 }
