@@ -17,7 +17,7 @@ use actix_web::http::StatusCode;
 use actix_web::web::{Bytes, Data, Json, Path};
 use actix_web::{App, HttpRequest, HttpResponse, HttpServer, ResponseError, delete, get, put};
 use futures_util::StreamExt;
-use lycosa::schema::{Schema, SpaceSchema, Type};
+use lycosa::schema::{Schema, SpaceSchema};
 use lycosa::{Change, ChangeEvent, Client, ErrorKind, Handle, Index, Node, Space, Subscription};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -37,14 +37,7 @@ const BY_GENUS: Index<Spider> = SPIDERS.index("genus");
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn schema() -> Schema {
-    Schema::new().space(
-        SpaceSchema::new(SPIDERS)
-            .field("id", Type::Unsigned)
-            .field("genus", Type::String)
-            .field("name", Type::String)
-            .primary_key(["id"])
-            .index("genus", ["genus"]),
-    )
+    Schema::new().space(SpaceSchema::of(SPIDERS).primary_key(["id"]).index("genus", ["genus"]))
 }
 
 #[actix_web::main]

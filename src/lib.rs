@@ -5,7 +5,7 @@
 //! that tells of every change.
 //!
 //! ```
-//! use lycosa::schema::{Schema, SpaceSchema, Type};
+//! use lycosa::schema::{Schema, SpaceSchema};
 //! use lycosa::{ChangeEvent, Node, Space, Subscription};
 //! use serde::{Deserialize, Serialize};
 //!
@@ -22,7 +22,7 @@
 //! #   let directory = tempfile::tempdir()?;
 //!     // A master. It could as well be another process, or Tarantool.
 //!     let master = Node::builder().data_dir(directory.path()).listen("127.0.0.1:0").admin_password("secret").start()?;
-//!     let spiders = SpaceSchema::new(SPIDERS).field("id", Type::Unsigned).field("name", Type::String).primary_key(["id"]);
+//!     let spiders = SpaceSchema::of(SPIDERS).primary_key(["id"]);
 //!     master.handle().declare(&Schema::new().space(spiders)).await?;
 //!
 //!     // A replica with no disk, and no id in the replica set.
@@ -53,7 +53,7 @@
 //! |---|---|
 //! | Start and stop a node, and register procedures | [`Builder`], [`Node`] |
 //! | Declare spaces, indexes and users, and migrate | [`schema`], [`Handle::declare`], [`Handle::once`] |
-//! | Read and write | [`Space`], [`Handle`], [`View`], [`Transaction`] |
+//! | Read and write, on any member | [`Space`], [`Query`], [`Handle`], [`Handle::call`], [`View`], [`Transaction`] |
 //! | Follow changes | [`Handle::changes`], [`Subscription`], [`Change`] |
 //! | Settle conflicts, and mend a link | [`Builder::on_conflict`], [`Handle::resume`], [`Handle::rejoin`] |
 //! | Survive the loss of a leader | [`schema::SpaceSchema::synchronous`], [`Handle::promote`], [`Handle::linearizable_view`] |

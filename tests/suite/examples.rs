@@ -4,6 +4,8 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use crate::support::server::{Program, unused_address};
@@ -18,7 +20,12 @@ impl Example {
             path.exists(),
             "run `cargo build --examples` first; `cargo test` alone does that too"
         );
-        let mut child = Command::new(path).args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = Command::new(path)
+            .args(arguments)
+            .env("BOOKING_PASSWORD", "secret")
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());
         Self(child, output)
     }
@@ -35,25 +42,27 @@ impl Drop for Example {
     }
 }
 
-/// Returns the status, and the connection at the start of the body. HTTP/1.0 has no chunks to decode.
-fn request(address: &str, line: &str, header: &str, body: &str) -> (u16, BufReader<TcpStream>) {
-    let mut socket = TcpStream::connect(address).unwrap();
-    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+/// HTTP/1.0 has no chunks to decode.
+fn send(address: &str, line: &str, header: &str, body: &str) -> std::io::Result<TcpStream> {
+    let mut socket = TcpStream::connect(address)?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     let len = body.len();
     let text = format!(
         "{line} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len}\r\n{header}\r\n{body}"
     );
-    socket.write_all(text.as_bytes()).unwrap();
-    let mut reply = BufReader::new(socket);
+    socket.write_all(text.as_bytes()).map(|()| socket)
+}
+
+/// Returns the status, and the connection at the start of the body.
+fn request(address: &str, line: &str, header: &str, body: &str) -> (u16, BufReader<TcpStream>) {
+    let mut reply = BufReader::new(send(address, line, header, body).unwrap());
     let head: Vec<_> =
         (&mut reply).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     (head[0].split(' ').nth(1).unwrap().parse().unwrap(), reply)
 }
 
 fn fetch(address: &str, line: &str, body: &str) -> (u16, Json) {
-    let ((status, mut reply), mut text) = (request(address, line, "", body), String::new());
-    reply.read_to_string(&mut text).unwrap();
-    (status, text.parse().unwrap_or_default())
+    try_fetch(address, line, body).expect("it answers")
 }
 
 /// A browser's `EventSource`.
@@ -145,4 +154,87 @@ pub fn two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_chan
 #[test]
 fn with_lycosa_two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change() {
     two_services_follow_one_master_and_a_restart_in_mid_stream_misses_no_change(Program::Lycosa);
+}
+
+/// Gives `None` if the instance is dead, or dies before it has answered.
+fn try_fetch(address: &str, line: &str, body: &str) -> Option<(u16, Json)> {
+    let (mut socket, mut text) = (send(address, line, "", body).ok()?, String::new());
+    socket.read_to_string(&mut text).ok()?;
+    let (head, body) = text.split_once("\r\n\r\n")?;
+    Some((head.split(' ').nth(1)?.parse().ok()?, body.parse().unwrap_or_default()))
+}
+
+#[test]
+fn the_booking_service_loses_and_doubles_no_booking_when_its_leader_is_killed() {
+    const GUESTS: usize = 3;
+    const NIGHTS: u32 = 110;
+    let folder = tempfile::tempdir().unwrap();
+    let [http, own] = [(); 2].map(|()| [(); 3].map(|()| unused_address()));
+    let start = |at: usize| {
+        let data_dir = folder.path().join(at.to_string());
+        Example::start(
+            "booking",
+            &[data_dir.to_str().unwrap(), &http[at], &own[at], &own.join(",")],
+        )
+    };
+    let mut instances = [0, 1, 2].map(start);
+    instances.iter_mut().for_each(|instance| assert_has(instance.line(), "serving"));
+
+    // All guests want every night. Each repeats a request at the next instance until it has a yes or a no.
+    let (confirmed, is_let_through) = (Mutex::new(Vec::new()), AtomicBool::new(false));
+    let guest = |guest: usize| {
+        for night in 0..NIGHTS {
+            if night == NIGHTS - 10 {
+                wait_until("the kill", || is_let_through.load(Ordering::SeqCst));
+            }
+            let id = uuid::Uuid::from_u64_pair(guest as u64, night.into()).to_string();
+            let date = chrono::NaiveDate::from_yo_opt(2027, 1 + night).unwrap();
+            let body = json!({"room": "attic", "night": date, "price": "79.90"}).to_string();
+            let mut addresses = http.iter().cycle().skip(guest + night as usize);
+            let is_booked = wait_for("an answer", || {
+                match try_fetch(addresses.next()?, &format!("PUT /bookings/{id}"), &body)? {
+                    (503, _) => None,
+                    (status @ (200 | 409), _) => Some(status == 200),
+                    other => panic!("{other:?}"),
+                }
+            });
+            confirmed.lock().unwrap().extend(is_booked.then_some((date, id)));
+        }
+    };
+    let killed = thread::scope(|scope| {
+        (0..GUESTS).for_each(|number| drop(scope.spawn(move || guest(number))));
+        wait_until("some bookings", || confirmed.lock().unwrap().len() >= 30);
+        let leader = wait_for("a leader", || {
+            (0..3).find(|at| fetch(&http[*at], "GET /leader", "").1["is_here"] == true)
+        });
+        instances[leader].0.kill().unwrap();
+        is_let_through.store(true, Ordering::SeqCst);
+        leader
+    });
+
+    let mut confirmed = confirmed.into_inner().unwrap();
+    confirmed.sort();
+    assert!(
+        confirmed.iter().map(|(date, _)| chrono::Datelike::ordinal0(date)).eq(0..NIGHTS),
+        "{confirmed:?}"
+    );
+    instances[killed].0.wait().unwrap();
+    instances[killed] = start(killed);
+    instances[killed].line();
+    for address in &http {
+        wait_until("an instance to have every booking", || {
+            let (mut ids, mut query) = (Vec::new(), String::new());
+            loop {
+                let page = fetch(address, &format!("GET /rooms/attic{query}"), "").1;
+                let page =
+                    page.as_array().unwrap().iter().map(|it| it["id"].as_str().unwrap().to_owned());
+                let count = ids.len();
+                ids.extend(page);
+                match ids[count..].last() {
+                    Some(last) => query = format!("?after={last}"),
+                    None => return ids.iter().eq(confirmed.iter().map(|(_, id)| id)),
+                }
+            }
+        });
+    }
 }
