@@ -42,6 +42,8 @@ pub struct Ballot {
     pub shard_index: Option<String>,
     /// Only lycosa sends this, and not with the last. The node is a router that could have spaces of its own, and has none.
     pub is_bare_router: bool,
+    /// Only lycosa sends this, beside the ballot's own map.
+    pub token_digest: Option<super::TokenDigest>,
 }
 
 impl Ballot {
@@ -78,7 +80,8 @@ impl Ballot {
     }
 
     pub fn encode_body(&self, out: &mut Vec<u8>) {
-        let mut map = SmallMap::begin(out.map(1).uint(key::BALLOT));
+        let mut map =
+            SmallMap::begin(out.map(1 + self.token_digest.iter().len()).uint(key::BALLOT));
         map.key(Self::IS_RO_CFG).bool(self.is_configured_read_only);
         map.key(Self::IS_RO).bool(self.is_read_only);
         map.key(Self::IS_ANON).bool(self.is_anonymous);
@@ -107,10 +110,11 @@ impl Ballot {
         }
         let out = map.key(Self::MEMBERS).array(self.members.len());
         self.members.iter().for_each(|member| _ = out.str(member.to_string()));
+        self.token_digest.inspect(|digest| digest.encode(out));
     }
 
     pub fn decode(body: &[u8]) -> Result<Self> {
-        let (mut ballot, mut is_booted) = (Self::default(), None);
+        let (mut ballot, mut is_booted, mut token_digest) = (Self::default(), None, None);
         let mut visit = |key, reader: &mut Reader| {
             match key {
                 Self::IS_RO_CFG => ballot.is_configured_read_only = reader.bool()?,
@@ -137,8 +141,12 @@ impl Ballot {
         };
         msgpack::body_entries(body, |key, reader| match key {
             key::BALLOT => reader.entries(&mut visit),
+            super::TokenDigest::KEY => {
+                super::TokenDigest::decode(reader).map(|it| token_digest = Some(it))
+            }
             _ => reader.skip(1),
         })?;
+        ballot.token_digest = token_digest;
         // Tarantool 2.6 has no such key, and Tarantool 3 leaves it false during recovery.
         // A node that takes writes or holds rows has a replica set all the same.
         ballot.is_booted = is_booted.unwrap_or(!ballot.is_read_only) || !ballot.vclock.is_empty();

@@ -80,6 +80,7 @@ pub trait Environment: Send + Sync {
             elected_term: if is_imposed { Term(0) } else { queue_term },
             leader_address: None,
             shown: None,
+            token_digest: None,
             run: Some(self.resources().run),
             id_among_masters: self.resources().hearsay.load().id_among_masters,
             is_read_only: events.state.read_only.is_some(),
@@ -201,4 +202,5 @@ pub struct Followed {
     pub is_following: bool,
     /// It gives fingerprints of its data, as neither Tarantool nor lycosa's first release does.
     pub answers_queries: bool,
+    pub token_digest: Option<crate::proto::TokenDigest>,
 }

@@ -20,7 +20,7 @@ use super::{
     Token,
 };
 use super::{requests, stopping};
-use crate::proto::{Code, Error};
+use crate::proto::{Code, Detail, Error};
 use crate::storage::Requester;
 
 /// How long a client's requests wait for a loading node before they are refused. Most starts are
@@ -394,6 +394,7 @@ impl StoreCore {
     fn refuse_stalled_writers(&mut self) {
         let stalled = self.data.as_ref().filter(|data| data.raft.is_log_stalled);
         let Some(refusal) = stalled.and_then(Data::write_block).map(Error::from) else { return };
+        let refusal = refusal.with(Detail::NotRun);
         for (since, batch) in mem::take(&mut self.queues.parked) {
             match batch.has_writes(self.env.hooks()) {
                 true => self.execute(batch, Some(refusal.clone())),

@@ -136,6 +136,7 @@ impl Upstreams {
                 address: link.address.clone(),
                 is_following: link.state == LinkState::Follow,
                 answers_queries: ballot.is_some_and(|it| it.is_lycosa && !it.is_first_lycosa()),
+                token_digest: ballot.and_then(|it| it.token_digest),
             })
         };
         self.shown().filter_map(peer).collect()
