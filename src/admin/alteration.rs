@@ -9,8 +9,8 @@ use super::spaces::{insert, replace};
 use crate::proto::msgpack::{self, Encode, Reader, encoded};
 use crate::proto::{self, Dml, IndexId};
 use crate::sharding::placement::with_field;
-use crate::storage::FieldType;
 use crate::storage::schema::{EXPIRE_BY, IndexKind, system};
+use crate::storage::{FieldType, expiry};
 use crate::typed::Result;
 
 /// The first two are fields of a row of `_space`, and the last of `_index`.
@@ -141,17 +141,15 @@ impl Alteration {
 
 /// Gives the index by which the expired rows are found, unless there is one. `field` is the entry of the format at `at`.
 fn plan_expiry_index(space: &Definition, at: u32, field: &[u8]) -> Option<Dml<'static>> {
-    let mut indexes = space.indexes.iter().map(|(index, _)| index);
-    if indexes.clone().any(|index| index.is_sorted_by(at)) {
-        return None;
-    }
+    let indexes = space.indexes.iter().map(|(index, _)| index);
     let (field, last) = (proto::loosely(field), indexes.clone().next_back()?.id);
-    let mut name = field["name"].as_str()?.to_owned();
-    if indexes.any(|index| index.name == name) {
-        name += "_expiry";
-    }
-    let part = json!({"field": at, "type": field["type"], "is_nullable": field["is_nullable"] == true});
-    Some(insert(system::INDEX, json!([space.def.id.0, last.0 + 1, name, "tree", {"unique": false}, [part]])))
+    let name = expiry::missing_index(indexes, at, field["name"].as_str()?)?;
+    let part =
+        json!({"field": at, "type": field["type"], "is_nullable": field["is_nullable"] == true});
+    Some(insert(
+        system::INDEX,
+        json!([space.def.id.0, last.0 + 1, name, "tree", {"unique": false}, [part]]),
+    ))
 }
 
 /// An index has a type of its own for each part, which would go on refusing what the field now allows.

@@ -52,6 +52,8 @@ pub const INSTANCE_NAME: u64 = 0x5d;
 pub const SPACE_NAME: u64 = 0x5e;
 pub const INDEX_NAME: u64 = 0x5f;
 pub const IS_SYNC: u64 = 0x61;
+pub const BEGIN_KEY: u64 = 0x37;
+pub const END_KEY: u64 = 0x38;
 
 // lycosa's own, which Tarantool passes over.
 pub const STAMPS: u64 = 0xe0;
@@ -68,5 +70,5 @@ pub const REPORTS: u64 = 0xea;
 pub const EFFECTS: u64 = 0xf0;
 pub const CONDITION: u64 = 0xf1;
 pub const FILES: u64 = 0xf2;
-pub const BEGIN_KEY: u64 = 0x37;
-pub const END_KEY: u64 = 0x38;
+pub const NEEDS_WRITABLE: u64 = 0xf3;
+pub const TOKEN_DIGEST: u64 = 0xf4;

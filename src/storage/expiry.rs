@@ -7,6 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use itertools::Either;
 
 use super::field::{FieldType, Scalar};
+use super::schema::IndexDef;
 use super::{Direction, KeyDef, Space, Span, Tuple};
 use crate::proto::msgpack::{self, Encode, NIL, encoded};
 use crate::proto::{Dml, Write};
@@ -33,6 +34,17 @@ fn expiry_of(tuple: &Tuple, field: u32) -> Option<f64> {
     }
 }
 
+/// Gives a free name for the index by which expired rows are found, unless one of `indexes` serves for that.
+pub fn missing_index<'a>(
+    indexes: impl IntoIterator<Item = &'a IndexDef> + Clone,
+    field: u32,
+    name: &str,
+) -> Option<String> {
+    let is_served = indexes.clone().into_iter().any(|index| index.is_sorted_by(field));
+    let is_taken = indexes.into_iter().any(|index| index.name == name);
+    (!is_served).then(|| format!("{name}{}", if is_taken { "_expiry" } else { "" }))
+}
+
 impl Space {
     /// Gives the request that deletes `row` unless its time has been changed.
     fn expiration(&self, row: &Tuple, field: u32) -> Option<Dml<'static>> {
@@ -50,8 +62,10 @@ impl Space {
         let (Some(field), Ok(primary)) = (self.def.expiry_field, self.primary()) else {
             return (Vec::new(), None);
         };
-        let (sorted, now) =
-            (self.indexes().iter().find(|index| index.def.is_sorted_by(field)), time.duration_since(UNIX_EPOCH).unwrap_or_default());
+        let (sorted, now) = (
+            self.indexes().iter().find(|index| index.def.is_sorted_by(field)),
+            time.duration_since(UNIX_EPOCH).unwrap_or_default(),
+        );
         let index = sorted.unwrap_or(primary);
         let last = cursor.filter(|it| Arc::ptr_eq(&it.order, &index.order)).map(|it| it.last);
         let past_nulls = sorted.filter(|it| last.is_none() && it.def.parts[0].is_nullable);

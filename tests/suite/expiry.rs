@@ -251,9 +251,14 @@ fn the_commands_set_show_and_end_an_expiry_and_ask_before_rows_go() {
     let run = |command: &str, rest: &str| {
         let words = [command, &uri, "sessions"].into_iter().chain(rest.split_whitespace());
         let output = lycosa_command().args(words).stdin(Stdio::null()).output().unwrap();
-        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+        (
+            output.status.success(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
     };
-    let create = |field| run("create-space", &format!("id:unsigned until:datetime? made:number --expire-by {field}"));
+    let create = |field| {
+        run("create-space", &format!("id:unsigned until:datetime? made:number --expire-by {field}"))
+    };
     assert_has(create("untl").1, "untl");
     assert!(create("until").0 && create("until").0);
     assert_has(run("describe", "").1, "expires by until");
@@ -267,7 +272,10 @@ fn the_commands_set_show_and_end_an_expiry_and_ask_before_rows_go() {
     assert!(run("alter-space", "--expire-by made --yes").0);
     wait_for_ids(&server, SPACE, &[3]);
     let indexes = server.client().tuples(288).into_iter().filter(|index| index[0] == SPACE);
-    assert_eq!(Json::from_iter(indexes.skip(1).map(|index| index[2].clone())), json!(["until", "made"]));
+    assert_eq!(
+        Json::from_iter(indexes.skip(1).map(|index| index[2].clone())),
+        json!(["until", "made"])
+    );
     assert!(run("alter-space", "--no-expiry").0);
     assert!(!run("describe", "").1.contains("expires"));
 }

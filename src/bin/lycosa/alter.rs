@@ -59,7 +59,8 @@ fn alteration(arguments: &ArgMatches) -> Alteration {
         changed: fields("change"),
         added: fields("add"),
         adds_sequence: arguments.get_flag("auto-increment"),
-        expiry: Some(arguments.all("expire-by").pop()).filter(|it| it.is_some() || arguments.get_flag("no-expiry")),
+        expiry: Some(arguments.all("expire-by").pop())
+            .filter(|it| it.is_some() || arguments.get_flag("no-expiry")),
         ..Alteration::default()
     };
     if arguments.get_flag("sync") || arguments.get_flag("async") {

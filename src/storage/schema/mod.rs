@@ -16,7 +16,7 @@ pub use constraints::{Constraint, DefaultFunction, FieldName, ForeignKey, Functi
 pub use index_def::{Distance, IndexDef, IndexKind, KeySource, MAX_DIMENSION};
 pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};
 pub use sequence::{Binding, Sequence, integer};
-pub use space_def::{Engine, FieldDef, Scope, SpaceDef};
+pub use space_def::{EXPIRE_BY, Engine, FieldDef, Scope, SpaceDef};
 
 pub(super) use options::{Known, Options, Value};
 

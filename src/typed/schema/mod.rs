@@ -4,42 +4,60 @@
 //! an application can do that at every start, on any member.
 //!
 //! ```
+//! use lycosa::Space;
 //! use lycosa::schema::{Grant, Part, Schema, SpaceSchema, Type, User};
 //!
-//! let spiders = SpaceSchema::new("spiders")
-//!     .field("id", Type::Unsigned)
-//!     .field("name", Type::String)
-//!     .field("habitats", Type::Array)
-//!     .optional("venom", Type::String)
+//! #[derive(serde::Serialize, serde::Deserialize)]
+//! struct Spider {
+//!     id: Option<u64>,
+//!     name: String,
+//!     habitats: Vec<String>,
+//!     venom: Option<String>,
+//! }
+//!
+//! const SPIDERS: Space<Spider> = Space::new("spiders");
+//!
+//! let spiders = SpaceSchema::of(SPIDERS)
 //!     .primary_key(["id"])
 //!     .auto_increment()
 //!     .unique_index("name", [Part::new("name").case_insensitive()])
 //!     .index("habitat", [Part::path("habitats", "[*]", Type::String)]);
-//! let guide = User::new("guide").password("secret").grant(Grant::read("spiders"));
+//! let guide = User::new("guide").password("secret").grant(Grant::read(SPIDERS));
 //! let schema = Schema::new().space(spiders).user(guide);
 //! ```
 //!
 //! | Found | Done |
 //! |---|---|
 //! | A space, index, user or grant is missing | It is created |
-//! | A space has the first of the declared fields | The others are added; its rows must fit them |
-//! | A space has more fields or indexes, or a user more rights, than declared | Nothing |
+//! | A space lacks some of the declared fields | They are added at its end; its rows must fit them |
+//! | A required field is declared optional | It becomes optional, in its indexes too |
+//! | An optional field is declared required | Nothing, but in a migration |
+//! | A space's rows do not expire, and are declared to | They do from now on |
+//! | A space has more fields or indexes, an expiry, or a user more rights, than declared | Nothing |
 //! | A user has another password | It is changed |
-//! | A field, an index or a space's kind differs | [`ErrorKind::SchemaMismatch`](crate::ErrorKind::SchemaMismatch), before anything is written |
+//! | A field's type, an index, the expiry field or a space's kind differs | [`ErrorKind::SchemaMismatch`](crate::ErrorKind::SchemaMismatch), before anything is written |
 //!
 //! To change or remove something, use [`Handle::once`](crate::Handle::once).
 
 mod credentials;
+mod evolve;
 mod existing;
+mod migration;
 mod plan;
+mod reflect;
 mod sharding;
 mod vshard;
 
+use serde::de::DeserializeOwned;
+
+use super::{Error, Space};
 use crate::config::Secret;
+use crate::storage::FieldType;
 use crate::storage::schema::{Privileges, Scope};
 
 pub(crate) use credentials::Declared;
 pub(crate) use existing::Existing;
+pub(crate) use migration::{Migration, Postponed, by_position};
 
 /// The spaces and users that must exist.
 #[derive(Debug, Default, Clone)]
@@ -90,11 +108,11 @@ pub enum Type {
     Boolean,
     /// Any value but an array or a map.
     Scalar,
-    /// A [`Decimal`](crate::values::Decimal).
+    /// A decimal number; see [`values`](crate::values).
     Decimal,
-    /// A [`Uuid`](crate::values::Uuid).
+    /// A UUID; see [`values`](crate::values).
     Uuid,
-    /// A [`Datetime`](crate::values::Datetime). Tarantool 2.6 does not know it.
+    /// A moment; see [`values`](crate::values). Tarantool 2.6 does not know it.
     Datetime,
     /// A sequence or a Rust tuple.
     Array,
@@ -111,8 +129,15 @@ impl Type {
 #[derive(Debug, Clone)]
 struct Field {
     name: String,
-    kind: Type,
+    kind: FieldType,
     is_nullable: bool,
+}
+
+impl Field {
+    fn new(name: &str, kind: Type, is_nullable: bool) -> Self {
+        let kind = FieldType::named(&kind.name()).expect("each type has Tarantool's name");
+        Self { name: name.to_owned(), kind, is_nullable }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -122,13 +147,17 @@ struct IndexSchema {
     parts: Vec<Part>,
 }
 
-/// A space, with its fields in the order of its rows' type, and its indexes.
+/// A space, with its fields and its indexes.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct SpaceSchema {
     name: String,
     scope: Scope,
     fields: Vec<Field>,
+    /// The fields are a struct's, and so go by name.
+    is_reflected: bool,
+    /// Declaring the space reports this.
+    mistake: Option<Error>,
     primary: Option<IndexSchema>,
     secondaries: Vec<IndexSchema>,
     has_sequence: bool,
@@ -136,32 +165,66 @@ pub struct SpaceSchema {
     is_synchronous: Option<bool>,
     /// An empty one stands for the primary key.
     sharding_key: Option<Vec<String>>,
+    expiry_field: Option<String>,
 }
 
 impl SpaceSchema {
-    /// Takes a name or a [`Space`](crate::Space). It needs a [`primary_key`](Self::primary_key).
+    /// A space with the fields of the struct `T`, under the names that serde gives them. It needs a
+    /// [`primary_key`](Self::primary_key). A later version of the struct may have new fields anywhere.
+    ///
+    /// | A field that is | Has the type |
+    /// |---|---|
+    /// | `bool`, an unsigned or a signed integer, `f64`, `f32` | `Boolean`, `Unsigned`, `Integer`, `Double`, `Number` |
+    /// | Text, or an enum whose variants hold nothing | `String` |
+    /// | Bytes, as `serde_bytes` writes them | `Varbinary` |
+    /// | One of the [UUIDs, times and decimals](crate::values) | `Uuid`, `Datetime`, `Decimal` |
+    /// | A sequence or a Rust tuple; a map or a struct | `Array`; `Map` |
+    /// | A newtype or an `Option` | That of its content |
+    /// | Anything else | `Any` |
+    ///
+    /// A field is optional if it is an `Option` or has `#[serde(default)]`, unless it is in the primary key. A default
+    /// cannot be seen after a required field whose type takes no made-up value, such as a tagged enum.
+    /// [`field`](Self::field) and [`optional`](Self::optional) overrule what is found.
+    pub fn of<T: DeserializeOwned>(space: Space<T>) -> Self {
+        match reflect::fields_of::<T>() {
+            Ok(fields) => Self { fields, is_reflected: true, ..Self::new(space) },
+            Err(mistake) => Self { mistake: Some(mistake), ..Self::new(space) },
+        }
+    }
+
+    /// A space whose fields are yet to be listed, in their order. It takes a name or a [`Space`], and needs a
+    /// [`primary_key`](Self::primary_key).
     pub fn new(space: impl AsRef<str>) -> Self {
         Self {
             name: space.as_ref().to_owned(),
             scope: Scope::Replicated,
             fields: Vec::new(),
+            is_reflected: false,
+            mistake: None,
             primary: None,
             secondaries: Vec::new(),
             has_sequence: false,
             is_synchronous: None,
             sharding_key: None,
+            expiry_field: None,
         }
     }
 
     /// Adds a field that every row has.
-    pub fn field(mut self, name: &str, kind: Type) -> Self {
-        self.fields.push(Field { name: name.to_owned(), kind, is_nullable: false });
-        self
+    pub fn field(self, name: &str, kind: Type) -> Self {
+        self.with(Field::new(name, kind, false))
     }
 
     /// Adds a field that may be `None`, or at the end of a row absent.
-    pub fn optional(mut self, name: &str, kind: Type) -> Self {
-        self.fields.push(Field { name: name.to_owned(), kind, is_nullable: true });
+    pub fn optional(self, name: &str, kind: Type) -> Self {
+        self.with(Field::new(name, kind, true))
+    }
+
+    fn with(mut self, field: Field) -> Self {
+        match self.fields.iter_mut().find(|found| self.is_reflected && found.name == field.name) {
+            Some(found) => *found = field,
+            None => self.fields.push(field),
+        }
         self
     }
 
@@ -189,6 +252,12 @@ impl SpaceSchema {
     /// A row that is written with `None` in the first part of its primary key gets the next number from 1 on.
     pub fn auto_increment(self) -> Self {
         Self { has_sequence: true, ..self }
+    }
+
+    /// Each row is deleted at the time in this field: a datetime, or a number of seconds since 1970. A row with `None`
+    /// there stays. The space gets an index on the field, unless one starts with it.
+    pub fn expire_by(self, field: &str) -> Self {
+        Self { expiry_field: Some(field.to_owned()), ..self }
     }
 
     /// Rows with the same values of these fields are on the same replica set of a cluster. With none, that is the primary key,
