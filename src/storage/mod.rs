@@ -9,7 +9,7 @@ mod database;
 mod ddl;
 pub mod disk;
 mod dml;
-mod expiry;
+pub mod expiry;
 pub mod export;
 mod field;
 pub mod files;

@@ -230,8 +230,8 @@ fn errors_show_the_difference_and_a_remedy_of_the_library() {
     });
 }
 
-#[tokio::test]
-async fn an_upgrade_lets_rows_expire_and_only_a_migration_changes_the_field() {
+#[test]
+fn an_upgrade_lets_rows_expire_and_only_a_migration_changes_the_field() {
     #[derive(Serialize, Deserialize)]
     struct Session {
         id: u64,
@@ -240,23 +240,24 @@ async fn an_upgrade_lets_rows_expire_and_only_a_migration_changes_the_field() {
     }
     const SESSIONS: Space<Session> = Space::new("sessions");
     let sessions = || SpaceSchema::of(SESSIONS).primary_key(["id"]);
-    let (_dir, node) = alone().await;
-    let db = node.handle();
-    db.declare(&only(sessions())).await.unwrap();
-    for (id, until) in [(1, Some(UNIX_EPOCH)), (2, None)] {
-        db.insert(SESSIONS, &Session { id, until, seen: 1 }).await.unwrap();
-    }
-    let error = db.declare(&only(sessions().expire_by("untl"))).await.unwrap_err();
-    assert_has(error.to_string(), "'untl'");
+    run(async {
+        let db = Embedded::start(|node| node);
+        db.declare(&only(sessions())).await.unwrap();
+        for (id, until) in [(1, Some(UNIX_EPOCH)), (2, None)] {
+            db.insert(SESSIONS, &Session { id, until, seen: 1 }).await.unwrap();
+        }
+        let error = db.declare(&only(sessions().expire_by("untl"))).await.unwrap_err();
+        assert_has(error.to_string(), "'untl'");
 
-    db.declare(&only(sessions().expire_by("until"))).await.unwrap();
-    wait_until("the first row to go", || db.count(SESSIONS) == Ok(1));
-    // The old program changes nothing.
-    db.declare(&only(sessions())).await.unwrap();
-    let by_seen = only(sessions().expire_by("seen"));
-    let error = db.declare(&by_seen).await.unwrap_err();
-    assert_has(error.to_string(), "its rows expire by 'until', not by 'seen'");
+        db.declare(&only(sessions().expire_by("until"))).await.unwrap();
+        wait_until("the first row to go", || db.count(SESSIONS).unwrap() == 1);
+        // The old program changes nothing.
+        db.declare(&only(sessions())).await.unwrap();
+        let by_seen = only(sessions().expire_by("seen"));
+        let error = db.declare(&by_seen).await.unwrap_err();
+        assert_has(error.to_string(), "its rows expire by 'until', not by 'seen'");
 
-    db.once("expire by seen", move |transaction| transaction.declare(&by_seen)).await.unwrap();
-    wait_until("the second row to go", || db.count(SESSIONS) == Ok(0));
+        db.once("expire by seen", move |transaction| transaction.declare(&by_seen)).await.unwrap();
+        wait_until("the second row to go", || db.count(SESSIONS).unwrap() == 0);
+    });
 }
