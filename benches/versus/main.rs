@@ -1,6 +1,7 @@
 //! lycosa and Tarantool in turn on the same work: `cargo bench --bench versus -- --help`.
 
 mod process;
+mod scaling;
 mod sharded;
 mod stages;
 #[path = "../../tests/suite/support/mod.rs"]

@@ -28,7 +28,7 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 12] = [
+pub(crate) const STAGES: [(&str, Stage); 13] = [
     ("defaults", defaults),
     ("requests", requests),
     ("old-rows", old_rows),
@@ -40,6 +40,7 @@ pub(crate) const STAGES: [(&str, Stage); 12] = [
     ("replicas", replicas),
     ("masters", masters),
     ("quorum", quorum),
+    ("scaling", crate::scaling::scaling),
     ("sharded", crate::sharded::sharded),
 ];
 
@@ -52,11 +53,11 @@ pub(crate) struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    fn record(&mut self, figure: Figure, value: f64) {
+    pub fn record(&mut self, figure: Figure, value: f64) {
         (self.record)(figure, value);
     }
 
-    fn server(&self) -> Server {
+    pub fn server(&self) -> Server {
         self.server_in_default_mode().with("wal_mode", "write")
     }
 

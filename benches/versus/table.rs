@@ -79,6 +79,20 @@ figures! {
     BareReplaceSize: "The same without", Lower, None;
     KeptUpdateSize: "Xlog bytes for each UPDATE, with them", Lower, None;
     BareUpdateSize: "The same without", Lower, None;
+    BesideFewSpaces: "A transaction of one row beside 100 spaces, µs", Lower, None;
+    BesideManySpaces: "Beside 1,000", Lower, None;
+    BehindShortQueue: "A SELECT and a transaction that reads, behind 16,000 synchronous writes, µs", Lower, None;
+    BehindLongQueue: "Behind 160,000", Lower, None;
+    BesideFewIdle: "A new space with an index, beside 500 idle connections, µs", Lower, None;
+    BesideManyIdle: "Beside 5,000", Lower, None;
+    AmongFewObjects: "An INSERT and a DELETE in each of seven system spaces of 1,000 rows, µs", Lower, None;
+    AmongManyObjects: "Of 10,000", Lower, None;
+    LuaAmongFewObjects: "A space with a sequence and a grant, made and dropped in Lua among 1,000, µs", Lower, None;
+    LuaAmongManyObjects: "Among 10,000", Lower, None;
+    AfterShortXlog: "A SUBSCRIBE to the last row of an xlog of 100,000, µs", Lower, None;
+    AfterLongXlog: "Of 1,000,000", Lower, None;
+    InSmallMesh: "Each member's CPU for one synchronous write in a full mesh of 3, µs", Lower, None;
+    InLargeMesh: "Of 30", Lower, None;
 }
 
 pub struct Table {

@@ -106,6 +106,8 @@ impl ReplicasetManager {
             checkpointer: self.outputs.checkpointer.clone(),
             reader,
             acknowledged: sender,
+            node: self.node.clone(),
+            listener: Default::default(),
             changes: relay::changes(&self.node),
             death_guard: self.node.death_guard("Relay"),
         });

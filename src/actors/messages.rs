@@ -27,12 +27,15 @@ macro_rules! messages {
 
 messages!(txn::Input, session::Input, log::Input, checkpoints::Input);
 messages!(replicaset::Input, upstream::Input, downstream::Input);
-messages!(Connection, Ask, Transact, Apply, ShardCall, Route, CompareCall, Doubt);
+messages!(Connection, Watching, Ask, Transact, Apply, ShardCall, Route, CompareCall, Doubt);
 
 pub type SessionAddress = Recipient<session::Input>;
 
 /// This tells the Store that a session has started at this address, or with `None` that it has ended.
 pub struct Connection(pub SessionId, pub Option<SessionAddress>);
+
+/// This tells the Store that a session has begun to watch a key, or with `false` that it has ceased to.
+pub struct Watching(pub SessionId, pub String, pub bool);
 
 /// The Store answers this once.
 pub struct Ask(pub Question, pub ReplyToken<Result<Answer>>);

@@ -8,6 +8,7 @@ pub mod alarm;
 mod applier;
 pub mod checkpointer;
 pub mod comparer;
+mod growth;
 pub mod listener;
 pub mod manager;
 pub mod messages;

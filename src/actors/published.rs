@@ -5,6 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use tokio::sync::{mpsc, watch};
 
+use super::growth::Growth;
 use super::threads::{Death, DeathGuard};
 use crate::config::Config;
 use crate::proto::Timestamp;
@@ -19,6 +20,7 @@ pub struct Published {
     pub config: watch::Receiver<Arc<Config>>,
     pub standing: watch::Receiver<Standing>,
     pub position: watch::Receiver<WalPosition>,
+    pub growth: Growth,
     pub events: watch::Receiver<Events>,
     pub raft_state: watch::Receiver<RaftState>,
     pub bucket_view: watch::Receiver<BucketView>,

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
+use super::growth::Listener;
 use super::published::Published;
 use super::shell::{Pump, Shell, handles_input};
 use super::sockets;
@@ -15,7 +16,7 @@ use super::store::Store;
 use super::threads::DeathGuard;
 use crate::durability::checkpoints;
 use crate::machine::{Driver, Job};
-use crate::proto::Vclock;
+use crate::proto::{MemberSet, Vclock};
 use crate::replication::downstream::{Downstream, Effect, Event, Input};
 use crate::replication::replicaset;
 
@@ -26,6 +27,8 @@ pub struct Relay {
     pub checkpointer: Recipient<checkpoints::Input>,
     pub reader: crossbeam_channel::Sender<Job>,
     pub acknowledged: watch::Sender<Option<Vclock>>,
+    pub node: Arc<Published>,
+    pub listener: Listener,
     /// This is made by [`changes`].
     pub changes: BoxFuture<'static, ()>,
     pub death_guard: DeathGuard,
@@ -49,14 +52,13 @@ pub fn start_reader(node: Arc<Published>) -> io::Result<crossbeam_channel::Sende
     Ok(sender)
 }
 
-/// Gives a future that never ends, and that is woken by each change that a relay must see.
+/// Gives a future that never ends, and that is woken by each change that a relay must see, but those of the log.
 pub fn changes(node: &Published) -> BoxFuture<'static, ()> {
-    let (mut position, mut raft_state) = (node.position.clone(), node.raft_state.clone());
+    let mut raft_state = node.raft_state.clone();
     let (mut config, mut events) = (node.config.clone(), node.events.clone());
     Box::pin(async move {
         loop {
             tokio::select! {
-                Ok(()) = position.changed() => {}
                 Ok(()) = raft_state.changed() => {}
                 Ok(()) = config.changed() => {}
                 Ok(()) = events.changed() => {}
@@ -70,6 +72,7 @@ impl Actor for Relay {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        self.node.growth.listen(&self.listener, MemberSet::default());
         ctx.spawn(Pump::default());
     }
 }
@@ -84,6 +87,7 @@ impl Shell for Relay {
     }
 
     fn watch(&mut self, task: &mut task::Context) {
+        self.listener.register(task.waker());
         _ = self.changes.poll_unpin(task);
     }
 
@@ -106,6 +110,7 @@ impl Shell for Relay {
                 self.manager.do_send(replicaset::Input::Downstream(peer, event));
             }
             Effect::Checkpointer(input) => self.checkpointer.do_send(input),
+            Effect::Defer(origins) => self.node.growth.listen(&self.listener, origins),
             Effect::Acknowledged(vclock) => _ = self.acknowledged.send_replace(Some(*vclock)),
         }
     }

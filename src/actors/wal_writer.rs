@@ -1,11 +1,13 @@
 //! The WalWriter is the only writer of the xlog. It has a thread of its own, with the ring.
 
 use std::io;
+use std::sync::Arc;
 
 use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::warn;
 
+use super::published::Published;
 use super::shell::{Pump, Shell, handles_input};
 use super::store::Store;
 use super::threads::DeathGuard;
@@ -20,6 +22,7 @@ pub struct WalWriter {
     pub driver: Driver<LogCore>,
     pub store: Addr<Store>,
     pub checkpointer: Recipient<checkpoints::Input>,
+    pub node: Arc<Published>,
     pub position: watch::Sender<WalPosition>,
     pub _death_guard: DeathGuard,
 }
@@ -58,7 +61,10 @@ impl Shell for WalWriter {
 
     fn carry_out(&mut self, effect: Effect, _: &mut Context<Self>) {
         match effect {
-            Effect::Publish(position) => _ = self.position.send_replace(*position),
+            Effect::Publish(position) => {
+                let after = position.vclock.clone();
+                self.node.growth.announce(&self.position.send_replace(*position).vclock, &after);
+            }
             Effect::Checkpointer(input) => self.checkpointer.do_send(input),
         }
     }

@@ -1,22 +1,30 @@
 //! Keeping `box.space` and its kin in step with the schema, and the field names of tuples.
 
+use std::array;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use itertools::Itertools;
 
 use super::Runtime;
 use super::codec::{Decoder, FormatId, Options};
 use super::failure::Result;
 use super::vm::Lua;
 use crate::proto::SpaceId;
-use crate::proto::msgpack::{Encode, Reader, Token};
+use crate::proto::msgpack::{self, Encode, Reader};
 use crate::storage::schema::{IndexDef, SpaceDef, system};
-use crate::storage::{Database, Format, Space, Tuple, Visibility};
+use crate::storage::{Database, Format, Space, Tuple};
 
 /// A tuple may outlive its space, so a format is never dropped. Past this many, new ones have no names.
 const MAX_FORMATS: usize = 65_536;
+
+/// The system spaces whose rows stand in Lua as objects.
+const TABLES: [SpaceId; 5] =
+    [system::SPACE, system::INDEX, system::FUNC, system::SEQUENCE, system::SPACE_SEQUENCE];
+
+type Tables = [Option<Space>; TABLES.len()];
 
 #[derive(Default)]
 pub struct TupleFormat {
@@ -28,8 +36,9 @@ pub struct TupleFormat {
 /// What the Lua side was last told.
 #[derive(Default)]
 pub struct Mirror {
-    /// The editions of the whole schema, and of its users, functions and sequences.
-    editions: (Cell<u64>, Cell<u64>),
+    edition: Cell<u64>,
+    /// These are copies of the [`TABLES`].
+    tables: RefCell<Tables>,
     spaces: RefCell<HashMap<SpaceId, Known>>,
     formats: RefCell<Vec<Rc<TupleFormat>>>,
     by_names: RefCell<HashMap<Vec<String>, Vec<FormatId>>>,
@@ -83,21 +92,52 @@ impl Mirror {
         id
     }
 
-    fn changes(&self, database: &Database) -> Changes {
+    /// Gives the arguments of the hook: the spaces that have changed, and the old and the new rows of each other table.
+    fn describe(&self, database: &Database, tables: &Tables) -> (Changes, Vec<u8>) {
+        let told = self.tables.borrow();
+        let [spaces, indexes, objects @ ..]: [_; TABLES.len()] =
+            array::from_fn(|at| match (&told[at], &tables[at]) {
+                (Some(old), Some(new)) => old.differences(new),
+                (old, new) => {
+                    [old, new].map(|table| table.iter().flat_map(Space::tuples).collect())
+                }
+            });
+        let rows = spaces.iter().chain(&indexes).flatten();
+        let ids =
+            rows.filter_map(|row| Reader::new(msgpack::items(row.bytes()).next()?).uint().ok());
+        let changes =
+            Vec::from_iter(ids.unique().filter_map(|id| self.change(database, SpaceId(id))));
+        let mut out = Vec::new();
+        out.array(1 + objects.len()).array(changes.len());
+        for (id, known) in &changes {
+            out.array(if known.is_some() { 5 } else { 1 }).uint(id.0);
+            if let Some(Known { serial, def, format, .. }) = known {
+                out.uint(*serial).uint(format.0).raw(def.tuple.bytes());
+                put_rows(
+                    database
+                        .space(system::INDEX)
+                        .into_iter()
+                        .flat_map(|it| it.tuples_with(0, id.0)),
+                    &mut out,
+                );
+            }
+        }
+        for [old, new] in objects {
+            put_rows(old, out.array(2));
+            put_rows(new, &mut out);
+        }
+        (changes, out)
+    }
+
+    fn change(&self, database: &Database, id: SpaceId) -> Option<(SpaceId, Option<Known>)> {
         let known = self.spaces.borrow();
-        let gone = known.keys().filter(|id| database.space(**id).is_err()).map(|id| (*id, None));
-        let changed = database
-            .spaces()
-            .filter(|space| !known.get(&space.def.id).is_some_and(|it| it.is(space)));
-        let changed = changed.map(|space| {
-            let names = space.def.fields.iter().map(|field| field.name.clone()).collect();
-            let (def, format) = (space.def.clone(), self.intern(names, space.format.clone()));
-            (
-                def.id,
-                Some(Known { serial: space.serial(), def, indexes: space.index_defs(), format }),
-            )
-        });
-        gone.chain(changed).collect()
+        let Ok(space) = database.space(id) else { return known.get(&id).map(|_| (id, None)) };
+        if known.get(&id).is_some_and(|known| known.is(space)) {
+            return None;
+        }
+        let names = space.def.fields.iter().map(|field| field.name.clone()).collect();
+        let (def, format) = (space.def.clone(), self.intern(names, space.format.clone()));
+        Some((id, Some(Known { serial: space.serial(), def, indexes: space.index_defs(), format })))
     }
 }
 
@@ -107,40 +147,12 @@ fn put_rows<'a>(rows: impl IntoIterator<Item = &'a Tuple>, out: &mut Vec<u8>) {
     rows.iter().for_each(|row| _ = out.raw(row.bytes()));
 }
 
-/// Gives the arguments of the hook: the spaces that have changed, and perhaps all rows of the other definitions.
-fn describe(database: &Database, changes: &Changes, has_new_objects: bool) -> Vec<u8> {
-    let rows_of = |id| database.space(id).into_iter().flat_map(Space::tuples);
-    let mut indexes: HashMap<u64, Vec<&Tuple>> =
-        changes.iter().map(|(id, _)| (id.0.into(), Vec::new())).collect();
-    for row in rows_of(system::INDEX) {
-        if let Token::Uint(id) = row.field(0) {
-            indexes.entry(id).and_modify(|rows| rows.push(row));
-        }
-    }
-    let mut out = Vec::new();
-    out.array(if has_new_objects { 4 } else { 1 }).array(changes.len());
-    for (id, known) in changes {
-        out.array(if known.is_some() { 5 } else { 1 }).uint(id.0);
-        if let Some(Known { serial, def, format, .. }) = known {
-            out.uint(*serial).uint(format.0).raw(def.tuple.bytes());
-            put_rows(indexes.remove(&id.0.into()).unwrap_or_default(), &mut out);
-        }
-    }
-    for space in [system::FUNC, system::SEQUENCE, system::SPACE_SEQUENCE]
-        .into_iter()
-        .filter(|_| has_new_objects)
-    {
-        put_rows(rows_of(space), &mut out);
-    }
-    out
-}
-
 /// If the hook is interrupted, the Lua side is told again.
 struct Retry<'a>(&'a Mirror);
 
 impl Drop for Retry<'_> {
     fn drop(&mut self) {
-        self.0.editions.0.set(0);
+        self.0.edition.set(0);
     }
 }
 
@@ -149,7 +161,7 @@ impl Runtime {
     #[inline]
     pub(super) fn follow_schema(&self, lua: &Lua) -> Result<()> {
         match self.lent.with(|access| access.look(Database::schema_edition)) {
-            Some(edition) if edition != self.schema.editions.0.get() => {
+            Some(edition) if edition != self.schema.edition.get() => {
                 self.tell_schema(&mut lua.above(), edition)
             }
             _ => Ok(()),
@@ -159,16 +171,14 @@ impl Runtime {
     #[cold]
     fn tell_schema(&self, lua: &mut Lua, edition: u64) -> Result<()> {
         let mirror = &self.schema;
-        let (changes, objects, arguments) = self.access(|access| {
+        let ((changes, arguments), tables) = self.access(|access| {
             access.note_seen_in(system::SPACE);
             Ok(access.look(|database| {
-                let (changes, objects) =
-                    (mirror.changes(database), database.access(Visibility::Latest).edition());
-                let arguments = describe(database, &changes, objects != mirror.editions.1.get());
-                (changes, objects, arguments)
+                let tables = TABLES.map(|id| database.space(id).ok().cloned());
+                (mirror.describe(database, &tables), tables)
             }))
         })?;
-        mirror.editions.0.set(edition);
+        mirror.edition.set(edition);
         let (retry, function) = (Retry(mirror), self.push_hook(lua, "schema_changed")?);
         let (mut reader, decoder) =
             (Reader::new(&arguments), Decoder { runtime: self, options: &Options::PLAIN });
@@ -176,7 +186,7 @@ impl Runtime {
             .try_for_each(|_| decoder.value(lua, &mut reader))?;
         lua.call(function, Some(0));
         std::mem::forget(retry);
-        mirror.editions.1.set(objects);
+        mirror.tables.replace(tables);
         let mut spaces = mirror.spaces.borrow_mut();
         for (id, known) in changes {
             match known {

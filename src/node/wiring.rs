@@ -74,6 +74,7 @@ pub fn wire(
         config: config.subscribe(),
         standing: standing.subscribe(),
         position: position.subscribe(),
+        growth: Default::default(),
         events: events.subscribe(),
         raft_state: raft_state.subscribe(),
         bucket_view: bucket_view.subscribe(),
@@ -218,6 +219,7 @@ fn wal_writer(
         driver: Driver::new(LogCore::new(Box::new(choose_disk)), node.clone()),
         store: store.clone(),
         checkpointer: checkpointer.recipient(),
+        node: node.clone(),
         position,
         _death_guard: node.death_guard("WalWriter"),
     }

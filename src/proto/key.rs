@@ -72,3 +72,4 @@ pub const CONDITION: u64 = 0xf1;
 pub const FILES: u64 = 0xf2;
 pub const NEEDS_WRITABLE: u64 = 0xf3;
 pub const TOKEN_DIGEST: u64 = 0xf4;
+pub const DIRECT: u64 = 0xf5;

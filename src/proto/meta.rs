@@ -46,7 +46,7 @@ impl From<Lead> for Duration {
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub struct MemberSet(u32);
+pub struct MemberSet(pub(super) u32);
 
 impl MemberSet {
     #[inline]
@@ -71,6 +71,11 @@ impl MemberSet {
 
     pub fn iter(self) -> impl Iterator<Item = ReplicaId> {
         ReplicaId::members().filter(move |id| self.contains(*id))
+    }
+
+    /// Whether only these have written the rows that `later` has beyond `earlier`, local ones aside.
+    pub fn explains(self, earlier: &Vclock, later: &Vclock) -> bool {
+        ReplicaId::members().all(|id| self.contains(id) || later.get(id) <= earlier.get(id))
     }
 }
 

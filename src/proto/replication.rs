@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::msgpack::{self, Encode, Malformed, Reader, SmallMap};
 use super::status::StatusReport;
-use super::{Error, Gossip, Header, InstanceUuid, Kind, ReplicaId, ReplicasetUuid, Result, Row};
+use super::{
+    Error, Gossip, Header, InstanceUuid, Kind, MemberSet, ReplicaId, ReplicasetUuid, Result, Row,
+};
 use super::{Holes, RowRef, RunId, Stamps, SyncId, Term, Timestamp, Vclock, Version, frame, key};
 
 /// What a node says of itself to anyone who sends VOTE, even while it is loading.
@@ -190,6 +192,7 @@ struct Fields {
     wants_effects: bool,
     gossip: Option<Gossip>,
     reports: Option<Vec<StatusReport>>,
+    direct: MemberSet,
 }
 
 impl Fields {
@@ -213,6 +216,7 @@ impl Fields {
                 key::IS_MASTER_FORMER => fields.is_master_former = reader.uint::<u64>()? != 0,
                 key::GOSSIP => fields.gossip = Some(Gossip::decode(reader)?),
                 key::REPORTS => fields.reports = Some(StatusReport::decode_all(reader.value()?)),
+                key::DIRECT => fields.direct = MemberSet(reader.uint()?),
                 key::STAMPS => fields.stamps = Some(reader.text()?.parse()?),
                 key::EFFECTS => fields.wants_effects = reader.bool()?,
                 key::HOLES => fields.holes = reader.text()?.parse()?,
@@ -521,6 +525,8 @@ pub struct Position {
     pub term: Term,
     /// In an acknowledgement between lycosa nodes, this is the term of the replica's last PROMOTE or DEMOTE.
     pub queue_term: Option<Term>,
+    /// There too, the members whose rows it needs from no other: itself, and those that it follows.
+    pub direct: MemberSet,
     /// At the start of a join, from one lycosa node to another.
     pub lineage: Option<Lineage>,
     /// There too, how many tuples will follow.
@@ -538,6 +544,7 @@ impl Position {
             vclock_sync: None,
             term: Term(0),
             queue_term: None,
+            direct: MemberSet::default(),
             lineage: None,
             tuple_count: None,
             gossip: None,
@@ -559,6 +566,7 @@ impl Position {
                 if let Some(term) = &self.queue_term {
                     map.key(key::QUEUE_TERM).uint(term.0);
                 }
+                map.uint_unless_zero(key::DIRECT, self.direct.0.into());
                 if let Some(count) = &self.tuple_count {
                     map.key(key::TUPLE_COUNT).uint(*count);
                 }
@@ -582,6 +590,7 @@ impl Position {
             vclock_sync: fields.vclock_sync,
             term: fields.term,
             queue_term: fields.queue_term,
+            direct: fields.direct,
             tuple_count: fields.tuple_count,
             gossip: fields.gossip,
             reports: fields.reports.unwrap_or_default(),

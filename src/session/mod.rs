@@ -25,7 +25,9 @@ use crate::proto::{
 use crate::storage::schema::Account;
 use crate::txn::{self, Answered, Attachment, Caller, Environment, Execute, Executed};
 use latency::Latencies;
-use watchers::{BALLOT, SHUTDOWN, Watchers};
+use watchers::{SHUTDOWN, Watchers};
+
+pub use watchers::BALLOT;
 
 /// No more requests are executed while this many bytes of replies are held or unsent.
 const MAX_UNSENT: usize = 4 << 20;
@@ -62,6 +64,8 @@ pub enum Effect {
         is_peer: bool,
     },
     LoggedIn,
+    /// [`Input::EventsChanged`] is wanted for this key from now on, or with `false` no more.
+    Watching(String, bool),
     /// The session is over. Its connection may go on as a replication stream.
     End(Option<Box<Handover>>),
 }
@@ -229,16 +233,23 @@ impl SessionCore {
     fn watch(&mut self, watch: Watch, key: String, sync: SyncId, cx: &mut Context) {
         self.note_request(key == BALLOT, cx);
         let reply = Reply { sync, schema_version: cx.env.events().state.schema_version };
-        let out = &mut self.wire.output;
+        let (out, was_watching) = (&mut self.wire.output, self.watchers.watches(&key));
         match watch {
             Watch::Next => {
-                self.watchers.watch(key, sync).unwrap_or_else(|it| reply.error(&it, out))
+                self.watchers.watch(&key, sync).unwrap_or_else(|it| reply.error(&it, out))
             }
             Watch::Stop => self.watchers.unwatch(&key),
             Watch::Once => {
                 reply.value(event_value(&*cx.env, self.is_stopping, &key).as_deref(), out)
             }
         }
+        if self.watchers.watches(&key) != was_watching {
+            cx.emit(Effect::Watching(key, !was_watching));
+        }
+    }
+
+    pub fn watched_keys(&self) -> impl Iterator<Item = &String> {
+        self.watchers.keys()
     }
 
     fn submit(&mut self, max_requests: usize, cx: &mut Context) {

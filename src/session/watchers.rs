@@ -35,13 +35,13 @@ struct Watcher {
 }
 
 impl Watchers {
-    pub fn watch(&mut self, key: String, sync: SyncId) -> Result<()> {
-        if key.len() > MAX_KEY_LEN || self.keys.len() >= MAX_KEYS && !self.watches(&key) {
+    pub fn watch(&mut self, key: &str, sync: SyncId) -> Result<()> {
+        if key.len() > MAX_KEY_LEN || self.keys.len() >= MAX_KEYS && !self.watches(key) {
             return Err(Code::ILLEGAL_PARAMS.error(format!(
                 "A connection may watch {MAX_KEYS} keys of up to {MAX_KEY_LEN} bytes"
             )));
         }
-        self.keys.entry(key).or_default().waiting = Some(sync);
+        self.keys.entry(key.to_owned()).or_default().waiting = Some(sync);
         self.is_stale = true;
         Ok(())
     }
@@ -52,6 +52,10 @@ impl Watchers {
 
     pub fn watches(&self, key: &str) -> bool {
         self.keys.contains_key(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.keys.keys()
     }
 
     /// Some value may have changed.

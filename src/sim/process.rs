@@ -310,6 +310,7 @@ impl Process {
                 self.manager.mailbox.send(replicaset::Input::Downstream(peer, event));
             }
             downstream::Effect::Checkpointer(input) => self.checkpointer.mailbox.send(input),
+            downstream::Effect::Defer(_) => {}
             downstream::Effect::Acknowledged(_) => {
                 outside.checks.is_followed(self.host, peer, outside.agenda.now())
             }
@@ -379,7 +380,7 @@ impl Process {
             }
             Executed(it) => self.tell_session(it.caller.session, session::Input::Executed(it)),
             Answered(id, answered) => self.tell_session(id, session::Input::Answered(answered)),
-            Expel(..) | Broadcast => unreachable!("no simulated node runs Lua"),
+            Expel(..) | Broadcast(_) => unreachable!("no simulated node runs Lua"),
             Forward(id, reply, call) => self.forward(id, reply, *call),
             Reply(token, answer) => {
                 self.questions.remove(&token.0).expect("each is answered once").deliver(answer)

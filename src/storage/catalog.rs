@@ -1,23 +1,18 @@
-//! All spaces of a node, and what is derived from its system spaces.
+//! All spaces of a node.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::pending::Change;
+use super::persistent::{HashMap, OrderedMap};
 use super::read_view::{ConsensusMeta, ReadView, Readers};
-use super::schema::{
-    Access, Binding, Engine, FunctionId, Membership, Scope, Sequence, SpaceDef, system,
-};
+use super::schema::{Engine, FunctionId, Scope, SpaceDef, system};
 use super::space::{Space, SpaceMap};
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
-use crate::proto::{
-    Code, Error, IndexId, InstanceUuid, MemberSet, ReplicaId, Result, SequenceId, SpaceId, Stamps,
-    Vclock,
-};
+use crate::proto::{Code, Error, IndexId, Result, SequenceId, SpaceId, Stamps, Vclock};
 
 /// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
 #[derive(Debug, Default, Clone)]
@@ -60,14 +55,14 @@ impl Selection {
 #[derive(Default, Clone)]
 pub struct Catalog {
     pub(super) spaces: SpaceMap,
-    ids: Arc<HashMap<String, SpaceId>>,
+    ids: HashMap<String, SpaceId>,
     /// This has the parent and the child of each foreign key.
     references: Arc<BTreeSet<(SpaceId, SpaceId)>>,
     /// So many spaces call stored functions.
     with_functions: usize,
     pub selection: Selection,
     /// The last value of each sequence. `_sequence_data` has only those that were set outright.
-    sequence_values: Arc<BTreeMap<SequenceId, i64>>,
+    sequence_values: OrderedMap<SequenceId, i64>,
     /// The sum of [`Space::memory_with`].
     memory: usize,
     /// How many more copies of each index a mirror keeps.
@@ -127,15 +122,15 @@ impl Catalog {
     pub fn install(&mut self, id: SpaceId, mut space: Option<Space>) -> Option<Space> {
         let copies = self.index_copies();
         self.memory += space.as_mut().map_or(0, |space| space.recount(copies).1);
-        let ids = Arc::make_mut(&mut self.ids);
-        let old = self.spaces.remove(id).inspect(|old| _ = ids.remove(&old.def.name));
+        let ids = &mut self.ids;
+        let old = self.spaces.remove(id).inspect(|old| _ = ids.remove_mut(&old.def.name));
         for key in old.iter().flat_map(|old| &old.def.foreign_keys) {
             Arc::make_mut(&mut self.references).remove(&(key.parent, id));
         }
         self.with_functions -=
             usize::from(old.as_ref().is_some_and(|old| old.def.calls_functions()));
         if let Some(space) = space {
-            ids.insert(space.def.name.clone(), id);
+            ids.insert_mut(space.def.name.clone(), id);
             for key in &space.def.foreign_keys {
                 Arc::make_mut(&mut self.references).insert((key.parent, id));
             }
@@ -158,7 +153,18 @@ impl Catalog {
             }
             Change::Fixup(_) | Change::Observed(_) | Change::End { .. } => {}
             Change::Space { id, before, .. } => _ = self.install(*id, before.as_deref().cloned()),
-            Change::Sequence { id, before } => _ = self.set_sequence_value(*id, *before),
+            Change::Sequence { id, before, .. } => _ = self.set_sequence_value(*id, *before),
+        }
+    }
+
+    /// Makes a change that has been made to a copy of this catalog.
+    #[inline]
+    pub fn redo(&mut self, change: &Change) {
+        match change {
+            Change::Tuple { space, old, new } => self.repeat(*space, old.as_ref(), new.as_ref()),
+            Change::Fixup(_) | Change::Observed(_) | Change::End { .. } => {}
+            Change::Space { id, after, .. } => _ = self.install(*id, after.as_deref().cloned()),
+            Change::Sequence { id, after, .. } => _ = self.set_sequence_value(*id, *after),
         }
     }
 
@@ -220,11 +226,12 @@ impl Catalog {
 
     /// Returns the value before.
     pub fn set_sequence_value(&mut self, id: SequenceId, value: Option<i64>) -> Option<i64> {
-        let values = Arc::make_mut(&mut self.sequence_values);
+        let before = self.sequence_value(id);
         match value {
-            Some(value) => values.insert(id, value),
-            None => values.remove(&id),
+            Some(value) => self.sequence_values.insert_mut(id, value),
+            None => _ = self.sequence_values.remove_mut(&id),
         }
+        before
     }
 
     pub fn memory(&self) -> usize {
@@ -234,6 +241,11 @@ impl Catalog {
     /// None if there is no such space.
     pub fn tuples(&self, id: SpaceId) -> impl Iterator<Item = &Tuple> {
         self.find(id).into_iter().flat_map(Space::tuples)
+    }
+
+    /// This is like [`Space::tuples_with`], and gives none if there is no such space.
+    pub fn tuples_with(&self, id: SpaceId, field: u32, value: u32) -> impl Iterator<Item = &Tuple> {
+        self.find(id).into_iter().flat_map(move |space| space.tuples_with(field, value))
     }
 
     pub fn view(&self, vclock: Vclock, stamps: Stamps, consensus_meta: ConsensusMeta) -> ReadView {
@@ -282,66 +294,4 @@ impl Catalog {
 
 fn no_such_space(id: impl std::fmt::Display) -> Error {
     Code::NO_SUCH_SPACE.error(format!("Space '{id}' does not exist"))
-}
-
-/// The system tuples that requests consult, in parsed form. Replaced whole when one of them changes.
-pub struct Registry {
-    pub access: Access,
-    pub membership: Membership,
-    /// This is `None` once this node has been deleted from `_cluster`.
-    pub own_id: Option<ReplicaId>,
-    pub member_ids: MemberSet,
-    sequences: BTreeMap<SequenceId, Sequence>,
-    bindings: BTreeMap<SpaceId, Binding>,
-}
-
-impl Registry {
-    pub fn depends_on(space: SpaceId) -> bool {
-        use system::{CLUSTER, FUNC, PRIV, SCHEMA, SEQUENCE, SPACE_SEQUENCE, USER};
-        matches!(space, USER | PRIV | FUNC | SCHEMA | CLUSTER | SEQUENCE | SPACE_SEQUENCE)
-    }
-
-    pub fn sequence(&self, id: SequenceId) -> Result<&Sequence> {
-        self.sequences
-            .get(&id)
-            .ok_or_else(|| Code::NO_SUCH_SEQUENCE.error(format!("Sequence '{id}' does not exist")))
-    }
-
-    #[inline]
-    pub fn binding(&self, space: SpaceId) -> Option<&Binding> {
-        self.bindings.get(&space)
-    }
-
-    /// The space that a sequence fills.
-    pub fn space_of(&self, sequence: SequenceId) -> Option<SpaceId> {
-        self.bindings.values().find(|it| it.sequence == sequence).map(|it| it.space)
-    }
-
-    /// `earlier` has the users that connections may have logged in as.
-    pub fn read(catalog: &Catalog, instance: InstanceUuid, earlier: &Access) -> Result<Arc<Self>> {
-        let tuples = |space| catalog.tuples(space);
-        let access = Access::parse(
-            earlier,
-            tuples(system::USER),
-            tuples(system::PRIV),
-            tuples(system::FUNC),
-        )?;
-        let membership = Membership::parse(tuples(system::SCHEMA), tuples(system::CLUSTER))?;
-        let sequences = tuples(system::SEQUENCE)
-            .map(Sequence::parse)
-            .map_ok(|sequence| (sequence.id, sequence))
-            .try_collect()?;
-        let bindings = tuples(system::SPACE_SEQUENCE)
-            .map(Binding::parse)
-            .map_ok(|binding| (binding.space, binding))
-            .try_collect()?;
-        Ok(Arc::new(Self {
-            access,
-            own_id: membership.id_of(instance),
-            member_ids: membership.members.keys().copied().collect(),
-            membership,
-            sequences,
-            bindings,
-        }))
-    }
 }

@@ -50,18 +50,14 @@ impl Committed {
             warm(touches, |touch| self.catalog.find(touch.space));
             for change in run {
                 match change {
-                    Change::Tuple { space, old, new } => {
-                        self.catalog.repeat(*space, old.as_ref(), new.as_ref())
-                    }
                     Change::Space { id, after, .. } => {
-                        self.shapes.set(*id, after.as_deref().map(Into::into));
-                        self.catalog.install(*id, after.as_deref().cloned());
+                        self.shapes.set(*id, after.as_deref().map(Into::into))
                     }
-                    Change::Sequence { .. }
-                    | Change::Fixup(_)
-                    | Change::Observed(_)
-                    | Change::End { .. } => {}
+                    // No reader of a mirror asks for one.
+                    Change::Sequence { .. } => continue,
+                    _ => {}
                 }
+                self.catalog.redo(change);
             }
         }
     }

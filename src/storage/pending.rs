@@ -17,10 +17,14 @@ use super::retained::Retained;
 use super::space::Space;
 use super::tree::{Sought, Tree};
 use super::tuple::Tuple;
+use crate::planted;
 use crate::proto::{Dml, Lsn, ReplicaId, SequenceId, SpaceId, Timestamp};
 
 /// By its commit, a change's tuples may have left the cache. They are fetched so many changes ahead.
 const LOOK_AHEAD: usize = 8;
+
+/// Behind so many pending changes, the copy that one reader has needed is kept for the next.
+const LONG_QUEUE: usize = 4096;
 
 pub enum Change {
     Tuple {
@@ -37,6 +41,7 @@ pub enum Change {
     Sequence {
         id: SequenceId,
         before: Option<i64>,
+        after: Option<i64>,
     },
     /// A fixup has repeated a key's value. Noted only while commits are being recorded.
     Fixup(Box<Dml<'static>>),
@@ -79,8 +84,8 @@ pub struct Pending {
     shadows: HashMap<SpaceId, Shadow>,
     /// How many of `changes` the shadows reflect.
     shadowed: usize,
-    /// While a schema change is pending, readers get this copy with everything undone instead.
-    settled: Option<Catalog>,
+    /// Readers get this copy with everything undone instead, while a schema change is pending or the queue is long.
+    settled: OnceCell<Catalog>,
     /// The changes that have committed since they were last taken, if they are wanted.
     pub recorded: Option<Vec<Change>>,
     /// Gets what committed changes have displaced. Of recorded ones, whoever takes them adds the tuples.
@@ -241,7 +246,9 @@ impl Pending {
             return;
         }
         self.committed = count;
-        self.settled = None;
+        if !is_long(self.changes.len() - len) {
+            self.forget_copy();
+        }
         if len >= self.shadowed {
             self.forget_shadows();
         }
@@ -256,6 +263,9 @@ impl Pending {
                 {
                     shadow.remove(space, old.as_ref(), new.as_ref());
                 }
+            }
+            if let Some(settled) = self.settled.get_mut() {
+                settled.redo(&change);
             }
             match &mut change {
                 Change::Observed(observer) => {
@@ -284,15 +294,31 @@ impl Pending {
 
     /// A copy of `catalog` with every pending change undone.
     pub fn without(&self, catalog: &Catalog) -> Catalog {
+        match self.schema_changes > 0 || is_long(self.changes.len()) {
+            true => self.settled(catalog).clone(),
+            false => self.undone(catalog),
+        }
+    }
+
+    fn settled(&self, catalog: &Catalog) -> &Catalog {
+        self.settled.get_or_init(|| self.undone(catalog))
+    }
+
+    fn undone(&self, catalog: &Catalog) -> Catalog {
         let mut settled = catalog.clone();
         self.changes.iter().rev().for_each(|change| settled.undo(change));
         settled
     }
 
+    /// Lets go of the nodes and the tuples that only the copy for readers holds.
+    pub fn forget_copy(&mut self) {
+        self.settled.take();
+    }
+
     /// This is like [`without`](Self::without), at less cost, for one space.
     pub fn space_without(&self, catalog: &Catalog, name: &str) -> Option<Space> {
-        if self.schema_changes > 0 {
-            return self.without(catalog).find_named(name).cloned();
+        if self.schema_changes > 0 || is_long(self.changes.len()) {
+            return self.settled(catalog).find_named(name).cloned();
         }
         Some(self.undone_in(catalog.find_named(name)?))
     }
@@ -321,6 +347,9 @@ impl Pending {
             self.displaced_size -= change.displaced_size();
             catalog.undo(&change);
         }
+        if self.changes.is_empty() {
+            self.forget_copy();
+        }
     }
 
     /// The committed content of `catalog`.
@@ -328,10 +357,15 @@ impl Pending {
         if self.changes.is_empty() {
             return Visible::all_of(catalog);
         }
-        if self.schema_changes > 0 {
-            let settled = self.settled.take().unwrap_or_else(|| self.without(catalog));
-            return Visible::all_of(self.settled.insert(settled));
+        if self.schema_changes > 0 || self.settled.get().is_some() {
+            return Visible::all_of(self.settled(catalog));
         }
+        self.extend_shadows(catalog);
+        Visible { catalog, pending: Some(self) }
+    }
+
+    /// No schema change may be pending.
+    fn extend_shadows(&mut self, catalog: &Catalog) {
         for change in self.changes.range(self.shadowed..) {
             if let Change::Tuple { space: id, old, new } = change
                 && let Some(space) = catalog.find(*id)
@@ -340,13 +374,12 @@ impl Pending {
             }
         }
         self.shadowed = self.changes.len();
-        Visible { catalog, pending: Some(self) }
     }
 
     /// Whether the schema has a pending change, or a space whose id `is_wanted`.
     pub fn has_changed(&mut self, catalog: &Catalog, is_wanted: impl Fn(SpaceId) -> bool) -> bool {
         self.schema_changes > 0 || {
-            self.hide(catalog);
+            self.extend_shadows(catalog);
             self.shadows.iter().any(|(id, shadow)| is_wanted(*id) && !shadow.is_empty())
         }
     }
@@ -355,4 +388,8 @@ impl Pending {
         self.shadows.clear();
         self.shadowed = 0;
     }
+}
+
+fn is_long(len: usize) -> bool {
+    len >= planted::scaled(LONG_QUEUE)
 }

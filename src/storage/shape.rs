@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::format::Format;
 use super::key::KeyDef;
+use super::persistent::HashMap;
 use super::schema::{IndexDef, Scope, SpaceDef};
 use super::space::Space;
 use super::tuple::Tuple;
@@ -91,7 +90,7 @@ impl Shape {
 
 /// The shape of every space. A clone costs one reference count.
 #[derive(Default, Clone)]
-pub struct Shapes(Arc<HashMap<SpaceId, Arc<Shape>>>);
+pub struct Shapes(HashMap<SpaceId, Arc<Shape>>);
 
 impl Shapes {
     pub fn get(&self, id: SpaceId) -> Arc<Shape> {
@@ -104,14 +103,14 @@ impl Shapes {
 
     pub fn set(&mut self, id: SpaceId, shape: Option<Shape>) {
         match shape {
-            Some(shape) => Arc::make_mut(&mut self.0).insert(id, shape.into()),
-            None => Arc::make_mut(&mut self.0).remove(&id),
-        };
+            Some(shape) => self.0.insert_mut(id, shape.into()),
+            None => _ = self.0.remove_mut(&id),
+        }
     }
 }
 
 impl FromIterator<Shape> for Shapes {
     fn from_iter<I: IntoIterator<Item = Shape>>(shapes: I) -> Self {
-        Self(Arc::new(shapes.into_iter().map(|shape| (shape.id, shape.into())).collect()))
+        Self(shapes.into_iter().map(|shape| (shape.id, shape.into())).collect())
     }
 }

@@ -32,8 +32,8 @@ pub enum Effect {
     Forward(SessionId, Reply, Box<Call>),
     /// The connection is to be told this, and closed.
     Expel(SessionId, Error),
-    /// A script has changed a value that clients can watch.
-    Broadcast,
+    /// A script has changed the value that clients can watch under this key.
+    Broadcast(String),
     /// This answers a [`Question`](super::Question).
     Reply(Token, Result<Answer>),
     /// This answers a transaction of the host.

@@ -15,7 +15,7 @@ use super::{Events, Hearsay, RaftState, SharderState};
 use crate::config::{Address, Config};
 use crate::proto::replication::Ballot;
 use crate::proto::status::{Comparison, ReadOnlyReason};
-use crate::proto::{Gossip, InstanceUuid, Lsn, RunId, Term, Timestamp, Vclock, Version};
+use crate::proto::{Gossip, InstanceUuid, Lsn, MemberSet, RunId, Term, Timestamp, Vclock, Version};
 use crate::storage::files::{Directory, FileError, WalPosition};
 use crate::typed::Hooks;
 
@@ -192,6 +192,8 @@ pub struct Standing {
     /// The Store refuses writes that the oldest release among the Tarantool peers could not apply.
     pub oldest_peer: Option<Version>,
     pub followed: Vec<Followed>,
+    /// This node, and the members from which it gets their own rows as they write them.
+    pub direct: MemberSet,
 }
 
 /// A peer that some link has led to.

@@ -34,6 +34,8 @@ pub struct State {
 }
 
 impl Events {
+    pub const KEYS: [&str; 4] = ["box.schema", "box.status", "box.election", "box.id"];
+
     pub fn loading(is_configured_read_only: bool) -> Self {
         let state = State {
             status: NodeState::Loading,

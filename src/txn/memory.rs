@@ -101,6 +101,7 @@ impl Data {
 
     /// Frees all that no reader holds any more.
     fn measure_memory(&mut self) {
+        self.database.forget_committed_copy();
         let retained = self.database.retained();
         retained.begin_sweep();
         retained.sweep(usize::MAX);

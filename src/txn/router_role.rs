@@ -1,7 +1,7 @@
 //! The Store's part in being a router. It has the cluster's spaces without their tuples, so that it can check a
 //! request's names and rights before it passes that on.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::data::{Data, WriteRules};
 use crate::client::crud;
@@ -47,8 +47,8 @@ pub enum RouterRequest {
 pub struct RouterRole {
     /// The node is no more than a router.
     pub is_on: bool,
-    /// The spaces whose tuples are on the storages, as of this edition of the schema.
-    routed: (u64, BTreeSet<SpaceId>),
+    /// Whether each space's tuples are on the storages, for those asked about in this edition of the schema.
+    routed: (u64, BTreeMap<SpaceId, bool>),
 }
 
 impl RouterCall {
@@ -74,20 +74,20 @@ impl Data {
     /// Whether the tuples of `space` are on the storages.
     #[inline]
     pub(super) fn is_routed(&mut self, space: SpaceId) -> bool {
-        self.router_role.is_on && self.routed_spaces().contains(&space)
+        self.router_role.is_on && self.is_marked(space)
     }
 
-    fn routed_spaces(&mut self) -> &BTreeSet<SpaceId> {
-        let (database, (edition, spaces)) = (&self.database, &mut self.router_role.routed);
+    fn is_marked(&mut self, id: SpaceId) -> bool {
+        let (database, (edition, known)) = (&self.database, &mut self.router_role.routed);
         if std::mem::replace(edition, database.schema_edition()) != database.schema_edition() {
-            let is_marked = |space: &&Space| {
-                let key = Vec::new().array(1).str(Kind::Space.mark(&space.def.name)).clone();
-                database.space(system::SCHEMA).is_ok_and(|marks| marks.get(&key).is_some())
-            };
-            let marked = database.spaces().filter(is_marked);
-            *spaces = marked.filter(|it| !is_declaration(it)).map(|it| it.def.id).collect();
+            known.clear();
         }
-        spaces
+        let Ok(space) = database.space(id) else { return false };
+        *known.entry(id).or_insert_with(|| {
+            let key = Vec::new().array(1).str(Kind::Space.mark(&space.def.name)).clone();
+            let marks = database.space(system::SCHEMA);
+            marks.is_ok_and(|marks| marks.get(&key).is_some()) && !is_declaration(space)
+        })
     }
 
     /// Whether a write to `space` is a change of the cluster's schema.

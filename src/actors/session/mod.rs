@@ -4,14 +4,14 @@ pub mod descriptors;
 pub mod unauthenticated;
 
 use std::sync::Arc;
-use std::{io, task};
+use std::{io, mem, task};
 
 use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::{debug, warn};
 
 use super::listener::Listeners;
-use super::messages::Connection;
+use super::messages::{Connection, Watching};
 use super::published::Published;
 use super::shell::{Pump, Shell, handles_input};
 use super::sockets;
@@ -20,7 +20,7 @@ use crate::client::socket::Socket;
 use crate::machine::Driver;
 use crate::proto::Salt;
 use crate::replication::replicaset;
-use crate::session::{Effect, Handover, Input, SessionCore};
+use crate::session::{BALLOT, Effect, Handover, Input, SessionCore};
 use crate::storage::schema::Account;
 use crate::txn::{self, Caller, Client, Environment, Events, SessionId, Standing};
 use unauthenticated::Unauthenticated;
@@ -41,6 +41,7 @@ pub struct Session {
     driver: Driver<SessionCore>,
     handles: Handles,
     login_watch: Option<SpawnHandle>,
+    awaits_ballots: bool,
     /// This turns true when the node stops, which then waits for every session to drop it. The receivers
     /// are also counted against `max_connections`, so it is lent to the future that waits for it.
     stop: Option<watch::Receiver<bool>>,
@@ -66,11 +67,19 @@ impl Session {
         caller.on_end = Some(Box::new(move |input| store.do_send(input)));
         let core = SessionCore::new(handles.node.instance(), sockets::accepted(socket), caller);
         let driver = Driver::new(core, handles.node.clone());
-        Ok(Self { client, driver, handles, login_watch: None, stop: Some(stop), unauthenticated })
+        Ok(Self {
+            client,
+            driver,
+            handles,
+            login_watch: None,
+            awaits_ballots: false,
+            stop: Some(stop),
+            unauthenticated,
+        })
     }
 
-    /// The receivers are passed on from one wait to the next, so that no change falls in between.
-    fn await_events(
+    /// The Store announces every other value. The receivers are passed on from one wait to the next, so that no change falls in between.
+    fn await_ballots(
         mut sources: (watch::Receiver<Events>, watch::Receiver<Standing>),
         ctx: &mut Context<Self>,
     ) {
@@ -84,7 +93,7 @@ impl Session {
         ctx.spawn(fut::wrap_future::<_, Self>(changed).map(|sources, _, ctx| {
             if let Ok(sources) = sources {
                 ctx.address().do_send(Input::EventsChanged);
-                Self::await_events(sources, ctx);
+                Self::await_ballots(sources, ctx);
             }
         }));
     }
@@ -133,7 +142,6 @@ impl Actor for Session {
         node.resources.meters.connections.add(1);
         store.do_send(Connection(self.client.session, Some(ctx.address().recipient())));
         store.do_send(txn::Input::Connected(self.client.clone()));
-        Self::await_events((node.events.clone(), node.standing.clone()), ctx);
         let mut stop = self.stop.take().expect("an actor starts once");
         let stopping = async move {
             _ = stop.wait_for(|stop| *stop).await;
@@ -149,7 +157,12 @@ impl Actor for Session {
 
     fn stopped(&mut self, _: &mut Context<Self>) {
         self.handles.node.resources.meters.connections.subtract(1);
-        self.handles.store.do_send(Connection(self.client.session, None));
+        let (id, store) = (self.client.session, &self.handles.store);
+        self.driver
+            .core
+            .watched_keys()
+            .for_each(|key| store.do_send(Watching(id, key.clone(), false)));
+        store.do_send(Connection(id, None));
     }
 }
 
@@ -174,6 +187,13 @@ impl Shell for Session {
                 if let Some(login_watch) = self.login_watch.take() {
                     ctx.cancel_future(login_watch);
                 }
+            }
+            Effect::Watching(key, is_watching) => {
+                let Handles { node, store, .. } = &self.handles;
+                if key == BALLOT && !mem::replace(&mut self.awaits_ballots, true) {
+                    Self::await_ballots((node.events.clone(), node.standing.clone()), ctx);
+                }
+                store.do_send(Watching(self.client.session, key, is_watching));
             }
             Effect::End(handover) => {
                 if let Some(handover) = handover {

@@ -13,7 +13,7 @@ use crate::proto::vshard::Values;
 use crate::proto::{Error, Result};
 use crate::replication::replicaset;
 use crate::session;
-use crate::txn::{Answered, Applied, Call, Effect, Input, Question, SessionId};
+use crate::txn::{Answered, Applied, Call, Effect, Events, Input, Question, SessionId};
 
 /// These answer the built-in calls that need no connection.
 #[derive(Clone)]
@@ -70,9 +70,7 @@ impl Store {
                 self.tell(session, session::Input::Answered(answered))
             }
             Effect::Expel(session, reason) => self.tell(session, session::Input::Expel(reason)),
-            Effect::Broadcast => {
-                self.sessions.values().for_each(|it| it.do_send(session::Input::EventsChanged))
-            }
+            Effect::Broadcast(key) => self.tell_watchers(&key),
             Effect::Forward(session, reply, call) => self.forward(session, reply, *call),
             Effect::Reply(token, answer) => {
                 if let Some(Waiting::Question(reply)) = self.waiting.remove(&token) {
@@ -94,7 +92,16 @@ impl Store {
                     note(Applied::Released);
                 }
             }
-            Effect::PublishEvents(events) => _ = outputs.events.send_replace(*events),
+            Effect::PublishEvents(events) => {
+                let old = outputs.events.send_replace(Events::clone(&events));
+                let instance = self.node.resources.instance;
+                let has_changed =
+                    |key: &&str| old.value(key, instance) != events.value(key, instance);
+                Events::KEYS
+                    .into_iter()
+                    .filter(has_changed)
+                    .for_each(|key| self.tell_watchers(key));
+            }
             Effect::PublishBuckets(view) => _ = outputs.bucket_view.send_replace(*view),
             Effect::PublishRaftState(state) => {
                 outputs.raft_state.send_if_modified(|old| std::mem::replace(old, *state) != *old);
@@ -135,7 +142,13 @@ impl Store {
         }
     }
 
-    fn tell(&self, session: SessionId, input: session::Input) {
+    fn tell_watchers(&self, key: &str) {
+        for session in self.watchers.get(key).into_iter().flatten() {
+            self.tell(*session, session::Input::EventsChanged);
+        }
+    }
+
+    pub(super) fn tell(&self, session: SessionId, input: session::Input) {
         if let Some(session) = self.sessions.get(&session) {
             session.do_send(input);
         }

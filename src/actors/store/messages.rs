@@ -3,7 +3,8 @@
 use actix::prelude::*;
 
 use super::{Store, Waiting};
-use crate::actors::messages::{Apply, Ask, Connection, Transact};
+use crate::actors::messages::{Apply, Ask, Connection, Transact, Watching};
+use crate::session;
 use crate::txn::{Health, Input, SpaceSize, StoreStatus};
 
 impl Handler<Input> for Store {
@@ -22,6 +23,20 @@ impl Handler<Connection> for Store {
             Some(address) => self.sessions.insert(id, address),
             None => self.sessions.remove(&id),
         };
+    }
+}
+
+impl Handler<Watching> for Store {
+    type Result = ();
+
+    fn handle(&mut self, Watching(id, key, is_watching): Watching, _: &mut Context<Self>) {
+        if is_watching {
+            self.watchers.entry(key).or_default().insert(id);
+            // The value may have changed since the session read it.
+            self.tell(id, session::Input::EventsChanged);
+        } else if self.watchers.get_mut(&key).is_some_and(|all| all.remove(&id) && all.is_empty()) {
+            self.watchers.remove(&key);
+        }
     }
 }
 

@@ -40,6 +40,8 @@ pub struct Store {
     /// This is empty between two messages, and is kept for its capacity.
     effects: Vec<Effect>,
     sessions: foldhash::HashMap<SessionId, SessionAddress>,
+    /// These sessions watch each key. No other is woken when its value changes.
+    watchers: foldhash::HashMap<String, foldhash::HashSet<SessionId>>,
     waiting: foldhash::HashMap<Token, Waiting>,
     last_token: Token,
     workers: worker::Workers,
@@ -80,13 +82,14 @@ impl Store {
         let (mut core, _death_guard) =
             (StoreCore::new(node.clone(), host_channels), node.death_guard("Store"));
         core.scripts = scripts.into();
-        let (effects, sessions, waiting, workers) = Default::default();
+        let (effects, sessions, watchers, waiting, workers) = Default::default();
         Self {
             core,
             node,
             outputs,
             effects,
             sessions,
+            watchers,
             waiting,
             last_token: Token(0),
             workers,

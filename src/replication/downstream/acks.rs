@@ -11,7 +11,7 @@ use crate::consensus::Ack;
 use crate::durability::checkpoints;
 use crate::machine::Wire;
 use crate::proto::replication::{Position, Subscribe};
-use crate::proto::{Lsn, Result, Round, Term, Vclock};
+use crate::proto::{Lsn, MemberSet, Result, Round, Term, Vclock};
 use crate::replication::GOSSIP_INTERVAL;
 use crate::txn::{self, Heard};
 
@@ -27,6 +27,8 @@ pub struct Acks {
     pub is_compared: bool,
     /// The relay has read the log up to here.
     pub read: Vclock,
+    /// The follower gets these origins' rows by other links. This node is never among them.
+    pub direct: MemberSet,
     is_shown: bool,
     /// The ReplicasetManager knows that the follower holds this node's rows up to here.
     reported: Lsn,
@@ -50,6 +52,7 @@ impl Acks {
             lag: Lag::new(&subscribe.vclock, unsent.collect()),
             is_compared: false,
             read: subscribe.vclock.clone(),
+            direct: MemberSet::default(),
             is_shown: false,
             reported: if is_trusted_member { subscribe.vclock.get(request.own) } else { Lsn::MAX },
             passed_on: None,
@@ -100,7 +103,8 @@ impl Acks {
     }
 
     fn take(&mut self, ack: Position, logged: &Vclock, request: &ServedRequest, cx: &mut Context) {
-        let Position { vclock, term, queue_term, vclock_sync, gossip, .. } = ack;
+        let Position { vclock, term, queue_term, vclock_sync, gossip, direct, .. } = ack;
+        self.direct = direct.without(Some(request.own));
         let (theirs, ours) = (vclock.get(request.own), logged.get(request.own));
         // The follower can have got no row from this node that was not published first.
         if theirs > ours.max(self.reported) {
@@ -151,7 +155,10 @@ impl Acks {
         while self.measured.as_ref().is_none_or(|(at, in_step_at)| {
             in_step_at.as_ref() != Some(&logged) && cx.timer.has_passed(*at, LAG_INTERVAL)
         }) {
-            self.lag.note_position(&logged, cx.now());
+            // Nothing prompts the follower to acknowledge the rows that come to it by other links.
+            let mut awaited = logged.clone();
+            self.direct.iter().for_each(|origin| awaited.set(origin, Lsn(0)));
+            self.lag.note_position(&awaited, cx.now());
             request.admission.progress.update(|shown| {
                 if let Some(shown) = shown {
                     shown.lag = self.lag.at(cx.now());

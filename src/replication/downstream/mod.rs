@@ -4,6 +4,7 @@
 //! holds nobody up.
 
 mod acks;
+mod deferral;
 mod join;
 mod lag;
 mod outflow;
@@ -22,7 +23,7 @@ use crate::durability::checkpoints::{self, Hold};
 use crate::machine::{self, Pending, Slot, StateMachine, Wire};
 use crate::proto::replication::{Attach, Subscribe};
 use crate::proto::status::StatusReport;
-use crate::proto::{Error, Holes, InstanceUuid, Kind, ReplicaId, Result, Vclock};
+use crate::proto::{Error, Holes, InstanceUuid, Kind, MemberSet, ReplicaId, Result, Vclock};
 use crate::session::Handover;
 use crate::storage::schema::Membership;
 use crate::txn::{self, Accuracy, Answer, Attachment, Question};
@@ -50,6 +51,8 @@ pub enum Effect {
     Report(InstanceUuid, Box<Event>),
     Checkpointer(checkpoints::Input),
     Acknowledged(Box<Vclock>),
+    /// From now on, the relay need not be woken for new rows of these origins.
+    Defer(MemberSet),
 }
 
 pub enum Event {

@@ -3,8 +3,8 @@
 use crate::planted::Bug;
 use crate::proto::replication::Subscribe;
 use crate::proto::{
-    Announcement, Decision, Error, Header, Kind, Lsn, Recorded, ReplicaId, Result, RowRef, Rows,
-    Stamp, Stamps, SyncId, Term, Vclock, Vote, frame,
+    Announcement, Decision, Error, Header, Kind, Lsn, MemberSet, Recorded, ReplicaId, Result,
+    RowRef, Rows, Stamp, Stamps, SyncId, Term, Vclock, Vote, frame,
 };
 
 pub struct Outflow {
@@ -14,6 +14,8 @@ pub struct Outflow {
     limits: Vclock,
     /// The follower has been sent the LSNs up to these.
     sent: Vclock,
+    /// The follower has got the LSNs up to these by other links.
+    elsewhere: Vclock,
     /// These are the stamps of the follower's last rows. No later row is sent unless the one here matches.
     expected: Stamps,
     is_for_lycosa: bool,
@@ -30,11 +32,12 @@ impl Outflow {
     pub fn after(from: &Vclock, is_for_lycosa: bool, sync: SyncId) -> Self {
         let mut limits = Vclock::default();
         ReplicaId::members().for_each(|id| limits.set(id, Lsn::MAX));
-        let (sent, expected, confirmed) = Default::default();
+        let (sent, elsewhere, expected, confirmed) = Default::default();
         Self {
             vclock: from.replicated(),
             limits,
             sent,
+            elsewhere,
             expected,
             is_for_lycosa,
             wants_effects: false,
@@ -93,13 +96,20 @@ impl Outflow {
         &self.sent
     }
 
+    /// The rows of `origins` that the follower has acknowledged need not be sent.
+    pub fn omit_acknowledged(&mut self, origins: MemberSet, acknowledged: &Vclock) {
+        origins.iter().for_each(|origin| self.elsewhere.set(origin, acknowledged.get(origin)));
+    }
+
+    pub fn is_news(&self, announcement: &Announcement) -> bool {
+        (self.announced.as_ref())
+            .is_some_and(|last| last != announcement && last.vote.term <= announcement.vote.term)
+    }
+
     /// Appends a RAFT message, if it is news.
     pub fn announce(&mut self, announcement: &Announcement, out: &mut Vec<u8>) {
-        let is_news = |last: &&mut Announcement| {
-            **last != *announcement && last.vote.term <= announcement.vote.term
-        };
-        if let Some(last) = self.announced.as_mut().filter(is_news) {
-            last.clone_from(announcement);
+        if self.is_news(announcement) {
+            self.announced = Some(announcement.clone());
             announcement.encode(out);
         }
     }
@@ -156,7 +166,8 @@ impl Outflow {
             return Err(Error::hole(&self.vclock, origin, first));
         }
         self.vclock.set(origin, last);
-        if last > self.limits.get(origin) {
+        // The follower's last row is still sent, since it finds a fork by comparing that with its own.
+        if last > self.limits.get(origin) || last < self.elsewhere.get(origin) {
             return Ok(());
         }
         self.sent.set(origin, last);
@@ -214,6 +225,7 @@ mod tests {
             is_anonymous: false,
             wants_effects: false,
             extras: None,
+            reports: None,
         };
         Outflow::subscribed(
             &request,
@@ -239,6 +251,15 @@ mod tests {
         let log = [row(2, 1), row(2, 2), row(1, 1), row(2, 3), row(2, 4), row(1, 2)];
         let headers = sent(&mut outflow("{2: 1}", "{1: 1, 2: 3}", &[]), &log).unwrap();
         assert_eq!(headers, [log[1], log[2], log[3], log[5]]);
+    }
+
+    #[test]
+    fn of_the_rows_that_came_by_another_link_only_the_last_is_sent() {
+        let mut outflow = outflow("{}", "{}", &[]);
+        let direct = ReplicaId::new(3).into_iter().collect();
+        outflow.omit_acknowledged(direct, &"{1: 2, 3: 2}".parse().unwrap());
+        let log = [row(3, 1), row(1, 1), row(3, 2), row(3, 3)];
+        assert_eq!(sent(&mut outflow, &log).unwrap(), log[1..]);
     }
 
     #[test]

@@ -59,7 +59,7 @@ impl Stream {
     ) -> Pending<Result<Box<Self>>> {
         cx.work(move |env| {
             let cursor = open(env.directory()?.clone(), outflow.vclock())?;
-            outflow.compare(&cursor.stamps_before_file())?;
+            outflow.compare(&cursor.stamps_at_start)?;
             Ok(Self { cursor, outflow, own, dialect: None }.into())
         })
     }
@@ -88,7 +88,7 @@ impl Stream {
         for _ in 0..BLOCKS_PER_TURN {
             match self.cursor.step(end)? {
                 Step::Start(position) => {
-                    self.outflow.compare(&self.cursor.stamps_before_file())?;
+                    self.outflow.compare(&self.cursor.stamps_at_start)?;
                     self.outflow.arrive_at(&position)?;
                 }
                 Step::Rows(rows) => {

@@ -5,12 +5,13 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::acks::Acks;
+use super::deferral::Deferral;
 use super::outflow::Outflow;
 use super::stream::{Reading, Stream, Turn};
-use super::{Admission, Context, ServedRequest, Stop};
+use super::{Admission, Context, Effect, ServedRequest, Stop};
 use crate::machine::{Pending, Wire};
 use crate::proto::replication::{Extras, Heartbeat, Lineage, Subscribe, Subscribed};
-use crate::proto::{ReplicaId, Result, Round, Vclock, Version};
+use crate::proto::{MemberSet, ReplicaId, Result, Round, Vclock, Version};
 use crate::storage::Dialect;
 use crate::storage::files::{Cursor, WalPosition};
 use crate::txn::{OwnRole, RaftState, Revocation};
@@ -26,6 +27,11 @@ pub struct Subscription {
     /// The last turn has sent every row up to here.
     reached: Option<WalPosition>,
     has_caught_up: bool,
+    /// The rows of these origins may wait. The second is `Some` while no others are to be sent.
+    deferred: MemberSet,
+    deferral: Option<Deferral>,
+    /// A heartbeat is to follow the rows that are due.
+    wants_position: bool,
     /// These are the Raft state's `round` and `wants_acks` as last seen, and the node's role. A change sends a
     /// heartbeat, which the follower answers.
     asked: (Round, bool, OwnRole),
@@ -69,6 +75,9 @@ impl Subscription {
             acks: Acks::new(subscribe, request),
             reached: None,
             has_caught_up: false,
+            deferred: MemberSet::default(),
+            deferral: None,
+            wants_position: false,
             asked: Default::default(),
             heartbeat_at: cx.now(),
             announced_at: cx.now(),
@@ -128,15 +137,18 @@ impl Subscription {
                 Stage::Idle => {
                     // The Raft state is read first, so that a new term is announced after the rows written before it.
                     let (raft_state, end) = (cx.env.raft_state(), self.end(request, cx)?);
-                    if self.reached.as_ref() == Some(&end) {
+                    let goal = self.goal(end, &raft_state, request, cx);
+                    let Some(end) = goal.filter(|goal| self.reached.as_ref() != Some(goal)) else {
                         self.end_turn(true, &raft_state, request, wire, cx);
                         return if request.is_log_closed {
                             Poll::Ready(Ok(()))
                         } else {
                             Poll::Pending
                         };
-                    }
-                    let stream = self.stream.take().expect("an idle subscription has its stream");
+                    };
+                    let mut stream =
+                        self.stream.take().expect("an idle subscription has its stream");
+                    stream.outflow.omit_acknowledged(self.deferred, self.acks.lag.acknowledged());
                     self.stage =
                         Stage::Reading(stream.read(end.clone(), cx), (end, raft_state).into());
                 }
@@ -187,6 +199,35 @@ impl Subscription {
         }
     }
 
+    /// Gives the position up to which rows are to be sent now, of those up to `end`.
+    fn goal(
+        &mut self,
+        end: WalPosition,
+        raft_state: &RaftState,
+        request: &ServedRequest,
+        cx: &mut Context,
+    ) -> Option<WalPosition> {
+        let outflow = &self.stream.as_ref()?.outflow;
+        // An election or a quorum may depend on the follower's having all rows.
+        let is_urgent = raft_state.wants_acks
+            || outflow.is_news(&raft_state.announcement)
+            || request.is_log_closed
+            || request.attachment.authorization.revocation().is_some();
+        let deferred =
+            if self.has_caught_up && !is_urgent { self.acks.direct } else { MemberSet::default() };
+        if mem::replace(&mut self.deferred, deferred) != deferred {
+            cx.emit(Effect::Defer(deferred));
+        }
+        if deferred.is_empty() || !deferred.explains(outflow.vclock(), &end.vclock) {
+            self.deferral = None;
+            return Some(end);
+        }
+        let deferral = self.deferral.get_or_insert_with(|| Deferral::new(cx.now()));
+        let is_time = deferral.review(&end, period(request, cx), cx.now(), &mut cx.timer);
+        self.wants_position |= is_time && self.reached.as_ref() != Some(&end);
+        deferral.due.clone()
+    }
+
     fn note_turn(
         &mut self,
         stream: &Stream,
@@ -227,7 +268,9 @@ impl Subscription {
             !self.subscribe.is_anonymous && mem::replace(&mut self.asked, question) != question;
         // The follower leaves `sync` on a small lag, which old rows alone would never show it.
         let has_just_caught_up = is_at_end && !mem::replace(&mut self.has_caught_up, true);
+        let wants_position = is_at_end && mem::take(&mut self.wants_position);
         if is_asked
+            || wants_position
             || has_just_caught_up
             || !request.unsent.is_empty()
             || request.is_challenged

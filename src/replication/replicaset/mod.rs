@@ -158,7 +158,11 @@ impl ReplicaSet {
 
     /// Ends the waits that the links' states now allow to end.
     fn review_links(&mut self, cx: &mut Context) {
-        self.node.publish(cx, |standing| standing.followed = self.upstreams.peers());
+        let followed = self.upstreams.peers();
+        let direct = followed.iter().filter(|peer| peer.is_following).map(|peer| peer.uuid);
+        let direct = direct.chain([self.node.uuid]).filter_map(|it| self.node.membership.id_of(it));
+        let direct = direct.collect();
+        self.node.publish(cx, |standing| (standing.followed, standing.direct) = (followed, direct));
         if self.rejoining.is_under_way() {
             return;
         }

@@ -383,7 +383,9 @@ impl Subscription {
             if gossips {
                 self.told = Some((cx.now(), role));
             }
+            let direct = self.master.is_lycosa.then(|| cx.env.standing().direct);
             Position {
+                direct: direct.unwrap_or_default(),
                 gossip: gossips.then(|| cx.env.gossip()),
                 reports: mem::take(&mut self.unsent),
                 timestamp: feed.timestamp,

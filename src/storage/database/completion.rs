@@ -157,6 +157,6 @@ impl Database {
 
     pub(super) fn set_sequence(&mut self, id: SequenceId, value: Option<i64>) {
         let before = self.catalog.set_sequence_value(id, value);
-        self.pending.push(Change::Sequence { id, before });
+        self.pending.push(Change::Sequence { id, before, after: value });
     }
 }

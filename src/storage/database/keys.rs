@@ -9,6 +9,7 @@ use crate::proto::vshard::Hash;
 use crate::proto::vshard::Status;
 use crate::proto::{Code, Dml, ReplicaId, Result, SpaceId, UserId};
 use crate::storage::buckets::{self, Buckets, ShardIndex};
+use crate::storage::ddl;
 use crate::storage::schema::{Binding, Sequence, system};
 
 /// A sequence tries this many values for each bucket of the cluster. A cyclic one may have none that fits.
@@ -52,7 +53,8 @@ impl Database {
     /// Gives `None` unless the sequence fills a sharded space, and this storage has buckets.
     fn buckets_for(&self, sequence: &Sequence) -> Option<(Buckets<'_>, u32)> {
         let (index, bucket_count) = self.sharding.as_ref()?;
-        index.of(self.catalog.find(self.schema.registry.space_of(sequence.id)?)?)?;
+        let binding = self.catalog.tuples_with(system::SPACE_SEQUENCE, 1, sequence.id.0).next()?;
+        index.of(self.catalog.find(ddl::subject(binding.bytes()).ok()?)?)?;
         let buckets = Buckets::of(self.latest_space(buckets::NAME)?)?;
         buckets.has_any(Status::is_writable).map(|_| (buckets, *bucket_count))
     }

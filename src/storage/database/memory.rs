@@ -47,6 +47,11 @@ impl Database {
         self.spaces().map(|space| space.retained_nodes(self.catalog.index_copies())).sum()
     }
 
+    /// Frees what is kept only to make reads behind many pending changes cheap.
+    pub fn forget_committed_copy(&mut self) {
+        self.pending.forget_copy();
+    }
+
     /// How many changes have committed.
     pub fn committed_changes(&self) -> usize {
         self.pending.committed_count()
@@ -77,6 +82,7 @@ impl Database {
         compaction: &mut Compaction,
         has_time: &impl Fn() -> bool,
     ) -> Vec<Change> {
+        self.forget_committed_copy();
         compaction.move_nodes(&mut self.catalog, 0, has_time);
         compaction.move_tuples(&mut self.catalog, &self.pending, has_time)
     }

@@ -32,7 +32,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::buckets::{self, Buckets, ShardIndex};
-use super::catalog::{Catalog, Registry, Selection};
+use super::catalog::{Catalog, Selection};
 use super::ddl::{self, SystemChange};
 use super::dml::{self, Effect, Record, Source};
 use super::journal::Journal;
@@ -42,6 +42,7 @@ use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::read_view::Lease;
 use super::read_view::{ConsensusMeta, ReadView};
+use super::registry::Registry;
 use super::schema::{Access, Engine, Membership, Privileges, system};
 use super::select::{Effort, select};
 use super::space::{Build, Builds, Requester, Space};
@@ -539,7 +540,7 @@ impl Database {
             }
         } else if Registry::depends_on(space) && old.or(new).is_some() {
             let registry =
-                Registry::read(&self.catalog, self.instance, &self.schema.registry.access)?;
+                self.schema.registry.after((space, old, new), &self.catalog, self.instance)?;
             change.check_registry(&registry)?;
             (self.schema.registry, self.schema.edition) = (registry, serial::next());
             // The views show a user more or less after a grant, so clients must load them again.

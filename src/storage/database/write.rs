@@ -221,8 +221,8 @@ impl Database {
         now: Timestamp,
     ) -> Option<Header> {
         const KEY: &[u8] = b"max_id";
-        let row =
-            self.catalog.tuples(system::SCHEMA).find(|tuple| tuple.field(0) == Token::Str(KEY));
+        let key: Vec<u8> = encoded(|out| out.array(1).str(KEY));
+        let row = self.catalog.find(system::SCHEMA)?.get(&key);
         let (Some(Token::Uint(max)), Token::Uint(id)) =
             (row.map(|row| row.field(1)), created.field(0))
         else {
@@ -231,10 +231,9 @@ impl Database {
         if id <= max {
             return None;
         }
-        let key = encoded(|out| out.array(1).str(KEY));
         let write = Write::Update {
             index: IndexId::PRIMARY,
-            key,
+            key: key.into(),
             operations: add_to_second_field(id - max),
         };
         // The space exists whether or not this hint can be kept.

@@ -10,7 +10,8 @@ mod objects;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::catalog::{Catalog, Registry};
+use super::catalog::Catalog;
+use super::registry::Registry;
 use super::schema::{
     Engine, IndexDef, Object, Privileges, Scope, SpaceDef, Strictness, small_number, system,
 };
@@ -20,7 +21,7 @@ use crate::proto::msgpack::{self, Malformed, Reader};
 use crate::proto::{Code, Error, IndexId, Result, SpaceId, UserId};
 
 pub use clock::BuildClock;
-pub use objects::{has_grants, is_named_in};
+pub use objects::is_named_in;
 
 /// A change that has been made to the system space `space`.
 pub struct SystemChange<'a> {
@@ -114,7 +115,7 @@ impl SystemChange<'_> {
             self.check_client(self.needed(), subject)?;
         }
         if self.client.is_some() {
-            check_space_request(old, def.as_deref(), catalog)?;
+            check_space_request(old, def.as_deref(), catalog, self.registry)?;
             self.check_owner_exists()?;
         }
         let check_fields = |def: &SpaceDef| match self.client {
@@ -263,6 +264,7 @@ fn check_space_request(
     old: Option<&Space>,
     new: Option<&SpaceDef>,
     catalog: &Catalog,
+    registry: &Registry,
 ) -> Result<()> {
     match (old, new) {
         (None, Some(new)) if new.engine == Engine::Vinyl => Err(Error::unsupported(format_args!(
@@ -271,10 +273,9 @@ fn check_space_request(
         ))),
         (Some(old), None) if old.indexes().is_empty() => {
             constraints::check_unreferenced(&old.def, catalog, |_| true)?;
-            let is_counted = |tuple: &Tuple| subject(tuple.bytes()) == Ok(old.def.id);
             let reason = match old.def.id {
-                id if has_grants(catalog, Object::Space(Some(id))) => "the space has grants",
-                _ if catalog.tuples(system::TRUNCATE).any(is_counted) => {
+                id if registry.access.has_grants(Object::Space(Some(id))) => "the space has grants",
+                id if is_named_in(catalog, system::TRUNCATE, 0, id.0) => {
                     "the space has truncate record"
                 }
                 _ => return Ok(()),

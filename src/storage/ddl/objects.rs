@@ -28,13 +28,7 @@ const COLLATION_OPTIONS: &Known = &[
 
 /// Whether some tuple of the system space `space` has the number `value` in `field`.
 pub fn is_named_in(catalog: &Catalog, space: SpaceId, field: u32, value: u32) -> bool {
-    catalog.tuples(space).any(|tuple| tuple.field(field) == Token::Uint(value.into()))
-}
-
-pub fn has_grants(catalog: &Catalog, object: Object) -> bool {
-    catalog
-        .tuples(system::PRIV)
-        .any(|tuple| Grant::parse(tuple).is_ok_and(|grant| grant.object == object))
+    catalog.tuples_with(space, field, value).next().is_some()
 }
 
 /// A logged row must not name a space whose definition is not logged: it would outlive the space.
@@ -72,7 +66,7 @@ impl SystemChange<'_> {
                 let (id, owner, name) = owned(tuple)?;
                 let object = Object::Function(Some(id));
                 access.check(user, self.needed(), Owned { object, owner: Some(owner), name })?;
-                if self.new.is_none() && has_grants(catalog, object) {
+                if self.new.is_none() && self.registry.access.has_grants(object) {
                     return Err(Code::DROP_FUNCTION
                         .error(format!("Can't drop function {id}: function has grants")));
                 }
@@ -193,8 +187,8 @@ impl SystemChange<'_> {
                 .iter()
                 .any(|(space, field)| is_named_in(catalog, *space, *field, id))
                 || catalog.tuples(system::USER).any(owns_another)
-                || has_grants(catalog, Object::User(Some(UserId(id))))
-                || has_grants(catalog, Object::Role(Some(UserId(id)))) =>
+                || self.registry.access.has_grants(Object::User(Some(UserId(id))))
+                || self.registry.access.has_grants(Object::Role(Some(UserId(id)))) =>
             {
                 cannot_drop("the user has objects")
             }
@@ -207,9 +201,8 @@ impl SystemChange<'_> {
     fn check_grant(&self, tuple: &Tuple, catalog: &Catalog, user: UserId) -> Result<()> {
         let (grant, access) = (Grant::parse(tuple)?, &self.registry.access);
         let (grantor, grantee) = (access.name_of(grant.grantor)?, access.name_of(grant.grantee)?);
-        let find = |space, id: u32| {
-            catalog.tuples(space).filter_map(|tuple| owned(tuple).ok()).find(|(own, ..)| *own == id)
-        };
+        let find =
+            |space, id: u32| catalog.tuples_with(space, 0, id).find_map(|tuple| owned(tuple).ok());
         let (owner, name) = match grant.object {
             Object::Space(Some(id)) => recorded_space(catalog, id, "privileges")
                 .map(|space| (space.def.owner, space.def.name.as_str()))?,
@@ -278,7 +271,9 @@ impl SystemChange<'_> {
             _ if self.new.is_some() => return Ok(()),
             id if is_named_in(catalog, system::SEQUENCE_DATA, 0, id.0) => "the sequence has data",
             id if is_named_in(catalog, system::SPACE_SEQUENCE, 1, id.0) => "the sequence is in use",
-            id if has_grants(catalog, Object::Sequence(Some(id))) => "the sequence has grants",
+            id if self.registry.access.has_grants(Object::Sequence(Some(id))) => {
+                "the sequence has grants"
+            }
             _ => return Ok(()),
         };
         Err(Code::DROP_SEQUENCE.error(format!("Can't drop sequence '{}': {reason}", sequence.name)))

@@ -17,6 +17,8 @@ pub struct Cursor {
     file: Signature,
     /// This is the position after the rows that have been read.
     vclock: Vclock,
+    /// These are of the last rows before the place where it began to read its file.
+    pub stamps_at_start: Stamps,
     /// The reader knows the file's final length.
     is_file_closed: bool,
 }
@@ -32,7 +34,7 @@ pub enum Step {
 }
 
 impl Cursor {
-    /// Starts in the newest xlog before which a reader at `from` lacks nothing, or else in the oldest.
+    /// Starts at the last known position before which a reader at `from` lacks nothing, or else in the oldest xlog.
     pub fn open(
         directory: Arc<Directory>,
         from: &Vclock,
@@ -43,6 +45,8 @@ impl Cursor {
             cursor.enter(reader);
             if cursor.file == end.file && from.covers(&end.vclock) {
                 cursor.seek(end);
+            } else if let Some(position) = cursor.directory.sparse_index.find(cursor.file, from) {
+                cursor.seek(&position);
             }
         }
         Ok(cursor)
@@ -59,7 +63,8 @@ impl Cursor {
     }
 
     fn before(directory: Arc<Directory>, file: Signature) -> Self {
-        Self { directory, reader: None, file, vclock: Vclock::default(), is_file_closed: false }
+        let (vclock, stamps_at_start) = Default::default();
+        Self { directory, reader: None, file, vclock, stamps_at_start, is_file_closed: false }
     }
 
     /// A binary search, since each xlog starts after the one before it.
@@ -92,13 +97,15 @@ impl Cursor {
     fn enter(&mut self, reader: FileReader) {
         (self.file, self.vclock) =
             (Signature::from(&reader.meta.vclock), reader.meta.vclock.clone());
+        self.stamps_at_start = reader.meta.stamps.clone();
         (self.reader, self.is_file_closed) = (Some(reader), false);
     }
 
     fn seek(&mut self, position: &WalPosition) {
         if let Some(reader) = &mut self.reader {
             reader.seek(position.len);
-            self.vclock = position.vclock.clone();
+            (self.vclock, self.stamps_at_start) =
+                (position.vclock.clone(), position.stamps.clone());
         }
     }
 
@@ -113,11 +120,6 @@ impl Cursor {
         self.reader.as_ref().map_or(Dialect::OURS, |reader| reader.meta.dialect())
     }
 
-    /// Gives the stamps of the last rows before the file that the cursor is in.
-    pub fn stamps_before_file(&self) -> Stamps {
-        self.reader.as_ref().map(|reader| reader.meta.stamps.clone()).unwrap_or_default()
-    }
-
     /// Gives the stamp of the row `lsn` of `origin`, if the log up to `end` still tells it. That may take a read of one
     /// file.
     pub fn stamp_of(
@@ -128,12 +130,11 @@ impl Cursor {
         let mut from = end.vclock.clone();
         from.set(origin, lsn);
         let mut cursor = Self::open(directory, &from, end)?;
-        let Some(start) = cursor.reader.as_ref().map(|reader| reader.meta.vclock.get(origin))
-        else {
+        if cursor.reader.is_none() {
             return Ok(None);
-        };
-        if start == lsn {
-            return Ok(cursor.stamps_before_file().at(origin, lsn).copied());
+        }
+        if cursor.vclock.get(origin) == lsn {
+            return Ok(cursor.stamps_at_start.at(origin, lsn).copied());
         }
         while let Step::Rows(rows) = cursor.step(end)? {
             if let Some(row) =

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::meta::Meta;
 use super::reader::FileReader;
 use super::redo::Extent;
+use super::sparse_index::SparseIndex;
 use super::{FileError, manifest, recovery, rejoin};
 use crate::proto::{InstanceUuid, Vclock};
 use crate::storage::disk::{Disk, File, Metadata, Plain};
@@ -60,6 +61,7 @@ pub struct Directory {
     disks: Box<dyn Fn() -> Box<dyn Disk> + Send + Sync>,
     /// What a power cut has left out of the newest xlog, in a directory that is only read.
     lacking_tail: Option<Arc<Extent>>,
+    pub(super) sparse_index: SparseIndex,
 }
 
 impl Directory {
@@ -98,6 +100,7 @@ impl Directory {
             is_locked: AtomicBool::new(false),
             disks: Box::new(disks),
             lacking_tail: None,
+            sparse_index: SparseIndex::default(),
         })
     }
 

@@ -22,6 +22,7 @@ pub mod rejoin;
 pub mod releases;
 pub mod role;
 pub mod snapshot;
+mod sparse_index;
 #[cfg(feature = "cli")]
 pub mod tools;
 mod transfer;

@@ -91,6 +91,8 @@ impl Wal {
     ) -> Result<Self, FileError> {
         let signature = Signature::from(&vclock);
         let mut newest_start = None;
+        // A rejoin has put other files under the old names.
+        directory.sparse_index.clear();
         if let Some(previous) =
             directory.list(FileKind::Xlog)?.into_iter().rfind(|other| *other < signature)
         {
@@ -149,17 +151,20 @@ impl Wal {
         stamps: &Stamps,
     ) -> Result<(), FileError> {
         assert!(vclock.reaches(&self.position.vclock), "the WAL cannot move backwards");
+        let mut len = 0;
         if self.mode != WalMode::None {
             if self.position.len >= self.max_file_size && self.has_rows() {
                 self.seal();
             }
             block::put(&mut self.buffer, Encoding::Plain, rows);
+            len = self.buffer.len();
             let written = self.with_room(Self::write_block);
             self.buffer.clear();
             self.buffer.shrink_to(MAX_IDLE_BUFFER);
             written?;
         }
         (self.position.vclock, self.position.stamps) = (vclock.clone(), stamps.clone());
+        self.directory.sparse_index.note_block(len, &self.position);
         Ok(())
     }
 

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::BitOr;
 
-use foldhash::{HashMap, HashSet};
-use itertools::Itertools;
-
+use super::grants::{Grants, LuaRight};
 use super::{Options, Sequence, SpaceDef, identifier};
 use crate::proto::auth::{self, PasswordHash};
 use crate::proto::msgpack::{Reader, Token};
 use crate::proto::{Code, Error, Login, Result, Salt, SequenceId, SpaceId, UserId};
+use crate::storage::persistent::HashMap;
 use crate::storage::serial;
 use crate::storage::tuple::Tuple;
 
@@ -115,23 +114,6 @@ impl<'a> From<&'a Sequence> for Owned<'a> {
     }
 }
 
-/// A tuple of `_priv`.
-pub struct Grant {
-    pub grantor: UserId,
-    pub grantee: UserId,
-    pub object: Object,
-    pub privileges: Privileges,
-    lua: Option<LuaRight>,
-}
-
-/// What a grant of `lua_eval` or `lua_call` allows.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-enum LuaRight {
-    Eval,
-    /// Without a name, every global that is not built in.
-    Call(Option<Vec<u8>>),
-}
-
 /// A name that starts with one of these is built in, and would give more than the application's own functions.
 const BUILT_IN_GLOBALS: &str = "_G _TARANTOOL _VERSION arg assert bit box collectgarbage coroutine debug dofile \
     dostring error gcinfo getfenv getmetatable io ipairs jit load loadfile loadstring math misc module newproxy next os \
@@ -141,39 +123,6 @@ const BUILT_IN_GLOBALS: &str = "_G _TARANTOOL _VERSION arg assert bit box collec
 pub fn is_built_in(function: &str) -> bool {
     let global = function.split(['.', ':', '[']).next().unwrap_or_default().trim();
     global.is_empty() || BUILT_IN_GLOBALS.split(' ').any(|name| name == global)
-}
-
-impl Grant {
-    pub fn parse(tuple: &Tuple) -> Result<Self> {
-        let mut reader = Reader::new(tuple.bytes());
-        reader.array()?;
-        let (grantor, grantee, kind) =
-            (UserId(reader.uint()?), UserId(reader.uint()?), reader.text()?);
-        let id = Reader::new(reader.value()?).uint().ok();
-        let is_named = id.is_none() && tuple.field(3) != Token::Str(b"");
-        let object = match kind {
-            "lua_call" | "lua_eval" | "sql" => Object::Other,
-            _ if is_named => Object::Other,
-            "universe" => Object::Universe,
-            "space" => Object::Space(id.map(SpaceId)),
-            "function" => Object::Function(id),
-            "sequence" => Object::Sequence(id.map(SequenceId)),
-            "user" => Object::User(id.map(UserId)),
-            "role" => Object::Role(id.map(UserId)),
-            _ => {
-                return Err(
-                    Code::UNKNOWN_SCHEMA_OBJECT.error(format!("Unknown object type '{kind}'"))
-                );
-            }
-        };
-        let lua = match (kind, tuple.field(3)) {
-            ("lua_eval", _) => Some(LuaRight::Eval),
-            ("lua_call", Token::Str(name @ [_, ..])) => Some(LuaRight::Call(Some(name.into()))),
-            ("lua_call", _) => Some(LuaRight::Call(None)),
-            _ => None,
-        };
-        Ok(Self { grantor, grantee, object, privileges: Privileges(reader.uint()?), lua })
-    }
 }
 
 /// A user, for whoever remembers one. Its id may pass to another user once it is dropped, and this does not.
@@ -194,16 +143,15 @@ impl Account {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 struct User {
     /// See [`Account`].
     serial: u64,
     name: String,
     is_role: bool,
     password: Option<PasswordHash>,
-    /// Its own and those of its roles.
-    rights: HashMap<Object, Privileges>,
-    lua_rights: HashSet<LuaRight>,
+    /// Its own id, and that of each role that it has by any route.
+    holders: Vec<UserId>,
     /// This is kept apart because most checks end here.
     universe: Privileges,
 }
@@ -217,9 +165,10 @@ struct Function {
     is_global: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Access {
     users: BTreeMap<UserId, User>,
+    grants: Grants,
     functions: HashMap<String, Function>,
     edition: u64,
 }
@@ -230,55 +179,84 @@ impl Access {
         earlier: &Self,
         users: impl Iterator<Item = &'a Tuple>,
         grants: impl Iterator<Item = &'a Tuple>,
-        functions: impl Iterator<Item = &'a Tuple>,
+        mut functions: impl Iterator<Item = &'a Tuple>,
     ) -> Result<Self> {
-        let users = users.map(parse_user).collect::<Result<_>>()?;
-        let mut access = Self { users, edition: serial::next(), ..Self::default() };
-        if access.users.len() > MAX_USERS {
+        let mut access = Self { users: earlier.users.clone(), ..Self::default() };
+        grants.for_each(|tuple| access.grants.set(tuple, true));
+        functions.try_for_each(|tuple| access.exchange_function(None, Some(tuple)))?;
+        access.set_users(users).map(|()| access)
+    }
+
+    pub(in crate::storage) fn set_users<'a>(
+        &mut self,
+        tuples: impl Iterator<Item = &'a Tuple>,
+    ) -> Result<()> {
+        let mut users: BTreeMap<_, _> = tuples.map(parse_user).collect::<Result<_>>()?;
+        if users.len() > MAX_USERS {
             return Err(Code::USER_MAX.error(format!(
                 "A limit on the total number of users has been reached: {MAX_USERS}"
             )));
         }
-        for tuple in functions {
-            let (id, owner, name, mut rest) = parse_owned(tuple)?;
-            let is_setuid = rest.uint::<u64>().is_ok_and(|flag| flag != 0);
-            let is_global = !matches!(tuple.field(5), Token::Str([_, ..]));
-            access.functions.insert(name, Function { id, owner, is_setuid, is_global });
-        }
-        let grants = grants
-            .filter_map(|tuple| Grant::parse(tuple).ok())
-            .into_group_map_by(|grant| grant.grantee);
-        for (id, user) in &mut access.users {
-            user.serial = match earlier.users.get(id) {
+        for (id, user) in &mut users {
+            user.serial = match self.users.get(id) {
                 _ if matches!(*id, UserId::GUEST | UserId::ADMIN) => 0,
                 Some(old) if (&old.name, old.is_role) == (&user.name, user.is_role) => old.serial,
-                _ => access.edition,
+                _ => serial::next(),
             };
-            let mut holders = vec![*id];
-            while let Some(holder) = holders.pop() {
-                for Grant { object, privileges, lua, .. } in
-                    grants.get(&holder).into_iter().flatten()
-                {
-                    user.lua_rights
-                        .extend(lua.clone().filter(|_| privileges.contains(Privileges::EXECUTE)));
-                    let held = user.rights.entry(*object).or_default();
-                    // A role is expanded once, so a loop of roles ends.
-                    if let Object::Role(Some(role)) = object
-                        && privileges.contains(Privileges::EXECUTE)
-                        && !held.contains(Privileges::EXECUTE)
-                    {
-                        holders.push(*role);
-                    }
-                    *held = *held | *privileges;
-                }
+        }
+        self.users = users;
+        self.expand_roles();
+        Ok(())
+    }
+
+    pub(in crate::storage) fn exchange_grant(&mut self, old: Option<&Tuple>, new: Option<&Tuple>) {
+        old.inspect(|old| self.grants.set(old, false));
+        new.inspect(|new| self.grants.set(new, true));
+        self.expand_roles();
+    }
+
+    pub(in crate::storage) fn exchange_function(
+        &mut self,
+        old: Option<&Tuple>,
+        new: Option<&Tuple>,
+    ) -> Result<()> {
+        self.edition = serial::next();
+        if let Some(old) = old {
+            self.functions.remove_mut(&parse_owned(old)?.2);
+        }
+        let Some(new) = new else { return Ok(()) };
+        let (id, owner, name, mut rest) = parse_owned(new)?;
+        let is_setuid = rest.uint::<u64>().is_ok_and(|flag| flag != 0);
+        let is_global = !matches!(new.field(5), Token::Str([_, ..]));
+        self.functions.insert_mut(name, Function { id, owner, is_setuid, is_global });
+        Ok(())
+    }
+
+    fn expand_roles(&mut self) {
+        self.edition = serial::next();
+        let mut memberships = Vec::new();
+        for &role in self.users.keys() {
+            let grantees = self.grants.grantees(Object::Role(Some(role))).iter();
+            let holders = grantees.filter(|(_, held)| held.contains(Privileges::EXECUTE));
+            memberships.extend(holders.map(|(holder, _)| (*holder, role)));
+        }
+        for (id, user) in &mut self.users {
+            user.holders = vec![*id];
+            // A role is taken once, so a loop of roles ends.
+            while let Some((_, role)) = (memberships.iter()).find(|(holder, role)| {
+                user.holders.contains(holder) && !user.holders.contains(role)
+            }) {
+                user.holders.push(*role);
             }
             // Schemas from before 1.7.7 give `admin` fewer bits than there are now.
             let innate =
                 if *id == UserId::ADMIN { Privileges::EVERYTHING } else { Privileges::default() };
-            user.universe =
-                innate | user.rights.get(&Object::Universe).copied().unwrap_or_default();
+            user.universe = innate | self.grants.on(Object::Universe, &user.holders);
         }
-        Ok(access)
+    }
+
+    pub fn has_grants(&self, object: Object) -> bool {
+        !self.grants.grantees(object).is_empty()
     }
 
     #[inline(always)]
@@ -318,22 +296,12 @@ impl Access {
 
     /// Whether `holder` is `role`, or has it by any route.
     pub fn holds_role(&self, holder: UserId, role: UserId) -> bool {
-        let on_role =
-            self.user(holder).ok().and_then(|holder| holder.rights.get(&Object::Role(Some(role))));
-        holder == role || on_role.is_some_and(|held| held.contains(Privileges::EXECUTE))
+        holder == role || self.user(holder).is_ok_and(|user| user.holders.contains(&role))
     }
 
     /// Whether `guest` can do more than read the views and write what every user may.
     pub fn is_open_to_guest(&self) -> bool {
-        let Ok(guest) = self.user(UserId::GUEST) else { return false };
-        guest.rights.iter().any(|(object, held)| match object {
-            Object::Space(Some(id)) if super::system::contains(*id) => false,
-            Object::Role(_) => false,
-            _ => {
-                held.intersects(Privileges::WRITE)
-                    || *object == Object::Universe && held.intersects(Privileges::EXECUTE)
-            }
-        })
+        self.user(UserId::GUEST).is_ok_and(|guest| self.grants.open_node_to(&guest.holders))
     }
 
     /// `spare` is a second password for one user.
@@ -375,7 +343,7 @@ impl Access {
     #[inline]
     pub fn privileges(&self, user: UserId, object: Object) -> Privileges {
         let Some(user) = self.users.get(&user) else { return Privileges::default() };
-        let on = |object| user.rights.get(&object).copied().unwrap_or_default();
+        let on = |object| self.grants.on(object, &user.holders);
         match user.universe {
             universe if universe.contains(Privileges::EVERYTHING) => universe,
             universe => universe | on(object) | on(object.whole_type()),
@@ -427,7 +395,7 @@ impl Access {
 
     fn holds(&self, user: UserId, right: &LuaRight) -> bool {
         let holds = |user: &User| {
-            user.universe.contains(Privileges::USAGE) && user.lua_rights.contains(right)
+            user.universe.contains(Privileges::USAGE) && self.grants.allow(right, &user.holders)
         };
         self.user(user).is_ok_and(holds)
     }

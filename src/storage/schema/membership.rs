@@ -51,6 +51,10 @@ pub struct Membership {
 }
 
 impl Membership {
+    /// The keys in `_schema` that matter here start with one of these.
+    pub const KEY_PREFIXES: [&str; 5] =
+        ["cluster", FORMER_MASTER, REMOVED_MEMBER, "replicaset_", "version"];
+
     pub fn parse<'a>(
         schema: impl Iterator<Item = &'a Tuple>,
         cluster: impl Iterator<Item = &'a Tuple>,

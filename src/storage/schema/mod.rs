@@ -3,6 +3,7 @@
 mod access;
 pub(super) mod bootstrap;
 mod constraints;
+mod grants;
 mod index_def;
 mod membership;
 mod options;
@@ -11,8 +12,9 @@ mod space_def;
 pub mod system;
 
 pub use super::collation::Collation;
-pub use access::{Access, Account, Grant, MAX_USERS, Object, Owned, Privileges, is_built_in};
+pub use access::{Access, Account, MAX_USERS, Object, Owned, Privileges, is_built_in};
 pub use constraints::{Constraint, DefaultFunction, FieldName, ForeignKey, FunctionId};
+pub use grants::Grant;
 pub use index_def::{Distance, IndexDef, IndexKind, KeySource, MAX_DIMENSION};
 pub use membership::{FORMER_MASTER, Membership, REMOVED_MEMBER, is_instance_name};
 pub use sequence::{Binding, Sequence, integer};

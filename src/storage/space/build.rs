@@ -4,7 +4,6 @@
 //! A worker thread builds on the copy. It then repeats what has changed in the space meanwhile, in rounds, until so
 //! little is left that the statement can do the rest itself.
 
-use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 
@@ -108,17 +107,13 @@ impl Build {
 
     fn catch_up(&mut self, next: Space) {
         let (base, checks_tuples) = (mem::replace(&mut self.base, next), self.target.checks_tuples);
-        let unshared = base.indexes[0].entries.unshared(&self.base.indexes[0].entries, usize::MAX);
-        let [before, after] = unshared.expect("there is no limit");
-        let identities =
-            |tuples: &[&Tuple]| tuples.iter().map(|it| it.identity()).collect::<HashSet<_>>();
-        let (old, new) = (identities(&before), identities(&after));
+        let [before, after] = base.differences(&self.base);
         let repeat = |mut space: Space| {
             // All go out before any comes in, since two tuples may have swapped a unique key.
-            for gone in before.iter().filter(|tuple| !new.contains(&tuple.identity())) {
+            for gone in &before {
                 space.exchange(Some(gone), None);
             }
-            for added in after.iter().filter(|tuple| !old.contains(&tuple.identity())) {
+            for added in &after {
                 if checks_tuples {
                     space.format.check(added.bytes())?;
                     space.check_special(added.bytes())?;

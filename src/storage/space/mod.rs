@@ -3,6 +3,7 @@
 mod build;
 mod bulk;
 mod map;
+mod search;
 mod special;
 
 use std::sync::{Arc, Weak};

@@ -242,8 +242,7 @@ impl Data {
         items: Vec<Item>,
         mut failure: impl FnMut(Option<SeqNo>) -> Option<Error>,
     ) {
-        let (schema_version, mut has_broadcast) =
-            (self.database.schema_version(Visibility::Committed), false);
+        let schema_version = self.database.schema_version(Visibility::Committed);
         for item in items {
             match item {
                 Item::Writer(fiber, seq_no) => self
@@ -272,12 +271,11 @@ impl Data {
                     warn!(?key, "a broadcast is dropped, since it may show a write that has failed")
                 }
                 Item::Broadcast { key, value, .. } => {
-                    has_broadcast = true;
+                    self.effects.push(Effect::Broadcast(key.clone()));
                     self.env.resources().broadcasts.set(key, value);
                 }
             }
         }
-        self.effects.extend(has_broadcast.then_some(Effect::Broadcast));
     }
 
     fn answer_call(&mut self, recipient: Recipient, values: Result<Vec<u8>>, schema_version: u64) {

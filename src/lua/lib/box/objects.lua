@@ -12,7 +12,8 @@ end
 local objects = {spaces = {}, functions = {}, sequences = {}, formats = weak('k'), is_dropped = weak('k')}
 -- A drop can be undone, so a space that a script still holds is found again by its serial number, with its triggers.
 local by_serial, serials, shelved = weak('v'), weak('k'), weak('k')
-local sequence_rows, bindings = {}, {}
+-- This has the rows of _space_sequence, by space.
+local bindings = {}
 
 -- Gives the members under their names alone.
 local function named(members)
@@ -131,30 +132,27 @@ local function update_space(serial, format, row, index_rows)
     update_indexes(space, index_rows)
 end
 
--- `describe` gives the fields of one row's object.
-local function update_all(members, rows, describe, metatable)
+-- `kind` is the module that describes the objects of these rows.
+local function exchange(members, kind, old_rows, new_rows)
     local before = {}
-    for key, member in pairs(members) do
-        before[member.id], members[key] = member, nil
+    for _, row in ipairs(old_rows) do
+        local id, _, name = unpack(row)
+        before[id], members[id], members[name] = members[id], nil, nil
     end
-    for _, row in ipairs(rows) do
-        local member = setmetatable(refill(before[row[1]] or {}, describe(row)), metatable)
+    for _, row in ipairs(new_rows) do
+        local member = setmetatable(refill(before[row[1]] or {}, kind.describe(row)), kind.metatable)
         members[member.id], members[member.name] = member, member
     end
 end
 
-local function note_sequences()
-    for _, row in ipairs(bindings) do
-        local space = objects.spaces[row[1]]
-        local index = space and space.index[0]
-        if index then
-            index.sequence_id, index.sequence_fieldno = row[2], row[4] and row[4] + 1
-            index.sequence_path = row[5] ~= '' and row[5] or nil
-        end
-    end
+local function note_sequence(id)
+    local row, index = bindings[id] or {}, objects.spaces[id] and objects.spaces[id].index[0] or {}
+    index.sequence_id, index.sequence_fieldno = row[2], row[4] and row[4] + 1
+    index.sequence_path = row[5] ~= '' and row[5] or nil
 end
 
-runtime.hook('schema_changed', function(changes, function_rows, new_sequence_rows, new_bindings)
+-- Each argument but the first has the old rows of a system space, and the new.
+runtime.hook('schema_changed', function(changes, function_rows, sequence_rows, binding_rows)
     -- The system spaces come first, since an index names its collations by them.
     table.sort(changes, function(left, right) return left[1] < right[1] end)
     for _, change in ipairs(changes) do
@@ -164,19 +162,17 @@ runtime.hook('schema_changed', function(changes, function_rows, new_sequence_row
         end
         if serial then
             update_space(serial, format, row, index_rows)
+            note_sequence(id)
         end
     end
-    if function_rows then
-        for _, row in ipairs(bindings) do
-            local index = objects.spaces[row[1]] and objects.spaces[row[1]].index[0] or {}
-            index.sequence_id, index.sequence_fieldno, index.sequence_path = nil, nil, nil
+    exchange(objects.functions, import('box/func'), unpack(function_rows))
+    exchange(objects.sequences, import('box/sequence'), unpack(sequence_rows))
+    for side, rows in ipairs(binding_rows) do
+        for _, row in ipairs(rows) do
+            bindings[row[1]] = side == 2 and row or nil
+            note_sequence(row[1])
         end
-        sequence_rows, bindings = new_sequence_rows, new_bindings
-        local func, sequence = import('box/func'), import('box/sequence')
-        update_all(objects.functions, function_rows, func.describe, func.metatable)
-        update_all(objects.sequences, sequence_rows, sequence.describe, sequence.metatable)
     end
-    note_sequences()
 end)
 
 return objects

@@ -87,7 +87,7 @@ impl Database {
         };
         let is_grantee =
             register == system::USER && ddl::is_named_in(&self.catalog, system::PRIV, 1, id);
-        match is_grantee || ddl::has_grants(&self.catalog, object) {
+        match is_grantee || self.schema.registry.access.has_grants(object) {
             true => Err(code.error(format!(
                 "Another master has dropped {kind} {id}, which has got grants here meanwhile; revoke those"
             ))),
