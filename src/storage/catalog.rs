@@ -60,6 +60,8 @@ pub struct Catalog {
     references: Arc<BTreeSet<(SpaceId, SpaceId)>>,
     /// So many spaces call stored functions.
     with_functions: usize,
+    /// These are those spaces, and the ones with a functional index.
+    function_users: Arc<BTreeSet<SpaceId>>,
     pub selection: Selection,
     /// The last value of each sequence. `_sequence_data` has only those that were set outright.
     sequence_values: OrderedMap<SequenceId, i64>,
@@ -129,6 +131,14 @@ impl Catalog {
         }
         self.with_functions -=
             usize::from(old.as_ref().is_some_and(|old| old.def.calls_functions()));
+        let is_user = |space: &Space| {
+            space.def.calls_functions() || space.index_defs().iter().any(|it| it.function.is_some())
+        };
+        match (old.as_ref().is_some_and(is_user), space.as_ref().is_some_and(is_user)) {
+            (false, true) => _ = Arc::make_mut(&mut self.function_users).insert(id),
+            (true, false) => _ = Arc::make_mut(&mut self.function_users).remove(&id),
+            _ => {}
+        }
         if let Some(space) = space {
             ids.insert_mut(space.def.name.clone(), id);
             for key in &space.def.foreign_keys {
@@ -207,6 +217,10 @@ impl Catalog {
     #[inline]
     pub fn has_stored_functions(&self) -> bool {
         self.with_functions > 0
+    }
+
+    pub fn function_users(&self) -> impl Iterator<Item = &Space> {
+        self.function_users.iter().filter_map(|id| self.find(*id))
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Finding the rows whose time has come, a bounded stretch of an index at a time.
 
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -16,6 +16,9 @@ use crate::proto::{Dml, Write};
 const MAX_VISITED: usize = 4096;
 const MAX_ROWS: usize = 512;
 const MAX_SIZE: usize = 1 << 20;
+
+/// As milliseconds these are the years from 2001 to 2286, and as seconds nothing that anyone means.
+const MILLISECONDS: Range<f64> = 1e12..1e13;
 
 /// The place in an index from which the next step goes on.
 pub struct ExpiryCursor {
@@ -46,6 +49,19 @@ pub fn missing_index<'a>(
 }
 
 impl Space {
+    /// It looks only at the latest time, or without an index at one row.
+    pub fn seems_to_expire_in_milliseconds(&self) -> bool {
+        let Some(field) = self.def.expiry_field else { return false };
+        let index = self.indexes().iter().find(|index| index.def.is_sorted_by(field));
+        let all = Span {
+            lower: Bound::Unbounded,
+            upper: Bound::Unbounded,
+            direction: Direction::Backward,
+        };
+        let last = index.or(self.indexes().first()).and_then(|it| it.within(&all).ok()?.next());
+        last.and_then(|row| expiry_of(row, field)).is_some_and(|at| MILLISECONDS.contains(&at))
+    }
+
     /// Gives the request that deletes `row` unless its time has been changed.
     fn expiration(&self, row: &Tuple, field: u32) -> Option<Dml<'static>> {
         let value = msgpack::items(row.bytes()).nth(field as usize)?.to_vec().into();

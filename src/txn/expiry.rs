@@ -14,7 +14,7 @@ use super::data::{Data, WriteRules};
 use super::scripts::Cause;
 use crate::proto::{Dml, Lsn, ReplicaId, SpaceId, UserId};
 use crate::storage::schema::{Scope, SpaceDef};
-use crate::storage::{ExpiryCursor, Visibility};
+use crate::storage::{ExpiryCursor, Space, Visibility};
 
 /// After a pass, its space rests this many times as long as the steps have taken that deleted few rows or none.
 const REST_FACTOR: u32 = 20;
@@ -89,9 +89,14 @@ impl Data {
         };
         let (rules, started) = (WriteRules::of(self), self.env.now());
         let space = self.database.space(id).ok().filter(|it| self.may_expire(&it.def, &rules));
+        let has_milliseconds =
+            cursor.is_none() && space.is_some_and(Space::seems_to_expire_in_milliseconds);
         let (batch, cursor) =
             space.map(|space| space.expired(rules.now.into(), cursor)).unwrap_or_default();
         let has_deleted = !batch.is_empty() && self.delete_expired(id, &batch, &rules);
+        if has_milliseconds {
+            self.warn_of_expiry(id, "a row will not expire: its time seems to be in milliseconds; write seconds or a datetime");
+        }
         let now = self.env.now();
         let is_fruitful = has_deleted && (batch.len() >= FRUITFUL_BATCH || cursor.is_none());
         let overhead = overhead + if is_fruitful { Duration::ZERO } else { now - started };
@@ -113,14 +118,19 @@ impl Data {
         let own = rules.origin.clone().ok().filter(|_| self.database.has_unconfirmed());
         self.expiry.queued = own.map(|id| (id, self.database.vclock(Visibility::Latest).get(id)));
         self.submit(Waiter::Nobody);
+        if let Some(refusal) = deleted.clone().err().or(refusal.map(Into::into)) {
+            self.warn_of_expiry(id, &format!("an expired row stays for now: {refusal}"));
+        }
+        deleted.unwrap_or(false)
+    }
+
+    fn warn_of_expiry(&mut self, id: SpaceId, problem: &str) {
         let now = self.env.now();
-        if let Some(refusal) = deleted.clone().err().or(refusal.map(Into::into))
-            && self.expiry.warned_at.is_none_or(|last| now >= last + WARNING_INTERVAL)
+        if self.expiry.warned_at.is_none_or(|last| now >= last + WARNING_INTERVAL)
             && let Ok(space) = self.database.space(id)
         {
             self.expiry.warned_at = Some(now);
-            warn!(space = space.def.name, "an expired row stays for now: {refusal}");
+            warn!(space = space.def.name, "{problem}");
         }
-        deleted.unwrap_or(false)
     }
 }

@@ -407,9 +407,9 @@ fn a_backup_from_an_address_restores_to_any_point_since_the_oldest_snapshot() {
     assert_eq!(up_to(&[]), [0; 0]);
     assert!(contents(backup.path()).values().all(Option::is_some), "a folder is left");
 
-    // It leaves no hold on the old xlogs.
-    let oldest = server.files("xlog").remove(0);
-    for id in [1, 2] {
+    // It leaves no hold on any xlog.
+    let oldest = server.files("xlog").pop().unwrap();
+    for id in [1, 2, 3] {
         client.fill([id]);
         server.snapshot();
     }

@@ -271,6 +271,8 @@ fn the_commands_set_show_and_end_an_expiry_and_ask_before_rows_go() {
     assert_has(run("alter-space", "--expire-by made").1, "any of the 2 tuples");
     assert!(run("alter-space", "--expire-by made --yes").0);
     wait_for_ids(&server, SPACE, &[3]);
+    server.put(json!([4, null, 1_600_000_000_000u64]));
+    server.wait_for_log("seems to be in milliseconds");
     let indexes = server.client().tuples(288).into_iter().filter(|index| index[0] == SPACE);
     assert_eq!(
         Json::from_iter(indexes.skip(1).map(|index| index[2].clone())),

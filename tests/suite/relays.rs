@@ -9,6 +9,7 @@ use rustix::fs::{CWD, Mode, inotify, mkfifoat};
 use crate::retention::deserted;
 use crate::support::proxy::Proxy;
 use crate::support::server::Program;
+use crate::support::trio::{ASYNC_SPACE, NEVER, Trio};
 use crate::support::*;
 
 const SUBSCRIBE: u32 = 66;
@@ -145,4 +146,39 @@ fn the_lag_of_a_tarantool_2_follower_is_true_after_a_handover_whatever_the_clock
 #[ignore = "needs a Tarantool 3 binary in TARANTOOL_BIN"]
 fn the_lag_of_a_tarantool_3_follower_is_true_after_a_handover_whatever_the_clocks() {
     the_lag_is_true_after_a_handover_whatever_the_clocks(crate::wholeness::tarantool_3());
+}
+
+#[test]
+fn a_follower_is_sent_only_the_last_of_the_rows_that_it_has_got_from_their_author() {
+    const DIRECT: &str = "245";
+    let master = Server::lycosa().with_space();
+    let middle = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    converged(&[&master, &middle]);
+    let (mut follower, replicaset) = (middle.client(), &middle.info()["replicaset"]["uuid"]);
+    let (uuid, start) = ("11111111-1111-4111-8111-111111111111", master.vclock()["1"]);
+    let request = json!({"36": uuid, "37": replicaset, "38": {"1": start}, "80": true});
+    follower.exchange(SUBSCRIBE, request).unwrap();
+    let ack = json!({"38": {"1": start + 90}, DIRECT: 1 << 1});
+    let mut next_lsn = || {
+        follower.queue(0, ack.clone());
+        follower.receive().unwrap().header["3"].as_u64()
+    };
+    wait_until("the acknowledgement", || {
+        assert_eq!(next_lsn(), None);
+        middle.info()["replication_anon"]["replicas"][uuid]["vclock"]["1"] == start + 90
+    });
+    master.client().fill(0..100);
+    let lsns = std::iter::repeat_with(next_lsn).flatten().take(11);
+    assert_eq!(Vec::from_iter(lsns), Vec::from_iter(start + 90..=start + 100));
+}
+
+#[test]
+fn in_a_mesh_a_row_finds_another_way_before_its_authors_link_is_known_to_be_lost() {
+    let trio = Trio::with(|node| node.with("replication_timeout", NEVER));
+    trio.wires.between(1, 0).lose_connections();
+    for key in 1..=2 {
+        trio.nodes[0].client().insert(ASYNC_SPACE, json!([key])).unwrap();
+        wait_until("the row", || trio.nodes[1].client().tuples(ASYNC_SPACE).len() == key);
+    }
+    assert_eq!(trio.nodes[1].link(1)["upstream"]["status"], "follow");
 }

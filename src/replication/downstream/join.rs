@@ -158,8 +158,6 @@ impl Joining {
                         Self::read_files(Some(transfer), request, cx)?
                     }
                     (_, None) => {
-                        // A hold outlasts its follower, so it is moved off the old xlogs.
-                        _ = request.await_hold(&self.held.vclock, cx);
                         Position::at(self.held.vclock.clone()).encode(sync, &mut wire.output);
                         Stage::Done
                     }

@@ -205,6 +205,11 @@ impl Downstream {
     fn end(&mut self, outcome: Result<Option<Box<Handover>>>, cx: &mut Context) {
         if !matches!(mem::replace(&mut self.stage, Stage::Ended), Stage::Ended) {
             self.wire = Wire::default();
+            // A backup does not come back for more rows, as a replica may.
+            if matches!(&*self.request.attachment.request, Attach::Fetch(join) if join.wants_files)
+            {
+                cx.emit(Effect::Checkpointer(checkpoints::Input::Forget(self.request.peer)));
+            }
             cx.tell_store(txn::Input::Acked(self.request.peer, None));
             self.request.report(Event::Ended(outcome), cx);
         }

@@ -104,7 +104,9 @@ fn assert_shows(database: &mut Database, visibility: Visibility, model: &Model, 
 
 #[test]
 fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_rollbacks() {
-    for seed in 0..30 {
+    for seed in 0..60 {
+        // With the simulator's limits, a queue of a few changes is a long one.
+        crate::planted::IS_SIMULATED.set(seed >= 30);
         let (mut database, mut random) = (database(), fastrand::Rng::with_seed(seed));
         let empty_memory = database.memory();
         let (mut latest, mut committed, mut marks) = (Model::new(), Model::new(), VecDeque::new());
@@ -142,6 +144,10 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
                     replace(&mut database, system::TRUNCATE, json!([SPACE, truncations])).unwrap();
                     latest.clear();
                 }
+            }
+            if random.u32(0..10) == 0 {
+                let mut copy = database.fork(Visibility::Committed);
+                assert_shows(&mut copy, Visibility::Latest, &committed, random.u64(0..8));
             }
             // Not after every step: shadows must also be right when they lag behind.
             if random.bool() {
@@ -633,4 +639,62 @@ fn readers_see_what_is_confirmed_and_written_and_so_do_a_follower_and_a_recovery
             );
         }
     }
+}
+
+#[test]
+fn the_rights_that_follow_each_change_are_those_that_a_fresh_start_reads() {
+    use crate::storage::schema::Object;
+    let (users, roles) = ([32, 33], [34, 35, 36]);
+    let (mut database, mut random) = (database(), fastrand::Rng::with_seed(1));
+    for (id, kind) in users.map(|id| (id, "user")).into_iter().chain(roles.map(|id| (id, "role"))) {
+        replace(&mut database, system::USER, json!([id, 1, format!("u{id}"), kind, {}, [], 0]))
+            .unwrap();
+    }
+    let holders = [0].into_iter().chain(users).chain(roles).collect::<Vec<u32>>();
+    let rights = |access: &Access| {
+        let objects =
+            [Object::Universe, Object::Space(Some(SPACE)), Object::Role(Some(UserId(34)))];
+        let of = |id: &u32| {
+            let id = UserId(*id);
+            (objects.map(|it| access.privileges(id, it)), access.check_call(id, "f").is_ok())
+        };
+        (
+            Vec::from_iter(holders.iter().map(of)),
+            access.is_open_to_guest(),
+            objects.map(|it| access.has_grants(it)),
+        )
+    };
+    let mut seen = Vec::new();
+    for _ in 0..1000 {
+        let role = random.choice(roles).unwrap();
+        let objects = [
+            ("universe", json!(0)),
+            ("space", json!(SPACE)),
+            ("space", json!("")),
+            ("lua_call", json!("f")),
+            ("role", json!(role)),
+        ];
+        let ((kind, id), holder) =
+            (random.choice(objects).unwrap(), random.choice(&holders).unwrap());
+        let delete =
+            Write::Delete { index: IndexId::PRIMARY, key: pack(&json!([holder, kind, id])) };
+        match random.u32(0..10) {
+            0..4 => {
+                _ = replace(
+                    &mut database,
+                    system::PRIV,
+                    json!([1, holder, kind, id, random.u32(1..32)]),
+                )
+            }
+            4..8 => _ = write(&mut database, system::PRIV, delete).unwrap(),
+            8 => database.commit(database.mark()),
+            _ => database.roll_back(),
+        }
+        let fresh =
+            Registry::read(&database.catalog, database.instance, &Access::default()).unwrap();
+        seen.push(rights(&fresh.access));
+        assert_eq!(Some(&rights(database.access(Visibility::Latest))), seen.last());
+    }
+    seen.dedup();
+    assert!(seen.len() > 100);
 }

@@ -102,7 +102,7 @@ pub fn check_unreferenced(
 
 /// Says what keeps a function from being dropped or changed.
 pub fn user_of_function(id: FunctionId, catalog: &Catalog) -> Option<&'static str> {
-    catalog.spaces().find_map(|space| match &*space.def {
+    catalog.function_users().find_map(|space| match &*space.def {
         def if def.constraints.iter().any(|it| it.function == id) => {
             Some("is referenced by constraint")
         }

@@ -428,6 +428,12 @@ impl SpaceSchema {
                 invalid(format!("it is to expire by the field '{name}', which is not declared"))
             })
         };
+        let first = self.primary.iter().flat_map(|index| index.parts.first());
+        if self.has_sequence && first.map(|part| &part.field).eq(&self.expiry_field) {
+            return Err(invalid(
+                "its generated key is no time, so each row would expire at once; name another field",
+            ));
+        }
         self.expiry_field.as_deref().map(position).transpose()
     }
 

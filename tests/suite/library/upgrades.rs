@@ -248,6 +248,9 @@ fn an_upgrade_lets_rows_expire_and_only_a_migration_changes_the_field() {
         }
         let error = db.declare(&only(sessions().expire_by("untl"))).await.unwrap_err();
         assert_has(error.to_string(), "'untl'");
+        let error =
+            db.declare(&only(sessions().auto_increment().expire_by("id"))).await.unwrap_err();
+        assert_has(error.to_string(), "would expire at once");
 
         db.declare(&only(sessions().expire_by("until"))).await.unwrap();
         wait_until("the first row to go", || db.count(SESSIONS).unwrap() == 1);

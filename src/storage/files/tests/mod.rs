@@ -199,6 +199,32 @@ fn a_cursor_follows_rotations_and_never_reads_past_the_published_position() {
 }
 
 #[test]
+fn a_cursor_starts_shortly_before_the_first_row_that_its_reader_lacks() {
+    let mut site = Site::new();
+    let mut wal = site.wal(WalMode::Write, 2 << 20).unwrap();
+    let mut positions = Vec::new();
+    for key in 0..100 {
+        replace(&mut site.database, SHARED, json!([key, "x".repeat(50_000)]));
+        site.commit(&mut wal).unwrap();
+        positions.push(wal.position().clone());
+    }
+    for from in &positions[..99] {
+        let mut cursor =
+            Cursor::open(site.directory.clone(), &from.vclock, wal.position()).unwrap();
+        let stamps = cursor.stamps_at_start.clone();
+        let first = loop {
+            if let Step::Rows(rows) = cursor.step(wal.position()).unwrap() {
+                break rows.iter().next().unwrap().header.lsn.0;
+            }
+        };
+        let next = from.vclock.get(origin()).0 + 1;
+        assert!((next.saturating_sub(6)..=next).contains(&first), "{first} for {next}");
+        // A follower's last row is compared with these if it is not read.
+        assert!(first < next || stamps == from.stamps);
+    }
+}
+
+#[test]
 fn a_directory_is_free_at_once_even_if_its_descriptor_has_been_copied() {
     let folder = tempfile::tempdir().unwrap();
     let _copy =
