@@ -3,9 +3,12 @@
 use std::borrow::Cow;
 use std::ops::Bound;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::{Error, ErrorKind, Result, codec};
-use crate::proto::msgpack::{self, Encode, encoded};
-use crate::storage::schema::SpaceDef;
+use crate::proto::msgpack::{self, Encode, NIL, encoded};
+use crate::storage::schema::{Collation, FieldDef, SpaceDef};
 use crate::storage::{Direction, FieldType, Index, Part, Span, Tuple};
 
 /// The keys are as serde has written them, since only the index tells their types.
@@ -15,7 +18,15 @@ pub struct Bounds {
     pub prefix: Option<Vec<u8>>,
     pub rest: Rest,
     pub direction: Direction,
-    pub after: Option<codec::Row>,
+    pub after: Option<LastRow>,
+}
+
+/// The last row of a page.
+#[derive(Clone)]
+pub struct LastRow {
+    row: codec::Row,
+    /// This reads a tuple as the row's Rust type, and writes it again.
+    reread: fn(&[u8], &[FieldDef]) -> Result<codec::Row>,
 }
 
 /// What is asked of the parts after the prefix.
@@ -68,6 +79,11 @@ impl Bounds {
                         "has no text at the part that starting_with is for; use matching",
                     )
                 })?;
+                if !part.collation.as_deref().is_none_or(keeps_prefixes_together) {
+                    let problem = "has a collation that puts other texts among those that start alike; \
+                                   starting_with needs a part that is case_insensitive or has no collation";
+                    return Err(invalid(index, problem));
+                }
                 texts_starting_with(text, part).map(|bound| whole(&bound))
             }
         };
@@ -77,7 +93,7 @@ impl Bounds {
         }
         Ok(Page {
             span,
-            after: self.after.as_ref().map(|row| position(row, space, index)).transpose()?,
+            after: self.after.as_ref().map(|row| row.position(space, index)).transpose()?,
         })
     }
 }
@@ -90,21 +106,61 @@ fn texts_starting_with(text: &str, part: &Part) -> [Bound<Vec<u8>>; 2] {
     if part.is_descending { [end, first] } else { [first, end] }
 }
 
-fn position(row: &codec::Row, space: &SpaceDef, index: &Index) -> Result<Tuple> {
-    if index.order.is_multikey() {
-        let problem = format!(
-            "index '{}' is multikey, so a row has no one place in it for after; page by another",
-            index.def.name
-        );
-        return Err(Error::new(ErrorKind::Unsupported, problem));
+/// Where case, accents or the values of numbers count, "Attic" lies between "at" and "atü", and "2" between "1" and "10".
+fn keeps_prefixes_together(collation: &Collation) -> bool {
+    collation.compare(b"b", "B\u{301}".as_bytes()).is_eq() && collation.compare(b"10", b"2").is_lt()
+}
+
+impl LastRow {
+    pub fn new<T: Serialize + DeserializeOwned>(row: &T) -> Result<Self> {
+        Ok(Self {
+            row: codec::encode_row(row)?,
+            reread: |tuple, format| codec::encode_row(&codec::decode_row::<T>(tuple, format)?),
+        })
     }
-    let (tuple, mut key) = (row.place(&space.fields)?.over(None), Vec::new());
-    index.order.put_key_of(&tuple, &mut key);
-    match index.order.position(&key) {
-        Some(_) => Ok(Tuple::new(&tuple)),
-        None => Err(invalid(
-            index,
-            "has no place for the row given to after; that needs the fields of this key and of the primary key",
-        )),
+
+    fn position(&self, space: &SpaceDef, index: &Index) -> Result<Tuple> {
+        if index.order.is_multikey() {
+            let problem = format!(
+                "index '{}' is multikey, so a row has no one place in it for after; page by another",
+                index.def.name
+            );
+            return Err(Error::new(ErrorKind::Unsupported, problem));
+        }
+        let (format, placed) = (&space.fields, self.row.place(&space.fields)?);
+        let key_of = |row: &codec::Placed| {
+            let mut key = Vec::new();
+            index.order.put_key_of(&row.over(None), &mut key);
+            key
+        };
+        let is_unknown = |part: &Part| placed.fields.get(part.field as usize) == Some(&None);
+        if index.def.parts.iter().any(is_unknown)
+            || index.order.position(&key_of(&placed)).is_none()
+        {
+            let problem = "has no place for the row given to after; that needs the fields of this key and of the primary key";
+            return Err(invalid(index, problem));
+        }
+        // A row that shows a default may be stored with a null, and so lie elsewhere.
+        for at in
+            index.def.parts.iter().filter(|part| part.is_nullable).map(|part| part.field as usize)
+        {
+            let mut null = self.row.place(format)?;
+            let (Some(field), Some(value)) =
+                (format.get(at).filter(|it| it.is_nullable), null.fields.get_mut(at))
+            else {
+                continue;
+            };
+            *value = Some(NIL.into());
+            if let Ok(again) = (self.reread)(&null.over(None), format)
+                && key_of(&again.place(format)?) != key_of(&null)
+            {
+                let problem = format!(
+                    "has no one place for the row given to after, which reads a null in '{}' as its default; make that field an Option",
+                    field.name
+                );
+                return Err(invalid(index, &problem));
+            }
+        }
+        Ok(Tuple::new(&placed.over(None)))
     }
 }

@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::bounds::{Bounds, Rest};
+use super::bounds::{Bounds, LastRow, Rest};
 use super::{Result, codec};
 
 /// The name of a space whose rows are `T`s. It is usually a constant, and works with any node or client.
@@ -127,7 +128,8 @@ impl<'a, T> Index<'a, T> {
         self.all().range(keys)
     }
 
-    /// The rows whose key starts with this text. With a collation, that says which letters are the same.
+    /// The rows whose key starts with this text. With a collation, that says which letters are the same. One that tells
+    /// case or accents apart is refused, since it does not keep such keys together.
     pub fn starting_with(self, text: &str) -> Query<'a, T> {
         self.all().starting_with(text)
     }
@@ -161,14 +163,13 @@ impl<T> Query<'_, T> {
     /// The next page: the rows that come after `row`, which is the last of the page before. With `None`, the first page.
     ///
     /// Rows with the same key are in the order of their primary keys, so none is skipped or repeated. Only the fields of
-    /// those two keys count, and the row need not exist any more. A multikey index has no such order.
+    /// those two keys count, and the row need not exist any more. A multikey index has no such order. An optional field of
+    /// the key must be an `Option`, since a `#[serde(default)]` does not tell where its row is.
     pub fn after<'r>(self, row: impl Into<Option<&'r T>>) -> Self
     where
-        T: Serialize + 'r,
+        T: Serialize + DeserializeOwned + 'r,
     {
-        self.with(|bounds| {
-            row.into().map(codec::encode_row).transpose().map(|row| bounds.after = row)
-        })
+        self.with(|bounds| row.into().map(LastRow::new).transpose().map(|row| bounds.after = row))
     }
 
     /// The same rows from the other end.

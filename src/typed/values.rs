@@ -9,7 +9,9 @@
 //! | `datetime` | `SystemTime`, `chrono::DateTime`, `time::OffsetDateTime`, `time::UtcDateTime`, `jiff::Timestamp`, [`Datetime`] |
 //! | `decimal` | `rust_decimal::Decimal`, [`Decimal`] |
 //!
-//! A time keeps its offset from UTC. A date alone and a time in a named zone stay as serde writes them.
+//! A time keeps its moment to the nanosecond, and its offset to the minute. One with an offset outside −12:00 to +14:00,
+//! which Tarantool refuses, is stored as UTC. A date alone and a time in a named zone stay as serde writes them. Reading a
+//! decimal that `rust_decimal` would round is an error.
 //!
 //! The types of this module are Tarantool's anywhere: within an array or a map, and in a space without a format too. In a
 //! format for people, such as JSON, they are text.

@@ -108,6 +108,15 @@ fn decimal_of(value: &[u8]) -> Option<Decimal> {
     decimal.filter(|decimal| decimal.fits(Precision::Narrow))
 }
 
+/// `rust_decimal` holds 96 bits and 28 places, and silently rounds a text that has more.
+fn would_be_rounded(decimal: Decimal) -> bool {
+    let text = decimal.to_string();
+    let digits =
+        String::from_iter(text.chars().take_while(|c| *c != 'E').filter(char::is_ascii_digit));
+    let significand = format!("0{}", digits.trim_end_matches('0')).parse::<u128>();
+    !(significand.is_ok_and(|it| it < 1 << 96) && decimal.fits_fixed_point(u8::MAX, 28))
+}
+
 fn time_of(value: &[u8]) -> Option<OffsetDateTime> {
     let of_numbers = |(year, day, hour, minute, second, nanosecond)| {
         let time = Time::from_hms_nano(hour, minute, second, nanosecond).ok()?;
@@ -202,7 +211,16 @@ impl<'de> Deserializer<'de> for Extension<'de> {
         let text = match self.kind {
             EXT_UUID => uuid::Uuid::from_slice(self.payload).ok().map(|uuid| uuid.to_string()),
             EXT_DATETIME => Some(self.time()?.format(&Rfc3339).map_err(Error::custom)?),
-            _ => self.decimal().map(|decimal| decimal.to_string()),
+            _ => match self.decimal() {
+                Some(decimal)
+                    if name_of::<V::Value>().0 == "rust_decimal" && would_be_rounded(decimal) =>
+                {
+                    return Err(Error::custom(format_args!(
+                        "rust_decimal would round {decimal}; read it as lycosa::values::Decimal"
+                    )));
+                }
+                decimal => decimal.map(|decimal| decimal.to_string()),
+            },
         };
         match text {
             Some(text) => visitor.visit_string(text),

@@ -35,8 +35,8 @@ const EXTENSIONS: [(Type, i8, &[u8]); 3] = [
     (Type::Decimal, EXT_DECIMAL, &[0, 0x1c]),
     (Type::Datetime, EXT_DATETIME, &[0; 8]),
 ];
-/// A recursive enum is followed no deeper.
-const MAX_DEPTH: u8 = 8;
+/// A recursive type is followed no deeper.
+const MAX_DEPTH: u8 = 16;
 
 /// Why a read has ended.
 #[derive(Debug)]
@@ -108,10 +108,15 @@ impl Sample<'_> {
         })
     }
 
-    fn inner(self) -> Result<Self, Stop> {
+    /// Gives the content of a newtype or an `Option`, which is still the field's own value.
+    fn unwrapped(self) -> Result<Self, Stop> {
         (self.depth < MAX_DEPTH)
-            .then_some(Self { depth: self.depth + 1, seen: None, ..self })
+            .then_some(Self { depth: self.depth + 1, ..self })
             .ok_or(Stop::Other)
+    }
+
+    fn inner(self) -> Result<Self, Stop> {
+        Ok(Self { seen: None, ..self.unwrapped()? })
     }
 
     fn items<'de, V: Visitor<'de>>(self, left: usize, visitor: V) -> Result<V::Value, Stop> {
@@ -172,7 +177,7 @@ impl<'de> Deserializer<'de> for Sample<'_> {
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Stop> {
         let Some(seen) = self.seen else { return visitor.visit_none() };
         seen.is_option.set(true);
-        visitor.visit_some(self)
+        visitor.visit_some(self.unwrapped()?)
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
@@ -181,7 +186,7 @@ impl<'de> Deserializer<'de> for Sample<'_> {
         visitor: V,
     ) -> Result<V::Value, Stop> {
         if name != rmp_serde::MSGPACK_EXT_STRUCT_NAME {
-            return visitor.visit_newtype_struct(self);
+            return visitor.visit_newtype_struct(self.unwrapped()?);
         }
         let (kind, extension, payload) = EXTENSIONS[self.choice % EXTENSIONS.len()];
         self.note(kind);

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::*;
 use crate::support::server::{Program, unused_address};
-use crate::support::{Json, Server, json};
+use crate::support::{Json, Server, assert_has, json};
 
 #[test]
 fn a_space_gets_its_fields_from_its_struct() {
@@ -29,6 +29,8 @@ fn a_space_gets_its_fields_from_its_struct() {
         Leaf,
         Branch(Box<Tree>),
     }
+    #[derive(Deserialize)]
+    struct Chain(#[expect(dead_code)] Option<Box<Chain>>);
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase", deny_unknown_fields)]
     #[expect(dead_code)]
@@ -54,6 +56,7 @@ fn a_space_gets_its_fields_from_its_struct() {
         cache: u8,
         #[serde(default)]
         is_new: bool,
+        chain: Chain,
     }
     run(async {
         let db = Embedded::start(|node| node);
@@ -62,7 +65,7 @@ fn a_space_gets_its_fields_from_its_struct() {
         assert_eq!(
             format_of(&db, "rows"),
             "id:unsigned ownerId:uuid count:unsigned day:string state:string tags:array? tree:any spider:map sum:decimal? \
-             seconds:integer at:datetime ratio:number anything:any isNew:boolean?"
+             seconds:integer at:datetime ratio:number anything:any isNew:boolean? chain:any?"
         );
     });
 }
@@ -262,6 +265,93 @@ fn a_router_pages_through_any_query_and_stores_other_crates_types_as_tarantools(
             .unwrap();
         check_pages(&rows, async |query| router.select(query).await.unwrap()).await;
     });
+}
+
+#[test]
+fn pages_and_prefixes_follow_the_order_of_a_descending_or_collated_part() {
+    run(async {
+        let (db, (schema, mut rows)) =
+            (Embedded::start(|node| node.option("wal_mode", "write")), visits());
+        db.declare(&schema).await.unwrap();
+        rows.push(Visit { room: "at\u{1f577}".into(), day: None, id: 100 });
+        futures_util::future::try_join_all(rows.iter().map(|row| db.insert(VISITS, row)))
+            .await
+            .unwrap();
+        let part = |field, kind| json!({"field": field, "type": kind, "is_nullable": field == 1, "sort_order": "desc"});
+        let index = json!([512, 9, "down", "tree", {"unique": false}, [part(0, "string"), part(1, "unsigned")]]);
+        db.insert(Space::new("_index"), &index).await.unwrap();
+        let client = Client::connect([db.uri()]).await.unwrap();
+        let (down, any_case) = (VISITS.index("down"), VISITS.index("any case"));
+        let cases: [(_, fn(&Visit) -> bool); 3] = [
+            (down.starting_with("at"), |it| it.room.starts_with("at")),
+            (down.matching("attic").range(1..), |it| {
+                it.room == "attic" && it.day.is_some_and(|day| day <= 1)
+            }),
+            (any_case.starting_with("ÁT"), |it| it.room.to_lowercase().starts_with("at")),
+        ];
+        for (query, is_in) in cases {
+            for query in [query.clone(), query.rev()] {
+                let all = db.select(query.clone()).unwrap();
+                assert!(all.iter().all(is_in));
+                assert_eq!(all.len(), rows.iter().filter(|it| is_in(it)).count());
+                for (at, row) in all.iter().enumerate() {
+                    let rest = query.clone().after(row);
+                    assert_eq!(db.select(rest.clone()).unwrap(), all[at + 1..]);
+                    assert_eq!(client.select(rest).await.unwrap(), all[at + 1..]);
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_query_that_would_skip_or_repeat_rows_or_give_others_is_refused() {
+    #[derive(Debug, Serialize, Deserialize)]
+    struct WithDefault {
+        room: String,
+        #[serde(default)]
+        day: u8,
+        id: u64,
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    struct WithoutDay {
+        room: String,
+        id: u64,
+    }
+    fn second_page<T: std::fmt::Debug + Serialize + serde::de::DeserializeOwned>(
+        db: &Handle,
+    ) -> String {
+        let query = Space::<T>::new("visits").index("room").all().limit(1);
+        let first = db.select(query.clone()).unwrap();
+        db.select(query.after(first.last())).unwrap_err().to_string()
+    }
+    run(async {
+        let db = Embedded::start(|node| node);
+        let cased =
+            SpaceSchema::of(VISITS).index("cased", [Part::new("room").collation("unicode")]);
+        db.declare(&visits().0.space(cased.primary_key(["id"]))).await.unwrap();
+        db.insert(VISITS, &Visit { room: "Attic".into(), day: None, id: 1 }).await.unwrap();
+        assert_has(second_page::<WithDefault>(&db), "make that field an Option");
+        assert_has(second_page::<WithoutDay>(&db), "needs the fields of this key");
+        let refusal = db.select(VISITS.index("cased").starting_with("at")).unwrap_err();
+        assert_has(refusal.to_string(), "case_insensitive");
+    });
+}
+
+#[test]
+fn a_decimal_is_read_exactly_or_not_at_all() {
+    let read = |text: &str| {
+        let stored = Tuple::encode(&(text.parse::<lycosa::values::Decimal>().unwrap(),)).unwrap();
+        stored.decode::<(Option<Decimal>,)>().map(|row| row.0.unwrap().to_string())
+    };
+    for text in
+        ["0", "-100", "0.00000010", &Decimal::MAX.to_string(), &Decimal::new(1, 28).to_string()]
+    {
+        assert_eq!(read(text).unwrap(), text);
+    }
+    for text in [format!("0.{}", "3".repeat(29)), format!("9.{}", "9".repeat(28))] {
+        assert_has(read(&text).unwrap_err().to_string(), "would round");
+    }
 }
 
 #[test]
