@@ -174,10 +174,6 @@ impl Client {
         Self { pool, timeout: DEFAULT_TIMEOUT, stream: None, pinned: None }
     }
 
-    pub(crate) fn addresses(&self) -> &[Address] {
-        &self.pool.addresses
-    }
-
     /// Finds the writable server.
     pub(crate) async fn leader(&self) -> Result<Leader> {
         let link = self.run(Need::Writable, |attempt| async move { Ok(attempt.link) }).await?;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use actix::dev::ToEnvelope;
 use actix::prelude::*;
+use futures_util::FutureExt;
+use futures_util::future::join;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
@@ -30,8 +32,11 @@ use crate::typed::{Error, ErrorKind, Position, Query, Result, Transaction, Work,
 #[derive(Debug)]
 pub struct Gateway {
     handle: Handle,
-    /// Each write that waits for its turn or has it holds a clone.
+    /// Every write takes this, since one that the Store has been given may yet be refused and passed on. The lock is
+    /// fair, and the futures of the messages are first polled in their order.
     turn: Arc<Mutex<()>>,
+    /// Each write that is to run only in its turn holds a clone.
+    waiting: Arc<()>,
 }
 
 impl Handle {
@@ -101,7 +106,7 @@ impl<R: 'static> Message for Transact<R> {
 
 impl Gateway {
     pub(super) fn new(handle: Handle) -> Self {
-        Self { handle, turn: Arc::default() }
+        Self { handle, turn: Arc::default(), waiting: Arc::default() }
     }
 
     /// No further message is taken until the Store has this one.
@@ -116,26 +121,26 @@ impl Gateway {
     }
 
     fn is_passing(&self) -> bool {
-        Arc::strong_count(&self.turn) > 1
+        Arc::strong_count(&self.waiting) > 1
     }
-}
 
-/// The lock is fair, and the futures of the messages are first polled in their order.
-fn in_turn<T>(
-    turn: Arc<Mutex<()>>,
-    work: impl Future<Output = Result<T>> + 'static,
-) -> ResponseFuture<Result<T>> {
-    let is_full = Arc::strong_count(&turn) > MAX_WRITES_IN_FLIGHT + 1;
-    Box::pin(async move {
-        if is_full {
-            let problem = format!(
-                "{MAX_WRITES_IN_FLIGHT} writes wait to be passed to the leader; await their answers"
-            );
-            return Err(Error::new(ErrorKind::Limit, problem));
-        }
-        let _turn = turn.lock().await;
-        work.await
-    })
+    fn in_turn<T>(
+        &self,
+        work: impl Future<Output = Result<T>> + 'static,
+    ) -> ResponseFuture<Result<T>> {
+        let is_full = Arc::strong_count(&self.waiting) > MAX_WRITES_IN_FLIGHT;
+        let (turn, waiting) = (self.turn.clone(), self.waiting.clone());
+        Box::pin(async move {
+            if is_full {
+                let problem = format!(
+                    "{MAX_WRITES_IN_FLIGHT} writes wait to be passed to the leader; await their answers"
+                );
+                return Err(Error::new(ErrorKind::Limit, problem));
+            }
+            let _held = (turn.lock().await, waiting);
+            work.await
+        })
+    }
 }
 
 impl Actor for Gateway {
@@ -158,16 +163,18 @@ impl<T: 'static> Handler<Write<T>> for Gateway {
     fn handle(&mut self, write: Write<T>, ctx: &mut Context<Self>) -> Self::Result {
         let (handle, request) = (self.handle.clone(), Arc::new(write.request));
         let outcome = if self.is_passing() || handle.would_pass() {
-            in_turn(self.turn.clone(), async move { handle.execute(request).await })
+            self.in_turn(async move { handle.execute(request).await })
         } else {
-            let (local, turn) =
-                (self.submit(statement(request.clone()), ctx), Arc::downgrade(&self.turn));
+            let (local, turn) = (self.submit(statement(request.clone()), ctx), self.turn.clone());
+            let waiting = Arc::downgrade(&self.waiting);
+            let local = local.map(move |outcome| {
+                let is_refused = outcome.as_ref().is_err_and(Error::has_not_run);
+                (outcome, waiting.upgrade().filter(|_| is_refused))
+            });
             Box::pin(async move {
-                match (local.await, turn.upgrade()) {
-                    (Err(refusal), Some(turn)) if refusal.has_not_run() => {
-                        in_turn(turn, async move { handle.execute(request).await }).await
-                    }
-                    (outcome, _) => outcome,
+                match join(turn.lock(), local).await {
+                    (_turn, (_, Some(_waiting))) => handle.execute(request).await,
+                    (_, (outcome, None)) => outcome,
                 }
             })
         };
@@ -183,7 +190,7 @@ impl<R: Send + 'static> Handler<Transact<R>> for Gateway {
     fn handle(&mut self, Transact(work): Transact<R>, ctx: &mut Context<Self>) -> Self::Result {
         if self.is_passing() {
             let handle = self.handle.clone();
-            return in_turn(self.turn.clone(), async move { handle.transaction(work).await });
+            return self.in_turn(async move { handle.transaction(work).await });
         }
         let outcome = self.submit(job_of(Job::Write, work), ctx);
         Box::pin(async move { outcome.await.map_err(advise_procedure) })

@@ -17,26 +17,35 @@ use crate::actors::streamer::Forward;
 use crate::client::{Client, Leader, MAX_TIMEOUT, RETRY_PAUSE};
 use crate::config::{Address, ElectionMode};
 use crate::proto::status::ReadOnlyReason;
-use crate::proto::{InstanceUuid, PeerProof};
+use crate::proto::{InstanceUuid, PeerProof, PeerToken};
 use crate::replication::links::LinkState;
 use crate::typed::{Error, ErrorKind, Position, Result};
 
 pub(super) struct Passing {
-    proof: Option<PeerProof>,
-    /// It is made anew whenever other peers may be the leader.
-    client: Mutex<Option<Client>>,
+    token: Option<PeerToken>,
+    /// It is made anew whenever its route changes.
+    client: Mutex<Option<(Route, Client)>>,
     credits: Semaphore,
 }
 
+#[derive(Clone, PartialEq)]
+struct Route {
+    possible_leaders: Vec<Address>,
+    has_elections: bool,
+}
+
 impl Passing {
-    pub fn new(proof: Option<PeerProof>) -> Self {
-        Self { proof, client: Mutex::default(), credits: Semaphore::new(MAX_WRITES_IN_FLIGHT) }
+    pub fn new(token: Option<PeerToken>) -> Self {
+        Self { token, client: Mutex::default(), credits: Semaphore::new(MAX_WRITES_IN_FLIGHT) }
     }
 
-    fn client_of(&self, addresses: &[Address]) -> Client {
+    fn client_of(&self, instance: InstanceUuid, route: Route) -> Client {
         let mut client = self.client.lock().unwrap_or_else(PoisonError::into_inner);
-        client.take_if(|client| client.addresses() != addresses);
-        client.get_or_insert_with(|| Client::with_proof(addresses.into(), self.proof)).clone()
+        client.take_if(|(known, _)| *known != route);
+        let has_elections = route.has_elections;
+        let proof = self.token.map(|token| PeerProof { instance, token, has_elections });
+        let connect = || (route.clone(), Client::with_proof(route.possible_leaders, proof));
+        client.get_or_insert_with(connect).1.clone()
     }
 }
 
@@ -74,7 +83,7 @@ impl Handle {
         L: Future<Output = Result<(T, Position)>>,
         R: Future<Output = Result<T>> + Send + 'static,
     {
-        let mut since = None;
+        let mut deadline = None;
         loop {
             let (refusal, time_limit) = match (local().await, self.1) {
                 (Err(refusal), Some(limit)) if refusal.has_not_run() && self.may_pass() => {
@@ -82,16 +91,21 @@ impl Handle {
                 }
                 (outcome, _) => return outcome,
             };
-            let deadline = *since.get_or_insert_with(Instant::now) + time_limit;
+            let give_up = |problem: &str| {
+                refusal.advising(format_args!(
+                    "no leader has taken it within {time_limit:?}: {problem}"
+                ))
+            };
+            // The first try is made however long it has waited behind other writes.
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Err(give_up("none has stayed writable"));
+            }
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + time_limit);
             let _credit = self.0.passing.credits.acquire().await;
             let leader = match self.on_node(self.clone().find_leader(deadline)).await? {
                 Ok(Some(leader)) => leader,
                 Ok(None) => continue,
-                Err(problem) => {
-                    return Err(refusal.advising(format_args!(
-                        "no leader has taken it within {time_limit:?}: {problem}"
-                    )));
-                }
+                Err(problem) => return Err(give_up(&problem)),
             };
             let request = remote(leader.client.clone());
             match self.on_node(self.clone().pass(leader, request, time_limit)).await {
@@ -124,11 +138,20 @@ impl Handle {
     /// A node that needs an operator might never show the write, and an anonymous replica is no member.
     fn may_pass(&self) -> bool {
         use ReadOnlyReason::*;
-        let (config, reason) =
-            (self.0.config.borrow().clone(), self.0.events.borrow().state.read_only.clone());
-        !config.replication.is_empty()
-            && !config.replication_anon
+        let reason = self.0.events.borrow().state.read_only.clone();
+        self.expects_leader()
+            && !self.0.config.borrow().replication_anon
             && matches!(reason, None | Some(Config | Election | Synchro | Orphan))
+    }
+
+    /// A lone candidate is read-only too, until it has elected itself.
+    pub(super) fn expects_leader(&self) -> bool {
+        !self.0.config.borrow().replication.is_empty() || self.can_lead()
+    }
+
+    pub(super) fn can_lead(&self) -> bool {
+        let config = self.0.config.borrow();
+        config.election_mode == ElectionMode::Candidate && !config.read_only
     }
 
     pub(super) fn would_pass(&self) -> bool {
@@ -137,6 +160,10 @@ impl Handle {
 
     pub(super) fn is_writable(&self) -> bool {
         self.0.events.borrow().state.read_only.is_none()
+    }
+
+    fn has_elections(&self) -> bool {
+        self.0.config.borrow().election_mode != ElectionMode::Off
     }
 
     fn elected(&self) -> Option<InstanceUuid> {
@@ -156,8 +183,8 @@ impl Handle {
     /// Gives the addresses at which the leader is to be looked for.
     pub(super) fn possible_leaders(&self) -> Vec<Address> {
         let (mut peers, leader) = (self.followed(), self.elected());
-        let has_elections = self.0.config.borrow().election_mode != ElectionMode::Off;
-        if peers.iter().any(|(peer, _)| Some(*peer) == leader) || leader.is_none() && has_elections
+        if peers.iter().any(|(peer, _)| Some(*peer) == leader)
+            || leader.is_none() && self.has_elections()
         {
             peers.retain(|(peer, _)| Some(*peer) == leader);
         }
@@ -178,8 +205,6 @@ impl Handle {
 
     /// Gives `None` if this node is to be tried again first.
     async fn find_leader(self, deadline: Instant) -> Result<Option<Leader>, String> {
-        let time_left =
-            deadline.checked_duration_since(Instant::now()).ok_or("none has stayed writable")?;
         if self.is_writable() {
             sleep(RETRY_PAUSE).await;
             return Ok(None);
@@ -190,7 +215,10 @@ impl Handle {
             let changed = timeout_at(deadline.into(), changed).await;
             return changed.map(|()| None).map_err(|_| "this node follows none".into());
         }
-        let client = self.0.passing.client_of(&addresses).with_timeout(time_left);
+        let route =
+            Route { possible_leaders: addresses.clone(), has_elections: self.has_elections() };
+        let client = self.0.passing.client_of(self.0.instance, route);
+        let client = client.with_timeout(deadline.saturating_duration_since(Instant::now()));
         tokio::select! {
             biased;
             leader = client.leader() => leader.map(Some).map_err(|error| error.to_string()),

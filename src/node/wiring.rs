@@ -33,7 +33,7 @@ use crate::config::Config;
 use crate::durability::checkpoints::CheckpointerCore;
 use crate::durability::log::LogCore;
 use crate::machine::Driver;
-use crate::proto::{PeerProof, RunId};
+use crate::proto::RunId;
 use crate::replication::replicaset::{Lifecycle, ReplicaSet, Report, initial_standing};
 use crate::txn::{Events, HostChannels, Resources};
 use crate::typed::Hooks;
@@ -68,7 +68,7 @@ pub fn wire(
     let (bucket_view, sharder_state) = (watch::Sender::default(), watch::Sender::default());
     let (report_death, deaths) = mpsc::unbounded_channel();
     let (report_lifecycle, lifecycle) = mpsc::unbounded_channel();
-    let proof = hooks.peer_token.map(|token| PeerProof { instance, token });
+    let passing = Passing::new(hooks.peer_token);
     let node = Arc::new(Published {
         resources: Resources::new(instance, RunId::at(SystemTime::now()), directory, hooks),
         config: config.subscribe(),
@@ -114,7 +114,7 @@ pub fn wire(
         last_survey: Default::default(),
         credits: Semaphore::new(MAX_WRITES_IN_FLIGHT).into(),
         seats: Semaphore::new(MAX_SUBSCRIPTIONS).into(),
-        passing: Passing::new(proof),
+        passing,
         deferred: Default::default(),
     };
     let handle = Handle(shared.into(), Some(DEFAULT_TIMEOUT));

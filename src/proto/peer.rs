@@ -23,6 +23,8 @@ pub struct TokenDigest([u8; 20]);
 pub struct PeerProof {
     pub instance: InstanceUuid,
     pub token: PeerToken,
+    /// The node takes part in elections, so every leader is meant to follow it.
+    pub has_elections: bool,
 }
 
 impl PeerToken {
@@ -49,12 +51,12 @@ impl TokenDigest {
 
 impl PeerProof {
     pub fn arguments(&self) -> Vec<u8> {
-        msgpack::serialize(&(self.instance, ByteArray::new(self.token.0)))
+        msgpack::serialize(&(self.instance, ByteArray::new(self.token.0), self.has_elections))
     }
 
     pub fn decode(arguments: &[u8]) -> Result<Self> {
-        let (instance, token): (_, ByteArray<32>) =
+        let (instance, token, has_elections): (_, ByteArray<32>, _) =
             msgpack::deserialize(arguments).map_err(|_| Malformed)?;
-        Ok(Self { instance, token: PeerToken(token.into_array()) })
+        Ok(Self { instance, token: PeerToken(token.into_array()), has_elections })
     }
 }

@@ -5,7 +5,6 @@
 //! enough, since anonymous replicas and change streams have that too.
 
 use super::BatchRun;
-use crate::config::ElectionMode;
 use crate::proto::msgpack::Encode;
 use crate::proto::reply::Reply;
 use crate::proto::{Code, Detail, InstanceUuid, PeerProof, Result, UserId};
@@ -31,14 +30,13 @@ impl BatchRun<'_> {
         let (env, login) = (self.env, self.caller.peer.map_or(self.caller.account, |it| it.login));
         let data = self.data()?;
         data.check_rights(login, Privileges::READ)?;
-        let PeerProof { instance, token } = PeerProof::decode(arguments)?;
+        let PeerProof { instance, token, has_elections } = PeerProof::decode(arguments)?;
         let is_member = data.is_member(instance);
         let known =
             env.standing().followed.iter().find(|it| it.uuid == instance).map(|it| it.token_digest);
         let is_proven = is_member && known == Some(Some(token.digest()));
         // A member that has just started is back before the link to it is.
-        let is_expected =
-            is_member && (known.is_some() || env.config().election_mode != ElectionMode::Off);
+        let is_expected = is_member && (known.is_some() || has_elections);
         if !is_proven && is_expected && data.check_rights(login, Privileges::EVERYTHING).is_err() {
             return Err(Code::LOADING.error(format!(
                 "it takes the writes of instance {instance} once it follows that; if this lasts, check its 'replication'"

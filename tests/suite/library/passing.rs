@@ -5,13 +5,13 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::{join_all, try_join_all};
 use lycosa::schema::{Grant, User};
-use lycosa::{Client, Error, NodeEvent, Transaction, Update, Write};
+use lycosa::{Client, Error, LinkState, NodeEvent, Transaction, Update, Write};
 use rustix::process::Signal;
 
 use super::*;
 use crate::support::proxy::Proxy;
 use crate::support::server::{Program, mesh, unused_address};
-use crate::support::{Server, assert_has, json};
+use crate::support::{Server, assert_has, json, wait_until};
 
 #[derive(Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[error("it has only {0} legs")]
@@ -38,7 +38,7 @@ pub async fn trio() -> [Embedded; 3] {
         node.caught_up().await.unwrap();
         let mut events = node.events();
         while node.status().leader.is_none()
-            || node.status().links.iter().any(|it| it.state != lycosa::LinkState::Follow)
+            || node.status().links.iter().any(|it| it.state != LinkState::Follow)
         {
             events.next().await;
         }
@@ -102,8 +102,10 @@ fn a_follower_passes_writes_and_calls_to_the_leader_and_shows_them_when_it_retur
         follower.declare(&Schema::new().space(notes("more"))).await.unwrap();
         let repl =
             Client::connect([format!("repl:first@{}", leader.node.addresses()[0])]).await.unwrap();
-        let guess = (follower.instance_uuid().to_string(), serde_bytes::ByteArray::new([0; 32]));
-        assert!(repl.call_any::<bool>("box.authenticate_peer", guess).await.is_err());
+        let guess =
+            (follower.instance_uuid().to_string(), serde_bytes::ByteArray::new([0; 32]), false);
+        let refusal = repl.call_any::<bool>("box.authenticate_peer", guess).await.unwrap_err();
+        assert_has(refusal.to_string(), "once it follows that");
         assert_eq!(kind(repl.insert(Space::new("more"), &(1, "a")).await), ErrorKind::AccessDenied);
     });
 }
@@ -216,8 +218,83 @@ fn a_replica_that_its_master_does_not_follow_writes_with_the_rights_of_its_login
         replica.insert(SPIDERS, &spider(1)).await.unwrap();
         assert_eq!(kind(replica.insert(NOTES, &(1, "a".into())).await), ErrorKind::AccessDenied);
 
+        // It has every right for just as long as the master follows it.
+        master.configure("replication", replica.uri()).await.unwrap();
+        wait_until("the link", || {
+            master.status().links.iter().any(|it| it.state == LinkState::Follow)
+        });
+        replica.insert(NOTES, &(1, "a".into())).await.unwrap();
+        master.configure("replication", "").await.unwrap();
+        wait_until("the link to go", || master.status().links.is_empty());
+        assert_eq!(kind(replica.insert(NOTES, &(2, "b".into())).await), ErrorKind::AccessDenied);
+
         let anonymous = Embedded::start(|node| node.replication([master.uri()]).anonymous());
         assert_eq!(kind(anonymous.insert(SPIDERS, &spider(2)).await), ErrorKind::ReadOnly);
+    });
+}
+
+#[test]
+fn a_lone_candidate_awaits_its_election_and_takes_the_writes_of_a_replica_without_elections() {
+    run(async {
+        let candidate = |node: Builder| node.option("election_mode", "candidate");
+        let leader = Embedded::master(candidate).await.restart(candidate).await;
+        leader.insert(SPIDERS, &spider(1)).await.unwrap();
+        let repl = User::new("repl").password("first").grant(Grant::role("replication"));
+        leader.declare(&Schema::new().user(repl.grant(Grant::read_write(SPIDERS)))).await.unwrap();
+        let address = format!("repl:first@{}", leader.node.addresses()[0]);
+        let replica =
+            Embedded::start(|node| node.replication([&address]).option("read_only", true));
+        replica.insert(SPIDERS, &spider(2)).await.unwrap();
+
+        // The time limit is for finding a leader, so a write that has spent it behind others is still sent.
+        let late = replica.with_timeout(Duration::ZERO).insert(SPIDERS, &spider(3)).await;
+        assert_eq!(leader.count(SPIDERS).unwrap(), 3, "{late:?}");
+    });
+}
+
+#[test]
+fn an_actors_writes_keep_their_order_while_its_node_loses_the_lead() {
+    const LOG: Space<(Option<u64>, u64)> = Space::new("log");
+    run(async {
+        let [leader, follower, _other] = &trio().await;
+        let log = SpaceSchema::new(LOG).field("id", Type::Unsigned).primary_key(["id"]);
+        leader.declare(&Schema::new().space(log.auto_increment())).await.unwrap();
+        let (writes, last) = (leader.recipient(), std::cell::Cell::new(u64::MAX));
+        let sent = std::cell::Cell::new(0);
+        let send = futures_util::stream::iter((0..).take_while(|number| *number < last.get()))
+            .map(|number| {
+                sent.set(number);
+                writes.send(Write::insert(LOG, &(None, number)))
+            })
+            .buffer_unordered(12)
+            .count();
+        let hand_over = async {
+            while sent.get() < 50 {
+                tokio::task::yield_now().await;
+            }
+            leader.demote().await.unwrap();
+            follower.promote().await.unwrap();
+            last.set(sent.get() + 20);
+        };
+        tokio::join!(send, hand_over);
+        let numbers = Vec::from_iter(leader.select(LOG).unwrap().into_iter().map(|row| row.1));
+        assert!(numbers.is_sorted_by(|a, b| a < b), "{numbers:?}");
+        assert_eq!(numbers.last(), Some(&sent.get()));
+    });
+}
+
+#[test]
+fn the_futures_of_a_handle_can_move_between_threads() {
+    run(async {
+        let node = Embedded::start(|node| node.procedure("pluck", pluck));
+        let db = Handle::clone(&node);
+        let work = tokio::spawn(async move {
+            db.declare(&schema()).await?;
+            db.once("nothing", |_| Ok(())).await?;
+            db.insert(SPIDERS, &spider(1)).await?;
+            db.call::<i64>("pluck", (1, 1)).await
+        });
+        assert_eq!(work.await.unwrap().unwrap().0, 7);
     });
 }
 
@@ -232,7 +309,7 @@ fn a_passed_write_whose_answer_is_lost_is_not_sent_again(program: Program) {
     });
     let held = proxy.hold();
     let write = std::thread::spawn(move || run(db.update(SPIDERS, 1, more_legs())));
-    crate::support::wait_until("the write", || master.client().tuples(512)[0][3] == 9);
+    wait_until("the write", || master.client().tuples(512)[0][3] == 9);
     proxy.cut();
     drop(held);
     proxy.mend();
@@ -283,7 +360,9 @@ fn a_client_leaves_a_leader_that_hangs_as_soon_as_another_is_elected() {
     let server =
         || Server::lycosa().with("election_mode", "candidate").with("replication_timeout", 0.2);
     let [mut a, mut b, mut c] = [(); 3].map(|()| server());
-    a = a.with_space();
+    a.start();
+    wait_until("the election", || a.info()["ro"] == false);
+    a.client().create_space(crate::support::SPACE, json!({}));
     for follower in [&mut b, &mut c] {
         follower.set("replication", a.uri());
         follower.start();
@@ -295,12 +374,16 @@ fn a_client_leaves_a_leader_that_hangs_as_soon_as_another_is_elected() {
         let client = Client::new(servers.map(Server::uri)).unwrap().with_timeout(100 * TIMEOUT);
         client.declare(&schema()).await.unwrap();
         client.insert(SPIDERS, &spider(1)).await.unwrap();
-        crate::support::wait_until("the followers", || {
-            servers.iter().all(|it| it.vclock() == a.vclock())
-        });
+        wait_until("the followers", || servers.iter().all(|it| it.vclock() == a.vclock()));
         let leader = servers.into_iter().find(|server| server.info()["ro"] == false).unwrap();
         leader.signal(Signal::STOP);
-        assert_eq!(client.get(SPIDERS, 1).await.unwrap(), Some(spider(1)));
+        // The signal takes a moment, in which the leader still answers.
+        let mut is_replaced = false;
+        while !is_replaced {
+            is_replaced =
+                servers.iter().any(|it| it.address != leader.address && it.info()["ro"] == false);
+            assert_eq!(client.get(SPIDERS, 1).await.unwrap(), Some(spider(1)));
+        }
         client.insert(SPIDERS, &spider(2)).await.unwrap();
     });
 }
