@@ -83,7 +83,7 @@ pub(super) struct Shared {
     pub credits: Arc<Semaphore>,
     pub seats: Arc<Semaphore>,
     pub passing: Passing,
-    pub deferred: Deferred,
+    pub deferred: tokio::sync::Mutex<Deferred>,
 }
 
 /// Reading.
@@ -157,7 +157,7 @@ impl Handle {
 ///
 /// | It fails with | It means |
 /// |---|---|
-/// | [`ReadOnly`](ErrorKind::ReadOnly) | No leader has taken it, or this node is anonymous or needs an operator. Nothing has happened |
+/// | [`ReadOnly`](ErrorKind::ReadOnly) | No leader has taken it, or this node is anonymous or needs an operator. Nothing has happened, unless a Lua function has met this halfway |
 /// | [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) | The leader was lost after it was sent. It is never sent twice |
 /// | [`AccessDenied`](ErrorKind::AccessDenied) | The leader does not follow this node, and the login in `replication` lacks the right |
 impl Handle {

@@ -1,7 +1,7 @@
 //! What an application does at every start: declaring its schema, and migrating.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -11,21 +11,26 @@ use tracing::{error, info};
 
 use super::Handle;
 use crate::actors::streamer::Forward;
-use crate::config::ElectionMode;
 use crate::proto::{Dml, Write};
 use crate::storage::schema::system;
 use crate::txn::Job;
-use crate::typed::schema::{Existing, Migration, Schema};
+use crate::typed::schema::{Existing, Migration, Schema, carry_out};
 use crate::typed::{Error, ErrorKind, Position, Result, Transaction, Work};
 
 /// How often a read-only node looks whether a peer has done the work.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_DEFERRED: usize = 1024;
 
-/// The declarations and migrations that have returned without being done, oldest first.
-pub(super) type Deferred = tokio::sync::Mutex<VecDeque<Step>>;
+/// The declarations and migrations that have returned without being done.
+#[derive(Default)]
+pub(super) struct Deferred {
+    /// The oldest is the first.
+    steps: VecDeque<Step>,
+    /// One of them has failed. A later migration may build on it, and so must not run.
+    failure: Option<Error>,
+}
 
-pub(super) struct Step {
+struct Step {
     what: String,
     attempt: Box<dyn Fn(Handle) -> BoxFuture<'static, Result<()>> + Send + Sync>,
 }
@@ -37,8 +42,27 @@ struct Once<R> {
     result: Mutex<Option<R>>,
 }
 
-fn take<T>(slot: &Mutex<Option<T>>) -> Option<T> {
-    slot.lock().unwrap_or_else(PoisonError::into_inner).take()
+fn lock<T>(slot: &Mutex<T>) -> MutexGuard<'_, T> {
+    slot.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<R> Once<R> {
+    /// It has run here, and its commit has failed or is in doubt. Taking the lead would then only disturb a peer that runs it.
+    fn is_spent(&self) -> bool {
+        lock(&self.work).is_none() && lock(&self.result).is_none()
+    }
+
+    fn run(&self, transaction: &mut Transaction) -> Result<()> {
+        if !self.migration.has_committed(&transaction.existing()?) {
+            let undone = || {
+                Error::abort("the migration was undone when its node lost the lead; start again")
+            };
+            let work = lock(&self.work).take().ok_or_else(undone)?;
+            let result = self.migration.run(transaction, work)?;
+            *lock(&self.result) = Some(result);
+        }
+        Ok(())
+    }
 }
 
 /// Another try may succeed, or find that a peer has done it.
@@ -61,7 +85,7 @@ impl Handle {
     pub async fn declare(&self, schema: &Schema) -> Result<()> {
         let (schema, mut since) = (Arc::new(schema.clone()), Instant::now());
         loop {
-            let is_behind = !self.finish_deferred().await;
+            let is_behind = self.finish_deferred().await.is_ok_and(|is_done| !is_done);
             let Err(error) = self.try_declare(&schema).await else { return Ok(()) };
             let alters_space = |dml: &Dml| {
                 dml.space == system::SPACE && !matches!(dml.write, Write::Insert { .. })
@@ -162,7 +186,7 @@ impl Handle {
     /// | The follower | It |
     /// |---|---|
     /// | Is a `candidate` | Takes the lead, as [`promote`](Self::promote) does, and runs the migration |
-    /// | Is any other, or this handle is [`local`](Self::local) | Gives `None`. It runs the migration once it can write, unless a peer has by then |
+    /// | Is any other, or this handle is [`local`](Self::local) | Gives `None`. It runs the migration once it can write, unless a peer has by then. If it fails then, so does every later `once` |
     pub async fn once<R: Send + 'static>(
         &self,
         name: &str,
@@ -174,10 +198,9 @@ impl Handle {
         let (what, since) = (format!("the migration {name:?}"), Instant::now());
         let mut led_since = None;
         loop {
-            let is_behind = !self.finish_deferred().await;
-            if !is_behind {
+            if self.finish_deferred().await? {
                 let Err(error) = self.try_migration(&once).await else {
-                    return Ok(take(&once.result));
+                    return Ok(lock(&once.result).take());
                 };
                 let term = self.0.events.borrow().state.election_state.vote.term;
                 let is_led =
@@ -186,15 +209,13 @@ impl Handle {
                     .filter(|(known, _)| *known == term)
                     .or(Some((term, Instant::now())))
                     .filter(|_| is_led);
-                if led_since.is_none_or(|(_, since)| since.elapsed() < self.time_for_leader()) {
+                if once.is_spent()
+                    || led_since.is_none_or(|(_, since)| since.elapsed() < self.time_for_leader())
+                {
                     self.pause_after(error, &what, since).await?;
                     continue;
                 }
-                let config = self.0.config.borrow().clone();
-                if config.election_mode == ElectionMode::Candidate
-                    && !config.read_only
-                    && self.1.is_some()
-                {
+                if self.can_lead() && self.1.is_some() {
                     info!("the leader has not run {what}, so this node takes the lead to run it");
                     if let Err(error) = self.promote().await {
                         info!("this node has not taken the lead: {error}");
@@ -226,42 +247,27 @@ impl Handle {
     }
 
     async fn try_migration<R: Send + 'static>(&self, once: &Arc<Once<R>>) -> Result<()> {
-        let migration = once.migration.clone();
-        let remainder = match self.run(Job::Read, move |it| migration.remainder(it)).await?.0 {
-            Some(remainder) => remainder,
-            None => {
-                let shared = once.clone();
-                let run = move |transaction: &mut Transaction| {
-                    let mut result = None;
-                    if shared.migration.remainder(transaction)?.is_none() {
-                        let undone = || {
-                            Error::abort(
-                                "the migration was undone when its node lost the lead; start again",
-                            )
-                        };
-                        result = Some(
-                            shared
-                                .migration
-                                .run(transaction, take(&shared.work).ok_or_else(undone)?)?,
-                        );
-                    }
-                    Ok((result, shared.migration.remainder(transaction)?.unwrap_or_default()))
-                };
-                let ((result, remainder), _) = self.run(Job::Write, run).await?;
-                *once.result.lock().unwrap_or_else(PoisonError::into_inner) = result;
-                remainder
-            }
-        };
-        for dml in remainder {
-            self.define(dml).await?;
+        if !once.migration.has_committed(&self.existing().await?) {
+            let shared = once.clone();
+            let ran = self.run(Job::Write, move |transaction| shared.run(transaction)).await;
+            ran.inspect_err(|_| *lock(&once.result) = None)?;
         }
-        Ok(())
+        let remainder = |existing: &Existing| once.migration.remainder(existing);
+        let advise = |error: Error| {
+            match error.kind() {
+            ErrorKind::Invalid | ErrorKind::DuplicateKey => error.advising(
+                "the migration has committed, and a later row does not fit its declaration; mend that row, and the next start finishes it",
+            ),
+            _ => error,
+        }
+        };
+        carry_out(remainder, || self.existing(), |dml| self.define(dml)).await.map_err(advise)
     }
 
     /// Gives `error` back, unless it is worth another try.
     async fn pause_after(&self, error: Error, what: &str, since: Instant) -> Result<()> {
         let config = self.0.config.borrow().clone();
-        if config.replication.is_empty() || !may_pass_off(&error) {
+        if !self.expects_leader() || !may_pass_off(&error) {
             return Err(error);
         }
         if since.elapsed() >= config.replication_connect_timeout {
@@ -277,7 +283,7 @@ impl Handle {
 
     /// A follower that is upgraded before its leader must start.
     async fn defer(&self, step: Step) -> Result<()> {
-        let mut steps = self.0.deferred.lock().await;
+        let steps = &mut self.0.deferred.lock().await.steps;
         if steps.len() >= MAX_DEFERRED {
             let problem = format!(
                 "{MAX_DEFERRED} declarations and migrations wait for this node to lead; call each once"
@@ -295,7 +301,7 @@ impl Handle {
                 let period = handle.0.config.borrow().replication_timeout;
                 sleep(POLL_INTERVAL).await;
                 _ = timeout(period, handle.writable()).await;
-                if handle.finish_deferred().await {
+                if handle.finish_deferred().await.unwrap_or(true) {
                     return;
                 }
             }
@@ -307,22 +313,26 @@ impl Handle {
     }
 
     /// Does as many of them as it can, in order. Returns whether none is left.
-    async fn finish_deferred(&self) -> bool {
-        let mut steps = self.0.deferred.lock().await;
+    async fn finish_deferred(&self) -> Result<bool> {
+        let Deferred { steps, failure } = &mut *self.0.deferred.lock().await;
         while let Some(Step { what, attempt }) = steps.front() {
             match attempt(self.clone()).await {
                 Ok(()) => _ = steps.pop_front(),
-                Err(error) if may_pass_off(&error) => return false,
+                Err(error) if may_pass_off(&error) => return Ok(false),
+                Err(error) if error.kind() == ErrorKind::Stopped => {
+                    steps.clear();
+                    return Err(error);
+                }
                 Err(error) => {
-                    if error.kind() != ErrorKind::Stopped {
-                        error!(
-                            "{what} has failed, and what came after it is not tried; mend it and restart: {error}"
-                        );
-                    }
+                    let error = error.within(format_args!(
+                        "{what} has failed, and no later migration is tried; mend it and restart"
+                    ));
+                    error!("{error}");
+                    *failure = Some(error);
                     steps.clear();
                 }
             }
         }
-        true
+        failure.clone().map_or(Ok(true), Err)
     }
 }

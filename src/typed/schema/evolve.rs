@@ -6,17 +6,18 @@
 use itertools::Itertools;
 use serde_json::{Value as Json, json};
 
+use super::existing::{field_at, with_field};
 use super::plan::{Plan, Purpose, mismatch};
 use super::{Field, SpaceSchema};
+use crate::proto::IndexId;
 use crate::proto::msgpack::{self, Encode, Reader, encoded};
-use crate::proto::{Dml, IndexId, Write};
 use crate::storage::buckets::ShardIndex;
 use crate::storage::schema::{EXPIRE_BY, FieldDef, IndexDef, Scope, SpaceDef, system};
 use crate::storage::{FieldType, Part, Tuple};
 use crate::typed::{Result, codec};
 
 const OPTIONS_FIELD: usize = 5;
-const FORMAT_FIELD: usize = 6;
+pub(super) const FORMAT_FIELD: usize = 6;
 const PARTS_FIELD: usize = 5;
 
 impl SpaceSchema {
@@ -42,10 +43,6 @@ fn with_flag(map: &[u8], name: &str, flag: bool) -> Vec<u8> {
         let out = out.map(kept.len() + 1);
         kept.iter().fold(out, |out, (key, value)| out.raw(key).raw(value)).str(name).bool(flag)
     })
-}
-
-fn field_at(tuple: &Tuple, at: usize) -> &[u8] {
-    msgpack::items(tuple.bytes()).nth(at).unwrap_or(msgpack::NIL)
 }
 
 impl Plan {
@@ -181,13 +178,8 @@ impl Plan {
                     if is_strict(part) { with_flag(&map, "is_nullable", true) } else { map }
                 },
             );
-            let start = msgpack::items(old.bytes()).take(PARTS_FIELD).collect_vec().concat();
-            let tuple: Vec<u8> = encoded(|out| {
-                out.array(PARTS_FIELD + 1).raw(&start).array(index.parts.len()).raw(&parts.concat())
-            });
-            self.existing.put(system::INDEX, Some(&old), Tuple::new(&tuple));
-            self.writes
-                .push(Dml { space: system::INDEX, write: Write::Replace { tuple: tuple.into() } });
+            let parts: Vec<u8> = encoded(|out| out.array(index.parts.len()).raw(&parts.concat()));
+            self.put(system::INDEX, Some(&old), with_field(&old, PARTS_FIELD, &parts));
         }
         Ok(())
     }

@@ -24,6 +24,16 @@ pub(super) fn number(tuple: &Tuple, field: u32) -> Option<u32> {
     if let Token::Uint(number) = tuple.field(field) { number.try_into().ok() } else { None }
 }
 
+pub(super) fn field_at(tuple: &Tuple, at: usize) -> &[u8] {
+    msgpack::items(tuple.bytes()).nth(at).unwrap_or(msgpack::NIL)
+}
+
+pub(super) fn with_field(tuple: &Tuple, at: usize, value: &[u8]) -> Tuple {
+    let fields = msgpack::items(tuple.bytes()).enumerate();
+    let fields = Vec::from_iter(fields.map(|(own, old)| if own == at { value } else { old }));
+    Tuple::new(Vec::new().array(fields.len()).raw(&fields.concat()))
+}
+
 impl Existing {
     pub const SPACES: [SpaceId; 9] = {
         use system::*;

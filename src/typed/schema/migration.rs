@@ -8,14 +8,15 @@ use std::sync::Arc;
 
 use serde_bytes::ByteBuf;
 
-use super::existing::{Existing, number};
-use super::plan::Purpose;
+use super::evolve::FORMAT_FIELD;
+use super::existing::{Existing, field_at, number, with_field};
+use super::plan::{Plan, Purpose, mismatch};
 use super::{Schema, SpaceSchema};
-use crate::proto::msgpack::{self, Encode, Reader, Token, encoded};
+use crate::proto::msgpack::{self, Encode, Reader, encoded};
 use crate::proto::{Code, Dml, SpaceId, Write};
 use crate::storage::Tuple;
 use crate::storage::schema::{SpaceDef, system};
-use crate::typed::{Error, Result, Transaction};
+use crate::typed::{Error, Result, Transaction, codec};
 
 /// The declarations that must wait for the migration's commit.
 #[derive(Default)]
@@ -65,27 +66,31 @@ pub struct Migration {
     unfinished: String,
 }
 
+/// This is a space's name, `_space` or `_index`, and the tuple that is to be there.
+type Definition = (String, SpaceId, ByteBuf);
+
 impl Migration {
     pub fn named(name: &str) -> Self {
         Self { committed: format!("once{name}"), unfinished: format!("unfinished_once{name}") }
     }
 
-    /// Gives the writes that are left, each for a transaction of its own, or `None` if it has not committed.
-    pub fn remainder(&self, transaction: &Transaction) -> Result<Option<Vec<Dml<'static>>>> {
-        let find = |key: &str| {
-            transaction
-                .0
-                .system_tuples(system::SCHEMA)
-                .find(|it| it.field(0) == Token::Str(key.as_bytes()))
+    pub fn has_committed(&self, existing: &Existing) -> bool {
+        existing.named(system::SCHEMA, &self.committed).is_some()
+    }
+
+    /// Gives the writes that are left after its commit, each for a transaction of its own.
+    pub fn remainder(&self, existing: &Existing) -> Result<Vec<Dml<'static>>> {
+        let Some(record) = existing.named(system::SCHEMA, &self.unfinished) else {
+            return Ok(Vec::new());
         };
-        let Some(record) = find(&self.unfinished) else {
-            return Ok(find(&self.committed).map(|_| Vec::new()));
-        };
-        let (_, tuples): (String, Vec<(SpaceId, ByteBuf)>) =
-            crate::typed::codec::decode_value(record.bytes())?;
-        let writes = tuples.into_iter().map(|(space, tuple)| Dml::set(space, &[], Some(&tuple)));
-        let end = Dml::delete(system::SCHEMA, encoded(|out| out.array(1).str(&self.unfinished)));
-        Ok(Some(writes.chain([end]).collect()))
+        let (_, definitions): (String, Vec<Definition>) = codec::decode_value(record.bytes())?;
+        let mut plan = Plan::new(existing.clone());
+        for (space, list, tuple) in definitions {
+            plan.resume(&space, list, &Tuple::new(&tuple))?;
+        }
+        plan.writes
+            .push(Dml::delete(system::SCHEMA, encoded(|out| out.array(1).str(&self.unfinished))));
+        Ok(plan.writes)
     }
 
     pub fn run<R>(
@@ -107,6 +112,43 @@ impl Migration {
         }
         Ok(result)
     }
+}
+
+impl Plan {
+    /// Plans a definition that a migration has left. What others have declared or dropped since then stays so.
+    fn resume(&mut self, name: &str, list: SpaceId, tuple: &Tuple) -> Result<()> {
+        let space = self.existing.named(system::SPACE, name);
+        let Some(space) = space.filter(|space| number(space, 0) == number(tuple, 0)) else {
+            return Ok(());
+        };
+        let def = SpaceDef::parse(space)?;
+        let (old, new) = if list == system::INDEX {
+            let (old, id) = self.place_of_index(def.id, Some(index_name(tuple)?));
+            (old.cloned(), with_field(tuple, 1, Vec::new().uint(id)))
+        } else {
+            let own = SpaceDef::parse(tuple)?.fields;
+            if let Some((found, own)) = def.fields.iter().zip(&own).find(|(a, b)| a.name != b.name)
+            {
+                let (found, own) = (&found.name, &own.name);
+                return Err(mismatch(format!(
+                    "space '{name}' has got the field '{found}' in the place of '{own}'"
+                )));
+            }
+            let [own_format, found] =
+                [tuple, space].map(|it| msgpack::items(field_at(it, FORMAT_FIELD)));
+            let fields = Vec::from_iter(own_format.chain(found.skip(own.len())));
+            let format: Vec<u8> = encoded(|out| out.array(fields.len()).raw(&fields.concat()));
+            (Some(space.clone()), with_field(tuple, FORMAT_FIELD, &format))
+        };
+        if old.as_ref().is_none_or(|old| old.bytes() != new.bytes()) {
+            self.put(list, old.as_ref(), new);
+        }
+        Ok(())
+    }
+}
+
+fn index_name(tuple: &Tuple) -> Result<&[u8]> {
+    codec::decode_value::<&str>(field_at(tuple, 2)).map(str::as_bytes)
 }
 
 /// The space that a planned write alters.
@@ -156,7 +198,7 @@ impl Transaction<'_> {
     }
 
     /// Gives the tuples of `_space` and `_index` that `schema` still needs, if the rows fit them.
-    fn check_postponed(&self, schema: &Schema) -> Result<Vec<(SpaceId, ByteBuf)>> {
+    fn check_postponed(&self, schema: &Schema) -> Result<Vec<Definition>> {
         let before = self.existing()?;
         let after = schema.plan_for(Purpose::Migration, &before)?.existing;
         let is_new = |list, tuple: &Tuple| before.of(list).all(|old| old.bytes() != tuple.bytes());
@@ -164,8 +206,10 @@ impl Transaction<'_> {
         for space in self.0.spaces() {
             let changed =
                 |list| after.about(list, space.def.id.0).filter(move |it| is_new(list, it));
-            let new = [system::SPACE, system::INDEX]
-                .map(|list| changed(list).map(move |it| (list, it.bytes().to_vec().into())));
+            let new = [system::SPACE, system::INDEX].map(|list| {
+                changed(list)
+                    .map(move |it| (space.def.name.clone(), list, it.bytes().to_vec().into()))
+            });
             let count = tuples.len();
             tuples.extend(new.into_iter().flatten());
             if tuples.len() > count {

@@ -58,6 +58,7 @@ use crate::storage::schema::{Privileges, Scope};
 pub(crate) use credentials::Declared;
 pub(crate) use existing::Existing;
 pub(crate) use migration::{Migration, Postponed, by_position};
+pub(crate) use plan::carry_out;
 
 /// The spaces and users that must exist.
 #[derive(Debug, Default, Clone)]

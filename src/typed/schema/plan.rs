@@ -4,7 +4,7 @@ use itertools::Itertools;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use super::existing::{Existing, number};
+use super::existing::{Existing, field_at, number, with_field};
 use super::{Field, Grant, IndexSchema, Part, Schema, SpaceSchema, Subject, User};
 use crate::proto::auth::{self, PasswordHash};
 use crate::proto::msgpack::{self, Encode, Token, encoded};
@@ -54,7 +54,6 @@ impl Schema {
         Ok(plan)
     }
 
-    /// Plans and writes, and again if another process has made some of the same meanwhile.
     pub(crate) async fn carry_out<
         E: Future<Output = Result<Existing>>,
         W: Future<Output = Result<()>>,
@@ -63,27 +62,39 @@ impl Schema {
         existing: impl Fn() -> E,
         write: impl Fn(Dml<'static>) -> W,
     ) -> Result<()> {
-        let mut refused = Vec::new();
-        'round: loop {
-            for dml in self.plan(&existing().await?)? {
-                match write(dml.clone()).await {
-                    // The same again is no race, but rows that do not fit a new unique index.
-                    Err(error)
-                        if error.kind() == ErrorKind::DuplicateKey && !refused.contains(&dml) =>
-                    {
-                        refused.push(dml);
-                        continue 'round;
-                    }
-                    Err(error) if error.is(Code::FIELD_MISSING) => {
-                        return Err(error.advising(
-                            "a new field of a space that has rows must be optional, or be declared and filled by a migration",
-                        ));
-                    }
-                    written => written?,
-                }
-            }
-            return Ok(());
+        let advise = |error: Error| {
+            match error.is(Code::FIELD_MISSING) {
+            true => error.advising(
+                "a new field of a space that has rows must be optional, or be declared and filled by a migration",
+            ),
+            false => error,
         }
+        };
+        carry_out(|existing| self.plan(existing), existing, write).await.map_err(advise)
+    }
+}
+
+/// Plans and writes, and again if another process has made some of the same meanwhile.
+pub async fn carry_out<E: Future<Output = Result<Existing>>, W: Future<Output = Result<()>>>(
+    plan: impl Fn(&Existing) -> Result<Vec<Dml<'static>>>,
+    existing: impl Fn() -> E,
+    write: impl Fn(Dml<'static>) -> W,
+) -> Result<()> {
+    let mut refused = Vec::new();
+    'round: loop {
+        for dml in plan(&existing().await?)? {
+            match write(dml.clone()).await {
+                // The same again is no race, but rows that do not fit a new unique index.
+                Err(error)
+                    if error.kind() == ErrorKind::DuplicateKey && !refused.contains(&dml) =>
+                {
+                    refused.push(dml);
+                    continue 'round;
+                }
+                written => written?,
+            }
+        }
+        return Ok(());
     }
 }
 
@@ -127,10 +138,16 @@ impl Plan {
 
     pub fn insert(&mut self, space: SpaceId, fields: impl Serialize) -> Result<Tuple> {
         let tuple = self.padded(space, fields)?;
-        self.writes
-            .push(Dml { space, write: Write::Insert { tuple: tuple.bytes().to_vec().into() } });
-        self.existing.put(space, None, tuple.clone());
+        self.put(space, None, tuple.clone());
         Ok(tuple)
+    }
+
+    /// Writes `new` in the place of `old`.
+    pub fn put(&mut self, space: SpaceId, old: Option<&Tuple>, new: Tuple) {
+        let tuple = new.bytes().to_vec().into();
+        let write = if old.is_some() { Write::Replace { tuple } } else { Write::Insert { tuple } };
+        self.writes.push(Dml { space, write });
+        self.existing.put(space, old, new);
     }
 
     /// Changes one field of a tuple whose key is its first.
@@ -142,21 +159,14 @@ impl Plan {
         operation: (&str, &[u8]),
         result: &[u8],
     ) -> Tuple {
-        let fields: Vec<_> = msgpack::items(old.bytes()).collect();
         let list = encoded(|out| {
             out.array(1).array(3).str(operation.0).uint(field as u64).raw(operation.1)
         });
         let (key, operations) =
-            (encoded(|out| out.array(1).raw(fields[0])), Operations { list, index_base: 0 });
+            (encoded(|out| out.array(1).raw(field_at(old, 0))), Operations { list, index_base: 0 });
         self.writes
             .push(Dml { space, write: Write::Update { index: IndexId::PRIMARY, key, operations } });
-        let mut new = Vec::new();
-        new.array(fields.len());
-        fields
-            .iter()
-            .enumerate()
-            .for_each(|(at, value)| _ = new.raw(if at == field { result } else { value }));
-        let new = Tuple::new(&new);
+        let new = with_field(old, field, result);
         self.existing.put(space, Some(old), new.clone());
         new
     }
@@ -267,15 +277,8 @@ impl Plan {
         index: &IndexSchema,
         is_primary: bool,
     ) -> Result<()> {
-        let others = || self.existing.about(system::INDEX, def.id.0);
-        let found = others().find(|tuple| match is_primary {
-            true => number(tuple, 1) == Some(0),
-            false => tuple.field(2) == Token::Str(index.name.as_bytes()),
-        });
-        let id = match found {
-            Some(found) => number(found, 1).unwrap_or_default(),
-            None => others().filter_map(|tuple| number(tuple, 1)).max().map_or(0, |last| last + 1),
-        };
+        let (found, id) =
+            self.place_of_index(def.id, Some(index.name.as_bytes()).filter(|_| !is_primary));
         let parts = index
             .parts
             .iter()
@@ -285,6 +288,17 @@ impl Plan {
         let declared = self.existing.index_def(&Tuple::new(&msgpack::serialize(&fields)), def)?;
         let Some(found) = found else { return self.insert(system::INDEX, fields).map(drop) };
         self.compare_indexes(def, &self.existing.index_def(found, def)?, &declared)
+    }
+
+    /// Gives the index of this name, or with `None` the primary one, and the id that it has or is to get.
+    pub fn place_of_index(&self, space: SpaceId, name: Option<&[u8]>) -> (Option<&Tuple>, u32) {
+        let others = || self.existing.about(system::INDEX, space.0);
+        let found = others().find(|tuple| match name {
+            None => number(tuple, 1) == Some(0),
+            Some(name) => tuple.field(2) == Token::Str(name),
+        });
+        let next = others().filter_map(|tuple| number(tuple, 1)).max().map_or(0, |last| last + 1);
+        (found, found.and_then(|found| number(found, 1)).unwrap_or(next))
     }
 
     fn expiry_index(&mut self, space: &SpaceSchema, def: &SpaceDef) -> Result<()> {

@@ -8,7 +8,7 @@ use lycosa::{Transaction, Update};
 use super::passing::trio;
 use super::*;
 use crate::support::server::Program;
-use crate::support::{Server, assert_has, wait_until};
+use crate::support::{Json, Server, assert_has, json, wait_until};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct First {
@@ -173,17 +173,68 @@ fn with_a_tarantool_follower_a_migration_adds_a_field_fills_it_and_indexes_it() 
     a_migration_adds_a_field_fills_it_and_indexes_it(Program::Tarantool("tarantool".into()));
 }
 
+/// Leaves what a crash does after the commit of a migration that gives the notes a unique index, and rewrites their format.
+async fn cut_short(db: &Handle) {
+    let bytes = |tuple: Json| serde_bytes::ByteBuf::from(Tuple::encode(&tuple).unwrap().as_bytes());
+    let space: Json = db.get(Space::new("_space"), 513).unwrap().unwrap();
+    let index = json!([513, 1, "text", "tree", {"unique": true}, [[1, "string"]]]);
+    let left = [("notes", 280, bytes(space)), ("notes", 288, bytes(index))];
+    db.insert(Space::new("_schema"), &("oncecut",)).await.unwrap();
+    db.insert(Space::new("_schema"), &("unfinished_oncecut", left)).await.unwrap();
+}
+
 #[test]
-fn a_migration_that_was_cut_short_after_its_commit_is_finished_and_not_run_again() {
+fn a_migration_that_was_cut_short_is_finished_without_undoing_what_was_declared_since() {
     run(async {
         let db = Embedded::master(|node| node).await;
-        let index = (513, 1, "text", "tree", crate::support::json!({}), [(1, "string")]);
-        let index = serde_bytes::ByteBuf::from(Tuple::encode(&index).unwrap().as_bytes());
-        db.insert(Space::new("_schema"), &("oncecut",)).await.unwrap();
-        db.insert(Space::new("_schema"), &("unfinished_oncecut", [(288, index)])).await.unwrap();
+        cut_short(&db).await;
+        let starred =
+            only(notes("notes").optional("stars", Type::Unsigned).index("stars", ["stars"]));
+        db.declare(&starred).await.unwrap();
+        for id in [1, 2] {
+            db.insert(NOTES, &(id, "twice".into())).await.unwrap();
+        }
+        let misfit = db.once::<()>("cut", |_| unreachable!()).await.unwrap_err();
+        assert_has(misfit.to_string(), "mend that row");
+
+        db.delete(NOTES, 2).await.unwrap();
         assert_eq!(db.once::<()>("cut", |_| unreachable!()).await.unwrap(), None);
-        assert_eq!(db.count(NOTES.index("text")).unwrap(), 0);
+        assert_eq!(db.count(NOTES.index("text")).unwrap(), 1);
         assert_eq!(db.count(Space::<()>::new("_schema").starting_with("unfinished")).unwrap(), 0);
+        let before = db.position().unwrap();
+        db.declare(&starred).await.unwrap();
+        assert_eq!(db.position().unwrap(), before);
+    });
+}
+
+#[test]
+fn a_migration_that_was_cut_short_brings_back_no_space_that_was_dropped_since() {
+    run(async {
+        let db = Embedded::master(|node| node).await;
+        cut_short(&db).await;
+        db.transaction(|transaction| transaction.drop_space(NOTES)).await.unwrap();
+        assert_eq!(db.once::<()>("cut", |_| unreachable!()).await.unwrap(), None);
+        assert_eq!(kind(db.count(NOTES)), ErrorKind::NoSuchSpace);
+    });
+}
+
+#[test]
+fn no_migration_runs_after_one_that_was_put_off_and_has_failed() {
+    run(async {
+        let master = Embedded::master(|node| node).await;
+        let replica =
+            Embedded::start(|node| node.replication([master.uri()]).option("read_only", true));
+        replica.caught_up().await.unwrap();
+        replica.configure("replication_connect_timeout", 1).await.unwrap();
+        let fail = |_: &mut Transaction| Err::<(), _>(lycosa::Error::abort("a bad row"));
+        assert_eq!(replica.once("first", fail).await.unwrap(), None);
+
+        master.node.stop().await.unwrap();
+        replica.configure("read_only", false).await.unwrap();
+        replica.writable().await.unwrap();
+        let error = replica.once("second", |_| Ok(())).await.unwrap_err().to_string();
+        assert_has(&error, "the migration \"first\" has failed");
+        assert_has(&error, "a bad row");
     });
 }
 
