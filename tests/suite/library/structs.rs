@@ -151,6 +151,8 @@ struct Visit {
     id: u64,
 }
 
+type Filter = fn(&Visit) -> bool;
+
 const VISITS: Space<Visit> = Space::new("visits");
 const BY_ROOM: Index<Visit> = VISITS.index("room");
 
@@ -168,7 +170,7 @@ fn visits() -> (Schema, Vec<Visit>) {
 }
 
 async fn check_pages(rows: &[Visit], select: impl AsyncFn(Query<'static, Visit>) -> Vec<Visit>) {
-    let cases: [(_, fn(&Visit) -> bool); 7] = [
+    let cases: [(_, Filter); 7] = [
         (BY_ROOM.all(), |_| true),
         (BY_ROOM.matching("attic"), |it| it.room == "attic"),
         (BY_ROOM.matching(("attic", 1)), |it| it.room == "attic" && it.day == Some(1)),
@@ -282,7 +284,7 @@ fn pages_and_prefixes_follow_the_order_of_a_descending_or_collated_part() {
         db.insert(Space::new("_index"), &index).await.unwrap();
         let client = Client::connect([db.uri()]).await.unwrap();
         let (down, any_case) = (VISITS.index("down"), VISITS.index("any case"));
-        let cases: [(_, fn(&Visit) -> bool); 3] = [
+        let cases: [(_, Filter); 3] = [
             (down.starting_with("at"), |it| it.room.starts_with("at")),
             (down.matching("attic").range(1..), |it| {
                 it.room == "attic" && it.day.is_some_and(|day| day <= 1)
