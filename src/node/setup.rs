@@ -52,7 +52,7 @@ impl<R> Once<R> {
         lock(&self.work).is_none() && lock(&self.result).is_none()
     }
 
-    fn run(&self, transaction: &mut Transaction) -> Result<()> {
+    fn run(&self, transaction: &mut Transaction) -> Result<Vec<Dml<'static>>> {
         if !self.migration.has_committed(&transaction.existing()?) {
             let undone = || {
                 Error::abort("the migration was undone when its node lost the lead; start again")
@@ -61,7 +61,7 @@ impl<R> Once<R> {
             let result = self.migration.run(transaction, work)?;
             *lock(&self.result) = Some(result);
         }
-        Ok(())
+        self.migration.remainder(&transaction.existing()?)
     }
 }
 
@@ -249,7 +249,7 @@ impl Handle {
     async fn try_migration<R: Send + 'static>(&self, once: &Arc<Once<R>>) -> Result<()> {
         if !once.migration.has_committed(&self.existing().await?) {
             let shared = once.clone();
-            let ran = self.run(Job::Write, move |transaction| shared.run(transaction)).await;
+            let ran = self.run_job::<()>(Job::Migration(Box::new(move |it| shared.run(it)))).await;
             ran.inspect_err(|_| *lock(&once.result) = None)?;
         }
         let remainder = |existing: &Existing| once.migration.remainder(existing);

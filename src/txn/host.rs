@@ -26,6 +26,8 @@ pub enum Job {
     Closure(Work<Value>),
     /// A closure that may write, and so must not decide anything by a follower's data.
     Write(Work<Value>),
+    /// A `Write` that gives definitions. They are made right after it, so that no other write comes between.
+    Migration(Work<Vec<Dml<'static>>>),
     /// One write. If it is refused as read-only, it has seen no data.
     Statement(Work<Value>),
     /// One write to a system space. It is suspended while an index is built for it.
@@ -58,13 +60,14 @@ impl Data {
         self.look_for_dropped_views();
         let is_single = matches!(job, Job::Statement(_) | Job::Definition(_));
         let (outcome, has_seen_pending) = match (job, self.origin()) {
-            (Job::Write(_) | Job::Procedure { .. }, Err(refusal)) => {
+            (Job::Write(_) | Job::Migration(_) | Job::Procedure { .. }, Err(refusal)) => {
                 (Err(Error::from(proto::Error::from(refusal)).not_run()), false)
             }
             (Job::Procedure { function, arguments }, Ok(_)) => {
                 return self
                     .serve_host(token, Job::Call { rights: Rights::ADMIN, function, arguments });
             }
+            (Job::Migration(work), Ok(_)) => (self.migrate(work), true),
             (Job::Read(work), _) => (self.read_committed(work), false),
             (Job::Definition(dml), _) => match self.define(token, &dml) {
                 Err(error) if error.code == Code::SUSPENDED => return Some(Job::Definition(dml)),
@@ -98,6 +101,14 @@ impl Data {
         let (visibility, cause) = (Visibility::Latest, Cause::Local);
         Executor { data: self, user, visibility, transaction: None, requester, cause }
             .write(dml, &rules)?;
+        Ok(Box::new(()))
+    }
+
+    fn migrate(&mut self, work: Work<Vec<Dml<'static>>>) -> Result<Value> {
+        let (user, name) = (UserId::ADMIN, "the migration");
+        let mut definitions = self.transact(user, name, work)?.into_iter();
+        // The migration stands even if one fails. Its caller tries that again, and gets the error.
+        _ = definitions.try_for_each(|dml| self.transact(user, name, |it| it.carry_out([dml])));
         Ok(Box::new(()))
     }
 

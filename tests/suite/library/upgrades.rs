@@ -173,6 +173,31 @@ fn with_a_tarantool_follower_a_migration_adds_a_field_fills_it_and_indexes_it() 
     a_migration_adds_a_field_fills_it_and_indexes_it(Program::Tarantool("tarantool".into()));
 }
 
+#[test]
+fn no_write_of_the_old_program_comes_between_a_migration_and_its_indexes() {
+    run(async {
+        let [db, follower, _other] = &trio().await;
+        db.declare(&schema()).await.unwrap();
+        first_version(db).await;
+        db.insert(NOTES, &(1, "a".into())).await.unwrap();
+        let ((release, released), (enter, entered)) =
+            (std::sync::mpsc::channel::<()>(), tokio::sync::oneshot::channel());
+        let migration = db.once("login", move |transaction| {
+            _ = (enter.send(()), released.recv());
+            add_login(transaction)
+        });
+        let write = async {
+            entered.await.unwrap();
+            let row = guest(3);
+            tokio::join!(biased; db.insert(FIRST, &row), async { drop(release) }).0
+        };
+        let (migrated, written) = tokio::join!(migration, write);
+        assert_eq!((migrated.unwrap(), kind(written)), (Some(()), ErrorKind::Invalid));
+        follower.wait_for(&db.position().unwrap()).await.unwrap();
+        assert_eq!(follower.count(THIRD.index("login")).unwrap(), 2);
+    });
+}
+
 /// Leaves what a crash does after the commit of a migration that gives the notes a unique index, and rewrites their format.
 async fn cut_short(db: &Handle) {
     let bytes = |tuple: Json| serde_bytes::ByteBuf::from(Tuple::encode(&tuple).unwrap().as_bytes());
