@@ -115,7 +115,7 @@ fn common_tail(a: &[u8], b: &[u8]) -> usize {
 impl<'a> RowRef<'a> {
     /// Gives the entries before the effects, and the effects, if the row has an entry for them.
     #[inline]
-    fn split_effects(&self) -> Result<Option<(&'a [u8], &'a [u8])>, Malformed> {
+    fn split_effects(&self) -> Result<Option<[&'a [u8]; 2]>, Malformed> {
         if self.header.recorded() != Recorded::Effects
             || matches!(self.body.first(), None | Some(&MAP_OF_TWO))
         {
@@ -126,7 +126,7 @@ impl<'a> RowRef<'a> {
         reader.skip(2 * u64::from(others))?;
         let entries = &self.body[1..self.body.len() - reader.rest().len()];
         match reader.uint()? {
-            key::EFFECTS => Ok(Some((entries, reader.blob()?))),
+            key::EFFECTS => Ok(Some([entries, reader.blob()?])),
             _ => Err(Malformed),
         }
     }
@@ -135,7 +135,7 @@ impl<'a> RowRef<'a> {
     #[inline]
     pub fn put_request(&self, out: &mut Vec<u8>) {
         match self.split_effects() {
-            Ok(Some((entries, _))) => out.raw(&[self.body[0] - 1]).raw(entries),
+            Ok(Some([entries, _])) => out.raw(&[self.body[0] - 1]).raw(entries),
             _ => out.raw(self.body),
         };
     }
@@ -143,7 +143,7 @@ impl<'a> RowRef<'a> {
     /// Gives the effects that are recorded. `request` is the row's.
     pub fn effects(&self, request: &'a Dml) -> Result<Vec<TupleEffect<'a>>, Malformed> {
         let offered = request.write.offered_tuple();
-        let Some((_, encoded)) = self.split_effects()? else {
+        let Some([_, encoded]) = self.split_effects()? else {
             let implied = TupleEffect { space: request.space, old: None, new: offered };
             let is_recorded = self.header.recorded() == Recorded::Effects;
             return Ok(Vec::from_iter(is_recorded.then_some(implied)));
