@@ -15,7 +15,7 @@ use crate::diff::Replica;
 use crate::proto::files::{self, FileChunk};
 use crate::proto::replication::Ballot;
 use crate::proto::status::{Link, ShardingRole};
-use crate::proto::{InstanceUuid, Kind, Lsn, ReplicaId, Vclock};
+use crate::proto::{self, Code, InstanceUuid, Kind, Lsn, ReplicaId, Vclock};
 use crate::replication::join;
 use crate::replication::overview::Answer;
 use crate::storage::files::tools::backup::{Arrivals, Taken};
@@ -23,7 +23,7 @@ use crate::storage::files::tools::extent::Survey;
 use crate::storage::files::tools::goal::Goal;
 use crate::storage::files::tools::{self, ToolError, backup, restore, time_text};
 use crate::storage::progress::{Progress, Unit};
-use crate::typed::{Position, Result};
+use crate::typed::{Error, Position, Result};
 
 /// For a peer to answer, and then for a replica to get the rows that were on their way.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -38,6 +38,15 @@ pub struct Backup {
     pub time: Option<String>,
     /// Why it may lack rows of its replica set, each with a remedy.
     pub warnings: Vec<String>,
+}
+
+fn with_remedy(error: proto::Error) -> Error {
+    match Error::from(error) {
+        error if error.is(Code::ACCESS_DENIED) => {
+            error.advising("give the user and password of someone with the role 'replication'")
+        }
+        error => error,
+    }
 }
 
 impl Target {
@@ -67,7 +76,8 @@ impl Target {
             files.finish(survey.as_ref())?
         } else {
             let instance = self.connect().await?.greeting.instance;
-            let Replica { mut database, .. } = Replica::fetch(&self.address).await?;
+            let Replica { mut database, .. } =
+                Replica::fetch(&self.address).await.map_err(with_remedy)?;
             database.forget_vote();
             backup::write_view(instance, &database.committed_view(), survey.as_ref(), out)?
         };
@@ -93,8 +103,8 @@ impl Target {
         if !node.ballot().await?.is_lycosa {
             return Ok(None);
         }
-        let mut row =
-            node.request(|out| files::encode_request(InstanceUuid::random(), out)).await?;
+        let row = node.request(|out| files::encode_request(InstanceUuid::random(), out)).await;
+        let mut row = row.map_err(with_remedy)?;
         if row.header.kind == Kind::OK {
             return Ok(None);
         }

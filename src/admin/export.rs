@@ -73,6 +73,7 @@ impl Export {
             // The user may lack the role, or the node a log. Only a space that is named cannot be left out unnoticed.
             Err(refusal) if [Code::ACCESS_DENIED, Code::UNSUPPORTED].contains(&refusal.code) => {
                 if self.spaces.is_empty() {
+                    let refusal = session.explain(refusal);
                     let remedy = "a whole export takes the role 'replication' and a node with a log; name the spaces with --space instead";
                     return Err(format!("{refusal}; {remedy}").into());
                 }
@@ -99,7 +100,12 @@ impl Export {
     ) -> Result<(), Box<dyn Error>> {
         let mut spaces = session.user_spaces().await?;
         spaces.retain(|space| !SchemaKind::has_table(&space.name));
-        for space in self.choose(spaces, |space| space)? {
+        let spaces = match self.choose(spaces, |space| space) {
+            // It may be there, and hidden from this user.
+            Err(ExportError::NoSuchSpace(name)) => return Err(session.no_such_space(&name).into()),
+            chosen => chosen?,
+        };
+        for space in spaces {
             self.select(session, &space, page, out).await?;
         }
         Ok(())

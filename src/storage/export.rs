@@ -5,7 +5,7 @@
 //! and `{"$raw": HEX}` for a string that is not UTF-8 or a value that is nested too deep.
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use itertools::Itertools;
@@ -26,6 +26,9 @@ pub enum ExportError {
     /// The directory cannot be recovered.
     #[error(transparent)]
     Recovery(#[from] FileError),
+    /// It is most likely the wrong directory, so the advice for a start would do harm.
+    #[error("{0} has no snapshot; name a backup, or the data directory of a node that has started")]
+    NoSnapshot(PathBuf),
     /// A space was asked for that the directory does not have.
     #[error("there is no user space {0:?}")]
     NoSuchSpace(String),
@@ -40,9 +43,11 @@ pub enum ExportError {
 /// Recovers `directory` without changing it.
 pub fn recover(directory: &Path, force_recovery: bool) -> Result<Database, ExportError> {
     let options = recovery::Options { force: force_recovery, ..Default::default() };
-    let Recovered { database, .. } =
-        recovery::recover(&Directory::inspect(directory)?, options, &AtomicBool::new(false))?;
-    Ok(database)
+    match recovery::recover(&Directory::inspect(directory)?, options, &AtomicBool::new(false)) {
+        Ok(Recovered { database, .. }) => Ok(database),
+        Err(FileError::NoSnapshot { path }) => Err(ExportError::NoSnapshot(path)),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Gives the committed content of each user space, in the order of their ids.
