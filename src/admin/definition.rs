@@ -2,8 +2,9 @@
 
 use itertools::Itertools;
 use serde::Serialize;
+use serde_json::{Value as Json, json};
 
-use super::tuples::as_array;
+use super::tuples::{as_array, matching};
 use super::{Place, Session};
 use crate::proto::msgpack::{self, EMPTY_ARRAY, Encode, NIL, Reader, Token, encoded};
 use crate::proto::{self, Code, IndexId, Kind, Query, SpaceId};
@@ -12,6 +13,8 @@ use crate::storage::schema::{Binding, IndexDef, Scope, SpaceDef, system};
 use crate::storage::{FieldType, Part, Tuple};
 use crate::typed::{ErrorKind, Result};
 
+/// This is the key of the offset in the body of a SELECT.
+const OFFSET_KEY: u64 = 0x13;
 const COUNT: &str = "local space, index, key, iterator = ...
 index = box.space[space].index[index]
 return index and index:count(key, {iterator = iterator}) or 0";
@@ -79,7 +82,21 @@ impl Definition {
         self.indexes.first().and_then(|(index, _)| index.parts.first())
     }
 
-    fn is_generated(&self, field: usize) -> bool {
+    /// Gives a space whose fields are the parts of an index, so that a key can be read like a tuple.
+    pub fn of_key(&self, index: IndexId) -> Result<Self> {
+        let index = self.indexes.iter().map(|(index, _)| index).find(|it| it.id == index);
+        let parts = index.into_iter().flat_map(|it| it.parts.iter().map(move |part| (it, part)));
+        let format = Json::from_iter(parts.map(|(index, part)| {
+            let (name, kind) = (self.describe_part(index, part), part.kind.unsized_form());
+            json!({"name": name, "type": kind.to_string(), "is_nullable": part.is_nullable})
+        }));
+        let row = json!([self.def.id.0, self.def.owner.0, self.def.name, "memtx", 0, {}, format]);
+        let def = SpaceDef::parse(&Tuple::new(&msgpack::serialize(&row)))?;
+        let (indexes, shard_index, collations) = Default::default();
+        Ok(Self { def, indexes, sequence: Some(None), shard_index, collations })
+    }
+
+    pub fn is_generated(&self, field: usize) -> bool {
         let first = self.primary_part().map(|part| part.field);
         self.sequence.iter().flatten().any(|it| it.field().or(first) == Some(field as u32))
     }
@@ -223,7 +240,7 @@ impl Session {
 
     /// The fields that `_ddl_sharding_key` names for a space.
     pub(super) async fn sharding_key(&mut self, space: &str) -> Result<Option<Vec<String>>> {
-        match self.select_json((SHARDING_KEYS, None), &serde_json::json!([space])).await {
+        match self.select_json((SHARDING_KEYS, None), &json!([space])).await {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NoSuchSpace | ErrorKind::AccessDenied) =>
             {
@@ -238,7 +255,7 @@ impl Session {
         let space = self.definition(name).await?;
         let rows = match space.indexes.is_empty() {
             true => Some(0),
-            false => match self.count((name, None), None, EMPTY_ARRAY).await {
+            false => match self.count_at_once((name, None), Query::ALL, EMPTY_ARRAY).await {
                 // A router cannot count a space that is not sharded, or while a replica set is down.
                 Err(_) if space.shard_index.is_some() => None,
                 count => if_allowed(count)?,
@@ -259,22 +276,62 @@ impl Session {
         Ok(reports)
     }
 
-    /// Counts what [`select`](Self::select) would give. Tarantool has no request for that, and runs Lua.
+    /// Counts what [`select`](Self::select) would give.
     pub async fn count(
         &mut self,
         place: Place<'_>,
         iterator: Option<u8>,
         key: &[u8],
     ) -> Result<u64> {
-        let ((space, index), key) = (self.locate(place).await?, as_array(key));
-        let iterator = iterator.unwrap_or(if key == EMPTY_ARRAY { Query::ALL } else { Query::EQ });
+        let key = as_array(key);
+        let iterator = iterator.unwrap_or(matching(&key));
+        match self.count_at_once(place, iterator, &key).await {
+            // A router would fetch all the tuples before each offset.
+            Err(error)
+                if error.kind() == ErrorKind::AccessDenied
+                    && self.remote.ballot().await?.shard_index.is_none() =>
+            {
+                self.count_by_offsets(place, iterator, &key).await
+            }
+            count => count,
+        }
+    }
+
+    /// Bisects for the first offset at which there is no tuple. That takes only the right to read the space.
+    async fn count_by_offsets(
+        &mut self,
+        place: Place<'_>,
+        iterator: u8,
+        key: &[u8],
+    ) -> Result<u64> {
+        let (space, index) = self.locate(place).await?;
+        let query = Query { space, index, iterator, limit: 1, key };
+        let (mut least, mut most) = (0, u32::MAX);
+        while least < most {
+            let offset = least.midpoint(most);
+            let found = self.ask(Kind::SELECT, |out| {
+                let start = out.len();
+                query.encode_body(out);
+                msgpack::extend_map(start, out).uint(OFFSET_KEY).uint(offset);
+            });
+            match found.await?.is_empty() {
+                true => most = offset,
+                false => least = offset + 1,
+            }
+        }
+        Ok(least.into())
+    }
+
+    /// This takes the right to call a function, or on Tarantool to run Lua.
+    async fn count_at_once(&mut self, place: Place<'_>, iterator: u8, key: &[u8]) -> Result<u64> {
+        let (space, index) = self.locate(place).await?;
         let reply = if self.remote.ballot().await?.is_lycosa {
             let method = format!("box.space[{space}].index[{}]:count", index.0);
-            let arguments: Vec<u8> = encoded(|out| out.array(2).raw(&key).uint(iterator));
+            let arguments: Vec<u8> = encoded(|out| out.array(2).raw(key).uint(iterator));
             self.ask(Kind::CALL, |out| proto::encode_call(&method, &arguments, out)).await?
         } else {
             let arguments: Vec<u8> =
-                encoded(|out| out.array(4).uint(space.0).uint(index.0).raw(&key).uint(iterator));
+                encoded(|out| out.array(4).uint(space.0).uint(index.0).raw(key).uint(iterator));
             self.ask(Kind::EVAL, |out| proto::encode_eval(COUNT, &arguments, out)).await?
         };
         let count = reply.first().map_or(NIL, Vec::as_slice);

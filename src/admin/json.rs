@@ -16,6 +16,12 @@ pub fn encode_json(text: &str) -> Result<Vec<u8>, serde_json::Error> {
     serde_json::from_str(&with_exact_integers(text)).map(|Encoded(value)| value)
 }
 
+/// The parser's position counts from the start of the value, which the caller names instead.
+pub fn cause(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause).to_owned()
+}
+
 /// `text` with a `$dec` for each number whose whole part the parser would round, and that has no exponent.
 pub fn with_exact_integers(text: &str) -> Cow<'_, str> {
     const FEWEST_DIGITS: usize = 16;

@@ -41,7 +41,7 @@ pub use check::Findings;
 pub use cluster::{RestoredSet, restore_cluster, sets_in};
 pub use definition::{FieldReport, IndexReport, SpaceReport};
 pub use export::Export;
-pub use import::{DateOrder, DecimalMark, Import, Imported, InputFormat, Zone};
+pub use import::{DateOrder, DecimalMark, Given, Import, Imported, InputFormat, Zone};
 pub use json::encode_json;
 pub use printer::OutputFormat;
 pub use repair::{Repair, RepairReport};
@@ -135,6 +135,11 @@ pub struct Session {
 }
 
 impl Session {
+    /// Gives a note for a list, if it has only what is visible without a login.
+    pub fn note_for_guest(&self) -> Option<String> {
+        self.is_guest.then(|| format!("this is only what guest may see; {LOGIN_REMEDY}"))
+    }
+
     fn explain(&self, error: proto::Error) -> Error {
         let text = match error.code {
             code if self.is_guest && code.refuses_user() => format!("{error}; {LOGIN_REMEDY}"),

@@ -1,9 +1,9 @@
 //! Reading and writing single tuples. These are plain requests, so rights on the space are enough.
 
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::Session;
-use crate::proto::msgpack::{self, Encode, Reader};
+use crate::proto::msgpack::{self, EMPTY_ARRAY, Encode, Reader};
 use crate::proto::{self, Dml, IndexId, Kind, Query, SpaceId, Write, reply};
 use crate::typed::{Error, ErrorKind, Result};
 
@@ -34,9 +34,14 @@ pub(super) fn as_array(key: &[u8]) -> Vec<u8> {
     array
 }
 
+/// Gives the iterator for the tuples that have `key`. A HASH index refuses EQ without one.
+pub(super) fn matching(key: &[u8]) -> u8 {
+    if key == EMPTY_ARRAY { Query::ALL } else { Query::EQ }
+}
+
 /// Tuples and keys are encoded.
 impl Session {
-    /// `iterator` is one of [`ITERATORS`], and EQ if there is none.
+    /// `iterator` is one of [`ITERATORS`]. Without it, this gives the tuples that have the key.
     pub async fn select(
         &mut self,
         place: Place<'_>,
@@ -45,7 +50,7 @@ impl Session {
         limit: u32,
     ) -> Result<Vec<Vec<u8>>> {
         let ((space, index), key) = (self.locate(place).await?, &as_array(key));
-        let query = Query { space, index, iterator: iterator.unwrap_or(Query::EQ), limit, key };
+        let query = Query { space, index, iterator: iterator.unwrap_or(matching(key)), limit, key };
         self.ask(Kind::SELECT, |out| query.encode_body(out)).await
     }
 
@@ -71,15 +76,6 @@ impl Session {
         let (space, index) = self.locate(place).await?;
         let dml = Dml { space, write: Write::Delete { index, key: as_array(key).into() } };
         Ok(self.ask(dml.kind(), |out| dml.encode_body(out)).await?.pop())
-    }
-
-    /// The type of the first part of an index's key.
-    pub async fn key_type(&mut self, place: Place<'_>) -> Result<Option<String>> {
-        let (space, index) = self.locate(place).await?;
-        let found = self.select_json(("_vindex", None), &json!([space.0, index.0])).await?.pop();
-        let definition = found.unwrap_or_default();
-        let part = &definition[5][0];
-        Ok(part["type"].as_str().or(part[1].as_str()).map(str::to_lowercase))
     }
 
     pub(super) async fn locate(&mut self, (space, index): Place<'_>) -> Result<(SpaceId, IndexId)> {

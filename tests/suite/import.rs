@@ -1,9 +1,11 @@
 //! Importing the files that people have, and exporting what reads back.
 
 use std::fs;
+use std::io::Write;
+use std::process::Stdio;
 
 use crate::operations::{fail, lycosa_with, succeed};
-use crate::support::server::Program;
+use crate::support::server::{Program, lycosa_command};
 use crate::support::*;
 
 const ID: &str = "00000000-0000-4000-8000-0000000000a1";
@@ -80,6 +82,14 @@ fn every_way_of_saving_a_file_gives_the_same_rows() {
         ("american.tsv", american.into()),
         ("typed.csv", typed.into()),
         ("joined.csv", clean.replace("2000,", "order_id,buyer,total,at,paid,by\n2000,")),
+        (
+            "marked.csv",
+            clean.replace("2000,", "\u{feff}\"order_id\",buyer,total,at,paid,by\n2000,"),
+        ),
+        (
+            "wrapped.json",
+            format!(r#"{{"orders": [{}], "links": [], "count": 2}}"#, objects.join(",")),
+        ),
         ("wider.csv", clean.replace('\n', ",more\n")),
         (
             "dates.jsonl",
@@ -115,6 +125,8 @@ fn what_is_ambiguous_or_broken_is_named_with_its_remedy_and_nothing_is_written()
         ("id,at\n1,2026-01-01\n2,01/02/2026", 3, "\"01/02/2026\" in \"at\"", "--date-order"),
         ("id,at\n1,13/02/2026\n2,02/13/2026\n3,1/2/2026", 4, "\"1/2/2026\"", "--date-order"),
         ("id,at\n1,01/02/26", 2, "\"01/02/26\"", "four digits"),
+        ("id,at\n1,02/13/2026\n2,01.02.2026", 3, "\"01.02.2026\"", "--date-order"),
+        ("id,note\n1.000,a", 2, "1.000 or 1000", "--decimal-mark"),
         ("id,at\n1,46082", 2, "\"46082\"", "2026-03-01"),
         ("id;total\r\n1;2\r\n\r\n2;1.234", 4, "\"1.234\" in \"total\"", "--decimal-mark"),
         ("id,total\n1,\"1,234\"", 2, "1234 or 1.234", "--decimal-mark"),
@@ -158,6 +170,60 @@ fn what_is_ambiguous_or_broken_is_named_with_its_remedy_and_nothing_is_written()
         "no such field: \"tip\"",
     );
     assert_has(shop.import("a.txt", "id,at\n", &[]).1, "--format csv");
+    assert_has(shop.import("a.csv", "id\n1\n1", &[]).1, "give --replace");
+
+    let short = "id,at\n1,01/02/68\n2,3-Mar-69";
+    assert_has(shop.import("a.csv", short, &["--date-order", "mdy"]).1, "taken for 1969 to 2068");
+    assert_eq!(
+        succeed(&["select", &shop.node, "orders", "--format", "csv"]),
+        "id,total,at,note\n1,,2068-01-02T00:00:00Z,\n2,,1969-03-03T00:00:00Z,\n"
+    );
+}
+
+#[test]
+fn an_object_is_not_taken_for_an_export_or_for_a_row_of_nulls() {
+    let shop = Shop::with("id:unsigned tuple:array? --auto-increment");
+    let row = r#"{"id": 1, "tuple": [2], "more": 3}"#;
+    assert_eq!(shop.rows_of("a.jsonl", row, &[]), "[1, [2]]\n");
+    let (status, said) = shop.import("a.jsonl", r#"{"other": 1}"#, &["--ignore-unknown"]);
+    assert_has(said, "it has none of the fields");
+    assert_eq!((status, shop.tuples()), (1, String::new()));
+}
+
+#[test]
+fn a_line_is_written_while_its_pipe_stays_open() {
+    let shop = Shop::with("id:unsigned");
+    let mut command = lycosa_command();
+    command.args(["import", &shop.node, "--space", "orders"]).stdout(Stdio::null());
+    let mut import = command.stdin(Stdio::piped()).spawn().unwrap();
+    for (line, tuples) in [("[1]\n", "[1]\n"), ("{\"id\": 2}\n", "[1]\n[2]\n")] {
+        import.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+        wait_until("the line to be written", || shop.tuples() == tuples);
+    }
+    assert!(import.wait().unwrap().success());
+}
+
+#[test]
+fn a_tuple_and_a_key_on_the_command_line_take_plain_values() {
+    let shop = Shop::with("by:uuid at:datetime total:decimal --key by,at");
+    let (node, at) = (&shop.node, "2026-03-01T14:30:00Z");
+    succeed(&["create-index", node, "orders", "at"]);
+    let tuple =
+        format!(r#"[{{"$uuid": "{ID}"}}, {{"$datetime": "{at}"}}, {{"$dec": "19.90"}}]"#) + "\n";
+    for given in [
+        format!(r#"["{ID}", "{at}", 19.90]"#),
+        format!(r#"{{"total": "19.90", "At": "{at}", "by": "{ID}"}}"#),
+    ] {
+        assert_eq!(succeed(&["put", node, "orders", &given]), tuple);
+        assert_eq!(succeed(&["get", node, "orders", ID]), tuple);
+        for (day, count) in [("2026-03-01", "1\nnote: "), ("2026-03-02", "0\nnote: ")] {
+            let command = ["count", node, "orders", day, "--index", "at", "--iterator", "GE"];
+            assert!(succeed(&command).starts_with(count));
+        }
+        assert_eq!(succeed(&["delete", node, "orders", &format!(r#"["{ID}", "{at}"]"#)]), tuple);
+    }
+    fail(&["put", node, "orders", &format!(r#"["{ID}", "1/2/2026", 1]"#)], 1, "is ambiguous");
+    fail(&["put", node, "orders", "[1"], 1, "the tuple is not JSON");
 }
 
 #[test]
@@ -215,6 +281,12 @@ fn an_export_from_an_address_has_local_spaces_and_needs_only_the_right_to_read_a
     succeed(&["grant", node, "reader", "--read", "s512"]);
     let reader = &format!("reader:word@{}", server.address);
     fail(&["export", reader], 1, "name the spaces with --space");
+    fail(&["export", reader, "--space", "s600"], 1, "or grant rights on it");
+    fail(&["export", &server.address, "--space", "s512"], 1, "give user:password@");
+    let empty = tempfile::tempdir().unwrap();
+    let empty = empty.path().to_str().unwrap();
+    fail(&["export", empty], 1, "has no snapshot; name a backup");
+    fail(&["backup", reader, "--out", empty], 1, "the role 'replication'");
     assert_eq!(
         succeed(&["export", reader, "--space", "s512", "--format", "csv"]),
         "[1],[2]\n1,row 1\n"

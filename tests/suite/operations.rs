@@ -59,10 +59,11 @@ fn everyday_commands_work(server: &Server, node: &str) {
     assert_eq!(lycosa_with(&["get", node, "spiders", "2"], ""), (1, String::new()));
 
     let lines = String::from_iter((2..2000).map(|id| format!("[{id}, \"n{id}\"]\r\n")));
-    assert_eq!(
-        lycosa_with(&["import", node, "--space", "spiders"], &format!("\u{feff}{lines}\n")),
-        (0, "imported 1998 tuples\n".into())
-    );
+    let (status, said) =
+        lycosa_with(&["import", node, "--space", "spiders"], &format!("\u{feff}{lines}\n"));
+    // A busy machine adds lines of progress.
+    let said = Vec::from_iter(said.lines().filter(|line| !line.contains("importing: ")));
+    assert_eq!((status, said), (0, vec!["imported 1998 tuples"]));
     for (input, complaint) in [
         ("[2000, \"a\"]\n\n[1, \"b\"]\n", "line 3, with 1 tuples imported: Duplicate"),
         ("[2001, \"c\"]\n[1,]\n", "line 2, with 1"),
@@ -92,7 +93,7 @@ fn everyday_commands_work(server: &Server, node: &str) {
             assert_eq!(succeed(&[command, node, kind, key]), tuple);
         }
     }
-    fail(&["get", node, "uuid", "17"], 2, "\"17\" is not of the key's type");
+    fail(&["get", node, "uuid", "17"], 2, "\"17\" in \"key\" is not of the type uuid");
 
     let guide = format!("guide:pass word@{}", server.address);
     assert_eq!(lycosa_with(&["create-user", node, "guide"], "pass word\n"), (0, String::new()));

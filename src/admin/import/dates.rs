@@ -41,6 +41,8 @@ pub struct Spelling {
     numbers: [i8; 2],
     /// The spelling itself fixes the order.
     is_settled: bool,
+    /// The year has two digits, which could be the day as well, and of any century.
+    pub has_short_year: bool,
     /// No country puts the month first in a date with points.
     pub has_points: bool,
     time: Time,
@@ -109,7 +111,6 @@ fn extended(text: String) -> String {
 }
 
 impl Spelling {
-    /// The year must have four digits, since two could be the day as well.
     pub fn of(text: &str) -> Option<Self> {
         let text = extended(text.to_lowercase());
         let (date, (time, offset)) = match text.split_once(':') {
@@ -128,13 +129,18 @@ impl Spelling {
             let bare = ["st", "nd", "rd", "th"].iter().find_map(|end| word.strip_suffix(end));
             number(bare.unwrap_or(word), 1..=2)
         };
+        // The centuries are those of POSIX.
+        let short = number::<i16>(c, 2..=2).map(|year| year + if year < 69 { 2000 } else { 1900 });
+        let last = number(c, 4..=4).or(short);
         let (year, numbers, is_settled) = match (number(a, 4..=4), named(a), named(b)) {
             (Some(year), _, month) => (year, [small(c)?, month.or_else(|| small(b))?], true),
-            (_, Some(month), _) => (number(c, 4..=4)?, [small(b)?, month], true),
-            (_, _, Some(month)) => (number(c, 4..=4)?, [small(a)?, month], true),
-            _ => (number(c, 4..=4)?, [small(a)?, small(b)?], false),
+            (_, Some(month), _) => (last?, [small(b)?, month], true),
+            (_, _, Some(month)) => (last?, [small(a)?, month], true),
+            _ => (last?, [small(a)?, small(b)?], false),
         };
-        Some(Self { year, numbers, is_settled, has_points: date.contains('.'), time, offset })
+        let has_short_year = short.is_some() && number::<i16>(a, 4..=4).is_none();
+        let has_points = date.contains('.');
+        Some(Self { year, numbers, is_settled, has_short_year, has_points, time, offset })
     }
 
     /// Gives `None` if there is no such day in this order.
@@ -209,7 +215,7 @@ mod tests {
         assert_eq!(read("1/2/2026 0:00Z", DateOrder::DayFirst).unwrap(), "2026-02-01T00:00:00Z");
         assert_eq!(read("1/2/2026 0:00Z", DateOrder::MonthFirst).unwrap(), "2026-01-02T00:00:00Z");
         for text in [
-            "1/2/26",
+            "1/2/026",
             "2026-02-30",
             "2026-03-01 13:00 pm",
             "2026-03-01 9:00 CST",

@@ -5,13 +5,14 @@
 
 mod columns;
 mod dates;
+mod given;
 mod numbers;
 mod objects;
 mod table;
 mod writer;
 
 use std::borrow::Cow;
-use std::io::{BufRead, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8};
@@ -23,12 +24,15 @@ use columns::Columns;
 use writer::{Place, Writer};
 
 pub use dates::{DateOrder, Zone};
+pub use given::Given;
 pub use numbers::DecimalMark;
 
 /// This limits a line of JSON lines, and any other file.
 const MAX_SIZE: u64 = 1 << 30;
 /// This much of a file of JSON lines is searched for values that show how the ambiguous ones are meant.
 const LOOK_AHEAD: u64 = 1 << 20;
+/// This is as much as a pipe holds.
+const BUFFER_SIZE: usize = 1 << 16;
 
 /// What kind of file is imported.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -43,19 +47,25 @@ pub enum InputFormat {
 }
 
 impl InputFormat {
-    /// Takes a format's name, or a file's extension.
-    pub fn named(name: &str) -> Option<Self> {
-        match &*name.to_lowercase() {
-            "json" | "jsonl" | "ndjson" | "objects" | "tuples" => Some(Self::Json),
-            "csv" => Some(Self::Csv),
-            "tsv" | "tab" => Some(Self::Tsv),
-            _ => None,
-        }
-    }
+    /// Each is a file's extension too. The last two are the names that `lycosa export` has for its lines.
+    pub const NAMES: [(&str, Self); 8] = [
+        ("csv", Self::Csv),
+        ("tsv", Self::Tsv),
+        ("tab", Self::Tsv),
+        ("json", Self::Json),
+        ("jsonl", Self::Json),
+        ("ndjson", Self::Json),
+        ("objects", Self::Json),
+        ("tuples", Self::Json),
+    ];
 
     /// Goes by the extension.
     pub fn of_file(path: &Path) -> Option<Self> {
-        Self::named(path.extension()?.to_str()?)
+        let extension = path.extension()?;
+        Self::NAMES
+            .into_iter()
+            .find(|(name, _)| extension.eq_ignore_ascii_case(name))
+            .map(|it| it.1)
     }
 }
 
@@ -167,7 +177,7 @@ impl Import {
             let rows = table::read(text, separator, columns, notes)?;
             return Ok(rows.into_iter().map(|(line, tuple)| (line, None, tuple)).collect());
         }
-        let rows = objects::rows(text)?;
+        let rows = objects::rows(text, columns.as_deref())?;
         if let Some(columns) = &mut columns {
             rows.iter().for_each(|(_, row)| objects::observe(row, columns));
         }
@@ -203,8 +213,9 @@ impl Session {
         {}
         let is_lines = options.format == InputFormat::Json
             && options.encoding.is_none()
-            && str::from_utf8(&start)
-                .is_ok_and(|line| !objects::starts_document(line.trim_start_matches('\u{feff}')));
+            && str::from_utf8(&start).is_ok_and(|line| {
+                !objects::starts_document(line.trim_start_matches('\u{feff}'), columns.as_ref())
+            });
         if is_lines {
             // A pipe is not read ahead, since its writer may be slow.
             if let Some(columns) = columns.as_mut().filter(|_| size.is_some()) {
@@ -214,7 +225,7 @@ impl Session {
                     objects::observe(line.trim_start_matches('\u{feff}').trim(), columns);
                 }
             }
-            let input = start.as_slice().chain(input);
+            let input = BufReader::with_capacity(BUFFER_SIZE, start.as_slice().chain(input));
             import_lines(input, size, options, columns.as_mut(), &mut writer).await?;
         } else {
             read(&mut input, false, &mut start).map_err(unreadable)?;
@@ -235,7 +246,7 @@ impl Session {
 }
 
 async fn import_lines(
-    mut input: impl BufRead,
+    mut input: BufReader<impl Read>,
     size: Option<u64>,
     options: &Import,
     mut columns: Option<&mut Columns<'_>>,
@@ -260,6 +271,10 @@ async fn import_lines(
             if writer.push(line, row).await? {
                 progress.reach(size.map_or(writer.count(), |_| done));
             }
+        }
+        // The next line of a pipe may be long in coming.
+        if size.is_none() && input.buffer().is_empty() {
+            writer.send().await?;
         }
     }
     Ok(())

@@ -10,7 +10,7 @@ use super::writer::Place;
 use super::{Flaw, Lines};
 use crate::admin::cells::TAG_START;
 use crate::admin::json::{
-    Encoded, encode_json, from_hex, members, split_value, with_exact_integers,
+    Encoded, cause, encode_json, from_hex, members, split_value, with_exact_integers,
 };
 use crate::proto::SpaceId;
 use crate::proto::msgpack::{self, Encode, Reader};
@@ -31,21 +31,32 @@ struct Exported {
     hex: Option<String>,
 }
 
-/// The parser's position counts from the start of the value, which the caller names instead.
-fn cause(error: &serde_json::Error) -> String {
-    let text = error.to_string();
-    text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause).to_owned()
-}
-
 /// A tuple has some plain value for its key.
 fn is_array_of_rows(value: &str) -> bool {
     let is_row = |item: &str| item.starts_with(['[', '{']) && !item.starts_with(TAG_START);
     value.starts_with('[') && members(value).all(is_row)
 }
 
+/// Gives the only list of objects in such as `{"orders": [...], "count": 2}`, unless that may be a row itself.
+fn wrapped_rows<'a>(value: &'a str, columns: Option<&Columns>) -> Option<&'a str> {
+    let columns = columns.filter(|_| value.starts_with('{'))?;
+    let (names, values) = entries(value);
+    let is_list = |it: &&str| {
+        is_array_of_rows(it) && members(it).next().is_some_and(|row| row.starts_with('{'))
+    };
+    let is_row = names.iter().any(|name| name == "tuple" || columns.field_named(name).is_some());
+    values.into_iter().filter(is_list).exactly_one().ok().filter(|_| !is_row)
+}
+
+/// Gives the array of rows that a JSON text is, or holds.
+fn array_of_rows<'a>(value: &'a str, columns: Option<&Columns>) -> Option<&'a str> {
+    if is_array_of_rows(value) { Some(value) } else { wrapped_rows(value, columns) }
+}
+
 /// Whether a file that starts with this line is one JSON text, and not a row on each line.
-pub fn starts_document(line: &str) -> bool {
-    split_value(line).map_or_else(|error| error.is_eof(), |(value, _)| is_array_of_rows(value))
+pub fn starts_document(line: &str, columns: Option<&Columns>) -> bool {
+    split_value(line)
+        .map_or_else(|error| error.is_eof(), |(value, _)| array_of_rows(value, columns).is_some())
 }
 
 /// Gives each value of `text` with its line, counted from 1.
@@ -73,13 +84,12 @@ fn values(text: &str) -> Result<Vec<(u64, &str)>, Flaw> {
 }
 
 /// This is like [`values`], but gives the items of a lone array of rows.
-pub fn rows(text: &str) -> Result<Vec<(u64, &str)>, Flaw> {
+pub fn rows<'a>(text: &'a str, columns: Option<&Columns>) -> Result<Vec<(u64, &'a str)>, Flaw> {
     let (values, mut lines) = (values(text)?, Lines::of(text));
-    Ok(match values[..] {
-        [(_, array)] if is_array_of_rows(array) => {
-            members(array).map(|row| (lines.number_of(row), row)).collect()
-        }
-        _ => values,
+    let lone = values.iter().exactly_one().ok();
+    Ok(match lone.and_then(|(_, value)| array_of_rows(value, columns)) {
+        Some(array) => members(array).map(|row| (lines.number_of(row), row)).collect(),
+        None => values,
     })
 }
 
@@ -125,8 +135,9 @@ pub fn tuple(row: &str, columns: Option<&mut Columns>) -> Row {
         (b'{', Some(columns)) => {
             let (names, values) = entries(row);
             let is_own = |name: &Cow<str>| EXPORT_KEYS.contains(&&**name);
-            let is_exported = names.iter().any(|name| name == "tuple")
-                || names.iter().any(|name| name == "hex") && names.iter().all(is_own);
+            let has = |key: &str| names.iter().any(|name| name == key);
+            let is_exported = has("tuple") && columns.field_named("tuple").is_none()
+                || (has("tuple") || has("hex")) && names.iter().all(is_own);
             if is_exported && names.iter().any(|name| columns.field_named(name).is_none()) {
                 return exported(row).map(|(_, tuple)| (None, tuple));
             }
@@ -134,7 +145,14 @@ pub fn tuple(row: &str, columns: Option<&mut Columns>) -> Row {
             let values = fields
                 .filter_map(|(field, value)| Some((field?, value)))
                 .map(|(field, value)| Ok((field, columns.json(field, value)?)))
-                .collect::<Result<_, String>>()?;
+                .collect::<Result<Vec<_>, String>>()?;
+            // With --ignore-unknown, any object at all would be a row of nulls.
+            if values.is_empty() && !names.is_empty() {
+                let known = columns.names();
+                return Err(format!(
+                    "it has none of the fields, which are {known}; rename its keys"
+                ));
+            }
             columns.tuple(values)
         }
         _ => {

@@ -37,6 +37,13 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = Record<'_>> {
 }
 
 impl Record<'_> {
+    /// Files that have been joined repeat their header, and their byte-order mark, which hides a quote from the parser.
+    fn repeats(&self, header: &StringRecord) -> bool {
+        let first = &self.cells[0];
+        let first = first.strip_prefix('\u{feff}').map_or(first, |name| name.trim_matches('"'));
+        [first].into_iter().chain(self.cells.iter().skip(1)).eq(header)
+    }
+
     /// The parser lets a quote that is not closed swallow the rows after it.
     fn check_quotes(&self) -> Result<(), String> {
         let mut rest = self.text;
@@ -108,8 +115,7 @@ pub fn read(
     let fields = columns.fields_named(&named.iter().map(|at| &header[*at]).collect_vec());
     let fields = fields.map_err(|problem| Flaw(top, problem))?;
     let used = named.iter().zip(fields).filter_map(|(at, field)| Some((*at, field?))).collect_vec();
-    // Files that have been joined repeat their header.
-    let body = || records(&text, separator).filter(|it| it.line > top && it.cells != header);
+    let body = || records(&text, separator).filter(|it| it.line > top && !it.repeats(&header));
 
     for Record { cells, .. } in body() {
         for (at, field) in &used {

@@ -57,7 +57,21 @@ impl<'a> Writer<'a> {
     }
 
     fn failure(&self, number: u64, error: Error) -> Error {
-        error.within(format_args!("line {number}, with {} tuples imported", self.count))
+        let error =
+            error.within(format_args!("line {number}, with {} tuples imported", self.count));
+        match error.is(Code::TUPLE_FOUND) && !self.replaces {
+            true => error.advising(
+                "correct the line, or give --replace to overwrite the tuple with its primary key",
+            ),
+            false => error,
+        }
+    }
+
+    fn failure_among(&self, first: &Queued, last: &Queued, error: Error) -> Error {
+        let (first, last, count) = (first.number, last.number, self.count);
+        error.within(format_args!(
+            "lines {first} to {last}, with {count} tuples imported before them"
+        ))
     }
 
     /// Queues the row of a line, or fails with what is wrong with it once the earlier ones are written. Gives whether
@@ -115,10 +129,8 @@ impl<'a> Writer<'a> {
         }
         if self.is_lycosa {
             let is_written = self.send_together(&lines).await.map_err(|error| {
-                let (first, last, count) = (first.number, last.number, self.count);
-                error.within(format_args!(
-                    "lines {first} to {last}, with {count} tuples imported before them"
-                ))
+                let error = self.failure_among(first, last, error);
+                error.advising("either all of these lines are written or none, so look one up before you go on")
             })?;
             if is_written {
                 self.count += lines.len() as u64;
@@ -173,7 +185,11 @@ impl<'a> Writer<'a> {
         while !left.is_empty() {
             let requests = self.requests(left.iter().copied(), None).await;
             let requests = requests.map_err(|error| self.failure(left[0].number, error))?;
-            let replies = self.session.exchange_all(requests, left.len()).await?;
+            let replies =
+                self.session.exchange_all(requests, left.len()).await.map_err(|error| {
+                    let error = self.failure_among(&lines[0], &lines[lines.len() - 1], error);
+                    error.advising("any of these lines may be written")
+                })?;
             let refusals = replies
                 .into_iter()
                 .filter_map(|it| Some((it.header.sync.0, it.into_result().err()?)));

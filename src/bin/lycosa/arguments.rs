@@ -55,7 +55,11 @@ pub fn choice<T: Copy + Send + Sync + 'static, const N: usize>(
     choices: [(&'static str, T); N],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.map(|(name, _)| name)).map(move |given| {
-        choices.iter().find(|(name, _)| *name == given).expect("clap has checked it").1
+        choices
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(&given))
+            .expect("clap has checked it")
+            .1
     })
 }
 
@@ -100,6 +104,11 @@ impl Given for ArgMatches {
     fn all<T: Clone + Send + Sync + 'static>(&self, name: &str) -> Vec<T> {
         self.get_many(name).into_iter().flatten().cloned().collect()
     }
+}
+
+/// Notes go to standard error, so that a script gets only the result.
+pub fn note(notes: impl IntoIterator<Item = impl std::fmt::Display>) -> Outcome {
+    Ok(notes.into_iter().try_for_each(|note| writeln!(io::stderr(), "note: {note}"))?)
 }
 
 /// A reader that has gone, as in `lycosa ... | head`, is no error.

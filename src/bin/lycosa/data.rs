@@ -1,17 +1,15 @@
 //! `lycosa get`, `put`, `delete`, `select` and `count`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Command, value_parser};
-use lycosa::internal::admin::{self, ITERATORS, OutputFormat, Place, Session, encode_json};
-use serde_json::json;
+use lycosa::internal::admin::{self, ITERATORS, OutputFormat, Place, Session};
 
 use crate::Outcome;
-use crate::arguments::{Given, node, option, output_format, print, required, space};
+use crate::arguments::{Given, choice, node, note, option, output_format, print, required, space};
 
-const VALUES: &str = "Values are JSON, with the tags of `lycosa export` for what JSON lacks. A key of several parts is an array. \
-A key that is text, a UUID, a decimal or a datetime needs no quotes or tag.";
+const VALUES: &str = "Values are JSON, with the tags of `lycosa export` for what JSON lacks. A UUID, a decimal or a datetime needs no tag \
+in a field of its type. A key of several parts is an array, and one of a single part needs no quotes.";
 
 pub fn commands() -> [Command; 5] {
     let command =
@@ -19,14 +17,14 @@ pub fn commands() -> [Command; 5] {
     let key = || required("KEY", "Such as 7, lycosa or '[7, \"a\"]'").allow_negative_numbers(true);
     let index = || option("index", "NAME", "Use this index instead of the primary one");
     let range = || {
-        let help = "How tuples relate to the key: EQ, REQ, GE, GT, LE or LT";
-        [key().required(false), index(), option("iterator", "NAME", help).value_parser(iterator)]
+        let iterator = option("iterator", "NAME", "How tuples relate to the key").ignore_case(true);
+        [key().required(false), index(), iterator.value_parser(choice(ITERATORS))]
     };
     [
         command("get", "Print the tuple with a key; exit with 1 if there is none")
             .args([key(), index()]),
         command("put", "Write a tuple, in place of any with its key")
-            .arg(required("TUPLE", "Such as '[7, \"Lycosa\"]'")),
+            .arg(required("TUPLE", r#"Such as '[7, "Lycosa"]' or '{"id": 7, "name": "Lycosa"}'"#)),
         command("delete", "Delete and print the tuple with a key; exit with 1 if there is none")
             .args([key(), index()]),
         command("select", "Print tuples in the order of an index, as JSON lines or CSV")
@@ -41,30 +39,13 @@ pub fn commands() -> [Command; 5] {
     ]
 }
 
-/// A bare word is read as the index would have it, so that 007 finds the string "007".
-async fn key(session: &mut Session, arguments: &ArgMatches) -> Outcome<Vec<u8>> {
-    let text = arguments.get_one::<String>("KEY").map_or("[]", String::as_str);
-    if text.starts_with(['[', '{', '"']) {
-        return Ok(encode_json(text).map_err(|error| format!("the key is not JSON: {error}"))?);
-    }
-    let value = match session.key_type(place(arguments)).await?.as_deref() {
-        Some("string" | "str") => json!(text),
-        Some("uuid") => json!({"$uuid": text}),
-        Some("decimal") => json!({"$dec": text}),
-        Some("datetime") => json!({"$datetime": text}),
-        Some("double") => json!({"$f64": text}),
-        _ => match serde_json::from_str::<serde_json::Value>(text) {
-            // Only a decimal can have all of these digits.
-            Ok(number) if number.is_f64() && significant_digits(text) > 17 => json!({"$dec": text}),
-            parsed => parsed.unwrap_or_else(|_| json!(text)),
-        },
-    };
-    Ok(encode_json(&value.to_string()).map_err(|_| format!("{text:?} is not of the key's type"))?)
+fn noted(admin::Given { encoded, notes }: admin::Given) -> Outcome<Vec<u8>> {
+    note(notes).map(|()| encoded)
 }
 
-fn significant_digits(number: &str) -> usize {
-    let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
-    mantissa.trim_start_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit).count()
+async fn key(session: &mut Session, arguments: &ArgMatches) -> Outcome<Vec<u8>> {
+    let text = arguments.get_one::<String>("KEY").map_or("[]", String::as_str);
+    noted(session.read_key(place(arguments), text).await?)
 }
 
 fn place(arguments: &ArgMatches) -> Place<'_> {
@@ -92,19 +73,9 @@ pub async fn delete(arguments: &ArgMatches) -> Outcome<ExitCode> {
 }
 
 pub async fn put(arguments: &ArgMatches) -> Outcome {
-    let text = Some(arguments.text("TUPLE").trim()).filter(|text| text.starts_with('['));
-    let tuple =
-        encode_json(text.ok_or("the tuple must be a JSON array, such as '[7, \"Lycosa\"]'")?)
-            .map_err(|error| format!("the tuple is not JSON: {error}"))?;
-    print_found(arguments.session().await?.put(arguments.text("SPACE"), tuple, true).await?)
-        .map(drop)
-}
-
-fn iterator(name: &str) -> Result<u8, String> {
-    let found = ITERATORS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-    found
-        .map(|(_, number)| *number)
-        .ok_or_else(|| format!("it must be one of {}", ITERATORS.map(|(name, _)| name).join(", ")))
+    let (mut session, space) = (arguments.session().await?, arguments.text("SPACE"));
+    let tuple = noted(session.read_tuple(space, arguments.text("TUPLE")).await?)?;
+    print_found(session.put(space, tuple, true).await?).map(drop)
 }
 
 pub async fn select(arguments: &ArgMatches) -> Outcome {
@@ -121,10 +92,7 @@ pub async fn select(arguments: &ArgMatches) -> Outcome {
             print(text.split_terminator('\n'))?
         }
     }
-    if found.len() > limit as usize {
-        writeln!(io::stderr(), "note: there are more; raise --limit")?;
-    }
-    Ok(())
+    note((found.len() > limit as usize).then_some("there are more; raise --limit"))
 }
 
 pub async fn count(arguments: &ArgMatches) -> Outcome {

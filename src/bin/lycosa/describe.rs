@@ -2,10 +2,10 @@
 
 use clap::{Arg, ArgMatches, Command};
 use itertools::Itertools;
-use lycosa::internal::admin::{FieldReport, IndexReport, SpaceReport};
+use lycosa::internal::admin::{FieldReport, IndexReport, Session, SpaceReport};
 use serde_json::json;
 
-use crate::arguments::{Given, json, node, print, space};
+use crate::arguments::{Given, json, node, note, print, space};
 use crate::{Outcome, table};
 
 pub fn commands() -> [Command; 4] {
@@ -23,6 +23,12 @@ fn report(arguments: &ArgMatches, json: serde_json::Value, lines: Vec<String>) -
     if arguments.get_flag("json") { print([json]) } else { print(lines) }
 }
 
+/// Without a login a list is short or empty, which must not pass for all there is.
+async fn listing_session(arguments: &ArgMatches) -> Outcome<Session> {
+    let session = arguments.session().await?;
+    note(session.note_for_guest()).map(|()| session)
+}
+
 fn yes_or_no(is_so: bool) -> String {
     if is_so { "yes" } else { "no" }.into()
 }
@@ -32,7 +38,7 @@ fn rows(space: &SpaceReport) -> String {
 }
 
 pub async fn spaces(arguments: &ArgMatches) -> Outcome {
-    let spaces = arguments.session().await?.spaces().await?;
+    let spaces = listing_session(arguments).await?.spaces().await?;
     let row = |space: &SpaceReport| {
         let indexes = space.indexes.iter().map(|index| &index.name).join(", ");
         let (id, properties) = (space.id.to_string(), space.properties.join(", "));
@@ -61,7 +67,7 @@ pub async fn describe(arguments: &ArgMatches) -> Outcome {
 }
 
 pub async fn users(arguments: &ArgMatches) -> Outcome {
-    let users = arguments.session().await?.users().await?;
+    let users = listing_session(arguments).await?.users().await?;
     let rows = users.iter().map(|user| {
         [user.name.clone(), user.kind.clone(), yes_or_no(user.has_password), user.roles.join(", ")]
     });
@@ -71,7 +77,7 @@ pub async fn users(arguments: &ArgMatches) -> Outcome {
 
 pub async fn grants(arguments: &ArgMatches) -> Outcome {
     let user = arguments.get_one::<String>("USER").map(String::as_str);
-    let grants = arguments.session().await?.grants(user).await?;
+    let grants = listing_session(arguments).await?.grants(user).await?;
     let rows = grants.iter().map(|grant| {
         let name = grant.name.clone().unwrap_or("*".into());
         [grant.user.clone(), grant.kind.clone(), name, grant.rights.join(", ")]

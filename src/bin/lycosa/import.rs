@@ -1,7 +1,7 @@
 //! `lycosa import`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
@@ -10,7 +10,7 @@ use lycosa::internal::admin::{DateOrder, DecimalMark, Import, Imported, InputFor
 use serde_json::json;
 
 use crate::Outcome;
-use crate::arguments::{Given, choice, flag, json, node, option, print};
+use crate::arguments::{Given, choice, flag, json, node, note, option, print};
 
 const NOTES: &str = "It reads CSV and TSV with a header, a JSON array, JSON lines, and all that `lycosa export` writes. \
 The space must exist. Columns match fields by name, and values become the field's type. An ambiguous number or date is \
@@ -26,10 +26,9 @@ pub fn command() -> Command {
         node(),
         Arg::new("FILE").help("Standard input if left out").value_parser(value_parser!(PathBuf)),
         option("space", "NAME", "Put every row into this space; an export's lines name their own"),
-        option("format", "FORMAT", "csv, tsv, json or jsonl [default: by the extension, or JSON]")
-            .value_parser(|name: &str| {
-                InputFormat::named(name).ok_or("it is csv, tsv, json or jsonl")
-            }),
+        option("format", "FORMAT", "What the file is [default: by the extension, or JSON]")
+            .ignore_case(true)
+            .value_parser(choice(InputFormat::NAMES)),
         flag("replace", "Overwrite tuples whose keys are taken"),
         flag(
             "ignore-unknown",
@@ -41,8 +40,12 @@ pub fn command() -> Command {
             "What stands before a fraction [default: as the values show]",
         )
         .value_parser(choice(marks)),
-        option("date-order", "ORDER", "How 01/02/2026 is meant [default: as the values show]")
-            .value_parser(choice(orders)),
+        option(
+            "date-order",
+            "ORDER",
+            "How 01/02/2026 or 01/02/26 is meant [default: as the values show]",
+        )
+        .value_parser(choice(orders)),
         option(
             "timezone",
             "ZONE",
@@ -86,7 +89,7 @@ pub async fn run(arguments: &ArgMatches) -> Outcome {
     };
     let Imported { tuples, notes } =
         arguments.session().await?.import(input, &options, size).await?;
-    notes.iter().try_for_each(|note| writeln!(io::stderr(), "note: {note}"))?;
+    note(notes)?;
     print([match arguments.get_flag("json") {
         true => json!({"tuples": tuples}).to_string(),
         false => format!("imported {tuples} tuples"),

@@ -30,6 +30,8 @@ pub struct Columns<'a> {
     pub expects_point: bool,
     /// This is the first value that has been taken for UTC.
     assumed_utc: Option<String>,
+    /// This is the first value whose year has had two digits.
+    assumed_century: Option<String>,
     left_out: BTreeSet<String>,
 }
 
@@ -46,8 +48,17 @@ impl<'a> Columns<'a> {
     pub fn new(space: &'a Definition, options: &'a Import) -> Self {
         let (own, shared) = (vec![Default::default(); space.def.fields.len()], Default::default());
         let letters = space.def.fields.iter().map(|field| letters(&field.name)).collect();
-        let (assumed_utc, left_out) = Default::default();
-        Self { space, options, own, shared, letters, expects_point: true, assumed_utc, left_out }
+        Self {
+            space,
+            options,
+            own,
+            shared,
+            letters,
+            expects_point: true,
+            assumed_utc: None,
+            assumed_century: None,
+            left_out: BTreeSet::new(),
+        }
     }
 
     pub fn kind(&self, field: usize) -> FieldType {
@@ -79,7 +90,7 @@ impl<'a> Columns<'a> {
             if is_doubtful && !self.options.ignores_unknown {
                 let known = self.names();
                 return Err(format!(
-                    "{name} is none of the fields, which are {known}; rename it, or give --ignore-unknown"
+                    "{name} is none of the fields, which are {known}; rename it, or import with --ignore-unknown"
                 ));
             }
             let unknown = names.iter().zip(&fields).filter(|(_, field)| field.is_none());
@@ -98,9 +109,12 @@ impl<'a> Columns<'a> {
         let unknown =
             unknown.map(|names| format!("left out, since the space has no such field: {names}"));
         let zone = self.assumed_utc.as_ref().map(|first| {
-            format!("times without a zone, such as {first}, were taken for UTC; see --timezone")
+            format!("times without a zone, such as {first}, were taken for UTC; add one, or import with --timezone")
         });
-        unknown.into_iter().chain(zone)
+        let century = self.assumed_century.as_ref().map(|first| {
+            format!("years of two digits, as in {first}, were taken for 1969 to 2068")
+        });
+        unknown.into_iter().chain(zone).chain(century)
     }
 
     fn lack(&self, field: usize) -> String {

@@ -4,7 +4,7 @@ use super::{Columns, Outcome, quoted};
 use crate::admin::cells::{self, TAG_START};
 use crate::admin::import::dates::{self, DateOrder, Zone};
 use crate::admin::import::numbers::{self, DecimalMark};
-use crate::admin::json::encode_json;
+use crate::admin::json::{cause, encode_json};
 use crate::proto::msgpack::{EXT_UUID, Encode, NIL, Reader, encoded};
 use crate::proto::{Datetime, Decimal, Precision};
 use crate::storage::FieldType;
@@ -49,7 +49,7 @@ impl Columns<'_> {
     pub fn observe(&mut self, field: usize, text: &str) {
         let (kind, text) = (self.kind(field), text.trim());
         if kind == FieldType::Datetime
-            && let Some(date) = dates::Spelling::of(text)
+            && let Some(date) = dates::Spelling::of(text).filter(|it| !it.has_short_year)
         {
             let readings = ORDERS.map(|order| date.read(order));
             self.own[field].order.note(&readings);
@@ -85,7 +85,8 @@ impl Columns<'_> {
     /// Reads the text of a valid JSON value.
     pub fn json(&mut self, field: usize, json: &str) -> Outcome<Vec<u8>> {
         let (kind, value) = (self.kind(field), encode_json(json));
-        let value = value.map_err(|error| self.about(field, json, &format!("is bad: {error}")))?;
+        let value =
+            value.map_err(|it| self.about(field, json, &format!("is bad: {}", cause(&it))))?;
         let is_number = json.starts_with(|it: char| it == '-' || it.is_ascii_digit());
         match Reader::new(&value).text() {
             _ if value == NIL && !self.may_omit(field) && kind != FieldType::Any => {
@@ -172,7 +173,7 @@ impl Columns<'_> {
             (None, [Some(point), Some(comma)]) if point != comma => {
                 self.mark_for(field, text).and_then(read).ok_or_else(|| {
                     let problem = format!(
-                        "may be {point} or {comma}; give --decimal-mark point for the first, or --decimal-mark comma"
+                        "may be {point} or {comma}; correct it, or import with --decimal-mark point for the first, or comma"
                     );
                     self.about(field, text, &problem)
                 })?
@@ -189,9 +190,12 @@ impl Columns<'_> {
         if !own.is_empty() {
             return own.choose(MARKS);
         }
-        let usual = (shared.is_empty() && self.expects_point).then_some(DecimalMark::Point);
+        let is_whole = is_whole(self.kind(field));
         let is_fraction = |mark: &_| text.contains('.') == (*mark == DecimalMark::Point);
-        shared.choose(MARKS).or(usual).filter(|it| is_fraction(it) || is_whole(self.kind(field)))
+        // A count of 1.000 is as likely a thousand, which some spreadsheets write between commas too.
+        let usual = Some(DecimalMark::Point)
+            .filter(|it| shared.is_empty() && self.expects_point && is_fraction(it) != is_whole);
+        shared.choose(MARKS).filter(|it| is_fraction(it) || is_whole).or(usual)
     }
 
     /// `plain` is `text` in the form of JSON.
@@ -234,8 +238,13 @@ impl Columns<'_> {
     }
 
     fn spelt_date(&mut self, field: usize, text: &str) -> Outcome<Datetime> {
-        let unknown = "is not a date; write it as 2026-03-01 or 2026-03-01T14:30:00Z, with four digits for the year";
+        let unknown = "is not a date; write it as 2026-03-01 or 2026-03-01T14:30:00Z";
         let spelling = dates::Spelling::of(text).ok_or(unknown)?;
+        if spelling.has_short_year {
+            let doubt = "is ambiguous; write the year with four digits, or if it comes last, import with --date-order dmy or mdy";
+            self.options.date_order.ok_or(doubt)?;
+            self.assumed_century.get_or_insert_with(|| quoted(text));
+        }
         let date = match (self.options.date_order, ORDERS.map(|order| spelling.read(order))) {
             (_, [None, None]) => return Err("is no day of the calendar; correct it".into()),
             (Some(order), _) => {
@@ -243,14 +252,16 @@ impl Columns<'_> {
             }
             (None, [Some(first), Some(second)]) if first != second => {
                 let own = self.own[field].order;
-                let order = match own.is_empty() {
-                    true if spelling.has_points => Some(DateOrder::DayFirst),
-                    true => self.shared.order.choose(ORDERS),
-                    false => own.choose(ORDERS),
+                let order = match (own.is_empty(), spelling.has_points) {
+                    (true, true) => Some(DateOrder::DayFirst),
+                    (true, false) => self.shared.order.choose(ORDERS),
+                    // The points contradict a column that has the month first.
+                    (false, true) => own.choose(ORDERS).filter(|it| *it == DateOrder::DayFirst),
+                    (false, false) => own.choose(ORDERS),
                 };
                 order.and_then(|order| spelling.read(order)).ok_or_else(|| {
                     format!(
-                        "is ambiguous: it may be {first} or {second}; give --date-order dmy for the first, or --date-order mdy"
+                        "is ambiguous: it may be {first} or {second}; write it so, or import with --date-order dmy for the first, or mdy"
                     )
                 })?
             }
@@ -282,7 +293,7 @@ fn float_as(kind: FieldType, float: f64) -> Vec<u8> {
 fn integer(plain: &str) -> Result<i128, &'static str> {
     let (digits, exponent) = plain.split_once(['e', 'E']).unwrap_or((plain, "0"));
     let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
-    let not_whole = "is not a whole number; correct it, or see --decimal-mark";
+    let not_whole = "is not a whole number; correct it, or import with another --decimal-mark";
     let (moved, rest) = fraction.split_at_checked(exponent.parse().map_err(|_| not_whole)?).ok_or(
         "may have lost its last digits to a spreadsheet; save the column with all its digits",
     )?;
