@@ -18,6 +18,9 @@ const OPTIONS_FIELD: u32 = 5;
 const FORMAT_FIELD: u32 = 6;
 const PARTS_FIELD: u32 = 5;
 
+/// The refusal of an expiry by a field that a sequence or a router fills in.
+pub const NO_TIME: &str = "a generated number is no time, and each tuple would expire at once; give --expire-by another field";
+
 /// A field, as the commands take it.
 #[derive(Debug, Clone)]
 pub struct FieldSpec {
@@ -76,9 +79,17 @@ impl FieldSpec {
     }
 }
 
+/// The writes of an alteration, in their order.
+pub(super) struct Plan {
+    /// An index and its field must have types of which one contains the other. So on the way from `unsigned` to
+    /// `string`, these make the index a `scalar` one.
+    pub widening: Vec<Dml<'static>>,
+    /// The space's own row comes first. It is the write that the tuples may refuse.
+    pub writes: Vec<Dml<'static>>,
+}
+
 impl Alteration {
-    /// The space's own row comes first. It is the write that the tuples may refuse, and then nothing has changed.
-    pub(super) fn plan(&self, space: &Definition) -> Result<Vec<Dml<'static>>> {
+    pub(super) fn plan(&self, space: &Definition) -> Result<Plan> {
         let (old, fields) = (space.def.tuple.bytes(), &space.def.fields);
         let mut format = msgpack::items(field(old, FORMAT_FIELD)).map(Vec::from).collect_vec();
         let mut names = fields.iter().map(|field| &field.name).collect_vec();
@@ -90,13 +101,19 @@ impl Alteration {
                 ))
             })
         };
+        let find_own = |names: &[&String], name: &String| match find(names, name)? {
+            at if space.is_bucket(at) => Err(invalid(format!(
+                "the router keeps each tuple's bucket in {name:?}, so that field must stay as it is"
+            ))),
+            at => Ok(at),
+        };
         for (from, to) in &self.renamed {
-            let at = find(&names, from)?;
+            let at = find_own(&names, from)?;
             (names[at], format[at]) = (to, with_entries(&format[at], &json!({"name": to})));
         }
         let mut changed = Vec::new();
         for spec in &self.changed {
-            let at = find(&names, &spec.name)?;
+            let at = find_own(&names, &spec.name)?;
             if !spec.is_like(fields[at].kind, fields[at].is_nullable) {
                 format[at] = with_entries(&format[at], &spec.entries());
             }
@@ -116,15 +133,23 @@ impl Alteration {
                 }
             }
         }
-        let mut expiry_index = None;
+        let (mut expiry_field, mut expiry_index) =
+            (space.def.expiry_field.map(|at| at as usize), None);
         if let Some(name) = &self.expiry {
             let new = name.as_ref().map(|name| find(&names, name)).transpose()?;
-            let old = space.def.expiry_field.map(|at| at as usize);
+            let old = std::mem::replace(&mut expiry_field, new);
             for at in old.into_iter().chain(new).filter(|_| old != new) {
                 let option = json!({EXPIRE_BY: (Some(at) == new).then_some(true)});
                 format[at] = with_entries(&format[at], &option);
             }
             expiry_index = new.and_then(|at| plan_expiry_index(space, at as u32, &format[at]));
+        }
+        let key = space.primary_part().map(|part| part.field as usize);
+        let is_generated = |at| {
+            space.is_generated(at) || space.is_bucket(at) || self.adds_sequence && key == Some(at)
+        };
+        if expiry_field.is_some_and(is_generated) {
+            return Err(invalid(NO_TIME));
         }
         let mut row = with_field(old, FORMAT_FIELD, &array_of(&format));
         let options = proto::loosely(field(old, OPTIONS_FIELD));
@@ -135,8 +160,23 @@ impl Alteration {
         let is_same =
             msgpack::items(&row).map(super::show).eq(msgpack::items(old).map(super::show));
         let own = (!is_same).then(|| replace(system::SPACE, row));
-        Ok(own.into_iter().chain(plan_indexes(space, &changed)?).chain(expiry_index).collect())
+        let writes = own.into_iter().chain(plan_indexes(space, &changed)?).chain(expiry_index);
+        Ok(Plan { widening: plan_widening(space, &changed)?, writes: writes.collect() })
     }
+}
+
+fn plan_widening(space: &Definition, changed: &[(u32, &FieldSpec)]) -> Result<Vec<Dml<'static>>> {
+    let indexes = space.indexes.iter().filter(|(index, _)| index.function.is_none());
+    let parts = indexes.flat_map(|(index, _)| &index.parts).filter(|part| part.path.is_empty());
+    let scalar = |(at, spec): &(u32, &FieldSpec)| {
+        let kind = FieldType::named(spec.kind)?;
+        let is_foreign = |old: FieldType| !old.contains(kind) && !kind.contains(old);
+        let part = parts.clone().find(|part| part.field == *at && is_foreign(part.kind))?;
+        let name = spec.name.clone();
+        Some((*at, FieldSpec { name, kind: "scalar", is_optional: part.is_nullable }))
+    };
+    let scalars = changed.iter().filter_map(scalar).collect_vec();
+    plan_indexes(space, &scalars.iter().map(|(at, spec)| (*at, spec)).collect_vec())
 }
 
 /// Gives the index by which the expired rows are found, unless there is one. `field` is the entry of the format at `at`.

@@ -35,7 +35,7 @@ use crate::proto::{self, Code, Kind};
 use crate::storage::export::write_json;
 use crate::typed::{Error, ErrorKind, Result};
 
-pub use alteration::{Alteration, FieldSpec};
+pub use alteration::{Alteration, FieldSpec, NO_TIME};
 pub use backup::{Backup, parse_position, parse_row, restore};
 pub use check::Findings;
 pub use cluster::{RestoredSet, restore_cluster, sets_in};

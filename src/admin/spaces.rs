@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::alteration::Alteration;
+use super::alteration::{Alteration, Plan};
 use super::batches::{STREAM, put_write};
 use super::definition::{Definition, if_allowed};
 use super::tuples::writing;
@@ -86,9 +86,14 @@ impl Target {
             let version = session.control(Kind::PING, None).await?.header.schema_version;
             let space = session.own_space(name).await?;
             let is_lycosa = session.remote.ballot().await?.is_lycosa;
+            // Within a transaction, checking the tuples or building an index would hold up the node.
+            let mut is_quick = !matches!(change, SpaceChange::Alter(_) | SpaceChange::Truncate);
             let writes = match change {
                 SpaceChange::Alter(alteration) => {
-                    session.plan_alteration(&space, alteration).await?
+                    let Plan { widening, writes } =
+                        session.plan_alteration(&space, alteration).await?;
+                    is_quick = !widening.is_empty();
+                    widening.into_iter().chain(writes).collect()
                 }
                 SpaceChange::Rename(new) => session.plan_renaming(&space, new).await?,
                 SpaceChange::Truncate => vec![Database::truncation(space.def.id)],
@@ -103,11 +108,8 @@ impl Target {
                     return Ok(());
                 }
             };
-            // Within a transaction, checking the tuples or building an index would hold up the node.
-            let is_atomic =
-                is_lycosa && !matches!(change, SpaceChange::Alter(_) | SpaceChange::Truncate);
             tries += 1;
-            match session.carry_out(&writes, version, is_atomic).await {
+            match session.carry_out(&writes, version, is_lycosa && is_quick).await {
                 Err(error) if is_overtaken(&error) && tries < MAX_TRIES => {}
                 Err(error) if error.is(Code::FIELD_MISSING) || error.is(Code::FIELD_TYPE) => {
                     return Err(invalid(format!(
@@ -181,18 +183,28 @@ impl Session {
         &mut self,
         space: &Definition,
         alteration: &Alteration,
-    ) -> Result<Vec<Dml<'static>>> {
+    ) -> Result<Plan> {
         let key = self.sharding_key(&space.def.name).await?.unwrap_or_default();
         if let Some((name, _)) = alteration.renamed.iter().find(|(name, _)| key.contains(name)) {
             return Err(invalid(format!(
                 "the sharding key names the field {name:?}, so it keeps its name"
             )));
         }
-        let mut writes = alteration.plan(space)?;
-        if alteration.adds_sequence && !matches!(space.sequence, Some(Some(_))) {
-            writes.extend(self.plan_sequence(space).await?);
+        let mut plan = alteration.plan(space)?;
+        if !plan.widening.is_empty()
+            && !self
+                .select((&space.def.name, None), Some(Query::ALL), EMPTY_ARRAY, 1)
+                .await?
+                .is_empty()
+        {
+            return Err(invalid(
+                "an indexed field gets a type of another kind only while the space is empty; export the space as CSV, truncate it, alter it, and import the file",
+            ));
         }
-        Ok(writes)
+        if alteration.adds_sequence && !matches!(space.sequence, Some(Some(_))) {
+            plan.writes.extend(self.plan_sequence(space).await?);
+        }
+        Ok(plan)
     }
 
     async fn plan_sequence(&mut self, space: &Definition) -> Result<[Dml<'static>; 2]> {

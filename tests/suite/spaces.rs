@@ -27,7 +27,7 @@ fn the_schema_commands_work(program: Program) {
     for tuple in [r#"[1,"wolf"]"#, r#"[2,"wolf"]"#, r#"[7,"crab"]"#] {
         run(&format!("put spiders {tuple}"));
     }
-    for (query, count) in [("", "3\n"), (" wolf --index name", "2\n"), (" 2 --iterator GT", "1\n")]
+    for (query, count) in [("", "3\n"), (" wolf --index name", "2\n"), (" 2 --iterator gt", "1\n")]
     {
         assert_eq!(run(&format!("count spiders{query}")), count);
     }
@@ -41,6 +41,9 @@ fn the_schema_commands_work(program: Program) {
     }
     refuse("alter-space spiders --add legs:unsigned", "add a field as optional");
     refuse("alter-space spiders --change id:unsigned?", "in the index \"primary\"");
+    refuse("alter-space spiders --change id:string", "only while the space is empty");
+    refuse("alter-space spiders --auto-increment --expire-by id --yes", "is no time");
+    refuse("create-space others id:unsigned --auto-increment --expire-by id", "is no time");
     refuse("alter-space spiders --change nam:string", "the fields are id, name");
     assert_eq!(report("describe spiders"), before);
 
@@ -80,6 +83,10 @@ name     TREE  no      family
     let as_guide = &format!("guide:word@{}", server.address);
     assert_has(succeed(&["spaces", as_guide]), "wolves");
     assert_eq!(lycosa_with(&["import", as_guide, "--space", "wolves"], r#"{"legs": 6}"#).0, 0);
+    for (query, count) in [("", "6\n"), (" wolf --index name", "2\n"), (" 99", "0\n")] {
+        assert_eq!(succeed(&words(as_guide, &format!("count wolves{query}"))), count);
+    }
+    assert_has(succeed(&["spaces", &server.address]), "only what guest may see");
     fail(&["drop-space", as_guide, "wolves", "--yes"], 1, "denied");
 
     // The old name's sequence has gone with it.
@@ -106,6 +113,12 @@ name     TREE  no      family
     assert_eq!(report("spaces"), json!({"spaces": []}));
     assert_eq!(server.client().tuples(284), [Json::Null; 0]);
     assert!(!run("grants guide").contains("space"));
+
+    run("create-space webs id:unsigned size:unsigned");
+    run("create-index webs both size id");
+    run("alter-space webs --change id:string --change size:boolean?");
+    assert_eq!(run(r#"put webs ["a",null]"#), "[\"a\", null]\n");
+    refuse("put webs [1,true]", "expected string");
 }
 
 #[test]
@@ -152,6 +165,27 @@ fn a_drop_that_is_refused_leaves_all_there_was_and_an_alteration_keeps_what_it_d
 }
 
 #[test]
+fn a_change_of_an_indexed_type_that_is_refused_leaves_the_index_as_it_was() {
+    let server = Server::lycosa().started();
+    let node = &server.uri();
+    succeed(&words(node, "create-space sessions id:unsigned until:unsigned --expire-by until"));
+    let indexes = server.client().tuples(288);
+    fail(&words(node, "alter-space sessions --change until:string"), 1, "cannot expire");
+    assert_eq!(server.client().tuples(288), indexes);
+    succeed(&words(node, "alter-space sessions --change until:datetime"));
+    succeed(&words(node, r#"put sessions [1,"2001-01-01T00:00:00Z"]"#));
+    wait_until("it to expire", || succeed(&["count", node, "sessions"]) == "0\n");
+}
+
+#[test]
+fn a_select_without_a_key_takes_a_hash_index_too() {
+    let server = Server::lycosa().started();
+    server.client().eval("box.schema.space.create('s'):create_index('primary', {type = 'hash'})");
+    succeed(&["put", &server.uri(), "s", "[1]"]);
+    assert_eq!(succeed(&["select", &server.uri(), "s"]), "[1]\n");
+}
+
+#[test]
 fn at_a_terminal_a_truncation_takes_the_spaces_name() {
     let server = Server::lycosa().with_space();
     server.client().fill([1]);
@@ -174,9 +208,11 @@ fn the_help_has_its_commands_in_groups_and_bash_completes_them() {
     let spaces = help.split("\n\n").find(|group| group.starts_with("Spaces:")).unwrap();
     assert!(spaces.contains("\n  drop-space ") && !spaces.contains("\n  import "), "{help}");
     let script = succeed(&["completions", "bash"])
-        + r#"COMP_WORDS=(lycosa drop-s) COMP_CWORD=1; _lycosa lycosa drop-s lycosa; echo "${COMPREPLY[@]}""#;
+        + r#"COMP_WORDS=(lycosa drop-s) COMP_CWORD=1; _lycosa lycosa drop-s lycosa; echo "${COMPREPLY[@]}"
+        COMP_WORDS=(lycosa import --format c) COMP_CWORD=3; _lycosa lycosa c --format; echo "${COMPREPLY[@]}"
+        COMP_WORDS=(lycosa count --iterator G) COMP_CWORD=3; _lycosa lycosa G --iterator; echo "${COMPREPLY[@]}""#;
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("script"), script).unwrap();
     let output = std::process::Command::new("bash").arg(folder.path().join("script")).output();
-    assert_eq!(output.unwrap().stdout, b"drop-space\n");
+    assert_eq!(output.unwrap().stdout, b"drop-space\ncsv\nGE GT\n");
 }

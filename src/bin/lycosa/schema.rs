@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Command};
-use lycosa::internal::admin::{FieldSpec, Session, encode_json};
+use lycosa::internal::admin::{FieldSpec, NO_TIME, Session, encode_json};
 use lycosa::schema::{Grant, Schema, SpaceSchema, Type, User};
 use serde_json::{Value as Json, json};
 
@@ -119,6 +119,9 @@ pub async fn create_space(arguments: &ArgMatches) -> Outcome {
             "--auto-increment needs a key that starts with an unsigned or an integer".into()
         );
     }
+    if arguments.get_flag("auto-increment") && arguments.get_one("expire-by") == Some(&key[0]) {
+        return Err(NO_TIME.into());
+    }
     let mut space =
         SpaceSchema::new(arguments.text("SPACE")).primary_key(key.iter().map(String::as_str));
     for (FieldSpec { name, is_optional, .. }, kind) in &fields {
@@ -176,8 +179,8 @@ pub async fn create_index(arguments: &ArgMatches) -> Outcome {
     loop {
         match indexes.iter().find(|index| index[2] == name) {
             Some(index) if (&index[4], &index[5]) == (&options, &parts) => return Ok(()),
-            Some(index) => {
-                return Err(format!("the space has another index of that name: {index}").into());
+            Some(_) => {
+                return Err("the space has another index of that name; see it with `lycosa describe`, and remove it with `lycosa drop-index`".into());
             }
             None => {}
         }

@@ -294,6 +294,13 @@ fn tables_and_the_schema_commands_work_through_a_router() {
 
     succeed(&["alter-space", uri, "spiders", "--add", "legs:unsigned?", "--auto-increment"]);
     succeed(&["alter-space", uri, "spiders", "--change", "name:string?"]);
+    fail(&["alter-space", uri, "spiders", "--rename-field", "bucket_id=b"], 1, "must stay");
+    fail(&["alter-space", uri, "spiders", "--expire-by", "bucket_id", "--yes"], 1, "is no time");
+    succeed(&["create-space", uri, "webs", "id:unsigned", "size:unsigned"]);
+    succeed(&["create-index", uri, "webs", "size"]);
+    succeed(&["alter-space", uri, "webs", "--change", "size:string"]);
+    assert_has(succeed(&["put", uri, "webs", r#"{"id": 1, "size": "wide"}"#]), "[1, \"wide\", ");
+    succeed(&["drop-space", uri, "webs", "--yes"]);
     succeed(&["rename-space", uri, "spiders", "wolves"]);
     assert_has(lycosa_with(&["import", uri, "--space", "wolves"], r#"{"legs": 8}"#).1, "1 tuples");
     assert_eq!(succeed(&["count", uri, "wolves", "n7", "--index", "name"]), "1\n");
