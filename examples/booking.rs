@@ -49,7 +49,8 @@ const PAGE: usize = 100;
 /// This runs on the leader. The guest chooses the id, so a request whose answer was lost can be sent again.
 fn book(transaction: &mut Transaction, (id, request): (Uuid, Request)) -> lycosa::Result<Booking> {
     let Request { room, night, price } = request;
-    if let Some(earlier) = transaction.get(BOOKINGS, id)? {
+    let is_same = |earlier: &Booking| (&earlier.room, earlier.night) == (&room, night);
+    if let Some(earlier) = transaction.get(BOOKINGS, id)?.filter(is_same) {
         return Ok(earlier);
     }
     if transaction.get(BY_ROOM, (&room, night))?.is_some() {
@@ -142,6 +143,7 @@ impl ResponseError for Failure {
     fn status_code(&self) -> StatusCode {
         match self.0.kind() {
             _ if self.0.cause_as::<Taken>().is_some() => StatusCode::CONFLICT,
+            ErrorKind::DuplicateKey => StatusCode::CONFLICT,
             // The guest sends the same request again, here or to another instance.
             ErrorKind::OutcomeUnknown | ErrorKind::ReadOnly => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,

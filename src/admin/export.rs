@@ -11,9 +11,9 @@ use crate::diff::Replica;
 use crate::proto::msgpack::EMPTY_ARRAY;
 use crate::proto::{Code, IndexId, Kind, Query, SpaceId};
 use crate::sharding::schema::Kind as SchemaKind;
-use crate::storage::Space;
 use crate::storage::export::{self, ExportError};
 use crate::storage::schema::{Scope, SpaceDef};
+use crate::storage::{Selection, Space};
 
 /// The tuples that a router is asked for at once.
 const PAGE: u32 = 250;
@@ -68,7 +68,7 @@ impl Export {
         if session.remote.ballot().await?.shard_index.is_some() {
             return self.by_selects(&mut session, PAGE, out).await;
         }
-        let database = match Replica::fetch(&node.address).await {
+        let database = match Replica::fetch_only(&node.address, Selection::of(&self.spaces)).await {
             Ok(replica) => replica.database,
             // The user may lack the role, or the node a log. Only a space that is named cannot be left out unnoticed.
             Err(refusal) if [Code::ACCESS_DENIED, Code::UNSUPPORTED].contains(&refusal.code) => {

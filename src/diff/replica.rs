@@ -25,12 +25,17 @@ pub struct Replica {
 
 impl Replica {
     pub async fn fetch(address: &Address) -> Result<Self> {
+        Self::fetch_only(address, Selection::default()).await
+    }
+
+    /// The tuples of the other spaces still come, but are not kept.
+    pub async fn fetch_only(address: &Address, selection: Selection) -> Result<Self> {
         let instance = InstanceUuid::random();
         let mut remote = Remote::logged_in(address, join::TIMEOUT).await?;
         let reply =
             remote.request(|out| Attach::Fetch(Join::by(instance, None)).encode(out)).await?;
         let (mut tuples, inbox) =
-            (Tuples::begin(&reply, address, Selection::default())?, &mut remote.connection.inbox);
+            (Tuples::begin(&reply, address, selection)?, &mut remote.connection.inbox);
         while join::read_stage(&mut inbox.buffer, |row| tuples.add(row))
             .map_err(JoinFailure::into_error)?
             .is_continue()
