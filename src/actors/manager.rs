@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::applier::Applier;
 use super::published::Published;
@@ -72,7 +72,7 @@ impl ReplicasetManager {
         Self { driver, node, outputs, appliers, applier_thread, relays, has_news, _death_guard }
     }
 
-    /// Has the core send its reports. A Store that is stuck gives no status, and the peers then hear nothing.
+    /// Has the core send its reports. It does not wait long for the Store, since the peers are to hear if that is stuck.
     fn keep_reporting(&self, manager: Addr<Self>) -> impl Future<Output = ()> + use<> {
         let (store, has_news) = (self.outputs.store.clone(), self.has_news.clone());
         let mut events = self.node.events.clone();
@@ -84,8 +84,13 @@ impl ReplicasetManager {
                     Ok(()) = events.changed() => {}
                 }
                 sleep(REPORT_DELAY).await;
-                if let Ok(Some(status)) = store.send(DescribeStore).await {
-                    manager.do_send(Input::SendReports(status.into()));
+                match timeout(REPORT_INTERVAL, store.send(DescribeStore)).await {
+                    Ok(Ok(Some(status))) => {
+                        manager.do_send(Input::SendReports(Some(status.into())))
+                    }
+                    // The node loads or stops.
+                    Ok(_) => {}
+                    Err(_) => manager.do_send(Input::SendReports(None)),
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! Asking each member of a replica set that can be reached for its `box.info`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -17,41 +17,48 @@ const MAX_ASKED: usize = 128;
 
 impl Session {
     /// What the other members have told this node of themselves. The first release gives its status, which has none.
-    async fn reports(&mut self) -> Result<Vec<Answer>> {
+    async fn reports(&mut self) -> Result<Vec<StatusReport>> {
         let arguments = msgpack::serialize(&[REPORTS]);
         let results = self.ask(Kind::CALL, |out| proto::encode_call("box.info", &arguments, out));
-        let reports = results.await?.into_iter().flat_map(|value| StatusReport::decode_all(&value));
-        Ok(reports.map(|report| Answer::from(&report)).collect())
+        Ok(results.await?.into_iter().flat_map(|value| StatusReport::decode_all(&value)).collect())
+    }
+
+    async fn answer(&mut self, address: &str) -> Result<Answer> {
+        let mut info = self.status().await?;
+        // In Tarantool this takes a call of its own, which the user may not be allowed.
+        if info.gc.vclock.is_none() {
+            let gc = self.call_json("box.info.gc", &[]).await.unwrap_or_default();
+            info.gc = serde_json::from_value(gc).unwrap_or_default();
+        }
+        if info.former_masters.is_none() {
+            info.former_masters = Some(self.former_masters().await);
+        }
+        let vshard = match &info.sharding {
+            Some(role) => {
+                self.call_json(&format!("vshard.{role}.info"), &[]).await.unwrap_or_default()
+            }
+            None => Default::default(),
+        };
+        Ok(Answer { address: address.into(), info, vshard, age: None })
     }
 }
 
 impl Target {
     pub(super) async fn answer(&self) -> Result<Answer> {
-        self.answer_with_reports().await.map(|(answer, _)| answer)
+        self.promptly(async { self.open().await?.answer(&self.label).await }).await
     }
 
-    async fn answer_with_reports(&self) -> Result<(Answer, Vec<Answer>)> {
-        let ask = async {
+    async fn answer_with_reports(&self) -> Result<(Answer, Vec<StatusReport>)> {
+        self.promptly(async {
             let mut session = self.open().await?;
-            let mut info = session.status().await?;
-            // In Tarantool this takes a call of its own, which the user may not be allowed.
-            if info.gc.vclock.is_none() {
-                let gc = session.call_json("box.info.gc", &[]).await.unwrap_or_default();
-                info.gc = serde_json::from_value(gc).unwrap_or_default();
-            }
-            if info.former_masters.is_none() {
-                info.former_masters = Some(session.former_masters().await);
-            }
-            let vshard = match &info.sharding {
-                Some(role) => {
-                    session.call_json(&format!("vshard.{role}.info"), &[]).await.unwrap_or_default()
-                }
-                None => Default::default(),
-            };
-            let answer = Answer { address: self.label.clone(), info, vshard, age: None };
+            let answer = session.answer(&self.label).await?;
             let reports = if answer.is_lycosa() { session.reports().await? } else { Vec::new() };
             Ok((answer, reports))
-        };
+        })
+        .await
+    }
+
+    async fn promptly<T>(&self, ask: impl Future<Output = Result<T>>) -> Result<T> {
         let late = |_| {
             Error::new(
                 ErrorKind::Unavailable,
@@ -88,7 +95,7 @@ impl ReplicasetStatus {
                     Ok((answer, _))
                         if answers.iter().any(|known| known.is_from_same_process(&answer)) => {}
                     Ok((answer, heard)) => {
-                        reports.extend(heard);
+                        reports.extend(heard.into_iter().map(|it| (answer.replicaset(), it)));
                         next.extend(
                             answer
                                 .upstreams()
@@ -105,7 +112,12 @@ impl ReplicasetStatus {
         if answers.is_empty() && !failures.is_empty() {
             return Err(failures.remove(0));
         }
-        answers.extend(reports);
+        // A mesh gives each report up to 30 times, so only the youngest of each unasked member is decoded.
+        let mut known =
+            HashSet::<_>::from_iter(answers.iter().map(|it| (it.replicaset(), it.info.id)));
+        reports.sort_by_key(|(_, report)| report.age);
+        reports.retain(|(replicaset, report)| known.insert((*replicaset, Some(report.member))));
+        answers.extend(reports.iter().filter_map(|(_, report)| Answer::of_report(report)));
         let mut status = Self::new(&answers);
         status.problems.splice(..0, failures.iter().map(ToString::to_string));
         Ok(status)

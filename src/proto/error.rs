@@ -288,6 +288,10 @@ impl Error {
             None if self.code == Code::TUPLE_FOUND => {
                 "Duplicate key exists in a unique index".into()
             }
+            // A trigger may say anything of the row.
+            _ if matches!(self.code, Code::PROC_LUA | Code::FIELD_VALUE_OUT_OF_RANGE) => {
+                "A trigger or a field's range has refused a row (its values are hidden here)".into()
+            }
             _ => self.to_string(),
         }
     }

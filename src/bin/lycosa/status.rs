@@ -16,6 +16,9 @@ by what it has reported to its peers, or else as they see it. The nodes may be T
 
 The exit status is 0 if it finds no problem, 1 if it does, and 2 if no node answers.";
 
+/// The age of an older report is told, as on the status page.
+const STALE_SECONDS: f64 = 3.0;
+
 pub fn command() -> Command {
     Command::new("status")
         .about("Show a replica set's members and links, and each problem with its remedy")
@@ -43,7 +46,8 @@ pub async fn run(arguments: &ArgMatches) -> Outcome<ExitCode> {
             "LAST AGREED",
         ];
         let decision = status.problems.is_empty().then(|| "No problems.".to_owned());
-        let notes = status.notes.iter().map(|note| format!("note: {note}"));
+        let notes = status.notes.iter().cloned().chain(status.members.iter().filter_map(staleness));
+        let notes = notes.map(|note| format!("note: {note}"));
         let problems = status.problems.iter().map(|problem| format!("problem: {problem}"));
         let lines =
             table::lines(head, status.members.iter().chain(&status.anonymous).map(row), |column| {
@@ -83,6 +87,11 @@ fn row(member: &MemberStatus) -> [String; 10] {
         })),
         or_dash(member.upstreams.iter().filter_map(agreement).join(", ")),
     ]
+}
+
+fn staleness(member: &MemberStatus) -> Option<String> {
+    let age = member.report_age_seconds.filter(|age| *age > STALE_SECONDS)?;
+    Some(format!("member {} is shown as it was {age:.0} s ago", member.id))
 }
 
 fn agreement(link: &LinkStatus) -> Option<String> {

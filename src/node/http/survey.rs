@@ -54,7 +54,7 @@ impl State {
     async fn survey(&mut self, db: &Handle) -> Result<Bytes> {
         self.refusals.retain(|(_, since)| since.elapsed() < PAUSE_AFTER_REFUSAL);
         let reports = db.promptly(async { db.0.manager.send(DescribePeers).await.ok() }).await?;
-        let reports = Vec::from_iter(reports.iter().map(Answer::from));
+        let reports = Vec::from_iter(reports.iter().filter_map(Answer::of_report));
         let is_silent =
             |link: &&LinkReport| reports.iter().all(|it| Some(it.info.uuid) != link.peer);
         let links = db.0.links.borrow().links.clone();

@@ -68,6 +68,8 @@ words! {
         Loading = "loading",
         Orphan = "orphan",
         Running = "running",
+        /// Its Store does not answer, so only a report can say this.
+        Stuck = "stuck",
     }
 
     enum ReadOnlyReason {

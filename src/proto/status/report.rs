@@ -1,6 +1,6 @@
 //! What a member tells its peers of itself, so that each can show the whole replica set with no right to ask.
 //!
-//! A report is a shortened [`Status`]. It stays encoded until somebody looks at it.
+//! A report is a shortened [`Status`]. It stays compressed until somebody looks at it.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::{Link, LinkStatus, Status, Text};
 use crate::proto::msgpack::{self, Encode, Malformed, Reader};
 use crate::proto::{MemberSet, ReplicaId};
 
-/// A larger status is neither sent nor kept.
+/// A larger status is neither sent nor kept nor decompressed.
 const MAX_SIZE: usize = 64 << 10;
 /// A text is cut to the first of these lengths with which the status fits. Any name fits the last.
 const TEXT_LIMITS: [usize; 2] = [1024, 80];
@@ -22,12 +22,13 @@ const MAX_ENTRIES: usize = ReplicaId::COUNT;
 pub struct StatusReport {
     pub member: ReplicaId,
     /// It has a working link with these, and so hears from them without help.
-    pub linked: MemberSet,
-    /// These have passed the report on, and are not to get it back.
-    pub via: MemberSet,
+    linked: MemberSet,
+    /// These have passed the report on.
+    via: MemberSet,
     /// The time for which members have held it, which needs no common clock.
     pub age: Duration,
-    pub status: Bytes,
+    /// The entries of a mesh repeat each other, and so take a fraction of their size.
+    compressed: Bytes,
 }
 
 impl StatusReport {
@@ -53,19 +54,43 @@ impl StatusReport {
             shorten(&mut status, limit);
             Some(msgpack::serialize(&status)).filter(|status| status.len() <= MAX_SIZE)
         })?;
-        let (via, age) = Default::default();
-        Some(Self { member, linked, via, age, status: status.into() })
+        let (compressed, (via, age)) = (zstd::bulk::compress(&status, 1).ok()?, Default::default());
+        Some(Self { member, linked, via, age, compressed: compressed.into() })
+    }
+
+    /// Gives `None` for one that is damaged, or is not of its member.
+    #[cfg(feature = "http")]
+    pub fn status(&self) -> Option<Status> {
+        let status = zstd::bulk::decompress(&self.compressed, MAX_SIZE).ok()?;
+        Some(Status::of_reply(crate::proto::loosely(&status)))
+            .filter(|status| status.id == Some(self.member))
+    }
+
+    /// Whether the author of `theirs` gets this report only from the node that holds it. Otherwise it has a link with
+    /// a member that had the report earlier, and copies would go round a mesh for long after their author has died.
+    pub fn is_lacked_by(&self, theirs: &Self) -> bool {
+        let mut holders = self.via.iter().chain([self.member]);
+        !holders.any(|holder| holder == theirs.member || theirs.linked.contains(holder))
+    }
+
+    /// Gives the copy that `holder` sends on.
+    pub fn passed_on_by(&self, holder: ReplicaId) -> Self {
+        Self { via: self.via.iter().chain([holder]).collect(), ..self.clone() }
+    }
+
+    pub fn older_by(&self, time: Duration) -> Self {
+        Self { age: self.age + time, ..self.clone() }
     }
 
     pub fn encode_all(reports: &[Self], out: &mut Vec<u8>) {
         out.array(reports.len());
-        for Self { member, linked, via, age, status } in reports {
+        for Self { member, linked, via, age, compressed } in reports {
             out.array(Self::FIELDS as usize).uint(member.get());
             for set in [linked, via] {
                 out.array(set.iter().count());
                 set.iter().for_each(|id| _ = out.uint(id.get()));
             }
-            out.uint(u32::try_from(age.as_millis()).unwrap_or(u32::MAX)).raw(status);
+            out.uint(u32::try_from(age.as_millis()).unwrap_or(u32::MAX)).bin(compressed);
         }
     }
 
@@ -85,8 +110,8 @@ impl StatusReport {
         reader.array()?;
         let (member, linked, via) = (ReplicaId::decode(reader)?, set(reader)?, set(reader)?);
         let age = Duration::from_millis(reader.uint::<u32>()?.into());
-        let status = Some(reader.value()?).filter(|it| it.len() <= MAX_SIZE).ok_or(Malformed)?;
-        Ok(Self { member, linked, via, age, status: Bytes::copy_from_slice(status) })
+        let status = Some(reader.blob()?).filter(|it| it.len() <= MAX_SIZE).ok_or(Malformed)?;
+        Ok(Self { member, linked, via, age, compressed: Bytes::copy_from_slice(status) })
     }
 }
 
@@ -120,19 +145,19 @@ impl Status {
             members.values_mut().flat_map(|it| it.upstream.iter_mut().chain(&mut it.downstream));
         let links = links.chain(&mut self.replication_unidentified);
         for link in links.filter(|link| link.status == LinkStatus::Stopped) {
-            let cut = || Some(Text(cut_tuples(&link.message.as_ref()?.0)));
-            link.message = link.summary.take().or_else(cut);
+            let message = link.summary.take().or(link.message.take());
+            link.message = message.map(|message| Text(cut_tuples(&message.0)));
         }
     }
 }
 
-/// Tarantool gives no summary, and an alert may repeat the words of any other storage. In those, a tuple starts with `[`.
+/// A text may have come from Tarantool, an application or another storage. In those, a tuple starts with `[`.
 pub fn cut_tuples(text: &str) -> String {
     text.split_once('[')
         .map_or(text.into(), |(start, _)| format!("{start}(tuples are hidden here)"))
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "http"))]
 mod tests {
     use super::*;
     use crate::proto::status::{ById, Member};
@@ -163,8 +188,8 @@ mod tests {
     #[test]
     fn a_report_is_cut_to_its_limit_and_keeps_every_link() {
         let report = StatusReport::of(status_with(&"ü".repeat(50_000))).unwrap();
-        assert!(report.status.len() <= MAX_SIZE);
-        let status: Status = msgpack::deserialize(&report.status).unwrap();
+        assert!(report.compressed.len() < 1024);
+        let status = report.status().unwrap();
         let messages = status.replication.0.into_values().map(|it| it.upstream?.message);
         assert_eq!(Vec::from_iter(messages), vec![Some(Text("ü".repeat(38) + "...")); 31]);
     }
@@ -173,12 +198,35 @@ mod tests {
     fn a_report_that_is_too_large_too_many_or_malformed_is_passed_over() {
         let good = StatusReport::of(status_with("refused")).unwrap();
         let good = StatusReport { age: Duration::from_millis(1500), ..good };
-        let status = msgpack::serialize(&"x".repeat(MAX_SIZE)).into();
-        let large = StatusReport { status, ..good.clone() };
+        let holding = |bytes: Vec<u8>| StatusReport { compressed: bytes.into(), ..good.clone() };
+        let large = holding(vec![0; MAX_SIZE + 1]);
+        let swelling = msgpack::serialize(&status_with(&"x".repeat(MAX_SIZE)));
+        let swelling = holding(zstd::bulk::compress(&swelling, 1).unwrap());
+        let misnamed = StatusReport { member: ReplicaId::new(3).unwrap(), ..good.clone() };
+        for report in [swelling, misnamed, holding(b"damaged".into())] {
+            assert_eq!(sent(&[report])[0].status(), None);
+        }
         assert_eq!(sent(&vec![good.clone(); 100]).len(), ReplicaId::COUNT);
         assert_eq!(sent(&[large, good.clone()]), [good]);
         for value in [msgpack::serialize(&"text"), msgpack::serialize(&[[1, 2]])] {
             assert_eq!(StatusReport::decode_all(&value), []);
         }
+    }
+
+    #[test]
+    fn a_report_goes_down_a_cascade_but_neither_back_nor_round_a_mesh() {
+        let id = |id| ReplicaId::new(id).unwrap();
+        let report = |member, linked: &[u64]| StatusReport {
+            member: id(member),
+            linked: linked.iter().copied().map(id).collect(),
+            ..StatusReport::of(status_with("")).unwrap()
+        };
+        // 1, 2 and 3 are a mesh. 4 follows only 1, and 5 only 3.
+        let (first, second) = (report(1, &[2, 3, 4]), report(2, &[1, 3]));
+        let (leaf, far_leaf) = (report(4, &[1]), report(5, &[3]));
+        assert!(leaf.is_lacked_by(&second) && !first.is_lacked_by(&second));
+        let at_third = leaf.passed_on_by(id(1));
+        let lacks = [&first, &second, &leaf, &far_leaf].map(|it| at_third.is_lacked_by(it));
+        assert_eq!(lacks, [false, false, false, true]);
     }
 }

@@ -9,7 +9,7 @@ use crate::proto::status::{
     Comparison, DRIFT_REMEDY, Link, LinkStatus, Listen, Member, NodeState, ReadOnlyReason,
     ShardingRole, Status, StatusReport, Text,
 };
-use crate::proto::{self, InstanceUuid, ReplicaId, ReplicasetUuid};
+use crate::proto::{InstanceUuid, ReplicaId, ReplicasetUuid};
 
 /// A node that uses this much of its `memtx_memory` is reported.
 const MAX_MEMORY_SHARE: f64 = 0.9;
@@ -27,15 +27,13 @@ pub(crate) struct Answer {
     pub age: Option<Duration>,
 }
 
-impl From<&StatusReport> for Answer {
-    fn from(report: &StatusReport) -> Self {
-        let info = Status::of_reply(proto::loosely(&report.status));
-        let address = info.listen.as_ref().and_then(Listen::first).unwrap_or_default();
-        Self { address, info, vshard: Json::Null, age: Some(report.age) }
-    }
-}
-
 impl Answer {
+    pub fn of_report(report: &StatusReport) -> Option<Self> {
+        let info = report.status()?;
+        let address = info.listen.as_ref().and_then(Listen::first).unwrap_or_default();
+        Some(Self { address, info, vshard: Json::Null, age: Some(report.age) })
+    }
+
     pub fn was_asked(&self) -> bool {
         self.age.is_none()
     }
@@ -149,8 +147,11 @@ impl Answer {
                 "it waits for its peers; bring them up, or take them off its replication".into(),
                 Text::to_string,
             );
-            let state =
-                if info.status == NodeState::Loading { "is loading" } else { "takes no writes" };
+            let state = match info.status {
+                NodeState::Loading => "is loading",
+                NodeState::Stuck => "is stuck",
+                _ => "takes no writes",
+            };
             problems.push(format!("{title} {state}: {details}"));
         }
         // In a mesh, one bad row stops every link of a node.
@@ -322,6 +323,7 @@ impl Answer {
             NodeState::Running => Role::Replica,
             NodeState::Loading => Role::Loading,
             NodeState::Orphan => Role::Orphan,
+            NodeState::Stuck => Role::Stuck,
             NodeState::Other(word) => Role::Other(word.clone()),
         }
     }
@@ -354,6 +356,8 @@ crate::proto::status::words! {
         Follower = "follower",
         /// It has not caught up with its peers.
         Orphan = "orphan",
+        /// It serves no request, though its links work.
+        Stuck = "stuck",
         /// It has no data yet.
         #[default]
         Loading = "loading",

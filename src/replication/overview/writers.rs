@@ -94,7 +94,7 @@ pub fn lack_of_one(answers: &[&Answer], members: &[MemberStatus]) -> Option<Stri
     let may_write = |member: &MemberStatus| match &member.role {
         None => member.health != Health::Down,
         // Each has a problem of its own.
-        Some(Role::Loading | Role::Orphan) => true,
+        Some(Role::Loading | Role::Orphan | Role::Stuck) => true,
         // Its storages do.
         Some(role) => member.is_writable() || *role == Role::Router,
     };

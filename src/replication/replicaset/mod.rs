@@ -61,8 +61,8 @@ pub enum Input {
     /// `_cluster` has changed.
     MembershipChanged(Box<Membership>),
     Retained(Box<Retained>),
-    /// The peers are to be told how this node is. See [`REPORT_INTERVAL`].
-    SendReports(Box<StoreStatus>),
+    /// The peers are to be told how this node is. See [`REPORT_INTERVAL`]. This is `None` if the Store has not answered.
+    SendReports(Option<Box<StoreStatus>>),
     /// A script has changed `listen` to the first, which are bound as the second.
     Listening(Vec<crate::config::Address>, Vec<String>),
     /// The sessions have ended, and the rest of the node is to stop in order.
@@ -359,7 +359,7 @@ impl StateMachine for ReplicaSet {
             }
             Input::MembershipChanged(new) => self.change_membership(*new, cx),
             Input::Retained(retained) => self.node.note_retained(*retained, cx),
-            Input::SendReports(store) => self.send_reports(*store, cx),
+            Input::SendReports(store) => self.send_reports(store.map(|store| *store), cx),
             Input::Listening(addresses, bound) => self.node.note_listening(addresses, bound, cx),
             Input::Stop => self.stop(cx),
         }

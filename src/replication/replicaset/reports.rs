@@ -2,17 +2,18 @@
 //!
 //! Reports travel in heartbeats and acknowledgements. A member also passes on those that its peer would not hear
 //! otherwise, so a star or a cascade is known to all, and in a full mesh nothing is sent twice. A link that has
-//! failed carries nothing, and that is when a report matters most. So its node delivers them on a short connection.
+//! failed carries nothing, and that is when a report matters most. So unless the link in the other direction works,
+//! its node delivers them on a short connection.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::{Context, Effect, ReplicaSet};
 use crate::machine::{Dialog, Wire};
 use crate::proto::replication::{Heartbeat, Subscribe};
-use crate::proto::status::StatusReport;
-use crate::proto::{Code, InstanceUuid, ReplicaId, Result, RowRef};
+use crate::proto::status::{NodeState, Status, StatusReport, Text};
+use crate::proto::{Code, InstanceUuid, Result, RowRef};
 use crate::replication::links::{Link, LinkId, LinkState};
 use crate::replication::{downstream, upstream};
 use crate::session::Handover;
@@ -36,6 +37,8 @@ pub struct Reports {
     /// Each batch has all that its sender knows, so it replaces the one before.
     heard: BTreeMap<(InstanceUuid, Channel), (Instant, Vec<StatusReport>)>,
     own: Option<(Instant, StatusReport)>,
+    /// The Store's last answer stands in while it gives none.
+    store: Option<StoreStatus>,
     deliveries: BTreeMap<LinkId, Delivery>,
 }
 
@@ -90,8 +93,10 @@ impl Reports {
         reports: Vec<StatusReport>,
         now: Instant,
     ) {
-        // A link has taken over, and its end is to be noticed at once.
-        self.heard.remove(&(peer, Channel::Delivery));
+        // The peer uses one channel at a time, and what came by another must not outlast this one.
+        if channel != Channel::Delivery {
+            self.heard.retain(|(sender, _), _| *sender != peer);
+        }
         self.heard.insert((peer, channel), (now, reports));
     }
 
@@ -121,28 +126,26 @@ fn needs_delivery(link: &Link) -> bool {
 impl ReplicaSet {
     /// The youngest report of each other member, by id.
     pub fn reports(&self, now: Instant) -> Vec<StatusReport> {
-        let mut youngest = BTreeMap::<ReplicaId, StatusReport>::new();
+        let is_open = |peer, channel| match channel {
+            Channel::Upstream => self.upstreams.working_link_to(peer).is_some(),
+            Channel::Downstream => self.followers.is_served(peer),
+            Channel::Delivery => true,
+        };
+        let is_peer =
+            |id| self.node.membership.members.get(&id).is_some_and(|it| it.uuid != self.node.uuid);
+        let (mut youngest, mut senders) = (BTreeMap::<_, StatusReport>::new(), BTreeSet::new());
         for (&(peer, channel), (at, reports)) in &self.reports.heard {
-            let is_open = match channel {
-                Channel::Upstream => self.upstreams.working_link_to(peer).is_some(),
-                Channel::Downstream => self.followers.is_served(peer),
-                // The twin of a member that is served speaks under the same UUID.
-                Channel::Delivery => {
-                    !self.followers.is_served(peer)
-                        || !self.reports.heard.contains_key(&(peer, Channel::Downstream))
-                }
-            };
-            for report in reports.iter().filter(|_| is_open && now - *at < LIFETIME) {
-                let (member, age) = (report.member, report.age + (now - *at));
-                if self
-                    .node
-                    .membership
-                    .members
-                    .get(&member)
-                    .is_some_and(|it| it.uuid != self.node.uuid)
-                    && youngest.get(&member).is_none_or(|known| age < known.age)
-                {
-                    youngest.insert(member, StatusReport { age, ..report.clone() });
+            // A peer's deliveries come last in the order. Beside a link, they may be from its twin.
+            if !is_open(peer, channel)
+                || now - *at >= LIFETIME
+                || !senders.insert(peer) && channel == Channel::Delivery
+            {
+                continue;
+            }
+            for report in reports.iter().filter(|report| is_peer(report.member)) {
+                let report = report.older_by(now - *at);
+                if youngest.get(&report.member).is_none_or(|known| report.age < known.age) {
+                    youngest.insert(report.member, report);
                 }
             }
         }
@@ -158,50 +161,64 @@ impl ReplicaSet {
     ) -> Vec<StatusReport> {
         let fresh = self.reports.own.as_ref().filter(|(at, _)| now - *at < LIFETIME);
         let Some((at, own)) = fresh else { return Vec::new() };
-        let mut reports = vec![StatusReport { age: now - *at, ..own.clone() }];
+        let mut reports = vec![own.older_by(now - *at)];
         let id = self.node.membership.id_of(peer);
         if let Some(theirs) = known.iter().find(|report| Some(report.member) == id) {
-            let lacked = known.iter().filter(|report| {
-                report.member != theirs.member
-                    && !theirs.linked.contains(report.member)
-                    && !report.via.contains(theirs.member)
-            });
-            reports.extend(lacked.map(|report| StatusReport {
-                via: report.via.iter().chain([own.member]).collect(),
-                ..report.clone()
-            }));
+            let lacked = known.iter().filter(|report| report.is_lacked_by(theirs));
+            reports.extend(lacked.map(|report| report.passed_on_by(own.member)));
         }
         reports
     }
 
-    /// Makes this node's report, and sends each peer what it needs.
-    pub(super) fn send_reports(&mut self, store: StoreStatus, cx: &mut Context) {
+    fn own_report(&self, cx: &Context) -> Option<StatusReport> {
+        let has_peers = self.node.membership.members.len() > 1 || !self.followers.peers.is_empty();
+        let store = self.reports.store.clone().filter(|_| self.is_running() && has_peers)?;
+        let status = self.status(Some(store), &*cx.env);
+        StatusReport::of(match cx.env.resources().meters.store_busy.stall(cx.now()) {
+            None => status,
+            Some(stall) => Status {
+                status: NodeState::Stuck,
+                ro_reason: None,
+                ro_details: Some(Text(format!(
+                    "it has served no request for {} s; look for a transaction or a script that does not end, or restart it",
+                    stall.as_secs()
+                ))),
+                ..status
+            },
+        })
+    }
+
+    /// Makes this node's report, and sends each peer what it needs by one channel.
+    pub(super) fn send_reports(&mut self, store: Option<StoreStatus>, cx: &mut Context) {
         let now = cx.now();
         self.reports.heard.retain(|_, (at, _)| now - *at < LIFETIME);
-        let has_peers = self.node.membership.members.len() > 1 || !self.followers.peers.is_empty();
-        let own = (self.is_running() && has_peers).then(|| self.status(Some(store), &*cx.env));
-        self.reports.own = own.and_then(StatusReport::of).map(|own| (now, own));
+        self.reports.store = store.or(self.reports.store.take());
+        self.reports.own = self.own_report(cx).map(|own| (now, own));
         if self.reports.own.is_none() {
             return;
         }
-        let known = self.reports(now);
+        let (known, mut told) = (self.reports(now), BTreeSet::from([self.node.uuid]));
+        let links = Vec::from_iter(self.upstreams.shown().filter_map(|link| {
+            Some((link.peer?, self.upstreams.ballot(link.id)?.takes_reports.then_some(link)?))
+        }));
+        // Acknowledgements are preferred, since a heartbeat waits behind the rows for a replica that lags.
+        for &(peer, link) in &links {
+            if link.state.is_working() && told.insert(peer) {
+                let reports = self.reports_for(peer, &known, now);
+                cx.emit(Effect::Applier(link.id, upstream::Input::Send(reports)));
+            }
+        }
         for (&peer, follower) in &self.followers.peers {
-            if follower.relay.as_ref().is_some_and(|relay| relay.takes_reports) {
+            let relay = follower.relay.as_ref().filter(|relay| relay.takes_reports);
+            if relay.is_some_and(|relay| relay.progress.get().is_some()) && told.insert(peer) {
                 let reports = self.reports_for(peer, &known, now);
                 cx.emit(Effect::Relay(peer, downstream::Input::Send(reports)));
             }
         }
-        for link in self.upstreams.shown() {
-            let takes_reports = self.upstreams.ballot(link.id).is_some_and(|it| it.takes_reports);
-            let Some(peer) = link.peer.filter(|peer| takes_reports && *peer != self.node.uuid)
-            else {
-                continue;
-            };
-            let reports = self.reports_for(peer, &known, now);
-            if link.state.is_working() {
-                cx.emit(Effect::Applier(link.id, upstream::Input::Send(reports)));
-            } else if needs_delivery(link) && self.node.is_member(peer) {
-                let replicaset = self.node.membership.replicaset;
+        for (peer, link) in links {
+            if needs_delivery(link) && self.node.is_member(peer) && told.insert(peer) {
+                let (replicaset, reports) =
+                    (self.node.membership.replicaset, self.reports_for(peer, &known, now));
                 self.reports.deliveries.entry(link.id).or_insert_with(|| Delivery {
                     peer,
                     dialog: Dialog::dial(&link.address, LIFETIME),

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::followers::Follower;
 use super::{Phase, ReplicaSet};
+use crate::config::ElectionMode;
 use crate::consensus::ElectionState;
 use crate::proto::status::{
     Anonymous, ById, ClusterFile, Conflicts, Election, Link, LinkStatus, Listen, Member, Memtx,
@@ -14,6 +15,7 @@ use crate::proto::{Code, Error, ForkPoint, InstanceUuid, ReplicaId, Version};
 use crate::replication::links::{self, LinkState};
 use crate::storage::files::conflicts;
 use crate::storage::slab_memory;
+use crate::txn::gate::ReadOnly;
 use crate::txn::{Environment, StoreStatus};
 
 impl ReplicaSet {
@@ -209,9 +211,18 @@ fn remedy_for_stop(error: &Error, store: &StoreStatus, env: &dyn Environment) ->
         Some(journal) => format!("the last \"stopped\" line of {journal}"),
         None => "the log".into(),
     };
+    let config = env.config();
+    // A rejoin would take from a master the writes that only it has.
+    let is_master = !config.read_only && config.election_mode == ElectionMode::Off;
+    let delete = "its own tuple there with `lycosa delete`, run `lycosa resume`, and since the delete replicates, write the right tuple again";
     let cure = match store.read_only {
-        None => "Remove its own tuple there with `lycosa delete`, then run `lycosa resume`",
-        Some(_) => "It is read-only, so run `lycosa rejoin` there, which sets its own data aside",
+        None => format!("Remove {delete}"),
+        Some(ReadOnly::Orphan) if is_master => format!(
+            "Let that orphan write for now with `lycosa set NODE replication_connect_quorum=0`. Then remove {delete}"
+        ),
+        Some(_) => {
+            "It is read-only, so run `lycosa rejoin` there, which sets its own data aside".into()
+        }
     };
     format!("the key is in {place} on that node, with both tuples. {cure}")
 }

@@ -28,9 +28,9 @@ fn the_page_draws_every_link_with_its_state_and_names_stay_text() {
     assert_has(page.text("#spaces"), HOSTILE);
 
     three.kill();
-    one.configure("replication", json!([two.uri(), three.uri(), "unix/:/<img src=x>"]));
+    one.configure("replication", json!([two.uri(), three.uri(), "unix/:/`<img src=x>`"]));
     let _anonymous = Server::lycosa().with("replication_anon", true).following(&[&two]).started();
-    page.wait_for_text("#verdict", "one does not follow unix/:/<img src=x>");
+    page.wait_for_text("#verdict", "one does not follow unix/:/`<img src=x>`");
     page.wait_for_text("#members", "no link #1, #2 disconnected");
     page.wait_for_text("#members", "anonymous connected #2");
     assert_has(page.text("#members"), "3 members, 1 anonymous replica");

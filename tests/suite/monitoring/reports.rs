@@ -103,6 +103,78 @@ fn both_ends_of_a_cascade_hear_of_each_other_with_no_right_but_the_role_replicat
 }
 
 #[test]
+fn a_user_without_the_role_replication_cannot_report_in_a_members_name() {
+    let master = Server::lycosa().with_space();
+    let replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    let (replicaset, uuid) = (&master.info()["replicaset"]["uuid"], &replica.info()["uuid"]);
+    let delivery = json!({"36": uuid, "37": replicaset, "38": {}, "234": []});
+    let deliver = |mut client: Client| client.request(client::SUBSCRIBE, delivery.clone());
+    let guest = || Client::connect(&master.address).unwrap();
+    assert_has(format!("{:?}", deliver(guest())), "denied for user 'guest'");
+    master.client().eval("box.schema.user.grant('guest', 'read', 'universe')");
+    assert_has(format!("{:?}", deliver(guest())), "Only a member with the role 'replication'");
+    deliver(master.client()).unwrap();
+}
+
+#[test]
+fn what_a_trigger_says_of_a_row_reaches_no_peer() {
+    let (master, site) = Site::with(Server::lycosa());
+    let master = master.with_space();
+    let replica = Server::lycosa().with("read_only", true).following(&[&master]).started();
+    let trigger = "box.space.s512:before_replace(function(_, new) error(new[2], 0) end)";
+    replica.client().eval(trigger);
+    master.put(json!([1, "a secret"]));
+    assert_has(replica.wait_for_upstream(1, "stopped").to_string(), "a secret");
+    let status = site.wait_for_problem("its link is stopped: A trigger").to_string();
+    assert!(!status.contains("a secret"), "{status}");
+}
+
+#[test]
+fn a_master_that_a_duplicate_key_keeps_an_orphan_is_not_told_to_give_up_its_rows() {
+    let first = Server::lycosa().with_space();
+    let mut second = Server::lycosa().following(&[&first]).started();
+    second.wait_until_writable();
+    second.configure("replication", json!([]));
+    second.client().fill([1, 2]);
+    first.client().insert(SPACE, json!([1, "first"])).unwrap();
+    second.set("replication", first.uri());
+    second.restart();
+    second.wait_for_upstream(1, "stopped");
+    let status = status_of(&second);
+    assert!(status.contains(" orphan ") && !status.contains("rejoin"), "{status}");
+    assert_has(status, "`lycosa set NODE replication_connect_quorum=0`");
+
+    succeed(&["set", &second.uri(), "replication_connect_quorum=0"]);
+    second.wait_until_writable();
+    succeed(&["delete", &second.uri(), "s512", "1"]);
+    succeed(&["resume", &second.uri()]);
+    second.wait_for_upstream(1, "follow");
+    assert_eq!(client::ids(&second.tuples()), [1, 2]);
+}
+
+#[tokio::test]
+async fn a_member_whose_store_is_stuck_says_so() {
+    let (master, site) = Site::with(Server::lycosa());
+    let master = master.with_space();
+    let node = lycosa::Node::builder().data_dir(master.data_dir().with_file_name("embedded"));
+    let node = node.option("replication", master.uri()).start().unwrap();
+    node.handle().writable().await.unwrap();
+    site.wait_for_status("its report", |it| it["members"][1]["role"] == "master");
+
+    let (db, (release, released)) = (node.handle(), std::sync::mpsc::channel::<()>());
+    let seen = tokio::task::spawn_blocking(move || {
+        let status = site.wait_for_problem("member 2 is stuck: it has served no request for");
+        drop(release);
+        site.wait_for_status("its recovery", |it| it["members"][1]["role"] == "master");
+        status
+    });
+    let (_, status) = tokio::join!(db.transaction(move |_| Ok(released.recv().ok())), seen);
+    let shown = &status.unwrap()["members"][1];
+    assert_eq!([&shown["role"], &shown["health"]], ["stuck", "problem"]);
+    node.stop().await.unwrap();
+}
+
+#[test]
 fn a_gap_that_another_peer_fills_is_not_logged_and_one_that_lasts_is() {
     let founder = Server::lycosa().with("replication_timeout", 0.1).with_space();
     let member = || Server::lycosa().with("read_only", true).following(&[&founder]).started();

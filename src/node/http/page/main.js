@@ -4,8 +4,8 @@ const PERIOD_MS = 1000, TIMEOUT_MS = 8000, MAX_PROBLEMS = 4, MAX_NOTES = 2, MAX_
 const $ = id => document.getElementById(id);
 
 function showVerdict({problems, notes}) {
-  // A command stands between backticks.
-  const withCode = text => text.split(/`([^`]*)`/).map((part, at) => at % 2 ? make("code", {}, part) : part);
+  // A command stands between backticks. Those in a user's name stay as they are.
+  const withCode = text => text.split(/`(lycosa [^`]*)`/).map((part, at) => at % 2 ? make("code", {}, part) : part);
   const lines = (texts, style) => texts.map(text => make("p", {class: style, "data-key": text}, withCode(text)));
   return make("section", {id: "verdict", class: problems.length ? "bad" : "good"},
     make("b", {role: "status"}, problems.length ? counted(problems.length, "problem") : "No problems"),
