@@ -5,6 +5,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use serde_json::Value as Json;
 
+use super::member::{Vclock, vclock};
 use crate::proto::status::{
     Comparison, DRIFT_REMEDY, Link, LinkStatus, Listen, Member, NodeState, ReadOnlyReason,
     ShardingRole, Status, StatusReport, Text,
@@ -115,6 +116,14 @@ impl Answer {
     pub(super) fn is_cut_off(&self) -> bool {
         let has_peers = self.members().count() > 1 || !self.was_asked();
         self.upstreams().next().is_none() && self.info.ro && has_peers
+    }
+
+    /// Gives its vclock, without the stray writes of a replica that they have stopped. No other member is to get those.
+    pub(super) fn rows_to_get(&self) -> Vclock {
+        let has_stopped = self.upstreams().any(|(_, link)| link.status == LinkStatus::Stopped);
+        let mut rows = vclock(&self.info.vclock);
+        rows.retain(|id, _| !(self.info.ro && has_stopped && self.info.id == Some(*id)));
+        rows
     }
 
     pub fn keeps_no_log(&self) -> bool {

@@ -16,7 +16,7 @@ use serde::Serialize;
 use crate::proto::{ReplicaId, ReplicasetUuid};
 use crate::txn::gate::TWIN_REMEDY;
 use failover::Finding;
-use member::{Sign, Vclock, merge, vclock};
+use member::{Sign, Vclock, merge};
 
 pub(crate) use answer::Answer;
 pub use answer::Role;
@@ -102,7 +102,7 @@ impl ReplicasetStatus {
     fn review_answers(&mut self, answers: &[&Answer], down: &[ReplicaId]) {
         let Self { members, problems, notes, .. } = self;
         let mut newest = Vclock::new();
-        merge(&mut newest, answers.iter().flat_map(|answer| vclock(&answer.info.vclock)));
+        merge(&mut newest, answers.iter().flat_map(|answer| answer.rows_to_get()));
         let titles = BTreeMap::from_iter(members.iter().map(|member| (member.id, member.title())));
         let title_of = |id| titles.get(&id).cloned().unwrap_or_else(|| format!("member {id}"));
         for member in members {

@@ -163,10 +163,11 @@ impl ReplicaSet {
         let Some((at, own)) = fresh else { return Vec::new() };
         let mut reports = vec![own.older_by(now - *at)];
         let id = self.node.membership.id_of(peer);
-        if let Some(theirs) = known.iter().find(|report| Some(report.member) == id) {
-            let lacked = known.iter().filter(|report| report.is_lacked_by(theirs));
-            reports.extend(lacked.map(|report| report.passed_on_by(own.member)));
-        }
+        let theirs = known.iter().find(|report| Some(report.member) == id);
+        // An anonymous replica does not say whom it hears.
+        let lacked =
+            known.iter().filter(|it| theirs.map_or(id.is_none(), |to| it.is_lacked_by(to)));
+        reports.extend(lacked.map(|report| report.passed_on_by(own.member)));
         reports
     }
 

@@ -102,7 +102,7 @@ fn the_page_keeps_a_selection_and_tells_the_age_of_its_figures_while_the_node_ha
     assert_eq!(selected(&mut page), format!("{} · this node", server.address));
 
     server.signal(Signal::STOP);
-    page.wait_for_text("#age", " s old. This node has not answered yet");
+    page.wait_for_text("#age", " s old. This node has not answered since");
     server.signal(Signal::CONT);
     page.wait_until("document.getElementById('age').hidden");
     server.kill();

@@ -56,6 +56,12 @@ fn a_master_that_follows_nobody_shows_its_replicas_role_memory_and_duplicate_key
     assert!(!status.contains("network") && !status.contains("a secret"), "{status}");
     assert_has(std::fs::read_to_string(journal).unwrap(), "a secret");
 
+    // An anonymous replica hears of it too. It is not behind for lack of the replica's stray row.
+    let anonymous = Server::lycosa().with("replication_anon", true).following(&[&master]).started();
+    wait_until("the report that is passed on", || status_of(&anonymous).contains(&remedy));
+    let seen = lycosa_with(&["status", "--json", anonymous.data_dir().to_str().unwrap()], "").1;
+    assert_eq!(seen.parse::<Json>().unwrap()["members"][0]["lag_rows"], 0, "{seen}");
+
     // The stopped link carries nothing, and yet each end goes on hearing of the other.
     master.restart();
     wait_until("the replica's report", || status_of(&master).contains(&remedy));

@@ -85,7 +85,7 @@ let latest, previous, shownAt = Date.now(), failure = null;
 // It has a timer of its own, since a node that hangs gives no error for a long time.
 function showAge() {
   const age = (Date.now() - shownAt) / 1000, isStale = failure !== null || age > STALE_SECONDS;
-  const cause = failure === null ? "This node has not answered yet." : `This node does not answer: ${failure}.`;
+  const cause = failure === null ? `This node has not answered ${latest ? "since" : "yet"}.` : `This node does not answer: ${failure}.`;
   const text = latest ? `These figures are ${duration(Math.max(1, age))} old. ${cause}` : cause;
   update($("age"), isStale ? [new Text(text)] : []);
   $("age").hidden = !isStale;
