@@ -214,6 +214,7 @@ mod tests {
             is_anonymous: false,
             wants_effects: false,
             extras: None,
+            reports: None,
         };
         Outflow::subscribed(
             &request,
