@@ -29,6 +29,8 @@ use crate::txn::Standing;
 
 /// The changes that come within this time go out in one report.
 const REPORT_DELAY: Duration = Duration::from_millis(50);
+/// However many links change, as while a large mesh forms, no report follows another within this time.
+const REPORT_PAUSE: Duration = Duration::from_millis(250);
 
 /// The ReplicasetManager sends and publishes through these.
 pub struct Outputs {
@@ -79,7 +81,7 @@ impl ReplicasetManager {
         async move {
             loop {
                 tokio::select! {
-                    () = sleep(REPORT_INTERVAL - REPORT_DELAY) => {}
+                    () = sleep(REPORT_INTERVAL - REPORT_DELAY - REPORT_PAUSE) => {}
                     () = has_news.notified() => {}
                     Ok(()) = events.changed() => {}
                 }
@@ -92,6 +94,7 @@ impl ReplicasetManager {
                     Ok(_) => {}
                     Err(_) => manager.do_send(Input::SendReports(None)),
                 }
+                sleep(REPORT_PAUSE).await;
             }
         }
     }

@@ -19,7 +19,7 @@ use crate::replication::{downstream, upstream};
 use crate::session::Handover;
 use crate::txn::StoreStatus;
 
-/// A member reports this often, and at once when its role or a link changes.
+/// A member reports this often, and sooner when its role or a link changes.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// What a peer has said is believed no longer than this.
 const LIFETIME: Duration = Duration::from_secs(5);
