@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::applier::Applier;
 use super::published::Published;
@@ -29,6 +29,8 @@ use crate::txn::Standing;
 
 /// The changes that come within this time go out in one report.
 const REPORT_DELAY: Duration = Duration::from_millis(50);
+/// However many links change, as while a large mesh forms, no report follows another within this time.
+const REPORT_PAUSE: Duration = Duration::from_millis(250);
 
 /// The ReplicasetManager sends and publishes through these.
 pub struct Outputs {
@@ -72,21 +74,27 @@ impl ReplicasetManager {
         Self { driver, node, outputs, appliers, applier_thread, relays, has_news, _death_guard }
     }
 
-    /// Has the core send its reports. A Store that is stuck gives no status, and the peers then hear nothing.
+    /// Has the core send its reports. It does not wait long for the Store, since the peers are to hear if that is stuck.
     fn keep_reporting(&self, manager: Addr<Self>) -> impl Future<Output = ()> + use<> {
         let (store, has_news) = (self.outputs.store.clone(), self.has_news.clone());
         let mut events = self.node.events.clone();
         async move {
             loop {
                 tokio::select! {
-                    () = sleep(REPORT_INTERVAL - REPORT_DELAY) => {}
+                    () = sleep(REPORT_INTERVAL - REPORT_DELAY - REPORT_PAUSE) => {}
                     () = has_news.notified() => {}
                     Ok(()) = events.changed() => {}
                 }
                 sleep(REPORT_DELAY).await;
-                if let Ok(Some(status)) = store.send(DescribeStore).await {
-                    manager.do_send(Input::SendReports(status.into()));
+                match timeout(REPORT_INTERVAL, store.send(DescribeStore)).await {
+                    Ok(Ok(Some(status))) => {
+                        manager.do_send(Input::SendReports(Some(status.into())))
+                    }
+                    // The node loads or stops.
+                    Ok(_) => {}
+                    Err(_) => manager.do_send(Input::SendReports(None)),
                 }
+                sleep(REPORT_PAUSE).await;
             }
         }
     }

@@ -28,9 +28,9 @@ fn the_page_draws_every_link_with_its_state_and_names_stay_text() {
     assert_has(page.text("#spaces"), HOSTILE);
 
     three.kill();
-    one.configure("replication", json!([two.uri(), three.uri(), "unix/:/<img src=x>"]));
+    one.configure("replication", json!([two.uri(), three.uri(), "unix/:/`<img src=x>`"]));
     let _anonymous = Server::lycosa().with("replication_anon", true).following(&[&two]).started();
-    page.wait_for_text("#verdict", "one does not follow unix/:/<img src=x>");
+    page.wait_for_text("#verdict", "one does not follow unix/:/`<img src=x>`");
     page.wait_for_text("#members", "no link #1, #2 disconnected");
     page.wait_for_text("#members", "anonymous connected #2");
     assert_has(page.text("#members"), "3 members, 1 anonymous replica");
@@ -102,7 +102,7 @@ fn the_page_keeps_a_selection_and_tells_the_age_of_its_figures_while_the_node_ha
     assert_eq!(selected(&mut page), format!("{} · this node", server.address));
 
     server.signal(Signal::STOP);
-    page.wait_for_text("#age", " s old. This node has not answered yet");
+    page.wait_for_text("#age", " s old. This node has not answered since");
     server.signal(Signal::CONT);
     page.wait_until("document.getElementById('age').hidden");
     server.kill();

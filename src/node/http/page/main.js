@@ -4,8 +4,8 @@ const PERIOD_MS = 1000, TIMEOUT_MS = 8000, MAX_PROBLEMS = 4, MAX_NOTES = 2, MAX_
 const $ = id => document.getElementById(id);
 
 function showVerdict({problems, notes}) {
-  // A command stands between backticks.
-  const withCode = text => text.split(/`([^`]*)`/).map((part, at) => at % 2 ? make("code", {}, part) : part);
+  // A command stands between backticks. Those in a user's name stay as they are.
+  const withCode = text => text.split(/`(lycosa [^`]*)`/).map((part, at) => at % 2 ? make("code", {}, part) : part);
   const lines = (texts, style) => texts.map(text => make("p", {class: style, "data-key": text}, withCode(text)));
   return make("section", {id: "verdict", class: problems.length ? "bad" : "good"},
     make("b", {role: "status"}, problems.length ? counted(problems.length, "problem") : "No problems"),
@@ -85,7 +85,7 @@ let latest, previous, shownAt = Date.now(), failure = null;
 // It has a timer of its own, since a node that hangs gives no error for a long time.
 function showAge() {
   const age = (Date.now() - shownAt) / 1000, isStale = failure !== null || age > STALE_SECONDS;
-  const cause = failure === null ? "This node has not answered yet." : `This node does not answer: ${failure}.`;
+  const cause = failure === null ? `This node has not answered ${latest ? "since" : "yet"}.` : `This node does not answer: ${failure}.`;
   const text = latest ? `These figures are ${duration(Math.max(1, age))} old. ${cause}` : cause;
   update($("age"), isStale ? [new Text(text)] : []);
   $("age").hidden = !isStale;
