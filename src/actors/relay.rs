@@ -54,11 +54,12 @@ pub fn start_reader(node: Arc<Published>) -> io::Result<crossbeam_channel::Sende
 
 /// Gives a future that never ends, and that is woken by each change that a relay must see, but those of the log.
 pub fn changes(node: &Published) -> BoxFuture<'static, ()> {
-    let mut raft_state = node.raft_state.clone();
+    let (mut standing, mut raft_state) = (node.standing.clone(), node.raft_state.clone());
     let (mut config, mut events) = (node.config.clone(), node.events.clone());
     Box::pin(async move {
         loop {
             tokio::select! {
+                Ok(()) = standing.changed() => {}
                 Ok(()) = raft_state.changed() => {}
                 Ok(()) = config.changed() => {}
                 Ok(()) = events.changed() => {}

@@ -73,6 +73,10 @@ impl MemberSet {
         ReplicaId::members().filter(move |id| self.contains(*id))
     }
 
+    pub fn common(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
     /// Whether only these have written the rows that `later` has beyond `earlier`, local ones aside.
     pub fn explains(self, earlier: &Vclock, later: &Vclock) -> bool {
         ReplicaId::members().all(|id| self.contains(id) || later.get(id) <= earlier.get(id))

@@ -259,7 +259,10 @@ impl Process {
                 self.env.config.set(config);
                 self.wake_relays();
             }
-            PublishStanding(standing) => self.env.standing.set(*standing),
+            PublishStanding(standing) => {
+                self.env.standing.set(*standing);
+                self.wake_relays();
+            }
             PublishReport(_) | Lifecycle(self::Lifecycle::Loaded(Ok(()))) => {}
             StartApplier(link, core) => {
                 self.appliers.insert(link, self.spawn(*core, Actor::Applier(link)));

@@ -259,7 +259,9 @@ fn downstreams(answer: &Answer) -> [Family; 3] {
     let rows_behind = |member: &Member| {
         let (own, acknowledged) =
             (answer.info.vclock.replicated(), member.downstream.as_ref()?.vclock.as_ref()?);
-        let others = own.components().filter(|(origin, _)| *origin != member.id);
+        // Rows that come to it from their author are acknowledged here late, and are no lag.
+        let is_behind = member.downstream.as_ref()?.lag != Some(0.0);
+        let others = own.components().filter(|(origin, _)| is_behind && *origin != member.id);
         Some(
             others
                 .map(|(origin, lsn)| lsn.0.saturating_sub(acknowledged.get(origin).0))

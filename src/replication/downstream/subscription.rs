@@ -148,7 +148,12 @@ impl Subscription {
                     };
                     let mut stream =
                         self.stream.take().expect("an idle subscription has its stream");
-                    stream.outflow.omit_acknowledged(self.deferred, self.acks.lag.acknowledged());
+                    // Before that, a follower may have asked again for rows that it holds.
+                    if self.has_caught_up {
+                        stream
+                            .outflow
+                            .omit_acknowledged(self.acks.direct, self.acks.lag.acknowledged());
+                    }
                     self.stage =
                         Stage::Reading(stream.read(end.clone(), cx), (end, raft_state).into());
                 }
@@ -213,8 +218,11 @@ impl Subscription {
             || outflow.is_news(&raft_state.announcement)
             || request.is_log_closed
             || request.attachment.authorization.revocation().is_some();
-        let deferred =
-            if self.has_caught_up && !is_urgent { self.acks.direct } else { MemberSet::default() };
+        // An author that this node has lost may be dead, and the follower its successor.
+        let deferred = match self.has_caught_up && !is_urgent && !self.acks.direct.is_empty() {
+            true => self.acks.direct.common(cx.env.standing().direct),
+            false => MemberSet::default(),
+        };
         if mem::replace(&mut self.deferred, deferred) != deferred {
             cx.emit(Effect::Defer(deferred));
         }

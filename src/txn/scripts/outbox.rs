@@ -1,5 +1,6 @@
 //! What scripts have to send, and the fibers that wait for a commit.
 
+use std::collections::BTreeSet;
 use std::mem;
 
 use bytes::Bytes;
@@ -243,6 +244,7 @@ impl Data {
         mut failure: impl FnMut(Option<SeqNo>) -> Option<Error>,
     ) {
         let schema_version = self.database.schema_version(Visibility::Committed);
+        let mut broadcast = BTreeSet::new();
         for item in items {
             match item {
                 Item::Writer(fiber, seq_no) => self
@@ -271,11 +273,12 @@ impl Data {
                     warn!(?key, "a broadcast is dropped, since it may show a write that has failed")
                 }
                 Item::Broadcast { key, value, .. } => {
-                    self.effects.push(Effect::Broadcast(key.clone()));
+                    broadcast.insert(key.clone());
                     self.env.resources().broadcasts.set(key, value);
                 }
             }
         }
+        self.effects.extend(broadcast.into_iter().map(Effect::Broadcast));
     }
 
     fn answer_call(&mut self, recipient: Recipient, values: Result<Vec<u8>>, schema_version: u64) {

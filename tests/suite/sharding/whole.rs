@@ -155,7 +155,7 @@ async fn a_stream_has_no_moves_and_each_truncation_once_and_resumes_across_growt
     copy.follow(&mut changes, |copy| copy.operations.len() >= 602).await;
     assert_eq!(copy.json(), rows(client, "select", json!(["spiders", [], patiently()])));
     let count = |name: &str| copy.operations.iter().filter(|it| *it == name).count();
-    assert_eq!(["replace", "truncate", "delete"].map(count), [600, 1, 1]);
+    assert_eq!(["replace", "truncate", "insert", "delete"].map(count), [400, 1, 200, 1]);
     loop {
         if let ChangeEvent::Commit(commit) = of_shard.recv().await.unwrap() {
             break assert!(commit.is_move(), "{commit:?}");
