@@ -28,11 +28,10 @@ pub struct Image {
 impl Image {
     /// Gives the records in an order in which they could have arrived.
     pub(super) fn to_recent(&self) -> Recent {
-        let mut records = Vec::from_iter(self.records());
-        let unsorted = self.unsorted.min(records.len());
-        records[..unsorted].sort_by_key(|record| (record.label.version, record.key));
-        let mut recent = Recent::default();
-        records.into_iter().for_each(|record| recent.push_record(record));
+        let (mut records, mut recent) = (self.records(), Recent::default());
+        let mut unsorted = Vec::from_iter(records.by_ref().take(self.unsorted));
+        unsorted.sort_by_key(|record| (record.label.version, record.key));
+        unsorted.into_iter().chain(records).for_each(|record| recent.push_record(record));
         recent
     }
 

@@ -162,7 +162,15 @@ impl Recent {
     }
 
     pub fn push_record(&mut self, Record { label, key, before, request }: Record) {
-        self.open.push_with(label, |out| out.extend(key), before, |out| out.extend(request));
+        // The keys in one slot are told apart as MessagePack values.
+        let is_key_alone =
+            || before.is_none() && request.is_empty() && Reader::new(key).value() == Ok(key);
+        match label.op == Op::Overwrite && is_key_alone() {
+            true => self.open.push_overwrite(label, |out| out.extend(key)),
+            false => {
+                self.open.push_with(label, |out| out.extend(key), before, |out| out.extend(request))
+            }
+        }
         self.seal_if_full();
     }
 
@@ -238,6 +246,10 @@ mod tests {
             recent.push(label, |out| out.extend([0x91, lsn as u8]), None, &dml);
         }
         assert_eq!(recent.open.slots.len(), 3);
+        // They take no more room after a restart.
+        let mut restored = Recent::default();
+        recent.open.records().for_each(|record| restored.push_record(record));
+        assert_eq!((restored.len(), restored.size()), (recent.len(), recent.size()));
         for (last, expected) in [(9, &[1, 2, 3, 4, 6, 7][..]), (6, &[1, 2, 3, 4, 6]), (2, &[1, 2])]
         {
             recent.rewind(&format!("{{1: {last}}}").parse().unwrap());
