@@ -53,19 +53,20 @@ fn every_test_file_of_queue_passes() {
 
 #[test]
 #[ignore = "needs TARANTOOL_PYTHON_DIR, a checkout of tarantool/tarantool-python"]
-fn the_suite_of_tarantool_python_fails_only_for_sql_and_crud() {
-    let (_, output) =
-        run_isolated("TARANTOOL_PYTHON_DIR", &["python", "-m", "unittest", "test.suites"]);
+fn the_suite_of_tarantool_python_without_crud_fails_only_for_sql() {
+    // Its crud server is a router and a storage in one, which is refused, and the suite may then wait for it for ever.
+    // `tests/python` calls the same methods on a cluster.
+    let script = "import unittest, test.suites as all
+all.test_cases = [case for case in all.test_cases if case is not all.TestSuiteCrud]
+unittest.main(all)";
+    let (_, output) = run_isolated("TARANTOOL_PYTHON_DIR", &["python", "-c", script]);
     let count =
         output.split_once("\nRan ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
     assert!(count > Some(200), "{output}");
     let rule = "=".repeat(70);
     let reports =
         output.split(&rule).filter(|it| it.starts_with("\nERROR") || it.starts_with("\nFAIL"));
-    // Its crud server is a router and a storage in one. `tests/python` calls the same methods on a cluster.
-    for report in
-        reports.filter(|it| !it.starts_with("\nERROR: setUpClass (test.suites.test_crud."))
-    {
+    for report in reports {
         assert_has(report, "lycosa does not support SQL");
     }
 }
