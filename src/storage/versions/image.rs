@@ -1,7 +1,8 @@
 //! The versions as a snapshot or a join carries them.
 //!
 //! They are a sequence of MessagePack values: the contexts by author, the bounds of all writes and of the dropped
-//! ones, the number of records that are in no order, and an array for each record.
+//! ones, the number of records that are in no order, and an array for each record. The overwrites of one batch
+//! share an array, which has all their keys and their number.
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use crate::proto::{CausalContext, HybridTime, Lsn, ReplicaId, SpaceId, Vclock};
 
 /// A part has at least this many bytes, unless it is the last.
 const PART_SIZE: usize = 1 << 20;
-const RECORD_FIELDS: u32 = 9;
+const RECORD_FIELDS: u32 = 10;
 
 #[derive(Default, Clone)]
 pub struct Image {
@@ -28,6 +29,9 @@ pub struct Image {
 impl Image {
     /// Gives the records in an order in which they could have arrived.
     pub(super) fn to_recent(&self) -> Recent {
+        if self.unsorted == 0 {
+            return self.chunks.iter().cloned().collect();
+        }
         let (mut records, mut recent) = (self.records(), Recent::default());
         let mut unsorted = Vec::from_iter(records.by_ref().take(self.unsorted));
         unsorted.sort_by_key(|record| (record.label.version, record.key));
@@ -53,10 +57,12 @@ impl Image {
             put_version(*newest, out);
         }
         out.uint(self.unsorted as u64);
-        for Record { label, key, before, request } in self.records() {
+        for (Record { label, key, before, request }, count) in
+            self.chunks.iter().flat_map(|it| it.runs())
+        {
             put_version(label.version, out.array(RECORD_FIELDS as usize));
             out.bool(label.is_ordered).uint(label.space.0).uint(label.op as u8);
-            out.bin(key).bin(before.unwrap_or_default()).bin(request);
+            out.bin(key).bin(before.unwrap_or_default()).bin(request).uint(count);
         }
     }
 
@@ -77,7 +83,8 @@ impl Image {
         let (all, dropped) = (bound()?, bound()?);
         let (unsorted, mut recent) = (reader.uint()?, Recent::default());
         while !reader.rest().is_empty() {
-            recent.push_record(record(reader)?);
+            let (first, count) = run(reader)?;
+            recent.push_run(first, count);
         }
         Ok(Self { contexts, all, dropped, unsorted, chunks: recent.share().collect() })
     }
@@ -96,7 +103,7 @@ fn version(reader: &mut Reader) -> Result<Version, Malformed> {
     Ok(Version { time, origin, lsn: Lsn(reader.uint()?).min(Lsn::MAX) })
 }
 
-fn record<'a>(reader: &mut Reader<'a>) -> Result<Record<'a>, Malformed> {
+fn run<'a>(reader: &mut Reader<'a>) -> Result<(Record<'a>, u32), Malformed> {
     if reader.array()? != RECORD_FIELDS {
         return Err(Malformed);
     }
@@ -104,5 +111,12 @@ fn record<'a>(reader: &mut Reader<'a>) -> Result<Record<'a>, Malformed> {
     let op = *Op::ALL.get(reader.uint::<usize>()?).ok_or(Malformed)?;
     let (key, before, request) = (reader.blob()?, reader.blob()?, reader.blob()?);
     let before = Some(before).filter(|before| !before.is_empty());
-    Ok(Record { label: Label { version, is_ordered, space, op }, key, before, request })
+    let (count, mut keys) = (reader.uint::<u32>()?, Reader::new(key));
+    let is_run = op == Op::Overwrite && before.is_none() && request.is_empty();
+    match count {
+        1 => {}
+        2.. if is_run && keys.skip(count.into()).is_ok() && keys.rest().is_empty() => {}
+        _ => return Err(Malformed),
+    }
+    Ok((Record { label: Label { version, is_ordered, space, op }, key, before, request }, count))
 }

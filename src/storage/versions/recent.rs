@@ -43,12 +43,22 @@ impl Chunk {
         self.bytes.len() + size_of_val(&self.slots[..])
     }
 
-    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
+    /// Gives each slot as its first record with the keys of all, and their number.
+    pub fn runs(&self) -> impl Iterator<Item = (Record<'_>, u32)> {
         let mut start = 0;
-        self.slots.iter().flat_map(move |&Slot { mut label, count, ends }| {
-            let [keys, before, request] =
+        self.slots.iter().map(move |&Slot { label, count, ends }| {
+            let [key, before, request] =
                 ends.map(|end| &self.bytes[mem::replace(&mut start, end as usize)..end as usize]);
-            let (before, mut keys) = (Some(before).filter(|it| !it.is_empty()), Reader::new(keys));
+            (
+                Record { label, key, before: Some(before).filter(|it| !it.is_empty()), request },
+                count,
+            )
+        })
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        self.runs().flat_map(|(Record { mut label, key, before, request }, count)| {
+            let mut keys = Reader::new(key);
             (0..count).rev().map(move |left| {
                 let key = if left == 0 { keys.rest() } else { keys.value().unwrap_or_default() };
                 let record = Record { label, key, before, request };
@@ -135,6 +145,18 @@ pub struct Recent {
     sealed_len: usize,
 }
 
+impl FromIterator<Arc<Chunk>> for Recent {
+    fn from_iter<I: IntoIterator<Item = Arc<Chunk>>>(chunks: I) -> Self {
+        let sealed = VecDeque::from_iter(chunks.into_iter().filter(|chunk| chunk.len() > 0));
+        Self {
+            sealed_size: sealed.iter().map(|chunk| chunk.size()).sum(),
+            sealed_len: sealed.iter().map(|chunk| chunk.len()).sum(),
+            sealed,
+            open: Chunk::default(),
+        }
+    }
+}
+
 impl Recent {
     pub fn len(&self) -> usize {
         self.sealed_len + self.open.len()
@@ -170,6 +192,21 @@ impl Recent {
             false => {
                 self.open.push_with(label, |out| out.extend(key), before, |out| out.extend(request))
             }
+        }
+        self.seal_if_full();
+    }
+
+    /// Adds one of [`Chunk::runs`].
+    pub fn push_run(&mut self, Record { label, key, before, request }: Record, count: u32) {
+        let open = &mut self.open;
+        open.push_with(label, |out| out.extend(key), before, |out| out.extend(request));
+        if count > 1 {
+            open.slots.last_mut().expect("it has just been added").count = count;
+            open.note(Version {
+                lsn: Lsn(label.version.lsn.0 + u64::from(count - 1)),
+                ..label.version
+            });
+            open.len += count as usize - 2;
         }
         self.seal_if_full();
     }
@@ -247,9 +284,11 @@ mod tests {
         }
         assert_eq!(recent.open.slots.len(), 3);
         // They take no more room after a restart.
-        let mut restored = Recent::default();
-        recent.open.records().for_each(|record| restored.push_record(record));
-        assert_eq!((restored.len(), restored.size()), (recent.len(), recent.size()));
+        let (mut by_records, mut by_runs) = (Recent::default(), Recent::default());
+        recent.open.records().for_each(|record| by_records.push_record(record));
+        recent.open.runs().for_each(|(first, count)| by_runs.push_run(first, count));
+        let summary = |it: &Recent| (it.len(), it.size(), it.open.end.clone(), it.open.newest);
+        assert!(summary(&by_records) == summary(&recent) && summary(&by_runs) == summary(&recent));
         for (last, expected) in [(9, &[1, 2, 3, 4, 6, 7][..]), (6, &[1, 2, 3, 4, 6]), (2, &[1, 2])]
         {
             recent.rewind(&format!("{{1: {last}}}").parse().unwrap());
