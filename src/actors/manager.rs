@@ -14,7 +14,7 @@ use super::relay::{self, Relay};
 use super::shell::{Pump, Shell, handles_input};
 use super::store::{DescribeStore, Store};
 use super::threads::{DeathGuard, Thread};
-use crate::config::Config;
+use crate::config::{Config, SessionOptions};
 use crate::durability::{checkpoints, log};
 use crate::machine::Driver;
 use crate::proto::status::{Link, StatusReport};
@@ -152,7 +152,10 @@ impl Shell for ReplicasetManager {
             self.has_news.notify_one();
         }
         match effect {
-            Effect::PublishConfig(config) => _ = self.outputs.config.send_replace(config),
+            Effect::PublishConfig(config) => {
+                self.node.session_options.store(SessionOptions::of(&config).into());
+                self.outputs.config.send_replace(config);
+            }
             Effect::PublishStanding(standing) => _ = self.outputs.standing.send_replace(*standing),
             Effect::PublishReport(report) => _ = self.outputs.report.send_replace(report),
             Effect::StartApplier(link, core) => {

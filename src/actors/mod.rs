@@ -9,6 +9,7 @@ mod applier;
 pub mod checkpointer;
 pub mod comparer;
 mod growth;
+pub mod io_threads;
 pub mod listener;
 pub mod manager;
 pub mod messages;

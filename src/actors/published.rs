@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
+use arc_swap::ArcSwap;
 use tokio::sync::{mpsc, watch};
 
 use super::growth::Growth;
 use super::threads::{Death, DeathGuard};
-use crate::config::Config;
+use crate::config::{Config, SessionOptions};
 use crate::proto::Timestamp;
 use crate::storage::files::WalPosition;
 use crate::txn::{
@@ -18,6 +19,8 @@ use crate::txn::{
 pub struct Published {
     pub resources: Resources,
     pub config: watch::Receiver<Arc<Config>>,
+    /// This is set together with `config`, whose readers share a lock.
+    pub session_options: ArcSwap<SessionOptions>,
     pub standing: watch::Receiver<Standing>,
     pub position: watch::Receiver<WalPosition>,
     pub growth: Growth,
@@ -49,6 +52,10 @@ impl Environment for Published {
 
     fn config(&self) -> Arc<Config> {
         self.config.borrow().clone()
+    }
+
+    fn session_options(&self) -> SessionOptions {
+        **self.session_options.load()
     }
 
     fn standing(&self) -> Borrowed<'_, Standing> {

@@ -140,12 +140,16 @@ impl Detached {
 
     /// Hands the socket to the current thread's event loop.
     pub fn attach(self) -> io::Result<Socket> {
-        let plain = match self.plain {
-            Either::Left(stream) => Either::Left(TcpStream::from_std(stream)?),
-            Either::Right(stream) => Either::Right(UnixStream::from_std(stream)?),
-        };
+        let plain = attach(self.plain)?;
         let Some(mut tls) = self.tls else { return Ok(plain.into()) };
         *tls.get_mut().0 = Either::Left(plain);
         Ok(Socket(Either::Right(tls)))
     }
+}
+
+pub fn attach(plain: Either<std::net::TcpStream, net::UnixStream>) -> io::Result<Plain> {
+    Ok(match plain {
+        Either::Left(stream) => Either::Left(TcpStream::from_std(stream)?),
+        Either::Right(stream) => Either::Right(UnixStream::from_std(stream)?),
+    })
 }

@@ -19,6 +19,7 @@ const GROUPS: &[(&[&str], &str)] = &[
     (&["memtx_use_mvcc_engine", "txn_isolation"], "transactions are always serializable"),
     (&["cluster_name"], "a node keeps the name that its data has"),
     (&["rows_per_wal"], "use wal_max_size"),
+    (&["iproto_threads"], "lycosa chooses their number by the cores, or takes it from io_threads"),
     (&["auth_type"], "logins are always chap-sha1"),
     (
         &[
@@ -37,7 +38,6 @@ const GROUPS: &[(&[&str], &str)] = &[
     (
         &[
             "io_collect_interval",
-            "iproto_threads",
             "memtx_allocator",
             "memtx_min_tuple_size",
             "memtx_sort_threads",

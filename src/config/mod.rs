@@ -10,6 +10,7 @@ mod keys;
 mod quorum;
 mod script;
 mod secret;
+mod sessions;
 mod shard_identity;
 mod sources;
 mod tls;
@@ -32,8 +33,8 @@ use topology::{Distances, distances, topology};
 use values::{
     addresses, amount, at_least, bucket_count, discovery, election_mode, fencing, flag,
     identification, instance_name, label, log_format, log_level, management, names, optional_count,
-    optional_path, optional_period, optional_socket, path, period, quorum, rebalancer_mode,
-    seconds, shard_index, uuid, wal_io, wal_mode, whole,
+    optional_path, optional_period, optional_socket, optional_up_to, path, period, quorum,
+    rebalancer_mode, seconds, shard_index, uuid, wal_io, wal_mode, whole,
 };
 
 pub use address::{Address, CONTROL_SOCKET, Endpoint};
@@ -43,6 +44,7 @@ pub use cluster::{Cluster, Process};
 pub use credentials::{Credentials, Grantee, Target};
 pub use quorum::QuorumFormula;
 pub use secret::{Password, Secret};
+pub use sessions::{MAX_IO_THREADS, SessionOptions};
 pub use shard_identity::ShardIdentity;
 pub use sources::ConfigError;
 pub use tls::Tls;
@@ -340,6 +342,9 @@ options! {
     live readahead: usize = "65536", whole::<128, { 256 * MIB }>;
     /// The requests of one connection that may be in progress.
     live net_msg_max: usize = "4096", at_least::<1>;
+    /// The threads for clients' sockets, TLS and reads. With 0, the thread that writes does that too. If unset, two
+    /// fewer than the cores, and 0 with under four cores.
+    fixed io_threads: Option<usize> = "", optional_up_to::<MAX_IO_THREADS>;
     /// The connections that may be open, the control socket's aside.
     live max_connections: usize = "10000", at_least::<1>;
     /// The seconds after which a connection that has not logged in is closed, unless guest has rights.

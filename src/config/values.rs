@@ -79,7 +79,11 @@ fn is_unset(value: &Value) -> bool {
 }
 
 pub fn optional_count(value: &Value) -> Parsed<Option<usize>> {
-    if is_unset(value) { Ok(None) } else { at_least::<0>(value).map(Some) }
+    optional_up_to::<{ usize::MAX }>(value)
+}
+
+pub fn optional_up_to<const MAX: usize>(value: &Value) -> Parsed<Option<usize>> {
+    if is_unset(value) { Ok(None) } else { whole::<0, MAX>(value).map(Some) }
 }
 
 pub fn path(value: &Value) -> Parsed<PathBuf> {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::Addr;
-use arc_swap::ArcSwapOption;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, oneshot, watch};
@@ -30,9 +29,8 @@ use crate::proto::vshard::Values;
 use crate::proto::{Code, InstanceUuid, msgpack};
 use crate::replication::links::LinkState;
 use crate::replication::replicaset::{self, LinkReport, Report};
-use crate::storage::Committed;
 use crate::storage::files::WalPosition;
-use crate::txn::{Call, Events, Job, JobKind, ManagerCall, Question};
+use crate::txn::{Call, Events, Job, JobKind, ManagerCall, Question, SharedView};
 use crate::typed::{
     Error, ErrorKind, Index, Position, Query, Result, Space, Transaction, Tuple, Update, View,
     Write, WriteRequest, Written, codec, write_methods,
@@ -62,7 +60,7 @@ pub struct Handle(
 pub(super) struct Shared {
     pub instance: InstanceUuid,
     pub has_views: bool,
-    pub view: Arc<ArcSwapOption<Committed>>,
+    pub view: Arc<SharedView>,
     pub history: watch::Receiver<History>,
     pub state: watch::Receiver<State>,
     pub links: watch::Receiver<Report>,
@@ -94,7 +92,7 @@ impl Handle {
     /// [`ready`](Self::ready).
     #[inline]
     pub fn view(&self) -> Result<View> {
-        self.0.view.load_full().map(View).ok_or_else(|| self.absence())
+        self.0.view.load().clone().map(View).ok_or_else(|| self.absence())
     }
 
     /// Calls [`View::get`] on the data as it is now. Threads that do this share no counter.

@@ -1,12 +1,15 @@
 //! Giving a node's actors the addresses that each needs, and their threads.
 
-use std::io;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::SystemTime;
+use std::{io, thread};
 
 use actix::{Addr, Context};
 use actix_rt::ArbiterHandle;
+use arc_swap::ArcSwap;
 use tokio::sync::{Semaphore, mpsc, watch};
+use tracing::info;
 
 use super::error::Cause;
 use super::gateway::Gateway;
@@ -18,6 +21,7 @@ use super::site::{Site, Sockets};
 use super::supervisor::State;
 use crate::actors::checkpointer::Checkpointer;
 use crate::actors::comparer::Comparer;
+use crate::actors::io_threads::IoThreads;
 use crate::actors::listener::Listener;
 use crate::actors::manager::{self, ReplicasetManager};
 use crate::actors::session::Handles;
@@ -29,13 +33,13 @@ use crate::actors::watchdog::watch_store;
 use crate::actors::{Death, Published, Thread, mailbox};
 use crate::changes::History;
 use crate::client::DEFAULT_TIMEOUT;
-use crate::config::Config;
+use crate::config::{Config, SessionOptions};
 use crate::durability::checkpoints::CheckpointerCore;
 use crate::durability::log::LogCore;
 use crate::machine::Driver;
 use crate::proto::RunId;
 use crate::replication::replicaset::{Lifecycle, ReplicaSet, Report, initial_standing};
-use crate::txn::{Events, HostChannels, Resources};
+use crate::txn::{Audience, Events, Resources};
 use crate::typed::Hooks;
 
 /// A node before it runs.
@@ -62,6 +66,9 @@ pub fn wire(
     let Site { directory, instance, has_files, sockets, addresses } = site;
     let standing = watch::Sender::new(initial_standing(directory.as_ref().filter(|_| has_files)));
     let events = watch::Sender::new(Events::loading(config.read_only));
+    let io_threads =
+        config.io_threads_on(thread::available_parallelism().map_or(1, NonZeroUsize::get));
+    let session_options = ArcSwap::from_pointee(SessionOptions::of(&config));
     let (config, report) =
         (watch::Sender::new(Arc::new(config)), watch::Sender::new(Report::default()));
     let (position, raft_state) = (watch::Sender::default(), watch::Sender::default());
@@ -72,6 +79,7 @@ pub fn wire(
     let node = Arc::new(Published {
         resources: Resources::new(instance, RunId::at(SystemTime::now()), directory, hooks),
         config: config.subscribe(),
+        session_options,
         standing: standing.subscribe(),
         position: position.subscribe(),
         growth: Default::default(),
@@ -89,13 +97,17 @@ pub fn wire(
     let (comparer, comparer_mailbox) = mailbox::<Comparer>();
     let ((streamer, streamer_mailbox), (gateway, gateway_mailbox)) = (mailbox(), mailbox());
     let (publish_history, history) = watch::channel(History::default());
-    let host_channels = HostChannels { view: Arc::default(), history: Box::new(publish_history) };
+    let audience = match (has_views, io_threads) {
+        (true, _) => Audience::Host(Box::new(publish_history)),
+        (false, 0) => Audience::Nobody,
+        (false, _) => Audience::Sessions,
+    };
 
     // A handle must not hold `node`, which would keep the directory locked for as long as any handle lives.
     let shared = Shared {
         instance,
         has_views,
-        view: host_channels.view.clone(),
+        view: if has_views { node.resources.view.clone() } else { Arc::default() },
         history: history.clone(),
         state,
         links: report.subscribe(),
@@ -125,6 +137,7 @@ pub fn wire(
         manager: manager.clone().recipient(),
         stop: watch::Sender::new(false),
         listeners: Default::default(),
+        io_threads: IoThreads::up_to(io_threads),
     };
     let callees = store::Callees {
         store: store.clone(),
@@ -154,7 +167,11 @@ pub fn wire(
     let gateway = Gateway::new(handle.clone());
 
     let start = move || {
+        if io_threads > 0 {
+            info!("up to {io_threads} I/O threads will serve the clients");
+        }
         let threads = Threads {
+            io: for_scripts.io_threads.clone(),
             streams: Thread::start("streams")?,
             store: store_thread
                 .map_or_else(|| Thread::start("store"), |thread| Ok(thread.into()))?,
@@ -166,14 +183,13 @@ pub fn wire(
         let appliers = Thread::start("appliers")?;
         threads.streams.run_actor(Streamer::new(node.clone(), history), streamer_mailbox);
         threads.streams.run_actor(gateway, gateway_mailbox);
-        let host_channels = has_views.then_some(host_channels);
         threads.store.run(move || {
             let (node, callees) = (for_scripts.node.clone(), store_outputs.callees.clone());
             let scripts = scripts::start(script, for_scripts, callees, report_exit);
             Context::with_receiver(store_mailbox).run(Store::new(
                 node,
                 store_outputs,
-                host_channels,
+                audience,
                 scripts,
             ));
         });
@@ -240,6 +256,7 @@ fn new_checkpointer(
 
 /// Dropping this ends the threads, in this order.
 pub struct Threads {
+    io: IoThreads,
     streams: Thread,
     store: Thread,
     wal: Thread,
@@ -251,9 +268,15 @@ pub struct Threads {
 impl Threads {
     pub fn serve(&self, listeners: Vec<Listener>, handles: &Handles) {
         let handles = handles.clone();
-        // Sessions share the Store's thread, since waking another for each batch costs more than the overlap gains.
+        // A script changes the listeners, so they are on its thread.
         self.store.run(move || {
             listeners.into_iter().for_each(|it| handles.listeners.start(it, &handles))
         });
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.io.stop();
     }
 }

@@ -15,6 +15,7 @@ use super::{Dml, Header, RowRef, SpaceId, key};
 const MAP_OF_TWO: u8 = 0x82;
 const BIN8: u8 = 0xc4;
 const BIN32: u8 = 0xc6;
+const WORD: usize = size_of::<u128>();
 
 /// What a row of a log tells of its effects. Its header has this.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -97,19 +98,30 @@ impl<'a> EffectsWriter<'a> {
     }
 }
 
+/// The word that differs tells by itself in which byte, where a loop would be a branch to guess.
 #[inline]
 fn common_head(a: &[u8], b: &[u8]) -> usize {
-    let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
-    let len = 8 * words.take_while(|(a, b)| a == b).count();
+    let mut len = 0;
+    for (a, b) in a.as_chunks::<WORD>().0.iter().zip(b.as_chunks::<WORD>().0) {
+        match u128::from_le_bytes(*a) ^ u128::from_le_bytes(*b) {
+            0 => len += WORD,
+            difference => return len + difference.trailing_zeros() as usize / 8,
+        }
+    }
     len + a[len..].iter().zip(&b[len..]).take_while(|(a, b)| a == b).count()
 }
 
 #[inline]
 fn common_tail(a: &[u8], b: &[u8]) -> usize {
-    let words = a.as_rchunks::<8>().1.iter().rev().zip(b.as_rchunks::<8>().1.iter().rev());
-    let len = 8 * words.take_while(|(a, b)| a == b).count();
-    let bytes = a.iter().rev().zip(b.iter().rev()).skip(len);
-    len + bytes.take_while(|(a, b)| a == b).count()
+    let mut len = 0;
+    for (a, b) in a.as_rchunks::<WORD>().1.iter().rev().zip(b.as_rchunks::<WORD>().1.iter().rev()) {
+        match u128::from_be_bytes(*a) ^ u128::from_be_bytes(*b) {
+            0 => len += WORD,
+            difference => return len + difference.trailing_zeros() as usize / 8,
+        }
+    }
+    let (a, b) = (&a[..a.len() - len], &b[..b.len() - len]);
+    len + a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count()
 }
 
 impl<'a> RowRef<'a> {

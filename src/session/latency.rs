@@ -49,10 +49,10 @@ impl Latencies {
             {
                 count += 1;
                 if has_failed {
-                    meters.request_failures.add(1);
+                    meters.traffic().failures.add(1);
                 }
             }
-            meters.request_times.add_many(now - batch.received, count as u64);
+            meters.traffic().times.add_many(now - batch.received, count as u64);
             batch.unanswered -= count;
             if batch.unanswered == 0 {
                 self.open.remove(at);

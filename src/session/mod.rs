@@ -3,6 +3,8 @@
 //! It frames what each read brings, and sends that to the Store as one batch. Only one batch is
 //! unexecuted at a time, which keeps the order and makes batches grow with the load. When a limit
 //! is reached it stops reading, and the client's own socket does the queueing.
+//!
+//! On an I/O thread it answers SELECTs itself, while the Store owes it no reply.
 
 mod latency;
 #[cfg(test)]
@@ -15,6 +17,7 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use tracing::debug;
 
+use crate::config::SessionOptions;
 use crate::machine::{self, StateMachine, Wire, WireState};
 use crate::proto::msgpack::{Encode, encoded};
 use crate::proto::reply::Reply;
@@ -23,7 +26,9 @@ use crate::proto::{
     SyncId, Version, Watch, frame,
 };
 use crate::storage::schema::Account;
-use crate::txn::{self, Answered, Attachment, Caller, Environment, Execute, Executed};
+use crate::txn::{
+    self, Answered, Attachment, Caller, Environment, Execute, Executed, Reads, Tally,
+};
 use latency::Latencies;
 use watchers::{SHUTDOWN, Watchers};
 
@@ -44,6 +49,9 @@ const MAX_REQUEST_BEFORE_LOGIN: usize = 64 << 10;
 /// Open transactions are checked for their timeout this often, if no request comes to do that.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
+/// After reading for so long, it lets the other connections of its thread have their turn.
+const TURN: Duration = Duration::from_millis(1);
+
 type Context = machine::Context<SessionCore>;
 
 pub enum Input {
@@ -54,6 +62,8 @@ pub enum Input {
     Expel(Error),
     /// A value that clients can watch may have changed.
     EventsChanged,
+    /// The event loop has polled its sockets, as [`Effect::Yield`] asked.
+    NextTurn,
     /// The node is stopping.
     Stop,
 }
@@ -66,6 +76,7 @@ pub enum Effect {
     LoggedIn,
     /// [`Input::EventsChanged`] is wanted for this key from now on, or with `false` no more.
     Watching(String, bool),
+    Yield,
     /// The session is over. Its connection may go on as a replication stream.
     End(Option<Box<Handover>>),
 }
@@ -102,6 +113,10 @@ pub struct SessionCore {
     pub wire: Wire,
     /// The client's address is kept for logs.
     pub address: String,
+    /// It then spares the Store all the work that it can.
+    pub is_on_io_thread: bool,
+    /// It has spent this on reads in its turn.
+    spent: Duration,
     state: State,
     /// This is `None` while a batch is with the Store.
     caller: Option<Caller>,
@@ -132,6 +147,8 @@ impl SessionCore {
         Self {
             wire,
             address: caller.client.address.clone(),
+            is_on_io_thread: false,
+            spent: Duration::ZERO,
             state: State::Open,
             is_logged_in: caller.client.is_operator,
             caller: Some(caller),
@@ -177,18 +194,18 @@ impl SessionCore {
         max_len: usize,
         cx: &mut Context,
     ) -> Parsed {
-        let is_trusted = self.is_logged_in || input.is_empty() || cx.env.events().is_open_to_guest;
-        let max_len = if is_trusted { max_len } else { MAX_REQUEST_BEFORE_LOGIN };
+        let mut is_trusted = self.is_logged_in;
         while self.state == State::Open && self.received.len() < max_requests {
             if self.wire.unsent().len() >= MAX_UNSENT {
                 return Parsed::Blocked;
             }
-            match frame::next(input, max_len) {
+            match frame::next(input, if is_trusted { max_len } else { MAX_REQUEST_BEFORE_LOGIN }) {
                 Ok(None) => return Parsed::Everything,
                 Ok(Some(frame)) => match Header::of_frame(frame) {
                     Ok((header, body)) => self.accept(&header, body, cx),
                     Err(error) => self.received.push_unreadable(error),
                 },
+                Err(_) if !is_trusted && cx.env.events().is_open_to_guest => is_trusted = true,
                 // A login may be on its way, and raise the limit.
                 Err(_) if !is_trusted && !self.is_caught_up() => return Parsed::Blocked,
                 Err(mut error) => {
@@ -252,25 +269,58 @@ impl SessionCore {
         self.watchers.keys()
     }
 
-    fn submit(&mut self, max_requests: usize, cx: &mut Context) {
-        let is_busy = self.in_progress >= max_requests
+    fn submit(&mut self, options: &SessionOptions, cx: &mut Context) {
+        let is_busy = self.spent >= TURN
+            || self.in_progress >= options.net_msg_max
             || self.held_size + self.wire.unsent().len() >= MAX_UNSENT;
         if is_busy || self.returned.is_empty() && self.received.is_empty() {
             return;
         }
         let Some(caller) = self.caller.take() else { return };
-        let requests = match self.returned.is_empty() {
+        let mut requests = match self.returned.is_empty() {
             true => {
                 if self.in_progress + self.calls == 0 {
                     self.latencies.forget_unanswered();
                 }
                 self.latencies.note_batch(self.received.len(), cx.now());
+                if self.is_on_io_thread {
+                    self.received.decode_writes();
+                }
                 self.received.take()
             }
             false => mem::take(&mut self.returned),
         };
+        if self.is_on_io_thread && self.in_progress + self.calls == 0 && !options.only_routes {
+            let reads = txn::read_committed(&*cx.env, &caller, &requests, cx.now() + TURN);
+            let needs_store = reads.needs_store;
+            requests = requests.after(reads.count);
+            self.send_reads(reads, cx);
+            if !needs_store {
+                (self.caller, self.returned) = (Some(caller), requests);
+                if !self.is_caught_up() {
+                    cx.timer.wake_at(cx.now());
+                }
+                return;
+            }
+        }
         self.in_progress += requests.len();
         cx.tell_store(txn::Input::Execute(Execute::new(caller, requests)));
+    }
+
+    fn send_reads(&mut self, Reads { replies, count, .. }: Reads, cx: &mut Context) {
+        if count == 0 {
+            return;
+        }
+        let (now, meters) = (cx.env.now(), &cx.env.resources().meters);
+        let mut tally = Tally::default();
+        tally.count_selects(count);
+        meters.traffic().requests.add(&tally);
+        self.latencies.note_replies(&replies, now, meters);
+        self.wire.send(replies);
+        self.spent += now - cx.now();
+        if self.spent >= TURN {
+            cx.emit(Effect::Yield);
+        }
     }
 
     fn queue(&mut self, replies: Vec<u8>, count: usize, cx: &Context) {
@@ -330,6 +380,7 @@ impl StateMachine for SessionCore {
                 self.state = State::Closing;
             }
             Input::Expel(_) => {}
+            Input::NextTurn => self.spent = Duration::ZERO,
             Input::EventsChanged => self.watchers.invalidate(),
             Input::Stop => {
                 self.is_stopping = true;
@@ -352,7 +403,7 @@ impl StateMachine for SessionCore {
             return self.end(None, cx);
         }
         self.expire_transactions(cx);
-        let config = cx.config();
+        let config = cx.env.session_options();
         loop {
             let max_len = config.memtx_max_tuple_size + REQUEST_ALLOWANCE;
             let parsed = self.parse(config.net_msg_max, max_len, cx);
@@ -361,7 +412,7 @@ impl StateMachine for SessionCore {
             }
             let value_of = |key: &str| event_value(&*cx.env, self.is_stopping, key);
             self.watchers.notify(value_of, &mut self.wire.output);
-            self.submit(config.net_msg_max, cx);
+            self.submit(&config, cx);
             let is_idle =
                 self.in_progress == 0 && self.is_caught_up() && self.wire.output.is_empty();
             // A call may wait for ever, and its script is to hear at once that the client has gone.

@@ -75,6 +75,10 @@ pub struct Process {
     sessions: BTreeMap<SessionId, Shell<SessionCore>>,
 }
 
+fn has_io_threads(env: &dyn Environment) -> bool {
+    env.config().io_threads_on(1) > 0
+}
+
 impl Process {
     pub fn start(
         (host, number): (Host, u32),
@@ -85,8 +89,10 @@ impl Process {
         let (task, wal_disk) = (|actor| Task { host, process: number, actor }, disk.clone());
         let log = LogCore::new(Box::new(move |_| Ok(Box::new(wal_disk.clone()))));
         let (checkpointer, manager) = (Default::default(), ReplicaSet::new(&*env, vec![], MEMORY));
+        let audience =
+            if has_io_threads(&*env) { txn::Audience::Sessions } else { txn::Audience::Nobody };
         Self {
-            store: StoreCore::new(env.clone(), None),
+            store: StoreCore::new(env.clone(), audience),
             store_mailbox: Mailbox::new(task(Actor::Store), queue),
             store_alarm: Alarm::default(),
             wal: Shell::start(log, env.clone(), task(Actor::WalWriter), queue),
@@ -142,7 +148,9 @@ impl Process {
             address: peer.to_string(),
             is_operator: peer == Host::CLIENTS,
         };
-        let core = SessionCore::new(self.env.instance(), wire, Caller::new(client, Salt([7; 32])));
+        let mut core =
+            SessionCore::new(self.env.instance(), wire, Caller::new(client, Salt([7; 32])));
+        core.is_on_io_thread = has_io_threads(&*self.env);
         self.sessions.insert(id, self.spawn(core, Actor::Session(id)));
     }
 
@@ -321,6 +329,7 @@ impl Process {
     }
 
     fn for_session(&mut self, id: SessionId, effect: session::Effect) {
+        assert!(!matches!(effect, session::Effect::Yield), "no read takes simulated time");
         if let session::Effect::End(handover) = effect {
             self.sessions.remove(&id);
             if let Some(handover) = handover {
@@ -330,7 +339,7 @@ impl Process {
     }
 
     fn run_store(&mut self, outside: &mut Outside) {
-        let now = outside.agenda.now();
+        let (now, mut has_batches) = (outside.agenda.now(), false);
         while let Some(message) = self.store_mailbox.receive() {
             self.serial += 1;
             let input = match message {
@@ -344,17 +353,24 @@ impl Process {
                     txn::Input::Apply(Token(self.serial), rows)
                 }
             };
-            self.step_store(input, outside);
+            has_batches = matches!(input, txn::Input::Execute(_));
+            self.store.handle(input);
+            if !has_batches {
+                self.work_store(outside);
+            }
+        }
+        if has_batches {
+            self.work_store(outside);
         }
         if self.store.next_wakeup().is_some_and(|wakeup| wakeup <= now) {
-            self.step_store(txn::Input::Timer, outside);
+            self.store.handle(txn::Input::Timer);
+            self.work_store(outside);
         }
         let wakeup = self.store.next_wakeup().map(|wakeup| wakeup.max(now + MILLISECOND));
         self.store_alarm.set(wakeup, self.task(Actor::Store), outside.agenda);
     }
 
-    fn step_store(&mut self, input: txn::Input, outside: &mut Outside) {
-        self.store.handle(input);
+    fn work_store(&mut self, outside: &mut Outside) {
         let mut effects = Vec::new();
         loop {
             self.store.take_effects(&mut effects);

@@ -168,6 +168,8 @@ impl Scenario {
         set("wal_mode", if self.is_durable { "fsync" } else { "write" });
         set("wal_max_size", &self.wal_max_size.to_string());
         set("checkpoint_count", "1");
+        // With any, its sessions answer reads themselves.
+        set("io_threads", &(host.0 % 2).to_string());
         set("replication_skip_conflict", &self.has_conflicts.to_string());
         set("replication_resolve_conflict", &self.resolves_conflicts.to_string());
         if self.retains_nothing {

@@ -12,7 +12,7 @@ use super::schema::{Engine, FunctionId, Scope, SpaceDef, system};
 use super::space::{Space, SpaceMap};
 use super::tuple::Tuple;
 use crate::proto::msgpack::Encode;
-use crate::proto::{Code, Error, IndexId, Result, SequenceId, SpaceId, Stamps, Vclock};
+use crate::proto::{Code, Error, IndexId, Names, Result, SequenceId, SpaceId, Stamps, Vclock};
 
 /// The replicated spaces whose tuples a node holds. Of the others it has only the definitions.
 #[derive(Debug, Default, Clone)]
@@ -65,10 +65,8 @@ pub struct Catalog {
     pub selection: Selection,
     /// The last value of each sequence. `_sequence_data` has only those that were set outright.
     sequence_values: OrderedMap<SequenceId, i64>,
-    /// The sum of [`Space::memory_with`].
+    /// The sum of [`Space::memory`].
     memory: usize,
-    /// How many more copies of each index a mirror keeps.
-    mirrored: usize,
     pub(super) read_views: Readers,
 }
 
@@ -89,10 +87,9 @@ impl Catalog {
         id: SpaceId,
         change: impl FnOnce(&mut Space) -> Result<T>,
     ) -> Result<T> {
-        let copies = self.index_copies();
         let space = self.spaces.get_mut(id).ok_or_else(|| no_such_space(id))?;
         let result = change(space);
-        let (before, after) = space.recount(copies);
+        let (before, after) = space.recount();
         self.memory = self.memory - before + after;
         result
     }
@@ -107,23 +104,17 @@ impl Catalog {
         repeated.expect("every change of a space has been repeated, so it is there");
     }
 
-    #[inline]
-    pub fn index_copies(&self) -> usize {
-        1 + self.mirrored
-    }
-
-    /// From now on, [`memory`](Self::memory) includes `copies` more of each index.
-    pub fn count_mirror(&mut self, copies: usize) {
-        self.mirrored = copies;
-        for id in self.spaces().map(|space| space.def.id).collect_vec() {
-            _ = self.modify(id, |_| Ok(()));
-        }
+    /// This is like [`install`](Self::install), for a space that is there under the same definitions.
+    pub fn refresh(&mut self, mut space: Space) {
+        let id = space.def.id;
+        self.memory += space.recount().1;
+        self.memory -= self.find(id).map_or(0, Space::memory);
+        self.spaces.insert(id, space);
     }
 
     /// Adds, replaces or removes a space, and returns the one that had the id.
     pub fn install(&mut self, id: SpaceId, mut space: Option<Space>) -> Option<Space> {
-        let copies = self.index_copies();
-        self.memory += space.as_mut().map_or(0, |space| space.recount(copies).1);
+        self.memory += space.as_mut().map_or(0, |space| space.recount().1);
         let ids = &mut self.ids;
         let old = self.spaces.remove(id).inspect(|old| _ = ids.remove_mut(&old.def.name));
         for key in old.iter().flat_map(|old| &old.def.foreign_keys) {
@@ -147,7 +138,7 @@ impl Catalog {
             self.with_functions += usize::from(space.def.calls_functions());
             self.spaces.insert(id, space);
         }
-        self.memory -= old.as_ref().map_or(0, |old| old.memory_with(copies));
+        self.memory -= old.as_ref().map_or(0, Space::memory);
         old
     }
 
@@ -196,6 +187,24 @@ impl Catalog {
     #[inline]
     pub fn space_named(&self, name: &str) -> Result<&Space> {
         self.find_named(name).ok_or_else(|| no_such_space(name))
+    }
+
+    /// Puts ids in the place of the names that a request gave, and checks that its space exists.
+    pub fn resolve(
+        &self,
+        names: &Names,
+        space: &mut SpaceId,
+        index: Option<&mut IndexId>,
+    ) -> Result<()> {
+        let found = names
+            .space
+            .as_ref()
+            .map_or_else(|| self.space(*space), |name| self.space_named(name))?;
+        *space = found.def.id;
+        if let (Some(index), Some(name)) = (index, &names.index) {
+            *index = found.index_named(name)?;
+        }
+        Ok(())
     }
 
     /// The space that holds the tuples of the one with this name, which may be a system view.

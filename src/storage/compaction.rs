@@ -1,5 +1,6 @@
 //! Moving one node's tuples and tree nodes out of the slabs that are being evacuated, in short steps.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -21,36 +22,36 @@ pub struct Compaction {
     spaces: Vec<SpaceId>,
     /// The last tuple seen of the current space, and the order in which it was the last.
     last: Option<(Tuple, Arc<KeyDef>)>,
-    /// There is one for the indexes themselves, and then one for each copy that a mirror has.
-    nodes: Vec<NodeCursor>,
-}
-
-struct NodeCursor {
-    /// Spaces and the positions of their indexes, the current one last.
+    /// These are the spaces and positions of the indexes whose nodes are yet to move, the current one last.
     indexes: Vec<(SpaceId, usize)>,
     leaf: LeafCursor,
+    /// Tuples or nodes of these may have moved since they were last taken.
+    touched: BTreeSet<SpaceId>,
 }
 
 impl Compaction {
     pub(super) fn new(evacuation: Arc<Evacuation>, catalog: &Catalog) -> Self {
         // This thread's list may have slots of the closed slabs.
         tuple::flush_free_lists();
-        let cursor = |_| {
-            let indexes = catalog.spaces().flat_map(|space| {
-                (0..space.indexes().len()).map(|position| (space.def.id, position))
-            });
-            NodeCursor { indexes: indexes.collect(), leaf: LeafCursor::default() }
-        };
+        let indexes = catalog
+            .spaces()
+            .flat_map(|space| (0..space.indexes().len()).map(|position| (space.def.id, position)));
         Self {
             evacuation,
             spaces: catalog.spaces().map(|space| space.def.id).collect(),
             last: None,
-            nodes: (0..catalog.index_copies()).map(cursor).collect(),
+            indexes: indexes.collect(),
+            leaf: LeafCursor::default(),
+            touched: BTreeSet::new(),
         }
     }
 
     pub fn is_done(&self) -> bool {
-        self.spaces.is_empty() && self.nodes.iter().all(|cursor| cursor.indexes.is_empty())
+        self.spaces.is_empty() && self.indexes.is_empty()
+    }
+
+    pub(super) fn take_touched(&mut self) -> BTreeSet<SpaceId> {
+        std::mem::take(&mut self.touched)
     }
 
     /// Returns the moves. What a pending change has added stays, since it is known by its address.
@@ -74,6 +75,7 @@ impl Compaction {
         }
         self.spaces.retain(|id| !redefined.contains(id));
         while let Some(&id) = self.spaces.last() {
+            self.touched.insert(id);
             for old in self.next_tuples(catalog, id) {
                 if !added.contains(&old.identity()) {
                     let new = Tuple::new(old.bytes());
@@ -108,17 +110,12 @@ impl Compaction {
         due
     }
 
-    /// `copy` says which copy of the indexes `catalog` has.
-    pub(super) fn move_nodes(
-        &mut self,
-        catalog: &mut Catalog,
-        copy: usize,
-        has_time: &impl Fn() -> bool,
-    ) {
-        let NodeCursor { indexes, leaf } = &mut self.nodes[copy];
+    pub(super) fn move_nodes(&mut self, catalog: &mut Catalog, has_time: &impl Fn() -> bool) {
+        let Self { indexes, leaf, evacuation, touched, .. } = self;
         while let Some(&(id, position)) = indexes.last() {
+            touched.insert(id);
             let has_more = catalog.modify(id, |space| {
-                let must_move = |address| self.evacuation.covers(address);
+                let must_move = |address| evacuation.covers(address);
                 Ok((0..STEP).all(|_| space.relocate_nodes(position, leaf, must_move)))
             });
             if has_more != Ok(true) {

@@ -13,6 +13,7 @@ use foldhash::{HashMap, HashSet};
 use super::catalog::Catalog;
 use super::database::Observer;
 use super::key::{Entry, Like};
+use super::mirror::Mirror;
 use super::retained::Retained;
 use super::space::Space;
 use super::tree::{Sought, Tree};
@@ -58,7 +59,7 @@ pub enum Change {
 impl Change {
     /// Its tuples have their counts and their lengths in their first bytes.
     #[inline]
-    fn prefetch(&self) {
+    pub(super) fn prefetch(&self) {
         if let Self::Tuple { old, new, .. } = self {
             old.iter().chain(new).for_each(Tuple::prefetch_header);
         }
@@ -71,7 +72,7 @@ impl Change {
 }
 
 /// How many changes had been made at some moment, committed ones included.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ChangeCount(usize);
 
 #[derive(Default)]
@@ -86,6 +87,7 @@ pub struct Pending {
     shadowed: usize,
     /// Readers get this copy with everything undone instead, while a schema change is pending or the queue is long.
     settled: OnceCell<Catalog>,
+    pub mirror: Option<Box<Mirror>>,
     /// The changes that have committed since they were last taken, if they are wanted.
     pub recorded: Option<Vec<Change>>,
     /// Gets what committed changes have displaced. Of recorded ones, whoever takes them adds the tuples.
@@ -222,6 +224,9 @@ impl Pending {
             self.schema_changes += 1;
             self.forget_shadows();
         }
+        if let Some(mirror) = &mut self.mirror {
+            mirror.note(&change);
+        }
         self.displaced_size += change.displaced_size();
         self.changes.push_back(change);
     }
@@ -233,6 +238,12 @@ impl Pending {
         end
     }
 
+    /// Gives the change that was made at `count`, if none has been made since.
+    #[inline]
+    pub fn only_since(&self, count: ChangeCount) -> Option<&Change> {
+        self.changes.back().filter(|_| count.0 + 1 == self.count().0)
+    }
+
     /// Gives the oldest first.
     #[inline]
     pub fn since(&self, count: ChangeCount) -> impl DoubleEndedIterator<Item = &Change> {
@@ -242,6 +253,10 @@ impl Pending {
     /// Makes the changes before `count` final.
     pub fn commit(&mut self, count: ChangeCount, catalog: &Catalog) {
         let len = count.0 - self.committed.0;
+        if let Some(mirror) = &mut self.mirror {
+            let reached = mirror.take_cuts(count).unwrap_or(self.committed);
+            mirror.repeat(self.changes.range(reached.0 - self.committed.0..len));
+        }
         if len == 0 {
             return;
         }
@@ -341,6 +356,10 @@ impl Pending {
         let kept = count.0 - self.committed.0;
         if kept < self.shadowed {
             self.forget_shadows();
+        }
+        if let Some(mirror) = &mut self.mirror {
+            mirror.drop_cuts(|changes| changes > count);
+            self.changes.range(kept..).for_each(|change| mirror.note(change));
         }
         for change in self.changes.drain(kept..).rev() {
             self.schema_changes -= usize::from(matches!(change, Change::Space { .. }));

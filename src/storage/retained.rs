@@ -46,7 +46,9 @@ impl Retained {
     }
 
     pub fn add_displaced_by(&mut self, changes: &[Change]) {
-        for change in changes {
+        for (at, change) in changes.iter().enumerate() {
+            // The caller is about to drop both of its tuples.
+            changes.get(at + LANES).inspect(|later| later.prefetch());
             if let Change::Tuple { old: Some(old), .. } = change {
                 self.add(old);
             }

@@ -5,12 +5,14 @@
 
 use arrayvec::ArrayVec;
 
+use super::catalog::Catalog;
 use super::index::Index;
 use super::key::Probe;
+use super::schema::{Access, Privileges};
 use super::space::Space;
 use super::tree::{self, LANES, Tree};
 use super::tuple::Tuple;
-use crate::proto::{Command, Dml, IndexId, Select, SpaceId, Write};
+use crate::proto::{Command, Dml, IndexId, Select, SpaceId, UserId, Write};
 
 /// How many requests to warm at a time.
 pub const WARM_BATCH: usize = LANES;
@@ -88,6 +90,21 @@ fn descent<'a>(index: &'a Index, place: Place<'a>) -> Option<Descent<'a>> {
 /// Prepares for tuples that are about to be put into `space`.
 pub fn warm_tuples<'a>(space: &'a Space, tuples: impl Iterator<Item = &'a [u8]>) {
     warm(tuples.map(|tuple| Touch::writing(space.def.id, tuple)), |_| Some(space));
+}
+
+/// There is no user for rows from a log.
+pub fn warm_for<'a>(
+    catalog: &'a Catalog,
+    (access, user): (&Access, Option<UserId>),
+    touches: impl Iterator<Item = Touch<'a>>,
+) {
+    warm(touches, |touch| {
+        let needed = if touch.is_write { Privileges::WRITE } else { Privileges::READ };
+        // Not even the time taken may tell a user about data that is closed to them.
+        catalog.find(touch.space).filter(|space| {
+            user.is_none_or(|user| access.check_space(user, needed, &space.def).is_ok())
+        })
+    });
 }
 
 /// Takes the first [`WARM_BATCH`] of `touches`, but for those that are given no space.

@@ -24,7 +24,8 @@ impl BatchId {
 
 /// Who waits for a batch.
 pub enum Waiter {
-    Session(Held),
+    /// These are the batches of one or more connections.
+    Sessions(Vec<Held>),
     /// A transaction of the host, which has run and has this outcome.
     Host(Token, typed::Result<Value>),
     Scripts(Waiting),
@@ -74,7 +75,7 @@ impl Waiter {
     fn needs_decision(&self) -> bool {
         matches!(
             self,
-            Self::Session(_)
+            Self::Sessions(_)
                 | Self::Host(..)
                 | Self::Scripts(_)
                 | Self::View(..)
@@ -176,7 +177,7 @@ impl Commits {
     pub fn abandon_unwritten(&mut self) -> Vec<Waiter> {
         let waiters = self.queue.iter_mut().map(|commit| &mut commit.waiter);
         let writers = waiters.filter(|waiter| {
-            matches!(waiter, Waiter::Session(_) | Waiter::Host(..) | Waiter::Scripts(_))
+            matches!(waiter, Waiter::Sessions(_) | Waiter::Host(..) | Waiter::Scripts(_))
         });
         writers.map(|waiter| std::mem::replace(waiter, Waiter::Nobody)).collect()
     }

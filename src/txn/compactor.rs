@@ -62,13 +62,13 @@ impl Data {
         let Some(compaction) = &mut self.memory.compactor.running else { return };
         let deadline = self.env.now() + SLICE;
         let moves = self.database.compact(compaction, &|| self.env.now() < deadline);
-        match &mut self.publisher {
-            Some(publisher) => {
-                publisher.compact(&mut self.database, compaction, moves, (SLICE, &*self.env))
-            }
-            None => self.database.retained().add_displaced_by(&moves),
-        }
-        if compaction.is_done() || self.memory.is_under_pressure() {
+        let is_done = compaction.is_done();
+        self.publish_data();
+        self.database.retained().add_displaced_by(&moves);
+        if is_done
+            || self.memory.is_under_pressure()
+            || self.memory.budget.is_exceeded() && self.publisher.is_showing()
+        {
             self.memory.compactor.running = None;
             debug!("compacted; {} bytes in slabs are free", Fragmentation::now().free);
             // The published `_bucket` has the old copies.

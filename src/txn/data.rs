@@ -18,7 +18,7 @@ use super::credentials::Declaration;
 use super::events::{self, Events};
 use super::expiry::Expiry;
 use super::memory::Memory;
-use super::publisher::{HostChannels, Publisher};
+use super::publisher::{Audience, Publisher};
 use super::raft::RaftDriver;
 use super::reads::{PendingRead, Reader};
 use super::router_role::RouterRole;
@@ -58,8 +58,7 @@ pub struct Data {
     /// Linearizable reads wait in the first of these. A batch whose wait is over goes to the second.
     pub reads: Vec<PendingRead>,
     pub linearized: VecDeque<Execute>,
-    /// A node that is used over its sockets only has none.
-    pub publisher: Option<Publisher>,
+    pub publisher: Publisher,
     pub published: Published,
     pub authorizations: Authorizations,
     /// The other members when this data was loaded, who may hold rows of an earlier run.
@@ -106,7 +105,7 @@ impl Data {
         env: Arc<dyn Environment>,
         mut open: Open,
         effects: Vec<Effect>,
-        host_channels: Option<HostChannels>,
+        audience: Audience,
         scripts: Rc<LazyScripts>,
     ) -> Self {
         let mut gate = Gate::default();
@@ -114,7 +113,7 @@ impl Data {
         (gate.is_anonymous, gate.awaits_followers) = (open.is_anonymous, open.awaits_followers);
         let events = Events::loading(env.config().read_only);
         let mut data = Self {
-            publisher: host_channels.map(|channels| Publisher::new(channels, &mut open.database)),
+            publisher: Publisher::new(audience, env.resources().view.clone(), &mut open.database),
             members_at_boot: open.database.membership(Visibility::Committed).others(env.instance()),
             declaration: Declaration::of(&env.config()),
             raft: RaftDriver::new(&*env, &open.database, open.seed),
@@ -195,6 +194,7 @@ impl Data {
             Input::HealthCheck => {
                 self.raft.republish();
                 self.review_expiry();
+                self.review_readers();
             }
             Input::Timer => {
                 let now = self.env.now();

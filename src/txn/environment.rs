@@ -11,8 +11,8 @@ use bytes::Bytes;
 
 use super::meters::Meters;
 use super::scripts::BucketRefs;
-use super::{Events, Hearsay, RaftState, SharderState};
-use crate::config::{Address, Config};
+use super::{Events, Hearsay, RaftState, SharderState, SharedView};
+use crate::config::{Address, Config, SessionOptions};
 use crate::proto::replication::Ballot;
 use crate::proto::status::{Comparison, ReadOnlyReason};
 use crate::proto::{Gossip, InstanceUuid, Lsn, MemberSet, RunId, Term, Timestamp, Vclock, Version};
@@ -46,6 +46,11 @@ pub trait Environment: Send + Sync {
 
     /// The Sharder publishes this.
     fn sharder_state(&self) -> Borrowed<'_, SharderState>;
+
+    /// Sessions ask for this all the time, so it should write no memory that threads share.
+    fn session_options(&self) -> SessionOptions {
+        SessionOptions::of(&self.config())
+    }
 
     fn instance(&self) -> InstanceUuid {
         self.resources().instance
@@ -113,11 +118,12 @@ pub struct Resources {
     /// The Comparer publishes this, by peer.
     pub comparisons: ArcSwap<BTreeMap<InstanceUuid, Comparison>>,
     pub meters: Arc<Meters>,
+    pub view: Arc<SharedView>,
     pub broadcasts: Broadcasts,
     pub bucket_refs: BucketRefs,
 }
 
-/// The values of `box.broadcast`. Only the Store's thread takes the lock.
+/// The values of `box.broadcast`.
 #[derive(Default)]
 pub struct Broadcasts(Mutex<BTreeMap<String, Bytes>>);
 
@@ -155,6 +161,7 @@ impl Resources {
             replayed,
             comparisons,
             meters,
+            view: Arc::default(),
             broadcasts: Broadcasts::default(),
             bucket_refs: BucketRefs::default(),
         }

@@ -205,6 +205,8 @@ pub(super) enum Suspension {
 
 impl Drop for Caller {
     fn drop(&mut self) {
+        // Its transactions end before the Store hears that it has gone.
+        self.streams = Streams::default();
         if let Some(tell) = self.on_end.take() {
             tell(Input::Disconnected(self.client.clone(), self.account));
         }
@@ -259,6 +261,11 @@ impl Execute {
 
     fn commands(&self) -> impl Iterator<Item = Command<'_>> {
         self.requests.iter().filter_map(|request| request.command.ok())
+    }
+
+    /// It has only short reads and writes of tuples, outside streams, and can run now.
+    pub(super) fn is_plain(&self) -> bool {
+        self.requests.is_plain() && self.caller.is_admitted && self.caller.suspension.is_none()
     }
 
     pub(super) fn has_writes(&self, hooks: &Hooks) -> bool {

@@ -75,9 +75,7 @@ impl Data {
             self.rollbacks.of_data += 1;
             self.raft.restart(&self.database, self.env.now(), &mut self.effects);
             self.conflicts.forget_stops();
-            if let Some(publisher) = &mut self.publisher {
-                publisher.restart(&mut self.database);
-            }
+            self.publisher.restart(&mut self.database);
             self.gate.is_orphan |= is_forced;
             self.gate.retract(|_| is_forced);
         }

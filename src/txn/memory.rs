@@ -90,7 +90,7 @@ impl Data {
                 + self.transaction_memory.size()
                 + nodes
                 + (copied_on_write() - copied),
-            history: self.publisher.is_some().then_some(config.change_buffer_size),
+            history: self.publisher.has_host().then_some(config.change_buffer_size),
         };
     }
 
@@ -102,6 +102,8 @@ impl Data {
     /// Frees all that no reader holds any more.
     fn measure_memory(&mut self) {
         self.database.forget_committed_copy();
+        self.database.forget_cuts();
+        self.free_views(0);
         let retained = self.database.retained();
         retained.begin_sweep();
         retained.sweep(usize::MAX);
@@ -199,6 +201,7 @@ impl Data {
 
     /// Looks at what readers hold, which they let go of without a word.
     pub(super) fn review_memory(&mut self) {
+        self.free_views(0);
         self.count_retained_nodes();
         if self.memory.budget.is_exceeded() || self.memory.is_under_pressure() {
             self.relieve_memory(false);
@@ -212,7 +215,11 @@ impl Data {
         let least = match self.memory.pressure {
             Pressure::None if self.memory.review_at.is_some() => return,
             // Even an idle timer makes each wait of the event loop dearer.
-            Pressure::None if self.memory.budget.retained == 0 => return,
+            Pressure::None
+                if self.memory.budget.retained == 0 && !self.publisher.awaits_readers() =>
+            {
+                return;
+            }
             Pressure::None => REVIEW_INTERVAL,
             Pressure::Wait | Pressure::Refuse => URGENT_REVIEW_INTERVAL,
         };

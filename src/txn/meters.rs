@@ -2,14 +2,14 @@
 //!
 //! The actors add to these once a batch, not once a request.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 
 use super::requests::{REQUEST_KINDS, Tally};
-use crate::config::MIN_STALL;
+use crate::config::{MAX_IO_THREADS, MIN_STALL};
 use crate::proto::status::{Counts, Histogram, Text};
 use crate::storage::BuildClock;
 
@@ -57,9 +57,12 @@ impl Durations {
         self.nanoseconds.add((duration.as_nanos() as u64).wrapping_mul(count));
     }
 
-    fn histogram(&self) -> Histogram {
-        let counts = self.counts.iter().map(Count::get).collect();
-        Histogram { counts, nanoseconds: self.nanoseconds.get() }
+    fn histogram<'a>(parts: impl Iterator<Item = &'a Self> + Clone) -> Histogram {
+        let count = |bucket: usize| parts.clone().map(|part| part.counts[bucket].get()).sum();
+        Histogram {
+            counts: (0..=DURATION_BOUNDS.len()).map(count).collect(),
+            nanoseconds: parts.fold(0, |sum, part| sum.wrapping_add(part.nanoseconds.get())),
+        }
     }
 }
 
@@ -121,12 +124,20 @@ impl Requests {
     }
 }
 
+/// What one thread counts of the clients' requests. It has cache lines of its own.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Traffic {
+    /// This counts them whether they succeeded or not.
+    pub requests: Requests,
+    pub failures: Count,
+    pub times: Durations,
+}
+
 #[derive(Debug, Default)]
 pub struct Meters {
-    /// This counts the requests of clients, whether they succeeded or not.
-    pub requests: Requests,
-    pub request_failures: Count,
-    pub request_times: Durations,
+    /// There is one for each I/O thread, and one for the Store.
+    traffic: [Traffic; MAX_IO_THREADS + 1],
     /// The clients' that are open now.
     pub connections: Count,
     pub wal_writes: Durations,
@@ -145,14 +156,27 @@ pub struct Meters {
 }
 
 impl Meters {
+    /// Gives the calling thread's part. Two threads share one only in a process with more of them than one node has.
+    #[inline]
+    pub fn traffic(&self) -> &Traffic {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local! {
+            static NUMBER: usize = THREADS.fetch_add(1, Ordering::Relaxed);
+        }
+        &self.traffic[NUMBER.with(|number| number % self.traffic.len())]
+    }
+
     pub fn counts(&self) -> Counts {
-        let requests = REQUEST_KINDS.iter().zip(&self.requests.0);
+        let traffic = self.traffic.iter();
+        let requests = REQUEST_KINDS.iter().enumerate().map(|(at, kind)| {
+            (kind.to_string(), traffic.clone().map(|it| it.requests.0[at].get()).sum())
+        });
         Counts {
-            requests: requests.map(|(kind, count)| (kind.to_string(), count.get())).collect(),
+            requests: requests.collect(),
             connections: self.connections.get(),
-            request_failures: self.request_failures.get(),
-            request_times: self.request_times.histogram(),
-            wal_writes: self.wal_writes.histogram(),
+            request_failures: traffic.clone().map(|it| it.failures.get()).sum(),
+            request_times: Durations::histogram(traffic.map(|it| &it.times)),
+            wal_writes: Durations::histogram([&self.wal_writes].into_iter()),
             wal_bytes: self.wal_bytes.get(),
             wal_failures: self.wal_failures.get(),
             wal_failure: self.wal_failure.get(),

@@ -7,6 +7,7 @@ use tracing::warn;
 use super::Failure;
 use super::commits::{Loss, Waiter};
 use super::data::Data;
+use super::held::Held;
 use super::{Answer, Append, BatchId, Effect, host};
 use crate::consensus::Wakeup;
 use crate::planted::Bug;
@@ -48,6 +49,7 @@ impl Data {
 
     /// Returns the batch if it has nothing to wait for in the WAL.
     pub(super) fn append(&mut self, waiter: Waiter) -> Option<BatchId> {
+        self.database.cut();
         let (rows, mark) = (self.database.take_rows(), self.database.mark());
         let notes = Notes {
             conflicts: self.conflicts.take_lines(),
@@ -111,12 +113,7 @@ impl Data {
         }
         // Before the waiters hear: a writer expects to read its write, and a replica subscribes as
         // soon as it learns that it is registered.
-        if let Some(publisher) = &mut self.publisher {
-            publisher.publish(&mut self.database, self.env.config().change_buffer_size);
-        }
-        if let Some(retired) = self.database.take_retired() {
-            self.effects.push(Effect::Free(Box::new(retired)));
-        }
+        self.publish_data();
         self.settle();
         for waiter in waiters {
             self.succeed(waiter);
@@ -133,7 +130,9 @@ impl Data {
 
     fn succeed(&mut self, waiter: Waiter) {
         let effect = match waiter {
-            Waiter::Session(held) => held.release(),
+            Waiter::Sessions(all) => {
+                return self.effects.extend(all.into_iter().map(Held::release));
+            }
             Waiter::Scripts(waiting) => return self.release_scripts(waiting, None),
             Waiter::Host(token, outcome) => Effect::Finished(
                 token,
@@ -161,7 +160,11 @@ impl Data {
     /// `is_written` says that the waiter's rows are in the log, so what it did before `loss` stands.
     pub(super) fn refuse(&mut self, waiter: Waiter, loss: &mut Loss, is_written: bool) {
         let effect = match waiter {
-            Waiter::Session(held) => held.fail(loss, is_written, &mut self.database),
+            Waiter::Sessions(all) => {
+                let failed =
+                    all.into_iter().map(|it| it.fail(loss, is_written, &mut self.database));
+                return self.effects.extend(failed);
+            }
             Waiter::Scripts(waiting) => {
                 return self.release_scripts(waiting, Some((loss, is_written)));
             }

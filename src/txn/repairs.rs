@@ -36,10 +36,8 @@ impl Data {
                 let outcomes = self.database.repair(&differences, reach, now);
                 let incidents = self.database.take_incidents();
                 // A stream has positions only for replicated rows.
-                if let Some(publisher) =
-                    self.publisher.as_ref().filter(|_| !replicates && !incidents.is_empty())
-                {
-                    publisher.end_streams();
+                if !replicates && !incidents.is_empty() {
+                    self.publisher.end_streams();
                 }
                 self.conflicts.note(incidents, now);
                 Ok(outcomes)

@@ -1,14 +1,14 @@
 //! The entry points of the core, and the queues of work that waits.
 //!
-//! Sessions, listeners and timers share the Store's thread, and run only when its event loop polls. So the
+//! Listeners, timers and, without I/O threads, Sessions share the Store's thread, and run only when its event loop polls. So the
 //! core works for clients and for the host in turns. What is left at the end of one waits for the next, while
 //! every other input, such as an acknowledgement or a vote, is handled as it comes.
 
 use std::collections::VecDeque;
-use std::mem;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{iter, mem};
 
 use super::commits::Waiter;
 use super::data::Data;
@@ -16,8 +16,7 @@ use super::input::Suspension;
 use super::reads::Reader;
 use super::scripts::{self, LazyScripts, Notice};
 use super::{
-    Arrivals, Effect, Environment, Execute, HostChannels, Input, Job, Question, ScriptRequest,
-    Token,
+    Arrivals, Audience, Effect, Environment, Execute, Input, Job, Question, ScriptRequest, Token,
 };
 use super::{requests, stopping};
 use crate::proto::{Code, Detail, Error};
@@ -31,14 +30,16 @@ const TURN: Duration = Duration::from_millis(10);
 /// While a write to the log is under way, a turn ends after about as long as that takes, so that its replies go
 /// out between two batches. Otherwise the clients fall into step, and the Store idles while all of them wait.
 const SHORT_TURN: Duration = Duration::from_micros(150);
+/// Batches are run as one while they have no more than so many requests in all, which is about a short turn.
+const MAX_REQUESTS_TOGETHER: usize = 64;
 
 pub struct StoreCore {
     pub(super) env: Arc<dyn Environment>,
     /// This is `None` while the node loads.
     pub(super) data: Option<Data>,
-    /// These hold the effects and the host's channels until there is data, which then takes them over.
+    /// These hold the effects and the audience until there is data, which then takes them over.
     early_effects: Vec<Effect>,
-    host_channels: Option<HostChannels>,
+    audience: Audience,
     pub scripts: Rc<LazyScripts>,
     queues: Queues,
     turn: Turn,
@@ -71,19 +72,9 @@ struct Turn {
 }
 
 impl StoreCore {
-    /// `host_channels` is `None` for a node that is used over its sockets only.
-    pub fn new(env: Arc<dyn Environment>, host_channels: Option<HostChannels>) -> Self {
+    pub fn new(env: Arc<dyn Environment>, audience: Audience) -> Self {
         let (early_effects, scripts, queues, turn) = Default::default();
-        Self {
-            env,
-            data: None,
-            early_effects,
-            host_channels,
-            scripts,
-            queues,
-            turn,
-            is_draining: false,
-        }
+        Self { env, data: None, early_effects, audience, scripts, queues, turn, is_draining: false }
     }
 
     pub fn handle(&mut self, input: Input) {
@@ -93,10 +84,10 @@ impl StoreCore {
             Input::Apply(token, rows) => return self.queues.rows.push_back((token, rows)),
             Input::Ask(token, question) => self.ask(token, question),
             Input::Open(open) => {
-                let (effects, channels) =
-                    (mem::take(&mut self.early_effects), self.host_channels.take());
+                let (effects, audience) =
+                    (mem::take(&mut self.early_effects), mem::take(&mut self.audience));
                 let (env, scripts) = (self.env.clone(), self.scripts.clone());
-                self.data = Some(Data::open(env, *open, effects, channels, scripts));
+                self.data = Some(Data::open(env, *open, effects, audience, scripts));
             }
             // No fiber would run, so nobody is to wait for one.
             Input::Script(ScriptRequest::RunShutdownTriggers(_))
@@ -385,18 +376,41 @@ impl StoreCore {
 
     /// With a `refusal`, only the requests that need no data are served.
     fn execute(&mut self, batch: Execute, refusal: Option<Error>) {
+        let others = if refusal.is_none() { self.take_company_of(&batch) } else { Vec::new() };
         self.spend_turn(|store, deadline| {
-            let data = refusal.map_or_else(|| store.data.as_mut().ok_or_else(stopping), Err);
-            let session = batch.caller.session;
-            let (effects, held) = requests::serve(&*store.env, data, batch, deadline);
-            store.effects().extend(effects);
-            if let Some(data) = &mut store.data {
-                data.release_build(session);
+            let mut all_held = Vec::new();
+            for batch in iter::once(batch).chain(others) {
+                let data =
+                    refusal.clone().map_or_else(|| store.data.as_mut().ok_or_else(stopping), Err);
+                let session = batch.caller.session;
+                let (effects, held) = requests::serve(&*store.env, data, batch, deadline);
+                store.effects().extend(effects);
+                all_held.extend(held);
+                if let Some(data) = &mut store.data {
+                    data.release_build(session);
+                }
             }
-            if let Some((data, held)) = store.data.as_mut().zip(held) {
-                data.submit(Waiter::Session(held));
+            let Some(data) = &mut store.data else { return };
+            if !all_held.is_empty() {
+                data.submit(Waiter::Sessions(all_held));
             }
+            data.look_for_readers();
         });
+    }
+
+    /// Short batches that have arrived together share their commit and one wake-up of the log.
+    fn take_company_of(&mut self, first: &Execute) -> Vec<Execute> {
+        let (mut others, mut len) = (Vec::new(), first.requests.len());
+        while first.is_plain()
+            && let Some(next) = self.queues.arrived.front()
+            && len + next.requests.len() <= MAX_REQUESTS_TOGETHER
+            && next.is_plain()
+            && !self.must_wait(next)
+        {
+            len += next.requests.len();
+            others.extend(self.queues.arrived.pop_front());
+        }
+        others
     }
 
     /// Writers whom a hung log keeps out had better go to the new leader.

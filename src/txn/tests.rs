@@ -1,5 +1,7 @@
 //! The core on a clock that stands still, with the test in the place of the log and of the peers.
 
+mod connections;
+
 use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
@@ -36,7 +38,7 @@ struct Node {
 impl Node {
     fn loading() -> Self {
         let env = Surroundings::alone();
-        let core = StoreCore::new(env.clone(), None);
+        let core = StoreCore::new(env.clone(), Audience::Sessions);
         Self { core, env, unwritten: None, sessions: 0, replies: Vec::new(), others: Vec::new() }
     }
 
@@ -424,20 +426,19 @@ fn a_peer_is_answered_only_once_the_rows_that_it_has_lost_are_written_or_undone(
 impl Node {
     /// Sends the requests on one connection.
     fn pipeline(&mut self, requests: &[(Kind, Vec<u8>)]) {
+        let batch = self.batch_of(requests);
+        self.step(Input::Execute(batch));
+    }
+
+    fn batch_of(&mut self, requests: &[(Kind, Vec<u8>)]) -> Execute {
         let mut batch = Batch::default();
         for (kind, body) in requests {
             batch.push(&Header::of(*kind), body);
         }
         self.sessions += 1;
-        let caller = Caller::new(
-            Client {
-                session: SessionId(self.sessions),
-                address: "client".into(),
-                is_operator: true,
-            },
-            Salt([0; 32]),
-        );
-        self.step(Input::Execute(Execute::new(caller, batch)));
+        let session = SessionId(self.sessions);
+        let client = Client { session, address: "client".into(), is_operator: true };
+        Execute::new(Caller::new(client, Salt([0; 32])), batch)
     }
 
     /// Runs the oldest scan, as a worker does. Returns whether there was one.

@@ -66,7 +66,7 @@ impl View {
 
     /// The moment that it shows.
     pub fn position(&self) -> Position {
-        Position::new(self.0.replicaset, &self.0.vclock)
+        Position::new(self.0.replicaset(), &self.0.vclock)
     }
 }
 

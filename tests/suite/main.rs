@@ -31,6 +31,7 @@ mod gaps;
 mod growing_xlog;
 mod health;
 mod import;
+mod io_threads;
 mod library;
 mod limits;
 mod linearizable;

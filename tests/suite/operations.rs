@@ -329,9 +329,13 @@ fn sighup_applies_what_has_changed_in_the_file_and_of_a_bad_file_nothing() {
         server.signal(Signal::HUP);
         server.wait_for_log(outcome);
     };
+    let line = text.lines().count() + 2;
     for (mistake, complaint) in [
         ("wal_mode = 'write'", "restart the node for that"),
-        ("checkpoint_count = 0", "line 4: Incorrect value for option 'checkpoint_count'"),
+        (
+            "checkpoint_count = 0",
+            &format!("line {line}: Incorrect value for option 'checkpoint_count'"),
+        ),
         (
             "memtx_dir = '/x'",
             "Tarantool's option 'memtx_dir' does not apply here: all files are in data_dir",

@@ -44,35 +44,39 @@ impl Handshakes {
         self.acceptor.clone()
     }
 
+    pub fn next(&mut self) -> Handshake {
+        Handshake { acceptor: self.current(), last_warning: self.last_warning.clone() }
+    }
+}
+
+/// The handshake of one connection, which may run on another thread.
+pub struct Handshake {
+    acceptor: TlsAcceptor,
+    last_warning: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Handshake {
     /// A failure is logged.
-    pub fn begin(
-        &mut self,
-        plain: Plain,
-        peer: String,
-    ) -> impl Future<Output = Option<Socket>> + use<> {
-        let (acceptor, last_warning) = (self.current(), self.last_warning.clone());
-        async move {
-            let failure =
-                match tokio::time::timeout(TIMEOUT, socket::accept_tls(&acceptor, plain)).await {
-                    Ok(Ok(socket)) => return Some(socket),
-                    Ok(Err(failure)) => failure,
-                    Err(_) => io::Error::other(format!(
-                        "no TLS handshake within {TIMEOUT:?}; the client needs transport=ssl"
-                    )),
-                };
-            // A load balancer's check connects and leaves.
-            let has_left = matches!(
-                failure.kind(),
-                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
-            );
-            let mut last_warning = last_warning.lock().unwrap_or_else(PoisonError::into_inner);
-            if has_left || last_warning.is_some_and(|last| last.elapsed() < WARNING_INTERVAL) {
-                debug!(peer, "refused a connection: {failure}");
-            } else {
-                *last_warning = Some(Instant::now());
-                warn!(peer, "refused a connection: {failure}");
-            }
-            None
+    pub async fn run(self, plain: Plain, peer: &str) -> Option<Socket> {
+        let Self { acceptor, last_warning } = self;
+        let failure =
+            match tokio::time::timeout(TIMEOUT, socket::accept_tls(&acceptor, plain)).await {
+                Ok(Ok(socket)) => return Some(socket),
+                Ok(Err(failure)) => failure,
+                Err(_) => io::Error::other(format!(
+                    "no TLS handshake within {TIMEOUT:?}; the client needs transport=ssl"
+                )),
+            };
+        // A load balancer's check connects and leaves.
+        let has_left =
+            matches!(failure.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset);
+        let mut last_warning = last_warning.lock().unwrap_or_else(PoisonError::into_inner);
+        if has_left || last_warning.is_some_and(|last| last.elapsed() < WARNING_INTERVAL) {
+            debug!(peer, "refused a connection: {failure}");
+        } else {
+            *last_warning = Some(Instant::now());
+            warn!(peer, "refused a connection: {failure}");
         }
+        None
     }
 }

@@ -13,11 +13,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use actix::Actor;
+use futures_util::future::OptionFuture;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::sync::{Semaphore, watch};
 use tokio_util::either::Either;
-use tracing::warn;
+use tracing::{debug, warn};
 
+use super::io_threads::Seat;
 use super::session::unauthenticated::{self, Shortage, Unauthenticated};
 use super::session::{Handles, Session, descriptors};
 use crate::client::Connection;
@@ -27,7 +29,7 @@ use crate::proto::reply::Reply;
 use crate::proto::{Code, Greeting, Salt, SyncId, Version};
 use crate::storage::files::Directory;
 use crate::txn::Environment;
-use handshakes::Handshakes;
+use handshakes::{Handshake, Handshakes};
 
 pub use set::Listeners;
 
@@ -153,12 +155,11 @@ impl Listener {
                 // The control socket is exempt, so that an operator can always get in.
                 Ok((plain, peer)) if is_control => Ok((plain, peer, None)),
                 Ok((plain, peer)) => {
-                    let admitted = make_room(plain, &handles, &stop).await;
+                    let admitted = make_room(plain, &handles).await;
                     admitted.map(|(plain, refusal)| (plain, peer, refusal))
                 }
                 Err(error) => Err(error),
             };
-            let (handles, mut stop) = (handles.clone(), stop.subscribe());
             let trouble = match (admitted, &mut handshakes) {
                 (Ok((plain, _, Some(reason))), handshakes) => {
                     // Telling it over TLS would take a handshake, and those must be bounded too.
@@ -167,25 +168,16 @@ impl Listener {
                     }
                     Some(reason)
                 }
-                (Ok((plain, peer, None)), Some(handshakes)) => {
-                    let handshake = handshakes.begin(plain, peer.clone());
-                    let unauthenticated = Unauthenticated::new(handles.node.instance());
-                    actix_rt::spawn(async move {
-                        let socket = tokio::select! {
-                            _ = stop.wait_for(|stop| *stop) => None,
-                            () = unauthenticated.evicted() => None,
-                            socket = handshake => socket,
-                        };
-                        if let Some(socket) = socket {
-                            start_session(handles, socket, peer, Some(unauthenticated), stop)
-                        }
-                    });
-                    None
-                }
-                (Ok((plain, peer, None)), None) => {
-                    let unauthenticated =
-                        (!is_control).then(|| Unauthenticated::new(handles.node.instance()));
-                    start_session(handles, plain.into(), peer, unauthenticated, stop);
+                (Ok((plain, peer, None)), handshakes) => {
+                    let newcomer = Newcomer {
+                        handshake: handshakes.as_mut().map(Handshakes::next),
+                        unauthenticated: (!is_control)
+                            .then(|| Unauthenticated::new(handles.node.instance())),
+                        handles: handles.clone(),
+                        stop: stop.subscribe(),
+                        peer,
+                    };
+                    handles.io_threads.serve(plain, |plain, seat| newcomer.greet(plain, seat));
                     None
                 }
                 (Err(error), _) => {
@@ -204,14 +196,9 @@ impl Listener {
 }
 
 /// Closes connections that have not logged in until this one fits. Returns it with the reason if it does not.
-async fn make_room(
-    mut plain: Plain,
-    handles: &Handles,
-    stop: &watch::Sender<bool>,
-) -> io::Result<(Plain, Option<String>)> {
+async fn make_room(mut plain: Plain, handles: &Handles) -> io::Result<(Plain, Option<String>)> {
     let config = handles.node.config();
-    // The listeners hold a receiver each.
-    while stop.receiver_count() > config.max_connections + config.listen.len() {
+    while handles.io_threads.connections() >= config.max_connections {
         if !unauthenticated::evict(Shortage::Connections(handles.node.instance())).await {
             let limit = config.max_connections;
             return Ok((plain, Some(format!("Too many connections: max_connections is {limit}"))));
@@ -230,17 +217,47 @@ async fn make_room(
     Ok((plain, None))
 }
 
-/// Without a `unauthenticated`, it is the operator's.
-fn start_session(
+/// A connection on its way to a Session.
+struct Newcomer {
     handles: Handles,
-    socket: Socket,
     peer: String,
+    handshake: Option<Handshake>,
+    /// The operator's connection has none.
     unauthenticated: Option<Unauthenticated>,
     stop: watch::Receiver<bool>,
-) {
-    match Session::new(handles, socket, peer, (unauthenticated, None), stop) {
-        Ok(session) => _ = session.start(),
-        Err(error) => warn!("cannot start a session: {error}"),
+}
+
+impl Newcomer {
+    fn greet(mut self, plain: io::Result<Plain>, seat: Seat) {
+        match (plain, self.handshake.take()) {
+            (Err(error), _) => debug!(peer = self.peer, "a connection broke: {error}"),
+            (Ok(plain), None) => self.start_session(plain.into(), seat),
+            (Ok(plain), Some(handshake)) => {
+                _ = actix_rt::spawn(async move {
+                    let evicted = OptionFuture::from(
+                        self.unauthenticated.as_ref().map(Unauthenticated::evicted),
+                    );
+                    let socket = tokio::select! {
+                        _ = self.stop.wait_for(|stop| *stop) => None,
+                        Some(()) = evicted => None,
+                        socket = handshake.run(plain, &self.peer) => socket,
+                    };
+                    match socket {
+                        Some(socket) => self.start_session(socket, seat),
+                        // Whoever waits for an eviction must find the place free.
+                        None => drop(seat),
+                    }
+                })
+            }
+        }
+    }
+
+    fn start_session(self, socket: Socket, seat: Seat) {
+        let Self { handles, peer, unauthenticated, stop, .. } = self;
+        match Session::new(handles, (socket, seat), peer, (unauthenticated, None), stop) {
+            Ok(session) => _ = session.start(),
+            Err(error) => warn!("cannot start a session: {error}"),
+        }
     }
 }
 

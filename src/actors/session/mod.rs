@@ -1,4 +1,4 @@
-//! A Session is one client connection. Sessions run on the Store's thread.
+//! A Session is one client connection. Sessions run on the I/O threads, or without any on the Store's.
 
 pub mod descriptors;
 pub mod unauthenticated;
@@ -10,6 +10,7 @@ use actix::prelude::*;
 use tokio::sync::watch;
 use tracing::{debug, warn};
 
+use super::io_threads::{IoThreads, Seat};
 use super::listener::Listeners;
 use super::messages::{Connection, Watching};
 use super::published::Published;
@@ -34,6 +35,7 @@ pub struct Handles {
     /// This turns true when the node stops. Each session and each listener holds a receiver.
     pub stop: watch::Sender<bool>,
     pub listeners: Listeners,
+    pub io_threads: IoThreads,
 }
 
 pub struct Session {
@@ -42,8 +44,9 @@ pub struct Session {
     handles: Handles,
     login_watch: Option<SpawnHandle>,
     awaits_ballots: bool,
-    /// This turns true when the node stops, which then waits for every session to drop it. The receivers
-    /// are also counted against `max_connections`, so it is lent to the future that waits for it.
+    _seat: Seat,
+    /// This turns true when the node stops, which then waits for every session to drop it. It is lent to the
+    /// future that waits for it.
     stop: Option<watch::Receiver<bool>>,
     /// This is `None` once the user has logged in. It is last, so that whoever waits for it finds the rest gone.
     unauthenticated: Option<Unauthenticated>,
@@ -53,7 +56,7 @@ impl Session {
     /// A session without `unauthenticated` is the operator's. With an `account`, it begins as that user.
     pub fn new(
         handles: Handles,
-        socket: Socket,
+        (socket, seat): (Socket, Seat),
         peer: String,
         (unauthenticated, account): (Option<Unauthenticated>, Option<Account>),
         stop: watch::Receiver<bool>,
@@ -65,7 +68,8 @@ impl Session {
         caller.account = account.unwrap_or(caller.account);
         let client = caller.client.clone();
         caller.on_end = Some(Box::new(move |input| store.do_send(input)));
-        let core = SessionCore::new(handles.node.instance(), sockets::accepted(socket), caller);
+        let mut core = SessionCore::new(handles.node.instance(), sockets::accepted(socket), caller);
+        core.is_on_io_thread = seat.is_on_io_thread();
         let driver = Driver::new(core, handles.node.clone());
         Ok(Self {
             client,
@@ -73,6 +77,7 @@ impl Session {
             handles,
             login_watch: None,
             awaits_ballots: false,
+            _seat: seat,
             stop: Some(stop),
             unauthenticated,
         })
@@ -194,6 +199,14 @@ impl Shell for Session {
                     Self::await_ballots((node.events.clone(), node.standing.clone()), ctx);
                 }
                 store.do_send(Watching(self.client.session, key, is_watching));
+            }
+            Effect::Yield => {
+                let session = ctx.address();
+                // It needs a task of its own, since a yield ends early if anything else wakes its task.
+                actix_rt::spawn(async move {
+                    tokio::task::yield_now().await;
+                    session.do_send(Input::NextTurn);
+                });
             }
             Effect::End(handover) => {
                 if let Some(handover) = handover {

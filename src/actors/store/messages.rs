@@ -11,7 +11,14 @@ impl Handler<Input> for Store {
     type Result = ();
 
     fn handle(&mut self, input: Input, _: &mut Context<Self>) {
-        self.step(input);
+        match input {
+            // The batches that follow it in the mailbox may run with it.
+            Input::Execute(_) => {
+                self.core.handle(input);
+                self.has_batches = true;
+            }
+            input => self.step(input),
+        }
     }
 }
 

@@ -26,7 +26,7 @@ use crate::durability::log;
 use crate::machine::ReplyToken;
 use crate::proto::Result;
 use crate::txn::scripts::LazyScripts;
-use crate::txn::{Answer, Applied, BucketView, Effect, Events, HostChannels, Input, RaftState};
+use crate::txn::{Answer, Applied, Audience, BucketView, Effect, Events, Input, RaftState};
 use crate::txn::{SessionId, SharedHistory, StoreCore, Token, Value};
 use crate::typed::{self, Error, ErrorKind, Position};
 
@@ -44,6 +44,8 @@ pub struct Store {
     watchers: foldhash::HashMap<String, foldhash::HashSet<SessionId>>,
     waiting: foldhash::HashMap<Token, Waiting>,
     last_token: Token,
+    /// Batches have come since the core last worked.
+    has_batches: bool,
     workers: worker::Workers,
     _death_guard: DeathGuard,
 }
@@ -76,11 +78,11 @@ impl Store {
     pub fn new(
         node: Arc<Published>,
         outputs: Outputs,
-        host_channels: Option<HostChannels>,
+        audience: Audience,
         scripts: LazyScripts,
     ) -> Self {
         let (mut core, _death_guard) =
-            (StoreCore::new(node.clone(), host_channels), node.death_guard("Store"));
+            (StoreCore::new(node.clone(), audience), node.death_guard("Store"));
         core.scripts = scripts.into();
         let (effects, sessions, watchers, waiting, workers) = Default::default();
         Self {
@@ -92,6 +94,7 @@ impl Store {
             watchers,
             waiting,
             last_token: Token(0),
+            has_batches: false,
             workers,
             _death_guard,
         }
@@ -105,6 +108,11 @@ impl Store {
 
     fn step(&mut self, input: Input) {
         self.core.handle(input);
+        self.work();
+    }
+
+    fn work(&mut self) {
+        self.has_batches = false;
         self.carry_out_effects();
         while self.core.work() {
             self.carry_out_effects();
@@ -140,6 +148,9 @@ impl ActorFuture<Store> for Timer {
         _: &mut Context<Store>,
         task: &mut task::Context,
     ) -> Poll<()> {
+        if store.has_batches {
+            store.work();
+        }
         loop {
             if !store.core.scripts.get().is_some_and(|scripts| scripts.poll_wakeups(task.waker())) {
                 ready!(self.0.poll(store.core.next_wakeup(), task));

@@ -115,7 +115,7 @@ impl Host for NodeHost {
             let user = (Some(Unauthenticated::new(self.handles.node.instance())), Some(account));
             Session::new(
                 self.handles.clone(),
-                plain.into(),
+                (plain.into(), self.handles.io_threads.seat()),
                 peer,
                 user,
                 self.handles.stop.subscribe(),

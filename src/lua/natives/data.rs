@@ -327,6 +327,17 @@ pub fn register(natives: &mut Natives) {
         Runtime::current()?
             .access(|access| Ok(access.look(Database::id_among_masters).map(|id| id.get())))
     });
+    // It needs no right, since a new function or sequence must differ from those that its user cannot see too.
+    natives.plain("last_id", |space: u32| {
+        let last_id = |database: &Database| {
+            let space =
+                Some(SpaceId(space)).filter(|id| [system::FUNC, system::SEQUENCE].contains(id))?;
+            Reader::new(msgpack::items(database.space(space).ok()?.last()?.bytes()).next()?)
+                .uint()
+                .ok()
+        };
+        Runtime::current()?.access(|access| Ok(access.look(last_id).unwrap_or(0u32)))
+    });
     natives.plain("schema_version", || {
         Runtime::current()?.access(|access| {
             Ok(access.look(|database| database.schema_version(Visibility::Latest)))

@@ -41,13 +41,18 @@ impl Recording {
         pending: &'a Pending,
         catalog: &'a Catalog,
     ) -> impl Iterator<Item = TupleEffect<'a>> {
-        pending.since(at).filter_map(|change| match change {
+        pending.since(at).filter_map(|change| self.effect_of(change, catalog))
+    }
+
+    #[inline(always)]
+    fn effect_of<'a>(&self, change: &'a Change, catalog: &Catalog) -> Option<TupleEffect<'a>> {
+        match change {
             Change::Tuple { space, old, new } if self.of(*space, catalog) == Recorded::Effects => {
                 let (old, new) = (old.as_ref().map(Tuple::bytes), new.as_ref().map(Tuple::bytes));
                 Some(TupleEffect { space: *space, old: old.map(Into::into), new })
             }
             _ => None,
-        })
+        }
     }
 }
 
@@ -90,25 +95,39 @@ impl Database {
         else {
             return;
         };
-        let mut effects = recording.since(at, pending, catalog).peekable();
-        let first = effects.next();
-        if let Some(only) = first.as_ref().filter(|_| is_verbatim && effects.peek().is_none())
-            && EffectsWriter::is_implied(&rows[body..], request, only)
-        {
-            return;
+        let (len, verbatim) = (rows.len(), is_verbatim.then_some(request));
+        match pending.only_since(at).and_then(|change| recording.effect_of(change, catalog)) {
+            Some(only)
+                if is_verbatim && EffectsWriter::is_implied(&rows[body..], request, &only) =>
+            {
+                return;
+            }
+            // This is the commonest case, and needs no walk over the changes.
+            Some(only) if only.space == request.space => {
+                EffectsWriter::attach(rows, body, verbatim, |writer| writer.push(&only))
+            }
+            _ => {
+                let mut effects = recording.since(at, pending, catalog).peekable();
+                let first = effects.next();
+                if let Some(only) =
+                    first.as_ref().filter(|_| is_verbatim && effects.peek().is_none())
+                    && EffectsWriter::is_implied(&rows[body..], request, only)
+                {
+                    return;
+                }
+                EffectsWriter::attach(rows, body, verbatim, |writer| {
+                    let mut has_own = false;
+                    for effect in first.into_iter().chain(effects) {
+                        has_own |= effect.space == request.space;
+                        writer.push(&effect);
+                    }
+                    // This tells a request that has found no tuple from one whose space has opted out.
+                    if !has_own && recording.of(request.space, catalog) == Recorded::Effects {
+                        writer.push(&TupleEffect { space: request.space, old: None, new: None });
+                    }
+                })
+            }
         }
-        let len = rows.len();
-        EffectsWriter::attach(rows, body, is_verbatim.then_some(request), |writer| {
-            let mut has_own = false;
-            for effect in first.into_iter().chain(effects) {
-                has_own |= effect.space == request.space;
-                writer.push(&effect);
-            }
-            // This tells a request that has found no tuple from one whose space has opted out.
-            if !has_own && recording.of(request.space, catalog) == Recorded::Effects {
-                writer.push(&TupleEffect { space: request.space, old: None, new: None });
-            }
-        });
         journal.effects_len = MAX_RECORDED.min(journal.effects_len + journal.len() - len);
     }
 

@@ -1,9 +1,11 @@
 //! The forks of one node's open transactions: their memory, and taking the oldest away.
 //!
 //! A transaction travels with its connection, but the Store must be able to free its fork while the
-//! client is silent. Both are on one thread, so nobody ever waits for these locks.
+//! client is silent. The connection's thread only checks on a fork or drops it, so no wait for these locks is long.
 
 use std::collections::BTreeMap;
+use std::iter;
+use std::ops::Bound;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -54,13 +56,17 @@ impl TransactionMemory {
     }
 
     /// Passes over a transaction that is in the middle of a statement.
-    fn abort_first(&self, is_eligible: impl Fn(&Fork) -> bool) -> bool {
-        let take = |cell: &Weak<ForkCell>| {
-            cell.upgrade()?.try_lock().ok()?.take_if(|fork| is_eligible(fork))
+    pub(super) fn abort_first(&self, is_eligible: impl Fn(&Fork) -> bool) -> bool {
+        // Dropping a fork takes the lock of the list, and any cell here may be the last reference to one.
+        let after = |id: Bound<u64>| {
+            let forks = lock(&self.0.forks);
+            forks.range((id, Bound::Unbounded)).next().map(|(id, cell)| (*id, cell.clone()))
         };
-        // Dropping it takes the same lock, so that waits for the next statement.
-        let aborted = lock(&self.0.forks).values().find_map(take);
-        aborted.is_some()
+        let mut cells =
+            iter::successors(after(Bound::Unbounded), |(id, _)| after(Bound::Excluded(*id)));
+        let take =
+            |cell: Weak<ForkCell>| cell.upgrade()?.try_lock().ok()?.take_if(|it| is_eligible(it));
+        cells.any(|(_, cell)| take(cell).is_some())
     }
 }
 

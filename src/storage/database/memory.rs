@@ -10,8 +10,11 @@ use crate::storage::pending::Change;
 use crate::storage::retained::Retained;
 use crate::storage::tuple::Evacuation;
 
+/// This is about how many bytes of nodes one change copies, in a few indexes.
+const NODES_PER_CHANGE: usize = 4096;
+
 impl Database {
-    /// The bytes in tuples and indexes, those of a mirror included.
+    /// The bytes in tuples and indexes.
     pub fn memory(&self) -> usize {
         self.catalog.memory()
     }
@@ -44,7 +47,17 @@ impl Database {
 
     /// The bytes of the tree nodes that only readers hold. It looks at every index.
     pub fn retained_nodes(&self) -> usize {
-        self.spaces().map(|space| space.retained_nodes(self.catalog.index_copies())).sum()
+        let is_mirrored = self.pending.mirror.is_some();
+        let nodes: usize = self.spaces().map(|space| space.retained_nodes(is_mirrored)).sum();
+        if !is_mirrored {
+            return nodes;
+        }
+        // No reader could let go of what the mirror holds until the pending changes commit.
+        let changes = self.pending.iter().filter(|it| matches!(it, Change::Tuple { .. })).count();
+        let indexes = self.spaces().flat_map(|space| space.indexes());
+        nodes.saturating_sub(
+            (changes * NODES_PER_CHANGE).min(indexes.map(|it| it.entries.size()).sum()),
+        )
     }
 
     /// Frees what is kept only to make reads behind many pending changes cheap.
@@ -76,15 +89,22 @@ impl Database {
         Compaction::new(evacuation, &self.catalog)
     }
 
-    /// Goes on while it `has_time`. Returns the moves of tuples, for a mirror to repeat.
+    /// Goes on while it `has_time`. Returns the moves of tuples.
     pub fn compact(
         &mut self,
         compaction: &mut Compaction,
         has_time: &impl Fn() -> bool,
     ) -> Vec<Change> {
         self.forget_committed_copy();
-        compaction.move_nodes(&mut self.catalog, 0, has_time);
-        compaction.move_tuples(&mut self.catalog, &self.pending, has_time)
+        compaction.move_nodes(&mut self.catalog, has_time);
+        let moves = compaction.move_tuples(&mut self.catalog, &self.pending, has_time);
+        compaction.take_touched().into_iter().for_each(|space| self.note_copies(space));
+        if self.has_pending() {
+            // A cut would keep the old tuples until those commit, which may take long.
+            self.forget_cuts();
+            self.pending.mirror.iter_mut().for_each(|mirror| mirror.repeat(moves.iter()));
+        }
+        moves
     }
 }
 

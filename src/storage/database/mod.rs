@@ -18,6 +18,7 @@ mod keys;
 mod local;
 mod members;
 mod memory;
+mod mirroring;
 mod queue;
 mod remember;
 mod repair;
@@ -28,7 +29,6 @@ mod triggers;
 mod write;
 
 use std::collections::BTreeMap;
-use std::mem;
 use std::sync::Arc;
 
 use super::buckets::{self, Buckets, ShardIndex};
@@ -38,17 +38,16 @@ use super::dml::{self, Effect, Record, Source};
 use super::journal::Journal;
 use super::key::KeyId;
 use super::limbo::{self, Limbo};
-use super::mirror::Mirror;
 use super::pending::{Change, ChangeCount, Pending, Visible};
 use super::read_view::Lease;
 use super::read_view::{ConsensusMeta, ReadView};
 use super::registry::Registry;
-use super::schema::{Access, Engine, Membership, Privileges, system};
-use super::select::{Effort, select};
+use super::schema::{Access, Engine, Membership, system};
+use super::select::{Effort, Found, get_each, select};
 use super::space::{Build, Builds, Requester, Space};
 use super::tuple::Tuple;
 use super::versions::{Image, Versions};
-use super::warm::{Touch, warm};
+use super::warm::{Touch, warm_for};
 use super::{portability, serial};
 use crate::proto::reply::Data;
 use crate::proto::vshard::{Bucket, Status};
@@ -236,15 +235,7 @@ impl Database {
         space: &mut SpaceId,
         index: Option<&mut IndexId>,
     ) -> Result<()> {
-        let found = names
-            .space
-            .as_ref()
-            .map_or_else(|| self.catalog.space(*space), |name| self.catalog.space_named(name))?;
-        *space = found.def.id;
-        if let (Some(index), Some(name)) = (index, &names.index) {
-            *index = found.index_named(name)?;
-        }
-        Ok(())
+        self.catalog.resolve(names, space, index)
     }
 
     /// The name of a vinyl space, if there is one.
@@ -354,6 +345,17 @@ impl Database {
         select(effort, &visible, &schema.registry.access, user, request, reply)
     }
 
+    /// Gives the committed tuples for the first of these requests, as far as each asks for one by a unique key.
+    #[inline]
+    pub fn get_each<'r>(
+        &mut self,
+        user: UserId,
+        requests: impl Iterator<Item = &'r Select<'r>>,
+    ) -> Found<'_> {
+        let access = &self.committed.schema.registry.access;
+        get_each(&self.pending.hide(&self.catalog), (access, user), requests)
+    }
+
     /// This is like [`select_within`](Self::select_within) for the committed tuples that pass a filter.
     pub fn select_where(
         &mut self,
@@ -370,14 +372,7 @@ impl Database {
     /// Brings into the cache what the first [`WARM_BATCH`](super::WARM_BATCH) of these requests will
     /// touch. `user` is `None` for rows from a log.
     pub fn warm<'a>(&'a self, user: Option<UserId>, touches: impl Iterator<Item = Touch<'a>>) {
-        warm(touches, |touch| {
-            let needed = if touch.is_write { Privileges::WRITE } else { Privileges::READ };
-            let access = &self.schema.registry.access;
-            // Not even the time taken may tell a user about data that is closed to them.
-            self.catalog.find(touch.space).filter(|space| {
-                user.is_none_or(|user| access.check_space(user, needed, &space.def).is_ok())
-            })
-        });
+        warm_for(&self.catalog, (&self.schema.registry.access, user), touches);
     }
 
     /// Includes pending changes, so it may be used only once they have committed.
@@ -410,8 +405,9 @@ impl Database {
     #[inline]
     fn execute(&mut self, dml: &Dml, source: Source) -> Result<(Option<ChangeCount>, Record)> {
         let (before, memory_before) = (self.pending.count(), self.catalog.memory());
-        let Effect { old, new, record } =
-            self.catalog.modify(dml.space, |space| dml::execute(space, &dml.write, source))?;
+        let Effect { old, new, record } = (self.catalog)
+            .modify(dml.space, |space| dml::execute(space, &dml.write, source))
+            .inspect_err(|_| self.note_copies(dml.space))?;
         if let Some(new) = new.as_ref().filter(|_| !self.spellings.is_empty()) {
             self.spellings.note(self.catalog.space(dml.space)?, new);
         }
@@ -588,22 +584,6 @@ impl Database {
 
     pub fn has_space(&self, name: &str) -> bool {
         self.catalog.space_named(name).is_ok()
-    }
-
-    /// Starts to keep what commits, for a mirror of the committed data.
-    pub fn mirror(&mut self) -> Mirror {
-        self.pending.recorded = Some(Vec::new());
-        self.catalog.count_mirror(Mirror::COPIES);
-        Mirror::new(
-            &self.pending.without(&self.catalog),
-            &self.committed.vclock,
-            self.membership(Visibility::Committed).replicaset,
-        )
-    }
-
-    /// The changes that have committed since the last call.
-    pub fn take_committed(&mut self) -> Vec<Change> {
-        self.pending.recorded.as_mut().map(mem::take).unwrap_or_default()
     }
 
     /// The rows logged since the last call: whole transactions, in order.

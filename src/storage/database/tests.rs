@@ -1,8 +1,9 @@
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
+use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 
@@ -50,6 +51,20 @@ fn database() -> Database {
     database
 }
 
+fn selection(space: SpaceId, index: u32, iterator: u64, key: Json) -> Select<'static> {
+    Select {
+        space,
+        index: IndexId(index),
+        iterator,
+        key: pack(&key),
+        offset: 0,
+        limit: u64::MAX,
+        after: None,
+        fetches_position: false,
+        shape: Shape::Tuples,
+    }
+}
+
 fn read(
     database: &mut Database,
     visibility: Visibility,
@@ -68,17 +83,7 @@ fn read_from<T: DeserializeOwned>(
     iterator: u64,
     key: Json,
 ) -> Vec<T> {
-    let request = Select {
-        space,
-        index: IndexId(index),
-        iterator,
-        key: pack(&key),
-        offset: 0,
-        limit: u64::MAX,
-        after: None,
-        fetches_position: false,
-        shape: Shape::Tuples,
-    };
+    let request = selection(space, index, iterator, key);
     let mut out = Vec::new();
     Reply { sync: SyncId(0), schema_version: 0 }
         .data(&mut out, |reply| database.select(UserId::ADMIN, &request, visibility, reply));
@@ -102,6 +107,26 @@ fn assert_shows(database: &mut Database, visibility: Visibility, model: &Model, 
     }
 }
 
+/// Whatever a run of lookups answers is what each SELECT alone would.
+fn assert_looks_up(database: &mut Database, model: &Model, random: &mut fastrand::Rng) {
+    let keys = [(); 16].map(|()| (2 * random.usize(..2), random.u64(0..12)));
+    let requests = keys.map(|(index, key)| selection(SPACE, index as u32, 0, json!([key])));
+    let is_settled = !database.has_pending();
+    let found = database.get_each(UserId::ADMIN, requests.iter());
+    assert!(!is_settled || found.len() == keys.len());
+    for (tuple, (index, key)) in found.into_iter().zip(keys) {
+        let tuple = tuple.map(|it| msgpack::deserialize::<[u64; 3]>(it.bytes()).unwrap());
+        assert_eq!(tuple.as_ref(), model.values().find(|it| it[index] == key));
+    }
+}
+
+fn assert_mirrors(shown: &crate::storage::Committed, model: &Model) {
+    for (field, index) in shown.space("s").unwrap().indexes().iter().enumerate() {
+        let tuples = index.tuples().map(|it| msgpack::deserialize::<[u64; 3]>(it.bytes()).unwrap());
+        assert!(tuples.eq(model.values().copied().sorted_by_key(|it| (it[field], it[0]))));
+    }
+}
+
 #[test]
 fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_rollbacks() {
     for seed in 0..60 {
@@ -110,6 +135,7 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
         let (mut database, mut random) = (database(), fastrand::Rng::with_seed(seed));
         let empty_memory = database.memory();
         let (mut latest, mut committed, mut marks) = (Model::new(), Model::new(), VecDeque::new());
+        let mut views = Vec::new();
         for truncations in 0..400 {
             let tuple = [random.u64(0..12), random.u64(0..4), random.u64(0..30)];
             match random.u32(0..100) {
@@ -131,7 +157,13 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
                         latest.remove(&tuple[0]).is_some()
                     );
                 }
-                60..78 => marks.push_back((database.mark(), latest.clone())),
+                60..78 => {
+                    // A mark without a cut is like a part of a batch that a quorum confirms.
+                    if random.bool() {
+                        database.cut();
+                    }
+                    marks.push_back((database.mark(), latest.clone()))
+                }
                 78..96 => marks.pop_front().into_iter().for_each(|(mark, model)| {
                     database.commit(mark);
                     committed = model;
@@ -145,6 +177,25 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
                     latest.clear();
                 }
             }
+            match (random.u32(0..100), views.last()) {
+                (0..10, None) => views.push((database.open_mirror(), committed.clone())),
+                (_, None) => {}
+                (0, _) => {
+                    database.close_mirror();
+                    views.clear();
+                }
+                (1..3, _) => database.forget_cuts(),
+                (_, Some((shown, _))) => {
+                    let next = database.mirrored(Some(shown));
+                    assert_mirrors(next.as_ref().unwrap_or(shown), &committed);
+                    if let Some(next) = next {
+                        views.retain(|_| random.bool());
+                        database.settle_mirror(next.epoch);
+                        views.push((next, committed.clone()));
+                    }
+                    views.iter().for_each(|(view, model)| assert_mirrors(view, model));
+                }
+            }
             if random.u32(0..10) == 0 {
                 let mut copy = database.fork(Visibility::Committed);
                 assert_shows(&mut copy, Visibility::Latest, &committed, random.u64(0..8));
@@ -153,6 +204,7 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
             if random.bool() {
                 assert_shows(&mut database, Visibility::Committed, &committed, random.u64(0..8));
                 assert_shows(&mut database, Visibility::Latest, &latest, random.u64(0..8));
+                assert_looks_up(&mut database, &committed, &mut random);
             }
         }
         // Each tuple here takes 16 bytes, and each of its index entries 22.
@@ -168,7 +220,7 @@ fn readers_see_exactly_what_has_committed_through_any_mix_of_writes_commits_and_
 #[test]
 fn compaction_changes_nothing_that_a_reader_a_mirror_or_a_rollback_sees() {
     let (mut database, mut model) = (database(), Model::new());
-    let mut mirror = database.mirror();
+    let mut shown = database.open_mirror();
     let put = |database: &mut Database, tuple: [u64; 3]| {
         replace(database, SPACE, json!(tuple)).unwrap();
         (tuple[0], tuple)
@@ -179,31 +231,48 @@ fn compaction_changes_nothing_that_a_reader_a_mirror_or_a_rollback_sees() {
         write(&mut database, SPACE, delete).unwrap();
     }
     database.settle();
-    for changes in [database.take_committed(), Vec::new()] {
-        mirror.advance(changes, database.vclock(Visibility::Committed));
-    }
+    database.take_committed();
     let (memory, mut latest) = (database.memory(), model.clone());
     latest.extend((0..40_000).step_by(100).map(|id| put(&mut database, [id, 5, id])));
 
     let mut compaction = database.begin_compaction(Evacuation::begin().unwrap().into());
     let mut moved = 0;
     while !compaction.is_done() {
-        let moves = database.compact(&mut compaction, &|| false);
-        moved += moves.len();
-        for moves in [moves, Vec::new()] {
-            mirror.compact(&mut compaction, moves, &|| false);
-        }
+        moved += database.compact(&mut compaction, &|| false).len();
+        shown = database.mirrored(Some(&shown)).unwrap_or(shown);
+        database.settle_mirror(shown.epoch);
     }
+    assert_mirrors(&shown, &model);
+    // The mirror keeps no old copy alive while it waits for the pending changes.
+    let identities = |space: &Space| BTreeSet::from_iter(space.tuples().map(Tuple::identity));
+    let own = identities(database.latest_space("s").unwrap());
+    assert_eq!(identities(shown.space("s").unwrap()).difference(&own).count(), 400);
     assert!(moved > 1000, "{moved}");
     assert_shows(&mut database, Visibility::Committed, &model, 2);
     assert_shows(&mut database, Visibility::Latest, &latest, 2);
     database.roll_back();
     assert_shows(&mut database, Visibility::Latest, &model, 2);
     assert!(database.memory().abs_diff(memory) < memory / 10);
-    let (shown, own) = (mirror.shown().space("s").unwrap(), database.latest_space("s").unwrap());
+    let shown = database.mirrored(Some(&shown)).unwrap();
+    let (shown, own) = (shown.space("s").unwrap(), database.latest_space("s").unwrap());
     for (shown, own) in shown.indexes().iter().zip(own.indexes()) {
         assert!(shown.tuples().map(Tuple::identity).eq(own.tuples().map(Tuple::identity)));
     }
+}
+
+#[test]
+fn a_connection_may_drop_its_transaction_while_the_store_looks_at_that() {
+    let (database, pool) = (database(), TransactionMemory::default());
+    let mut transaction = Transaction::new(pool.clone(), usize::MAX);
+    let request = selection(SPACE, 0, 0, json!([]));
+    let read = |out: &mut Data| {
+        transaction.select(&database, Visibility::Committed, UserId::ADMIN, &request, out)
+    };
+    Data::collect(read).unwrap();
+    assert!(pool.size() > 0);
+    let transaction = std::cell::Cell::new(Some(transaction));
+    assert!(!pool.abort_first(|_| transaction.take().is_none()));
+    assert_eq!(pool.size(), 0);
 }
 
 /// Inserts from origin 2, starting at `first_lsn`.

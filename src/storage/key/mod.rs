@@ -233,6 +233,8 @@ pub struct KeyDef {
     decided_by_hint: usize,
     /// Equal hints mean equal keys.
     is_decided_by_hint: bool,
+    /// The key is the bytes of this field, which is a string in every tuple.
+    lone_string: Option<u32>,
     /// A float collides with the decimal that it rounds to, as in Tarantool. That keeps to an order
     /// only in a unique index of one part, where the two are never both present.
     rounds_floats: bool,
@@ -260,7 +262,22 @@ impl KeyDef {
             && !may_repeat
             && !own[0].is_hashed
             && matches!(own[0].kind, FieldType::Number | FieldType::Scalar);
+        let lone_string = match &parts[..] {
+            [
+                Part {
+                    field,
+                    path,
+                    kind: FieldType::String,
+                    collation: None,
+                    is_nullable: false,
+                    is_descending: false,
+                    ..
+                },
+            ] if path.is_empty() => Some(*field),
+            _ => None,
+        };
         Self {
+            lone_string,
             is_decided_by_hint: is_hint_exact && parts.len() == 1,
             parts,
             own_len: own.len(),
@@ -373,7 +390,19 @@ impl KeyDef {
         self.by_hints(a.hint, b.hint).then_with(|| self.compare_past_hints(a.into(), b.into()))
     }
 
+    /// Gives the whole key of `tuple`, if that is one string.
+    #[inline(always)]
+    fn lone_string_of<'a>(&self, tuple: &'a [u8]) -> Option<&'a [u8]> {
+        match msgpack::seek(tuple, self.lone_string?)?.token() {
+            Ok(Token::Str(text)) => Some(text),
+            _ => None,
+        }
+    }
+
     fn compare_past_hints(&self, a: Place, b: Place) -> Ordering {
+        if let Some((a, b)) = self.lone_string_of(a.tuple).zip(self.lone_string_of(b.tuple)) {
+            return a.cmp(b);
+        }
         let by = |parts: &[Part]| {
             let mut orders =
                 parts.iter().map(|part| part.compare_tokens(part.token(a), part.token(b)));
@@ -412,6 +441,11 @@ impl KeyDef {
             return self.compare_values(self.parts.iter().map(|part| part.of(entry)), key);
         }
         let mut theirs = key.parts.clone();
+        if let Some(ours) = self.lone_string_of(entry.tuple.bytes())
+            && let Ok(Token::Str(theirs)) = theirs.clone().token()
+        {
+            return ours.cmp(theirs);
+        }
         let mut orders = self.parts[..key.len].iter().map(|part| {
             part.compare_tokens(part.token(entry), theirs.token().unwrap_or(Token::Nil))
         });

@@ -1,6 +1,7 @@
 //! Answering SELECT.
 
 mod filter;
+mod lookups;
 mod special;
 
 use std::cmp::Ordering;
@@ -23,10 +24,12 @@ use crate::proto::{
 };
 
 pub use filter::{Comparison, Filter, select_where};
+pub use lookups::{Found, get_each};
 
 /// The most tuple bytes in one reply, which is built whole in memory.
 const MAX_REPLY_SIZE: usize = 1 << 30;
 
+const EQ: u64 = 0;
 /// The iterator ALL, which to a TREE index is GE.
 const ALL: u64 = 2;
 
@@ -259,7 +262,7 @@ fn range_of(iterator: u64, key: &Key, index: &Index, space: &SpaceDef) -> Result
     let def = &index.def;
     let last_part = key.len.checked_sub(1).map(|last| &def.parts[last]);
     let range = match iterator {
-        0 => Some(Range::Eq),
+        EQ => Some(Range::Eq),
         1 => Some(Range::ReverseEq),
         ALL | 5 => Some(Range::Ge),
         3 => Some(Range::Lt),

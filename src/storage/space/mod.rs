@@ -14,7 +14,7 @@ use super::key::{KeyId, Part};
 use super::schema::{IndexDef, SpaceDef, system};
 use super::serial;
 use super::special::SpecialIndex;
-use super::tree::{Family, LeafCursor, Tree};
+use super::tree::{CLONE_SIZE, Epoch, Family, LeafCursor, Tree};
 use super::tuple::Tuple;
 use crate::proto::{Code, Error, IndexId, Result};
 
@@ -238,31 +238,33 @@ impl Space {
         self.indexes.iter().take(1).flat_map(Index::tuples)
     }
 
+    /// Gives the tuple with the highest primary key.
+    #[cfg(feature = "lua")]
+    pub fn last(&self) -> Option<&Tuple> {
+        let mut walk =
+            self.indexes.first()?.entries.walk(super::Direction::Backward, None, |_, _| true);
+        walk.next().map(|(_, tuple)| tuple)
+    }
+
     pub fn len(&self) -> usize {
         self.indexes.first().map_or(0, |primary| primary.entries.len())
     }
 
     #[inline]
     pub fn memory(&self) -> usize {
-        self.memory_with(1)
+        let mut memory = self.tuple_memory;
+        for Index { entries, .. } in &self.indexes {
+            let nodes = entries.size() - Tree::<Tuple>::MIN_SIZE;
+            memory += nodes.max(MEMORY_PER_ENTRY * entries.len());
+        }
+        memory + self.special.iter().map(SpecialIndex::memory).sum::<usize>()
     }
 
     /// Returns its memory at the last call, and now.
     #[inline]
-    pub fn recount(&mut self, index_copies: usize) -> (usize, usize) {
-        let now = self.memory_with(index_copies);
+    pub fn recount(&mut self) -> (usize, usize) {
+        let now = self.memory();
         (std::mem::replace(&mut self.counted, now), now)
-    }
-
-    /// Gives the memory with this many copies of the indexes.
-    #[inline]
-    pub fn memory_with(&self, index_copies: usize) -> usize {
-        let mut memory = self.tuple_memory;
-        for Index { entries, .. } in &self.indexes {
-            let nodes = entries.size() - Tree::<Tuple>::MIN_SIZE;
-            memory += index_copies * nodes.max(MEMORY_PER_ENTRY * entries.len());
-        }
-        memory + index_copies * self.special.iter().map(SpecialIndex::memory).sum::<usize>()
     }
 
     /// Each once. Indexes with the same order start as clones of one tree.
@@ -276,10 +278,40 @@ impl Space {
         families
     }
 
-    /// The bytes of the tree nodes that only its clones hold, beyond `index_copies` of each index.
-    pub fn retained_nodes(&self, index_copies: usize) -> usize {
-        let own: usize = self.indexes.iter().map(|index| index.entries.family_share()).sum();
-        self.families().iter().map(Family::memory).sum::<usize>().saturating_sub(index_copies * own)
+    /// The bytes of the tree nodes that only its clones hold. A mirror's clone is not counted for being there.
+    pub fn retained_nodes(&self, is_mirrored: bool) -> usize {
+        let own =
+            |index: &Index| index.entries.family_share() + usize::from(is_mirrored) * CLONE_SIZE;
+        let own: usize = self.indexes.iter().map(own).sum();
+        self.families().iter().map(Family::memory).sum::<usize>().saturating_sub(own)
+    }
+
+    /// This is like [`Tree::defer`], for each ordered index.
+    pub fn defer_counts(&mut self, epoch: Epoch) {
+        self.indexes.iter_mut().for_each(|index| index.entries.defer(epoch));
+    }
+
+    pub fn defers_counts(&self) -> bool {
+        self.indexes.iter().any(|index| index.entries.defers())
+    }
+
+    pub fn settle_counts(&mut self, epoch: Epoch) {
+        self.indexes.iter_mut().for_each(|index| index.entries.settle(epoch));
+    }
+
+    /// Gives a clone whose special indexes are empty, since each write to a shared one would copy a whole chunk.
+    pub fn with_ordered_indexes(&self) -> Self {
+        let empty = |index: &SpecialIndex| {
+            Some(SpecialIndex::empty(index.def.clone(), &self.def, self.indexes.first()?))
+        };
+        Self {
+            def: self.def.clone(),
+            format: self.format.clone(),
+            indexes: self.indexes.clone(),
+            special: self.special.iter().filter_map(empty).collect(),
+            content: self.content.clone(),
+            ..*self
+        }
     }
 
     /// What is alive for as long as any clone holds its tuples, and their bytes.
@@ -390,13 +422,17 @@ impl Space {
 
     /// Makes a change that has been made to a copy of this space.
     pub fn repeat(&mut self, old: Option<&Tuple>, new: Option<&Tuple>) {
+        self.special.iter_mut().for_each(|index| index.exchange(old, new));
+        self.repeat_in_ordered_indexes(old, new);
+    }
+
+    pub fn repeat_in_ordered_indexes(&mut self, old: Option<&Tuple>, new: Option<&Tuple>) {
         for index in &mut self.indexes {
             // One descent, where the key stays the same.
             if new.is_none_or(|new| index.replace(old, new).is_err()) {
                 index.exchange(old, new);
             }
         }
-        self.special.iter_mut().for_each(|index| index.exchange(old, new));
         self.account(old, new);
     }
 

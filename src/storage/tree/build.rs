@@ -15,7 +15,8 @@ pub struct Builder<T, const N: usize = FANOUT> {
 impl<T: Item, const N: usize> Tree<T, N> {
     /// Takes the tree apart, in order. Each leaf is freed as it is reached.
     pub fn into_items(mut self) -> impl Iterator<Item = (u64, T)> {
-        let (mut unvisited, footprint) = (vec![self.take_root()], mem::take(&mut self.footprint));
+        let mut unvisited = vec![self.take_root()];
+        let footprint = mem::take(&mut self.nodes.footprint);
         let leaves = iter::from_fn(move || {
             loop {
                 match unvisited.pop()? {
@@ -60,7 +61,7 @@ impl<T: Item, const N: usize> Builder<T, N> {
     pub fn finish(mut self) -> Tree<T, N> {
         let last = Node::Leaf(self.footprint.add(self.open));
         if self.leaves.is_empty() {
-            return Tree { root: last, len: self.len, footprint: self.footprint };
+            return Tree { root: last, len: self.len, nodes: self.footprint.into() };
         }
         self.leaves.push(last);
         let mut level = self.leaves;
@@ -77,6 +78,6 @@ impl<T: Item, const N: usize> Builder<T, N> {
             };
             level = (1..=count).rev().map(branch).collect();
         }
-        Tree { root: level.remove(0), len: self.len, footprint: self.footprint }
+        Tree { root: level.remove(0), len: self.len, nodes: self.footprint.into() }
     }
 }

@@ -9,7 +9,7 @@ use super::{Item, Slots};
 use crate::storage::tuple::Counted;
 
 /// What a clone of a tree takes outside its nodes, with its part of the space around it.
-pub(super) const CLONE_SIZE: usize = 256;
+pub const CLONE_SIZE: usize = 256;
 
 thread_local! {
     static COPIED: Cell<usize> = const { Cell::new(0) };
@@ -24,7 +24,7 @@ pub fn note_copy(size: usize) {
     COPIED.set(COPIED.get() + size);
 }
 
-/// Every node of a tree is made and freed through this.
+/// Every node of a tree is counted in this.
 #[derive(Default, Clone)]
 pub struct Footprint {
     /// The bytes in this tree's nodes.
@@ -48,7 +48,7 @@ impl Family {
     }
 }
 
-type Shared<T, const N: usize> = Counted<Slots<T, N>>;
+pub(super) type Shared<T, const N: usize> = Counted<Slots<T, N>>;
 
 impl Footprint {
     pub fn family(&self) -> Family {
@@ -71,27 +71,28 @@ impl Footprint {
 
     /// Takes the content out of a node, or copies it if a clone has the node too.
     pub(super) fn unwrap<T: Item, const N: usize>(&self, mut node: Shared<T, N>) -> Slots<T, N> {
-        let slots = mem::take(self.exclusive(&mut node));
+        let slots = mem::take(node.make_mut(|node| self.unshare(node)));
         self.release(node);
         slots
     }
 
-    /// This is like `Arc::make_mut`, with the copying out of line.
-    #[inline(always)]
-    pub(super) fn exclusive<'a, T: Item, const N: usize>(
-        &self,
-        node: &'a mut Shared<T, N>,
-    ) -> &'a mut Slots<T, N> {
-        node.make_mut(|node| self.copy(node))
+    #[inline]
+    pub(super) fn count_copy<T, const N: usize>(&self) {
+        self.family.fetch_add(Shared::<T, N>::SIZE, Ordering::Relaxed);
+        note_copy(Shared::<T, N>::SIZE);
+    }
+
+    /// In a tree that does not defer, a mark means nothing any more.
+    pub(super) fn unshare<T: Item, const N: usize>(&self, node: &mut Shared<T, N>) {
+        if node.is_unique() { node.unmark() } else { self.copy(node) }
     }
 
     #[cold]
-    pub(super) fn copy<T: Item, const N: usize>(&self, node: &mut Shared<T, N>) {
+    fn copy<T: Item, const N: usize>(&self, node: &mut Shared<T, N>) {
         // Each clone waits for a count, and holds up the loads behind it.
         node.items().iter().for_each(T::prefetch);
         let copy = Counted::new(Slots::clone(node));
-        self.family.fetch_add(Shared::<T, N>::SIZE, Ordering::Relaxed);
-        note_copy(Shared::<T, N>::SIZE);
+        self.count_copy::<T, N>();
         self.release(mem::replace(node, copy));
     }
 }

@@ -33,21 +33,26 @@ impl<T: Item, const N: usize> Tree<T, N> {
     }
 
     fn relocate_path(&mut self, path: &[usize], must_move: impl Fn(usize) -> bool) {
-        let (mut node, footprint) = (&mut self.root, &self.footprint);
+        self.nodes.make_room();
+        let (mut node, nodes) = (&mut self.root, &mut self.nodes);
         let mut path = path.iter();
         loop {
-            let moves = must_move(node.address());
-            match node {
-                Node::Leaf(leaf) if moves => return footprint.copy(leaf),
-                Node::Leaf(_) => return,
-                Node::Branch(branch) => {
-                    if moves {
-                        footprint.copy(branch);
-                    }
-                    let at = *path.next().expect("the path leads to a leaf");
-                    node = &mut footprint.exclusive(branch).items_mut()[at].node;
+            // A node that is shared gets copied.
+            let old = must_move(node.address()).then(|| node.clone());
+            let below = match node {
+                Node::Leaf(leaf) if old.is_some() => {
+                    nodes.leaf(leaf);
+                    None
                 }
-            }
+                Node::Leaf(_) => None,
+                Node::Branch(branch) => {
+                    let at = *path.next().expect("the path leads to a leaf");
+                    Some(&mut nodes.branch(branch).items_mut()[at].node)
+                }
+            };
+            old.into_iter().for_each(|old| old.release(&nodes.footprint));
+            let Some(below) = below else { return };
+            node = below;
         }
     }
 }

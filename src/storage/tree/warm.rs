@@ -34,6 +34,8 @@ struct Lane<'a, 's, T, S> {
     /// The first item above the sought may be anywhere in this part of the node.
     window: Range<usize>,
     found: Option<&'a T>,
+    /// A write would copy each node on the path, and so reads all of it.
+    copies: bool,
     /// The node with its neighbours.
     siblings: &'a [Child<T, FANOUT>],
 }
@@ -49,6 +51,7 @@ pub fn warm<'a, T: Item, S: Sought<T>>(
             node: &tree.root,
             window: 0..0,
             found: None,
+            copies: tree.defers(),
             siblings: &[],
         })
         .collect();
@@ -121,7 +124,10 @@ impl<'a, T: Item, S: Sought<T>> Lane<'a, '_, T, S> {
         let at = self.window.start.saturating_sub(1);
         self.node = &branch.items()[at].node;
         self.siblings = &branch.items()[at.saturating_sub(1)..branch.len().min(at + 2)];
-        self.node.prefetch_for_search();
+        match self.node {
+            Node::Branch(branch) if self.copies => prefetch::value(&**branch),
+            node => node.prefetch_for_search(),
+        }
         true
     }
 }

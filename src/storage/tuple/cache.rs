@@ -8,6 +8,8 @@ use crate::storage::prefetch;
 
 /// The most bytes that a thread stocks of one class: what a batch of writes frees, and the next takes.
 const MAX_FREE: usize = 256 << 10;
+/// A batch that copies its paths frees, and takes again, so many bytes of nodes.
+const MAX_RECYCLED: usize = 2 << 20;
 /// How many slots are fetched at a time. A thread that only frees keeps no more than this, since
 /// each may be all that keeps a slab from going back.
 const HANDFUL: usize = 64;
@@ -80,6 +82,17 @@ pub fn allocate(class: Class) -> Slot {
 
 #[inline]
 pub fn release(class: Class, slot: Slot) {
+    release_up_to(MAX_FREE, class, slot);
+}
+
+/// This is like [`release`], for a node that the next writes will need again.
+#[inline]
+pub fn recycle(class: Class, slot: Slot) {
+    release_up_to(MAX_RECYCLED, class, slot);
+}
+
+#[inline]
+fn release_up_to(max_size: usize, class: Class, slot: Slot) {
     // From the list, a slot of a slab that is being emptied would be used again.
     if Evacuation::is_under_way() {
         return class.give_back([slot]);
@@ -87,7 +100,7 @@ pub fn release(class: Class, slot: Slot) {
     with_free_list(class, |free_list| {
         free_list.slots.push(slot);
         let len = free_list.slots.len();
-        if len * class.size() > MAX_FREE || free_list.is_draining && len > HANDFUL {
+        if len * class.size() > max_size || free_list.is_draining && len > HANDFUL {
             free_list.is_draining = true;
             class.give_back(free_list.slots.drain(..));
         }

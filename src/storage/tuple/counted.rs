@@ -20,7 +20,10 @@ struct Inner<T> {
     value: T,
 }
 
-/// This is like `Arc`, without weak references.
+/// This bit of a pointer is its mark. Slots are aligned, so no address has it.
+const MARK: usize = 1;
+
+/// This is like `Arc`, without weak references. Each pointer can carry a mark, which its clones inherit.
 pub struct Counted<T>(NonNull<Inner<T>>, PhantomData<T>);
 
 // SAFETY: as for `Arc`. The count is atomic, and any thread may free a slot.
@@ -38,22 +41,61 @@ impl<T> Counted<T> {
 
     #[inline]
     pub fn new(value: T) -> Self {
-        let place = NonNull::new(cache::allocate(Self::CLASS).as_ptr().cast::<Inner<T>>());
-        let place = place.expect("no slab is at address 0");
+        let place = Self::free_slot();
         // SAFETY: the slot is free, and `CLASS` has checked its size and its alignment.
         unsafe { place.write(Inner { owners: AtomicUsize::new(1), value }) };
         Self(place, PhantomData)
     }
 
+    /// Copies the bytes of the value to a new slot.
+    ///
+    /// # Safety
+    ///
+    /// The two values then own the same things. The caller must see to it that only one of them drops those.
+    #[inline]
+    pub unsafe fn duplicate(&self) -> Self {
+        let place = Self::free_slot();
+        // SAFETY: as in `new`. A shared value is not written to, so it can be read.
+        unsafe {
+            (&raw mut (*place.as_ptr()).owners).write(AtomicUsize::new(1));
+            (&raw mut (*place.as_ptr()).value).copy_from_nonoverlapping(&**self, 1);
+        }
+        Self(place, PhantomData)
+    }
+
+    #[inline]
+    fn free_slot() -> NonNull<Inner<T>> {
+        NonNull::new(cache::allocate(Self::CLASS).as_ptr().cast()).expect("no slab is at address 0")
+    }
+
+    #[inline(always)]
+    fn place(&self) -> *mut Inner<T> {
+        self.0.as_ptr().map_addr(|address| address & !MARK)
+    }
+
+    #[inline(always)]
+    pub fn is_marked(&self) -> bool {
+        self.0.addr().get() & MARK != 0
+    }
+
+    #[inline(always)]
+    pub fn mark(&mut self) {
+        self.0 = self.0.map_addr(|address| address | MARK);
+    }
+
+    pub fn unmark(&mut self) {
+        self.0 = NonNull::new(self.place()).expect("no slab is at address 0");
+    }
+
     #[inline(always)]
     fn inner(&self) -> &Inner<T> {
         // SAFETY: `new` wrote it, and it is freed only after its last owner has gone.
-        unsafe { self.0.as_ref() }
+        unsafe { &*self.place() }
     }
 
     #[inline]
     pub fn address(&self) -> usize {
-        self.0.addr().get()
+        self.place().addr()
     }
 
     #[inline(always)]
@@ -61,15 +103,25 @@ impl<T> Counted<T> {
         self.inner().owners.load(Ordering::Acquire) == 1
     }
 
-    /// The value, after `unshare` has put an unshared one in its place if that was needed.
+    /// The value, after `unshare` has left an unshared pointer without a mark if that was needed.
     #[inline(always)]
     pub fn make_mut(&mut self, unshare: impl FnOnce(&mut Self)) -> &mut T {
-        if !self.is_unique() {
+        if self.is_marked() || !self.is_unique() {
             unshare(self);
-            assert!(self.is_unique());
+            assert!(!self.is_marked() && self.is_unique());
         }
         // SAFETY: this is the only owner, and no other can appear while it is borrowed mutably.
         unsafe { &mut self.0.as_mut().value }
+    }
+
+    /// Frees the slot without dropping the value, if this is the only owner.
+    #[inline]
+    pub fn forget_if_unique(self) -> Result<(), Self> {
+        if !self.is_unique() {
+            return Err(self);
+        }
+        cache::recycle(Self::CLASS, Slot::at(ManuallyDrop::new(self).place().cast()));
+        Ok(())
     }
 
     /// Of all owners that call this, the last gets the value.
@@ -89,8 +141,8 @@ impl<T> Counted<T> {
             return None;
         }
         // SAFETY: this was the last owner, so the value is moved out once.
-        let Inner { value, .. } = unsafe { self.0.read() };
-        cache::release(Self::CLASS, Slot::at(self.0.as_ptr().cast()));
+        let Inner { value, .. } = unsafe { self.place().read() };
+        cache::release(Self::CLASS, Slot::at(self.place().cast()));
         Some(value)
     }
 }

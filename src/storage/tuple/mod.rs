@@ -81,6 +81,11 @@ impl Item for Tuple {
     fn prefetch(&self) {
         super::prefetch::bytes(self.0.as_ptr(), 129);
     }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.bytes().len()
+    }
 }
 
 impl fmt::Debug for Tuple {

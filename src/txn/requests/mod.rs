@@ -5,7 +5,9 @@
 //! the same connection, which must see that write. A read does not wait for a quorum, though, unless it
 //! is in a stream: one connection often carries many callers.
 
+mod committed;
 mod cost;
+mod lookups;
 mod peers;
 mod scripted;
 mod sharded;
@@ -37,6 +39,7 @@ use crate::storage::schema::{Privileges, system};
 use crate::storage::{Database, Touch, Transaction, Visibility, WARM_BATCH, prefetch};
 use crate::typed::Procedure;
 
+pub use committed::{Reads, read_committed};
 pub(super) use sharded::{Failure, put_routed_results};
 pub use tally::{REQUEST_KINDS, Tally};
 
@@ -123,7 +126,7 @@ pub(super) fn serve(
             caller.last_unqueued = caller.last_held;
         }
     }
-    env.resources().meters.requests.add(&tally);
+    env.resources().meters.traffic().requests.add(&tally);
     let (rest, held_size) = (requests.after(served), held.replies.len());
     let executed =
         Box::new(Executed { caller, replies, answered, calls, held_size, rest, attachment });
@@ -158,8 +161,13 @@ impl BatchRun<'_> {
         while requests.len() > 0 {
             run.clear();
             run.extend(requests.by_ref().take(WARM_BATCH));
-            self.warm(&run);
-            for request in &mut run {
+            let found = self.look_up(&run);
+            served += found;
+            if self.replies.len() >= MAX_REPLIES_PER_TURN {
+                return served;
+            }
+            self.warm(&run[found..]);
+            for request in &mut run[found..] {
                 self.serve(request);
                 if self.caller.suspension.is_some() {
                     return served;
@@ -190,7 +198,29 @@ impl BatchRun<'_> {
         }
     }
 
+    /// Answers the first of `requests`, as far as they are [`lookups`]. Returns how many.
+    #[inline]
+    fn look_up(&mut self, requests: &[Request]) -> usize {
+        let (Ok(user), Ok(data)) = (self.user(), &mut self.data) else { return 0 };
+        let has_own_writes = !self.held.is_empty()
+            || self.has_called_write
+            || data.commits.is_pending(self.caller.last_held);
+        let version = data.database.schema_version(Visibility::Committed);
+        let mut selects = lookups::of(requests, version).peekable();
+        if has_own_writes || data.router_role.is_on || selects.peek().is_none() {
+            return 0;
+        }
+        let found = data.database.get_each(user, selects);
+        let count = lookups::answer(requests, found, version, &mut self.replies);
+        self.answered += count;
+        self.tally.count_selects(count);
+        count
+    }
+
     fn warm(&self, requests: &[Request]) {
+        if requests.is_empty() {
+            return;
+        }
         let touches =
             requests.iter().filter_map(|request| Touch::of(request.command.as_ref().ok()?));
         if let (Ok(data), Ok(user)) = (&self.data, self.user()) {

@@ -10,6 +10,10 @@ pub const REQUEST_KINDS: [&str; 8] =
 pub struct Tally(pub [u32; REQUEST_KINDS.len()]);
 
 impl Tally {
+    pub fn count_selects(&mut self, count: usize) {
+        self.0[0] += count as u32;
+    }
+
     #[inline]
     pub fn count(&mut self, command: &Command) {
         self.0[match command {

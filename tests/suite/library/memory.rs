@@ -47,13 +47,13 @@ fn a_kept_view_stops_writes_to_its_own_node_until_it_is_dropped() {
 }
 
 #[test]
-fn the_copies_of_the_indexes_count() {
+fn being_readable_takes_none_of_the_memory_for_rows() {
     run(async {
         let db = limited().await;
-        let refusal = write(&db, 200_000, "", 0).await.unwrap_err();
+        let refusal = write(&db, 400_000, "", 0).await.unwrap_err();
         assert!(refusal.to_string().contains("memtx_memory"), "{refusal}");
-        // Each row takes 16 bytes, and 22 in each of three copies of the index.
+        // Each row takes 16 bytes, and 22 in the index.
         let rows = db.count(NOTES).unwrap();
-        assert!(((7 << 20) / 82..=(8 << 20) / 82).contains(&rows), "{rows}");
+        assert!(((7 << 20) / 38..=(8 << 20) / 38).contains(&rows), "{rows}");
     });
 }

@@ -273,7 +273,10 @@ fn an_actors_writes_keep_their_order_while_its_node_loses_the_lead() {
                 tokio::task::yield_now().await;
             }
             leader.demote().await.unwrap();
-            follower.promote().await.unwrap();
+            // The third member may notice the resignation first, and does as well for a successor.
+            if let Err(refusal) = follower.promote().await {
+                assert_has(refusal.to_string(), "was promoted first");
+            }
             last.set(sent.get() + 20);
         };
         tokio::join!(send, hand_over);

@@ -43,6 +43,14 @@ pub fn unused_address() -> String {
     format!("{host}:{}", PORT.fetch_add(1, Ordering::Relaxed))
 }
 
+/// Their default depends on the machine, so half of the tests get two and the others none. `TEST_IO_THREADS` sets
+/// it for all. A benchmark is no test, and keeps the default.
+fn io_threads_of_test() -> Option<u32> {
+    let test = std::thread::current().name().filter(|name| name.contains("::"))?.to_owned();
+    let by_name = || test.bytes().map(u32::from).sum::<u32>() % 2 * 2;
+    Some(std::env::var("TEST_IO_THREADS").map_or_else(|_| by_name(), |it| it.parse().unwrap()))
+}
+
 pub fn lycosa_command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lycosa"));
     command.env_clear().stdin(Stdio::null());
@@ -174,6 +182,9 @@ impl Server {
         options.entry("listen".into()).or_insert(self.address.clone().into());
         match &self.program {
             Program::Lycosa | Program::Router => {
+                if let Some(count) = io_threads_of_test() {
+                    options.entry("io_threads".into()).or_insert(count.into());
+                }
                 let file = self.folder.path().join("lycosa.toml");
                 fs::write(
                     &file,

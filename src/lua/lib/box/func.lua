@@ -89,17 +89,15 @@ function func.create(name, options)
     if objects.functions[name] then
         return errors.raise_unless(options.if_not_exists, codes.FUNCTION_EXISTS, name)
     end
-    local language, now, first = (options.language or 'LUA'):upper(), os.date('%Y-%m-%d %H:%M:%S'), 1
+    local language, now = (options.language or 'LUA'):upper(), os.date('%Y-%m-%d %H:%M:%S')
     if language == 'LUA' and options.body and options.body ~= '' then
         compile(name, options.body, options.is_sandboxed)
     end
-    for key in pairs(objects.functions) do
-        first = type(key) == 'number' and math.max(first, key + 1) or first
-    end
+    local id = system.next_id(system.vfunc, native.last_id(system.func.id) + 1)
     local flags = system.map(runtime.globals.table.copy(options.opts or {}))
     flags.is_multikey, flags.takes_raw_args = flags.is_multikey or options.is_multikey or nil, options.takes_raw_args or nil
     system.func:insert(system.fitted(system.func, {
-        system.next_id(system.vfunc, first), system.euid(), name, options.setuid and 1 or 0, language, options.body or '',
+        id, system.euid(), name, options.setuid and 1 or 0, language, options.body or '',
         'function', options.param_list or {}, options.returns or 'any', options.aggregate or 'none', 'none',
         options.is_deterministic or false, options.is_sandboxed or false, true, options.exports or {'LUA'}, flags,
         options.comment or '', now, now, {},

@@ -49,10 +49,7 @@ function sequence.create(name, options)
     if objects.sequences[name] then
         return options.if_not_exists and objects.sequences[name] or errors.raise(codes.SEQUENCE_EXISTS, name), 'not created'
     end
-    local step, first = options.step or 1, 1
-    for key in pairs(objects.sequences) do
-        first = type(key) == 'number' and math.max(first, key + 1) or first
-    end
+    local step, first = options.step or 1, native.last_id(system.sequence.id) + 1
     local defaults = {
         id = system.next_id(system.vsequence, first), uid = system.euid(), name = name, step = step, cache = 0, cycle = false,
         min = step > 0 and 1 or -LARGEST - 1, max = step > 0 and LARGEST or -1,
