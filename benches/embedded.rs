@@ -28,11 +28,11 @@ const SPACE: Space<Row> = Space::new("bench");
 
 #[derive(Deserialize)]
 struct Row {
-    key: u32,
+    bench_key: u32,
     #[allow(dead_code, reason = "decoding it is part of what is timed")]
-    version: u32,
+    bench_version: u32,
     #[allow(dead_code, reason = "likewise")]
-    text: String,
+    bench_text: String,
 }
 
 fn workload(operation: Operation, connections: usize, depth: usize) -> Workload {
@@ -73,7 +73,7 @@ fn nanoseconds_per_read(replica: &Handle, keys: &[u32], threads: usize) -> f64 {
         for keys in keys.chunks(keys.len() / threads) {
             scope.spawn(move || {
                 keys.iter().for_each(|key| {
-                    assert_eq!(black_box(replica.get(SPACE, key).unwrap().unwrap()).key, *key)
+                    assert_eq!(black_box(replica.get(SPACE, key).unwrap().unwrap()).bench_key, *key)
                 })
             });
         }
@@ -100,8 +100,13 @@ async fn reads() {
             .unwrap();
         let replica = node.handle();
         replica.caught_up().await.unwrap();
-        let mut keys: Vec<_> =
-            replica.view().unwrap().iter(SPACE).unwrap().map(|row| row.unwrap().key).collect();
+        let mut keys: Vec<_> = replica
+            .view()
+            .unwrap()
+            .iter(SPACE)
+            .unwrap()
+            .map(|row| row.unwrap().bench_key)
+            .collect();
         let mut figures = [(); 4].map(|()| Vec::new());
         for _ in 0..RUNS {
             fastrand::shuffle(&mut keys);

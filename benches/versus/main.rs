@@ -8,6 +8,7 @@ mod stages;
 #[allow(dead_code, unused_imports, unused_macros, reason = "the tests use more of it")]
 mod support;
 mod table;
+mod valkey;
 
 use std::env;
 use std::ffi::OsString;
@@ -47,7 +48,7 @@ fn command() -> clap::Command {
             .help(help)
     };
     clap::Command::new("versus")
-        .about("Compares lycosa with the `tarantool` on the PATH and the one in TARANTOOL_BIN")
+        .about("Compares lycosa with the `tarantool` on the PATH, the one in TARANTOOL_BIN, and any Valkey on the PATH")
         .args([
             Arg::new("stage")
                 .num_args(0..)
@@ -102,20 +103,27 @@ fn main() -> ExitCode {
     // The usual place may be in memory, where a sync costs nothing.
     tempfile::env::override_temp_dir(env!("CARGO_TARGET_TMPDIR").as_ref()).unwrap();
 
-    let has_peers =
-        contenders.iter().any(|contender| matches!(contender.program, Program::Tarantool(_)));
-    let mut table =
-        Table::new(contenders.iter().map(|contender| contender.name.clone()).collect(), has_peers);
+    let is_peer = |contender: &&Contender| matches!(contender.program, Program::Tarantool(_));
+    let peers = contenders.iter().filter(is_peer).count();
+    let valkey = valkey::name().filter(|_| peers > 0);
+    let names = contenders.iter().map(|contender| contender.name.clone()).chain(valkey.clone());
+    let mut table = Table::new(names.collect(), peers);
+    let (rows, duration) = (number("rows"), Duration::from_secs(number("seconds").into()));
     for (run, (name, stage)) in itertools::iproduct!(1..=number("runs"), &stages) {
         for (column, contender) in contenders.iter().enumerate() {
             eprintln!("run {run} of {}, {name}: {}", number("runs"), contender.name);
             let mut trial = Trial {
                 contender,
-                rows: number("rows"),
-                duration: Duration::from_secs(number("seconds").into()),
+                rows,
+                duration,
                 record: &mut |figure, value| table.record(figure, column, value),
             };
             stage(&mut trial);
+        }
+        if let Some(valkey) = &valkey {
+            eprintln!("run {run} of {}, {name}: {valkey}", number("runs"));
+            let record = |figure, value| table.record(figure, contenders.len(), value);
+            valkey::run(name, (rows, duration), record);
         }
     }
     println!("{table}");

@@ -8,13 +8,13 @@ use std::{fs, io, thread};
 use lycosa::internal::load::{Layout, Length, Operation, Progress, Report, Rows, Target, Workload};
 
 use crate::Contender;
-use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes};
+use crate::process::{cpu_time, peak_bytes, reset_peak, resident_bytes, thread_time};
 use crate::support::client::{INSERT, PING, SELECT};
 use crate::support::server::Program;
 use crate::support::{Json, SPACE, Server, TIMEOUT, diff, json, mesh, wait_for, wait_until};
 use crate::table::Figure;
 
-const TUPLE_SIZE: usize = 93;
+pub(crate) const TUPLE_SIZE: usize = 93;
 /// A rate that every contender keeps up, so that latencies can be compared.
 const FIXED_RATE: f64 = 50_000.0;
 const MB: f64 = 1e6;
@@ -28,9 +28,10 @@ const FAILOVERS: usize = 5;
 
 type Stage = fn(&mut Trial);
 
-pub(crate) const STAGES: [(&str, Stage); 13] = [
+pub(crate) const STAGES: [(&str, Stage); 14] = [
     ("defaults", defaults),
     ("requests", requests),
+    ("threads", threads),
     ("old-rows", old_rows),
     ("files", files),
     ("fsync", fsync),
@@ -205,6 +206,8 @@ fn requests(trial: &mut Trial) {
     let mixed = Workload { mix: "select,replace".parse().unwrap(), skew: 0.99, ..trial.writes() };
     trial.throughput(Figure::Mixed, &target, &mixed);
     trial.one_at_a_time(Figure::Single, &target);
+    let crowd = Workload { connections: 50, depth: 1, ..trial.writes() };
+    trial.cost([Figure::Crowd, Figure::CrowdCpu], &server, &target, &crowd);
 
     let (report, growth) = during(trial, &server, &target, || server.snapshot());
     trial.record(Figure::CheckpointLatency, report.latency.p99_us / 1000.0);
@@ -212,6 +215,35 @@ fn requests(trial: &mut Trial) {
     let mut joiner = trial.replica_of(&[&server]);
     let (_, growth) = during(trial, &server, &target, || joiner.start());
     trial.record(Figure::JoinMemory, growth);
+}
+
+/// Two cores cannot show what more would give, so this shows what each kind of thread has to do.
+fn threads(trial: &mut Trial) {
+    use Figure::*;
+    if !matches!(trial.contender.program, Program::Lycosa) {
+        return;
+    }
+    let server = trial.server().with("io_threads", 2).started();
+    let target = trial.target(&server, Layout::Integer);
+    run(&target, &trial.writes().filling());
+    let (writes, reads) = (trial.writes(), trial.workload(Operation::Select));
+    let mut measure = |[rate, on_store, on_io]: [Figure; 3], workload: &Workload| {
+        let times = || ["store", "io"].map(|name| thread_time(&server, name));
+        let (before, report, after) = (times(), trial.throughput(rate, &target, workload), times());
+        for (figure, used) in [(on_store, after[0] - before[0]), (on_io, after[1] - before[1])] {
+            trial.record(figure, 1e6 * used.as_secs_f64() / report.latency.count as f64);
+        }
+    };
+    // Opening the target has read the schema, and the Store shows each commit for five seconds after a read.
+    thread::sleep(Duration::from_secs(7));
+    measure([ThreadedReplace, ReplaceOnStore, ReplaceOnIo], &writes);
+    measure([ThreadedSelect, SelectOnStore, SelectOnIo], &reads);
+    // A few reads are enough to make the Store show each commit.
+    let trickle = Workload { connections: 1, rate: Some(100.0), ..reads };
+    thread::scope(|scope| {
+        scope.spawn(|| run(&target, &trickle));
+        measure([ReadReplace, ReadReplaceOnStore, ReadReplaceOnIo], &writes);
+    });
 }
 
 /// Tarantool logs no old rows, so both halves are the same work for it.

@@ -25,25 +25,27 @@ macro_rules! figures {
 
 figures! {
     DefaultFill: "REPLACE of new rows in the default `wal_mode`, durable on lycosa alone, thousands/s", Higher, Some(2.7);
-    Fill: "REPLACE of new rows, thousands/s", Higher, Some(2.0);
-    FillCpu: "Server CPU for each, µs", Lower, Some(2.0);
-    Replace: "REPLACE of existing rows, thousands/s", Higher, Some(2.0);
-    ReplaceCpu: "Server CPU for each, µs", Lower, Some(2.0);
+    Fill: "REPLACE of new rows, thousands/s", Higher, Some(3.5);
+    FillCpu: "Server CPU for each, µs", Lower, Some(5.0);
+    Replace: "REPLACE of existing rows, thousands/s", Higher, Some(3.5);
+    ReplaceCpu: "Server CPU for each, µs", Lower, Some(5.0);
     ReplaceTail: "Their latency, p99.9 ms", Lower, None;
-    Select: "SELECT by key, thousands/s", Higher, Some(2.0);
-    Fsync: "REPLACE with `fsync`, 4 × 64 in flight, thousands/s", Higher, Some(1.5);
+    Select: "SELECT by key, thousands/s", Higher, Some(2.5);
+    Fsync: "REPLACE with `fsync`, 4 × 64 in flight, thousands/s", Higher, Some(3.0);
     FsyncShallow: "REPLACE with `fsync`, 1 × 64 in flight, thousands/s", Higher, None;
-    Single: "One REPLACE at a time, median µs", Lower, Some(1.2);
+    Crowd: "One REPLACE at a time on each of 50 connections, thousands/s", Higher, None;
+    CrowdCpu: "Server CPU for each, µs", Lower, Some(1.4);
+    Single: "One REPLACE at a time, median µs", Lower, Some(1.4);
     FsyncSingle: "One REPLACE at a time with `fsync`, median µs", Lower, Some(1.3);
-    CatchUp: "Replica catch-up from the WAL, thousand rows/s", Higher, Some(3.0);
-    Join: "Join of an empty replica, s", Lower, Some(3.0);
-    StartFromWal: "Start from the WAL, s", Lower, Some(3.0);
-    StartFromSnapshot: "Start from a snapshot, s", Lower, Some(3.0);
-    Checkpoint: "Checkpoint, s", Lower, Some(2.0);
+    CatchUp: "Replica catch-up from the WAL, thousand rows/s", Higher, Some(5.0);
+    Join: "Join of an empty replica, s", Lower, Some(6.0);
+    StartFromWal: "Start from the WAL, s", Lower, Some(6.0);
+    StartFromSnapshot: "Start from a snapshot, s", Lower, Some(5.0);
+    Checkpoint: "Checkpoint, s", Lower, Some(5.0);
     SnapshotSize: "Snapshot, MB", Lower, Some(1.0 / 1.15);
-    Memory: "Resident bytes a row", Lower, Some(1.1);
-    StringFill: "String keys, three indexes: REPLACE of new rows, thousands/s", Higher, Some(1.0);
-    StringUpdate: "String keys, three indexes: UPDATE, thousands/s", Higher, Some(1.0);
+    Memory: "Resident bytes a row", Lower, Some(1.25);
+    StringFill: "String keys, three indexes: REPLACE of new rows, thousands/s", Higher, Some(2.5);
+    StringUpdate: "String keys, three indexes: UPDATE, thousands/s", Higher, Some(2.5);
     Scan: "Scans of 100 rows, thousands/s", Higher, Some(1.0);
     Mixed: "Half SELECT, half REPLACE, skewed keys, thousands/s", Higher, None;
     Call: "Calls of a Lua procedure that reads two rows and writes two, thousands/s", Higher, Some(1.5);
@@ -52,7 +54,7 @@ figures! {
     Crossing: "Two masters that REPLACE the same rows, until both have all, thousands/s", Higher, Some(1.0);
     Heal: "Those masters after a split in which each has replaced every row, s until both have all", Lower, None;
     Forked: "Rows that then differ, thousands", Lower, None;
-    Quorum: "REPLACE with a quorum of 2 of 3, thousands/s", Higher, Some(2.0);
+    Quorum: "REPLACE with a quorum of 2 of 3, thousands/s", Higher, Some(4.5);
     QuorumSingle: "One such REPLACE at a time, median µs", Lower, None;
     Failover: "From `kill -9` of the leader to the next such write, ms", Lower, None;
     ReplicaLag: "Their lag at 50,000 REPLACE/s, p99 ms", Lower, None;
@@ -79,6 +81,15 @@ figures! {
     BareReplaceSize: "The same without", Lower, None;
     KeptUpdateSize: "Xlog bytes for each UPDATE, with them", Lower, None;
     BareUpdateSize: "The same without", Lower, None;
+    ThreadedSelect: "SELECT by key with two I/O threads, thousands/s", Higher, None;
+    SelectOnStore: "The Store's CPU for each, µs", Lower, None;
+    SelectOnIo: "The I/O threads' CPU for each, µs", Lower, None;
+    ThreadedReplace: "REPLACE of existing rows with two I/O threads, thousands/s", Higher, None;
+    ReplaceOnStore: "The Store's CPU for each, µs", Lower, None;
+    ReplaceOnIo: "The I/O threads' CPU for each, µs", Lower, None;
+    ReadReplace: "The same while somebody reads, thousands/s", Higher, None;
+    ReadReplaceOnStore: "The Store's CPU for each, µs", Lower, None;
+    ReadReplaceOnIo: "The I/O threads' CPU for each, µs", Lower, None;
     BesideFewSpaces: "A transaction of one row beside 100 spaces, µs", Lower, None;
     BesideManySpaces: "Beside 1,000", Lower, None;
     BehindShortQueue: "A SELECT and a transaction that reads, behind 16,000 synchronous writes, µs", Lower, None;
@@ -98,14 +109,14 @@ figures! {
 pub struct Table {
     /// lycosa is the first.
     columns: Vec<String>,
-    /// The others are Tarantool, and so are compared with it.
-    has_peers: bool,
+    /// So many of the next are Tarantool, and so are compared with it.
+    peers: usize,
     runs: BTreeMap<Figure, Vec<Vec<f64>>>,
 }
 
 impl Table {
-    pub fn new(columns: Vec<String>, has_peers: bool) -> Self {
-        Self { columns, has_peers, runs: BTreeMap::new() }
+    pub fn new(columns: Vec<String>, peers: usize) -> Self {
+        Self { columns, peers, runs: BTreeMap::new() }
     }
 
     pub fn record(&mut self, figure: Figure, column: usize, value: f64) {
@@ -129,7 +140,7 @@ fn rounded(value: f64) -> String {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let has_peers = self.has_peers;
+        let has_peers = self.peers > 0;
         let mut columns = self.columns.clone();
         columns
             .extend(["Times better", "Goal"].map(String::from).into_iter().filter(|_| has_peers));
@@ -139,14 +150,12 @@ impl fmt::Display for Table {
             let medians: Vec<_> = runs.iter().map(|runs| median(runs)).collect();
             let mut cells: Vec<_> =
                 medians.iter().map(|median| median.map(rounded).unwrap_or_default()).collect();
-            let medians: Vec<_> = medians.into_iter().flatten().collect();
+            let medians: Vec<_> = medians.into_iter().take(1 + self.peers).flatten().collect();
             let ratio = |peer: &f64| match better {
                 Better::Higher => medians[0] / peer,
                 Better::Lower => peer / medians[0],
             };
-            if let Some(times) =
-                medians[1..].iter().map(ratio).min_by(f64::total_cmp).filter(|_| has_peers)
-            {
+            if let Some(times) = medians.iter().skip(1).map(ratio).min_by(f64::total_cmp) {
                 let decision =
                     |goal| format!("{goal:.2}{}", if times < goal { ", missed" } else { "" });
                 cells.push(if goal.is_some() || medians.iter().all(|median| *median > 0.0) {
